@@ -1,0 +1,35 @@
+# Every target makes .venv if need be. For another interpreter: make PYTHON=python3.12 ...
+PYTHON ?= python3
+BIN := .venv/bin
+# uv installs in seconds. Without compiled bytecode, importing TensorFlow takes three times as long.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: run test lint install
+
+run: .venv/.requirements
+	@$(BIN)/python run.py $(ARGS)
+
+test: .venv/.requirements-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/.requirements-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.requirements
+	$(INSTALL) --editable .
+	@echo "Installed. After 'source .venv/bin/activate', the command is trialrun." >&2
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
+		{ echo "trialrun needs Python 3.11 to 3.13. Try: make PYTHON=python3.12" >&2; exit 2; }
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+.venv/.requirements-dev: requirements.txt
+.venv/.%: %.txt | $(BIN)/uv
+	@echo "Installing $< into .venv. The first time, this takes a few minutes." >&2
+	@$(INSTALL) --requirement $<
+	@touch $@

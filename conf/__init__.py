@@ -1,0 +1,1 @@
+"""The YAML groups. Hydra finds them through this package."""

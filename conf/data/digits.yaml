@@ -1,0 +1,5 @@
+# 1,797 handwritten digits of 8x8 pixels. They come with scikit-learn, so no download is needed.
+_target_: runner.data.digits.digits
+val_fraction: 0.15  # 0: no validation, and the best weights are the last
+test_fraction: 0.15
+split_seed: 0

@@ -1,0 +1,5 @@
+# Zalando's 70,000 pictures of clothes, 28x28 pixels, with their own test split of 10,000.
+_target_: runner.data.fashion_mnist.fashion_mnist
+path: null  # a folder with the four IDX files. null: download them once into the user's cache
+val_fraction: 0.1  # of the 60,000 training pictures
+split_seed: 0

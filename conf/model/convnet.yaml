@@ -1,0 +1,8 @@
+# Stages of convolution and 2x2 pooling, then dense layers. For images.
+_target_: runner.models.convnet.convnet
+filters: [32, 64]  # channels per stage; each stage halves the height and width
+kernel_size: 3
+widths: [128]      # units per dense layer
+activation: relu   # any Keras activation name
+batch_norm: false  # after each convolution
+dropout: 0.25      # share of units dropped before each dense layer and the logits

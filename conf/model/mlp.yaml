@@ -1,0 +1,5 @@
+# Dense layers over flattened inputs. The input shape and output count come from the data.
+_target_: runner.models.mlp.mlp
+widths: [128, 64]  # units per hidden layer; [] gives a linear model
+activation: relu   # any Keras activation name
+dropout: 0.0       # share of units dropped after each hidden layer

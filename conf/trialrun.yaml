@@ -1,0 +1,78 @@
+defaults:
+  - _self_
+  - data: digits
+  - model: mlp
+  - task: auto
+  - optimizer: adam
+  - decay: constant
+  - backend: auto
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+name: null  # the MLflow experiment. null: the preset, else the data set's name
+id: null    # null: a fresh, readable id. Given: the same command again continues that run
+seed: 0     # weights, order and dropout. The split has its own data.split_seed
+home: null  # everything is written below it. null: $TRIALRUN_HOME, else runs
+
+train:
+  steps: null        # steps or epochs; with neither, one pass
+  epochs: 30
+  stop_at: null      # pause at this step, once; the schedule keeps its full length
+  max_minutes: null  # pause after this long, counted for each start
+  batch_size: 64     # global, whatever the number of devices
+  micro_batches: 1   # parts that one batch is computed in, to save memory
+  l2: 0.0            # adds l2 * sum(w ** 2) / 2, over all but biases and batch-norm offsets
+  clip_norm: null    # the largest global norm of the gradient
+  ema: null          # decay of the weight average, which is then what is evaluated and exported
+  trainable: null    # patterns of the variables to update, such as [logits/*]; null: all
+  log_every: 50      # steps
+  eval_every: null   # steps; null: each epoch
+  patience: null     # evaluations without improvement before stopping
+
+checkpoint:
+  every: null          # steps
+  every_minutes: 5
+  keep: 5              # the newest ones
+  keep_every_hours: 2  # and one for each such span of training; null: none
+
+objective:           # picks the best checkpoint
+  metric: val/loss
+  mode: auto         # min, max, or auto: from the metric's name
+
+tracking:
+  uri: null   # null: $MLFLOW_TRACKING_URI, else <home>/mlflow.db
+  mode: live  # offline: write only the folder, and sync later
+  tags: {}    # tracking.tags.KEY=VALUE adds one
+
+hydra:
+  # Hydra writes no files of its own: the run folder is the record.
+  run:
+    dir: .
+  output_subdir: null
+  job:
+    name: trialrun
+    chdir: false
+  help:
+    app_name: trialrun
+    template: |
+      trialrun trains TensorFlow models from composable configs and records them in MLflow.
+
+        trialrun [GROUP=OPTION]... [KEY=VALUE]...   train; with no arguments, an MLP on digits
+        trialrun ui                                 open the results in MLflow
+        trialrun runs                               list the runs
+        trialrun show REF                           summarise one
+        trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
+        trialrun rerun REF [KEY=VALUE]...           start a new one from its config
+        trialrun sync [REF]                         bring MLflow up to date with the folders
+        trialrun delete REF                         remove one
+
+      REF is an id or the start of one, NAME/ID, a folder, an MLflow run id, or last.
+      Each subcommand has its own --help, and --hydra-help lists Hydra's flags.
+
+      == Groups ==
+
+      $APP_CONFIG_GROUPS
+      == Settings ==
+
+      $CONFIG

@@ -1,0 +1,62 @@
+"""A source over examples that can be fetched by row number."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.randomness import generator
+from runner.source import Array, Batch, Split, Stream, steps_per_epoch
+from runner.spec import Spec
+
+
+@dataclass
+class ArraySource:
+    spec: Spec
+    digest: str
+    rows: Mapping[Split, Array]
+    fetch: Callable[[Array], Batch]
+    """The inputs and targets for an array of row numbers, of any shape."""
+
+    def size(self, split: Split) -> int:
+        return len(self.rows[split])
+
+    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
+        return _ShuffledStream(self, step, batch_size, seed)
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        for start in range(0, self.size(split), batch_size):
+            yield self.examples(self.rows[split][start : start + batch_size])
+
+    def examples(self, rows: Array) -> Batch:
+        return self.fetch(rows) | {"index": rows}
+
+
+class _ShuffledStream:
+    def __init__(self, source: ArraySource, step: int, batch_size: int, seed: int) -> None:
+        self._source, self._seed = source, seed
+        self._epoch_shape = (steps_per_epoch(source.size("train"), batch_size), batch_size)
+        self._epoch, done = divmod(step, self._epoch_shape[0])
+        self._waiting = self._order()[done:]
+
+    def take(self, count: int) -> Batch:
+        while len(self._waiting) < count:
+            self._epoch += 1
+            self._waiting = np.concatenate([self._waiting, self._order()])
+        rows, self._waiting = self._waiting[:count], self._waiting[count:]
+        return self._source.examples(rows)
+
+    def _order(self) -> Array:
+        shuffled = generator(self._seed, "order", self._epoch).permutation(
+            self._source.rows["train"]
+        )
+        return np.resize(shuffled, self._epoch_shape)
+
+
+def digest_of(*arrays: Array) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+import gzip
+import hashlib
+import math
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from runner.constraints import Fraction, Seed
+from runner.downloads import cache_folder, download
+from runner.errors import ConfigError, DataError
+from runner.source import Array
+from runner.spec import Spec
+
+from .arrays import ArraySource, digest_of
+from .splits import stratified_split
+
+URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+# Of the unpacked contents, because distributors compress them differently.
+SHA256 = {
+    "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+    "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+    "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+}
+CLASSES = (
+    *("T-shirt", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_MEND = (
+    "Get the four files from https://github.com/zalandoresearch/fashion-mnist or Debian's package "
+    "dataset-fashion-mnist, and name their folder with data.path=FOLDER."
+)
+
+
+def fashion_mnist(*, path: Path | None, val_fraction: Fraction, split_seed: Seed) -> ArraySource:
+    """Fashion-MNIST, as 28x28x1 images with values from 0 to 1."""
+    folder = path or _downloaded()
+    train_images, train_labels = _read_pair(folder, "train")
+    test_images, test_labels = _read_pair(folder, "t10k")
+    images = np.concatenate([train_images, test_images])[..., None]
+    labels = np.concatenate([train_labels, test_labels]).astype(np.int32)
+    rows = stratified_split(
+        train_labels, val_fraction=val_fraction, test_fraction=0, seed=split_seed
+    )
+    rows["test"] = np.arange(len(train_labels), len(labels))
+    return ArraySource(
+        spec=Spec(input_shape=(28, 28, 1), outputs=len(CLASSES), classes=CLASSES),
+        digest=digest_of(images, labels),
+        rows=rows,
+        fetch=lambda rows: {"inputs": images[rows] / np.float32(255), "targets": labels[rows]},
+    )
+
+
+def _downloaded() -> Path:
+    folder = cache_folder() / "fashion_mnist"
+    for name, sha256 in SHA256.items():
+        try:
+            download(f"{URL}{name}.gz", folder / f"{name}.gz", sha256, digest=_unpacked_sha256)
+        except DataError as error:
+            raise DataError(f"{error} {_MEND}") from error
+    return folder
+
+
+def _unpacked_sha256(file: Path) -> str:
+    return hashlib.sha256(_unpack(file)).hexdigest()
+
+
+def _read_pair(folder: Path, part: str) -> tuple[Array, Array]:
+    images = _read_idx(folder, f"{part}-images-idx3-ubyte", dimensions=3)
+    labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", dimensions=1)
+    if images.shape != (len(labels), 28, 28) or labels.max(initial=0) >= len(CLASSES):
+        raise DataError(f"The {part} files in {folder} are not Fashion-MNIST's. {_MEND}")
+    return images, labels
+
+
+def _read_idx(folder: Path, name: str, dimensions: int) -> Array:
+    file = next((each for each in (folder / f"{name}.gz", folder / name) if each.is_file()), None)
+    if file is None:
+        raise ConfigError(f"data.path={folder} is not a folder that holds {name}.gz. {_MEND}")
+    content = _unpack(file)
+    header = struct.Struct(f">I{dimensions}I")
+    magic, *shape = header.unpack_from(content.ljust(header.size))
+    if magic != 0x800 + dimensions or len(content) != header.size + math.prod(shape):
+        raise DataError(f"{file} is cut short, or is not an IDX file of bytes. {_MEND}")
+    return np.frombuffer(content, np.uint8, offset=header.size).reshape(shape)
+
+
+def _unpack(file: Path) -> bytes:
+    try:
+        content = file.read_bytes()
+        # By content, since browsers unpack a download and keep its name.
+        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{file} cannot be read: {error}. Replace or delete it.") from error

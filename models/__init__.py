@@ -1,0 +1,1 @@
+"""Networks: one plain function each, `(spec, **settings) -> keras.Model`."""

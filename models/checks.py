@@ -1,0 +1,23 @@
+"""Checks that several networks make of their data and settings."""
+
+import keras
+
+from runner.errors import ConfigError, did_you_mean
+from runner.spec import Spec
+
+
+def require_images(spec: Spec, model: str) -> None:
+    if len(spec.input_shape) != 3:
+        raise ConfigError(
+            f"model={model} needs images (height, width, channels), but each example has the "
+            f"shape {spec.input_shape}. Try model=mlp."
+        )
+
+
+def require_activation(name: str) -> None:
+    try:
+        keras.activations.get(name)
+    except ValueError:
+        known = set(dir(keras.activations)) - {"get", "serialize", "deserialize"}
+        hint = did_you_mean(name, (each for each in known if not each.startswith("_")))
+        raise ConfigError(f"model.activation={name} is not a Keras activation. {hint}") from None

@@ -1,0 +1,19 @@
+import keras
+
+from runner.constraints import Count, Fraction
+from runner.spec import Spec
+
+from .checks import require_activation
+
+
+def mlp(spec: Spec, *, widths: list[Count], activation: str, dropout: Fraction) -> keras.Model:
+    """Dense layers over flattened inputs."""
+    require_activation(activation)
+    inputs = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    x = keras.layers.Flatten()(inputs)
+    for width in widths:
+        x = keras.layers.Dense(width, activation)(x)
+        if dropout:
+            x = keras.layers.Dropout(dropout)(x)
+    # Logits, because the loss is more stable doing its own softmax.
+    return keras.Model(inputs, keras.layers.Dense(spec.outputs, name="logits")(x), name="mlp")

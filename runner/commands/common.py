@@ -1,0 +1,38 @@
+"""Arguments that the subcommands share."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.config.compose import Composer
+from runner.config.config import Config
+from runner.config.overrides import parse_overrides
+from runner.record.folder import Folder
+from runner.references import find_folder
+
+REF_HELP = "an id or the start of one, NAME/ID, a folder, an MLflow run id, or last"
+
+
+def add_ref(parser: ArgumentParser) -> None:
+    parser.add_argument("ref", metavar="REF", help=REF_HELP)
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def add_changes(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
+    parser.add_argument("--config-dir", "-cd", help="a folder of your own config groups")
+    parser.add_argument(
+        "--current-code",
+        action="store_true",
+        help="import your Python files as they are now, not as the run stored them",
+    )
+
+
+def folder_of(arguments: Namespace) -> Folder:
+    return find_folder(arguments.home, arguments.ref)
+
+
+def amended(stored: Config, arguments: Namespace) -> Config:
+    overrides = parse_overrides(arguments.overrides)
+    return Config.new(Composer(arguments.config_dir).amend(stored.tree, overrides))

@@ -1,0 +1,25 @@
+"""Start a new run from a recorded config."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.commands.common import add_changes, add_ref, amended, folder_of
+from runner.config.resuming import without_stale_pins
+from runner.record.home import Home
+from runner.run.launch import start
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_ref(parser)
+    add_changes(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    original = folder_of(arguments)
+    afresh = {"id": None, "train.stop_at": None, "home": str(Home.of(original).path)}
+    stored = original.config().updated(afresh)
+    config = without_stale_pins(stored, amended(stored, arguments))
+    inherited = [
+        word for word in original.result().overrides if word.partition("=")[0] not in afresh
+    ]
+    code = None if arguments.current_code else original.code
+    return start(config, [*inherited, *arguments.overrides], code=code).result().exit_code

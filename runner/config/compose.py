@@ -1,0 +1,182 @@
+"""Composing the YAML groups with Hydra, and applying overrides by trialrun's rules."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner import conf
+from runner.config.overrides import Override, plain
+from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
+from runner.errors import ConfigError, did_you_mean, raise_all
+
+CONFIG_PATH = "pkg://runner.conf"
+CONFIG_NAME = "trialrun"
+HYDRA_VERSION = "1.3"
+PRESET = "experiment"
+
+_OPEN_SECTIONS = ("tracking.tags",)
+# One length in two units: setting either clears the other.
+_UNIT_PAIRS = (
+    ("train.steps", "train.epochs"),
+    ("decay.steps", "decay.epochs"),
+    ("decay.warmup_steps", "decay.warmup_epochs"),
+    ("decay.boundaries", "decay.boundary_epochs"),
+)
+_OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS}
+
+
+class Composer:
+    """Turns overrides into a tree of settings. Its section `choices` has each group's option."""
+
+    def __init__(self, config_dir: str | Path | None = None, config_name: str = CONFIG_NAME):
+        self.config_name = config_name
+        self.user_folders = _user_folders(config_dir)
+        self._composed: dict[tuple[str, ...], Tree] = {}
+
+    @cached_property
+    def loader(self) -> ConfigLoaderImpl:
+        # A loader of our own leaves Hydra's global one to the program that imported us.
+        version.setbase(HYDRA_VERSION)
+        search_path = create_config_search_path(CONFIG_PATH)
+        for folder in reversed(self.user_folders):
+            search_path.prepend("user", f"file://{folder}")
+        return ConfigLoaderImpl(search_path)
+
+    @cached_property
+    def groups(self) -> list[str]:
+        found = self.loader.get_group_options("", results_filter=ObjectType.GROUP)
+        return [group for group in found if not group.startswith(("hydra", "_"))]
+
+    def options(self, group: str) -> list[str]:
+        return list(self.loader.get_group_options(group))
+
+    def compose(self, overrides: Sequence[Override]) -> Tree:
+        choices, values = self.partition(overrides)
+        return apply_values(self._base(choices), values)
+
+    def amend(self, tree: Tree, overrides: Sequence[Override]) -> Tree:
+        """Apply overrides to a stored tree. Only a group whose choice changes is read from YAML."""
+        choices, values = self.partition(overrides)
+        for choice in choices:
+            if choice.value == tree["choices"].get(choice.key):
+                continue
+            if choice.key not in tree:
+                raise ConfigError(f"{choice} cannot be laid over a stored config. Start a new run.")
+            tree = assign(tree, choice.key, self.as_hydra_composes([choice])[choice.key])
+            tree = assign(tree, f"choices.{choice.key}", choice.value)
+        return apply_values(tree, values)
+
+    def partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
+        """The choices of groups and the values of settings. What is meant for Hydra is neither."""
+        ours = [each for each in overrides if not is_for_hydra(each)]
+        choices = [each for each in ours if each.key in self.groups]
+        return choices, [each for each in ours if each.key not in self.groups]
+
+    def _base(self, choices: list[Override]) -> Tree:
+        tree = self.as_hydra_composes(choices)
+        presets = [choice for choice in choices if choice.key == PRESET]
+        if not presets:
+            return tree
+        # Hydra would keep a preset's settings for a group whose choice has since been changed.
+        preset_choices = self.as_hydra_composes(presets)["choices"]
+        without_preset = self.as_hydra_composes([each for each in choices if each.key != PRESET])
+        for choice in choices:
+            if choice.key in without_preset and choice.value != preset_choices.get(choice.key):
+                tree = assign(tree, choice.key, without_preset[choice.key])
+        if None not in (tree["train"]["steps"], tree["train"]["epochs"]) and (
+            tree["train"]["epochs"] == without_preset["train"]["epochs"]
+        ):
+            tree = assign(tree, "train.epochs", None)  # The preset gave its length in steps.
+        return tree
+
+    def as_hydra_composes(self, choices: Sequence[Override]) -> Tree:
+        words = tuple(map(str, choices))
+        if words not in self._composed:
+            raise_all(self._unknown_options(choices))
+            self._composed[words] = self._load(words)
+        return self._composed[words]
+
+    def _unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
+        for choice in choices:
+            options = self.options(choice.key)
+            if choice.value is not None and choice.value not in options:
+                known = did_you_mean(plain(choice.value), options)
+                yield f"{choice.key} has no option {plain(choice.value)}. {known}"
+
+    def _load(self, words: Sequence[str]) -> Tree:
+        try:
+            composed = self.loader.load_configuration(self.config_name, list(words), RunMode.RUN)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            cause = str(error) or str(error.__cause__)
+            raise ConfigError(f"The config cannot be composed: {cause}") from error
+        tree = cast(Tree, OmegaConf.to_container(composed))
+        choices = tree.pop("hydra")["runtime"]["choices"]
+        return tree | {"choices": {key: choices[key] for key in choices if key in self.groups}}
+
+
+def is_for_hydra(override: Override) -> bool:
+    return override.key.startswith(("hydra.", "hydra/"))
+
+
+def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
+    given = {each.key for each in overrides if each.value is not None}
+    problems = [
+        f"{first} and {second} are one length in two units. Give only one of them."
+        for first, second in _UNIT_PAIRS
+        if {first, second} <= given
+    ]
+    for override in overrides:
+        if not accepts(tree, override):
+            problems.append(_unknown_key(tree, override.key))
+            continue
+        removes = override.prefix == "~"
+        value = ABSENT if removes else merge(select(tree, override.key), override.value)
+        tree = assign(tree, override.key, value)
+        other = _OTHER_UNIT.get(override.key)
+        if other and override.key in given and select(tree, other) is not ABSENT:
+            tree = assign(tree, other, None)
+    raise_all(problems)
+    return tree
+
+
+def accepts(tree: Tree, override: Override) -> bool:
+    if is_under(override.key, "choices", "pinned"):
+        return False
+    adds = override.prefix.startswith("+") or is_under(override.key, *_OPEN_SECTIONS)
+    return adds or select(tree, override.key) is not ABSENT
+
+
+def _unknown_key(tree: Tree, key: str) -> str:
+    section, _, leaf = key.rpartition(".")
+    known = [name for name in flatten(tree) if not is_under(name, "choices", "pinned")]
+    if elsewhere := [name for name in known if name.endswith(f".{leaf}")]:
+        return f"There is no setting {key}. Did you mean {' or '.join(elsewhere)}?"
+    if isinstance(siblings := select(tree, section), dict):
+        choice = tree["choices"].get(section)
+        owner = f"{section}={choice}" if choice else section
+        names = [name for name in siblings if name != "_target_"]
+        return f"{owner} has no setting {key}. {did_you_mean(leaf, names, f'{section}.')}"
+    hint = did_you_mean(key, [*tree["choices"], *known], otherwise="--help lists the settings.")
+    return f"There is no setting {key}. {hint}"
+
+
+def _user_folders(config_dir: str | Path | None) -> list[Path]:
+    """Folders of YAML that come before ours: the one named, then the working folder's conf/."""
+    folders = [] if config_dir is None else [Path(config_dir).resolve()]
+    if folders and not folders[0].is_dir():
+        raise ConfigError(f"--config-dir {config_dir} is not a folder. Check the path.")
+    local = Path("conf").resolve()
+    if local.is_dir() and local != Path(conf.__file__).parent.resolve():
+        folders.append(local)
+    return folders

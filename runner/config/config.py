@@ -1,0 +1,137 @@
+"""A complete config: the tree that is stored, and the checked settings that it stands for."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, cast
+from urllib.parse import quote
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from runner.config.problems import defaults, describe
+from runner.config.settings import Settings
+from runner.config.tree import Tree, assign, flatten, is_under, merge, select
+from runner.environment import default_home
+from runner.errors import ConfigError, raise_all
+from runner.redaction import MASK
+
+_ENVIRONMENT = "${oc.env:"
+_RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
+_PATH_KEY = re.compile(r"home|data\.(\w+_)?path")
+
+
+@dataclass(frozen=True)
+class Config:
+    tree: Tree
+    """All is resolved but `${oc.env:…}`, whose values may be secrets."""
+
+    @classmethod
+    def new(cls, composed: Tree) -> Self:
+        """Fix whatever depends on where and when a tree was composed, and check it."""
+        tree = _resolve(_escape_environment(composed))
+        choices = tree["choices"]
+        implied = {
+            "name": choices.get("experiment") or choices.get("data"),
+            "home": str(default_home()),
+            "tracking.uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
+        }
+        for key, value in implied.items():
+            if select(tree, key) is None:
+                tree = assign(tree, key, value)
+        for key, value in flatten(tree).items():
+            if _PATH_KEY.fullmatch(key):
+                tree = assign(tree, key, _absolute(value))
+            elif key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
+                tree = assign(tree, key, f"sqlite:///{quote(os.getcwd())}/{relative[1]}")
+        config = cls(tree)
+        raise_all(_conflicts(config.settings))
+        return config
+
+    @classmethod
+    def stored(cls, tree: Tree) -> Self:
+        """A config read back. Settings that are newer than it take their defaults."""
+        return cls(merge(defaults(), tree))
+
+    @cached_property
+    def settings(self) -> Settings:
+        resolved = _resolve(self.tree)
+        try:
+            return Settings.model_validate(resolved)
+        except ValidationError as error:
+            raise_all(describe(error, resolved))
+            raise
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        tree = self.tree
+        for key, value in values.items():
+            tree = assign(tree, key, value)
+        return type(self)(tree)
+
+    def parameters(self) -> Tree:
+        """Each group's choice under the group's name, and each setting under its dotted name."""
+        chosen = {group: option for group, option in self.tree["choices"].items() if option}
+        return chosen | {
+            key: value
+            for key, value in flatten(self.tree).items()
+            if not is_under(key, "choices", "pinned", "id", "home", "tracking")
+        }
+
+    def require_secrets(self) -> None:
+        """Refuse to train on the mask that stands where a secret was."""
+        raise_all(
+            f"{key} holds a secret, which is never stored. Type it again, or better, keep it in "
+            f"the environment: '{key}=${{oc.env:NAME}}'."
+            for key, value in flatten(self.tree).items()
+            if isinstance(value, str) and MASK in value and not is_under(key, "tracking")
+        )
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    train = settings.train
+    if train.steps and train.epochs:
+        yield "train.steps and train.epochs are both set. Set one of them to null."
+    if spare := train.batch_size % train.micro_batches:
+        yield (
+            f"train.batch_size={train.batch_size} does not split evenly into "
+            f"train.micro_batches={train.micro_batches}. "
+            f"Try train.batch_size={train.batch_size + train.micro_batches - spare}."
+        )
+    try:
+        _ = settings.objective.first
+    except ConfigError as error:
+        yield str(error)
+
+
+def _escape_environment(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escape_environment(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape_environment(item) for item in value]
+    return value.replace(_ENVIRONMENT, f"\\{_ENVIRONMENT}") if isinstance(value, str) else value
+
+
+def _resolve(tree: Tree) -> Tree:
+    # OmegaConf takes milliseconds over a tree, which a large grid would feel.
+    if not re.search(r"\$\{|'\?\?\?'", repr(tree)):
+        return tree
+    try:
+        resolved = OmegaConf.to_container(
+            OmegaConf.create(tree), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"{error.full_key} has no value: {cause}. Give it one.") from error
+    return cast(Tree, resolved)
+
+
+def _absolute(path: Any) -> Any:
+    if isinstance(path, list):
+        return [_absolute(each) for each in path]
+    if isinstance(path, str) and not path.startswith(_ENVIRONMENT) and "://" not in path:
+        return os.path.abspath(Path(path).expanduser())
+    return path

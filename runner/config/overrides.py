@@ -1,0 +1,88 @@
+"""Reading and writing `key=value` words in Hydra's grammar."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner.config.tree import ABSENT
+from runner.errors import ConfigError
+
+_WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
+_TEXT_KEY = re.compile(r"id|name|home|tracking\.(uri|tags\..+)|.*[._]path")
+_BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any
+    prefix: str = ""
+    """`+` adds a key, `++` adds or changes it, and `~` removes it."""
+    typed: str | None = None
+
+    def __str__(self) -> str:
+        if self.typed:
+            return self.typed
+        if self.prefix == "~":
+            return f"~{self.key}"
+        return f"{self.prefix}{self.key}={spell(self.value)}"
+
+
+def parse_overrides(words: Iterable[str]) -> list[Override]:
+    return [_parse(word) for word in words]
+
+
+def _parse(word: str) -> Override:
+    match = _WORD.fullmatch(word)
+    if not match or (match["value"] is None and match["prefix"] != "~"):
+        raise ConfigError(f"{word} is not an override. Write KEY=VALUE, such as train.epochs=10.")
+    prefix, key, text = match.groups()
+    if prefix == "~":
+        return Override(key, None, prefix, word)
+    if _is_literal_text(key, text):
+        return Override(key, text, prefix, word)
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        raise ConfigError(
+            f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
+            f"get past the shell: \"{key}='{text}'\""
+        ) from None
+    if parsed.is_sweep_override():
+        raise ConfigError(f"{word} gives several values. For a list, write {key}=[{text}].")
+    return Override(key, parsed.value(), prefix, word)
+
+
+def _is_literal_text(key: str, text: str) -> bool:
+    """Names and paths are text as typed, which Hydra would read as numbers or refuse."""
+    is_list = text.startswith("[") and text.endswith("]") and key.endswith("path")
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return bool(_TEXT_KEY.fullmatch(key)) and not (is_list or is_quoted or text == "null")
+
+
+def spell(value: Any) -> str:
+    """A value as it would be typed."""
+    if value is ABSENT:
+        return "(not set)"
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        is_bare = _BARE_TEXT.fullmatch(value)
+        return value if is_bare else QuotedString(value, Quote.single).with_quotes()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{spell(item)}' for key, item in value.items())}}}"
+    return str(value)
+
+
+def plain(value: Any) -> str:
+    """A value for reading rather than typing: text has no quotes."""
+    return value if isinstance(value, str) else spell(value)

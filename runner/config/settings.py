@@ -1,0 +1,155 @@
+"""The type and range of every setting. Defaults and meanings are in `conf/`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from runner.config.objective import Objective
+from runner.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
+
+_RESERVED_NAMES = ("last", "artifacts", "mlflow.db")
+_LONGEST_NAME_BYTES = 200
+_TRACKING_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+
+
+def _folder_name(text: str) -> str:
+    if text in _RESERVED_NAMES:
+        raise ValueError("that word is reserved, so choose another")
+    is_plain = text.isprintable() and not set(text) & set("/\\@") and text == text.strip()
+    if not is_plain or text[:1] in ".-" or len(text.encode()) > _LONGEST_NAME_BYTES:
+        raise ValueError(
+            f"it names a folder, so use 1 to {_LONGEST_NAME_BYTES} characters, without / \\ or @, "
+            "and start with a letter or a digit"
+        )
+    return text
+
+
+def _tracking_uri(uri: str) -> str:
+    scheme = re.split("[:+]", uri)[0]
+    if scheme not in _TRACKING_SCHEMES or (scheme == "sqlite" and not uri.startswith("sqlite:///")):
+        raise ValueError(
+            "it should be a server (http://HOST:PORT) or a database (sqlite:///FILE, postgresql://…)"
+        )
+    return uri
+
+
+FolderName = Annotated[str, AfterValidator(_folder_name)]
+Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Target(Section):
+    """A function or class by its import path. Keys that are not declared are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class OptimizerSettings(Target):
+    lr: Positive
+    # Keras takes nonsense for these, and then trains to NaN or not at all.
+    beta_1: Fraction | None = None
+    beta_2: Fraction | None = None
+    rho: Fraction | None = None
+    momentum: Fraction | None = None
+    epsilon: NonNegative | None = None
+    initial_accumulator_value: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    clipnorm: Positive | None = None
+    clipvalue: Positive | None = None
+    global_clipnorm: Positive | None = None
+    amsgrad: bool | None = None
+    centered: bool | None = None
+    nesterov: bool | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude={"target", "lr"})
+
+
+class DecaySettings(Target):
+    warmup_steps: CountOrZero | None = None
+    warmup_epochs: NonNegative | None = None
+
+
+class BackendSettings(Target):
+    precision: Literal["float32"]
+    xla: Literal["auto", True, False]
+    threads: Count | None
+
+
+class TrainSettings(Section):
+    steps: Count | None
+    epochs: Positive | None
+    stop_at: Count | None
+    max_minutes: Positive | None
+    batch_size: Count
+    micro_batches: Count
+    l2: NonNegative
+    clip_norm: Positive | None
+    ema: Fraction | None
+    trainable: Texts | None
+    log_every: Count
+    eval_every: Count | None
+    patience: Count | None
+
+
+class CheckpointSettings(Section):
+    every: Count | None
+    every_minutes: Positive | None
+    keep: Count
+    keep_every_hours: Positive | None
+
+
+class ObjectiveSettings(Section):
+    metric: str
+    mode: Literal["auto", "min", "max"]
+
+    @property
+    def first(self) -> Objective:
+        return Objective.of(self.metric, self.mode)
+
+
+class TrackingSettings(Section):
+    uri: Annotated[str, AfterValidator(_tracking_uri)] | None
+    mode: Literal["live", "offline"]
+    tags: dict[str, Any]
+
+
+class Pinned(Section):
+    """What was worked out when the run began, and must hold for it to repeat or resume exactly."""
+
+    data_digest: str | None = None
+    schedule_steps: int | None = None
+    processor: str | None = None
+    devices: str | None = None
+    libraries: str | None = None
+    threads: int | None = None
+    xla: bool | None = None
+
+
+class Settings(Section):
+    name: FolderName
+    id: FolderName | None
+    seed: Seed
+    home: str
+    train: TrainSettings
+    checkpoint: CheckpointSettings
+    objective: ObjectiveSettings
+    tracking: TrackingSettings
+    data: Target
+    model: Target
+    task: Target
+    optimizer: OptimizerSettings
+    decay: DecaySettings
+    backend: BackendSettings
+    choices: dict[str, str | None]
+    pinned: Pinned = Field(default_factory=Pinned)

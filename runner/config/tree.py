@@ -1,0 +1,87 @@
+"""Nested settings as plain dictionaries, addressed by dotted keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+Tree = dict[str, Any]
+ABSENT: Any = object()
+
+
+def flatten(tree: Tree, prefix: str = "") -> Tree:
+    """Every leaf under its dotted key. Lists are leaves, and empty sections have none."""
+    leaves: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            leaves |= flatten(value, f"{prefix}{key}.")
+        else:
+            leaves[f"{prefix}{key}"] = value
+    return leaves
+
+
+def select(tree: Any, key: str) -> Any:
+    """The value at a dotted key, or `ABSENT`."""
+    for part in key.split("."):
+        if isinstance(tree, dict) and part in tree:
+            tree = tree[part]
+        elif isinstance(tree, list) and part.isdigit() and int(part) < len(tree):
+            tree = tree[int(part)]
+        else:
+            return ABSENT
+    return tree
+
+
+def assign(tree: Any, key: str, value: Any) -> Any:
+    """A copy with `value` at a dotted key, or without that key if `value` is `ABSENT`."""
+    head, _, rest = key.partition(".")
+    copy: Any
+    place: Any
+    if isinstance(tree, list) and select(tree, head) is not ABSENT:
+        copy, place = list(tree), int(head)
+    else:
+        copy, place = dict(tree) if isinstance(tree, dict) else {}, head
+    copy[place] = assign(select(tree, head), rest, value) if rest else value
+    if copy[place] is ABSENT:
+        del copy[place]
+    return copy
+
+
+def merge(base: Any, overlay: Any) -> Any:
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
+    return overlay
+
+
+def differences(old: Tree, new: Tree) -> Iterator[tuple[str, Any, Any]]:
+    """The key and both values of each leaf that differs."""
+    before, after = flatten(old), flatten(new)
+    for key in before | after:
+        if before.get(key, ABSENT) != after.get(key, ABSENT):
+            yield key, before.get(key, ABSENT), after.get(key, ABSENT)
+
+
+def is_under(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # OmegaConf reads more forms as numbers than PyYAML does, such as 1e3.
+        style = "'" if text.lstrip("+-.")[:1].isdigit() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def from_yaml(text: str) -> Any:
+    """Read what `to_yaml` wrote. People's YAML goes through Hydra instead."""
+    return yaml.load(text, yaml.CSafeLoader)

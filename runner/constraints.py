@@ -1,0 +1,23 @@
+"""Number types for settings. On a function's parameters they are checked before it is called."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+
+def _refuse_booleans(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+_Whole = Annotated[int, BeforeValidator(_refuse_booleans)]
+_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_booleans)]
+
+Count = Annotated[_Whole, Field(ge=1)]
+CountOrZero = Annotated[_Whole, Field(ge=0)]
+Seed = Annotated[_Whole, Field(ge=0, lt=2**32)]
+Positive = Annotated[_Real, Field(gt=0)]
+NonNegative = Annotated[_Real, Field(ge=0)]
+Fraction = Annotated[_Real, Field(ge=0, lt=1)]
+Factor = Annotated[_Real, Field(gt=0, le=1)]

@@ -1,0 +1,45 @@
+"""What trialrun reads from its surroundings, and what the libraries must find there."""
+
+import os
+import sys
+from pathlib import Path
+
+_REQUIRED = {
+    "KERAS_BACKEND": "tensorflow",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_DEFAULTS = {
+    # MLflow's own defaults block for minutes on a dead server. The mirror does its own retrying.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+
+def prepare_environment() -> None:
+    """Call before TensorFlow or MLflow is imported. Child processes inherit the result."""
+    os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED)
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("TRIALRUN_HOME") or "runs").expanduser().absolute()
+
+
+def python_command(module: str) -> list[str]:
+    """The command that runs `main()` of one of our modules, installed or not, from any folder."""
+    root = str(Path(__file__).parent.parent)
+    script = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", script]
+
+
+def program_name() -> str:
+    """What this user types to start trialrun."""
+    return f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "run.py" else "trialrun"
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

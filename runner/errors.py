@@ -1,0 +1,45 @@
+"""Failures that are the user's to mend. Each has an exit code and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TrialrunError(Exception):
+    """A failure whose message names the cause and the mend."""
+
+    exit_code = 1
+
+
+class ConfigError(TrialrunError):
+    """A bad setting or path."""
+
+    exit_code = 2
+
+
+class DataError(TrialrunError):
+    """Data that is corrupt, empty or too small."""
+
+    exit_code = 3
+
+
+class WeightsError(TrialrunError):
+    """Weights or a checkpoint that do not fit the model."""
+
+    exit_code = 4
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "", otherwise: str = "") -> str:
+    """A sentence that offers the nearest of the `known` words, or else lists them."""
+    known = sorted(known)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return otherwise or (f"Choose from: {', '.join(known)}." if known else "")
+
+
+def raise_all(problems: Iterable[str]) -> None:
+    """Raise one error that lists every distinct problem, if there are any."""
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        raise ConfigError(distinct[0])
+    if distinct:
+        raise ConfigError("\n  - ".join([f"{len(distinct)} problems:", *distinct]))

@@ -1,0 +1,27 @@
+"""Turning an exception into a message and the exit code that the contract gives it."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runner.errors import TrialrunError
+from runner.status import EXIT_FAILED
+from runner.terminal import say
+
+
+@contextmanager
+def exiting() -> Iterator[None]:
+    try:
+        yield
+    except TrialrunError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # Whoever read the output, such as `head`, has had enough.
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception:
+        say(traceback.format_exc().rstrip())
+        sys.exit(EXIT_FAILED)

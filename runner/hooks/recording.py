@@ -1,0 +1,73 @@
+"""The hooks that write to the run folder."""
+
+import time
+from dataclasses import asdict
+
+from runner.config.settings import CheckpointSettings
+from runner.hooks.evaluation import Selection
+from runner.hooks.hook import Report
+from runner.record.checkpoints import Checkpoint, Checkpoints, Note, thin
+from runner.record.folder import Folder
+from runner.record.journal import Journal
+from runner.state import State, Stateful
+from runner.status import Status, Stop
+
+_SECONDS_BETWEEN_RESULTS = 5
+
+
+class Recorder:
+    """Appends each report to the journal, and now and then brings `result.json` up to date."""
+
+    def __init__(self, folder: Folder, journal: Journal, selection: Selection) -> None:
+        self._folder, self._journal, self._selection = folder, journal, selection
+        self._updated = time.monotonic()
+
+    def __call__(self, report: Report) -> None:
+        if report.metrics:
+            self._journal.append(report.step, report.metrics)
+        if time.monotonic() - self._updated >= _SECONDS_BETWEEN_RESULTS:
+            self._updated = time.monotonic()
+            self._folder.update(**self.standing(report.step))
+
+    def standing(self, step: int) -> State:
+        best = {"step": self._selection.step, "value": self._selection.value}
+        return {"step": step, "metrics": self._journal.latest, "best": best}
+
+
+class Checkpointer:
+    """Commits a step. It comes last, so that what it saves includes the other hooks' work."""
+
+    def __init__(
+        self,
+        store: Checkpoints,
+        settings: CheckpointSettings,
+        state: Stateful,
+        selection: Selection,
+        journal: Journal,
+        notes: list[Note],
+    ) -> None:
+        self._store, self._settings, self._notes = store, settings, notes
+        self._state, self._selection, self._journal = state, selection, journal
+        self._saved = time.monotonic()
+
+    def __call__(self, report: Report) -> None:
+        settings, minutes = self._settings, (time.monotonic() - self._saved) / 60
+        at_interval = settings.every and report.step % settings.every == 0
+        on_timer = settings.every_minutes and minutes >= settings.every_minutes
+        if not (report.stop or at_interval or on_timer):
+            return
+        self._saved = time.monotonic()
+        hours = (self._notes[-1].hours if self._notes else 0) + minutes / 60
+        earlier = [note for note in self._notes if note.step < report.step]
+        notes = [*earlier, Note(report.step, hours, self._selection.step)]
+        self._notes = thin(notes, settings.keep, settings.keep_every_hours)
+        ending = asdict(report.stop) if report.stop and report.stop.status.is_final else None
+        state = self._state.get_state() | {"ending": ending}
+        self._journal.commit()
+        self._store.save(Checkpoint(state, self._selection.weights, self._notes))
+
+
+def ending_in(checkpoint: Checkpoint) -> Stop | None:
+    """How the run ended at this checkpoint, if it did."""
+    ending = checkpoint.state["ending"]
+    return ending and Stop(ending["reason"], Status(ending["status"]), ending["exit_code"])

@@ -1,0 +1,56 @@
+"""The `train/…` metrics: means over the steps since they were last logged."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.hooks.hook import Report
+from runner.source import Array
+from runner.state import State
+from runner.status import Status
+from runner.training.replica import REGULARISATION
+from runner.training.trainer import Trainer
+
+
+class Summary:
+    metrics = tuple(
+        f"train/{name}" for name in ("loss", "data_loss", REGULARISATION, "lr", "steps_per_second")
+    )
+
+    def __init__(self, trainer: Trainer, terms: Sequence[str]) -> None:
+        self._trainer, self._terms = trainer, terms
+        self._pending: list[Array] = []
+        """A row for each step: the task's terms, the regularisation, the rate."""
+        self._timed_steps, self._seconds = 0, 0.0
+
+    def collect(self, report: Report) -> None:
+        """Due after every graph call."""
+        stretch = self._trainer.latest
+        losses = [stretch.values[name] for name in (*self._terms, REGULARISATION)]
+        self._pending.extend(np.stack([*losses, stretch.rates], axis=1))
+        self._timed_steps += len(stretch.rates)
+        self._seconds += stretch.seconds
+        if report.stop and report.stop.status is Status.DIVERGED:
+            self(report)
+
+    def __call__(self, report: Report) -> None:
+        if not self._pending:
+            return
+        rows = np.array(self._pending, np.float64)
+        *terms, regularisation, _ = rows.mean(axis=0).tolist()
+        measured = {
+            "loss": sum(terms) + regularisation,
+            "data_loss": sum(terms),
+            REGULARISATION: regularisation,
+            **(dict(zip(self._terms, terms, strict=True)) if len(terms) > 1 else {}),
+            "lr": float(str(self._pending[-1][-1])),  # As typed, not as float32 rounds it.
+            "steps_per_second": self._timed_steps / self._seconds,
+        }
+        report.metrics |= {f"train/{name}": value for name, value in measured.items()}
+        self._pending, self._timed_steps, self._seconds = [], 0, 0.0
+
+    def get_state(self) -> State:
+        return {"pending": np.array(self._pending, np.float32)}
+
+    def set_state(self, state: State) -> None:
+        self._pending = list(state["pending"])

@@ -1,0 +1,97 @@
+"""A run's `checkpoints/` folder: writing, finding the newest sound one, and thinning them out."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.files import flush_to_disk
+from runner.record.archive import DamagedError, read_state, write_state
+from runner.source import Array
+from runner.state import State
+from runner.terminal import warn
+
+
+class Note(NamedTuple):
+    """What thinning needs to know of a checkpoint. The newest holds the notes on them all."""
+
+    step: int
+    hours: float
+    """Of training, over every start of the run."""
+    best_step: int | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: State
+    best_weights: list[Array]
+    notes: list[Note]
+
+    @property
+    def note(self) -> Note:
+        return self.notes[-1]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def file(self, kind: str, step: int) -> Path:
+        return self.folder / f"{kind}-{step:08}.npz"
+
+    def steps(self, kind: str = "step") -> list[int]:
+        stems = (file.stem.removeprefix(f"{kind}-") for file in self.folder.glob(f"{kind}-*.npz"))
+        return sorted(int(stem) for stem in stems if stem.isdigit())
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write a checkpoint after the best weights it names, then delete what it does not name."""
+        self.folder.mkdir(exist_ok=True)
+        step, _, best_step = checkpoint.note
+        if best_step is not None and not self.file("best", best_step).exists():
+            write_state(self.file("best", best_step), {"weights": checkpoint.best_weights})
+        write_state(self.file("step", step), checkpoint.state | {"notes": checkpoint.notes})
+        flush_to_disk(self.folder)
+        self._delete_all_but(checkpoint.notes)
+
+    def load(self, step: int) -> Checkpoint:
+        state = read_state(self.file("step", step))
+        notes = [Note(*note) for note in state.pop("notes")]
+        best_step = notes[-1].best_step
+        best = [] if best_step is None else read_state(self.file("best", best_step))["weights"]
+        return Checkpoint(state, best, notes)
+
+    def recover(self) -> Checkpoint | None:
+        """The newest sound checkpoint. Whatever is newer is set aside, to be made again."""
+        steps = self.steps()
+        found = None
+        while steps and found is None:
+            step = steps.pop()
+            try:
+                found = self.load(step)
+            except DamagedError as error:
+                warn(f"{error}. Going back to step {steps[-1] if steps else 0}.")
+                self.file("step", step).replace(self.file("step", step).with_suffix(".damaged"))
+        for best_step in self.steps("best"):
+            if found is None or best_step > (found.note.best_step or 0):
+                self.file("best", best_step).unlink()
+        return found
+
+    def _delete_all_but(self, notes: list[Note]) -> None:
+        named = {"step": {note.step for note in notes}, "best": {note.best_step for note in notes}}
+        for kind, kept in named.items():
+            for step in set(self.steps(kind)) - kept:
+                self.file(kind, step).unlink()
+
+
+def thin(notes: list[Note], keep: int, keep_every_hours: float | None) -> list[Note]:
+    """The newest `keep`, and before them one for each span of `keep_every_hours`."""
+    return [*_spaced(notes[:-keep], keep_every_hours or math.inf), *notes[-keep:]]
+
+
+def _spaced(notes: list[Note], hours: float) -> Iterator[Note]:
+    previous = 0.0
+    for note in notes:
+        if note.hours - previous >= hours:
+            previous = note.hours
+            yield note

@@ -1,0 +1,95 @@
+"""A home: the folders below it, and the references that name them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import ConfigError, TrialrunError, did_you_mean
+from runner.record.folder import Folder
+from runner.record.result import Result
+from runner.terminal import warn
+
+DATABASE = "mlflow.db"
+ARTIFACTS = "artifacts"
+
+_ADJECTIVES = (
+    "amber bold brisk calm clear deft eager fair fleet keen lucid mild "
+    "neat plain quick quiet rapid sharp steady swift tidy vivid warm wise"
+)
+_NOUNS = (
+    "alder aspen badger birch cedar crane falcon fern finch fox hazel heron "
+    "ibis lark lynx maple marten otter owl pine raven swan willow wren"
+)
+
+
+def fresh_id() -> str:
+    adjective, noun = (secrets.choice(words.split()) for words in (_ADJECTIVES, _NOUNS))
+    return f"{adjective}-{noun}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Home":
+        """The home whose MLflow store has a folder's record, even if one or both were moved."""
+        around = folder.path.parent.parent
+        recorded = Path(folder.config().settings.home)
+        moved_alone = recorded.is_dir() and not (around / DATABASE).exists()
+        return cls(recorded if moved_alone else around)
+
+    def require_writable(self, name: str) -> None:
+        wanted = self.path / name
+        nearest = next(place for place in (wanted, *wanted.parents) if os.path.exists(place))
+        try:
+            # Only trying tells: permissions do not show a read-only mount, nor bind root.
+            probe = nearest / f".probe-{secrets.token_hex(4)}"
+            probe.mkdir()
+            probe.rmdir()
+        except OSError as error:
+            raise ConfigError(
+                f"home={self.path} cannot be written to ({nearest}: {error.strerror}). Choose "
+                "another with home=FOLDER or $TRIALRUN_HOME."
+            ) from error
+
+    def folders(self) -> Iterator[Folder]:
+        for path in sorted(self.path.glob("[!.]*/[!.]*/")):
+            if path.parent.name != ARTIFACTS and (folder := Folder(path)).exists:
+                yield folder
+
+    def results(self) -> list[tuple[Folder, Result]]:
+        """Every readable folder with its result, the oldest first."""
+        found = []
+        for folder in self.folders():
+            try:
+                found.append((folder, folder.result()))
+            except TrialrunError as error:
+                warn(str(error))
+        return sorted(found, key=lambda pair: pair[1].created)
+
+    def find(self, ref: str) -> Folder | None:
+        """The folder that an id, the start of one, `name/id`, a path or `last` names."""
+        if ref == "last":
+            return next((folder for folder, _ in reversed(self.results())), None)
+        for path in (Path(ref).expanduser(), self.path / ref):
+            if os.path.isdir(path) and Folder(path).exists:
+                return Folder(Path(os.path.abspath(path)))
+        name, _, start = ref.rpartition("/")
+        named = [each for each in self.folders() if name in ("", each.path.parent.name)]
+        matches = [each for each in named if each.path.name == start] or [
+            each for each in named if start and each.path.name.startswith(start)
+        ]
+        if len(matches) > 1:
+            listed = ", ".join(str(each.path.relative_to(self.path)) for each in matches[:10])
+            raise ConfigError(f"{ref} could mean any of: {listed}. Give more of it.")
+        return matches[0] if matches else None
+
+    def not_found(self, ref: str) -> ConfigError:
+        ids = [folder.path.name for folder in self.folders()]
+        if not ids:
+            return ConfigError(f"There are no runs in {self.path}. Name their home with --home.")
+        hint = did_you_mean(ref, ids, otherwise="The runs command lists them.")
+        return ConfigError(f"There is no run {ref} in {self.path}. {hint}")

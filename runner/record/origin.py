@@ -1,0 +1,93 @@
+"""Where a run came from: the contents of `origin.json`, written once."""
+
+import getpass
+import importlib.metadata
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runner.record.formats import FORMAT
+from runner.redaction import redact
+
+_LIBRARIES = ("trialrun", "tensorflow", "keras", "numpy", "hydra-core", "mlflow")
+_SOURCE_FILES = ("*.py", "*.yaml", "*.yml", "*.toml", "*requirements*.txt")
+_GIT_SECONDS = 20
+
+
+class Origin(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    format: int = FORMAT
+    uuid: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """What the mirror finds its MLflow run by."""
+    parameters: dict[str, Any] = {}
+    """The settings as they first were. MLflow's parameters cannot change."""
+    command: str
+    user: str
+    host: str
+    versions: dict[str, str]
+    git_commit: str | None
+
+
+def observe_origin() -> Origin:
+    return Origin(
+        command=shlex.join(map(redact, sys.argv)),
+        user=_user(),
+        host=socket.gethostname(),
+        versions=versions(),
+        git_commit=_git("rev-parse", "HEAD").strip() or None,
+    )
+
+
+def uncommitted_diff() -> str:
+    """The changes to tracked source files in the working folder's repository."""
+    patterns = (f":/{pattern}" for pattern in _SOURCE_FILES)
+    return redact(_git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *patterns))
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[library] = importlib.metadata.version(library)
+    return found
+
+
+@cache
+def processor() -> str:
+    """The CPU's model, which decides the instructions that TensorFlow uses and so the bits."""
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # A container's user may have no name.
+        return "unknown"
+
+
+def _git(*arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace")

@@ -1,0 +1,92 @@
+"""What a run says when it starts and when it ends."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from runner.environment import default_home, program_name
+from runner.record.folder import Folder
+from runner.record.home import Home
+from runner.record.result import Result
+from runner.status import Status
+from runner.terminal import duration, number, readable_path, say
+
+if TYPE_CHECKING:
+    from runner.run.build import Build
+
+STYLES = {
+    Status.RUNNING: "cyan",
+    Status.FINISHED: "green",
+    Status.STOPPED_EARLY: "green",
+    Status.PAUSED: "yellow",
+    Status.PRUNED: "dim",
+    Status.INTERRUPTED: "yellow",
+    Status.DIVERGED: "red",
+    Status.FAILED: "red",
+}
+
+
+def say_header(build: "Build") -> None:
+    settings, trainer = build.config.settings, build.trainer
+    choices, pinned, engine = settings.choices, settings.pinned, trainer.engine
+    parameters = engine.model.count_params()
+    trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
+    sizes = ", ".join(
+        f"{trainer.source.size(split):,} {split}" for split in ("train", "val", "test")
+    )
+    epochs = round(build.length / build.steps_per_epoch, 2)
+    threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
+    say(f"{settings.name}/{settings.id}", "bold")
+    say_rows(
+        model=f"{choices['model']}, {parameters:,} parameters"
+        + (f" ({trained:,} trained)" if trained != parameters else ""),
+        data=f"{choices['data']}, {sizes}",
+        steps=f"{build.length:,} of {settings.train.batch_size} examples ({epochs:g} epochs)"
+        + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
+        device=f"{pinned.devices}, {threads}" + (", XLA" if pinned.xla else ""),
+    )
+
+
+def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> None:
+    headline = f"{result.status.replace('_', ' ').capitalize()} at step {result.step:,}"
+    if seconds is not None:
+        headline += f" after {duration(seconds)}"
+    if result.status is not Status.FINISHED:
+        headline += f": {result.reason}"
+    say(headline, f"bold {STYLES[result.status]}")
+    say_rows(**scores(result), folder=readable_path(folder.path))
+    commands = [f"show {result.id}", "ui"]
+    if result.status is Status.DIVERGED:
+        commands.insert(
+            0, f"rerun {result.id} optimizer.lr={folder.config().settings.optimizer.lr / 10:g}"
+        )
+    elif not result.status.is_final:
+        commands.insert(0, f"resume {result.id}")
+    say_next(folder, commands)
+
+
+def scores(result: Result) -> dict[str, str]:
+    rows = {}
+    if result.best.value is not None:
+        value = number(result.best.value)
+        rows["best"] = f"{result.objective.metric} {value} at step {result.best.step:,}"
+    tested = [name for name in result.metrics if name.startswith("test/")]
+    if tested and result.status.is_success:
+        rows["test"] = ", ".join(f"{name[5:]} {number(result.metrics[name])}" for name in tested)
+    return rows
+
+
+def say_rows(**rows: str) -> None:
+    for label, text in rows.items():
+        say(f"  {label:<8}{text}")
+
+
+def say_next(folder: Folder, commands: list[str]) -> None:
+    for index, command in enumerate(commands):
+        say(f"  {'' if index else 'next':<8}{typed_command(folder, command)}")
+
+
+def typed_command(folder: Folder, command: str) -> str:
+    """A subcommand as this user would type it, with `--home` if they need it."""
+    home = Home.of(folder).path
+    where = "" if home == default_home() else f" --home {shlex.quote(readable_path(home))}"
+    return f"{program_name()} {command}{where}"

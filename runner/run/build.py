@@ -1,0 +1,208 @@
+"""From a config to the parts of a run. Below this step there are only plain, typed arguments."""
+
+import math
+from dataclasses import dataclass, replace
+
+import keras
+
+from runner.config.config import Config
+from runner.config.settings import OptimizerSettings, Pinned, Settings, TrainSettings
+from runner.environment import available_cores
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.hooks.evaluation import Evaluation
+from runner.hooks.summary import Summary
+from runner.record.origin import processor, versions
+from runner.source import Source, steps_per_epoch
+from runner.targets import blamed_on, instantiate
+from runner.tasks.task import Task
+from runner.training import xla
+from runner.training.backends import Backend, use_threads
+from runner.training.engine import Engine, Structure
+from runner.training.predictor import Predictor
+from runner.training.schedules import Schedule, Timeline, with_warmup
+from runner.training.trainer import Recipe, Trainer
+from runner.training.variables import select_trainable
+
+# Evaluation keeps no activations, so it has room for larger batches than training.
+_EVALUATION_BATCH_FACTOR = 4
+_DONE_BY_THE_ENGINE = {
+    "learning_rate": "optimizer.lr",
+    "use_ema": "train.ema",
+    "ema_momentum": "train.ema",
+    "ema_overwrite_frequency": "train.ema",
+    "gradient_accumulation_steps": "train.micro_batches",
+    "loss_scale_factor": "backend.precision",
+}
+
+
+@dataclass(frozen=True)
+class Build:
+    config: Config
+    """With all that was worked out here pinned in it."""
+    trainer: Trainer
+    task: Task
+    evaluation: Evaluation
+    decay: Schedule
+    length: int
+    steps_per_epoch: int
+
+
+def build(config: Config) -> Build:
+    """Make every part and trace the step, so that any mistake shows before a run begins."""
+    settings, train = config.settings, config.settings.train
+    threads = _threads(settings)
+    backend: Backend = instantiate("backend", settings.backend)
+    source = _source(settings)
+    epoch = steps_per_epoch(source.size("train"), train.batch_size)
+    length = train.steps or math.ceil(round((train.epochs or 1) * epoch, 6))
+    timeline = _timeline(settings, settings.pinned.schedule_steps or length, epoch)
+    decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
+    task: Task = instantiate("task", settings.task, spec=source.spec)
+    _require_objective(settings, source, task, decay)
+
+    engine = _engine(settings, backend, source, task, length)
+    trainer = Trainer(engine, source, _recipe(settings, with_warmup(decay, timeline.warmup)))
+    with blamed_on("The model cannot be trained on this data"):
+        trainer.trace()
+    batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
+    evaluation = Evaluation(engine, Predictor(backend, engine.model, batch_size), source, task)
+
+    pinned = Pinned(
+        data_digest=source.digest,
+        schedule_steps=timeline.total,
+        processor=processor(),
+        devices=backend.devices,
+        libraries=", ".join(
+            f"{name} {versions().get(name)}" for name in ("tensorflow", "keras", "numpy")
+        ),
+        threads=threads,
+        xla=engine.structure.xla,
+    )
+    config = config.updated({"pinned": pinned.model_dump()})
+    return Build(config, trainer, task, evaluation, decay, length, epoch)
+
+
+def _threads(settings: Settings) -> int:
+    asked, pinned = settings.backend.threads, settings.pinned
+    earlier = pinned.threads if pinned.processor == processor() else None
+    threads = use_threads(asked or earlier or available_cores())
+    if asked not in (None, threads):
+        raise ConfigError(
+            f"backend.threads={asked} cannot be had: TensorFlow already runs with {threads} in "
+            "this process. Start a new one, or leave backend.threads out."
+        )
+    return threads
+
+
+def _source(settings: Settings) -> Source:
+    source: Source = instantiate("data", settings.data)
+    if settings.pinned.data_digest not in (None, source.digest):
+        raise ConfigError(
+            f"The data has changed: its digest was {settings.pinned.data_digest:.12} and is now "
+            f"{source.digest:.12}. Name the original with data.path, or start a new run."
+        )
+    if (examples := source.size("train")) < settings.train.batch_size:
+        raise DataError(
+            f"There are {examples} training examples, too few for one batch of "
+            f"train.batch_size={settings.train.batch_size}. Use a smaller batch, or more data."
+        )
+    return source
+
+
+def _timeline(settings: Settings, total: int, epoch: int) -> Timeline:
+    decay = settings.decay
+    warmup = decay.warmup_steps or round((decay.warmup_epochs or 0) * epoch)
+    return Timeline(total, epoch, warmup)
+
+
+def _require_objective(settings: Settings, source: Source, task: Task, decay: Schedule) -> None:
+    metric = settings.objective.first.metric
+    known = [*Summary.metrics, *(f"val/{name}" for name in task.metrics)]
+    if metric not in known:
+        raise ConfigError(
+            f"objective.metric={metric} is not a metric of this run. {did_you_mean(metric, known)}"
+        )
+    if metric.startswith("val/") and not source.size("val"):
+        for setting, is_used in {
+            "train.patience": settings.train.patience,
+            "decay=plateau": hasattr(decay, "observe"),
+        }.items():
+            if is_used:
+                raise ConfigError(
+                    f"{setting} follows {metric}, but there are no validation examples. Raise "
+                    "data.val_fraction, or set objective.metric=train/loss."
+                )
+
+
+def _engine(
+    settings: Settings, backend: Backend, source: Source, task: Task, length: int
+) -> Engine:
+    # Layer names and initial weights must not depend on what this process built before.
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(settings.seed)
+    with backend.strategy.scope():
+        model = instantiate("model", settings.model, spec=source.spec)
+        _require_fit(model, source, task)
+        optimizer = _optimizer(settings.optimizer)
+    trainable = select_trainable(model, settings.train.trainable)
+    structure = replace(_structure(settings.train), xla=_uses_xla(settings, backend, model, length))
+    return Engine(backend, model, trainable, task, optimizer, structure)
+
+
+def _require_fit(model: object, source: Source, task: Task) -> None:
+    if not isinstance(model, keras.Model):
+        raise ConfigError(
+            f"model._target_ returned a {type(model).__name__}. It must return a keras.Model."
+        )
+    spec = source.spec
+    with blamed_on(f"The model does not take the data's inputs of shape {spec.input_shape}"):
+        outputs = model(keras.Input(spec.input_shape, dtype=spec.input_dtype))
+    found = outputs.shape[1:] if isinstance(outputs, keras.KerasTensor) else "several tensors"
+    if found != task.output_shape:
+        raise ConfigError(
+            f"For each example the model gives {found}, but the data needs {task.output_shape}. "
+            "Give its last layer spec.outputs units."
+        )
+
+
+def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
+    for argument in _DONE_BY_THE_ENGINE.keys() & settings.arguments:
+        raise ConfigError(
+            f"optimizer.{argument} would work against the training step, which does this itself. "
+            f"Use {_DONE_BY_THE_ENGINE[argument]}."
+        )
+    return instantiate("optimizer", settings)
+
+
+def _structure(train: TrainSettings) -> Structure:
+    return Structure(
+        micro_batches=train.micro_batches,
+        l2=train.l2 > 0,
+        clip=train.clip_norm is not None,
+        average=train.ema is not None,
+    )
+
+
+def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: int) -> bool:
+    pinned = settings.pinned
+    if settings.backend.xla != "auto":
+        return settings.backend.xla
+    if pinned.xla is not None and (pinned.processor, pinned.devices) == (
+        processor(),
+        backend.devices,
+    ):
+        return pinned.xla
+    return xla.pays_off(model, backend, length)
+
+
+def _recipe(settings: Settings, schedule: Schedule) -> Recipe:
+    train = settings.train
+    return Recipe(
+        seed=settings.seed,
+        batch_size=train.batch_size,
+        lr=settings.optimizer.lr,
+        schedule=schedule,
+        l2=train.l2,
+        clip_norm=train.clip_norm,
+        average_decay=train.ema,
+    )

@@ -1,0 +1,55 @@
+"""Making a folder tell the truth when an exception ends its run."""
+
+import signal
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from runner.errors import TrialrunError
+from runner.files import is_disk_full
+from runner.record.folder import Folder
+from runner.signals import interruption
+from runner.status import EXIT_FAILED, Status, Stop
+from runner.terminal import log
+
+
+@contextmanager
+def recording_failure(folder: Folder) -> Iterator[None]:
+    try:
+        with explaining_full_disk(
+            f"Its checkpoints are whole: free some space, and resume {folder.path}"
+        ):
+            yield
+    except BaseException as error:
+        stop = _stop_for(error)
+        log(traceback.format_exc())
+        with suppress(OSError):  # Unable to say more, the folder still reads as interrupted.
+            folder.update(status=stop.status, reason=stop.reason, exit_code=stop.exit_code)
+        if isinstance(
+            error, SystemExit
+        ):  # Or `sys.exit(0)` in a user's code would pass for success.
+            raise RuntimeError(stop.reason) from error
+        raise
+
+
+@contextmanager
+def explaining_full_disk(mend: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise TrialrunError(f"The disk is full ({error.strerror}). {mend}") from error
+        raise
+
+
+def _stop_for(error: BaseException) -> Stop:
+    if isinstance(error, KeyboardInterrupt):
+        return interruption(signal.SIGINT)
+    if isinstance(error, TrialrunError):
+        return Stop(str(error), Status.FAILED, error.exit_code)
+    if isinstance(error, SystemExit):
+        return Stop(
+            f"the run's own code called sys.exit({error.code!r})", Status.FAILED, EXIT_FAILED
+        )
+    summary = " ".join(f"{type(error).__name__}: {error}".split())
+    return Stop(summary[:500], Status.FAILED, EXIT_FAILED)

@@ -1,0 +1,148 @@
+"""Starting, resuming and repeating a run in this process."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner import user_code
+from runner.config.config import Config
+from runner.config.resuming import LENGTHS, changed_keys
+from runner.config.settings import Pinned
+from runner.config.tree import is_under
+from runner.record.folder import LOG, Folder
+from runner.record.home import Home, fresh_id
+from runner.record.origin import observe_origin, uncommitted_diff
+from runner.record.result import Result
+from runner.run.announcements import say_ending, say_header
+from runner.run.failures import explaining_full_disk, recording_failure
+from runner.signals import Signals
+from runner.status import Status
+from runner.terminal import Capture, capture_noise, say, warn
+from runner.tracking.follower import Follower, following
+
+if TYPE_CHECKING:
+    from runner.run.build import Build
+
+
+def start(
+    config: Config, overrides: Sequence[str], *, code: Path | None = None, print_id: bool = True
+) -> Folder:
+    """Train a new run, or continue the one that its `id` names. `code` is an earlier run's."""
+    settings = config.settings
+    home = Home(Path(settings.home))
+    config = config.updated({"id": settings.id or fresh_id()})
+    path = home.path / settings.name / config.tree["id"]
+    if (folder := Folder(path)).exists:
+        resume(
+            folder,
+            config.updated({"pinned": folder.config().tree.get("pinned", {})}),
+            print_id=print_id,
+        )
+        return folder
+    home.require_writable(settings.name)
+    config.require_secrets()
+    with _surroundings(config, code) as (capture, follower):
+        built = _build(config)
+        origin, diff = observe_origin(), uncommitted_diff()
+        with (
+            explaining_full_disk("Free some space, or choose another home."),
+            Signals() as signals,
+            Folder.create(path, built.config, overrides, origin, diff) as folder,
+        ):
+            _train(folder, built, signals, capture, follower, print_id=print_id)
+    return folder
+
+
+def resume(
+    folder: Folder, config: Config, *, current_code: bool = False, print_id: bool = True
+) -> None:
+    """Continue a run under `config`, which may differ from its own in what a resume allows."""
+    changes = changed_keys(folder.config(), config)
+    code = None if current_code else folder.code
+    with _surroundings(config, code) as (capture, follower), folder.held():
+        result = folder.result()
+        if _is_over(result, changes):
+            if print_id:
+                capture.announce(result.id)
+            stored = folder.config()
+            folder.write_config(stored.updated({"tracking": config.tree["tracking"]}))
+            follower.follow(folder)
+            say("There is nothing left to train.")
+            say_ending(folder, result)
+            return
+        config.require_secrets()
+        built = _build(config)
+        with Signals() as signals:
+            if current_code:
+                user_code.snapshot(config.tree, folder.code)
+            _train(folder, built, signals, capture, follower, print_id=print_id)
+
+
+def _is_over(result: Result, changes: Sequence[str]) -> bool:
+    reopened_by = {Status.FINISHED: LENGTHS, Status.DIVERGED: ("backend",)}.get(result.status, ())
+    return result.status.is_final and not any(is_under(key, *reopened_by) for key in changes)
+
+
+@contextmanager
+def _surroundings(config: Config, code: Path | None) -> Iterator[tuple[Capture, Follower]]:
+    with (
+        capture_noise() as capture,
+        user_code.importable(code),
+        following(config.settings.tracking) as follower,
+    ):
+        yield capture, follower
+
+
+def _build(config: Config) -> "Build":
+    # Only now is TensorFlow imported: after every check that can do without it.
+    from runner.run.build import build
+
+    return build(config)
+
+
+def _train(
+    folder: Folder,
+    built: "Build",
+    signals: Signals,
+    capture: Capture,
+    follower: Follower,
+    *,
+    print_id: bool,
+) -> None:
+    from runner.run.session import Session
+
+    started = time.monotonic()
+    earlier = folder.config()
+    session = Session(folder, built)
+    with recording_failure(folder):
+        capture.move_to(folder.path / LOG)
+        if print_id:
+            capture.announce(built.config.tree["id"])
+        say_header(built)
+        if built.trainer.step:
+            _disclose_changes(folder, earlier, built)
+        follower.follow(folder)
+        result = session.run(signals)
+    say_ending(folder, result, time.monotonic() - started)
+
+
+def _disclose_changes(folder: Folder, earlier: Config, built: "Build") -> None:
+    pinned = built.config.settings.pinned
+    if (
+        pinned.schedule_steps != built.length
+        and built.config.tree["choices"]["decay"] != "constant"
+    ):
+        say(
+            f"The run keeps its first schedule, which was laid out for {pinned.schedule_steps:,} "
+            "steps."
+        )
+    if changed := _inexact(earlier.settings.pinned, pinned):
+        warn(f"this resume will not match an unbroken run bit for bit: {changed}.")
+        folder.update(exact=False)
+
+
+def _inexact(before: Pinned, now: Pinned) -> str:
+    pairs = ((name, old, getattr(now, name)) for name, old in before)
+    return "; ".join(f"{name} was {old} and is {new}" for name, old, new in pairs if old != new)

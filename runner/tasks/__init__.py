@@ -1,0 +1,1 @@
+"""Losses, metrics and pictures for each kind of target."""

@@ -1,0 +1,46 @@
+import numpy as np
+import tensorflow as tf
+
+from runner.constraints import Fraction, NonNegative
+from runner.errors import ConfigError
+from runner.spec import Spec
+from runner.tasks.task import Predictions, Tensors
+
+
+class Classification:
+    """One class for each example: cross-entropy on logits, scored by accuracy."""
+
+    terms = ("cross_entropy",)
+    metrics = ("loss", "accuracy")
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        label_smoothing: Fraction = 0.0,
+        class_weights: list[NonNegative] | None = None,
+    ) -> None:
+        if class_weights is not None and len(class_weights) != spec.outputs:
+            raise ConfigError(
+                f"task.class_weights has {len(class_weights)} values, but the data has "
+                f"{spec.outputs} classes. Give one for each of: {', '.join(spec.classes)}."
+            )
+        self.output_shape = (spec.outputs,)
+        self._smoothing, self._class_weights = label_smoothing, class_weights
+
+    def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        classes = self.output_shape[0]
+        spread = self._smoothing / classes
+        wanted = tf.one_hot(batch["targets"], classes, 1 - self._smoothing + spread, spread)
+        loss = tf.nn.softmax_cross_entropy_with_logits(wanted, outputs)
+        if self._class_weights is not None:
+            loss *= tf.gather(self._class_weights, batch["targets"])
+        return {"cross_entropy": loss}
+
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        loss, correct, examples = 0.0, 0, 0
+        for batch, outputs in predictions:
+            loss += self.losses(batch, outputs)["cross_entropy"].numpy().sum(dtype=np.float64)
+            correct += int(np.sum(outputs.argmax(-1) == batch["targets"]))
+            examples += len(outputs)
+        return {"loss": float(loss) / examples, "accuracy": correct / examples}

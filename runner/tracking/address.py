@@ -1,0 +1,63 @@
+"""Which MLflow store has a folder's record."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from runner.errors import ConfigError
+from runner.record.folder import Folder
+from runner.record.home import ARTIFACTS, DATABASE, Home
+from runner.redaction import MASK, redact
+
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Address:
+    uri: str
+    home: Path
+
+    @classmethod
+    def embedded(cls, home: Home) -> "Address":
+        # SQLAlchemy would cut the path at a ? and decode a %.
+        return cls(_SQLITE + quote(str(home.path / DATABASE)), home.path)
+
+    @classmethod
+    def of(cls, folder: Folder, given: str | None = None) -> "Address":
+        """`given` is the URI as typed for this start, with any credentials still in it."""
+        home, ambient = Home.of(folder), os.environ.get("MLFLOW_TRACKING_URI")
+        uri = given or folder.config().settings.tracking.uri or ambient
+        if uri and MASK in uri:
+            if not ambient or redact(ambient) != uri:
+                raise ConfigError(
+                    f"The credentials for {uri} are never stored. Put the whole URI in "
+                    "$MLFLOW_TRACKING_URI."
+                )
+            uri = ambient
+        return cls(uri, home.path) if uri else cls.embedded(home)
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http", "databricks"))
+
+    @property
+    def sqlite_file(self) -> Path | None:
+        is_sqlite = self.uri.startswith(_SQLITE)
+        return (
+            Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])) if is_sqlite else None
+        )
+
+    @property
+    def exists(self) -> bool:
+        """False only where opening the store would create it."""
+        return self.sqlite_file is None or self.sqlite_file.exists()
+
+    @property
+    def artifacts(self) -> str:
+        """Where artifacts go when there is no server to decide."""
+        beside = self.sqlite_file.parent if self.sqlite_file else self.home
+        return (beside / ARTIFACTS).as_uri()
+
+    def __str__(self) -> str:
+        return str(self.sqlite_file or redact(self.uri))

@@ -1,0 +1,80 @@
+"""What MLflow should say about a folder, in the names and limits that MLflow allows."""
+
+import re
+import zlib
+from pathlib import Path
+
+from runner.config.config import Config
+from runner.config.overrides import plain
+from runner.config.tree import flatten
+from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, RESULT, Folder
+from runner.record.origin import Origin
+from runner.record.result import Result
+from runner.status import Status
+
+UUID_TAG = "trialrun.uuid"
+CHANGED_TAG = "trialrun.changed."
+
+NEAREST_STATUS = {
+    Status.RUNNING: "RUNNING",
+    Status.FINISHED: "FINISHED",
+    Status.STOPPED_EARLY: "FINISHED",
+    Status.PAUSED: "SCHEDULED",
+    Status.PRUNED: "KILLED",
+    Status.INTERRUPTED: "KILLED",
+    Status.DIVERGED: "FAILED",
+    Status.FAILED: "FAILED",
+}
+_LONGEST_KEY = 240
+_LONGEST_VALUE = 5000
+
+
+def safe_key(key: str) -> str:
+    """One bad key would cost its whole batch. A changed key gets a checksum, so none collide."""
+    parts = re.sub(r"[^\w\-. :/]", "_", key).split("/")
+    safe = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:_LONGEST_KEY]
+    return key if safe == key else f"{safe}_{zlib.crc32(key.encode()):08x}"
+
+
+def parameters(origin: Origin) -> dict[str, str]:
+    return _as_text(origin.parameters)
+
+
+def tags(config: Config, origin: Origin, result: Result) -> dict[str, str]:
+    changed = {
+        f"{CHANGED_TAG}{key}": value
+        for key, value in config.parameters().items()
+        if value != origin.parameters.get(key, value)
+    }
+    facts = {
+        "trialrun.id": result.id,
+        UUID_TAG: origin.uuid,
+        "trialrun.status": result.status,
+        "trialrun.reason": result.reason,
+        "trialrun.exact": result.exact,
+        "trialrun.overrides": " ".join(result.overrides),
+        "trialrun.command": origin.command,
+        "trialrun.host": origin.host,
+        "trialrun.weights_sha256": result.weights_sha256 or "",
+        "mlflow.user": origin.user,
+        "mlflow.source.name": "trialrun",
+        "mlflow.source.type": "LOCAL",
+    }
+    if origin.git_commit:
+        facts["mlflow.source.git.commit"] = origin.git_commit
+    known = {"trialrun": config.tree.get("pinned", {}), "trialrun.version": origin.versions}
+    return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
+
+
+def artifacts(folder: Folder) -> dict[str, Path]:
+    """Files by their fixed names there, because not every artifact store can delete."""
+    files = {name: folder.path / name for name in (CONFIG, ORIGIN, RESULT, DIFF, LOG)}
+    for name, kind in {"last": "step", "best": "best"}.items():
+        for step in folder.checkpoints.steps(kind)[-1:]:
+            files[f"checkpoints/{name}.npz"] = folder.checkpoints.file(kind, step)
+    files |= {str(file.relative_to(folder.path)): file for file in folder.code.rglob("*.py")}
+    return {name: file for name, file in files.items() if file.is_file()}
+
+
+def _as_text(values: dict[str, object]) -> dict[str, str]:
+    return {safe_key(key): str(plain(value))[:_LONGEST_VALUE] for key, value in values.items()}

@@ -1,0 +1,90 @@
+"""The process that keeps MLflow up to date while a run trains, as its parent sees it.
+
+A process and not a thread: MLflow's Python would compete with training for the interpreter, and a
+call that hangs on a silent server could not be abandoned.
+"""
+
+import json
+import select
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any
+
+from runner.config.settings import TrackingSettings
+from runner.environment import python_command
+from runner.errors import TrialrunError
+from runner.record.folder import Folder
+from runner.run.announcements import typed_command
+from runner.status import Status
+from runner.terminal import say, warn
+from runner.tracking.address import Address
+
+_PATIENCE_SECONDS = 120
+_PATIENCE_AFTER_A_SIGNAL_SECONDS = 6
+
+
+class Follower:
+    def __init__(
+        self, settings: TrackingSettings, process: "subprocess.Popen[bytes] | None"
+    ) -> None:
+        self._uri = settings.uri
+        self._requests = process.stdin if process else None
+        self._answers = process.stdout if process else None
+        self._folder: Folder | None = None
+
+    def follow(self, folder: Folder) -> None:
+        self._folder = folder
+        self._send({"folder": str(folder.path), "uri": self._uri})
+
+    def finish(self) -> None:
+        """Wait for one last sync. Whatever becomes of it, the run's ending stays what it was."""
+        if self._folder is None:
+            return
+        sync = typed_command(self._folder, f"sync {self._folder.path.name}")
+        if self._answers is None:
+            say(f"Tracking is offline. To put this in MLflow: {sync}")
+        elif problem := self._last_sync(self._folder, self._answers):
+            warn(f"{problem} Nothing is lost. To catch up: {sync}")
+
+    def _last_sync(self, folder: Folder, answers: IO[bytes]) -> str | None:
+        is_hurried = folder.result().status is Status.INTERRUPTED
+        patience = _PATIENCE_AFTER_A_SIGNAL_SECONDS if is_hurried else _PATIENCE_SECONDS
+        self._send("finish")
+        while select.select([answers], [], [], patience)[0]:
+            line = answers.readline()
+            if not line:
+                return "the process that updates MLflow died."
+            if "problem" in (message := json.loads(line)):
+                problem: str | None = message["problem"]
+                return problem
+        return f"MLflow at {Address.of(folder, self._uri)} was not updated within {patience} s."
+
+    def _send(self, message: Any) -> None:
+        if self._requests:
+            with suppress(BrokenPipeError):  # Its death is reported at the end.
+                self._requests.write(json.dumps(message).encode() + b"\n")
+
+
+@contextmanager
+def following(settings: TrackingSettings) -> Iterator[Follower]:
+    """Enter before the run is built, so that MLflow's import overlaps TensorFlow's."""
+    with ExitStack() as stack:
+        process = None
+        if settings.mode == "live":
+            process = subprocess.Popen(
+                python_command("runner.tracking.follow"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C is for the parent, which asks for a last sync.
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        follower = Follower(settings, process)
+        try:
+            yield follower
+        finally:
+            with suppress(TrialrunError):
+                follower.finish()

@@ -1,0 +1,35 @@
+"""Syncing folders to whichever stores they belong to, where any store may be out of reach."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runner.errors import TrialrunError
+from runner.record.folder import Folder
+from runner.tracking.address import Address
+from runner.tracking.mirror import Mirror
+from runner.tracking.store import explain
+
+
+class Mirrors:
+    def __init__(self) -> None:
+        self._open: dict[Address, Mirror] = {}
+
+    @contextmanager
+    def at(self, address: Address) -> Iterator[Mirror]:
+        """The mirror for a store. Whatever goes wrong with it comes out as a `TrialrunError`."""
+        try:
+            if address not in self._open:
+                self._open[address] = Mirror(address)
+            yield self._open[address]
+        except Exception as error:
+            self._open.pop(address, None)  # Its database may have been deleted.
+            raise TrialrunError(explain(error, address)) from error
+
+    def sync(self, folder: Folder, uri: str | None = None, *, revive: bool = True) -> str | None:
+        """The problem, if there was one."""
+        try:
+            with self.at(Address.of(folder, uri)) as mirror:
+                mirror.sync(folder, revive=revive)
+        except TrialrunError as error:
+            return str(error)
+        return None

@@ -1,0 +1,218 @@
+"""The training state, and "run N steps" as one graph call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.errors import WeightsError
+from runner.source import Array, Batch
+from runner.state import State
+from runner.tasks.task import Task, Tensors
+from runner.training.average import WeightAverage
+from runner.training.backends import Backend
+from runner.training.replica import REGULARISATION, Proposal, Replica
+from runner.training.variables import takes_l2, unique_names, values_of
+
+GRADIENT_NORM = "gradient_norm"
+
+_MOST_STEPS_PER_CALL = 50
+_MOST_BUFFER_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The choices that shape the graph. The numbers that go with them are its inputs."""
+
+    micro_batches: int = 1
+    l2: bool = False
+    clip: bool = False
+    average: bool = False
+    xla: bool = False
+
+
+class Controls(NamedTuple):
+    """The graph's inputs besides the batches: one row for each step."""
+
+    rate: Any
+    average_decay: Any
+    l2: Any
+    clip_norm: Any
+    key: Any
+
+
+class Steps(NamedTuple):
+    """What one graph call did. It ends early, and changes nothing more, at a non-finite step."""
+
+    values: dict[str, Array]
+    """Each loss term and the gradient norm, for every step that was committed."""
+    refused: dict[str, float] | None
+    """The same for the non-finite step."""
+    gradients: list[tf.Tensor]
+    """The last step's, before clipping and still on the device."""
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        model: keras.Model,
+        trainable: Sequence[keras.Variable],
+        task: Task,
+        optimizer: keras.Optimizer,
+        structure: Structure,
+    ) -> None:
+        self.backend, self.model, self.trainable = backend, model, list(trainable)
+        self.structure = structure
+        self.replica = Replica(model, task, trainable, structure.micro_batches, backend.replicas)
+        self._optimizer = optimizer
+        self._columns = [*task.terms, REGULARISATION, GRADIENT_NORM]
+        with backend.strategy.scope():
+            optimizer.build(self.trainable)
+            self._average = WeightAverage(model.weights) if structure.average else None
+        self._graph = tf.function(self._steps, jit_compile=structure.xla, autograph=False)
+
+    @staticmethod
+    def capacity(batch: Batch) -> int:
+        """The most steps in one call, for batches like this one."""
+        size = sum(values.nbytes for values in batch.values())
+        return max(1, min(_MOST_STEPS_PER_CALL, _MOST_BUFFER_BYTES // size))
+
+    def trace(self, batches: Batch, controls: Controls) -> None:
+        """Build the graph, so that a model which cannot train says so before a run begins."""
+        self._graph.get_concrete_function(*self._graph_inputs(batches, controls))
+
+    def run(self, batches: Batch, controls: Controls) -> Steps:
+        tried, finite, table, gradients = self._graph(*self._graph_inputs(batches, controls))
+        rows = table.numpy()[: tried.numpy()]
+        refused = None
+        if not finite.numpy():
+            rows, refused = rows[:-1], dict(zip(self._columns, rows[-1].tolist(), strict=True))
+        return Steps(dict(zip(self._columns, rows.T, strict=True)), refused, gradients)
+
+    def _graph_inputs(self, batches: Batch, controls: Controls) -> tuple[Any, ...]:
+        # Every call has the same shapes, because XLA would compile again for each new one.
+        rows = self.capacity({name: values[0] for name, values in batches.items()})
+        return (
+            {name: _padded(values, rows) for name, values in batches.items()},
+            Controls(*(_padded(column, rows) for column in controls)),
+            tf.constant(len(controls.rate)),
+        )
+
+    def _steps(self, batches: Tensors, controls: Controls, count: tf.Tensor) -> Any:
+        def body(index: tf.Tensor, _: tf.Tensor, table: tf.Tensor, __: Any) -> tuple[Any, ...]:
+            batch, control = tf.nest.map_structure(
+                lambda rows: tf.gather(rows, index), (batches, controls)
+            )
+            finite, row, gradients = self._step(batch, control)
+            return (
+                index + 1,
+                finite,
+                tf.tensor_scatter_nd_update(table, [[index]], [row]),
+                gradients,
+            )
+
+        table = tf.zeros([controls.rate.shape[0], len(self._columns)])
+        gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
+        return tf.while_loop(
+            lambda index, finite, *_: tf.logical_and(index < count, finite),
+            body,
+            (tf.constant(0), tf.constant(True), table, gradients),
+            parallel_iterations=1,
+        )
+
+    def _step(self, batch: Tensors, control: Controls) -> tuple[tf.Tensor, tf.Tensor, Any]:
+        # All but the proposals happens outside `strategy.run`. Inside it, Keras would clip on each
+        # replica apart, and a NaN would reach the batch-norm statistics before it was noticed.
+        losses, gradients, statistics = self._gather_proposals(batch, control.key)
+        if self.structure.l2:
+            penalty, gradients = self._with_l2(gradients, control.l2)
+            losses[REGULARISATION] += penalty
+        norm = tf.linalg.global_norm(gradients)
+        row = tf.stack([(losses | {GRADIENT_NORM: norm})[name] for name in self._columns])
+        checked = [row, *(value for value in statistics.values() if value.dtype.is_floating)]
+        finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(values) for values in checked]))
+
+        def commit() -> None:
+            clipped = gradients
+            if self.structure.clip:
+                clipped, _ = tf.clip_by_global_norm(gradients, control.clip_norm, norm)
+            self._optimizer.learning_rate.assign(control.rate)
+            self._optimizer.apply(clipped, self.trainable)
+            for index, value in statistics.items():
+                self.model.weights[index].assign(value)
+            if self._average:
+                self._average.update(control.average_decay)
+
+        tf.cond(finite, commit, lambda: None)
+        return finite, row, gradients
+
+    def _gather_proposals(self, batch: Tensors, key: tf.Tensor) -> Proposal:
+        strategy = self.backend.strategy
+        shares, replica = self.backend.share_out(batch)
+        losses, gradients, statistics = strategy.run(self.replica.propose, (shares, key, replica))
+
+        def combine(how: str, values: Any) -> Any:
+            return tf.nest.map_structure(lambda each: strategy.reduce(how, each, None), values)
+
+        return Proposal(
+            combine("SUM", losses), combine("SUM", gradients), combine("MEAN", statistics)
+        )
+
+    def _with_l2(self, gradients: list[tf.Tensor], l2: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        pairs = list(zip(gradients, self.trainable, strict=True))
+        halved_squares = [tf.nn.l2_loss(each.value) for each in self.trainable if takes_l2(each)]
+        return (
+            l2 * tf.add_n([0.0, *halved_squares]),
+            [
+                gradient + l2 * each.value if takes_l2(each) else gradient
+                for gradient, each in pairs
+            ],
+        )
+
+    def evaluated_weights(self) -> list[Array]:
+        """The weights to score and to export: their average, if one is kept."""
+        return values_of(self._average.shadows if self._average else self.model.weights)
+
+    def get_state(self) -> State:
+        # The layers' seed states are left out: each step sets them afresh.
+        values = {group: values_of(variables) for group, variables in self._variables().items()}
+        return values | {"names": unique_names(self.model.weights)}
+
+    def set_state(self, state: State) -> None:
+        for group, variables in self._variables().items():
+            _require_fit(group, variables, state[group])
+            for variable, value in zip(variables, state[group], strict=True):
+                variable.assign(value)
+
+    def _variables(self) -> dict[str, Sequence[Any]]:
+        return {
+            "weights": self.model.weights,
+            "optimizer": self._optimizer.variables,
+            "average": self._average.shadows if self._average else [],
+        }
+
+
+def _padded(values: Array, rows: int) -> tf.Tensor:
+    if spare := rows - len(values):
+        values = np.concatenate([values, np.zeros_like(values, shape=(spare, *values.shape[1:]))])
+    return tf.constant(values)
+
+
+def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:
+    mend = "Its code must have changed: restore that, or start a new run with rerun."
+    if len(variables) != len(values):
+        raise WeightsError(
+            f"The checkpoint has {len(values)} tensors of {group}, and the model {len(variables)}. "
+            f"{mend}"
+        )
+    for variable, value in zip(variables, values, strict=True):
+        if tuple(variable.shape) != value.shape:
+            raise WeightsError(
+                f"{getattr(variable, 'path', group)} has the shape {value.shape} in the "
+                "checkpoint, "
+                f"and {tuple(variable.shape)} in the model. {mend}"
+            )

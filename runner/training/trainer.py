@@ -1,0 +1,98 @@
+"""Feeding the engine: the batches and the numbers for each step, a graph call at a time."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.randomness import step_keys
+from runner.source import Array, Batch, Source, Stream
+from runner.state import State
+from runner.training.average import warmed_up_decay
+from runner.training.engine import Controls, Engine
+from runner.training.schedules import Schedule
+
+# Signals and timers are looked at only between graph calls.
+_SECONDS_PER_CALL = 0.5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The numbers that decide the weights but not the graph."""
+
+    seed: int
+    batch_size: int
+    lr: float
+    schedule: Schedule
+    l2: float
+    clip_norm: float | None
+    average_decay: float | None
+
+    def controls(self, first_step: int, count: int) -> Controls:
+        steps = range(first_step, first_step + count)
+        with np.errstate(over="ignore"):
+            rates = np.array([self.lr * self.schedule(step) for step in steps], np.float32)
+        decays = warmed_up_decay(self.average_decay or 0, np.array(steps) + 1)
+        return Controls(
+            rate=rates,
+            average_decay=decays.astype(np.float32),
+            l2=np.full(count, self.l2, np.float32),
+            clip_norm=np.full(count, self.clip_norm or 0, np.float32),
+            key=step_keys(self.seed, first_step, count),
+        )
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The steps of one graph call."""
+
+    values: dict[str, Array]
+    """Each loss term and the gradient norm, step by step."""
+    rates: Array
+    seconds: float
+    refused: dict[str, float] | None
+    """The values of the step after these, if it was not finite."""
+
+
+class Trainer:
+    latest: Stretch
+
+    def __init__(self, engine: Engine, source: Source, recipe: Recipe) -> None:
+        self.engine, self.source, self.recipe = engine, source, recipe
+        self.step = 0
+        self._stream = self._open_stream()
+        self._capacity = engine.capacity(self.next_batch())
+        self._steps_per_call = 1
+
+    def next_batch(self) -> Batch:
+        """A look at the batch of the coming step, which is not used up by it."""
+        return {name: values[0] for name, values in self._open_stream().take(1).items()}
+
+    def trace(self) -> None:
+        self.engine.trace(self._open_stream().take(1), self.recipe.controls(self.step, 1))
+
+    def advance(self, until: int) -> Stretch:
+        """Make one graph call towards step `until`. How steps fall into calls changes no result."""
+        started = time.perf_counter()
+        count = min(until - self.step, self._steps_per_call)
+        controls = self.recipe.controls(self.step, count)
+        steps = self.engine.run(self._stream.take(count), controls)
+        seconds = time.perf_counter() - started
+        done = len(next(iter(steps.values.values())))
+        self.step += done
+        self._steps_per_call = max(1, min(self._capacity, int(_SECONDS_PER_CALL * count / seconds)))
+        self.latest = Stretch(steps.values, controls.rate[:done], seconds, steps.refused)
+        return self.latest
+
+    def get_state(self) -> State:
+        return {"step": self.step, "engine": self.engine.get_state()}
+
+    def set_state(self, state: State) -> None:
+        self.engine.set_state(state["engine"])
+        self.step = state["step"]
+        self._stream = self._open_stream()
+
+    def _open_stream(self) -> Stream:
+        return self.source.stream(
+            step=self.step, batch_size=self.recipe.batch_size, seed=self.recipe.seed
+        )

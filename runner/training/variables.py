@@ -1,0 +1,66 @@
+"""The roles that a model's variables play in training."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+import keras
+import numpy as np
+
+from runner.errors import ConfigError
+from runner.source import Array
+
+_SEED_STATE = "seed_generator_state"
+_WITHOUT_L2 = ("bias", "beta")
+
+
+def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list[keras.Variable]:
+    """The variables to update. A layer with none is frozen, so its batch norm stops adapting."""
+    candidates = list(model.trainable_variables)
+    if patterns is not None:
+        for pattern in patterns:
+            if not any(_matches(variable, pattern) for variable in candidates):
+                paths = ", ".join(variable.path for variable in candidates)
+                raise ConfigError(
+                    f"The pattern {pattern} in train.trainable matches no variable. There are: "
+                    f"{paths}."
+                )
+        candidates = [each for each in candidates if any(_matches(each, p) for p in patterns)]
+        chosen = set(map(id, candidates))
+        for layer in all_layers(model):
+            if layer.trainable_weights and chosen.isdisjoint(map(id, layer.trainable_weights)):
+                layer.trainable = False
+    if not candidates:
+        raise ConfigError("The model has no variable to train. Check train.trainable.")
+    return candidates
+
+
+def _matches(variable: keras.Variable, pattern: str) -> bool:
+    """A pattern may name any run of whole parts in a path, such as a layer without its kernel."""
+    return fnmatchcase(f"/{variable.path}/", f"*/{pattern}/*")
+
+
+def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
+    """The layers inside a model, at any depth. Keras offers this only privately."""
+    yield from model._flatten_layers(include_self=False)
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    return [variable for variable in model.variables if variable.name == _SEED_STATE]
+
+
+def takes_l2(variable: keras.Variable) -> bool:
+    return variable.name not in _WITHOUT_L2
+
+
+def unique_names(variables: Sequence[keras.Variable]) -> list[str]:
+    """Each variable's path, numbered where sub-models have repeated one."""
+    counts: dict[str, int] = {}
+    names = []
+    for variable in variables:
+        counts[variable.path] = count = counts.get(variable.path, 0) + 1
+        names.append(variable.path if count == 1 else f"{variable.path}_{count}")
+    return names
+
+
+def values_of(variables: Sequence[keras.Variable]) -> list[Array]:
+    return [np.asarray(variable.numpy()) for variable in variables]

@@ -1,0 +1,31 @@
+"""Whether compiling the training loop with XLA pays for itself."""
+
+import keras
+
+from runner.training.backends import Backend
+
+# On a CPU, XLA speeds up these layers alone. It slows down dropout, and convolutions far more.
+_FASTER_ON_CPU = (
+    keras.layers.InputLayer,
+    keras.layers.Dense,
+    keras.layers.Flatten,
+    keras.layers.Reshape,
+    keras.layers.Activation,
+    keras.layers.ReLU,
+)
+# Compiling takes about as long as XLA saves over this many steps.
+_BREAK_EVEN_STEPS = 8000
+# What XLA saves is the overhead of each op, which a larger model does not feel.
+_LARGEST_MODEL_ON_CPU = 200_000
+
+
+def pays_off(model: keras.Model, backend: Backend, steps: int) -> bool:
+    """`steps` counts all that the compiled loop will run, over every trial that shares it."""
+    return (
+        backend.device_kind == "CPU"
+        and backend.replicas == 1
+        and steps >= _BREAK_EVEN_STEPS
+        and model.count_params() <= _LARGEST_MODEL_ON_CPU
+        and isinstance(model, keras.Function | keras.Sequential)
+        and all(type(layer) in _FASTER_ON_CPU for layer in model.layers)
+    )

@@ -1,0 +1,19 @@
+"""A configuration-driven experiment runner for TensorFlow. This module is all that is public."""
+
+from runner.api import RunResult, run
+from runner.errors import ConfigError, DataError, TrialrunError, WeightsError
+from runner.record.result import Best
+from runner.spec import Spec
+from runner.status import Status
+
+__all__ = [
+    "Best",
+    "ConfigError",
+    "DataError",
+    "RunResult",
+    "Spec",
+    "Status",
+    "TrialrunError",
+    "WeightsError",
+    "run",
+]
