@@ -36,7 +36,7 @@ class RunResult:
 
     @classmethod
     def _of(cls, folder: Folder) -> "RunResult":
-        stored = dict(folder.result()) | {"folder": folder.path}
+        stored: dict[str, Any] = dict(folder.result()) | {"folder": folder.path}
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
 
 

@@ -28,7 +28,7 @@ def _find_by_mlflow_run(home: Home, run_id: str) -> Folder | None:
     folders = {folder.origin().uuid: folder for folder, _ in home.results()}
     for address in _addresses(home, list(folders.values())):
         with suppress(TrialrunError), Mirrors().at(address) as mirror:
-            return folders.get(mirror.client.get_run(run_id).data.tags.get(UUID_TAG))
+            return folders.get(mirror.client.get_run(run_id).data.tags.get(UUID_TAG, ""))
     return None
 
 

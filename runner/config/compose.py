@@ -15,8 +15,8 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import conf
 from runner.config.overrides import Override, plain
+from runner.config.problems import OUR_CONF
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
 from runner.errors import ConfigError, did_you_mean, raise_all
 
@@ -177,6 +177,6 @@ def _user_folders(config_dir: str | Path | None) -> list[Path]:
     if folders and not folders[0].is_dir():
         raise ConfigError(f"--config-dir {config_dir} is not a folder. Check the path.")
     local = Path("conf").resolve()
-    if local.is_dir() and local != Path(conf.__file__).parent.resolve():
+    if local.is_dir() and local != OUR_CONF:
         folders.append(local)
     return folders

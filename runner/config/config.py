@@ -66,6 +66,10 @@ class Config:
             raise_all(describe(error, resolved))
             raise
 
+    def value(self, key: str) -> Any:
+        """One setting. Unlike `settings`, it needs no environment variable but its own."""
+        return _resolve({key: select(self.tree, key)})[key]
+
     def updated(self, values: Mapping[str, Any]) -> Self:
         tree = self.tree
         for key, value in values.items():

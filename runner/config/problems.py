@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from runner import conf
 from runner.config.overrides import spell
 from runner.config.tree import ABSENT, Tree, from_yaml, select
 from runner.errors import did_you_mean
+
+OUR_CONF = Path(str(resources.files("runner.conf"))).resolve()
 
 
 @cache
 def defaults() -> Tree:
     """The settings outside the groups, as we ship them."""
-    tree = from_yaml((Path(conf.__file__).parent / "trialrun.yaml").read_text("utf-8"))
+    tree = from_yaml((OUR_CONF / "trialrun.yaml").read_text("utf-8"))
     return {key: value for key, value in tree.items() if key not in ("defaults", "hydra")}
 
 

@@ -1,34 +1,43 @@
 """Scoring a split, and remembering the weights that scored best."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from runner.config.objective import Objective
 from runner.hooks.hook import Report
 from runner.source import Array, Source, Split
 from runner.state import State
 from runner.status import Stop
-from runner.tasks.task import Task
+from runner.tasks.task import Prediction
 from runner.training.engine import Engine
 from runner.training.predictor import Predictor
+from runner.training.variables import values_of
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    engine: Engine
     predictor: Predictor
     source: Source
-    task: Task
 
     def __call__(self, report: Report) -> None:
-        report.metrics |= self.score("val", self.engine.evaluated_weights())
+        report.metrics |= self.score("val")
 
-    def score(self, split: Split, weights: Sequence[Array]) -> dict[str, float]:
+    def score(self, split: Split) -> dict[str, float]:
         if not self.source.size(split):
             return {}
-        scores = self.task.score(self.predictor.predict(self.source, split, weights))
-        return {f"{split}/{name}": value for name, value in scores.items()}
+        losses: list[Array] = []
+
+        def noting_losses() -> Iterator[Prediction]:
+            for prediction in self.predictor.predict(self.source, split):
+                losses.append(prediction.losses)
+                yield prediction
+
+        scores = self.predictor.engine.task.score(noting_losses())
+        loss = float(np.concatenate(losses).mean(dtype=np.float64))
+        return {f"{split}/{name}": value for name, value in ({"loss": loss} | scores).items()}
 
 
 class Selection:
@@ -69,7 +78,7 @@ class Selection:
 
     def _keep(self, step: int, value: float | None) -> None:
         self.step, self.value, self._since_best = step, value, 0
-        self.weights = self._engine.evaluated_weights()
+        self.weights = values_of(self._engine.evaluated)
 
     def get_state(self) -> State:
         # The weights have a file of their own, which several checkpoints can name.

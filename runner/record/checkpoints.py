@@ -78,10 +78,10 @@ class Checkpoints:
         return found
 
     def _delete_all_but(self, notes: list[Note]) -> None:
-        named = {"step": {note.step for note in notes}, "best": {note.best_step for note in notes}}
-        for kind, kept in named.items():
-            for step in set(self.steps(kind)) - kept:
-                self.file(kind, step).unlink()
+        for step in set(self.steps("step")) - {note.step for note in notes}:
+            self.file("step", step).unlink()
+        for step in set(self.steps("best")) - {note.best_step for note in notes}:
+            self.file("best", step).unlink()
 
 
 def thin(notes: list[Note], keep: int, keep_every_hours: float | None) -> list[Note]:

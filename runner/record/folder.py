@@ -132,7 +132,7 @@ class Folder:
 
     def update(self, **changes: Any) -> Result:
         changed = self._read(RESULT, Result).model_dump() | changes | {"updated": time.time()}
-        changed["reason"] = redact(changed["reason"])
+        changed["reason"] = redact(str(changed["reason"]))
         result = Result.model_validate_json(to_json(changed))
         self._write(RESULT, result)
         return result

@@ -37,7 +37,7 @@ class Home:
     def of(cls, folder: Folder) -> "Home":
         """The home whose MLflow store has a folder's record, even if one or both were moved."""
         around = folder.path.parent.parent
-        recorded = Path(folder.config().settings.home)
+        recorded = Path(folder.config().value("home"))
         moved_alone = recorded.is_dir() and not (around / DATABASE).exists()
         return cls(recorded if moved_alone else around)
 

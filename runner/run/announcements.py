@@ -57,7 +57,8 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     commands = [f"show {result.id}", "ui"]
     if result.status is Status.DIVERGED:
         commands.insert(
-            0, f"rerun {result.id} optimizer.lr={folder.config().settings.optimizer.lr / 10:g}"
+            0,
+            f"rerun {result.id} optimizer.lr={float(folder.config().value('optimizer.lr')) / 10:g}",
         )
     elif not result.status.is_final:
         commands.insert(0, f"resume {result.id}")

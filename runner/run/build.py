@@ -65,7 +65,7 @@ def build(config: Config) -> Build:
     with blamed_on("The model cannot be trained on this data"):
         trainer.trace()
     batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
-    evaluation = Evaluation(engine, Predictor(backend, engine.model, batch_size), source, task)
+    evaluation = Evaluation(Predictor(engine, batch_size), source)
 
     pinned = Pinned(
         data_digest=source.digest,
@@ -117,7 +117,7 @@ def _timeline(settings: Settings, total: int, epoch: int) -> Timeline:
 
 def _require_objective(settings: Settings, source: Source, task: Task, decay: Schedule) -> None:
     metric = settings.objective.first.metric
-    known = [*Summary.metrics, *(f"val/{name}" for name in task.metrics)]
+    known = [*Summary.metrics, "val/loss", *(f"val/{name}" for name in task.metrics)]
     if metric not in known:
         raise ConfigError(
             f"objective.metric={metric} is not a metric of this run. {did_you_mean(metric, known)}"

@@ -31,7 +31,7 @@ def start(
 ) -> Folder:
     """Train a new run, or continue the one that its `id` names. `code` is an earlier run's."""
     settings = config.settings
-    home = Home(Path(settings.home))
+    home = Home(Path(settings.home).absolute())
     config = config.updated({"id": settings.id or fresh_id()})
     path = home.path / settings.name / config.tree["id"]
     if (folder := Folder(path)).exists:
@@ -75,8 +75,6 @@ def resume(
         config.require_secrets()
         built = _build(config)
         with Signals() as signals:
-            if current_code:
-                user_code.snapshot(config.tree, folder.code)
             _train(folder, built, signals, capture, follower, print_id=print_id)
 
 
@@ -118,6 +116,7 @@ def _train(
     session = Session(folder, built)
     with recording_failure(folder):
         capture.move_to(folder.path / LOG)
+        user_code.snapshot(built.config.tree, folder.code)  # What was imported, if that is newer.
         if print_id:
             capture.announce(built.config.tree["id"])
         say_header(built)

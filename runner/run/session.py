@@ -113,14 +113,14 @@ class Session:
         digest = hashlib.sha256()
         for values in values_of(model.weights):
             digest.update(values.tobytes())
-        if stop.status.is_success:
-            self._journal.append(
-                step, self._build.evaluation.score("test", self._selection.weights)
-            )
         if stop.status.is_final:
             self._journal.end_at(step)
+            if self._selection.weights:
+                self._trainer.engine.set_evaluated(self._selection.weights)
+                self._save_model()
+            if stop.status.is_success:
+                self._journal.append(step, self._build.evaluation.score("test"))
             self._journal.commit()
-            self._save_best_model()
         return self._folder.update(
             status=stop.status,
             reason=stop.reason,
@@ -129,11 +129,8 @@ class Session:
             **self._recorder.standing(step),
         )
 
-    def _save_best_model(self) -> None:
-        if not self._selection.weights:
-            return
+    def _save_model(self) -> None:
         model, spec = self._trainer.engine.model, self._trainer.source.spec
-        model.set_weights(self._selection.weights)
         signature = {
             "inputs": {"dtype": spec.input_dtype, "shape": spec.input_shape},
             "outputs": {"dtype": "float32", "shape": self._build.task.output_shape},

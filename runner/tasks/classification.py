@@ -1,17 +1,19 @@
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 import tensorflow as tf
 
 from runner.constraints import Fraction, NonNegative
 from runner.errors import ConfigError
 from runner.spec import Spec
-from runner.tasks.task import Predictions, Tensors
+from runner.tasks.task import Prediction, Tensors
 
 
 class Classification:
     """One class for each example: cross-entropy on logits, scored by accuracy."""
 
-    terms = ("cross_entropy",)
-    metrics = ("loss", "accuracy")
+    terms: Sequence[str] = ("cross_entropy",)
+    metrics: Sequence[str] = ("accuracy",)
 
     def __init__(
         self,
@@ -25,7 +27,7 @@ class Classification:
                 f"task.class_weights has {len(class_weights)} values, but the data has "
                 f"{spec.outputs} classes. Give one for each of: {', '.join(spec.classes)}."
             )
-        self.output_shape = (spec.outputs,)
+        self.output_shape: tuple[int, ...] = (spec.outputs,)
         self._smoothing, self._class_weights = label_smoothing, class_weights
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
@@ -34,13 +36,9 @@ class Classification:
         wanted = tf.one_hot(batch["targets"], classes, 1 - self._smoothing + spread, spread)
         loss = tf.nn.softmax_cross_entropy_with_logits(wanted, outputs)
         if self._class_weights is not None:
-            loss *= tf.gather(self._class_weights, batch["targets"])
+            loss *= tf.gather(tf.constant(self._class_weights, tf.float32), batch["targets"])
         return {"cross_entropy": loss}
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        loss, correct, examples = 0.0, 0, 0
-        for batch, outputs in predictions:
-            loss += self.losses(batch, outputs)["cross_entropy"].numpy().sum(dtype=np.float64)
-            correct += int(np.sum(outputs.argmax(-1) == batch["targets"]))
-            examples += len(outputs)
-        return {"loss": float(loss) / examples, "accuracy": correct / examples}
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        hits = [each.outputs.argmax(-1) == each.batch["targets"] for each in predictions]
+        return {"accuracy": float(np.concatenate(hits).mean())}

@@ -1,26 +1,32 @@
 """What the runner asks of a task."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
 from runner.source import Array, Batch
 
 Tensors = dict[str, tf.Tensor]
-Predictions = Iterable[tuple[Batch, Array]]
+
+
+class Prediction(NamedTuple):
+    batch: Batch
+    outputs: Array
+    losses: Array
+    """Each example's data loss."""
 
 
 class Task(Protocol):
     terms: Sequence[str]
     """The names of the losses. Their sum is the data loss."""
     metrics: Sequence[str]
-    """The names of the scores, `loss` among them."""
+    """The names of the scores."""
     output_shape: tuple[int, ...]
     """What the model must give for one example."""
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         """Each term, for each example."""
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         """Each metric, over a whole split."""

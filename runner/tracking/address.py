@@ -27,7 +27,7 @@ class Address:
     def of(cls, folder: Folder, given: str | None = None) -> "Address":
         """`given` is the URI as typed for this start, with any credentials still in it."""
         home, ambient = Home.of(folder), os.environ.get("MLFLOW_TRACKING_URI")
-        uri = given or folder.config().settings.tracking.uri or ambient
+        uri = given or folder.config().value("tracking.uri") or ambient
         if uri and MASK in uri:
             if not ambient or redact(ambient) != uri:
                 raise ConfigError(

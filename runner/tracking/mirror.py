@@ -11,7 +11,6 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from runner.config.config import Config
 from runner.record import journal
@@ -22,8 +21,8 @@ from runner.status import Status
 from runner.tracking import description
 from runner.tracking.address import Address
 from runner.tracking.description import CHANGED_TAG, NEAREST_STATUS, UUID_TAG, safe_key
-from runner.tracking.model import log_model, logged_models
-from runner.tracking.store import connect, experiment_id
+from runner.tracking.model import delete_models, log_model
+from runner.tracking.store import connect, delete_artifacts, experiment_id
 
 _CURSOR_TAG = "trialrun.sync"
 _LONGEST_DIGEST = 32
@@ -89,11 +88,8 @@ class Mirror:
     def _discard(self, run: Run) -> None:
         run_id = run.info.run_id
         self.client.restore_run(run_id)
-        for model in logged_models(self.client, run):
-            self.client.delete_logged_model(model)
-        get_artifact_repository(
-            run.info.artifact_uri, tracking_uri=self.address.uri
-        ).delete_artifacts()
+        delete_models(self.client, run)
+        delete_artifacts(self.client, run.info.artifact_uri)
         self.client.delete_tag(run_id, UUID_TAG)
         self.client.delete_run(run_id)
 

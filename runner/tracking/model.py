@@ -13,13 +13,13 @@ from mlflow.types import Schema, TensorSpec
 
 from runner.config.tree import to_yaml
 from runner.record.folder import MODEL, SIGNATURE, Folder
+from runner.tracking.store import delete_artifacts
 
 
 def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None:
     """Log the folder's model for a run, in place of any logged for it before."""
     run_id, experiment = run.info.run_id, run.info.experiment_id
-    for earlier in logged_models(client, run):
-        client.delete_logged_model(earlier)
+    delete_models(client, run)
     logged = client.create_logged_model(experiment, "model", source_run_id=run_id)
     with tempfile.TemporaryDirectory() as staging:
         _write_package(Path(staging), folder, Model(run_id=run_id, model_id=logged.model_id))
@@ -28,9 +28,11 @@ def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None
     client.finalize_logged_model(logged.model_id, "READY")
 
 
-def logged_models(client: MlflowClient, run: Run) -> list[str]:
+def delete_models(client: MlflowClient, run: Run) -> None:
     query = f"source_run_id = '{run.info.run_id}'"
-    return [each.model_id for each in client.search_logged_models([run.info.experiment_id], query)]
+    for model in client.search_logged_models([run.info.experiment_id], query):
+        delete_artifacts(client, model.artifact_location)
+        client.delete_logged_model(model.model_id)
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:

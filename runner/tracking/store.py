@@ -2,13 +2,14 @@
 
 import logging
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from runner.errors import TrialrunError
@@ -79,6 +80,11 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
             f"restore -x {experiment.experiment_id} (with MLFLOW_TRACKING_URI={address.uri})"
         )
     return str(experiment.experiment_id)
+
+
+def delete_artifacts(client: MlflowClient, location: str) -> None:
+    with suppress(NotImplementedError):  # Not every kind of artifact store can.
+        get_artifact_repository(location, tracking_uri=client.tracking_uri).delete_artifacts()
 
 
 def explain(error: Exception, address: Address) -> str:

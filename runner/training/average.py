@@ -11,7 +11,7 @@ from runner.source import Array
 
 def warmed_up_decay(decay: float, updates: Array) -> Array:
     """The decay after so many updates: low at first, so that the start is soon forgotten."""
-    return np.minimum(decay, (1 + updates) / (10 + updates))
+    return np.asarray(np.minimum(decay, (1 + updates) / (10 + updates)))
 
 
 class WeightAverage:

@@ -14,11 +14,13 @@ from runner.state import State
 from runner.tasks.task import Task, Tensors
 from runner.training.average import WeightAverage
 from runner.training.backends import Backend
+from runner.training.graphs import Graph, filled
 from runner.training.replica import REGULARISATION, Proposal, Replica
 from runner.training.variables import takes_l2, unique_names, values_of
 
 GRADIENT_NORM = "gradient_norm"
 
+_NUMBERS, _KEY, _COUNT = "step/numbers", "step/key", "step/count"
 _MOST_STEPS_PER_CALL = 50
 _MOST_BUFFER_BYTES = 16 << 20
 
@@ -35,7 +37,7 @@ class Structure:
 
 
 class Controls(NamedTuple):
-    """The graph's inputs besides the batches: one row for each step."""
+    """The numbers that a step is given besides its batch. Each has a row for every step."""
 
     rate: Any
     average_decay: Any
@@ -66,14 +68,18 @@ class Engine:
         structure: Structure,
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
-        self.structure = structure
+        self.task, self.structure = task, structure
         self.replica = Replica(model, task, trainable, structure.micro_batches, backend.replicas)
         self._optimizer = optimizer
         self._columns = [*task.terms, REGULARISATION, GRADIENT_NORM]
         with backend.strategy.scope():
             optimizer.build(self.trainable)
             self._average = WeightAverage(model.weights) if structure.average else None
-        self._graph = tf.function(self._steps, jit_compile=structure.xla, autograph=False)
+        self.evaluated = (
+            self._average.shadows if self._average else [each.value for each in model.weights]
+        )
+        """The weights to score and to export: their average, if one is kept."""
+        self._graph = Graph(self._steps, xla=structure.xla)
 
     @staticmethod
     def capacity(batch: Batch) -> int:
@@ -81,32 +87,31 @@ class Engine:
         size = sum(values.nbytes for values in batch.values())
         return max(1, min(_MOST_STEPS_PER_CALL, _MOST_BUFFER_BYTES // size))
 
-    def trace(self, batches: Batch, controls: Controls) -> None:
+    def trace(self, batches: Batch, controls: Controls) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins."""
-        self._graph.get_concrete_function(*self._graph_inputs(batches, controls))
+        return self._graph.trace(self._graph_inputs(batches, controls))
 
     def run(self, batches: Batch, controls: Controls) -> Steps:
-        tried, finite, table, gradients = self._graph(*self._graph_inputs(batches, controls))
+        tried, finite, table, gradients = self._graph(self._graph_inputs(batches, controls))
         rows = table.numpy()[: tried.numpy()]
         refused = None
         if not finite.numpy():
             rows, refused = rows[:-1], dict(zip(self._columns, rows[-1].tolist(), strict=True))
         return Steps(dict(zip(self._columns, rows.T, strict=True)), refused, gradients)
 
-    def _graph_inputs(self, batches: Batch, controls: Controls) -> tuple[Any, ...]:
+    def _graph_inputs(self, batches: Batch, controls: Controls) -> dict[str, Array]:
         # Every call has the same shapes, because XLA would compile again for each new one.
         rows = self.capacity({name: values[0] for name, values in batches.items()})
-        return (
-            {name: _padded(values, rows) for name, values in batches.items()},
-            Controls(*(_padded(column, rows) for column in controls)),
-            tf.constant(len(controls.rate)),
-        )
+        by_step = batches | {_NUMBERS: np.stack(controls[:-1], axis=1), _KEY: controls.key}
+        arrays = {name: filled(values, rows) for name, values in by_step.items()}
+        return arrays | {_COUNT: np.array(len(controls.rate), np.int32)}
 
-    def _steps(self, batches: Tensors, controls: Controls, count: tf.Tensor) -> Any:
+    def _steps(self, inputs: Tensors) -> Any:
+        count = inputs.pop(_COUNT)
+
         def body(index: tf.Tensor, _: tf.Tensor, table: tf.Tensor, __: Any) -> tuple[Any, ...]:
-            batch, control = tf.nest.map_structure(
-                lambda rows: tf.gather(rows, index), (batches, controls)
-            )
+            batch = {name: tf.gather(rows, index) for name, rows in inputs.items()}
+            control = Controls._make([*tf.unstack(batch.pop(_NUMBERS)), batch.pop(_KEY)])
             finite, row, gradients = self._step(batch, control)
             return (
                 index + 1,
@@ -115,7 +120,7 @@ class Engine:
                 gradients,
             )
 
-        table = tf.zeros([controls.rate.shape[0], len(self._columns)])
+        table = tf.zeros([inputs[_KEY].shape[0], len(self._columns)])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
         return tf.while_loop(
             lambda index, finite, *_: tf.logical_and(index < count, finite),
@@ -173,9 +178,11 @@ class Engine:
             ],
         )
 
-    def evaluated_weights(self) -> list[Array]:
-        """The weights to score and to export: their average, if one is kept."""
-        return values_of(self._average.shadows if self._average else self.model.weights)
+    def set_evaluated(self, weights: Sequence[Array]) -> None:
+        """Put other weights in place, to score and to export. Training cannot go on from there."""
+        self.model.set_weights(weights)
+        for variable, value in zip(self.evaluated, weights, strict=True):
+            variable.assign(value)
 
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.
@@ -194,12 +201,6 @@ class Engine:
             "optimizer": self._optimizer.variables,
             "average": self._average.shadows if self._average else [],
         }
-
-
-def _padded(values: Array, rows: int) -> tf.Tensor:
-    if spare := rows - len(values):
-        values = np.concatenate([values, np.zeros_like(values, shape=(spare, *values.shape[1:]))])
-    return tf.constant(values)
 
 
 def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:

@@ -1,36 +1,39 @@
-"""Running a model forward over a whole split, with any set of weights."""
+"""Running a model forward over a whole split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from runner.source import Array, Batch, Source, Split
-from runner.training.backends import Backend
+from runner.source import Source, Split
+from runner.tasks.task import Prediction, Tensors
+from runner.training.engine import Engine
+from runner.training.graphs import Graph, filled
 
 
 class Predictor:
-    def __init__(self, backend: Backend, model: keras.Model, batch_size: int) -> None:
-        self._backend, self._model, self._batch_size = backend, model, batch_size
-        self._graph = tf.function(self._outputs, autograph=False)
+    """Predicts with the engine's evaluated weights, as they are at the time."""
 
-    def predict(
-        self, source: Source, split: Split, weights: Sequence[Array]
-    ) -> Iterator[tuple[Batch, Array]]:
-        """Each batch with the model's outputs for it. Every example comes exactly once."""
-        tensors = [tf.constant(weight) for weight in weights]
+    def __init__(self, engine: Engine, batch_size: int) -> None:
+        self.engine, self._batch_size = engine, batch_size
+        self._graph = Graph(self._predict)
+
+    def predict(self, source: Source, split: Split) -> Iterator[Prediction]:
+        """Every example comes exactly once."""
         for batch in source.batches(split, self._batch_size):
-            inputs = batch["inputs"]
             # A short batch is filled up, so that it divides among replicas and needs no new graph.
-            full = np.resize(inputs, (self._batch_size, *inputs.shape[1:]))
-            yield batch, self._graph(tensors, tf.constant(full)).numpy()[: len(inputs)]
+            full = {name: filled(values, self._batch_size) for name, values in batch.items()}
+            outputs, losses = (each.numpy()[: len(batch["inputs"])] for each in self._graph(full))
+            yield Prediction(batch, outputs, losses)
 
-    def _outputs(self, weights: list[tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
-        def forward(share: dict[str, tf.Tensor]) -> tf.Tensor:
-            with keras.StatelessScope(list(zip(self._model.weights, weights, strict=True))):
-                return tf.cast(self._model(share["inputs"], training=False), tf.float32)
+    def _predict(self, batch: Tensors) -> list[tf.Tensor]:
+        engine, strategy = self.engine, self.engine.backend.strategy
 
-        strategy = self._backend.strategy
-        shares, _ = self._backend.share_out({"inputs": inputs})
-        return strategy.gather(strategy.run(forward, (shares,)), axis=0)
+        def forward(share: Tensors) -> list[tf.Tensor]:
+            values = map(tf.convert_to_tensor, engine.evaluated)
+            with keras.StatelessScope(list(zip(engine.model.weights, values, strict=True))):
+                outputs = tf.cast(engine.model(share["inputs"], training=False), tf.float32)
+            return [outputs, tf.add_n(list(engine.task.losses(share, outputs).values()))]
+
+        shares, _ = engine.backend.share_out(batch)
+        return [strategy.gather(each, axis=0) for each in strategy.run(forward, (shares,))]

@@ -63,18 +63,20 @@ class Replica:
         self, batch: Tensors, key: tf.Tensor, part: tf.Tensor, statistics: dict[int, tf.Tensor]
     ) -> Proposal:
         weights = self.model.weights
-        given = [*self.seeds(key, part), *((weights[i], value) for i, value in statistics.items())]
         sources = [variable.value for variable in self.trainable]
         with tf.GradientTape() as tape:
+            values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
+            given = [*zip(weights, values, strict=True), *self.seeds(key, part)]
             with keras.StatelessScope(given, collect_losses=True) as scope:
+                before = list(map(scope.get_current_value, weights))
                 losses = self.losses(batch)
             total = tf.add_n(list(losses.values()))
         gradients = tape.gradient(total, sources, unconnected_gradients="zero")
-        written = enumerate(map(scope.get_current_value, weights))
+        after = enumerate(map(scope.get_current_value, weights))
         return Proposal(
             losses,
             [tf.convert_to_tensor(gradient) for gradient in gradients],
-            {index: value for index, value in written if value is not None},
+            {index: value for index, value in after if value is not before[index]},
         )
 
     def losses(self, batch: Tensors) -> Tensors:

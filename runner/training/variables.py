@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from runner.errors import ConfigError
 from runner.source import Array
@@ -62,5 +63,5 @@ def unique_names(variables: Sequence[keras.Variable]) -> list[str]:
     return names
 
 
-def values_of(variables: Sequence[keras.Variable]) -> list[Array]:
-    return [np.asarray(variable.numpy()) for variable in variables]
+def values_of(variables: Sequence[keras.Variable | tf.Variable]) -> list[Array]:
+    return [np.array(tf.convert_to_tensor(variable)) for variable in variables]

@@ -1,0 +1,47 @@
+"""Calling a TensorFlow graph with NumPy arrays, at the least cost for each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from runner.source import Array
+
+
+class Graph:
+    """A function traced once, for named arrays of fixed shapes.
+
+    `tf.function` examines its arguments at each call, which takes as long as several small steps.
+    """
+
+    def __init__(
+        self, function: Callable[[dict[str, tf.Tensor]], Any], *, xla: bool = False
+    ) -> None:
+        self._function, self._xla = function, xla
+        self._names: Sequence[str] = ()
+        self._traced: Any = None
+
+    def trace(self, arrays: dict[str, Array]) -> Any:
+        if self._traced is None:
+            self._names = names = list(arrays)
+            function = tf.function(
+                lambda *tensors: self._function(dict(zip(names, tensors, strict=True))),
+                jit_compile=self._xla,
+                autograph=False,
+            )
+            specs = [tf.TensorSpec(values.shape, values.dtype) for values in arrays.values()]
+            self._traced = function.get_concrete_function(*specs)
+        return self._traced
+
+    def __call__(self, arrays: dict[str, Array]) -> Any:
+        if tf.config.functions_run_eagerly():
+            return self._function({name: tf.constant(values) for name, values in arrays.items()})
+        traced = self.trace(arrays)
+        return traced(*(tf.constant(arrays[name]) for name in self._names))
+
+
+def filled(values: Array, rows: int) -> Array:
+    """`values` with copies of its last row added, up to `rows`."""
+    spare = rows - len(values)
+    return np.concatenate([values, values[-1:].repeat(spare, axis=0)]) if spare else values

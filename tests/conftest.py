@@ -1,0 +1,135 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from runner.environment import prepare_environment
+from tests.harness import Project, wait_for
+
+prepare_environment()
+for ambient in ("TRIALRUN_HOME", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
+    os.environ.pop(ambient, None)
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-programs", action="store_true", help="fail, not skip, where a program is missing"
+    )
+
+
+@pytest.fixture(scope="session")
+def program(request):
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        give_up = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
+        return give_up(f"{name} is not installed")
+
+    return find
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("shared"))
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from runner.record.home import Home
+    from runner.tracking.address import Address
+    from runner.tracking.store import connect
+
+    address = Address.embedded(Home(tmp_path_factory.mktemp("store")))
+    connect(address)
+    return address.sqlite_file
+
+
+@pytest.fixture
+def tracked(project, empty_database):
+    """A project whose MLflow database need not be created first, which takes seconds."""
+    project.home.mkdir()
+    shutil.copy(empty_database, project.home)
+    return project
+
+
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class TrackingServer:
+    """A real `mlflow server` that proxies artifacts."""
+
+    def __init__(self, folder, store):
+        self._folder, self._store, self._port = folder, store, unused_port()
+        self.uri = f"http://127.0.0.1:{self._port}"
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={self._port}"]
+        with (self._folder / "server.log").open("a") as log:
+            self._process = subprocess.Popen(
+                [*command, f"--backend-store-uri={self._store}"],
+                cwd=self._folder,
+                env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+                stdout=log,
+                stderr=log,
+            )
+        wait_for(self._answers)
+
+    def _answers(self):
+        assert self._process.poll() is None, (self._folder / "server.log").read_text()
+        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health"):
+            return True
+        return False
+
+    def stop(self):
+        if self._process.poll() is None:
+            for process in [*psutil.Process(self._process.pid).children(True), self._process]:
+                process.kill()
+            self._process.wait()
+
+    def client(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.uri)
+
+
+@pytest.fixture
+def server(tmp_path_factory, empty_database):
+    folder = tmp_path_factory.mktemp("server")
+    server = TrackingServer(folder, f"sqlite:///{shutil.copy(empty_database, folder)}")
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def page(program):
+    """Headless Chromium, which can reach nothing but loopback."""
+    from playwright.sync_api import sync_playwright
+
+    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"), args=[only_loopback]
+        )
+        page = browser.new_page(viewport={"width": 1600, "height": 900})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()

@@ -1,0 +1,44 @@
+"""The real UI in a real browser, since the links rely on MLflow's internals."""
+
+import signal
+import socket
+
+import psutil
+
+from tests.conftest import unused_port
+from tests.harness import TINY, wait_for
+
+
+def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):
+    runs = [tracked.train(*TINY, f"optimizer.lr={lr}") for lr in (0.0123, 0.0000456)]
+    running = tracked.start("ui", "--port", unused_port())
+    page.goto(running.until(lambda: running.read("out").strip()))
+
+    page.get_by_role("link", name=runs[0].id).wait_for()
+    for cell in ("optimizer.lr", "best/val/loss", "0.0123", "finished"):
+        page.get_by_text(cell, exact=True).first.wait_for()
+    heights = [page.get_by_role("link", name=run.id).bounding_box()["y"] for run in runs]
+    assert heights[0] < heights[1]
+
+    page.get_by_role("link", name=runs[0].id).click()
+    page.get_by_role("tab", name="Model metrics").click()
+    page.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for(state="attached")
+
+    servers = psutil.Process(running.pid).children(recursive=True)
+    listening = [
+        each.laddr.ip
+        for server in servers
+        for each in server.net_connections()
+        if each.status == "LISTEN"
+    ]
+    assert set(listening) == {"127.0.0.1"}
+    assert running.signal(signal.SIGINT).code == 0
+    wait_for(
+        lambda: not any(server.is_running() and server.status() != "zombie" for server in servers)
+    )
+
+
+def test_a_port_in_use_is_named(tracked):
+    tracked.train(*TINY)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in tracked("ui", "--port", taken.getsockname()[1], code=2).err
