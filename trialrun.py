@@ -1,6 +1,6 @@
 """A configuration-driven experiment runner for TensorFlow. This module is all that is public."""
 
-from runner.api import RunResult, run
+from runner.api import RunResult, SweepResult, run, sweep
 from runner.errors import ConfigError, DataError, TrialrunError, WeightsError
 from runner.record.result import Best
 from runner.spec import Spec
@@ -13,7 +13,9 @@ __all__ = [
     "RunResult",
     "Spec",
     "Status",
+    "SweepResult",
     "TrialrunError",
     "WeightsError",
     "run",
+    "sweep",
 ]

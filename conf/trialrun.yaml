@@ -6,12 +6,14 @@ defaults:
   - optimizer: adam
   - decay: constant
   - backend: auto
+  - sweep: grid
   - experiment: null
+  - override hydra/sweeper: trialrun
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 name: null  # the MLflow experiment. null: the preset, else the data set's name
-id: null    # null: a fresh, readable id. Given: the same command again continues that run
+id: null    # null: a fresh, readable id. Given: the same command again continues that run or sweep
 seed: 0     # weights, order and dropout. The split has its own data.split_seed
 home: null  # everything is written below it. null: $TRIALRUN_HOME, else runs
 
@@ -36,14 +38,25 @@ checkpoint:
   keep: 5              # the newest ones
   keep_every_hours: 2  # and one for each such span of training; null: none
 
-objective:           # picks the best checkpoint
-  metric: val/loss
+objective:           # picks the best checkpoint and the best trial
+  metric: val/loss   # in a sweep, a list gives a Pareto front; its first picks the checkpoints
   mode: auto         # min, max, or auto: from the metric's name
 
 tracking:
   uri: null   # null: $MLFLOW_TRACKING_URI, else <home>/mlflow.db
   mode: live  # offline: write only the folder, and sync later
   tags: {}    # tracking.tags.KEY=VALUE adds one
+
+sweep:                 # with -m
+  space: {}            # for a preset: keys and what to sweep them over, written as overrides are
+  workers: null        # trials at a time. null: one for each GPU, else for each core
+  max_minutes: null    # pause after this long, counted for each start
+  trial_minutes: null  # a trial that takes longer is ended, and counts as failed
+  max_failures: null   # stop once this many trials have failed
+  prune: null          # asha or median: end trials that fall behind
+  prune_after: 2       # evaluations that every trial is given
+  keep_top: null       # keep weights for only this many of the best configs; null: for all
+  dry_run: false       # check and list the trials, and write nothing
 
 hydra:
   # Hydra writes no files of its own: the run folder is the record.
@@ -59,15 +72,16 @@ hydra:
       trialrun trains TensorFlow models from composable configs and records them in MLflow.
 
         trialrun [GROUP=OPTION]... [KEY=VALUE]...   train; with no arguments, an MLP on digits
+        trialrun -m KEY=A,B [KEY=VALUE]...          sweep; add sweep=tpe to search intervals
         trialrun ui                                 open the results in MLflow
-        trialrun runs                               list the runs
+        trialrun runs                               list the runs and sweeps
         trialrun show REF                           summarise one
         trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
         trialrun rerun REF [KEY=VALUE]...           start a new one from its config
         trialrun sync [REF]                         bring MLflow up to date with the folders
         trialrun delete REF                         remove one
 
-      REF is an id or the start of one, NAME/ID, a folder, an MLflow run id, or last.
+      REF is an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last.
       Each subcommand has its own --help, and --hydra-help lists Hydra's flags.
 
       == Groups ==

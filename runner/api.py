@@ -5,16 +5,23 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.config.compose import Composer
-from runner.config.config import Config
-from runner.config.overrides import parse_overrides, spell
+from runner.config.config import single_run
+from runner.config.overrides import spell
 from runner.environment import prepare_environment
+from runner.errors import ConfigError
 from runner.record.folder import Folder
 from runner.record.result import Best
-from runner.run.launch import start
+from runner.run import launch as runs
 from runner.status import Status
+from runner.sweep import launch as sweeps
+from runner.sweep.outputs import trial_records
+from runner.sweep.storage import read_ledger
+
+if TYPE_CHECKING:
+    import pandas
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
@@ -40,6 +47,23 @@ class RunResult:
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SweepResult:
+    """How a sweep ended."""
+
+    id: str
+    folder: Path
+    status: Status
+    reason: str
+    trials: "pandas.DataFrame"
+    """A row for each trial, with the columns of `trials.csv`."""
+    best_settings: dict[str, Any] | None
+    """The swept settings of the best config."""
+    best_value: float | None
+    """Its objective, as a mean over the seeds."""
+    best_trial: RunResult | None
+
+
 def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> RunResult:
     """Train one run in this process, as `trialrun OVERRIDES` would.
 
@@ -47,19 +71,46 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     """
     prepare_environment()
     words = _words(overrides)
-    config = Config.new(Composer(config_dir).compose(parse_overrides(words)))
-    folder = start(config, words, print_id=False)
+    folder = runs.start(single_run(Composer(config_dir), words), words, print_id=False)
     _pass_on_interruption(folder)
     return RunResult._of(folder)
 
 
-def _words(overrides: Overrides) -> list[str]:
-    if isinstance(overrides, Mapping):
-        return [
-            f"{key}={spell(str(value) if isinstance(value, Path) else value)}"
-            for key, value in overrides.items()
-        ]
-    return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> SweepResult:
+    """Run a sweep in worker processes, as `trialrun -m OVERRIDES` would.
+
+    A bad setting raises a `TrialrunError`. Trials that fail are in the result with their reasons.
+    """
+    import pandas
+
+    prepare_environment()
+    words = _words(overrides, sweeping=True)
+    if "sweep.dry_run=true" in map(str.lower, words):
+        raise ConfigError("A dry run has no result to return. Use trialrun -m on the command line.")
+    folder = sweeps.start(Composer(config_dir), words, print_id=False)
+    assert folder
+    _pass_on_interruption(folder)
+    state = folder.state()
+    return SweepResult(
+        id=state.id,
+        folder=folder.path,
+        status=state.status,
+        reason=state.reason,
+        trials=pandas.DataFrame(trial_records(read_ledger(folder))),
+        best_settings=state.winner.settings if state.winner else None,
+        best_value=state.best.value,
+        best_trial=RunResult._of(folder.trial(state.winner.trial)) if state.winner else None,
+    )
+
+
+def _words(overrides: Overrides, *, sweeping: bool = False) -> list[str]:
+    if not isinstance(overrides, Mapping):
+        return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    # In a sweep, text is read as if typed, since that is how a set of values is given.
+    return [
+        f"{key}={value if sweeping and isinstance(value, str) else spell(value)}"
+        for key, value in overrides.items()
+    ]
 
 
 def _pass_on_interruption(folder: Folder) -> None:

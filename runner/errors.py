@@ -9,6 +9,14 @@ class TrialrunError(Exception):
 
     exit_code = 1
 
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(map(str, self.args))
+
+    def __str__(self) -> str:
+        heading = [f"{len(self.args)} problems:"] if len(self.args) > 1 else []
+        return "\n  - ".join([*heading, *self.problems])
+
 
 class ConfigError(TrialrunError):
     """A bad setting or path."""
@@ -36,10 +44,7 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "", otherwise: s
     return otherwise or (f"Choose from: {', '.join(known)}." if known else "")
 
 
-def raise_all(problems: Iterable[str]) -> None:
+def raise_all(problems: Iterable[str], kind: type[TrialrunError] = ConfigError) -> None:
     """Raise one error that lists every distinct problem, if there are any."""
-    distinct = list(dict.fromkeys(problems))
-    if len(distinct) == 1:
-        raise ConfigError(distinct[0])
-    if distinct:
-        raise ConfigError("\n  - ".join([f"{len(distinct)} problems:", *distinct]))
+    if distinct := dict.fromkeys(problems):
+        raise kind(*distinct)

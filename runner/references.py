@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from runner.errors import TrialrunError
-from runner.record.folder import Folder
+from runner.record.folder import Folder, SweepFolder
 from runner.record.home import Home
 from runner.tracking.address import Address
 
@@ -25,10 +25,19 @@ def _find_by_mlflow_run(home: Home, run_id: str) -> Folder | None:
     from runner.tracking.description import UUID_TAG
     from runner.tracking.mirrors import Mirrors
 
-    folders = {folder.origin().uuid: folder for folder, _ in home.results()}
-    for address in _addresses(home, list(folders.values())):
+    folders = [folder for folder, _ in home.results()]
+    for address in _addresses(home, folders):
         with suppress(TrialrunError), Mirrors().at(address) as mirror:
-            return folders.get(mirror.client.get_run(run_id).data.tags.get(UUID_TAG, ""))
+            tags = mirror.client.get_run(run_id).data.tags
+            name, _, number = tags.get("trialrun.id", "").partition("/")
+            for folder in (each for each in folders if each.result().id == name):
+                found = (
+                    folder.trial(int(number))
+                    if number and isinstance(folder, SweepFolder)
+                    else folder
+                )
+                if found.origin().uuid == tags.get(UUID_TAG):
+                    return found
     return None
 
 

@@ -127,3 +127,12 @@ def _descriptor(stream: Any) -> int | None:
         return int(stream.fileno())
     except (OSError, AttributeError):  # A notebook's stream has none.
         return None
+
+
+@contextmanager
+def capture_everything(path: Path) -> Iterator[None]:
+    """For a worker, which has no screen: its messages, prints and noise all go to the log."""
+    console.quiet = True
+    with capture_noise() as capture, redirect_stdout(sys.stderr):
+        capture.move_to(path)
+        yield

@@ -1,5 +1,6 @@
 """Running the real command line without paying for TensorFlow's import each time."""
 
+import csv
 import json
 import multiprocessing
 import os
@@ -139,6 +140,29 @@ class Run:
         return sorted(int(file.stem[5:]) for file in self.path.glob("checkpoints/step-*.npz"))
 
 
+class Sweep:
+    def __init__(self, path):
+        self.path, self.id = path, path.name
+
+    @property
+    def state(self):
+        return json.loads((self.path / "sweep.json").read_text())
+
+    @property
+    def trials(self):
+        paths = sorted(self.path.glob("trials/[0-9]*"), key=lambda path: int(path.name))
+        return [Run(path) for path in paths]
+
+    @property
+    def statuses(self):
+        return [trial.result["status"] for trial in self.trials]
+
+    @property
+    def table(self):
+        with (self.path / "trials.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+
 class Project:
     """A user's working folder."""
 
@@ -166,6 +190,15 @@ class Project:
     def train(self, *words, **options):
         """Train without MLflow, unless the words say otherwise."""
         return self.run(self("tracking.mode=offline", *words, **options).id)
+
+    def sweep(self, *words, id="swept", **options):
+        """Sweep without MLflow, unless the words say otherwise."""
+        sweep = self.swept(id)
+        sweep.done = self("-m", "tracking.mode=offline", f"id={id}", *words, **options)
+        return sweep
+
+    def swept(self, id="swept"):
+        return Sweep(self.home / "digits" / id)
 
     def run(self, id, name="*"):
         return Run(next(self.home.glob(f"{name}/{id}"), self.home / "digits" / id))

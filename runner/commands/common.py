@@ -1,14 +1,16 @@
 """Arguments that the subcommands share."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
-from runner.record.folder import Folder
+from runner.record.folder import Folder, SweepFolder
+from runner.record.result import Result
 from runner.references import find_folder
 
-REF_HELP = "an id or the start of one, NAME/ID, a folder, an MLflow run id, or last"
+REF_HELP = "an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last"
 
 
 def add_ref(parser: ArgumentParser) -> None:
@@ -31,6 +33,16 @@ def add_changes(parser: ArgumentParser) -> None:
 
 def folder_of(arguments: Namespace) -> Folder:
     return find_folder(arguments.home, arguments.ref)
+
+
+def described(folder: Folder, result: Result) -> dict[str, Any]:
+    """What `--json` prints for a run or a sweep."""
+    kind = "sweep" if isinstance(folder, SweepFolder) else "run"
+    return result.model_dump() | {"kind": kind, "folder": folder.path}
+
+
+def exit_code_of(folder: Folder | None) -> int:
+    return folder.result().exit_code if folder else 0
 
 
 def amended(stored: Config, arguments: Namespace) -> Config:

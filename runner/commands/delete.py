@@ -1,4 +1,4 @@
-"""Delete a run's folder and its record in MLflow."""
+"""Delete the folder of a run or a sweep, and its record in MLflow."""
 
 import shutil
 import uuid
@@ -21,6 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     folder = folder_of(arguments)
+    if folder.sweep:
+        raise ConfigError(
+            f"{folder.ref} is part of a sweep's record. Delete all of {folder.sweep.ref}."
+        )
     where = readable_path(folder.path)
     with folder.held():
         if not (arguments.yes or _confirmed(f"Delete {where} and its record in MLflow?")):

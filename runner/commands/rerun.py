@@ -1,11 +1,14 @@
-"""Start a new run from a recorded config."""
+"""Start a new run or sweep from a recorded config."""
 
 from argparse import ArgumentParser, Namespace
 
-from runner.commands.common import add_changes, add_ref, amended, folder_of
+from runner.commands.common import add_changes, add_ref, amended, exit_code_of, folder_of
+from runner.config.compose import Composer
 from runner.config.resuming import without_stale_pins
+from runner.record.folder import SweepFolder
 from runner.record.home import Home
 from runner.run.launch import start
+from runner.sweep import launch as sweeps
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,6 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     original = folder_of(arguments)
+    if isinstance(original, SweepFolder):
+        composer, current_code = Composer(arguments.config_dir), arguments.current_code
+        return exit_code_of(
+            sweeps.rerun(original, composer, arguments.overrides, current_code=current_code)
+        )
     afresh = {"id": None, "train.stop_at": None, "home": str(Home.of(original).path)}
     stored = original.config().updated(afresh)
     config = without_stale_pins(stored, amended(stored, arguments))
@@ -22,4 +30,4 @@ def execute(arguments: Namespace) -> int:
         word for word in original.result().overrides if word.partition("=")[0] not in afresh
     ]
     code = None if arguments.current_code else original.code
-    return start(config, [*inherited, *arguments.overrides], code=code).result().exit_code
+    return exit_code_of(start(config, [*inherited, *arguments.overrides], code=code))

@@ -1,12 +1,13 @@
-"""List the runs in a home."""
+"""List the runs and sweeps in a home."""
 
 from argparse import ArgumentParser, Namespace
 
 from rich.table import Table
 from rich.text import Text
 
-from runner.commands.common import add_json
+from runner.commands.common import add_json, described
 from runner.files import to_json
+from runner.record.result import SweepState
 from runner.run.announcements import STYLES
 from runner.terminal import number, results, say, show
 
@@ -18,9 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> int:
     found = arguments.home.results()
     if arguments.json:
-        print(
-            to_json([result.model_dump() | {"folder": folder.path} for folder, result in found], 2)
-        )
+        print(to_json([described(folder, result) for folder, result in found], 2))
         return 0
     if not found:
         say(f"There are no runs in {arguments.home.path}.")
@@ -34,7 +33,7 @@ def execute(arguments: Namespace) -> int:
             result.id,
             result.name,
             Text(result.status, STYLES[result.status]),
-            f"{result.step}/{result.steps or '?'}",
+            f"{result.step}/{result.steps or '?'}" + " trials" * isinstance(result, SweepState),
             f"{result.objective.metric} {number(result.best.value)}",
             " ".join(result.overrides),
         )

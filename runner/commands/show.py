@@ -1,4 +1,4 @@
-"""Summarise a run: its ending, scores, checkpoints and variables."""
+"""Summarise a run, with its scores and variables, or a sweep, with its leaderboard."""
 
 import math
 from argparse import ArgumentParser, Namespace
@@ -6,11 +6,18 @@ from typing import Any
 
 from rich.table import Table
 
-from runner.commands.common import add_json, add_ref, folder_of
+from runner.commands.common import add_json, add_ref, described, folder_of
 from runner.files import to_json
 from runner.record.archive import DamagedError
-from runner.record.folder import Folder
+from runner.record.folder import Folder, SweepFolder
+from runner.record.result import Result
+from runner.redaction import redact_values
 from runner.run.announcements import scores
+from runner.sweep import leaderboard
+from runner.sweep.closing import summary
+from runner.sweep.outputs import trial_records
+from runner.sweep.ranking import verdict
+from runner.sweep.storage import read_ledger
 from runner.terminal import number, readable_path, results, show, warn
 
 
@@ -21,22 +28,49 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     folder = folder_of(arguments)
+    if isinstance(folder, SweepFolder):
+        _show_sweep(folder, as_json=arguments.json)
+    else:
+        _show_run(folder, as_json=arguments.json)
+    return 0
+
+
+def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
+    result, ledger = folder.result(), read_ledger(folder)
+    if as_json:
+        ranking = [vars(row) for row in leaderboard.rows(ledger)]
+        more = {"leaderboard": ranking, "trials": trial_records(ledger)}
+        print(to_json(redact_values(described(folder, result) | more), 2))
+        return
+    _print(None, [*_identity(folder, result), *summary(folder, ledger).items()])
+    print()
+    show(leaderboard.table(ledger), results)
+    if judgement := verdict(ledger):
+        print(judgement)
+
+
+def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:
+    return [
+        ("id", f"{result.name}/{result.id}"),
+        ("status", result.status + (f": {result.reason}" if result.reason else "")),
+        ("overrides", " ".join(result.overrides) or "none"),
+        ("folder", readable_path(folder.path)),
+    ]
+
+
+def _show_run(folder: Folder, *, as_json: bool) -> None:
     result, steps, variables = folder.result(), folder.checkpoints.steps(), _variables(folder)
-    if arguments.json:
-        more = {"folder": folder.path, "checkpoints": steps, "variables": variables}
-        print(to_json(result.model_dump() | more | {"config": folder.config().tree}, 2))
-        return 0
-    summary = {
-        "id": f"{result.name}/{result.id}",
-        "status": result.status + (f": {result.reason}" if result.reason else ""),
+    if as_json:
+        more = {"checkpoints": steps, "variables": variables, "config": folder.config().tree}
+        print(to_json(described(folder, result) | more, 2))
+        return
+    standing = {
         "step": f"{result.step:,} of {result.steps or 0:,}",
-        "overrides": " ".join(result.overrides) or "none",
         **scores(result),
         "checkpoints": ", ".join(map(str, steps)) or "none",
         "weights": result.weights_sha256 or "-",
-        "folder": readable_path(folder.path),
     }
-    _print(None, list(summary.items()))
+    _print(None, [*_identity(folder, result), *standing.items()])
     _print(
         ["metric", "last value"],
         [(name, number(value)) for name, value in sorted(result.metrics.items())],
@@ -45,7 +79,6 @@ def execute(arguments: Namespace) -> int:
         ["variable", "shape", "size"],
         [(each["name"], str(each["shape"]), f"{math.prod(each['shape']):,}") for each in variables],
     )
-    return 0
 
 
 def _variables(folder: Folder) -> list[dict[str, Any]]:

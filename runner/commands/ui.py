@@ -2,30 +2,28 @@
 
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.errors import ConfigError, TrialrunError
-from runner.record.folder import Folder
+from runner.record.folder import Folder, SweepFolder
 from runner.record.home import Home
 from runner.record.result import Result
 from runner.servers import Server, free_port, serving_mlflow
 from runner.status import Status
 from runner.terminal import say, warn
-from runner.tracking.address import Address
+from runner.tracking.address import UI_PORT, Address
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
 
-_DEFAULT_PORT = 5000
 _SECONDS_BETWEEN_LOOKS = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--port", type=int, help=f"default: the first free one from {_DEFAULT_PORT}"
-    )
+    parser.add_argument("--port", type=int, help=f"default: the first free one from {UI_PORT}")
 
 
 def execute(arguments: Namespace) -> int:
@@ -34,7 +32,7 @@ def execute(arguments: Namespace) -> int:
         raise ConfigError(
             f"There are no runs in {home.path}. Train one, or name their home with --home."
         )
-    port = free_port(arguments.port, _DEFAULT_PORT)
+    port = free_port(arguments.port, UI_PORT)
     say("Starting MLflow…")
     from runner.tracking.mirrors import Mirrors
 
@@ -84,23 +82,19 @@ def _recorded_at(address: Address, home: Home) -> list[tuple[Folder, Result]]:
 
 
 def _print_links(server: Server, mirror: "Mirror", results: list[tuple[Folder, Result]]) -> None:
-    """A link for each experiment, the most recently used first."""
-    from runner.tracking.store import experiment_id
-    from runner.tracking.views import differing_settings, save_view
+    """A link for each experiment, the most recently used first, and one for the newest sweep."""
+    from runner.tracking.views import experiment_view, sweep_view
+
+    def link(title: str, view: Callable[[], str]) -> None:
+        with suppress(TrialrunError):  # A deleted experiment has had its warning.
+            url = server.url + view()
+            say(f"{title}:")
+            print(url, flush=True)
 
     if not results:
         print(server.url, flush=True)
     for name in dict.fromkeys(result.name for _, result in reversed(results)):
         members = [(folder, result) for folder, result in results if result.name == name]
-        newest = members[-1][1]
-        settings = differing_settings([folder.origin().parameters for folder, _ in members])
-        tested = dict.fromkeys(
-            key for _, each in members for key in each.metrics if key.startswith("test/")
-        )
-        with suppress(TrialrunError):  # A deleted experiment has had its warning.
-            experiment = experiment_id(mirror.client, mirror.address, name)
-            link = save_view(
-                mirror.client, experiment, "trialrun", newest.objective, settings, tested
-            )
-            say(f"{name}:")
-            print(server.url + link, flush=True)
+        link(name, partial(experiment_view, mirror, members))
+    for sweep in [folder for folder, _ in results if isinstance(folder, SweepFolder)][-1:]:
+        link(f"the trials of {sweep.ref}", partial(sweep_view, mirror, sweep))

@@ -25,7 +25,7 @@ CONFIG_NAME = "trialrun"
 HYDRA_VERSION = "1.3"
 PRESET = "experiment"
 
-_OPEN_SECTIONS = ("tracking.tags",)
+_OPEN_SECTIONS = ("tracking.tags", "sweep.space")
 # One length in two units: setting either clears the other.
 _UNIT_PAIRS = (
     ("train.steps", "train.epochs"),
@@ -33,7 +33,7 @@ _UNIT_PAIRS = (
     ("decay.warmup_steps", "decay.warmup_epochs"),
     ("decay.boundaries", "decay.boundary_epochs"),
 )
-_OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS}
+OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS}
 
 
 class Composer:
@@ -63,7 +63,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[Override]) -> Tree:
         choices, values = self.partition(overrides)
-        return apply_values(self._base(choices), values)
+        return apply_values(self.base(choices), values)
 
     def amend(self, tree: Tree, overrides: Sequence[Override]) -> Tree:
         """Apply overrides to a stored tree. Only a group whose choice changes is read from YAML."""
@@ -83,7 +83,7 @@ class Composer:
         choices = [each for each in ours if each.key in self.groups]
         return choices, [each for each in ours if each.key not in self.groups]
 
-    def _base(self, choices: list[Override]) -> Tree:
+    def base(self, choices: list[Override]) -> Tree:
         tree = self.as_hydra_composes(choices)
         presets = [choice for choice in choices if choice.key == PRESET]
         if not presets:
@@ -94,6 +94,7 @@ class Composer:
         for choice in choices:
             if choice.key in without_preset and choice.value != preset_choices.get(choice.key):
                 tree = assign(tree, choice.key, without_preset[choice.key])
+        tree = assign(tree, "sweep.space", self.as_hydra_composes(choices)["sweep"]["space"])
         if None not in (tree["train"]["steps"], tree["train"]["epochs"]) and (
             tree["train"]["epochs"] == without_preset["train"]["epochs"]
         ):
@@ -103,11 +104,11 @@ class Composer:
     def as_hydra_composes(self, choices: Sequence[Override]) -> Tree:
         words = tuple(map(str, choices))
         if words not in self._composed:
-            raise_all(self._unknown_options(choices))
+            raise_all(self.unknown_options(choices))
             self._composed[words] = self._load(words)
         return self._composed[words]
 
-    def _unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
+    def unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
         for choice in choices:
             options = self.options(choice.key)
             if choice.value is not None and choice.value not in options:
@@ -138,12 +139,12 @@ def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
     ]
     for override in overrides:
         if not accepts(tree, override):
-            problems.append(_unknown_key(tree, override.key))
+            problems.append(unknown_key(tree, override.key))
             continue
         removes = override.prefix == "~"
         value = ABSENT if removes else merge(select(tree, override.key), override.value)
         tree = assign(tree, override.key, value)
-        other = _OTHER_UNIT.get(override.key)
+        other = OTHER_UNIT.get(override.key)
         if other and override.key in given and select(tree, other) is not ABSENT:
             tree = assign(tree, other, None)
     raise_all(problems)
@@ -157,7 +158,7 @@ def accepts(tree: Tree, override: Override) -> bool:
     return adds or select(tree, override.key) is not ABSENT
 
 
-def _unknown_key(tree: Tree, key: str) -> str:
+def unknown_key(tree: Tree, key: str) -> str:
     section, _, leaf = key.rpartition(".")
     known = [name for name in flatten(tree) if not is_under(name, "choices", "pinned")]
     if elsewhere := [name for name in known if name.endswith(f".{leaf}")]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from runner.config.compose import Composer
+from runner.config.overrides import parse_overrides
 from runner.config.problems import defaults, describe
 from runner.config.settings import Settings
-from runner.config.tree import Tree, assign, flatten, is_under, merge, select
+from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
 from runner.environment import default_home
 from runner.errors import ConfigError, raise_all
 from runner.redaction import MASK
+from runner.terminal import say
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
@@ -43,19 +46,15 @@ class Config:
         for key, value in implied.items():
             if select(tree, key) is None:
                 tree = assign(tree, key, value)
-        for key, value in flatten(tree).items():
-            if _PATH_KEY.fullmatch(key):
-                tree = assign(tree, key, _absolute(value))
-            elif key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
-                tree = assign(tree, key, f"sqlite:///{quote(os.getcwd())}/{relative[1]}")
-        config = cls(tree)
+        config = cls(with_anchored_paths(tree))
         raise_all(_conflicts(config.settings))
         return config
 
     @classmethod
     def stored(cls, tree: Tree) -> Self:
         """A config read back. Settings that are newer than it take their defaults."""
-        return cls(merge(defaults(), tree))
+        known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
+        return cls(merge(known, tree))
 
     @cached_property
     def settings(self) -> Settings:
@@ -77,13 +76,17 @@ class Config:
         return type(self)(tree)
 
     def parameters(self) -> Tree:
-        """Each group's choice under the group's name, and each setting under its dotted name."""
+        """Each group's choice under the group's name, and each setting under its dotted name.
+
+        For a sweep, what varies is given as it was typed.
+        """
         chosen = {group: option for group, option in self.tree["choices"].items() if option}
-        return chosen | {
-            key: value
-            for key, value in flatten(self.tree).items()
-            if not is_under(key, "choices", "pinned", "id", "home", "tracking")
-        }
+        space: Tree = self.tree.get("sweep", {}).get("space", {})
+        left_out = ("choices", "pinned", "id", "home", "tracking", "sweep.space", *space)
+        settings = flatten(self.tree).items()
+        return (
+            chosen | {key: value for key, value in settings if not is_under(key, *left_out)} | space
+        )
 
     def require_secrets(self) -> None:
         """Refuse to train on the mask that stands where a secret was."""
@@ -93,6 +96,25 @@ class Config:
             for key, value in flatten(self.tree).items()
             if isinstance(value, str) and MASK in value and not is_under(key, "tracking")
         )
+
+
+def without_sweep(tree: Tree) -> Tree:
+    """The settings of one run."""
+    return assign(assign(tree, "sweep", ABSENT), "choices.sweep", ABSENT)
+
+
+def with_anchored_paths(tree: Tree) -> Tree:
+    for key, value in flatten(tree).items():
+        if (fixed := anchored(key, value)) is not value:
+            tree = assign(tree, key, fixed)
+    return tree
+
+
+def anchored(key: str, value: Any) -> Any:
+    """A setting's value, with any path in it made to mean the same from every working folder."""
+    if key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
+        return f"sqlite:///{quote(os.getcwd())}/{relative[1]}"
+    return _absolute(value) if _PATH_KEY.fullmatch(key) else value
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:
@@ -136,6 +158,16 @@ def _resolve(tree: Tree) -> Tree:
 def _absolute(path: Any) -> Any:
     if isinstance(path, list):
         return [_absolute(each) for each in path]
-    if isinstance(path, str) and not path.startswith(_ENVIRONMENT) and "://" not in path:
+    if isinstance(path, str) and not path.startswith("${") and "://" not in path:
         return os.path.abspath(Path(path).expanduser())
     return path
+
+
+def single_run(composer: Composer, words: Sequence[str]) -> Config:
+    overrides = parse_overrides(words)
+    composed = composer.compose(overrides)
+    if typed := [each for each in overrides if is_under(each.key, "sweep")]:
+        raise ConfigError(f"{typed[0]} has no effect on a single run. Start a sweep with -m.")
+    if composed["sweep"]["space"]:
+        say("This preset has a space to sweep. Without -m, only its fixed settings are trained.")
+    return Config.new(without_sweep(composed))

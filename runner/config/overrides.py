@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from runner.config.dimensions import Choice, from_hydra
 from runner.config.tree import ABSENT
 from runner.errors import ConfigError
 
@@ -33,11 +35,12 @@ class Override:
         return f"{self.prefix}{self.key}={spell(self.value)}"
 
 
-def parse_overrides(words: Iterable[str]) -> list[Override]:
-    return [_parse(word) for word in words]
+def parse_overrides(words: Iterable[str], *, sweeping: bool = False) -> list[Override]:
+    """With `sweeping`, a value may be a `Swept` set of values."""
+    return [_parse(word, sweeping) for word in words]
 
 
-def _parse(word: str) -> Override:
+def _parse(word: str, sweeping: bool) -> Override:
     match = _WORD.fullmatch(word)
     if not match or (match["value"] is None and match["prefix"] != "~"):
         raise ConfigError(f"{word} is not an override. Write KEY=VALUE, such as train.epochs=10.")
@@ -45,7 +48,8 @@ def _parse(word: str) -> Override:
     if prefix == "~":
         return Override(key, None, prefix, word)
     if _is_literal_text(key, text):
-        return Override(key, text, prefix, word)
+        is_several = sweeping and key.endswith("path") and "," in text
+        return Override(key, Choice(text.split(",")) if is_several else text, prefix, word)
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
@@ -53,9 +57,14 @@ def _parse(word: str) -> Override:
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
             f"get past the shell: \"{key}='{text}'\""
         ) from None
-    if parsed.is_sweep_override():
-        raise ConfigError(f"{word} gives several values. For a list, write {key}=[{text}].")
-    return Override(key, parsed.value(), prefix, word)
+    if not parsed.is_sweep_override():
+        return Override(key, parsed.value(), prefix, word)
+    if not sweeping:
+        raise ConfigError(
+            f"{word} gives several values. To sweep over them, start a sweep with -m. For a list, "
+            f"write {key}=[{text}]."
+        )
+    return Override(key, from_hydra(parsed, word), prefix, word)
 
 
 def _is_literal_text(key: str, text: str) -> bool:
@@ -73,7 +82,8 @@ def spell(value: Any) -> str:
         return "null"
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, str):
+    if isinstance(value, str | Path):
+        value = str(value)
         is_bare = _BARE_TEXT.fullmatch(value)
         return value if is_bare else QuotedString(value, Quote.single).with_quotes()
     if isinstance(value, list | tuple):

@@ -7,7 +7,7 @@ from runner.errors import ConfigError
 from runner.redaction import redact_values
 
 LENGTHS = ("train.steps", "train.epochs")
-_FREE = (
+FREE = (
     *LENGTHS,
     "train.stop_at",
     "train.max_minutes",
@@ -19,6 +19,8 @@ _FREE = (
     "data.path",  # The data's digest is compared instead.
     "home",
     "pinned",
+    *(f"sweep.{key}" for key in ("trials", "max_minutes", "space", "zip", "dry_run")),
+    *(f"sweep.{key}" for key in ("workers", "trial_minutes", "max_failures", "keep_top")),
 )
 _PINNED_FROM = {
     "data_digest": ("data",),
@@ -31,7 +33,7 @@ _PINNED_FROM = {
 def changed_keys(stored: Config, wanted: Config) -> list[str]:
     """The settings that a resume changes. One that would make it another run is refused."""
     changes = list(differences(stored.tree, redact_values(wanted.tree)))
-    refused = [change for change in changes if not is_under(change[0], *_FREE)]
+    refused = [change for change in changes if not is_under(change[0], *FREE)]
     if not refused:
         return [key for key, _, _ in changes]
     # A changed choice says it all: the settings that come with it would only be noise.

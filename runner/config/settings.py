@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from runner.config.objective import Objective
 from runner.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
+from runner.errors import ConfigError
 
 _RESERVED_NAMES = ("last", "artifacts", "mlflow.db")
 _LONGEST_NAME_BYTES = 200
@@ -35,7 +36,7 @@ def _tracking_uri(uri: str) -> str:
 
 
 FolderName = Annotated[str, AfterValidator(_folder_name)]
-Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+_OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
 
 class Section(BaseModel):
@@ -96,7 +97,7 @@ class TrainSettings(Section):
     l2: NonNegative
     clip_norm: Positive | None
     ema: Fraction | None
-    trainable: Texts | None
+    trainable: Annotated[list[str], _OneOrMore] | None
     log_every: Count
     eval_every: Count | None
     patience: Count | None
@@ -110,12 +111,37 @@ class CheckpointSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    metric: str
-    mode: Literal["auto", "min", "max"]
+    metric: Annotated[list[str], _OneOrMore, Field(min_length=1)]
+    mode: Annotated[list[Literal["auto", "min", "max"]], _OneOrMore]
+
+    @property
+    def all(self) -> list[Objective]:
+        modes = self.mode * len(self.metric) if len(self.mode) == 1 else self.mode
+        if len(modes) != len(self.metric):
+            raise ConfigError("Give one objective.mode, or one for each objective.metric.")
+        return list(map(Objective.of, self.metric, modes))
 
     @property
     def first(self) -> Objective:
-        return Objective.of(self.metric, self.mode)
+        return self.all[0]
+
+
+class SweepSettings(Section):
+    method: Literal["grid", "random", "tpe"]
+    space: dict[str, Any]
+    workers: Count | None
+    max_minutes: Positive | None
+    trial_minutes: Positive | None
+    max_failures: Count | None
+    prune: Literal["asha", "median"] | None
+    prune_after: Count
+    keep_top: Count | None
+    dry_run: bool
+    # Each of these belongs to some methods only.
+    zip: list[str] | list[list[str]] = Field(default_factory=list)
+    trials: Count | None = None
+    random_trials: CountOrZero = 0
+    seed: Seed = 0
 
 
 class TrackingSettings(Section):
@@ -151,5 +177,6 @@ class Settings(Section):
     optimizer: OptimizerSettings
     decay: DecaySettings
     backend: BackendSettings
+    sweep: SweepSettings | None = None
     choices: dict[str, str | None]
     pinned: Pinned = Field(default_factory=Pinned)

@@ -32,16 +32,20 @@ def select(tree: Any, key: str) -> Any:
     return tree
 
 
-def assign(tree: Any, key: str, value: Any) -> Any:
+def assign(tree: Tree, key: str, value: Any) -> Tree:
     """A copy with `value` at a dotted key, or without that key if `value` is `ABSENT`."""
+    return dict(_assign(tree, key, value))
+
+
+def _assign(node: Any, key: str, value: Any) -> Any:
     head, _, rest = key.partition(".")
     copy: Any
     place: Any
-    if isinstance(tree, list) and select(tree, head) is not ABSENT:
-        copy, place = list(tree), int(head)
+    if isinstance(node, list) and select(node, head) is not ABSENT:
+        copy, place = list(node), int(head)
     else:
-        copy, place = dict(tree) if isinstance(tree, dict) else {}, head
-    copy[place] = assign(select(tree, head), rest, value) if rest else value
+        copy, place = dict(node) if isinstance(node, dict) else {}, head
+    copy[place] = _assign(select(node, head), rest, value) if rest else value
     if copy[place] is ABSENT:
         del copy[place]
     return copy

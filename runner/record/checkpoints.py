@@ -77,6 +77,9 @@ class Checkpoints:
                 self.file("best", best_step).unlink()
         return found
 
+    def keep_only(self, step: int, best_step: int | None) -> None:
+        self._delete_all_but([Note(step, 0, best_step)])
+
     def _delete_all_but(self, notes: list[Note]) -> None:
         for step in set(self.steps("step")) - {note.step for note in notes}:
             self.file("step", step).unlink()

@@ -1,4 +1,4 @@
-"""A run's folder."""
+"""The folder of a run or a sweep."""
 
 import errno
 import json
@@ -6,11 +6,11 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 import yaml
 from pydantic import BaseModel
@@ -22,63 +22,94 @@ from runner.errors import ConfigError, DataError
 from runner.files import PARTIAL, to_json, write_text
 from runner.record.checkpoints import Checkpoints
 from runner.record.formats import require_known_format
-from runner.record.origin import Origin
+from runner.record.origin import Origin, uncommitted_diff
 from runner.record.ownership import Hold, is_held
-from runner.record.result import Result
-from runner.redaction import redact, redact_values
-from runner.status import Status
+from runner.record.result import Result, SweepState
+from runner.redaction import redact_values
+from runner.status import Status, Stop
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
-RESULT = "result.json"
+Request = Literal["prune", "pause", "test"]
+
+TRIALS = "trials"
 CONFIG = "config.yaml"
 ORIGIN = "origin.json"
 DIFF = "uncommitted.diff"
 LOG = "run.log"
 MODEL = "model.keras"
 SIGNATURE = "signature.json"
+SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
 
+    result_name: ClassVar[str] = "result.json"
+    result_type: ClassVar[type[Result]] = Result
+
     @classmethod
     @contextmanager
     def create(
-        cls, path: Path, config: Config, overrides: Sequence[str], origin: Origin, diff: str = ""
+        cls,
+        path: Path,
+        config: Config,
+        overrides: Sequence[str],
+        origin: Origin,
+        furnish: Callable[[Self], None] = lambda draft: None,
     ) -> Iterator[Self]:
         """Make the folder, which appears whole and already held, and hold it while entered."""
-        draft = cls(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"))
+        draft, folder = cls(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")), cls(path)
         draft.path.mkdir(parents=True)
-        hold = None
-        try:
-            hold = Hold(draft.path)
-            draft._fill(config, overrides, origin, diff)
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, draft.path, ignore_errors=True)
+            stack.callback(Hold(draft.path).release)
+            draft._fill(folder.ref, config, overrides, origin)
+            furnish(draft)
             _rename_exclusively(draft.path, path)
-            yield cls(path)
-        finally:
-            if hold:
-                hold.release()
-            shutil.rmtree(draft.path, ignore_errors=True)
+            yield folder
 
-    def _fill(self, config: Config, overrides: Sequence[str], origin: Origin, diff: str) -> None:
-        settings, now = config.settings, time.time()
+    def _fill(self, id: str, config: Config, overrides: Sequence[str], origin: Origin) -> None:
+        now = time.time()
         self.write_config(config)
-        first = {"uuid": uuid.uuid4().hex, "parameters": redact_values(config.parameters())}
+        first = {"uuid": uuid.uuid4().hex, "parameters": config.parameters()}
         self._write(ORIGIN, origin.model_copy(update=first))
-        if diff:
-            write_text(self.path / DIFF, diff)
-        user_code.snapshot(config.tree, self.code)
-        result = Result(
-            id=settings.id or self.path.name,
-            name=settings.name,
-            overrides=[redact(word) for word in overrides],
-            objective=settings.objective.first,
+        result = self.result_type(
+            id=id,
+            name=config.settings.name,
+            overrides=list(overrides),
+            objective=config.settings.objective.first,
             created=now,
             updated=now,
         )
-        self._write(RESULT, result)
+        self._write(self.result_name, result)
+
+    def keep_source(self, *configs: Config) -> None:
+        """Store the user's code that the configs name, and the uncommitted changes around it."""
+        user_code.snapshot([config.tree for config in configs], self.code)
+        if diff := uncommitted_diff():
+            write_text(self.path / DIFF, diff)
+
+    @property
+    def sweep(self) -> "SweepFolder | None":
+        """The sweep that this is a trial of."""
+        around = SweepFolder(self.path.parent.parent)
+        return around if self.path.parent.name == TRIALS and around.exists else None
+
+    @property
+    def ref(self) -> str:
+        return f"{sweep.ref}/{self.path.name}" if (sweep := self.sweep) else self.path.name
+
+    def request(self, what: Request) -> None:
+        """Ask something of whichever process runs this folder, now or later."""
+        (self.path / f"{what}.request").touch()
+
+    def withdraw(self, what: Request) -> None:
+        (self.path / f"{what}.request").unlink(missing_ok=True)
+
+    def is_requested(self, what: Request) -> bool:
+        return (self.path / f"{what}.request").exists()
 
     @contextmanager
     def held(self) -> Iterator[Self]:
@@ -92,7 +123,7 @@ class Folder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / RESULT).is_file()
+        return os.path.isfile(self.path / self.result_name)
 
     @property
     def is_held(self) -> bool:
@@ -104,14 +135,14 @@ class Folder:
 
     @property
     def code(self) -> Path:
-        return self.path / "code"
+        return (self.sweep or self).path / "code"
 
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
 
     def config(self) -> Config:
-        with self._reading(CONFIG) as text:
+        with self.reading(CONFIG) as text:
             return Config.stored(dict(from_yaml(text)))
 
     def write_config(self, config: Config) -> None:
@@ -122,39 +153,66 @@ class Folder:
 
     def result(self) -> Result:
         """The result as it truly is: a run that says it is running, but has no process, is not."""
-        result = self._read(RESULT, Result)
-        if result.status is Status.RUNNING and not self.is_held:
-            result = self._read(RESULT, Result)  # It may have ended between the two looks.
+        result = self._stored_result()
+        if result.status is Status.RUNNING and not any(
+            each.is_held for each in (self, self.sweep) if each
+        ):
+            result = self._stored_result()  # It may have ended between the two looks.
             if result.status is Status.RUNNING:
                 died = {"status": Status.INTERRUPTED, "reason": "its process died"}
                 return result.model_copy(update=died)
         return result
 
     def update(self, **changes: Any) -> Result:
-        changed = self._read(RESULT, Result).model_dump() | changes | {"updated": time.time()}
-        changed["reason"] = redact(str(changed["reason"]))
-        result = Result.model_validate_json(to_json(changed))
-        self._write(RESULT, result)
-        return result
+        changed = self._stored_result().model_dump() | changes | {"updated": time.time()}
+        self._write(self.result_name, self.result_type.model_validate(changed))
+        return self._stored_result()
+
+    def end(self, stop: Stop, **changes: Any) -> Result:
+        return self.update(**vars(stop), **changes)
+
+    def _stored_result(self) -> Result:
+        return self._read(self.result_name, self.result_type)
 
     def _read(self, name: str, kind: type[Stored]) -> Stored:
-        with self._reading(name) as text:
+        with self.reading(name) as text:
             raw = dict(json.loads(text))
             require_known_format(raw.get("format"), self.path / name)
             return kind.model_validate(raw)
 
     def _write(self, name: str, stored: BaseModel) -> None:
-        write_text(self.path / name, to_json(stored.model_dump(), indent=2) + "\n")
+        write_text(self.path / name, to_json(redact_values(stored.model_dump()), 2) + "\n")
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[str]:
+    def reading(self, name: str) -> Iterator[str]:
         try:
             yield (self.path / name).read_text("utf-8")
-        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
             raise DataError(
                 f"{self.path / name} cannot be read: {str(error).splitlines()[0]}. Restore it from "
                 "a backup or from the run's artifacts in MLflow."
             ) from error
+
+
+class SweepFolder(Folder):
+    result_name = "sweep.json"
+    result_type = SweepState
+
+    def state(self) -> SweepState:
+        return cast(SweepState, self.result())
+
+    def trial(self, number: int) -> Folder:
+        return Folder(self.path / TRIALS / str(number))
+
+    def trial_numbers(self) -> list[int]:
+        return sorted(
+            int(path.name) for path in self.path.glob(f"{TRIALS}/*") if path.name.isdigit()
+        )
+
+
+def folder_at(path: Path) -> Folder | None:
+    """The run or the sweep that is there, if any."""
+    return next((each for each in (Folder(path), SweepFolder(path)) if each.exists), None)
 
 
 def _rename_exclusively(draft: Path, path: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import ConfigError, TrialrunError, did_you_mean
-from runner.record.folder import Folder
+from runner.record.folder import Folder, SweepFolder, folder_at
 from runner.record.result import Result
 from runner.terminal import warn
 
@@ -36,6 +36,7 @@ class Home:
     @classmethod
     def of(cls, folder: Folder) -> "Home":
         """The home whose MLflow store has a folder's record, even if one or both were moved."""
+        folder = folder.sweep or folder
         around = folder.path.parent.parent
         recorded = Path(folder.config().value("home"))
         moved_alone = recorded.is_dir() and not (around / DATABASE).exists()
@@ -57,7 +58,7 @@ class Home:
 
     def folders(self) -> Iterator[Folder]:
         for path in sorted(self.path.glob("[!.]*/[!.]*/")):
-            if path.parent.name != ARTIFACTS and (folder := Folder(path)).exists:
+            if path.parent.name != ARTIFACTS and (folder := folder_at(path)):
                 yield folder
 
     def results(self) -> list[tuple[Folder, Result]]:
@@ -71,13 +72,15 @@ class Home:
         return sorted(found, key=lambda pair: pair[1].created)
 
     def find(self, ref: str) -> Folder | None:
-        """The folder that an id, the start of one, `name/id`, a path or `last` names."""
+        """What an id or its start, `name/id`, `sweep/17`, a path or `last` names."""
         if ref == "last":
             return next((folder for folder, _ in reversed(self.results())), None)
         for path in (Path(ref).expanduser(), self.path / ref):
-            if os.path.isdir(path) and Folder(path).exists:
-                return Folder(Path(os.path.abspath(path)))
+            if folder := folder_at(Path(os.path.abspath(path))):
+                return folder
         name, _, start = ref.rpartition("/")
+        if name and start.isdigit() and isinstance(sweep := self.find(name), SweepFolder):
+            return folder_at(sweep.trial(int(start)).path)
         named = [each for each in self.folders() if name in ("", each.path.parent.name)]
         matches = [each for each in named if each.path.name == start] or [
             each for each in named if start and each.path.name.startswith(start)

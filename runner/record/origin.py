@@ -23,6 +23,17 @@ _SOURCE_FILES = ("*.py", "*.yaml", "*.yml", "*.toml", "*requirements*.txt")
 _GIT_SECONDS = 20
 
 
+class Place(BaseModel):
+    """A trial's place in its sweep."""
+
+    model_config = ConfigDict(frozen=True)
+    point: dict[str, Any]
+    """The swept settings that apply to it."""
+    label: str
+    sharing: int
+    """About how many trials will share its compiled engine."""
+
+
 class Origin(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -36,6 +47,7 @@ class Origin(BaseModel):
     host: str
     versions: dict[str, str]
     git_commit: str | None
+    place: Place | None = None
 
 
 def observe_origin() -> Origin:

@@ -1,4 +1,6 @@
-"""How a run stands: the contents of `result.json`."""
+"""How a run or a sweep stands."""
+
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,6 +18,8 @@ class Best(BaseModel):
 
 
 class Result(BaseModel):
+    """The contents of `result.json`."""
+
     model_config = ConfigDict(frozen=True, extra="allow")
 
     format: int = FORMAT
@@ -37,3 +41,18 @@ class Result(BaseModel):
     """False once a resume could not promise the bits of an unbroken run."""
     created: float
     updated: float
+
+
+class Winner(BaseModel):
+    """The best config of a sweep, and the trial that scored best with it."""
+
+    model_config = ConfigDict(frozen=True)
+    trial: int
+    settings: dict[str, Any]
+
+
+class SweepState(Result):
+    """The contents of `sweep.json`. Its steps are trials, and its best is a mean over seeds."""
+
+    counts: dict[Status, int] = {}
+    winner: Winner | None = None

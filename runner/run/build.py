@@ -46,26 +46,38 @@ class Build:
     length: int
     steps_per_epoch: int
 
+    def trace(self) -> None:
+        """Build the step's graph now, so that a model that cannot train is refused up front."""
+        with blamed_on("The model cannot be trained on this data"):
+            self.trainer.trace()
 
-def build(config: Config) -> Build:
-    """Make every part and trace the step, so that any mistake shows before a run begins."""
+
+def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Build:
+    """Make every part of a run.
+
+    `warm` is an earlier build that differed only in the graph's inputs, whose data and compiled
+    graphs are taken over. `sharing` is how many runs are expected to do so.
+    """
     settings, train = config.settings, config.settings.train
     threads = _threads(settings)
     backend: Backend = instantiate("backend", settings.backend)
-    source = _source(settings)
+    source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
+    _require_usable(settings, source)
     epoch = steps_per_epoch(source.size("train"), train.batch_size)
     length = train.steps or math.ceil(round((train.epochs or 1) * epoch, 6))
     timeline = _timeline(settings, settings.pinned.schedule_steps or length, epoch)
     decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
     task: Task = instantiate("task", settings.task, spec=source.spec)
-    _require_objective(settings, source, task, decay)
+    _require_objectives(settings, source, task, decay)
 
-    engine = _engine(settings, backend, source, task, length)
+    engine = _engine(settings, backend, source, task, length * sharing)
+    if warm and warm.trainer.engine.structure == engine.structure:
+        warm.trainer.engine.set_state(engine.get_state())
+        engine, evaluation = warm.trainer.engine, warm.evaluation
+    else:
+        batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
+        evaluation = Evaluation(Predictor(engine, batch_size), source)
     trainer = Trainer(engine, source, _recipe(settings, with_warmup(decay, timeline.warmup)))
-    with blamed_on("The model cannot be trained on this data"):
-        trainer.trace()
-    batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
-    evaluation = Evaluation(Predictor(engine, batch_size), source)
 
     pinned = Pinned(
         data_digest=source.digest,
@@ -94,8 +106,7 @@ def _threads(settings: Settings) -> int:
     return threads
 
 
-def _source(settings: Settings) -> Source:
-    source: Source = instantiate("data", settings.data)
+def _require_usable(settings: Settings, source: Source) -> None:
     if settings.pinned.data_digest not in (None, source.digest):
         raise ConfigError(
             f"The data has changed: its digest was {settings.pinned.data_digest:.12} and is now "
@@ -106,7 +117,6 @@ def _source(settings: Settings) -> Source:
             f"There are {examples} training examples, too few for one batch of "
             f"train.batch_size={settings.train.batch_size}. Use a smaller batch, or more data."
         )
-    return source
 
 
 def _timeline(settings: Settings, total: int, epoch: int) -> Timeline:
@@ -115,23 +125,24 @@ def _timeline(settings: Settings, total: int, epoch: int) -> Timeline:
     return Timeline(total, epoch, warmup)
 
 
-def _require_objective(settings: Settings, source: Source, task: Task, decay: Schedule) -> None:
-    metric = settings.objective.first.metric
+def _require_objectives(settings: Settings, source: Source, task: Task, decay: Schedule) -> None:
     known = [*Summary.metrics, "val/loss", *(f"val/{name}" for name in task.metrics)]
-    if metric not in known:
-        raise ConfigError(
-            f"objective.metric={metric} is not a metric of this run. {did_you_mean(metric, known)}"
-        )
+    for metric in settings.objective.metric:
+        if metric not in known:
+            hint = did_you_mean(metric, known)
+            raise ConfigError(f"objective.metric={metric} is not a metric of this run. {hint}")
+    metric = settings.objective.first.metric
+    followers = {
+        "train.patience": settings.train.patience,
+        "decay=plateau": hasattr(decay, "observe"),
+        "A sweep": settings.sweep,
+    }
     if metric.startswith("val/") and not source.size("val"):
-        for setting, is_used in {
-            "train.patience": settings.train.patience,
-            "decay=plateau": hasattr(decay, "observe"),
-        }.items():
-            if is_used:
-                raise ConfigError(
-                    f"{setting} follows {metric}, but there are no validation examples. Raise "
-                    "data.val_fraction, or set objective.metric=train/loss."
-                )
+        for follower in filter(followers.get, followers):
+            raise ConfigError(
+                f"{follower} follows {metric}, but there are no validation examples. Raise "
+                "data.val_fraction, or set objective.metric=train/loss."
+            )
 
 
 def _engine(

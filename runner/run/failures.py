@@ -24,7 +24,7 @@ def recording_failure(folder: Folder) -> Iterator[None]:
         stop = _stop_for(error)
         log(traceback.format_exc())
         with suppress(OSError):  # Unable to say more, the folder still reads as interrupted.
-            folder.update(status=stop.status, reason=stop.reason, exit_code=stop.exit_code)
+            folder.end(stop)
         if isinstance(
             error, SystemExit
         ):  # Or `sys.exit(0)` in a user's code would pass for success.

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from runner import user_code
 from runner.config.config import Config
 from runner.config.resuming import LENGTHS, changed_keys
-from runner.config.settings import Pinned
 from runner.config.tree import is_under
-from runner.record.folder import LOG, Folder
+from runner.errors import ConfigError
+from runner.record.folder import LOG, Folder, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
-from runner.record.origin import observe_origin, uncommitted_diff
+from runner.record.origin import observe_origin
 from runner.record.result import Result
 from runner.run.announcements import say_ending, say_header
 from runner.run.failures import explaining_full_disk, recording_failure
 from runner.signals import Signals
 from runner.status import Status
-from runner.terminal import Capture, capture_noise, say, warn
+from runner.terminal import Capture, capture_noise, say
 from runner.tracking.follower import Follower, following
 
 if TYPE_CHECKING:
@@ -34,7 +34,11 @@ def start(
     home = Home(Path(settings.home).absolute())
     config = config.updated({"id": settings.id or fresh_id()})
     path = home.path / settings.name / config.tree["id"]
-    if (folder := Folder(path)).exists:
+    if folder := folder_at(path):
+        if isinstance(folder, SweepFolder):
+            raise ConfigError(
+                f"{folder.ref} is a sweep. Add -m to continue it, or choose another id."
+            )
         resume(
             folder,
             config.updated({"pinned": folder.config().tree.get("pinned", {})}),
@@ -45,11 +49,16 @@ def start(
     config.require_secrets()
     with _surroundings(config, code) as (capture, follower):
         built = _build(config)
-        origin, diff = observe_origin(), uncommitted_diff()
         with (
             explaining_full_disk("Free some space, or choose another home."),
             Signals() as signals,
-            Folder.create(path, built.config, overrides, origin, diff) as folder,
+            Folder.create(
+                path,
+                built.config,
+                overrides,
+                observe_origin(),
+                lambda draft: draft.keep_source(config),
+            ) as folder,
         ):
             _train(folder, built, signals, capture, follower, print_id=print_id)
     return folder
@@ -97,7 +106,9 @@ def _build(config: Config) -> "Build":
     # Only now is TensorFlow imported: after every check that can do without it.
     from runner.run.build import build
 
-    return build(config)
+    built = build(config)
+    built.trace()
+    return built
 
 
 def _train(
@@ -112,7 +123,6 @@ def _train(
     from runner.run.session import Session
 
     started = time.monotonic()
-    earlier = folder.config()
     session = Session(folder, built)
     with recording_failure(folder):
         capture.move_to(folder.path / LOG)
@@ -120,28 +130,6 @@ def _train(
         if print_id:
             capture.announce(built.config.tree["id"])
         say_header(built)
-        if built.trainer.step:
-            _disclose_changes(folder, earlier, built)
         follower.follow(folder)
         result = session.run(signals)
     say_ending(folder, result, time.monotonic() - started)
-
-
-def _disclose_changes(folder: Folder, earlier: Config, built: "Build") -> None:
-    pinned = built.config.settings.pinned
-    if (
-        pinned.schedule_steps != built.length
-        and built.config.tree["choices"]["decay"] != "constant"
-    ):
-        say(
-            f"The run keeps its first schedule, which was laid out for {pinned.schedule_steps:,} "
-            "steps."
-        )
-    if changed := _inexact(earlier.settings.pinned, pinned):
-        warn(f"this resume will not match an unbroken run bit for bit: {changed}.")
-        folder.update(exact=False)
-
-
-def _inexact(before: Pinned, now: Pinned) -> str:
-    pairs = ((name, old, getattr(now, name)) for name, old in before)
-    return "; ".join(f"{name} was {old} and is {new}" for name, old, new in pairs if old != new)

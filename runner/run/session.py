@@ -1,10 +1,13 @@
 """One start of a run: restore the checkpoint, arrange the hooks, train, and finish."""
 
 import hashlib
+from collections.abc import Sequence
 
+from runner.config.settings import Pinned
 from runner.errors import ConfigError
 from runner.files import replacing, to_json, write_text
 from runner.hooks.evaluation import Selection
+from runner.hooks.hook import Hook
 from runner.hooks.pausing import pause
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in
@@ -18,6 +21,7 @@ from runner.run.build import Build
 from runner.signals import Signals
 from runner.state import Parts
 from runner.status import Status, Stop
+from runner.terminal import say, warn
 from runner.training.loop import Scheduled, train
 from runner.training.variables import values_of
 
@@ -64,7 +68,10 @@ class Session:
                 f"Give a length beyond that, such as train.steps={2 * step}."
             )
 
-    def run(self, signals: Signals) -> Result:
+    def run(self, signals: Signals, *watchers: Hook) -> Result:
+        """`watchers` are called after each graph call, once what it measured is in the journal."""
+        if self._trainer.step:
+            self._disclose_changes()
         self._folder.write_config(self._build.config)
         self._folder.update(
             status=Status.RUNNING,
@@ -74,10 +81,20 @@ class Session:
             weights_sha256=None,
             **self._recorder.standing(self._trainer.step),
         )
-        stop = self._ending or self._train(signals)
+        stop = self._ending or self._train(signals, watchers)
         return self._finish(stop)
 
-    def _train(self, signals: Signals) -> Stop:
+    def _disclose_changes(self) -> None:
+        before = Pinned.model_validate(self._folder.config().tree.get("pinned", {}))
+        now, length = self._settings.pinned, self._build.length
+        if now.schedule_steps != length and self._settings.choices["decay"] != "constant":
+            say(f"The run keeps its first schedule, laid out for {now.schedule_steps:,} steps.")
+        pairs = ((name, old, getattr(now, name)) for name, old in before)
+        if changed := [f"{name} was {old} and is {new}" for name, old, new in pairs if old != new]:
+            warn(f"this resume will not match an unbroken run bit for bit: {'; '.join(changed)}.")
+            self._folder.update(exact=False)
+
+    def _train(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
         settings, build = self._settings, self._build
         logging = [settings.train.log_every]
         evaluating = [settings.train.eval_every or build.steps_per_epoch]
@@ -102,6 +119,7 @@ class Session:
             recording = [
                 Scheduled(self._recorder, always=True),
                 Scheduled(progress, always=True),
+                *(Scheduled(watcher, always=True) for watcher in watchers),
                 Scheduled(pausing, _optional(settings.train.stop_at), always=True),
                 Scheduled(checkpointer, _optional(settings.checkpoint.every), always=True),
             ]
@@ -118,13 +136,13 @@ class Session:
             if self._selection.weights:
                 self._trainer.engine.set_evaluated(self._selection.weights)
                 self._save_model()
-            if stop.status.is_success:
+            # In a sweep, only the winner may see the test split.
+            may_test = self._folder.sweep is None or self._folder.is_requested("test")
+            if stop.status.is_success and may_test:
                 self._journal.append(step, self._build.evaluation.score("test"))
             self._journal.commit()
-        return self._folder.update(
-            status=stop.status,
-            reason=stop.reason,
-            exit_code=stop.exit_code,
+        return self._folder.end(
+            stop,
             weights_sha256=digest.hexdigest(),
             **self._recorder.standing(step),
         )

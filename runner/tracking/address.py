@@ -10,6 +10,7 @@ from runner.record.folder import Folder
 from runner.record.home import ARTIFACTS, DATABASE, Home
 from runner.redaction import MASK, redact
 
+UI_PORT = 5000
 _SQLITE = "sqlite:///"
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
-from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, RESULT, Folder
+from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, SWEEP_OUTPUTS, Folder
 from runner.record.origin import Origin
-from runner.record.result import Result
+from runner.record.result import Result, SweepState
 from runner.status import Status
 
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
+BEST_TAG = "trialrun.best."
+PARENT_TAG = "mlflow.parentRunId"
 
 NEAREST_STATUS = {
     Status.RUNNING: "RUNNING",
@@ -62,17 +64,21 @@ def tags(config: Config, origin: Origin, result: Result) -> dict[str, str]:
     }
     if origin.git_commit:
         facts["mlflow.source.git.commit"] = origin.git_commit
+    if isinstance(result, SweepState) and result.winner:
+        best = result.winner.settings | {"trial": result.winner.trial}
+        facts |= {f"{BEST_TAG}{key}": value for key, value in best.items()}
     known = {"trialrun": config.tree.get("pinned", {}), "trialrun.version": origin.versions}
     return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
 
 
-def artifacts(folder: Folder) -> dict[str, Path]:
+def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     """Files by their fixed names there, because not every artifact store can delete."""
-    files = {name: folder.path / name for name in (CONFIG, ORIGIN, RESULT, DIFF, LOG)}
-    for name, kind in {"last": "step", "best": "best"}.items():
+    names = (CONFIG, ORIGIN, folder.result_name, DIFF, LOG, *SWEEP_OUTPUTS)
+    found = [*(folder.path / name for name in names), *folder.path.glob("code/**/*.py")]
+    files = {str(file.relative_to(folder.path)): file for file in found}
+    for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
         for step in folder.checkpoints.steps(kind)[-1:]:
             files[f"checkpoints/{name}.npz"] = folder.checkpoints.file(kind, step)
-    files |= {str(file.relative_to(folder.path)): file for file in folder.code.rglob("*.py")}
     return {name: file for name, file in files.items() if file.is_file()}
 
 

@@ -6,14 +6,17 @@ import queue
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.record.folder import Folder
+from runner.errors import TrialrunError
+from runner.record.folder import SweepFolder, folder_at
+from runner.tracking.address import Address
 
 _SECONDS_BETWEEN_SYNCS = 2
 _LONGEST_WAIT_SECONDS = 15
-# Syncs are spaced out so that they take about this share of a core from training.
+# A run's syncs are spaced out so that they take about this share of a core from training.
 _SHARE_OF_A_CORE = 0.02
 
 
@@ -21,17 +24,32 @@ def main() -> None:
     messages: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=[messages], daemon=True).start()
     from runner.tracking.mirrors import Mirrors  # Slow, so the parent is being watched already.
+    from runner.tracking.views import sweep_view
 
-    mirrors, request = Mirrors(), messages.get()
-    folder, uri = Folder(Path(request["folder"])), request["uri"]
-    mirrors.sync(folder, uri)  # A pass that fails is simply made good by the next.
-    wait: float = _SECONDS_BETWEEN_SYNCS
+    def show_life() -> None:
+        if not messages.empty():  # Until then nobody reads, and the pipe would fill.
+            _answer()
+
+    mirrors, request = Mirrors(show_life), messages.get()
+    folder, uri = folder_at(Path(request["folder"])), request["uri"]
+    assert folder
+    wait = 0.0
     while not _is_told_to_finish(messages, wait):
         started = time.process_time()
-        mirrors.sync(folder, uri)
+        mirrors.sync(folder, uri)  # A pass that fails is simply made good by the next.
         owed = (time.process_time() - started) / _SHARE_OF_A_CORE
-        wait = min(max(_SECONDS_BETWEEN_SYNCS, owed), _LONGEST_WAIT_SECONDS)
-    print(json.dumps({"problem": mirrors.sync(folder, uri)}), flush=True)
+        # A sweep's work would only pile up, and a first pass is dear just once.
+        is_paced = wait and not isinstance(folder, SweepFolder)
+        wait = max(_SECONDS_BETWEEN_SYNCS, min(owed, _LONGEST_WAIT_SECONDS) if is_paced else 0)
+    problem, view = mirrors.sync(folder, uri), None
+    if isinstance(folder, SweepFolder) and not problem:
+        with suppress(TrialrunError), mirrors.at(Address.of(folder, uri)) as mirror:
+            view = sweep_view(mirror, folder)
+    _answer(problem=problem, view=view)
+
+
+def _answer(**message: str | None) -> None:
+    print(json.dumps(message), flush=True)
 
 
 def _listen(messages: queue.Queue[Any]) -> None:
@@ -42,7 +60,7 @@ def _listen(messages: queue.Queue[Any]) -> None:
 
 def _is_told_to_finish(messages: queue.Queue[Any], seconds: float) -> bool:
     try:
-        messages.get(timeout=seconds)
+        messages.put(messages.get(timeout=seconds))
     except queue.Empty:
         return False
     return True

@@ -15,10 +15,11 @@ from runner.config.settings import TrackingSettings
 from runner.environment import python_command
 from runner.errors import TrialrunError
 from runner.record.folder import Folder
-from runner.run.announcements import typed_command
+from runner.record.home import Home
+from runner.run.announcements import say_rows, typed_command
 from runner.status import Status
 from runner.terminal import say, warn
-from runner.tracking.address import Address
+from runner.tracking.address import UI_PORT, Address
 
 _PATIENCE_SECONDS = 120
 _PATIENCE_AFTER_A_SIGNAL_SECONDS = 6
@@ -56,6 +57,8 @@ class Follower:
             if not line:
                 return "the process that updates MLflow died."
             if "problem" in (message := json.loads(line)):
+                if view := message["view"]:
+                    _say_link(Address.of(folder, self._uri), view)
                 problem: str | None = message["problem"]
                 return problem
         return f"MLflow at {Address.of(folder, self._uri)} was not updated within {patience} s."
@@ -64,6 +67,13 @@ class Follower:
         if self._requests:
             with suppress(BrokenPipeError):  # Its death is reported at the end.
                 self._requests.write(json.dumps(message).encode() + b"\n")
+
+
+def _say_link(address: Address, view: str) -> None:
+    if address.uri.startswith("http"):
+        say_rows(table=address.uri.rstrip("/") + view)
+    elif address == Address.embedded(Home(address.home)):
+        say_rows(table=f"http://127.0.0.1:{UI_PORT}{view} (while ui runs)")
 
 
 @contextmanager

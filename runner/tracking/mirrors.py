@@ -1,6 +1,6 @@
 """Syncing folders to whichever stores they belong to, where any store may be out of reach."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from runner.errors import TrialrunError
@@ -11,7 +11,8 @@ from runner.tracking.store import explain
 
 
 class Mirrors:
-    def __init__(self) -> None:
+    def __init__(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._on_progress = on_progress
         self._open: dict[Address, Mirror] = {}
 
     @contextmanager
@@ -19,7 +20,7 @@ class Mirrors:
         """The mirror for a store. Whatever goes wrong with it comes out as a `TrialrunError`."""
         try:
             if address not in self._open:
-                self._open[address] = Mirror(address)
+                self._open[address] = Mirror(address, self._on_progress)
             yield self._open[address]
         except Exception as error:
             self._open.pop(address, None)  # Its database may have been deleted.

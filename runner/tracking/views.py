@@ -8,20 +8,45 @@ from mlflow import MlflowClient
 from runner.config.objective import Objective
 from runner.config.overrides import spell
 from runner.config.tree import Tree
-from runner.tracking.description import safe_key
+from runner.record.folder import Folder, SweepFolder
+from runner.record.result import Result
+from runner.tracking.description import PARENT_TAG, safe_key
+from runner.tracking.mirror import Mirror
+from runner.tracking.store import experiment_id
 
 _MOST_SETTINGS = 8
 
 
-def differing_settings(parameters: Sequence[Tree]) -> list[str]:
-    """The settings in which runs differ. One that only some runs have is told by its group."""
+def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) -> str:
+    """The runs of one experiment, with the settings in which they differ."""
+    newest = members[-1][1]
+    experiment = experiment_id(mirror.client, mirror.address, newest.name)
+    settings = _differing([folder.origin().parameters for folder, _ in members])
+    tested = dict.fromkeys(
+        key for _, each in members for key in each.metrics if key.startswith("test/")
+    )
+    return _save_view(mirror.client, experiment, "trialrun", newest.objective, settings, tested)
+
+
+def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
+    """The trials of one sweep, with what varied."""
+    parent, config = mirror.sync(folder, revive=False).info, folder.config()
+    search = f"tags.`{PARENT_TAG}` = '{parent.run_id}'"
+    settings, objective = list(config.tree["sweep"]["space"]), folder.result().objective
+    return _save_view(
+        mirror.client, parent.experiment_id, parent.run_id, objective, settings, search=search
+    )
+
+
+def _differing(parameters: Sequence[Tree]) -> list[str]:
+    """A setting that only some runs have is not listed, since its group tells them apart."""
     keys = dict.fromkeys(key for each in parameters for key in each if not key.endswith("_target_"))
     return [
         key for key in keys if len({spell(each[key]) for each in parameters if key in each}) > 1
     ]
 
 
-def save_view(
+def _save_view(
     client: MlflowClient,
     experiment: str,
     key: str,

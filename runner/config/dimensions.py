@@ -1,0 +1,113 @@
+"""The sets of values that Hydra's sweep syntax stands for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from hydra.core.override_parser import types as hydra
+from hydra.core.override_parser.types import Glob
+
+from runner.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: list[Any]
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    @property
+    def bounds(self) -> list[Any]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Range:
+    """Evenly spaced numbers. They are not listed, as there may be too many."""
+
+    start: float
+    step: float
+    size: int
+    log: bool
+
+    def __getitem__(self, index: int) -> float:
+        if isinstance(self.start + self.step, int):
+            return self.start + index * self.step
+        return float(Decimal(str(self.start)) + index * Decimal(str(self.step)))
+
+    def __iter__(self) -> Iterator[float]:
+        return map(self.__getitem__, range(self.size))
+
+    @property
+    def bounds(self) -> list[float]:
+        return sorted([self[0], self[self.size - 1]])
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Any number between two bounds, or any whole one if both are whole."""
+
+    low: float
+    high: float
+    log: bool
+
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1 if isinstance(self.low + self.high, int) else math.inf
+
+    @property
+    def bounds(self) -> list[float]:
+        return [self.low, self.high]
+
+
+Dimension = Choice | Range | Interval
+Swept = Dimension | Glob
+"""A glob becomes a choice once the options of its group are known."""
+
+
+def from_hydra(parsed: hydra.Override, word: str) -> Swept:
+    sweep = parsed._value  # `value()` would list a range in full.
+    if isinstance(sweep, Glob):
+        return sweep
+    if isinstance(sweep, hydra.ChoiceSweep):
+        return Choice([hydra.Override._convert_value(each) for each in sweep.list])
+    assert isinstance(sweep, hydra.RangeSweep | hydra.IntervalSweep)
+    log = "log" in sweep.tags
+    dimension = _range(sweep, log) if isinstance(sweep, hydra.RangeSweep) else _interval(sweep, log)
+    if dimension is None:
+        raise ConfigError(f"{word} holds no values. Give the lower bound first.")
+    if log and dimension.bounds[0] <= 0:
+        raise ConfigError(f"{word} is on a log scale, so both bounds must be above 0.")
+    if log and isinstance(dimension, Range) and dimension.step != 1:
+        raise ConfigError(f"{word} cannot have both a step and a log scale. Use an interval.")
+    return dimension
+
+
+def _range(sweep: hydra.RangeSweep, log: bool) -> Range | None:
+    start, stop, step = sweep.start or 0, sweep.stop or 0, sweep.step
+    if not step or not math.isfinite(start + stop + step):
+        return None
+    size = math.ceil((Decimal(str(stop)) - Decimal(str(start))) / Decimal(str(step)))
+    return Range(start, step, size, log) if size > 0 else None
+
+
+def _interval(sweep: hydra.IntervalSweep, log: bool) -> Interval | None:
+    low, high = sweep.start or 0, sweep.end or 0
+    return Interval(low, high, log) if low < high and math.isfinite(high - low) else None
+
+
+def to_stored(dimension: Dimension) -> dict[str, Any]:
+    return {type(dimension).__name__.lower(): vars(dimension)}
+
+
+def from_stored(stored: dict[str, Any]) -> Dimension:
+    ((kind, fields),) = stored.items()
+    dimension: Dimension = {"choice": Choice, "range": Range, "interval": Interval}[kind](**fields)
+    return dimension

@@ -1,0 +1,97 @@
+"""A sweep's worker: it takes jobs from its parent, and keeps its engine between them."""
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from runner import user_code
+from runner.config.config import Config
+from runner.errors import TrialrunError
+from runner.hooks.hook import Hook, Report
+from runner.record.folder import LOG, Folder
+from runner.record.result import Result
+from runner.run.announcements import say_header
+from runner.run.build import Build, build
+from runner.run.failures import recording_failure
+from runner.run.session import Session
+from runner.signals import Signals
+from runner.status import EXIT_RUN_AGAIN, Status, Stop
+from runner.sweep.jobs import Check, Done, Evaluated, Train
+from runner.terminal import capture_everything
+
+_STOCK = ("runner.", "keras.")
+
+
+def serve(parent: Connection) -> None:
+    def await_verdict() -> None:
+        parent.send(Evaluated())
+        parent.recv()
+
+    warm = None
+    while True:
+        job: Train | Check = parent.recv()
+        if isinstance(job, Check):
+            parent.send(_check(job))
+            continue
+        try:
+            on_evaluation = await_verdict if job.waits_for_verdicts else None
+            warm, _ = run_trial(Folder(job.folder), warm, on_evaluation)
+        except BaseException as error:
+            parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
+            return
+        parent.send(Done(is_reusable=_is_reusable(warm.config)))
+
+
+def run_trial(
+    folder: Folder, warm: Build | None = None, on_evaluation: Callable[[], None] | None = None
+) -> tuple[Build, Result]:
+    with (
+        Signals() as signals,
+        folder.held(),
+        capture_everything(folder.path / LOG),
+        recording_failure(folder),
+        user_code.importable(folder.code),
+    ):
+        place = folder.origin().place
+        built = build(folder.config(), warm=warm, sharing=place.sharing if place else 1)
+        built.trace()
+        session = Session(folder, built)
+        say_header(built)
+        watcher = _obeying(folder, built.config.settings.objective.first.metric, on_evaluation)
+        return built, session.run(signals, watcher)
+
+
+def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | None) -> Hook:
+    def hook(report: Report) -> Stop | None:
+        if on_evaluation and metric in report.metrics and not report.stop:
+            on_evaluation()
+        if folder.is_requested("prune"):
+            return Stop("it fell behind the other trials", Status.PRUNED)
+        if folder.is_requested("pause"):
+            return Stop("its sweep paused", Status.PAUSED, EXIT_RUN_AGAIN)
+        return None
+
+    return hook
+
+
+def _check(job: Check) -> Done:
+    config = Config(job.tree)
+    try:
+        with user_code.importable(job.code):
+            built = build(config)
+            if not all(target.startswith(_STOCK) for target in user_code.targets_in(job.tree)):
+                built.trace()
+    except TrialrunError as error:
+        return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
+    return Done(is_reusable=True, data_digest=built.trainer.source.digest)
+
+
+def _is_reusable(config: Config) -> bool:
+    """A constant or a raw random op in a user's code would carry over to the next trial."""
+    with suppress(ImportError, AttributeError):
+        return all(
+            target.startswith(_STOCK) or getattr(pkgutil.resolve_name(target), "reusable", False)
+            for target in user_code.targets_in(config.tree)
+        )
+    return False

@@ -1,0 +1,94 @@
+"""Ending one start of a sweep: its status, its files and its summary."""
+
+from runner.files import write_text
+from runner.record import journal
+from runner.record.folder import PRESET, REPORT, TABLE, SweepFolder
+from runner.record.result import Result
+from runner.run.announcements import STYLES, say_next, say_rows, typed_command
+from runner.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
+from runner.sweep import leaderboard, outputs
+from runner.sweep.ledger import Ledger
+from runner.sweep.ranking import best_trial, leader, verdict
+from runner.sweep.space import label_of
+from runner.terminal import console, duration, number, readable_path, say, show
+
+_ROWS = 10
+
+
+def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
+    """Safe to repeat. The status is written last."""
+    stop, winner = stop or _natural_end(ledger), leader(ledger)
+    standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
+    write_text(folder.path / TABLE, outputs.trials_csv(ledger))
+    if winner:
+        trial, (row, *_) = best_trial(ledger, winner), leaderboard.rows(ledger, 1)
+        metrics = {
+            f"best/{name}": mean for name, mean in row.mean.items() if mean is not None
+        } | row.test
+        _record_best(folder, metrics)
+        write_text(folder.path / PRESET, outputs.preset(trial.folder.config(), trial.folder.ref))
+        standing = {
+            "best": {"step": trial.best_step, "value": winner.mean()},
+            "winner": {"trial": trial.number, "settings": winner.point},
+            "metrics": metrics,
+        }
+    if stop.status is not Status.INTERRUPTED:  # Ctrl-C should not wait for charts.
+        from runner.sweep.report import report
+
+        write_text(folder.path / REPORT, report(ledger, folder.result(), summary(folder, ledger)))
+    settled = sum(trial.is_settled for trial in ledger.trials)
+    return folder.end(stop, step=settled, counts=ledger.counts(), **standing)
+
+
+def _natural_end(ledger: Ledger) -> Stop:
+    counts = ledger.counts()
+    if paused := [trial for trial in ledger.trials if not trial.is_settled]:
+        code = max(trial.exit_code for trial in paused)
+        return Stop(f"{len(paused)} trials are paused", Status.PAUSED, code)
+    if counts[Status.DIVERGED] == len(ledger.trials):
+        return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
+    if leader(ledger) is None:
+        return Stop("no trial gave a result", Status.FAILED, EXIT_FAILED)
+    if failed := counts[Status.FAILED]:
+        return Stop(f"{failed} of {len(ledger.trials)} trials failed", Status.FINISHED, EXIT_FAILED)
+    return Stop("ran every trial", Status.FINISHED)
+
+
+def _record_best(folder: SweepFolder, metrics: dict[str, float]) -> None:
+    """The sweep's own journal gains a step whenever a start has changed its best."""
+    entries = list(journal.read(folder.journal))
+    if not entries or entries[-1].metrics != metrics:
+        journal.Journal(folder.journal, len(entries)).append(len(entries), metrics)
+
+
+def summary(folder: SweepFolder, ledger: Ledger) -> dict[str, str]:
+    rows = {"trials": ", ".join(f"{count} {status}" for status, count in ledger.counts().items())}
+    if winner := leader(ledger):
+        score = f"{ledger.objectives[0].metric} {number(winner.mean())}"
+        rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
+        if tested := leaderboard.rows(ledger, 1)[0].test:
+            rows["test"] = ", ".join(
+                f"{name[5:]} {number(value)}" for name, value in tested.items()
+            )
+        rows["repeat"] = typed_command(folder, f"rerun {best_trial(ledger, winner).folder.ref}")
+    return rows
+
+
+def say_closing(folder: SweepFolder, ledger: Ledger, result: Result, seconds: float) -> None:
+    if ledger.trials:
+        show(leaderboard.table(ledger, _ROWS), console)
+    if judgement := verdict(ledger):
+        say(judgement)
+    is_clean = result.status is Status.FINISHED and not result.exit_code
+    headline = f"{result.status.capitalize()} after {duration(seconds)}"
+    say(headline if is_clean else f"{headline}: {result.reason}", f"bold {STYLES[result.status]}")
+    report = folder.path / REPORT
+    say_rows(**summary(folder, ledger), folder=readable_path(folder.path))
+    if report.exists():
+        say_rows(report=readable_path(report))
+    commands = [f"show {result.id}", "ui"]
+    if ledger.counts()[Status.FAILED]:
+        commands.insert(0, f"resume {result.id} --retry-failed")
+    elif not result.status.is_final:
+        commands.insert(0, f"resume {result.id}")
+    say_next(folder, commands)

@@ -1,0 +1,80 @@
+"""A live table of a sweep on a terminal, and a line for each trial anywhere else."""
+
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from runner.record import journal
+from runner.record.folder import SweepFolder
+from runner.redaction import redact
+from runner.status import Status
+from runner.sweep import leaderboard
+from runner.sweep.ledger import Ledger, Trial
+from runner.sweep.space import label_of
+from runner.terminal import console, duration, log, number, say
+
+_SECONDS_BETWEEN_FRAMES = 0.5
+_SECONDS_BETWEEN_SAVES = 2
+_ROWS = 8
+_JOURNAL_TAIL_BYTES = 4096
+
+
+class SweepDisplay:
+    def __init__(self, folder: SweepFolder, ledger: Ledger, total: int | None) -> None:
+        self._folder, self._ledger, self._total = folder, ledger, total
+        self._done = self._done_before = sum(trial.is_settled for trial in ledger.trials)
+        self._started = self._saved = time.monotonic()
+        self._drawn = 0.0
+        self._live = Live(console=console, transient=True, auto_refresh=False)
+
+    def __enter__(self) -> Self:
+        if console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def note(self, trial: Trial) -> None:
+        self._done += trial.is_settled
+        score = f"{self._ledger.objectives[0].metric} {number(trial.scores[0])}"
+        outcome = score if trial.status.is_success else f"at step {trial.step}: {trial.reason}"
+        line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
+        (log if console.is_terminal and trial.status is not Status.FAILED else say)(line)
+
+    def refresh(self, running: Iterable[Trial]) -> None:
+        now = time.monotonic()
+        if now - self._saved >= _SECONDS_BETWEEN_SAVES:
+            self._saved = now
+            self._folder.update(step=self._done, counts=self._ledger.counts())
+        if console.is_terminal and now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
+            self._drawn = now
+            progress = Table.grid(padding=(0, 2))
+            progress.add_row(ProgressBar(self._total, self._done, width=40), self._progress())
+            active = [redact(f"{_name(trial)}  step {_step_of(trial):,}") for trial in running]
+            best = leaderboard.table(self._ledger, _ROWS)
+            self._live.update(Group(best, "", *active, progress), refresh=True)
+
+    def _progress(self) -> str:
+        if self._total is None:
+            return str(self._done)
+        text, new = f"{self._done}/{self._total}", self._done - self._done_before
+        if not new or self._done >= self._total:
+            return text
+        left = (time.monotonic() - self._started) / new * (self._total - self._done)
+        return f"{text}, {duration(left)} left"
+
+
+def _name(trial: Trial) -> str:
+    return f"trial {trial.number}  {label_of(trial.candidate.point | {'seed': trial.seed})}"
+
+
+def _step_of(trial: Trial) -> int:
+    file = trial.folder.journal
+    start = max(0, file.stat().st_size - _JOURNAL_TAIL_BYTES) if file.exists() else 0
+    return max((entry.step for entry in journal.parse(journal.whole_lines(file, start))), default=0)

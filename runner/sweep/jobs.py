@@ -1,0 +1,47 @@
+"""What the parent asks of a worker, and what comes back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.tree import Tree
+
+
+@dataclass(frozen=True)
+class Train:
+    """Run a trial's folder to its end, from wherever it stands."""
+
+    folder: Path
+    waits_for_verdicts: bool = False
+    """After each evaluation, wait until the parent has had the chance to prune."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Build a config, and write nothing."""
+
+    tree: Tree
+    code: Path | None
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A trial is waiting for its verdict."""
+
+
+@dataclass(frozen=True)
+class Done:
+    is_reusable: bool = False
+    data_digest: str | None = None
+    problems: tuple[str, ...] = ()
+    exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class Died:
+    """The worker ended without an answer."""
+
+    reason: str
+
+
+Job = Train | Check
+Answer = Evaluated | Done | Died

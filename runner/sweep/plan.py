@@ -1,0 +1,197 @@
+"""A sweep's definition, frozen: from a point and a seed to a config, without reading any YAML."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
+from runner.config.config import Config, with_anchored_paths, without_sweep
+from runner.config.dimensions import Interval, Swept, from_stored, to_stored
+from runner.config.overrides import Override
+from runner.config.resuming import FREE
+from runner.config.tree import Tree, assign, flatten, is_under
+from runner.errors import raise_all
+from runner.record.formats import FORMAT
+from runner.sweep.space import SEED, Axis, Point, from_preset, one_value, split
+
+_SHARED = ("name", "home", "tracking", "objective")
+
+
+@dataclass(frozen=True)
+class Plan:
+    axes: dict[str, Axis]
+    fixed: list[Override]
+    """Values that every trial gets, if its choices have the key."""
+    bases: list[Tree]
+    """The YAML as it was composed, for each combination of the swept groups' options."""
+    data_digests: dict[str, str] = field(default_factory=dict)
+    """By `data_key`. The checks fill it in."""
+
+    @classmethod
+    def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
+        typed_choices, _ = composer.partition(split(composer, overrides)[0])
+        preset_space = from_preset(composer.base(typed_choices)["sweep"]["space"])
+        fixed, axes = split(composer, [*preset_space, *overrides])
+        choices, values = composer.partition(fixed)
+        bases = [
+            _frozen(composer.base([*choices, *combination]))
+            for combination in _combinations(composer, axes)
+        ]
+        return cls(axes, values, bases)._with_known_keys()
+
+    def amended(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
+        """The plan with more overrides. One value for a swept key sweeps just that value."""
+        overrides = [
+            one_value(each) if each.key in self.axes and not isinstance(each.value, Swept) else each
+            for each in overrides
+        ]
+        fixed, new_axes = split(composer, overrides)
+        choices, values = composer.partition(fixed)
+        changed = [
+            each.key for each in choices if each.value != self.bases[0]["choices"].get(each.key)
+        ]
+        replaced = {key for each in overrides for key in (each.key, OTHER_UNIT.get(each.key))}
+        kept = [
+            each
+            for each in self.fixed
+            if each.key not in replaced and not is_under(each.key, *changed)
+        ]
+        axes = self.axes | new_axes
+        bases = [composer.amend(base, choices) for base in self.bases]
+        for combination in _combinations(composer, axes):
+            nearest = max(bases, key=partial(_agreement, combination))
+            if _agreement(combination, nearest) < len(combination):
+                bases.append(_frozen(composer.amend(nearest, combination)))
+        return Plan(axes, [*kept, *values], bases, dict(self.data_digests))._with_known_keys()
+
+    def fixing(self, values: dict[str, Any]) -> "Plan":
+        kept = [each for each in self.fixed if each.key not in values]
+        return replace(self, fixed=[*kept, *(Override(*item, "++") for item in values.items())])
+
+    def _with_known_keys(self) -> "Plan":
+        probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
+        raise_all(
+            unknown_key(self.bases[0], probe.key)
+            for probe in probes
+            if not any(accepts(base, probe) for base in self._trees)
+        )
+        return self
+
+    @cached_property
+    def _trees(self) -> list[Tree]:
+        """Each base with the fixed values. One that adds a key lets later ones change it."""
+        trees = []
+        for base in self.bases:
+            grown = apply_values(base, [each for each in self.fixed if each.prefix.startswith("+")])
+            trees.append(apply_values(base, [each for each in self.fixed if accepts(grown, each)]))
+        return trees
+
+    @cached_property
+    def group_axes(self) -> list[Axis]:
+        return [axis for key, axis in self.axes.items() if key in self.bases[0]["choices"]]
+
+    @cached_property
+    def settings_axes(self) -> list[Axis]:
+        groups = self.bases[0]["choices"]
+        return [axis for key, axis in self.axes.items() if key != SEED and key not in groups]
+
+    @property
+    def varied(self) -> list[str]:
+        return [key for key in self.axes if key != SEED]
+
+    @cached_property
+    def seeds(self) -> list[Any]:
+        axis = self.axes.get(SEED)
+        if axis is None or isinstance(axis.dimension, Interval):
+            return [self._trees[0][SEED]]
+        return list(axis.dimension)
+
+    def tree_for(self, point: Point) -> Tree:
+        """The settings before any swept value, for a point's choices."""
+        chosen = [(axis.key, point[axis.key]) for axis in self.group_axes]
+        return next(
+            tree
+            for tree in self._trees
+            if all(tree["choices"][key] == option for key, option in chosen)
+        )
+
+    def applicable(self, point: Point) -> Point:
+        """The point without the settings that its choices do not have, in the order of the axes."""
+        tree, groups = self.tree_for(point), self.bases[0]["choices"]
+        return {
+            key: point[key]
+            for key, axis in self.axes.items()
+            if key in point and (key in groups or accepts(tree, axis.at(None)))
+        }
+
+    def sweep_config(self, point: Point, seed: Any) -> Config:
+        """A point's config, with the `sweep` section that describes the whole."""
+        values = [axis.at(point[axis.key]) for axis in self.settings_axes if axis.key in point]
+        tree = apply_values(self.tree_for(point), values) | {SEED: seed}
+        space = {key: axis.text for key, axis in self.axes.items()}
+        config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
+        digest = self.data_digests.get(self.data_key(point))
+        return config.updated({"pinned.data_digest": digest}) if digest else config
+
+    def trial_config(self, point: Point, seed: Any) -> Config:
+        return Config(without_sweep(self.sweep_config(point, seed).tree) | {"id": None})
+
+    def identified(self, config: Config) -> "Plan":
+        """The plan with the sweep's own identity fixed, for every trial and every later start."""
+        return self.fixing({key: config.tree[key] for key in ("id", *_SHARED)})
+
+    def data_key(self, point: Point) -> str:
+        return json.dumps({key: point[key] for key in sorted(point) if is_under(key, "data")})
+
+    def digest(self, config: Config) -> str:
+        """Equal for configs that are the same but for their seed, and what a resume may change."""
+        free = [key for key in FREE if not any(is_under(swept, key) for swept in self.axes)]
+        decisive = {
+            key: float(value) if type(value) is int else value
+            for key, value in flatten(without_sweep(config.tree)).items()
+            if not is_under(key, SEED, "id", *_SHARED, *free)
+        }
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+    def to_stored(self) -> dict[str, Any]:
+        axes = [
+            vars(axis) | {"dimension": to_stored(axis.dimension)} for axis in self.axes.values()
+        ]
+        fixed = [{each.prefix + each.key: each.value} for each in self.fixed]
+        return {
+            "format": FORMAT,
+            "axes": axes,
+            "fixed": fixed,
+            "bases": self.bases,
+            "data": self.data_digests,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Plan":
+        axes = [
+            Axis(**each | {"dimension": from_stored(each["dimension"])}) for each in stored["axes"]
+        ]
+        fixed = [
+            Override(key := word.lstrip("+~"), value, word.removesuffix(key))
+            for each in stored["fixed"]
+            for word, value in each.items()
+        ]
+        bases = [Config.stored(base).tree for base in stored["bases"]]
+        return cls({axis.key: axis for axis in axes}, fixed, bases, stored["data"])
+
+
+def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:
+    groups = [axis for key, axis in axes.items() if key in composer.groups]
+    yield from itertools.product(*(map(axis.at, axis.dimension.bounds) for axis in groups))
+
+
+def _agreement(choices: Sequence[Override], base: Tree) -> int:
+    return sum(base["choices"][choice.key] == choice.value for choice in choices)
+
+
+def _frozen(tree: Tree) -> Tree:
+    return with_anchored_paths(assign(tree, "sweep.space", {}))

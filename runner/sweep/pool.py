@@ -1,0 +1,165 @@
+"""The local launcher: warm worker processes, each refilled as soon as it is free."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import send_handle
+from typing import Any, Self
+
+from runner.environment import python_command
+from runner.errors import TrialrunError
+from runner.sweep.jobs import Answer, Died, Done, Job
+
+_SECONDS_TO_SHOW_A_HANG = 2
+
+
+@dataclass(eq=False)
+class _Worker:
+    pid: int
+    connection: Connection
+    slot: int
+    key: str
+    job: Job | None = None
+    deadline: float | None = None
+    overdue: str | None = None
+
+
+class Pool:
+    def __init__(self, size: int, gpus: Sequence[str], modules: Iterable[str]) -> None:
+        """Start importing TensorFlow and `modules` at once. Workers take turns at the `gpus`."""
+        self.size, self._gpus = size, gpus
+        self._workers: list[_Worker] = []
+        self._stack = ExitStack()
+        self._control, theirs = Pipe()
+        lifeline, held = os.pipe()
+        self._stack.callback(os.close, held)
+        self._noise = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._server = subprocess.Popen(
+            [*python_command("runner.run.fork_server"), str(theirs.fileno()), str(lifeline)],
+            pass_fds=(theirs.fileno(), lifeline),
+            stdin=subprocess.DEVNULL,
+            stdout=self._noise,
+            stderr=self._noise,
+            start_new_session=True,  # Ctrl-C is for the parent, which passes it on.
+        )
+        theirs.close()
+        os.close(lifeline)
+        self._control.send(
+            ([each for each in sys.path if each not in ("", os.getcwd())], list(modules))
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+            worker.connection.close()
+        self._control.close()
+        if not self._workers:  # It may still be importing, and has nobody to wait for.
+            self._server.kill()
+        self._server.wait()
+        self._stack.close()
+
+    @property
+    def running(self) -> int:
+        return sum(worker.job is not None for worker in self._workers)
+
+    @property
+    def has_room(self) -> bool:
+        return self.running < self.size
+
+    def submit(self, job: Job, key: str, minutes: float | None) -> None:
+        """Only a worker whose last job had the same `key` is used again."""
+        idle = [worker for worker in self._workers if worker.job is None]
+        for worker in [each for each in idle if each.connection.poll()]:  # Killed while idle.
+            idle.remove(worker)
+            self._retire(worker)
+        found = next((worker for worker in idle if worker.key == key), None)
+        if found is None:
+            if len(self._workers) == self.size:
+                self._retire(idle[0])
+            found = self._fork(key)
+        found.job, found.deadline = job, minutes and time.monotonic() + 60 * minutes
+        found.overdue = None
+        with suppress(OSError):  # Its death is found by `answers`.
+            found.connection.send(job)
+
+    def answers(self, timeout: float | None) -> Iterator[tuple[Job, Answer]]:
+        """Wait for news. A trial that waits for a verdict goes on when the next is asked for."""
+        busy = {worker.connection: worker for worker in self._workers if worker.job}
+        ready = wait(list(busy), timeout)
+        for connection, worker in busy.items():
+            job = worker.job
+            assert job
+            if connection in ready:
+                yield job, (answer := self._receive(worker))
+                if not isinstance(answer, Done | Died):
+                    with suppress(OSError):
+                        connection.send(None)
+            elif worker.deadline and time.monotonic() > worker.deadline:
+                self._end_overdue(worker)
+
+    def interrupt(self, number: int) -> None:
+        for worker in self._workers:
+            if worker.job:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)
+
+    def _receive(self, worker: _Worker) -> Answer:
+        try:
+            answer: Answer = worker.connection.recv()
+        except (EOFError, OSError):
+            return Died(_describe(self._retire(worker), worker.overdue))
+        if isinstance(answer, Done):
+            worker.job = None
+            if not answer.is_reusable or worker.overdue:
+                self._retire(worker)
+        return answer
+
+    def _end_overdue(self, worker: _Worker) -> None:
+        os.kill(worker.pid, signal.SIGKILL if worker.overdue else signal.SIGUSR1)
+        worker.overdue = "it ran past sweep.trial_minutes"
+        worker.deadline = time.monotonic() + _SECONDS_TO_SHOW_A_HANG
+
+    def _fork(self, key: str) -> _Worker:
+        slot = min(set(range(self.size)) - {worker.slot for worker in self._workers})
+        gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[slot % len(self._gpus)]} if self._gpus else {}
+        ours, theirs = Pipe()
+        with theirs:
+            pid = self._call("fork", gpu, theirs)
+        self._workers.append(_Worker(pid, ours, slot, key))
+        return self._workers[-1]
+
+    def _retire(self, worker: _Worker) -> int:
+        self._workers.remove(worker)
+        worker.connection.close()
+        return self._call("end", worker.pid)
+
+    def _call(self, request: str, argument: Any, channel: Connection | None = None) -> int:
+        try:
+            self._control.send((request, argument))
+            if channel:
+                send_handle(self._control, channel.fileno(), self._server.pid)
+            return int(self._control.recv())
+        except (EOFError, OSError) as error:
+            self._noise.seek(0)
+            output = self._noise.read()[-2000:].decode(errors="replace")
+            raise TrialrunError(
+                f"The process that starts workers has died. It said:\n{output}"
+            ) from error
+
+
+def _describe(exit_code: int, overdue: str | None) -> str:
+    if exit_code < 0:
+        return overdue or f"its process was killed by {signal.Signals(-exit_code).name}"
+    return overdue or f"its process exited with code {exit_code}"

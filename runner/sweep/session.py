@@ -1,0 +1,94 @@
+"""One start of a sweep, in a folder that is held."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from runner.record.folder import SweepFolder
+from runner.record.origin import observe_origin
+from runner.run.announcements import say_rows
+from runner.signals import Signals
+from runner.status import Status, Stop
+from runner.sweep.display import SweepDisplay
+from runner.sweep.ledger import Candidate, Ledger
+from runner.sweep.pool import Pool
+from runner.sweep.reuse import expected_sharing
+from runner.sweep.scheduler import Scheduler
+from runner.sweep.survey import Survey
+from runner.sweep.trials import TrialFolders
+from runner.terminal import say
+
+# For a search without a number of trials, in choosing whether XLA will pay.
+_GUESSED_TRIALS = 100
+
+
+def run_trials(
+    folder: SweepFolder,
+    survey: Survey,
+    ledger: Ledger,
+    pool: Pool,
+    signals: Signals,
+    *,
+    retry_failed: bool,
+) -> Stop | None:
+    """Run all that the sweep still lacks. Returns what stopped it short, if anything did."""
+    settings, shares = survey.settings, survey.shares
+    sharing = expected_sharing(survey.plan, survey.trials or _GUESSED_TRIALS, shares.workers)
+    folders = TrialFolders(folder, ledger, observe_origin(), shares.threads, sharing)
+    unfinished = [
+        each for each in ledger.trials if folders.bring_up_to_date(each, retry_failed=retry_failed)
+    ]
+    known = list(ledger.candidates.values())
+    new, on_settled = _proposer(survey, ledger)
+    total = _total(survey, ledger)
+    _say_header(survey, ledger, total)
+    folder.update(status=Status.RUNNING, reason="", exit_code=0, steps=total)
+    pruner = None
+    if settings.prune:
+        from runner.sweep.pruning import Pruner
+
+        pruner = Pruner(ledger, settings)
+    with SweepDisplay(folder, ledger, total) as display:
+        scheduler = Scheduler(settings, folders, pool, pruner, on_settled, display, signals)
+        return scheduler.run(unfinished, itertools.chain(known, new))
+
+
+def _proposer(
+    survey: Survey, ledger: Ledger
+) -> tuple[Iterable[Candidate], Callable[[Candidate], None]]:
+    """The configs still to try, and whom to tell when one of them has a result."""
+    if survey.is_grid:
+        return list(_new_grid_points(survey, ledger)), lambda candidate: None
+    from runner.sweep.search import Search
+
+    search = Search(ledger, survey.settings)
+    return search, search.tell
+
+
+def _new_grid_points(survey: Survey, ledger: Ledger) -> Iterator[Candidate]:
+    plan = survey.plan
+    for point in survey.points:
+        digest = plan.digest(plan.trial_config(point, plan.seeds[0]))
+        if digest not in ledger.candidates:
+            ledger.candidates[digest] = Candidate(point)
+            yield ledger.candidates[digest]
+
+
+def _total(survey: Survey, ledger: Ledger) -> int | None:
+    if survey.trials is None:
+        return None
+    owed = sum(len(list(ledger.missing_seeds(each))) for each in ledger.candidates.values())
+    undrawn = max(0, (survey.settings.trials or 0) - len(ledger.candidates))
+    return len(ledger.trials) + owed + undrawn * len(survey.plan.seeds)
+
+
+def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:
+    settings, shares = survey.config.settings, survey.shares
+    done = sum(trial.is_settled for trial in ledger.trials)
+    say(f"{settings.name}/{settings.id}", "bold")
+    say_rows(
+        sweep=f"{survey.settings.method} over {', '.join(survey.plan.axes) or 'nothing'}"
+        + (f", pruned by {survey.settings.prune}" if survey.settings.prune else ""),
+        trials=(f"{total:,}" if total else "as many as time allows")
+        + (f", of which {done:,} are done" if done else ""),
+        workers=f"{shares.workers}, with {shares.threads} thread{'s' * (shares.threads > 1)} each",
+    )

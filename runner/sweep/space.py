@@ -1,0 +1,99 @@
+"""Sorting a sweep's overrides into what is fixed and what varies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hydra.core.override_parser.types import Glob
+
+from runner.config.compose import Composer, is_for_hydra
+from runner.config.config import anchored
+from runner.config.dimensions import Choice, Dimension, Interval, Swept
+from runner.config.overrides import Override, parse_overrides, spell
+from runner.config.tree import Tree, flatten, is_under
+from runner.errors import raise_all
+
+Point = dict[str, Any]
+"""A value for each swept key that applies. The seed is not among them."""
+
+SEED = "seed"
+_THE_SWEEPS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
+
+
+@dataclass(frozen=True)
+class Axis:
+    key: str
+    dimension: Dimension
+    text: str
+    """As it was typed."""
+    prefix: str = ""
+
+    def at(self, value: Any) -> Override:
+        return Override(self.key, value, self.prefix)
+
+
+def split(
+    composer: Composer, overrides: Sequence[Override]
+) -> tuple[list[Override], dict[str, Axis]]:
+    """The fixed overrides, and the axes by key. The last word on a key is the one that counts."""
+    last = {each.key: each for each in overrides if not is_for_hydra(each)}
+    fixed = [each for each in last.values() if not isinstance(each.value, Swept)]
+    axes = {
+        key: _axis(composer, each) for key, each in last.items() if isinstance(each.value, Swept)
+    }
+    raise_all(problem for axis in axes.values() for problem in _problems(composer, axis))
+    return [replace(each, value=anchored(each.key, each.value)) for each in fixed], axes
+
+
+def from_preset(space: Tree) -> list[Override]:
+    """`sweep.space` as overrides. A YAML list is a choice, and text is read as if typed."""
+    words = [
+        f"{key}=choice({spell(value)[1:-1]})" if isinstance(value, list) else f"{key}={value}"
+        for key, value in flatten(space).items()
+    ]
+    return parse_overrides(words, sweeping=True)
+
+
+def one_value(override: Override) -> Override:
+    return replace(override, value=Choice([override.value]), typed=str(override))
+
+
+def _axis(composer: Composer, override: Override) -> Axis:
+    key, swept = override.key, override.value
+    if isinstance(swept, Glob):
+        swept = Choice(swept.filter(composer.options(key)) if key in composer.groups else [])
+    if isinstance(swept, Choice):
+        distinct = {spell(value): anchored(key, value) for value in swept}
+        swept = Choice(list(distinct.values()))
+    return Axis(key, swept, str(override).partition("=")[2], override.prefix)
+
+
+def _problems(composer: Composer, axis: Axis) -> Iterator[str]:
+    typed = f"{axis.key}={axis.text}"
+    if is_under(axis.key, *_THE_SWEEPS_OWN):
+        yield f"{typed}: a sweep has one {axis.key}. For a list, write {axis.key}=[{axis.text}]."
+    elif axis.dimension.size == 0:
+        yield f"{typed} matches nothing. A glob is matched against the options of a config group."
+    elif axis.key == SEED and isinstance(axis.dimension, Interval):
+        yield f"{typed}: seeds are repeats and are never searched. List them: seed=0,1,2."
+    elif axis.key in composer.groups:
+        yield from composer.unknown_options(map(axis.at, axis.dimension.bounds))
+
+
+def words_for(point: Point) -> list[str]:
+    return [f"{key}={spell(value)}" for key, value in point.items()]
+
+
+def short(value: Any) -> str:
+    """A value for a label or a table, where a drawn number needs only its first digits."""
+    return (
+        f"{value:.4g}"
+        if isinstance(value, float)
+        else value
+        if isinstance(value, str)
+        else spell(value)
+    )
+
+
+def label_of(point: Point) -> str:
+    return " ".join(f"{key}={short(value)}" for key, value in point.items())

@@ -1,0 +1,147 @@
+"""Sending one MLflow run whatever it lacks of its folder.
+
+How far the copy has come is kept with the copy, as a tag, so a lost or new store starts afresh.
+"""
+
+import json
+import tempfile
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
+
+from runner.record import journal
+from runner.record.folder import MODEL, Folder
+from runner.record.origin import Origin
+from runner.record.result import Result
+from runner.status import Status
+from runner.tracking import description
+from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
+from runner.tracking.model import delete_models, log_model
+
+_CURSOR_TAG = "trialrun.sync"
+_LONGEST_DIGEST = 32
+
+
+@dataclass
+class Cursor:
+    begun: int = 0
+    """Bytes of the journal that may have been sent."""
+    checksum: int = 0
+    """Of those bytes. If it no longer holds, the journal was cut back."""
+    sent: int = 0
+    """Bytes that surely were."""
+    files: dict[str, int] = field(default_factory=dict)
+    """A stamp for each group of artifacts."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Cursor":
+        return cls(**json.loads(run.data.tags.get(_CURSOR_TAG, "{}")))
+
+    @property
+    def tag(self) -> dict[str, str]:
+        return {_CURSOR_TAG: json.dumps(vars(self))}
+
+
+class Transfer:
+    def __init__(
+        self, client: MlflowClient, run: Run, folder: Folder, result: Result, origin: Origin
+    ) -> None:
+        self._client, self._run, self._id = client, run, run.info.run_id
+        self._folder, self._result, self._origin = folder, result, origin
+        self._config = folder.config()
+        self._cursor, self._tags = Cursor.of(run), dict(run.data.tags)
+
+    def send(self, lines: bytes, links: dict[str, str], *, weights: bool) -> None:
+        """`lines` is the journal. Without `weights`, checkpoints and the model are left out."""
+        self._send_dataset()
+        self._send_values(lines)
+        self._send_files(description.artifacts(self._folder, with_weights=weights))
+        self._send_model(wanted=weights)
+        tags = description.tags(self._config, self._origin, self._result)
+        for key in self._tags.keys() - tags:
+            if key.startswith((CHANGED_TAG, BEST_TAG)):
+                self._client.delete_tag(self._id, key)
+        self._send_tags(tags | links | self._cursor.tag)
+        self._send_status()
+
+    def _send_dataset(self) -> None:
+        tree = self._config.tree
+        digest = tree.get("pinned", {}).get("data_digest")
+        if digest and not (self._run.inputs and self._run.inputs.dataset_inputs):
+            source = json.dumps({"uri": str(tree["data"].get("path") or tree["data"]["_target_"])})
+            dataset = Dataset(tree["choices"]["data"], digest[:_LONGEST_DIGEST], "local", source)
+            self._client.log_inputs(self._id, [DatasetInput(dataset)])
+
+    def _send_values(self, lines: bytes) -> None:
+        cursor = self._cursor
+        missing = description.parameters(self._origin).items() - self._run.data.params.items()
+        metrics = [
+            Metric(safe_key(name), value, milliseconds(entry.time), entry.step)
+            for entry in journal.parse(lines[cursor.sent :])
+            for name, value in entry.metrics.items()
+        ]
+        cursor.begun, cursor.checksum = len(lines), zlib.crc32(lines)
+        if metrics:
+            self._send_tags(cursor.tag)
+        if metrics or missing:
+            # Sent again after a crash, a metric with its stored timestamp is still stored once.
+            parameters = [Param(*each) for each in missing]
+            self._client.log_batch(self._id, metrics, parameters, synchronous=True)
+        cursor.sent = len(lines)
+
+    def _send_files(self, files: dict[str, Path]) -> None:
+        # A tag has no room for a stamp on every file, so only the large ones have their own.
+        groups: dict[str, dict[str, Path]] = {}
+        for name, file in files.items():
+            group = name if name.endswith(".npz") else "".join(Path(name).parent.parts[:1])
+            groups.setdefault(group, {})[name] = file
+        stamps = {group: stamp(*members.values()) for group, members in groups.items()}
+        if changed := [group for group, _ in stamps.items() - self._cursor.files.items()]:
+            with tempfile.TemporaryDirectory() as staging:
+                for name, file in (item for group in changed for item in groups[group].items()):
+                    link = Path(staging, name)
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(file)
+                self._client.log_artifacts(self._id, staging)
+        self._cursor.files |= stamps
+
+    def _send_model(self, *, wanted: bool) -> None:
+        stamps, file = self._cursor.files, self._folder.path / MODEL
+        if not wanted and MODEL in stamps:
+            del stamps[MODEL]
+            delete_models(self._client, self._run)
+        if (
+            wanted
+            and self._result.status.is_final
+            and file.exists()
+            and stamp(file) != stamps.get(MODEL)
+        ):
+            stamps[MODEL] = stamp(file)
+            log_model(self._client, self._run, self._folder, self._result.best.step or 0)
+
+    def _send_tags(self, wanted: dict[str, str]) -> None:
+        if missing := [RunTag(*item) for item in wanted.items() - self._tags.items()]:
+            self._client.log_batch(self._id, tags=missing, synchronous=True)
+            self._tags |= wanted
+
+    def _send_status(self) -> None:
+        info = self._run.info
+        status, ended = NEAREST_STATUS[self._result.status], milliseconds(self._result.updated)
+        if self._result.status is not Status.RUNNING:
+            if (status, ended) != (info.status, info.end_time):
+                self._client.set_terminated(self._id, status, ended)
+        elif status != info.status:
+            self._client.update_run(self._id, status)
+
+
+def milliseconds(seconds: float) -> int:
+    return round(1000 * seconds)
+
+
+def stamp(*files: Path) -> int:
+    """Changes when any of the files is written."""
+    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
+    return zlib.crc32(repr(facts).encode())

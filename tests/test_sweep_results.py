@@ -1,0 +1,163 @@
+"""A grid from start to finish: its trials, its files, and its record in MLflow."""
+
+import re
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+
+import pytest
+from scipy.stats import ttest_ind
+
+from tests.conftest import unused_port
+from tests.harness import ROOT, TINY, assert_mirrored, mlflow_runs
+
+NOISY = (*TINY, "model.dropout=0.1", "train.ema=0.9", "checkpoint.every=10")
+PINNED = ("backend.threads=1", "backend.xla=false")
+GRID = ("optimizer=adam,momentum", "optimizer.lr=0.01,0.001", "seed=0,1")
+
+
+@pytest.fixture(scope="module")
+def grid(shared_project):
+    return shared_project.sweep(*NOISY, *PINNED, *GRID, "sweep.workers=2", "tracking.mode=live")
+
+
+def digests(sweep):
+    return {
+        (row["optimizer"], row["optimizer.lr"], row["seed"]): row["weights_sha256"]
+        for row in sweep.table
+    }
+
+
+def test_configs_are_ranked_by_their_mean_over_seeds(grid, shared_project):
+    assert grid.done.out == "swept\n"
+    scores = {}
+    for row in grid.table:
+        scores.setdefault((row["optimizer"], float(row["optimizer.lr"])), []).append(
+            float(row["val/loss"])
+        )
+    expected = sorted(scores, key=lambda key: statistics.mean(scores[key]))
+    board = shared_project("show", "swept", "--json").json["leaderboard"]
+    assert [tuple(row["settings"].values()) for row in board] == expected
+    assert board[0]["spread"]["val/loss"] == pytest.approx(statistics.stdev(scores[expected[0]]))
+    assert grid.state["best"]["value"] == pytest.approx(statistics.mean(scores[expected[0]]))
+    p = ttest_ind(scores[expected[0]], scores[expected[1]], equal_var=False).pvalue
+    assert f"(p = {p:.2g})" in grid.done.err
+    assert ("cannot be told" in grid.done.err) == (p >= 0.05)
+
+
+def test_only_the_winner_sees_the_test_split(grid):
+    tested = [(row["optimizer"], row["optimizer.lr"]) for row in grid.table if row["test/accuracy"]]
+    assert tested == [("adam", "0.01")] * 2
+
+
+def test_a_trial_keeps_its_last_and_best_checkpoints(grid):
+    for trial in grid.trials:
+        assert sorted(file.name[:4] for file in (trial.path / "checkpoints").iterdir()) == [
+            "best",
+            "step",
+        ]
+
+
+def test_a_warm_worker_gives_the_bits_of_a_run_alone(grid, project):
+    assert digests(project.sweep(*NOISY, *PINNED, *GRID, "sweep.workers=1")) == digests(grid)
+    assert len(set(digests(grid).values())) == 8
+    alone = project.train(*NOISY, *PINNED, "optimizer=momentum", "optimizer.lr=0.001", "seed=1")
+    assert alone.digest == digests(grid)["momentum", "0.001", "1"]
+
+
+def test_rerun_repeats_a_trial_with_nothing_pinned(project):
+    sweep = project.sweep(
+        "model.widths=[16]",
+        "train.steps=3000",
+        "train.eval_every=1000",
+        "train.log_every=1000",
+        "seed=range(6)",
+        "sweep.workers=2",
+    )
+    assert "xla: true" in (sweep.trials[5].path / "config.yaml").read_text()
+    assert project.run(project("rerun", "swe/5").id).digest == sweep.trials[5].digest
+
+
+def test_the_winners_command_and_preset_repeat_it(grid, shared_project, project):
+    winner = grid.trials[grid.state["winner"]["trial"]]
+    assert f"rerun swept/{winner.id}" in grid.done.err
+    project.write("conf/experiment/best.yaml", (grid.path / "best.yaml").read_text())
+    assert project.train("experiment=best").digest == winner.digest
+
+
+def test_mlflow_has_a_parent_with_a_child_for_each_trial(grid, shared_project):
+    client = shared_project.mlflow()
+    (parent,) = mlflow_runs(client, id="swept")
+    children = [assert_mirrored(client, trial) for trial in grid.trials]
+    assert {child.data.tags["mlflow.parentRunId"] for child in children} == {parent.info.run_id}
+    assert children[1].info.run_name == "optimizer=adam optimizer.lr=0.01 seed=1"
+    assert parent.data.params["optimizer.lr"] == "0.01,0.001"
+    assert parent.data.metrics["best/val/loss"] == grid.state["best"]["value"]
+    assert parent.data.tags["trialrun.best.optimizer"] == "adam"
+    names = {each.path for each in client.list_artifacts(parent.info.run_id)}
+    assert {"report.html", "trials.csv", "best.yaml"} <= names
+    (model,) = client.search_logged_models([parent.info.experiment_id])
+    assert model.source_run_id == children[grid.state["winner"]["trial"]].info.run_id
+    assert shared_project("show", children[3].info.run_id, "--json").json["id"] == "swept/3"
+
+
+def test_the_closing_link_opens_the_trials_in_order(grid, shared_project, page):
+    port = unused_port()
+    running = shared_project.start("ui", "--port", port)
+    running.until(lambda: "Ctrl-C" in running.read("err"))
+    page.goto(re.search(r"http://\S+", grid.done.err)[0].replace(":5000", f":{port}"))
+    links = page.get_by_role("link", name=re.compile("^optimizer="))
+    links.nth(7).wait_for()
+    shown = [
+        link.inner_text() for link in sorted(links.all(), key=lambda link: link.bounding_box()["y"])
+    ]
+    ranked = sorted(grid.table, key=lambda row: float(row["val/loss"]))
+    assert shown == [
+        f"optimizer={row['optimizer']} optimizer.lr={row['optimizer.lr']} seed={row['seed']}"
+        for row in ranked
+    ]
+    running.signal(signal.SIGINT)
+
+
+def test_the_report_stands_alone(grid, page):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((grid.path / "report.html").as_uri())
+    assert page.locator(".ranking tbody tr").count() == 4
+    assert page.locator(".bar").count() == 2
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert len([url for url in requests if not url.startswith("data:")]) == 1
+
+
+def test_a_sweep_is_listed_and_deleted_whole(grid, shared_project, project):
+    shutil.copytree(shared_project.home, project.home)
+    assert "8/8 trials" in project("runs").out
+    assert "Delete all of swept" in project("delete", "swept/1", "-y", code=2).err
+    assert "Resume its sweep" in project("resume", "swept/1", code=2).err
+    project("delete", "swept", "-y")
+    assert not mlflow_runs(project.mlflow())
+    assert len(mlflow_runs(shared_project.mlflow())) == 9
+
+
+def test_from_a_script_without_a_main_guard_twice(project):
+    script = project.write(
+        "script.py",
+        f"""
+        import sys
+        sys.path.append({str(ROOT)!r})
+        import trialrun
+
+        for rates in ("0.01,0.0001", "0.0001,0.02"):
+            result = trialrun.sweep({{"optimizer.lr": rates, "train.steps": 40, "tracking.mode": "offline"}})
+            print(result.status, list(result.trials["optimizer.lr"]), result.best_settings, result.best_trial.step)
+        print("tensorflow" in sys.modules)
+        """,
+    )
+    output = subprocess.check_output([sys.executable, script], cwd=project.path, text=True)
+    assert output.splitlines() == [
+        "finished [0.01, 0.0001] {'optimizer.lr': 0.01} 40",
+        "finished [0.0001, 0.02] {'optimizer.lr': 0.02} 40",
+        "False",
+    ]
