@@ -2,17 +2,21 @@
 
 from runner.api import RunResult, SweepResult, run, sweep
 from runner.errors import ConfigError, DataError, TrialrunError, WeightsError
+from runner.hooks.hook import Hook, Report
 from runner.record.result import Best
 from runner.spec import Spec
-from runner.status import Status
+from runner.status import Status, Stop
 
 __all__ = [
     "Best",
     "ConfigError",
     "DataError",
+    "Hook",
+    "Report",
     "RunResult",
     "Spec",
     "Status",
+    "Stop",
     "SweepResult",
     "TrialrunError",
     "WeightsError",

@@ -29,6 +29,7 @@ ROUNDS = 3
 def with_trialrun(home: str, *, validate: bool) -> float:
     rare = [] if validate else [f"train.eval_every={EPOCHS * STEPS_PER_EPOCH}"]
     result = trialrun.run([f"home={home}", f"train.epochs={EPOCHS}", *rare])
+    assert result.folder
     entries = journal.read(result.folder / "metrics.jsonl")
     times = {each.step: each.time for each in entries if "train/loss" in each.metrics}
     first, last = WARM_EPOCHS * STEPS_PER_EPOCH, result.step - 100

@@ -8,6 +8,7 @@ defaults:
   - backend: auto
   - sweep: grid
   - experiment: null
+  - debug: null
   - override hydra/sweeper: trialrun
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -47,6 +48,19 @@ tracking:
   mode: live  # offline: write only the folder, and sync later
   tags: {}    # tracking.tags.KEY=VALUE adds one
 
+diagnostics:             # auto: on in a single run, off in a sweep
+  every: null            # steps between looks at the tensors. null: 1,000, or a tenth of a shorter run
+  update_ratios: auto    # for each tensor, the norm of one step's update over its own
+  gradient_norms: auto   # global and for each tensor
+  histograms: auto       # of weights and gradients. Here, auto means on with tensorboard
+  loss_averages: auto    # beside each loss
+  throughput: auto       # examples per second, and the share of time spent waiting for input
+  pictures: auto         # curves, and the task's own, such as a confusion matrix
+  tensorboard: false
+  profile: null          # [A,B]: profile steps A to B
+
+hooks: {}  # your own: hooks.NAME._target_=MODULE.FUNCTION, with its arguments beside it
+
 sweep:                 # with -m
   space: {}            # for a preset: keys and what to sweep them over, written as overrides are
   workers: null        # trials at a time. null: one for each GPU, else for each core
@@ -78,6 +92,7 @@ hydra:
         trialrun show REF                           summarise one
         trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
         trialrun rerun REF [KEY=VALUE]...           start a new one from its config
+        trialrun postmortem REF                     say why a run diverged
         trialrun sync [REF]                         bring MLflow up to date with the folders
         trialrun delete REF                         remove one
 

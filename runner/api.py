@@ -13,7 +13,7 @@ from runner.config.overrides import spell
 from runner.environment import prepare_environment
 from runner.errors import ConfigError
 from runner.record.folder import Folder
-from runner.record.result import Best
+from runner.record.result import Best, Result
 from runner.run import launch as runs
 from runner.status import Status
 from runner.sweep import launch as sweeps
@@ -31,7 +31,8 @@ class RunResult:
     """How a run ended. The same is in the `result.json` of its folder."""
 
     id: str
-    folder: Path
+    folder: Path | None
+    """None only for `debug=quick`."""
     status: Status
     reason: str
     step: int
@@ -42,8 +43,8 @@ class RunResult:
     weights_sha256: str | None
 
     @classmethod
-    def _of(cls, folder: Folder) -> "RunResult":
-        stored: dict[str, Any] = dict(folder.result()) | {"folder": folder.path}
+    def _of(cls, folder: Folder | None, result: Result) -> "RunResult":
+        stored: dict[str, Any] = dict(result) | {"folder": folder and folder.path}
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
 
 
@@ -71,9 +72,9 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     """
     prepare_environment()
     words = _words(overrides)
-    folder = runs.start(single_run(Composer(config_dir), words), words, print_id=False)
-    _pass_on_interruption(folder)
-    return RunResult._of(folder)
+    folder, result = runs.start(single_run(Composer(config_dir), words), words, print_id=False)
+    _pass_on_interruption(result)
+    return RunResult._of(folder, result)
 
 
 def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> SweepResult:
@@ -89,8 +90,9 @@ def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) ->
         raise ConfigError("A dry run has no result to return. Use trialrun -m on the command line.")
     folder = sweeps.start(Composer(config_dir), words, print_id=False)
     assert folder
-    _pass_on_interruption(folder)
     state = folder.state()
+    _pass_on_interruption(state)
+    best = folder.trial(state.winner.trial) if state.winner else None
     return SweepResult(
         id=state.id,
         folder=folder.path,
@@ -99,7 +101,7 @@ def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) ->
         trials=pandas.DataFrame(trial_records(read_ledger(folder))),
         best_settings=state.winner.settings if state.winner else None,
         best_value=state.best.value,
-        best_trial=RunResult._of(folder.trial(state.winner.trial)) if state.winner else None,
+        best_trial=RunResult._of(best, best.result()) if best else None,
     )
 
 
@@ -113,8 +115,7 @@ def _words(overrides: Overrides, *, sweeping: bool = False) -> list[str]:
     ]
 
 
-def _pass_on_interruption(folder: Folder) -> None:
+def _pass_on_interruption(result: Result) -> None:
     """The signal was held back until all was saved. A loop over runs must still end at Ctrl-C."""
-    result = folder.result()
     if result.status is Status.INTERRUPTED and result.exit_code:
         signal.raise_signal(result.exit_code - 128)

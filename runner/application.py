@@ -45,7 +45,7 @@ def main(words: Sequence[str]) -> None:
 def _run(composer: Composer, words: Sequence[str]) -> int:
     from runner.run.launch import start
 
-    return start(single_run(composer, words), words).result().exit_code
+    return start(single_run(composer, words), words)[1].exit_code
 
 
 def _sweep(composer: Composer, words: Sequence[str]) -> int:

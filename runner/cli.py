@@ -11,13 +11,14 @@ from runner.environment import default_home, prepare_environment, program_name
 from runner.errors import ConfigError, did_you_mean
 from runner.exits import exiting
 
-COMMANDS = ("ui", "runs", "show", "resume", "rerun", "sync", "delete")
+COMMANDS = ("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem")
 
 
 def main() -> None:
     prepare_environment()
     # An orderly exit, so that no child is left behind. Training has a handler of its own.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
     words = sys.argv[1:]
     with exiting():
         if words and "=" not in words[0] and not words[0].startswith(("-", "~")):

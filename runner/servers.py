@@ -54,6 +54,12 @@ def serving_mlflow(address: Address, port: int) -> AbstractContextManager[Server
     return _serving(command, port, address.home / "ui.log", light)
 
 
+def serving_tensorboard(home: Path, port: int) -> AbstractContextManager[Server]:
+    # The fast loader is a separate program that listens on a port of its own choice.
+    command = ["tensorboard.main", "--logdir", str(home), "--load_fast", "false"]
+    return _serving(command, port, home / "ui.log", {})
+
+
 @contextmanager
 def _serving(
     command: Sequence[str], port: int, log: Path, environment: Mapping[str, str]

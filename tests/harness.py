@@ -188,8 +188,10 @@ class Project:
         return done
 
     def train(self, *words, **options):
-        """Train without MLflow, unless the words say otherwise."""
-        return self.run(self("tracking.mode=offline", *words, **options).id)
+        """Train without MLflow or pictures, unless the words say otherwise."""
+        return self.run(
+            self("tracking.mode=offline", "diagnostics.pictures=false", *words, **options).id
+        )
 
     def sweep(self, *words, id="swept", **options):
         """Sweep without MLflow, unless the words say otherwise."""

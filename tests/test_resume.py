@@ -73,7 +73,7 @@ def test_stop_at_pauses_once_and_the_same_command_continues(project, unbroken):
     run = project.train(*words)
     assert (run.id, run.result["status"], run.result["step"]) == ("2024_01", "paused", 333)
     assert_same(project.train(*words), unbroken)
-    assert "nothing left" in project("tracking.mode=offline", *words).err
+    assert "nothing left" in project("resume", run.id).err
 
 
 def test_a_plateau_and_patience_survive_a_pause(project):

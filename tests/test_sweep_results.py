@@ -149,9 +149,11 @@ def test_from_a_script_without_a_main_guard_twice(project):
         sys.path.append({str(ROOT)!r})
         import trialrun
 
+        fixed = {{"train.steps": 40, "tracking.mode": "offline"}}
         for rates in ("0.01,0.0001", "0.0001,0.02"):
-            result = trialrun.sweep({{"optimizer.lr": rates, "train.steps": 40, "tracking.mode": "offline"}})
-            print(result.status, list(result.trials["optimizer.lr"]), result.best_settings, result.best_trial.step)
+            result = trialrun.sweep(fixed | {{"optimizer.lr": rates}})
+            tried = list(result.trials["optimizer.lr"])
+            print(result.status, tried, result.best_settings, result.best_trial.step)
         print("tensorflow" in sys.modules)
         """,
     )

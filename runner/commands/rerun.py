@@ -30,4 +30,4 @@ def execute(arguments: Namespace) -> int:
         word for word in original.result().overrides if word.partition("=")[0] not in afresh
     ]
     code = None if arguments.current_code else original.code
-    return exit_code_of(start(config, [*inherited, *arguments.overrides], code=code))
+    return start(config, [*inherited, *arguments.overrides], code=code)[1].exit_code

@@ -32,5 +32,6 @@ def execute(arguments: Namespace) -> int:
             f"{folder.ref} is a trial. Resume its sweep, {folder.sweep.ref}, or use rerun to train "
             "it alone."
         )
-    runs.resume(folder, amended(folder.config(), arguments), current_code=current_code)
-    return exit_code_of(folder)
+    return runs.resume(
+        folder, amended(folder.config(), arguments), current_code=current_code
+    ).exit_code

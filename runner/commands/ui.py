@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from runner.errors import ConfigError, TrialrunError
-from runner.record.folder import Folder, SweepFolder
+from runner.record.folder import TENSORBOARD, TRIALS, Folder, SweepFolder
 from runner.record.home import Home
 from runner.record.result import Result
-from runner.servers import Server, free_port, serving_mlflow
+from runner.servers import Server, free_port, serving_mlflow, serving_tensorboard
 from runner.status import Status
 from runner.terminal import say, warn
 from runner.tracking.address import UI_PORT, Address
@@ -19,11 +19,13 @@ from runner.tracking.address import UI_PORT, Address
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
 
+_TENSORBOARD_PORT = 6006
 _SECONDS_BETWEEN_LOOKS = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help=f"default: the first free one from {UI_PORT}")
+    parser.add_argument("--tensorboard", action="store_true", help="open TensorBoard instead")
 
 
 def execute(arguments: Namespace) -> int:
@@ -32,14 +34,37 @@ def execute(arguments: Namespace) -> int:
         raise ConfigError(
             f"There are no runs in {home.path}. Train one, or name their home with --home."
         )
-    port = free_port(arguments.port, UI_PORT)
+    with suppress(KeyboardInterrupt):
+        if arguments.tensorboard:
+            _tensorboard(home, free_port(arguments.port, _TENSORBOARD_PORT))
+        else:
+            _mlflow(home, free_port(arguments.port, UI_PORT))
+    return 0
+
+
+def _tensorboard(home: Home, port: int) -> None:
+    if not any(any(home.path.glob(f"{runs}/{TENSORBOARD}")) for runs in ("*/*", f"*/*/{TRIALS}/*")):
+        raise ConfigError(
+            f"No run in {home.path} has files for TensorBoard. Train with "
+            "diagnostics.tensorboard=true."
+        )
+    say("Starting TensorBoard…")
+    with serving_tensorboard(home.path, port) as server:
+        server.wait_until_ready()
+        print(server.url, flush=True)
+        say("Press Ctrl-C to stop.")
+        server.process.wait()
+        server.require_alive()
+
+
+def _mlflow(home: Home, port: int) -> None:
     say("Starting MLflow…")
     from runner.tracking.mirrors import Mirrors
 
     address, mirrors = Address.embedded(home), Mirrors()
     with mirrors.at(address) as mirror:
         pass
-    with serving_mlflow(address, port) as server, suppress(KeyboardInterrupt):
+    with serving_mlflow(address, port) as server:
         results = _recorded_at(address, home)
         for folder, _ in results:
             if problem := mirrors.sync(folder, revive=False):
@@ -57,7 +82,6 @@ def execute(arguments: Namespace) -> int:
                 if folder.exists:
                     mirrors.sync(folder, revive=False)
             watched = still
-    return 0
 
 
 def _running(results: Iterable[tuple[Folder, Result]]) -> set[Folder]:

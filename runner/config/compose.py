@@ -25,7 +25,7 @@ CONFIG_NAME = "trialrun"
 HYDRA_VERSION = "1.3"
 PRESET = "experiment"
 
-_OPEN_SECTIONS = ("tracking.tags", "sweep.space")
+_OPEN_SECTIONS = ("tracking.tags", "sweep.space", "hooks")
 # One length in two units: setting either clears the other.
 _UNIT_PAIRS = (
     ("train.steps", "train.epochs"),
@@ -71,9 +71,10 @@ class Composer:
         for choice in choices:
             if choice.value == tree["choices"].get(choice.key):
                 continue
-            if choice.key not in tree:
+            node = self.as_hydra_composes([choice]).get(choice.key, ABSENT)
+            if node is ABSENT and choice.key not in tree:  # A preset, which could change anything.
                 raise ConfigError(f"{choice} cannot be laid over a stored config. Start a new run.")
-            tree = assign(tree, choice.key, self.as_hydra_composes([choice])[choice.key])
+            tree = assign(tree, choice.key, node)
             tree = assign(tree, f"choices.{choice.key}", choice.value)
         return apply_values(tree, values)
 

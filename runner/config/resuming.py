@@ -13,6 +13,7 @@ FREE = (
     "train.max_minutes",
     "train.log_every",
     "checkpoint",
+    "diagnostics",
     "backend",
     "choices.backend",
     "tracking",
@@ -48,7 +49,8 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
             [
                 f"{stored.tree['id']} cannot be continued with other settings:",
                 *lines,
-                "A resume may change lengths, logging, checkpoints, the backend and tracking. "
+                "A resume may change lengths, logging, diagnostics, checkpoints, the backend and "
+                "tracking. "
                 "For a new run with these settings, use rerun or another id.",
             ]
         )

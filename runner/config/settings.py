@@ -1,7 +1,7 @@
 """The type and range of every setting. Defaults and meanings are in `conf/`."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -35,6 +35,20 @@ def _tracking_uri(uri: str) -> str:
     return uri
 
 
+def _in_order(span: tuple[int, int]) -> tuple[int, int]:
+    if span[0] > span[1]:
+        raise ValueError("give the first step and then the last")
+    return span
+
+
+def _by_name(given: object) -> object:
+    return (
+        {str(index): each for index, each in enumerate(given)} if isinstance(given, list) else given
+    )
+
+
+Switch = Literal["auto", True, False]
+DebugMode = Literal["eager", "numerics", "quick", "overfit"]
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 _OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
@@ -83,7 +97,7 @@ class DecaySettings(Target):
 
 class BackendSettings(Target):
     precision: Literal["float32"]
-    xla: Literal["auto", True, False]
+    xla: Switch
     threads: Count | None
 
 
@@ -144,6 +158,40 @@ class SweepSettings(Section):
     seed: Seed = 0
 
 
+class DiagnosticsSettings(Section):
+    every: Count | None
+    update_ratios: Switch
+    gradient_norms: Switch
+    histograms: Switch
+    loss_averages: Switch
+    throughput: Switch
+    pictures: Switch
+    tensorboard: bool
+    profile: Annotated[tuple[Count, Count], AfterValidator(_in_order)] | None
+
+    @classmethod
+    def all_off(cls) -> Self:
+        return cls.model_validate(
+            dict.fromkeys(cls.model_fields, False) | {"every": None, "profile": None}
+        )
+
+    def settled(self, *, in_sweep: bool) -> Self:
+        """With every `auto` turned into true or false."""
+        autos = {name: not in_sweep for name, value in self if value == "auto"}
+        if "histograms" in autos:
+            autos["histograms"] = self.tensorboard
+        return self.model_copy(update=autos)
+
+
+class DebugSettings(Section):
+    mode: DebugMode
+    steps: Count | None = None
+
+
+class HookSettings(Target):
+    every: Count | None = None
+
+
 class TrackingSettings(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None
     mode: Literal["live", "offline"]
@@ -177,6 +225,12 @@ class Settings(Section):
     optimizer: OptimizerSettings
     decay: DecaySettings
     backend: BackendSettings
+    diagnostics: DiagnosticsSettings
+    hooks: Annotated[dict[str, HookSettings], BeforeValidator(_by_name)]
+    debug: DebugSettings | None = None
     sweep: SweepSettings | None = None
     choices: dict[str, str | None]
     pinned: Pinned = Field(default_factory=Pinned)
+
+    def debugs(self, *modes: DebugMode) -> bool:
+        return self.debug is not None and self.debug.mode in modes

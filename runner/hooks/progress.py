@@ -14,7 +14,8 @@ _MOST_SECONDS_BETWEEN_LINES = 60
 
 
 class ProgressDisplay:
-    def __init__(self, first_step: int, length: int, shown: Sequence[str]) -> None:
+    def __init__(self, first_step: int, length: int, shown: Sequence[str], *, bar: bool) -> None:
+        self._has_bar = bar and console.is_terminal
         self._first_step, self._length = first_step, length
         self._values: dict[str, float | None] = dict.fromkeys(shown)
         self._started = self._printed_at = time.monotonic()
@@ -28,17 +29,17 @@ class ProgressDisplay:
             console=console,
             transient=True,
             refresh_per_second=4,
-            disable=not console.is_terminal,
+            disable=not self._has_bar,
         )
         self._task = self._bar.add_task("", total=length, completed=first_step)
 
     def __enter__(self) -> Self:
-        if console.is_terminal:
+        if self._has_bar:
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if console.is_terminal:
+        if self._has_bar:
             self._bar.stop()
 
     def __call__(self, report: Report) -> None:
@@ -57,4 +58,4 @@ class ProgressDisplay:
             self._printed_step, self._printed_at = report.step, now
             left = duration((self._length - report.step) / rate) if rate else "?"
             line = f"step {report.step}/{self._length}  {text}  {left} left"
-            (log if console.is_terminal else say)(line)
+            (log if self._has_bar else say)(line)

@@ -37,12 +37,8 @@ class Summary:
         if not self._pending:
             return
         rows = np.array(self._pending, np.float64)
-        *terms, regularisation, _ = rows.mean(axis=0).tolist()
-        measured = {
-            "loss": sum(terms) + regularisation,
-            "data_loss": sum(terms),
-            REGULARISATION: regularisation,
-            **(dict(zip(self._terms, terms, strict=True)) if len(terms) > 1 else {}),
+        means = rows.mean(axis=0).tolist()
+        measured = loss_terms(dict(zip((*self._terms, REGULARISATION), means, strict=False))) | {
             "lr": float(str(self._pending[-1][-1])),  # As typed, not as float32 rounds it.
             "steps_per_second": self._timed_steps / self._seconds,
         }
@@ -54,3 +50,11 @@ class Summary:
 
     def set_state(self, state: State) -> None:
         self._pending = list(state["pending"])
+
+
+def loss_terms(parts: dict[str, float]) -> dict[str, float]:
+    """From the task's terms and the regularisation, each loss that is reported."""
+    terms = {name: value for name, value in parts.items() if name != REGULARISATION}
+    data, regularisation = sum(terms.values()), parts[REGULARISATION]
+    sums = {"loss": data + regularisation, "data_loss": data, REGULARISATION: regularisation}
+    return sums | (terms if len(terms) > 1 else {})

@@ -22,6 +22,7 @@ from runner.errors import ConfigError, DataError
 from runner.files import PARTIAL, to_json, write_text
 from runner.record.checkpoints import Checkpoints
 from runner.record.formats import require_known_format
+from runner.record.histograms import Histograms
 from runner.record.origin import Origin, uncommitted_diff
 from runner.record.ownership import Hold, is_held
 from runner.record.result import Result, SweepState
@@ -39,6 +40,8 @@ DIFF = "uncommitted.diff"
 LOG = "run.log"
 MODEL = "model.keras"
 SIGNATURE = "signature.json"
+PICTURES = "pictures"
+TENSORBOARD = "tensorboard"
 SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
 
 
@@ -115,7 +118,7 @@ class Folder:
     def held(self) -> Iterator[Self]:
         hold = Hold(self.path)
         try:
-            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*.npz")]:
+            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*.*")]:
                 leftover.unlink()
             yield self
         finally:
@@ -140,6 +143,10 @@ class Folder:
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def histograms(self) -> Histograms:
+        return Histograms(self.path / "histograms")
 
     def config(self) -> Config:
         with self.reading(CONFIG) as text:

@@ -56,10 +56,7 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     say_rows(**scores(result), folder=readable_path(folder.path))
     commands = [f"show {result.id}", "ui"]
     if result.status is Status.DIVERGED:
-        commands.insert(
-            0,
-            f"rerun {result.id} optimizer.lr={float(folder.config().value('optimizer.lr')) / 10:g}",
-        )
+        commands.insert(0, f"postmortem {result.id}")
     elif not result.status.is_final:
         commands.insert(0, f"resume {result.id}")
     say_next(folder, commands)

@@ -7,10 +7,12 @@ import keras
 
 from runner.config.config import Config
 from runner.config.settings import OptimizerSettings, Pinned, Settings, TrainSettings
+from runner.diagnostics.debugging import OneBatch
 from runner.environment import available_cores
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.hooks.evaluation import Evaluation
 from runner.hooks.summary import Summary
+from runner.hooks.users import UsersHook
 from runner.record.origin import processor, versions
 from runner.source import Source, steps_per_epoch
 from runner.targets import blamed_on, instantiate
@@ -43,13 +45,15 @@ class Build:
     task: Task
     evaluation: Evaluation
     decay: Schedule
+    hooks: list[UsersHook]
     length: int
     steps_per_epoch: int
 
     def trace(self) -> None:
         """Build the step's graph now, so that a model that cannot train is refused up front."""
-        with blamed_on("The model cannot be trained on this data"):
-            self.trainer.trace()
+        if not self.config.settings.debugs("eager"):
+            with blamed_on("The model cannot be trained on this data"):
+                self.trainer.trace()
 
 
 def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Build:
@@ -63,12 +67,19 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
     backend: Backend = instantiate("backend", settings.backend)
     source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
     _require_usable(settings, source)
+    if settings.debugs("overfit") and not warm:
+        source = OneBatch(source)
     epoch = steps_per_epoch(source.size("train"), train.batch_size)
     length = train.steps or math.ceil(round((train.epochs or 1) * epoch, 6))
     timeline = _timeline(settings, settings.pinned.schedule_steps or length, epoch)
     decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
     task: Task = instantiate("task", settings.task, spec=source.spec)
-    _require_objectives(settings, source, task, decay)
+    hooks = [UsersHook.build(name, each, source.spec) for name, each in settings.hooks.items()]
+    scores = ["val/loss", *(f"val/{name}" for name in task.metrics)]
+    _require_objectives(
+        settings, [*Summary.metrics, *scores, *(name for each in hooks for name in each.metrics)]
+    )
+    _require_validation(settings, source, decay)
 
     engine = _engine(settings, backend, source, task, length * sharing)
     if warm and warm.trainer.engine.structure == engine.structure:
@@ -91,7 +102,7 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
         xla=engine.structure.xla,
     )
     config = config.updated({"pinned": pinned.model_dump()})
-    return Build(config, trainer, task, evaluation, decay, length, epoch)
+    return Build(config, trainer, task, evaluation, decay, hooks, length, epoch)
 
 
 def _threads(settings: Settings) -> int:
@@ -125,12 +136,16 @@ def _timeline(settings: Settings, total: int, epoch: int) -> Timeline:
     return Timeline(total, epoch, warmup)
 
 
-def _require_objectives(settings: Settings, source: Source, task: Task, decay: Schedule) -> None:
-    known = [*Summary.metrics, "val/loss", *(f"val/{name}" for name in task.metrics)]
+def _require_objectives(settings: Settings, known: list[str]) -> None:
     for metric in settings.objective.metric:
         if metric not in known:
             hint = did_you_mean(metric, known)
+            if settings.hooks:
+                hint += " If a hook logs it, list it in that hook's attribute `metrics`."
             raise ConfigError(f"objective.metric={metric} is not a metric of this run. {hint}")
+
+
+def _require_validation(settings: Settings, source: Source, decay: Schedule) -> None:
     metric = settings.objective.first.metric
     followers = {
         "train.patience": settings.train.patience,
@@ -196,6 +211,8 @@ def _structure(train: TrainSettings) -> Structure:
 
 def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: int) -> bool:
     pinned = settings.pinned
+    if settings.debugs("eager", "numerics"):
+        return False
     if settings.backend.xla != "auto":
         return settings.backend.xla
     if pinned.xla is not None and (pinned.processor, pinned.devices) == (

@@ -1,8 +1,12 @@
-"""Starting, resuming and repeating a run in this process."""
+"""Starting, resuming and repeating a run in this process.
+
+TensorFlow is imported late, after every check that can do without it.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,9 +32,14 @@ if TYPE_CHECKING:
 
 def start(
     config: Config, overrides: Sequence[str], *, code: Path | None = None, print_id: bool = True
-) -> Folder:
-    """Train a new run, or continue the one that its `id` names. `code` is an earlier run's."""
+) -> tuple[Folder | None, Result]:
+    """Train a new run, or continue the one that its `id` names. `code` is an earlier run's.
+
+    With `debug=quick` there is no folder.
+    """
     settings = config.settings
+    if settings.debug and settings.debugs("quick"):
+        return None, _quick(config, settings.debug.steps or 1, code)
     home = Home(Path(settings.home).absolute())
     config = config.updated({"id": settings.id or fresh_id()})
     path = home.path / settings.name / config.tree["id"]
@@ -39,97 +48,107 @@ def start(
             raise ConfigError(
                 f"{folder.ref} is a sweep. Add -m to continue it, or choose another id."
             )
-        resume(
-            folder,
-            config.updated({"pinned": folder.config().tree.get("pinned", {})}),
-            print_id=print_id,
-        )
-        return folder
+        pinned = folder.config().tree.get("pinned", {})
+        return folder, resume(folder, config.updated({"pinned": pinned}), print_id=print_id)
     home.require_writable(settings.name)
-    config.require_secrets()
-    with _surroundings(config, code) as (capture, follower):
-        built = _build(config)
-        with (
-            explaining_full_disk("Free some space, or choose another home."),
-            Signals() as signals,
-            Folder.create(
-                path,
-                built.config,
-                overrides,
-                observe_origin(),
-                lambda draft: draft.keep_source(config),
-            ) as folder,
-        ):
-            _train(folder, built, signals, capture, follower, print_id=print_id)
-    return folder
+    with (
+        _surroundings(config, code, print_id) as around,
+        _built(config) as built,
+        explaining_full_disk("Free some space, or choose another home."),
+        Signals() as signals,
+        Folder.create(
+            path, built.config, overrides, observe_origin(), lambda draft: draft.keep_source(config)
+        ) as folder,
+    ):
+        return folder, around.train(folder, built, signals)
 
 
 def resume(
     folder: Folder, config: Config, *, current_code: bool = False, print_id: bool = True
-) -> None:
+) -> Result:
     """Continue a run under `config`, which may differ from its own in what a resume allows."""
     changes = changed_keys(folder.config(), config)
-    code = None if current_code else folder.code
-    with _surroundings(config, code) as (capture, follower), folder.held():
-        result = folder.result()
-        if _is_over(result, changes):
-            if print_id:
-                capture.announce(result.id)
-            stored = folder.config()
-            folder.write_config(stored.updated({"tracking": config.tree["tracking"]}))
-            follower.follow(folder)
-            say("There is nothing left to train.")
-            say_ending(folder, result)
-            return
-        config.require_secrets()
-        built = _build(config)
-        with Signals() as signals:
-            _train(folder, built, signals, capture, follower, print_id=print_id)
+    with (
+        _surroundings(config, None if current_code else folder.code, print_id) as around,
+        folder.held(),
+    ):
+        if not _is_over(result := folder.result(), changes):
+            with _built(config) as built, Signals() as signals:
+                return around.train(folder, built, signals)
+        folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
+        around.attach(folder)
+        say("There is nothing left to train.")
+        say_ending(folder, result)
+        return result
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
-    reopened_by = {Status.FINISHED: LENGTHS, Status.DIVERGED: ("backend",)}.get(result.status, ())
+    # New diagnostics reopen a finished run, which then only does its finishing again.
+    reopened_by = {Status.FINISHED: (*LENGTHS, "diagnostics"), Status.DIVERGED: ("backend",)}.get(
+        result.status, ()
+    )
     return result.status.is_final and not any(is_under(key, *reopened_by) for key in changes)
 
 
+def _quick(config: Config, steps: int, code: Path | None) -> Result:
+    short = {
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.eval_every": steps,
+        "train.stop_at": None,
+    }
+    config = config.updated(short | {"id": "quick"})
+    with capture_noise(), user_code.importable(code), _built(config) as built:
+        from runner.run.quick import try_quickly
+
+        return try_quickly(built)
+
+
 @contextmanager
-def _surroundings(config: Config, code: Path | None) -> Iterator[tuple[Capture, Follower]]:
-    with (
-        capture_noise() as capture,
-        user_code.importable(code),
-        following(config.settings.tracking) as follower,
-    ):
-        yield capture, follower
-
-
-def _build(config: Config) -> "Build":
-    # Only now is TensorFlow imported: after every check that can do without it.
+def _built(config: Config) -> Iterator["Build"]:
+    config.require_secrets()
+    from runner.diagnostics.debugging import debugging
     from runner.run.build import build
 
     built = build(config)
-    built.trace()
-    return built
+    with debugging(config.settings):
+        built.trace()
+        yield built
 
 
-def _train(
-    folder: Folder,
-    built: "Build",
-    signals: Signals,
-    capture: Capture,
-    follower: Follower,
-    *,
-    print_id: bool,
-) -> None:
-    from runner.run.session import Session
+@dataclass(frozen=True)
+class _Surroundings:
+    capture: Capture
+    follower: Follower
+    print_id: bool
 
-    started = time.monotonic()
-    session = Session(folder, built)
-    with recording_failure(folder):
-        capture.move_to(folder.path / LOG)
-        user_code.snapshot(built.config.tree, folder.code)  # What was imported, if that is newer.
-        if print_id:
-            capture.announce(built.config.tree["id"])
-        say_header(built)
-        follower.follow(folder)
-        result = session.run(signals)
-    say_ending(folder, result, time.monotonic() - started)
+    def attach(self, folder: Folder) -> None:
+        if self.print_id:
+            self.capture.announce(folder.result().id)
+        self.follower.follow(folder)
+
+    def train(self, folder: Folder, built: "Build", signals: Signals) -> Result:
+        from runner.run.session import Session
+
+        started = time.monotonic()
+        session = Session(folder, built)
+        with recording_failure(folder):
+            self.capture.move_to(folder.path / LOG)
+            user_code.snapshot(
+                built.config.tree, folder.code
+            )  # What was imported, if that is newer.
+            self.attach(folder)
+            say_header(built)
+            result = session.run(signals)
+        say_ending(folder, result, time.monotonic() - started)
+        return result
+
+
+@contextmanager
+def _surroundings(config: Config, code: Path | None, print_id: bool) -> Iterator[_Surroundings]:
+    with (
+        capture_noise(quiet=not config.settings.debugs("eager")) as capture,
+        user_code.importable(code),
+        following(config.settings.tracking) as follower,
+    ):
+        yield _Surroundings(capture, follower, print_id)

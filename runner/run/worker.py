@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 
 from runner import user_code
 from runner.config.config import Config
+from runner.diagnostics.debugging import debugging
 from runner.errors import TrialrunError
 from runner.hooks.hook import Hook, Report
 from runner.record.folder import LOG, Folder
@@ -55,11 +56,13 @@ def run_trial(
     ):
         place = folder.origin().place
         built = build(folder.config(), warm=warm, sharing=place.sharing if place else 1)
-        built.trace()
-        session = Session(folder, built)
-        say_header(built)
-        watcher = _obeying(folder, built.config.settings.objective.first.metric, on_evaluation)
-        return built, session.run(signals, watcher)
+        settings = built.config.settings
+        with debugging(settings):
+            built.trace()
+            session = Session(folder, built)
+            say_header(built)
+            watcher = _obeying(folder, settings.objective.first.metric, on_evaluation)
+            return built, session.run(signals, watcher)
 
 
 def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | None) -> Hook:

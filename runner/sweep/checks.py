@@ -20,6 +20,7 @@ _ASPECTS = (
     ("data", "model", "task", "train.trainable"),
     ("data", "decay", "train.steps", "train.epochs", "train.batch_size", "train.patience"),
     ("optimizer",),
+    ("data", "hooks"),
     ("backend", "train.batch_size", "train.micro_batches"),
 )
 
@@ -89,6 +90,8 @@ def check_sweep(plan: Plan, settings: Settings, problems: Problems) -> None:
         )
     if sweep.method != "grid" and not (sweep.trials or sweep.max_minutes):
         problems.add("This search would never end. Set sweep.trials or sweep.max_minutes.", {})
+    if settings.debugs("eager", "quick"):
+        problems.add(f"debug={settings.choices['debug']} is for a single run. Leave out -m.", {})
     if sweep.prune and len(metrics) > 1:
         problems.add("sweep.prune needs a single objective.metric. Drop the one or the other.", {})
     for key, metric in itertools.product(plan.varied, metrics):

@@ -11,7 +11,7 @@ from runner.sweep.plan import Plan
 _SWITCHED = ("train.l2", "train.clip_norm", "train.ema")
 _OUTSIDE_THE_GRAPH = (
     *("id", "name", "home", "seed", "optimizer.lr", "decay", "choices.decay"),
-    *("checkpoint", "objective", "tracking", "pinned"),
+    *("checkpoint", "objective", "tracking", "pinned", "diagnostics", "hooks"),
     *(f"train.{key}" for key in ("steps", "epochs", "stop_at", "max_minutes")),
     *(f"train.{key}" for key in ("log_every", "eval_every", "patience")),
 )

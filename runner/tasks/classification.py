@@ -2,10 +2,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from matplotlib.figure import Figure
 
 from runner.constraints import Fraction, NonNegative
 from runner.errors import ConfigError
 from runner.spec import Spec
+from runner.tasks import classification_pictures
 from runner.tasks.task import Prediction, Tensors
 
 
@@ -28,6 +30,7 @@ class Classification:
                 f"{spec.outputs} classes. Give one for each of: {', '.join(spec.classes)}."
             )
         self.output_shape: tuple[int, ...] = (spec.outputs,)
+        self._classes = spec.classes or [str(index) for index in range(spec.outputs)]
         self._smoothing, self._class_weights = label_smoothing, class_weights
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
@@ -42,3 +45,6 @@ class Classification:
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         hits = [each.outputs.argmax(-1) == each.batch["targets"] for each in predictions]
         return {"accuracy": float(np.concatenate(hits).mean())}
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, Figure]:
+        return classification_pictures.pictures(predictions, self._classes)

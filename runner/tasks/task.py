@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import tensorflow as tf
+from matplotlib.figure import Figure
 
 from runner.source import Array, Batch
 
@@ -30,3 +31,6 @@ class Task(Protocol):
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         """Each metric, over a whole split."""
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, Figure]:
+        """What a person should look at, by name, for a whole split."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
-from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, SWEEP_OUTPUTS, Folder
+from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, PICTURES, SWEEP_OUTPUTS, Folder
 from runner.record.origin import Origin
 from runner.record.result import Result, SweepState
 from runner.status import Status
@@ -75,6 +75,7 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     """Files by their fixed names there, because not every artifact store can delete."""
     names = (CONFIG, ORIGIN, folder.result_name, DIFF, LOG, *SWEEP_OUTPUTS)
     found = [*(folder.path / name for name in names), *folder.path.glob("code/**/*.py")]
+    found += folder.path.glob(f"{PICTURES}/[!.]*.png")
     files = {str(file.relative_to(folder.path)): file for file in found}
     for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
         for step in folder.checkpoints.steps(kind)[-1:]:

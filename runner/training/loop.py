@@ -14,6 +14,8 @@ class Scheduled:
 
     hook: Hook
     intervals: Sequence[int] = ()
+    steps: Sequence[int] = ()
+    """Single steps at which a graph call must end, for a hook that is `always` due."""
     always: bool = False
     """Also due after every graph call, wherever that happens to end."""
 
@@ -28,9 +30,12 @@ def train(
 ) -> Stop:
     """Train to step `length`, or until a hook or a non-finite step ends the run."""
     intervals = {every for each in (*measuring, *recording) for every in each.intervals}
+    marks = {length, *(step for each in (*measuring, *recording) for step in each.steps)}
     while True:
-        next_due = min([length, *((trainer.step // every + 1) * every for every in intervals)])
-        stretch = trainer.advance(until=next_due)
+        multiples = ((trainer.step // every + 1) * every for every in intervals)
+        stretch = trainer.advance(
+            until=min(step for step in (*marks, *multiples) if step > trainer.step)
+        )
         report = Report(trainer.step, trainer.engine.model)
         if stretch.refused:
             report.stop = _divergence(trainer.step + 1, stretch.refused)

@@ -9,7 +9,8 @@ from runner.randomness import step_keys
 from runner.source import Array, Batch, Source, Stream
 from runner.state import State
 from runner.training.average import warmed_up_decay
-from runner.training.engine import Controls, Engine
+from runner.training.engine import GRADIENT_NORM, Controls, Engine
+from runner.training.inspection import Inspection, snapshot
 from runner.training.schedules import Schedule
 
 # Signals and timers are looked at only between graph calls.
@@ -52,6 +53,7 @@ class Stretch:
     seconds: float
     refused: dict[str, float] | None
     """The values of the step after these, if it was not finite."""
+    inspection: Inspection | None
 
 
 class Trainer:
@@ -60,6 +62,9 @@ class Trainer:
     def __init__(self, engine: Engine, source: Source, recipe: Recipe) -> None:
         self.engine, self.source, self.recipe = engine, source, recipe
         self.step = 0
+        self.inspect_every: int | None = None
+        """If set, the first step and each multiple of this are inspected."""
+        self.seconds = self.seconds_waiting = 0.0
         self._stream = self._open_stream()
         self._capacity = engine.capacity(self.next_batch())
         self._steps_per_call = 1
@@ -74,15 +79,34 @@ class Trainer:
     def advance(self, until: int) -> Stretch:
         """Make one graph call towards step `until`. How steps fall into calls changes no result."""
         started = time.perf_counter()
-        count = min(until - self.step, self._steps_per_call)
+        count = min(until - self.step, self._steps_per_call, self._steps_before_inspection() or 1)
         controls = self.recipe.controls(self.step, count)
-        steps = self.engine.run(self._stream.take(count), controls)
+        fetching = time.perf_counter()
+        batches = self._stream.take(count)
+        self.seconds_waiting += time.perf_counter() - fetching
+        before = None if self._steps_before_inspection() else snapshot(self.engine.trainable)
+        steps = self.engine.run(batches, controls)
         seconds = time.perf_counter() - started
-        done = len(next(iter(steps.values.values())))
-        self.step += done
+        self.seconds += seconds
         self._steps_per_call = max(1, min(self._capacity, int(_SECONDS_PER_CALL * count / seconds)))
-        self.latest = Stretch(steps.values, controls.rate[:done], seconds, steps.refused)
+
+        done = len(steps.values[GRADIENT_NORM])
+        self.step += done
+        inspection = (
+            Inspection.of(self.engine.trainable, before, steps.gradients)
+            if before and done
+            else None
+        )
+        self.latest = Stretch(
+            steps.values, controls.rate[:done], seconds, steps.refused, inspection
+        )
         return self.latest
+
+    def _steps_before_inspection(self) -> int:
+        """An inspected step is a graph call of its own, so the weights before it can be seen."""
+        if self.inspect_every is None:
+            return self._capacity
+        return self.step and -(self.step + 1) % self.inspect_every
 
     def get_state(self) -> State:
         return {"step": self.step, "engine": self.engine.get_state()}

@@ -1,0 +1,1 @@
+"""Seeing inside a run: pictures, TensorBoard, debugging modes and the post-mortem."""

@@ -1,0 +1,101 @@
+"""The `debug=` modes that change how the step runs or what it is fed."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from runner.config.settings import Settings
+from runner.source import Batch, Source, Split, Stream
+from runner.status import EXIT_DIVERGED, Status, Stop
+from runner.training.loop import Scheduled
+from runner.training.trainer import Trainer
+from runner.user_code import is_users_file
+
+Loop = Callable[[Trainer, int, Sequence[Scheduled], Sequence[Scheduled]], Stop]
+
+_STACK_HEIGHT = 60
+_LONGEST_PATH = 1000
+
+
+@contextmanager
+def debugging(settings: Settings) -> Iterator[None]:
+    """Enter before the step is traced."""
+    with ExitStack() as stack:
+        if settings.debugs("eager"):
+            stack.enter_context(eagerly())
+        if settings.debugs("numerics"):
+            tf.debugging.enable_check_numerics(_STACK_HEIGHT, _LONGEST_PATH)
+            stack.callback(tf.debugging.disable_check_numerics)
+        yield
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def catching_numerics(train: Loop) -> Loop:
+    """The loop, a step at a time, ending as diverged where a checked op fails."""
+
+    def loop(
+        trainer: Trainer,
+        length: int,
+        measuring: Sequence[Scheduled],
+        recording: Sequence[Scheduled],
+    ) -> Stop:
+        try:
+            return train(
+                trainer, length, measuring, [*recording, Scheduled(lambda report: None, [1])]
+            )
+        except tf.errors.InvalidArgumentError as error:
+            if "Detected Infinity or NaN" not in error.message:
+                raise
+            reason = f"at step {trainer.step + 1}, {_culprit(error.message)}"
+            return Stop(reason, Status.DIVERGED, EXIT_DIVERGED)
+
+    return loop
+
+
+def _culprit(message: str) -> str:
+    op = re.search(r'of (?:graph|eagerly-executing) op "(\w+)"', message)
+    node = re.search(r"\{\{node (\S+?)/CheckNumerics", message)
+    places = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
+    users = [f"{file}, line {line}" for file, line in places if is_users_file(file.lstrip("|->+ "))]
+    where = "".join(
+        f" {word} {place}"
+        for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))
+        if place
+    )
+    return f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
+
+
+class OneBatch:
+    """A source whose training stream is its first batch, again and again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.spec, self.digest = source, source.spec, source.digest
+
+    def size(self, split: Split) -> int:
+        return self._source.size(split)
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        return self._source.batches(split, batch_size)
+
+    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
+        return _Repeated(self._source.stream(step=0, batch_size=batch_size, seed=seed).take(1))
+
+
+@dataclass(frozen=True)
+class _Repeated:
+    batch: Batch
+
+    def take(self, count: int) -> Batch:
+        return {name: values.repeat(count, axis=0) for name, values in self.batch.items()}

@@ -1,0 +1,119 @@
+"""Why a run diverged. It is deterministic, so it is replayed to its bad step and examined there."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from runner.config.settings import DiagnosticsSettings
+from runner.diagnostics.autopsy import Culprit, first_non_finite
+from runner.errors import TrialrunError
+from runner.hooks.hook import Report
+from runner.record.archive import DamagedError
+from runner.record.folder import Folder
+from runner.run.build import Build, build
+from runner.run.measuring import Measuring
+from runner.source import Batch
+from runner.status import Status
+from runner.terminal import say
+from runner.training.engine import GRADIENT_NORM
+from runner.training.loop import Scheduled, train
+from runner.training.variables import values_of
+
+Cause = Literal["data", "rate", "layer", "loss"]
+
+_LEAD_UP_STEPS = 10
+_SHORT_REPLAY_STEPS = 1000
+# No sound run comes near these.
+_EXPLOSIVE_GROWTH = 1e3
+_ABSURD_WEIGHT = 1e4
+
+
+class Moment(NamedTuple):
+    step: int
+    lr: float
+    loss: float
+    gradient_norm: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    step: int
+    cause: Cause
+    bad_examples: dict[str, list[int]]
+    """By part of the batch, the places in the data of the examples that are not finite there."""
+    culprit: Culprit | None
+    largest_weight: float
+    lead_up: list[Moment]
+    """The last steps, the bad one included."""
+
+
+def examine(folder: Folder) -> Findings:
+    built = build(folder.config().updated({"diagnostics.profile": None}))
+    lead_up = _replay(folder, built)
+    trainer = built.trainer
+    batch, key = trainer.next_batch(), trainer.recipe.controls(trainer.step, 1).key[0]
+    bad_examples, culprit = _bad_examples(batch), first_non_finite(trainer.engine, batch, key)
+    largest = max(float(np.abs(values).max()) for values in values_of(trainer.engine.trainable))
+    norms = [moment.gradient_norm for moment in lead_up[:-1]]
+    has_exploded = not largest < _ABSURD_WEIGHT or (
+        bool(norms) and norms[-1] > _EXPLOSIVE_GROWTH * min(norms) > 0
+    )
+    cause: Cause = (
+        "data" if bad_examples else "rate" if has_exploded else "layer" if culprit else "loss"
+    )
+    return Findings(trainer.step + 1, cause, bad_examples, culprit, largest, lead_up)
+
+
+def _replay(folder: Folder, built: Build) -> list[Moment]:
+    """Bring the trainer to just before the bad step. Nothing is written."""
+    trainer, reached = built.trainer, folder.result().step
+    measuring = Measuring(built, DiagnosticsSettings.all_off())
+    steps = folder.checkpoints.steps()
+    # The run's last checkpoint is at its last good step, too late to show what led up to it.
+    early_enough = [step for step in steps if step <= reached - _LEAD_UP_STEPS]
+    if not early_enough and reached > _SHORT_REPLAY_STEPS:
+        early_enough = steps[:-1][:1]
+    for step in reversed(early_enough):
+        with suppress(DamagedError):
+            measuring.state.set_state(folder.checkpoints.load(step).state)
+            break
+    say(f"Replaying {folder.ref} from step {trainer.step:,}…")
+    lead_up: deque[Moment] = deque(maxlen=_LEAD_UP_STEPS)
+
+    def watch(report: Report) -> None:
+        stretch = trainer.latest
+        rows = [
+            {name: float(values[row]) for name, values in stretch.values.items()}
+            for row in range(len(stretch.rates))
+        ]
+        for step, row in enumerate(
+            [*rows, *filter(None, [stretch.refused])], report.step - len(rows) + 1
+        ):
+            norm = row[GRADIENT_NORM]
+            loss = sum(value for name, value in row.items() if name != GRADIENT_NORM)
+            lead_up.append(
+                Moment(step, trainer.recipe.lr * trainer.recipe.schedule(step - 1), loss, norm)
+            )
+
+    stop = train(
+        trainer, reached + _LEAD_UP_STEPS, measuring.hooks, [Scheduled(watch, always=True)]
+    )
+    if stop.status is not Status.DIVERGED:
+        raise TrialrunError(
+            f"The replay went past step {reached + 1:,} without diverging. The hardware, the "
+            "libraries "
+            "or a random op outside Keras's seeds must differ. Try rerun with debug=numerics."
+        )
+    return list(lead_up)
+
+
+def _bad_examples(batch: Batch) -> dict[str, list[int]]:
+    found = {}
+    for name, values in batch.items():
+        is_bad = ~np.isfinite(values).reshape(len(values), -1).all(axis=1)
+        if is_bad.any():
+            found[name] = sorted(set(batch["index"][is_bad].tolist()))
+    return found

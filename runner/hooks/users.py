@@ -1,0 +1,53 @@
+"""The user's own hooks, from the `hooks` section."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.settings import HookSettings
+from runner.errors import ConfigError
+from runner.hooks.hook import Hook, Report
+from runner.record.archive import write_state
+from runner.spec import Spec
+from runner.state import Stateful
+from runner.status import Stop
+from runner.targets import blamed_on, instantiate
+
+
+@dataclass(frozen=True)
+class UsersHook:
+    key: str
+    hook: Hook
+    every: int | None
+
+    @classmethod
+    def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UsersHook":
+        key = f"hooks.{name}"
+        hook = instantiate(key, settings, spec=spec, every=settings.every)
+        if not callable(hook):
+            raise ConfigError(
+                f"{key}._target_ returned a {type(hook).__name__}. It must return a hook: "
+                "a function or an object that can be called with a report."
+            )
+        if isinstance(hook, Stateful):
+            # Now, and not at the first checkpoint, minutes into the run.
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                blamed_on(f"The state of {key} cannot be saved"),
+            ):
+                write_state(Path(scratch, "state"), hook.get_state())
+        return cls(key, hook, settings.every or getattr(hook, "every", None))
+
+    @property
+    def metrics(self) -> list[str]:
+        """What it says it will log, which may then be the objective."""
+        return list(getattr(self.hook, "metrics", ()))
+
+    def __call__(self, report: Report) -> Stop | None:
+        answer = self.hook(report)
+        if not isinstance(answer, Stop | None):
+            raise ConfigError(
+                f"{self.key} returned {answer!r}. A hook returns None, or trialrun.Stop(reason)."
+            )
+        report.metrics = {name: float(value) for name, value in report.metrics.items()}
+        return answer

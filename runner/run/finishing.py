@@ -1,0 +1,75 @@
+"""What a run leaves in its folder when it ends, besides its checkpoints."""
+
+import hashlib
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from runner.config.settings import DiagnosticsSettings
+from runner.diagnostics import charts
+from runner.files import replacing, to_json, write_text
+from runner.pictures import house_style, rendered
+from runner.record import journal
+from runner.record.folder import MODEL, PICTURES, SIGNATURE, Folder
+from runner.run.build import Build
+from runner.source import Split
+from runner.status import Stop
+from runner.terminal import warn
+from runner.training.variables import values_of
+
+
+def weights_digest(build: Build) -> str:
+    digest = hashlib.sha256()
+    for values in values_of(build.trainer.engine.model.weights):
+        digest.update(values.tobytes())
+    return digest.hexdigest()
+
+
+def save_model(folder: Folder, build: Build) -> None:
+    spec = build.trainer.source.spec
+    signature = {
+        "inputs": {"dtype": spec.input_dtype, "shape": spec.input_shape},
+        "outputs": {"dtype": "float32", "shape": build.task.output_shape},
+        "classes": spec.classes,
+    }
+    write_text(folder.path / SIGNATURE, to_json(signature))
+    with replacing(folder.path / MODEL) as scratch:
+        build.trainer.engine.model.save(scratch)
+
+
+def draw_pictures(
+    folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
+) -> dict[str, bytes]:
+    """Write the pictures, and return them as PNG by name."""
+    if not (settings.pictures or settings.histograms):
+        return {}
+    pictures = {}
+    try:
+        with house_style():
+            for name, figure in _figures(folder, build, settings, stop):
+                pictures[name] = rendered(figure, "png")
+    except Exception as error:  # A finished run is worth more than its pictures.
+        warn(f"some pictures could not be drawn: {type(error).__name__}: {error}")
+    (folder.path / PICTURES).mkdir(exist_ok=True)
+    for name, png in pictures.items():
+        with replacing(folder.path / PICTURES / f"{name}.png") as scratch:
+            scratch.write_bytes(png)
+    return pictures
+
+
+def _figures(
+    folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
+) -> Iterator[tuple[str, Figure]]:
+    yield from charts.distributions(folder.histograms.read(up_to=build.trainer.step))
+    if not settings.pictures:
+        return
+    yield from charts.curves(journal.curves(journal.read(folder.journal)))
+    if stop.status.is_success:
+        source = build.trainer.source
+        # Looking at mistakes shapes the next model, so the test split is kept out of it.
+        split: Split = "val" if source.size("val") else "train"
+        for name, figure in build.task.pictures(
+            build.evaluation.predictor.predict(source, split)
+        ).items():
+            figure.suptitle(f"{figure.get_suptitle()} ({split} split, best weights)")
+            yield name, figure

@@ -1,0 +1,38 @@
+"""`debug=quick`: every stage of a run, once, in a folder that is then thrown away."""
+
+import tempfile
+from pathlib import Path
+
+import keras
+
+from runner.record.folder import MODEL, Folder
+from runner.record.origin import observe_origin
+from runner.record.result import Result
+from runner.run.announcements import say_header, say_rows, scores
+from runner.run.build import Build
+from runner.run.session import Session
+from runner.signals import Signals
+from runner.targets import blamed_on
+from runner.terminal import say
+from runner.training.variables import all_layers
+
+
+def try_quickly(built: Build) -> Result:
+    say_header(built)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Signals() as signals,
+        Folder.create(Path(scratch, "quick"), built.config, [], observe_origin()) as folder,
+    ):
+        result = Session(folder, built).run(signals)
+        if not result.status.is_success:
+            say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold red")
+            return result
+        Session(folder, built)  # Taking up the folder loads its checkpoint.
+        model = built.trainer.engine.model
+        classes = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
+        with blamed_on("The saved model cannot be loaded"):
+            keras.models.load_model(folder.path / MODEL, custom_objects=classes)
+    say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
+    say_rows(**scores(result))
+    return result

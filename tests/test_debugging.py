@@ -1,0 +1,197 @@
+"""The post-mortem, the debug modes and the user's own hooks."""
+
+import pytest
+
+from tests.harness import TINY
+
+FAULTS = """
+    import dataclasses
+    import keras, numpy as np, tensorflow as tf
+    from runner.data.digits import digits
+
+    def with_a_nan(**settings):
+        sound = digits(**settings)
+        spoiled = sound.rows["train"][700]
+
+        def fetch(rows):
+            batch = sound.fetch(rows)
+            batch["inputs"][rows == spoiled, 3, 3] = np.nan
+            return batch
+
+        print("spoiled", spoiled)
+        return dataclasses.replace(sound, fetch=fetch)
+
+    class Fault(keras.layers.Layer):
+        def __init__(self, kind, **options):
+            super().__init__(**options)
+            self.kind = kind
+
+        def call(self, x):
+            if self.kind == "stop" and tf.executing_eagerly():
+                breakpoint()
+            if self.kind == "log":
+                return tf.math.log(x + 3.0)
+            return tf.sqrt(x * x * 0.0) if self.kind == "root" else x
+
+    def net(spec, kind, **unused):
+        inputs = keras.Input(spec.input_shape)
+        x = keras.layers.Dense(16)(keras.layers.Flatten()(inputs))
+        x = keras.Sequential([Fault(kind, name="planted"), keras.layers.Dropout(0.1)])(x)
+        return keras.Model(inputs, keras.layers.Dense(spec.outputs)(x))
+"""
+LOG = ("model._target_=faults.net", "+model.kind=log", "optimizer.lr=0.003")
+
+
+@pytest.fixture
+def faulty(project):
+    project.write("faults.py", FAULTS)
+    return project
+
+
+def postmortem(project, *words):
+    done = project("tracking.mode=offline", "diagnostics.pictures=false", *words, code=5)
+    run = project.run(done.id)
+    before = {file: file.stat().st_mtime_ns for file in run.path.rglob("*")}
+    findings = project("postmortem", run.id, "--json").json
+    assert f"step {findings['step']} was not finite" in done.err
+    assert f"postmortem {run.id}" in done.err
+    assert {file: file.stat().st_mtime_ns for file in run.path.rglob("*")} == before
+    return done, findings
+
+
+def test_a_nan_in_one_example_is_named(faulty):
+    done, findings = postmortem(faulty, "data._target_=faults.with_a_nan")
+    spoiled = int(done.err.partition("spoiled ")[2].split()[0])
+    assert (findings["cause"], findings["bad_examples"]) == ("data", {"inputs": [spoiled]})
+    assert f"the inputs of example {spoiled} " in faulty("postmortem", "last").out
+
+
+def test_the_log_of_a_negative_number_is_named(faulty):
+    _, findings = postmortem(faulty, *LOG, "checkpoint.every=4")
+    culprit, step = findings["culprit"], findings["step"]
+    assert (findings["cause"], culprit["layer"], culprit["what"]) == ("layer", "planted", "output")
+    assert culprit["input_range"][0] < -3
+    assert [moment["step"] for moment in findings["lead_up"]] == list(range(step - 9, step + 1))
+
+    done = faulty("rerun", "last", "debug=numerics", code=5)
+    line = FAULTS.lstrip("\n").splitlines().index("                return tf.math.log(x + 3.0)") + 1
+    assert f"at step {step}, the op Log" in done.err
+    assert f"faults.py, line {line}" in done.err
+
+
+def test_a_bad_gradient_is_traced_to_its_layer(faulty):
+    _, findings = postmortem(faulty, "model._target_=faults.net", "+model.kind=root")
+    assert (findings["step"], findings["culprit"]["layer"], findings["culprit"]["what"]) == (
+        1,
+        "planted",
+        "gradient",
+    )
+
+
+@pytest.mark.parametrize("words", ["optimizer=sgd optimizer.lr=1e4", "optimizer.lr=1e20"])
+def test_a_rate_far_too_high_is_named(project, words):
+    _, findings = postmortem(project, *words.split())
+    assert (findings["cause"], findings["bad_examples"]) == ("rate", {})
+    assert "learning rate is too high" in project("postmortem", "last").out
+
+
+def test_a_sound_run_has_no_postmortem_and_passes_the_numerics_checks(project):
+    run = project.train(*TINY, "debug=numerics", "train.clip_norm=1", "train.ema=0.9")
+    assert "has not diverged" in project("postmortem", run.id, code=2).err
+
+
+def test_eager_runs_the_same_step_and_stops_at_a_breakpoint(faulty):
+    words = ("model._target_=faults.net", "train.steps=2", "train.l2=0.1", "train.micro_batches=2")
+    graph, eager = (
+        faulty.train(*words, "+model.kind=none", *mode) for mode in ([], ["debug=eager"])
+    )
+    assert eager.result["metrics"]["train/loss"] == pytest.approx(
+        graph.result["metrics"]["train/loss"], rel=1e-6
+    )
+    answers = "p 'seen', x.numpy().shape\n" + "c\n" * 99
+    done = faulty("tracking.mode=offline", *words, "+model.kind=stop", "debug=eager", stdin=answers)
+    assert "('seen', (32, 16))" in done.out
+
+
+def test_quick_tries_everything_and_records_nothing(faulty):
+    done = faulty("debug=quick", "model._target_=faults.net", "+model.kind=none")
+    assert "saving and loading all work" in done.err
+    assert (done.out, faulty.home.exists()) == ("", False)
+    assert "not finite" in faulty("debug=quick", "optimizer.lr=1e30", code=5).err
+
+
+def test_overfit_learns_one_batch_and_not_the_data(project):
+    metrics = project.train("debug=overfit", "train.batch_size=8", "train.steps=300").result[
+        "metrics"
+    ]
+    assert metrics["train/loss"] < 0.01
+    assert metrics["val/loss"] > 1
+
+
+HOOKS = """
+    import numpy as np
+    from trialrun import Stop
+
+    class Counter:
+        metrics = ["mine/calls"]
+
+        def __init__(self, most):
+            self.most, self.seen = most, np.zeros(0)
+
+        def __call__(self, report):
+            self.seen = np.append(self.seen, report.step)
+            report.metrics["mine/calls"] = len(self.seen)
+            report.metrics["mine/top@1"] = report.model.get_weights()[0].max()
+            return Stop("counted enough") if len(self.seen) == self.most else None
+
+        def get_state(self):
+            return {"seen": self.seen}
+
+        def set_state(self, state):
+            self.seen = state["seen"]
+
+    def doubler():
+        def hook(report):
+            if "val/loss" in report.metrics:
+                report.metrics["mine/double"] = 2 * report.metrics["val/loss"]
+        return hook
+
+    class Unsavable(Counter):
+        def get_state(self):
+            return {"seen": {1, 2}}
+"""
+
+
+def test_a_users_hook_logs_remembers_and_stops(project):
+    project.write("mine.py", HOOKS)
+    counter = ("hooks.count._target_=mine.Counter", "hooks.count.most=5", "hooks.count.every=7")
+    run = project.train(*TINY, *counter, "hooks.twice._target_=mine.doubler", "train.stop_at=23")
+    project("resume", run.id)
+    assert run.curve("mine/calls") == [(7, 1), (14, 2), (21, 3), (28, 4), (35, 5)]
+    assert (run.result["status"], run.result["reason"]) == ("stopped_early", "counted enough")
+    assert [step for step, _ in run.curve("val/loss")] == [20, 35]
+    assert run.curve("mine/double") == [(step, 2 * loss) for step, loss in run.curve("val/loss")]
+    assert "test/accuracy" in run.curves
+
+
+def test_a_hooks_metric_can_be_the_objective(project):
+    project.write("mine.py", HOOKS)
+    hooks = "hooks=[{_target_:mine.Counter,most:99,every:9}]"
+    run = project.train(*TINY, hooks, "objective.metric=mine/calls", "objective.mode=min")
+    assert run.result["best"] == {"step": 9, "value": 1}
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("hooks.a._target_=mine.Counter", "needs most"),
+        ("hooks.a._target_=mine.Unsavable hooks.a.most=1", "cannot hold a set"),
+        ("hooks.a._target_=collections.Counter", "must return a hook"),
+        ("hooks.a.every=5", "hooks.a._target_ is missing"),
+        ("diagnostics.profile=[5,3]", "first step and then the last"),
+    ],
+)
+def test_a_bad_hook_is_refused_before_training(project, words, expected):
+    project.write("mine.py", HOOKS)
+    assert expected in project(*words.split(), code=2).err
+    assert not project.home.exists()
