@@ -2,7 +2,7 @@
 
 from runner.api import RunResult, SweepResult, run, sweep
 from runner.errors import ConfigError, DataError, TrialrunError, WeightsError
-from runner.hooks.hook import Hook, Report
+from runner.hook import Hook, Report
 from runner.record.result import Best
 from runner.spec import Spec
 from runner.status import Status, Stop

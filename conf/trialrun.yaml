@@ -10,6 +10,7 @@ defaults:
   - experiment: null
   - debug: null
   - override hydra/sweeper: trialrun
+  - override hydra/launcher: warm
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -63,7 +64,7 @@ hooks: {}  # your own: hooks.NAME._target_=MODULE.FUNCTION, with its arguments b
 
 sweep:                 # with -m
   space: {}            # for a preset: keys and what to sweep them over, written as overrides are
-  workers: null        # trials at a time. null: one for each GPU, else for each core
+  workers: null        # trials at a time, or in a cluster's batch. null: one for each GPU, else for each core
   max_minutes: null    # pause after this long, counted for each start
   trial_minutes: null  # a trial that takes longer is ended, and counts as failed
   max_failures: null   # stop once this many trials have failed

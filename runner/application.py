@@ -61,12 +61,15 @@ def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
     fixed = [each for each in overrides if not isinstance(each.value, Swept)]
     choices, _ = composer.partition(fixed)
     plain = composer.as_hydra_composes(choices)
-    for override in filter(is_for_hydra, overrides):
-        if override.key in ("hydra/sweeper", "hydra/launcher", "hydra.mode"):
+    hydras = list(filter(is_for_hydra, overrides))
+    for override in hydras:
+        if override.key in ("hydra/sweeper", "hydra.mode") or isinstance(override.value, Swept):
             raise ConfigError(
                 f"{override} is not supported. Use -m, with sweep=grid, random or tpe."
             )
-    yield from map(str, [*choices, *filter(is_for_hydra, overrides)])
+    if hydras:
+        composer.hydras_own([*choices, *hydras])  # Hydra would report a mistake with exit code 1.
+    yield from map(str, [*choices, *hydras])
     if flags.cfg or flags.info or flags.help:
         for key, _, value in differences(plain, redact_values(composer.compose(fixed))):
             # Hydra cannot remove a key whose value is null.

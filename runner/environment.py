@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _REQUIRED = {
+    "RAY_USAGE_STATS_ENABLED": "0",
     "KERAS_BACKEND": "tensorflow",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
@@ -27,9 +28,14 @@ def default_home() -> Path:
     return Path(os.environ.get("TRIALRUN_HOME") or "runs").expanduser().absolute()
 
 
+def our_root() -> Path:
+    """The folder from which `runner` is imported."""
+    return Path(__file__).parent.parent
+
+
 def python_command(module: str) -> list[str]:
     """The command that runs `main()` of one of our modules, installed or not, from any folder."""
-    root = str(Path(__file__).parent.parent)
+    root = str(our_root())
     script = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
     return [sys.executable, "-P", "-c", script]
 

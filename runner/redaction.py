@@ -1,38 +1,86 @@
 """The one redactor. Whatever is stored or printed passes through it."""
 
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 MASK = "***"
 
 # A tokenizer's special tokens are settings, not secrets.
 _TOKEN = r"(?<!pad_)(?<!unk_)(?<!bos_)(?<!eos_)(?<!sep_)(?<!cls_)(?<!mask_)token"
-_SECRET_NAME = (
-    rf"(?:password|passwd|secret|credentials?|(?:api|access|secret|private)_?key|{_TOKEN})"
+_KEY = r"(?:api|access|secret|private)_?keys?"
+_NAME = rf"(?:passwords?|passwd|secrets?|credentials?|authorization|{_KEY}|{_TOKEN})"
+_SECRET_NAME = re.compile(rf"{_NAME}($|\.)", re.IGNORECASE)
+_QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
+_BEFORE_A_VALUE = rf"""({_NAME}["']?(?: = |: ?|=))(?!["']?\$\{{)"""
+_IN_URLS = (
+    re.compile(r"(://[^\s/:@]*:)(?!\$\{|\d+/)\S+(?=@)"),
+    re.compile(r"(https?://)[^\s/:@]+(?=@)"),
+    re.compile(r"([?&][\w-]*(?:sig|signature)=)[^\s&'\"]+", re.IGNORECASE),
 )
-_SECRET_KEY = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\$\{)[^\s/]+(?=@)")
-_URL_TOKEN = re.compile(r"(https?://)[^\s/:@]+(?=@)")
-_URL_SIGNATURE = re.compile(r"([?&][\w-]*(?:sig|signature)=)[^\s&'\"]+", re.IGNORECASE)
+_LITERAL = re.compile(_BEFORE_A_VALUE + _QUOTED, re.IGNORECASE)
 _ASSIGNMENT = re.compile(
-    rf"""({_SECRET_NAME}["']?(?:=|: | = ))(?!["']?\$\{{)("[^"\n]*"|'[^'\n]*'|[^\s&,'"}}]+)""",
-    re.IGNORECASE,
+    _BEFORE_A_VALUE + rf"""(?:{_QUOTED}|(?:Bearer |Basic )?[^\s'"]+)""", re.IGNORECASE
 )
+_MEASUREMENT = re.compile(rf"{_TOKEN}\W+-?[\d.e+-]+\W*$", re.IGNORECASE)
+_SHORTEST_SECRET = 6
+
+_known_secrets: set[str] = set()
 
 
-def redact(text: str) -> str:
-    """Mask credentials in URLs, and the values of `name=value` pairs whose name is a secret's."""
-    for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_SIGNATURE, _ASSIGNMENT):
+def redact(text: str, *, is_code: bool = False) -> str:
+    """Mask credentials in URLs, and the values of `name=value` pairs whose name is a secret's.
+
+    In code, only a quoted value can be one.
+    """
+    for pattern in _IN_URLS:
         text = pattern.sub(rf"\1{MASK}", text)
-    return text
+    return (_LITERAL if is_code else _ASSIGNMENT).sub(
+        lambda found: found[0] if _MEASUREMENT.match(found[0]) else found[1] + MASK, text
+    )
+
+
+def redact_override(word: str) -> str:
+    key, _, value = word.partition("=")
+    is_secret = _SECRET_NAME.search(key) and "${" not in value and redact(word) != word
+    return f"{key}={MASK}" if is_secret else redact(word)
 
 
 def redact_values(value: Any, key: str = "") -> Any:
     """A copy of nested settings without their secrets. References such as `${oc.env:…}` stay."""
     if isinstance(value, dict):
-        return {name: redact_values(item, str(name)) for name, item in value.items()}
+        return {name: redact_values(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact_values(item, key) for item in value]
-    if _SECRET_KEY.search(key) and not isinstance(value, bool | None):
-        return value if str(value).startswith("${") else MASK
+    if _is_secret(key, value):
+        return MASK
     return redact(value) if isinstance(value, str) else value
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or str(value).startswith("${"):
+        return False
+    is_token_id = not isinstance(value, str) and key.lower().endswith("token")
+    return bool(_SECRET_NAME.search(key)) and not is_token_id
+
+
+def remember_secrets(settings: Any) -> None:
+    """Note the secrets in resolved settings, so that they are known wherever they turn up."""
+    _known_secrets.update(_secrets_in(settings, ""))
+
+
+def redact_message(text: str) -> str:
+    """For what is printed or logged, which may quote a secret without its name."""
+    secrets = {*_known_secrets, *_secrets_in(dict(os.environ), "")}
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return redact(text)
+
+
+def _secrets_in(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _secrets_in(item, f"{key}.{name}")
+    elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and _is_secret(key, value):
+        yield value

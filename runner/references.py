@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
-from runner.errors import TrialrunError
+from runner.errors import ConfigError, TrialrunError
 from runner.record.folder import Folder, SweepFolder
 from runner.record.home import Home
 from runner.tracking.address import Address
@@ -12,41 +13,46 @@ from runner.tracking.address import Address
 _MLFLOW_RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
-def find_folder(home: Home, ref: str) -> Folder:
-    folder = home.find(ref)
-    if folder is None and _MLFLOW_RUN_ID.fullmatch(ref):
-        folder = _find_by_mlflow_run(home, ref)
-    if folder is None:
+def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = False) -> Folder:
+    """An MLflow run whose folder is gone is fetched. `uri` is one more store to look for it in."""
+    if folder := home.find(ref):
+        return folder
+    if not _MLFLOW_RUN_ID.fullmatch(ref):
         raise home.not_found(ref)
-    return folder
-
-
-def _find_by_mlflow_run(home: Home, run_id: str) -> Folder | None:
-    from runner.tracking.description import UUID_TAG
+    from runner.tracking.fetch import fetch
     from runner.tracking.mirrors import Mirrors
 
-    folders = [folder for folder, _ in home.results()]
-    for address in _addresses(home, folders):
-        with suppress(TrialrunError), Mirrors().at(address) as mirror:
-            tags = mirror.client.get_run(run_id).data.tags
-            name, _, number = tags.get("trialrun.id", "").partition("/")
-            for folder in (each for each in folders if each.result().id == name):
-                found = (
-                    folder.trial(int(number))
-                    if number and isinstance(folder, SweepFolder)
-                    else folder
-                )
-                if found.origin().uuid == tags.get(UUID_TAG):
-                    return found
+    problems = []
+    for address in dict.fromkeys(each for each in _addresses(home, uri) if each.exists):
+        try:
+            with Mirrors().at(address) as mirror:
+                run = mirror.client.get_run(ref)
+        except TrialrunError as error:
+            problems.append(f"  {error}")
+            continue
+        if "trialrun.id" not in run.data.tags:
+            raise ConfigError(f"The MLflow run {ref} was not made by trialrun.")
+        return _folder_of(home, run.data.tags) or fetch(mirror, run, home, trust=trust)
+    mend = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
+    raise ConfigError("\n".join([f"No store has the MLflow run {ref}. {mend}", *problems]))
+
+
+def _folder_of(home: Home, tags: dict[str, str]) -> Folder | None:
+    from runner.tracking.description import UUID_TAG
+
+    name, _, number = tags["trialrun.id"].partition("/")
+    for folder in (folder for folder, result in home.results() if result.id == name):
+        found = folder.trial(int(number)) if number and isinstance(folder, SweepFolder) else folder
+        if found.exists and found.origin().uuid == tags.get(UUID_TAG):
+            return found
     return None
 
 
-def _addresses(home: Home, folders: list[Folder]) -> list[Address]:
+def _addresses(home: Home, uri: str | None) -> Iterator[Address]:
     """Every store that may know a run of this home."""
-    addresses = [Address.embedded(home)]
-    if ambient := os.environ.get("MLFLOW_TRACKING_URI"):
-        addresses.append(Address(ambient, home.path))
-    for folder in folders:
+    for named in filter(None, (uri, os.environ.get("MLFLOW_TRACKING_URI"))):
+        yield Address(named, home.path)
+    yield Address.embedded(home)
+    for folder in home.folders():
         with suppress(TrialrunError):
-            addresses.append(Address.of(folder))
-    return [each for each in dict.fromkeys(addresses) if each.exists]
+            yield Address.of(folder)

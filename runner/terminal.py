@@ -13,7 +13,7 @@ from typing import IO, Any
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from runner.redaction import redact
+from runner.redaction import redact_message
 
 _STDERR = 2
 
@@ -30,7 +30,7 @@ def say(message: str, style: str = "") -> None:
     log(message)
     # A closed terminal or a full disk must not end a run that could still save itself.
     with suppress(OSError):
-        console.print(Text(redact(message), style), soft_wrap=True)
+        console.print(Text(redact_message(message), style), soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -38,7 +38,7 @@ def warn(message: str) -> None:
 
 
 def log(message: str) -> None:
-    _logger.info(redact(message))
+    _logger.info(redact_message(message))
 
 
 def show(renderable: RenderableType, on: Console = console) -> None:
@@ -84,15 +84,27 @@ class Capture:
     def __init__(self, stack: ExitStack, *, quiet: bool) -> None:
         self._stack = stack
         self._quiet = quiet
+        self._path: Path | None = None
         self.stdout = sys.stdout
         self.file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         self._redirect()
 
     def move_to(self, path: Path) -> None:
         earlier, self.file = self.file, self._stack.enter_context(path.open("ab", buffering=0))
+        self._path = path
+        self._stack.callback(self.scrub)
         earlier.seek(0)
         shutil.copyfileobj(earlier, self.file)
         self._redirect()
+
+    def scrub(self) -> None:
+        """Take any secret out of the log. Noise reaches it without passing through Python."""
+        if self._path is None:
+            return
+        with suppress(OSError):
+            text = self._path.read_text("utf-8", errors="replace")
+            if (clean := redact_message(text)) != text:
+                self._path.write_text(clean, "utf-8")
 
     def announce(self, result: str) -> None:
         print(result, file=self.stdout, flush=True)

@@ -5,23 +5,32 @@ import importlib
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+
+from runner.files import replacing
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
 _OUR_FOLDERS = [
     Path(__file__).parent,
-    *(Path(__file__).parent.parent / each for each in ("models", "data")),
+    *(Path(__file__).parent.parent / each for each in ("models", "data", "conf", "hydra_plugins")),
 ]
+
+
+_imported: dict[str, tuple[Path, int]] = {}
+"""The user's modules that earlier runs in this process imported, with each file's time."""
+_imported_from: list[str] = []
 
 
 @contextmanager
 def importable(snapshot: Path | None = None) -> Iterator[None]:
     """Put the working folder on the import path, behind a run's `snapshot` of it."""
     folders = [str(folder) for folder in (snapshot, Path.cwd()) if folder]
+    _forget_if_stale(folders)
+    before = set(sys.modules)
     sys.path[:0] = folders
     importlib.invalidate_caches()
     try:
@@ -29,6 +38,23 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     finally:
         for folder in folders:
             sys.path.remove(folder)
+        for name in sys.modules.keys() - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str) and file.startswith(tuple(folders)) and is_users_file(file):
+                with suppress(OSError):
+                    _imported[name] = Path(file), Path(file).stat().st_mtime_ns
+
+
+def _forget_if_stale(folders: list[str]) -> None:
+    """In a notebook, a run must train the code that it stores, not what an earlier run imported."""
+    is_edited = any(
+        not file.exists() or file.stat().st_mtime_ns != time for file, time in _imported.values()
+    )
+    if is_edited or folders != _imported_from:
+        for name in _imported:
+            sys.modules.pop(name, None)
+        _imported.clear()
+    _imported_from[:] = folders
 
 
 def is_users_file(filename: str) -> bool:
@@ -39,6 +65,14 @@ def is_users_file(filename: str) -> bool:
     return not (is_installed or is_ours or is_python)
 
 
+def is_stock(target: str) -> bool:
+    return target.startswith(("runner.", "keras."))
+
+
+def is_named_in(config: Any) -> bool:
+    return not all(map(is_stock, targets_in(config)))
+
+
 def targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and isinstance(value.get("_target_"), str):
         yield value["_target_"]
@@ -47,7 +81,7 @@ def targets_in(value: Any) -> Iterator[str]:
             yield from targets_in(item)
 
 
-def snapshot(config: Any, into: Path) -> None:
+def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     """Copy the user's modules that a config names, and those they import. Nothing is run."""
     wanted = [target.partition(".")[0] for target in targets_in(config)]
     seen = set(_OURS)
@@ -56,11 +90,13 @@ def snapshot(config: Any, into: Path) -> None:
         if name in seen:
             continue
         seen.add(name)
-        for source, relative in _files_of(name):
+        # A package without __init__.py can span folders. As in an import, the first one counts.
+        for relative, source in dict(reversed(list(_files_of(name)))).items():
             copy = into / relative
-            if source != copy:
+            if overwrite or not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, copy)
+                with replacing(copy) as scratch:
+                    shutil.copyfile(source, scratch)
             wanted += _imports(copy)
 
 
@@ -72,7 +108,7 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
         if is_users_file(str(place)):
             for file in place.rglob("*.py") if place.is_dir() else [place]:
                 if file.suffix == ".py":
-                    yield file, file.relative_to(place.parent)
+                    yield file.relative_to(place.parent), file
 
 
 def _imports(file: Path) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import glob
 import os
 import shutil
 import socket
@@ -27,7 +28,9 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def program(request):
     def find(name):
-        if path := shutil.which(name):
+        # Debian keeps PostgreSQL's programs, and ip, off an ordinary user's path.
+        places = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
+        if path := shutil.which(name, path=os.pathsep.join(places)):
             return path
         give_up = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
         return give_up(f"{name} is not installed")

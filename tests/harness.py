@@ -81,8 +81,9 @@ class Running:
         os.kill(self.pid, number)
         return self.wait()
 
-    def wait(self):
-        self._process.join()
+    def wait(self, seconds=400):
+        self._process.join(seconds)
+        assert not self._process.is_alive(), self.read("err")
         return Done(self._process.exitcode, self.read("out"), self.read("err"))
 
     def kill_if_alive(self):

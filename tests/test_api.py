@@ -31,3 +31,17 @@ def test_mistakes_raise_and_divergence_returns(project, monkeypatch):
 def test_the_docs_list_exactly_what_is_public():
     listed = re.findall(r"^\| `(\w+)", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(trialrun.__all__)
+
+
+def test_an_edited_module_is_imported_again(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    digests = set()
+    for width in (4, 40):
+        body = f"mlp(spec, widths=[{width}], activation='relu', dropout=0)"
+        project.write(
+            "edited.py",
+            f"from runner.models.mlp import mlp\ndef net(spec, **unused): return {body}",
+        )
+        words = "model._target_=edited.net train.steps=2 tracking.mode=offline diagnostics.pictures=false"
+        digests.add(trialrun.run(words).weights_sha256)
+    assert len(digests) == 2

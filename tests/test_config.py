@@ -18,6 +18,8 @@ def composed(project, *words):
     [
         ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
         ("model=mpl", "Did you mean mlp?"),
+        ("data=null", "data has no option null"),
+        ("tracking=x", "tracking.KEY=VALUE"),
         ("modle=mlp", "Did you mean model?"),
         ("epochs=3", "Did you mean train.epochs?"),
         ("trian.epochs=3", "Did you mean train.epochs?"),

@@ -141,7 +141,7 @@ HOOKS = """
         def __call__(self, report):
             self.seen = np.append(self.seen, report.step)
             report.metrics["mine/calls"] = len(self.seen)
-            report.metrics["mine/top@1"] = report.model.get_weights()[0].max()
+            report.metrics["mine/top@1_per_token"] = report.model.get_weights()[0].max()
             return Stop("counted enough") if len(self.seen) == self.most else None
 
         def get_state(self):
@@ -171,6 +171,7 @@ def test_a_users_hook_logs_remembers_and_stops(project):
     assert (run.result["status"], run.result["reason"]) == ("stopped_early", "counted enough")
     assert [step for step, _ in run.curve("val/loss")] == [20, 35]
     assert run.curve("mine/double") == [(step, 2 * loss) for step, loss in run.curve("val/loss")]
+    assert run.result["best"] == {"step": 35, "value": run.curve("val/loss")[-1][1]}
     assert "test/accuracy" in run.curves
 
 
@@ -195,3 +196,13 @@ def test_a_bad_hook_is_refused_before_training(project, words, expected):
     project.write("mine.py", HOOKS)
     assert expected in project(*words.split(), code=2).err
     assert not project.home.exists()
+
+
+def test_a_hook_that_raises_leaves_a_true_record(project):
+    project.write("mine.py", "def hook(): return lambda report: {20: None, 40: None}[report.step]")
+    run = project.train(*TINY, "hooks.a._target_=mine.hook", code=1)
+    assert (run.result["status"], run.result["step"], run.result["best"]["step"]) == (
+        "failed",
+        50,
+        40,
+    )

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from runner.backends import local
 from runner.errors import WeightsError
 from runner.spec import Spec
 from runner.tasks.classification import Classification
-from runner.training import backends
 from runner.training.engine import Engine, Structure
 from runner.training.trainer import Recipe
 from runner.training.variables import select_trainable, values_of
@@ -37,7 +37,7 @@ def make_engine(middle=list, trainable=None, **structure):
     task = Classification(Spec(input_shape=(4,), outputs=3))
     variables = select_trainable(model, trainable)
     return Engine(
-        backends.cpu(), model, variables, task, keras.optimizers.SGD(), Structure(**structure)
+        local.cpu(), model, variables, task, keras.optimizers.SGD(), Structure(**structure)
     )
 
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from runner.backends import local
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
 from runner.targets import instantiate
-from runner.training import backends
 from runner.training.engine import Engine, Structure
 from runner.training.schedules import Timeline, with_warmup
 from runner.training.trainer import Recipe
@@ -35,7 +35,7 @@ def descend(optimizer, gradients, rates, ema=None):
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model = keras.Sequential([keras.Input([1]), layer])
     structure = Structure(average=ema is not None)
-    engine = Engine(backends.cpu(), model, model.weights, Linear(), optimizer, structure)
+    engine = Engine(local.cpu(), model, model.weights, Linear(), optimizer, structure)
     recipe = Recipe(0, 1, 1.0, rates.__getitem__, l2=0, clip_norm=None, average_decay=ema)
     for step, gradient in enumerate(gradients):
         engine.run({"inputs": np.full((1, 1, 1), gradient, np.float32)}, recipe.controls(step, 1))

@@ -45,6 +45,7 @@ def assert_same(run, unbroken):
 def test_killed_at_a_random_moment(tracked, unbroken):
     running = tracked.start(*EVERYTHING, "id=hit", "checkpoint.every=33")
     run, moment = tracked.run("hit"), random.randrange(50, 500)
+    print("killed after step", moment)
     running.until(lambda: run.step >= moment)
     time.sleep(random.uniform(0, 0.02))
     running.signal(signal.SIGKILL)
@@ -152,6 +153,18 @@ def test_a_damaged_checkpoint_falls_back(project, tiny, name, damage):
     assert_same(run, tiny)
 
 
+def test_losing_the_only_best_weights_does_not_lose_the_run(project, tiny):
+    run = project.train(*TINY, "checkpoint.every=2", "train.stop_at=35")
+    os.truncate(run.path / "checkpoints/best-00000020.npz", 100)
+    done = project("resume", run.id)
+    assert "resuming from step 35" in done.err
+    assert (run.digest, run.result["best"], run.result["exact"]) == (
+        tiny.digest,
+        tiny.result["best"],
+        False,
+    )
+
+
 def test_the_last_five_are_kept_with_the_best_that_they_name(project):
     run = project.train(*TINY, "checkpoint.every=5")
     assert run.checkpoints == [40, 45, 50, 55, 60]
@@ -179,6 +192,13 @@ def test_a_longer_run_keeps_its_schedule_and_rerun_repeats_it(project):
     assert dict(relaid.curve("train/lr"))[100] == pytest.approx(0.051, abs=1e-3)
 
 
+def test_the_evaluation_at_a_first_ending_does_not_steer_a_longer_run(project):
+    words = ("model.widths=[16]", "decay=plateau", "decay.patience=1", "optimizer.lr=0.3")
+    run = project.train(*words, "train.steps=45")
+    project("resume", run.id, "train.steps=120")
+    assert project.train(*words, "train.steps=120").digest == run.digest
+
+
 def test_other_changes_are_refused_with_the_difference(project):
     run = project.train(*TINY, "id=fixed", "train.stop_at=30")
     before = run.result, (run.path / "config.yaml").read_text()
@@ -193,6 +213,50 @@ def test_other_changes_are_refused_with_the_difference(project):
 def test_an_inexact_resume_says_so(project):
     run = project.train(*TINY, "backend.threads=1", "train.stop_at=30")
     assert "threads was 1 and is 2" in project("resume", run.id, "backend.threads=2").err
+    assert run.result["exact"] is False
+
+
+def test_a_changed_environment_makes_a_resume_inexact(project):
+    run = project.train(
+        *TINY, "optimizer.lr=${oc.env:RATE}", "train.stop_at=30", env={"RATE": "0.01"}
+    )
+    assert "from the environment has changed" in project("resume", run.id, env={"RATE": "0.5"}).err
+
+
+NOISE = """
+    import keras, tensorflow as tf
+
+    class Noise(keras.layers.Layer):
+        def call(self, x, training=False):
+            noise = {library}.random.normal([])
+            tf.print("noise", noise)
+            return x + noise if training else x
+
+    def net(spec, **unused):
+        layers = [keras.layers.Flatten(), Noise(), keras.layers.Dense(spec.outputs)]
+        return keras.Sequential([keras.Input(spec.input_shape), *layers])
+"""
+
+
+def test_unseeded_keras_noise_is_fresh_at_each_step_and_resumes(project):
+    project.write("nets.py", NOISE.format(library="keras"))
+    words = (
+        "model._target_=nets.net",
+        "train.steps=6",
+        "data.val_fraction=0",
+        "data.test_fraction=0",
+    )
+    unbroken, run = project.train(*words), project.train(*words, "train.stop_at=3")
+    project("resume", run.id)
+    lines = (unbroken.path / "run.log").read_text().splitlines()
+    assert len({line for line in lines if line.startswith("noise")}) == 6
+    assert (run.digest, run.result["exact"]) == (unbroken.digest, True)
+
+
+def test_raw_tensorflow_noise_is_named_as_inexact(project):
+    project.write("nets.py", NOISE.format(library="tf"))
+    run = project.train("model._target_=nets.net", "train.steps=6", "train.stop_at=3")
+    assert "Use keras.random" in project("resume", run.id).err
     assert run.result["exact"] is False
 
 
@@ -251,3 +315,15 @@ def test_a_resume_imports_the_users_code_as_it_was(project):
     project("resume", run.id)
     assert project.run(project("rerun", run.id).id).digest == run.digest
     assert project.run(project("rerun", run.id, "--current-code").id).digest != run.digest
+
+
+def test_resuming_with_current_code_keeps_the_earlier_and_says_so(project):
+    project.write("nets.py", NET)
+    project.write("sizes.py", "WIDTH = 8")
+    run = project.train("model._target_=nets.net", "train.steps=40", "train.stop_at=20")
+    project.write("sizes.py", "WIDTH = 4 + 4")
+    assert "the code has changed" in project("resume", run.id, "--current-code").err
+    assert [file.read_text() for file in sorted(run.path.glob("code*/sizes.py"))] == [
+        "WIDTH = 4 + 4",
+        "WIDTH = 8",
+    ]

@@ -65,7 +65,7 @@ def test_time_can_be_the_whole_budget(project):
         *TINY, "sweep=random", "sweep.trials=null", "sweep.max_minutes=0.03", RATES
     )
     assert sweep.state["status"] == "finished"
-    assert set(sweep.statuses) == {"finished"}
+    assert (set(sweep.statuses), len(sweep.trials) > 1) == ({"finished"}, True)
 
 
 @pytest.mark.parametrize("rule", ["asha", "median"])
@@ -80,3 +80,9 @@ def test_pruning_ends_the_hopeless_under_every_seed(project, rule):
     assert sweep.state["winner"]["settings"] == {"optimizer.lr": 0.02}
     project("resume", "swept", "optimizer.lr=2e-6")
     assert (sweep.table[12]["status"], sweep.table[12]["step"]) == ("pruned", "40")
+
+
+@pytest.mark.parametrize(("rule", "second"), [("asha", "pruned"), ("median", "finished")])
+def test_only_asha_prunes_before_five_trials_have_finished(project, rule, second):
+    words = (*TINY, "optimizer.lr=0.01,1e-6", "sweep.workers=1", f"sweep.prune={rule}")
+    assert project.sweep(*words).statuses == ["finished", second]

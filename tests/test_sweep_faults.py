@@ -108,7 +108,9 @@ def test_killed_midway_and_resumed(tracked, space):
     tracked("resume", "swept")
     assert sweep.statuses == ["finished"] * 6
     assert len({(row["optimizer.lr"], row["seed"]) for row in sweep.table}) == 6
-    assert sweep.trials[0].result["created"] == before["0"]["created"]
+    kept = [trial for trial in sweep.trials[:2] if "test/loss" not in trial.curves]
+    assert all(trial.result == before[trial.id] for trial in kept)
+    assert "resuming" not in "".join((trial.path / "run.log").read_text() for trial in kept)
     assert "resuming from step" in (sweep.trials[3].path / "run.log").read_text()
     assert (
         tracked.run(tracked("rerun", "swept/3", "tracking.mode=offline").id).digest
@@ -143,16 +145,17 @@ def test_ctrl_c_and_max_minutes_save_the_running_trials(project):
 
 
 def test_a_grid_is_widened_and_lengthened_from_its_frozen_definition(project):
-    project.write("nets.py", "from runner.models.mlp import mlp as net")
+    project.write("mine/nets.py", "from runner.models.mlp import mlp as net")
     project.write(
-        "conf/model/mine.yaml", "{_target_: nets.net, widths: [16], activation: relu, dropout: 0}"
+        "conf/model/mine.yaml",
+        "{_target_: mine.nets.net, widths: [16], activation: relu, dropout: 0}",
     )
     sweep = project.sweep(
         "model=mine", "train.steps=40", "optimizer.lr=1e-3,1e-2", "sweep.keep_top=1"
     )
     untouched = sweep.trials[0].result
     assert [(trial.path / "model.keras").exists() for trial in sweep.trials] == [False, True]
-    project.write("nets.py", "raise RuntimeError('edited')")
+    project.write("mine/nets.py", "raise RuntimeError('edited')")
     project.write("conf/model/mine.yaml", "edited: true")
 
     assert "model.dropout: 0 -> 0.5" in project("resume", "swept", "model.dropout=0.5", code=2).err
@@ -161,6 +164,7 @@ def test_a_grid_is_widened_and_lengthened_from_its_frozen_definition(project):
     assert [(row["optimizer"], row["optimizer.lr"]) for row in sweep.table] == [
         (name, rate) for name in ("adam", "sgd") for rate in ("0.001", "0.01", "0.03")
     ]
+    assert "not shorter" in project("resume", "swept", "train.steps=20", code=2).err
     project("resume", "swept", "train.steps=60")
     assert [trial.result["step"] for trial in sweep.trials] == [60] * 6
     assert sum(bool(trial.checkpoints) for trial in sweep.trials) == 1
@@ -168,3 +172,60 @@ def test_a_grid_is_widened_and_lengthened_from_its_frozen_definition(project):
         sweep.trials[1].digest
         == project.train(*TINY, "optimizer.lr=0.01", "backend.threads=1").digest
     )
+
+
+def test_widening_an_unfinished_grid_drops_nothing_and_repeats_nothing(tracked):
+    words = (
+        *TINY,
+        "optimizer.lr=0.001,0.002",
+        "seed=0,1",
+        "data.split_seed=${seed}",
+        "sweep.workers=1",
+    )
+    sweep = tracked.sweep(*words, "backend.xla=false", "sweep.max_minutes=0.001", code=75)
+    assert len(sweep.trials) == 1
+    tracked("resume", "swept", "sweep.max_minutes=null", "optimizer.lr=0.003", "tracking.mode=live")
+    tracked("resume", "swept", "optimizer.lr=0.03", "backend.threads=1")
+    assert [(row["optimizer.lr"], row["seed"]) for row in sweep.table] == [
+        (rate, seed) for rate in ("0.001", "0.002", "0.003", "0.03") for seed in "01"
+    ]
+    assert "backend.threads=1" in sweep.trials[-1].result["overrides"]
+    client = tracked.mlflow()
+    (model,) = client.search_logged_models(["1"])
+    winner = client.get_run(model.source_run_id).data
+    assert winner.params["optimizer.lr"] == "0.03"
+
+
+def test_workers_end_when_the_parent_and_their_server_are_killed_together(project):
+    words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "seed=0,1")
+    running, sweep = (
+        project.start("-m", "id=swept", "tracking.mode=offline", *words),
+        project.swept(),
+    )
+    running.until(lambda: sweep.trials and sweep.trials[0].step)
+    parent = psutil.Process(running.pid)
+    family = parent.children(recursive=True)
+    for server in parent.children():
+        server.suspend()
+        parent.kill()
+        server.kill()
+    wait_for(lambda: all(map(has_ended, family)), seconds=10)
+
+
+def test_a_lucky_seed_does_not_win_for_a_config_whose_other_seed_died(project):
+    project.write(
+        "nets.py",
+        """
+        import os
+        from runner.models.mlp import mlp
+
+        def net(spec, rate, seed, **settings):
+            if (rate, seed) == (0.03, 1):
+                os._exit(7)
+            return mlp(spec, **settings)
+        """,
+    )
+    words = ("model._target_=nets.net", "+model.rate=${optimizer.lr}", "+model.seed=${seed}")
+    sweep = project.sweep(*TINY, *words, "optimizer.lr=0.001,0.03", "seed=0,1", code=1)
+    assert sweep.table[3]["reason"] == "its process exited with code 7"
+    assert sweep.state["winner"]["settings"] == {"optimizer.lr": 0.001}

@@ -54,6 +54,11 @@ def test_zipped_keys_vary_together():
     ]
 
 
+def test_a_zipped_key_may_repeat_a_value():
+    words = "optimizer=adam,adam,sgd optimizer.lr=1,2,3 sweep.zip=[optimizer,optimizer.lr]"
+    assert len(points(words)) == 3
+
+
 def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
     project.write(
         "conf/experiment/mine.yaml",
@@ -99,6 +104,8 @@ def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
         ("-m optimizer.lr=1,2 sweep.zip=[optimiser.lr]", "Did you mean optimizer.lr?"),
         ("-m objective.metric=val/loss,val/accuracy", "objective.metric=[val/loss,val/accuracy]"),
         ("-m optimizer.lr=glob(*)", "matches nothing"),
+        ("-m sweep=random train.batch_size=interval(8,64)", "write int(interval("),
+        ("-m seed=0,1 hydra/launcher=rya", "Did you mean ray?"),
         ("-m sweep=tpe", "nothing to search"),
         ("-m task.label_smoothing=0,0.1", "Try objective.metric=val/accuracy"),
         (

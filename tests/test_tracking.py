@@ -88,7 +88,7 @@ def test_each_ending_has_its_status(tracked):
     assert found == {("paused", "SCHEDULED"), ("diverged", "FAILED")}
 
 
-def test_a_server_that_stops_costs_nothing(project, server):
+def test_training_goes_on_without_its_server_and_sync_catches_up(project, server):
     running = project.start(*LONG, "id=remote", f"tracking.uri={server.uri}")
     run, client = project.run("remote"), server.client()
     (live,) = running.until(lambda: [each for each in mlflow_runs(client) if each.data.metrics])
@@ -99,7 +99,7 @@ def test_a_server_that_stops_costs_nothing(project, server):
     running.signal(signal.SIGTERM)
 
     done = project("resume", "remote", f"train.steps={run.result['step'] + 100}")
-    assert f"Warning: MLflow at {server.uri} could not be updated" in done.err
+    assert f"Warning: MLflow at {server.uri} could not be used" in done.err
     assert "sync remote" in done.err
     assert "does not take connections" in project("sync", code=1).err
     server.start()
@@ -155,17 +155,32 @@ def test_what_was_deleted_in_mlflow_returns_only_when_named(tracked):
     assert "mlflow experiments restore -x 1" in tracked("sync", run.id, code=1).err
 
 
+def test_a_copied_home_has_its_own_record(tracked):
+    run = tracked.train(*TINY)
+    tracked("sync")
+    shutil.copytree(tracked.home / "digits", tracked.path / "copy/digits")
+    tracked("delete", run.id, "--yes", "--home", "copy")
+    assert_mirrored(tracked.mlflow(), run)
+
+
 def test_no_secret_is_stored_or_printed(project):
     project.write(
         "nets.py",
-        "from runner.models.mlp import mlp\ndef net(spec, api_key, **rest):\n    assert api_key "
-        "== 'hunter' + '3'\n    return mlp(spec, **rest)",
+        """
+        import sys
+        from runner.models.mlp import mlp
+
+        def net(spec, api_key, **rest):
+            assert api_key == "hunter" + "3"
+            print("signing in with", api_key, file=sys.stderr)
+            return mlp(spec, **rest)
+        """,
     )
     uri = f"http://me:hunter2@127.0.0.1:{unused_port()}"
     words = (
         "model._target_=nets.net",
         "+model.api_key=${oc.env:KEY}",
-        "tracking.tags.password=hunter4",
+        "tracking.tags.password=a,b hunter4",
     )
     done = project(*TINY, *words, f"tracking.uri={uri}", env={"KEY": "hunter3"})
     stored = b"".join(file.read_bytes() for file in project.home.rglob("*") if file.is_file())
@@ -187,6 +202,9 @@ def test_no_secret_is_stored_or_printed(project):
             "https://tok3n@host/x?a=1&X-Amz-Signature=abc",
             "https://***@host/x?a=1&X-Amz-Signature=***",
         ),
+        ("postgresql://me:pa/ss@db/x", "postgresql://me:***@db/x"),
+        ("Authorization: Bearer abc {api_key:abc}", "Authorization: *** {api_key:***"),
+        ("start_token=1 loss_per_token: 0.5", "start_token=1 loss_per_token: 0.5"),
         ("+API_KEY = 'a b'", "+API_KEY = ***"),
         ("hf_token=abc pad_token=x num_tokens=5", "hf_token=*** pad_token=x num_tokens=5"),
         ("password=${oc.env:P} http://host:5000/a@b", "password=${oc.env:P} http://host:5000/a@b"),

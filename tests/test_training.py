@@ -149,6 +149,10 @@ def test_divergence_stops_before_the_weights_are_spoiled(project):
         assert all(np.isfinite(arrays[name]).all() for name in arrays if name != "state.json")
 
 
+def test_a_rate_that_overflows_is_divergence_even_at_the_last_step(project):
+    assert project.train("train.steps=1", "optimizer.lr=1e39", code=5).result["step"] == 0
+
+
 def test_xla_is_used_only_where_it_pays(project):
     def uses_xla(*words):
         done = project("tracking.mode=offline", "train.stop_at=1", *words)

@@ -1,5 +1,6 @@
-# A GPU if there is one, else the CPU.
-_target_: runner.training.backends.auto
-precision: float32
+# What is there: every GPU, else the CPU.
+_target_: runner.backends.local.auto
+precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
 xla: auto  # true, false, or auto: only where compiling pays for itself
 threads: null  # null: one for each core
+deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing

@@ -1,5 +1,6 @@
 # The CPU, even where there is a GPU.
-_target_: runner.training.backends.cpu
-precision: float32
+_target_: runner.backends.local.cpu
+precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
 xla: auto  # true, false, or auto: only where compiling pays for itself
 threads: null  # null: one for each core
+deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.config.compose import Composer
 from runner.config.config import Config
-from runner.config.overrides import parse_overrides
+from runner.config.overrides import key_of, parse_overrides
 from runner.record.folder import Folder, SweepFolder
 from runner.record.result import Result
 from runner.references import find_folder
@@ -13,8 +13,13 @@ from runner.references import find_folder
 REF_HELP = "an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last"
 
 
-def add_ref(parser: ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF", help=REF_HELP)
+def add_ref(parser: ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument("ref", metavar="REF", nargs="?" if optional else None, help=REF_HELP)
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="fetch a run from MLflow even if it names code that is not trialrun's",
+    )
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -32,7 +37,12 @@ def add_changes(parser: ArgumentParser) -> None:
 
 
 def folder_of(arguments: Namespace) -> Folder:
-    return find_folder(arguments.home, arguments.ref)
+    typed = parse_overrides(
+        each for each in getattr(arguments, "overrides", []) if key_of(each) == "tracking.uri"
+    )
+    return find_folder(
+        arguments.home, arguments.ref, uri=typed[-1].value if typed else None, trust=arguments.trust
+    )
 
 
 def described(folder: Folder, result: Result) -> dict[str, Any]:

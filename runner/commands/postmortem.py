@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from runner import user_code
+from runner.announcements import typed_command
 from runner.commands.common import add_json, add_ref, folder_of
 from runner.errors import ConfigError
 from runner.files import to_json
 from runner.record.folder import Folder, SweepFolder
-from runner.run.announcements import typed_command
 from runner.status import Status
 from runner.terminal import capture_noise, number, results, show
 
 if TYPE_CHECKING:
-    from runner.diagnostics.postmortem import Findings
+    from runner.run.postmortem import Findings
 
 _MOST_EXAMPLES = 20
 
@@ -35,7 +35,7 @@ def execute(arguments: Namespace) -> int:
     if (status := folder.result().status) is not Status.DIVERGED:
         raise ConfigError(f"{folder.ref} has not diverged: its status is {status}. Try show.")
     with capture_noise(), user_code.importable(folder.code):
-        from runner.diagnostics.postmortem import examine
+        from runner.run.postmortem import examine
 
         findings = examine(folder)
     if arguments.json:

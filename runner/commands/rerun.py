@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from runner.commands.common import add_changes, add_ref, amended, exit_code_of, folder_of
 from runner.config.compose import Composer
+from runner.config.overrides import key_of, merged_words
 from runner.config.resuming import without_stale_pins
 from runner.record.folder import SweepFolder
 from runner.record.home import Home
@@ -26,8 +27,6 @@ def execute(arguments: Namespace) -> int:
     afresh = {"id": None, "train.stop_at": None, "home": str(Home.of(original).path)}
     stored = original.config().updated(afresh)
     config = without_stale_pins(stored, amended(stored, arguments))
-    inherited = [
-        word for word in original.result().overrides if word.partition("=")[0] not in afresh
-    ]
+    inherited = [word for word in original.result().overrides if key_of(word) not in afresh]
     code = None if arguments.current_code else original.code
-    return start(config, [*inherited, *arguments.overrides], code=code)[1].exit_code
+    return start(config, merged_words(inherited, arguments.overrides), code=code)[1].exit_code

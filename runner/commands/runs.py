@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from rich.table import Table
 from rich.text import Text
 
+from runner.announcements import STYLES
 from runner.commands.common import add_json, described
 from runner.files import to_json
 from runner.record.result import SweepState
-from runner.run.announcements import STYLES
 from runner.terminal import number, results, say, show
 
 

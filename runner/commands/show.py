@@ -6,19 +6,18 @@ from typing import Any
 
 from rich.table import Table
 
+from runner.announcements import scores
 from runner.commands.common import add_json, add_ref, described, folder_of
 from runner.files import to_json
-from runner.record.archive import DamagedError
 from runner.record.folder import Folder, SweepFolder
 from runner.record.result import Result
 from runner.redaction import redact_values
-from runner.run.announcements import scores
 from runner.sweep import leaderboard
 from runner.sweep.closing import summary
 from runner.sweep.outputs import trial_records
 from runner.sweep.ranking import verdict
 from runner.sweep.storage import read_ledger
-from runner.terminal import number, readable_path, results, show, warn
+from runner.terminal import number, readable_path, results, show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -82,17 +81,8 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
 
 
 def _variables(folder: Folder) -> list[dict[str, Any]]:
-    for step in reversed(folder.checkpoints.steps()):
-        try:
-            engine = folder.checkpoints.load(step).state["trainer"]["engine"]
-        except DamagedError as error:
-            warn(f"{error}.")
-            continue
-        pairs = zip(engine["names"], engine["weights"], strict=True)
-        return [
-            {"name": name, "shape": values.shape, "dtype": values.dtype} for name, values in pairs
-        ]
-    return []
+    weights = folder.checkpoints.variables().items()
+    return [{"name": name, "shape": each.shape, "dtype": each.dtype} for name, each in weights]
 
 
 def _print(headings: list[str] | None, rows: list[tuple[str, ...]]) -> None:

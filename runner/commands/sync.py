@@ -1,14 +1,14 @@
-"""Bring MLflow up to date with the folders."""
+"""Bring MLflow up to date with one folder or, without a REF, with them all."""
 
 from argparse import ArgumentParser, Namespace
 
-from runner.commands.common import REF_HELP, folder_of
+from runner.commands.common import add_ref, folder_of
 from runner.errors import TrialrunError
 from runner.terminal import say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("ref", nargs="?", metavar="REF", help=f"{REF_HELP} (default: every run)")
+    add_ref(parser, optional=True)
 
 
 def execute(arguments: Namespace) -> int:

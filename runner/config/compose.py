@@ -25,6 +25,12 @@ CONFIG_NAME = "trialrun"
 HYDRA_VERSION = "1.3"
 PRESET = "experiment"
 
+_EXTRA_FOR = {
+    "hydra/launcher=ray": "ray",
+    "hydra/launcher=joblib": "joblib",
+    "hydra/launcher=submitit_slurm": "slurm",
+    "hydra/launcher=submitit_local": "slurm",
+}
 _OPEN_SECTIONS = ("tracking.tags", "sweep.space", "hooks")
 # One length in two units: setting either clears the other.
 _UNIT_PAIRS = (
@@ -106,15 +112,27 @@ class Composer:
         words = tuple(map(str, choices))
         if words not in self._composed:
             raise_all(self.unknown_options(choices))
-            self._composed[words] = self._load(words)
+            tree = self._load(words)
+            chosen = tree.pop("hydra")["runtime"]["choices"]
+            ours = {key: option for key, option in chosen.items() if key in self.groups}
+            self._composed[words] = tree | {"choices": ours}
         return self._composed[words]
 
     def unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
         for choice in choices:
             options = self.options(choice.key)
-            if choice.value is not None and choice.value not in options:
+            may_be_null = choice.key in (PRESET, "debug") or choice.prefix
+            if choice.value not in options and not (choice.value is None and may_be_null):
                 known = did_you_mean(plain(choice.value), options)
+                if extra := _EXTRA_FOR.get(str(choice)):
+                    known = f"Install it with trialrun's extra: pip install '.[{extra}]'"
                 yield f"{choice.key} has no option {plain(choice.value)}. {known}"
+
+    def hydras_own(self, overrides: Sequence[Override]) -> Tree:
+        """The `hydra` section."""
+        raise_all(self.unknown_options(each for each in overrides if each.key.startswith("hydra/")))
+        hydra: Tree = self._load(list(map(str, overrides)))["hydra"]
+        return hydra
 
     def _load(self, words: Sequence[str]) -> Tree:
         try:
@@ -122,9 +140,7 @@ class Composer:
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             cause = str(error) or str(error.__cause__)
             raise ConfigError(f"The config cannot be composed: {cause}") from error
-        tree = cast(Tree, OmegaConf.to_container(composed))
-        choices = tree.pop("hydra")["runtime"]["choices"]
-        return tree | {"choices": {key: choices[key] for key in choices if key in self.groups}}
+        return cast(Tree, OmegaConf.to_container(composed))
 
 
 def is_for_hydra(override: Override) -> bool:

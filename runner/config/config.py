@@ -20,7 +20,7 @@ from runner.config.settings import Settings
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
 from runner.environment import default_home
 from runner.errors import ConfigError, raise_all
-from runner.redaction import MASK
+from runner.redaction import MASK, remember_secrets
 from runner.terminal import say
 
 _ENVIRONMENT = "${oc.env:"
@@ -59,6 +59,7 @@ class Config:
     @cached_property
     def settings(self) -> Settings:
         resolved = _resolve(self.tree)
+        remember_secrets(resolved)
         try:
             return Settings.model_validate(resolved)
         except ValidationError as error:
@@ -74,6 +75,12 @@ class Config:
         for key, value in values.items():
             tree = assign(tree, key, value)
         return type(self)(tree)
+
+    def on_backend(self, target: str, **arguments: Any) -> Self:
+        """The config on other hardware. The settings that every backend has stay as they are."""
+        own = self.settings.backend.arguments
+        common = {key: value for key, value in self.tree["backend"].items() if key not in own}
+        return self.updated({"backend": common | {"_target_": target} | arguments})
 
     def parameters(self) -> Tree:
         """Each group's choice under the group's name, and each setting under its dotted name.

@@ -1,7 +1,7 @@
 """Reading and writing `key=value` words in Hydra's grammar."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from runner.config.tree import ABSENT
 from runner.errors import ConfigError
 
 _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
-_TEXT_KEY = re.compile(r"id|name|home|tracking\.(uri|tags\..+)|.*[._]path")
+_TEXT_KEY = re.compile(r"id|name|home|tracking\.(uri|tags\..+)|backend\.address|.*[._]path")
 _BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -96,3 +96,12 @@ def spell(value: Any) -> str:
 def plain(value: Any) -> str:
     """A value for reading rather than typing: text has no quotes."""
     return value if isinstance(value, str) else spell(value)
+
+
+def key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def merged_words(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    """Both lists of overrides as one, with only the last word on each key."""
+    return list({key_of(word): word for word in (*earlier, *later)}.values())

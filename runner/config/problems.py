@@ -50,6 +50,10 @@ def _sentence(key: str, kind: str, message: str, value: Any) -> str:
         return f"There is no setting {key}. {did_you_mean(leaf, known)}"
     demand = message.removeprefix("Value error, ").replace("Input should", "it should")
     demand = demand.partition(", unable to")[0].partition(", got a")[0]
+    if kind == "model_type":
+        return (
+            f"{key} is a section, and cannot be {spell(value)}. Set a key in it: {key}.KEY=VALUE."
+        )
     if kind == "list_type":
         mend = f" Try '{key}=[{spell(value)}]'."
     elif kind == "string_type":

@@ -34,7 +34,10 @@ _PINNED_FROM = {
 def changed_keys(stored: Config, wanted: Config) -> list[str]:
     """The settings that a resume changes. One that would make it another run is refused."""
     changes = list(differences(stored.tree, redact_values(wanted.tree)))
-    refused = [change for change in changes if not is_under(change[0], *FREE)]
+    free = set(FREE)
+    if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
+        free.remove("train.log_every")
+    refused = [change for change in changes if not is_under(change[0], *free)]
     if not refused:
         return [key for key, _, _ in changes]
     # A changed choice says it all: the settings that come with it would only be noise.

@@ -1,5 +1,6 @@
 """The type and range of every setting. Defaults and meanings are in `conf/`."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -96,9 +97,10 @@ class DecaySettings(Target):
 
 
 class BackendSettings(Target):
-    precision: Literal["float32"]
+    precision: Literal["float32", "mixed_bfloat16", "mixed_float16"]
     xla: Switch
     threads: Count | None
+    deterministic: Switch
 
 
 class TrainSettings(Section):
@@ -115,6 +117,9 @@ class TrainSettings(Section):
     log_every: Count
     eval_every: Count | None
     patience: Count | None
+
+    def length(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
 
 
 class CheckpointSettings(Section):
@@ -156,6 +161,11 @@ class SweepSettings(Section):
     trials: Count | None = None
     random_trials: CountOrZero = 0
     seed: Seed = 0
+
+    @property
+    def is_open_ended(self) -> bool:
+        """A search whose whole budget is its time."""
+        return self.method != "grid" and self.trials is None
 
 
 class DiagnosticsSettings(Section):
@@ -202,12 +212,16 @@ class Pinned(Section):
     """What was worked out when the run began, and must hold for it to repeat or resume exactly."""
 
     data_digest: str | None = None
+    steps_per_epoch: int | None = None
     schedule_steps: int | None = None
     processor: str | None = None
     devices: str | None = None
+    replicas: int | None = None
+    precision: str | None = None
     libraries: str | None = None
     threads: int | None = None
     xla: bool | None = None
+    environment: str | None = None
 
 
 class Settings(Section):

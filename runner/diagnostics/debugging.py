@@ -1,20 +1,20 @@
 """The `debug=` modes that change how the step runs or what it is fed."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from runner.config.settings import Settings
 from runner.source import Batch, Source, Split, Stream
 from runner.status import EXIT_DIVERGED, Status, Stop
-from runner.training.loop import Scheduled
+from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
 from runner.user_code import is_users_file
 
-Loop = Callable[[Trainer, int, Sequence[Scheduled], Sequence[Scheduled]], Stop]
+Loop = Callable[[Trainer, int, Hooks], Stop]
 
 _STACK_HEIGHT = 60
 _LONGEST_PATH = 1000
@@ -45,16 +45,10 @@ def eagerly() -> Iterator[None]:
 def catching_numerics(train: Loop) -> Loop:
     """The loop, a step at a time, ending as diverged where a checked op fails."""
 
-    def loop(
-        trainer: Trainer,
-        length: int,
-        measuring: Sequence[Scheduled],
-        recording: Sequence[Scheduled],
-    ) -> Stop:
+    def loop(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
+        every_step = Scheduled(lambda report: None, [1])
         try:
-            return train(
-                trainer, length, measuring, [*recording, Scheduled(lambda report: None, [1])]
-            )
+            return train(trainer, length, replace(hooks, record=[*hooks.record, every_step]))
         except tf.errors.InvalidArgumentError as error:
             if "Detected Infinity or NaN" not in error.message:
                 raise

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import tensorflow as tf
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.record.folder import TENSORBOARD, Folder
 from runner.terminal import readable_path, say
 from runner.training.loop import Scheduled

@@ -16,7 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.record import journal
 from runner.record.folder import CONFIG, TENSORBOARD, Folder
 from runner.record.histograms import Stored

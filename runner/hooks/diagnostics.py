@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.hooks.summary import loss_terms
 from runner.state import State
 from runner.terminal import say

@@ -2,7 +2,7 @@
 
 import time
 
-from runner.hooks.hook import Hook, Report
+from runner.hook import Hook, Report
 from runner.signals import Signals
 from runner.status import EXIT_RUN_AGAIN, Status, Stop
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.terminal import console, duration, log, number, say
 
 _LINES_PER_RUN = 10

@@ -1,11 +1,13 @@
 """The hooks that write to the run folder."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from runner.config.settings import CheckpointSettings
-from runner.hooks.evaluation import Selection
-from runner.hooks.hook import Report
+from runner.hook import Report
+from runner.hooks.selection import Selection
 from runner.record.checkpoints import Checkpoint, Checkpoints, Note, thin
 from runner.record.folder import Folder
 from runner.record.journal import Journal
@@ -28,6 +30,16 @@ class Recorder:
         if time.monotonic() - self._updated >= _SECONDS_BETWEEN_RESULTS:
             self._updated = time.monotonic()
             self._folder.update(**self.standing(report.step))
+
+    @contextmanager
+    def even_on_failure(self, step: Callable[[], int]) -> Iterator[None]:
+        """A run that fails must still say how far it came."""
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self._folder.update(**self.standing(step()))
+            raise
 
     def standing(self, step: int) -> State:
         best = {"step": self._selection.step, "value": self._selection.value}

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 
 _SECONDS_BETWEEN_SAMPLES = 10
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.source import Array
 from runner.state import State
 from runner.status import Status

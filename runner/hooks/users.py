@@ -1,13 +1,11 @@
 """The user's own hooks, from the `hooks` section."""
 
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from runner.config.settings import HookSettings
 from runner.errors import ConfigError
-from runner.hooks.hook import Hook, Report
-from runner.record.archive import write_state
+from runner.hook import Hook, Report
+from runner.record.archive import encode
 from runner.spec import Spec
 from runner.state import Stateful
 from runner.status import Stop
@@ -31,11 +29,8 @@ class UsersHook:
             )
         if isinstance(hook, Stateful):
             # Now, and not at the first checkpoint, minutes into the run.
-            with (
-                tempfile.TemporaryDirectory() as scratch,
-                blamed_on(f"The state of {key} cannot be saved"),
-            ):
-                write_state(Path(scratch, "state"), hook.get_state())
+            with blamed_on(f"The state of {key} cannot be saved"):
+                encode(hook.get_state())
         return cls(key, hook, settings.every or getattr(hook, "every", None))
 
     @property

@@ -3,12 +3,13 @@
 There is no pickle in it, NumPy opens it as an `.npz`, and each member has a checksum.
 """
 
+import errno
 import io
 import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,6 +19,15 @@ from runner.state import State
 
 _INDEX = "state.json"
 _ARRAY = "$array"
+_SIGNS_OF_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    KeyError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class DamagedError(Exception):
@@ -25,7 +35,25 @@ class DamagedError(Exception):
 
 
 def write_state(file: Path, state: State) -> None:
-    with replacing(file) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with replacing(file) as scratch, scratch.open("wb") as stream:
+        _write(stream, state)
+
+
+def read_state(file: Path) -> State:
+    return _read(file, file.name)
+
+
+def encode(state: State) -> bytes:
+    _write(stream := io.BytesIO(), state)
+    return stream.getvalue()
+
+
+def decode(content: bytes, name: str) -> State:
+    return _read(io.BytesIO(content), name)
+
+
+def _write(stream: IO[bytes], state: State) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
 
         def store(value: object) -> Any:
             if isinstance(value, np.generic):
@@ -43,9 +71,9 @@ def write_state(file: Path, state: State) -> None:
         archive.writestr(_INDEX, json.dumps({"format": FORMAT, "state": state}, default=store))
 
 
-def read_state(file: Path) -> State:
+def _read(source: Path | IO[bytes], name: str) -> State:
     try:
-        with zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(source) as archive:
 
             def fetch(node: dict[str, Any]) -> Any:
                 if _ARRAY not in node:
@@ -54,18 +82,11 @@ def read_state(file: Path) -> State:
                 return np.load(io.BytesIO(archive.read(node[_ARRAY])), allow_pickle=False)
 
             index = json.loads(archive.read(_INDEX), object_hook=fetch)
-    except PermissionError:
-        raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise DamagedError(f"{file.name} is damaged ({error})") from error
-    require_known_format(index["format"], file)
+    except _SIGNS_OF_DAMAGE as error:
+        # Damage can send a seek out of the file. Any other I/O error may pass, and says nothing.
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+            raise
+        raise DamagedError(f"{name} is damaged ({error})") from error
+    require_known_format(index["format"], name)
     state: State = index["state"]
     return state

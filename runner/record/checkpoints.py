@@ -1,7 +1,9 @@
 """A run's `checkpoints/` folder: writing, finding the newest sound one, and thinning them out."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -54,28 +56,43 @@ class Checkpoints:
         flush_to_disk(self.folder)
         self._delete_all_but(checkpoint.notes)
 
-    def load(self, step: int) -> Checkpoint:
+    def load(self, step: int, *, with_best: bool = True) -> Checkpoint:
         state = read_state(self.file("step", step))
         notes = [Note(*note) for note in state.pop("notes")]
-        best_step = notes[-1].best_step
+        best_step = notes[-1].best_step if with_best else None
         best = [] if best_step is None else read_state(self.file("best", best_step))["weights"]
         return Checkpoint(state, best, notes)
 
     def recover(self) -> Checkpoint | None:
-        """The newest sound checkpoint. Whatever is newer is set aside, to be made again."""
-        steps = self.steps()
+        """The newest sound checkpoint. Whatever is newer is set aside, to be made again.
+
+        If every one names damaged best weights, it is the newest without them.
+        """
+        damage: dict[str, None] = {}
         found = None
-        while steps and found is None:
-            step = steps.pop()
+        for with_best, step in itertools.product((True, False), reversed(self.steps())):
             try:
-                found = self.load(step)
+                found = self.load(step, with_best=with_best)
+                break
             except DamagedError as error:
-                warn(f"{error}. Going back to step {steps[-1] if steps else 0}.")
-                self.file("step", step).replace(self.file("step", step).with_suffix(".damaged"))
+                damage[str(error)] = None
+        reached = found.note.step if found else 0
+        if damage:
+            warn(f"{'; '.join(damage)}. Going on from step {reached}.")
+        for step in (step for step in self.steps() if step > reached):
+            self.file("step", step).replace(self.file("step", step).with_suffix(".damaged"))
         for best_step in self.steps("best"):
-            if found is None or best_step > (found.note.best_step or 0):
+            if not (found and found.best_weights) or best_step > (found.note.best_step or 0):
                 self.file("best", best_step).unlink()
         return found
+
+    def variables(self) -> dict[str, Array]:
+        """The model's weights by name, from the newest checkpoint that can be read."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedError):
+                engine = self.load(step, with_best=False).state["trainer"]["engine"]
+                return dict(zip(engine["names"], engine["weights"], strict=True))
+        return {}
 
     def keep_only(self, step: int, best_step: int | None) -> None:
         self._delete_all_but([Note(step, 0, best_step)])

@@ -40,6 +40,8 @@ DIFF = "uncommitted.diff"
 LOG = "run.log"
 MODEL = "model.keras"
 SIGNATURE = "signature.json"
+JOURNAL = "metrics.jsonl"
+PLAN = "plan.json"
 PICTURES = "pictures"
 TENSORBOARD = "tensorboard"
 SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
@@ -74,25 +76,29 @@ class Folder:
             yield folder
 
     def _fill(self, id: str, config: Config, overrides: Sequence[str], origin: Origin) -> None:
-        now = time.time()
         self.write_config(config)
-        first = {"uuid": uuid.uuid4().hex, "parameters": config.parameters()}
+        first = {"uuid": uuid.uuid4().hex, "parameters": redact_values(config.parameters())}
         self._write(ORIGIN, origin.model_copy(update=first))
-        result = self.result_type(
-            id=id,
-            name=config.settings.name,
-            overrides=list(overrides),
-            objective=config.settings.objective.first,
-            created=now,
-            updated=now,
-        )
-        self._write(self.result_name, result)
+        self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
 
     def keep_source(self, *configs: Config) -> None:
         """Store the user's code that the configs name, and the uncommitted changes around it."""
         user_code.snapshot([config.tree for config in configs], self.code)
         if diff := uncommitted_diff():
             write_text(self.path / DIFF, diff)
+
+    def replace_code(self, *configs: Config) -> bool:
+        """Take the user's code as it is now, keep what it replaces, and say whether they differ."""
+        earlier = {file: file.read_bytes() for file in self.code.rglob("*.py")}
+        user_code.snapshot([config.tree for config in configs], self.code, overwrite=True)
+        changed = [file for file, content in earlier.items() if file.read_bytes() != content]
+        archive = self.path / f"code-until-{time.strftime('%Y%m%d-%H%M%S')}"
+        for file in changed:
+            (kept := archive / file.relative_to(self.code)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            kept.write_bytes(earlier[file])
+        return bool(changed)
 
     @property
     def sweep(self) -> "SweepFolder | None":
@@ -134,7 +140,7 @@ class Folder:
 
     @property
     def journal(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / JOURNAL
 
     @property
     def code(self) -> Path:
@@ -175,6 +181,9 @@ class Folder:
         self._write(self.result_name, self.result_type.model_validate(changed))
         return self._stored_result()
 
+    def begin(self, **changes: Any) -> None:
+        self.update(status=Status.RUNNING, reason="", exit_code=0, **changes)
+
     def end(self, stop: Stop, **changes: Any) -> Result:
         return self.update(**vars(stop), **changes)
 
@@ -188,7 +197,7 @@ class Folder:
             return kind.model_validate(raw)
 
     def _write(self, name: str, stored: BaseModel) -> None:
-        write_text(self.path / name, to_json(redact_values(stored.model_dump()), 2) + "\n")
+        write_text(self.path / name, to_json(stored.model_dump(), indent=2) + "\n")
 
     @contextmanager
     def reading(self, name: str) -> Iterator[str]:

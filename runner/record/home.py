@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.environment import default_home
 from runner.errors import ConfigError, TrialrunError, did_you_mean
 from runner.record.folder import Folder, SweepFolder, folder_at
 from runner.record.result import Result
@@ -35,12 +36,13 @@ class Home:
 
     @classmethod
     def of(cls, folder: Folder) -> "Home":
-        """The home whose MLflow store has a folder's record, even if one or both were moved."""
+        """The home around a folder. For one that was taken out of its home, that home."""
         folder = folder.sweep or folder
-        around = folder.path.parent.parent
-        recorded = Path(folder.config().value("home"))
-        moved_alone = recorded.is_dir() and not (around / DATABASE).exists()
-        return cls(recorded if moved_alone else around)
+        config = folder.config()
+        if folder.path.parent.name == config.tree["name"]:
+            return cls(folder.path.parent.parent)
+        recorded = Path(config.value("home"))
+        return cls(recorded if recorded.is_dir() else default_home())
 
     def require_writable(self, name: str) -> None:
         wanted = self.path / name

@@ -16,10 +16,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from runner.record.formats import FORMAT
-from runner.redaction import redact
+from runner.redaction import redact, redact_override
 
 _LIBRARIES = ("trialrun", "tensorflow", "keras", "numpy", "hydra-core", "mlflow")
-_SOURCE_FILES = ("*.py", "*.yaml", "*.yml", "*.toml", "*requirements*.txt")
+_CODE = (":/*.py", ":/*.toml", ":/*requirements*.txt")
+_CONFIGS = (":/*.yaml", ":/*.yml")
 _GIT_SECONDS = 20
 
 
@@ -52,7 +53,7 @@ class Origin(BaseModel):
 
 def observe_origin() -> Origin:
     return Origin(
-        command=shlex.join(map(redact, sys.argv)),
+        command=shlex.join(map(redact_override, sys.argv)),
         user=_user(),
         host=socket.gethostname(),
         versions=versions(),
@@ -62,8 +63,8 @@ def observe_origin() -> Origin:
 
 def uncommitted_diff() -> str:
     """The changes to tracked source files in the working folder's repository."""
-    patterns = (f":/{pattern}" for pattern in _SOURCE_FILES)
-    return redact(_git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *patterns))
+    diff = ("diff", "--no-ext-diff", "--no-color", "HEAD", "--")
+    return redact(_git(*diff, *_CODE), is_code=True) + redact(_git(*diff, *_CONFIGS))
 
 
 @cache

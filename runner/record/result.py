@@ -1,11 +1,15 @@
 """How a run or a sweep stands."""
 
-from typing import Any
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from runner.config.objective import Objective
+from runner.config.settings import Settings
 from runner.record.formats import FORMAT
+from runner.redaction import redact, redact_override
 from runner.status import Status
 
 
@@ -26,12 +30,12 @@ class Result(BaseModel):
     id: str
     name: str
     status: Status = Status.RUNNING
-    reason: str = ""
+    reason: Annotated[str, AfterValidator(lambda text: redact(text))] = ""
     exit_code: int = 0
     step: int = 0
     steps: int | None = None
     """The run's full length."""
-    overrides: list[str]
+    overrides: list[Annotated[str, AfterValidator(redact_override)]]
     objective: Objective
     metrics: dict[str, float | None] = {}
     """The last value of each. One that is not finite is None."""
@@ -41,6 +45,19 @@ class Result(BaseModel):
     """False once a resume could not promise the bits of an unbroken run."""
     created: float
     updated: float
+
+    @classmethod
+    def new(cls, settings: Settings, id: str, overrides: Sequence[str]) -> Self:
+        now = time.time()
+        objective = settings.objective.first
+        return cls(
+            id=id,
+            name=settings.name,
+            overrides=list(overrides),
+            objective=objective,
+            created=now,
+            updated=now,
+        )
 
 
 class Winner(BaseModel):

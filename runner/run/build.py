@@ -1,24 +1,28 @@
 """From a config to the parts of a run. Below this step there are only plain, typed arguments."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import keras
+import tensorflow as tf
 
+from runner.backends import xla
+from runner.backends.backend import Backend, use_threads
 from runner.config.config import Config
-from runner.config.settings import OptimizerSettings, Pinned, Settings, TrainSettings
-from runner.diagnostics.debugging import OneBatch
+from runner.config.settings import OptimizerSettings, Pinned, Settings
+from runner.diagnostics.debugging import OneBatch, debugging
 from runner.environment import available_cores
-from runner.errors import ConfigError, DataError, did_you_mean
+from runner.errors import ConfigError, DataError, did_you_mean, raise_all
 from runner.hooks.evaluation import Evaluation
 from runner.hooks.summary import Summary
 from runner.hooks.users import UsersHook
 from runner.record.origin import processor, versions
+from runner.run.exactness import environment_digest
+from runner.run.teamwork import naming_lost_workers
 from runner.source import Source, steps_per_epoch
 from runner.targets import blamed_on, instantiate
 from runner.tasks.task import Task
-from runner.training import xla
-from runner.training.backends import Backend, use_threads
 from runner.training.engine import Engine, Structure
 from runner.training.predictor import Predictor
 from runner.training.schedules import Schedule, Timeline, with_warmup
@@ -49,11 +53,36 @@ class Build:
     length: int
     steps_per_epoch: int
 
+    @property
+    def backend(self) -> Backend:
+        return self.trainer.engine.backend
+
+    def exportable_model(self) -> keras.Model:
+        """The model as it stands, computing in float32 whatever it was trained in."""
+        settings, model = self.config.settings, self.trainer.engine.model
+        if settings.backend.precision == "float32":
+            return model
+        with _building_model(settings.seed, "float32"):
+            plain = instantiate("model", settings.model, spec=self.trainer.source.spec)
+            _require_fit(plain, self.trainer.source, self.task)
+        plain.set_weights(model.get_weights())
+        return plain
+
     def trace(self) -> None:
         """Build the step's graph now, so that a model that cannot train is refused up front."""
         if not self.config.settings.debugs("eager"):
             with blamed_on("The model cannot be trained on this data"):
                 self.trainer.trace()
+
+
+@contextmanager
+def ready(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Iterator[Build]:
+    """A traced build, to be trained while this is entered."""
+    with naming_lost_workers(config):
+        built = build(config, warm=warm, sharing=sharing)
+        with debugging(config.settings):
+            built.trace()
+            yield built
 
 
 def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Build:
@@ -65,12 +94,14 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
     settings, train = config.settings, config.settings.train
     threads = _threads(settings)
     backend: Backend = instantiate("backend", settings.backend)
-    source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
+    _configure(settings, backend)
+    with backend.team.chief_first():
+        source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
     _require_usable(settings, source)
     if settings.debugs("overfit") and not warm:
         source = OneBatch(source)
     epoch = steps_per_epoch(source.size("train"), train.batch_size)
-    length = train.steps or math.ceil(round((train.epochs or 1) * epoch, 6))
+    length = train.length(epoch)
     timeline = _timeline(settings, settings.pinned.schedule_steps or length, epoch)
     decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
     task: Task = instantiate("task", settings.task, spec=source.spec)
@@ -87,18 +118,22 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
         engine, evaluation = warm.trainer.engine, warm.evaluation
     else:
         batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
-        evaluation = Evaluation(Predictor(engine, batch_size), source)
+        evaluation = Evaluation(Predictor(engine, backend, batch_size), source)
     trainer = Trainer(engine, source, _recipe(settings, with_warmup(decay, timeline.warmup)))
 
     pinned = Pinned(
         data_digest=source.digest,
+        steps_per_epoch=epoch,
         schedule_steps=timeline.total,
         processor=processor(),
         devices=backend.devices,
+        replicas=backend.replicas,
+        precision=settings.backend.precision,
         libraries=", ".join(
             f"{name} {versions().get(name)}" for name in ("tensorflow", "keras", "numpy")
         ),
         threads=threads,
+        environment=environment_digest(config),
         xla=engine.structure.xla,
     )
     config = config.updated({"pinned": pinned.model_dump()})
@@ -115,6 +150,19 @@ def _threads(settings: Settings) -> int:
             "this process. Start a new one, or leave backend.threads out."
         )
     return threads
+
+
+def _configure(settings: Settings, backend: Backend) -> None:
+    train, deterministic = settings.train, settings.backend.deterministic
+    parts = backend.replicas * train.micro_batches
+    if spare := train.batch_size % parts:
+        each = f", with {train.micro_batches} micro-batches each" if train.micro_batches > 1 else ""
+        raise ConfigError(
+            f"train.batch_size={train.batch_size} does not split evenly over {backend.replicas} "
+            f"devices{each}. Try train.batch_size={train.batch_size + parts - spare}."
+        )
+    if backend.device_kind == "CPU" if deterministic == "auto" else deterministic:
+        tf.config.experimental.enable_op_determinism()
 
 
 def _require_usable(settings: Settings, source: Source) -> None:
@@ -152,27 +200,36 @@ def _require_validation(settings: Settings, source: Source, decay: Schedule) -> 
         "decay=plateau": hasattr(decay, "observe"),
         "A sweep": settings.sweep,
     }
-    if metric.startswith("val/") and not source.size("val"):
-        for follower in filter(followers.get, followers):
-            raise ConfigError(
-                f"{follower} follows {metric}, but there are no validation examples. Raise "
-                "data.val_fraction, or set objective.metric=train/loss."
-            )
+    follower = next(filter(followers.get, followers), None)
+    if follower and metric.startswith("val/") and not source.size("val"):
+        raise ConfigError(
+            f"{follower} follows {metric}, but there are no validation examples. Raise "
+            "data.val_fraction, or set objective.metric=train/loss."
+        )
 
 
 def _engine(
     settings: Settings, backend: Backend, source: Source, task: Task, length: int
 ) -> Engine:
-    # Layer names and initial weights must not depend on what this process built before.
-    keras.backend.clear_session(free_memory=False)
-    keras.utils.set_random_seed(settings.seed)
-    with backend.strategy.scope():
+    with _building_model(settings.seed, settings.backend.precision), backend.strategy.scope():
         model = instantiate("model", settings.model, spec=source.spec)
         _require_fit(model, source, task)
         optimizer = _optimizer(settings.optimizer)
     trainable = select_trainable(model, settings.train.trainable)
-    structure = replace(_structure(settings.train), xla=_uses_xla(settings, backend, model, length))
+    structure = replace(_structure(settings), xla=_uses_xla(settings, backend, model, length))
     return Engine(backend, model, trainable, task, optimizer, structure)
+
+
+@contextmanager
+def _building_model(seed: int, precision: str) -> Iterator[None]:
+    # Layer names and initial weights must not depend on what this process built before.
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(seed)
+    keras.config.set_dtype_policy(precision)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy("float32")
 
 
 def _require_fit(model: object, source: Source, task: Task) -> None:
@@ -192,20 +249,23 @@ def _require_fit(model: object, source: Source, task: Task) -> None:
 
 
 def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
-    for argument in _DONE_BY_THE_ENGINE.keys() & settings.arguments:
-        raise ConfigError(
-            f"optimizer.{argument} would work against the training step, which does this itself. "
-            f"Use {_DONE_BY_THE_ENGINE[argument]}."
-        )
+    raise_all(
+        f"optimizer.{argument} would work against the training step, which does this itself. Use "
+        f"{setting}."
+        for argument, setting in _DONE_BY_THE_ENGINE.items()
+        if argument in settings.arguments
+    )
     return instantiate("optimizer", settings)
 
 
-def _structure(train: TrainSettings) -> Structure:
+def _structure(settings: Settings) -> Structure:
+    train = settings.train
     return Structure(
         micro_batches=train.micro_batches,
         l2=train.l2 > 0,
         clip=train.clip_norm is not None,
         average=train.ema is not None,
+        loss_scaling=settings.backend.precision == "mixed_float16",
     )
 
 

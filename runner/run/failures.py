@@ -4,10 +4,12 @@ import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from runner.errors import TrialrunError
 from runner.files import is_disk_full
 from runner.record.folder import Folder
+from runner.redaction import redact_message
 from runner.signals import interruption
 from runner.status import EXIT_FAILED, Status, Stop
 from runner.terminal import log
@@ -24,10 +26,9 @@ def recording_failure(folder: Folder) -> Iterator[None]:
         stop = _stop_for(error)
         log(traceback.format_exc())
         with suppress(OSError):  # Unable to say more, the folder still reads as interrupted.
-            folder.end(stop)
-        if isinstance(
-            error, SystemExit
-        ):  # Or `sys.exit(0)` in a user's code would pass for success.
+            folder.end(replace(stop, reason=redact_message(stop.reason)))
+        # Otherwise `sys.exit(0)` in a user's code would pass for success.
+        if isinstance(error, SystemExit):
             raise RuntimeError(stop.reason) from error
         raise
 

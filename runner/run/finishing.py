@@ -34,7 +34,7 @@ def save_model(folder: Folder, build: Build) -> None:
     }
     write_text(folder.path / SIGNATURE, to_json(signature))
     with replacing(folder.path / MODEL) as scratch:
-        build.trainer.engine.model.save(scratch)
+        build.exportable_model().save(scratch)
 
 
 def draw_pictures(
@@ -69,7 +69,7 @@ def _figures(
         # Looking at mistakes shapes the next model, so the test split is kept out of it.
         split: Split = "val" if source.size("val") else "train"
         for name, figure in build.task.pictures(
-            build.evaluation.predictor.predict(source, split)
+            build.evaluation.predictor.alone().predict(source, split)
         ).items():
             figure.suptitle(f"{figure.get_suptitle()} ({split} split, best weights)")
             yield name, figure

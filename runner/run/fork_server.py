@@ -20,6 +20,7 @@ from typing import NoReturn
 def main() -> NoReturn:
     control, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
     sys.path[:], modules = control.recv()
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Submitit's warning of a timeout is for the job.
     gc.disable()  # Collecting during these imports takes a fifth of their time, and frees nothing.
     for module in ("runner.run.worker", *modules):
         with suppress(ModuleNotFoundError):  # The check of its config will say so.

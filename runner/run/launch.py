@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner import user_code
+from runner.announcements import say_ending
 from runner.config.config import Config
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
@@ -19,7 +20,7 @@ from runner.record.folder import LOG, Folder, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
 from runner.record.origin import observe_origin
 from runner.record.result import Result
-from runner.run.announcements import say_ending, say_header
+from runner.run import crew
 from runner.run.failures import explaining_full_disk, recording_failure
 from runner.signals import Signals
 from runner.status import Status
@@ -35,7 +36,7 @@ def start(
 ) -> tuple[Folder | None, Result]:
     """Train a new run, or continue the one that its `id` names. `code` is an earlier run's.
 
-    With `debug=quick` there is no folder.
+    With `debug=quick`, and for a worker that is not the chief, there is no folder.
     """
     settings = config.settings
     if settings.debug and settings.debugs("quick"):
@@ -50,10 +51,12 @@ def start(
             )
         pinned = folder.config().tree.get("pinned", {})
         return folder, resume(folder, config.updated({"pinned": pinned}), print_id=print_id)
+    if crew.is_assistant(config):
+        return None, _assist(config, code)
     home.require_writable(settings.name)
     with (
         _surroundings(config, code, print_id) as around,
-        _built(config) as built,
+        _built(config, code) as built,
         explaining_full_disk("Free some space, or choose another home."),
         Signals() as signals,
         Folder.create(
@@ -67,14 +70,14 @@ def resume(
     folder: Folder, config: Config, *, current_code: bool = False, print_id: bool = True
 ) -> Result:
     """Continue a run under `config`, which may differ from its own in what a resume allows."""
-    changes = changed_keys(folder.config(), config)
-    with (
-        _surroundings(config, None if current_code else folder.code, print_id) as around,
-        folder.held(),
-    ):
+    changes, code = changed_keys(folder.config(), config), None if current_code else folder.code
+    if crew.is_assistant(config):
+        result = folder.result()
+        return result if _is_over(result, changes) else _assist(config, code)
+    with _surroundings(config, code, print_id) as around, folder.held():
         if not _is_over(result := folder.result(), changes):
-            with _built(config) as built, Signals() as signals:
-                return around.train(folder, built, signals)
+            with _built(config, code) as built, Signals() as signals:
+                return around.train(folder, built, signals, current_code=current_code)
         folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
         around.attach(folder)
         say("There is nothing left to train.")
@@ -97,23 +100,25 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
         "train.eval_every": steps,
         "train.stop_at": None,
     }
-    config = config.updated(short | {"id": "quick"})
-    with capture_noise(), user_code.importable(code), _built(config) as built:
+    config = crew.in_one_process(config.updated(short | {"id": "quick"}))
+    with capture_noise(), user_code.importable(code), _built(config, code) as built:
         from runner.run.quick import try_quickly
 
         return try_quickly(built)
 
 
-@contextmanager
-def _built(config: Config) -> Iterator["Build"]:
-    config.require_secrets()
-    from runner.diagnostics.debugging import debugging
-    from runner.run.build import build
+def _assist(config: Config, code: Path | None) -> Result:
+    return Result.new(config.settings, "", []).model_copy(update=vars(crew.assist(config, code)))
 
-    built = build(config)
-    with debugging(config.settings):
-        built.trace()
-        yield built
+
+@contextmanager
+def _built(config: Config, code: Path | None) -> Iterator["Build"]:
+    config.require_secrets()
+    with crew.local_crew(config, code) as config:
+        from runner.run.build import ready
+
+        with ready(config) as built:
+            yield built
 
 
 @dataclass(frozen=True)
@@ -127,16 +132,18 @@ class _Surroundings:
             self.capture.announce(folder.result().id)
         self.follower.follow(folder)
 
-    def train(self, folder: Folder, built: "Build", signals: Signals) -> Result:
+    def train(
+        self, folder: Folder, built: "Build", signals: Signals, *, current_code: bool = False
+    ) -> Result:
+        from runner.run.header import say_header
         from runner.run.session import Session
 
         started = time.monotonic()
         session = Session(folder, built)
         with recording_failure(folder):
             self.capture.move_to(folder.path / LOG)
-            user_code.snapshot(
-                built.config.tree, folder.code
-            )  # What was imported, if that is newer.
+            if current_code and folder.replace_code(built.config):
+                session.inexact_because.append("the code has changed")
             self.attach(folder)
             say_header(built)
             result = session.run(signals)

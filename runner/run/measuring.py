@@ -1,17 +1,19 @@
 """The hooks that measure a run or steer it. They write nothing, so a replay can use them too."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from runner.config.settings import DiagnosticsSettings
+from runner.hooks.agreement import agreed
 from runner.hooks.diagnostics import LossAverages, Tensors, Throughput
-from runner.hooks.evaluation import Selection
 from runner.hooks.resources import Resources
+from runner.hooks.selection import Patience, Selection
 from runner.hooks.summary import Summary
 from runner.run.build import Build
 from runner.state import Parts
 from runner.training.inspection import Histogram
-from runner.training.loop import Scheduled
+from runner.training.loop import Hooks, Scheduled
+
+OnHistograms = Callable[[int, dict[str, Histogram]], None]
 
 _MOST_STEPS_BETWEEN_INSPECTIONS = 1000
 _FEWEST_INSPECTIONS = 10
@@ -22,50 +24,67 @@ class Measuring:
         self,
         build: Build,
         diagnostics: DiagnosticsSettings,
-        on_histograms: Callable[[int, dict[str, Histogram]], None] | None = None,
+        on_histograms: OnHistograms | None = None,
     ) -> None:
-        settings, trainer, terms = build.config.settings, build.trainer, build.task.terms
-        logging = [settings.train.log_every]
-        evaluating = [settings.train.eval_every or build.steps_per_epoch]
-        observer = getattr(build.decay, "observe", None)
-        self.selection = Selection(
-            trainer.engine, settings.objective.first, settings.train.patience, observer
+        self._build, self._settings = build, build.config.settings
+        trainer, train, objective = (
+            build.trainer,
+            self._settings.train,
+            self._settings.objective.first,
         )
-        summary = Summary(trainer, terms)
-        parts = {
+        self._logging, evaluating = train.log_every, train.eval_every or build.steps_per_epoch
+        summary = Summary(trainer, build.task.terms)
+        self.selection = Selection(trainer.engine, objective)
+        interval = {"val": evaluating, "train": self._logging}.get(
+            objective.metric.partition("/")[0], 1
+        )
+        patience = Patience(
+            objective, interval, train.patience, getattr(build.decay, "observe", None)
+        )
+        self._parts: dict[str, object] = {
             "trainer": trainer,
             "decay": build.decay,
             "summary": summary,
             "selection": self.selection,
+            "patience": patience,
         }
+        self._parts |= {own.key: own.hook for own in build.hooks}
+        self._measure = [
+            Scheduled(summary.collect, always=True),
+            Scheduled(summary, [self._logging]),
+            *self._diagnostics(diagnostics, on_histograms),
+            Scheduled(Resources(), [self._logging]),
+            Scheduled(build.evaluation, [evaluating]),
+            *(
+                Scheduled(
+                    agreed(own, build.backend.team),
+                    [own.every] if own.every else [self._logging, evaluating],
+                )
+                for own in build.hooks
+            ),
+        ]
+        self._judge = [Scheduled(patience, always=True), Scheduled(self.selection, always=True)]
+        self.state = Parts(self._parts)
 
-        hooks = [Scheduled(summary.collect, always=True), Scheduled(summary, logging)]
-        if diagnostics.loss_averages:
-            parts["loss_averages"] = averages = LossAverages(trainer, terms)
-            hooks += [Scheduled(averages.collect, always=True), Scheduled(averages, logging)]
-        if diagnostics.throughput:
-            hooks.append(Scheduled(Throughput(trainer), logging))
-        if diagnostics.update_ratios or diagnostics.gradient_norms or diagnostics.histograms:
-            trainer.inspect_every = diagnostics.every or _default_interval(build)
-            on_histograms = on_histograms if diagnostics.histograms else None
+    def followed_by(self, *record: Scheduled) -> Hooks:
+        return Hooks(self._measure, self._judge, record)
+
+    def _diagnostics(
+        self, wanted: DiagnosticsSettings, on_histograms: OnHistograms | None
+    ) -> Iterator[Scheduled]:
+        trainer = self._build.trainer
+        if wanted.loss_averages:
+            self._parts["loss_averages"] = averages = LossAverages(trainer, self._build.task.terms)
+            yield Scheduled(averages.collect, always=True)
+            yield Scheduled(averages, [self._logging])
+        if wanted.throughput:
+            yield Scheduled(Throughput(trainer), [self._logging])
+        if wanted.update_ratios or wanted.gradient_norms or wanted.histograms:
+            length = self._settings.pinned.schedule_steps or self._build.length
+            often = max(1, min(_MOST_STEPS_BETWEEN_INSPECTIONS, length // _FEWEST_INSPECTIONS))
+            trainer.inspect_every = wanted.every or often
+            keep = on_histograms if wanted.histograms else None
             tensors = Tensors(
-                trainer,
-                bool(diagnostics.update_ratios),
-                bool(diagnostics.gradient_norms),
-                on_histograms,
+                trainer, bool(wanted.update_ratios), bool(wanted.gradient_norms), keep
             )
-            hooks.append(Scheduled(tensors, always=True))
-        hooks += [Scheduled(Resources(), logging), Scheduled(build.evaluation, evaluating)]
-        for own in build.hooks:
-            parts[own.key] = own.hook
-            hooks.append(Scheduled(own, [own.every] if own.every else [*logging, *evaluating]))
-        # The objective may come from any of them.
-        hooks.append(
-            Scheduled(self.selection, sorted({every for each in hooks for every in each.intervals}))
-        )
-        self.hooks, self.state = hooks, Parts(parts)
-
-
-def _default_interval(build: Build) -> int:
-    length = build.config.settings.pinned.schedule_steps or build.length
-    return max(1, min(_MOST_STEPS_BETWEEN_INSPECTIONS, math.floor(length / _FEWEST_INSPECTIONS)))
+            yield Scheduled(tensors, always=True)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import keras
 
+from runner.announcements import say_rows, scores
 from runner.record.folder import MODEL, Folder
 from runner.record.origin import observe_origin
 from runner.record.result import Result
-from runner.run.announcements import say_header, say_rows, scores
 from runner.run.build import Build
+from runner.run.header import say_header
 from runner.run.session import Session
 from runner.signals import Signals
 from runner.targets import blamed_on

@@ -1,25 +1,32 @@
 """One start of a run: restore the checkpoint, arrange the hooks, train, and finish."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import tensorflow as tf
+
+from runner import user_code
 from runner.config.settings import Pinned
 from runner.diagnostics.debugging import catching_numerics
 from runner.diagnostics.profiling import profiling
 from runner.diagnostics.tensorboard import TensorBoard
 from runner.errors import ConfigError
-from runner.hooks.hook import Hook
+from runner.hook import Hook
+from runner.hooks.agreement import agreed
 from runner.hooks.pausing import pause
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in
-from runner.record.checkpoints import Note
+from runner.record.archive import encode
+from runner.record.checkpoints import Checkpoint, Note
 from runner.record.folder import Folder
 from runner.record.histograms import Stored
 from runner.record.journal import Journal
 from runner.record.result import Result
 from runner.run.build import Build
+from runner.run.exactness import changed_pins, raw_random_ops
 from runner.run.finishing import draw_pictures, save_model, weights_digest
 from runner.run.measuring import Measuring
+from runner.run.teamwork import naming_lost_workers
 from runner.signals import Signals
 from runner.status import Status, Stop
 from runner.terminal import say, warn
@@ -30,24 +37,28 @@ class Session:
     def __init__(self, folder: Folder, build: Build) -> None:
         """Take up a held folder where its newest sound checkpoint left off."""
         self._folder, self._build, self._settings = folder, build, build.config.settings
-        self._trainer = build.trainer
+        self._trainer, self._team = build.trainer, build.backend.team
         self._diagnostics = self._settings.diagnostics.settled(in_sweep=folder.sweep is not None)
         self._measuring = Measuring(build, self._diagnostics, self._keep_histograms)
         self._selection = self._measuring.selection
         self._notes: list[Note] = []
         self._ending: Stop | None = None
         self._board: TensorBoard | None = None
-        self._restore()
+        self.inexact_because: list[str] = []
+        if checkpoint := folder.checkpoints.recover():
+            self._restore(checkpoint)
         self._journal = Journal(folder.journal, self._trainer.step)
         self._recorder = Recorder(folder, self._journal, self._selection)
 
-    def _restore(self) -> None:
-        checkpoint = self._folder.checkpoints.recover()
-        if checkpoint is None:
-            return
+    def _restore(self, checkpoint: Checkpoint) -> None:
         self._measuring.state.set_state(checkpoint.state)
         self._selection.weights, self._notes = checkpoint.best_weights, checkpoint.notes
         ending, step, length = ending_in(checkpoint), self._trainer.step, self._build.length
+        if self._selection.step is not None and not checkpoint.best_weights:
+            self.inexact_because.append(
+                f"the best weights, of step {self._selection.step}, are lost"
+            )
+            self._selection.keep(step, None)
         was_extended = ending and ending.status is Status.FINISHED and step != length
         was_undone = ending and ending.status is Status.DIVERGED  # The bad step is tried again.
         self._ending = None if was_extended or was_undone else ending
@@ -59,34 +70,52 @@ class Session:
 
     def run(self, signals: Signals, *watchers: Hook) -> Result:
         """`watchers` are called after each graph call, once what it measured is in the journal."""
-        if self._trainer.step:
-            self._disclose_changes()
+        self._disclose()
+        standing = self._recorder.standing(self._trainer.step)
+        # In this order, or a kill in between would leave a longer run that says it has finished.
+        self._folder.begin(steps=self._build.length, weights_sha256=None, **standing)
         self._folder.write_config(self._build.config)
-        self._folder.end(
-            Stop("", Status.RUNNING),
-            steps=self._build.length,
-            weights_sha256=None,
-            **self._recorder.standing(self._trainer.step),
-        )
         with ExitStack() as stack:
+            stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
+            stack.enter_context(naming_lost_workers(self._build.config))
+            if self._team.size > 1:
+                state = self._measuring.state.get_state()
+                self._team.first(encode(state | {"is_over": bool(self._ending)}))
             if self._diagnostics.tensorboard:
                 self._board = stack.enter_context(TensorBoard(self._folder, self._trainer))
                 watchers = (self._board, *watchers)
-            return self._finish(self._ending or self._train(signals, watchers))
+            result = self._finish(self._ending or self._train(signals, watchers))
+        with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
+            self._team.barrier()
+        return result
 
-    def _disclose_changes(self) -> None:
+    def _disclose(self) -> None:
+        """Say whatever sets this start apart from an unbroken run."""
+        settings, pinned = self._settings, self._settings.pinned
+        is_traced_users_code = user_code.is_named_in(
+            self._build.config.tree
+        ) and not settings.debugs("eager")
+        if is_traced_users_code and (ops := raw_random_ops(self._trainer.trace())):
+            warn(
+                f"the model draws from tf.random ({', '.join(ops)}), so no resume can be exact. "
+                "Use keras.random."
+            )
+            self.inexact_because.append("tf.random starts afresh")
+        if not self._trainer.step:
+            return
+        if pinned.schedule_steps != self._build.length and settings.choices["decay"] != "constant":
+            say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
+        if self._build.backend.device_kind != "CPU" and settings.backend.deterministic is not True:
+            self.inexact_because.append("backend.deterministic is off")
         before = Pinned.model_validate(self._folder.config().tree.get("pinned", {}))
-        now, length = self._settings.pinned, self._build.length
-        if now.schedule_steps != length and self._settings.choices["decay"] != "constant":
-            say(f"The run keeps its first schedule, laid out for {now.schedule_steps:,} steps.")
-        pairs = ((name, old, getattr(now, name)) for name, old in before)
-        if changed := [f"{name} was {old} and is {new}" for name, old, new in pairs if old != new]:
-            warn(f"this resume will not match an unbroken run bit for bit: {'; '.join(changed)}.")
+        if reasons := [*self.inexact_because, *changed_pins(before, pinned)]:
+            warn(f"this resume will not match an unbroken run bit for bit: {'; '.join(reasons)}.")
             self._folder.update(exact=False)
 
     def _train(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
         settings, trainer, length = self._settings, self._trainer, self._build.length
         stop_at, every = settings.train.stop_at, settings.checkpoint.every
+        pausing = agreed(pause(signals, stop_at, settings.train.max_minutes), self._team)
         checkpointer = Checkpointer(
             self._folder.checkpoints,
             settings.checkpoint,
@@ -97,24 +126,18 @@ class Session:
         )
         shown = ["train/loss", settings.objective.first.metric]
         with (
-            ProgressDisplay(
-                trainer.step, length, shown, bar=not settings.debugs("eager")
-            ) as progress,
+            ProgressDisplay(trainer.step, length, shown, bar=not settings.debugs("eager")) as bar,
             profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler,
         ):
-            following: list[Hook] = [self._recorder, progress, *watchers]
-            recording = [
+            following: list[Hook] = [self._recorder, bar, *watchers]
+            hooks = self._measuring.followed_by(
                 *profiler,
                 *(Scheduled(hook, always=True) for hook in following),
-                Scheduled(
-                    pause(signals, stop_at, settings.train.max_minutes),
-                    steps=[stop_at or 0],
-                    always=True,
-                ),
+                Scheduled(pausing, always=True, steps=[stop_at] if stop_at else []),
                 Scheduled(checkpointer, [every] if every else [], always=True),
-            ]
+            )
             loop = catching_numerics(train) if settings.debugs("numerics") else train
-            return loop(trainer, length, self._measuring.hooks, recording)
+            return loop(trainer, length, hooks)
 
     def _keep_histograms(self, step: int, histograms: Stored) -> None:
         self._folder.histograms.write(step, histograms)
@@ -132,7 +155,7 @@ class Session:
                 save_model(folder, build)
             # In a sweep, only the winner may see the test split.
             if stop.status.is_success and (folder.sweep is None or folder.is_requested("test")):
-                scores = build.evaluation.score("test")
+                scores = build.evaluation.alone().score("test")
                 self._journal.append(step, scores)
                 if self._board:
                     self._board.add_scalars(step, scores)

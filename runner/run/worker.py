@@ -7,21 +7,18 @@ from multiprocessing.connection import Connection
 
 from runner import user_code
 from runner.config.config import Config
-from runner.diagnostics.debugging import debugging
 from runner.errors import TrialrunError
-from runner.hooks.hook import Hook, Report
+from runner.hook import Hook, Report
 from runner.record.folder import LOG, Folder
-from runner.record.result import Result
-from runner.run.announcements import say_header
-from runner.run.build import Build, build
+from runner.run.build import Build, build, ready
+from runner.run.crew import in_one_process, is_multi_worker, local_crew
 from runner.run.failures import recording_failure
+from runner.run.header import say_header
 from runner.run.session import Session
 from runner.signals import Signals
 from runner.status import EXIT_RUN_AGAIN, Status, Stop
 from runner.sweep.jobs import Check, Done, Evaluated, Train
 from runner.terminal import capture_everything
-
-_STOCK = ("runner.", "keras.")
 
 
 def serve(parent: Connection) -> None:
@@ -37,32 +34,29 @@ def serve(parent: Connection) -> None:
             continue
         try:
             on_evaluation = await_verdict if job.waits_for_verdicts else None
-            warm, _ = run_trial(Folder(job.folder), warm, on_evaluation)
+            warm = _train(Folder(job.folder), warm, on_evaluation)
         except BaseException as error:
             parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
             return
         parent.send(Done(is_reusable=_is_reusable(warm.config)))
 
 
-def run_trial(
-    folder: Folder, warm: Build | None = None, on_evaluation: Callable[[], None] | None = None
-) -> tuple[Build, Result]:
+def _train(folder: Folder, warm: Build | None, on_evaluation: Callable[[], None] | None) -> Build:
+    place = folder.origin().place
     with (
         Signals() as signals,
         folder.held(),
         capture_everything(folder.path / LOG),
         recording_failure(folder),
         user_code.importable(folder.code),
+        local_crew(folder.config(), folder.code) as config,
+        ready(config, warm=warm, sharing=place.sharing if place else 1) as built,
     ):
-        place = folder.origin().place
-        built = build(folder.config(), warm=warm, sharing=place.sharing if place else 1)
-        settings = built.config.settings
-        with debugging(settings):
-            built.trace()
-            session = Session(folder, built)
-            say_header(built)
-            watcher = _obeying(folder, settings.objective.first.metric, on_evaluation)
-            return built, session.run(signals, watcher)
+        session = Session(folder, built)
+        say_header(built)
+        watcher = _obeying(folder, config.settings.objective.first.metric, on_evaluation)
+        session.run(signals, watcher)
+    return built
 
 
 def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | None) -> Hook:
@@ -79,11 +73,11 @@ def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | No
 
 
 def _check(job: Check) -> Done:
-    config = Config(job.tree)
+    config = in_one_process(Config(job.tree))
     try:
         with user_code.importable(job.code):
             built = build(config)
-            if not all(target.startswith(_STOCK) for target in user_code.targets_in(job.tree)):
+            if user_code.is_named_in(job.tree):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
@@ -93,8 +87,8 @@ def _check(job: Check) -> Done:
 def _is_reusable(config: Config) -> bool:
     """A constant or a raw random op in a user's code would carry over to the next trial."""
     with suppress(ImportError, AttributeError):
-        return all(
-            target.startswith(_STOCK) or getattr(pkgutil.resolve_name(target), "reusable", False)
+        return not is_multi_worker(config) and all(
+            user_code.is_stock(target) or getattr(pkgutil.resolve_name(target), "reusable", False)
             for target in user_code.targets_in(config.tree)
         )
     return False

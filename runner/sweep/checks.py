@@ -2,30 +2,37 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.config.tree import Tree, flatten, is_under
-from runner.errors import ConfigError, DataError, raise_all
+from runner.errors import ConfigError, DataError, TrialrunError
 from runner.redaction import redact_values
-from runner.sweep.jobs import Answer, Check, Done
-from runner.sweep.plan import Plan
+from runner.sweep.jobs import Check, Done
+from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
 from runner.sweep.space import Point, label_of
 
-# Building a config tests these sets of settings, each apart from the others.
-_ASPECTS = (
-    ("data", "model", "task", "train.trainable"),
-    ("data", "decay", "train.steps", "train.epochs", "train.batch_size", "train.patience"),
-    ("optimizer",),
-    ("data", "hooks"),
-    ("backend", "train.batch_size", "train.micro_batches"),
+# Building a config tests each of these sets of settings apart from the others, so one sound build
+# vouches for them in any company. A setting that is named nowhere here is tested with the model.
+_APART = (("optimizer",), ("decay", "train.steps", "train.epochs", "train.patience"), ("hooks",))
+_ALWAYS_RELEVANT = ("data", "train.batch_size")
+_CHECKED_WITHOUT_A_BUILD = (
+    "seed",
+    "optimizer.lr",
+    "train.l2",
+    "train.clip_norm",
+    "train.ema",
+    "choices",
+    "pinned",
 )
+_SOMEWHERE_INSIDE = 0.381966
 
 
-def corner_points(plan: Plan) -> Iterator[Point]:
+def probe_points(plan: Plan) -> Iterator[Point]:
     """For a search: under each combination of choices, every choice and bound of each setting."""
     groups = plan.group_axes
     for options in itertools.product(*(axis.dimension.bounds for axis in groups)):
@@ -33,7 +40,10 @@ def corner_points(plan: Plan) -> Iterator[Point]:
         first |= {axis.key: option for axis, option in zip(groups, options, strict=True)}
         yield plan.applicable(first)
         for axis in plan.settings_axes:
-            for value in axis.dimension.bounds[1:]:
+            low, *others = axis.dimension.bounds
+            if math.isinf(axis.dimension.size):  # Its bounds may be whole, but its draws are not.
+                others.append(low + _SOMEWHERE_INSIDE * (others[0] - low))
+            for value in others:
                 yield plan.applicable(first | {axis.key: value})
 
 
@@ -43,12 +53,17 @@ class Problems:
         self._exit_codes: set[int] = set()
 
     def add(self, message: str, point: Point, exit_code: int = ConfigError.exit_code) -> None:
+        if "valid integer" in message and point:
+            message += " To search whole numbers, write int(interval(LOW,HIGH))."
         self._points.setdefault(message, []).append(point)
         self._exit_codes.add(exit_code)
 
-    def raise_if_any(self) -> None:
-        lines = [message + _where(points) for message, points in self._points.items()]
-        raise_all(lines, DataError if self._exit_codes == {DataError.exit_code} else ConfigError)
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def error(self) -> TrialrunError:
+        kind = DataError if self._exit_codes == {DataError.exit_code} else ConfigError
+        return kind(*(message + _where(points) for message, points in self._points.items()))
 
 
 def _where(points: list[Point]) -> str:
@@ -88,7 +103,7 @@ def check_sweep(plan: Plan, settings: Settings, problems: Problems) -> None:
             "'optimizer.lr=interval(0.001,0.1)'.",
             {},
         )
-    if sweep.method != "grid" and not (sweep.trials or sweep.max_minutes):
+    if sweep.is_open_ended and not sweep.max_minutes:
         problems.add("This search would never end. Set sweep.trials or sweep.max_minutes.", {})
     if settings.debugs("eager", "quick"):
         problems.add(f"debug={settings.choices['debug']} is for a single run. Leave out -m.", {})
@@ -105,46 +120,52 @@ def check_sweep(plan: Plan, settings: Settings, problems: Problems) -> None:
 
 
 def check_builds(
-    plan: Plan,
     checked: Iterable[tuple[Point, Config]],
     pool: Pool,
     code: Path | None,
     problems: Problems,
-) -> list[Config]:
-    """Have a worker build each config that holds anything new, and return those configs."""
+    *,
+    on_cpu: bool,
+) -> tuple[list[Config], dict[str, str]]:
+    """Have a worker build each config with anything new. Return those, and the data's digests.
+
+    `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack.
+    """
     sound: set[str] = set()
-    built = []
+    built, digests = [], {}
     for point, config in checked:
         if (aspects := _aspects(config.tree)) <= sound:
             continue
         built.append(config)
+        sweep = config.settings.sweep
+        job = Check(
+            config.on_backend("runner.backends.local.cpu").tree if on_cpu else config.tree, code
+        )
+        pool.submit(job, f"check {job.tree['backend']}", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
-        if not isinstance(done := _build(pool, config, code), Done):
-            continue
-        for message in done.problems:
-            problems.add(message, point, done.exit_code)
-        if done.data_digest:
-            sound |= aspects
-            plan.data_digests[plan.data_key(point)] = done.data_digest
-    return built
-
-
-def _build(pool: Pool, config: Config, code: Path | None) -> Answer:
-    sweep = config.settings.sweep
-    pool.submit(
-        Check(config.tree, code),
-        f"check {config.tree['backend']}",
-        sweep.trial_minutes if sweep else None,
-    )
-    while True:
-        for _, answer in pool.answers(timeout=1):
-            return answer
+        if isinstance(done := pool.answer(), Done):
+            for message in done.problems:
+                problems.add(message, point, done.exit_code)
+            if done.data_digest:
+                sound |= aspects
+                digests[data_key(config)] = done.data_digest
+    return built, digests
 
 
 def _aspects(tree: Tree) -> set[str]:
-    settings = flatten(tree)
-    del settings["optimizer.lr"]
+    settings = {
+        key: value
+        for key, value in flatten(tree).items()
+        if not is_under(key, *_CHECKED_WITHOUT_A_BUILD)
+    }
+    rest = [key for key in settings if not is_under(key, *itertools.chain(*_APART))]
     return {
-        json.dumps({key: value for key, value in settings.items() if is_under(key, *sections)})
-        for sections in _ASPECTS
+        json.dumps(
+            {
+                key: value
+                for key, value in settings.items()
+                if is_under(key, *_ALWAYS_RELEVANT, *keys)
+            }
+        )
+        for keys in (*_APART, rest)
     }

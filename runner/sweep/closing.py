@@ -1,10 +1,10 @@
 """Ending one start of a sweep: its status, its files and its summary."""
 
+from runner.announcements import STYLES, say_next, say_rows, typed_command
 from runner.files import write_text
 from runner.record import journal
 from runner.record.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.record.result import Result
-from runner.run.announcements import STYLES, say_next, say_rows, typed_command
 from runner.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
 from runner.sweep import leaderboard, outputs
 from runner.sweep.ledger import Ledger
@@ -19,6 +19,8 @@ def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
     """Safe to repeat. The status is written last."""
     stop, winner = stop or _natural_end(ledger), leader(ledger)
     standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
+    for outdated in (PRESET, REPORT):
+        (folder.path / outdated).unlink(missing_ok=True)
     write_text(folder.path / TABLE, outputs.trials_csv(ledger))
     if winner:
         trial, (row, *_) = best_trial(ledger, winner), leaderboard.rows(ledger, 1)
@@ -36,8 +38,7 @@ def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
         from runner.sweep.report import report
 
         write_text(folder.path / REPORT, report(ledger, folder.result(), summary(folder, ledger)))
-    settled = sum(trial.is_settled for trial in ledger.trials)
-    return folder.end(stop, step=settled, counts=ledger.counts(), **standing)
+    return folder.end(stop, **ledger.progress(), **standing)
 
 
 def _natural_end(ledger: Ledger) -> Stop:
@@ -45,7 +46,7 @@ def _natural_end(ledger: Ledger) -> Stop:
     if paused := [trial for trial in ledger.trials if not trial.is_settled]:
         code = max(trial.exit_code for trial in paused)
         return Stop(f"{len(paused)} trials are paused", Status.PAUSED, code)
-    if counts[Status.DIVERGED] == len(ledger.trials):
+    if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
     if leader(ledger) is None:
         return Stop("no trial gave a result", Status.FAILED, EXIT_FAILED)

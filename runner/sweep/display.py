@@ -10,7 +10,6 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from runner.record import journal
-from runner.record.folder import SweepFolder
 from runner.redaction import redact
 from runner.status import Status
 from runner.sweep import leaderboard
@@ -19,16 +18,15 @@ from runner.sweep.space import label_of
 from runner.terminal import console, duration, log, number, say
 
 _SECONDS_BETWEEN_FRAMES = 0.5
-_SECONDS_BETWEEN_SAVES = 2
 _ROWS = 8
 _JOURNAL_TAIL_BYTES = 4096
 
 
 class SweepDisplay:
-    def __init__(self, folder: SweepFolder, ledger: Ledger, total: int | None) -> None:
-        self._folder, self._ledger, self._total = folder, ledger, total
+    def __init__(self, ledger: Ledger, total: int | None) -> None:
+        self._ledger, self._total = ledger, total
         self._done = self._done_before = sum(trial.is_settled for trial in ledger.trials)
-        self._started = self._saved = time.monotonic()
+        self._started = time.monotonic()
         self._drawn = 0.0
         self._live = Live(console=console, transient=True, auto_refresh=False)
 
@@ -49,9 +47,6 @@ class SweepDisplay:
 
     def refresh(self, running: Iterable[Trial]) -> None:
         now = time.monotonic()
-        if now - self._saved >= _SECONDS_BETWEEN_SAVES:
-            self._saved = now
-            self._folder.update(step=self._done, counts=self._ledger.counts())
         if console.is_terminal and now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
             self._drawn = now
             progress = Table.grid(padding=(0, 2))

@@ -27,7 +27,7 @@ def importances(ledger: Ledger) -> dict[str, float]:
         return {}
     import optuna
 
-    from runner.sweep.search import distribution_of, new_study
+    from runner.sweep.search import distribution_of, new_study, to_optuna
 
     # A grid's values may have changed since it began, so it goes by those that were tried.
     is_grid = ledger.plan.bases[0]["sweep"]["method"] == "grid"
@@ -40,10 +40,7 @@ def importances(ledger: Ledger) -> dict[str, float]:
         point = {key: value for key, value in candidate.point.items() if key in keys}
         study.add_trial(
             optuna.create_trial(
-                params={
-                    key: spell(value) if isinstance(dimensions[key], Choice) else value
-                    for key, value in point.items()
-                },
+                params={key: to_optuna(dimensions[key], value) for key, value in point.items()},
                 distributions={key: distributions[key] for key in point},
                 value=candidate.mean(),
             )

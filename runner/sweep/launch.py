@@ -4,14 +4,13 @@ import importlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner import user_code
 from runner.config.compose import Composer
-from runner.config.overrides import parse_overrides
-from runner.config.resuming import changed_keys
+from runner.config.overrides import key_of, merged_words, parse_overrides
 from runner.errors import ConfigError
 from runner.record.folder import LOG, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
@@ -19,14 +18,17 @@ from runner.record.origin import observe_origin
 from runner.run.failures import explaining_full_disk, recording_failure
 from runner.signals import Signals
 from runner.sweep.closing import close, say_closing
+from runner.sweep.launchers import Launcher
 from runner.sweep.ledger import Ledger
 from runner.sweep.plan import Plan
 from runner.sweep.pool import Pool
+from runner.sweep.resuming import resumed
 from runner.sweep.session import run_trials
 from runner.sweep.space import SEED, words_for
 from runner.sweep.storage import read_plan, write_plan
 from runner.sweep.survey import Survey
-from runner.terminal import Capture, capture_noise, say
+from runner.sweep.trials import require_room_to_go_on
+from runner.terminal import Capture, capture_noise, say, warn
 from runner.tracking.follower import Follower, following
 
 
@@ -43,25 +45,27 @@ def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) ->
 def rerun(
     original: SweepFolder, composer: Composer, words: Sequence[str], *, current_code: bool
 ) -> SweepFolder | None:
-    plan = read_plan(original).fixing({"id": None, "home": str(Home.of(original).path)})
-    plan = plan.amended(composer, parse_overrides(words, sweeping=True))
-    plan.data_digests.clear()
-    inherited = [word for word in original.result().overrides if not word.startswith("id=")]
+    earlier = read_plan(original).fixing({"id": None, "home": str(Home.of(original).path)})
+    plan = earlier.amended(composer, parse_overrides(words, sweeping=True))
+    if plan.axes != earlier.axes:
+        plan = replace(plan, earlier_points=[], earlier_seeds=[])
+    inherited = [word for word in original.result().overrides if key_of(word) != "id"]
     code = None if current_code else original.code
-    return _start(Survey.of(plan), [*inherited, *words], code=code, print_id=True)
+    return _start(Survey.of(plan), merged_words(inherited, words), code=code, print_id=True)
 
 
 def _start(
     survey: Survey, words: Sequence[str], *, code: Path | None, print_id: bool
 ) -> SweepFolder | None:
     identity = survey.config.updated({"id": survey.config.settings.id or fresh_id()})
-    survey = Survey.of(survey.plan.identified(identity))
+    survey = replace(survey, plan=survey.plan.identified(identity))
     if survey.settings.dry_run:
-        _dry_run(survey, code)
+        _dry_run(survey, code, None)
         return None
     Home(Path(identity.settings.home).absolute()).require_writable(identity.settings.name)
-    with _surroundings(survey) as around:
-        configs = survey.check(around.pool, code)
+    path = _path_of(survey)
+    with _surroundings(survey, path) as around:
+        survey, configs = survey.checked(around.pool, code)
 
         def furnish(draft: SweepFolder) -> None:
             write_plan(draft, survey.plan)
@@ -71,11 +75,9 @@ def _start(
         with (
             explaining_full_disk("Free some space, or choose another home."),
             Signals() as signals,
-            SweepFolder.create(
-                _path_of(survey), survey.config, words, observe_origin(), furnish
-            ) as folder,
+            SweepFolder.create(path, survey.config, words, observe_origin(), furnish) as folder,
         ):
-            around.conduct(folder, signals, print_id=print_id)
+            around.conduct(folder, survey, signals, print_id=print_id)
     return folder
 
 
@@ -88,46 +90,29 @@ def resume(
     current_code: bool = False,
     print_id: bool = True,
 ) -> SweepFolder | None:
-    earlier = read_plan(folder)
-    survey = Survey.of(earlier.amended(composer, parse_overrides(words, sweeping=True)))
-    _require_resumable(folder, earlier, survey)
+    survey = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
+    require_room_to_go_on(ledger)
     code = None if current_code else folder.code
     if survey.settings.dry_run:
-        _dry_run(survey, code)
+        _dry_run(survey, code, ledger)
         return None
-    with _surroundings(survey) as around, folder.held():
-        configs = survey.check(around.pool, code)
+    with _surroundings(survey, folder.path) as around, folder.held():
+        survey, configs = survey.checked(around.pool, code)
         with Signals() as signals:
             with user_code.importable(code):
-                user_code.snapshot([config.tree for config in configs], folder.code)
+                if current_code and folder.replace_code(*configs):
+                    warn(
+                        "the code has changed, so trials from here on may not compare with "
+                        "earlier ones."
+                    )
+                    folder.update(exact=False)
+                user_code.snapshot([each.tree for each in configs], folder.code)
             write_plan(folder, survey.plan)
             folder.write_config(survey.config)
-            around.conduct(folder, signals, print_id=print_id, retry_failed=retry_failed)
+            folder.update(overrides=merged_words(folder.result().overrides, words))
+            around.conduct(folder, survey, signals, print_id=print_id, retry_failed=retry_failed)
     return folder
-
-
-def _require_resumable(folder: SweepFolder, earlier: Plan, survey: Survey) -> None:
-    plan = survey.plan
-    if not survey.is_grid:
-        for key in plan.varied:
-            if key not in earlier.axes or earlier.axes[key].dimension != plan.axes[key].dimension:
-                raise ConfigError(
-                    f"The space of a search cannot change, but {key}={plan.axes[key].text} is new. "
-                    "For a new search with it, use rerun."
-                )
-    # What is swept may change. For the rest, compare the two plans at the same point.
-    point, seed = Survey.of(earlier).points[0], earlier.seeds[0]
-    unswept = Plan(earlier.axes, plan.fixed, plan.bases)
-    before, after = (each.sweep_config(point, seed) for each in (earlier, unswept))
-    newly_swept = {
-        key: before.value(key)
-        for key in plan.axes.keys() - earlier.axes - before.tree["choices"].keys()
-    }
-    changed_keys(before, after.updated(newly_swept))
-    if SEED not in plan.axes and plan.seeds != earlier.seeds:
-        raise ConfigError(
-            f"To add a seed to {folder.ref}, list them all: seed={seed},{plan.seeds[0]}."
-        )
 
 
 def _path_of(survey: Survey) -> Path:
@@ -135,47 +120,73 @@ def _path_of(survey: Survey) -> Path:
     return Path(settings.home).absolute() / settings.name / str(settings.id)
 
 
-def _dry_run(survey: Survey, code: Path | None) -> None:
+def _dry_run(survey: Survey, code: Path | None, ledger: Ledger | None) -> None:
+    """List the trials that would run. `ledger` has those that already have."""
     with survey.pool() as pool:
-        survey.check(pool, code)
+        survey.checked(pool, code)
     if survey.is_grid:
+        trials = ledger.trials if ledger else []
+        done = [(each.candidate.point, each.seed) for each in trials if each.is_settled]
         for point, seed in itertools.product(survey.points, survey.plan.seeds):
-            print(*words_for(point | {SEED: seed}))
+            if (point, seed) not in done:
+                print(*words_for(point | {SEED: seed}))
     else:
         print(*(f"{key}={axis.text}" for key, axis in survey.plan.axes.items()), sep="\n")
-    say(f"The checks passed, and nothing was written. Trials: {survey.trials or 'as time allows'}.")
+    say(
+        "The checks passed, and nothing was written. Trials in all: "
+        f"{survey.trials or 'as time allows'}."
+    )
 
 
 @dataclass(frozen=True)
 class _Surroundings:
     """The processes and the log that a sweep has around it."""
 
-    survey: Survey
     capture: Capture
     follower: Follower
     pool: Pool
+    launcher: Launcher
     started: float
 
     def conduct(
-        self, folder: SweepFolder, signals: Signals, *, print_id: bool, retry_failed: bool = False
+        self,
+        folder: SweepFolder,
+        survey: Survey,
+        signals: Signals,
+        *,
+        print_id: bool,
+        retry_failed: bool = False,
     ) -> None:
-        survey = self.survey
+        if self.launcher is not self.pool:
+            self.pool.close()  # It was there only for the checks.
         with recording_failure(folder):
             self.capture.move_to(folder.path / LOG)
             if print_id:
                 self.capture.announce(folder.ref)
             self.follower.follow(folder)
             ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
-            stop = run_trials(folder, survey, ledger, self.pool, signals, retry_failed=retry_failed)
+            stop = run_trials(
+                folder, survey, ledger, self.launcher, signals, retry_failed=retry_failed
+            )
             result = close(folder, ledger, stop)
         say_closing(folder, ledger, result, time.monotonic() - self.started)
 
 
 @contextmanager
-def _surroundings(survey: Survey) -> Iterator[_Surroundings]:
-    started, tracking = time.monotonic(), survey.config.settings.tracking
-    with capture_noise() as capture, following(tracking) as follower, survey.pool() as pool:
+def _surroundings(survey: Survey, path: Path) -> Iterator[_Surroundings]:
+    started = time.monotonic()
+    with ExitStack() as stack:
+        capture = stack.enter_context(capture_noise())
+        follower = stack.enter_context(following(survey.config.settings.tracking))
+        launcher: Launcher
+        launcher = pool = stack.enter_context(survey.pool())
         say("Checking the trials…")
+        if not survey.plan.launcher.is_ours:
+            from runner.sweep.batches import Batches
+
+            launcher = stack.enter_context(
+                Batches(survey.plan.launcher, path, survey.shares.workers)
+            )
         # Slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
-        yield _Surroundings(survey, capture, follower, pool, started)
+        yield _Surroundings(capture, follower, pool, launcher, started)

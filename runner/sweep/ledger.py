@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from runner.config.objective import Objective
-from runner.config.tree import ABSENT, select
 from runner.record import journal
 from runner.record.folder import Folder, SweepFolder
 from runner.status import Status
@@ -64,9 +63,6 @@ class Candidate:
             each for each in self.trials if each.status.is_success and each.scores[0] is not None
         ]
 
-    def has(self, status: Status) -> bool:
-        return any(trial.status is status for trial in self.trials)
-
     def values(self, objective: int = 0) -> list[float]:
         """The scores of its successful seeds or, if there are none, how far the others came."""
         trials = self.successes or self.trials
@@ -90,16 +86,14 @@ class Ledger:
             self._read(number, folder.trial(number))
 
     def _read(self, number: int, folder: Folder) -> None:
-        config, place = folder.config(), folder.origin().place
+        place = folder.origin().place
         assert place
-        # A key that has been swept only since this trial ran had the value in its config.
-        fixed = {
-            key: config.tree["choices"].get(key, select(config.tree, key))
-            for key in self.plan.varied
-        }
-        point = {key: value for key, value in (fixed | place.point).items() if value is not ABSENT}
-        candidate = self.candidates.setdefault(self.plan.digest(config), Candidate(point))
-        self.add(number, folder, config.tree["seed"], candidate).refresh(self.objectives)
+        candidate = self.candidate_at(self.plan.completed(place.point))
+        self.add(number, folder, folder.config().tree["seed"], candidate).refresh(self.objectives)
+
+    def candidate_at(self, point: Point) -> Candidate:
+        """The one whose config this point has, which is made if there is none yet."""
+        return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
 
     def add(self, number: int, folder: Folder, seed: int, candidate: Candidate) -> Trial:
         trial = Trial(number, folder, seed, candidate)
@@ -113,6 +107,10 @@ class Ledger:
 
     def counts(self) -> Counter[Status]:
         return Counter(trial.status for trial in self.trials)
+
+    def progress(self) -> dict[str, object]:
+        """For `sweep.json`."""
+        return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
 
     def missing_seeds(self, candidate: Candidate) -> Iterator[int]:
         tried = {trial.seed for trial in candidate.trials}

@@ -3,33 +3,35 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
 from runner.config.config import Config, with_anchored_paths, without_sweep
-from runner.config.dimensions import Interval, Swept, from_stored, to_stored
+from runner.config.dimensions import Interval, Swept
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
-from runner.config.tree import Tree, assign, flatten, is_under
+from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
-from runner.record.formats import FORMAT
-from runner.sweep.space import SEED, Axis, Point, from_preset, one_value, split
-
-_SHARED = ("name", "home", "tracking", "objective")
+from runner.sweep.launchers import LauncherChoice
+from runner.sweep.space import SEED, THE_SWEEPS_OWN, Axis, Point, from_preset, one_value, split
 
 
 @dataclass(frozen=True)
 class Plan:
     axes: dict[str, Axis]
     fixed: list[Override]
-    """Values that every trial gets, if its choices have the key."""
+    """Values that every trial gets, if its choices have the key. A swept value beats them."""
     bases: list[Tree]
     """The YAML as it was composed, for each combination of the swept groups' options."""
-    data_digests: dict[str, str] = field(default_factory=dict)
-    """By `data_key`. The checks fill it in."""
+    launcher: LauncherChoice
+    earlier_points: list[Point] = field(default_factory=list)
+    """Of the grid before it was widened. They lack the keys that have been swept only since."""
+    earlier_seeds: list[Any] = field(default_factory=list)
+    data_digests: Mapping[str, str] = field(default_factory=dict)
+    """By `data_key`."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
@@ -38,10 +40,10 @@ class Plan:
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
         bases = [
-            _frozen(composer.base([*choices, *combination]))
-            for combination in _combinations(composer, axes)
+            _frozen(composer.base([*choices, *each])) for each in _combinations(composer, axes)
         ]
-        return cls(axes, values, bases)._with_known_keys()
+        launcher = LauncherChoice.compose(composer, choices, overrides)
+        return cls(axes, values, bases, launcher)._with_known_keys()
 
     def amended(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
@@ -51,33 +53,37 @@ class Plan:
         ]
         fixed, new_axes = split(composer, overrides)
         choices, values = composer.partition(fixed)
-        changed = [
-            each.key for each in choices if each.value != self.bases[0]["choices"].get(each.key)
+        before = self.bases[0]["choices"]
+        replaced = [
+            *(each.key for each in choices if each.value != before.get(each.key)),
+            *(key for each in values for key in (each.key, OTHER_UNIT.get(each.key)) if key),
         ]
-        replaced = {key for each in overrides for key in (each.key, OTHER_UNIT.get(each.key))}
-        kept = [
-            each
-            for each in self.fixed
-            if each.key not in replaced and not is_under(each.key, *changed)
-        ]
+        kept = [each for each in self.fixed if not is_under(each.key, *replaced)]
         axes = self.axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
         for combination in _combinations(composer, axes):
             nearest = max(bases, key=partial(_agreement, combination))
             if _agreement(combination, nearest) < len(combination):
                 bases.append(_frozen(composer.amend(nearest, combination)))
-        return Plan(axes, [*kept, *values], bases, dict(self.data_digests))._with_known_keys()
+        launcher = self.launcher.amended(composer, overrides)
+        return replace(
+            self, axes=axes, fixed=[*kept, *values], bases=bases, launcher=launcher
+        )._with_known_keys()
 
     def fixing(self, values: dict[str, Any]) -> "Plan":
-        kept = [each for each in self.fixed if each.key not in values]
+        kept = [each for each in self.fixed if not is_under(each.key, *values)]
         return replace(self, fixed=[*kept, *(Override(*item, "++") for item in values.items())])
+
+    def identified(self, config: Config) -> "Plan":
+        """The plan with the sweep's own identity fixed, for every trial and every later start."""
+        return self.fixing({key: config.tree[key] for key in THE_SWEEPS_OWN if key != "sweep"})
 
     def _with_known_keys(self) -> "Plan":
         probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
         raise_all(
             unknown_key(self.bases[0], probe.key)
             for probe in probes
-            if not any(accepts(base, probe) for base in self._trees)
+            if not any(accepts(tree, probe) for tree in (*self.bases, *self._trees))
         )
         return self
 
@@ -108,11 +114,11 @@ class Plan:
         axis = self.axes.get(SEED)
         if axis is None or isinstance(axis.dimension, Interval):
             return [self._trees[0][SEED]]
-        return list(axis.dimension)
+        return list({str(seed): seed for seed in (*self.earlier_seeds, *axis.dimension)}.values())
 
     def tree_for(self, point: Point) -> Tree:
         """The settings before any swept value, for a point's choices."""
-        chosen = [(axis.key, point[axis.key]) for axis in self.group_axes]
+        chosen = [(axis.key, point[axis.key]) for axis in self.group_axes if axis.key in point]
         return next(
             tree
             for tree in self._trees
@@ -120,7 +126,7 @@ class Plan:
         )
 
     def applicable(self, point: Point) -> Point:
-        """The point without the settings that its choices do not have, in the order of the axes."""
+        """The point without the settings that its choices lack, in the order of the axes."""
         tree, groups = self.tree_for(point), self.bases[0]["choices"]
         return {
             key: point[key]
@@ -128,65 +134,42 @@ class Plan:
             if key in point and (key in groups or accepts(tree, axis.at(None)))
         }
 
+    def completed(self, point: Point) -> Point:
+        """An earlier point, with the values that it had for the keys that are swept by now."""
+        tree = self.tree_for(point)
+        values = {key: tree["choices"].get(key, select(tree, key)) for key in self.varied} | point
+        return {key: value for key, value in values.items() if value is not ABSENT}
+
     def sweep_config(self, point: Point, seed: Any) -> Config:
         """A point's config, with the `sweep` section that describes the whole."""
         values = [axis.at(point[axis.key]) for axis in self.settings_axes if axis.key in point]
         tree = apply_values(self.tree_for(point), values) | {SEED: seed}
         space = {key: axis.text for key, axis in self.axes.items()}
         config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
-        digest = self.data_digests.get(self.data_key(point))
+        digest = self.data_digests.get(data_key(config))
         return config.updated({"pinned.data_digest": digest}) if digest else config
 
     def trial_config(self, point: Point, seed: Any) -> Config:
         return Config(without_sweep(self.sweep_config(point, seed).tree) | {"id": None})
 
-    def identified(self, config: Config) -> "Plan":
-        """The plan with the sweep's own identity fixed, for every trial and every later start."""
-        return self.fixing({key: config.tree[key] for key in ("id", *_SHARED)})
-
-    def data_key(self, point: Point) -> str:
-        return json.dumps({key: point[key] for key in sorted(point) if is_under(key, "data")})
-
-    def digest(self, config: Config) -> str:
-        """Equal for configs that are the same but for their seed, and what a resume may change."""
-        free = [key for key in FREE if not any(is_under(swept, key) for swept in self.axes)]
+    def digest(self, point: Point) -> str:
+        """Equal for points whose configs are the same, but for what a resume may change."""
         decisive = {
             key: float(value) if type(value) is int else value
-            for key, value in flatten(without_sweep(config.tree)).items()
-            if not is_under(key, SEED, "id", *_SHARED, *free)
+            for key, value in flatten(self.trial_config(point, self.seeds[0]).tree).items()
+            if is_under(key.removeprefix("choices."), *self.varied) or not is_under(key, *FREE)
         }
         return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
-    def to_stored(self) -> dict[str, Any]:
-        axes = [
-            vars(axis) | {"dimension": to_stored(axis.dimension)} for axis in self.axes.values()
-        ]
-        fixed = [{each.prefix + each.key: each.value} for each in self.fixed]
-        return {
-            "format": FORMAT,
-            "axes": axes,
-            "fixed": fixed,
-            "bases": self.bases,
-            "data": self.data_digests,
-        }
 
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> "Plan":
-        axes = [
-            Axis(**each | {"dimension": from_stored(each["dimension"])}) for each in stored["axes"]
-        ]
-        fixed = [
-            Override(key := word.lstrip("+~"), value, word.removesuffix(key))
-            for each in stored["fixed"]
-            for word, value in each.items()
-        ]
-        bases = [Config.stored(base).tree for base in stored["bases"]]
-        return cls({axis.key: axis for axis in axes}, fixed, bases, stored["data"])
+def data_key(config: Config) -> str:
+    return json.dumps(config.tree["data"], sort_keys=True)
 
 
 def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:
     groups = [axis for key, axis in axes.items() if key in composer.groups]
-    yield from itertools.product(*(map(axis.at, axis.dimension.bounds) for axis in groups))
+    options = (map(axis.at, dict.fromkeys(axis.dimension.bounds)) for axis in groups)
+    yield from itertools.product(*options)
 
 
 def _agreement(choices: Sequence[Override], base: Tree) -> int:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -60,6 +60,9 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for worker in self._workers:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
@@ -69,6 +72,7 @@ class Pool:
             self._server.kill()
         self._server.wait()
         self._stack.close()
+        self._workers.clear()
 
     @property
     def running(self) -> int:
@@ -94,20 +98,27 @@ class Pool:
         with suppress(OSError):  # Its death is found by `answers`.
             found.connection.send(job)
 
-    def answers(self, timeout: float | None) -> Iterator[tuple[Job, Answer]]:
-        """Wait for news. A trial that waits for a verdict goes on when the next is asked for."""
-        busy = {worker.connection: worker for worker in self._workers if worker.job}
-        ready = wait(list(busy), timeout)
-        for connection, worker in busy.items():
-            job = worker.job
-            assert job
+    def answers(self, timeout: float) -> list[tuple[Job, Answer]]:
+        busy = {worker.connection: (worker, worker.job) for worker in self._workers if worker.job}
+        ready, news = wait(list(busy), timeout), []
+        for connection, (worker, job) in busy.items():
             if connection in ready:
-                yield job, (answer := self._receive(worker))
-                if not isinstance(answer, Done | Died):
-                    with suppress(OSError):
-                        connection.send(None)
+                news.append((job, self._receive(worker)))
             elif worker.deadline and time.monotonic() > worker.deadline:
                 self._end_overdue(worker)
+        return news
+
+    def answer(self) -> Answer:
+        """Wait for the one job that is running."""
+        while not (news := self.answers(timeout=1)):
+            pass
+        return news[0][1]
+
+    def release(self, job: Job) -> None:
+        for worker in self._workers:
+            if worker.job is job:
+                with suppress(OSError):
+                    worker.connection.send(None)
 
     def interrupt(self, number: int) -> None:
         for worker in self._workers:

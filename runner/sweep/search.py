@@ -38,7 +38,7 @@ def new_study(objectives: list[Objective], **options: Any) -> optuna.Study:
 
 def distribution_of(dimension: Dimension) -> BaseDistribution:
     if isinstance(dimension, Choice):  # By their spelling, since a choice may be a list.
-        return CategoricalDistribution([spell(value) for value in dimension])
+        return CategoricalDistribution(list(dict.fromkeys(map(spell, dimension))))
     low, high = dimension.bounds
     step = abs(dimension.step) if isinstance(dimension, Range) and not dimension.log else None
     if isinstance(low, int) and isinstance(high, int):
@@ -46,8 +46,8 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(low, high, dimension.log, step)
 
 
-def to_optuna(axis: Axis, value: Any) -> Any:
-    return spell(value) if isinstance(axis.dimension, Choice) else value
+def to_optuna(dimension: Dimension, value: Any) -> Any:
+    return spell(value) if isinstance(dimension, Choice) else value
 
 
 class Search:
@@ -56,9 +56,11 @@ class Search:
         self._study = new_study(list(ledger.objectives))
         self._asked: dict[Candidate, optuna.Trial] = {}
         for candidate in ledger.candidates.values():
-            axes = self._plan.axes
             self._study.enqueue_trial(
-                {key: to_optuna(axes[key], value) for key, value in candidate.point.items()}
+                {
+                    key: to_optuna(self._plan.axes[key].dimension, value)
+                    for key, value in candidate.point.items()
+                }
             )
             self._asked[candidate], _ = self._ask()
             self.tell(candidate)
@@ -88,18 +90,20 @@ class Search:
         self._study.tell(trial, state=TrialState.PRUNED)
 
     def _draw(self) -> Candidate | None:
+        known, refusal = len(self._ledger.candidates), None
         for attempt in range(_MOST_REDRAWS):
-            self._study.sampler = self._sampler(len(self._ledger.candidates), attempt)
+            self._study.sampler = self._sampler(known, attempt)
             trial, point = self._ask()
             try:
-                digest = self._plan.digest(self._plan.trial_config(point, self._plan.seeds[0]))
-            except ConfigError:  # Values that are each allowed may not be allowed together.
-                digest = None
-            if digest and digest not in self._ledger.candidates:
-                candidate = self._ledger.candidates[digest] = Candidate(point)
-                self._asked[candidate] = trial
-                return candidate
+                candidate = self._ledger.candidate_at(point)
+                if len(self._ledger.candidates) > known:
+                    self._asked[candidate] = trial
+                    return candidate
+            except ConfigError as error:  # Values that are each allowed may not be so together.
+                refusal = error
             self._study.tell(trial, state=TrialState.FAIL)
+        if refusal and not known:
+            raise refusal
         return None
 
     def _sampler(self, number: int, attempt: int) -> optuna.samplers.BaseSampler:

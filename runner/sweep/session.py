@@ -1,19 +1,20 @@
 """One start of a sweep, in a folder that is held."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
+from runner.announcements import say_rows
 from runner.record.folder import SweepFolder
-from runner.record.origin import observe_origin
-from runner.run.announcements import say_rows
+from runner.record.origin import observe_origin, processor
 from runner.signals import Signals
-from runner.status import Status, Stop
+from runner.status import Stop
 from runner.sweep.display import SweepDisplay
+from runner.sweep.launchers import Launcher
 from runner.sweep.ledger import Candidate, Ledger
-from runner.sweep.pool import Pool
 from runner.sweep.reuse import expected_sharing
 from runner.sweep.scheduler import Scheduler
 from runner.sweep.survey import Survey
+from runner.sweep.tidying import Tidier
 from runner.sweep.trials import TrialFolders
 from runner.terminal import say
 
@@ -25,52 +26,50 @@ def run_trials(
     folder: SweepFolder,
     survey: Survey,
     ledger: Ledger,
-    pool: Pool,
+    launcher: Launcher,
     signals: Signals,
     *,
     retry_failed: bool,
 ) -> Stop | None:
     """Run all that the sweep still lacks. Returns what stopped it short, if anything did."""
     settings, shares = survey.settings, survey.shares
-    sharing = expected_sharing(survey.plan, survey.trials or _GUESSED_TRIALS, shares.workers)
-    folders = TrialFolders(folder, ledger, observe_origin(), shares.threads, sharing)
+    pins, sharing = {}, 1
+    if survey.plan.launcher.is_ours:
+        pins = {"pinned.threads": shares.threads, "pinned.processor": processor()}
+        sharing = expected_sharing(survey.plan, survey.trials or _GUESSED_TRIALS, shares.workers)
+    folders = TrialFolders(folder, ledger, observe_origin(), pins, sharing)
     unfinished = [
         each for each in ledger.trials if folders.bring_up_to_date(each, retry_failed=retry_failed)
     ]
-    known = list(ledger.candidates.values())
-    new, on_settled = _proposer(survey, ledger)
+    candidates, on_settled = _proposer(survey, ledger)
     total = _total(survey, ledger)
     _say_header(survey, ledger, total)
-    folder.update(status=Status.RUNNING, reason="", exit_code=0, steps=total)
+    folder.begin(steps=total)
     pruner = None
     if settings.prune:
         from runner.sweep.pruning import Pruner
 
         pruner = Pruner(ledger, settings)
-    with SweepDisplay(folder, ledger, total) as display:
-        scheduler = Scheduler(settings, folders, pool, pruner, on_settled, display, signals)
-        return scheduler.run(unfinished, itertools.chain(known, new))
+    with SweepDisplay(ledger, total) as display:
+        tidier = Tidier(ledger, settings.keep_top)
+        scheduler = Scheduler(
+            settings, ledger, folders, launcher, pruner, on_settled, tidier, display, signals
+        )
+        return scheduler.run(unfinished, candidates)
 
 
 def _proposer(
     survey: Survey, ledger: Ledger
 ) -> tuple[Iterable[Candidate], Callable[[Candidate], None]]:
-    """The configs still to try, and whom to tell when one of them has a result."""
+    """The configs to try, those already begun first, and whom to tell when one has a result."""
     if survey.is_grid:
-        return list(_new_grid_points(survey, ledger)), lambda candidate: None
+        for point in survey.points:
+            ledger.candidate_at(point)
+        return list(ledger.candidates.values()), lambda candidate: None
     from runner.sweep.search import Search
 
     search = Search(ledger, survey.settings)
-    return search, search.tell
-
-
-def _new_grid_points(survey: Survey, ledger: Ledger) -> Iterator[Candidate]:
-    plan = survey.plan
-    for point in survey.points:
-        digest = plan.digest(plan.trial_config(point, plan.seeds[0]))
-        if digest not in ledger.candidates:
-            ledger.candidates[digest] = Candidate(point)
-            yield ledger.candidates[digest]
+    return itertools.chain(list(ledger.candidates.values()), search), search.tell
 
 
 def _total(survey: Survey, ledger: Ledger) -> int | None:
@@ -90,5 +89,7 @@ def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:
         + (f", pruned by {survey.settings.prune}" if survey.settings.prune else ""),
         trials=(f"{total:,}" if total else "as many as time allows")
         + (f", of which {done:,} are done" if done else ""),
-        workers=f"{shares.workers}, with {shares.threads} thread{'s' * (shares.threads > 1)} each",
+        workers=f"{shares.workers}, with {shares.threads} thread{'s' * (shares.threads > 1)} each"
+        if survey.plan.launcher.is_ours
+        else f"{survey.plan.launcher.name}, in batches of {shares.workers}",
     )

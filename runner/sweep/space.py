@@ -17,7 +17,7 @@ Point = dict[str, Any]
 """A value for each swept key that applies. The seed is not among them."""
 
 SEED = "seed"
-_THE_SWEEPS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
+THE_SWEEPS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,13 @@ def _axis(composer: Composer, override: Override) -> Axis:
     if isinstance(swept, Glob):
         swept = Choice(swept.filter(composer.options(key)) if key in composer.groups else [])
     if isinstance(swept, Choice):
-        distinct = {spell(value): anchored(key, value) for value in swept}
-        swept = Choice(list(distinct.values()))
+        swept = Choice([anchored(key, value) for value in swept])
     return Axis(key, swept, str(override).partition("=")[2], override.prefix)
 
 
 def _problems(composer: Composer, axis: Axis) -> Iterator[str]:
     typed = f"{axis.key}={axis.text}"
-    if is_under(axis.key, *_THE_SWEEPS_OWN):
+    if is_under(axis.key, *THE_SWEEPS_OWN):
         yield f"{typed}: a sweep has one {axis.key}. For a list, write {axis.key}=[{axis.text}]."
     elif axis.dimension.size == 0:
         yield f"{typed} matches nothing. A glob is matched against the options of a config group."

@@ -2,26 +2,57 @@
 
 import json
 
+from runner.config.config import Config
+from runner.config.dimensions import from_stored, to_stored
+from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
 from runner.files import write_text
-from runner.record.folder import SweepFolder
-from runner.record.formats import require_known_format
+from runner.record.folder import PLAN, SweepFolder
+from runner.record.formats import FORMAT, require_known_format
 from runner.redaction import redact_values
+from runner.sweep.launchers import LauncherChoice
 from runner.sweep.ledger import Ledger
 from runner.sweep.plan import Plan
-
-_PLAN = "plan.json"
+from runner.sweep.space import Axis
 
 
 def write_plan(folder: SweepFolder, plan: Plan) -> None:
-    write_text(folder.path / _PLAN, json.dumps(redact_values(plan.to_stored()), indent=2))
+    stored = {
+        "format": FORMAT,
+        "axes": [
+            vars(axis) | {"dimension": to_stored(axis.dimension)} for axis in plan.axes.values()
+        ],
+        # Each value under its own key, which is how the redactor knows a secret.
+        "fixed": [{each.prefix + each.key: each.value} for each in plan.fixed],
+        "bases": plan.bases,
+        "launcher": vars(plan.launcher),
+        "earlier_points": plan.earlier_points,
+        "earlier_seeds": plan.earlier_seeds,
+        "data_digests": plan.data_digests,
+    }
+    write_text(folder.path / PLAN, json.dumps(redact_values(stored), indent=2))
 
 
 def read_plan(folder: SweepFolder) -> Plan:
-    with folder.reading(_PLAN) as text:
+    with folder.reading(PLAN) as text:
         stored = dict(json.loads(text))
-        require_known_format(stored["format"], folder.path / _PLAN)
-        return Plan.from_stored(stored)
+        require_known_format(stored["format"], folder.path / PLAN)
+        axes = [
+            Axis(**each | {"dimension": from_stored(each["dimension"])}) for each in stored["axes"]
+        ]
+        return Plan(
+            axes={axis.key: axis for axis in axes},
+            fixed=[
+                Override(key := word.lstrip("+~"), value, word.removesuffix(key))
+                for each in stored["fixed"]
+                for word, value in each.items()
+            ],
+            bases=[Config.stored(base).tree for base in stored["bases"]],
+            launcher=LauncherChoice(**stored["launcher"]),
+            earlier_points=stored["earlier_points"],
+            earlier_seeds=stored["earlier_seeds"],
+            data_digests=stored["data_digests"],
+        )
 
 
 def read_ledger(folder: SweepFolder) -> Ledger:

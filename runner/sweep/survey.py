@@ -1,49 +1,49 @@
 """Going over a whole plan before any of it runs: what it will try, and whether it can."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from runner import user_code
 from runner.config.config import Config
 from runner.config.settings import SweepSettings
-from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, corner_points
+from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
 from runner.sweep.grid import grid_points
 from runner.sweep.machine import Shares, share_machine
 from runner.sweep.plan import Plan
 from runner.sweep.pool import Pool
-from runner.sweep.space import Point
+from runner.sweep.space import Point, words_for
 
 
 @dataclass(frozen=True)
 class Survey:
     plan: Plan
-    config: Config
-    """The sweep's own, which is its first point's with the `sweep` section."""
-    settings: SweepSettings
     points: list[Point]
-    """All of a grid's, or the corners of a search's space."""
-    problems: Problems
+    """All of a grid's, or those that stand for a search's space."""
 
     @classmethod
     def of(cls, plan: Plan) -> "Survey":
-        """Settle what the sweep is. This needs no TensorFlow."""
-        sweep, problems = plan.tree_for(next(corner_points(plan)))["sweep"], Problems()
-        if sweep["method"] == "grid":
-            points = list(grid_points(plan, sweep.get("zip") or []))
-        else:
-            points = list(corner_points(plan))
-        first = next(check_settings(plan, points, problems), None)
-        if first is None:
-            problems.raise_if_any()
-        assert first
-        config = first[1]
-        assert config.settings.sweep
-        problems = Problems()  # The whole check will come across the same ones.
-        check_sweep(plan, config.settings, problems)
-        return cls(plan, config, config.settings.sweep, points, problems)
+        sweep = plan.tree_for({})["sweep"]
+        if sweep["method"] != "grid":
+            return cls(plan, list(probe_points(plan)))
+        points = [
+            *map(plan.completed, plan.earlier_points),
+            *grid_points(plan, sweep.get("zip") or []),
+        ]
+        return cls(plan, list({tuple(words_for(point)): point for point in points}.values()))
+
+    @cached_property
+    def config(self) -> Config:
+        """The sweep's own, which is its first sound point's with the `sweep` section."""
+        problems = Problems()
+        for _, config in check_settings(self.plan, self.points, problems):
+            return config
+        raise problems.error()
+
+    @property
+    def settings(self) -> SweepSettings:
+        assert self.config.settings.sweep
+        return self.config.settings.sweep
 
     @property
     def is_grid(self) -> bool:
@@ -58,18 +58,25 @@ class Survey:
     def shares(self) -> Shares:
         return share_machine(self.config.settings, self.settings.workers, self.trials)
 
-    @contextmanager
-    def pool(self) -> Iterator[Pool]:
+    def pool(self) -> Pool:
         ours = (
             each for each in user_code.targets_in(self.plan.bases) if each.startswith("runner.")
         )
-        shares = self.shares
-        with Pool(shares.workers, shares.gpus, {each.rpartition(".")[0] for each in ours}) as pool:
-            yield pool
+        return Pool(
+            self.shares.workers, self.shares.gpus, {each.rpartition(".")[0] for each in ours}
+        )
 
-    def check(self, pool: Pool, code: Path | None) -> list[Config]:
-        """Raise every problem at once, or return configs that between them name all the code."""
-        in_range = check_settings(self.plan, self.points, self.problems)
-        built = check_builds(self.plan, in_range, pool, code, self.problems)
-        self.problems.raise_if_any()
-        return built
+    def checked(self, pool: Pool, code: Path | None) -> tuple["Survey", list[Config]]:
+        """Raise every problem at once. Or else return the survey with the data's digests fixed,
+        and configs that between them name all of the user's code."""
+        plan, problems = self.plan, Problems()
+        check_sweep(plan, self.config.settings, problems)
+        in_range = check_settings(plan, self.points, problems)
+        built, digests = check_builds(
+            in_range, pool, code, problems, on_cpu=not plan.launcher.is_ours
+        )
+        if problems:
+            raise problems.error()
+        return replace(
+            self, plan=replace(plan, data_digests={**plan.data_digests, **digests})
+        ), built

@@ -1,21 +1,20 @@
 """Making a trial's folder ready for a worker."""
 
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from runner.config.compose import accepts
 from runner.config.config import Config
-from runner.config.overrides import Override
-from runner.config.resuming import FREE, LENGTHS
+from runner.config.overrides import Override, key_of
+from runner.config.resuming import FREE
 from runner.config.tree import differences, is_under
-from runner.record.folder import MODEL, Folder, SweepFolder
-from runner.record.origin import Origin, Place, processor
+from runner.errors import ConfigError
+from runner.record.folder import Folder, SweepFolder
+from runner.record.origin import Origin, Place
 from runner.status import Status
 from runner.sweep.ledger import Candidate, Ledger, Trial
-from runner.sweep.space import SEED, label_of, words_for
-
-_NOT_A_TRIALS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
+from runner.sweep.space import SEED, THE_SWEEPS_OWN, label_of, words_for
 
 
 @dataclass(frozen=True)
@@ -23,13 +22,13 @@ class TrialFolders:
     sweep: SweepFolder
     ledger: Ledger
     origin: Origin
-    threads: int
+    pins: Mapping[str, Any]
+    """What the sweep decides for its trials, as opposed to what each works out for itself."""
     sharing: int
 
     def create(self, candidate: Candidate, seed: int) -> Trial:
         plan, number = self.ledger.plan, self.ledger.next_number
-        pins = {"pinned.threads": self.threads, "pinned.processor": processor()}
-        config = plan.trial_config(candidate.point, seed).updated(pins)
+        config = plan.trial_config(candidate.point, seed).updated(self.pins)
         varied = candidate.point | ({SEED: seed} if SEED in plan.axes else {})
         place = Place(
             point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
@@ -42,51 +41,53 @@ class TrialFolders:
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
         swept = self.ledger.plan.axes
-        pairs = (
-            (word, word.partition("=")[0].lstrip("+~")) for word in self.sweep.result().overrides
-        )
         return [
             word
-            for word, key in pairs
-            if key not in swept
-            and not is_under(key, *_NOT_A_TRIALS_OWN)
+            for word in self.sweep.result().overrides
+            if (key := key_of(word)) not in swept
+            and not is_under(key, *THE_SWEEPS_OWN)
             and accepts(config.tree, Override(key, None))
         ]
 
     def bring_up_to_date(self, trial: Trial, *, retry_failed: bool) -> bool:
         """Give an earlier trial what this resume has changed, and say whether it has more to do."""
         folder = trial.folder
-        stored = folder.config()
-        wanted = self.ledger.plan.trial_config(trial.candidate.point, trial.seed)
+        folder.withdraw("pause")
+        if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
+            return True
+        stored, wanted = folder.config(), _wanted(self.ledger, trial)
         changes = {
             key: new
             for key, _, new in differences(stored.tree, wanted.tree)
             if is_under(key, *FREE) and not is_under(key, "pinned")
         }
-        is_longer = trial.status is Status.FINISHED and any(key in changes for key in LENGTHS)
-        is_retried = trial.status is Status.FAILED and retry_failed
-        if folder.is_held:  # Its worker has outlived an earlier parent, on a cluster.
-            return True
-        with folder.held():
-            folder.withdraw("pause")
-            if is_longer:
-                # Before the config, which is the only other sign that there is more to do.
-                folder.withdraw("test")
-                folder.update(status=Status.PAUSED, reason="its sweep was made longer")
-            elif is_retried or trial.status is Status.RUNNING:
-                folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
-            if changes:
-                folder.write_config(stored.updated(changes))
+        if trial.status is Status.FINISHED and _length(trial, wanted) != trial.step:
+            folder.withdraw("test")
+            folder.update(status=Status.PAUSED, reason="its sweep was made longer")
+        elif trial.status is Status.RUNNING or (trial.status is Status.FAILED and retry_failed):
+            folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
+        if changes:
+            folder.write_config(stored.updated(changes))
         trial.refresh(self.ledger.objectives)
         return not trial.is_settled
 
 
-def keep_last_and_best(trial: Trial) -> None:
-    if trial.status.is_final and trial.status is not Status.DIVERGED and trial.step:
-        trial.folder.checkpoints.keep_only(trial.step, trial.best_step)
+def require_room_to_go_on(ledger: Ledger) -> None:
+    """Refuse a length that some trial has already passed."""
+    for trial in ledger.trials:
+        length = _length(trial, _wanted(ledger, trial))
+        if length is not None and length < trial.step:
+            raise ConfigError(
+                f"{trial.folder.ref} is already at step {trial.step}, so it cannot end at step "
+                f"{length}. A sweep can be made longer, but not shorter."
+            )
 
 
-def drop_weights(trial: Trial) -> None:
-    """If they are ever wanted again, the trial is trained anew, to the same bits."""
-    shutil.rmtree(trial.folder.checkpoints.folder, ignore_errors=True)
-    (trial.folder.path / MODEL).unlink(missing_ok=True)
+def _wanted(ledger: Ledger, trial: Trial) -> Config:
+    return ledger.plan.trial_config(trial.candidate.point, trial.seed)
+
+
+def _length(trial: Trial, config: Config) -> int | None:
+    """None for a trial that has never started, and so has not measured its data."""
+    epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
+    return config.settings.train.length(epoch) if epoch else None

@@ -7,7 +7,17 @@ from pathlib import Path
 from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
-from runner.record.folder import CONFIG, DIFF, LOG, ORIGIN, PICTURES, SWEEP_OUTPUTS, Folder
+from runner.record.folder import (
+    CONFIG,
+    DIFF,
+    JOURNAL,
+    LOG,
+    ORIGIN,
+    PICTURES,
+    PLAN,
+    SWEEP_OUTPUTS,
+    Folder,
+)
 from runner.record.origin import Origin
 from runner.record.result import Result, SweepState
 from runner.status import Status
@@ -73,7 +83,7 @@ def tags(config: Config, origin: Origin, result: Result) -> dict[str, str]:
 
 def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     """Files by their fixed names there, because not every artifact store can delete."""
-    names = (CONFIG, ORIGIN, folder.result_name, DIFF, LOG, *SWEEP_OUTPUTS)
+    names = (CONFIG, ORIGIN, folder.result_name, DIFF, LOG, JOURNAL, PLAN, *SWEEP_OUTPUTS)
     found = [*(folder.path / name for name in names), *folder.path.glob("code/**/*.py")]
     found += folder.path.glob(f"{PICTURES}/[!.]*.png")
     files = {str(file.relative_to(folder.path)): file for file in found}

@@ -5,18 +5,19 @@ call that hangs on a silent server could not be abandoned.
 """
 
 import json
+import re
 import select
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
+from runner.announcements import say_rows, typed_command
 from runner.config.settings import TrackingSettings
 from runner.environment import python_command
 from runner.errors import TrialrunError
 from runner.record.folder import Folder
 from runner.record.home import Home
-from runner.run.announcements import say_rows, typed_command
 from runner.status import Status
 from runner.terminal import say, warn
 from runner.tracking.address import UI_PORT, Address
@@ -71,7 +72,7 @@ class Follower:
 
 def _say_link(address: Address, view: str) -> None:
     if address.uri.startswith("http"):
-        say_rows(table=address.uri.rstrip("/") + view)
+        say_rows(table=re.sub(r"//[^/]*@", "//", address.uri).rstrip("/") + view)
     elif address == Address.embedded(Home(address.home)):
         say_rows(table=f"http://127.0.0.1:{UI_PORT}{view} (while ui runs)")
 

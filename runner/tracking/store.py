@@ -98,4 +98,4 @@ def explain(error: Exception, address: Address) -> str:
         error, sqlite3.OperationalError
     ):
         text += ". Delete the file: sync builds it again from the folders"
-    return f"MLflow at {address} could not be updated: {text[:400].rstrip('.')}."
+    return f"MLflow at {address} could not be used: {text[:400].rstrip('.')}."

@@ -6,16 +6,19 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 import json
 import tempfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
+from runner.errors import TrialrunError
 from runner.record import journal
-from runner.record.folder import MODEL, Folder
+from runner.record.folder import LOG, MODEL, Folder
 from runner.record.origin import Origin
 from runner.record.result import Result
+from runner.redaction import redact_message
 from runner.status import Status
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
@@ -52,6 +55,8 @@ class Transfer:
         self._client, self._run, self._id = client, run, run.info.run_id
         self._folder, self._result, self._origin = folder, result, origin
         self._config = folder.config()
+        with suppress(TrialrunError):
+            _ = self._config.settings  # Reading them makes their secrets known to the redactor.
         self._cursor, self._tags = Cursor.of(run), dict(run.data.tags)
 
     def send(self, lines: bytes, links: dict[str, str], *, weights: bool) -> None:
@@ -104,7 +109,10 @@ class Transfer:
                 for name, file in (item for group in changed for item in groups[group].items()):
                     link = Path(staging, name)
                     link.parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(file)
+                    if name == LOG:
+                        link.write_text(redact_message(file.read_text("utf-8", "replace")), "utf-8")
+                    else:
+                        link.symlink_to(file)
                 self._client.log_artifacts(self._id, staging)
         self._cursor.files |= stamps
 

@@ -8,15 +8,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.backends.backend import Backend
 from runner.errors import WeightsError
 from runner.source import Array, Batch
 from runner.state import State
 from runner.tasks.task import Task, Tensors
 from runner.training.average import WeightAverage
-from runner.training.backends import Backend
 from runner.training.graphs import Graph, filled
+from runner.training.loss_scale import LossScale
 from runner.training.replica import REGULARISATION, Proposal, Replica
-from runner.training.variables import takes_l2, unique_names, values_of
+from runner.training.variables import seed_states, takes_l2, unique_names, values_of
 
 GRADIENT_NORM = "gradient_norm"
 
@@ -33,6 +34,7 @@ class Structure:
     l2: bool = False
     clip: bool = False
     average: bool = False
+    loss_scaling: bool = False
     xla: bool = False
 
 
@@ -50,7 +52,7 @@ class Steps(NamedTuple):
     """What one graph call did. It ends early, and changes nothing more, at a non-finite step."""
 
     values: dict[str, Array]
-    """Each loss term and the gradient norm, for every step that was committed."""
+    """Each loss term and the gradient norm, for every step that was made or skipped."""
     refused: dict[str, float] | None
     """The same for the non-finite step."""
     gradients: list[tf.Tensor]
@@ -69,17 +71,25 @@ class Engine:
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
         self.task, self.structure = task, structure
-        self.replica = Replica(model, task, trainable, structure.micro_batches, backend.replicas)
+        self.replica = Replica(
+            model, task, trainable, structure.micro_batches, backend.replicas, seed_states(model)
+        )
         self._optimizer = optimizer
         self._columns = [*task.terms, REGULARISATION, GRADIENT_NORM]
         with backend.strategy.scope():
             optimizer.build(self.trainable)
             self._average = WeightAverage(model.weights) if structure.average else None
+            self._scaling = LossScale() if structure.loss_scaling else None
         self.evaluated = (
             self._average.shadows if self._average else [each.value for each in model.weights]
         )
         """The weights to score and to export: their average, if one is kept."""
-        self._graph = Graph(self._steps, xla=structure.xla)
+        # XLA compiles for one device. With several, each replica's part is compiled instead.
+        is_single = backend.replicas == 1
+        self._graph = Graph(self._steps, xla=structure.xla and is_single)
+        self._propose = self.replica.propose
+        if structure.xla and not is_single:
+            self._propose = tf.function(self._propose, jit_compile=True, autograph=False)
 
     @staticmethod
     def capacity(batch: Batch) -> int:
@@ -138,8 +148,11 @@ class Engine:
             losses[REGULARISATION] += penalty
         norm = tf.linalg.global_norm(gradients)
         row = tf.stack([(losses | {GRADIENT_NORM: norm})[name] for name in self._columns])
-        checked = [row, *(value for value in statistics.values() if value.dtype.is_floating)]
-        finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(values) for values in checked]))
+        floats = [value for value in statistics.values() if value.dtype.is_floating]
+        is_sound = tf.math.is_finite(
+            tf.add_n([tf.reduce_sum(each) for each in (row[:-1], *floats)])
+        )
+        finite = tf.logical_and(is_sound, tf.math.is_finite(norm * control.rate))
 
         def commit() -> None:
             clipped = gradients
@@ -153,19 +166,25 @@ class Engine:
                 self._average.update(control.average_decay)
 
         tf.cond(finite, commit, lambda: None)
-        return finite, row, gradients
+        if self._scaling is None:
+            return finite, row, gradients
+        skipped = tf.logical_and(tf.logical_not(finite), self._scaling.excuses(is_sound))
+        self._scaling.update(finite, skipped)
+        return tf.logical_or(finite, skipped), row, gradients
 
     def _gather_proposals(self, batch: Tensors, key: tf.Tensor) -> Proposal:
-        strategy = self.backend.strategy
         shares, replica = self.backend.share_out(batch)
-        losses, gradients, statistics = strategy.run(self.replica.propose, (shares, key, replica))
-
-        def combine(how: str, values: Any) -> Any:
-            return tf.nest.map_structure(lambda each: strategy.reduce(how, each, None), values)
-
-        return Proposal(
-            combine("SUM", losses), combine("SUM", gradients), combine("MEAN", statistics)
+        scale = tf.identity(self._scaling.scale) if self._scaling else None
+        losses, gradients, statistics = self.backend.sum_over_replicas(
+            self._propose, shares, key, replica, scale
         )
+        if scale is not None:
+            gradients = [gradient / scale for gradient in gradients]
+        if (replicas := self.backend.replicas) > 1:
+            statistics = {
+                index: tf.cast(total / replicas, total.dtype) for index, total in statistics.items()
+            }
+        return Proposal(losses, gradients, statistics)
 
     def _with_l2(self, gradients: list[tf.Tensor], l2: tf.Tensor) -> tuple[tf.Tensor, Any]:
         pairs = list(zip(gradients, self.trainable, strict=True))
@@ -191,6 +210,8 @@ class Engine:
 
     def set_state(self, state: State) -> None:
         for group, variables in self._variables().items():
+            if group == "loss_scale" and len(state[group]) != len(variables):
+                continue  # The precision has changed.
             _require_fit(group, variables, state[group])
             for variable, value in zip(variables, state[group], strict=True):
                 variable.assign(value)
@@ -200,6 +221,7 @@ class Engine:
             "weights": self.model.weights,
             "optimizer": self._optimizer.variables,
             "average": self._average.shadows if self._average else [],
+            "loss_scale": self._scaling.variables if self._scaling else [],
         }
 
 

@@ -1,9 +1,9 @@
 """The one training loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.hooks.hook import Hook, Report
+from runner.hook import Hook, Report
 from runner.status import EXIT_DIVERGED, Status, Stop
 from runner.training.trainer import Trainer
 
@@ -14,10 +14,10 @@ class Scheduled:
 
     hook: Hook
     intervals: Sequence[int] = ()
-    steps: Sequence[int] = ()
-    """Single steps at which a graph call must end, for a hook that is `always` due."""
     always: bool = False
     """Also due after every graph call, wherever that happens to end."""
+    steps: Sequence[int] = ()
+    """Single steps at which a graph call must end, for a hook that is `always` due."""
 
     def is_due(self, report: Report) -> bool:
         if self.always or report.is_last:
@@ -25,36 +25,47 @@ class Scheduled:
         return report.stop is None and any(report.step % every == 0 for every in self.intervals)
 
 
-def train(
-    trainer: Trainer, length: int, measuring: Sequence[Scheduled], recording: Sequence[Scheduled]
-) -> Stop:
+@dataclass(frozen=True)
+class Hooks:
+    measure: Sequence[Scheduled]
+    judge: Sequence[Scheduled]
+    """These see all that was measured at a step."""
+    record: Sequence[Scheduled] = ()
+
+    def next_due(self, step: int, length: int) -> int:
+        hooks = (*self.measure, *self.judge, *self.record)
+        multiples = ((step // every + 1) * every for each in hooks for every in each.intervals)
+        marks = (mark for each in hooks for mark in each.steps if mark > step)
+        return min([length, *multiples, *marks])
+
+
+def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
     """Train to step `length`, or until a hook or a non-finite step ends the run."""
-    intervals = {every for each in (*measuring, *recording) for every in each.intervals}
-    marks = {length, *(step for each in (*measuring, *recording) for step in each.steps)}
     while True:
-        multiples = ((trainer.step // every + 1) * every for every in intervals)
-        stretch = trainer.advance(
-            until=min(step for step in (*marks, *multiples) if step > trainer.step)
-        )
+        stretch = trainer.advance(until=hooks.next_due(trainer.step, length))
         report = Report(trainer.step, trainer.engine.model)
         if stretch.refused:
             report.stop = _divergence(trainer.step + 1, stretch.refused)
         elif trainer.step == length:
             report.stop = Stop(f"reached step {length}", Status.FINISHED)
 
-        due = [each for each in measuring if each.is_due(report)]
-        _call(due, report)
-        # A hook may just have made this the last step, which all the others must then see.
-        _call([each for each in measuring if each not in due and each.is_due(report)], report)
-        _call([each for each in recording if each.is_due(report)], report)
+        # A hook that stops the run makes this its last step, at which the waiting ones are due too.
+        waiting = _call_due(hooks.measure, report)
+        waiting = _call_due(waiting, report)
+        _call_due(hooks.judge, report)
+        _call_due(waiting, report)
+        _call_due(hooks.record, report)
         if report.stop:
             return report.stop
 
 
-def _call(hooks: Iterable[Scheduled], report: Report) -> None:
-    for each in hooks:
+def _call_due(hooks: Sequence[Scheduled], report: Report) -> list[Scheduled]:
+    """Call those that are due, and return the others."""
+    due = [each for each in hooks if each.is_due(report)]
+    for each in due:
         answer = each.hook(report)
         report.stop = report.stop or answer
+    return [each for each in hooks if each not in due]
 
 
 def _divergence(step: int, values: dict[str, float]) -> Stop:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
+from runner.backends.backend import Backend
 from runner.source import Source, Split
 from runner.tasks.task import Prediction, Tensors
 from runner.training.engine import Engine
@@ -14,9 +15,16 @@ from runner.training.graphs import Graph, filled
 class Predictor:
     """Predicts with the engine's evaluated weights, as they are at the time."""
 
-    def __init__(self, engine: Engine, batch_size: int) -> None:
-        self.engine, self._batch_size = engine, batch_size
+    def __init__(self, engine: Engine, backend: Backend, batch_size: int) -> None:
+        self.engine, self._backend, self._batch_size = engine, backend, batch_size
         self._graph = Graph(self._predict)
+
+    def alone(self) -> "Predictor":
+        """One that needs no other worker, for what the chief does by itself."""
+        backend = self._backend.alone()
+        return (
+            self if backend is self._backend else Predictor(self.engine, backend, self._batch_size)
+        )
 
     def predict(self, source: Source, split: Split) -> Iterator[Prediction]:
         """Every example comes exactly once."""
@@ -27,7 +35,7 @@ class Predictor:
             yield Prediction(batch, outputs, losses)
 
     def _predict(self, batch: Tensors) -> list[tf.Tensor]:
-        engine, strategy = self.engine, self.engine.backend.strategy
+        engine, strategy = self.engine, self._backend.strategy
 
         def forward(share: Tensors) -> list[tf.Tensor]:
             values = map(tf.convert_to_tensor, engine.evaluated)
@@ -35,5 +43,5 @@ class Predictor:
                 outputs = tf.cast(engine.model(share["inputs"], training=False), tf.float32)
             return [outputs, tf.add_n(list(engine.task.losses(share, outputs).values()))]
 
-        shares, _ = engine.backend.share_out(batch)
+        shares, _ = self._backend.share_out(batch)
         return [strategy.gather(each, axis=0) for each in strategy.run(forward, (shares,))]

@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from runner.tasks.task import Task, Tensors
-from runner.training.variables import seed_states
 
 REGULARISATION = "reg_loss"
 
@@ -29,10 +28,14 @@ class Replica:
     trainable: Sequence[keras.Variable]
     micro_batches: int
     replicas: int
+    seed_states: Sequence[keras.Variable]
 
-    def propose(self, share: Tensors, key: tf.Tensor, replica: tf.Tensor) -> Proposal:
+    def propose(
+        self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
+    ) -> Proposal:
+        """The gradients are those of the loss times `scale`."""
         if self.micro_batches == 1:
-            return self._micro_batch(share, key, replica, {})
+            return self._micro_batch(share, key, replica, scale, {})
         parts = {
             name: tf.reshape(values, [self.micro_batches, -1, *values.shape[1:]])
             for name, values in share.items()
@@ -40,7 +43,7 @@ class Replica:
 
         def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> Proposal:
             part = {name: values[index] for name, values in parts.items()}
-            return self._micro_batch(part, key, replica + index * self.replicas, statistics)
+            return self._micro_batch(part, key, replica + index * self.replicas, scale, statistics)
 
         def accumulate(index: tf.Tensor, total: Proposal) -> tuple[tf.Tensor, Proposal]:
             new = compute(index, total.statistics)
@@ -60,18 +63,23 @@ class Replica:
         return total
 
     def _micro_batch(
-        self, batch: Tensors, key: tf.Tensor, part: tf.Tensor, statistics: dict[int, tf.Tensor]
+        self,
+        batch: Tensors,
+        key: tf.Tensor,
+        part: tf.Tensor,
+        scale: tf.Tensor | None,
+        statistics: dict[int, tf.Tensor],
     ) -> Proposal:
         weights = self.model.weights
         sources = [variable.value for variable in self.trainable]
         with tf.GradientTape() as tape:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
-            given = [*zip(weights, values, strict=True), *self.seeds(key, part)]
+            given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
             with keras.StatelessScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
-                losses = self.losses(batch)
+                losses = self._losses(batch)
             total = tf.add_n(list(losses.values()))
-        gradients = tape.gradient(total, sources, unconnected_gradients="zero")
+        gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
         return Proposal(
             losses,
@@ -79,7 +87,7 @@ class Replica:
             {index: value for index, value in after if value is not before[index]},
         )
 
-    def losses(self, batch: Tensors) -> Tensors:
+    def _losses(self, batch: Tensors) -> Tensors:
         """This part's share of each mean loss over the global batch."""
         outputs = tf.cast(self.model(batch["inputs"], training=True), tf.float32)
         means = {
@@ -90,9 +98,9 @@ class Replica:
         parts = self.micro_batches * self.replicas
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
-    def seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
+    def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
         """A distinct seed for each random layer, in each part of the batch, at each step."""
-        states = seed_states(self.model)
+        states = self.seed_states
         return [
             (state, tf.cast(key + tf.stack([part * len(states) + index, 0]), state.dtype))
             for index, state in enumerate(states)

@@ -1,7 +1,9 @@
 """Feeding the engine: the batches and the numbers for each step, a graph call at a time."""
 
+import sys
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -73,18 +75,22 @@ class Trainer:
         """A look at the batch of the coming step, which is not used up by it."""
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
-    def trace(self) -> None:
-        self.engine.trace(self._open_stream().take(1), self.recipe.controls(self.step, 1))
+    def trace(self) -> Any:
+        return self.engine.trace(self._open_stream().take(1), self.recipe.controls(self.step, 1))
 
     def advance(self, until: int) -> Stretch:
         """Make one graph call towards step `until`. How steps fall into calls changes no result."""
         started = time.perf_counter()
-        count = min(until - self.step, self._steps_per_call, self._steps_before_inspection() or 1)
+        inspected = self._next_inspected_step()
+        is_inspected = inspected == self.step + 1
+        # An inspected step is a graph call of its own, so that the weights before it can be seen.
+        until = min(until, inspected if is_inspected else inspected - 1)
+        count = min(self.engine.backend.team.gather(min(until - self.step, self._steps_per_call)))
         controls = self.recipe.controls(self.step, count)
         fetching = time.perf_counter()
         batches = self._stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
-        before = None if self._steps_before_inspection() else snapshot(self.engine.trainable)
+        before = snapshot(self.engine.trainable) if is_inspected else None
         steps = self.engine.run(batches, controls)
         seconds = time.perf_counter() - started
         self.seconds += seconds
@@ -92,21 +98,19 @@ class Trainer:
 
         done = len(steps.values[GRADIENT_NORM])
         self.step += done
-        inspection = (
-            Inspection.of(self.engine.trainable, before, steps.gradients)
-            if before and done
-            else None
-        )
+        # Under loss scaling, a step whose gradients overflowed has been skipped.
+        inspection = None
+        if before and done and np.isfinite(steps.values[GRADIENT_NORM][0]):
+            inspection = Inspection.of(self.engine.trainable, before, steps.gradients)
         self.latest = Stretch(
             steps.values, controls.rate[:done], seconds, steps.refused, inspection
         )
         return self.latest
 
-    def _steps_before_inspection(self) -> int:
-        """An inspected step is a graph call of its own, so the weights before it can be seen."""
+    def _next_inspected_step(self) -> int:
         if self.inspect_every is None:
-            return self._capacity
-        return self.step and -(self.step + 1) % self.inspect_every
+            return sys.maxsize
+        return 1 if self.step == 0 else (self.step // self.inspect_every + 1) * self.inspect_every
 
     def get_state(self) -> State:
         return {"step": self.step, "engine": self.engine.get_state()}

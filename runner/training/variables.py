@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
 
 from runner.errors import ConfigError
 from runner.source import Array
@@ -46,7 +47,9 @@ def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
-    return [variable for variable in model.variables if variable.name == _SEED_STATE]
+    """Those of the model's layers, and the one that `keras.random` uses when it is given none."""
+    own = [variable for variable in model.variables if variable.name == _SEED_STATE]
+    return [*own, global_seed_generator().state]
 
 
 def takes_l2(variable: keras.Variable) -> bool:

@@ -10,10 +10,11 @@ import numpy as np
 from runner.config.settings import DiagnosticsSettings
 from runner.diagnostics.autopsy import Culprit, first_non_finite
 from runner.errors import TrialrunError
-from runner.hooks.hook import Report
+from runner.hook import Report
 from runner.record.archive import DamagedError
 from runner.record.folder import Folder
 from runner.run.build import Build, build
+from runner.run.crew import in_one_process
 from runner.run.measuring import Measuring
 from runner.source import Batch
 from runner.status import Status
@@ -51,7 +52,7 @@ class Findings:
 
 
 def examine(folder: Folder) -> Findings:
-    built = build(folder.config().updated({"diagnostics.profile": None}))
+    built = build(in_one_process(folder.config()))
     lead_up = _replay(folder, built)
     trainer = built.trainer
     batch, key = trainer.next_batch(), trainer.recipe.controls(trainer.step, 1).key[0]
@@ -78,29 +79,26 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
         early_enough = steps[:-1][:1]
     for step in reversed(early_enough):
         with suppress(DamagedError):
-            measuring.state.set_state(folder.checkpoints.load(step).state)
+            measuring.state.set_state(folder.checkpoints.load(step, with_best=False).state)
             break
     say(f"Replaying {folder.ref} from step {trainer.step:,}…")
     lead_up: deque[Moment] = deque(maxlen=_LEAD_UP_STEPS)
 
+    def note(step: int, values: dict[str, float]) -> None:
+        loss = sum(value for name, value in values.items() if name != GRADIENT_NORM)
+        rate = trainer.recipe.lr * trainer.recipe.schedule(step - 1)
+        lead_up.append(Moment(step, rate, loss, values[GRADIENT_NORM]))
+
     def watch(report: Report) -> None:
         stretch = trainer.latest
-        rows = [
-            {name: float(values[row]) for name, values in stretch.values.items()}
-            for row in range(len(stretch.rates))
-        ]
-        for step, row in enumerate(
-            [*rows, *filter(None, [stretch.refused])], report.step - len(rows) + 1
-        ):
-            norm = row[GRADIENT_NORM]
-            loss = sum(value for name, value in row.items() if name != GRADIENT_NORM)
-            lead_up.append(
-                Moment(step, trainer.recipe.lr * trainer.recipe.schedule(step - 1), loss, norm)
-            )
+        first = report.step - len(stretch.rates) + 1
+        for row in range(len(stretch.rates)):
+            note(first + row, {name: float(each[row]) for name, each in stretch.values.items()})
+        if stretch.refused:
+            note(report.step + 1, stretch.refused)
 
-    stop = train(
-        trainer, reached + _LEAD_UP_STEPS, measuring.hooks, [Scheduled(watch, always=True)]
-    )
+    hooks = measuring.followed_by(Scheduled(watch, always=True))
+    stop = train(trainer, reached + _LEAD_UP_STEPS, hooks)
     if stop.status is not Status.DIVERGED:
         raise TrialrunError(
             f"The replay went past step {reached + 1:,} without diverging. The hardware, the "

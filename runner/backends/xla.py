@@ -2,7 +2,7 @@
 
 import keras
 
-from runner.training.backends import Backend
+from runner.backends.backend import Backend
 
 # On a CPU, XLA speeds up these layers alone. It slows down dropout, and convolutions far more.
 _FASTER_ON_CPU = (

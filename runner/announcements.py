@@ -1,7 +1,6 @@
-"""What a run says when it starts and when it ends."""
+"""Telling the user how a run ended, and what to type next."""
 
 import shlex
-from typing import TYPE_CHECKING
 
 from runner.environment import default_home, program_name
 from runner.record.folder import Folder
@@ -9,9 +8,6 @@ from runner.record.home import Home
 from runner.record.result import Result
 from runner.status import Status
 from runner.terminal import duration, number, readable_path, say
-
-if TYPE_CHECKING:
-    from runner.run.build import Build
 
 STYLES = {
     Status.RUNNING: "cyan",
@@ -23,27 +19,6 @@ STYLES = {
     Status.DIVERGED: "red",
     Status.FAILED: "red",
 }
-
-
-def say_header(build: "Build") -> None:
-    settings, trainer = build.config.settings, build.trainer
-    choices, pinned, engine = settings.choices, settings.pinned, trainer.engine
-    parameters = engine.model.count_params()
-    trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
-    sizes = ", ".join(
-        f"{trainer.source.size(split):,} {split}" for split in ("train", "val", "test")
-    )
-    epochs = round(build.length / build.steps_per_epoch, 2)
-    threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
-    say(f"{settings.name}/{settings.id}", "bold")
-    say_rows(
-        model=f"{choices['model']}, {parameters:,} parameters"
-        + (f" ({trained:,} trained)" if trained != parameters else ""),
-        data=f"{choices['data']}, {sizes}",
-        steps=f"{build.length:,} of {settings.train.batch_size} examples ({epochs:g} epochs)"
-        + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
-        device=f"{pinned.devices}, {threads}" + (", XLA" if pinned.xla else ""),
-    )
 
 
 def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> None:

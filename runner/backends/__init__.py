@@ -1,0 +1,1 @@
+"""Where a run trains. A backend is made before TensorFlow's first op, which fixes its devices."""

@@ -1,0 +1,100 @@
+"""The devices of this machine. Asking for one that is absent is an error, not a fall back."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import tensorflow as tf
+
+from runner.backends.backend import Backend
+from runner.constraints import Count, CountOrZero
+from runner.errors import ConfigError
+
+_LOGICAL_CPUS = 2
+
+
+def auto() -> Backend:
+    gpus = tf.config.get_visible_devices("GPU")
+    if len(gpus) > 1:
+        return _mirrored_gpus(gpus)
+    return _one_gpu(gpus[0]) if gpus else cpu()
+
+
+def cpu() -> Backend:
+    use_gpus([])
+    return Backend(tf.distribute.get_strategy(), "CPU", "CPU")
+
+
+def gpu(*, device: CountOrZero) -> Backend:
+    return _one_gpu(_gpus_at([device], f"backend=gpu backend.device={device}")[0])
+
+
+def mirrored(*, devices: Count | list[CountOrZero] | None) -> Backend:
+    present = len(tf.config.list_physical_devices("GPU"))
+    places = devices if isinstance(devices, list) else range(devices or present or _LOGICAL_CPUS)
+    if not places or len(set(places)) < len(places):
+        raise ConfigError(
+            f"backend.devices={devices} must list at least one device, and each once."
+        )
+    if present:
+        return _mirrored_gpus(_gpus_at(places, f"backend.devices={devices}"))
+    with before_first_op():
+        (host, *_) = tf.config.list_physical_devices("CPU")
+        logical = [tf.config.LogicalDeviceConfiguration()] * (max(places) + 1)
+        tf.config.set_logical_device_configuration(host, logical)
+    strategy = tf.distribute.MirroredStrategy(
+        [f"CPU:{place}" for place in places], tf.distribute.ReductionToOneDevice()
+    )
+    return Backend(strategy, "CPU", f"{len(places)} logical CPUs")
+
+
+def _one_gpu(device: tf.config.PhysicalDevice) -> Backend:
+    return Backend(tf.distribute.get_strategy(), "GPU", use_gpus([device]))
+
+
+def _mirrored_gpus(devices: Sequence[tf.config.PhysicalDevice]) -> Backend:
+    names = use_gpus(devices)
+    return Backend(tf.distribute.MirroredStrategy(), "GPU", names)
+
+
+def use_gpus(devices: Sequence[tf.config.PhysicalDevice]) -> str:
+    """Hide the other GPUs, let these take memory as they need it, and return their names."""
+    with before_first_op():
+        tf.config.set_visible_devices(list(devices), "GPU")
+    for device in devices:
+        with suppress(RuntimeError):  # The program that imported us has decided.
+            tf.config.experimental.set_memory_growth(device, True)
+    return _names(devices)
+
+
+def _gpus_at(places: Sequence[int], asked: str) -> list[tf.config.PhysicalDevice]:
+    present = tf.config.list_physical_devices("GPU")
+    if not present:
+        raise ConfigError(
+            f"{asked} needs a GPU, but TensorFlow found only the CPU. If this machine has one, "
+            "check nvidia-smi and install CUDA's libraries with trialrun's extra: pip install "
+            "'.[gpu]'. Otherwise use backend=cpu."
+        )
+    if max(places) >= len(present):
+        raise ConfigError(
+            f"{asked} needs {max(places) + 1} GPUs, but TensorFlow found {_names(present)}. "
+            f"They are numbered from 0 to {len(present) - 1}."
+        )
+    return [present[place] for place in places]
+
+
+def _names(devices: Sequence[tf.config.PhysicalDevice]) -> str:
+    details = map(tf.config.experimental.get_device_details, devices)
+    counts = Counter(each.get("device_name", "GPU") for each in details)
+    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+
+
+@contextmanager
+def before_first_op() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConfigError(
+            "This backend needs other devices than TensorFlow already uses in this process. "
+            "Start a new process."
+        ) from error

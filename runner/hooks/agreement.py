@@ -1,0 +1,23 @@
+"""Making a team of workers stop at one and the same step."""
+
+import json
+
+from runner.backends.team import Team
+from runner.hook import Hook, Report
+from runner.status import Status, Stop
+
+
+def agreed(hook: Hook, team: Team) -> Hook:
+    """The hook, with the whole team stopping if any member has a reason to."""
+    if team.size == 1:
+        return hook
+
+    def agree(report: Report) -> Stop | None:
+        answer = hook(report)
+        stop = report.stop or answer
+        if message := team.first(json.dumps(vars(stop)).encode() if stop else b""):
+            reason, status, exit_code = json.loads(message).values()
+            report.stop = Stop(reason, Status(status), exit_code)
+        return report.stop
+
+    return agree

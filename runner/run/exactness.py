@@ -1,0 +1,43 @@
+"""What can keep a resumed run from having the bits of an unbroken one."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from runner.config.config import Config
+from runner.config.resuming import FREE
+from runner.config.settings import Pinned
+from runner.config.tree import flatten, is_under
+from runner.redaction import redact_values
+
+_STATEFUL_RANDOM_OPS = {
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
+}
+_IN_WORDS = {"environment": "a setting that comes from the environment has changed"}
+
+
+def environment_digest(config: Config) -> str | None:
+    """Of the settings that `${oc.env:…}` fills in, other than secrets. They are not stored."""
+    keys = [
+        key
+        for key, value in flatten(config.tree).items()
+        if "${" in str(value) and not is_under(key, *FREE)
+    ]
+    values = redact_values({key: config.value(key) for key in keys})
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16] if keys else None
+
+
+def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
+    for name, old in before:
+        if old != (new := getattr(now, name)):
+            yield _IN_WORDS.get(name, f"{name} was {old} and is {new}")
+
+
+def raw_random_ops(traced: Any) -> list[str]:
+    """Those in a graph. Their state is in no checkpoint."""
+    functions = traced.graph.as_graph_def().library.function
+    return sorted(
+        {node.op for function in functions for node in function.node_def} & _STATEFUL_RANDOM_OPS
+    )

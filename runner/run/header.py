@@ -1,0 +1,34 @@
+"""What a run says when it starts."""
+
+from runner.announcements import say_rows
+from runner.run.build import Build
+from runner.terminal import say
+
+
+def say_header(build: Build) -> None:
+    settings, trainer = build.config.settings, build.trainer
+    choices, pinned, engine = settings.choices, settings.pinned, trainer.engine
+    parameters = engine.model.count_params()
+    trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
+    sizes = ", ".join(
+        f"{trainer.source.size(split):,} {split}" for split in ("train", "val", "test")
+    )
+    epochs = round(build.length / build.steps_per_epoch, 2)
+    batch, replicas = settings.train.batch_size, build.backend.replicas
+    threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
+    say(f"{settings.name}/{settings.id}", "bold")
+    say_rows(
+        model=f"{choices['model']}, {parameters:,} parameters"
+        + (f" ({trained:,} trained)" if trained != parameters else ""),
+        data=f"{choices['data']}, {sizes}",
+        steps=f"{build.length:,} of {batch} examples ({epochs:g} epochs)"
+        + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
+        device=f"{pinned.devices}, {threads}"
+        + (
+            f", {batch // replicas} examples for each of {replicas} replicas"
+            if replicas > 1
+            else ""
+        )
+        + (f", {pinned.precision}" if pinned.precision != "float32" else "")
+        + (", XLA" if pinned.xla else ""),
+    )

@@ -1,0 +1,154 @@
+"""Sending trials through one of Hydra's launchers: Ray, Submitit, Joblib or the basic one.
+
+Such a launcher takes a batch and blocks until all of it is done, and one lost job loses it the
+whole batch's results. So it runs in a thread, and what became of a trial is read from its folder.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from hydra.types import HydraContext, RunMode
+from omegaconf import OmegaConf, open_dict
+
+from runner.config.compose import Composer
+from runner.config.overrides import Override
+from runner.environment import our_root
+from runner.errors import ConfigError
+from runner.record.folder import Folder
+from runner.status import Status
+from runner.sweep import remote
+from runner.sweep.jobs import Answer, Died, Done, Evaluated, Job, Train
+from runner.sweep.launchers import LauncherChoice
+from runner.terminal import log, say
+
+_MOST_ATTEMPTS = 3
+
+
+@dataclass
+class _Sent:
+    job: Train
+    attempts: int = 0
+    is_waiting: bool = True
+    """For the next batch."""
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.job.folder)
+
+
+class Batches:
+    def __init__(self, choice: LauncherChoice, sweep: Path, size: int) -> None:
+        self._size, self._scratch = size, sweep / "launcher"
+        self._sent: list[_Sent] = []
+        self._thread = threading.Thread()
+        self._launched = 0
+        self._trouble = "its job was lost"
+        self._is_stopping = False
+        # A job is unpickled in a process that knows nothing of a checkout.
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            dict.fromkeys(
+                [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(our_root())]
+            )
+        )
+
+        composer = Composer()
+        where = [
+            Override("hydra.sweep.dir", str(self._scratch)),
+            Override("hydra.sweep.subdir", "."),
+        ]
+        config = composer.loader.load_configuration(
+            composer.config_name, list(map(str, where)), RunMode.MULTIRUN
+        )
+        with open_dict(config):
+            config.hydra.launcher = OmegaConf.create(choice.settings)
+        try:
+            self._launcher = Plugins.instance().instantiate_launcher(
+                hydra_context=HydraContext(composer.loader, Callbacks()),
+                task_function=remote.job,
+                config=config,
+            )
+        except Exception as error:
+            raise ConfigError(f"hydra/launcher={choice.name} cannot be used: {error}") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._thread.is_alive() and not self._is_stopping:
+            for pickle in self._scratch.rglob("*.pkl"):  # Submitit's messages to its jobs.
+                pickle.unlink(missing_ok=True)
+
+    @property
+    def has_room(self) -> bool:
+        # Filling up only between batches lets a search draw with the last one's results in hand.
+        return len(self._sent) < self._size and not self._thread.is_alive()
+
+    def submit(self, job: Job, key: str, minutes: float | None) -> None:
+        """The job reads both `key` and `minutes` from the folders."""
+        assert isinstance(job, Train)
+        sent = _Sent(job)
+        sent.is_waiting = not sent.folder.is_held  # Or else an earlier parent's job is adopted.
+        self._sent.append(sent)
+
+    def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
+        waiting = [each for each in self._sent if each.is_waiting]
+        if waiting and not self._thread.is_alive() and not self._is_stopping:
+            self._launch(waiting)
+        time.sleep(timeout)
+        is_launching = self._thread.is_alive()  # Before the folders, or a job could end unseen.
+        news = [(each, self._news_of(each, is_launching)) for each in self._sent]
+        self._sent = [each for each, answer in news if not isinstance(answer, Done | Died)]
+        if not self._sent and not self._is_stopping:
+            while self._thread.is_alive() and not self._is_stopping:
+                self._thread.join(timeout)
+        return [(each.job, answer) for each, answer in news if answer]
+
+    def release(self, job: Job) -> None:
+        """A trial on another machine does not wait for its verdict."""
+
+    def interrupt(self, number: int) -> None:
+        self._is_stopping = True
+        for each in self._sent:
+            each.folder.request("pause")
+
+    def _news_of(self, sent: _Sent, is_launching: bool) -> Answer | None:
+        folder = sent.folder
+        if folder.is_held:
+            return Evaluated()
+        if folder.result().status not in (Status.RUNNING, Status.INTERRUPTED):
+            return Done()
+        if self._is_stopping:
+            return Died("it had not started")
+        if is_launching or sent.is_waiting:
+            return None
+        if sent.attempts >= _MOST_ATTEMPTS:
+            return Died(self._trouble)
+        say(f"The job of {folder.ref} was lost. It will go on from its last checkpoint.")
+        sent.is_waiting = True
+        return None
+
+    def _launch(self, batch: list[_Sent]) -> None:
+        jobs = [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
+        first, self._launched = self._launched, self._launched + len(jobs)
+        for each in batch:
+            each.is_waiting, each.attempts = False, each.attempts + 1
+
+        def launch() -> None:
+            try:
+                for returned in self._launcher.launch(jobs, first):
+                    if returned.status is JobStatus.FAILED:
+                        _ = returned.return_value  # Reading it raises the job's error.
+            except Exception as error:
+                log(f"The launcher reported: {error}")
+                self._trouble = f"its job was lost: {' '.join(str(error).split())[:300]}"
+
+        self._thread = threading.Thread(target=launch, daemon=True)
+        self._thread.start()

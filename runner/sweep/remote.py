@@ -1,0 +1,57 @@
+"""What one of Hydra's launchers runs for a trial, wherever it puts it.
+
+The trial gets a worker of its own there, just as it would locally, so a crash or a hang is recorded
+in the same way. Where the launcher keeps its processes, as Ray does, that worker stays warm.
+"""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from runner.environment import available_cores, prepare_environment
+from runner.record.folder import Folder
+from runner.record.origin import processor
+from runner.status import EXIT_FAILED, Status, Stop
+from runner.sweep.jobs import Died, Train
+from runner.sweep.pool import Pool
+from runner.sweep.reuse import engine_key
+
+FOLDER_KEY = "trial_folder"
+
+# A scheduler ends every process of a job that it takes away. That is no fault of the trial's.
+_TAKEN_AWAY = ("SIGTERM",)
+
+
+def job(config: DictConfig) -> None:
+    """Safe to run twice, as a requeued job or a resumed sweep may."""
+    folder = Folder(Path(config[FOLDER_KEY]))
+    sweep, result = folder.sweep, folder.result()
+    if sweep is None or folder.is_held or folder.is_requested("pause") or result.status.is_final:
+        return
+    prepare_environment()
+    _pin_threads(folder)
+    pool = _pool()
+    pool.submit(
+        Train(folder.path), engine_key(folder.config()), sweep.config().value("sweep.trial_minutes")
+    )
+    answer = pool.answer()
+    has_died = isinstance(answer, Died) and not answer.reason.endswith(_TAKEN_AWAY)
+    if isinstance(answer, Died) and has_died and not folder.is_held:
+        folder.end(Stop(answer.reason, Status.FAILED, EXIT_FAILED))
+
+
+@cache
+def _pool() -> Pool:
+    return Pool(1, gpus=[], modules=[])
+
+
+def _pin_threads(folder: Folder) -> None:
+    """Ray and Joblib give a job its share of a machine through this variable."""
+    share, config = os.environ.get("OMP_NUM_THREADS", ""), folder.config()
+    if config.tree.get("pinned", {}).get("threads") is None:
+        threads = int(share) if share.isdigit() else available_cores()
+        folder.write_config(
+            config.updated({"pinned.threads": threads, "pinned.processor": processor()})
+        )

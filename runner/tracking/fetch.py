@@ -1,0 +1,119 @@
+"""Bringing back a folder that is gone, from the artifacts of its MLflow run."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from pydantic import TypeAdapter
+
+from runner.config.problems import OUR_CONF
+from runner.config.settings import FolderName
+from runner.config.tree import from_yaml
+from runner.errors import ConfigError, DataError
+from runner.files import PARTIAL
+from runner.record.archive import DamagedError, read_state
+from runner.record.checkpoints import Note
+from runner.record.folder import CONFIG, MODEL, PLAN, TRIALS, Folder, SweepFolder, folder_at
+from runner.record.home import Home
+from runner.status import Status
+from runner.terminal import readable_path, say, warn
+from runner.tracking.address import Address
+from runner.tracking.description import PARENT_TAG
+from runner.tracking.mirror import Mirror
+from runner.user_code import targets_in
+
+_PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
+
+
+def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
+    """A trial comes back as part of its sweep."""
+    client = mirror.client
+    top = client.get_run(run.data.tags[PARENT_TAG]) if PARENT_TAG in run.data.tags else run
+    home.require_writable("")
+    home.path.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home.path) as scratch:
+        draft = _download(client, top, Path(scratch, "top"))
+        for number, child in _trials(client, top):
+            _download(client, child, draft.path / TRIALS / str(number))
+        if not trust:
+            _require_only_our_code(draft, run.info.run_id)
+        config = draft.config()
+        name, id = (
+            TypeAdapter(FolderName).validate_python(config.tree[key]) for key in ("name", "id")
+        )
+        place = home.path / name / id
+        if place.exists():
+            raise ConfigError(f"{place} is another run than {run.info.run_id}. Use another --home.")
+        # Its record stays where it was found, whatever address its config once had.
+        is_embedded = mirror.address == Address.embedded(home)
+        uri = None if is_embedded else mirror.address.uri
+        draft.write_config(config.updated({"home": str(home.path), "tracking.uri": uri}))
+        if draft.result().status is Status.INTERRUPTED and top.info.status == "RUNNING":
+            warn("MLflow shows this run as running. If it is, stop it before you resume it here.")
+        place.parent.mkdir(exist_ok=True)
+        draft.path.rename(place)
+    say(f"Fetched {readable_path(place)} from {mirror.address}.")
+    trial = run.data.tags["trialrun.id"].partition("/")[2]
+    return SweepFolder(place).trial(int(trial)) if trial else type(draft)(place)
+
+
+def _trials(client: MlflowClient, parent: Run) -> Iterator[tuple[int, Run]]:
+    query, token = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}'", None
+    while True:
+        page = client.search_runs([parent.info.experiment_id], query, page_token=token)
+        yield from ((int(each.data.tags["trialrun.id"].partition("/")[2]), each) for each in page)
+        if not (token := page.token):
+            return
+
+
+def _download(client: MlflowClient, run: Run, path: Path) -> Folder:
+    path.mkdir(parents=True)
+    client.download_artifacts(run.info.run_id, "", str(path))
+    folder = folder_at(path)
+    if folder is None:
+        raise DataError(f"The MLflow run {run.info.run_id} has none of trialrun's artifacts.")
+    last, best = (folder.checkpoints.folder / name for name in ("last.npz", "best.npz"))
+    if last.exists():
+        try:
+            note = Note(*read_state(last)["notes"][-1])
+        except DamagedError as error:
+            raise DataError(
+                f"The checkpoint of the MLflow run {run.info.run_id}: {error}."
+            ) from error
+        last.rename(folder.checkpoints.file("step", note.step))
+        if note.best_step is not None and best.exists():
+            best.rename(folder.checkpoints.file("best", note.best_step))
+    query = f"source_run_id = '{run.info.run_id}'"
+    for model in client.search_logged_models([run.info.experiment_id], query)[:1]:
+        repository = get_artifact_repository(
+            model.artifact_location, tracking_uri=client.tracking_uri
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.move(repository.download_artifacts(f"data/{MODEL}", scratch), path / MODEL)
+    return folder
+
+
+def _require_only_our_code(folder: Folder, run_id: str) -> None:
+    """A config is code: its targets are imported and called. So is whatever `code/` holds."""
+    stored: list[Any] = [from_yaml(file.read_text("utf-8")) for file in folder.path.rglob(CONFIG)]
+    stored += [json.loads(file.read_text("utf-8")) for file in folder.path.glob(PLAN)]
+    shipped = [from_yaml(file.read_text("utf-8")) for file in OUR_CONF.rglob("*.yaml")]
+    foreign = sorted(set(targets_in(stored)) - set(targets_in(shipped)))
+    if any("._target_" in str(each) for each in stored):
+        foreign.append("a _target_ given as an override")
+    if "${" in _PLAIN_REFERENCE.sub("", str(stored)):  # A resolver could spell out a target.
+        foreign.append("a resolver")
+    if any(folder.path.rglob("code")):
+        foreign.append("Python files of its own")
+    if foreign:
+        raise ConfigError(
+            f"The MLflow run {run_id} would run code that is not trialrun's: {', '.join(foreign)}. "
+            "If you trust whoever made it, add --trust."
+        )

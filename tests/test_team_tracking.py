@@ -1,0 +1,108 @@
+"""A real MLflow server on a real PostgreSQL, with proxied artifacts."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.conftest import TrackingServer, unused_port
+from tests.harness import TINY, assert_mirrored, mlflow_runs
+
+
+@pytest.fixture(scope="module")
+def postgres(program):
+    user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+    initdb, pg_ctl, port = program("initdb"), program("pg_ctl"), unused_port()
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+
+        def call(*command):
+            subprocess.run(
+                [*command, "-D", "data"],
+                cwd=folder,
+                user=user,
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
+
+        call(initdb, "--auth=trust", "--username=team", "--no-sync")
+        call(pg_ctl, "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")
+        yield f"postgresql+psycopg2://team:s3cr3t-word@127.0.0.1:{port}/postgres"
+        call(pg_ctl, "stop", "-m", "immediate")
+
+
+@pytest.fixture(scope="module")
+def team(postgres, tmp_path_factory):
+    server = TrackingServer(tmp_path_factory.mktemp("team"), postgres)
+    server.start()
+    yield server
+    server.stop()
+
+
+def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, team):
+    words = ("model.widths=[16]", "train.steps=1000", "train.eval_every=500", "backend.xla=false")
+    running = project.start("-m", "id=swept", *words, "seed=range(12)", f"tracking.uri={team.uri}")
+    sweep, client = project.swept(), team.client()
+    running.until(lambda: mlflow_runs(client, id="swept/0"))
+    team.stop()
+    assert sweep.state["status"] == "running"
+    team.start()
+    done = running.wait()
+    assert done.code == 0, done.err
+    if "Warning" in done.err:  # The sweep was quicker than the server's start.
+        project("sync")
+    children = [assert_mirrored(client, trial) for trial in sweep.trials]
+    assert children[0].info.artifact_uri.startswith("mlflow-artifacts:")
+
+    table = sweep.table
+    shutil.rmtree(project.home)
+    project(
+        "resume", children[0].data.tags["mlflow.parentRunId"], f"tracking.uri={team.uri}", "seed=12"
+    )
+    assert [row["weights_sha256"] for row in sweep.table[:-1]] == [
+        row["weights_sha256"] for row in table
+    ]
+    assert len(sweep.table) == 13
+
+
+def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, team):
+    env = {"MLFLOW_TRACKING_URI": team.uri}
+    run = project.train(*TINY, "id=gone", "tracking.mode=live", "train.stop_at=30", env=env)
+    run_id = assert_mirrored(team.client(), run).info.run_id
+    shutil.rmtree(project.home)
+    assert "$MLFLOW_TRACKING_URI" in project("resume", run_id, code=2).err
+    assert "resuming from step 30" in project("resume", run_id, env=env).err
+    assert run.digest == project.train(*TINY).digest
+    assert assert_mirrored(team.client(), run).info.run_id == run_id
+
+    shutil.rmtree(project.home)
+    assert project("show", run_id, "--json", env=env).json["status"] == "finished"
+    assert (run.path / "model.keras").exists()
+
+
+def test_a_fetched_run_with_foreign_code_needs_trust(project, team):
+    project.write("nets.py", "from runner.models.mlp import mlp as net")
+    env = {"MLFLOW_TRACKING_URI": team.uri}
+    run = project.train(
+        *TINY, "id=foreign", "model._target_=nets.net", "tracking.mode=live", env=env
+    )
+    run_id, digest = assert_mirrored(team.client(), run).info.run_id, run.digest
+    shutil.rmtree(project.home)
+    (project.path / "nets.py").unlink()
+    assert "nets.net" in project("rerun", run_id, env=env, code=2).err
+    assert not list(project.home.iterdir())
+    assert (
+        project.run(project("rerun", run_id, "--trust", "tracking.mode=offline", env=env).id).digest
+        == digest
+    )
+
+
+def test_a_databases_password_goes_nowhere(project, team, postgres):
+    done = project(*TINY, "id=direct", "name=direct", env={"MLFLOW_TRACKING_URI": postgres})
+    found = assert_mirrored(team.client(), project.run("direct"))
+    stored = b"".join(file.read_bytes() for file in project.home.rglob("*") if file.is_file())
+    assert b"team:***@" in stored
+    assert "s3cr3t" not in done.err + str(found.to_dictionary()) + stored.decode("latin-1")
