@@ -33,7 +33,7 @@ def program(request):
         if path := shutil.which(name, path=os.pathsep.join(places)):
             return path
         give_up = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
-        return give_up(f"{name} is not installed")
+        return give_up(f"{name} is missing here")
 
     return find
 
@@ -69,6 +69,27 @@ def tracked(project, empty_database):
     project.home.mkdir()
     shutil.copy(empty_database, project.home)
     return project
+
+
+@pytest.fixture(scope="session")
+def loopback_only(program):
+    """The id of a process in a network namespace that has nothing but loopback.
+
+    Ray looks towards a public address, and TensorFlow's workers listen on every interface.
+    """
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    script = f"{program('ip')} link set lo up && echo ready && read -r never"
+    command = [program("unshare"), *as_root, "--net", "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            program("the right to make a network namespace")
+        yield holder.pid
+
+
+@pytest.fixture
+def isolated(tracked, loopback_only):
+    tracked.network = loopback_only
+    return tracked
 
 
 def unused_port():

@@ -1,6 +1,8 @@
 """Running the real command line without paying for TensorFlow's import each time."""
 
+import atexit
 import csv
+import ctypes
 import json
 import multiprocessing
 import os
@@ -8,6 +10,7 @@ import resource
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +24,14 @@ _warm = multiprocessing.get_context("forkserver")
 _warm.set_forkserver_preload(["keras", "hydra", "mlflow.store.tracking.sqlalchemy_store"])
 
 
-def _child(words, cwd, environment, streams, file_size_limit):
+def _join_namespaces(holder):
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    for kind in ("net",) if os.geteuid() == 0 else ("user", "net"):
+        with open(f"/proc/{holder}/ns/{kind}") as namespace:
+            assert setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
+
+
+def _child(words, cwd, environment, streams, file_size_limit, network):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -31,10 +41,17 @@ def _child(words, cwd, environment, streams, file_size_limit):
         os.dup2(os.open(streams / name, os.O_WRONLY | os.O_APPEND), descriptor)
     if file_size_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
+    if network:
+        _join_namespaces(network)
     sys.argv = ["trialrun", *words]
     from runner.cli import main
 
-    main()
+    atexit._clear()
+    try:
+        main()
+    finally:  # As an interpreter's exit would, which is when Joblib and Ray end their processes.
+        threading._shutdown()
+        atexit._run_exitfuncs()
 
 
 @dataclass
@@ -53,13 +70,13 @@ class Done:
 
 
 class Running:
-    def __init__(self, words, cwd, env=None, stdin="", file_size_limit=None):
+    def __init__(self, words, cwd, env=None, stdin="", file_size_limit=None, network=None):
         self._scratch = tempfile.TemporaryDirectory()
         self._streams = Path(self._scratch.name)
         for name, text in {"in": stdin, "out": "", "err": ""}.items():
             (self._streams / name).write_text(text)
         environment = dict(os.environ) | (env or {})
-        arguments = ([*map(str, words)], cwd, environment, self._streams, file_size_limit)
+        arguments = ([*map(str, words)], cwd, environment, self._streams, file_size_limit, network)
         self._process = _warm.Process(target=_child, args=arguments)
         self._process.start()
         self.pid = self._process.pid
@@ -170,6 +187,8 @@ class Project:
     def __init__(self, path):
         self.path, self.home = path, path / "runs"
         self._started = []
+        self.network = None
+        """The id of a process whose network namespace every command joins."""
 
     def write(self, name, text):
         file = self.path / name
@@ -178,7 +197,7 @@ class Project:
         return file
 
     def start(self, *words, **options):
-        self._started.append(Running(words, self.path, **options))
+        self._started.append(Running(words, self.path, network=self.network, **options))
         return self._started[-1]
 
     def __call__(self, *words, code=0, **options):

@@ -42,6 +42,6 @@ def test_an_edited_module_is_imported_again(project, monkeypatch):
             "edited.py",
             f"from runner.models.mlp import mlp\ndef net(spec, **unused): return {body}",
         )
-        words = "model._target_=edited.net train.steps=2 tracking.mode=offline diagnostics.pictures=false"
+        words = "model._target_=edited.net train.steps=2 tracking.mode=offline"
         digests.add(trialrun.run(words).weights_sha256)
     assert len(digests) == 2

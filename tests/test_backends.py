@@ -63,11 +63,11 @@ def single(shared_project):
     ],
     ids=["mirrored", "mirrored in XLA", "multi_worker"],
 )
-def test_the_losses_are_those_of_one_device(project, single, backend):
-    done = project("tracking.mode=offline", *PLAIN, *backend)
+def test_the_losses_are_those_of_one_device(isolated, single, backend):
+    done = isolated("tracking.mode=offline", *PLAIN, *backend)
     assert "32 examples for each of 2 replicas" in done.err
     assert "Warning" not in done.err
-    curves = project.run(done.id).curves
+    curves = isolated.run(done.id).curves
     for name in ("train/loss", "val/loss", "val/accuracy", "test/loss", "gradient_norm/global"):
         assert np.array(curves[name]) == pytest.approx(np.array(single.curve(name)), abs=1e-4)
 
@@ -108,60 +108,61 @@ def test_mirrored_resumes_exactly_and_its_checkpoint_goes_on_elsewhere(tracked):
 
     done = tracked("resume", unbroken.id, "backend=cpu", "train.steps=320")
     assert "replicas was 2 and is 1" in done.err
-    assert unbroken.curve("val/accuracy")[-1][1] > 0.8
+    losses = dict(unbroken.curve("val/loss"))
+    assert losses[320] == pytest.approx(losses[300], rel=0.1)
 
 
-def test_workers_survive_a_death_and_a_signal_to_the_same_bits(tracked):
-    _, assistant = finish(start_pair(tracked, *NOISY, *QUIET, "id=whole"))
+def test_workers_survive_a_death_and_a_signal_to_the_same_bits(isolated):
+    _, assistant = finish(start_pair(isolated, *NOISY, *QUIET, "id=whole"))
     assert assistant.out == ""
-    run, words = tracked.run("hit"), (*NOISY, "id=hit")
+    run, words = isolated.run("hit"), (*NOISY, "id=hit")
 
-    chief, other = start_pair(tracked, *words)
+    chief, other = start_pair(isolated, *words)
     chief.until(lambda: run.step > 40)
     other.signal(signal.SIGKILL)
     done = chief.wait(seconds=60)
     assert (done.code, run.result["status"]) == (1, "failed")
     assert "Another worker has died" in done.err
 
-    chief, other = start_pair(tracked, *words)
+    chief, other = start_pair(isolated, *words)
     chief.until(lambda: run.step > 120)
     assert (other.signal(signal.SIGTERM).code, chief.wait().code) == (143, 143)
     assert run.checkpoints[-1] == run.result["step"]
 
-    chief, other = start_pair(tracked, "resume", "hit")
+    chief, other = start_pair(isolated, "resume", "hit")
     chief.until(lambda: run.step > 200)
     chief.signal(signal.SIGKILL)
     assert other.wait(seconds=60).code != 0
 
-    finish(start_pair(tracked, *words))
-    assert (run.digest, run.result["exact"]) == (tracked.run("whole").digest, True)
-    assert run.results_of_training == tracked.run("whole").results_of_training
-    assert_mirrored(tracked.mlflow(), run)
-    assert len(mlflow_runs(tracked.mlflow())) == 1
+    finish(start_pair(isolated, *words))
+    assert (run.digest, run.result["exact"]) == (isolated.run("whole").digest, True)
+    assert run.results_of_training == isolated.run("whole").results_of_training
+    assert_mirrored(isolated.mlflow(), run)
+    assert len(mlflow_runs(isolated.mlflow())) == 1
 
 
-def test_workers_find_each_other_through_slurms_variables(project):
+def test_workers_find_each_other_through_slurms_variables(isolated):
     step = {
         "SLURM_STEP_NODELIST": "localhost",
         "SLURM_STEP_NUM_TASKS": "2",
         "SLURM_STEP_TASKS_PER_NODE": "2",
     }
     words = (*TINY, *QUIET, "backend=multi_worker", f"backend.port={unused_port()}")
-    chief, _ = finish([project.start(*words, env=step | {"SLURM_PROCID": rank}) for rank in "01"])
+    chief, _ = finish([isolated.start(*words, env=step | {"SLURM_PROCID": rank}) for rank in "01"])
     assert "2 workers" in chief.err
-    assert [each["status"] for each in project("runs", "--json").json] == ["finished"]
+    assert [each["status"] for each in isolated("runs", "--json").json] == ["finished"]
 
 
-def test_a_worker_that_never_comes_is_not_waited_for_for_ever(project):
+def test_a_worker_that_never_comes_is_not_waited_for_for_ever(isolated):
     cluster = tf_config([f"127.0.0.1:{unused_port()}" for _ in range(2)], 0)
-    done = project(
+    done = isolated(
         *QUIET,
         "backend=multi_worker",
         "backend.join_minutes=0.02",
         env={"TF_CONFIG": cluster},
         code=1,
     )
-    assert "did not join" in done.err
+    assert "giving up after" in done.err
 
 
 def test_a_postmortem_replays_a_mirrored_run(project):

@@ -1,15 +1,13 @@
 """Sweeps through Hydra's own launchers."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.harness import ROOT, TINY, wait_for
+from tests.harness import TINY
 
 SEARCH = (
     *("-m", "id=swept", "tracking.mode=offline", "model.widths=[16]", "backend.xla=false"),
@@ -60,39 +58,17 @@ def test_submitit_survives_a_killed_parent_and_a_lost_job(project):
     assert not list(sweep.path.rglob("*.pkl"))
 
 
-@pytest.fixture
-def isolated(project, program):
-    """Start trialrun where there is only loopback, since Ray looks towards a public address."""
-    script = f'{program("ip")} link set lo up && exec "$@"'
-    namespace = [program("unshare"), "--map-root-user", "--net", "sh", "-c", script, "sh"]
-    if subprocess.run([*namespace, "true"], capture_output=True).returncode:
-        program("a network namespace")
-    environment = os.environ | {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    family = []
-
-    def start(*words):
-        command = [*namespace, sys.executable, ROOT / "run.py", *words]
-        family.append(process := psutil.Popen(command, cwd=project.path, env=environment))
-        return process
-
-    yield start, family
-    for process in family:
-        for each in [*process.children(recursive=True), process] if process.is_running() else []:
-            each.kill()
-
-
-def test_ray_survives_a_killed_parent(project, isolated):
-    start, family = isolated
-    parent, sweep = (
-        start(*SEARCH, "hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false"),
-        project.swept(),
-    )
-    wait_for(lambda: parent.poll() is not None or (len(sweep.trials) > 2 and sweep.trials[2].step))
-    family += parent.children(recursive=True)
-    parent.kill()
-    assert parent.wait() == -signal.SIGKILL
-    assert start("resume", "swept").wait() == 0
+def test_ray_survives_a_killed_parent(isolated):
+    env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    ray = ("hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false")
+    running, sweep = isolated.start(*SEARCH, *ray, env=env), isolated.swept()
+    running.until(lambda: len(sweep.trials) > 2 and sweep.trials[2].step)
+    family = psutil.Process(running.pid).children(recursive=True)
+    running.signal(signal.SIGKILL)
+    try:
+        isolated("resume", "swept", env=env)
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     assert_complete(sweep)

@@ -5,6 +5,7 @@ whole batch's results. So it runs in a thread, and what became of a trial is rea
 """
 
 import os
+import queue
 import threading
 import time
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ from runner.sweep.launchers import LauncherChoice
 from runner.terminal import log, say
 
 _MOST_ATTEMPTS = 3
+_SECONDS_TO_RETURN = 30
 
 
 @dataclass
@@ -48,8 +50,9 @@ class Batches:
     def __init__(self, choice: LauncherChoice, sweep: Path, size: int) -> None:
         self._size, self._scratch = size, sweep / "launcher"
         self._sent: list[_Sent] = []
-        self._thread = threading.Thread()
-        self._launched = 0
+        self._batches: queue.Queue[list[list[str]]] = queue.Queue()
+        self._idle = threading.Event()
+        self._idle.set()
         self._trouble = "its job was lost"
         self._is_stopping = False
         # A job is unpickled in a process that knows nothing of a checkout.
@@ -79,17 +82,20 @@ class Batches:
             raise ConfigError(f"hydra/launcher={choice.name} cannot be used: {error}") from error
 
     def __enter__(self) -> Self:
+        # One thread for all the batches: Ray's processes die with the thread that started them.
+        threading.Thread(target=self._launch_batches, daemon=True).start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._thread.is_alive() and not self._is_stopping:
+        if not self._is_stopping and self._idle.wait(_SECONDS_TO_RETURN):
             for pickle in self._scratch.rglob("*.pkl"):  # Submitit's messages to its jobs.
                 pickle.unlink(missing_ok=True)
 
     @property
     def has_room(self) -> bool:
         # Filling up only between batches lets a search draw with the last one's results in hand.
-        return len(self._sent) < self._size and not self._thread.is_alive()
+        is_between = self._idle.is_set() or all(each.is_waiting for each in self._sent)
+        return is_between and len(self._sent) < self._size
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """The job reads both `key` and `minutes` from the folders."""
@@ -100,15 +106,12 @@ class Batches:
 
     def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
         waiting = [each for each in self._sent if each.is_waiting]
-        if waiting and not self._thread.is_alive() and not self._is_stopping:
+        if waiting and self._idle.is_set() and not self._is_stopping:
             self._launch(waiting)
         time.sleep(timeout)
-        is_launching = self._thread.is_alive()  # Before the folders, or a job could end unseen.
+        is_launching = not self._idle.is_set()  # Before the folders, or a job could end unseen.
         news = [(each, self._news_of(each, is_launching)) for each in self._sent]
         self._sent = [each for each, answer in news if not isinstance(answer, Done | Died)]
-        if not self._sent and not self._is_stopping:
-            while self._thread.is_alive() and not self._is_stopping:
-                self._thread.join(timeout)
         return [(each.job, answer) for each, answer in news if answer]
 
     def release(self, job: Job) -> None:
@@ -137,18 +140,20 @@ class Batches:
 
     def _launch(self, batch: list[_Sent]) -> None:
         jobs = [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
-        first, self._launched = self._launched, self._launched + len(jobs)
         for each in batch:
             each.is_waiting, each.attempts = False, each.attempts + 1
+        self._idle.clear()
+        self._batches.put(jobs)
 
-        def launch() -> None:
+    def _launch_batches(self) -> None:
+        launched = 0
+        while jobs := self._batches.get():
             try:
-                for returned in self._launcher.launch(jobs, first):
+                for returned in self._launcher.launch(jobs, launched):
                     if returned.status is JobStatus.FAILED:
                         _ = returned.return_value  # Reading it raises the job's error.
             except Exception as error:
                 log(f"The launcher reported: {error}")
                 self._trouble = f"its job was lost: {' '.join(str(error).split())[:300]}"
-
-        self._thread = threading.Thread(target=launch, daemon=True)
-        self._thread.start()
+            launched += len(jobs)
+            self._idle.set()
