@@ -2,6 +2,7 @@ import faulthandler
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import tensorflow as tf
 
@@ -32,7 +33,7 @@ def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Posi
     return Backend(strategy, "GPU" if gpus else "CPU", f"{place.size} workers with {names}", team)
 
 
-def _from_slurm(place: Membership, port: int, gpus: int) -> resolvers.ClusterResolver:
+def _from_slurm(place: Membership, port: int, gpus: int) -> Any:
     # It is asked only for the addresses. It would deal out GPUs too, which Slurm has already done.
     slurm = resolvers.SlurmClusterResolver(
         port_base=port, gpus_per_node=place.size, gpus_per_task=1, auto_set_gpu=False
