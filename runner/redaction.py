@@ -14,9 +14,11 @@ _NAME = rf"(?:passwords?|passwd|secrets?|credentials?|authorization|{_KEY}|{_TOK
 _SECRET_NAME = re.compile(rf"{_NAME}($|\.)", re.IGNORECASE)
 _QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
 _BEFORE_A_VALUE = rf"""({_NAME}["']?(?: = |: ?|=))(?!["']?\$\{{)"""
+# In a web address, digits and a slash after the colon are a port and a path.
+_URL_PASSWORD = re.compile(r"((?!https?://[^\s/:]*:\d+/)\b[\w+]+://[^\s/:]*:)(?!\$\{)(\S+)(?=@)")
 _IN_URLS = (
-    re.compile(r"(://[^\s/:@]*:)(?!\$\{|\d+/)\S+(?=@)"),
-    re.compile(r"(https?://)[^\s/:@]+(?=@)"),
+    _URL_PASSWORD,
+    re.compile(r"(https?://)[^\s/:@]+(?=@[^\s@]*(?!\S))"),
     re.compile(r"([?&][\w-]*(?:sig|signature)=)[^\s&'\"]+", re.IGNORECASE),
 )
 _LITERAL = re.compile(_BEFORE_A_VALUE + _QUOTED, re.IGNORECASE)
@@ -82,5 +84,10 @@ def _secrets_in(value: Any, key: str) -> Iterator[str]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _secrets_in(item, f"{key}.{name}")
-    elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and _is_secret(key, value):
-        yield value
+    elif isinstance(value, str):
+        found = (
+            [value]
+            if _is_secret(key, value)
+            else [each[1] for each in _URL_PASSWORD.findall(value)]
+        )
+        yield from (secret for secret in found if len(secret) >= _SHORTEST_SECRET)

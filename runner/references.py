@@ -19,8 +19,11 @@ def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = F
         return folder
     if not _MLFLOW_RUN_ID.fullmatch(ref):
         raise home.not_found(ref)
+    from mlflow.exceptions import MlflowException
+
     from runner.tracking.fetch import fetch
     from runner.tracking.mirrors import Mirrors
+    from runner.tracking.store import explain
 
     problems = []
     for address in dict.fromkeys(each for each in _addresses(home, uri) if each.exists):
@@ -32,7 +35,10 @@ def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = F
             continue
         if "trialrun.id" not in run.data.tags:
             raise ConfigError(f"The MLflow run {ref} was not made by trialrun.")
-        return _folder_of(home, run.data.tags) or fetch(mirror, run, home, trust=trust)
+        try:
+            return _folder_of(home, run.data.tags) or fetch(mirror, run, home, trust=trust)
+        except (MlflowException, OSError) as error:
+            raise TrialrunError(explain(error, address)) from error
     mend = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
     raise ConfigError("\n".join([f"No store has the MLflow run {ref}. {mend}", *problems]))
 

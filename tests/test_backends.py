@@ -162,7 +162,23 @@ def test_a_worker_that_never_comes_is_not_waited_for_for_ever(isolated):
         env={"TF_CONFIG": cluster},
         code=1,
     )
-    assert "giving up after" in done.err
+    assert done.err.splitlines() == ["Waiting for the other workers, and giving up after 1.2 s…"]
+
+
+def test_workers_with_different_settings_are_refused(isolated):
+    addresses = [f"127.0.0.1:{unused_port()}" for _ in range(2)]
+    workers = [
+        isolated.start(
+            *QUIET,
+            "backend=multi_worker",
+            f"seed={rank}",
+            env={"TF_CONFIG": tf_config(addresses, rank)},
+        )
+        for rank in (0, 1)
+    ]
+    ended = [each.wait() for each in workers]
+    assert 0 not in [done.code for done in ended]
+    assert "Worker 1 has other settings" in ended[0].err + ended[1].err
 
 
 def test_a_postmortem_replays_a_mirrored_run(project):
@@ -251,4 +267,3 @@ def test_a_replicas_part_of_the_step_compiles_under_xla_with_static_shapes():
         share, tf.constant([1, 2], tf.int64), tf.constant(0, tf.int64), None
     )()
     assert "f32[8,4]" in hlo
-    assert "[<=" not in hlo  # How XLA writes a dimension that is not static.

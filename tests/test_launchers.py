@@ -53,7 +53,10 @@ def test_submitit_survives_a_killed_parent_and_a_lost_job(project):
     done = running.wait()
     assert done.code == 0, done.err
     assert "The job of swept/2 was lost" in done.err
-    assert "resuming from step 200" not in (sweep.trials[0].path / "run.log").read_text()
+    assert (
+        "resuming from step"
+        not in (sweep.trials[0].path / "run.log").read_text().partition("step 3000/")[0]
+    )
     assert_complete(sweep)
     assert not list(sweep.path.rglob("*.pkl"))
 

@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.conftest import TrackingServer, unused_port
@@ -28,7 +30,8 @@ def postgres(program):
                 stdout=subprocess.DEVNULL,
             )
 
-        call(initdb, "--auth=trust", "--username=team", "--no-sync")
+        Path(folder, "password").write_text("s3cr3t-word")
+        call(initdb, "--auth=scram-sha-256", "--pwfile=password", "--username=team", "--no-sync")
         call(pg_ctl, "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")
         yield f"postgresql+psycopg2://team:s3cr3t-word@127.0.0.1:{port}/postgres"
         call(pg_ctl, "stop", "-m", "immediate")
@@ -43,29 +46,33 @@ def team(postgres, tmp_path_factory):
 
 
 def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, team):
-    words = ("model.widths=[16]", "train.steps=1000", "train.eval_every=500", "backend.xla=false")
-    running = project.start("-m", "id=swept", *words, "seed=range(12)", f"tracking.uri={team.uri}")
+    words = ("model.widths=[16]", "train.steps=500", "train.eval_every=500", "backend.xla=false")
+    running = project.start("-m", "id=swept", *words, "seed=range(24)", f"tracking.uri={team.uri}")
     sweep, client = project.swept(), team.client()
     running.until(lambda: mlflow_runs(client, id="swept/0"))
     team.stop()
-    assert sweep.state["status"] == "running"
+    known = len(sweep.trials)
+    running.until(lambda: len(sweep.trials) > known)
+    # Held still while the server starts, or the sweep might end without it.
+    parent = psutil.Process(running.pid)
+    parent.suspend()
     team.start()
+    assert sweep.state["status"] == "running"
+    parent.resume()
     done = running.wait()
-    assert done.code == 0, done.err
-    if "Warning" in done.err:  # The sweep was quicker than the server's start.
-        project("sync")
+    assert (done.code, "Warning" in done.err) == (0, False), done.err
     children = [assert_mirrored(client, trial) for trial in sweep.trials]
     assert children[0].info.artifact_uri.startswith("mlflow-artifacts:")
 
     table = sweep.table
     shutil.rmtree(project.home)
     project(
-        "resume", children[0].data.tags["mlflow.parentRunId"], f"tracking.uri={team.uri}", "seed=12"
+        "resume", children[0].data.tags["mlflow.parentRunId"], f"tracking.uri={team.uri}", "seed=24"
     )
     assert [row["weights_sha256"] for row in sweep.table[:-1]] == [
         row["weights_sha256"] for row in table
     ]
-    assert len(sweep.table) == 13
+    assert len(sweep.table) == 25
 
 
 def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, team):
@@ -106,3 +113,6 @@ def test_a_databases_password_goes_nowhere(project, team, postgres):
     stored = b"".join(file.read_bytes() for file in project.home.rglob("*") if file.is_file())
     assert b"team:***@" in stored
     assert "s3cr3t" not in done.err + str(found.to_dictionary()) + stored.decode("latin-1")
+    wrong = {"MLFLOW_TRACKING_URI": postgres.replace("word", "wrong")}
+    refused = project("sync", "direct", env=wrong, code=1).err
+    assert ("authentication failed" in refused, "s3cr3t" in refused) == (True, False)

@@ -202,6 +202,8 @@ def test_no_secret_is_stored_or_printed(project):
             "https://tok3n@host/x?a=1&X-Amz-Signature=abc",
             "https://***@host/x?a=1&X-Amz-Signature=***",
         ),
+        ("postgresql://me@srv:123/abc@db/x", "postgresql://me@srv:***@db/x"),
+        ("https://me@corp.com:pw@host/x", "https://me@corp.com:***@host/x"),
         ("postgresql://me:pa/ss@db/x", "postgresql://me:***@db/x"),
         ("Authorization: Bearer abc {api_key:abc}", "Authorization: *** {api_key:***"),
         ("start_token=1 loss_per_token: 0.5", "start_token=1 loss_per_token: 0.5"),

@@ -51,22 +51,30 @@ class Backend:
             return self.strategy.run(function, arguments)
         like: Any = None
 
-        # As one vector: a single message between workers, summed in an order that never varies.
-        def packed(*arguments: Any) -> tf.Tensor:
+        # One vector for each dtype: few messages between workers, summed in an order that is fixed.
+        def packed(*arguments: Any) -> dict[str, tf.Tensor]:
             nonlocal like
             like = function(*arguments)
-            return tf.concat(
-                [tf.reshape(tf.cast(each, tf.float32), [-1]) for each in tf.nest.flatten(like)], 0
-            )
+            return {
+                dtype: tf.concat([tf.reshape(each, [-1]) for each in tensors], 0)
+                for dtype, tensors in _by_dtype(like).items()
+            }
 
-        total = self.strategy.reduce("SUM", self.strategy.run(packed, arguments), axis=None)
-        models = tf.nest.flatten(like)
-        parts = tf.split(total, [math.prod(each.shape) for each in models])
-        tensors = [
-            tf.cast(tf.reshape(part, each.shape), each.dtype)
-            for part, each in zip(parts, models, strict=True)
-        ]
-        return tf.nest.pack_sequence_as(like, tensors)
+        vectors = self.strategy.run(packed, arguments)
+        parts = {}
+        for dtype, tensors in _by_dtype(like).items():
+            total = self.strategy.reduce("SUM", vectors[dtype], axis=None)
+            parts[dtype] = iter(tf.split(total, [math.prod(each.shape) for each in tensors]))
+        return tf.nest.map_structure(
+            lambda each: tf.reshape(next(parts[each.dtype.name]), each.shape), like
+        )
+
+
+def _by_dtype(structure: Any) -> dict[str, list[tf.Tensor]]:
+    groups: dict[str, list[tf.Tensor]] = {}
+    for tensor in tf.nest.flatten(structure):
+        groups.setdefault(tensor.dtype.name, []).append(tensor)
+    return groups
 
 
 def use_threads(wanted: int) -> int:

@@ -1,17 +1,22 @@
 import faulthandler
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import (
+    expand_hostlist,
+    expand_tasks_per_node,
+)
 
 from runner.backends.backend import Backend
 from runner.backends.cluster import Membership, membership
 from runner.backends.local import before_first_op, use_gpus
 from runner.backends.team import Team
 from runner.constraints import Count, Positive
-from runner.terminal import say
+from runner.terminal import duration, say
 
 resolvers = tf.distribute.cluster_resolver
 
@@ -27,26 +32,33 @@ def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Posi
         if place.is_slurms
         else resolvers.TFConfigClusterResolver()
     )
-    with before_first_op(), _waiting_at_most(join_minutes):
+    # Workers that were started together, here, have died if they take longer than a minute.
+    minutes = min(join_minutes, 1) if local_workers else join_minutes
+    with before_first_op(), _waiting_at_most(minutes):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
     team = Team(strategy, place.rank, place.size)
     return Backend(strategy, "GPU" if gpus else "CPU", f"{place.size} workers with {names}", team)
 
 
 def _from_slurm(place: Membership, port: int, gpus: int) -> Any:
-    # It is asked only for the addresses. It would deal out GPUs too, which Slurm has already done.
-    slurm = resolvers.SlurmClusterResolver(
-        port_base=port, gpus_per_node=place.size, gpus_per_task=1, auto_set_gpu=False
-    )
+    # TensorFlow's own resolver sorts the hosts as text, which is not the order of Slurm's ranks.
+    hosts = expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
+    tasks = expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    addresses = [
+        f"{host}:{port + task}"
+        for host, count in zip(hosts, tasks, strict=True)
+        for task in range(count)
+    ]
+    cluster = tf.train.ClusterSpec({"worker": addresses})
     return resolvers.SimpleClusterResolver(
-        slurm.cluster_spec(), task_type="worker", task_id=place.rank, num_accelerators={"GPU": gpus}
+        cluster, task_type="worker", task_id=place.rank, num_accelerators={"GPU": gpus}
     )
 
 
 @contextmanager
 def _waiting_at_most(minutes: float) -> Iterator[None]:
     """Joining holds the interpreter, so no thread or signal handler of Python's could end it."""
-    say(f"Waiting for the other workers, and giving up after backend.join_minutes={minutes:g}…")
+    say(f"Waiting for the other workers, and giving up after {duration(60 * minutes)}…")
     with ExitStack() as stack:
         faulthandler.dump_traceback_later(60 * minutes, exit=True)
         stack.callback(faulthandler.cancel_dump_traceback_later)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from runner.source import Array
 
-_WORD = np.dtype(np.int32)
+_WORD = np.dtype(np.int64)  # Collectives on a GPU refuse int32.
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from runner.run.postmortem import Findings
 
 _MOST_EXAMPLES = 20
+_ORDINARY_RATE = 0.01
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -91,7 +92,7 @@ def _cause(folder: Folder, findings: "Findings") -> str:
         case "data":
             return "The data. Mend or remove those examples."
         case "rate":
-            lower = float(folder.config().value("optimizer.lr")) / 100
+            lower = min(float(folder.config().value("optimizer.lr")) / 10, _ORDINARY_RATE)
             return (
                 "The learning rate is too high: the largest weight blew up to "
                 f"{number(findings.largest_weight)}. Lower the rate, warm it up, or set "

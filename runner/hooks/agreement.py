@@ -21,3 +21,14 @@ def agreed(hook: Hook, team: Team) -> Hook:
         return report.stop
 
     return agree
+
+
+def chiefs_value(metric: str, team: Team) -> Hook:
+    """Gives every member the chief's value of a metric that each has measured for itself."""
+
+    def hook(report: Report) -> None:
+        ours = report.metrics.pop(metric, None)
+        if (value := json.loads(team.first(json.dumps(ours).encode()))) is not None:
+            report.metrics[metric] = value
+
+    return hook

@@ -10,7 +10,7 @@ import tensorflow as tf
 from runner.backends import xla
 from runner.backends.backend import Backend, use_threads
 from runner.config.config import Config
-from runner.config.settings import OptimizerSettings, Pinned, Settings
+from runner.config.settings import OptimizerSettings, Pinned, Settings, TrainSettings
 from runner.diagnostics.debugging import OneBatch, debugging
 from runner.environment import available_cores
 from runner.errors import ConfigError, DataError, did_you_mean, raise_all
@@ -19,7 +19,7 @@ from runner.hooks.summary import Summary
 from runner.hooks.users import UsersHook
 from runner.record.origin import processor, versions
 from runner.run.exactness import environment_digest
-from runner.run.teamwork import naming_lost_workers
+from runner.run.teamwork import naming_lost_workers, require_same_run
 from runner.source import Source, steps_per_epoch
 from runner.targets import blamed_on, instantiate
 from runner.tasks.task import Task
@@ -94,15 +94,21 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
     settings, train = config.settings, config.settings.train
     threads = _threads(settings)
     backend: Backend = instantiate("backend", settings.backend)
-    _configure(settings, backend)
+    _require_even_shares(train, backend)
+    if deterministic := _is_deterministic(settings, backend):
+        tf.config.experimental.enable_op_determinism()
     with backend.team.chief_first():
         source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
     _require_usable(settings, source)
+    require_same_run(config, source.digest, backend.team)
     if settings.debugs("overfit") and not warm:
         source = OneBatch(source)
     epoch = steps_per_epoch(source.size("train"), train.batch_size)
     length = train.length(epoch)
-    timeline = _timeline(settings, settings.pinned.schedule_steps or length, epoch)
+    # Only the chief is sure to see the folder, and so the length that the schedule was made for.
+    timeline = _timeline(
+        settings, backend.team.gather(settings.pinned.schedule_steps or length)[0], epoch
+    )
     decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
     task: Task = instantiate("task", settings.task, spec=source.spec)
     hooks = [UsersHook.build(name, each, source.spec) for name, each in settings.hooks.items()]
@@ -133,6 +139,7 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
             f"{name} {versions().get(name)}" for name in ("tensorflow", "keras", "numpy")
         ),
         threads=threads,
+        deterministic=deterministic,
         environment=environment_digest(config),
         xla=engine.structure.xla,
     )
@@ -152,8 +159,7 @@ def _threads(settings: Settings) -> int:
     return threads
 
 
-def _configure(settings: Settings, backend: Backend) -> None:
-    train, deterministic = settings.train, settings.backend.deterministic
+def _require_even_shares(train: TrainSettings, backend: Backend) -> None:
     parts = backend.replicas * train.micro_batches
     if spare := train.batch_size % parts:
         each = f", with {train.micro_batches} micro-batches each" if train.micro_batches > 1 else ""
@@ -161,8 +167,11 @@ def _configure(settings: Settings, backend: Backend) -> None:
             f"train.batch_size={train.batch_size} does not split evenly over {backend.replicas} "
             f"devices{each}. Try train.batch_size={train.batch_size + parts - spare}."
         )
-    if backend.device_kind == "CPU" if deterministic == "auto" else deterministic:
-        tf.config.experimental.enable_op_determinism()
+
+
+def _is_deterministic(settings: Settings, backend: Backend) -> bool:
+    asked = settings.backend.deterministic
+    return backend.device_kind == "CPU" if asked == "auto" else asked
 
 
 def _require_usable(settings: Settings, source: Source) -> None:

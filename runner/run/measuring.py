@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from runner.config.settings import DiagnosticsSettings
-from runner.hooks.agreement import agreed
+from runner.hooks.agreement import agreed, chiefs_value
 from runner.hooks.diagnostics import LossAverages, Tensors, Throughput
 from runner.hooks.resources import Resources
 from runner.hooks.selection import Patience, Selection
@@ -64,6 +64,11 @@ class Measuring:
             ),
         ]
         self._judge = [Scheduled(patience, always=True), Scheduled(self.selection, always=True)]
+        # Scores are the same on every worker. A timing or a hook's own metric may not be.
+        if build.backend.team.size > 1 and not objective.metric.startswith("val/"):
+            self._judge.insert(
+                0, Scheduled(chiefs_value(objective.metric, build.backend.team), always=True)
+            )
         self.state = Parts(self._parts)
 
     def followed_by(self, *record: Scheduled) -> Hooks:

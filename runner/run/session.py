@@ -105,7 +105,7 @@ class Session:
             return
         if pinned.schedule_steps != self._build.length and settings.choices["decay"] != "constant":
             say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
-        if self._build.backend.device_kind != "CPU" and settings.backend.deterministic is not True:
+        if not pinned.deterministic:
             self.inexact_because.append("backend.deterministic is off")
         before = Pinned.model_validate(self._folder.config().tree.get("pinned", {}))
         if reasons := [*self.inexact_because, *changed_pins(before, pinned)]:

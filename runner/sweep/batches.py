@@ -24,22 +24,26 @@ from runner.config.overrides import Override
 from runner.environment import our_root
 from runner.errors import ConfigError
 from runner.record.folder import Folder
+from runner.redaction import redact_values
 from runner.status import Status
 from runner.sweep import remote
 from runner.sweep.jobs import Answer, Died, Done, Evaluated, Job, Train
 from runner.sweep.launchers import LauncherChoice
 from runner.terminal import log, say
 
-_MOST_ATTEMPTS = 3
+_MOST_FRUITLESS_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30
 
 
 @dataclass
 class _Sent:
     job: Train
-    attempts: int = 0
     is_waiting: bool = True
     """For the next batch."""
+    has_started: bool = False
+    checkpoints: Sequence[int] = ()
+    """As they were when it was last sent."""
+    fruitless_attempts: int = 0
 
     @property
     def folder(self) -> Folder:
@@ -48,12 +52,19 @@ class _Sent:
 
 class Batches:
     def __init__(self, choice: LauncherChoice, sweep: Path, size: int) -> None:
+        if redact_values(choice.settings) != choice.settings:
+            raise ConfigError(
+                "The launcher's settings hold a secret, which would be written to its scripts. "
+                "Let the jobs inherit it from the environment."
+            )
         self._size, self._scratch = size, sweep / "launcher"
         self._sent: list[_Sent] = []
         self._batches: queue.Queue[list[list[str]]] = queue.Queue()
         self._idle = threading.Event()
         self._idle.set()
         self._trouble = "its job was lost"
+        self._any_has_started = False
+        """Of the latest batch. If none has, the fault is the launcher's or the queue's."""
         self._is_stopping = False
         # A job is unpickled in a process that knows nothing of a checkout.
         os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -105,8 +116,10 @@ class Batches:
         self._sent.append(sent)
 
     def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
-        waiting = [each for each in self._sent if each.is_waiting]
-        if waiting and self._idle.is_set() and not self._is_stopping:
+        waiting = [
+            each for each in self._sent if each.is_waiting and not each.folder.is_requested("pause")
+        ]
+        if waiting and self._idle.is_set():
             self._launch(waiting)
         time.sleep(timeout)
         is_launching = not self._idle.is_set()  # Before the folders, or a job could end unseen.
@@ -125,25 +138,37 @@ class Batches:
     def _news_of(self, sent: _Sent, is_launching: bool) -> Answer | None:
         folder = sent.folder
         if folder.is_held:
+            sent.has_started = self._any_has_started = True
             return Evaluated()
         if folder.result().status not in (Status.RUNNING, Status.INTERRUPTED):
+            self._any_has_started = True
             return Done()
-        if self._is_stopping:
+        if folder.is_requested("pause"):
             return Died("it had not started")
         if is_launching or sent.is_waiting:
             return None
-        if sent.attempts >= _MOST_ATTEMPTS:
+        # A launcher gives up at its first lost job, when the others may still be queued. Those
+        # are sent again too, at no charge: of two jobs for one trial, the later does nothing.
+        if sent.checkpoints != folder.checkpoints.steps():
+            sent.fruitless_attempts = 0
+        elif sent.has_started or not self._any_has_started:
+            sent.fruitless_attempts += 1
+        if sent.fruitless_attempts >= _MOST_FRUITLESS_ATTEMPTS:
             return Died(self._trouble)
-        say(f"The job of {folder.ref} was lost. It will go on from its last checkpoint.")
+        if sent.has_started:
+            say(f"The job of {folder.ref} was lost. It will go on from its last checkpoint.")
         sent.is_waiting = True
         return None
 
     def _launch(self, batch: list[_Sent]) -> None:
-        jobs = [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
         for each in batch:
-            each.is_waiting, each.attempts = False, each.attempts + 1
+            each.is_waiting = each.has_started = False
+            each.checkpoints = each.folder.checkpoints.steps()
+        self._any_has_started = False
         self._idle.clear()
-        self._batches.put(jobs)
+        self._batches.put(
+            [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
+        )
 
     def _launch_batches(self) -> None:
         launched = 0

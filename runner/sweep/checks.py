@@ -138,9 +138,7 @@ def check_builds(
             continue
         built.append(config)
         sweep = config.settings.sweep
-        job = Check(
-            config.on_backend("runner.backends.local.cpu").tree if on_cpu else config.tree, code
-        )
+        job = Check((_on_cpu(config) if on_cpu else config).tree, code)
         pool.submit(job, f"check {job.tree['backend']}", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
         if isinstance(done := pool.answer(), Done):
@@ -150,6 +148,12 @@ def check_builds(
                 sound |= aspects
                 digests[data_key(config)] = done.data_digest
     return built, digests
+
+
+def _on_cpu(config: Config) -> Config:
+    """Logical CPUs stand in for several devices, so that the batch must still divide among them."""
+    is_mirrored = config.settings.backend.arguments.get("devices")
+    return config if is_mirrored else config.on_backend("runner.backends.local.cpu")
 
 
 def _aspects(tree: Tree) -> set[str]:

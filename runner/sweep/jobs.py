@@ -41,6 +41,7 @@ class Died:
     """The worker ended without an answer."""
 
     reason: str
+    signal: int | None = None
 
 
 Job = Train | Check

@@ -20,10 +20,17 @@ class Shares:
 
 def share_machine(settings: Settings, asked: int | None, trials: int | None) -> Shares:
     gpus = [] if settings.choices.get("backend") == "cpu" else _visible_gpus()
+    if gpus and _picks_its_own_gpus(settings):
+        gpus, asked = [], asked or 1
     cores = available_cores()
     workers = asked or len(gpus) or max(1, cores // (settings.backend.threads or 1))
     workers = min(workers, trials or workers)
     return Shares(workers, max(1, cores // workers), gpus)
+
+
+def _picks_its_own_gpus(settings: Settings) -> bool:
+    uses_several = settings.choices.get("backend") in ("mirrored", "multi_worker")
+    return uses_several or bool(settings.backend.arguments.get("device"))
 
 
 def _visible_gpus() -> list[str]:

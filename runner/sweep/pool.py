@@ -130,7 +130,8 @@ class Pool:
         try:
             answer: Answer = worker.connection.recv()
         except (EOFError, OSError):
-            return Died(_describe(self._retire(worker), worker.overdue))
+            exit_code = self._retire(worker)
+            return Died(_describe(exit_code, worker.overdue), -exit_code if exit_code < 0 else None)
         if isinstance(answer, Done):
             worker.job = None
             if not answer.is_reusable or worker.overdue:

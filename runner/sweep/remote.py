@@ -5,6 +5,7 @@ in the same way. Where the launcher keeps its processes, as Ray does, that worke
 """
 
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -20,15 +21,12 @@ from runner.sweep.reuse import engine_key
 
 FOLDER_KEY = "trial_folder"
 
-# A scheduler ends every process of a job that it takes away. That is no fault of the trial's.
-_TAKEN_AWAY = ("SIGTERM",)
-
 
 def job(config: DictConfig) -> None:
     """Safe to run twice, as a requeued job or a resumed sweep may."""
     folder = Folder(Path(config[FOLDER_KEY]))
-    sweep, result = folder.sweep, folder.result()
-    if sweep is None or folder.is_held or folder.is_requested("pause") or result.status.is_final:
+    sweep, is_wanted = folder.sweep, folder.result().status in (Status.RUNNING, Status.INTERRUPTED)
+    if sweep is None or not is_wanted or folder.is_held or folder.is_requested("pause"):
         return
     prepare_environment()
     _pin_threads(folder)
@@ -37,8 +35,8 @@ def job(config: DictConfig) -> None:
         Train(folder.path), engine_key(folder.config()), sweep.config().value("sweep.trial_minutes")
     )
     answer = pool.answer()
-    has_died = isinstance(answer, Died) and not answer.reason.endswith(_TAKEN_AWAY)
-    if isinstance(answer, Died) and has_died and not folder.is_held:
+    # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
+    if isinstance(answer, Died) and answer.signal != signal.SIGTERM and not folder.is_held:
         folder.end(Stop(answer.reason, Status.FAILED, EXIT_FAILED))
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,12 +45,17 @@ class Scheduler:
     _failures: int = 0
     _stop: Stop | None = None
 
-    def run(self, unfinished: Iterable[Trial], candidates: Iterable[Candidate]) -> Stop | None:
+    def run(self, unfinished: Sequence[Trial], candidates: Iterable[Candidate]) -> Stop | None:
         """Run earlier trials to their end, then every seed of every candidate, then the test.
 
         Returns what stopped the sweep short, if anything did.
         """
         self._work_through(itertools.chain(unfinished, self._new_trials(candidates)))
+        # One that an earlier parent's job was still running has yet to hear of a new length.
+        finished = (each for each in unfinished if each.status is Status.FINISHED)
+        self._work_through(
+            each for each in finished if self.folders.bring_up_to_date(each, retry_failed=False)
+        )
         if self._stop is None and (winner := leader(self.ledger)):
             self._work_through(self._for_testing(winner))
         self.tidier.tidy(self.ledger.trials)

@@ -21,6 +21,7 @@ _ARTIFACT_COLUMNS = {
     "runs": "artifact_uri",
     "logged_models": "artifact_location",
 }
+_OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _BUSY_SECONDS = 20
 
 
@@ -70,7 +71,7 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
     if experiment is None:
         location = None if address.is_server else f"{address.artifacts}/{quote(name)}"
         try:
-            return client.create_experiment(name, location)
+            return client.create_experiment(name, location, _OPENS_AS_MODEL_TRAINING)
         except MlflowException:  # Another run may have made it in the meantime.
             if (experiment := client.get_experiment_by_name(name)) is None:
                 raise
