@@ -12,6 +12,7 @@ from runner.pictures import house_style, rendered
 from runner.record import journal
 from runner.record.folder import MODEL, PICTURES, SIGNATURE, Folder
 from runner.run.build import Build
+from runner.run.network import float32_twin
 from runner.source import Split
 from runner.status import Stop
 from runner.terminal import warn
@@ -33,8 +34,10 @@ def save_model(folder: Folder, build: Build) -> None:
         "classes": spec.classes,
     }
     write_text(folder.path / SIGNATURE, to_json(signature))
+    trainer = build.trainer
+    model = float32_twin(build.config.settings, trainer.source, build.task, trainer.engine.model)
     with replacing(folder.path / MODEL) as scratch:
-        build.exportable_model().save(scratch)
+        model.save(scratch)
 
 
 def draw_pictures(
