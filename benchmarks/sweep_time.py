@@ -3,7 +3,7 @@
     python -m benchmarks.sweep_time [ROUNDS]
 
 Every start has an empty home, so both sides pay for their imports and for creating MLflow's
-database. The peer runs with and without XLA, and the faster of the two is the one compared.
+database. The peer first runs with and without XLA, and then only in the faster way.
 """
 
 import os
@@ -59,6 +59,7 @@ def main() -> None:
         for name, command in sides.items():
             times[name].append(seconds_for(command))
             print(f"{name}: {times[name][-1]:.1f} s", file=sys.stderr)
+        sides.pop(max(("peer", "peer with XLA"), key=lambda name: times[name][0]), None)
     medians = {name: statistics.median(each) for name, each in times.items()}
     print(*(f"{name} {seconds:.1f} s" for name, seconds in medians.items()), sep=", ")
     our_time = medians.pop("trialrun")

@@ -1,5 +1,6 @@
 """Syncing folders to whichever stores they belong to, where any store may be out of reach."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,11 @@ from runner.record.folder import Folder
 from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
 from runner.tracking.store import explain
+
+# Runs that start together race to create what they share, such as a dataset, and the losers fail.
+# A store that fails slowly is not asked again.
+_ATTEMPTS = 3
+_SECONDS_TO_RETRY = 8
 
 
 class Mirrors:
@@ -28,9 +34,15 @@ class Mirrors:
 
     def sync(self, folder: Folder, uri: str | None = None, *, revive: bool = True) -> str | None:
         """The problem, if there was one."""
-        try:
-            with self.at(Address.of(folder, uri)) as mirror:
-                mirror.sync(folder, revive=revive)
-        except TrialrunError as error:
-            return str(error)
-        return None
+        deadline, problem = time.monotonic() + _SECONDS_TO_RETRY, None
+        for _ in range(_ATTEMPTS):
+            try:
+                with self.at(Address.of(folder, uri)) as mirror:
+                    mirror.sync(folder, revive=revive)
+            except TrialrunError as error:
+                problem = str(error)
+            else:
+                return None
+            if time.monotonic() > deadline:
+                break
+        return problem
