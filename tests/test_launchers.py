@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from contextlib import suppress
 
 import psutil
@@ -17,8 +18,13 @@ SEARCH = (
 )
 
 
-def owner(trial):
-    return psutil.Process(json.loads((trial.path / ".lock").read_text())["pid"])
+def suspend_worker(running, sweep, number):
+    """Catch a trial's worker as soon as it has the folder, so that it cannot finish meanwhile."""
+    trial = sweep.path / "trials" / str(number)
+    running.until((trial / "run.log").exists)
+    worker = psutil.Process(json.loads((trial / ".lock").read_text())["pid"])
+    worker.suspend()
+    return worker
 
 
 def assert_complete(sweep):
@@ -40,23 +46,19 @@ def test_a_grid_gives_the_same_bits(project, launcher):
 
 def test_submitit_survives_a_killed_parent_and_a_lost_job(project):
     running, sweep = project.start(*SEARCH, "hydra/launcher=submitit_local"), project.swept()
-    running.until(lambda: sweep.trials and sweep.trials[0].checkpoints)
-    adopted = owner(sweep.trials[0])
-    adopted.suspend()  # So that it is still at work when the new parent looks.
+    adopted = suspend_worker(running, sweep, 0)
     running.signal(signal.SIGKILL)
 
     running = project.start("resume", "swept")
     running.until(lambda: "in batches of 2" in running.read("err"))
     adopted.resume()
-    running.until(lambda: len(sweep.trials) > 2 and sweep.trials[2].step and owner(sweep.trials[2]))
-    owner(sweep.trials[2]).parent().parent().kill()
+    doomed = suspend_worker(running, sweep, 2)
+    time.sleep(2)  # Several of the parent's looks, so that it has seen the job start.
+    doomed.parent().parent().kill()
     done = running.wait()
     assert done.code == 0, done.err
     assert "The job of swept/2 was lost" in done.err
-    assert (
-        "resuming from step"
-        not in (sweep.trials[0].path / "run.log").read_text().partition("step 3000/")[0]
-    )
+    assert "swept/0 was lost" not in done.err
     assert_complete(sweep)
     assert not list(sweep.path.rglob("*.pkl"))
 
