@@ -28,7 +28,7 @@ def main() -> None:
         "none": DiagnosticsSettings.all_off(),
     }
     end_of_turn = Scheduled(lambda report: Stop("its turn is over", Status.PAUSED), [TURN])
-    builds = {name: build(config) for name in sides}
+    builds = {name: build(config, is_at_start=True) for name in sides}
     hooks = {name: Measuring(builds[name], sides[name]).followed_by(end_of_turn) for name in sides}
     seconds = dict.fromkeys(sides, 0.0)
     for turn in range(1 + STEPS // TURN):

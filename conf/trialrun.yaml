@@ -3,6 +3,7 @@ defaults:
   - data: digits
   - model: mlp
   - task: auto
+  - learner: plain
   - optimizer: adam
   - decay: constant
   - backend: auto
@@ -14,7 +15,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-name: null  # the MLflow experiment. null: the preset, else the data set's name
+name: null  # the MLflow experiment. null: the preset, else the data set's or data file's name
 id: null    # null: a fresh, readable id. Given: the same command again continues that run or sweep
 seed: 0     # weights, order and dropout. The split has its own data.split_seed
 home: null  # everything is written below it. null: $TRIALRUN_HOME, else runs
@@ -30,9 +31,17 @@ train:
   clip_norm: null    # the largest global norm of the gradient
   ema: null          # decay of the weight average, which is then what is evaluated and exported
   trainable: null    # patterns of the variables to update, such as [logits/*]; null: all
+  init_from: null    # warm start: a REF, a .keras or weights file, an archive, or a URL
   log_every: 50      # steps
   eval_every: null   # steps; null: each epoch
   patience: null     # evaluations without improvement before stopping
+  export_to: null    # a path to export the best model to, at the end
+  export_format: null  # null: as that path's name says
+
+distill:
+  teacher: null     # a REF, a file or a URL
+  weight: 4.0       # of the cross-entropy with the teacher's softened outputs
+  temperature: 4.0
 
 checkpoint:
   every: null          # steps
@@ -48,6 +57,7 @@ tracking:
   uri: null   # null: $MLFLOW_TRACKING_URI, else <home>/mlflow.db
   mode: live  # offline: write only the folder, and sync later
   tags: {}    # tracking.tags.KEY=VALUE adds one
+  register: null  # a name in MLflow's registry for the run's, or the sweep's best, model
 
 diagnostics:             # auto: on in a single run, off in a sweep
   every: null            # steps between looks at the tensors. null: 1,000, or a tenth of a shorter run
@@ -94,10 +104,16 @@ hydra:
         trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
         trialrun rerun REF [KEY=VALUE]...           start a new one from its config
         trialrun postmortem REF                     say why a run diverged
+        trialrun evaluate REF [--split S]           score its model, or on other data with --data
+        trialrun predict REF INPUT                  predict from a table, images or arrays
+        trialrun export REF --format F              write it for serving or sharing
+        trialrun generate REF                       write files with a model of bytes
+        trialrun convert sgf INPUT... --output DIR  turn Go games into training records
         trialrun sync [REF]                         bring MLflow up to date with the folders
         trialrun delete REF                         remove one
 
       REF is an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last.
+      Where a model is wanted, it may also end in @last or @STEP, or be an exported file or a URL.
       Each subcommand has its own --help, and --hydra-help lists Hydra's flags.
 
       == Groups ==

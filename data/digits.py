@@ -1,25 +1,36 @@
+import importlib.util
+from pathlib import Path
+from typing import Unpack
+
 import numpy as np
-from sklearn.datasets import load_digits
 
-from runner.constraints import Fraction, Seed
-from runner.spec import Spec
-
-from .arrays import ArraySource, digest_of
-from .splits import stratified_split
+from runner.sources.arrays import ArraySource, digest_of
+from runner.sources.splits import Splitting, split_rows
+from runner.sources.targets import Targets
 
 _WHITE = 16
 
 
-def digits(*, val_fraction: Fraction, test_fraction: Fraction, split_seed: Seed) -> ArraySource:
+def digits(**splitting: Unpack[Splitting]) -> ArraySource:
     """scikit-learn's handwritten digits, as 8x8x1 images with values from 0 to 1."""
-    loaded = load_digits()
-    images = (loaded.images[..., None] / _WHITE).astype(np.float32)
-    labels = loaded.target.astype(np.int32)
+    table = _table()
+    images = (table[:, :-1].reshape(-1, 8, 8, 1) / _WHITE).astype(np.float32)
+    labels = table[:, -1].astype(np.int32)
+    rows = split_rows({"train": len(labels)}, splitting, strata=labels)
     return ArraySource(
-        spec=Spec(input_shape=(8, 8, 1), outputs=10, classes=tuple("0123456789")),
+        spec=Targets("class", labels, tuple("0123456789")).spec((8, 8, 1), rows["train"]),
         digest=digest_of(images, labels),
-        rows=stratified_split(
-            labels, val_fraction=val_fraction, test_fraction=test_fraction, seed=split_seed
-        ),
+        rows=rows,
         fetch=lambda rows: {"inputs": images[rows], "targets": labels[rows]},
     )
+
+
+def _table() -> np.ndarray:
+    """Straight from the package's file if it is in its place, since importing it takes a second."""
+    package = importlib.util.find_spec("sklearn")
+    file = Path((package and package.origin) or "").parent / "datasets/data/digits.csv.gz"
+    if file.is_file():
+        return np.loadtxt(file, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True))

@@ -4,17 +4,16 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
-from runner.constraints import Fraction, Seed
 from runner.downloads import cache_folder, download
 from runner.errors import ConfigError, DataError
 from runner.source import Array
-from runner.spec import Spec
-
-from .arrays import ArraySource, digest_of
-from .splits import stratified_split
+from runner.sources.arrays import ArraySource, digest_of
+from runner.sources.splits import Splitting, split_rows
+from runner.sources.targets import Targets
 
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 # Of the unpacked contents, because distributors compress them differently.
@@ -34,19 +33,18 @@ _MEND = (
 )
 
 
-def fashion_mnist(*, path: Path | None, val_fraction: Fraction, split_seed: Seed) -> ArraySource:
+def fashion_mnist(*, path: Path | None, **splitting: Unpack[Splitting]) -> ArraySource:
     """Fashion-MNIST, as 28x28x1 images with values from 0 to 1."""
     folder = path or _downloaded()
     train_images, train_labels = _read_pair(folder, "train")
     test_images, test_labels = _read_pair(folder, "t10k")
     images = np.concatenate([train_images, test_images])[..., None]
     labels = np.concatenate([train_labels, test_labels]).astype(np.int32)
-    rows = stratified_split(
-        train_labels, val_fraction=val_fraction, test_fraction=0, seed=split_seed
+    rows = split_rows(
+        {"train": len(train_labels), "test": len(test_labels)}, splitting, strata=labels
     )
-    rows["test"] = np.arange(len(train_labels), len(labels))
     return ArraySource(
-        spec=Spec(input_shape=(28, 28, 1), outputs=len(CLASSES), classes=CLASSES),
+        spec=Targets("class", labels, CLASSES).spec((28, 28, 1), rows["train"]),
         digest=digest_of(images, labels),
         rows=rows,
         fetch=lambda rows: {"inputs": images[rows] / np.float32(255), "targets": labels[rows]},

@@ -21,7 +21,7 @@ class UserFoldersFirst(SearchPathPlugin):
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in reversed(self.folders):
-            search_path.prepend("user", f"file://{folder}")
+            search_path.prepend("user", f"user://{folder}")
 
 
 class TrialrunSweeper(Sweeper):

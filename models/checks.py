@@ -3,7 +3,7 @@
 import keras
 
 from runner.errors import ConfigError, did_you_mean
-from runner.spec import Spec
+from runner.spec import Spec, TargetKind
 
 
 def require_images(spec: Spec, model: str) -> None:
@@ -21,3 +21,9 @@ def require_activation(name: str) -> None:
         known = set(dir(keras.activations)) - {"get", "serialize", "deserialize"}
         hint = did_you_mean(name, (each for each in known if not each.startswith("_")))
         raise ConfigError(f"model.activation={name} is not a Keras activation. {hint}") from None
+
+
+def require_target(spec: Spec, model: str, kind: TargetKind) -> None:
+    if spec.target != kind:
+        data = {"go": "go", "bytes": "text", "characters": "captcha", "pixels": "masks"}[kind]
+        raise ConfigError(f"model={model} does not fit this data's targets. It is for data={data}.")

@@ -11,7 +11,10 @@ from runner.environment import default_home, prepare_environment, program_name
 from runner.errors import ConfigError, did_you_mean
 from runner.exits import exiting
 
-COMMANDS = ("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem")
+COMMANDS = (
+    *("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem"),
+    *("evaluate", "predict", "generate", "export", "convert"),
+)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""Number types for settings. On a function's parameters they are checked before it is called."""
+"""Types for settings. On a function's parameters they are checked before it is called."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
@@ -9,6 +10,14 @@ def _refuse_booleans(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: object) -> object:
+    return str(value) if isinstance(value, int | float) else value
 
 
 _Whole = Annotated[int, BeforeValidator(_refuse_booleans)]
@@ -21,3 +30,9 @@ Positive = Annotated[_Real, Field(gt=0)]
 NonNegative = Annotated[_Real, Field(ge=0)]
 Fraction = Annotated[_Real, Field(ge=0, lt=1)]
 Factor = Annotated[_Real, Field(gt=0, le=1)]
+
+Name = Annotated[str, BeforeValidator(_as_text)]
+# Each of these may also be given as a single value.
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Paths = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
+Size = Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1, max_length=2)]

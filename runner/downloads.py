@@ -2,19 +2,22 @@
 
 import hashlib
 import http.client
+import time
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from urllib.error import HTTPError
 
 import platformdirs
 from filelock import FileLock
 from rich.progress import DownloadColumn, Progress
 
 from runner.errors import DataError
-from runner.files import replacing
+from runner.files import is_disk_full, replacing
 from runner.terminal import console, say
 
 _TIMEOUT_SECONDS = 30
+_PAUSES_SECONDS = (0.5, 2)
 _CHUNK_BYTES = 1 << 20
 
 
@@ -28,7 +31,12 @@ def file_sha256(file: Path) -> str:
 
 
 def download(
-    url: str, file: Path, sha256: str, digest: Callable[[Path], str] = file_sha256
+    url: str,
+    file: Path,
+    sha256: str | None,
+    *,
+    digest: Callable[[Path], str] = file_sha256,
+    check: Callable[[Path], None] = lambda file: None,
 ) -> None:
     """Fetch `url` unless `file` is there. The file appears only once it is whole and checked."""
     if file.exists():
@@ -38,11 +46,25 @@ def download(
         with FileLock(file.with_name(f".{file.name}.lock")):
             if not file.exists():  # Another process may have fetched it while we waited.
                 with replacing(file) as scratch:
-                    _fetch(url, scratch)
-                    if (found := digest(scratch)) != sha256:
+                    _fetch_with_retries(url, scratch)
+                    if sha256 and (found := digest(scratch)) != sha256:
                         raise DataError(f"{url} has the SHA-256 {found}, not {sha256}.")
-    except (OSError, http.client.HTTPException) as error:
+                    check(scratch)
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise DataError(f"{url} could not be downloaded: {error}.") from error
+
+
+def _fetch_with_retries(url: str, file: Path) -> None:
+    for pause in _PAUSES_SECONDS:
+        try:
+            return _fetch(url, file)
+        except (OSError, http.client.HTTPException) as error:
+            is_refusal = isinstance(error, HTTPError) and error.code < 500 and error.code != 429
+            if is_refusal or is_disk_full(error):
+                raise
+            say(f"Trying again, after: {error}")
+            time.sleep(pause)
+    return _fetch(url, file)
 
 
 def _fetch(url: str, file: Path) -> None:

@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,14 +15,29 @@ PARTIAL = ".partial-"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path which, once written, takes the place of `path` in one step."""
+    """Yield a scratch path which, once written as a file or a folder, takes the place of `path`."""
     scratch = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    displaced = scratch.with_name(f"{scratch.name}.old")
     try:
         yield scratch
-        flush_to_disk(scratch)
+        is_folder = scratch.is_dir()
+        for written in (scratch, *(scratch.rglob("*") if is_folder else ())):
+            flush_to_disk(written)
+        if is_folder and path.is_dir():  # A rename replaces no folder that holds anything.
+            path.rename(displaced)
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        if is_folder:
+            remove(displaced)
+    except BaseException:
+        remove(scratch)
+        raise
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -1,14 +1,19 @@
-"""Finding the folder that a REF means."""
+"""Finding the folder or the model that a REF means."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
+from runner.config.config import Config
+from runner.config.settings import REFERENCES, Settings
+from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, TrialrunError
 from runner.record.folder import Folder, SweepFolder
 from runner.record.home import Home
 from runner.tracking.address import Address
+from runner.trained.location import InRun, Location, archive_name, is_url, locate
 
 _MLFLOW_RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -41,6 +46,35 @@ def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = F
             raise TrialrunError(explain(error, address)) from error
     mend = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
     raise ConfigError("\n".join([f"No store has the MLflow run {ref}. {mend}", *problems]))
+
+
+def find_model(home: Home, ref: str, *, trust: bool = False) -> Location:
+    return locate(ref, lambda name: find_folder(home, name, trust=trust))
+
+
+def located(settings: Settings, key: str) -> Location:
+    """The weights that `train.init_from` or `distill.teacher` names."""
+    section, name = key.split(".")
+    ref = getattr(settings.pinned, name) or getattr(getattr(settings, section), name)
+    home, choices = Home(Path(settings.home)), settings.choices
+    archive = archive_name(str(choices["model"]), str(choices["data"]))
+    try:
+        return locate(ref, lambda name: find_folder(home, name, uri=settings.tracking.uri), archive)
+    except TrialrunError as error:
+        raise type(error)(f"{key}: {error}") from error
+
+
+def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Config:
+    """`last` and relative paths must go on meaning what they mean now."""
+    for key, pin in REFERENCES.items():
+        ref = config.value(key)
+        if is_at_start and ref and not is_url(ref) and select(config.tree, pin) in (ABSENT, None):
+            found = located(config.settings, key)
+            fixed = (
+                f"{found.folder.path}@{found.moment}" if isinstance(found, InRun) else str(found)
+            )
+            config = config.updated({pin: fixed})
+    return config
 
 
 def _folder_of(home: Home, tags: dict[str, str]) -> Folder | None:

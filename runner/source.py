@@ -1,16 +1,19 @@
-"""What the runner asks of a data set."""
+"""What the runner asks of a data set, and what one may offer besides."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
 from runner.spec import Spec
 
 Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 Array = NDArray[Any]
 Batch = dict[str, Array]
-"""`inputs`, `targets`, and `index`, which is each example's place in the data set."""
+"""`inputs`, `targets`, perhaps `weights`, and `index`: each example's place in the data set."""
+Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
+"""Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
 
 
 class Stream(Protocol):
@@ -18,6 +21,7 @@ class Stream(Protocol):
         """The next `count` full batches, stacked along a new first axis."""
 
 
+@runtime_checkable
 class Source(Protocol):
     spec: Spec
     digest: str
@@ -30,6 +34,38 @@ class Source(Protocol):
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
         """Every example of a split once, in a fixed order. The last batch may be short."""
+
+
+class Extras:
+    """What a source may have beyond the protocol, with the meaning of not having it."""
+
+    encoding: dict[str, Any] | None = None
+    """How raw input becomes `inputs`, as `serving.inputs` reads it."""
+    augment: Augment | None = None
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """Both are for the run's header."""
+    pins: dict[str, Any] | None = None
+    """What the source settled on when the run began. A resume offers it back as `pinned`."""
+
+
+def extras(source: Source) -> Extras:
+    return source if isinstance(source, Extras) else Extras()
+
+
+@runtime_checkable
+class Interactive(Protocol):
+    """A source whose examples come from what the model does."""
+
+    act_every: int
+
+    def follow(
+        self, trained: Callable[[Array], Array], evaluated: Callable[[Array], Array]
+    ) -> None:
+        """Take the model that acts, as it is being trained and as it is scored."""
+
+    def act(self, step: int) -> dict[str, float]:
+        """Gather new examples, and return any metrics."""
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:

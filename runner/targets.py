@@ -22,8 +22,8 @@ _COLOUR = re.compile(r"\x1b\[\d+m")
 
 def instantiate(key: str, node: Target, **offered: Any) -> Any:
     """Call the target of the settings at `key`. Of `offered`, it gets only what it asks for."""
-    function = _locate(key, node.target)
-    parameters = inspect.signature(function).parameters
+    function = locate(key, node.target)
+    parameters = _parameters(function)
     given = {name: _nested(f"{key}.{name}", value) for name, value in node.arguments.items()}
     taken = {name: value for name, value in offered.items() if name in parameters}
     problems = list(_mismatches(key, node.target, parameters, given | taken))
@@ -54,7 +54,7 @@ def _cause(error: BaseException) -> str:
     return " ".join(message.split()) + place
 
 
-def _locate(key: str, target: str) -> Callable[..., Any]:
+def locate(key: str, target: str) -> Callable[..., Any]:
     try:
         # The module by name first, or its own failure to import would pass for its absence.
         module, _, name = target.rpartition(".")
@@ -84,6 +84,35 @@ def _nested(key: str, value: Any) -> Any:
     return value
 
 
+@cache
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    annotated = function.__init__ if inspect.isclass(function) else function
+    try:
+        return typing.get_type_hints(annotated, include_extras=True)
+    except (NameError, TypeError):
+        return {}
+
+
+def _unpacked(hint: Any) -> dict[str, Any]:
+    """The keys that `**settings: Unpack[…]` stands for."""
+    is_unpacked = typing.get_origin(hint) is typing.Unpack
+    return (
+        typing.get_type_hints(typing.get_args(hint)[0], include_extras=True) if is_unpacked else {}
+    )
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    found: dict[str, inspect.Parameter] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        keys = _unpacked(_hints(function).get(name))
+        optional = {
+            key: inspect.Parameter(key, parameter.KEYWORD_ONLY, default=None) for key in keys
+        }
+        found |= optional or {name: parameter}
+    return found
+
+
 def _mismatches(
     key: str, target: str, parameters: Mapping[str, inspect.Parameter], given: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -103,13 +132,13 @@ def _mismatches(
 @cache
 def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
     """A validator for each parameter whose annotation describes plain values."""
-    annotated = function.__init__ if inspect.isclass(function) else function
-    try:
-        hints = typing.get_type_hints(annotated, include_extras=True)
-    except (NameError, TypeError):
-        return {}
+    hints = {
+        key: each
+        for name, hint in _hints(function).items()
+        for key, each in (_unpacked(hint) or {name: hint}).items()
+    }
     adapters: dict[str, TypeAdapter[Any]] = {}
-    for name in hints.keys() - {"return"}:
+    for name in hints.keys() - {"return", "spec", "context", "timeline"}:
         try:
             adapters[name] = TypeAdapter(hints[name])
         except PydanticUserError:

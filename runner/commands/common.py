@@ -1,14 +1,24 @@
 """Arguments that the subcommands share."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from runner import user_code
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
+from runner.errors import ConfigError
 from runner.record.folder import Folder, SweepFolder
 from runner.record.result import Result
-from runner.references import find_folder
+from runner.references import find_folder, find_model
+from runner.terminal import capture_noise
+from runner.trained.location import InRun
+
+if TYPE_CHECKING:
+    from runner.trained.loading import Trained
 
 REF_HELP = "an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last"
 
@@ -20,6 +30,38 @@ def add_ref(parser: ArgumentParser, *, optional: bool = False) -> None:
         action="store_true",
         help="fetch a run from MLflow even if it names code that is not trialrun's",
     )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    what = f"{REF_HELP}, perhaps with @last or @STEP; or an exported file, or its URL"
+    parser.add_argument("ref", metavar="REF", help=what)
+    parser.add_argument(
+        "--trust", action="store_true", help="let it name code that is not trialrun's"
+    )
+
+
+@contextmanager
+def trained_model(arguments: Namespace) -> Iterator["Trained"]:
+    """While it is entered, a run's own code can be imported and the libraries are kept quiet."""
+    location = find_model(arguments.home, arguments.ref, trust=arguments.trust)
+    with (
+        capture_noise(),
+        user_code.importable(location.folder.code if isinstance(location, InRun) else None),
+    ):
+        from runner.trained.loading import load
+
+        yield load(location)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Choose another --output."
+        ) from error
 
 
 def add_json(parser: ArgumentParser) -> None:

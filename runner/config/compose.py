@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.overrides import Override, plain
 from runner.config.problems import OUR_CONF
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
+from runner.config.user_yaml import UsersYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
 
 CONFIG_PATH = "pkg://runner.conf"
@@ -31,7 +32,18 @@ _EXTRA_FOR = {
     "hydra/launcher=submitit_slurm": "slurm",
     "hydra/launcher=submitit_local": "slurm",
 }
-_OPEN_SECTIONS = ("tracking.tags", "sweep.space", "hooks")
+_OPEN_SECTIONS = (
+    "tracking.tags",
+    "sweep.space",
+    "hooks",
+    "data.features",
+    "model.options",
+    "data.options",
+    "task.class_weights",
+    "task.loss",
+    "learner.ratios",
+    "learner.bits",
+)
 # One length in two units: setting either clears the other.
 _UNIT_PAIRS = (
     ("train.steps", "train.epochs"),
@@ -56,7 +68,7 @@ class Composer:
         version.setbase(HYDRA_VERSION)
         search_path = create_config_search_path(CONFIG_PATH)
         for folder in reversed(self.user_folders):
-            search_path.prepend("user", f"file://{folder}")
+            search_path.prepend("user", f"{UsersYaml.scheme()}://{folder}")
         return ConfigLoaderImpl(search_path)
 
     @cached_property
@@ -172,7 +184,10 @@ def accepts(tree: Tree, override: Override) -> bool:
     if is_under(override.key, "choices", "pinned"):
         return False
     adds = override.prefix.startswith("+") or is_under(override.key, *_OPEN_SECTIONS)
-    return adds or select(tree, override.key) is not ABSENT
+    is_custom = (
+        "." in override.key and tree["choices"].get(override.key.partition(".")[0]) == "custom"
+    )
+    return adds or is_custom or select(tree, override.key) is not ABSENT
 
 
 def unknown_key(tree: Tree, key: str) -> str:

@@ -10,14 +10,15 @@ from typing import Any, Self, cast
 from urllib.parse import quote
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
-from runner.config.problems import defaults, describe
-from runner.config.settings import Settings
-from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
+from runner.config.problems import describe
+from runner.config.settings import RESERVED_NAMES, Settings
+from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
+from runner.config.upgrading import upgraded
 from runner.environment import default_home
 from runner.errors import ConfigError, raise_all
 from runner.redaction import MASK, remember_secrets
@@ -25,7 +26,8 @@ from runner.terminal import say
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
-_PATH_KEY = re.compile(r"home|data\.(\w+_)?path")
+_PATH_KEY = re.compile(r"home|data\.(\w+_)?path|train\.export_to")
+_NAMED_BY_THEIR_FILES = ("csv", "npz", "image_folder", "tfrecord", "text", "masks", "go")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Config:
         tree = _resolve(_escape_environment(composed))
         choices = tree["choices"]
         implied = {
-            "name": choices.get("experiment") or choices.get("data"),
+            "name": choices.get("experiment") or _data_name(tree),
             "home": str(default_home()),
             "tracking.uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
         }
@@ -53,8 +55,7 @@ class Config:
     @classmethod
     def stored(cls, tree: Tree) -> Self:
         """A config read back. Settings that are newer than it take their defaults."""
-        known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
-        return cls(merge(known, tree))
+        return cls(upgraded(tree))
 
     @cached_property
     def settings(self) -> Settings:
@@ -103,6 +104,16 @@ class Config:
             for key, value in flatten(self.tree).items()
             if isinstance(value, str) and MASK in value and not is_under(key, "tracking")
         )
+
+
+def _data_name(tree: Tree) -> Any:
+    choice, path = tree["choices"].get("data"), select(tree, "data.path")
+    path = path[0] if isinstance(path, list) and path else path
+    if choice not in _NAMED_BY_THEIR_FILES or not isinstance(path, str):
+        return choice
+    parts = [part for part in Path(os.path.abspath(path)).parts[1:] if not set(part) & set("*?$")]
+    stem = re.sub(r"[^\w .()-]", "_", parts[-1] if parts else "").lstrip(".- ").partition(".")[0]
+    return choice if (name := stem.strip()[:60].strip()) in ("", *RESERVED_NAMES) else name
 
 
 def without_sweep(tree: Tree) -> Tree:
@@ -157,6 +168,8 @@ def _resolve(tree: Tree) -> Tree:
             OmegaConf.create(tree), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
+        if isinstance(error, MissingMandatoryValue):
+            raise ConfigError(f"{error.full_key} is needed. Add {error.full_key}=….") from error
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{error.full_key} has no value: {cause}. Give it one.") from error
     return cast(Tree, resolved)
@@ -165,7 +178,7 @@ def _resolve(tree: Tree) -> Tree:
 def _absolute(path: Any) -> Any:
     if isinstance(path, list):
         return [_absolute(each) for each in path]
-    if isinstance(path, str) and not path.startswith("${") and "://" not in path:
+    if isinstance(path, str) and path != "???" and not path.startswith("${") and "://" not in path:
         return os.path.abspath(Path(path).expanduser())
     return path
 

@@ -10,8 +10,9 @@ from runner.errors import ConfigError
 Mode = Literal["min", "max"]
 
 _WORDS: dict[Mode, str] = {
-    "min": "loss|error|mse|mae|rmse|crossentropy|perplexity",
-    "max": "accuracy|auc|f1|precision|recall|iou|r2|per_second",
+    "min": "loss|error|mse|mae|rmse|crossentropy|perplexity|mape|bits_per_byte"
+    "|flops|bytes|parameters|nonzero",
+    "max": "accuracy|auc|f1|precision|recall|iou|r2|per_second|return",
 }
 
 

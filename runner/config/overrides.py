@@ -15,7 +15,15 @@ from runner.config.tree import ABSENT
 from runner.errors import ConfigError
 
 _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
-_TEXT_KEY = re.compile(r"id|name|home|tracking\.(uri|tags\..+)|backend\.address|.*[._]path")
+_TEXT_KEY = re.compile(
+    r"id|name|home|tracking\.(uri|register|tags\..+)|backend\.address|.*[._]path"
+    r"|train\.(init_from|export_to)|distill\.teacher"
+)
+# These may also be lists, and in a sweep their commas part several values.
+_LISTED_TEXT_KEY = re.compile(
+    r".*[._]path|train\.init_from|distill\.teacher|model\.weights"
+    r"|data\.(target|drop|group|time|weight|categories|numbers)"
+)
 _BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -48,11 +56,13 @@ def _parse(word: str, sweeping: bool) -> Override:
     if prefix == "~":
         return Override(key, None, prefix, word)
     if _is_literal_text(key, text):
-        is_several = sweeping and key.endswith("path") and "," in text
+        is_several = sweeping and _LISTED_TEXT_KEY.fullmatch(key) and "," in text
         return Override(key, Choice(text.split(",")) if is_several else text, prefix, word)
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
+        if _LISTED_TEXT_KEY.fullmatch(key) and text.startswith("[") and not set(text) & set("'\""):
+            return Override(key, [each.strip() for each in text[1:-1].split(",")], prefix, word)
         raise ConfigError(
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
             f"get past the shell: \"{key}='{text}'\""
@@ -69,9 +79,12 @@ def _parse(word: str, sweeping: bool) -> Override:
 
 def _is_literal_text(key: str, text: str) -> bool:
     """Names and paths are text as typed, which Hydra would read as numbers or refuse."""
-    is_list = text.startswith("[") and text.endswith("]") and key.endswith("path")
+    may_be_list = _LISTED_TEXT_KEY.fullmatch(key)
+    is_list = may_be_list and text.startswith("[") and text.endswith("]")
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    return bool(_TEXT_KEY.fullmatch(key)) and not (is_list or is_quoted or text == "null")
+    return bool(may_be_list or _TEXT_KEY.fullmatch(key)) and not (
+        is_list or is_quoted or text == "null"
+    )
 
 
 def spell(value: Any) -> str:

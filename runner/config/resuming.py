@@ -12,22 +12,28 @@ FREE = (
     "train.stop_at",
     "train.max_minutes",
     "train.log_every",
+    "train.export_to",
+    "train.export_format",
     "checkpoint",
     "diagnostics",
     "backend",
     "choices.backend",
     "tracking",
-    "data.path",  # The data's digest is compared instead.
+    *(f"data.{key}" for key in ("path", "val_path", "test_path")),  # The digest is compared.
     "home",
     "pinned",
     *(f"sweep.{key}" for key in ("trials", "max_minutes", "space", "zip", "dry_run")),
     *(f"sweep.{key}" for key in ("workers", "trial_minutes", "max_failures", "keep_top")),
 )
 _PINNED_FROM = {
-    "data_digest": ("data",),
+    "data_digest": ("data", "task._target_"),
+    "data": ("data",),
+    "plan": ("learner", "model", "data", "train", "seed"),
+    "init_from": ("train.init_from",),
+    "teacher": ("distill.teacher",),
     "schedule_steps": (*LENGTHS, "train.batch_size", "data"),
     "threads": ("backend",),
-    "xla": (*LENGTHS, "backend", "model"),
+    "xla": (*LENGTHS, "backend", "model", "learner", "distill", "task"),
 }
 
 

@@ -10,13 +10,16 @@ from runner.config.objective import Objective
 from runner.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
 from runner.errors import ConfigError
 
-_RESERVED_NAMES = ("last", "artifacts", "mlflow.db")
+RESERVED_NAMES = ("last", "artifacts", "mlflow.db")
+REFERENCES = {"train.init_from": "pinned.init_from", "distill.teacher": "pinned.teacher"}
+"""The settings that name other weights, each with where its meaning is fixed."""
+
 _LONGEST_NAME_BYTES = 200
 _TRACKING_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 
 
 def _folder_name(text: str) -> str:
-    if text in _RESERVED_NAMES:
+    if text in RESERVED_NAMES:
         raise ValueError("that word is reserved, so choose another")
     is_plain = text.isprintable() and not set(text) & set("/\\@") and text == text.strip()
     if not is_plain or text[:1] in ".-" or len(text.encode()) > _LONGEST_NAME_BYTES:
@@ -31,9 +34,16 @@ def _tracking_uri(uri: str) -> str:
     scheme = re.split("[:+]", uri)[0]
     if scheme not in _TRACKING_SCHEMES or (scheme == "sqlite" and not uri.startswith("sqlite:///")):
         raise ValueError(
-            "it should be a server (http://HOST:PORT) or a database (sqlite:///FILE, postgresql://…)"
+            "it should be a server (http://HOST:PORT) or a database (sqlite:///FILE, "
+            "postgresql://…)"
         )
     return uri
+
+
+def _registered_name(name: str) -> str:
+    if not name.strip() or set(name) & set("/:") or name in (".", ".."):
+        raise ValueError("MLflow takes a name that is not empty and has neither / nor :")
+    return name
 
 
 def _in_order(span: tuple[int, int]) -> tuple[int, int]:
@@ -114,12 +124,21 @@ class TrainSettings(Section):
     clip_norm: Positive | None
     ema: Fraction | None
     trainable: Annotated[list[str], _OneOrMore] | None
+    init_from: str | None
     log_every: Count
     eval_every: Count | None
     patience: Count | None
+    export_to: str | None
+    export_format: Literal["keras", "saved_model", "litert", "litert_int8", "archive"] | None
 
     def length(self, steps_per_epoch: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
+
+
+class DistillSettings(Section):
+    teacher: str | None
+    weight: NonNegative
+    temperature: Positive
 
 
 class CheckpointSettings(Section):
@@ -206,6 +225,7 @@ class TrackingSettings(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None
     mode: Literal["live", "offline"]
     tags: dict[str, Any]
+    registered: Annotated[str, AfterValidator(_registered_name)] | None = Field(alias="register")
 
 
 class Pinned(Section):
@@ -223,6 +243,16 @@ class Pinned(Section):
     deterministic: bool | None = None
     xla: bool | None = None
     environment: str | None = None
+    data: dict[str, Any] | None = None
+    """The source's own."""
+    plan: dict[str, Any] | None = None
+    """The learner's."""
+    init_from: str | None = None
+    teacher: str | None = None
+    teacher_digest: str | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class Settings(Section):
@@ -237,6 +267,8 @@ class Settings(Section):
     data: Target
     model: Target
     task: Target
+    learner: Target
+    distill: DistillSettings
     optimizer: OptimizerSettings
     decay: DecaySettings
     backend: BackendSettings

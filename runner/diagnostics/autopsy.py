@@ -1,17 +1,18 @@
 """Running one step op by op, to find the first layer at which a value stops being finite."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from runner.diagnostics.debugging import eagerly
 from runner.source import Batch
 from runner.training.engine import Engine
+from runner.training.layers import overriding
 from runner.training.variables import all_layers
 
 
@@ -33,12 +34,10 @@ def first_non_finite(engine: Engine, batch: Batch, key: Any) -> Culprit | None:
     watch, replicas = _Watch(), engine.backend.replicas
     with eagerly(), ExitStack() as stack:
         for layer in all_layers(engine.model):
-            stack.enter_context(watch.watching(layer))
+            stack.enter_context(overriding(layer, "call", partial(watch.call, layer)))
+        whole = engine.prepared(tf.nest.map_structure(tf.constant, batch), tf.constant(key))
         for replica in range(replicas):
-            share = {
-                name: tf.constant(np.split(values, replicas)[replica])
-                for name, values in batch.items()
-            }
+            share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
             proposal = engine.replica.propose(
                 share, tf.constant(key), tf.constant(replica, tf.int64)
             )
@@ -58,22 +57,14 @@ class _Watch:
         self.backward: list[Culprit] = []
         self._ranges: dict[keras.Layer, tuple[float, float] | None] = {}
 
-    @contextmanager
-    def watching(self, layer: keras.Layer) -> Iterator[None]:
-        call = layer.call
-
-        def watched(*arguments: Any, **options: Any) -> Any:
-            self._ranges[layer] = _range(arguments)
-            outputs = call(*_map_floats(self._tap(layer), arguments), **options)
-            if not _is_finite(outputs):
-                self.forward.append(self._culprit(layer, "output"))
-            return outputs
-
-        layer.call = watched
-        try:
-            yield
-        finally:
-            layer.call = call
+    def call(
+        self, layer: keras.Layer, call: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
+        self._ranges[layer] = _range(arguments)
+        outputs = call(*_map_floats(self._tap(layer), arguments), **options)
+        if not _is_finite(outputs):
+            self.forward.append(self._culprit(layer, "output"))
+        return outputs
 
     def _tap(self, layer: keras.Layer) -> Callable[[tf.Tensor], tf.Tensor]:
         """The identity, which looks at the gradient that `layer` passes back."""

@@ -1,14 +1,16 @@
 """The `debug=` modes that change how the step runs or what it is fed."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import tensorflow as tf
 
 from runner.config.settings import Settings
-from runner.source import Batch, Source, Split, Stream
+from runner.source import Batch, Source, Stream
 from runner.status import EXIT_DIVERGED, Status, Stop
 from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
@@ -71,20 +73,16 @@ def _culprit(message: str) -> str:
     return f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
 
 
-class OneBatch:
-    """A source whose training stream is its first batch, again and again."""
+def on_one_batch(source: Source) -> Source:
+    """A copy whose training stream is its first batch, again and again."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self.spec, self.digest = source, source.spec, source.digest
+    @cache
+    def first(batch_size: int, seed: int) -> Stream:
+        return _Repeated(source.stream(step=0, batch_size=batch_size, seed=seed).take(1))
 
-    def size(self, split: Split) -> int:
-        return self._source.size(split)
-
-    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
-        return self._source.batches(split, batch_size)
-
-    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
-        return _Repeated(self._source.stream(step=0, batch_size=batch_size, seed=seed).take(1))
+    repeating = copy.copy(source)
+    vars(repeating)["stream"] = lambda *, step, batch_size, seed: first(batch_size, seed)
+    return repeating
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Selection:
         self.weights: list[Array] = []
 
     def __call__(self, report: Report) -> None:
+        if report.step < self._engine.method.learner.ready_at:
+            return
         metric, cost = self._objective.metric, self._objective.cost
         value = report.metrics.get(metric)
         if value is not None and cost(value) < cost(self.value):
@@ -62,19 +64,20 @@ class Patience:
         every: int,
         limit: int | None,
         observer: Callable[[int], None] | None,
+        first_step: int,
     ) -> None:
-        self._objective, self._every, self._limit, self._observer = (
-            objective,
-            every,
-            limit,
-            observer,
-        )
+        self._objective, self._every, self._first_step = objective, every, first_step
+        self._limit, self._observer = limit, observer
         self._to_beat: float | None = None
         self._waited = 0
 
     def __call__(self, report: Report) -> Stop | None:
         metric, cost = self._objective.metric, self._objective.cost
-        if metric not in report.metrics or report.step % self._every:
+        if (
+            metric not in report.metrics
+            or report.step % self._every
+            or report.step < self._first_step
+        ):
             return None
         self._waited += 1
         if cost(report.metrics[metric]) < cost(self._to_beat):

@@ -8,6 +8,7 @@ from runner.hook import Report
 from runner.source import Array
 from runner.state import State
 from runner.status import Status
+from runner.training.method import DISTILLATION
 from runner.training.replica import REGULARISATION
 from runner.training.trainer import Trainer
 
@@ -54,7 +55,8 @@ class Summary:
 
 def loss_terms(parts: dict[str, float]) -> dict[str, float]:
     """From the task's terms and the regularisation, each loss that is reported."""
-    terms = {name: value for name, value in parts.items() if name != REGULARISATION}
-    data, regularisation = sum(terms.values()), parts[REGULARISATION]
-    sums = {"loss": data + regularisation, "data_loss": data, REGULARISATION: regularisation}
+    added = {name: parts[name] for name in (REGULARISATION, DISTILLATION) if name in parts}
+    terms = {name: value for name, value in parts.items() if name not in added}
+    data = sum(terms.values())
+    sums = {"loss": data + sum(added.values()), "data_loss": data} | added
     return sums | (terms if len(terms) > 1 else {})

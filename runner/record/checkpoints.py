@@ -86,6 +86,11 @@ class Checkpoints:
                 self.file("best", best_step).unlink()
         return found
 
+    @property
+    def has_one(self) -> bool:
+        """Whether `recover` would find one. Nothing is changed."""
+        return bool(self.variables())
+
     def variables(self) -> dict[str, Array]:
         """The model's weights by name, from the newest checkpoint that can be read."""
         for step in reversed(self.steps()):

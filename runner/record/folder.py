@@ -19,7 +19,7 @@ from runner import user_code
 from runner.config.config import Config
 from runner.config.tree import from_yaml, to_yaml
 from runner.errors import ConfigError, DataError
-from runner.files import PARTIAL, to_json, write_text
+from runner.files import PARTIAL, remove, to_json, write_text
 from runner.record.checkpoints import Checkpoints
 from runner.record.formats import require_known_format
 from runner.record.histograms import Histograms
@@ -39,10 +39,12 @@ ORIGIN = "origin.json"
 DIFF = "uncommitted.diff"
 LOG = "run.log"
 MODEL = "model.keras"
+SAVED_MODEL = "saved_model"
 SIGNATURE = "signature.json"
 JOURNAL = "metrics.jsonl"
 PLAN = "plan.json"
 PICTURES = "pictures"
+SAMPLES = "samples"
 TENSORBOARD = "tensorboard"
 SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
 
@@ -125,7 +127,7 @@ class Folder:
         hold = Hold(self.path)
         try:
             for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*.*")]:
-                leftover.unlink()
+                remove(leftover)
             yield self
         finally:
             hold.release()

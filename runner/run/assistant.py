@@ -12,7 +12,8 @@ from runner.training.loop import Scheduled, train
 
 
 def train_along(config: Config) -> Stop:
-    with ready(config) as built, Signals() as signals:
+    is_at_start = config.settings.pinned.steps_per_epoch is None
+    with ready(config, is_at_start=is_at_start) as built, Signals() as signals:
         team, measuring = built.backend.team, Measuring(built, DiagnosticsSettings.all_off())
         start = decode(team.first(b""), "the chief's state")
         measuring.state.set_state(start)

@@ -9,26 +9,36 @@ import tensorflow as tf
 from runner.backends.backend import Backend, use_threads
 from runner.config.config import Config
 from runner.config.settings import Pinned, Settings
-from runner.diagnostics.debugging import OneBatch, debugging
+from runner.diagnostics.debugging import debugging, on_one_batch
 from runner.environment import available_cores
 from runner.errors import ConfigError
 from runner.hooks.evaluation import Evaluation
 from runner.hooks.summary import Summary
 from runner.hooks.users import UsersHook
+from runner.learners.learner import Learner
 from runner.record.origin import processor, versions
+from runner.references import with_references_pinned
 from runner.run.exactness import environment_digest
 from runner.run.fitting import (
     require_even_shares,
     require_objectives,
+    require_time_to_learn,
     require_usable,
     require_validation,
 )
-from runner.run.network import new_engine
+from runner.run.network import new_engine, structure_of
+from runner.run.parts import new_task, open_source, wanted_by
+from runner.run.starting import Start, starting_model
+from runner.run.teacher import Teacher
 from runner.run.teamwork import naming_lost_workers, require_same_run
-from runner.source import Source, steps_per_epoch
+from runner.serving.signature import Signature
+from runner.source import Interactive, Source, extras, steps_per_epoch
+from runner.sources.context import Context
 from runner.targets import blamed_on, instantiate
 from runner.tasks.task import Task
-from runner.training.predictor import Predictor
+from runner.trained.signing import signature_of
+from runner.training.method import Method
+from runner.training.predictor import Predictor, network_of
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.trainer import Recipe, Trainer
 
@@ -48,6 +58,8 @@ class Build:
     hooks: list[UsersHook]
     length: int
     steps_per_epoch: int
+    start: Start
+    signature: Signature
 
     @property
     def backend(self) -> Backend:
@@ -61,21 +73,26 @@ class Build:
 
 
 @contextmanager
-def ready(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Iterator[Build]:
+def ready(
+    config: Config, *, is_at_start: bool, warm: Build | None = None, sharing: int = 1
+) -> Iterator[Build]:
     """A traced build, to be trained while this is entered."""
     with naming_lost_workers(config):
-        built = build(config, warm=warm, sharing=sharing)
+        built = build(config, is_at_start=is_at_start, warm=warm, sharing=sharing)
         with debugging(config.settings):
             built.trace()
             yield built
 
 
-def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Build:
-    """Make every part of a run.
+def build(
+    config: Config, *, is_at_start: bool, warm: Build | None = None, sharing: int = 1
+) -> Build:
+    """Make every part of a run. Unless `is_at_start`, a checkpoint is to be loaded into it.
 
     `warm` is an earlier build that differed only in the graph's inputs, whose data and compiled
     graphs are taken over. `sharing` is how many runs are expected to do so.
     """
+    config = with_references_pinned(config, is_at_start=is_at_start)
     settings, train = config.settings, config.settings.train
     threads = _threads(settings)
     backend: Backend = instantiate("backend", settings.backend)
@@ -83,29 +100,41 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
     if deterministic := _is_deterministic(settings, backend):
         tf.config.experimental.enable_op_determinism()
     with backend.team.chief_first():
-        source: Source = warm.trainer.source if warm else instantiate("data", settings.data)
+        source: Source = warm.trainer.source if warm else _source(settings)
     require_usable(settings, source)
     require_same_run(config, source.digest, backend.team)
     if settings.debugs("overfit") and not warm:
-        source = OneBatch(source)
+        source = on_one_batch(source)
     epoch = steps_per_epoch(source.size("train"), train.batch_size)
     length = train.length(epoch)
     # Only the chief is sure to see the folder, and so the length that the schedule was made for.
     schedule_steps, *_ = backend.team.gather(settings.pinned.schedule_steps or length)
     timeline = _timeline(settings, schedule_steps, epoch)
-    decay: Schedule = instantiate("decay", settings.decay, timeline=timeline)
-    task: Task = instantiate("task", settings.task, spec=source.spec)
+    decay = _decay(settings, timeline)
+    task = new_task(settings.task, source.spec)
+    learner: Learner = instantiate("learner", settings.learner, steps=timeline.total)
+    require_time_to_learn(learner, length)
     hooks = [UsersHook.build(name, each, source.spec) for name, each in settings.hooks.items()]
     require_objectives(settings, _metrics(task, hooks))
     require_validation(settings, source, decay)
 
-    engine = new_engine(settings, backend, source, task, length * sharing)
-    if warm and warm.trainer.engine.structure == engine.structure:
-        warm.trainer.engine.set_state(engine.get_state())
+    teacher = Teacher.load(settings) if settings.distill.teacher else None
+    start = starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
+    signature = signature_of(config, source, task)
+    structure = structure_of(settings, backend, start.model, task, length * sharing)
+    if warm and warm.trainer.engine.structure == structure:
         engine, evaluation = warm.trainer.engine, warm.evaluation
+        engine.start_again(start.model.get_weights())
     else:
+        distillation = teacher.teaching(settings.distill, signature, task) if teacher else None
+        method = Method(extras(source).augment or None, learner, distillation)
+        engine = new_engine(settings, backend, start.model, task, method, structure)
         batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
         evaluation = Evaluation(Predictor(engine, backend, batch_size), source)
+    if isinstance(source, Interactive):
+        source.follow(
+            *(network_of(engine.model, each) for each in (engine.latest, engine.evaluated))
+        )
     trainer = Trainer(engine, source, _recipe(settings, with_warmup(decay, timeline.warmup)))
 
     pinned = Pinned(
@@ -121,9 +150,29 @@ def build(config: Config, *, warm: Build | None = None, sharing: int = 1) -> Bui
         deterministic=deterministic,
         environment=environment_digest(config),
         xla=engine.structure.xla,
+        data=extras(source).pins,
+        plan=start.plan,
+        init_from=settings.pinned.init_from,
+        teacher=settings.pinned.teacher,
+        teacher_digest=teacher.digest if teacher else None,
     )
-    config = config.updated({"pinned": pinned.model_dump()})
-    return Build(config, trainer, task, evaluation, decay, hooks, length, epoch)
+    config = config.updated({"pinned": pinned.stored()})
+    return Build(config, trainer, task, evaluation, decay, hooks, length, epoch, start, signature)
+
+
+def _source(settings: Settings) -> Source:
+    batch_size, pinned = settings.train.batch_size, settings.pinned.data or {}
+    return open_source(
+        settings.data, Context(wanted_by(settings.task), settings.seed, batch_size, pinned)
+    )
+
+
+def _decay(settings: Settings, timeline: Timeline) -> Schedule:
+    offered = {"total_steps": timeline.total, "steps_per_epoch": timeline.steps_per_epoch}
+    decay: Schedule = instantiate("decay", settings.decay, timeline=timeline, **offered)
+    with blamed_on("decay._target_ must return a function from the step to a number"):
+        float(decay(0))
+    return decay
 
 
 def _threads(settings: Settings) -> int:

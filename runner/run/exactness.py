@@ -15,7 +15,10 @@ _STATEFUL_RANDOM_OPS = {
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
     *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
 }
-_IN_WORDS = {"environment": "a setting that comes from the environment has changed"}
+_IN_WORDS = {
+    "environment": "a setting that comes from the environment has changed",
+    "teacher_digest": "the teacher has changed",
+}
 
 
 def environment_digest(config: Config) -> str | None:

@@ -7,15 +7,17 @@ from matplotlib.figure import Figure
 
 from runner.config.settings import DiagnosticsSettings
 from runner.diagnostics import charts
-from runner.files import replacing, to_json, write_text
+from runner.files import replacing
 from runner.pictures import house_style, rendered
 from runner.record import journal
-from runner.record.folder import MODEL, PICTURES, SIGNATURE, Folder
+from runner.record.folder import MODEL, PICTURES, Folder
 from runner.run.build import Build
-from runner.run.network import float32_twin
+from runner.run.network import float32_model
 from runner.source import Split
 from runner.status import Stop
 from runner.terminal import warn
+from runner.trained.exporting import write_folder
+from runner.trained.measures import measures
 from runner.training.variables import values_of
 
 
@@ -26,18 +28,18 @@ def weights_digest(build: Build) -> str:
     return digest.hexdigest()
 
 
-def save_model(folder: Folder, build: Build) -> None:
-    spec = build.trainer.source.spec
-    signature = {
-        "inputs": {"dtype": spec.input_dtype, "shape": spec.input_shape},
-        "outputs": {"dtype": "float32", "shape": build.task.output_shape},
-        "classes": spec.classes,
-    }
-    write_text(folder.path / SIGNATURE, to_json(signature))
-    trainer = build.trainer
-    model = float32_twin(build.config.settings, trainer.source, build.task, trainer.engine.model)
-    with replacing(folder.path / MODEL) as scratch:
-        model.save(scratch)
+def save_model(folder: Folder, build: Build) -> dict[str, float]:
+    """Returns how large it is."""
+    settings, spec, model = (
+        build.config.settings,
+        build.trainer.source.spec,
+        build.trainer.engine.model,
+    )
+    if settings.backend.precision != "float32" or build.backend.replicas > 1:
+        trained, model = model, float32_model(settings, spec)
+        model.set_weights(trained.get_weights())
+    write_folder(model, build.signature, folder.path)
+    return measures(model, spec, (folder.path / MODEL).stat().st_size)
 
 
 def draw_pictures(
@@ -67,7 +69,7 @@ def _figures(
     if not settings.pictures:
         return
     yield from charts.curves(journal.curves(journal.read(folder.journal)))
-    if stop.status.is_success:
+    if stop.status.is_success and hasattr(build.task, "pictures"):
         source = build.trainer.source
         # Looking at mistakes shapes the next model, so the test split is kept out of it.
         split: Split = "val" if source.size("val") else "train"

@@ -1,13 +1,19 @@
 """Checks that the parts of a run fit each other, which no one of them can tell alone."""
 
+from collections.abc import Sequence
+
 import keras
+import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.config.settings import Settings, TrainSettings
 from runner.errors import ConfigError, DataError, did_you_mean
+from runner.learners.learner import Learner
 from runner.source import Source
+from runner.spec import Spec
 from runner.targets import blamed_on
-from runner.tasks.task import Task
+from runner.tasks.task import Ending, Task, task_extras
+from runner.trained import measures
 from runner.training.schedules import Schedule
 
 
@@ -35,12 +41,26 @@ def require_usable(settings: Settings, source: Source) -> None:
 
 
 def require_objectives(settings: Settings, known: list[str]) -> None:
-    for metric in settings.objective.metric:
-        if metric not in known:
+    first, *others = settings.objective.metric
+    if first in measures.NAMES:
+        raise ConfigError(
+            f"{first} is measured once, so it cannot choose a checkpoint. Put a score before it: "
+            f"objective.metric=[val/loss,{first}]."
+        )
+    for metric in (first, *others):
+        if metric not in (*known, *measures.NAMES):
             hint = did_you_mean(metric, known)
             if settings.hooks:
                 hint += " If a hook logs it, list it in that hook's attribute `metrics`."
             raise ConfigError(f"objective.metric={metric} is not a metric of this run. {hint}")
+
+
+def require_time_to_learn(learner: Learner, length: int) -> None:
+    if length < learner.ready_at:
+        raise ConfigError(
+            f"The learner reaches its target at step {learner.ready_at}, after the run's last. "
+            f"Try train.steps={learner.ready_at} or more."
+        )
 
 
 def require_validation(settings: Settings, source: Source, decay: Schedule) -> None:
@@ -58,17 +78,47 @@ def require_validation(settings: Settings, source: Source, decay: Schedule) -> N
         )
 
 
-def require_fit(model: object, source: Source, task: Task) -> None:
+def require_callable(model: object, spec: Spec) -> None:
+    """Calling it is also what builds a subclassed model."""
     if not isinstance(model, keras.Model):
         raise ConfigError(
             f"model._target_ returned a {type(model).__name__}. It must return a keras.Model."
         )
-    spec = source.spec
-    with blamed_on(f"The model does not take the data's inputs of shape {spec.input_shape}"):
-        outputs = model(keras.Input(spec.input_shape, dtype=spec.input_dtype))
-    found = outputs.shape[1:] if isinstance(outputs, keras.KerasTensor) else "several tensors"
+    _output_shape(model, spec)
+
+
+def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:
+    inputs = model.inputs if isinstance(model, keras.Function) else []
+    if [(each.shape[1:], each.dtype) for each in inputs] == [(spec.input_shape, spec.input_dtype)]:
+        outputs = model.output
+    else:
+        with blamed_on(f"The model does not take the data's inputs of shape {spec.input_shape}"):
+            outputs = model(keras.Input(spec.input_shape, dtype=spec.input_dtype))
+    return tuple(outputs.shape[1:]) if isinstance(outputs, keras.KerasTensor) else None
+
+
+def require_fit(model: keras.Model, spec: Spec, task: Task, *, may_end_in_activation: bool) -> None:
+    found = _output_shape(model, spec)
+    if found and may_end_in_activation:
+        with blamed_on("The model cannot be run on this data"):
+            task_extras(task).adapt(found, ending_of(model, spec.input_shape, spec.input_dtype))
     if found != task.output_shape:
         raise ConfigError(
-            f"For each example the model gives {found}, but the data needs {task.output_shape}. "
-            "Give its last layer spec.outputs units."
+            f"For each example the model gives {found or 'several tensors'}, but the data needs "
+            f"{task.output_shape}. Give its last layer spec.outputs units."
         )
+
+
+def ending_of(model: keras.Model, shape: Sequence[int], dtype: str) -> Ending:
+    """From the last op of its graph, so that it does not matter how the model is written."""
+    last_op = ""
+
+    def run(inputs: tf.Tensor) -> None:
+        nonlocal last_op
+        op = model(inputs, training=False).op
+        while op.type in ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"):
+            op = op.inputs[0].op
+        last_op = op.type
+
+    tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2, *shape], dtype))
+    return "softmax" if last_op == "Softmax" else "sigmoid" if last_op == "Sigmoid" else None

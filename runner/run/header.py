@@ -2,7 +2,8 @@
 
 from runner.announcements import say_rows
 from runner.run.build import Build
-from runner.terminal import say
+from runner.source import extras
+from runner.terminal import say, warn
 
 
 def say_header(build: Build) -> None:
@@ -17,10 +18,14 @@ def say_header(build: Build) -> None:
     batch, replicas = settings.train.batch_size, build.backend.replicas
     threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
     say(f"{settings.name}/{settings.id}", "bold")
+    source = extras(trainer.source)
     say_rows(
         model=f"{choices['model']}, {parameters:,} parameters"
         + (f" ({trained:,} trained)" if trained != parameters else ""),
-        data=f"{choices['data']}, {sizes}",
+    )
+    _say_lines("start", build.start.notes)
+    _say_lines("data", [f"{choices['data']}, {sizes}", *source.notes])
+    say_rows(
         steps=f"{build.length:,} of {batch} examples ({epochs:g} epochs)"
         + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
         device=f"{pinned.devices}, {threads}"
@@ -32,3 +37,10 @@ def say_header(build: Build) -> None:
         + (f", {pinned.precision}" if pinned.precision != "float32" else "")
         + (", XLA" if pinned.xla else ""),
     )
+    for warning in source.warnings:
+        warn(warning)
+
+
+def _say_lines(label: str, lines: list[str]) -> None:
+    for place, line in enumerate(lines):
+        say_rows(**{"" if place else label: line})

@@ -20,12 +20,14 @@ from runner.record.folder import LOG, Folder, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
 from runner.record.origin import observe_origin
 from runner.record.result import Result
+from runner.references import with_references_pinned
 from runner.run import crew
 from runner.run.failures import explaining_full_disk, recording_failure
 from runner.signals import Signals
 from runner.status import Status
 from runner.terminal import Capture, capture_noise, say
 from runner.tracking.follower import Follower, following
+from runner.trained.at_the_end import export_if_asked, require_exportable
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -54,6 +56,8 @@ def start(
     if crew.is_assistant(config):
         return None, _assist(config, code)
     home.require_writable(settings.name)
+    require_exportable(settings.train)
+    config = with_references_pinned(config)
     with (
         _surroundings(config, code, print_id) as around,
         _built(config, code) as built,
@@ -63,7 +67,9 @@ def start(
             path, built.config, overrides, observe_origin(), lambda draft: draft.keep_source(config)
         ) as folder,
     ):
-        return folder, around.train(folder, built, signals)
+        result = around.train(folder, built, signals)
+    export_if_asked(folder, settings.train)
+    return folder, result
 
 
 def resume(
@@ -74,15 +80,18 @@ def resume(
     if crew.is_assistant(config):
         result = folder.result()
         return result if _is_over(result, changes) else _assist(config, code)
+    require_exportable(config.settings.train)
     with _surroundings(config, code, print_id) as around, folder.held():
-        if not _is_over(result := folder.result(), changes):
-            with _built(config, code) as built, Signals() as signals:
-                return around.train(folder, built, signals, current_code=current_code)
-        folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
-        around.attach(folder)
-        say("There is nothing left to train.")
-        say_ending(folder, result)
-        return result
+        if _is_over(result := folder.result(), changes):
+            folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
+            around.attach(folder)
+            say("There is nothing left to train.")
+            say_ending(folder, result)
+        else:
+            with _built(config, code, folder) as built, Signals() as signals:
+                result = around.train(folder, built, signals, current_code=current_code)
+    export_if_asked(folder, config.settings.train)
+    return result
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
@@ -112,12 +121,12 @@ def _assist(config: Config, code: Path | None) -> Result:
 
 
 @contextmanager
-def _built(config: Config, code: Path | None) -> Iterator["Build"]:
+def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_secrets()
     with crew.local_crew(config, code) as config:
         from runner.run.build import ready
 
-        with ready(config) as built:
+        with ready(config, is_at_start=not (folder and folder.checkpoints.has_one)) as built:
             yield built
 
 

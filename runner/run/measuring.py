@@ -8,6 +8,7 @@ from runner.hooks.diagnostics import LossAverages, Tensors, Throughput
 from runner.hooks.resources import Resources
 from runner.hooks.selection import Patience, Selection
 from runner.hooks.summary import Summary
+from runner.hooks.upkeep import upkeep
 from runner.run.build import Build
 from runner.state import Parts
 from runner.training.inspection import Histogram
@@ -33,16 +34,16 @@ class Measuring:
             self._settings.objective.first,
         )
         self._logging, evaluating = train.log_every, train.eval_every or build.steps_per_epoch
-        summary = Summary(trainer, build.task.terms)
+        summary = Summary(trainer, trainer.engine.terms)
         self.selection = Selection(trainer.engine, objective)
         interval = {"val": evaluating, "train": self._logging}.get(
             objective.metric.partition("/")[0], 1
         )
-        patience = Patience(
-            objective, interval, train.patience, getattr(build.decay, "observe", None)
-        )
+        observer, learner = getattr(build.decay, "observe", None), trainer.engine.method.learner
+        patience = Patience(objective, interval, train.patience, observer, learner.ready_at)
         self._parts: dict[str, object] = {
             "trainer": trainer,
+            "source": trainer.source,
             "decay": build.decay,
             "summary": summary,
             "selection": self.selection,
@@ -50,6 +51,7 @@ class Measuring:
         }
         self._parts |= {own.key: own.hook for own in build.hooks}
         self._measure = [
+            *upkeep(trainer),
             Scheduled(summary.collect, always=True),
             Scheduled(summary, [self._logging]),
             *self._diagnostics(diagnostics, on_histograms),
@@ -79,7 +81,7 @@ class Measuring:
     ) -> Iterator[Scheduled]:
         trainer = self._build.trainer
         if wanted.loss_averages:
-            self._parts["loss_averages"] = averages = LossAverages(trainer, self._build.task.terms)
+            self._parts["loss_averages"] = averages = LossAverages(trainer, trainer.engine.terms)
             yield Scheduled(averages.collect, always=True)
             yield Scheduled(averages, [self._logging])
         if wanted.throughput:

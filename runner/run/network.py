@@ -9,14 +9,17 @@ import keras
 from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.config.settings import OptimizerSettings, Settings
-from runner.errors import raise_all
+from runner.errors import ConfigError, raise_all
+from runner.learners.learner import Learner
 from runner.record.origin import processor
-from runner.run.fitting import require_fit
-from runner.source import Source
+from runner.run.fitting import require_callable
+from runner.spec import Spec
 from runner.targets import instantiate
-from runner.tasks.task import Task
+from runner.tasks.task import Task, task_extras
 from runner.training.engine import Engine, Structure
+from runner.training.method import Method
 from runner.training.variables import select_trainable
+from runner.user_code import is_stock
 
 _DONE_BY_THE_ENGINE = {
     "learning_rate": "optimizer.lr",
@@ -26,33 +29,11 @@ _DONE_BY_THE_ENGINE = {
     "gradient_accumulation_steps": "train.micro_batches",
     "loss_scale_factor": "backend.precision",
 }
-
-
-def new_engine(
-    settings: Settings, backend: Backend, source: Source, task: Task, length: int
-) -> Engine:
-    with _building_model(settings.seed, settings.backend.precision), backend.strategy.scope():
-        model = instantiate("model", settings.model, spec=source.spec)
-        require_fit(model, source, task)
-        optimizer = _optimizer(settings.optimizer)
-    trainable = select_trainable(model, settings.train.trainable)
-    structure = replace(_structure(settings), xla=_uses_xla(settings, backend, model, length))
-    return Engine(backend, model, trainable, task, optimizer, structure)
-
-
-def float32_twin(settings: Settings, source: Source, task: Task, model: keras.Model) -> keras.Model:
-    """A model with the same weights that computes in float32, whatever this one was trained in."""
-    if settings.backend.precision == "float32":
-        return model
-    with _building_model(settings.seed, "float32"):
-        twin = instantiate("model", settings.model, spec=source.spec)
-        require_fit(twin, source, task)
-    twin.set_weights(model.get_weights())
-    return twin
+_FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500
 
 
 @contextmanager
-def _building_model(seed: int, precision: str) -> Iterator[None]:
+def building(seed: int, precision: str) -> Iterator[None]:
     # Layer names and initial weights must not depend on what this process built before.
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(seed)
@@ -63,6 +44,34 @@ def _building_model(seed: int, precision: str) -> Iterator[None]:
         keras.config.set_dtype_policy("float32")
 
 
+def new_model(settings: Settings, spec: Spec) -> keras.Model:
+    """Call while `building`."""
+    model = instantiate("model", settings.model, spec=spec)
+    require_callable(model, spec)
+    return model
+
+
+def float32_model(settings: Settings, spec: Spec) -> keras.Model:
+    """A run's network as its learner rebuilt it, whatever precision it was trained in."""
+    learner: Learner = instantiate("learner", settings.learner, steps=1)
+    with building(settings.seed, "float32"):
+        return learner.prepare(new_model(settings, spec), settings.pinned.plan or {})
+
+
+def new_engine(
+    settings: Settings,
+    backend: Backend,
+    model: keras.Model,
+    task: Task,
+    method: Method,
+    structure: Structure,
+) -> Engine:
+    with backend.strategy.scope():
+        optimizer = _optimizer(settings.optimizer)
+    trainable = select_trainable(model, settings.train.trainable)
+    return Engine(backend, model, trainable, task, optimizer, structure, method)
+
+
 def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
     raise_all(
         f"optimizer.{argument} would work against the training step, which does this itself. Use "
@@ -70,18 +79,30 @@ def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
         for argument, setting in _DONE_BY_THE_ENGINE.items()
         if argument in settings.arguments
     )
-    return instantiate("optimizer", settings)
+    optimizer = instantiate("optimizer", settings, lr=settings.lr, learning_rate=settings.lr)
+    if not isinstance(getattr(optimizer, "learning_rate", None), keras.Variable):
+        raise ConfigError(
+            f"optimizer._target_ returned a {type(optimizer).__name__}. It must return a "
+            "keras.Optimizer with a plain number as its rate. A schedule goes in decay."
+        )
+    return optimizer
 
 
-def _structure(settings: Settings) -> Structure:
+def structure_of(
+    settings: Settings, backend: Backend, model: keras.Model, task: Task, length: int
+) -> Structure:
     train = settings.train
-    return Structure(
+    between_hooks = min(train.log_every, train.eval_every or train.log_every)
+    structure = Structure(
         micro_batches=train.micro_batches,
         l2=train.l2 > 0,
         clip=train.clip_norm is not None,
         average=train.ema is not None,
         loss_scaling=settings.backend.precision == "mixed_float16",
+        carried_rows=train.batch_size if task_extras(task).continues_rows else 0,
+        steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
     )
+    return replace(structure, xla=_uses_xla(settings, backend, model, length))
 
 
 def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: int) -> bool:
@@ -93,4 +114,6 @@ def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: 
     is_same_hardware = pinned.processor == processor() and pinned.devices == backend.devices
     if pinned.xla is not None and is_same_hardware:
         return pinned.xla
-    return xla.pays_off(model, backend, length)
+    # A teacher, a learner or a task of the user's may have ops that XLA lacks or slows down.
+    is_plain = not settings.distill.teacher and settings.choices["learner"] == "plain"
+    return is_plain and is_stock(settings.task.target) and xla.pays_off(model, backend, length)

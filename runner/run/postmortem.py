@@ -52,7 +52,7 @@ class Findings:
 
 
 def examine(folder: Folder) -> Findings:
-    built = build(in_one_process(folder.config()))
+    built = build(in_one_process(folder.config()), is_at_start=True)
     lead_up = _replay(folder, built)
     trainer = built.trainer
     batch, key = trainer.next_batch(), trainer.recipe.controls(trainer.step, 1).key[0]

@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import keras
-
 from runner.announcements import say_rows, scores
 from runner.record.folder import MODEL, Folder
 from runner.record.origin import observe_origin
@@ -13,9 +11,8 @@ from runner.run.build import Build
 from runner.run.header import say_header
 from runner.run.session import Session
 from runner.signals import Signals
-from runner.targets import blamed_on
 from runner.terminal import say
-from runner.training.variables import all_layers
+from runner.trained.networks import load_with_classes_of
 
 
 def try_quickly(built: Build) -> Result:
@@ -30,10 +27,7 @@ def try_quickly(built: Build) -> Result:
             say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold red")
             return result
         Session(folder, built)  # Taking up the folder loads its checkpoint.
-        model = built.trainer.engine.model
-        classes = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
-        with blamed_on("The saved model cannot be loaded"):
-            keras.models.load_model(folder.path / MODEL, custom_objects=classes)
+        load_with_classes_of(built.trainer.engine.model, folder.path / MODEL)
     say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
     say_rows(**scores(result))
     return result

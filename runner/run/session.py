@@ -1,6 +1,6 @@
 """One start of a run: restore the checkpoint, arrange the hooks, train, and finish."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 import tensorflow as tf
@@ -11,14 +11,16 @@ from runner.diagnostics.debugging import catching_numerics
 from runner.diagnostics.profiling import profiling
 from runner.diagnostics.tensorboard import TensorBoard
 from runner.errors import ConfigError
+from runner.files import write_text
 from runner.hook import Hook
 from runner.hooks.agreement import agreed
 from runner.hooks.pausing import pause
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in
+from runner.hooks.samples import samples
 from runner.record.archive import encode
 from runner.record.checkpoints import Checkpoint, Note
-from runner.record.folder import Folder
+from runner.record.folder import SAMPLES, SIGNATURE, Folder
 from runner.record.histograms import Stored
 from runner.record.journal import Journal
 from runner.record.result import Result
@@ -29,6 +31,7 @@ from runner.run.measuring import Measuring
 from runner.run.teamwork import naming_lost_workers
 from runner.signals import Signals
 from runner.status import Status, Stop
+from runner.tasks.task import task_extras
 from runner.terminal import say, warn
 from runner.training.loop import Scheduled, train
 
@@ -75,6 +78,9 @@ class Session:
         # In this order, or a kill in between would leave a longer run that says it has finished.
         self._folder.begin(steps=self._build.length, weights_sha256=None, **standing)
         self._folder.write_config(self._build.config)
+        write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
+        if self._build.start.metrics and not self._trainer.step:
+            self._journal.append(0, self._build.start.metrics)
         with ExitStack() as stack:
             stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
             stack.enter_context(naming_lost_workers(self._build.config))
@@ -132,12 +138,22 @@ class Session:
             following: list[Hook] = [self._recorder, bar, *watchers]
             hooks = self._measuring.followed_by(
                 *profiler,
+                *self._sampling(),
                 *(Scheduled(hook, always=True) for hook in following),
                 Scheduled(pausing, always=True, steps=[stop_at] if stop_at else []),
                 Scheduled(checkpointer, [every] if every else [], always=True),
             )
             loop = catching_numerics(train) if settings.debugs("numerics") else train
             return loop(trainer, length, hooks)
+
+    def _sampling(self) -> Iterator[Scheduled]:
+        engine, build = self._trainer.engine, self._build
+        sample = task_extras(build.task).sampler(
+            engine.model, engine.evaluated, self._trainer.source
+        )
+        if sample:
+            every = self._settings.train.eval_every or build.steps_per_epoch
+            yield Scheduled(samples(sample, self._folder.path / SAMPLES), [every])
 
     def _keep_histograms(self, step: int, histograms: Stored) -> None:
         self._folder.histograms.write(step, histograms)
@@ -152,7 +168,7 @@ class Session:
             self._journal.end_at(step)
             if self._selection.weights:
                 self._trainer.engine.set_evaluated(self._selection.weights)
-                save_model(folder, build)
+                self._journal.append(step, save_model(folder, build))
             # In a sweep, only the winner may see the test split.
             if stop.status.is_success and (folder.sweep is None or folder.is_requested("test")):
                 scores = build.evaluation.alone().score("test")

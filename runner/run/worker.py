@@ -16,6 +16,8 @@ from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.session import Session
 from runner.signals import Signals
+from runner.source import extras
+from runner.state import Stateful
 from runner.status import EXIT_RUN_AGAIN, Status, Stop
 from runner.sweep.jobs import Check, Done, Evaluated, Train
 from runner.terminal import capture_everything
@@ -38,7 +40,7 @@ def serve(parent: Connection) -> None:
         except BaseException as error:
             parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
             return
-        parent.send(Done(is_reusable=_is_reusable(warm.config)))
+        parent.send(Done(is_reusable=_is_reusable(warm)))
 
 
 def _train(folder: Folder, warm: Build | None, on_evaluation: Callable[[], None] | None) -> Build:
@@ -50,7 +52,12 @@ def _train(folder: Folder, warm: Build | None, on_evaluation: Callable[[], None]
         recording_failure(folder),
         user_code.importable(folder.code),
         local_crew(folder.config(), folder.code) as config,
-        ready(config, warm=warm, sharing=place.sharing if place else 1) as built,
+        ready(
+            config,
+            is_at_start=not folder.checkpoints.has_one,
+            warm=warm,
+            sharing=place.sharing if place else 1,
+        ) as built,
     ):
         session = Session(folder, built)
         say_header(built)
@@ -76,16 +83,24 @@ def _check(job: Check) -> Done:
     config = in_one_process(Config(job.tree))
     try:
         with user_code.importable(job.code):
-            built = build(config)
+            built = build(config, is_at_start=job.is_new)
             if user_code.is_named_in(job.tree):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
-    return Done(is_reusable=True, data_digest=built.trainer.source.digest)
+    return Done(
+        is_reusable=True,
+        data_digest=built.trainer.source.digest,
+        data_pins=built.config.settings.pinned.data,
+        warnings=tuple(extras(built.trainer.source).warnings),
+    )
 
 
-def _is_reusable(config: Config) -> bool:
+def _is_reusable(built: Build) -> bool:
     """A constant or a raw random op in a user's code would carry over to the next trial."""
+    config, engine = built.config, built.trainer.engine
+    if isinstance(built.trainer.source, Stateful) or not engine.can_start_again:
+        return False
     with suppress(ImportError, AttributeError):
         return not is_multi_worker(config) and all(
             user_code.is_stock(target) or getattr(pkgutil.resolve_name(target), "reusable", False)

@@ -15,6 +15,7 @@ from runner.sweep.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
 from runner.sweep.space import Point, label_of
+from runner.trained.at_the_end import require_exportable
 
 # Building a config tests each of these sets of settings apart from the others, so one sound build
 # vouches for them in any company. A setting that is named nowhere here is tested with the model.
@@ -80,21 +81,25 @@ def check_settings(
     plan: Plan, points: Iterable[Point], problems: Problems
 ) -> Iterator[tuple[Point, Config]]:
     """Yield the points whose settings are in range, with their configs."""
-    seeds = plan.seeds
+    repeats = plan.repeats
     for point in points:
         try:
-            for seed in reversed(seeds):
-                config = plan.sweep_config(point, seed)
+            for repeat in reversed(repeats):
+                config = plan.sweep_config(point, repeat)
             Config(redact_values(config.tree)).require_secrets()
         except ConfigError as error:
             for message in error.problems:
                 problems.add(message, point)
         else:
-            seeds = seeds[:1]  # Seeds that are good for one point are good for all.
+            repeats = repeats[:1]  # Those that are good for one point are good for all.
             yield point, config
 
 
 def check_sweep(plan: Plan, settings: Settings, problems: Problems) -> None:
+    require_exportable(settings.train)
+    folds = [repeat.fold for repeat in plan.repeats if repeat.fold is not None]
+    if not set(folds) <= set(range(settings.data.arguments.get("folds") or 1)):
+        problems.add("Each data.fold must be a whole number below data.folds. Set data.folds.", {})
     sweep, metrics = settings.sweep, settings.objective.metric
     assert sweep
     if sweep.method != "grid" and not plan.varied:
@@ -126,19 +131,20 @@ def check_builds(
     problems: Problems,
     *,
     on_cpu: bool,
-) -> tuple[list[Config], dict[str, str]]:
-    """Have a worker build each config with anything new. Return those, and the data's digests.
+    is_new: bool,
+) -> tuple[list[Config], dict[str, Done]]:
+    """Have a worker build each config with anything new. Return those, and the findings.
 
     `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack.
     """
     sound: set[str] = set()
-    built, digests = [], {}
+    built, found = [], {}
     for point, config in checked:
         if (aspects := _aspects(config.tree)) <= sound:
             continue
         built.append(config)
         sweep = config.settings.sweep
-        job = Check((_on_cpu(config) if on_cpu else config).tree, code)
+        job = Check((_on_cpu(config) if on_cpu else config).tree, code, is_new)
         pool.submit(job, f"check {job.tree['backend']}", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
         if isinstance(done := pool.answer(), Done):
@@ -146,8 +152,8 @@ def check_builds(
                 problems.add(message, point, done.exit_code)
             if done.data_digest:
                 sound |= aspects
-                digests[data_key(config)] = done.data_digest
-    return built, digests
+                found[data_key(config)] = done
+    return built, found
 
 
 def _on_cpu(config: Config) -> Config:

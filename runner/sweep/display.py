@@ -66,7 +66,7 @@ class SweepDisplay:
 
 
 def _name(trial: Trial) -> str:
-    return f"trial {trial.number}  {label_of(trial.candidate.point | {'seed': trial.seed})}"
+    return f"trial {trial.number}  {label_of(trial.candidate.point | trial.repeat.settings)}"
 
 
 def _step_of(trial: Trial) -> int:

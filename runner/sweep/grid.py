@@ -10,7 +10,7 @@ from runner.config.overrides import spell
 from runner.errors import ConfigError, did_you_mean
 from runner.sweep.plan import Plan
 from runner.sweep.reuse import is_graph_input
-from runner.sweep.space import SEED, Axis, Point
+from runner.sweep.space import REPEATED, Axis, Point
 
 MOST_TRIALS = 100_000
 
@@ -18,7 +18,7 @@ MOST_TRIALS = 100_000
 def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
     """Each distinct point. Those that can share a compiled engine come one after the other."""
     bundles = _bundles(plan, zipped)
-    repeats = plan.axes[SEED].dimension.size if SEED in plan.axes else 1
+    repeats = math.prod(plan.axes[key].dimension.size for key in REPEATED if key in plan.axes)
     size = repeats * math.prod(bundle[0].dimension.size for bundle in bundles)
     if size > MOST_TRIALS:
         raise ConfigError(

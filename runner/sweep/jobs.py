@@ -21,6 +21,8 @@ class Check:
 
     tree: Tree
     code: Path | None
+    is_new: bool
+    """A sweep that is resumed may no longer need its `train.init_from`."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Evaluated:
 class Done:
     is_reusable: bool = False
     data_digest: str | None = None
+    data_pins: Tree | None = None
+    warnings: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
     exit_code: int = 0
 

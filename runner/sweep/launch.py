@@ -24,12 +24,13 @@ from runner.sweep.plan import Plan
 from runner.sweep.pool import Pool
 from runner.sweep.resuming import resumed
 from runner.sweep.session import run_trials
-from runner.sweep.space import SEED, words_for
+from runner.sweep.space import words_for
 from runner.sweep.storage import read_plan, write_plan
 from runner.sweep.survey import Survey
 from runner.sweep.trials import require_room_to_go_on
 from runner.terminal import Capture, capture_noise, say, warn
 from runner.tracking.follower import Follower, following
+from runner.trained.at_the_end import export_if_asked
 
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
@@ -126,10 +127,10 @@ def _dry_run(survey: Survey, code: Path | None, ledger: Ledger | None) -> None:
         survey.checked(pool, code)
     if survey.is_grid:
         trials = ledger.trials if ledger else []
-        done = [(each.candidate.point, each.seed) for each in trials if each.is_settled]
-        for point, seed in itertools.product(survey.points, survey.plan.seeds):
-            if (point, seed) not in done:
-                print(*words_for(point | {SEED: seed}))
+        done = [(each.candidate.point, each.repeat) for each in trials if each.is_settled]
+        for point, repeat in itertools.product(survey.points, survey.plan.repeats):
+            if (point, repeat) not in done:
+                print(*words_for(point | repeat.settings))
     else:
         print(*(f"{key}={axis.text}" for key, axis in survey.plan.axes.items()), sep="\n")
     say(
@@ -170,6 +171,7 @@ class _Surroundings:
             )
             result = close(folder, ledger, stop)
         say_closing(folder, ledger, result, time.monotonic() - self.started)
+        export_if_asked(folder, survey.config.settings.train)
 
 
 @contextmanager

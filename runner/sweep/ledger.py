@@ -10,14 +10,14 @@ from runner.record import journal
 from runner.record.folder import Folder, SweepFolder
 from runner.status import Status
 from runner.sweep.plan import Plan
-from runner.sweep.space import Point
+from runner.sweep.space import Point, Repeat
 
 
 @dataclass(eq=False, slots=True)
 class Trial:
     number: int
     folder: Folder
-    seed: int
+    repeat: Repeat
     candidate: "Candidate"
     status: Status = Status.RUNNING
     reason: str = ""
@@ -52,7 +52,7 @@ class Trial:
 
 @dataclass(eq=False, slots=True)
 class Candidate:
-    """One config, under all of its seeds."""
+    """One config, under all of its seeds and folds."""
 
     point: Point
     trials: list[Trial] = field(default_factory=list)
@@ -89,14 +89,16 @@ class Ledger:
         place = folder.origin().place
         assert place
         candidate = self.candidate_at(self.plan.completed(place.point))
-        self.add(number, folder, folder.config().tree["seed"], candidate).refresh(self.objectives)
+        self.add(number, folder, self.plan.repeat_of(folder.config()), candidate).refresh(
+            self.objectives
+        )
 
     def candidate_at(self, point: Point) -> Candidate:
         """The one whose config this point has, which is made if there is none yet."""
         return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
 
-    def add(self, number: int, folder: Folder, seed: int, candidate: Candidate) -> Trial:
-        trial = Trial(number, folder, seed, candidate)
+    def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
+        trial = Trial(number, folder, repeat, candidate)
         self.trials.append(trial)
         candidate.trials.append(trial)
         return trial
@@ -112,10 +114,10 @@ class Ledger:
         """For `sweep.json`."""
         return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
 
-    def missing_seeds(self, candidate: Candidate) -> Iterator[int]:
-        tried = {trial.seed for trial in candidate.trials}
-        return (seed for seed in self.plan.seeds if seed not in tried)
+    def missing_repeats(self, candidate: Candidate) -> Iterator[Repeat]:
+        tried = {trial.repeat for trial in candidate.trials}
+        return (repeat for repeat in self.plan.repeats if repeat not in tried)
 
     def is_complete(self, candidate: Candidate) -> bool:
-        has_all = next(self.missing_seeds(candidate), None) is None
+        has_all = next(self.missing_repeats(candidate), None) is None
         return has_all and all(trial.is_settled for trial in candidate.trials)

@@ -23,7 +23,7 @@ def trial_records(ledger: Ledger) -> list[dict[str, Any]]:
             "trial": trial.number,
             "status": str(trial.status),
             **{key: trial.candidate.point.get(key) for key in ledger.plan.varied},
-            "seed": trial.seed,
+            **trial.repeat.settings,
             **dict(itertools.zip_longest(metrics, trial.scores)),
             "best_step": trial.best_step,
             "step": trial.step,

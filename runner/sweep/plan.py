@@ -13,10 +13,22 @@ from runner.config.config import Config, with_anchored_paths, without_sweep
 from runner.config.dimensions import Interval, Swept
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
+from runner.config.settings import REFERENCES
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
 from runner.sweep.launchers import LauncherChoice
-from runner.sweep.space import SEED, THE_SWEEPS_OWN, Axis, Point, from_preset, one_value, split
+from runner.sweep.space import (
+    FOLD,
+    REPEATED,
+    SEED,
+    THE_SWEEPS_OWN,
+    Axis,
+    Point,
+    Repeat,
+    from_preset,
+    one_value,
+    split,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,11 @@ class Plan:
     """Of the grid before it was widened. They lack the keys that have been swept only since."""
     earlier_seeds: list[Any] = field(default_factory=list)
     data_digests: Mapping[str, str] = field(default_factory=dict)
-    """By `data_key`."""
+    data_pins: Mapping[str, Tree] = field(default_factory=dict)
+    """Both by `data_key`."""
+    earlier_folds: list[Any] = field(default_factory=list)
+    references: Mapping[str, str] = field(default_factory=dict)
+    """What each REF meant when it was first checked."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
@@ -103,11 +119,11 @@ class Plan:
     @cached_property
     def settings_axes(self) -> list[Axis]:
         groups = self.bases[0]["choices"]
-        return [axis for key, axis in self.axes.items() if key != SEED and key not in groups]
+        return [axis for key, axis in self.axes.items() if key not in (*REPEATED, *groups)]
 
     @property
     def varied(self) -> list[str]:
-        return [key for key in self.axes if key != SEED]
+        return [key for key in self.axes if key not in REPEATED]
 
     @cached_property
     def seeds(self) -> list[Any]:
@@ -115,6 +131,20 @@ class Plan:
         if axis is None or isinstance(axis.dimension, Interval):
             return [self._trees[0][SEED]]
         return list({str(seed): seed for seed in (*self.earlier_seeds, *axis.dimension)}.values())
+
+    @cached_property
+    def folds(self) -> list[Any]:
+        axis = self.axes.get(FOLD)
+        if axis is None or isinstance(axis.dimension, Interval):
+            return [None]
+        return list(dict.fromkeys((*self.earlier_folds, *axis.dimension)))
+
+    @cached_property
+    def repeats(self) -> list[Repeat]:
+        return [Repeat(seed, fold) for seed in self.seeds for fold in self.folds]
+
+    def repeat_of(self, config: Config) -> Repeat:
+        return Repeat(config.tree[SEED], select(config.tree, FOLD) if FOLD in self.axes else None)
 
     def tree_for(self, point: Point) -> Tree:
         """The settings before any swept value, for a point's choices."""
@@ -140,30 +170,38 @@ class Plan:
         values = {key: tree["choices"].get(key, select(tree, key)) for key in self.varied} | point
         return {key: value for key, value in values.items() if value is not ABSENT}
 
-    def sweep_config(self, point: Point, seed: Any) -> Config:
+    def sweep_config(self, point: Point, repeat: Repeat) -> Config:
         """A point's config, with the `sweep` section that describes the whole."""
         values = [axis.at(point[axis.key]) for axis in self.settings_axes if axis.key in point]
-        tree = apply_values(self.tree_for(point), values) | {SEED: seed}
+        values += [Override(*item) for item in repeat.settings.items()]
+        tree = apply_values(self.tree_for(point), values)
         space = {key: axis.text for key, axis in self.axes.items()}
         config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
-        digest = self.data_digests.get(data_key(config))
-        return config.updated({"pinned.data_digest": digest}) if digest else config
+        pins = {
+            "pinned.data_digest": self.data_digests.get(key := data_key(config)),
+            "pinned.data": self.data_pins.get(key),
+            **{pin: self.references.get(select(tree, key)) for key, pin in REFERENCES.items()},
+        }
+        return config.updated({key: value for key, value in pins.items() if value})
 
-    def trial_config(self, point: Point, seed: Any) -> Config:
-        return Config(without_sweep(self.sweep_config(point, seed).tree) | {"id": None})
+    def trial_config(self, point: Point, repeat: Repeat) -> Config:
+        return Config(without_sweep(self.sweep_config(point, repeat).tree) | {"id": None})
 
     def digest(self, point: Point) -> str:
         """Equal for points whose configs are the same, but for what a resume may change."""
         decisive = {
             key: float(value) if type(value) is int else value
-            for key, value in flatten(self.trial_config(point, self.seeds[0]).tree).items()
+            for key, value in flatten(self.trial_config(point, self.repeats[0]).tree).items()
             if is_under(key.removeprefix("choices."), *self.varied) or not is_under(key, *FREE)
         }
         return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
 def data_key(config: Config) -> str:
-    return json.dumps(config.tree["data"], sort_keys=True)
+    """Equal for configs whose data is the same. A chosen task can change how targets are read."""
+    task = config.tree["task"]["_target_"]
+    kind = [task] * (task != "runner.tasks.auto.auto")
+    return json.dumps([config.tree["data"], *kind] if kind else config.tree["data"], sort_keys=True)
 
 
 def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:

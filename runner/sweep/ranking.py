@@ -12,7 +12,7 @@ def ranked(ledger: Ledger) -> list[Candidate]:
     """By the mean over seeds. A config that fell short under any seed comes after the rest."""
 
     def standing(candidate: Candidate) -> tuple[bool, bool, float]:
-        fell_short = len(candidate.successes) < len(ledger.plan.seeds)
+        fell_short = len(candidate.successes) < len(ledger.plan.repeats)
         return not candidate.successes, fell_short, ledger.objectives[0].cost(candidate.mean())
 
     return sorted((each for each in ledger.candidates.values() if each.trials), key=standing)
@@ -56,7 +56,7 @@ def verdict(ledger: Ledger) -> str | None:
         return None
     first, second = (each.values() for each in contenders)
     if min(len(first), len(second)) < 2:
-        mend = " Add seed=0,1,2." if len(ledger.plan.seeds) == 1 else ""
+        mend = " Add seed=0,1,2." if len(ledger.plan.repeats) == 1 else ""
         return f"With one seed to go by, the leader cannot be told from the runner-up.{mend}"
     p = _welch_p_value(*contenders)
     if p < _SIGNIFICANCE:

@@ -44,7 +44,7 @@ def report(ledger: Ledger, result: Result, summary: dict[str, str]) -> str:
             pareto=list(map(_image, charts.pareto(ledger))),
             importances=importances(ledger),
             troubled=[
-                (each, label_of(each.candidate.point | {"seed": each.seed})) for each in troubled
+                (each, label_of(each.candidate.point | each.repeat.settings)) for each in troubled
             ],
         )
 

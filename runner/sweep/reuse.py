@@ -13,7 +13,7 @@ _OUTSIDE_THE_GRAPH = (
     *("id", "name", "home", "seed", "optimizer.lr", "decay", "choices.decay"),
     *("checkpoint", "objective", "tracking", "pinned", "diagnostics", "hooks"),
     *(f"train.{key}" for key in ("steps", "epochs", "stop_at", "max_minutes")),
-    *(f"train.{key}" for key in ("log_every", "eval_every", "patience")),
+    *(f"train.{key}" for key in ("log_every", "eval_every", "patience", "init_from")),
 )
 
 

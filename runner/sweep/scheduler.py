@@ -79,8 +79,8 @@ class Scheduler:
 
     def _new_trials(self, candidates: Iterable[Candidate]) -> Iterator[Trial]:
         for candidate in candidates:
-            for seed in self.ledger.missing_seeds(candidate):
-                yield self.folders.create(candidate, seed)
+            for repeat in self.ledger.missing_repeats(candidate):
+                yield self.folders.create(candidate, repeat)
             if self.settings.is_open_ended and self._is_late:
                 return
 

@@ -75,9 +75,9 @@ def _proposer(
 def _total(survey: Survey, ledger: Ledger) -> int | None:
     if survey.trials is None:
         return None
-    owed = sum(len(list(ledger.missing_seeds(each))) for each in ledger.candidates.values())
+    owed = sum(len(list(ledger.missing_repeats(each))) for each in ledger.candidates.values())
     undrawn = max(0, (survey.settings.trials or 0) - len(ledger.candidates))
-    return len(ledger.trials) + owed + undrawn * len(survey.plan.seeds)
+    return len(ledger.trials) + owed + undrawn * len(survey.plan.repeats)
 
 
 def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:

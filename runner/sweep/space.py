@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Glob
 
@@ -14,10 +14,22 @@ from runner.config.tree import Tree, flatten, is_under
 from runner.errors import raise_all
 
 Point = dict[str, Any]
-"""A value for each swept key that applies. The seed is not among them."""
+"""A value for each swept key that applies. The seed and the fold are not among them."""
 
-SEED = "seed"
+REPEATED = SEED, FOLD = "seed", "data.fold"
 THE_SWEEPS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
+
+
+class Repeat(NamedTuple):
+    """One of the trials over which a config's score is averaged."""
+
+    seed: Any
+    fold: Any = None
+    """None unless the folds are swept."""
+
+    @property
+    def settings(self) -> Point:
+        return {SEED: self.seed} | ({} if self.fold is None else {FOLD: self.fold})
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,8 @@ def _problems(composer: Composer, axis: Axis) -> Iterator[str]:
         yield f"{typed}: a sweep has one {axis.key}. For a list, write {axis.key}=[{axis.text}]."
     elif axis.dimension.size == 0:
         yield f"{typed} matches nothing. A glob is matched against the options of a config group."
-    elif axis.key == SEED and isinstance(axis.dimension, Interval):
-        yield f"{typed}: seeds are repeats and are never searched. List them: seed=0,1,2."
+    elif axis.key in REPEATED and isinstance(axis.dimension, Interval):
+        yield f"{typed}: repeats are never searched. List them: {axis.key}=0,1,2."
     elif axis.key in composer.groups:
         yield from composer.unknown_options(map(axis.at, axis.dimension.bounds))
 

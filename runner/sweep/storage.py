@@ -15,6 +15,8 @@ from runner.sweep.ledger import Ledger
 from runner.sweep.plan import Plan
 from runner.sweep.space import Axis
 
+_IF_ANY = ("data_pins", "earlier_folds", "references")
+
 
 def write_plan(folder: SweepFolder, plan: Plan) -> None:
     stored = {
@@ -29,6 +31,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "earlier_points": plan.earlier_points,
         "earlier_seeds": plan.earlier_seeds,
         "data_digests": plan.data_digests,
+        **{name: getattr(plan, name) for name in _IF_ANY if getattr(plan, name)},
     }
     write_text(folder.path / PLAN, json.dumps(redact_values(stored), indent=2))
 
@@ -52,6 +55,7 @@ def read_plan(folder: SweepFolder) -> Plan:
             earlier_points=stored["earlier_points"],
             earlier_seeds=stored["earlier_seeds"],
             data_digests=stored["data_digests"],
+            **{name: stored[name] for name in _IF_ANY if name in stored},
         )
 
 

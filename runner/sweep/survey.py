@@ -6,13 +6,16 @@ from pathlib import Path
 
 from runner import user_code
 from runner.config.config import Config
-from runner.config.settings import SweepSettings
+from runner.config.settings import REFERENCES, SweepSettings
+from runner.config.tree import ABSENT, select
+from runner.references import with_references_pinned
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
 from runner.sweep.grid import grid_points
 from runner.sweep.machine import Shares, share_machine
 from runner.sweep.plan import Plan
 from runner.sweep.pool import Pool
 from runner.sweep.space import Point, words_for
+from runner.terminal import warn
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Survey:
     @property
     def trials(self) -> int | None:
         configs = len(self.points) if self.is_grid else self.settings.trials
-        return configs and configs * len(self.plan.seeds)
+        return configs and configs * len(self.plan.repeats)
 
     @cached_property
     def shares(self) -> Shares:
@@ -71,12 +74,39 @@ class Survey:
         and configs that between them name all of the user's code."""
         plan, problems = self.plan, Problems()
         check_sweep(plan, self.config.settings, problems)
+        plan = replace(plan, references=self._references())
         in_range = check_settings(plan, self.points, problems)
-        built, digests = check_builds(
-            in_range, pool, code, problems, on_cpu=not plan.launcher.is_ours
+        built, found = check_builds(
+            in_range,
+            pool,
+            code,
+            problems,
+            on_cpu=not plan.launcher.is_ours,
+            is_new=not plan.data_digests,
         )
         if problems:
             raise problems.error()
-        return replace(
-            self, plan=replace(plan, data_digests={**plan.data_digests, **digests})
-        ), built
+        for warning in dict.fromkeys(each for done in found.values() for each in done.warnings):
+            warn(warning)
+        digests = {key: done.data_digest for key, done in found.items() if done.data_digest}
+        pins = {key: done.data_pins for key, done in found.items() if done.data_pins}
+        plan = replace(
+            plan,
+            data_digests={**plan.data_digests, **digests},
+            data_pins={**plan.data_pins, **pins},
+        )
+        return replace(self, plan=plan), built
+
+    def _references(self) -> dict[str, str]:
+        """What each REF among the settings means now, before `last` is this sweep."""
+        found = dict(self.plan.references)
+        for key in REFERENCES:
+            axis, pin = self.plan.axes.get(key), REFERENCES[key]
+            for ref in axis.dimension.bounds if axis else [select(self.config.tree, key)]:
+                if ref and ref not in found:
+                    alone = self.config.updated(
+                        dict.fromkeys(REFERENCES) | {key: ref, "pinned": {}}
+                    )
+                    if (fixed := with_references_pinned(alone).value(pin)) is not ABSENT:
+                        found[str(ref)] = fixed
+        return found

@@ -3,7 +3,8 @@
 import shutil
 from collections.abc import Iterable
 
-from runner.record.folder import MODEL
+from runner.files import remove
+from runner.record.folder import MODEL, SAVED_MODEL
 from runner.status import Status
 from runner.sweep.ledger import Ledger, Trial
 from runner.sweep.ranking import pareto_front, ranked
@@ -29,5 +30,6 @@ class Tidier:
             for trial in () if candidate in spared else set(candidate.trials) - self._emptied:
                 # If they are ever wanted again, the trial is trained anew, to the same bits.
                 shutil.rmtree(trial.folder.checkpoints.folder, ignore_errors=True)
-                (trial.folder.path / MODEL).unlink(missing_ok=True)
+                for name in (MODEL, SAVED_MODEL):
+                    remove(trial.folder.path / name)
                 self._emptied.add(trial)

@@ -14,7 +14,7 @@ from runner.record.folder import Folder, SweepFolder
 from runner.record.origin import Origin, Place
 from runner.status import Status
 from runner.sweep.ledger import Candidate, Ledger, Trial
-from runner.sweep.space import SEED, THE_SWEEPS_OWN, label_of, words_for
+from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,19 @@ class TrialFolders:
     """What the sweep decides for its trials, as opposed to what each works out for itself."""
     sharing: int
 
-    def create(self, candidate: Candidate, seed: int) -> Trial:
+    def create(self, candidate: Candidate, repeat: Repeat) -> Trial:
         plan, number = self.ledger.plan, self.ledger.next_number
-        config = plan.trial_config(candidate.point, seed).updated(self.pins)
-        varied = candidate.point | ({SEED: seed} if SEED in plan.axes else {})
+        config = plan.trial_config(candidate.point, repeat).updated(self.pins)
+        varied = candidate.point | {
+            key: each for key, each in repeat.settings.items() if key in plan.axes
+        }
         place = Place(
             point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
         )
         overrides = [*self._fixed_words(config), *words_for(varied)]
         origin = self.origin.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, origin) as folder:
-            return self.ledger.add(number, folder, seed, candidate)
+            return self.ledger.add(number, folder, repeat, candidate)
 
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
@@ -84,7 +86,7 @@ def require_room_to_go_on(ledger: Ledger) -> None:
 
 
 def _wanted(ledger: Ledger, trial: Trial) -> Config:
-    return ledger.plan.trial_config(trial.candidate.point, trial.seed)
+    return ledger.plan.trial_config(trial.candidate.point, trial.repeat)
 
 
 def _length(trial: Trial, config: Config) -> int | None:

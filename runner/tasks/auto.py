@@ -1,9 +1,45 @@
-from runner.constraints import Fraction, NonNegative
-from runner.spec import Spec
-from runner.tasks.classification import Classification
+import inspect
+import pkgutil
+from typing import Any
+
+from runner.constraints import Fraction
+from runner.errors import ConfigError
+from runner.spec import Spec, TargetKind
+from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.task import Task
 
+_TASKS: dict[TargetKind, str] = {
+    "class": "classification:Classification",
+    "value": "regression:Regression",
+    "labels": "multilabel:Multilabel",
+    "characters": "characters:Characters",
+    "pixels": "segmentation:Segmentation",
+    "bytes": "next_byte:NextByte",
+    "go": "go:PolicyAndValue",
+    "actions": "q_learning:QLearning",
+}
 
-def auto(spec: Spec, *, label_smoothing: Fraction, class_weights: list[NonNegative] | None) -> Task:
+
+def auto(
+    spec: Spec,
+    *,
+    label_smoothing: Fraction,
+    class_weights: ClassWeights,
+    loss: Any,
+    metrics: Any,
+    from_logits: bool | None,
+) -> Task:
     """The task that fits the data's kind of target."""
-    return Classification(spec, label_smoothing=label_smoothing, class_weights=class_weights)
+    task = pkgutil.resolve_name(f"runner.tasks.{_TASKS[spec.target]}")
+    settings = {
+        "label_smoothing": label_smoothing or None,
+        "class_weights": class_weights,
+        "loss": loss,
+        "metrics": metrics or None,
+        "from_logits": from_logits,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in given.keys() - inspect.signature(task).parameters:
+        raise ConfigError(f"task.{name} means nothing for targets of the kind {spec.target}.")
+    made: Task = task(spec, **given)
+    return made

@@ -1,19 +1,25 @@
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
-from matplotlib.figure import Figure
 
-from runner.constraints import Fraction, NonNegative
+from runner.constraints import Fraction
 from runner.errors import ConfigError
-from runner.spec import Spec
-from runner.tasks import classification_pictures
-from runner.tasks.task import Prediction, Tensors
+from runner.source import Array
+from runner.spec import Spec, TargetKind
+from runner.tasks import keras_parts
+from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.task import Ending, Prediction, Tensors
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-class Classification:
-    """One class for each example: cross-entropy on logits, scored by accuracy."""
+class Classification(Probabilistic):
+    """One class for each example, or for each place in it: cross-entropy, scored by accuracy."""
 
+    target: ClassVar[TargetKind] = "class"
     terms: Sequence[str] = ("cross_entropy",)
     metrics: Sequence[str] = ("accuracy",)
 
@@ -22,29 +28,79 @@ class Classification:
         spec: Spec,
         *,
         label_smoothing: Fraction = 0.0,
-        class_weights: list[NonNegative] | None = None,
+        class_weights: ClassWeights = None,
+        loss: Any = None,
+        metrics: Any = None,
+        from_logits: bool | None = None,
     ) -> None:
-        if class_weights is not None and len(class_weights) != spec.outputs:
-            raise ConfigError(
-                f"task.class_weights has {len(class_weights)} values, but the data has "
-                f"{spec.outputs} classes. Give one for each of: {', '.join(spec.classes)}."
-            )
-        self.output_shape: tuple[int, ...] = (spec.outputs,)
-        self._classes = spec.classes or [str(index) for index in range(spec.outputs)]
-        self._smoothing, self._class_weights = label_smoothing, class_weights
+        super().__init__(spec, class_weights, from_logits)
+        self._smoothing, self._has_several_sigmoids = label_smoothing, False
+        self._loss = None if loss is None else keras_parts.keras_loss(loss)
+        if self._loss and label_smoothing and keras_parts.takes_class_numbers(self._loss):
+            raise ConfigError("A sparse task.loss cannot smooth labels. Name its dense form.")
+        self._more = keras_parts.KerasMetrics(
+            metrics, self.metrics, columns=spec.outputs, is_exclusive=True
+        )
+        self.metrics = (*self.metrics, *self._more.names)
+
+    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        super().adapt(shape, ending)
+        if len(self._classes) == 2 and shape == (*self.output_shape[:-1], 1):
+            if ending == "softmax":
+                raise ConfigError(
+                    "A softmax over one unit is always 1. End in a sigmoid, or nothing."
+                )
+            self.output_shape = shape
+        self._has_several_sigmoids = ending == "sigmoid" and shape[-1] > 1
+
+    def logits(self, outputs: tf.Tensor) -> tf.Tensor:
+        is_single = outputs.shape[-1] == 1
+        if self._has_several_sigmoids and not self._from_logits:
+            # The classes share one probability in proportion to their outputs, as in Keras.
+            return tf.math.log_sigmoid(self._raw_logits(outputs, are_independent=True))
+        logits = self._raw_logits(outputs, are_independent=is_single)
+        return tf.concat([tf.zeros_like(logits), logits], -1) if is_single else logits
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
-        classes = self.output_shape[0]
-        spread = self._smoothing / classes
-        wanted = tf.one_hot(batch["targets"], classes, 1 - self._smoothing + spread, spread)
-        loss = tf.nn.softmax_cross_entropy_with_logits(wanted, outputs)
+        targets = batch["targets"]
+        loss = self._loss_at_each_place(targets, self.logits(outputs))
         if self._class_weights is not None:
-            loss *= tf.gather(tf.constant(self._class_weights, tf.float32), batch["targets"])
-        return {"cross_entropy": loss}
+            loss *= tf.gather(tf.constant(self._class_weights, tf.float32), tf.maximum(targets, 0))
+        return {"cross_entropy": weighted(self._over_places(loss, targets), batch)}
+
+    def _loss_at_each_place(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        spread = self._smoothing / len(self._classes)
+        wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
+        if (loss := self._loss) is None:
+            return tf.nn.softmax_cross_entropy_with_logits(wanted, logits)
+        guesses = logits if keras_parts.takes_logits(loss) else tf.nn.softmax(logits)
+        if keras_parts.takes_class_numbers(loss):
+            return loss.call(tf.maximum(targets, 0), guesses)
+        if len(self._classes) == 2 and keras_parts.is_for_two_classes(loss):
+            second = guesses[..., 1:] - guesses[..., :1] * keras_parts.takes_logits(loss)
+            return loss.call(wanted[..., 1:], second)
+        return loss.call(wanted, guesses)
+
+    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return losses
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        hits = [each.outputs.argmax(-1) == each.batch["targets"] for each in predictions]
-        return {"accuracy": float(np.concatenate(hits).mean())}
+        hits = [self._guesses(each) == each.batch["targets"] for each in predictions]
+        return {"accuracy": float(np.concatenate(hits).mean())} | self._more.finish()
 
-    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, Figure]:
-        return classification_pictures.pictures(predictions, self._classes)
+    def _guesses(self, prediction: Prediction) -> Array:
+        """The likeliest class at each place. On the way, Keras's metrics take in the batch."""
+        outputs, targets = prediction.outputs, prediction.batch["targets"]
+        if self._more.names:
+            truths = (targets[targets >= 0][:, None] == np.arange(len(self._classes))).astype(
+                np.float32
+            )
+            self._more.update(truths, self._probabilities(outputs)[targets >= 0])
+        is_single = outputs.shape[-1] == 1
+        return np.asarray((self._probabilities(outputs) if is_single else outputs).argmax(-1))
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
+        from runner.tasks.classification_pictures import pictures
+
+        chances = (each._replace(outputs=self._probabilities(each.outputs)) for each in predictions)
+        return pictures(chances, self._classes)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.special import softmax
 
 from runner.source import Array
 from runner.tasks.task import Prediction
@@ -25,13 +24,14 @@ class _Mistake:
 
 
 def pictures(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[str, Figure]:
+    """The outputs are probabilities."""
     confusion = np.zeros((len(classes), len(classes)), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
         truths, guesses = batch["targets"], outputs.argmax(-1)
         np.add.at(confusion, (truths, guesses), 1)
         for row in np.flatnonzero(truths != guesses):
-            sureness, index = softmax(outputs[row]).max(), int(batch["index"][row])
+            sureness, index = outputs[row].max(), int(batch["index"][row])
             truth, guess = classes[truths[row]], classes[guesses[row]]
             caption = f"#{index}: {truth}\ntaken for {guess} ({sureness:.0%})"
             worst.append(_Mistake(losses[row], index, batch["inputs"][row], caption))

@@ -15,6 +15,8 @@ from runner.record.folder import (
     ORIGIN,
     PICTURES,
     PLAN,
+    SAMPLES,
+    SIGNATURE,
     SWEEP_OUTPUTS,
     Folder,
 )
@@ -77,15 +79,27 @@ def tags(config: Config, origin: Origin, result: Result) -> dict[str, str]:
     if isinstance(result, SweepState) and result.winner:
         best = result.winner.settings | {"trial": result.winner.trial}
         facts |= {f"{BEST_TAG}{key}": value for key, value in best.items()}
-    known = {"trialrun": config.tree.get("pinned", {}), "trialrun.version": origin.versions}
+    pinned = {key: value for key, value in config.tree.get("pinned", {}).items() if key != "plan"}
+    known = {"trialrun": pinned, "trialrun.version": origin.versions}
     return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
 
 
 def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     """Files by their fixed names there, because not every artifact store can delete."""
-    names = (CONFIG, ORIGIN, folder.result_name, DIFF, LOG, JOURNAL, PLAN, *SWEEP_OUTPUTS)
+    names = (
+        CONFIG,
+        ORIGIN,
+        SIGNATURE,
+        folder.result_name,
+        DIFF,
+        LOG,
+        JOURNAL,
+        PLAN,
+        *SWEEP_OUTPUTS,
+    )
     found = [*(folder.path / name for name in names), *folder.path.glob("code/**/*.py")]
     found += folder.path.glob(f"{PICTURES}/[!.]*.png")
+    found += folder.path.glob(f"{SAMPLES}/[!.]*.txt")
     files = {str(file.relative_to(folder.path)): file for file in found}
     for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
         for step in folder.checkpoints.steps(kind)[-1:]:

@@ -1,7 +1,6 @@
 """Bringing back a folder that is gone, from the artifacts of its MLflow run."""
 
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,23 +12,30 @@ from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from pydantic import TypeAdapter
 
-from runner.config.problems import OUR_CONF
 from runner.config.settings import FolderName
 from runner.config.tree import from_yaml
+from runner.config.trust import foreign_code
 from runner.errors import ConfigError, DataError
 from runner.files import PARTIAL
 from runner.record.archive import DamagedError, read_state
 from runner.record.checkpoints import Note
-from runner.record.folder import CONFIG, MODEL, PLAN, TRIALS, Folder, SweepFolder, folder_at
+from runner.record.folder import (
+    CONFIG,
+    MODEL,
+    PLAN,
+    SAVED_MODEL,
+    SIGNATURE,
+    TRIALS,
+    Folder,
+    SweepFolder,
+    folder_at,
+)
 from runner.record.home import Home
 from runner.status import Status
 from runner.terminal import readable_path, say, warn
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG
 from runner.tracking.mirror import Mirror
-from runner.user_code import targets_in
-
-_PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
@@ -96,20 +102,17 @@ def _download(client: MlflowClient, run: Run, path: Path) -> Folder:
             model.artifact_location, tracking_uri=client.tracking_uri
         )
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.move(repository.download_artifacts(f"data/{MODEL}", scratch), path / MODEL)
+            stored = Path(repository.download_artifacts("data", scratch))
+            for name in (MODEL, SAVED_MODEL, SIGNATURE):
+                if (stored / name).exists():
+                    shutil.move(stored / name, path / name)
     return folder
 
 
 def _require_only_our_code(folder: Folder, run_id: str) -> None:
-    """A config is code: its targets are imported and called. So is whatever `code/` holds."""
     stored: list[Any] = [from_yaml(file.read_text("utf-8")) for file in folder.path.rglob(CONFIG)]
     stored += [json.loads(file.read_text("utf-8")) for file in folder.path.glob(PLAN)]
-    shipped = [from_yaml(file.read_text("utf-8")) for file in OUR_CONF.rglob("*.yaml")]
-    foreign = sorted(set(targets_in(stored)) - set(targets_in(shipped)))
-    if any("._target_" in str(each) for each in stored):
-        foreign.append("a _target_ given as an override")
-    if "${" in _PLAIN_REFERENCE.sub("", str(stored)):  # A resolver could spell out a target.
-        foreign.append("a resolver")
+    foreign = foreign_code(stored)
     if any(folder.path.rglob("code")):
         foreign.append("Python files of its own")
     if foreign:

@@ -1,19 +1,25 @@
-"""Logging `model.keras` as an MLflow model, without importing TensorFlow as `mlflow.keras` does."""
+"""Logging a run's model for MLflow, without importing TensorFlow as `mlflow.keras` does."""
 
-import json
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Run
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.types import ColSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType
 
+from runner import errors, serving
 from runner.config.tree import to_yaml
-from runner.record.folder import MODEL, SIGNATURE, Folder
+from runner.record.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
+from runner.serving.signature import Signature
 from runner.tracking.store import delete_artifacts
+
+_REGISTERED = "trialrun.registered"
+_PACKAGE = "trialrun_model"
 
 
 def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None:
@@ -29,21 +35,46 @@ def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None
 
 
 def delete_models(client: MlflowClient, run: Run) -> None:
+    """But for those in the registry, which someone may be serving."""
+    for model in _models_of(client, run):
+        if _REGISTERED not in model.tags:
+            delete_artifacts(client, model.artifact_location)
+            client.delete_logged_model(model.model_id)
+
+
+def register_model(client: MlflowClient, run: Run, name: str) -> None:
+    """Make the run's newest model a version of `name`, unless it is one."""
+    model, run_id = _models_of(client, run)[0], run.info.run_id
+    source = f"models:/{model.model_id}"
+    client.set_logged_model_tags(model.model_id, {_REGISTERED: name})
+    try:
+        client.create_registered_model(name)
+    except MlflowException:
+        client.get_registered_model(name)  # Any failure but that it exists comes up again here.
+    versions = client.search_model_versions(f"run_id = '{run_id}'")
+    if not any((each.name, each.source) == (name, source) for each in versions):
+        client.create_model_version(name, source, run_id, model_id=model.model_id)
+
+
+def _models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
     query = f"source_run_id = '{run.info.run_id}'"
-    for model in client.search_logged_models([run.info.experiment_id], query):
-        delete_artifacts(client, model.artifact_location)
-        client.delete_logged_model(model.model_id)
+    found = client.search_logged_models([run.info.experiment_id], query)
+    return sorted(found, key=lambda each: -each.creation_timestamp)
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:
     versions = folder.origin().versions
     (package / "data").mkdir()
-    shutil.copyfile(folder.path / MODEL, package / "data" / MODEL)
+    for name in (MODEL, SIGNATURE):
+        shutil.copyfile(folder.path / name, package / "data" / name)
+    if (folder.path / SAVED_MODEL).is_dir():
+        shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
+    _copy_serving_code(package / "code" / _PACKAGE)
     requirements = [
         f"{name}=={versions[name]}"
         for name in ("mlflow", "tensorflow", "keras")
         if name in versions
-    ]
+    ] + ["pandas", "pillow"]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
     environment = {
         "python": versions["python"],
@@ -57,13 +88,9 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     }
     (package / "conda.yaml").write_text(to_yaml(conda))
 
-    signature = json.loads((folder.path / SIGNATURE).read_text("utf-8"))
-    inputs, outputs = (
-        Schema([TensorSpec(np.dtype(signature[side]["dtype"]), (-1, *signature[side]["shape"]))])
-        for side in ("inputs", "outputs")
-    )
-    model.signature = ModelSignature(inputs, outputs)
-    model.metadata = {"classes": signature["classes"]}
+    signature = Signature.from_json((folder.path / SIGNATURE).read_bytes(), folder.path)
+    model.signature = _schemas(signature)
+    model.metadata = {"classes": signature.classes}
     model.add_flavor(
         "keras",
         data="data",
@@ -73,8 +100,33 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     )
     model.add_flavor(
         "python_function",
-        loader_module="mlflow.keras",
+        loader_module=f"{_PACKAGE}.serving.pyfunc",
+        code="code",
+        data="data",
         python_version=versions["python"],
         env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
     )
     model.save(str(package / "MLmodel"))
+
+
+def _copy_serving_code(into: Path) -> None:
+    shutil.copytree(
+        serving.__path__[0], into / "serving", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    shutil.copyfile(errors.__file__, into / "errors.py")
+    (into / "__init__.py").touch()
+
+
+def _schemas(signature: Signature) -> ModelSignature | None:
+    """Only where MLflow's check of the input would refuse nothing that `predict` takes."""
+    kind = signature.encoding["kind"]
+    if kind == "table":
+        columns = [ColSpec(AnyType(), each["name"]) for each in signature.encoding["columns"]]
+        return ModelSignature(Schema(list(columns)))
+    if kind != "tensors":
+        return None
+    inputs, outputs = (
+        Schema([TensorSpec(np.dtype(side["dtype"]), (-1, *side["shape"]))])
+        for side in (signature.inputs, signature.outputs)
+    )
+    return ModelSignature(inputs, outputs)

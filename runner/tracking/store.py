@@ -20,6 +20,7 @@ _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
     "logged_models": "artifact_location",
+    "model_versions": "storage_location",
 }
 _OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _BUSY_SECONDS = 20

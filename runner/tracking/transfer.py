@@ -22,7 +22,7 @@ from runner.redaction import redact_message
 from runner.status import Status
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
-from runner.tracking.model import delete_models, log_model
+from runner.tracking.model import delete_models, log_model, register_model
 
 _CURSOR_TAG = "trialrun.sync"
 _LONGEST_DIGEST = 32
@@ -129,6 +129,12 @@ class Transfer:
         ):
             stamps[MODEL] = stamp(file)
             log_model(self._client, self._run, self._folder, self._result.best.step or 0)
+        name = self._config.tree["tracking"]["register"]
+        if name and MODEL in stamps and self._result.status.is_success:
+            key = f"registered as {name}"
+            if stamps.get(key) != stamps[MODEL]:
+                register_model(self._client, self._run, name)
+                stamps[key] = stamps[MODEL]
 
     def _send_tags(self, wanted: dict[str, str]) -> None:
         if missing := [RunTag(*item) for item in wanted.items() - self._tags.items()]:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.source import Array
+from runner.training.variables import variables_like
 
 
 def warmed_up_decay(decay: float, updates: Array) -> Array:
@@ -17,7 +18,7 @@ def warmed_up_decay(decay: float, updates: Array) -> Array:
 class WeightAverage:
     def __init__(self, weights: Sequence[keras.Variable]) -> None:
         self._weights = weights
-        self.shadows = [tf.Variable(weight.numpy(), trainable=False) for weight in weights]
+        self.shadows = variables_like(weights)
 
     def update(self, decay: tf.Tensor) -> None:
         for shadow, weight in zip(self.shadows, self._weights, strict=True):

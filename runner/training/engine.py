@@ -1,6 +1,7 @@
 """The training state, and "run N steps" as one graph call."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,19 +11,23 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.errors import WeightsError
+from runner.learners.learner import Learner
 from runner.source import Array, Batch
 from runner.state import State
-from runner.tasks.task import Task, Tensors
+from runner.tasks.task import Task, Tensors, task_extras
 from runner.training.average import WeightAverage
+from runner.training.carry import Recurrence
 from runner.training.graphs import Graph, filled
+from runner.training.layers import faster_on_cpu
 from runner.training.loss_scale import LossScale
-from runner.training.replica import REGULARISATION, Proposal, Replica
-from runner.training.variables import seed_states, takes_l2, unique_names, values_of
+from runner.training.method import DISTILLATION, Method
+from runner.training.replica import REGULARISATION, ROW, Proposal, Replica
+from runner.training.variables import seed_states, takes_l2, unique_names, values_of, variables_like
 
 GRADIENT_NORM = "gradient_norm"
 
 _NUMBERS, _KEY, _COUNT = "step/numbers", "step/key", "step/count"
-_MOST_STEPS_PER_CALL = 50
+_AUGMENTATION = (1 << 30, 0)  # Added to a step's key, it gives a seed that no layer has.
 _MOST_BUFFER_BYTES = 16 << 20
 
 
@@ -36,6 +41,9 @@ class Structure:
     average: bool = False
     loss_scaling: bool = False
     xla: bool = False
+    carried_rows: int = 0
+    """For how many rows recurrent state goes on from one step into the next."""
+    steps_per_call: int = 50
 
 
 class Controls(NamedTuple):
@@ -68,22 +76,43 @@ class Engine:
         task: Task,
         optimizer: keras.Optimizer,
         structure: Structure,
+        method: Method | None = None,
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
-        self.task, self.structure = task, structure
-        self.replica = Replica(
-            model, task, trainable, structure.micro_batches, backend.replicas, seed_states(model)
-        )
-        self._optimizer = optimizer
-        self._columns = [*task.terms, REGULARISATION, GRADIENT_NORM]
+        self.task, self.structure, self._optimizer = task, structure, optimizer
+        self.method = method = method or Method()
+        self.terms = [*task.terms, *[DISTILLATION] * bool(method.distillation)]
+        self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
+        rows, learner = structure.carried_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)
             self._average = WeightAverage(model.weights) if structure.average else None
             self._scaling = LossScale() if structure.loss_scaling else None
-        self.evaluated = (
-            self._average.shadows if self._average else [each.value for each in model.weights]
+            self._others = {
+                "task": task_extras(task).attach(model),
+                "learner": learner.attach(model),
+                "carry": variables_like(Recurrence(model).zeros(rows) if rows else []),
+                "constrained": variables_like(model.weights if learner.constrains else []),
+            }
+        self.latest = [each.value for each in model.weights]
+        self._latent = self._average.shadows if self._average else self.latest
+        self.evaluated = self._others["constrained"] or self._latent
+        """The weights to score and to export: averaged and constrained, if the run does either."""
+        self._at_start = {
+            group: values_of(self._variables()[group]) for group in ("optimizer", "loss_scale")
+        }
+        self._constrain = tf.function(self._assign_constrained, autograph=False)
+        self.refresh_evaluated()
+        self.replica = Replica(
+            model,
+            task,
+            method,
+            trainable,
+            structure.micro_batches,
+            backend.replicas,
+            seed_states(model),
+            self._others["carry"],
         )
-        """The weights to score and to export: their average, if one is kept."""
         # XLA compiles for one device. With several, each replica's part is compiled instead.
         is_single = backend.replicas == 1
         self._graph = Graph(self._steps, xla=structure.xla and is_single)
@@ -91,11 +120,10 @@ class Engine:
         if structure.xla and not is_single:
             self._propose = tf.function(self._propose, jit_compile=True, autograph=False)
 
-    @staticmethod
-    def capacity(batch: Batch) -> int:
+    def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""
         size = sum(values.nbytes for values in batch.values())
-        return max(1, min(_MOST_STEPS_PER_CALL, _MOST_BUFFER_BYTES // size))
+        return max(1, min(self.structure.steps_per_call, _MOST_BUFFER_BYTES // size))
 
     def trace(self, batches: Batch, controls: Controls) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins."""
@@ -103,11 +131,27 @@ class Engine:
 
     def run(self, batches: Batch, controls: Controls) -> Steps:
         tried, finite, table, gradients = self._graph(self._graph_inputs(batches, controls))
+        self.refresh_evaluated()
         rows = table.numpy()[: tried.numpy()]
         refused = None
         if not finite.numpy():
             rows, refused = rows[:-1], dict(zip(self._columns, rows[-1].tolist(), strict=True))
         return Steps(dict(zip(self._columns, rows.T, strict=True)), refused, gradients)
+
+    def refresh_evaluated(self) -> None:
+        if self.method.learner.constrains:
+            self._constrain()
+
+    def _assign_constrained(self) -> None:
+        values = self.method.learner.constrained(list(map(tf.convert_to_tensor, self._latent)))
+        for variable, value in zip(self.evaluated, values, strict=True):
+            variable.assign(value)
+
+    def prepared(self, batch: Tensors, key: tf.Tensor) -> Tensors:
+        """A step's whole batch as the replicas get it, so that their number changes no draw."""
+        if self.method.augment:
+            batch = self.method.augment(batch, key + _AUGMENTATION)
+        return batch | {ROW: tf.range(len(batch["inputs"]))} if self._others["carry"] else batch
 
     def _graph_inputs(self, batches: Batch, controls: Controls) -> dict[str, Array]:
         # Every call has the same shapes, because XLA would compile again for each new one.
@@ -132,17 +176,19 @@ class Engine:
 
         table = tf.zeros([inputs[_KEY].shape[0], len(self._columns)])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
-        return tf.while_loop(
-            lambda index, finite, *_: tf.logical_and(index < count, finite),
-            body,
-            (tf.constant(0), tf.constant(True), table, gradients),
-            parallel_iterations=1,
-        )
+        is_on_plain_cpu = self.backend.device_kind == "CPU" and not self.structure.xla
+        with faster_on_cpu(self.model) if is_on_plain_cpu else nullcontext():
+            return tf.while_loop(
+                lambda index, finite, *_: tf.logical_and(index < count, finite),
+                body,
+                (tf.constant(0), tf.constant(True), table, gradients),
+                parallel_iterations=1,
+            )
 
     def _step(self, batch: Tensors, control: Controls) -> tuple[tf.Tensor, tf.Tensor, Any]:
         # All but the proposals happens outside `strategy.run`. Inside it, Keras would clip on each
         # replica apart, and a NaN would reach the batch-norm statistics before it was noticed.
-        losses, gradients, statistics = self._gather_proposals(batch, control.key)
+        losses, gradients, carry, statistics = self._gather_proposals(batch, control.key)
         if self.structure.l2:
             penalty, gradients = self._with_l2(gradients, control.l2)
             losses[REGULARISATION] += penalty
@@ -162,6 +208,8 @@ class Engine:
             self._optimizer.apply(clipped, self.trainable)
             for index, value in statistics.items():
                 self.model.weights[index].assign(value)
+            for variable, value in zip(self._others["carry"], carry, strict=True):
+                variable.assign(value)
             if self._average:
                 self._average.update(control.average_decay)
 
@@ -173,9 +221,9 @@ class Engine:
         return tf.logical_or(finite, skipped), row, gradients
 
     def _gather_proposals(self, batch: Tensors, key: tf.Tensor) -> Proposal:
-        shares, replica = self.backend.share_out(batch)
+        shares, replica = self.backend.share_out(self.prepared(batch, key))
         scale = tf.identity(self._scaling.scale) if self._scaling else None
-        losses, gradients, statistics = self.backend.sum_over_replicas(
+        losses, gradients, carry, statistics = self.backend.sum_over_replicas(
             self._propose, shares, key, replica, scale
         )
         if scale is not None:
@@ -184,7 +232,7 @@ class Engine:
             statistics = {
                 index: tf.cast(total / replicas, total.dtype) for index, total in statistics.items()
             }
-        return Proposal(losses, gradients, statistics)
+        return Proposal(losses, gradients, carry, statistics)
 
     def _with_l2(self, gradients: list[tf.Tensor], l2: tf.Tensor) -> tuple[tf.Tensor, Any]:
         pairs = list(zip(gradients, self.trainable, strict=True))
@@ -202,6 +250,16 @@ class Engine:
         self.model.set_weights(weights)
         for variable, value in zip(self.evaluated, weights, strict=True):
             variable.assign(value)
+
+    @property
+    def can_start_again(self) -> bool:
+        return type(self.method.learner) is Learner and not self._others["task"]
+
+    def start_again(self, weights: Sequence[Array]) -> None:
+        """Become a new engine for these weights."""
+        carry = [np.zeros(each.shape, np.float32) for each in self._others["carry"]]
+        average = weights if self._average else []
+        self.set_state(self._at_start | {"weights": weights, "average": average, "carry": carry})
 
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.
@@ -222,7 +280,7 @@ class Engine:
             "optimizer": self._optimizer.variables,
             "average": self._average.shadows if self._average else [],
             "loss_scale": self._scaling.variables if self._scaling else [],
-        }
+        } | {group: variables for group, variables in self._others.items() if variables}
 
 
 def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:

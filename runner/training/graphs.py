@@ -41,6 +41,20 @@ class Graph:
         return traced(*(tf.constant(arrays[name]) for name in self._names))
 
 
+class Graphs:
+    """A graph for each set of shapes that a function is called with."""
+
+    def __init__(self, function: Callable[[dict[str, tf.Tensor]], Any]) -> None:
+        self._function = function
+        self._by_shapes: dict[tuple[Any, ...], Graph] = {}
+
+    def __call__(self, arrays: dict[str, Array]) -> Any:
+        shapes = tuple((name, values.shape) for name, values in arrays.items())
+        if shapes not in self._by_shapes:
+            self._by_shapes[shapes] = Graph(self._function)
+        return self._by_shapes[shapes](arrays)
+
+
 def filled(values: Array, rows: int) -> Array:
     """`values` with copies of its last row added, up to `rows`."""
     spare = rows - len(values)

@@ -1,15 +1,18 @@
-"""Running a model forward over a whole split."""
+"""Running a model forward, over a whole split or for a few examples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.source import Source, Split
-from runner.tasks.task import Prediction, Tensors
+from runner.source import Array, Batch, Source, Split
+from runner.tasks.task import Prediction, Task, Tensors
 from runner.training.engine import Engine
-from runner.training.graphs import Graph, filled
+from runner.training.graphs import Graphs, filled
+from runner.training.variables import forward
 
 
 class Predictor:
@@ -17,7 +20,7 @@ class Predictor:
 
     def __init__(self, engine: Engine, backend: Backend, batch_size: int) -> None:
         self.engine, self._backend, self._batch_size = engine, backend, batch_size
-        self._graph = Graph(self._predict)
+        self._graphs = Graphs(self._predict)
 
     def alone(self) -> "Predictor":
         """One that needs no other worker, for what the chief does by itself."""
@@ -28,20 +31,56 @@ class Predictor:
 
     def predict(self, source: Source, split: Split) -> Iterator[Prediction]:
         """Every example comes exactly once."""
+        rows = 0
         for batch in source.batches(split, self._batch_size):
+            count = len(batch["inputs"])
             # A short batch is filled up, so that it divides among replicas and needs no new graph.
-            full = {name: filled(values, self._batch_size) for name, values in batch.items()}
-            outputs, losses = (each.numpy()[: len(batch["inputs"])] for each in self._graph(full))
+            rows = max(
+                rows, min(self._batch_size, self._backend.replicas << (count - 1).bit_length())
+            )
+            full = {name: filled(values, rows) for name, values in batch.items()}
+            outputs, losses = (each.numpy()[:count] for each in self._graphs(full))
             yield Prediction(batch, outputs, losses)
 
     def _predict(self, batch: Tensors) -> list[tf.Tensor]:
         engine, strategy = self.engine, self._backend.strategy
 
-        def forward(share: Tensors) -> list[tf.Tensor]:
-            values = map(tf.convert_to_tensor, engine.evaluated)
-            with keras.StatelessScope(list(zip(engine.model.weights, values, strict=True))):
-                outputs = tf.cast(engine.model(share["inputs"], training=False), tf.float32)
+        def predict(share: Tensors) -> list[tf.Tensor]:
+            outputs = forward(engine.model, engine.evaluated, share["inputs"])
             return [outputs, tf.add_n(list(engine.task.losses(share, outputs).values()))]
 
         shares, _ = self._backend.share_out(batch)
-        return [strategy.gather(each, axis=0) for each in strategy.run(forward, (shares,))]
+        return [strategy.gather(each, axis=0) for each in strategy.run(predict, (shares,))]
+
+
+def network_of(model: keras.Model, weights: Sequence[Any]) -> Callable[[Array], Array]:
+    """The model as a function of arrays, with these variables as its weights."""
+    graphs = Graphs(lambda batch: forward(model, weights, batch["inputs"]))
+    return lambda inputs: np.asarray(graphs({"inputs": inputs}))
+
+
+def predictions(
+    network: Callable[[Array], Array], task: Task, batches: Iterable[Batch]
+) -> Iterator[Prediction]:
+    """For a network outside an engine, in whatever format."""
+    for batch in batches:
+        outputs = network(batch["inputs"])
+        tensors = {name: tf.constant(values) for name, values in batch.items()}
+        losses = tf.add_n(list(task.losses(tensors, tf.constant(outputs)).values()))
+        yield Prediction(batch, outputs, losses.numpy())
+
+
+def scores(task: Task, predicted: Iterable[Prediction]) -> dict[str, float]:
+    """The data loss and the task's metrics."""
+    losses: list[Array] = []
+
+    def noting_losses() -> Iterator[Prediction]:
+        for prediction in predicted:
+            losses.append(prediction.losses)
+            yield prediction
+
+    stream = noting_losses()
+    found = {name: float(value) for name, value in task.score(stream).items()}
+    for _ in stream:  # A task without metrics need not have looked.
+        pass
+    return {"loss": float(np.concatenate(losses).mean(dtype=np.float64))} | found

@@ -8,15 +8,20 @@ import keras
 import tensorflow as tf
 
 from runner.tasks.task import Task, Tensors
+from runner.training.carry import Recurrence
+from runner.training.method import DISTILLATION, Method
 
 REGULARISATION = "reg_loss"
+ROW = "step/row"
 
 
 class Proposal(NamedTuple):
-    """Summed over the replicas, the losses and gradients are those of the whole batch."""
+    """Summed over the replicas, all but the statistics are those of the whole batch."""
 
     losses: Tensors
     gradients: list[tf.Tensor]
+    carry: list[tf.Tensor]
+    """The recurrent state that this part's rows ended in, with zeros for the other rows."""
     statistics: dict[int, tf.Tensor]
     """New values of non-trainable weights, by their place in `model.weights`."""
 
@@ -25,10 +30,12 @@ class Proposal(NamedTuple):
 class Replica:
     model: keras.Model
     task: Task
+    method: Method
     trainable: Sequence[keras.Variable]
     micro_batches: int
     replicas: int
     seed_states: Sequence[keras.Variable]
+    carry: Sequence[tf.Variable]
 
     def propose(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
@@ -47,8 +54,8 @@ class Replica:
 
         def accumulate(index: tf.Tensor, total: Proposal) -> tuple[tf.Tensor, Proposal]:
             new = compute(index, total.statistics)
-            losses, gradients = tf.nest.map_structure(tf.add, total[:2], new[:2])
-            return index + 1, Proposal(losses, gradients, new.statistics)
+            losses, gradients, carry = tf.nest.map_structure(tf.add, total[:3], new[:3])
+            return index + 1, Proposal(losses, gradients, carry, new.statistics)
 
         first = compute(tf.constant(0, tf.int64), {})
         # One after the other, or they would save no memory.
@@ -70,30 +77,38 @@ class Replica:
         scale: tf.Tensor | None,
         statistics: dict[int, tf.Tensor],
     ) -> Proposal:
-        weights = self.model.weights
+        weights, distillation = self.model.weights, self.method.distillation
         sources = [variable.value for variable in self.trainable]
-        with tf.GradientTape() as tape:
+        taught = distillation.softened(batch["inputs"]) if distillation else None
+        carried = [tf.gather(each, batch[ROW]) for each in self.carry]
+        with tf.GradientTape() as tape, Recurrence(self.model).going_on_from(carried) as reached:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
+            values = self.method.learner.constrained(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
             with keras.StatelessScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
-                losses = self._losses(batch)
+                losses = self._losses(batch, taught)
             total = tf.add_n(list(losses.values()))
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
         return Proposal(
             losses,
             [tf.convert_to_tensor(gradient) for gradient in gradients],
+            [
+                tf.scatter_nd(batch[ROW][:, None], state, whole.shape)
+                for state, whole in zip(reached, self.carry, strict=True)
+            ],
             {index: value for index, value in after if value is not before[index]},
         )
 
-    def _losses(self, batch: Tensors) -> Tensors:
+    def _losses(self, batch: Tensors, taught: tf.Tensor | None) -> Tensors:
         """This part's share of each mean loss over the global batch."""
         outputs = tf.cast(self.model(batch["inputs"], training=True), tf.float32)
-        means = {
-            name: tf.reduce_mean(each) for name, each in self.task.losses(batch, outputs).items()
-        }
         own = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self.model.losses]
+        terms = self.task.losses(batch, outputs)
+        if self.method.distillation:
+            terms = terms | {DISTILLATION: self.method.distillation.loss(taught, outputs)}
+        means = {name: tf.reduce_mean(each) for name, each in terms.items()}
         means[REGULARISATION] = tf.add_n(own) if own else tf.zeros([])
         parts = self.micro_batches * self.replicas
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}

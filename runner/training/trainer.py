@@ -34,7 +34,7 @@ class Recipe:
     def controls(self, first_step: int, count: int) -> Controls:
         steps = range(first_step, first_step + count)
         with np.errstate(over="ignore"):
-            rates = np.array([self.lr * self.schedule(step) for step in steps], np.float32)
+            rates = np.array([self.lr * float(self.schedule(step)) for step in steps], np.float32)
         decays = warmed_up_decay(self.average_decay or 0, np.array(steps) + 1)
         return Controls(
             rate=rates,
@@ -67,8 +67,9 @@ class Trainer:
         self.inspect_every: int | None = None
         """If set, the first step and each multiple of this are inspected."""
         self.seconds = self.seconds_waiting = 0.0
-        self._stream = self._open_stream()
-        self._capacity = engine.capacity(self.next_batch())
+        self._stream: Stream | None = None
+        self._sample = self._open_stream().take(1)
+        self._capacity = engine.capacity({name: values[0] for name, values in self._sample.items()})
         self._steps_per_call = 1
 
     def next_batch(self) -> Batch:
@@ -76,7 +77,7 @@ class Trainer:
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
     def trace(self) -> Any:
-        return self.engine.trace(self._open_stream().take(1), self.recipe.controls(self.step, 1))
+        return self.engine.trace(self._sample, self.recipe.controls(self.step, 1))
 
     def advance(self, until: int) -> Stretch:
         """Make one graph call towards step `until`. How steps fall into calls changes no result."""
@@ -88,6 +89,7 @@ class Trainer:
         count = min(self.engine.backend.team.gather(min(until - self.step, self._steps_per_call)))
         controls = self.recipe.controls(self.step, count)
         fetching = time.perf_counter()
+        self._stream = self._stream or self._open_stream()
         batches = self._stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
@@ -117,8 +119,7 @@ class Trainer:
 
     def set_state(self, state: State) -> None:
         self.engine.set_state(state["engine"])
-        self.step = state["step"]
-        self._stream = self._open_stream()
+        self.step, self._stream = state["step"], None
 
     def _open_stream(self) -> Stream:
         return self.source.stream(

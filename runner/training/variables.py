@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import keras
 import numpy as np
@@ -68,3 +69,14 @@ def unique_names(variables: Sequence[keras.Variable]) -> list[str]:
 
 def values_of(variables: Sequence[keras.Variable | tf.Variable]) -> list[Array]:
     return [np.array(tf.convert_to_tensor(variable)) for variable in variables]
+
+
+def forward(model: keras.Model, weights: Sequence[Any], inputs: tf.Tensor) -> tf.Tensor:
+    """The model's outputs in inference, with other values for its weights."""
+    values = map(tf.convert_to_tensor, weights)
+    with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
+        return tf.cast(model(inputs, training=False), tf.float32)
+
+
+def variables_like(values: Sequence[Any]) -> list[tf.Variable]:
+    return [tf.Variable(value, trainable=False) for value in values_of(values)]

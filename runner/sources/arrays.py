@@ -1,18 +1,20 @@
 """A source over examples that can be fetched by row number."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from runner.randomness import generator
-from runner.source import Array, Batch, Split, Stream, steps_per_epoch
+from runner.source import Array, Batch, Extras, Split, Stream, steps_per_epoch
 from runner.spec import Spec
+
+_CHUNK_BYTES = 1 << 24
 
 
 @dataclass
-class ArraySource:
+class ArraySource(Extras):
     spec: Spec
     digest: str
     rows: Mapping[Split, Array]
@@ -54,9 +56,31 @@ class _ShuffledStream:
         return np.resize(shuffled, self._epoch_shape)
 
 
+class Joined:
+    """Arrays that are indexed as one, without being copied into one."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self.parts, self.shape, self.dtype = parts, parts[0].shape[1:], np.result_type(*parts)
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __getitem__(self, rows: Array) -> Array:
+        found = np.empty((*rows.shape, *self.shape), self.dtype)
+        for part, start in zip(self.parts, self._starts, strict=False):
+            inside = (start <= rows) & (rows < start + len(part))
+            found[inside] = part[rows[inside] - start]
+        return found
+
+
+def chunks(array: Array) -> Iterator[tuple[int, Array]]:
+    """Stretches of rows that fit in memory, each with the number of its first."""
+    rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
+
+
 def digest_of(*arrays: Array) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).data)
+        for _, chunk in chunks(np.atleast_1d(array)):
+            digest.update(chunk.tobytes())
     return digest.hexdigest()

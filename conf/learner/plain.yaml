@@ -1,0 +1,2 @@
+# Ordinary training.
+_target_: runner.learners.learner.Learner

@@ -1,0 +1,4 @@
+# A value for each action.
+_target_: runner.models.q_net.q_net
+convolutions: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]  # filters, kernel and stride; for images only
+widths: [256, 256]

@@ -1,0 +1,81 @@
+"""Playing a Gymnasium environment in a way that can be taken up again without pickling it."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from runner.errors import ConfigError
+from runner.extras import optional
+from runner.serving import images
+from runner.source import Array
+
+_LONGEST_EPISODE = 100_000
+
+
+class Player:
+    """An episode is its seed and the actions so far."""
+
+    def __init__(
+        self, name: str, options: dict[str, Any], size: Sequence[int] | None, frames: int
+    ) -> None:
+        self._gym = gym = optional("gymnasium", "gym")
+        try:
+            if name == "catch":
+                from .catch import Catch
+
+                self._env: Any = Catch(**options)
+            else:
+                self._env = gym.make(name, **options)
+        except (gym.error.Error, ModuleNotFoundError) as error:
+            raise ConfigError(f"data.env={name} cannot be made: {error}") from error
+        if not isinstance(self._env.action_space, gym.spaces.Discrete):
+            raise ConfigError(
+                f"Q-learning needs discrete actions, and {name} has {self._env.action_space}."
+            )
+        self.choices, self._size = int(self._env.action_space.n), size
+        self._frames: deque[Array] = deque(maxlen=frames)
+        self.begin(0)
+
+    @property
+    def observation(self) -> Array:
+        return np.concatenate(self._frames, axis=-1)
+
+    def begin(self, seed: int) -> None:
+        self.actions: list[int] = []
+        self.earned = 0.0
+        self._frames.extend(
+            [self._seen(self._env.reset(seed=seed)[0])] * (self._frames.maxlen or 1)
+        )
+
+    def step(self, action: int) -> dict[str, Any]:
+        """One transition. At a time limit, `next_inputs` is still the episode's own last sight."""
+        before = self.observation
+        sight, reward, terminated, truncated, _ = self._env.step(
+            self._env.action_space.start + action
+        )
+        self._frames.append(self._seen(sight))
+        self.actions.append(action)
+        self.earned += float(reward)
+        return {
+            "inputs": before,
+            "targets": np.int32(action),
+            "rewards": np.float32(reward),
+            "next_inputs": self.observation,
+            "terminated": np.bool_(terminated),
+            "ended": np.bool_(terminated or truncated or len(self.actions) >= _LONGEST_EPISODE),
+        }
+
+    def _seen(self, sight: Any) -> Array:
+        space = self._env.observation_space
+        if not (isinstance(space, self._gym.spaces.Box) and len(space.shape) in (2, 3)):
+            return np.array(self._gym.spaces.flatten(space, sight), np.float32)
+        if space.dtype != np.uint8:
+            return np.atleast_3d(np.array(sight, np.float32))
+        if self._size:
+            return images.fitted(
+                Image.fromarray(np.squeeze(sight)), (self._size[0], self._size[-1], 1)
+            )
+        return np.atleast_3d(np.array(sight))

@@ -1,0 +1,35 @@
+"""What the two sources of Go positions share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.go import examples
+from runner.source import Array, Split
+from runner.sources.arrays import digest_of
+from runner.sources.records import RecordSource, Shard, membership_of
+from runner.sources.splits import Splitting, split_rows
+
+
+def split_by_game(games: dict[Split, int], splitting: Splitting) -> Array:
+    """Each game's split. Positions of one game are too alike to be on both sides."""
+    return membership_of(split_rows(games, splitting))
+
+
+def go_source(
+    size: int,
+    digest: str,
+    shards: Sequence[Shard],
+    membership: Array,
+    *,
+    shuffle_buffer: int,
+    keep: float,
+    symmetries: bool,
+) -> RecordSource:
+    digest = digest_of(np.array(digest), membership)
+    source = RecordSource(
+        examples.spec_for(size), digest, shards, membership, examples.parsed, shuffle_buffer, keep
+    )
+    source.encoding = {"kind": "go"}
+    source.augment = examples.random_symmetry if symmetries else None
+    return source

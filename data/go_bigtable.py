@@ -1,0 +1,125 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from runner.constraints import Count, Factor
+from runner.errors import ConfigError, DataError
+from runner.extras import optional
+from runner.go import examples
+from runner.source import SPLITS, Split
+from runner.sources.arrays import digest_of
+from runner.sources.context import Context
+from runner.sources.records import Record, RecordSource
+from runner.sources.splits import Splitting
+
+from .games import go_source, split_by_game
+
+_GAMES_IN_A_SHARD = 64
+
+
+def go_bigtable(
+    context: Context,
+    *,
+    project: str,
+    instance: str,
+    table: str,
+    window: Count,
+    shuffle_buffer: Count,
+    keep: Factor,
+    symmetries: bool,
+    **splitting: Unpack[Splitting],
+) -> RecordSource:
+    """The newest games in Minigo's table. The window is fixed when the run begins."""
+    store = _Table(project, instance, table)
+    end = context.pinned.get("end") or store.game_counter()
+    games, lengths = store.lengths(max(0, end - window), end)
+    starts, splits = np.cumsum([0, *lengths]), split_by_game({"train": len(games)}, splitting)
+
+    def shard(first: int, split: Split) -> Iterator[Record]:
+        places = range(first, min(len(games), first + _GAMES_IN_A_SHARD))
+        wanted = {games[each]: each for each in places if SPLITS[splits[each]] == split}
+        for game, move, example in store.moves(list(wanted)):
+            if move < lengths[wanted[game]]:
+                yield int(starts[wanted[game]]) + move, example
+
+    opening = [example for _, _, example in store.moves(games[:1])]
+    if not opening:
+        raise DataError(f"{store} counts the moves of game {games[0]}, but has no rows for them.")
+    source = go_source(
+        examples.parsed(opening)["inputs"].shape[1],
+        digest_of(np.array([games, lengths]), np.frombuffer(b"".join(opening), np.uint8)),
+        [partial(shard, first) for first in range(0, len(games), _GAMES_IN_A_SHARD)],
+        np.repeat(splits, lengths),
+        shuffle_buffer=shuffle_buffer,
+        keep=keep,
+        symmetries=symmetries,
+    )
+    source.notes, source.pins = (
+        [f"{len(games):,} games, from {games[0]:,} to {games[-1]:,}"],
+        {"end": end},
+    )
+    return source
+
+
+class _Table:
+    def __init__(self, project: str, instance: str, table: str) -> None:
+        self._name, self._api = (
+            f"{project}/{instance}/{table}",
+            optional("google.cloud.bigtable.data", "bigtable"),
+        )
+        with self._asking():
+            self._table = self._api.BigtableDataClient(project=project).get_table(instance, table)
+
+    def __str__(self) -> str:
+        return f"The table {self._name}"
+
+    def game_counter(self) -> int:
+        with self._asking():
+            row = self._table.read_row(b"table_state")
+        has_counter = row is not None and ("metadata", b"game_counter") in row
+        if (
+            not has_counter
+            or (counter := int.from_bytes(row["metadata", b"game_counter"][0].value, signed=True))
+            <= 0
+        ):
+            raise DataError(f"{self} has no games: its table_state has no game_counter above 0.")
+        return counter
+
+    def lengths(self, first: int, end: int) -> tuple[list[int], list[int]]:
+        """The games that there are from `first` up to `end`, and how many moves each has."""
+        rows = self._rows([(f"ct_{first:010}", f"ct_{end:010}")])
+        found = {
+            int(row.row_key[3:13]): int(row["metadata", b"move_count"][0].value) for row in rows
+        }
+        if not (found := {game: moves for game, moves in found.items() if moves}):
+            raise DataError(f"{self} has no games from {first:,} up to {end:,}.")
+        return list(found), list(found.values())
+
+    def moves(self, games: list[int]) -> Iterator[tuple[int, int, bytes]]:
+        for row in self._rows([(f"g_{game:010}_", f"g_{game + 1:010}_") for game in games]):
+            _, game, _, move = row.row_key.split(b"_")
+            yield int(game), int(move), row["tfexample", b"example"][0].value
+
+    def _rows(self, ranges: list[tuple[str, str]]) -> list[Any]:
+        """Whole, since a stream left open while training goes on would time out."""
+        if not ranges:  # Bigtable would take that for the whole table.
+            return []
+        query = self._api.ReadRowsQuery(row_ranges=[self._api.RowRange(*each) for each in ranges])
+        with self._asking():
+            return list(self._table.read_rows(query))
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.exceptions import GoogleAuthError
+
+        try:
+            yield
+        except (GoogleAPIError, GoogleAuthError) as error:
+            raise ConfigError(
+                f"{self} cannot be read: {error}. Check data.project, data.instance, data.table "
+                "and your credentials."
+            ) from error

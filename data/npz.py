@@ -1,0 +1,69 @@
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from runner.constraints import Name, Names, Paths
+from runner.errors import ConfigError
+from runner.serving.inputs import read_array
+from runner.source import Array
+from runner.sources.arrays import ArraySource
+from runner.sources.context import Context
+from runner.sources.labelled import Labelled, from_arrays
+from runner.sources.paths import data_files
+from runner.sources.splits import Splitting, read_parts
+
+
+def npz(
+    context: Context,
+    *,
+    path: Paths,
+    inputs: Name = "x",
+    target: Name = "y",
+    weight: Name | None = None,
+    group: Name | None = None,
+    time: Name | None = None,
+    classes: Names | None = None,
+    standardize: bool = False,
+    val_path: Paths | None = None,
+    test_path: Paths | None = None,
+    **splitting: Unpack[Splitting],
+) -> ArraySource:
+    """Arrays by key, from `.npz` files or from `.npy` files, whose key is their name."""
+    optional = {"weight": weight, "group": group, "time": time}
+
+    def read(paths: Sequence[Path]) -> Labelled:
+        holders = _holders(data_files(paths, (".npz", ".npy")))
+        more = (_array(holders, name, key) if key else None for name, key in optional.items())
+        return Labelled(_array(holders, "inputs", inputs), _array(holders, "target", target), *more)
+
+    parts = read_parts(read, path, val_path, test_path)
+    source = from_arrays(parts, context, splitting, classes=classes or (), standardize=standardize)
+    source.encoding = (source.encoding or {}) | {"key": inputs}
+    return source
+
+
+def _holders(files: Sequence[Path]) -> dict[str, list[Path]]:
+    """The files that hold each key."""
+    holders: dict[str, list[Path]] = {}
+    for file in files:
+        keys = [file.stem]
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        elif file.suffix.lower() != ".npy":
+            read_array(file, None)  # It says what is wrong with the file.
+        for key in keys:
+            holders.setdefault(key, []).append(file)
+    return holders
+
+
+def _array(holders: dict[str, list[Path]], setting: str, key: str) -> Array:
+    if key not in holders:
+        raise ConfigError(
+            f"There is no array {key}. Set data.{setting} to one of: {', '.join(holders)}."
+        )
+    arrays = [read_array(file, key) for file in holders[key]]
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,0 +1,195 @@
+import hashlib
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+import numpy as np
+import tensorflow as tf
+from pydantic import BaseModel, ConfigDict
+
+from runner.constraints import Count, Name, Names, Paths
+from runner.errors import ConfigError, DataError
+from runner.serving import images
+from runner.serving.inputs import scaled
+from runner.source import Array, Batch
+from runner.sources.arrays import digest_of
+from runner.sources.cache import Facts, cached, stamps
+from runner.sources.context import Context
+from runner.sources.paths import data_files
+from runner.sources.records import RecordSource, membership_of
+from runner.sources.splits import Splitting, read_parts, split_rows, strata_of
+from runner.sources.targets import Targets
+from runner.sources.tfrecords import read_records, shards_of
+
+_RECORDS_AT_A_TIME = 256
+
+
+class Feature(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    type: Literal["float", "int", "text", "image", "raw"]
+    shape: list[Count] = []
+    dtype: Literal["uint8", "int32", "int64", "float32", "float64"] = "uint8"
+    """Of the numbers in `raw` bytes."""
+
+    @property
+    def parser(self) -> tf.io.FixedLenFeature:
+        if numeric := {"float": tf.float32, "int": tf.int64}.get(self.type):
+            return tf.io.FixedLenFeature(self.shape, numeric)
+        return tf.io.FixedLenFeature([], tf.string)
+
+    def decode(self, parsed: Array) -> Array:
+        if self.type == "image":
+            return np.stack([images.load(each, self.shape) for each in parsed])
+        if self.type == "raw":
+            size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+            if odd := {len(each) for each in parsed} - {size}:
+                raise DataError(f"It has {odd.pop()} bytes, and its shape and dtype need {size}.")
+            return np.frombuffer(b"".join(parsed), self.dtype).reshape(-1, *self.shape)
+        return parsed.astype(bytes) if self.type == "text" else parsed
+
+
+def tfrecord(
+    context: Context,
+    *,
+    path: Paths,
+    features: dict[str, Feature],
+    inputs: Names,
+    target: Name,
+    weight: Name | None,
+    group: Name | None,
+    time: Name | None,
+    classes: Names,
+    shuffle_buffer: Count,
+    val_path: Paths | None,
+    test_path: Paths | None,
+    **splitting: Unpack[Splitting],
+) -> RecordSource:
+    """`tf.train.Example` records, streamed. Only their targets are held in memory."""
+    parts = context.parts(read_parts(data_files, path, val_path, test_path))
+    files = [file for part in parts.values() for file in part]
+    roles = {"target": target, "weight": weight, "group": group, "time": time}
+    small = {role: name for role, name in roles.items() if name}
+    inputs = inputs or [name for name in features if name not in small.values()]
+    _require_described(features, inputs, list(small.values()), files[0])
+    used = {name: features[name] for name in (*inputs, *small.values())}
+
+    folder, facts = cached(
+        "tfrecord", [stamps(files), used, small], lambda folder: _scan(files, used, small, folder)
+    )
+    kept = {role: np.load(folder / f"{role}.npy") for role in small}
+    targets = Targets.of(kept["target"], context.wanted, names=classes, known=context.spec)
+    counts = iter(facts["counts"])
+    sizes = {split: sum(itertools.islice(counts, len(part))) for split, part in parts.items()}
+    rows = split_rows(
+        sizes,
+        splitting,
+        strata=strata_of(targets.values),
+        groups=kept.get("group"),
+        times=kept.get("time"),
+    )
+    first, wanted = features[inputs[0]], {name: features[name] for name in inputs}
+    is_pixels = len(inputs) == 1 and (
+        first.type == "image" or (first.type, first.dtype, len(first.shape)) == ("raw", "uint8", 3)
+    )
+    scaling = {"kind": "arrays", "dtype": "float32", "mean": 0, "scale": 255 if is_pixels else 1}
+    width = sum(math.prod(each.shape) for each in wanted.values())
+    shape = first.shape if len(inputs) == 1 and first.shape else [width]
+    weights = {"weights": kept["weight"].astype(np.float32)} if weight else {}
+    beside = {"targets": targets.values} | weights
+
+    def decode(records: Sequence[bytes], index: Array) -> Batch:
+        joined = np.hstack(
+            [each.reshape(len(records), -1) for each in _parse(records, wanted).values()]
+        )
+        values = scaled(joined.reshape(-1, *shape), scaling)
+        return {"inputs": values} | {name: each[index] for name, each in beside.items()}
+
+    membership = membership_of(rows)
+    source = RecordSource(
+        targets.spec(shape, rows["train"]),
+        digest_of(np.array(facts["digest"]), membership),
+        shards_of(files, facts["counts"]),
+        membership,
+        decode,
+        shuffle_buffer,
+    )
+    source.encoding = {"kind": "images"} if is_pixels and shape[-1] in (1, 3) else scaling
+    source.notes = [f"target: {target}, {targets}", f"inputs: {', '.join(inputs)}"]
+    return source
+
+
+def _require_described(
+    features: dict[str, Feature], inputs: list[str], others: list[str], file: Path
+) -> None:
+    unknown = [name for name in (*inputs, *others) if name not in features]
+    if unknown or not inputs:
+        raise ConfigError(
+            f"data.features must describe {', '.join(unknown) or 'the inputs'}, as in "
+            "'data.features.image={type:image,shape:[28,28,1]}'. The first record of "
+            f"{file.name} has: {_contents(file)}."
+        )
+    for name, feature in features.items():
+        if feature.type == "image" and feature.shape[2:] not in ([1], [3]):
+            raise ConfigError(f"data.features.{name}.shape must be [HEIGHT,WIDTH,1 or 3].")
+        if feature.type == "text" and name in inputs:
+            raise ConfigError(
+                f"data.features.{name} is text, which can only be a target or a group."
+            )
+
+
+def _contents(file: Path) -> str:
+    example = tf.train.Example.FromString(next(read_records(file), b""))
+    kinds = {
+        name: (each, each.WhichOneof("kind")) for name, each in example.features.feature.items()
+    }
+    return ", ".join(
+        f"{name} ({kind} of {len(getattr(each, kind).value)})"
+        for name, (each, kind) in sorted(kinds.items())
+        if kind
+    )
+
+
+def _parse(records: Sequence[bytes], features: dict[str, Feature]) -> dict[str, Array]:
+    parsers = {name: feature.parser for name, feature in features.items()}
+    parsed = tf.io.parse_example(list(records), parsers)
+    return {name: feature.decode(parsed[name].numpy()) for name, feature in features.items()}
+
+
+def _scan(
+    files: list[Path], features: dict[str, Feature], small: dict[str, str], into: Path
+) -> Facts:
+    """Check every record, and keep the features that the split needs."""
+    digest, counts = hashlib.sha256(), []
+    kept: dict[str, list[Array]] = {role: [] for role in small}
+    for file in files:
+        records, count = read_records(file), 0
+        while chunk := list(itertools.islice(records, _RECORDS_AT_A_TIME)):
+            parsed = _checked(chunk, features, file, count)
+            for role, name in small.items():
+                kept[role].append(parsed[name].copy())
+            digest.update(b"".join(chunk))
+            count += len(chunk)
+        counts.append(count)
+    if not sum(counts):
+        raise DataError(f"There are no records in {', '.join(map(str, files[:5]))}.")
+    for role, chunks in kept.items():
+        np.save(into / f"{role}.npy", np.concatenate(chunks))
+    return {"counts": counts, "digest": digest.hexdigest()}
+
+
+def _checked(
+    records: list[bytes], features: dict[str, Feature], file: Path, first: int
+) -> dict[str, Any]:
+    try:
+        parsed = _parse(records, features)
+        for name, values in parsed.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise DataError(f"{name} holds NaN or infinity.")
+    except (tf.errors.InvalidArgumentError, DataError) as error:
+        for place, record in enumerate(records if len(records) > 1 else []):
+            _checked([record], features, file, first + place)
+        cause = str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0]
+        raise DataError(f"{file}, record {first}: {cause} Check data.features.") from error
+    return parsed

@@ -1,0 +1,23 @@
+import keras
+
+from runner.constraints import Count, Fraction
+from runner.spec import Spec
+
+from .checks import require_target
+
+
+def byte_gru(
+    spec: Spec, *, width: Count, layers: Count, embedding: Count | None, dropout: Fraction
+) -> keras.Model:
+    """GRUs over bytes, of any length. The model has no state of its own: the runner carries it."""
+    require_target(spec, "byte_gru", "bytes")
+    inputs = keras.Input([None], dtype=spec.input_dtype)
+    x = (
+        keras.layers.Embedding(spec.outputs, embedding)(inputs)
+        if embedding
+        else keras.ops.one_hot(inputs, spec.outputs)
+    )
+    stack = [keras.layers.GRU(width, return_sequences=True) for _ in range(layers)]
+    for layer in [*stack, keras.layers.Dense(spec.outputs, name="logits")]:
+        x = layer(keras.layers.Dropout(dropout)(x) if dropout else x)
+    return keras.Model(inputs, x, name="byte_gru")

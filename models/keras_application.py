@@ -1,0 +1,58 @@
+import inspect
+from typing import Any
+
+import keras
+
+from runner.constraints import Count, Fraction
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.spec import Spec
+
+from .checks import require_images
+
+_SMALLEST_SIDE = 32
+
+
+def keras_application(
+    spec: Spec,
+    *,
+    name: str,
+    weights: str | None,
+    preprocess: bool | None,
+    size: Count | None,
+    dropout: Fraction,
+    options: dict[str, Any],
+) -> keras.Model:
+    """A network from `keras.applications`. Its preprocessing is part of the model."""
+    require_images(spec, "keras_application")
+    known = dict(inspect.getmembers(keras.applications, inspect.isfunction))
+    if name not in known:
+        raise ConfigError(
+            f"model.name={name} is not a Keras application. {did_you_mean(name, known)}"
+        )
+    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    if side := size or (_SMALLEST_SIDE if min(spec.input_shape[:2]) < _SMALLEST_SIDE else None):
+        x = keras.layers.Resizing(side, side)(x)
+    if spec.input_shape[2] == 1:
+        x = keras.layers.Concatenate()([x, x, x])
+    if preprocess or (preprocess is None and weights):
+        module: Any = inspect.getmodule(known[name])
+        x = module.preprocess_input(keras.layers.Rescaling(255.0)(x))  # It expects 0 to 255.
+    try:
+        base = known[name](
+            include_top=False, weights=weights, input_shape=x.shape[1:], pooling="avg", **options
+        )
+    except Exception as error:
+        if "URL fetch failure" not in str(error):  # Keras has no class for it.
+            raise
+        raise DataError(
+            f"{error}. Fetch that file elsewhere, and name it with model.weights=FILE."
+        ) from error
+    if not weights:
+        # Its own momentum, up to 0.999, leaves the statistics far behind in a short run.
+        for layer in base.layers:
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.momentum = min(layer.momentum, 0.9)
+    x = keras.layers.Dropout(dropout)(base(x))
+    return keras.Model(
+        inputs, keras.layers.Dense(spec.outputs, name="logits")(x), name="application"
+    )

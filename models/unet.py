@@ -1,0 +1,29 @@
+import keras
+
+from runner.constraints import Count
+from runner.spec import Spec
+
+from .blocks import convolution, cropped
+from .checks import require_target
+
+
+def unet(spec: Spec, *, filters: list[Count], convolutions: Count) -> keras.Model:
+    """An encoder and a decoder, with each stage's features passed across."""
+    require_target(spec, "unet", "pixels")
+
+    def stage(x: keras.KerasTensor, channels: int) -> keras.KerasTensor:
+        for _ in range(convolutions):
+            x = convolution(x, channels, 3)
+        return x
+
+    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    across: list[keras.KerasTensor] = []
+    for channels in filters:
+        across.append(
+            x := stage(keras.layers.MaxPooling2D(padding="same")(x) if across else x, channels)
+        )
+    for features in reversed(across[:-1]):
+        channels = features.shape[-1]
+        larger = cropped(keras.layers.Conv2DTranspose(channels, 2, 2)(x), features)
+        x = stage(keras.layers.Concatenate()([larger, features]), channels)
+    return keras.Model(inputs, keras.layers.Conv2D(spec.outputs, 1, name="logits")(x), name="unet")

@@ -1,0 +1,43 @@
+"""Score a trained model on a split of its data, or on other labelled data."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from runner.commands.common import add_json, add_model, trained_model
+from runner.errors import ConfigError
+from runner.files import to_json
+from runner.source import SPLITS, Split
+from runner.terminal import number
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--split", choices=SPLITS, help="default: test, or val if there is none")
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="other labelled data, to score whole"
+    )
+    add_json(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    if arguments.data and arguments.split:
+        raise ConfigError("--data is scored whole. Leave out --split.")
+    with trained_model(arguments) as trained:
+        from runner.trained.scoring import Examiner
+
+        other = arguments.data and arguments.data.expanduser().absolute()
+        examiner = Examiner.of(trained, other=other, trust=arguments.trust)
+        split: Split = arguments.split or ("test" if examiner.source.size("test") else "val")
+        scores = examiner.score(trained, split)
+    metrics = {f"{split}/{name}": value for name, value in scores.items()}
+    examples = examiner.source.size(split)
+    if arguments.json:
+        print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
+    else:
+        rows = {"examples": f"{examples:,}"} | {
+            name: number(value) for name, value in metrics.items()
+        }
+        print(
+            *(f"{name:<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items()), sep="\n"
+        )
+    return 0

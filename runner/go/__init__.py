@@ -1,0 +1,1 @@
+"""The game of Go: SGF files, and Minigo's training examples."""

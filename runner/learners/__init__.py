@@ -1,0 +1,1 @@
+"""Ways to train that make a model smaller. They know nothing of files or MLflow."""

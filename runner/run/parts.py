@@ -1,0 +1,50 @@
+"""Making the source and the task, whether for a run or to score a trained model."""
+
+import inspect
+from typing import Any, Unpack
+
+import tensorflow as tf
+
+from runner.config.settings import Target
+from runner.errors import ConfigError
+from runner.source import Source
+from runner.sources.context import Context
+from runner.sources.splits import Splitting
+from runner.sources.users import as_source
+from runner.spec import Spec, TargetKind
+from runner.targets import blamed_on, instantiate, locate
+from runner.tasks.task import Task
+from runner.user_code import is_stock
+
+
+def wanted_by(task: Target) -> TargetKind | None:
+    return getattr(locate("task", task.target), "target", None)
+
+
+def open_source(data: Target, context: Context) -> Source:
+    if is_stock(data.target) and not data.target.startswith("keras."):
+        source: Source = instantiate("data", data, context=context)
+        return source
+    # The split is ours to make, unless the user's function asks for its settings.
+    taken = inspect.signature(locate("data", data.target)).parameters
+    ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
+    theirs = {key: each for key, each in data.arguments.items() if key in taken or key not in ours}
+    splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
+    tf.random.set_seed(splitting.get("split_seed", 0))  # For a dataset that shuffles itself.
+    given = instantiate("data", Target(_target_=data.target, **theirs))
+    with blamed_on(f"What {data.target} returned cannot be used"):
+        return as_source(given, context, splitting)
+
+
+def _splitting(**settings: Unpack[Splitting]) -> Splitting:
+    return settings
+
+
+def new_task(node: Target, spec: Spec) -> Task:
+    task = instantiate("task", node, spec=spec)
+    if not isinstance(task, Task):
+        raise ConfigError(
+            f"task._target_ returned a {type(task).__name__}. A task has terms, metrics, "
+            "output_shape, losses(batch, outputs) and score(predictions)."
+        )
+    return task

@@ -1,0 +1,82 @@
+"""The model as it is at step 0: warm-started, and then prepared by the learner."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import keras
+
+from runner.backends.backend import Backend
+from runner.config.settings import Settings
+from runner.learners.learner import Learner, Plan, Sample
+from runner.references import located
+from runner.run.fitting import require_fit
+from runner.run.network import building, new_model
+from runner.source import Batch, Interactive, Source
+from runner.tasks.task import Task, task_extras
+from runner.trained.measures import measures
+from runner.trained.warm_start import warm_start
+from runner.training.predictor import network_of, predictions, scores
+from runner.user_code import is_stock
+
+_SAMPLE_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Start:
+    model: keras.Model
+    plan: Plan | None = None
+    notes: list[str] = field(default_factory=list)
+    """For the header."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Of the model before the learner touched it."""
+
+
+def starting_model(
+    settings: Settings,
+    backend: Backend,
+    source: Source,
+    task: Task,
+    learner: Learner,
+    *,
+    is_at_start: bool,
+) -> Start:
+    """Unless `is_at_start`, a checkpoint will fill the model, so `train.init_from` may be gone."""
+    notes, metrics, plan = [], {}, settings.pinned.plan
+    with building(settings.seed, settings.backend.precision):
+        with backend.strategy.scope():
+            model = new_model(settings, source.spec)
+            require_fit(
+                model, source.spec, task, may_end_in_activation=not is_stock(settings.model.target)
+            )
+        if is_at_start and settings.train.init_from:
+            notes = warm_start(model, located(settings, "train.init_from"))
+        if type(learner) is not Learner:
+            if is_at_start:
+                metrics = _standing(model, settings, source, task)
+            if plan is None:
+                plan = learner.plan(model, Sample(task, _sample(settings, source)))
+            with backend.strategy.scope():
+                model = learner.prepare(model, plan)
+    return Start(model, plan, notes, metrics)
+
+
+def _sample(settings: Settings, source: Source) -> Iterator[Batch]:
+    stream = source.stream(step=0, batch_size=settings.train.batch_size, seed=settings.seed)
+    for _ in range(_SAMPLE_BATCHES):
+        yield {name: values[0] for name, values in stream.take(1).items()}
+
+
+def _standing(
+    model: keras.Model, settings: Settings, source: Source, task: Task
+) -> dict[str, float]:
+    found = measures(model, source.spec)
+    if settings.train.init_from and source.size("val"):
+        network = network_of(model, [each.value for each in model.weights])
+        task_extras(task).score_with(network)
+        if isinstance(source, Interactive):
+            source.follow(network, network)
+        scored = scores(
+            task, predictions(network, task, source.batches("val", settings.train.batch_size))
+        )
+        found |= {f"val/{name}": value for name, value in scored.items()}
+    return {f"start/{name}": value for name, value in found.items()}

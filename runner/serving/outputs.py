@@ -1,0 +1,79 @@
+"""A network's outputs as predictions, by its signature's decoding."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .signature import Json, Signature
+
+Array = NDArray[Any]
+
+_GO_COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"
+
+
+def probabilities(outputs: Array, decoding: Json) -> Array:
+    """Along the last axis. A single output stands for the second of two classes."""
+    is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
+    if decoding.get("from_logits", True):
+        if is_independent:
+            outputs = np.exp(-np.logaddexp(0, -outputs))
+        else:
+            outputs = np.exp(outputs - outputs.max(-1, keepdims=True))
+    if decoding["kind"] == "labels":
+        return outputs
+    if is_independent:
+        return np.concatenate([1 - outputs, outputs], -1)
+    return np.asarray(outputs / outputs.sum(-1, keepdims=True))
+
+
+def values(outputs: Array, decoding: Json) -> Array:
+    """In the targets' own units."""
+    return np.asarray(outputs * np.float32(decoding["scale"]) + np.float32(decoding["mean"]))
+
+
+def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
+    """A row for each example. Its first column is `prediction`."""
+    decoding, names = signature.decoding, np.array(signature.classes, object)
+    match decoding["kind"]:
+        case "class":
+            chances = probabilities(outputs, decoding)
+            return _frame(names[chances.argmax(-1)], "prob", names, chances)
+        case "labels":
+            chances = probabilities(outputs, decoding)
+            return _frame(["|".join(names[row > 0.5]) for row in chances], "prob", names, chances)
+        case "value" if outputs.shape[-1] == 1:
+            return pd.DataFrame({"prediction": values(outputs, decoding)[:, 0]})
+        case "value":
+            headings = [f"prediction_{name}" for name in decoding["names"]]
+            return pd.DataFrame(values(outputs, decoding), columns=headings)
+        case "actions":
+            return _frame(outputs.argmax(-1), "q", names, outputs)
+        case "characters":
+            chances = probabilities(outputs, decoding)
+            texts = list(map("".join, names[chances.argmax(-1)]))
+            return pd.DataFrame({"prediction": texts, "prob": chances.max(-1).prod(-1)})
+        case "bytes":
+            chances = probabilities(outputs[:, -1], decoding)
+            return pd.DataFrame({"prediction": chances.argmax(-1), "prob": chances.max(-1)})
+        case "pixels":
+            return pd.DataFrame({"prediction": list(probabilities(outputs, decoding).argmax(-1))})
+        case "go":
+            chances = probabilities(outputs[:, :-1], decoding)
+            moves = [_go_move(each, signature.input_shape[0]) for each in chances.argmax(-1)]
+            return pd.DataFrame(
+                {"prediction": moves, "prob": chances.max(-1), "value": outputs[:, -1]}
+            )
+    return pd.DataFrame(outputs.reshape(len(outputs), -1)).add_prefix("output_")
+
+
+def _frame(first: Any, prefix: str, names: Array, numbers: Array) -> pd.DataFrame:
+    frame = pd.DataFrame(numbers, columns=[f"{prefix}_{name}" for name in names])
+    frame.insert(0, "prediction", first)
+    return frame
+
+
+def _go_move(index: int, size: int) -> str:
+    row, column = divmod(index, size)
+    return "pass" if row == size else f"{_GO_COLUMNS[column]}{size - row}"

@@ -1,0 +1,1 @@
+"""What sources are made of: arrays, streams, splits, targets and caches."""

@@ -1,0 +1,140 @@
+"""Dividing examples into training, validation and test."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypedDict, TypeVar
+
+import numpy as np
+
+from runner.constraints import Count, CountOrZero, Fraction, Paths, Seed
+from runner.errors import ConfigError
+from runner.randomness import generator
+from runner.source import SPLITS, Array, Split
+
+Rows = dict[Split, Array]
+Part = TypeVar("Part")
+
+_STRATA_OF_VALUES = 10
+
+
+class Splitting(TypedDict, total=False):
+    """The settings that every source with a split of its own takes."""
+
+    val_fraction: Fraction
+    test_fraction: Fraction
+    split_seed: Seed
+    folds: Count | None
+    fold: CountOrZero
+
+
+def read_parts(
+    read: Callable[[Sequence[Path]], Part],
+    path: Paths,
+    val_path: Paths | None,
+    test_path: Paths | None,
+) -> dict[Split, Part]:
+    """What each of the three paths holds, if it is given."""
+    given = zip(SPLITS, (path, val_path, test_path), strict=True)
+    return {split: read(paths) for split, paths in given if paths}
+
+
+def sizes_within(sizes: dict[Split, int], kept: Array) -> dict[Split, int]:
+    """The parts' sizes once only the rows in `kept` are left."""
+    ends = np.searchsorted(kept, np.cumsum([*sizes.values()]))
+    return dict(zip(sizes, np.diff(ends, prepend=0).tolist(), strict=True))
+
+
+def split_rows(
+    sizes: dict[Split, int],
+    settings: Splitting,
+    *,
+    strata: Array | None = None,
+    groups: Array | None = None,
+    times: Array | None = None,
+) -> Rows:
+    """Row numbers for each split, where the rows of all the parts in `sizes` follow each other.
+
+    A split without a part of its own is taken from the training part. The test rows depend on
+    neither `val_fraction` nor the fold.
+    """
+    parts = dict(
+        zip(
+            sizes,
+            np.split(np.arange(sum(sizes.values())), np.cumsum([*sizes.values()])),
+            strict=False,
+        )
+    )
+    count, folds = sizes.get("train", 0), _folds(settings, sizes, times)
+    val, test = (
+        0 if "val" in sizes or folds else settings.get("val_fraction", 0.15),
+        0 if "test" in sizes else settings.get("test_fraction", 0.15),
+    )
+    if val + test >= 1:
+        raise ConfigError(
+            f"data.val_fraction={val} and data.test_fraction={test} leave nothing to train on. "
+            "Make their sum less than 1."
+        )
+    order, cuts = _order(count, settings.get("split_seed", 0), strata, groups, times)
+    tested = round(count * test)
+    edges = [tested, tested, tested + round(count * val)]
+    if folds:
+        edges[1:] = (
+            tested + (count - tested) * (settings.get("fold", 0) + i) // folds for i in (0, 1)
+        )
+    test_rows, before, val_rows, after = np.split(order, [_nearest(cuts, each) for each in edges])
+    drawn: Rows = {"train": np.concatenate([before, after]), "val": val_rows, "test": test_rows}
+    return {
+        split: parts[split] if split in parts and split != "train" else np.sort(drawn[split])
+        for split in SPLITS
+    }
+
+
+def _folds(settings: Splitting, sizes: dict[Split, int], times: Array | None) -> int | None:
+    folds, fold = settings.get("folds"), settings.get("fold", 0)
+    if fold >= (folds or 1) or folds == 1:
+        raise ConfigError(
+            f"data.fold={fold} needs data.folds={max(2, fold + 1)} or more. Folds count from 0."
+        )
+    if folds and ("val" in sizes or times is not None):
+        raise ConfigError("data.folds cannot go with data.val_path or data.time. Leave one out.")
+    return folds
+
+
+def _order(
+    count: int, seed: int, strata: Array | None, groups: Array | None, times: Array | None
+) -> tuple[Array, Array | None]:
+    """The rows with those to hold out first, and the only places where that order may be cut."""
+    random = generator(seed, "split")
+    if times is not None:
+        keys = -times[:count]
+    elif groups is not None:
+        names, members = np.unique(groups[:count], return_inverse=True)
+        keys = random.permutation(len(names))[members]
+    else:
+        shuffled = random.permutation(count)
+        return shuffled if strata is None else _interleaved(shuffled, strata[:count]), None
+    order = np.argsort(keys, kind="stable")
+    return order, np.flatnonzero(np.diff(keys[order], prepend=-np.inf))
+
+
+def _interleaved(shuffled: Array, strata: Array) -> Array:
+    """Each stratum is spread evenly, so that any stretch of the order is a fair sample."""
+    position = np.empty(len(shuffled))
+    for stratum in np.unique(strata):
+        members = shuffled[strata[shuffled] == stratum]
+        position[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return shuffled[np.argsort(position[shuffled], kind="stable")]
+
+
+def _nearest(cuts: Array | None, wanted: int) -> int:
+    return wanted if cuts is None or not len(cuts) else int(cuts[np.abs(cuts - wanted).argmin()])
+
+
+def strata_of(targets: Array) -> Array:
+    """Classes as they are, and numbers by their deciles."""
+    first = targets.reshape(len(targets), -1)[:, 0]
+    if first.dtype.kind != "f":
+        return first
+    return np.digitize(
+        first, np.quantile(first, np.arange(1, _STRATA_OF_VALUES) / _STRATA_OF_VALUES)
+    )

@@ -1,0 +1,51 @@
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from runner.spec import TargetKind
+from runner.tasks.classification import Classification
+from runner.tasks.task import Prediction
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ACROSS, _DOWN = 6, 3
+
+
+class Characters(Classification):
+    """A string of fixed length: the sum of a cross-entropy for each character."""
+
+    target: ClassVar[TargetKind] = "characters"
+    metrics: Sequence[str] = ("accuracy", "string_accuracy")
+
+    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(losses, 1)
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        hits = np.concatenate(
+            [self._guesses(each) == each.batch["targets"] for each in predictions]
+        )
+        own = {"accuracy": float(hits.mean()), "string_accuracy": float(hits.all(1).mean())}
+        return own | self._more.finish()
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
+        from matplotlib.figure import Figure
+
+        batch, outputs, losses = next(iter(predictions))
+        figure = Figure((1.9 * _ACROSS, 0.5 + 1.15 * _DOWN), layout="constrained")
+        figure.suptitle("Readings of one batch, the least sure first")
+        grid, letters = figure.subplots(_DOWN, _ACROSS).ravel(), np.array(self._classes)
+        for axes in grid:
+            axes.set_axis_off()
+        for axes, row in zip(grid, np.argsort(-losses), strict=False):
+            read, truth = (
+                "".join(letters[each]) for each in (outputs[row].argmax(-1), batch["targets"][row])
+            )
+            axes.imshow(batch["inputs"][row], cmap="gray")
+            axes.set_title(
+                read if read == truth else f"{read}, not {truth}",
+                color="black" if read == truth else "red",
+            )
+        return {"readings": figure}

@@ -1,0 +1,109 @@
+"""Keras's losses and metrics, by name or as objects, for `task.loss` and `task.metrics`."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from runner.errors import ConfigError, did_you_mean
+from runner.source import Array
+
+_SHORT = {
+    "f1": "F1Score",
+    "r2": "R2Score",
+    "mse": "MeanSquaredError",
+    "mae": "MeanAbsoluteError",
+    "rmse": "RootMeanSquaredError",
+    "mape": "MeanAbsolutePercentageError",
+}
+_FOR_TWO_CLASSES = re.compile(
+    "AUC|Binary|Precision|Recall|Sensitivity|Specificity|FBeta|F1|True|False"
+)
+
+
+def _named(module: Any, name: str, setting: str) -> type[Any]:
+    classes = dict(inspect.getmembers(module, inspect.isclass))
+    by_letters = {each.lower(): kind for each, kind in classes.items()}
+    if found := by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", "")):
+        return found
+    hint = did_you_mean(name, classes, otherwise=f"Name a class in {module.__name__}.")
+    raise ConfigError(f"Keras has no {name}, which {setting} names. {hint}")
+
+
+def keras_loss(given: Any) -> keras.Loss:
+    if isinstance(given, str):
+        kind = _named(keras.losses, given, "task.loss")
+        return (
+            kind(from_logits=True)
+            if "from_logits" in inspect.signature(kind).parameters
+            else kind()
+        )
+    if not isinstance(given, keras.Loss):
+        raise ConfigError("task.loss must be a name, or a _target_ that gives a keras.Loss.")
+    return given
+
+
+def takes_logits(loss: keras.Loss) -> bool:
+    return bool(getattr(loss, "from_logits", False))
+
+
+def takes_class_numbers(part: keras.Loss | keras.Metric) -> bool:
+    return type(part).__name__.startswith("Sparse")
+
+
+def is_for_two_classes(part: keras.Loss | keras.Metric) -> bool:
+    return bool(_FOR_TWO_CLASSES.match(type(part).__name__))
+
+
+class KerasMetrics:
+    """Scores rows of truths against rows of guesses. Several columns are averaged."""
+
+    def __init__(self, given: Any, own: Sequence[str], *, columns: int, is_exclusive: bool) -> None:
+        self._is_exclusive = is_exclusive
+        self._is_binary = is_exclusive and columns == 2
+        listed = given if isinstance(given, list) else [given] * (given is not None)
+        named = {self._name(each): each for each in listed}
+        self._metrics = {name: self._made(each) for name, each in named.items() if name not in own}
+        self.names = tuple(self._metrics)
+        try:  # Now, and not at the first evaluation.
+            self.update(np.eye(columns, dtype=np.float32), np.eye(columns, dtype=np.float32))
+        except Exception as error:
+            raise ConfigError(f"task.metrics does not fit these targets: {error}") from error
+        self.finish()
+
+    @staticmethod
+    def _name(given: Any) -> str:
+        if not isinstance(given, str | keras.Metric):
+            raise ConfigError(
+                "task.metrics must list names, or _target_s that give a keras.Metric."
+            )
+        name = given if isinstance(given, str) else re.sub(r"_\d+$", "", given.name)
+        return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()
+
+    def _made(self, given: Any) -> keras.Metric:
+        if not isinstance(given, str):
+            return given
+        kind = _named(keras.metrics, given, "task.metrics")
+        if kind is keras.metrics.AUC:
+            return kind(num_thresholds=2000, multi_label=not self._is_binary)
+        if issubclass(kind, keras.metrics.FBetaScore):
+            return kind(threshold=None if self._is_exclusive and not self._is_binary else 0.5)
+        return kind()
+
+    def update(self, truths: Array, guesses: Array) -> None:
+        for metric in self._metrics.values():
+            if takes_class_numbers(metric):
+                metric.update_state(truths.argmax(-1), guesses)
+            elif self._is_binary and is_for_two_classes(metric):
+                metric.update_state(truths[:, 1:], guesses[:, 1:])
+            else:
+                metric.update_state(truths, guesses)
+
+    def finish(self) -> dict[str, float]:
+        scores = {name: float(np.mean(metric.result())) for name, metric in self._metrics.items()}
+        for metric in self._metrics.values():
+            metric.reset_state()
+        return scores

@@ -1,0 +1,67 @@
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from runner.constraints import Fraction
+from runner.errors import ConfigError
+from runner.spec import Spec, TargetKind
+from runner.tasks import keras_parts
+from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.task import Ending, Prediction, Tensors
+
+
+class Multilabel(Probabilistic):
+    """Any number of classes for each example: a binary cross-entropy for each."""
+
+    target: ClassVar[TargetKind] = "labels"
+    terms: Sequence[str] = ("cross_entropy",)
+    metrics: Sequence[str] = ("accuracy", "subset_accuracy")
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        label_smoothing: Fraction = 0.0,
+        class_weights: ClassWeights = None,
+        loss: Any = None,
+        metrics: Any = None,
+        from_logits: bool | None = None,
+    ) -> None:
+        super().__init__(spec, class_weights, from_logits)
+        self._smoothing = label_smoothing
+        self._loss = keras_parts.keras_loss(loss or "BinaryCrossentropy")
+        self._more = keras_parts.KerasMetrics(
+            metrics, self.metrics, columns=spec.outputs, is_exclusive=False
+        )
+        self.metrics = (*self.metrics, *self._more.names)
+
+    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        if ending == "softmax":
+            raise ConfigError(
+                "A softmax allows only one label. End the model in a sigmoid, or nothing."
+            )
+        super().adapt(shape, ending)
+
+    def logits(self, outputs: tf.Tensor) -> tf.Tensor:
+        logits = self._raw_logits(outputs, are_independent=True)
+        return tf.stack([tf.zeros_like(logits), logits], -1)
+
+    def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        logits = self._raw_logits(outputs, are_independent=True)
+        guesses = logits if keras_parts.takes_logits(self._loss) else tf.sigmoid(logits)
+        wanted = batch["targets"] * (1 - self._smoothing) + self._smoothing / 2
+        by_label = self._loss.call(wanted[..., None], guesses[..., None])
+        if self._class_weights is not None:
+            by_label *= tf.constant(self._class_weights, tf.float32)
+        return {"cross_entropy": weighted(tf.reduce_mean(by_label, -1), batch)}
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        parts = []
+        for batch, outputs, _ in predictions:
+            self._more.update(batch["targets"], chances := self._probabilities(outputs))
+            parts.append((chances > 0.5) == batch["targets"])
+        hits = np.concatenate(parts)
+        own = {"accuracy": float(hits.mean()), "subset_accuracy": float(hits.all(1).mean())}
+        return own | self._more.finish()

@@ -1,0 +1,84 @@
+"""What the tasks whose outputs stand for probabilities share."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from runner.constraints import Name, NonNegative
+from runner.errors import ConfigError, did_you_mean
+from runner.serving.outputs import probabilities
+from runner.source import Array
+from runner.spec import Spec, TargetKind
+from runner.tasks.task import Ending, Extras, Tensors
+
+ClassWeights = list[NonNegative] | dict[Name, NonNegative] | Literal["balanced", "median"] | None
+
+_TINY = 1e-30
+
+
+class Probabilistic(Extras):
+    target: ClassVar[TargetKind]
+
+    def __init__(self, spec: Spec, class_weights: ClassWeights, from_logits: bool | None) -> None:
+        require_target(spec, self.target)
+        self.output_shape = spec.output_shape
+        self._classes = spec.classes or tuple(map(str, range(spec.outputs)))
+        self._class_weights = _weights_for(class_weights, self._classes, spec.frequencies)
+        self._asked, self._from_logits = from_logits, from_logits is not False
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        return {"kind": self.target, "from_logits": self._from_logits}
+
+    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        self._from_logits = ending is None if self._asked is None else self._asked
+
+    def _raw_logits(self, outputs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
+        if self._from_logits:
+            return outputs
+        # Keras keeps an activation's input beside its output. Its gradient does not saturate.
+        kept = getattr(outputs, "_keras_logits", None)
+        if kept is not None:
+            return tf.cast(kept, tf.float32)
+        logs = tf.math.log(outputs + _TINY)
+        return logs - tf.math.log(1 - outputs + _TINY) if are_independent else logs
+
+    def _probabilities(self, outputs: Array) -> Array:
+        return probabilities(outputs, self.decoding)
+
+
+def require_target(spec: Spec, kind: TargetKind) -> None:
+    if spec.target != kind:
+        raise ConfigError(
+            f"This task is for targets of the kind {kind}, and the data's are {spec.target}. "
+            "Try task=auto."
+        )
+
+
+def weighted(losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
+    return losses * batch["weights"] if "weights" in batch else losses
+
+
+def _weights_for(
+    given: ClassWeights, classes: Sequence[str], frequencies: Sequence[float]
+) -> list[float] | None:
+    if isinstance(given, str):
+        if not frequencies:
+            raise ConfigError(f"task.class_weights={given} needs data that counts its classes.")
+        present = [each for each in frequencies if each]
+        usual = np.median(present) if given == "median" else np.mean(present)
+        return [float(usual / each) if each else 0.0 for each in frequencies]
+    if isinstance(given, dict):
+        for name in given.keys() - set(classes):
+            raise ConfigError(
+                f"task.class_weights names no class {name}. {did_you_mean(name, classes)}"
+            )
+        return [given.get(name, 1.0) for name in classes]
+    if given is not None and len(given) != len(classes):
+        raise ConfigError(
+            f"task.class_weights has {len(given)} values, but the data has {len(classes)} "
+            f"classes. Give one for each of: {', '.join(classes)}."
+        )
+    return given

@@ -1,0 +1,86 @@
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from runner.errors import ConfigError
+from runner.serving.outputs import values
+from runner.source import Array
+from runner.spec import Spec, TargetKind
+from runner.tasks import keras_parts
+from runner.tasks.probabilistic import require_target, weighted
+from runner.tasks.task import Ending, Extras, Prediction, Tensors
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_POINTS = 2000
+_MOST_PANELS = 4
+
+
+class Regression(Extras):
+    """Numbers. The loss is on standardised targets, and the metrics are in their own units."""
+
+    target: ClassVar[TargetKind] = "value"
+    terms: Sequence[str] = ("error",)
+    metrics: Sequence[str] = ("mae", "rmse", "r2")
+
+    def __init__(self, spec: Spec, *, loss: Any = None, metrics: Any = None) -> None:
+        require_target(spec, self.target)
+        self.output_shape = spec.output_shape
+        self._names = spec.classes or tuple(map(str, range(spec.outputs)))
+        self._mean, self._scale = spec.target_mean or (0.0,), spec.target_scale or (1.0,)
+        self._is_activated = False
+        self._loss = keras_parts.keras_loss(loss or "mse")
+        self._more = keras_parts.KerasMetrics(
+            metrics, self.metrics, columns=spec.outputs, is_exclusive=False
+        )
+        self.metrics = (*self.metrics, *self._more.names)
+        # Standardised targets are negative half of the time, which these losses cannot take.
+        if any(word in self._loss.name for word in ("poisson", "logarithmic", "percentage")):
+            self._mean = (0.0,)
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        scaling = {"mean": self._mean, "scale": self._scale, "is_activated": self._is_activated}
+        return {"kind": "value", "names": self._names} | scaling
+
+    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        if ending:  # Its range is the targets' own, and could not reach standardised ones.
+            self._mean, self._scale, self._is_activated = (0.0,), (1.0,), True
+        if ending == "softmax" and shape[-1] == 1:
+            raise ConfigError("A softmax over one unit is always 1. End the model in nothing.")
+
+    def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        wanted = (batch["targets"] - tf.constant(self._mean)) / tf.constant(self._scale)
+        return {"error": weighted(self._loss.call(wanted, outputs), batch)}
+
+    def _pairs(self, predictions: Iterable[Prediction]) -> tuple[Array, Array]:
+        pairs = [
+            (each.batch["targets"], values(each.outputs, self.decoding)) for each in predictions
+        ]
+        truths, guesses = map(np.concatenate, zip(*pairs, strict=True))
+        return truths, guesses
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        truths, guesses = self._pairs(predictions)
+        self._more.update(truths, guesses)
+        errors = guesses.astype(np.float64) - truths
+        with np.errstate(all="ignore"):
+            unexplained = np.square(errors).mean(0) / truths.var(0, np.float64)
+            own = np.abs(errors).mean(), np.sqrt(np.square(errors).mean()), 1 - unexplained.mean()
+        return dict(zip(self.metrics, map(float, own), strict=False)) | self._more.finish()
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
+        from matplotlib.figure import Figure
+
+        truths, guesses = (each[:_MOST_POINTS] for each in self._pairs(predictions))
+        names = self._names[:_MOST_PANELS]
+        figure = Figure((1.5 + 4 * len(names), 4.5), layout="constrained")
+        figure.suptitle("Predicted against true")
+        for column, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
+            axes.scatter(truths[:, column], guesses[:, column], 10, alpha=0.6)
+            axes.axline((truths[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
+            axes.set(xlabel="true", ylabel="predicted", title=names[column] * (len(names) > 1))
+        return {"predicted_against_true": figure}

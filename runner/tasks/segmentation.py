@@ -1,0 +1,82 @@
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from runner.source import Array
+from runner.sources.masks import colours
+from runner.spec import Spec, TargetKind
+from runner.tasks.classification import Classification
+from runner.tasks.task import Prediction
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_IMAGES_SHOWN = 6
+_OPACITY = 0.5
+
+
+class Segmentation(Classification):
+    """A class for each pixel. A void pixel, of target -1, is in no loss and no score."""
+
+    target: ClassVar[TargetKind] = "pixels"
+    metrics: Sequence[str] = ("mean_iou", "accuracy")
+
+    def __init__(self, spec: Spec, **settings: Any) -> None:
+        super().__init__(spec, **settings)
+        self._by_class = [f"iou/{name}" for name in self._classes]
+        self.metrics = (*self.metrics, *self._by_class)
+
+    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.where(targets >= 0, losses, 0.0), [1, 2])
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        classes = len(self._classes)
+        confusion = np.zeros(classes * classes, np.int64)
+        for prediction in predictions:
+            truths = prediction.batch["targets"]
+            pairs = (truths * classes + self._guesses(prediction))[truths >= 0]
+            confusion += np.bincount(pairs, minlength=len(confusion))
+        table = confusion.reshape(classes, classes)
+        hits = table.diagonal()
+        unions = table.sum(0) + table.sum(1) - hits
+        # A class that is in neither the truth nor the prediction has no IoU.
+        ious = {
+            name: hit / union
+            for name, hit, union in zip(self._by_class, hits, unions, strict=True)
+            if union
+        }
+        own = {
+            "mean_iou": float(np.mean([*ious.values()])),
+            "accuracy": hits.sum() / max(1, table.sum()),
+        }
+        return own | ious | self._more.finish()
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
+        from matplotlib.figure import Figure
+
+        examples = (
+            example
+            for batch, outputs, _ in predictions
+            for example in zip(batch["inputs"], batch["targets"], outputs, strict=True)
+        )
+        shown = list(itertools.islice(examples, _IMAGES_SHOWN))
+        figure = Figure((0.5 + 1.9 * len(shown), 6.2), layout="constrained")
+        figure.suptitle("Masks over their images")
+        grid = figure.subplots(
+            3, len(shown), squeeze=False, subplot_kw={"xticks": [], "yticks": []}
+        )
+        for column, (image, truth, outputs) in zip(grid.T, shown, strict=True):
+            masks = (np.zeros_like(truth), truth, self._probabilities(outputs).argmax(-1))
+            for axes, mask in zip(column, masks, strict=True):
+                axes.imshow(self._overlay(image, mask))
+        for axes, label in zip(grid[:, 0], ("image", "true", "predicted"), strict=True):
+            axes.set_ylabel(label)
+        return {"overlays": figure}
+
+    def _overlay(self, image: Array, mask: Array) -> Array:
+        image = (image - image.min()) / (np.ptp(image) or 1)
+        tinted = (1 - _OPACITY) * image + _OPACITY * colours(len(self._classes))[mask] / 255
+        return np.where(mask[..., None] > 0, tinted, image)

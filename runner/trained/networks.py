@@ -1,0 +1,131 @@
+"""Loading a stored network of any format as a function of arrays, without running its code."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.framework import op_def_registry
+
+from runner.errors import WeightsError
+from runner.extras import optional
+from runner.source import Array
+from runner.targets import blamed_on
+from runner.trained import packages
+from runner.training.variables import all_layers
+
+# Of the ops that have effects, these touch nothing but the model's own variables and tables.
+_HARMLESS = (
+    *("VarHandleOp", "VarIsInitializedOp", "ReadVariableOp", "Assign", "Resource", "Assert"),
+    *("DisableCopyOnRead", "StatefulPartitionedCall", "While", "If", "Case", "TensorList"),
+    *("HashTable", "LookupTable", "Random", "TruncatedNormal", "CudnnRNN", "CheckNumerics"),
+)
+_READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPyFunc")
+
+
+def needs_code(file: Path) -> bool:
+    """Whether a Keras file names anything but Keras's own classes and functions."""
+    with packages.reading(file), zipfile.ZipFile(file) as archive:
+        return any(map(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
+
+
+def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from _objects_in(item)
+
+
+def _is_foreign(config: dict[str, Any]) -> bool:
+    if config["class_name"] in ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper"):
+        return True
+    return (config.get("module") or "keras").partition(".")[0] != "keras" or (
+        "module" in config and config["module"] is None
+    )
+
+
+def load_keras(file: Path) -> keras.Model:
+    if needs_code(file):
+        raise WeightsError(
+            f"{file} has layers whose code is not Keras's, and loading runs no code. Use its run, "
+            "or an export as archive or saved_model."
+        )
+    with packages.reading(file):
+        return keras.models.load_model(file, compile=False, safe_mode=True)
+
+
+def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
+    """A file that was just written from `model`, whose code is therefore running already."""
+    classes = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
+    with blamed_on("The saved model cannot be loaded. Its own layers need a get_config"):
+        return keras.models.load_model(file, classes, compile=False, safe_mode=False)
+
+
+def load_saved_model(folder: Path) -> Any:
+    """A function of tensors. A graph can read and write files, so one that would is refused."""
+    with packages.reading(folder):
+        try:
+            stored = SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+        except Exception as error:
+            raise ValueError(error) from error
+        if risky := sorted(set(_risky_ops(stored))):
+            raise WeightsError(f"{folder} is refused: it would run {', '.join(risky)}.")
+        try:
+            loaded = tf.saved_model.load(str(folder))
+        except tf.errors.OpError as error:
+            raise ValueError(error.message) from error
+    return lambda inputs: loaded.serve(inputs)  # The closure keeps its variables alive.
+
+
+def _risky_ops(stored: SavedModel) -> Iterator[str]:
+    for graph in (each.graph_def for each in stored.meta_graphs):
+        functions = {each.signature.name: each.node_def for each in graph.library.function}
+        # Saving and restoring its variables is the loader's business, and no other function's.
+        savers = {name for name in functions if name.startswith("__inference__traced_")}
+        for name, nodes in functions.items():
+            for node in nodes:
+                known = op_def_registry.get(node.op)
+                allowed = ("SaveV2", "MergeV2", "RestoreV2") if name in savers else ()
+                if (
+                    node.op.startswith((*_HARMLESS, *allowed))
+                    or node.op in functions.keys() - savers
+                ):
+                    if savers & {each.func.name for each in node.attr.values()}:
+                        yield "its own saver"
+                elif known is None or known.is_stateful or node.op.startswith(_READ_FILES):
+                    yield node.op
+
+
+class LiteRt:
+    def __init__(self, file: Path) -> None:
+        litert = optional("ai_edge_litert.interpreter", "litert")
+        with packages.reading(file):
+            self._interpreter = litert.Interpreter(str(file))
+            self._interpreter.allocate_tensors()
+        (self._input,) = self._interpreter.get_input_details()
+        (self._output,) = self._interpreter.get_output_details()
+        self._shape = tuple(self._input["shape"])
+
+    def __call__(self, inputs: Array) -> Array:
+        rows, length, *_ = self._input["shape_signature"]
+        if rows == 1:  # A recurrent model converts only at one size. It ignores what comes later.
+            padded = np.zeros((len(inputs), 1, length, *inputs.shape[2:]), inputs.dtype)
+            padded[:, 0, : inputs.shape[1]] = inputs
+            outputs = np.concatenate(list(map(self._run, padded)))
+            return outputs if length == inputs.shape[1] else outputs[:, : inputs.shape[1]]
+        if inputs.shape != self._shape:
+            self._interpreter.resize_tensor_input(self._input["index"], inputs.shape)
+            self._interpreter.allocate_tensors()
+            self._shape = inputs.shape
+        return self._run(inputs)
+
+    def _run(self, inputs: Array) -> Array:
+        self._interpreter.set_tensor(self._input["index"], inputs)
+        self._interpreter.invoke()
+        return np.array(self._interpreter.get_tensor(self._output["index"]))
