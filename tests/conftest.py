@@ -19,6 +19,11 @@ for ambient in ("TRIALRUN_HOME", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--require-programs", action="store_true", help="fail, not skip, where a program is missing"

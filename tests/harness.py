@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import resource
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -21,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 TINY = ("model.widths=[16]", "train.steps=60")
 
 _warm = multiprocessing.get_context("forkserver")
-_warm.set_forkserver_preload(["keras", "hydra", "mlflow.store.tracking.sqlalchemy_store"])
+_warm.set_forkserver_preload(["tests.warmth"])
 
 
 def _join_namespaces(holder):
@@ -45,7 +46,9 @@ def _child(words, cwd, environment, streams, file_size_limit, network):
         _join_namespaces(network)
     sys.argv = ["trialrun", *words]
     from runner.cli import main
+    from tests.warmth import ForkingPopen
 
+    subprocess.Popen = ForkingPopen
     atexit._clear()
     try:
         main()
