@@ -28,7 +28,10 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     if result.status is not Status.FINISHED:
         headline += f": {result.reason}"
     say(headline, f"bold {STYLES[result.status]}")
-    say_rows(**scores(result), folder=readable_path(folder.path))
+    say_rows(**scores(result))
+    for place, line in enumerate(before_and_after(result)):
+        say_rows(**{"" if place else "learner": line})
+    say_rows(folder=readable_path(folder.path))
     commands = [f"show {result.id}", "ui"]
     if result.status is Status.DIVERGED:
         commands.insert(0, f"postmortem {result.id}")
@@ -46,6 +49,18 @@ def scores(result: Result) -> dict[str, str]:
     if tested and result.status.is_success:
         rows["test"] = ", ".join(f"{name[5:]} {number(result.metrics[name])}" for name in tested)
     return rows
+
+
+def before_and_after(result: Result) -> list[str]:
+    """What a learner has made of its starting model."""
+    metrics, lines = result.metrics, []
+    if result.best.value is not None and (score := metrics.get(f"start/{result.objective.metric}")):
+        change = f"{number(score)} → {number(result.best.value)}"
+        lines.append(f"{result.objective.metric} {change} ({result.best.value - score:+.2g})")
+    for name, value in metrics.items():
+        if name.startswith("model/") and (start := metrics.get(f"start/{name}")):
+            lines.append(f"{name} {start:,.0f} → {value:,.0f} ({value / start:.1%})")
+    return lines
 
 
 def say_rows(**rows: str) -> None:

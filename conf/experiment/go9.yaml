@@ -10,10 +10,10 @@ defaults:
 data:
   size: 9
 optimizer:
-  lr: 3.0e-3
+  lr: 6.0e-3
 decay:
   warmup_steps: 50
 train:
-  steps: 2500
+  steps: 5000
   l2: 1.0e-4
-  eval_every: 625
+  eval_every: 500

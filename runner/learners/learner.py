@@ -2,23 +2,34 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import keras
 import tensorflow as tf
+from pydantic import Field
 
+from runner.constraints import Count, Positive
 from runner.source import Batch
+from runner.spec import Spec
 from runner.tasks.task import Task
 
 Plan = dict[str, Any]
+"""Plain values. Its `notes` are lines for the run's header."""
+Moment = Annotated[float, Field(ge=0, le=1)]
+Shares = Annotated[list[Positive], Field(min_length=1)]
+Bits = Annotated[Count, Field(ge=2, le=8)]
+BitsByLayer = Bits | list[Bits] | Annotated[dict[str, Bits], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
 class Sample:
     """Some training data, by which a learner may judge a model."""
 
+    spec: Spec
     task: Task
     batches: Iterable[Batch]
+    is_trained: bool
+    """The model has been warm-started."""
 
 
 class Learner:

@@ -1,6 +1,7 @@
 """What a run says when it starts."""
 
 from runner.announcements import say_rows
+from runner.redaction import redact_message
 from runner.run.build import Build
 from runner.source import extras
 from runner.terminal import say, warn
@@ -24,6 +25,10 @@ def say_header(build: Build) -> None:
         + (f" ({trained:,} trained)" if trained != parameters else ""),
     )
     _say_lines("start", build.start.notes)
+    if build.start.plan:
+        _say_lines("learner", [choices["learner"], *build.start.plan["notes"]])
+    if settings.distill.teacher:
+        say_rows(teacher=redact_message(settings.distill.teacher))
     _say_lines("data", [f"{choices['data']}, {sizes}", *source.notes])
     say_rows(
         steps=f"{build.length:,} of {batch} examples ({epochs:g} epochs)"

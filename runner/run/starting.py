@@ -54,7 +54,10 @@ def starting_model(
             if is_at_start:
                 metrics = _standing(model, settings, source, task)
             if plan is None:
-                plan = learner.plan(model, Sample(task, _sample(settings, source)))
+                is_trained = bool(settings.train.init_from)
+                plan = learner.plan(
+                    model, Sample(source.spec, task, _sample(settings, source), is_trained)
+                )
             with backend.strategy.scope():
                 model = learner.prepare(model, plan)
     return Start(model, plan, notes, metrics)

@@ -1,5 +1,6 @@
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -24,6 +25,7 @@ class Segmentation(Classification):
     target: ClassVar[TargetKind] = "pixels"
     metrics: Sequence[str] = ("mean_iou", "accuracy")
 
+    @wraps(Classification.__init__)  # So that its settings are checked as those are.
     def __init__(self, spec: Spec, **settings: Any) -> None:
         super().__init__(spec, **settings)
         self._by_class = [f"iou/{name}" for name in self._classes]

@@ -151,7 +151,7 @@ class Engine:
         """A step's whole batch as the replicas get it, so that their number changes no draw."""
         if self.method.augment:
             batch = self.method.augment(batch, key + _AUGMENTATION)
-        return batch | {ROW: tf.range(len(batch["inputs"]))} if self._others["carry"] else batch
+        return batch | {ROW: tf.range(batch["inputs"].shape[0])} if self._others["carry"] else batch
 
     def _graph_inputs(self, batches: Batch, controls: Controls) -> dict[str, Array]:
         # Every call has the same shapes, because XLA would compile again for each new one.

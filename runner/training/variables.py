@@ -21,13 +21,13 @@ def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list
     candidates = list(model.trainable_variables)
     if patterns is not None:
         for pattern in patterns:
-            if not any(_matches(variable, pattern) for variable in candidates):
+            if not any(matches(variable, pattern) for variable in candidates):
                 paths = ", ".join(variable.path for variable in candidates)
                 raise ConfigError(
                     f"The pattern {pattern} in train.trainable matches no variable. There are: "
                     f"{paths}."
                 )
-        candidates = [each for each in candidates if any(_matches(each, p) for p in patterns)]
+        candidates = [each for each in candidates if any(matches(each, p) for p in patterns)]
         chosen = set(map(id, candidates))
         for layer in all_layers(model):
             if layer.trainable_weights and chosen.isdisjoint(map(id, layer.trainable_weights)):
@@ -37,7 +37,7 @@ def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list
     return candidates
 
 
-def _matches(variable: keras.Variable, pattern: str) -> bool:
+def matches(variable: keras.Variable, pattern: str) -> bool:
     """A pattern may name any run of whole parts in a path, such as a layer without its kernel."""
     return fnmatchcase(f"/{variable.path}/", f"*/{pattern}/*")
 

@@ -1,0 +1,124 @@
+from typing import Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.constraints import Count, Factor
+from runner.errors import ConfigError
+from runner.learners.channels import Channels, output_axis
+from runner.learners.graphs import functional
+from runner.learners.kernels import largest_scale, spread
+from runner.learners.learner import Learner, Plan, Sample, Shares
+from runner.source import Array
+from runner.tasks.task import Tensors, task_extras
+from runner.training.flops import Call, flops
+from runner.training.graphs import Graph
+from runner.training.variables import forward, values_of
+
+_SETTING = "learner=channel_prune"
+
+
+class ChannelPrune(Learner):
+    """Removes the least useful channels before step 0. All of the training is then fine-tuning."""
+
+    def __init__(
+        self, *, flops: Factor, by: Literal["magnitude", "loss"], shares: Shares, multiple: Count
+    ) -> None:
+        self._budget, self._by, self._shares, self._multiple = flops, by, shares, multiple
+
+    def plan(self, model: keras.Model, sample: Sample) -> Plan:
+        channels = Channels(model := functional(model, _SETTING))
+        worth = _effects(model, channels, sample) if self._by == "loss" else _magnitudes(channels)
+        ranked = [
+            sorted(family, key=lambda tied: -worth[tied].sum()) for family in channels.families()
+        ]
+        shares, whole = spread(self._shares, len(ranked)), flops(model, sample.spec)
+
+        def kept_at(scale: float) -> Array:
+            kept = np.ones(len(channels), bool)
+            for family, share in zip(ranked, shares, strict=True):
+                for tied in family[self._rounded(scale * share * len(family), len(family)) :]:
+                    kept[tied] = False
+            return kept
+
+        def share_left(scale: float) -> float:
+            kept = kept_at(scale)
+            return 1 - sum(_saved(each, channels, kept) for each in channels.followed.values()) / (
+                whole or 1
+            )
+
+        left_whole = [f"left whole: {', '.join(channels.left_whole)}"] * bool(channels.left_whole)
+        if (least := share_left(0)) > self._budget:
+            raise ConfigError(
+                f"learner.flops={self._budget} is too low, since {least:.2%} of the FLOPs must "
+                f"stay. {'; '.join(['Raise it', *left_whole])}."
+            )
+        scale = largest_scale(
+            lambda scale: share_left(scale) <= self._budget, 2 / min(self._shares)
+        )
+        masks = {
+            each.operation.name: kept_at(scale)[channels.of(each.outputs[0])]
+            for each in channels.makers
+        }
+        widths = (
+            f"{name} {mask.sum()}/{len(mask)}" for name, mask in masks.items() if not mask.all()
+        )
+        return {
+            "notes": [f"{share_left(scale):.1%} of the FLOPs: {', '.join(widths)}", *left_whole],
+            "kept": ["".join(np.where(mask, "x", "-")) for mask in masks.values()],
+        }
+
+    def _rounded(self, wanted: float, width: int) -> int:
+        """Kernels run fastest at round widths, which only a wide layer can afford."""
+        multiple = self._multiple if wanted >= 4 * self._multiple else 1
+        return width if wanted >= width else max(1, int(wanted // multiple) * multiple)
+
+    def prepare(self, model: keras.Model, plan: Plan) -> keras.Model:
+        channels = Channels(functional(model, _SETTING))
+        kept = np.ones(len(channels), bool)
+        for call, mask in zip(channels.makers, plan["kept"], strict=True):
+            kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
+        return channels.rebuilt(kept)
+
+
+def _saved(call: Call, channels: Channels, kept: Array) -> float:
+    inputs, outputs = (kept[channels.of(each[0])].mean() for each in (call.inputs, call.outputs))
+    is_maker = any(call is each for each in channels.makers)
+    return float(call.flops * (1 - outputs * (inputs if is_maker else 1)))
+
+
+def _by_channel(layer: keras.Layer, values: Array) -> Array:
+    by_row = np.moveaxis(values, output_axis(layer, values), 0)
+    return np.asarray(by_row.reshape(len(by_row), -1).sum(1))
+
+
+def _magnitudes(channels: Channels) -> Array:
+    """Each filter's absolute sum, against its layer's mean, since tied layers differ in scale."""
+    worth = np.zeros(len(channels))
+    for layer, _, outputs in channels.makers:
+        sums = _by_channel(layer, np.abs(values_of([layer.kernel])[0]))
+        worth[channels.of(outputs[0])] = sums / (sums.mean() or 1)
+    return worth
+
+
+def _effects(model: keras.Model, channels: Channels, sample: Sample) -> Array:
+    """The squared first-order change in the loss without a filter (Molchanov et al., 2019)."""
+    places = {id(each): place for place, each in enumerate(model.weights)}
+    task_extras(sample.task).attach(model)
+
+    def products(batch: Tensors) -> list[tf.Tensor]:
+        weights = [tf.convert_to_tensor(each) for each in model.weights]
+        kernels = [weights[places[id(call.operation.kernel)]] for call in channels.makers]
+        with tf.GradientTape() as tape:
+            tape.watch(kernels)
+            losses = sample.task.losses(batch, forward(model, weights, batch["inputs"]))
+            loss = tf.add_n(list(losses.values()))
+        gradients = tape.gradient(loss, kernels, unconnected_gradients="zero")
+        return list(map(tf.multiply, kernels, gradients))
+
+    worth, graph = np.zeros(len(channels)), Graph(products)
+    for batch in sample.batches:
+        for (layer, _, outputs), product in zip(channels.makers, graph(batch), strict=True):
+            worth[channels.of(outputs[0])] += np.square(_by_channel(layer, product.numpy()))
+    return worth

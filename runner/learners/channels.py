@@ -1,0 +1,152 @@
+"""Following each channel through a model, to find which can be removed, and only together."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+from scipy.cluster.hierarchy import DisjointSet
+
+from runner.learners.graphs import calls_in
+from runner.source import Array
+from runner.training.flops import Call
+from runner.training.variables import values_of
+
+_FIXED = 0  # The channel that every channel which must stay is tied to.
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_MAKERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *_TRANSPOSED)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_MERGERS = (layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum)
+_CHANNEL_BY_CHANNEL = (
+    *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity),
+    *(layers.Dropout, layers.GaussianNoise, layers.BatchNormalization, *_DEPTHWISE),
+    *(
+        getattr(layers, f"{kind}{rank}D")
+        for rank in (1, 2, 3)
+        for kind in (
+            *("MaxPooling", "AveragePooling", "GlobalMaxPooling", "GlobalAveragePooling"),
+            *("UpSampling", "Cropping", "ZeroPadding", "SpatialDropout"),
+        )
+    ),
+)
+
+
+class Channels:
+    """Every place along a tensor's last axis has a number, which it keeps from layer to layer."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._ties = model, DisjointSet([_FIXED])
+        self._numbers: dict[int, Array] = {}
+        self.followed: dict[str, Call] = {}
+        self.left_whole: list[str] = []
+        """The layers that cannot be followed. What goes into them and comes out of them stays."""
+        calls = list(calls_in(model))
+        uses = Counter(call.operation.name for call in calls)
+        for call in calls:
+            operation = call.operation
+            numbers = self._follow(call) if uses[operation.name] == 1 else None
+            if numbers is None:
+                self._fix(call.inputs)
+                self.left_whole.append(f"{operation.name} ({type(operation).__name__})")
+            else:
+                self._numbers[id(call.outputs[0])], self.followed[operation.name] = numbers, call
+        self._fix(model.outputs)
+        self.makers = [call for call in self.followed.values() if type(call.operation) in _MAKERS]
+
+    def of(self, tensor: keras.KerasTensor) -> Array:
+        width = (tensor.shape[-1] if tensor.shape else None) or 1
+        return self._numbers.get(id(tensor), np.full(width, _FIXED))
+
+    def _fix(self, tensors: Sequence[keras.KerasTensor]) -> None:
+        for tensor in tensors:
+            for number in set(self.of(tensor).tolist()):
+                self._ties.merge(number, _FIXED)
+
+    def _follow(self, call: Call) -> Array | None:
+        layer, kind, inputs = call.operation, type(call.operation), list(map(self.of, call.inputs))
+        if not _treats_channels_alike(call):
+            return None
+        if kind in _MAKERS:
+            new = np.arange(call.outputs[0].shape[-1]) + len(self._ties)
+            for number in new.tolist():
+                self._ties.add(number)
+            return new
+        if kind in _CHANNEL_BY_CHANNEL:
+            return inputs[0]
+        if kind is layers.Flatten and None not in call.inputs[0].shape[1:]:
+            return np.tile(inputs[0], math.prod(call.inputs[0].shape[1:-1]))
+        if kind is layers.Concatenate and _is_last(layer.axis, call):
+            return np.concatenate(inputs)
+        if kind in (*_MERGERS, layers.Concatenate) and len(set(map(len, inputs))) == 1:
+            for first, *others in np.stack(inputs, 1).tolist():
+                for other in others:
+                    self._ties.merge(first, other)
+            return inputs[0]
+        return None
+
+    def families(self) -> list[list[list[int]]]:
+        """The sets of tied channels that can go, grouped by the layers that make them."""
+        maker_of = {
+            number: place
+            for place, call in enumerate(self.makers)
+            for number in self.of(call.outputs[0]).tolist()
+        }
+        grouped = defaultdict(list)
+        for tied in sorted(sorted(each) for each in self._ties.subsets() if _FIXED not in each):
+            grouped[frozenset(map(maker_of.get, tied))].append(tied)
+        return list(grouped.values())
+
+    def __len__(self) -> int:
+        return len(self._ties)
+
+    def rebuilt(self, kept: Array) -> keras.Model:
+        """The model with only the channels whose numbers are true in `kept`."""
+
+        def narrower(operation: keras.Operation) -> keras.Operation:
+            if (call := self.followed.get(operation.name)) is None:
+                return operation
+            config, width = operation.get_config(), int(kept[self.of(call.outputs[0])].sum())
+            sizes = {key: width for key in ("units", "filters") if config.get(key)}
+            return type(operation).from_config(config | sizes)
+
+        model = keras.models.clone_model(self._model, clone_function=narrower)
+        for name, call in self.followed.items():
+            inputs, outputs = (kept[self.of(each[0])] for each in (call.inputs, call.outputs))
+            values = values_of(call.operation.weights)
+            model.get_layer(name).set_weights(
+                [_narrowed(call.operation, each, inputs, outputs) for each in values]
+            )
+        return model
+
+
+def output_axis(layer: keras.Layer, weight: Any) -> int:
+    return -2 if len(weight.shape) > 1 and type(layer) in (*_TRANSPOSED, *_DEPTHWISE) else -1
+
+
+def _narrowed(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) -> Array:
+    axis = output_axis(layer, values)
+    values = values.compress(outputs, axis)
+    return (
+        values.compress(inputs, -3 - axis) if values.ndim > 1 and type(layer) in _MAKERS else values
+    )
+
+
+def _is_last(axis: int, call: Call) -> bool:
+    return axis in (-1, len(call.outputs[0].shape) - 1)
+
+
+def _treats_channels_alike(call: Call) -> bool:
+    layer = call.operation
+    activation = getattr(getattr(layer, "activation", None), "__name__", "")
+    return (
+        getattr(layer, "data_format", None) != "channels_first"
+        and getattr(layer, "groups", 1) == getattr(layer, "depth_multiplier", 1) == 1
+        and not getattr(layer, "noise_shape", None)
+        and (type(layer) is not layers.BatchNormalization or _is_last(layer.axis, call))
+        and activation not in ("glu", "sparsemax")
+        # A softmax at the very end loses no channel, and so does not matter.
+        and ("softmax" not in activation or type(layer) in _MAKERS)
+    )

@@ -1,0 +1,74 @@
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.constraints import Count
+from runner.learners.kernels import for_each, kernels_of, straight_through
+from runner.learners.learner import BitsByLayer, Learner, Plan, Sample
+from runner.source import Array
+from runner.training.variables import values_of, variables_like
+
+_ROUNDS = 20
+
+
+class Cluster(Learner):
+    """Computes with each weight's nearest value in a codebook, which follows the weights."""
+
+    constrains = True
+
+    def __init__(self, *, bits: BitsByLayer, every: Count, spare_ends: bool) -> None:
+        self._bits, self.update_every, self._spare_ends = bits, every, spare_ends
+
+    def _bits_for(self, model: keras.Model) -> dict[int, int]:
+        return for_each(kernels_of(model, spare_ends=self._spare_ends), self._bits, "learner.bits")
+
+    def plan(self, model: keras.Model, sample: Sample) -> Plan:
+        each = (
+            f"{model.weights[place].path} {2**bits}"
+            for place, bits in self._bits_for(model).items()
+        )
+        return {"notes": [f"values: {', '.join(each)}"]}
+
+    def attach(self, model: keras.Model) -> list[tf.Variable]:
+        bits = self._bits_for(model)
+        self._kernels = [model.weights[place] for place in bits]
+        first = [
+            refitted(np.quantile(values, np.arange(1, 2**each + 1) / (2**each + 1)), values)
+            for values, each in zip(values_of(self._kernels), bits.values(), strict=True)
+        ]
+        self._codebooks = dict(zip(bits, variables_like(first), strict=True))
+        return list(self._codebooks.values())
+
+    def constrained(self, weights: list[Any]) -> list[Any]:
+        return [
+            straight_through(each, _nearest(self._codebooks[place], each))
+            if place in self._codebooks
+            else each
+            for place, each in enumerate(weights)
+        ]
+
+    def update(self, step: int) -> None:
+        for codebook, values in zip(
+            self._codebooks.values(), values_of(self._kernels), strict=True
+        ):
+            codebook.assign(refitted(values_of([codebook])[0], values))
+
+
+def refitted(codebook: Array, weights: Array) -> Array:
+    """By k-means, which in one dimension needs only running sums of the sorted weights."""
+    ordered = np.sort(weights, axis=None)
+    sums = np.concatenate([[0], np.cumsum(ordered, dtype=np.float64)])
+    for _ in range(_ROUNDS):
+        borders = ((codebook[1:] + codebook[:-1]) / 2).astype(ordered.dtype)
+        cuts = np.concatenate([[0], np.searchsorted(ordered, borders), [len(ordered)]])
+        counts = np.diff(cuts)
+        codebook = np.sort(np.where(counts, np.diff(sums[cuts]) / np.maximum(counts, 1), codebook))
+    return codebook.astype(np.float32)
+
+
+def _nearest(variable: tf.Variable, weights: tf.Tensor) -> tf.Tensor:
+    codebook = tf.convert_to_tensor(variable)
+    places = tf.searchsorted((codebook[1:] + codebook[:-1]) / 2, tf.reshape(weights, [-1]))
+    return tf.reshape(tf.gather(codebook, places), weights.shape)

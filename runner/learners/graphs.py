@@ -1,0 +1,27 @@
+"""Walking through a model's graph of layers."""
+
+from collections.abc import Iterator
+
+import keras
+
+from runner.errors import ConfigError
+from runner.training.flops import Call
+
+
+def functional(model: keras.Model, setting: str) -> keras.Model:
+    if isinstance(model, keras.Sequential):
+        return keras.Model(model.inputs[0], model.outputs[0], name=model.name)
+    if not isinstance(model, keras.Function):
+        raise ConfigError(
+            f"{setting} rebuilds the model from its graph of layers, which a subclassed model "
+            "lacks. Write it as keras.Model(inputs, outputs), or try learner=prune."
+        )
+    return model
+
+
+def calls_in(model: keras.Model) -> Iterator[Call]:
+    """From the input to the output. Keras offers the graph's nodes only privately."""
+    for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            if not node.is_input:
+                yield Call(node.operation, node.input_tensors, node.output_tensors)

@@ -1,0 +1,67 @@
+"""The kernels that a learner works on, and settings that differ from one to the next."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.errors import ConfigError
+from runner.source import Array
+from runner.training.variables import matches
+
+Value = TypeVar("Value")
+Kernels = dict[int, keras.Variable]
+"""By their places in `model.weights`."""
+_HALVINGS = 60
+
+
+def kernels_of(model: keras.Model, *, spare_ends: bool) -> Kernels:
+    found = [
+        (place, each) for place, each in enumerate(model.weights) if each.name.endswith("kernel")
+    ]
+    if not (chosen := found[1:-1] if spare_ends else found):
+        mend = "Add learner.spare_ends=false." if found else "Try learner=plain."
+        raise ConfigError(f"The model has no kernel for the learner to work on. {mend}")
+    return dict(chosen)
+
+
+def for_each(
+    kernels: Kernels, given: Value | list[Value] | dict[str, Value], setting: str
+) -> dict[int, Value]:
+    """From one value, a list, or values by pattern, which leave the other kernels alone."""
+    paths = ", ".join(each.path for each in kernels.values())
+    if isinstance(given, dict):
+        for pattern in given:
+            if not any(matches(each, pattern) for each in kernels.values()):
+                raise ConfigError(f"{setting}.{pattern} matches no kernel. There are: {paths}.")
+        return {
+            place: value
+            for place, kernel in kernels.items()
+            for pattern, value in given.items()
+            if matches(kernel, pattern)
+        }
+    values = given if isinstance(given, list) else [given] * len(kernels)
+    if len(values) != len(kernels):
+        raise ConfigError(f"{setting} has {len(values)} values. Give one for each of: {paths}.")
+    return dict(zip(kernels, values, strict=True))
+
+
+def spread(shares: Sequence[float], count: int) -> Array:
+    """`shares` stretched over `count` layers, so that one search space serves any depth."""
+    return np.asarray(np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(shares)), shares))
+
+
+def largest_scale(fits: Callable[[float], bool], most: float) -> float:
+    """The largest number from 0 to `most` that fits, given that all smaller ones do."""
+    low, high = 0.0, most
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def straight_through(weights: tf.Tensor, rounded: tf.Tensor) -> tf.Tensor:
+    """Exactly `rounded`, with the gradient of `weights`."""
+    return tf.stop_gradient(rounded) + (weights - tf.stop_gradient(weights))

@@ -1,0 +1,126 @@
+import math
+from typing import Annotated, Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+from pydantic import Field
+
+from runner.constraints import Count, Fraction
+from runner.errors import ConfigError
+from runner.learners.kernels import for_each, kernels_of, largest_scale, spread
+from runner.learners.learner import Learner, Moment, Plan, Sample, Shares
+from runner.source import Array
+from runner.training.variables import values_of, variables_like
+
+Ratios = (
+    Literal["equal", "size", "global"]
+    | Annotated[list[Fraction], Field(min_length=1)]
+    | Annotated[dict[str, Fraction], Field(min_length=1)]
+)
+_FEWEST_UPDATES = 10
+
+
+class Prune(Learner):
+    """Gradually masks the smallest weights. One that is masked keeps its value, and can return."""
+
+    constrains = True
+
+    def __init__(
+        self,
+        steps: int,
+        *,
+        sparsity: Fraction,
+        ratios: Ratios,
+        shares: Shares,
+        begin: Moment,
+        end: Moment,
+        every: Count,
+        spare_ends: bool,
+    ) -> None:
+        if begin > end:
+            raise ConfigError(f"learner.begin={begin} is after learner.end={end}. Swap them.")
+        if len(set(shares)) > 1 and ratios not in ("equal", "size"):
+            raise ConfigError("learner.shares needs learner.ratios=equal or learner.ratios=size.")
+        self._sparsity, self._ratios, self._shares = sparsity, ratios, shares
+        self._spare_ends, self._begin = spare_ends, begin * steps
+        self.update_every = every = max(
+            1, min(every, int((end - begin) * steps) // _FEWEST_UPDATES)
+        )
+        self.ready_at = max(1, round(end * steps) // every) * every
+
+    def progress(self, step: int) -> float:
+        """The share of the final sparsity that is due: the cubic schedule of Zhu and Gupta."""
+        if step >= self.ready_at:
+            return 1.0
+        return (
+            0.0
+            if step <= self._begin
+            else 1 - ((self.ready_at - step) / (self.ready_at - self._begin)) ** 3
+        )
+
+    def plan(self, model: keras.Model, sample: Sample) -> Plan:
+        targets = self._targets_for(model)
+        each = (f"{model.weights[place].path} {ratio:.1%}" for place, ratio in targets.items())
+        told = (
+            f"{self._sparsity:.1%} by one threshold"
+            if self._ratios == "global"
+            else ", ".join(each)
+        )
+        return {"notes": [f"zeros from step {self.ready_at:,}: {told}"]}
+
+    def _targets_for(self, model: keras.Model) -> dict[int, float]:
+        kernels = kernels_of(model, spare_ends=self._spare_ends)
+        if not isinstance(self._ratios, str):
+            return for_each(kernels, self._ratios, "learner.ratios")
+        sizes = np.array([math.prod(each.shape) for each in kernels.values()])
+        ratios = np.full(len(sizes), self._sparsity)
+        if self._ratios == "size":
+            ratios = _scaled(np.log(sizes + 1), sizes, self._sparsity)
+        if len(set(self._shares)) > 1:
+            kept = np.maximum(1 - ratios, 1 / sizes) * spread(self._shares, len(sizes))
+            ratios = 1 - _scaled(kept, sizes, 1 - self._sparsity)
+        return dict(zip(kernels, ratios.tolist(), strict=True))
+
+    def attach(self, model: keras.Model) -> list[tf.Variable]:
+        self._targets = self._targets_for(model)
+        self._kernels = [model.weights[place] for place in self._targets]
+        self._masks = variables_like([np.ones(each.shape, np.float32) for each in self._kernels])
+        return self._masks
+
+    def constrained(self, weights: list[Any]) -> list[Any]:
+        masks = dict(zip(self._targets, self._masks, strict=True))
+        # Not a product, whose negative zeros would compress badly.
+        return [
+            tf.where(masks[place] > 0, each, 0.0) if place in masks else each
+            for place, each in enumerate(weights)
+        ]
+
+    def update(self, step: int) -> None:
+        if not self.progress(step) or step > self.ready_at:
+            return
+        magnitudes = [np.abs(each).ravel() for each in values_of(self._kernels)]
+        if self._ratios == "global":
+            whole = _survivors(np.concatenate(magnitudes), self.progress(step) * self._sparsity)
+            masks = np.split(whole, np.cumsum(list(map(len, magnitudes[:-1])), dtype=int))
+        else:
+            ratios = (self.progress(step) * each for each in self._targets.values())
+            masks = list(map(_survivors, magnitudes, ratios))
+        for variable, mask in zip(self._masks, masks, strict=True):
+            variable.assign(mask.reshape(variable.shape))
+
+
+def _scaled(parts: Array, sizes: Array, mean: float) -> Array:
+    """In proportion to `parts` but none above 1, with this mean over all the weights."""
+
+    def at(scale: float) -> Array:
+        return np.minimum(1.0, scale * parts)
+
+    return at(largest_scale(lambda scale: at(scale) @ sizes <= mean * sizes.sum(), 1 / parts.min()))
+
+
+def _survivors(magnitudes: Array, ratio: float) -> Array:
+    mask = np.ones(len(magnitudes), np.float32)
+    count = min(math.ceil(round(ratio * len(mask), 6)), len(mask) - 1)
+    mask[np.argsort(magnitudes, kind="stable")[:count]] = 0
+    return mask
