@@ -4,7 +4,7 @@ BIN := .venv/bin
 # uv installs in seconds. Without compiled bytecode, importing TensorFlow takes three times as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: run test lint install
+.PHONY: run test lint install bench drill
 
 run: .venv/.requirements
 	@$(BIN)/python run.py $(ARGS)
@@ -17,6 +17,12 @@ lint: .venv/.requirements-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.requirements-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+drill: .venv/.requirements-dev
+	$(BIN)/python -m tests.drill $(ARGS)
 
 install: .venv/.requirements
 	$(INSTALL) --editable .

@@ -29,8 +29,7 @@ class Settings:
 ConfigStore.instance().store("peer", Settings)
 
 
-@hydra.main(None, "peer", "1.3")
-def trial(settings: Settings) -> None:
+def train(settings: Settings) -> None:
     import keras
     import tensorflow as tf
     from mlflow import MlflowClient
@@ -65,7 +64,9 @@ def trial(settings: Settings) -> None:
         callbacks=[keep_best],
         verbose=0,
     ).history
-    model.save(Path(settings.home) / f"{settings.lr}-{settings.seed}.keras")
+    stem = Path(settings.home) / f"{settings.lr}-{settings.seed}"
+    model.save(f"{stem}.keras")
+    Path(f"{stem}.loss").write_text(str(min(history["val_loss"])))
 
     client = MlflowClient(f"sqlite:///{settings.home}/mlflow.db")
     run_id, now = client.create_run("0").info.run_id, int(1000 * time.time())
@@ -80,9 +81,18 @@ def trial(settings: Settings) -> None:
     client.set_terminated(run_id)
 
 
-if __name__ == "__main__":
+def create_store() -> None:
+    """Before the workers start, or they would race to do it."""
     from mlflow import MlflowClient
 
-    # Before the workers start, or they would race to create it.
     MlflowClient(f"sqlite:///{os.environ['PEER_HOME']}/mlflow.db").get_experiment("0")
+
+
+@hydra.main(None, "peer", "1.3")
+def trial(settings: Settings) -> None:
+    train(settings)
+
+
+if __name__ == "__main__":
+    create_store()
     trial()

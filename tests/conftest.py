@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -35,6 +36,8 @@ def program(request):
     def find(name):
         # Debian keeps PostgreSQL's programs, and ip, off an ordinary user's path.
         places = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
+        if gcloud := shutil.which("gcloud"):
+            places.append(f"{Path(gcloud).resolve().parents[1]}/platform/bigtable-emulator")
         if path := shutil.which(name, path=os.pathsep.join(places)):
             return path
         give_up = pytest.fail if request.config.getoption("--require-programs") else pytest.skip

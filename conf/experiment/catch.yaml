@@ -13,7 +13,7 @@ data:
   val_episodes: 100
   test_episodes: 500
 model:
-  convolutions: [[16, 3, 1], [32, 3, 2]]
+  convolutions: [[16, 3, 1], [32, 4, 2]]
   widths: [64]
 task:
   discount: 0.9

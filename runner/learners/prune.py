@@ -44,20 +44,18 @@ class Prune(Learner):
             raise ConfigError("learner.shares needs learner.ratios=equal or learner.ratios=size.")
         self._sparsity, self._ratios, self._shares = sparsity, ratios, shares
         self._spare_ends, self._begin = spare_ends, begin * steps
-        self.update_every = every = max(
-            1, min(every, int((end - begin) * steps) // _FEWEST_UPDATES)
-        )
-        self.ready_at = max(1, round(end * steps) // every) * every
+        often = int((end - begin) * steps) // _FEWEST_UPDATES
+        self.update_every = every = max(1, min(every, often))
+        self.ready_at = max(1, min(math.ceil(end * steps / every), steps // every)) * every
+        self._end = min(end * steps, self.ready_at)
 
     def progress(self, step: int) -> float:
         """The share of the final sparsity that is due: the cubic schedule of Zhu and Gupta."""
-        if step >= self.ready_at:
+        if step >= self._end:
             return 1.0
-        return (
-            0.0
-            if step <= self._begin
-            else 1 - ((self.ready_at - step) / (self.ready_at - self._begin)) ** 3
-        )
+        if step <= self._begin:
+            return 0.0
+        return 1 - ((self._end - step) / (self._end - self._begin)) ** 3
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
         targets = self._targets_for(model)

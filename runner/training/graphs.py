@@ -38,7 +38,9 @@ class Graph:
         if tf.config.functions_run_eagerly():
             return self._function({name: tf.constant(values) for name, values in arrays.items()})
         traced = self.trace(arrays)
-        return traced(*(tf.constant(arrays[name]) for name in self._names))
+        tensors = [tf.constant(arrays[name]) for name in self._names]
+        # The public call would check every argument against the signature again.
+        return traced._call_flat(tensors, traced.captured_inputs)
 
 
 class Graphs:

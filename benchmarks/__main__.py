@@ -1,0 +1,38 @@
+"""trialrun and its peers on the same work, in turns: medians, ratios and final scores."""
+
+import os
+from argparse import ArgumentParser
+
+from benchmarks import steps, sweeps
+from benchmarks.works import WORKS
+from runner.environment import prepare_environment
+
+SWEEPS = {"sweep32": 32, "sweep256": 256}
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m benchmarks", description=__doc__)
+    names = [*SWEEPS, *WORKS]
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(names)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--fashion-mnist", help="a folder of its files (default: download them)")
+    parser.add_argument("--go", help="9x9 SGF files (default: random games)")
+    parser.add_argument("--text", help="a corpus (default: trialrun's own source)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    prepare_environment()
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    paths = {
+        "convnet": arguments.fashion_mnist,
+        "dual_net": arguments.go,
+        "byte_gru": arguments.text,
+    }
+    for name in arguments.names or names:
+        if name in SWEEPS:
+            sweeps.compare(SWEEPS[name], arguments.rounds)
+        else:
+            steps.compare(name, paths.get(name), arguments.rounds)
+
+
+main()

@@ -1,0 +1,70 @@
+"""Steps per second in one long run: trialrun, a tuned `fit`, and PyTorch."""
+
+import importlib.util
+import json
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks.turns import Outcome, Side, one_round, output_of, report
+from benchmarks.works import PARTS, WORKS
+from runner.environment import our_root
+from runner.record import journal
+from tests.workloads import random_game
+
+_RANDOM_GAMES = 400
+
+
+def compare(name: str, path: str | None, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        work, data = WORKS[name], path or _own_data(name, Path(scratch))
+        words = [*work.words, *[f"data.path={data}"] * bool(data)]
+        batches = Path(scratch, "batches.npz")
+        tuning = _peer("peer_fit", "prepare", name, batches, *words)
+        sides: dict[str, Side] = {
+            "trialrun": partial(_ours, words, work.steps),
+            f"fit, {' '.join(f'{key}={value}' for key, value in tuning.items())}": lambda: Outcome(
+                **_peer("peer_fit", json.dumps(tuning), name, batches, *words)
+            ),
+        }
+        if importlib.util.find_spec("torch"):
+            sides["PyTorch eager"] = lambda: Outcome(**_peer("peer_torch", name, batches))
+        else:
+            print("PyTorch is left out. To have it: .venv/bin/pip install torch", file=sys.stderr)
+        report(
+            f"{name}: steps per second", [one_round(sides) for _ in range(rounds)], is_time=False
+        )
+
+
+def _own_data(name: str, folder: Path) -> Path | None:
+    if name == "dual_net":
+        games = "".join(random_game(seed, 40) for seed in range(_RANDOM_GAMES))
+        (file := folder / "games.sgf").write_text(games)
+        return file
+    return our_root() / "runner/**/*.py" if name == "byte_gru" else None
+
+
+def _peer(module: str, *words: object) -> dict[str, float]:
+    found: dict[str, float] = json.loads(
+        output_of([sys.executable, "-m", f"benchmarks.{module}", *words])
+    )
+    return found
+
+
+def _ours(words: list[str], steps: int) -> Outcome:
+    """As a user would run it: with MLflow and the default diagnostics."""
+    part = steps // PARTS
+    lengths = [
+        f"train.steps={steps}",
+        f"train.eval_every={steps}",
+        f"train.log_every={min(part, 500)}",
+    ]
+    with tempfile.TemporaryDirectory() as home:
+        output_of([sys.executable, "run.py", *words, *lengths, f"home={home}", "name=a", "id=b"])
+        entries = journal.read(Path(home, "a/b/metrics.jsonl"))
+    # The last interval is left out, since it ends with the validation.
+    times = [(each.step, each.time) for each in entries if "train/loss" in each.metrics][:-1]
+    (first, start), *_, (last, end) = (each for each in times if each[0] >= part)
+    (loss,) = (each.metrics["val/loss"] for each in entries if "val/loss" in each.metrics)
+    return Outcome((last - first) / (end - start), loss)

@@ -1,0 +1,215 @@
+"""The learners' arithmetic, the layers that channel pruning follows, and teachers."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from models.dual_net import dual_net
+from models.resnet import resnet
+from models.unet import unet
+from runner.errors import ConfigError
+from runner.go.examples import spec_for
+from runner.learners.channel_prune import ChannelPrune
+from runner.learners.channels import Channels
+from runner.learners.cluster import refitted
+from runner.learners.learner import Sample
+from runner.learners.prune import Prune
+from runner.learners.quantize import Quantize, quantized
+from runner.spec import Spec
+from runner.training.flops import flops
+from runner.training.method import Distillation
+from tests.workloads import SHORT, SMALL_CONVNET
+
+IMAGES = Spec(input_shape=(8, 8, 3), outputs=5)
+
+
+def test_distillation_is_a_weighted_cross_entropy_of_softened_logits():
+    distillation = Distillation(lambda inputs: inputs, lambda outputs: outputs, 4, 4)
+    loss = distillation.loss(
+        distillation.softened(tf.constant([[2.0, 0]])), tf.constant([[1.0, 0]])
+    )
+    assert float(loss[0]) == pytest.approx(2.681298)
+
+
+def prune(**changes):
+    settings = {"sparsity": 0.75, "ratios": "equal", "shares": [1], "begin": 0.1, "end": 0.5}
+    return Prune(10_000, every=500, spare_ends=False, **settings | changes)
+
+
+def test_sparsity_rises_on_the_cubic_schedule():
+    sparsities = [0.75 * prune().progress(step) for step in (0, 1000, 3000, 5000, 10_000)]
+    assert sparsities == pytest.approx([0, 0, 0.65625, 0.75, 0.75])
+
+
+def dense():
+    keras.utils.set_random_seed(0)
+    return keras.Sequential(
+        [keras.Input([100]), layers.Dense(40, name="wide"), layers.Dense(10, name="narrow")]
+    )
+
+
+def zeros_after(learner, model):
+    learner.attach(model)
+    learner.update(learner.ready_at)
+    kernels = learner.constrained([each.value for each in model.weights])[::2]
+    return [float(np.mean(each.numpy() == 0)) for each in kernels]
+
+
+@pytest.mark.parametrize(
+    ("settings", "narrow"),
+    [
+        ({}, (0.75, 0.75)),
+        ({"ratios": "size"}, (0.55, 0.56)),
+        ({"ratios": "global"}, (0.3, 0.55)),  # Its initial weights are larger.
+        ({"shares": [1, 2]}, (0.54, 0.55)),
+    ],
+)
+def test_ratios_share_out_one_sparsity(settings, narrow):
+    first, second = zeros_after(prune(**settings), dense())
+    assert (10 * first + second) / 11 == pytest.approx(0.75, abs=1e-3)
+    assert narrow[0] <= second <= narrow[1]
+
+
+def test_ratios_by_place_and_by_name():
+    assert zeros_after(prune(ratios=[0.5, 0.1]), dense()) == [0.5, 0.1]
+    assert zeros_after(prune(ratios={"narrow": 0.2}), dense()) == [0, 0.2]
+    for ratios in ([0.5], {"other": 0.5}):
+        with pytest.raises(ConfigError, match="wide/kernel"):
+            prune(ratios=ratios).attach(dense())
+
+
+def test_quantisation_to_even_levels_with_a_straight_through_gradient():
+    weights = tf.constant([[-1, -0.2], [0.1, 0.5]])
+    learner = Quantize(bits=2, activation_bits=None, per="tensor", bucket_size=1, spare_ends=False)
+    learner.attach(keras.Sequential([keras.Input([2]), layers.Dense(2)]))
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        (rounded,) = learner.constrained([weights])
+    np.testing.assert_allclose(rounded, [[-1, 0], [0, 0.5]], atol=1e-6)
+    np.testing.assert_array_equal(tape.gradient(rounded, weights), np.ones((2, 2)))
+
+
+def test_channels_and_buckets_have_ranges_of_their_own():
+    weights = tf.constant(np.random.default_rng(0).normal(size=(50, 3)) * [1, 10, 100], tf.float32)
+    assert [len(set(each)) for each in quantized(weights, 2, "channel", 1).numpy().T] == [4] * 3
+    flat = quantized(weights, 2, "bucket", 64).numpy().ravel()
+    assert max(len(set(each)) for each in np.split(flat, [64, 128])) == 4 < len(set(flat))
+
+
+def test_a_codebook_moves_to_the_means_of_its_weights():
+    weights = np.array([0, 1, 2, 10, 14], np.float32)
+    assert refitted(np.array([0.0, 1, 99]), weights).tolist() == [1, 12, 99]
+
+
+def tangled():
+    inputs = keras.Input(IMAGES.input_shape)
+    x = layers.Conv2D(8, 3, padding="same")(inputs)
+    x = layers.Concatenate()([x, layers.DepthwiseConv2D(3, padding="same")(layers.Conv2D(8, 1)(x))])
+    x = layers.Add()([x, layers.Conv2D(16, 1)(x)])
+    x = layers.LayerNormalization(name="odd")(layers.Conv2D(4, 1, name="before_odd")(x))
+    x = layers.Dense(8)(layers.Flatten()(layers.Conv2D(8, 3)(x)))
+    return keras.Model(inputs, layers.Dense(5, "softmax")(x)), IMAGES
+
+
+PIXELS = Spec(input_shape=(8, 8, 3), outputs=2, target="pixels", target_shape=(8, 8))
+NETWORKS = {
+    "tangled": tangled,
+    "sequential": lambda: (dense(), Spec(input_shape=(100,), outputs=10)),
+    "resnet": lambda: (resnet(IMAGES, depth=8, width=8, dropout=0.1), IMAGES),
+    "unet": lambda: (unet(PIXELS, filters=[8, 16], convolutions=1), PIXELS),
+    "dual_net": lambda: (dual_net(spec_for(5), width=16, blocks=1, value_width=8), spec_for(5)),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_removing_channels_computes_what_zeroing_them_does(name):
+    model, spec = NETWORKS[name]()
+    learner = ChannelPrune(flops=0.5, by="magnitude", shares=[1], multiple=1)
+    plan = learner.plan(model, Sample(spec, None, [], True))
+    smaller = learner.prepare(model, plan)
+    assert 0.35 < flops(smaller, spec) / flops(model, spec) <= 0.5
+    assert f"{flops(smaller, spec) / flops(model, spec):.1%}" in plan["notes"][0]
+
+    makers = Channels(keras.Model(model.inputs[0], model.outputs[0])).makers
+    for (layer, *_), mask in zip(makers, plan["kept"], strict=True):
+        kept = np.array(list(mask)) == "x"
+        is_transposed = isinstance(layer, layers.Conv2DTranspose)
+        layer.kernel.assign(layer.kernel * (kept[:, None] if is_transposed else kept))
+    inputs = np.random.default_rng(0).normal(size=(3, *spec.input_shape))
+    np.testing.assert_allclose(smaller(inputs), model(inputs), atol=1e-4)
+    assert plan["notes"][1:] == ["left whole: odd (LayerNormalization)"] * (name == "tangled")
+
+
+def test_the_smallest_filters_go_and_an_impossible_budget_is_refused():
+    model, spec = NETWORKS["sequential"]()
+    model.layers[0].kernel.assign(np.ones((100, 1)) * np.arange(40))
+    sample, settings = (
+        Sample(spec, None, [], True),
+        {"by": "magnitude", "shares": [1], "multiple": 1},
+    )
+    assert ChannelPrune(flops=0.5, **settings).plan(model, sample)["kept"][0] == "-" * 20 + "x" * 20
+    with pytest.raises(ConfigError, match=r"2\.50% of the FLOPs must stay"):
+        ChannelPrune(flops=0.01, **settings).plan(model, sample)
+
+
+@pytest.fixture(scope="module")
+def teacher(shared_project):
+    return shared_project.train(
+        *SMALL_CONVNET, "train.steps=100", "optimizer.lr=0.01", "id=teacher"
+    )
+
+
+def test_a_learner_with_a_teacher_trains_alike_on_two_devices(shared_project, teacher):
+    words = (
+        *SHORT,
+        *SMALL_CONVNET,
+        "model.dropout=0",
+        "learner=prune",
+        "optimizer=sgd",
+        "optimizer.lr=0.01",
+    )
+    taught = (*words, "train.init_from=teacher", "distill.teacher=teacher")
+    single = shared_project.train(*taught)
+    done = shared_project(
+        *taught, "backend=mirrored", "tracking.mode=offline", "diagnostics.pictures=false"
+    )
+    mirrored = shared_project.run(done.id).result["metrics"]
+    for metric in ("train/distill_loss", "val/loss", "model/nonzero"):
+        assert mirrored[metric] == pytest.approx(single.result["metrics"][metric], rel=1e-3)
+    assert mirrored["train/loss"] == pytest.approx(
+        mirrored["train/data_loss"] + mirrored["train/distill_loss"]
+    )
+    assert mirrored["start/val/loss"] == pytest.approx(teacher.result["best"]["value"], rel=1e-5)
+    assert (
+        f"model/nonzero {mirrored['start/model/nonzero']:,.0f} → {mirrored['model/nonzero']:,.0f}"
+        in done.err
+    )
+
+
+def test_a_teacher_that_does_not_fit_is_refused_before_training(shared_project, teacher):
+    keras.Sequential([keras.Input([8, 8, 1]), layers.Flatten(), layers.Dense(3)]).save(
+        shared_project.path / "three.keras"
+    )
+    assert "outputs" in shared_project("distill.teacher=three.keras", "id=no", code=4).err
+    other = ("experiment=cartpole", "distill.teacher=teacher", "id=no")
+    assert "logits" in shared_project(*other, code=2).err
+    assert not list(shared_project.home.glob("*/no"))
+
+
+def test_the_search_draws_a_front_of_score_against_cost(shared_project, teacher):
+    words = (
+        "experiment=compress_front",
+        "data=digits",
+        "name=digits",
+        *SMALL_CONVNET,
+        "train.init_from=teacher",
+    )
+    more = ("train.steps=5", "sweep.trials=3", "learner.flops=interval(0.1,0.9)")
+    sweep = shared_project.sweep(*words, *more)
+    for trial, row in zip(sweep.trials, sweep.table, strict=True):
+        metrics = trial.result["metrics"]
+        assert metrics["model/flops"] <= float(row["learner.flops"]) * metrics["start/model/flops"]
+    assert len({row["learner.shares.0"] for row in sweep.table}) == 3
+    assert "Pareto" in (sweep.path / "report.html").read_text()

@@ -1,0 +1,208 @@
+"""The sources, tasks and layers of the workloads, on examples whose answers are known."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from data.episodes import Player
+from models.q_net import q_net
+from models.segnet import pool_with_indices, unpool
+from runner.config.compose import Composer
+from runner.config.config import Config
+from runner.config.overrides import parse_overrides
+from runner.errors import DataError
+from runner.run.parts import open_source
+from runner.sources.context import Context
+from runner.spec import Spec
+from runner.tasks.q_learning import QLearning
+from runner.tasks.segmentation import Segmentation
+from runner.tasks.task import Prediction
+from runner.training.carry import Recurrence
+from runner.training.layers import faster_on_cpu
+from tests.workloads import write_data
+
+
+def source_of(*words, batch_size=2):
+    settings = Config.new(Composer().compose(parse_overrides(words))).settings
+    return open_source(settings.data, Context(batch_size=batch_size))
+
+
+def test_strips_go_on_from_batch_to_batch_and_into_the_next_epoch(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(25)))
+    source = source_of("data=text", f"data.path={tmp_path}", "data.length=3", "data.val_fraction=0")
+    batches = source.stream(step=0, batch_size=2, seed=0).take(5)
+    assert batches["inputs"][[0, 1, 4]].tolist() == [
+        [[0, 1, 2], [12, 13, 14]],
+        [[3, 4, 5], [15, 16, 17]],
+        [[12, 13, 14], [0, 1, 2]],
+    ]
+    assert (batches["targets"] == batches["inputs"] + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("files", "held_out"), [(4, [3] * 40), (20, [17] * 100 + [18] * 100 + [19] * 100)]
+)
+def test_whole_files_are_held_out_if_there_are_enough(tmp_path, files, held_out):
+    for number in range(files):
+        (tmp_path / f"{number:02}").write_bytes(bytes([number]) * 100)
+    assert source_of("data=text", f"data.path={tmp_path}").parts["val"].tolist() == held_out
+
+
+def recurrent():
+    inputs = keras.Input([None, 3])
+    hidden = keras.layers.GRU(4, return_sequences=True, bias_initializer="random_normal")(inputs)
+    return keras.Model(inputs, keras.layers.GRU(2, return_sequences=True)(hidden))
+
+
+def test_carried_state_joins_two_calls_into_one_and_stays_out_of_others():
+    model, inputs = recurrent(), tf.random.normal([2, 6, 3])
+    recurrence, whole, alone = Recurrence(model), model(inputs), model(inputs[:, 3:])
+    with recurrence.going_on_from(recurrence.zeros(2)) as reached:
+        model(inputs[:, :3])
+    with recurrence.going_on_from(reached):
+        np.testing.assert_allclose(model(inputs[:, 3:]), whole[:, 3:], atol=1e-6)
+    np.testing.assert_array_equal(model(inputs[:, 3:]), alone)
+    assert not np.allclose(alone, whole[:, 3:], atol=1e-3)
+
+
+def normalising():
+    norms = [keras.layers.BatchNormalization(center=each, scale=each) for each in (True, False)]
+    return keras.Sequential(
+        [keras.Input([4, 4, 3]), norms[0], keras.layers.Conv2D(2, 3, activation="tanh"), norms[1]]
+    )
+
+
+@pytest.mark.parametrize(("make", "shape"), [(recurrent, [2, 5, 3]), (normalising, [3, 4, 4, 3])])
+def test_a_faster_layer_gives_what_the_stock_one_does(make, shape):
+    model, inputs = make(), tf.random.normal(shape)
+    start = model.get_weights()
+
+    def step():
+        model.set_weights(start)
+        with tf.GradientTape() as tape:
+            outputs = model(inputs, training=True)
+            loss = tf.reduce_sum(tf.sin(outputs + 1))
+        return [outputs, *tape.gradient(loss, model.trainable_weights), *model.get_weights()]
+
+    stock = step()
+    with faster_on_cpu(model):
+        assert any({"call", "inner_loop"} & vars(each).keys() for each in model.layers)
+        faster = step()
+    for ours, theirs in zip(faster, stock, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def test_unpooling_puts_each_value_where_its_first_maximum_was():
+    inputs = keras.Input([3, 3, 1])
+    model = keras.Model(inputs, unpool(*pool_with_indices(inputs)))
+    images = np.array(
+        [[[1, 4, 2], [3, 2, 5], [7, 7, -1]], [[2, 2, 3], [2, 2, 3], [1, 6, 9]]], np.float32
+    )
+    assert np.array(model(images[..., None]))[..., 0].tolist() == [
+        [[0, 4, 0], [0, 0, 5], [7, 0, -1]],
+        [[2, 0, 3], [0, 0, 0], [0, 6, 9]],
+    ]
+
+
+def test_iou_leaves_out_void_pixels_and_absent_classes():
+    task = Segmentation(
+        Spec(input_shape=(1, 5, 1), outputs=3, target="pixels", target_shape=(1, 5))
+    )
+    batch, outputs = (
+        {"targets": np.array([[[0, 0, 1, 1, -1]]])},
+        np.eye(3, dtype="f")[[[[0, 1, 1, 1, 2]]]],
+    )
+    scores = task.score([Prediction(batch, outputs, np.zeros(1))])
+    assert scores == pytest.approx(
+        {"mean_iou": 0.583333, "accuracy": 0.75, "iou/0": 0.5, "iou/1": 2 / 3}
+    )
+    loss = task.losses(batch, tf.zeros([1, 1, 5, 3]))["cross_entropy"]
+    assert float(loss[0]) == pytest.approx(np.log(3) * 4 / 5)
+
+
+def test_masks_of_each_kind_and_median_frequency(tmp_path):
+    masks = {"a": [[0, 0], [0, 1]], "b": [[0, 0], [2, 9]]}
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+    for name, values in masks.items():
+        Image.new("L", (2, 2)).save(tmp_path / f"images/{name}.jpg")
+        mask = Image.fromarray(np.array(values, np.uint8))
+        if name == "b":
+            mask.putpalette(list(range(255, 225, -1)))
+        mask.save(tmp_path / f"masks/{name}_mask.png")
+    whole = ("data.val_fraction=0", "data.test_fraction=0")
+    source = source_of("data=masks", f"data.path={tmp_path}", "data.void=9", *whole)
+    assert next(source.batches("train", 2))["targets"].tolist() == [
+        [[0, 0], [0, 1]],
+        [[0, 0], [2, -1]],
+    ]
+    task = Segmentation(source.spec, class_weights="median")
+    losses = task.losses({"targets": np.arange(3).reshape(3, 1, 1)}, tf.zeros([3, 1, 1, 3]))
+    assert losses["cross_entropy"].numpy() / np.log(3) == pytest.approx([0.4, 1, 1])
+
+
+def test_unpaired_files_are_named(tmp_path):
+    write_data(tmp_path)
+    (tmp_path / "cells/masks/03.png").rename(tmp_path / "cells/masks/stray.png")
+    words = ("data=masks", f"data.path={tmp_path}/cells")
+    with pytest.raises(DataError, match=r"(?s)03.png has no mask.*stray.png has no image"):
+        source_of(*words)
+    source = source_of(*words, "data.skip_bad=true")
+    assert set(np.unique(next(source.batches("train", 20))["targets"])) == {0, 1}
+
+
+def test_captchas_are_labelled_by_their_names(tmp_path):
+    for name in ("ab_1.png", "ba.png", "bc_x.jpg"):
+        Image.new("RGB", (30, 10)).save(tmp_path / name)
+    words = ("data=captcha", f"data.path={tmp_path}", "data.val_fraction=0", "data.test_fraction=0")
+    source = source_of(*words)
+    assert source.spec.classes == ("a", "b", "c")
+    assert next(source.batches("train", 3))["targets"].tolist() == [[0, 1], [1, 0], [1, 2]]
+    Image.new("RGB", (30, 10)).save(tmp_path / "abc.png")
+    with pytest.raises(DataError, match=r"abc\.png"):
+        source_of(*words)
+
+
+def test_drawn_captchas_are_the_same_after_the_cache_is_lost(tmp_path, monkeypatch):
+    digests = []
+    for cache in "ab":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
+        digests.append(source_of("data=captcha", "data.count=20").digest)
+        assert any((tmp_path / cache).iterdir())
+    assert digests[0] == digests[1]
+
+
+def test_q_loss_is_on_the_taken_action_and_only_termination_ends_the_future():
+    task = QLearning(Spec(input_shape=(1,), outputs=2, target="actions"), discount=0.5, loss="mse")
+    task.score_with(lambda inputs: np.array([[4, 2], [4, 2]], np.float32))
+    batch = {
+        "next_inputs": tf.zeros([2, 1]),
+        "targets": [1, 1],
+        "rewards": tf.ones(2),
+        "terminated": [True, False],
+    }
+    assert task.losses(batch, tf.constant([[99.0, 0], [99, 0]]))["td_loss"].numpy().tolist() == [
+        1,
+        9,
+    ]
+
+
+def test_q_net_sees_every_pixel_whatever_its_strides():
+    spec = Spec(input_shape=(12, 9, 1), outputs=3, target="actions")
+    model, inputs = (
+        q_net(spec, convolutions=[(16, 3, 1), (16, 3, 2)], widths=[]),
+        tf.ones([1, 12, 9, 1]),
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = model(inputs)
+    assert np.all(tape.gradient(outputs, inputs))
+
+
+def test_a_time_limit_ends_an_episode_without_terminating_it():
+    player = Player("CartPole-v1", {"max_episode_steps": 2}, None, 1)
+    first, last = player.step(0), player.step(0)
+    assert (first["ended"], last["ended"], last["terminated"]) == (False, True, False)
+    assert last["next_inputs"][1] < last["inputs"][1] < -0.1  # Still speeding up, so not a reset.
