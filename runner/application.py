@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from hydra_plugins._trialrun import TrialrunSweeper, UserFoldersFirst
 from runner.config.compose import CONFIG_NAME, CONFIG_PATH, HYDRA_VERSION, Composer, is_for_hydra
-from runner.config.config import single_run
+from runner.config.config import Config, single_run
 from runner.config.dimensions import Swept
 from runner.config.overrides import Override, parse_overrides
 from runner.config.tree import ABSENT, differences
@@ -27,12 +27,17 @@ def main(words: Sequence[str]) -> None:
     composer = Composer(flags.config_dir, flags.config_name or CONFIG_NAME)
     hydra_words = flags.overrides if flags.shell_completion else list(_for_hydra(composer, flags))
     typed = list(sys.argv)
+    # Before Hydra composes twice more, so that a mistake is answered at once.
+    only_prints = (
+        flags.cfg or flags.info or flags.help or flags.hydra_help or flags.shell_completion
+    )
+    config = None if only_prints or flags.multirun else single_run(composer, flags.overrides)
 
     @hydra.main(CONFIG_PATH, CONFIG_NAME, HYDRA_VERSION)
     def application(_: DictConfig) -> None:
         sys.argv[:] = typed
         with exiting():  # Hydra would turn every error into exit code 1.
-            sys.exit((_sweep if flags.multirun else _run)(composer, flags.overrides))
+            sys.exit(_run(config, flags.overrides) if config else _sweep(composer, flags.overrides))
 
     UserFoldersFirst.folders = composer.user_folders
     for plugin in (UserFoldersFirst, TrialrunSweeper):
@@ -42,10 +47,10 @@ def main(words: Sequence[str]) -> None:
     application()
 
 
-def _run(composer: Composer, words: Sequence[str]) -> int:
+def _run(config: Config, words: Sequence[str]) -> int:
     from runner.run.launch import start
 
-    return start(single_run(composer, words), words)[1].exit_code
+    return start(config, words)[1].exit_code
 
 
 def _sweep(composer: Composer, words: Sequence[str]) -> int:

@@ -1,15 +1,19 @@
 """The entry point: a first word without `=` or `-` is a subcommand, and all else goes to Hydra."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
 import sys
 from argparse import ArgumentParser
+from contextlib import nullcontext
 from pathlib import Path
 
 from runner.environment import default_home, prepare_environment, program_name
 from runner.errors import ConfigError, did_you_mean
 from runner.exits import exiting
+from runner.sweep.fork_server import head_start
 
 COMMANDS = (
     *("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem"),
@@ -18,6 +22,9 @@ COMMANDS = (
 
 
 def main() -> None:
+    # Imports make millions of lasting objects, and by default the collector keeps going over them.
+    gc.set_threshold(100_000, 10, 10)
+    atexit.register(gc.freeze)
     prepare_environment()
     # An orderly exit, so that no child is left behind. Training has a handler of its own.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -26,9 +33,10 @@ def main() -> None:
     with exiting():
         if words and "=" not in words[0] and not words[0].startswith(("-", "~")):
             sys.exit(_subcommand(words[0], words[1:]))
-        from runner import application
+        with head_start() if {"-m", "--multirun"} & set(words) else nullcontext():
+            from runner import application
 
-        application.main(words)
+            application.main(words)
 
 
 def _subcommand(name: str, words: list[str]) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 MASK = "***"
@@ -36,6 +37,8 @@ def redact(text: str, *, is_code: bool = False) -> str:
 
     In code, only a quoted value can be one.
     """
+    if "=" not in text and ":" not in text:
+        return text
     for pattern in _IN_URLS:
         text = pattern.sub(rf"\1{MASK}", text)
     return (_LITERAL if is_code else _ASSIGNMENT).sub(
@@ -43,9 +46,10 @@ def redact(text: str, *, is_code: bool = False) -> str:
     )
 
 
+@lru_cache(4096)
 def redact_override(word: str) -> str:
     key, _, value = word.partition("=")
-    is_secret = _SECRET_NAME.search(key) and "${" not in value and redact(word) != word
+    is_secret = _is_secrets_name(key) and "${" not in value and redact(word) != word
     return f"{key}={MASK}" if is_secret else redact(word)
 
 
@@ -64,7 +68,12 @@ def _is_secret(key: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or str(value).startswith("${"):
         return False
     is_token_id = not isinstance(value, str) and key.lower().endswith("token")
-    return bool(_SECRET_NAME.search(key)) and not is_token_id
+    return _is_secrets_name(key) and not is_token_id
+
+
+@lru_cache(4096)
+def _is_secrets_name(key: str) -> bool:
+    return bool(_SECRET_NAME.search(key))
 
 
 def remember_secrets(settings: Any) -> None:
@@ -74,17 +83,22 @@ def remember_secrets(settings: Any) -> None:
 
 def redact_message(text: str) -> str:
     """For what is printed or logged, which may quote a secret without its name."""
-    secrets = {*_known_secrets, *_secrets_in(dict(os.environ), "")}
+    secrets = {*_known_secrets, *_secrets_of_environment(tuple(os.environ.items()))}
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return redact(text)
+
+
+@lru_cache(1)
+def _secrets_of_environment(variables: tuple[tuple[str, str], ...]) -> list[str]:
+    return list(_secrets_in(dict(variables), ""))
 
 
 def _secrets_in(value: Any, key: str) -> Iterator[str]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _secrets_in(item, f"{key}.{name}")
-    elif isinstance(value, str):
+    elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
         found = (
             [value]
             if _is_secret(key, value)

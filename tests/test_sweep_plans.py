@@ -5,7 +5,7 @@ import pytest
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.sweep.plan import Plan
-from runner.sweep.space import label_of
+from runner.sweep.space import Repeat, label_of
 from runner.sweep.survey import Survey
 
 COMPOSER = Composer()
@@ -40,7 +40,7 @@ def test_a_setting_goes_only_to_the_choices_that_have_it():
         "optimizer=momentum optimizer.momentum=0.8",
     ]
     found = survey("optimizer=momentum,sgd optimizer.momentum=0.8")
-    nodes = [found.plan.trial_config(point, 0).tree["optimizer"] for point in found.points]
+    nodes = [found.plan.trial_config(point, Repeat(0)).tree["optimizer"] for point in found.points]
     assert [node.get("momentum") for node in nodes] == [0.8, None]
 
 

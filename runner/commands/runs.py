@@ -2,14 +2,16 @@
 
 from argparse import ArgumentParser, Namespace
 
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
+from rich.style import Style
 
 from runner.announcements import STYLES
 from runner.commands.common import add_json, described
 from runner.files import to_json
-from runner.record.result import SweepState
-from runner.terminal import number, results, say, show
+from runner.record.result import Result, SweepState
+from runner.terminal import number, results, say
+
+_HEADINGS = ("id", "name", "status", "step", "objective", "overrides")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,18 +26,27 @@ def execute(arguments: Namespace) -> int:
     if not found:
         say(f"There are no runs in {arguments.home.path}.")
         return 0
-    table = Table(box=None, pad_edge=False)
-    for heading in ("id", "name", "status", "step", "objective"):
-        table.add_column(heading, no_wrap=True)
-    table.add_column("overrides", overflow="fold")
-    for _, result in found:
-        table.add_row(
-            result.id,
-            result.name,
-            Text(result.status, STYLES[result.status]),
-            f"{result.step}/{result.steps or '?'}" + " trials" * isinstance(result, SweepState),
-            f"{result.objective.metric} {number(result.best.value)}",
-            " ".join(result.overrides),
-        )
-    show(table, results)
+    rows = [_HEADINGS, *(_cells(result) for _, result in found)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    # Padded here, because Rich takes a millisecond to lay out each row of a table.
+    padded = [
+        [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        for row in rows
+    ]
+    if results.color_system:
+        padded[0] = [Style(bold=True).render(cell) for cell in padded[0]]
+        for row, (_, result) in zip(padded[1:], found, strict=True):
+            row[2] = Style.parse(STYLES[result.status]).render(row[2])
+    print("\n".join("  ".join(row).rstrip() for row in padded))
     return 0
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    return (
+        result.id,
+        result.name,
+        result.status,
+        f"{result.step}/{result.steps or '?'}" + " trials" * isinstance(result, SweepState),
+        f"{result.objective.metric} {number(result.best.value)}",
+        " ".join(result.overrides),
+    )

@@ -9,6 +9,7 @@ import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -54,13 +55,18 @@ _UNIT_PAIRS = (
 OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS}
 
 
+# At every look at the groups Hydra copies its sources, and with them this singleton and all the
+# launchers' schemas in it. That would be most of the time of `--help`. The store hands out copies.
+ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
+
+
 class Composer:
     """Turns overrides into a tree of settings. Its section `choices` has each group's option."""
 
     def __init__(self, config_dir: str | Path | None = None, config_name: str = CONFIG_NAME):
         self.config_name = config_name
         self.user_folders = _user_folders(config_dir)
-        self._composed: dict[tuple[str, ...], Tree] = {}
+        self._loaded: dict[tuple[str, ...], Tree] = {}
 
     @cached_property
     def loader(self) -> ConfigLoaderImpl:
@@ -121,14 +127,10 @@ class Composer:
         return tree
 
     def as_hydra_composes(self, choices: Sequence[Override]) -> Tree:
-        words = tuple(map(str, choices))
-        if words not in self._composed:
-            raise_all(self.unknown_options(choices))
-            tree = self._load(words)
-            chosen = tree.pop("hydra")["runtime"]["choices"]
-            ours = {key: option for key, option in chosen.items() if key in self.groups}
-            self._composed[words] = tree | {"choices": ours}
-        return self._composed[words]
+        tree = self._load(choices, checked=choices)
+        chosen = tree["hydra"]["runtime"]["choices"]
+        ours = {key: option for key, option in chosen.items() if key in self.groups}
+        return assign(tree, "hydra", ABSENT) | {"choices": ours}
 
     def unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
         for choice in choices:
@@ -142,17 +144,22 @@ class Composer:
 
     def hydras_own(self, overrides: Sequence[Override]) -> Tree:
         """The `hydra` section."""
-        raise_all(self.unknown_options(each for each in overrides if each.key.startswith("hydra/")))
-        hydra: Tree = self._load(list(map(str, overrides)))["hydra"]
+        groups = [each for each in overrides if each.key.startswith("hydra/")]
+        hydra: Tree = self._load(overrides, checked=groups)["hydra"]
         return hydra
 
-    def _load(self, words: Sequence[str]) -> Tree:
-        try:
-            composed = self.loader.load_configuration(self.config_name, list(words), RunMode.RUN)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            cause = str(error) or str(error.__cause__)
-            raise ConfigError(f"The config cannot be composed: {cause}") from error
-        return cast(Tree, OmegaConf.to_container(composed))
+    def _load(self, overrides: Sequence[Override], *, checked: Sequence[Override]) -> Tree:
+        """Each load takes a tenth of a second, so none is made twice."""
+        words = tuple(map(str, overrides))
+        if words not in self._loaded:
+            raise_all(self.unknown_options(checked))
+            try:
+                loaded = self.loader.load_configuration(self.config_name, list(words), RunMode.RUN)
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+                cause = str(error) or str(error.__cause__)
+                raise ConfigError(f"The config cannot be composed: {cause}") from error
+            self._loaded[words] = cast(Tree, OmegaConf.to_container(loaded))
+        return self._loaded[words]
 
 
 def is_for_hydra(override: Override) -> bool:

@@ -1,6 +1,7 @@
 """Nested settings as plain dictionaries, addressed by dotted keys."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -66,7 +67,12 @@ def differences(old: Tree, new: Tree) -> Iterator[tuple[str, Any, Any]]:
 
 
 def is_under(key: str, *sections: str) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    return f"{key}.".startswith(_dotted(sections))
+
+
+@lru_cache(256)
+def _dotted(sections: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{section}." for section in sections)
 
 
 class _Dumper(yaml.CSafeDumper):

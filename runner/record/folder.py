@@ -180,8 +180,8 @@ class Folder:
 
     def update(self, **changes: Any) -> Result:
         changed = self._stored_result().model_dump() | changes | {"updated": time.time()}
-        self._write(self.result_name, self.result_type.model_validate(changed))
-        return self._stored_result()
+        text = self._write(self.result_name, self.result_type.model_validate(changed))
+        return self.result_type.model_validate(json.loads(text))
 
     def begin(self, **changes: Any) -> None:
         self.update(status=Status.RUNNING, reason="", exit_code=0, **changes)
@@ -198,8 +198,9 @@ class Folder:
             require_known_format(raw.get("format"), self.path / name)
             return kind.model_validate(raw)
 
-    def _write(self, name: str, stored: BaseModel) -> None:
-        write_text(self.path / name, to_json(stored.model_dump(), indent=2) + "\n")
+    def _write(self, name: str, stored: BaseModel) -> str:
+        write_text(self.path / name, text := to_json(stored.model_dump(), indent=2) + "\n")
+        return text
 
     @contextmanager
     def reading(self, name: str) -> Iterator[str]:
@@ -223,9 +224,8 @@ class SweepFolder(Folder):
         return Folder(self.path / TRIALS / str(number))
 
     def trial_numbers(self) -> list[int]:
-        return sorted(
-            int(path.name) for path in self.path.glob(f"{TRIALS}/*") if path.name.isdigit()
-        )
+        names = os.listdir(self.path / TRIALS) if (self.path / TRIALS).is_dir() else []
+        return sorted(int(name) for name in names if name.isdecimal())
 
 
 def folder_at(path: Path) -> Folder | None:

@@ -30,6 +30,13 @@ def fresh_id() -> str:
     return f"{adjective}-{noun}-{secrets.token_hex(2)}"
 
 
+def _visible(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+    except OSError:  # Not there yet, not a folder, or not ours to read.
+        return []
+
+
 @dataclass(frozen=True)
 class Home:
     path: Path
@@ -59,9 +66,8 @@ class Home:
             ) from error
 
     def folders(self) -> Iterator[Folder]:
-        for path in sorted(self.path.glob("[!.]*/[!.]*/")):
-            if path.parent.name != ARTIFACTS and (folder := folder_at(path)):
-                yield folder
+        for experiment in (each for each in _visible(self.path) if each.name != ARTIFACTS):
+            yield from filter(None, map(folder_at, _visible(experiment)))
 
     def results(self) -> list[tuple[Folder, Result]]:
         """Every readable folder with its result, the oldest first."""

@@ -165,6 +165,6 @@ def _surroundings(config: Config, code: Path | None, print_id: bool) -> Iterator
     with (
         capture_noise(quiet=not config.settings.debugs("eager")) as capture,
         user_code.importable(code),
-        following(config.settings.tracking) as follower,
+        following(config.settings) as follower,
     ):
         yield _Surroundings(capture, follower, print_id)

@@ -179,7 +179,7 @@ def _surroundings(survey: Survey, path: Path) -> Iterator[_Surroundings]:
     started = time.monotonic()
     with ExitStack() as stack:
         capture = stack.enter_context(capture_noise())
-        follower = stack.enter_context(following(survey.config.settings.tracking))
+        follower = stack.enter_context(following(survey.config.settings))
         launcher: Launcher
         launcher = pool = stack.enter_context(survey.pool())
         say("Checking the trials…")

@@ -28,6 +28,8 @@ class Trial:
     """Each objective, at the best step."""
     tested: dict[str, float | None] = field(default_factory=dict)
     weights_sha256: str | None = None
+    engine: str | None = None
+    """Its `engine_key`, from its making until its first launch, so that no file is read back."""
 
     @property
     def is_settled(self) -> bool:

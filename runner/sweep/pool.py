@@ -2,20 +2,15 @@
 
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import send_handle
-from typing import Any, Self
+from typing import Self
 
-from runner.environment import python_command
-from runner.errors import TrialrunError
+from runner.sweep.fork_server import ForkServer
 from runner.sweep.jobs import Answer, Died, Done, Job
 
 _SECONDS_TO_SHOW_A_HANG = 2
@@ -37,24 +32,7 @@ class Pool:
         """Start importing TensorFlow and `modules` at once. Workers take turns at the `gpus`."""
         self.size, self._gpus = size, gpus
         self._workers: list[_Worker] = []
-        self._stack = ExitStack()
-        self._control, theirs = Pipe()
-        lifeline, held = os.pipe()
-        self._stack.callback(os.close, held)
-        self._noise = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._server = subprocess.Popen(
-            [*python_command("runner.run.fork_server"), str(theirs.fileno()), str(lifeline)],
-            pass_fds=(theirs.fileno(), lifeline),
-            stdin=subprocess.DEVNULL,
-            stdout=self._noise,
-            stderr=self._noise,
-            start_new_session=True,  # Ctrl-C is for the parent, which passes it on.
-        )
-        theirs.close()
-        os.close(lifeline)
-        self._control.send(
-            ([each for each in sys.path if each not in ("", os.getcwd())], list(modules))
-        )
+        self._server = ForkServer.importing(modules)
 
     def __enter__(self) -> Self:
         return self
@@ -67,11 +45,7 @@ class Pool:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
             worker.connection.close()
-        self._control.close()
-        if not self._workers:  # It may still be importing, and has nobody to wait for.
-            self._server.kill()
-        self._server.wait()
-        self._stack.close()
+        self._server.close(has_workers=bool(self._workers))
         self._workers.clear()
 
     @property
@@ -148,27 +122,14 @@ class Pool:
         gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[slot % len(self._gpus)]} if self._gpus else {}
         ours, theirs = Pipe()
         with theirs:
-            pid = self._call("fork", gpu, theirs)
+            pid = self._server.call("fork", gpu, theirs)
         self._workers.append(_Worker(pid, ours, slot, key))
         return self._workers[-1]
 
     def _retire(self, worker: _Worker) -> int:
         self._workers.remove(worker)
         worker.connection.close()
-        return self._call("end", worker.pid)
-
-    def _call(self, request: str, argument: Any, channel: Connection | None = None) -> int:
-        try:
-            self._control.send((request, argument))
-            if channel:
-                send_handle(self._control, channel.fileno(), self._server.pid)
-            return int(self._control.recv())
-        except (EOFError, OSError) as error:
-            self._noise.seek(0)
-            output = self._noise.read()[-2000:].decode(errors="replace")
-            raise TrialrunError(
-                f"The process that starts workers has died. It said:\n{output}"
-            ) from error
+        return self._server.call("end", worker.pid)
 
 
 def _describe(exit_code: int, overdue: str | None) -> str:

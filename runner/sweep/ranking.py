@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from runner.sweep.ledger import Candidate, Ledger, Trial
 
 _SIGNIFICANCE = 0.05
+_SLICES = 4000
 
 
 def ranked(ledger: Ledger) -> list[Candidate]:
@@ -65,12 +66,18 @@ def verdict(ledger: Ledger) -> str | None:
 
 
 def _welch_p_value(first: Candidate, second: Candidate) -> float:
-    from scipy.special import stdtr  # A tenth of the import time of scipy.stats.
-
     sizes = [len(each.values()) for each in (first, second)]
     errors = [(each.spread() or 0) ** 2 / len(each.values()) for each in (first, second)]
     gap = abs((first.mean() or 0) - (second.mean() or 0))
     if not any(errors):
         return 0.0 if gap else 1.0
     freedom = sum(errors) ** 2 / sum(e**2 / (n - 1) for e, n in zip(errors, sizes, strict=True))
-    return float(2 * stdtr(freedom, -gap / math.sqrt(sum(errors))))
+    return _both_tails(gap / math.sqrt(sum(errors)), freedom)
+
+
+def _both_tails(t: float, freedom: float) -> float:
+    """Of Student's distribution, as an integral. Importing SciPy would end each sweep in a wait."""
+    width = math.atan2(math.sqrt(freedom), t) / _SLICES
+    area = width * sum(math.sin((i + 0.5) * width) ** (freedom - 1) for i in range(_SLICES))
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2))
+    return min(1.0, float(2 * area * scale / math.sqrt(math.pi)))

@@ -98,11 +98,12 @@ class Scheduler:
                 self._take_in(trial, Done())
                 return
             folder.request("prune")
-        if not folder.is_held:
+        if not (trial.engine or folder.is_held):
             # From here on, a folder that still says so when its job has ended has lost its process.
             folder.begin()
         job = Train(folder.path, waits_for_verdicts=self.pruner is not None and not is_tested)
-        self.launcher.submit(job, engine_key(folder.config()), self.settings.trial_minutes)
+        engine, trial.engine = trial.engine or engine_key(folder.config()), None
+        self.launcher.submit(job, engine, self.settings.trial_minutes)
         self._running[job.folder] = trial
 
     def _judge(self, trial: Trial) -> None:
@@ -113,8 +114,10 @@ class Scheduler:
 
     def _take_in(self, trial: Trial, answer: Done | Died) -> None:
         was_only_tested = trial.status.is_success
-        self._record_if_lost(trial, answer)
         trial.refresh(self.ledger.objectives)
+        if trial.status in (Status.RUNNING, Status.INTERRUPTED):
+            self._record_loss(trial, answer)
+            trial.refresh(self.ledger.objectives)
         self._failures += trial.status is Status.FAILED
         if was_only_tested and trial.status.is_success:
             return
@@ -125,16 +128,13 @@ class Scheduler:
             self.tidier.tidy([trial])
         self.display.note(trial)
 
-    def _record_if_lost(self, trial: Trial, answer: Done | Died) -> None:
+    def _record_loss(self, trial: Trial, answer: Done | Died) -> None:
         """A trial whose process died, or was stopped by someone else, cannot say that it failed."""
-        result = trial.folder.result()
-        if result.status not in (Status.RUNNING, Status.INTERRUPTED):
-            return
         if self._stop and (self.signals.stop or trial.folder.is_requested("pause")):
             trial.folder.end(Stop(self._stop.reason, Status.INTERRUPTED, self._stop.exit_code))
         else:
             cause = answer.reason if isinstance(answer, Died) else "; ".join(answer.problems)
-            trial.folder.end(Stop(cause or result.reason, Status.FAILED, EXIT_FAILED))
+            trial.folder.end(Stop(cause or trial.reason, Status.FAILED, EXIT_FAILED))
 
     def _show_progress(self) -> None:
         self.display.refresh(self._running.values())

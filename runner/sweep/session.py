@@ -42,7 +42,7 @@ def run_trials(
         each for each in ledger.trials if folders.bring_up_to_date(each, retry_failed=retry_failed)
     ]
     candidates, on_settled = _proposer(survey, ledger)
-    total = _total(survey, ledger)
+    total = survey.trials_with(len(ledger.candidates))
     _say_header(survey, ledger, total)
     folder.begin(steps=total)
     pruner = None
@@ -70,14 +70,6 @@ def _proposer(
 
     search = Search(ledger, survey.settings)
     return itertools.chain(list(ledger.candidates.values()), search), search.tell
-
-
-def _total(survey: Survey, ledger: Ledger) -> int | None:
-    if survey.trials is None:
-        return None
-    owed = sum(len(list(ledger.missing_repeats(each))) for each in ledger.candidates.values())
-    undrawn = max(0, (survey.settings.trials or 0) - len(ledger.candidates))
-    return len(ledger.trials) + owed + undrawn * len(survey.plan.repeats)
 
 
 def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:

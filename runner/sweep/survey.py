@@ -54,8 +54,13 @@ class Survey:
 
     @property
     def trials(self) -> int | None:
-        configs = len(self.points) if self.is_grid else self.settings.trials
-        return configs and configs * len(self.plan.repeats)
+        return self.trials_with(len(self.points) if self.is_grid else 0)
+
+    def trials_with(self, configs: int) -> int | None:
+        """How many there will be in all, when so many configs are known already."""
+        if self.settings.is_open_ended:
+            return None
+        return max(configs, self.settings.trials or 0) * len(self.plan.repeats)
 
     @cached_property
     def shares(self) -> Shares:

@@ -14,6 +14,7 @@ from runner.record.folder import Folder, SweepFolder
 from runner.record.origin import Origin, Place
 from runner.status import Status
 from runner.sweep.ledger import Candidate, Ledger, Trial
+from runner.sweep.reuse import engine_key
 from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
 
 
@@ -38,7 +39,9 @@ class TrialFolders:
         overrides = [*self._fixed_words(config), *words_for(varied)]
         origin = self.origin.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, origin) as folder:
-            return self.ledger.add(number, folder, repeat, candidate)
+            trial = self.ledger.add(number, folder, repeat, candidate)
+        trial.engine = engine_key(config)
+        return trial
 
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""

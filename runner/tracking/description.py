@@ -1,7 +1,9 @@
 """What MLflow should say about a folder, in the names and limits that MLflow allows."""
 
+import os
 import re
 import zlib
+from functools import lru_cache
 from pathlib import Path
 
 from runner.config.config import Config
@@ -43,6 +45,7 @@ _LONGEST_KEY = 240
 _LONGEST_VALUE = 5000
 
 
+@lru_cache(4096)
 def safe_key(key: str) -> str:
     """One bad key would cost its whole batch. A changed key gets a checksum, so none collide."""
     parts = re.sub(r"[^\w\-. :/]", "_", key).split("/")
@@ -97,14 +100,16 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
         PLAN,
         *SWEEP_OUTPUTS,
     )
-    found = [*(folder.path / name for name in names), *folder.path.glob("code/**/*.py")]
-    found += folder.path.glob(f"{PICTURES}/[!.]*.png")
-    found += folder.path.glob(f"{SAMPLES}/[!.]*.txt")
-    files = {str(file.relative_to(folder.path)): file for file in found}
+    present = set(os.listdir(folder.path))
+    files = {name: folder.path / name for name in names if name in present}
+    for pattern in ("code/**/*.py", f"{PICTURES}/[!.]*.png", f"{SAMPLES}/[!.]*.txt"):
+        if pattern.partition("/")[0] in present:
+            found = filter(Path.is_file, folder.path.glob(pattern))
+            files |= {str(file.relative_to(folder.path)): file for file in found}
     for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
         for step in folder.checkpoints.steps(kind)[-1:]:
             files[f"checkpoints/{name}.npz"] = folder.checkpoints.file(kind, step)
-    return {name: file for name, file in files.items() if file.is_file()}
+    return files
 
 
 def _as_text(values: dict[str, object]) -> dict[str, str]:

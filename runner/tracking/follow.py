@@ -1,5 +1,6 @@
 """The follower's own process: sync a folder every few seconds, and once more at the end."""
 
+import gc
 import json
 import os
 import queue
@@ -13,6 +14,7 @@ from typing import Any
 from runner.errors import TrialrunError
 from runner.record.folder import SweepFolder, folder_at
 from runner.tracking.address import Address
+from runner.tracking.follower import NO_DATABASE_YET
 
 _SECONDS_BETWEEN_SYNCS = 2
 _LONGEST_WAIT_SECONDS = 15
@@ -23,8 +25,16 @@ _SHARE_OF_A_CORE = 0.02
 def main() -> None:
     messages: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=[messages], daemon=True).start()
+    gc.disable()  # Collecting during these imports takes a quarter of their time.
     from runner.tracking.mirrors import Mirrors  # Slow, so the parent is being watched already.
+    from runner.tracking.store import blank_database
     from runner.tracking.views import sweep_view
+
+    if NO_DATABASE_YET in sys.argv:
+        with suppress(Exception):  # It will come up again in the first sync, which reports it.
+            blank_database()  # While TensorFlow is imported, and before anything may be written.
+    gc.freeze()
+    gc.enable()
 
     def show_life() -> None:
         if not messages.empty():  # Until then nobody reads, and the pipe would fill.

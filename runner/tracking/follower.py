@@ -10,17 +10,20 @@ import select
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from runner.announcements import say_rows, typed_command
-from runner.config.settings import TrackingSettings
+from runner.config.settings import Settings, TrackingSettings
 from runner.environment import python_command
 from runner.errors import TrialrunError
 from runner.record.folder import Folder
-from runner.record.home import Home
+from runner.record.home import DATABASE, Home
 from runner.status import Status
 from runner.terminal import say, warn
 from runner.tracking.address import UI_PORT, Address
+
+NO_DATABASE_YET = "--no-database-yet"
 
 _PATIENCE_SECONDS = 120
 _PATIENCE_AFTER_A_SIGNAL_SECONDS = 6
@@ -78,13 +81,14 @@ def _say_link(address: Address, view: str) -> None:
 
 
 @contextmanager
-def following(settings: TrackingSettings) -> Iterator[Follower]:
+def following(settings: Settings) -> Iterator[Follower]:
     """Enter before the run is built, so that MLflow's import overlaps TensorFlow's."""
     with ExitStack() as stack:
         process = None
-        if settings.mode == "live":
+        if settings.tracking.mode == "live":
+            is_new = not (settings.tracking.uri or Path(settings.home, DATABASE).exists())
             process = subprocess.Popen(
-                python_command("runner.tracking.follow"),
+                [*python_command("runner.tracking.follow"), *[NO_DATABASE_YET] * is_new],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -93,7 +97,7 @@ def following(settings: TrackingSettings) -> Iterator[Follower]:
             )
             stack.enter_context(process)
             stack.callback(process.kill)
-        follower = Follower(settings, process)
+        follower = Follower(settings.tracking, process)
         try:
             yield follower
         finally:

@@ -1,52 +1,71 @@
 """Making MLflow equal to a folder. It can be called at any time, any number of times."""
 
+import fcntl
+import os
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 
-from filelock import FileLock
-from mlflow.entities import Run, ViewType
-
+from runner.errors import DataError, raise_all
 from runner.record import journal
-from runner.record.folder import Folder, SweepFolder
+from runner.record.folder import TRIALS, Folder, SweepFolder
 from runner.status import Status
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG, UUID_TAG
 from runner.tracking.model import delete_models
+from runner.tracking.runs import Record
+from runner.tracking.sqlite import fastest_runs
 from runner.tracking.store import connect, delete_artifacts, experiment_id
-from runner.tracking.transfer import Cursor, Transfer, milliseconds, stamp
+from runner.tracking.transfer import Cursor, Transfer, milliseconds
 
 
 class Mirror:
     def __init__(self, address: Address, on_progress: Callable[[], None] = lambda: None) -> None:
         self.address, self._on_progress = address, on_progress
         self.client = connect(address)
-        self._settled: dict[Path, tuple[object, ...]] = {}
-        """What each trial was like when it was last synced, if it had ended by then."""
+        self._runs = fastest_runs(self.client, address.sqlite_file)
+        self._settled: dict[str, tuple[object, ...]] = {}
+        """What each trial's result was like when it was last synced, if it had ended by then."""
 
-    def sync(self, folder: Folder, *, revive: bool = True) -> Run:
+    def sync(self, folder: Folder, *, revive: bool = True) -> Record:
         """Without `revive`, a run that someone deleted in MLflow stays deleted."""
-        sweep = folder.sweep or folder
-        experiment = experiment_id(self.client, self.address, sweep.result().name)
-        if not isinstance(sweep, SweepFolder):
+        top = folder.sweep or folder
+        experiment = experiment_id(self.client, self.address, top.result().name)
+        if not isinstance(top, SweepFolder):
             return self._sync_one(folder, experiment, revive=revive)
-        state = sweep.state()
-        parent = self._sync_one(sweep, experiment, revive=revive)
-        if not revive and parent.info.lifecycle_stage != "active":
-            return parent
-        winner = state.winner.trial if state.winner and state.status is not Status.RUNNING else None
+        state = top.state()
+        parent = self._sync_one(top, experiment, revive=revive)
+        if revive or not parent.is_deleted:
+            has_winner = state.status is not Status.RUNNING and state.winner
+            self._sync_trials(top, parent, has_winner.trial if has_winner else None, revive=revive)
+        return parent
+
+    def _sync_trials(
+        self, sweep: SweepFolder, parent: Record, winner: int | None, *, revive: bool
+    ) -> None:
+        damage: list[str] = []
         for number in sweep.trial_numbers():
-            trial, parent_id = sweep.trial(number), parent.info.run_id
-            look = (stamp(trial.path / trial.result_name), number == winner, parent_id)
-            if self._settled.get(trial.path) != look:
+            # Each pass looks at every trial, so the look is one call on a plain string.
+            file = f"{sweep.path}/{TRIALS}/{number}/{Folder.result_name}"
+            try:
+                stat = os.stat(file)
+                look = (stat.st_size, stat.st_mtime_ns, number == winner, parent.id)
+            except FileNotFoundError:
+                look = None
+            if look and self._settled.get(file) == look:
+                continue
+            trial = sweep.trial(number)
+            try:
                 has_ended = trial.result().status is not Status.RUNNING
                 self._sync_one(
-                    trial, experiment, parent_id, revive=revive, weights=number == winner
+                    trial, parent.experiment, parent.id, revive=revive, weights=number == winner
                 )
-                if has_ended:
-                    self._settled[trial.path] = look
-                self._on_progress()
-        return parent
+            except DataError as error:  # It must not keep the other trials out of MLflow.
+                damage += error.problems
+                continue
+            if look and has_ended:
+                self._settled[file] = look
+            self._on_progress()
+        raise_all(damage, DataError)
 
     def delete(self, folder: Folder) -> None:
         """Delete a folder's record, and those of its trials."""
@@ -57,7 +76,7 @@ class Mirror:
             map(folder.trial, folder.trial_numbers()) if isinstance(folder, SweepFolder) else ()
         )
         for each in (*trials, folder):
-            if run := self._find(experiment.experiment_id, each.origin().uuid):
+            if run := self._runs.find(experiment.experiment_id, each.origin().uuid):
                 self._discard(run)
 
     def _sync_one(
@@ -68,16 +87,17 @@ class Mirror:
         *,
         revive: bool,
         weights: bool = True,
-    ) -> Run:
-        with FileLock(folder.path / ".mirror.lock"):
+    ) -> Record:
+        with (folder.path / ".mirror.lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             # In this order: once a result says that the run has ended, its journal is complete.
             result, origin = folder.result(), folder.origin()
             lines = journal.whole_lines(folder.journal)
-            run = self._find(experiment, origin.uuid)
-            if run and run.info.lifecycle_stage != "active":
+            run = self._runs.find(experiment, origin.uuid)
+            if run and run.is_deleted:
                 if not revive:
                     return run
-                self.client.restore_run(run.info.run_id)
+                self.client.restore_run(run.id)
             if run and zlib.crc32(lines[: Cursor.of(run).begun]) != Cursor.of(run).checksum:
                 self._discard(run)  # The journal was cut back, and MLflow cannot delete a metric.
                 run = None
@@ -85,19 +105,13 @@ class Mirror:
             if run is None:
                 name = origin.place.label if origin.place else result.id
                 tags = links | {"mlflow.user": origin.user}
-                run = self.client.create_run(experiment, milliseconds(result.created), tags, name)
-            Transfer(self.client, run, folder, result, origin).send(lines, links, weights=weights)
+                run = self._runs.create(experiment, name, milliseconds(result.created), tags)
+            Transfer(self._runs, run, folder, result, origin).send(lines, links, weights=weights)
             return run
 
-    def _find(self, experiment: str, uuid: str) -> Run | None:
-        found = self.client.search_runs(
-            [experiment], f"tags.`{UUID_TAG}` = '{uuid}'", ViewType.ALL, 1
-        )
-        return found[0] if found else None
-
-    def _discard(self, run: Run) -> None:
-        self.client.restore_run(run.info.run_id)
-        delete_models(self.client, run)
-        delete_artifacts(self.client, run.info.artifact_uri)
-        self.client.delete_tag(run.info.run_id, UUID_TAG)
-        self.client.delete_run(run.info.run_id)
+    def _discard(self, run: Record) -> None:
+        self.client.restore_run(run.id)
+        delete_models(self.client, self.client.get_run(run.id))
+        delete_artifacts(self.client, run.artifacts)
+        self.client.delete_tag(run.id, UUID_TAG)
+        self.client.delete_run(run.id)

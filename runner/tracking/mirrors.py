@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from runner.errors import TrialrunError
+from runner.errors import DataError, TrialrunError
 from runner.record.folder import Folder
 from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
@@ -28,6 +28,8 @@ class Mirrors:
             if address not in self._open:
                 self._open[address] = Mirror(address, self._on_progress)
             yield self._open[address]
+        except DataError:  # A folder's fault, not the store's.
+            raise
         except Exception as error:
             self._open.pop(address, None)  # Its database may have been deleted.
             raise TrialrunError(explain(error, address)) from error

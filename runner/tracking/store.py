@@ -1,8 +1,10 @@
 """Opening an MLflow store safely."""
 
 import logging
+import re
 import sqlite3
 from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,6 +17,7 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from runner.errors import TrialrunError
 from runner.files import PARTIAL
 from runner.tracking.address import Address
+from runner.tracking.sqlite import BUSY_SECONDS
 
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
@@ -22,37 +25,58 @@ _ARTIFACT_COLUMNS = {
     "logged_models": "artifact_location",
     "model_versions": "storage_location",
 }
+_SIGNS_OF_DAMAGE = re.compile(
+    "malformed|not a database|no such (table|column)|unsupported file format|Could not decode"
+)
 _OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
-_BUSY_SECONDS = 20
 
 
 def connect(address: Address) -> MlflowClient:
-    for chatty in ("mlflow", "alembic"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    _quieten()
     if file := address.sqlite_file:
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_name(f".{file.name}.lock")):
             if not file.exists():
                 _create(file, address.artifacts)
             _follow_move(file, address.artifacts)
+        if engine := SqlAlchemyStore._engine_map.get(address.uri):
+            engine.dispose()  # Its connections may be to a file that has since been deleted.
     return MlflowClient(address.uri)
 
 
+@cache
+def blank_database() -> sqlite3.Connection:
+    """MLflow's tables, in memory. Making them takes a second, which a caller may spend early."""
+    _quieten()
+    store = SqlAlchemyStore("sqlite:///:memory:", "unset:")
+    blank = sqlite3.connect(":memory:")
+    with store.engine.connect() as connection:
+        made = connection.connection.driver_connection
+        assert made
+        made.backup(blank)
+    return blank
+
+
+def _quieten() -> None:
+    for chatty in ("mlflow", "alembic"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+
+
 def _create(file: Path, artifacts: str) -> None:
-    # Creating the tables takes seconds. Cut short or raced, it leaves a file that never opens.
+    # Made in place, and cut short or raced, it would be a file that never opens.
     draft = file.with_name(f"{PARTIAL}{file.name}")
-    for leftover in file.parent.glob(f"{PARTIAL}{file.name}*"):
-        leftover.unlink()
-    SqlAlchemyStore(f"sqlite:///{quote(str(draft))}", artifacts).engine.dispose()
-    # The store has turned the URI into a path, in which it would later decode a %.
+    for pattern in (f"{draft.name}*", f"{file.name}-journal"):
+        for leftover in file.parent.glob(pattern):
+            leftover.unlink()
     with closing(sqlite3.connect(draft)) as database, database:
+        blank_database().backup(database)
         database.execute("UPDATE experiments SET artifact_location = ?", [f"{artifacts}/0"])
     draft.replace(file)
 
 
 def _follow_move(file: Path, artifacts: str) -> None:
     """MLflow stores absolute paths to artifacts. After a move, point them at the new place."""
-    with closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as database, database:
+    with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
         (default,) = database.execute(query).fetchone() or [""]
         old = default.removesuffix("/0")
@@ -96,8 +120,8 @@ def explain(error: Exception, address: Address) -> str:
         text = "it does not take connections"
     elif "timed out" in text:
         text = "it does not answer"
-    elif isinstance(error, sqlite3.DatabaseError) and not isinstance(
-        error, sqlite3.OperationalError
-    ):
-        text += ". Delete the file: sync builds it again from the folders"
+    elif status := re.search(r"(?:error code|too many) (5\d\d)", text):
+        text = f"it answers with error {status[1]}"
+    elif address.sqlite_file and (damage := _SIGNS_OF_DAMAGE.search(text)):
+        text = f"it is damaged ({damage[0]}). Delete it: sync builds it again from the folders"
     return f"MLflow at {address} could not be used: {text[:400].rstrip('.')}."

@@ -4,14 +4,10 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 """
 
 import json
-import tempfile
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
 from runner.errors import TrialrunError
 from runner.record import journal
@@ -23,6 +19,7 @@ from runner.status import Status
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
 from runner.tracking.model import delete_models, log_model, register_model
+from runner.tracking.runs import Record, Runs, Value
 
 _CURSOR_TAG = "trialrun.sync"
 _LONGEST_DIGEST = 32
@@ -40,8 +37,8 @@ class Cursor:
     """A stamp for each group of artifacts."""
 
     @classmethod
-    def of(cls, run: Run) -> "Cursor":
-        return cls(**json.loads(run.data.tags.get(_CURSOR_TAG, "{}")))
+    def of(cls, run: Record) -> "Cursor":
+        return cls(**json.loads(run.tags.get(_CURSOR_TAG, "{}")))
 
     @property
     def tag(self) -> dict[str, str]:
@@ -50,14 +47,14 @@ class Cursor:
 
 class Transfer:
     def __init__(
-        self, client: MlflowClient, run: Run, folder: Folder, result: Result, origin: Origin
+        self, runs: Runs, run: Record, folder: Folder, result: Result, origin: Origin
     ) -> None:
-        self._client, self._run, self._id = client, run, run.info.run_id
+        self._runs, self._run = runs, run
         self._folder, self._result, self._origin = folder, result, origin
         self._config = folder.config()
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.
-        self._cursor, self._tags = Cursor.of(run), dict(run.data.tags)
+        self._cursor, self._tags = Cursor.of(run), dict(run.tags)
 
     def send(self, lines: bytes, links: dict[str, str], *, weights: bool) -> None:
         """`lines` is the journal. Without `weights`, checkpoints and the model are left out."""
@@ -68,23 +65,24 @@ class Transfer:
         tags = description.tags(self._config, self._origin, self._result)
         for key in self._tags.keys() - tags:
             if key.startswith((CHANGED_TAG, BEST_TAG)):
-                self._client.delete_tag(self._id, key)
+                self._runs.client.delete_tag(self._run.id, key)
         self._send_tags(tags | links | self._cursor.tag)
         self._send_status()
 
     def _send_dataset(self) -> None:
         tree = self._config.tree
         digest = tree.get("pinned", {}).get("data_digest")
-        if digest and not (self._run.inputs and self._run.inputs.dataset_inputs):
+        if digest and not self._run.has_dataset:
             source = json.dumps({"uri": str(tree["data"].get("path") or tree["data"]["_target_"])})
-            dataset = Dataset(tree["choices"]["data"], digest[:_LONGEST_DIGEST], "local", source)
-            self._client.log_inputs(self._id, [DatasetInput(dataset)])
+            self._runs.add_dataset(
+                self._run, tree["choices"]["data"], digest[:_LONGEST_DIGEST], source
+            )
 
     def _send_values(self, lines: bytes) -> None:
         cursor = self._cursor
-        missing = description.parameters(self._origin).items() - self._run.data.params.items()
+        missing = description.parameters(self._origin).items() - self._run.parameters.items()
         metrics = [
-            Metric(safe_key(name), value, milliseconds(entry.time), entry.step)
+            Value(safe_key(name), value, milliseconds(entry.time), entry.step)
             for entry in journal.parse(lines[cursor.sent :])
             for name, value in entry.metrics.items()
         ]
@@ -92,35 +90,30 @@ class Transfer:
         if metrics:
             self._send_tags(cursor.tag)
         if metrics or missing:
-            # Sent again after a crash, a metric with its stored timestamp is still stored once.
-            parameters = [Param(*each) for each in missing]
-            self._client.log_batch(self._id, metrics, parameters, synchronous=True)
+            self._runs.add_values(self._run, metrics, dict(missing))
         cursor.sent = len(lines)
 
     def _send_files(self, files: dict[str, Path]) -> None:
         # A tag has no room for a stamp on every file, so only the large ones have their own.
         groups: dict[str, dict[str, Path]] = {}
         for name, file in files.items():
-            group = name if name.endswith(".npz") else "".join(Path(name).parent.parts[:1])
+            group = name if name.endswith(".npz") else name[: max(0, name.find("/"))]
             groups.setdefault(group, {})[name] = file
         stamps = {group: stamp(*members.values()) for group, members in groups.items()}
         if changed := [group for group, _ in stamps.items() - self._cursor.files.items()]:
-            with tempfile.TemporaryDirectory() as staging:
-                for name, file in (item for group in changed for item in groups[group].items()):
-                    link = Path(staging, name)
-                    link.parent.mkdir(parents=True, exist_ok=True)
-                    if name == LOG:
-                        link.write_text(redact_message(file.read_text("utf-8", "replace")), "utf-8")
-                    else:
-                        link.symlink_to(file)
-                self._client.log_artifacts(self._id, staging)
+            sent: dict[str, Path | str] = {
+                name: file for group in changed for name, file in groups[group].items()
+            }
+            if LOG in sent:
+                sent[LOG] = redact_message(files[LOG].read_text("utf-8", "replace"))
+            self._runs.upload(self._run, sent)
         self._cursor.files |= stamps
 
     def _send_model(self, *, wanted: bool) -> None:
-        stamps, file = self._cursor.files, self._folder.path / MODEL
+        stamps, file, client = self._cursor.files, self._folder.path / MODEL, self._runs.client
         if not wanted and MODEL in stamps:
             del stamps[MODEL]
-            delete_models(self._client, self._run)
+            delete_models(client, client.get_run(self._run.id))
         if (
             wanted
             and self._result.status.is_final
@@ -128,27 +121,27 @@ class Transfer:
             and stamp(file) != stamps.get(MODEL)
         ):
             stamps[MODEL] = stamp(file)
-            log_model(self._client, self._run, self._folder, self._result.best.step or 0)
+            log_model(
+                client, client.get_run(self._run.id), self._folder, self._result.best.step or 0
+            )
         name = self._config.tree["tracking"]["register"]
         if name and MODEL in stamps and self._result.status.is_success:
             key = f"registered as {name}"
             if stamps.get(key) != stamps[MODEL]:
-                register_model(self._client, self._run, name)
+                register_model(client, client.get_run(self._run.id), name)
                 stamps[key] = stamps[MODEL]
 
     def _send_tags(self, wanted: dict[str, str]) -> None:
-        if missing := [RunTag(*item) for item in wanted.items() - self._tags.items()]:
-            self._client.log_batch(self._id, tags=missing, synchronous=True)
+        if missing := dict(wanted.items() - self._tags.items()):
+            self._runs.set_tags(self._run, missing)
             self._tags |= wanted
 
     def _send_status(self) -> None:
-        info = self._run.info
-        status, ended = NEAREST_STATUS[self._result.status], milliseconds(self._result.updated)
-        if self._result.status is not Status.RUNNING:
-            if (status, ended) != (info.status, info.end_time):
-                self._client.set_terminated(self._id, status, ended)
-        elif status != info.status:
-            self._client.update_run(self._id, status)
+        run, result = self._run, self._result
+        status = NEAREST_STATUS[result.status]
+        ended = None if result.status is Status.RUNNING else milliseconds(result.updated)
+        if (status, ended or run.ended) != (run.status, run.ended):
+            self._runs.set_status(run, status, ended)
 
 
 def milliseconds(seconds: float) -> int:
@@ -157,5 +150,5 @@ def milliseconds(seconds: float) -> int:
 
 def stamp(*files: Path) -> int:
     """Changes when any of the files is written."""
-    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
+    facts = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in sorted(files)]
     return zlib.crc32(repr(facts).encode())

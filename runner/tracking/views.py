@@ -30,11 +30,11 @@ def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) ->
 
 def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
     """The trials of one sweep, with what varied."""
-    parent, config = mirror.sync(folder, revive=False).info, folder.config()
-    search = f"tags.`{PARENT_TAG}` = '{parent.run_id}'"
+    parent, config = mirror.sync(folder, revive=False), folder.config()
+    search = f"tags.`{PARENT_TAG}` = '{parent.id}'"
     settings, objective = list(config.tree["sweep"]["space"]), folder.result().objective
     return _save_view(
-        mirror.client, parent.experiment_id, parent.run_id, objective, settings, search=search
+        mirror.client, parent.experiment, parent.id, objective, settings, search=search
     )
 
 

@@ -1,0 +1,98 @@
+"""The few things that the mirror does to every MLflow run, through MLflow's client."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
+
+from runner.tracking.description import UUID_TAG
+
+Files = Mapping[str, Path | str]
+"""By their names among the artifacts: a file to copy, or the text itself."""
+
+
+class Value(NamedTuple):
+    key: str
+    value: float
+    timestamp: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """An MLflow run, without its metrics."""
+
+    id: str
+    experiment: str
+    artifacts: str
+    status: str
+    ended: int | None = None
+    is_deleted: bool = False
+    has_dataset: bool = False
+    parameters: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: Run) -> "Record":
+        info = run.info
+        return cls(
+            info.run_id,
+            info.experiment_id,
+            info.artifact_uri,
+            info.status,
+            info.end_time,
+            is_deleted=info.lifecycle_stage != "active",
+            has_dataset=bool(run.inputs and run.inputs.dataset_inputs),
+            parameters=run.data.params,
+            tags=run.data.tags,
+        )
+
+
+class Runs:
+    def __init__(self, client: MlflowClient) -> None:
+        self.client = client
+
+    def find(self, experiment: str, uuid: str) -> Record | None:
+        query = f"tags.`{UUID_TAG}` = '{uuid}'"
+        found = self.client.search_runs([experiment], query, ViewType.ALL, 1)
+        return Record.of(found[0]) if found else None
+
+    def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
+        return Record.of(self.client.create_run(experiment, started, tags, name))
+
+    def add_dataset(self, run: Record, name: str, digest: str, source: str) -> None:
+        self.client.log_inputs(run.id, [DatasetInput(Dataset(name, digest, "local", source))])
+
+    def add_values(self, run: Record, values: Sequence[Value], parameters: dict[str, str]) -> None:
+        """Sent again after a crash, a value with its stored timestamp is still stored once."""
+        self.client.log_batch(
+            run.id,
+            [Metric(*each) for each in values],
+            [Param(*each) for each in parameters.items()],
+            synchronous=True,
+        )
+
+    def set_tags(self, run: Record, tags: dict[str, str]) -> None:
+        self.client.log_batch(
+            run.id, tags=[RunTag(*each) for each in tags.items()], synchronous=True
+        )
+
+    def set_status(self, run: Record, status: str, ended: int | None) -> None:
+        if ended is None:
+            self.client.update_run(run.id, status)
+        else:
+            self.client.set_terminated(run.id, status, ended)
+
+    def upload(self, run: Record, files: Files) -> None:
+        with tempfile.TemporaryDirectory() as staging:
+            for name, content in files.items():
+                (link := Path(staging, name)).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, str):
+                    link.write_text(content, "utf-8")
+                else:
+                    link.symlink_to(content)
+            self.client.log_artifacts(run.id, staging)

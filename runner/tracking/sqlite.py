@@ -1,0 +1,159 @@
+"""Writing the rows that MLflow's client would, straight into an SQLite store.
+
+Through the client a tiny trial costs over 100 ms, which is more than training it. This takes an
+eighth of that. It is used only on tables that have exactly the columns known here.
+"""
+
+import math
+import shutil
+import sqlite3
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from uuid import uuid4
+
+from mlflow import MlflowClient
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import append_to_uri_path
+
+from runner.tracking.description import UUID_TAG
+from runner.tracking.runs import Files, Record, Runs, Value
+
+BUSY_SECONDS = 20
+_NAME_TAG = "mlflow.runName"
+_COLUMNS = {
+    "runs": "run_uuid name source_type source_name entry_point_name user_id status start_time "
+    "end_time source_version lifecycle_stage artifact_uri experiment_id deleted_time",
+    "metrics": "key value timestamp run_uuid step is_nan",
+    "latest_metrics": "key value timestamp step is_nan run_uuid",
+    "params": "key value run_uuid",
+    "tags": "key value run_uuid",
+    "datasets": "dataset_uuid experiment_id name digest dataset_source_type dataset_source "
+    "dataset_schema dataset_profile",
+    "inputs": "input_uuid source_type source_id destination_type destination_id step",
+}
+
+
+def fastest_runs(client: MlflowClient, file: Path | None) -> Runs:
+    """`file` is the client's store, if that is SQLite."""
+    if file is None:
+        return Runs(client)
+    database = sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level="IMMEDIATE")
+    if all(
+        [row[1] for row in database.execute(f"PRAGMA table_info({table})")] == columns.split()
+        for table, columns in _COLUMNS.items()
+    ):
+        return SqliteRuns(client, database)
+    database.close()
+    return Runs(client)
+
+
+class SqliteRuns(Runs):
+    def __init__(self, client: MlflowClient, database: sqlite3.Connection) -> None:
+        super().__init__(client)
+        self._database, self._run = database, database.execute
+        self._run("PRAGMA foreign_keys = ON")
+
+    def __del__(self) -> None:
+        self._database.close()
+
+    def find(self, experiment: str, uuid: str) -> Record | None:
+        found = self._run(
+            "SELECT run_uuid, artifact_uri, status, end_time, lifecycle_stage FROM tags "
+            "JOIN runs USING (run_uuid) WHERE key = ? AND value = ? AND experiment_id = ? "
+            "ORDER BY start_time DESC",
+            [UUID_TAG, uuid, experiment],
+        ).fetchall()
+        if not found:
+            return None
+        id, artifacts, status, ended, stage = found[0]
+        parameters, tags = (
+            dict(self._run(f"SELECT key, value FROM {table} WHERE run_uuid = ?", [id]))
+            for table in ("params", "tags")
+        )
+        datasets = self._run(
+            "SELECT 1 FROM inputs WHERE destination_type = 'RUN' AND destination_id = ? "
+            "AND source_type = 'DATASET'",
+            [id],
+        ).fetchall()
+        is_deleted = stage != "active"
+        return Record(
+            id, experiment, artifacts, status, ended, is_deleted, bool(datasets), parameters, tags
+        )
+
+    def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
+        query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
+        id, ((location,),) = uuid4().hex, self._run(query, [experiment])
+        artifacts, tags = append_to_uri_path(location, id, "artifacts"), tags | {_NAME_TAG: name}
+        with self._database:
+            self._run(
+                "INSERT INTO runs VALUES "
+                "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
+                [id, name, tags["mlflow.user"], started, artifacts, experiment],
+            )
+            self._put("tags", id, tags)
+        return Record(id, experiment, artifacts, "RUNNING", tags=tags)
+
+    def add_dataset(self, run: Record, name: str, digest: str, source: str) -> None:
+        with self._database:
+            self._run(
+                "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?, 'local', ?, NULL, NULL)",
+                [uuid4().hex, run.experiment, name, digest, source],
+            )
+            self._run(
+                "INSERT OR IGNORE INTO inputs SELECT ?, 'DATASET', dataset_uuid, 'RUN', ?, 0 "
+                "FROM datasets WHERE experiment_id = ? AND name = ? AND digest = ?",
+                [uuid4().hex, run.id, run.experiment, name, digest],
+            )
+
+    def add_values(self, run: Record, values: Sequence[Value], parameters: dict[str, str]) -> None:
+        rows = [(step, time, *_storable(value), key, run.id) for key, value, time, step in values]
+        latest = {row[4]: row for row in sorted(rows)}
+        into = "(step, timestamp, value, is_nan, key, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
+        with self._database:
+            self._put("params", run.id, parameters)
+            self._database.executemany(f"INSERT OR IGNORE INTO metrics {into}", rows)
+            self._database.executemany(
+                f"INSERT INTO latest_metrics {into} ON CONFLICT (key, run_uuid) DO UPDATE SET "
+                "(step, timestamp, value, is_nan) = "
+                "(excluded.step, excluded.timestamp, excluded.value, excluded.is_nan) "
+                "WHERE (excluded.step, excluded.timestamp, excluded.value) "
+                "> (step, timestamp, value)",
+                latest.values(),
+            )
+
+    def set_tags(self, run: Record, tags: dict[str, str]) -> None:
+        with self._database:
+            self._put("tags", run.id, tags)
+            if name := tags.get(_NAME_TAG):
+                self._run("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
+
+    def set_status(self, run: Record, status: str, ended: int | None) -> None:
+        with self._database:
+            self._run(
+                "UPDATE runs SET status = ?, end_time = coalesce(?, end_time) WHERE run_uuid = ?",
+                [status, ended, run.id],
+            )
+
+    def upload(self, run: Record, files: Files) -> None:
+        if not run.artifacts.startswith("file:"):
+            super().upload(run, files)
+            return
+        folder = Path(local_file_uri_to_path(run.artifacts))
+        for name, content in files.items():
+            (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, str):
+                copy.write_text(content, "utf-8")
+            else:
+                shutil.copyfile(content, copy)
+
+    def _put(self, table: str, id: str, pairs: dict[str, str]) -> None:
+        rows = [(key, value, id) for key, value in pairs.items()]
+        self._database.executemany(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)", rows)
+
+
+def _storable(value: float) -> tuple[float, bool]:
+    """As MLflow stores a number, with whether it is NaN."""
+    if math.isfinite(value):
+        return value, False
+    return (0.0, True) if math.isnan(value) else (math.copysign(sys.float_info.max, value), False)
