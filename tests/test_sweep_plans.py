@@ -94,7 +94,7 @@ def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
         ("-m optimizer.lr=interval(0.1,1)", "Add sweep=tpe"),
         ("-m sweep=tpe optimizer.lr=tag(log,interval(0,1))", "above 0"),
         ("-m sweep=tpe optimizer.lr=interval(1,0.1)", "lower bound first"),
-        ("-m sweep=tpe seed=interval(0,9)", "seeds are repeats"),
+        ("-m sweep=tpe seed=interval(0,9)", "repeats are never searched"),
         ("-m optimizer.lr=range(1,1000000000)", "999,999,999 points"),
         ("-m seed=range(400) train.steps=range(1,400)", "the most is 100,000"),
         (
