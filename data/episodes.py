@@ -12,14 +12,17 @@ from runner.extras import optional
 from runner.serving import images
 from runner.source import Array
 
-_LONGEST_EPISODE = 100_000
-
 
 class Player:
     """An episode is its seed and the actions so far."""
 
     def __init__(
-        self, name: str, options: dict[str, Any], size: Sequence[int] | None, frames: int
+        self,
+        name: str,
+        options: dict[str, Any],
+        size: Sequence[int] | None,
+        frames: int,
+        longest: int,
     ) -> None:
         self._gym = gym = optional("gymnasium", "gym")
         try:
@@ -35,7 +38,7 @@ class Player:
             raise ConfigError(
                 f"Q-learning needs discrete actions, and {name} has {self._env.action_space}."
             )
-        self.choices, self._size = int(self._env.action_space.n), size
+        self.choices, self._size, self._longest = int(self._env.action_space.n), size, longest
         self._frames: deque[Array] = deque(maxlen=frames)
         self.begin(0)
 
@@ -65,7 +68,7 @@ class Player:
             "rewards": np.float32(reward),
             "next_inputs": self.observation,
             "terminated": np.bool_(terminated),
-            "ended": np.bool_(terminated or truncated or len(self.actions) >= _LONGEST_EPISODE),
+            "ended": np.bool_(terminated or truncated or len(self.actions) >= self._longest),
         }
 
     def _seen(self, sight: Any) -> Array:

@@ -35,6 +35,7 @@ class Replay(Extras):
         options: dict[str, Any],
         size: Size | None,
         frames: Count,
+        longest_episode: Count,
         capacity: Count,
         warmup: Count,
         act_every: Count,
@@ -45,7 +46,8 @@ class Replay(Extras):
         val_episodes: CountOrZero,
         test_episodes: CountOrZero,
     ) -> None:
-        self._new_player = partial(Player, env, options, size, frames)
+        self._new_player = partial(Player, env, options, size, frames, longest_episode)
+        self._examinees: list[Player] = []
         self._player, self._seed = self._new_player(), context.seed
         self.act_every, self._act_steps = act_every, act_steps
         self._epsilon = partial(np.interp, xp=[0, epsilon_steps], fp=[epsilon_start, epsilon_end])
@@ -133,7 +135,9 @@ class Replay(Extras):
     def _greedy_transitions(self, split: Split) -> Iterator[dict[str, Any]]:
         count = _EPISODES_AT_A_TIME if split == "train" else self._sizes[split]
         seeds = generator(0, split).integers(2**31, size=count).tolist()
-        players = [self._new_player() for _ in seeds[:_EPISODES_AT_A_TIME]]
+        wanted = min(count, _EPISODES_AT_A_TIME)
+        self._examinees += [self._new_player() for _ in range(wanted - len(self._examinees))]
+        players = self._examinees[:wanted]
         for first in range(0, count, _EPISODES_AT_A_TIME):
             playing = dict(zip(range(len(players)), seeds[first:], strict=False))
             for place, seed in playing.items():

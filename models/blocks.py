@@ -4,10 +4,10 @@ import keras
 
 
 def convolution(
-    x: keras.KerasTensor, channels: int, kernel_size: int, *, relu: bool = True
+    x: keras.KerasTensor, channels: int, kernel_size: int, strides: int = 1, *, relu: bool = True
 ) -> keras.KerasTensor:
     x = keras.layers.Conv2D(
-        channels, kernel_size, padding="same", use_bias=False, kernel_initializer="he_normal"
+        channels, kernel_size, strides, "same", use_bias=False, kernel_initializer="he_normal"
     )(x)
     # Keras's momentum of 0.99 leaves the statistics far behind the weights in a short run.
     x = keras.layers.BatchNormalization(momentum=0.9)(x)

@@ -4,6 +4,7 @@ from runner.constraints import Count, Fraction
 from runner.errors import ConfigError
 from runner.spec import Spec
 
+from .blocks import convolution
 from .checks import require_images
 
 
@@ -17,7 +18,7 @@ def resnet(spec: Spec, *, depth: Count, width: Count, dropout: Fraction) -> kera
             f"model.depth={6 * max(blocks, 1) + 2}."
         )
     inputs = keras.Input(spec.input_shape, dtype=spec.input_dtype)
-    x = keras.layers.ReLU()(_normalised_convolution(inputs, width, 3, strides=1))
+    x = convolution(inputs, width, 3)
     for stage in range(3):
         for block in range(blocks):
             x = _block(x, width * 2**stage, strides=2 if stage and not block else 1)
@@ -28,17 +29,6 @@ def resnet(spec: Spec, *, depth: Count, width: Count, dropout: Fraction) -> kera
 
 
 def _block(x: keras.KerasTensor, channels: int, strides: int) -> keras.KerasTensor:
-    shortcut = x if strides == 1 else _normalised_convolution(x, channels, 1, strides)
-    x = keras.layers.ReLU()(_normalised_convolution(x, channels, 3, strides))
-    x = _normalised_convolution(x, channels, 3, strides=1)
+    shortcut = x if strides == 1 else convolution(x, channels, 1, strides, relu=False)
+    x = convolution(convolution(x, channels, 3, strides), channels, 3, relu=False)
     return keras.layers.ReLU()(keras.layers.Add()([x, shortcut]))
-
-
-def _normalised_convolution(
-    x: keras.KerasTensor, channels: int, kernel_size: int, strides: int
-) -> keras.KerasTensor:
-    x = keras.layers.Conv2D(
-        channels, kernel_size, strides, "same", use_bias=False, kernel_initializer="he_normal"
-    )(x)
-    # Keras's momentum of 0.99 leaves the statistics far behind the weights in a short run.
-    return keras.layers.BatchNormalization(momentum=0.9)(x)

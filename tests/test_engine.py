@@ -1,5 +1,7 @@
 """The training step, on small models whose right answer can be computed another way."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def batches():
     }
 
 
-def make_engine(middle=list, trainable=None, **structure):
+def make_engine(middle=list, trainable=None, optimizer=keras.optimizers.SGD, **structure):
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
     layers = [
@@ -36,9 +38,7 @@ def make_engine(middle=list, trainable=None, **structure):
     model = keras.Sequential(layers)
     task = Classification(Spec(input_shape=(4,), outputs=3))
     variables = select_trainable(model, trainable)
-    return Engine(
-        local.cpu(), model, variables, task, keras.optimizers.SGD(), Structure(**structure)
-    )
+    return Engine(local.cpu(), model, variables, task, optimizer(), Structure(**structure))
 
 
 def noisy():
@@ -60,11 +60,15 @@ def everything(engine):
     return flat([*state["weights"], *state["optimizer"], *state["average"]])
 
 
-def test_steps_equal_keras_own():
-    engine, data = make_engine(lambda: noisy()[:1]), batches()
+@pytest.mark.parametrize(
+    "optimizer",
+    [keras.optimizers.SGD, partial(keras.optimizers.AdamW, epsilon=0.01, weight_decay=0.1)],
+)
+def test_steps_equal_keras_own(optimizer):
+    engine, data = make_engine(lambda: noisy()[:1], optimizer=optimizer), batches()
     steps = run(engine)
     peer = make_engine(lambda: noisy()[:1]).model
-    peer.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(True))
+    peer.compile(optimizer(0.1), keras.losses.SparseCategoricalCrossentropy(True))
     for inputs, targets in zip(data["inputs"], data["targets"], strict=True):
         peer.reset_metrics()
         loss = peer.train_on_batch(inputs, targets)

@@ -46,6 +46,8 @@ def test_minigos_planes_for_a_capture_and_a_pass():
         ("(;SZ[9]CA[no-such-charset];B[aa])", [0]),
         (b"(;SZ[9]PB[\xff\xfe\x80];B[aa])", [0]),
         ("(;SZ[9]CA[Shift_JIS];B[aa]C[表];W[ba];B[ca])".encode("shift_jis"), [0, 1, 2]),
+        ("(;SZ[9];B[aa]C[表];W[ba];B[ca])".encode("shift_jis"), [0, 1, 2]),
+        ("(;SZ[9];B[aa]C[café];W[ba];B[ca])".encode("latin-1"), [0, 1, 2]),
         ("(;SZ[9];B[aa];W[ba])".encode("utf-16"), [0, 1]),
     ],
 )

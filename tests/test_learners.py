@@ -16,8 +16,9 @@ from runner.learners.channels import Channels
 from runner.learners.cluster import refitted
 from runner.learners.learner import Sample
 from runner.learners.prune import Prune
-from runner.learners.quantize import Quantize, quantized
+from runner.learners.quantize import Quantize
 from runner.spec import Spec
+from runner.tasks.classification import Classification
 from runner.training.flops import flops
 from runner.training.method import Distillation
 from tests.workloads import SHORT, SMALL_CONVNET
@@ -91,11 +92,21 @@ def test_quantisation_to_even_levels_with_a_straight_through_gradient():
     np.testing.assert_array_equal(tape.gradient(rounded, weights), np.ones((2, 2)))
 
 
+def quantized(layer, shape, per):
+    model = keras.Sequential([keras.Input(shape), layer])
+    learner = Quantize(bits=2, activation_bits=None, per=per, bucket_size=64, spare_ends=False)
+    learner.attach(model)
+    return learner.constrained([layer.kernel.value])[0].numpy()
+
+
 def test_channels_and_buckets_have_ranges_of_their_own():
-    weights = tf.constant(np.random.default_rng(0).normal(size=(50, 3)) * [1, 10, 100], tf.float32)
-    assert [len(set(each)) for each in quantized(weights, 2, "channel", 1).numpy().T] == [4] * 3
-    flat = quantized(weights, 2, "bucket", 64).numpy().ravel()
-    assert max(len(set(each)) for each in np.split(flat, [64, 128])) == 4 < len(set(flat))
+    by_output = quantized(layers.Dense(3), [50], "channel").T
+    transposed = quantized(layers.Conv2DTranspose(3, 2), [2, 2, 20], "channel").swapaxes(0, 2)
+    buckets = np.split(quantized(layers.Dense(3), [50], "bucket").ravel(), [64, 128])
+    for parts in (by_output, transposed, buckets):
+        assert (
+            max(len(np.unique(each)) for each in parts) == 4 < len(np.unique(np.concatenate(parts)))
+        )
 
 
 def test_a_codebook_moves_to_the_means_of_its_weights():
@@ -108,6 +119,7 @@ def tangled():
     x = layers.Conv2D(8, 3, padding="same")(inputs)
     x = layers.Concatenate()([x, layers.DepthwiseConv2D(3, padding="same")(layers.Conv2D(8, 1)(x))])
     x = layers.Add()([x, layers.Conv2D(16, 1)(x)])
+    x = keras.ops.relu(x + layers.Conv2D(16, 1)(x))
     x = layers.LayerNormalization(name="odd")(layers.Conv2D(4, 1, name="before_odd")(x))
     x = layers.Dense(8)(layers.Flatten()(layers.Conv2D(8, 3)(x)))
     return keras.Model(inputs, layers.Dense(5, "softmax")(x)), IMAGES
@@ -124,21 +136,27 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_removing_channels_computes_what_zeroing_them_does(name):
+def test_removing_channels_computes_what_ignoring_them_does(name):
     model, spec = NETWORKS[name]()
+    for vector in (each for each in model.weights if len(each.shape) == 1):
+        vector.assign(np.random.default_rng(0).uniform(0.2, 1, vector.shape))
     learner = ChannelPrune(flops=0.5, by="magnitude", shares=[1], multiple=1)
     plan = learner.plan(model, Sample(spec, None, [], True))
     smaller = learner.prepare(model, plan)
     assert 0.35 < flops(smaller, spec) / flops(model, spec) <= 0.5
     assert f"{flops(smaller, spec) / flops(model, spec):.1%}" in plan["notes"][0]
 
-    makers = Channels(keras.Model(model.inputs[0], model.outputs[0])).makers
-    for (layer, *_), mask in zip(makers, plan["kept"], strict=True):
-        kept = np.array(list(mask)) == "x"
-        is_transposed = isinstance(layer, layers.Conv2DTranspose)
-        layer.kernel.assign(layer.kernel * (kept[:, None] if is_transposed else kept))
+    channels = Channels(keras.Model(model.inputs[0], model.outputs[0]))
+    kept = np.ones(len(channels))
+    for call, mask in zip(channels.makers, plan["kept"], strict=True):
+        kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
+    for layer, inputs, _ in channels.makers:  # Nothing reads the channels that are gone.
+        read = kept[channels.of(inputs[0])]
+        layer.kernel.assign(
+            layer.kernel * (read if isinstance(layer, layers.Conv2DTranspose) else read[:, None])
+        )
     inputs = np.random.default_rng(0).normal(size=(3, *spec.input_shape))
-    np.testing.assert_allclose(smaller(inputs), model(inputs), atol=1e-4)
+    np.testing.assert_allclose(smaller(inputs), model(inputs), rtol=1e-3, atol=1e-4)
     assert plan["notes"][1:] == ["left whole: odd (LayerNormalization)"] * (name == "tangled")
 
 
@@ -152,6 +170,17 @@ def test_the_smallest_filters_go_and_an_impossible_budget_is_refused():
     assert ChannelPrune(flops=0.5, **settings).plan(model, sample)["kept"][0] == "-" * 20 + "x" * 20
     with pytest.raises(ConfigError, match=r"2\.50% of the FLOPs must stay"):
         ChannelPrune(flops=0.01, **settings).plan(model, sample)
+
+
+def test_by_loss_the_units_that_the_output_ignores_go():
+    model, spec = NETWORKS["sequential"]()
+    model.layers[1].kernel.assign(model.layers[1].kernel * (np.arange(40) % 2)[:, None])
+    batch = {"inputs": np.ones((4, 100), np.float32), "targets": np.arange(4)}
+    learner = ChannelPrune(flops=0.5, by="loss", shares=[1], multiple=1)
+    assert (
+        learner.plan(model, Sample(spec, Classification(spec), [batch], True))["kept"][0]
+        == "-x" * 20
+    )
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +225,28 @@ def test_a_teacher_that_does_not_fit_is_refused_before_training(shared_project, 
     other = ("experiment=cartpole", "distill.teacher=teacher", "id=no")
     assert "logits" in shared_project(*other, code=2).err
     assert not list(shared_project.home.glob("*/no"))
+
+
+def test_eight_bits_export_to_int8_with_their_score(shared_project, teacher):
+    words = (
+        "learner=quantize",
+        "learner.activation_bits=8",
+        "train.init_from=teacher",
+        "train.steps=5",
+    )
+    run = shared_project.train(*SMALL_CONVNET, *words)
+    assert run.result["best"]["value"] == pytest.approx(teacher.result["best"]["value"], rel=0.1)
+    exported = shared_project("export", run.id, "--format", "litert_int8", "--json").json
+    assert exported["after"] == pytest.approx(exported["before"], rel=0.03)
+    assert exported["after"] != exported["before"]
+
+
+def test_a_start_that_would_mislead_is_named(shared_project, teacher):
+    done = shared_project(
+        "learner=prune", "model=convnet", "train.init_from=teacher", "data.split_seed=1", code=4
+    )
+    assert "random weights" in done.err
+    assert "another data.split_seed" in done.err
 
 
 def test_the_search_draws_a_front_of_score_against_cost(shared_project, teacher):

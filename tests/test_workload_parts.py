@@ -74,17 +74,28 @@ def normalising():
     )
 
 
-@pytest.mark.parametrize(("make", "shape"), [(recurrent, [2, 5, 3]), (normalising, [3, 4, 4, 3])])
+def pooling():
+    convolution = keras.layers.Conv2D(2, 2, activation="relu")
+    return keras.Sequential([keras.Input([5, 5, 3]), convolution, keras.layers.MaxPooling2D()])
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(recurrent, [2, 5, 3]), (normalising, [3, 4, 4, 3]), (pooling, [3, 5, 5, 3])],
+)
 def test_a_faster_layer_gives_what_the_stock_one_does(make, shape):
     model, inputs = make(), tf.random.normal(shape)
     start = model.get_weights()
 
-    def step():
-        model.set_weights(start)
+    def gradients():
         with tf.GradientTape() as tape:
             outputs = model(inputs, training=True)
             loss = tf.reduce_sum(tf.sin(outputs + 1))
-        return [outputs, *tape.gradient(loss, model.trainable_weights), *model.get_weights()]
+        return [outputs, *tape.gradient(loss, model.trainable_weights)]
+
+    def step():
+        model.set_weights(start)
+        return [*tf.function(gradients, autograph=False)(), *model.get_weights()]
 
     stock = step()
     with faster_on_cpu(model):
@@ -202,7 +213,7 @@ def test_q_net_sees_every_pixel_whatever_its_strides():
 
 
 def test_a_time_limit_ends_an_episode_without_terminating_it():
-    player = Player("CartPole-v1", {"max_episode_steps": 2}, None, 1)
+    player = Player("CartPole-v1", {"max_episode_steps": 2}, None, 1, 99)
     first, last = player.step(0), player.step(0)
     assert (first["ended"], last["ended"], last["terminated"]) == (False, True, False)
     assert last["next_inputs"][1] < last["inputs"][1] < -0.1  # Still speeding up, so not a reset.

@@ -11,6 +11,8 @@ from PIL import Image
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
+from runner.go.sgf import final_position
+from runner.record.archive import read_state
 from tests.harness import ROOT
 from tests.workloads import LEARNERS, STEPS, WORKLOADS, write_data
 
@@ -98,8 +100,11 @@ def test_dual_net_has_minigos_parameters(preset, counts):
 
 def test_predict_reads_a_game_and_names_a_move(project, trained):
     (row,) = csv.DictReader(io.StringIO(project("predict", trained("go9").id, "games/03.sgf").out))
-    assert -1 <= float(row["value"]) <= 1
-    assert row["prediction"]
+    position = final_position((project.path / "games/03.sgf").read_bytes(), 9, "")
+    *logits, value = keras.models.load_model(trained("go9").path / "model.keras")(position[None])[0]
+    moves = [f"{column}{line}" for line in range(9, 0, -1) for column in "ABCDEFGHJ"]
+    assert row["prediction"] == [*moves, "pass"][np.argmax(logits)]
+    assert float(row["value"]) == pytest.approx(float(value), abs=1e-5)
 
 
 def test_predict_writes_masks_at_each_images_size(project, trained):
@@ -107,7 +112,28 @@ def test_predict_writes_masks_at_each_images_size(project, trained):
     for image in (project.path / "cells/images").iterdir():
         mask = Image.open(project.path / "masks" / image.name)
         assert mask.size == Image.open(image).size
-        assert set(np.unique(mask)) <= {0, 1}
+        truth = Image.open(project.path / "cells/masks" / image.name)
+        assert np.mean(np.array(mask) == np.array(truth)) > np.mean(np.array(truth) == 0)
+
+
+def stored(run, step):
+    return read_state(run.path / f"checkpoints/step-{step:08}.npz")["trainer"]["engine"]
+
+
+def test_recurrent_state_is_carried_and_the_target_network_and_codebooks_follow(project, trained):
+    assert np.all(stored(trained("text"), STEPS)["carry"][0])
+    words = (
+        *WORKLOADS["cartpole"],
+        "learner=cluster",
+        "learner.spare_ends=false",
+        "learner.every=4",
+    )
+    run = project.train(
+        *words, "checkpoint.every=5", "train.ema=0.5", "backend.precision=mixed_bfloat16"
+    )
+    early, late = stored(run, 10), stored(run, 15)
+    np.testing.assert_equal(late["task"], late["constrained"])
+    assert not np.array_equal(early["learner"][0], late["learner"][0])
 
 
 def test_samples_are_kept_beside_the_true_bytes(trained):

@@ -27,7 +27,12 @@ WORKLOADS = {
         ),
         (
             *("unet", "segmentation", "data.path=cells", "data.size=[15,18]"),
-            *("model.filters=[2,4]", "model.convolutions=1", "task.class_weights=median"),
+            *(
+                "model.filters=[2,4]",
+                "model.convolutions=1",
+                "task.class_weights=median",
+                "optimizer.lr=0.05",
+            ),
         ),
         (
             *("segnet", "segmentation", "data.path=cells", "data.size=[15,18]"),

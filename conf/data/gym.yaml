@@ -4,6 +4,7 @@ env: CartPole-v1     # an id, MODULE:ID for one that a module registers, or catc
 options: {}          # for gymnasium.make
 size: null           # turn images grey, and resize them to this side or [HEIGHT,WIDTH]
 frames: 1            # how many of the latest observations the model sees
+longest_episode: 5000  # actions, where the environment has no lower limit
 capacity: 50000      # transitions in the replay memory
 warmup: 1000         # random actions before training begins
 act_every: 128       # after so many training steps,

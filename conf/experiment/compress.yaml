@@ -15,6 +15,7 @@ learner:
 optimizer:
   lr: 3.0e-3
 train:
+  init_from: ???
   epochs: 1
 objective:
   metric: val/accuracy

@@ -14,6 +14,7 @@ learner:
 optimizer:
   lr: 3.0e-3
 train:
+  init_from: ???
   epochs: 1
 objective:
   metric: [val/accuracy, model/flops]

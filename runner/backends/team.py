@@ -3,8 +3,6 @@
 Every member must make the same calls in the same order.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,15 +45,6 @@ class Team:
             length + -length % _WORD.itemsize, b"\0"
         )
         return self._sum(np.frombuffer(padded, _WORD)).tobytes()[:length]
-
-    @contextmanager
-    def chief_first(self) -> Iterator[None]:
-        """The others enter once the chief has left, and so find whatever it downloaded."""
-        if not self.is_chief:
-            self.barrier()
-        yield
-        if self.is_chief:
-            self.barrier()
 
     def _sum(self, values: Array) -> Array:
         assert self.strategy

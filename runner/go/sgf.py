@@ -79,7 +79,9 @@ def _as_utf8(content: bytes) -> bytes:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace").encode()
     stated = [found[1].decode()] if (found := _CHARSET.search(content)) else []
-    for encoding in ("utf-8", *stated, "cp932", "gb18030"):
+    # Not on a mere guess: they would take a Latin-1 letter and its bracket for one character.
+    guessed = ["cp932", "gb18030"] if re.search(rb"[\x81-\xfe]\\", content) else []
+    for encoding in ("utf-8", *stated, *guessed):
         with suppress(UnicodeError, LookupError):
             return content.decode(encoding).encode()
     return content

@@ -23,7 +23,7 @@ def upkeep(trainer: Trainer) -> Iterator[Scheduled]:
             source.act_every, lambda report: report.metrics.update(source.act(report.step))
         )
     if task.update_every:
-        yield _strictly_every(task.update_every, lambda report: task.update())
+        yield _strictly_every(task.update_every, lambda report: task.update(engine.acting))
     if learner.update_every:
         yield _strictly_every(learner.update_every, learn)
 

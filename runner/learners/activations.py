@@ -31,9 +31,7 @@ def ceilings(model: keras.Model, sample: Sample) -> dict[str, float]:
         call.operation.name: call.outputs[0] for call in calls_in(model) if _is_relu(call.operation)
     }
     if not outputs:
-        raise ConfigError(
-            f"{_SETTING} rounds what ReLUs give, and the model has none. Leave it out."
-        )
+        raise ConfigError(f"{_SETTING} finds no ReLU outside of nested models. Leave it out.")
     if not sample.is_trained:
         return dict.fromkeys(outputs, _UNTRAINED_CEILING)
     highest = [

@@ -5,10 +5,10 @@ import numpy as np
 import tensorflow as tf
 
 from runner.constraints import Count, Factor
-from runner.errors import ConfigError
-from runner.learners.channels import Channels, output_axis
+from runner.errors import ConfigError, WeightsError
+from runner.learners.channels import Channels
 from runner.learners.graphs import functional
-from runner.learners.kernels import largest_scale, spread
+from runner.learners.kernels import largest_scale, output_axis, spread
 from runner.learners.learner import Learner, Plan, Sample, Shares
 from runner.source import Array
 from runner.tasks.task import Tensors, task_extras
@@ -57,10 +57,8 @@ class ChannelPrune(Learner):
         scale = largest_scale(
             lambda scale: share_left(scale) <= self._budget, 2 / min(self._shares)
         )
-        masks = {
-            each.operation.name: kept_at(scale)[channels.of(each.outputs[0])]
-            for each in channels.makers
-        }
+        kept = kept_at(scale)
+        masks = {layer.name: kept[channels.of(outputs[0])] for layer, _, outputs in channels.makers}
         widths = (
             f"{name} {mask.sum()}/{len(mask)}" for name, mask in masks.items() if not mask.all()
         )
@@ -76,6 +74,10 @@ class ChannelPrune(Learner):
 
     def prepare(self, model: keras.Model, plan: Plan) -> keras.Model:
         channels = Channels(functional(model, _SETTING))
+        if [each.outputs[0].shape[-1] for each in channels.makers] != list(map(len, plan["kept"])):
+            raise WeightsError(
+                "This is not the model that was pruned. Restore its code, or start a new run."
+            )
         kept = np.ones(len(channels), bool)
         for call, mask in zip(channels.makers, plan["kept"], strict=True):
             kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"

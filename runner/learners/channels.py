@@ -3,26 +3,29 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
+from keras.src import ops  # The classes behind `x + y` and `keras.ops`, which are not exported.
 from scipy.cluster.hierarchy import DisjointSet
 
 from runner.learners.graphs import calls_in
+from runner.learners.kernels import DEPTHWISE, output_axis
 from runner.source import Array
-from runner.training.flops import Call
+from runner.training.flops import TRANSPOSED, Call
 from runner.training.variables import values_of
 
 _FIXED = 0  # The channel that every channel which must stay is tied to.
-_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_MAKERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *_TRANSPOSED)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_MERGERS = (layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum)
+_MAKERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *TRANSPOSED)
+_JOINERS = (layers.Concatenate, ops.numpy.Concatenate)
+_MERGERS = (
+    *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, *_JOINERS),
+    *(ops.numpy.Add, ops.numpy.Subtract, ops.numpy.Multiply),
+)
 _CHANNEL_BY_CHANNEL = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity),
-    *(layers.Dropout, layers.GaussianNoise, layers.BatchNormalization, *_DEPTHWISE),
+    *(layers.Dropout, layers.GaussianNoise, layers.BatchNormalization, *DEPTHWISE, ops.nn.Relu),
     *(
         getattr(layers, f"{kind}{rank}D")
         for rank in (1, 2, 3)
@@ -78,9 +81,9 @@ class Channels:
             return inputs[0]
         if kind is layers.Flatten and None not in call.inputs[0].shape[1:]:
             return np.tile(inputs[0], math.prod(call.inputs[0].shape[1:-1]))
-        if kind is layers.Concatenate and _is_last(layer.axis, call):
+        if kind in _JOINERS and _is_last(layer.axis, call):
             return np.concatenate(inputs)
-        if kind in (*_MERGERS, layers.Concatenate) and len(set(map(len, inputs))) == 1:
+        if kind in _MERGERS and len(inputs) > 1 and len(set(map(len, inputs))) == 1:
             for first, *others in np.stack(inputs, 1).tolist():
                 for other in others:
                     self._ties.merge(first, other)
@@ -105,25 +108,27 @@ class Channels:
     def rebuilt(self, kept: Array) -> keras.Model:
         """The model with only the channels whose numbers are true in `kept`."""
 
+        followed = {
+            name: call
+            for name, call in self.followed.items()
+            if isinstance(call.operation, keras.Layer)
+        }
+
         def narrower(operation: keras.Operation) -> keras.Operation:
-            if (call := self.followed.get(operation.name)) is None:
+            if (call := followed.get(operation.name)) is None:
                 return operation
             config, width = operation.get_config(), int(kept[self.of(call.outputs[0])].sum())
             sizes = {key: width for key in ("units", "filters") if config.get(key)}
             return type(operation).from_config(config | sizes)
 
         model = keras.models.clone_model(self._model, clone_function=narrower)
-        for name, call in self.followed.items():
+        for name, call in followed.items():
             inputs, outputs = (kept[self.of(each[0])] for each in (call.inputs, call.outputs))
             values = values_of(call.operation.weights)
             model.get_layer(name).set_weights(
                 [_narrowed(call.operation, each, inputs, outputs) for each in values]
             )
         return model
-
-
-def output_axis(layer: keras.Layer, weight: Any) -> int:
-    return -2 if len(weight.shape) > 1 and type(layer) in (*_TRANSPOSED, *_DEPTHWISE) else -1
 
 
 def _narrowed(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) -> Array:
@@ -147,6 +152,5 @@ def _treats_channels_alike(call: Call) -> bool:
         and not getattr(layer, "noise_shape", None)
         and (type(layer) is not layers.BatchNormalization or _is_last(layer.axis, call))
         and activation not in ("glu", "sparsemax")
-        # A softmax at the very end loses no channel, and so does not matter.
         and ("softmax" not in activation or type(layer) in _MAKERS)
     )

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import keras
@@ -5,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.constraints import Count
-from runner.learners.kernels import for_each, kernels_of, straight_through
+from runner.learners.kernels import bits_for, listed, straight_through
 from runner.learners.learner import BitsByLayer, Learner, Plan, Sample
 from runner.source import Array
 from runner.training.variables import values_of, variables_like
@@ -19,17 +20,11 @@ class Cluster(Learner):
     constrains = True
 
     def __init__(self, *, bits: BitsByLayer, every: Count, spare_ends: bool) -> None:
-        self._bits, self.update_every, self._spare_ends = bits, every, spare_ends
-
-    def _bits_for(self, model: keras.Model) -> dict[int, int]:
-        return for_each(kernels_of(model, spare_ends=self._spare_ends), self._bits, "learner.bits")
+        self._bits_for = partial(bits_for, bits=bits, spare_ends=spare_ends)
+        self.update_every = every
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        each = (
-            f"{model.weights[place].path} {2**bits}"
-            for place, bits in self._bits_for(model).items()
-        )
-        return {"notes": [f"values: {', '.join(each)}"]}
+        return {"notes": [f"bits: {listed(model, self._bits_for(model))}"]}
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
         bits = self._bits_for(model)

@@ -1,19 +1,22 @@
 """The kernels that a learner works on, and settings that differ from one to the next."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from runner.errors import ConfigError
+from runner.learners.learner import BitsByLayer
 from runner.source import Array
+from runner.training.flops import TRANSPOSED
 from runner.training.variables import matches
 
 Value = TypeVar("Value")
 Kernels = dict[int, keras.Variable]
 """By their places in `model.weights`."""
+DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 _HALVINGS = 60
 
 
@@ -25,6 +28,20 @@ def kernels_of(model: keras.Model, *, spare_ends: bool) -> Kernels:
         mend = "Add learner.spare_ends=false." if found else "Try learner=plain."
         raise ConfigError(f"The model has no kernel for the learner to work on. {mend}")
     return dict(chosen)
+
+
+def output_axis(layer: keras.Layer, weight: Any) -> int:
+    return -2 if len(weight.shape) > 1 and isinstance(layer, (*TRANSPOSED, *DEPTHWISE)) else -1
+
+
+def bits_for(model: keras.Model, bits: BitsByLayer, *, spare_ends: bool) -> dict[int, int]:
+    return for_each(kernels_of(model, spare_ends=spare_ends), bits, "learner.bits")
+
+
+def listed(model: keras.Model, values: Mapping[int, object], form: str = "") -> str:
+    return ", ".join(
+        f"{model.weights[place].path} {value:{form}}" for place, value in values.items()
+    )
 
 
 def for_each(

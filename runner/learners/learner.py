@@ -39,6 +39,10 @@ class Learner:
     ready_at = 0
     """The first step whose weights meet the learner's target, and so may count as the best."""
 
+    @property
+    def is_plain(self) -> bool:
+        return type(self) is Learner
+
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
         """Decide before step 0 how the model is to be rebuilt. The plan is stored with the run."""
         return {}

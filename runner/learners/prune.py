@@ -8,7 +8,7 @@ from pydantic import Field
 
 from runner.constraints import Count, Fraction
 from runner.errors import ConfigError
-from runner.learners.kernels import for_each, kernels_of, largest_scale, spread
+from runner.learners.kernels import for_each, kernels_of, largest_scale, listed, spread
 from runner.learners.learner import Learner, Moment, Plan, Sample, Shares
 from runner.source import Array
 from runner.training.variables import values_of, variables_like
@@ -58,13 +58,9 @@ class Prune(Learner):
         return 1 - ((self._end - step) / (self._end - self._begin)) ** 3
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        targets = self._targets_for(model)
-        each = (f"{model.weights[place].path} {ratio:.1%}" for place, ratio in targets.items())
-        told = (
-            f"{self._sparsity:.1%} by one threshold"
-            if self._ratios == "global"
-            else ", ".join(each)
-        )
+        told = listed(model, self._targets_for(model), ".1%")
+        if self._ratios == "global":
+            told = f"{self._sparsity:.1%} by one threshold"
         return {"notes": [f"zeros from step {self.ready_at:,}: {told}"]}
 
     def _targets_for(self, model: keras.Model) -> dict[int, float]:

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from typing import Any, Literal
 
 import keras
@@ -6,8 +7,9 @@ import tensorflow as tf
 
 from runner.constraints import Count
 from runner.learners import activations
-from runner.learners.kernels import for_each, kernels_of, straight_through
+from runner.learners.kernels import bits_for, listed, output_axis, straight_through
 from runner.learners.learner import Bits, BitsByLayer, Learner, Plan, Sample
+from runner.training.variables import all_layers
 
 Range = Literal["tensor", "channel", "bucket"]
 
@@ -26,17 +28,11 @@ class Quantize(Learner):
         bucket_size: Count,
         spare_ends: bool,
     ) -> None:
-        self._bits, self._activation_bits, self._spare_ends = bits, activation_bits, spare_ends
-        self._per, self._bucket_size = per, bucket_size
-
-    def _bits_for(self, model: keras.Model) -> dict[int, int]:
-        return for_each(kernels_of(model, spare_ends=self._spare_ends), self._bits, "learner.bits")
+        self._bits_for = partial(bits_for, bits=bits, spare_ends=spare_ends)
+        self._activation_bits, self._per, self._bucket_size = activation_bits, per, bucket_size
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        each = (
-            f"{model.weights[place].path} {bits}" for place, bits in self._bits_for(model).items()
-        )
-        notes = [f"bits, with a range for each {self._per}: {', '.join(each)}"]
+        notes = [f"bits, with a range for each {self._per}: {listed(model, self._bits_for(model))}"]
         if self._activation_bits is None:
             return {"notes": notes}
         ceilings = activations.ceilings(model, sample)
@@ -49,26 +45,32 @@ class Quantize(Learner):
         return activations.rounding(model, plan["ceilings"], self._activation_bits)
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
-        self._by_place = self._bits_for(model)
+        self._bits = self._bits_for(model)
+        # An outer layer comes before those in it, so each weight is left with its own layer's.
+        axes = {
+            id(each): output_axis(layer, each)
+            for layer in (model, *all_layers(model))
+            for each in layer.weights
+        }
+        self._axes = [axes[id(each)] for each in model.weights]
         return []
 
     def constrained(self, weights: list[Any]) -> list[Any]:
         return [
-            straight_through(each, quantized(each, bits, self._per, self._bucket_size))
-            if (bits := self._by_place.get(place))
-            else each
+            straight_through(each, self._rounded(each, place)) if place in self._bits else each
             for place, each in enumerate(weights)
         ]
 
-
-def quantized(kernel: tf.Tensor, bits: int, per: Range, bucket_size: int) -> tf.Tensor:
-    if per != "bucket":
-        axes = list(range(len(kernel.shape) - (per == "channel")))
-        return _on_levels(kernel, bits, axes)
-    size, flat = math.prod(kernel.shape), tf.reshape(kernel, [-1])
-    padded = tf.concat([flat, tf.fill([-size % bucket_size], flat[-1])], 0)
-    rounded = _on_levels(tf.reshape(padded, [-1, bucket_size]), bits, [1])
-    return tf.reshape(tf.reshape(rounded, [-1])[:size], kernel.shape)
+    def _rounded(self, kernel: tf.Tensor, place: int) -> tf.Tensor:
+        bits, axes = self._bits[place], list(range(len(kernel.shape)))
+        if self._per == "channel":
+            del axes[self._axes[place]]
+        if self._per != "bucket":
+            return _on_levels(kernel, bits, axes)
+        size, flat = math.prod(kernel.shape), tf.reshape(kernel, [-1])
+        padded = tf.concat([flat, tf.fill([-size % self._bucket_size], flat[-1])], 0)
+        rounded = _on_levels(tf.reshape(padded, [-1, self._bucket_size]), bits, [1])
+        return tf.reshape(tf.reshape(rounded, [-1])[:size], kernel.shape)
 
 
 def _on_levels(values: tf.Tensor, bits: int, axes: list[int]) -> tf.Tensor:

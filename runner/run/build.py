@@ -1,12 +1,15 @@
 """From a config to the parts of a run. Below this step there are only plain, typed arguments."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from runner.backends.backend import Backend, use_threads
+from runner.backends.team import Team
 from runner.config.config import Config
 from runner.config.settings import Pinned, Settings
 from runner.diagnostics.debugging import debugging, on_one_batch
@@ -36,6 +39,7 @@ from runner.source import Interactive, Source, extras, steps_per_epoch
 from runner.sources.context import Context
 from runner.targets import blamed_on, instantiate
 from runner.tasks.task import Task
+from runner.terminal import warn
 from runner.trained.signing import signature_of
 from runner.training.method import Method
 from runner.training.predictor import Predictor, network_of
@@ -99,8 +103,7 @@ def build(
     require_even_shares(train, backend)
     if deterministic := _is_deterministic(settings, backend):
         tf.config.experimental.enable_op_determinism()
-    with backend.team.chief_first():
-        source: Source = warm.trainer.source if warm else _source(settings)
+    source = warm.trainer.source if warm else _source(settings, backend.team)
     require_usable(settings, source)
     require_same_run(config, source.digest, backend.team)
     if settings.debugs("overfit") and not warm:
@@ -118,10 +121,12 @@ def build(
     require_objectives(settings, _metrics(task, hooks))
     require_validation(settings, source, decay)
 
+    if isinstance(source, Interactive) and settings.objective.first.metric == "val/loss":
+        warn("val/loss favours an untrained Q-learner. Try objective.metric=val/return.")
     teacher = Teacher.load(settings) if settings.distill.teacher else None
     start = starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
     signature = signature_of(config, source, task)
-    structure = structure_of(settings, backend, start.model, task, length * sharing)
+    structure = structure_of(settings, backend, start.model, task, learner, length * sharing)
     if warm and warm.trainer.engine.structure == structure:
         engine, evaluation = warm.trainer.engine, warm.evaluation
         engine.start_again(start.model.get_weights())
@@ -133,7 +138,7 @@ def build(
         evaluation = Evaluation(Predictor(engine, backend, batch_size), source)
     if isinstance(source, Interactive):
         source.follow(
-            *(network_of(engine.model, each) for each in (engine.latest, engine.evaluated))
+            *(network_of(engine.model, each) for each in (engine.acting, engine.evaluated))
         )
     trainer = Trainer(engine, source, _recipe(settings, with_warmup(decay, timeline.warmup)))
 
@@ -160,11 +165,18 @@ def build(
     return Build(config, trainer, task, evaluation, decay, hooks, length, epoch, start, signature)
 
 
-def _source(settings: Settings) -> Source:
-    batch_size, pinned = settings.train.batch_size, settings.pinned.data or {}
-    return open_source(
-        settings.data, Context(wanted_by(settings.task), settings.seed, batch_size, pinned)
-    )
+def _source(settings: Settings, team: Team) -> Source:
+    """The chief goes first: it fills any cache, and decides what a source pins."""
+
+    def opened(pins: dict[str, Any] | None) -> Source:
+        context = Context(
+            wanted_by(settings.task), settings.seed, settings.train.batch_size, pins or {}
+        )
+        return open_source(settings.data, context)
+
+    source = opened(settings.pinned.data) if team.is_chief else None
+    pins = team.first(json.dumps(extras(source).pins).encode() if source else b"")
+    return source or opened(json.loads(pins))
 
 
 def _decay(settings: Settings, timeline: Timeline) -> Schedule:

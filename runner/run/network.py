@@ -89,7 +89,12 @@ def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
 
 
 def structure_of(
-    settings: Settings, backend: Backend, model: keras.Model, task: Task, length: int
+    settings: Settings,
+    backend: Backend,
+    model: keras.Model,
+    task: Task,
+    learner: Learner,
+    length: int,
 ) -> Structure:
     train = settings.train
     between_hooks = min(train.log_every, train.eval_every or train.log_every)
@@ -102,10 +107,12 @@ def structure_of(
         carried_rows=train.batch_size if task_extras(task).continues_rows else 0,
         steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
     )
-    return replace(structure, xla=_uses_xla(settings, backend, model, length))
+    return replace(structure, xla=_uses_xla(settings, backend, model, learner, length))
 
 
-def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: int) -> bool:
+def _uses_xla(
+    settings: Settings, backend: Backend, model: keras.Model, learner: Learner, length: int
+) -> bool:
     pinned = settings.pinned
     if settings.debugs("eager", "numerics"):
         return False
@@ -115,5 +122,5 @@ def _uses_xla(settings: Settings, backend: Backend, model: keras.Model, length: 
     if pinned.xla is not None and is_same_hardware:
         return pinned.xla
     # A teacher, a learner or a task of the user's may have ops that XLA lacks or slows down.
-    is_plain = not settings.distill.teacher and settings.choices["learner"] == "plain"
+    is_plain = not settings.distill.teacher and learner.is_plain
     return is_plain and is_stock(settings.task.target) and xla.pays_off(model, backend, length)

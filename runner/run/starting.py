@@ -4,15 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import keras
+import numpy as np
 
 from runner.backends.backend import Backend
 from runner.config.settings import Settings
+from runner.errors import WeightsError
 from runner.learners.learner import Learner, Plan, Sample
 from runner.references import located
 from runner.run.fitting import require_fit
 from runner.run.network import building, new_model
 from runner.source import Batch, Interactive, Source
+from runner.sources.splits import Splitting
 from runner.tasks.task import Task, task_extras
+from runner.terminal import warn
+from runner.trained.location import InRun, Location
 from runner.trained.measures import measures
 from runner.trained.warm_start import warm_start
 from runner.training.predictor import network_of, predictions, scores
@@ -49,8 +54,8 @@ def starting_model(
                 model, source.spec, task, may_end_in_activation=not is_stock(settings.model.target)
             )
         if is_at_start and settings.train.init_from:
-            notes = warm_start(model, located(settings, "train.init_from"))
-        if type(learner) is not Learner:
+            notes = _warm_start(model, settings, learner)
+        if not learner.is_plain:
             if is_at_start:
                 metrics = _standing(model, settings, source, task)
             if plan is None:
@@ -61,6 +66,39 @@ def starting_model(
             with backend.strategy.scope():
                 model = learner.prepare(model, plan)
     return Start(model, plan, notes, metrics)
+
+
+def _warm_start(model: keras.Model, settings: Settings, learner: Learner) -> list[str]:
+    location, fresh = located(settings, "train.init_from"), model.get_weights()
+    warn_of_other_split(location, settings)
+    notes = warm_start(model, location)
+    pairs = zip(fresh, model.get_weights(), strict=True)
+    untouched = sum(old.size for old, new in pairs if np.array_equal(old, new))
+    if not learner.is_plain and 2 * untouched > model.count_params():
+        raise WeightsError(
+            f"Most of this model is not in {location}, so the learner would work on random "
+            f"weights ({'; '.join(notes[1:])}). Choose the model that it was trained with. After "
+            "learner=channel_prune, no other learner can follow."
+        )
+    return notes
+
+
+def warn_of_other_split(location: Location, settings: Settings) -> None:
+    """Its training examples would be among those that this run is scored on."""
+    if not isinstance(location, InRun):
+        return
+    theirs, ours = location.folder.config().settings.data, settings.data
+    is_same_data = (theirs.target, theirs.arguments.get("path")) == (
+        ours.target,
+        ours.arguments.get("path"),
+    )
+    keys = [
+        key
+        for key in Splitting.__annotations__
+        if theirs.arguments.get(key) != ours.arguments.get(key)
+    ]
+    if is_same_data and keys:
+        warn(f"{location} was trained with another data.{keys[0]}, so the scores will be too good.")
 
 
 def _sample(settings: Settings, source: Source) -> Iterator[Batch]:

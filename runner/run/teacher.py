@@ -11,6 +11,7 @@ import tensorflow as tf
 from runner.config.settings import DistillSettings, Settings
 from runner.errors import ConfigError, WeightsError
 from runner.references import located
+from runner.run.starting import warn_of_other_split
 from runner.serving.signature import Signature
 from runner.tasks.task import Task, task_extras
 from runner.trained.loading import Trained, load
@@ -27,6 +28,7 @@ class Teacher:
     @classmethod
     def load(cls, settings: Settings) -> Self:
         location = located(settings, "distill.teacher")
+        warn_of_other_split(location, settings)
         return cls(location, load(location, may_build=False))
 
     @property

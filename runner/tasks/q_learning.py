@@ -33,16 +33,16 @@ class QLearning(Extras):
         return {"kind": "actions"}
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
-        self._model, self._copies = model, variables_like(model.weights)
+        self._copies = variables_like(model.weights)
         self._target_network: Callable[[Any], Any] = partial(forward, model, self._copies)
         return self._copies
 
     def score_with(self, network: Callable[[Array], Array]) -> None:
         self._target_network = lambda inputs: network(inputs.numpy())
 
-    def update(self) -> None:
-        for copy, weight in zip(self._copies, self._model.weights, strict=True):
-            copy.assign(weight.value)
+    def update(self, weights: Sequence[tf.Variable]) -> None:
+        for copy, weight in zip(self._copies, weights, strict=True):
+            copy.assign(weight)
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         # An episode that was only cut off by a time limit would have gone on, so it has a future.

@@ -72,8 +72,8 @@ class Extras:
     def score_with(self, network: Callable[[Array], Array]) -> None:
         """In place of `attach`, for a network that is only to be scored."""
 
-    def update(self) -> None:
-        """Called after every `update_every` steps."""
+    def update(self, weights: Sequence["tf.Variable"]) -> None:
+        """Called with the model's weights after every `update_every` steps."""
 
     def sampler(
         self, model: "keras.Model", weights: Sequence[Any], source: Source

@@ -13,9 +13,9 @@ NAMES = tuple(f"model/{name}" for name in ("parameters", "nonzero", "flops", "by
 
 
 def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:
-    """Without a `file_size`, the model is written to memory to find it."""
+    """Without a `file_size`, it is that of the model packed as a learner's is."""
     if file_size is None:
-        write_keras(model, file := io.BytesIO(), tightly=False)
+        write_keras(model, file := io.BytesIO(), tightly=True)
         file_size = len(file.getvalue())
     nonzero = sum(np.count_nonzero(each) for each in model.get_weights())
     values = model.count_params(), nonzero, flops(model, spec), file_size

@@ -1,7 +1,7 @@
 """The training state, and "run N steps" as one graph call."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.errors import WeightsError
-from runner.learners.learner import Learner
 from runner.source import Array, Batch
 from runner.state import State
 from runner.tasks.task import Task, Tensors, task_extras
@@ -21,8 +20,16 @@ from runner.training.graphs import Graph, filled
 from runner.training.layers import faster_on_cpu
 from runner.training.loss_scale import LossScale
 from runner.training.method import DISTILLATION, Method
+from runner.training.optimizers import fused
 from runner.training.replica import REGULARISATION, ROW, Proposal, Replica
-from runner.training.variables import seed_states, takes_l2, unique_names, values_of, variables_like
+from runner.training.variables import (
+    all_layers,
+    seed_states,
+    takes_l2,
+    unique_names,
+    values_of,
+    variables_like,
+)
 
 GRADIENT_NORM = "gradient_norm"
 
@@ -94,8 +101,10 @@ class Engine:
                 "carry": variables_like(Recurrence(model).zeros(rows) if rows else []),
                 "constrained": variables_like(model.weights if learner.constrains else []),
             }
-        self.latest = [each.value for each in model.weights]
-        self._latent = self._average.shadows if self._average else self.latest
+        latest = [each.value for each in model.weights]
+        self._latent = self._average.shadows if self._average else latest
+        self.acting = self._others["constrained"] or latest
+        """The weights to play with and to copy, which those under a learner's masks are not."""
         self.evaluated = self._others["constrained"] or self._latent
         """The weights to score and to export: averaged and constrained, if the run does either."""
         self._at_start = {
@@ -161,12 +170,17 @@ class Engine:
         return arrays | {_COUNT: np.array(len(controls.rate), np.int32)}
 
     def _steps(self, inputs: Tensors) -> Any:
-        count = inputs.pop(_COUNT)
+        count, step = inputs.pop(_COUNT), self._step
+        is_on_plain_cpu = self.backend.device_kind == "CPU" and not self.structure.xla
+        is_on_one_cpu = is_on_plain_cpu and self.backend.replicas == 1
+        if is_on_one_cpu and keras.layers.MaxPooling2D in map(type, all_layers(self.model)):
+            # Inside a loop, whether oneDNN takes over a pooling's gradient is left to chance.
+            step = tf.function(step, autograph=False, experimental_attributes={"_noinline": True})
 
         def body(index: tf.Tensor, _: tf.Tensor, table: tf.Tensor, __: Any) -> tuple[Any, ...]:
             batch = {name: tf.gather(rows, index) for name, rows in inputs.items()}
             control = Controls._make([*tf.unstack(batch.pop(_NUMBERS)), batch.pop(_KEY)])
-            finite, row, gradients = self._step(batch, control)
+            finite, row, gradients = step(batch, control)
             return (
                 index + 1,
                 finite,
@@ -176,8 +190,11 @@ class Engine:
 
         table = tf.zeros([inputs[_KEY].shape[0], len(self._columns)])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
-        is_on_plain_cpu = self.backend.device_kind == "CPU" and not self.structure.xla
-        with faster_on_cpu(self.model) if is_on_plain_cpu else nullcontext():
+        with ExitStack() as stack:
+            if is_on_plain_cpu:
+                stack.enter_context(faster_on_cpu(self.model))
+            if is_on_one_cpu:
+                stack.enter_context(fused(self._optimizer))
             return tf.while_loop(
                 lambda index, finite, *_: tf.logical_and(index < count, finite),
                 body,
@@ -253,7 +270,7 @@ class Engine:
 
     @property
     def can_start_again(self) -> bool:
-        return type(self.method.learner) is Learner and not self._others["task"]
+        return self.method.learner.is_plain and not self._others["task"]
 
     def start_again(self, weights: Sequence[Array]) -> None:
         """Become a new engine for these weights."""

@@ -13,8 +13,7 @@ from runner.spec import Spec
 from runner.training.layers import overriding
 from runner.training.variables import all_layers
 
-_ONCE_FOR_EACH_INPUT = (
-    keras.layers.RNN,
+TRANSPOSED = (
     keras.layers.Conv1DTranspose,
     keras.layers.Conv2DTranspose,
     keras.layers.Conv3DTranspose,
@@ -29,10 +28,16 @@ class Call(NamedTuple):
     @property
     def flops(self) -> int:
         layer = self.operation
-        sizes = [math.prod(each.shape) for each in layer.weights if each.name.endswith("kernel")]
+        sizes = [
+            math.prod(each.shape)
+            for each in getattr(layer, "weights", ())
+            if each.name.endswith("kernel")
+        ]
         if not sizes or (any(all_layers(layer)) and not isinstance(layer, keras.layers.RNN)):
             return 0  # Its inner layers are counted themselves.
-        tensor = (self.inputs if isinstance(layer, _ONCE_FOR_EACH_INPUT) else self.outputs)[0]
+        tensor = (
+            self.inputs if isinstance(layer, (keras.layers.RNN, *TRANSPOSED)) else self.outputs
+        )[0]
         return int(2 * math.prod(tensor.shape[1:-1]) * sum(sizes))
 
 

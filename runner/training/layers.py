@@ -14,10 +14,10 @@ _LONGEST_UNROLLED = 256
 
 
 @contextmanager
-def overriding(layer: keras.Layer, method: str, function: Callable[..., Any]) -> Iterator[None]:
+def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
     """`function` is called in the method's place, with the method as its first argument."""
-    own = vars(layer)
-    earlier, own[method] = own.get(method), partial(function, getattr(layer, method))
+    own = vars(owner)
+    earlier, own[method] = own.get(method), partial(function, getattr(owner, method))
     try:
         yield
     finally:
@@ -32,9 +32,18 @@ def faster_on_cpu(model: keras.Model) -> Iterator[None]:
         for layer in (each for each in all_layers(model) if each.compute_dtype == "float32"):
             if type(layer) is keras.layers.BatchNormalization:
                 stack.enter_context(overriding(layer, "call", partial(_fused_batch_norm, layer)))
+            elif type(layer) is keras.layers.MaxPooling2D:
+                stack.enter_context(overriding(layer, "call", _pooling_before_relu))
             elif type(layer) is keras.layers.GRU:
                 stack.enter_context(overriding(layer, "inner_loop", partial(_unrolled_gru, layer)))
         yield
+
+
+def _pooling_before_relu(stock: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
+    """The two commute, and in this order the ReLU and its gradient have a quarter of the work."""
+    if tf.is_symbolic_tensor(inputs) and inputs.op.type == "Relu":
+        return tf.nn.relu(stock(inputs.op.inputs[0]))
+    return stock(inputs)
 
 
 def _fused_batch_norm(
@@ -83,47 +92,65 @@ def _unrolled_gru(
     )
     if not (is_plain and mask is None and length and length <= _LONGEST_UNROLLED):
         return stock(sequences, initial_state, mask, training)
-    by_time = tf.reshape(tf.transpose(sequences, [1, 0, 2]), [-1, sequences.shape[-1]])
-    input_bias, recurrent_bias = tf.unstack(cell.bias.value)
-    projected = tf.nn.bias_add(tf.matmul(by_time, cell.kernel.value), input_bias)
+    by_time = _as_rows(tf.transpose(sequences, [1, 0, 2]))
+    widths = [2 * cell.units, cell.units]  # Of the two gates, and of the new state.
+    kernels, recurrent, input_biases, recurrent_biases = (
+        tf.split(each, widths, -1)
+        for each in (cell.kernel.value, cell.recurrent_kernel.value, *tf.unstack(cell.bias.value))
+    )
+    biases = input_biases[0] + recurrent_biases[0], input_biases[1]
+    projected = [
+        tf.reshape(tf.nn.bias_add(by_time @ kernel, bias), [length, -1, width])
+        for kernel, bias, width in zip(kernels, biases, widths, strict=True)
+    ]
     states = _gru_steps(
-        tf.reshape(projected, [length, -1, 3 * cell.units]),
-        tf.nest.flatten(initial_state)[0],
-        tf.convert_to_tensor(cell.recurrent_kernel.value),
-        recurrent_bias,
+        *projected, *recurrent, recurrent_biases[1], tf.nest.flatten(initial_state)[0]
     )
     return states[-1], tf.transpose(states, [1, 0, 2]), [states[-1]]
 
 
 @tf.custom_gradient  # type: ignore[untyped-decorator]
-def _gru_steps(projected: tf.Tensor, state: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> Any:
-    """The state after each step. By hand, the kernel's gradient is a single product."""
-    trail, states = [], []
-    for step in tf.unstack(projected):
-        x_update, x_reset, x_new = tf.split(step, 3, 1)
-        h_update, h_reset, h_new = tf.split(tf.nn.bias_add(tf.matmul(state, kernel), bias), 3, 1)
-        update, reset = tf.sigmoid(x_update + h_update), tf.sigmoid(x_reset + h_reset)
+def _gru_steps(
+    into_gates: tf.Tensor,
+    into_new: tf.Tensor,
+    gate_kernel: tf.Tensor,
+    new_kernel: tf.Tensor,
+    new_bias: tf.Tensor,
+    state: tf.Tensor,
+) -> Any:
+    """The state after each step. By hand, each kernel's gradient is a single product."""
+    trail, states = [], [state]
+    for x_gates, x_new in zip(tf.unstack(into_gates), tf.unstack(into_new), strict=True):
+        gates = tf.sigmoid(x_gates + state @ gate_kernel)
+        update, reset = tf.split(gates, 2, 1)
+        h_new = tf.nn.bias_add(state @ new_kernel, new_bias)
         new = tf.tanh(x_new + reset * h_new)
         gap = state - new
-        trail.append((state, update, reset, new, h_new, gap))
+        trail.append((gates, update, reset, new, h_new, gap))
         states.append(state := new + update * gap)
+    stacked = tf.stack(states)
 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        passed, transposed = tf.zeros_like(states[0]), tf.transpose(kernel)
-        of_inputs: list[tf.Tensor] = []
-        of_products: list[tf.Tensor] = []
+        passed, rows = tf.zeros_like(state), []
+        back_gates, back_new = tf.transpose(gate_kernel), tf.transpose(new_kernel)
         steps = zip(tf.unstack(tf.convert_to_tensor(upstream)), trail, strict=True)
-        for given, (_, update, reset, new, h_new, gap) in reversed(list(steps)):
+        for given, (gates, update, reset, new, h_new, gap) in reversed(list(steps)):
             whole = given + passed
             kept = whole * update
             d_new = tf.raw_ops.TanhGrad(y=new, dy=whole - kept)
-            d_update = tf.raw_ops.SigmoidGrad(y=update, dy=whole * gap)
-            d_reset = tf.raw_ops.SigmoidGrad(y=reset, dy=d_new * h_new)
-            of_inputs.insert(0, tf.concat([d_update, d_reset, d_new], 1))
-            of_products.insert(0, tf.concat([d_update, d_reset, d_new * reset], 1))
-            passed = kept + tf.matmul(of_products[0], transposed)
-        earlier, products = tf.concat([each[0] for each in trail], 0), tf.concat(of_products, 0)
-        d_kernel = tf.matmul(earlier, products, transpose_a=True)
-        return tf.stack(of_inputs), passed, d_kernel, tf.reduce_sum(products, 0)
+            d_gates = tf.raw_ops.SigmoidGrad(y=gates, dy=tf.concat([whole * gap, d_new * h_new], 1))
+            d_h_new = d_new * reset
+            passed = kept + d_gates @ back_gates + d_h_new @ back_new
+            rows.append((d_gates, d_new, d_h_new))
+        d_gates, d_new, d_h_new = (tf.stack(each[::-1]) for each in zip(*rows, strict=True))
+        earlier = _as_rows(stacked[:-1])
+        d_kernels = (
+            tf.matmul(earlier, _as_rows(each), transpose_a=True) for each in (d_gates, d_h_new)
+        )
+        return d_gates, d_new, *d_kernels, tf.reduce_sum(d_h_new, [0, 1]), passed
 
-    return tf.stack(states), gradient
+    return stacked[1:], gradient
+
+
+def _as_rows(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tensor, [-1, tensor.shape[-1]])
