@@ -109,11 +109,14 @@ def test_predict_reads_a_game_and_names_a_move(project, trained):
 
 def test_predict_writes_masks_at_each_images_size(project, trained):
     project("predict", trained("unet").id, "cells/images", "--output", "masks")
+    found = []
     for image in (project.path / "cells/images").iterdir():
-        mask = Image.open(project.path / "masks" / image.name)
+        mask, truth = (
+            Image.open(project.path / each / image.name) for each in ("masks", "cells/masks")
+        )
         assert mask.size == Image.open(image).size
-        truth = Image.open(project.path / "cells/masks" / image.name)
-        assert np.mean(np.array(mask) == np.array(truth)) > np.mean(np.array(truth) == 0)
+        found += np.array(truth)[np.array(mask) == 255].tolist()
+    assert np.mean(found) > 255 / 2  # Most of what it marks is a cell, as a tenth of all is.
 
 
 def stored(run, step):
