@@ -180,7 +180,7 @@ def test_a_learner_leaves_a_stock_model_and_its_true_size(trained, name):
 
     kernels = [each.numpy() for each in model.weights if each.name == "kernel"]
     if name == "prune":
-        assert [np.mean(each == 0) for each in kernels] == [0.75] * 4
+        assert [np.mean(each == 0) for each in kernels] == [0, 0.75, 0.75, 0]
         assert [step for step, _ in run.curve("best/step")] == [STEPS]  # Not 12, before the target.
     elif name == "channel_prune":
         assert 0.35 < metrics["model/flops"] / metrics["start/model/flops"] <= 0.5

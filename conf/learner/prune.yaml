@@ -6,4 +6,4 @@ shares: [1.0]      # tilts what is kept, from the first layer to the last, at th
 begin: 0.1         # as shares of the run
 end: 0.5
 every: 100         # the most steps between new masks
-spare_ends: false  # leave the first and the last kernel alone
+spare_ends: true   # leave the first and the last kernel alone
