@@ -97,7 +97,7 @@ def masks(
 
 
 def _pairs(roots: Sequence[Path], skip_bad: bool, warnings: list[str]) -> list[tuple[Path, Path]]:
-    pairs, unpaired = [], []
+    pairs, unpaired = [], list[str]()
     for root in roots:
         pictures, labels = (_by_name(root / each, unpaired) for each in ("images", "masks"))
         labels = {

@@ -29,7 +29,7 @@ class Corpus(Extras):
     def size(self, split: Split) -> int:
         """In rows. The bytes that fill no whole batch, or no whole row to score, are left over."""
         if split == "train":
-            return self._strips(self.batch_size).shape[1] * self.batch_size
+            return self._strips(self.batch_size).size
         return len(self._rows_to_score(split))
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:

@@ -58,7 +58,7 @@ def before_and_after(result: Result) -> list[str]:
         change = f"{number(score)} → {number(result.best.value)}"
         lines.append(f"{result.objective.metric} {change} ({result.best.value - score:+.2g})")
     for name, value in metrics.items():
-        if name.startswith("model/") and (start := metrics.get(f"start/{name}")):
+        if value and name.startswith("model/") and (start := metrics.get(f"start/{name}")):
             lines.append(f"{name} {start:,.0f} → {value:,.0f} ({value / start:.1%})")
     return lines
 

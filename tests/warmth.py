@@ -9,14 +9,17 @@ import sys
 import traceback
 from functools import partial
 
+from hydra.core.plugins import Plugins
 from tensorflow.python.eager.context import context_safe
 
 for library in (
     *("keras", "hydra", "optuna", "pydantic", "jinja2", "rich.progress", "pyarrow.parquet"),
+    *("filelock", "platformdirs", "pydantic.dataclasses", "sklearn.model_selection", "gymnasium"),
     *("matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.backends.backend_svg"),
     *("mlflow.store.tracking.sqlalchemy_store", "mlflow.pyfunc", "alembic.command"),
 ):
     importlib.import_module(library)
+Plugins.instance()  # It imports every launcher that is installed.
 gc.freeze()
 
 

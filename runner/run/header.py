@@ -26,7 +26,7 @@ def say_header(build: Build) -> None:
     )
     _say_lines("start", build.start.notes)
     if build.start.plan:
-        _say_lines("learner", [choices["learner"], *build.start.plan["notes"]])
+        _say_lines("learner", [str(choices["learner"]), *build.start.plan["notes"]])
     if settings.distill.teacher:
         say_rows(teacher=redact_message(settings.distill.teacher))
     _say_lines("data", [f"{choices['data']}, {sizes}", *source.notes])

@@ -38,7 +38,9 @@ def colours(classes: int) -> Array:
         [[[255 * (each * _GOLDEN_TURN % 1), 220, 255 * bool(each)] for each in range(classes)]],
         np.uint8,
     )
-    return np.asarray(Image.frombytes("HSV", (classes, 1), hsv.tobytes()).convert("RGB"))[0]
+    return np.asarray(Image.frombytes("HSV", (classes, 1), hsv.tobytes()).convert("RGB")).reshape(
+        -1, 3
+    )
 
 
 def as_picture(mask: Array, classes: int) -> Image.Image:

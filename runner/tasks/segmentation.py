@@ -1,15 +1,16 @@
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
+from runner.constraints import Fraction
 from runner.source import Array
 from runner.sources.masks import colours
 from runner.spec import Spec, TargetKind
 from runner.tasks.classification import Classification
+from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.task import Prediction
 
 if TYPE_CHECKING:
@@ -25,9 +26,24 @@ class Segmentation(Classification):
     target: ClassVar[TargetKind] = "pixels"
     metrics: Sequence[str] = ("mean_iou", "accuracy")
 
-    @wraps(Classification.__init__)  # So that its settings are checked as those are.
-    def __init__(self, spec: Spec, **settings: Any) -> None:
-        super().__init__(spec, **settings)
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        label_smoothing: Fraction = 0.0,
+        class_weights: ClassWeights = None,
+        loss: Any = None,
+        metrics: Any = None,
+        from_logits: bool | None = None,
+    ) -> None:
+        super().__init__(
+            spec,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            loss=loss,
+            metrics=metrics,
+            from_logits=from_logits,
+        )
         self._by_class = [f"iou/{name}" for name in self._classes]
         self.metrics = (*self.metrics, *self._by_class)
 
@@ -81,4 +97,4 @@ class Segmentation(Classification):
     def _overlay(self, image: Array, mask: Array) -> Array:
         image = (image - image.min()) / (np.ptp(image) or 1)
         tinted = (1 - _OPACITY) * image + _OPACITY * colours(len(self._classes))[mask] / 255
-        return np.where(mask[..., None] > 0, tinted, image)
+        return np.asarray(np.where(mask[..., None] > 0, tinted, image))
