@@ -12,6 +12,7 @@ from runner.config.config import single_run
 from runner.config.overrides import spell
 from runner.environment import prepare_environment
 from runner.errors import ConfigError
+from runner.files import explaining_the_disk
 from runner.record.folder import Folder
 from runner.record.result import Best, Result
 from runner.run import launch as runs
@@ -65,6 +66,7 @@ class SweepResult:
     best_trial: RunResult | None
 
 
+@explaining_the_disk()
 def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> RunResult:
     """Train one run in this process, as `trialrun OVERRIDES` would.
 
@@ -77,6 +79,7 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     return RunResult._of(folder, result)
 
 
+@explaining_the_disk()
 def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> SweepResult:
     """Run a sweep in worker processes, as `trialrun -m OVERRIDES` would.
 

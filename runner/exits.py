@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runner.errors import TrialrunError
+from runner.files import explaining_the_disk
 from runner.status import EXIT_FAILED
 from runner.terminal import say
 
@@ -14,7 +15,8 @@ from runner.terminal import say
 @contextmanager
 def exiting() -> Iterator[None]:
     try:
-        yield
+        with explaining_the_disk():
+            yield
     except TrialrunError as error:
         say(f"Error: {error}", "red")
         sys.exit(error.exit_code)

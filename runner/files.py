@@ -1,14 +1,17 @@
 """Writing files so that a crash or a full disk leaves the earlier version whole."""
 
 import errno
+import glob
 import json
 import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from runner.errors import ConfigError, TrialrunError
 
 PARTIAL = ".partial-"
 
@@ -31,6 +34,16 @@ def replacing(path: Path) -> Iterator[Path]:
     except BaseException:
         remove(scratch)
         raise
+
+
+def remove_abandoned(path: Path) -> None:
+    """Remove what killed processes left of their attempts at `replacing` this path."""
+    for leftover in path.parent.glob(f"{PARTIAL}[0-9]*-{glob.escape(path.name)}*"):
+        with suppress(ValueError, OSError):
+            try:
+                os.kill(int(leftover.name.split("-")[1]), 0)
+            except ProcessLookupError:
+                remove(leftover)
 
 
 def remove(path: Path) -> None:
@@ -66,5 +79,26 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+def is_disk_full(error: BaseException | str) -> bool:
+    """By its words, since TensorFlow, HDF5 and a worker's answer pass on nothing else."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(os.strerror(code) in str(error) for code in codes)
+
+
+@contextmanager
+def explaining_the_disk(mend: str = "Free some space, and try again.") -> Iterator[None]:
+    """A full or read-only disk is the user's to mend, wherever it shows."""
+    try:
+        yield
+    except TrialrunError:
+        raise
+    except Exception as error:
+        if is_disk_full(error):
+            cause = getattr(error, "strerror", None) or os.strerror(errno.ENOSPC)
+            raise TrialrunError(f"The disk is full ({cause}). {mend}") from error
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+            raise ConfigError(
+                f"{error.filename or 'A file'} cannot be used: {error.strerror}. Change that, or "
+                "work on a copy."
+            ) from error
+        raise

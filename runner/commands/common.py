@@ -11,6 +11,7 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
 from runner.errors import ConfigError
+from runner.files import remove_abandoned
 from runner.record.folder import Folder, SweepFolder
 from runner.record.result import Result
 from runner.references import find_folder, find_model
@@ -57,6 +58,7 @@ def trained_model(arguments: Namespace) -> Iterator["Trained"]:
 def writing_to(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path)
         yield
     except OSError as error:
         raise ConfigError(

@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 from rich.prompt import Confirm
 
 from runner.commands.common import add_ref, folder_of
-from runner.errors import ConfigError, TrialrunError
+from runner.errors import ConfigError, DataError, TrialrunError
 from runner.files import PARTIAL
 from runner.record.folder import Folder
-from runner.terminal import console, readable_path, say
+from runner.terminal import console, readable_path, say, warn
 from runner.tracking.address import Address
 
 
@@ -50,11 +50,15 @@ def _confirmed(question: str) -> bool:
 def _delete_record(folder: Folder) -> None:
     from runner.tracking.mirrors import Mirrors
 
-    if (address := Address.of(folder)).exists:
-        try:
+    try:
+        if (address := Address.of(folder)).exists:
             with Mirrors().at(address) as mirror:
                 mirror.delete(folder)
-        except TrialrunError as error:
-            raise TrialrunError(
-                f"{error} Nothing was deleted. To leave the record, remove the folder by hand."
-            ) from error
+    except DataError:
+        warn("the folder is too damaged to find its record by. Delete that in MLflow's UI.")
+    except ConfigError:
+        raise
+    except TrialrunError as error:
+        raise TrialrunError(
+            f"{error} Nothing was deleted. To leave the record, remove the folder by hand."
+        ) from error

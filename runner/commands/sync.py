@@ -16,8 +16,7 @@ def execute(arguments: Namespace) -> int:
 
     is_named = arguments.ref is not None
     folders = [folder_of(arguments)] if is_named else [each for each, _ in arguments.home.results()]
-    mirrors = Mirrors()
-    problems = [problem for each in folders if (problem := mirrors.sync(each, revive=is_named))]
+    problems = list(Mirrors().sync_all(folders, revive=is_named))
     tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
     if problems:
         raise TrialrunError("\n".join([*dict.fromkeys(problems), tally]))

@@ -1,5 +1,6 @@
 """Reading and writing `key=value` words in Hydra's grammar."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config.dimensions import Choice, from_hydra
-from runner.config.tree import ABSENT
+from runner.config.tree import ABSENT, DEEPEST_NESTING
 from runner.errors import ConfigError
 
 _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
@@ -58,6 +59,9 @@ def _parse(word: str, sweeping: bool) -> Override:
     if _is_literal_text(key, text):
         is_several = sweeping and _LISTED_TEXT_KEY.fullmatch(key) and "," in text
         return Override(key, Choice(text.split(",")) if is_several else text, prefix, word)
+    steps = ((each in "[{(") - (each in "]})") for each in text)
+    if max(itertools.accumulate(steps, initial=key.count("."))) > DEEPEST_NESTING:
+        raise ConfigError(f"{key:.100} is nested more than {DEEPEST_NESTING} deep, the limit.")
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:

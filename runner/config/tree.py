@@ -8,6 +8,7 @@ import yaml
 
 Tree = dict[str, Any]
 ABSENT: Any = object()
+DEEPEST_NESTING = 50
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
@@ -94,4 +95,10 @@ def to_yaml(tree: Tree) -> str:
 
 def from_yaml(text: str) -> Any:
     """Read what `to_yaml` wrote. People's YAML goes through Hydra instead."""
+    depth = 0
+    for event in yaml.parse(text, yaml.CSafeLoader):  # It may have been fetched from a server.
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.AliasEvent) or depth > 2 * DEEPEST_NESTING:
+            raise yaml.YAMLError("it has aliases, or is nested too deep, for a stored config")
     return yaml.load(text, yaml.CSafeLoader)

@@ -9,12 +9,13 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.tree import DEEPEST_NESTING
 from runner.errors import ConfigError
 
 LARGEST_FILE = 1 << 20
 MOST_VALUES = 100_000
-DEEPEST_NESTING = 50
 
 
 class UsersYaml(FileConfigSource):
@@ -35,12 +36,15 @@ class UsersYaml(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         text = _text(file := self._file(config_path))
-        _require_modest(text, file)
+        try:
+            _require_modest(text, file)
+            config, header = OmegaConf.create(text), self._get_header_dict(text)
+        except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+            raise ConfigError(_located(error, text, file)) from error
+        except AssertionError:  # OmegaConf's answer to a lone number.
+            raise ConfigError(f"{file} holds no settings. Write them as KEY: VALUE.") from None
         return ConfigResult(
-            config=OmegaConf.create(text),
-            path=f"file://{self.path}",
-            provider=self.provider,
-            header=self._get_header_dict(text),
+            config=config, path=f"file://{self.path}", provider=self.provider, header=header
         )
 
 
@@ -62,26 +66,27 @@ def _require_modest(text: str, file: Path) -> None:
     total = 0
     sizes: dict[str | None, int] = {}
     starts: list[tuple[str | None, int]] = []
-    try:
-        for event in yaml.parse(text, yaml.SafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                starts.append((event.anchor, total))
-            elif isinstance(event, yaml.CollectionEndEvent):
-                anchor, start = starts.pop()
-                sizes[anchor] = total - start
-            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            if total > MOST_VALUES or len(starts) > DEEPEST_NESTING:
-                raise ConfigError(
-                    f"{file} is beyond the limit for a config: {MOST_VALUES:,} values with its "
-                    f"aliases written out, nested {DEEPEST_NESTING} deep."
-                )
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        cause = getattr(error, "problem", error)
-        if mark and "\t" in text.split("\n")[mark.line]:
-            cause = "YAML does not allow a tab there. Use spaces"
-        raise ConfigError(f"{file}{place}: {cause}.") from error
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            starts.append((event.anchor, total))
+            sizes[event.anchor] = MOST_VALUES  # An alias inside its own anchor has no end.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = starts.pop()
+            sizes[anchor] = total - start
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if total > MOST_VALUES or len(starts) > DEEPEST_NESTING:
+            raise ConfigError(
+                f"{file} is beyond the limit for a config: {MOST_VALUES:,} values with its "
+                f"aliases written out, nested {DEEPEST_NESTING} deep."
+            )
+
+
+def _located(error: Exception, text: str, file: Path) -> str:
+    mark = getattr(error, "problem_mark", None)
+    cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+    if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]):
+        cause = "YAML does not allow a tab there. Use spaces"
+    return f"{file}{f', line {mark.line + 1}' if mark else ''}: {cause}."
 
 
 SourcesRegistry.instance().register(UsersYaml)

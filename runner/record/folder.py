@@ -26,8 +26,10 @@ from runner.record.histograms import Histograms
 from runner.record.origin import Origin, uncommitted_diff
 from runner.record.ownership import Hold, is_held
 from runner.record.result import Result, SweepState
+from runner.record.seals import sealed, unsealed
 from runner.redaction import redact_values
 from runner.status import Status, Stop
+from runner.terminal import warn
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -126,7 +128,7 @@ class Folder:
     def held(self) -> Iterator[Self]:
         hold = Hold(self.path)
         try:
-            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*.*")]:
+            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
                 remove(leftover)
             yield self
         finally:
@@ -161,7 +163,7 @@ class Folder:
             return Config.stored(dict(from_yaml(text)))
 
     def write_config(self, config: Config) -> None:
-        write_text(self.path / CONFIG, to_yaml(redact_values(config.tree)))
+        self.write_sealed(CONFIG, to_yaml(redact_values(config.tree)))
 
     def origin(self) -> Origin:
         return self._read(ORIGIN, Origin)
@@ -189,6 +191,17 @@ class Folder:
     def end(self, stop: Stop, **changes: Any) -> Result:
         return self.update(**vars(stop), **changes)
 
+    def mend_result(self) -> None:
+        """Put a blank result in place of a damaged one. A resume fills it from the checkpoint."""
+        try:
+            self._stored_result()
+        except DataError:
+            blank = self.result_type.new(self.config().settings, self.ref, [])
+            with self.held():
+                self._write(self.result_name, blank)
+                self.update(status=Status.INTERRUPTED, reason="its result was damaged")
+            warn(f"{self.path / self.result_name} was damaged, and will be made again.")
+
     def _stored_result(self) -> Result:
         return self._read(self.result_name, self.result_type)
 
@@ -199,18 +212,24 @@ class Folder:
             return kind.model_validate(raw)
 
     def _write(self, name: str, stored: BaseModel) -> str:
-        write_text(self.path / name, text := to_json(stored.model_dump(), indent=2) + "\n")
+        self.write_sealed(name, text := to_json(stored.model_dump(), indent=2) + "\n")
         return text
+
+    def write_sealed(self, name: str, text: str) -> None:
+        write_text(self.path / name, sealed(text))
 
     @contextmanager
     def reading(self, name: str) -> Iterator[str]:
         try:
-            yield (self.path / name).read_text("utf-8")
-        except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
-            raise DataError(
-                f"{self.path / name} cannot be read: {str(error).splitlines()[0]}. Restore it from "
-                "a backup or from the run's artifacts in MLflow."
-            ) from error
+            yield unsealed((self.path / name).read_text("utf-8"))
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError) as error:
+            cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            mend = "Restore it from a backup or from the run's artifacts in MLflow."
+            if name == self.result_name:
+                mend = f"To make it again, resume {(self.sweep or self).path}."
+            elif self.sweep:
+                mend += " Or delete this trial's folder, and resume the sweep."
+            raise DataError(f"{self.path / name} cannot be read: {cause}. {mend}") from error
 
 
 class SweepFolder(Folder):

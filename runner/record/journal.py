@@ -10,6 +10,8 @@ from pathlib import Path
 
 from runner.files import flush_to_disk, to_json, write_text
 
+_BEYOND_ANY_COUNT = 1e15
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -39,14 +41,16 @@ def whole_lines(file: Path, start: int = 0) -> bytes:
 
 
 def parse(content: bytes) -> Iterator[Entry]:
-    for line in content.splitlines():
+    for line in content.split(b"\n")[:-1]:
         try:
             raw = json.loads(line)
             values = raw["metrics"].items()
             metrics = {name: math.nan if value is None else float(value) for name, value in values}
-            yield Entry(int(raw["step"]), float(raw["time"]), metrics)
-        except (ValueError, KeyError, TypeError, AttributeError):
+            entry = Entry(int(raw["step"]), float(raw["time"]), metrics)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             continue  # A damaged line costs only its own values.
+        if 0 <= entry.step < _BEYOND_ANY_COUNT and 0 <= entry.time < _BEYOND_ANY_COUNT:
+            yield entry
 
 
 def read(file: Path) -> Iterator[Entry]:
@@ -75,7 +79,10 @@ class Journal:
         self._earlier: dict[int, dict[str, float]] = {}
         """What an earlier start recorded from the checkpoint on, by step."""
         self._replayed: list[Entry] = []
-        for entry in sorted(parse(content), key=lambda entry: entry.step):
+        entries = sorted(parse(content), key=lambda entry: entry.step)
+        self.damaged_lines = content.count(b"\n") - len(entries)
+        self.reach = entries[-1].step if entries else 0
+        for entry in entries:
             if entry.step <= step:
                 self.latest |= entry.metrics
             if entry.step >= step:

@@ -37,7 +37,8 @@ class Hold:
             time.sleep(0.05)
         os.ftruncate(self._descriptor, 0)
         owner = {"host": socket.gethostname(), "pid": os.getpid()}
-        os.write(self._descriptor, json.dumps(owner).encode())
+        with suppress(OSError):  # On a full disk, `delete` must still work.
+            os.write(self._descriptor, json.dumps(owner).encode())
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from runner.errors import TrialrunError
-from runner.files import is_disk_full
+from runner.files import explaining_the_disk
 from runner.record.folder import Folder
 from runner.redaction import redact_message
 from runner.signals import interruption
@@ -17,9 +17,10 @@ from runner.terminal import log
 
 @contextmanager
 def recording_failure(folder: Folder) -> Iterator[None]:
+    whole = folder.sweep or folder
     try:
-        with explaining_full_disk(
-            f"Its checkpoints are whole: free some space, and resume {folder.path}"
+        with explaining_the_disk(
+            f"Its checkpoints are whole: free some space, and resume {whole.path}"
         ):
             yield
     except BaseException as error:
@@ -30,16 +31,6 @@ def recording_failure(folder: Folder) -> Iterator[None]:
         # Otherwise `sys.exit(0)` in a user's code would pass for success.
         if isinstance(error, SystemExit):
             raise RuntimeError(stop.reason) from error
-        raise
-
-
-@contextmanager
-def explaining_full_disk(mend: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if is_disk_full(error):
-            raise TrialrunError(f"The disk is full ({error.strerror}). {mend}") from error
         raise
 
 

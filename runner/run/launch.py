@@ -5,7 +5,7 @@ TensorFlow is imported late, after every check that can do without it.
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,19 +15,20 @@ from runner.announcements import say_ending
 from runner.config.config import Config
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
-from runner.errors import ConfigError
-from runner.record.folder import LOG, Folder, SweepFolder, folder_at
+from runner.errors import ConfigError, DataError
+from runner.record.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
 from runner.record.origin import observe_origin
 from runner.record.result import Result
 from runner.references import with_references_pinned
 from runner.run import crew
-from runner.run.failures import explaining_full_disk, recording_failure
+from runner.run.failures import recording_failure
 from runner.signals import Signals
 from runner.status import Status
 from runner.terminal import Capture, capture_noise, say
 from runner.tracking.follower import Follower, following
 from runner.trained.at_the_end import export_if_asked, require_exportable
+from runner.trained.packages import require_known_kind, signature_in
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -61,7 +62,6 @@ def start(
     with (
         _surroundings(config, code, print_id) as around,
         _built(config, code) as built,
-        explaining_full_disk("Free some space, or choose another home."),
         Signals() as signals,
         Folder.create(
             path, built.config, overrides, observe_origin(), lambda draft: draft.keep_source(config)
@@ -81,8 +81,9 @@ def resume(
         result = folder.result()
         return result if _is_over(result, changes) else _assist(config, code)
     require_exportable(config.settings.train)
+    folder.mend_result()
     with _surroundings(config, code, print_id) as around, folder.held():
-        if _is_over(result := folder.result(), changes):
+        if _is_over(result := folder.result(), changes) and not _needs_model(folder, result):
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
             around.attach(folder)
             say("There is nothing left to train.")
@@ -100,6 +101,18 @@ def _is_over(result: Result, changes: Sequence[str]) -> bool:
         result.status, ()
     )
     return result.status.is_final and not any(is_under(key, *reopened_by) for key in changes)
+
+
+def _needs_model(folder: Folder, result: Result) -> bool:
+    """Whether finishing again would mend a stored model that is lost or damaged."""
+    if not result.status.is_success:
+        return False
+    with suppress(DataError, OSError):
+        require_known_kind(folder.path / MODEL)
+        inside = signature_in(folder.path / MODEL)  # The first release's have none.
+        if not inside or inside.to_json().encode() == (folder.path / SIGNATURE).read_bytes():
+            return False
+    return folder.checkpoints.has_one
 
 
 def _quick(config: Config, steps: int, code: Path | None) -> Result:

@@ -113,7 +113,11 @@ class Session:
             say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
         if not pinned.deterministic:
             self.inexact_because.append("backend.deterministic is off")
-        before = Pinned.model_validate(self._folder.config().tree.get("pinned", {}))
+        stored = self._folder.config()
+        is_cut = self._trainer.step - self._journal.reach >= stored.value("train.log_every")
+        if is_cut or self._journal.damaged_lines:
+            warn(f"{self._folder.journal} is damaged, so its curves may have a gap.")
+        before = Pinned.model_validate(stored.tree.get("pinned", {}))
         if reasons := [*self.inexact_because, *changed_pins(before, pinned)]:
             warn(f"this resume will not match an unbroken run bit for bit: {'; '.join(reasons)}.")
             self._folder.update(exact=False)

@@ -15,7 +15,7 @@ from runner.errors import ConfigError
 from runner.record.folder import LOG, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
 from runner.record.origin import observe_origin
-from runner.run.failures import explaining_full_disk, recording_failure
+from runner.run.failures import recording_failure
 from runner.signals import Signals
 from runner.sweep.closing import close, say_closing
 from runner.sweep.launchers import Launcher
@@ -74,7 +74,6 @@ def _start(
                 draft.keep_source(*configs)
 
         with (
-            explaining_full_disk("Free some space, or choose another home."),
             Signals() as signals,
             SweepFolder.create(path, survey.config, words, observe_origin(), furnish) as folder,
         ):
@@ -92,6 +91,9 @@ def resume(
     print_id: bool = True,
 ) -> SweepFolder | None:
     survey = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    if not survey.settings.dry_run:
+        for each in (folder, *map(folder.trial, folder.trial_numbers())):
+            each.mend_result()
     ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
     require_room_to_go_on(ledger)
     code = None if current_code else folder.code

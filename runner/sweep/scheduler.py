@@ -1,7 +1,9 @@
 """The sweep's loop: keep the launcher busy, and take in each trial as it ends."""
 
+import errno
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.settings import SweepSettings
+from runner.files import is_disk_full
 from runner.signals import Signals
 from runner.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.sweep.display import SweepDisplay
@@ -114,6 +117,9 @@ class Scheduler:
 
     def _take_in(self, trial: Trial, answer: Done | Died) -> None:
         was_only_tested = trial.status.is_success
+        if isinstance(answer, Done) and any(map(is_disk_full, answer.problems)):
+            # It is no fault of this trial's, and every later one would fail in the same way.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         trial.refresh(self.ledger.objectives)
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
             self._record_loss(trial, answer)

@@ -6,7 +6,6 @@ from runner.config.config import Config
 from runner.config.dimensions import from_stored, to_stored
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
-from runner.files import write_text
 from runner.record.folder import PLAN, SweepFolder
 from runner.record.formats import FORMAT, require_known_format
 from runner.redaction import redact_values
@@ -33,7 +32,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "data_digests": plan.data_digests,
         **{name: getattr(plan, name) for name in _IF_ANY if getattr(plan, name)},
     }
-    write_text(folder.path / PLAN, json.dumps(redact_values(stored), indent=2))
+    folder.write_sealed(PLAN, json.dumps(redact_values(stored), indent=2))
 
 
 def read_plan(folder: SweepFolder) -> Plan:

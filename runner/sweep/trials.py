@@ -10,6 +10,7 @@ from runner.config.overrides import Override, key_of
 from runner.config.resuming import FREE
 from runner.config.tree import differences, is_under
 from runner.errors import ConfigError
+from runner.files import is_disk_full
 from runner.record.folder import Folder, SweepFolder
 from runner.record.origin import Origin, Place
 from runner.status import Status
@@ -69,7 +70,9 @@ class TrialFolders:
         if trial.status is Status.FINISHED and _length(trial, wanted) != trial.step:
             folder.withdraw("test")
             folder.update(status=Status.PAUSED, reason="its sweep was made longer")
-        elif trial.status is Status.RUNNING or (trial.status is Status.FAILED and retry_failed):
+        elif trial.status is Status.RUNNING or (
+            trial.status is Status.FAILED and (retry_failed or is_disk_full(trial.reason))
+        ):
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
             folder.write_config(stored.updated(changes))

@@ -43,15 +43,16 @@ def main() -> None:
     mirrors, request = Mirrors(show_life), messages.get()
     folder, uri = folder_at(Path(request["folder"])), request["uri"]
     assert folder
-    wait = 0.0
+    wait, revive = 0.0, True
     while not _is_told_to_finish(messages, wait):
         started = time.process_time()
-        mirrors.sync(folder, uri)  # A pass that fails is simply made good by the next.
+        # A pass that fails is made good by the next. What is deleted from here on stays deleted.
+        revive &= bool(mirrors.sync(folder, uri, revive=revive))
         owed = (time.process_time() - started) / _SHARE_OF_A_CORE
         # A sweep's work would only pile up, and a first pass is dear just once.
         is_paced = wait and not isinstance(folder, SweepFolder)
         wait = max(_SECONDS_BETWEEN_SYNCS, min(owed, _LONGEST_WAIT_SECONDS) if is_paced else 0)
-    problem, view = mirrors.sync(folder, uri), None
+    problem, view = mirrors.sync(folder, uri, revive=revive), None
     if isinstance(folder, SweepFolder) and not problem:
         with suppress(TrialrunError), mirrors.at(Address.of(folder, uri)) as mirror:
             view = sweep_view(mirror, folder)

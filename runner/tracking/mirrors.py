@@ -1,14 +1,14 @@
 """Syncing folders to whichever stores they belong to, where any store may be out of reach."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from runner.errors import DataError, TrialrunError
 from runner.record.folder import Folder
 from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
-from runner.tracking.store import explain
+from runner.tracking.store import SILENT, explain
 
 # Runs that start together race to create what they share, such as a dataset, and the losers fail.
 # A store that fails slowly is not asked again.
@@ -48,3 +48,17 @@ class Mirrors:
             if time.monotonic() > deadline:
                 break
         return problem
+
+    def sync_all(self, folders: Iterable[Folder], *, revive: bool) -> Iterator[str]:
+        """A problem for each folder that has one. A silent server is waited for only once."""
+        silent: dict[Address, str] = {}
+        for folder in folders:
+            try:
+                address = Address.of(folder)
+            except TrialrunError as error:
+                yield str(error)
+                continue
+            if problem := silent.get(address) or self.sync(folder, revive=revive):
+                if SILENT in problem:
+                    silent[address] = problem
+                yield problem

@@ -16,8 +16,11 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from runner.errors import TrialrunError
 from runner.files import PARTIAL
+from runner.record.home import Home
 from runner.tracking.address import Address
 from runner.tracking.sqlite import BUSY_SECONDS
+
+SILENT = "it does not answer"
 
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
@@ -25,9 +28,8 @@ _ARTIFACT_COLUMNS = {
     "logged_models": "artifact_location",
     "model_versions": "storage_location",
 }
-_SIGNS_OF_DAMAGE = re.compile(
-    "malformed|not a database|no such (table|column)|unsupported file format|Could not decode"
-)
+# Of a file that is sound, whatever else is wrong.
+_NO_DAMAGE = re.compile("locked|full|No space|too large|read-?only|denied|unable to open|I/O", re.I)
 _OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 
@@ -36,7 +38,7 @@ def connect(address: Address) -> MlflowClient:
     if file := address.sqlite_file:
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_name(f".{file.name}.lock")):
-            if not file.exists():
+            if not (file.exists() and file.stat().st_size):
                 _create(file, address.artifacts)
             _follow_move(file, address.artifacts)
         if engine := SqlAlchemyStore._engine_map.get(address.uri):
@@ -113,15 +115,21 @@ def delete_artifacts(client: MlflowClient, location: str) -> None:
         get_artifact_repository(location, tracking_uri=client.tracking_uri).delete_artifacts()
 
 
+def _outage(error: Exception) -> str | None:
+    """What is wrong with a server, if it would be the same for any request."""
+    text = str(error)
+    if "Connection refused" in text or "Connection aborted" in text:
+        return "it does not take connections"
+    if "timed out" in text:
+        return SILENT
+    status = re.search(r"(?:error code|too many) (5\d\d)", text)
+    return status and f"it answers with error {status[1]}"
+
+
 def explain(error: Exception, address: Address) -> str:
     """Why a store could not be used, in one line."""
-    text = " ".join(str(error).split())
-    if "Connection refused" in text or "Connection aborted" in text:
-        text = "it does not take connections"
-    elif "timed out" in text:
-        text = "it does not answer"
-    elif status := re.search(r"(?:error code|too many) (5\d\d)", text):
-        text = f"it answers with error {status[1]}"
-    elif address.sqlite_file and (damage := _SIGNS_OF_DAMAGE.search(text)):
-        text = f"it is damaged ({damage[0]}). Delete it: sync builds it again from the folders"
-    return f"MLflow at {address} could not be used: {text[:400].rstrip('.')}."
+    text = (_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
+    is_ours = address == Address.embedded(Home(address.home))
+    if is_ours and not (isinstance(error, TrialrunError | OSError) or _NO_DAMAGE.search(text)):
+        text += ". If the file is damaged, delete it: sync builds it again from the folders"
+    return f"MLflow at {address} could not be used: {text}."

@@ -1,0 +1,30 @@
+"""A checksum in the first line of a text file, so that a changed byte cannot pass for a setting.
+
+It is a comment in YAML and one more key in JSON. A file without one is taken as it is.
+"""
+
+import re
+import zlib
+
+_KEY = "crc32"
+_SEAL = re.compile(rf'# {_KEY}: ([0-9a-f]{{8}})\n|\{{"{_KEY}": "([0-9a-f]{{8}})",\n')
+
+
+def sealed(text: str) -> str:
+    """`text` is YAML, or an indented JSON object."""
+    if text.startswith("{\n"):
+        return f'{{"{_KEY}": "{_checksum(text[2:])}",\n{text[2:]}'
+    return f"# {_KEY}: {_checksum(text)}\n{text}"
+
+
+def unsealed(text: str) -> str:
+    if not (seal := _SEAL.match(text)):
+        return text
+    rest = text[seal.end() :]
+    if _checksum(rest) != (seal[1] or seal[2]):
+        raise ValueError(f"it does not match the {_KEY} in its first line (remove that to edit it)")
+    return rest if seal[1] else "{\n" + rest
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"
