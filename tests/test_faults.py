@@ -1,0 +1,201 @@
+"""Faults of the machine and of the store. `python -m tests.drill` is the long form of several."""
+
+import random
+import re
+import shutil
+import signal
+import sqlite3
+import threading
+import zipfile
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from runner.record.folder import Folder, SweepFolder
+from runner.record.home import Home
+from runner.tracking.address import Address
+from runner.tracking.mirror import Mirror
+from runner.tracking.runs import Runs
+from runner.tracking.sqlite import SqliteRuns
+from tests.drill import damage, disks
+from tests.drill.kills import ANY_TIME, DATABASE, EXPORT, Drill
+from tests.harness import ROOT, assert_mirrored
+
+STORED = ROOT / "tests/fixtures/release-2/digits"
+
+
+@pytest.fixture
+def stored(project):
+    """A home with a finished run, a paused one and a paused sweep."""
+    shutil.copytree(STORED, project.home / "digits")
+    return project
+
+
+@pytest.fixture
+def disk(tmp_path, program):
+    program("unshare")
+    with disks.small_disk(tmp_path) as disk:
+        if disk is None:
+            program("the right to make a mount namespace")
+        shutil.copytree(STORED, disk.project.home / "digits")
+        yield disk
+
+
+def replace(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_the_drill_in_short(tmp_path):
+    drill = Drill(tmp_path, seed=0)
+    try:
+        drill.episode("run", "mlp", [DATABASE, "a checkpoint", ANY_TIME, EXPORT])
+    finally:
+        drill.project.close()
+    assert {moment for _, moment, _ in drill.kills} >= {DATABASE, "a checkpoint", EXPORT}
+
+
+def test_a_full_disk_stops_a_sweep_and_fails_no_trial_for_good(disk):
+    assert disks.fill_up(disk, ("resume", "swept"), free=16_000)
+    assert disk.project.swept().statuses == ["finished"] * 2
+
+
+def test_on_a_full_disk_a_run_can_still_be_deleted(disk):
+    disk.leave_free(0)
+    disk.project("delete", "paused", "--yes")
+    assert not disk.project.run("paused").path.exists()
+
+
+def test_a_read_only_home_can_be_read_and_refuses_the_rest(disk):
+    project = disk.project
+    assert disk.mount("remount,ro")
+    assert len(project("runs", "--json").json) == 3
+    assert "paused" in project("show", "swept").out
+    for words in (
+        ["resume", "paused"],
+        ["resume", "swept"],
+        ["delete", "-y", "paused"],
+        ["seed=1"],
+    ):
+        assert "Read-only file system" in project(*words, code=2).err
+    assert "Read-only file system" in project("sync", code=1).err
+
+
+@pytest.mark.parametrize(
+    ("ref", "name", "old", "new"),
+    [
+        ("paused", "config.yaml", "lr: 0.01", "lr: 0.03"),
+        ("swept", "plan.json", '"optimizer.lr": 0.01', '"optimizer.lr": 0.03'),
+    ],
+)
+def test_a_changed_digit_is_not_trained_on(stored, ref, name, old, new):
+    replace(stored.run(ref).path / name, old, new)
+    assert f"{name} cannot be read: it does not match" in stored("resume", ref, code=3).err
+
+
+def test_a_resume_makes_a_damaged_result_or_model_again(stored):
+    run = stored.run("finished")
+    before = run.result
+    damage.cut_short(run.path / "model.keras", random.Random(0))
+    stored("resume", "finished")
+    with zipfile.ZipFile(run.path / "model.keras") as model:
+        assert model.testzip() is None
+
+    replace(run.path / "result.json", '"step": 40', '"step": 41')
+    damage.cut_short(run.path / "metrics.jsonl", random.Random(1))
+    assert "resume" in stored("show", "finished", code=3).err
+    assert "metrics.jsonl is damaged" in stored("resume", "finished").err
+    for key in ("status", "step", "best", "weights_sha256"):
+        assert run.result[key] == before[key]
+
+
+def test_a_damaged_trial_or_database_costs_only_itself(stored):
+    (stored.home / "mlflow.db").write_bytes(b"SQLite format 3\0" + bytes(999))
+    assert "delete it: sync builds it again" in stored("sync", code=1).err
+    (stored.home / "mlflow.db").unlink()
+    first, second = stored.swept().trials
+    (first.path / "origin.json").write_text("{")
+    refused = stored("sync", code=1).err
+    assert ("delete this trial's folder" in refused, "could not be used" in refused) == (
+        True,
+        False,
+    )
+    assert_mirrored(stored.mlflow(), second)
+    assert "too damaged" in stored("delete", "swept", "--yes").err
+
+
+def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
+    words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "id=long")
+    running = project.start(*words, "train.log_every=500", "train.eval_every=2000")
+    running.until(lambda: list(project.home.glob("artifacts/*/*/artifacts/metrics.jsonl")))
+    (project.home / "mlflow.db").unlink()
+    running.until((project.home / "mlflow.db").exists)
+    running.signal(signal.SIGTERM)
+    project("sync")
+    assert_mirrored(project.mlflow(), project.run("long"))
+
+
+@pytest.mark.parametrize(
+    ("is_silent", "expected"), [(True, "it does not answer"), (False, "it answers with error 500")]
+)
+def test_a_broken_server_costs_a_warning(stored, is_silent, expected):
+    is_over = threading.Event()
+
+    class Broken(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_over.wait() if is_silent else self.send_error(500)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Broken) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        uri = f"http://127.0.0.1:{server.server_port}"
+        env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_TIMEOUT": "1"}
+        try:
+            done = stored("resume", "finished", "tracking.mode=live", env=env)
+        finally:
+            is_over.set()
+            server.shutdown()
+    assert f"Warning: MLflow at {uri} could not be used: {expected}." in done.err
+    assert "sync finished" in done.err
+
+
+def test_rows_written_straight_into_sqlite_are_those_of_mlflows_client(tmp_path):
+    tables = []
+    for kind in (Runs, SqliteRuns):
+        home = Home(tmp_path / kind.__name__)
+        shutil.copytree(STORED, home.path / "digits")
+        mirror, run = Mirror(Address.embedded(home)), Folder(home.path / "digits/paused")
+        assert type(mirror._runs) is SqliteRuns, "MLflow's tables have changed."
+        if kind is Runs:
+            mirror._runs = Runs(mirror.client)
+        for folder in (run, SweepFolder(home.path / "digits/swept")):
+            mirror.sync(folder)
+        with run.journal.open("a") as journal:
+            journal.write('{"step": 5, "time": 9, "metrics": {"val/loss": 1, "big": 1e999}}\n')
+            journal.write('{"step": 99, "time": 9, "metrics": {"train/loss": null}}\n')
+        run.write_config(run.config().updated({"tracking.tags": {"mlflow.runName": "renamed"}}))
+        mirror.sync(run)
+        tables.append(comparable_rows(home.path))
+    assert tables[0] == tables[1]
+    assert all(tables[0][name] for name in ("metrics", "params", "inputs", "files"))
+
+
+def comparable_rows(home):
+    """Every row and artifact, with what differs by chance taken out."""
+    with closing(sqlite3.connect(home / "mlflow.db")) as database:
+        query = "SELECT run_uuid, value FROM tags WHERE key = 'trialrun.id'"
+        names = dict(database.execute(query)) | {str(home): "HOME"}
+
+        def plain(row):
+            text = str(row)
+            for id, name in names.items():
+                text = text.replace(id, name)
+            return re.sub(r"[0-9a-f]{32}|(?<=\"files\": ).*", "", text)
+
+        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = {
+            table: sorted(map(plain, database.execute(f"SELECT * FROM {table}")))
+            for (table,) in tables
+            if table != "experiments"
+        }
+    return rows | {"files": sorted(map(plain, home.glob("artifacts/**/*")))}
