@@ -13,7 +13,7 @@ from runner.serving.tables import Reading, Table, folded, read_table
 from runner.source import Array, Batch
 from runner.sources.arrays import ArraySource, digest_of
 from runner.sources.context import Context
-from runner.sources.learned_columns import kind_of, learn, respelt, why_unusable
+from runner.sources.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
 from runner.sources.paths import data_files
 from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.sources.targets import Targets
@@ -51,7 +51,7 @@ def csv(
     parts = context.parts(read_parts(read, path, val_path, test_path))
     sheet = _Sheet([table for tables in parts.values() for table in tables])
     if context.spec:
-        numbers, group, time = [], None, None
+        numbers = []
         categories = target if context.encoding["target_is_text"] else []
     sheet.force(categories, "category")
     sheet.force(numbers, "number")
@@ -59,7 +59,7 @@ def csv(
     raw = np.stack([sheet.target(each) for each in aims], axis=1)
     has_target = ~pd.isna(raw).any(axis=1)
     if lost := len(raw) - has_target.sum():
-        sheet.warnings.append(f"{lost:,} rows have no {' or no '.join(aims)}, and are left out.")
+        sheet.warnings.append(f"rows with no {' or no '.join(aims)} are left out: {lost:,}.")
     sheet.rows = np.flatnonzero(has_target)
     names = aims if len(aims) > 1 else ()
     targets = Targets.of(raw[has_target], context.wanted, names=names, known=context.spec)
@@ -124,7 +124,11 @@ class _Sheet:
         self._forced |= {self.name(each, setting): kind for each in names}
 
     def _kind(self, name: str) -> Kind:
-        return self._forced.get(name) or kind_of(self.tables[0], name)
+        if name in self._forced:
+            return self._forced[name]
+        if (kind := kind_of(self.tables[0], name)) == "category":
+            self.warnings += mixed_kinds(self.tables[0], name)
+        return kind
 
     def _values(self, name: str, kind: Kind) -> pd.Series:
         first = self.tables[0].name
@@ -149,20 +153,19 @@ class _Sheet:
         return values.to_numpy()
 
     def features(self, aside: set[str], train: Array) -> Iterator[tuple[Column, Array]]:
-        names = sorted(
-            set(self.tables[0].frame.columns) - aside, key=lambda each: (folded(each), each)
-        )
-        for name in names:  # Sorted, so that their order in the file changes nothing.
+        names = set(self.tables[0].frame.columns) - aside
+        # Sorted, so that their order in the file changes nothing.
+        for name in sorted(names, key=lambda each: (folded(each), each)):
             kind = self._kind(name)
             values = self._values(name, kind)
-            if name not in self._forced and (what := why_unusable(name, kind, values.iloc[train])):
+            seen = values.iloc[train]
+            if name not in self._forced and (what := why_unusable(name, kind, seen)):
                 setting = "data.numbers" if kind == "number" else "data.categories"
                 self.warnings.append(
                     f"{name} looks like {what}, and is left out. {setting} keeps it."
                 )
                 self.left_out.append(f"{name} ({what})")
                 continue
-            seen = values.iloc[train]
             if kind == "category":
                 seen, warnings = respelt(name, seen)
                 self.warnings += warnings

@@ -96,13 +96,14 @@ def tfrecord(
     scaling = {"kind": "arrays", "dtype": "float32", "mean": 0, "scale": 255 if is_pixels else 1}
     width = sum(math.prod(each.shape) for each in wanted.values())
     shape = first.shape if len(inputs) == 1 and first.shape else [width]
-    weights = {"weights": kept["weight"].astype(np.float32)} if weight else {}
+    weights = {"weights": kept["weight"].astype(np.float32).ravel()} if weight else {}
+    if weight and (weights["weights"] < 0).any():
+        raise DataError(f"data.weight={weight} has values below 0. A weight is 0 or more.")
     beside = {"targets": targets.values} | weights
 
     def decode(records: Sequence[bytes], index: Array) -> Batch:
-        joined = np.hstack(
-            [each.reshape(len(records), -1) for each in _parse(records, wanted).values()]
-        )
+        parsed = _parse(records, wanted).values()
+        joined = np.hstack([each.reshape(len(records), -1) for each in parsed])
         values = scaled(joined.reshape(-1, *shape), scaling)
         return {"inputs": values} | {name: each[index] for name, each in beside.items()}
 

@@ -53,6 +53,5 @@ def keras_application(
             if isinstance(layer, keras.layers.BatchNormalization):
                 layer.momentum = min(layer.momentum, 0.9)
     x = keras.layers.Dropout(dropout)(base(x))
-    return keras.Model(
-        inputs, keras.layers.Dense(spec.outputs, name="logits")(x), name="application"
-    )
+    logits = keras.layers.Dense(spec.outputs, name="logits")(x)
+    return keras.Model(inputs, logits, name="application")

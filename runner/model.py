@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Model:
     """A network with its preprocessing and its class names. `trialrun.load` makes one."""
 
-    def __init__(self, trained: "Trained") -> None:
-        self._trained = trained
+    def __init__(self, trained: "Trained", *, trust: bool = False) -> None:
+        self._trained, self._trust = trained, trust
 
     @property
     def classes(self) -> list[str]:
@@ -47,25 +47,28 @@ class Model:
         return whole.set_axis(data.index) if isinstance(data, pandas.DataFrame) else whole
 
     def evaluate(
-        self, split: Split = "test", *, data: str | Path | None = None
+        self, split: Split | None = None, *, data: str | Path | None = None
     ) -> dict[str, float]:
-        """The loss and the metrics on a split, or on all of other labelled `data`."""
+        """The loss and the metrics on a split, or on all of other labelled `data`.
+
+        The split is by default the test split, or the validation split if there is none.
+        """
         from runner.trained.scoring import Examiner
 
         with self._with_code():
-            examiner = Examiner.of(self._trained, other=Path(data).absolute() if data else None)
-            return examiner.score(self._trained, "test" if data else split)
+            other = Path(data) if data else None
+            examiner = Examiner.of(self._trained, other=other, trust=self._trust)
+            return examiner.score(self._trained, split if split and not data else examiner.held_out)
 
     def _with_code(self) -> AbstractContextManager[None]:
         return user_code.importable(self._trained.folder.code if self._trained.folder else None)
 
 
-def load(ref: str | Path, *, home: str | Path | None = None) -> Model:
-    """The model of a run or a sweep, in an exported file, or at a URL."""
+def load(ref: str | Path, *, home: str | Path | None = None, trust: bool = False) -> Model:
+    """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`."""
     prepare_environment()
-    location = find_model(
-        Home(Path(home).expanduser().absolute() if home else default_home()), str(ref)
-    )
+    root = Path(home).expanduser().absolute() if home else default_home()
+    location = find_model(Home(root), str(ref), trust=trust)
     from runner.trained import loading
 
-    return Model(loading.load(location))
+    return Model(loading.load(location), trust=trust)

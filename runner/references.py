@@ -70,10 +70,8 @@ def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Confi
         ref = config.value(key)
         if is_at_start and ref and not is_url(ref) and select(config.tree, pin) in (ABSENT, None):
             found = located(config.settings, key)
-            fixed = (
-                f"{found.folder.path}@{found.moment}" if isinstance(found, InRun) else str(found)
-            )
-            config = config.updated({pin: fixed})
+            fixed = f"{found.folder.path}@{found.moment}" if isinstance(found, InRun) else found
+            config = config.updated({pin: str(fixed)})
     return config
 
 

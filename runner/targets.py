@@ -95,10 +95,9 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 def _unpacked(hint: Any) -> dict[str, Any]:
     """The keys that `**settings: Unpack[…]` stands for."""
-    is_unpacked = typing.get_origin(hint) is typing.Unpack
-    return (
-        typing.get_type_hints(typing.get_args(hint)[0], include_extras=True) if is_unpacked else {}
-    )
+    if typing.get_origin(hint) is not typing.Unpack:
+        return {}
+    return typing.get_type_hints(typing.get_args(hint)[0], include_extras=True)
 
 
 @cache

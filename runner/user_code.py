@@ -19,7 +19,6 @@ _OUR_FOLDERS = [
     *(Path(__file__).parent.parent / each for each in ("models", "data", "conf", "hydra_plugins")),
 ]
 
-
 _imported: dict[str, tuple[Path, int]] = {}
 """The user's modules that earlier runs in this process imported, with each file's time."""
 _imported_from: list[str] = []

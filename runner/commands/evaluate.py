@@ -25,19 +25,16 @@ def execute(arguments: Namespace) -> int:
     with trained_model(arguments) as trained:
         from runner.trained.scoring import Examiner
 
-        other = arguments.data and arguments.data.expanduser().absolute()
-        examiner = Examiner.of(trained, other=other, trust=arguments.trust)
-        split: Split = arguments.split or ("test" if examiner.source.size("test") else "val")
+        examiner = Examiner.of(trained, other=arguments.data, trust=arguments.trust)
+        split: Split = arguments.split or examiner.held_out
         scores = examiner.score(trained, split)
     metrics = {f"{split}/{name}": value for name, value in scores.items()}
     examples = examiner.source.size(split)
     if arguments.json:
         print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
-    else:
-        rows = {"examples": f"{examples:,}"} | {
-            name: number(value) for name, value in metrics.items()
-        }
-        print(
-            *(f"{name:<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items()), sep="\n"
-        )
+        return 0
+    rows = {"examples": f"{examples:,}"} | {name: number(each) for name, each in metrics.items()}
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        print(f"{name:<{width}}  {text}")
     return 0

@@ -34,9 +34,8 @@ def execute(arguments: Namespace) -> int:
         print(to_json(asdict(done), 2))
         return 0
     print(f"{readable_path(done.output.absolute())} ({done.format})")
-    print(
-        f"  size     {done.bytes:,} bytes\n  latency  {number(done.latency_ms)} ms for one example"
-    )
+    print(f"  size     {done.bytes:,} bytes")
+    print(f"  latency  {number(done.latency_ms)} ms for one example")
     if done.before is not None and done.after is not None:
         change = f"{done.after - done.before:+.2g} from {number(done.before)}"
         print(f"  score    {done.metric} {number(done.after)} ({change})")

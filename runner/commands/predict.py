@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    output: Path | None = arguments.output
+    output: Path | None = arguments.output and arguments.output.expanduser()
     if output and any(Path(each).resolve() == output.resolve() for each in arguments.input):
         raise ConfigError(f"--output {output} would overwrite the input. Choose another.")
     # Spooled, so that a bad example late in the input leaves no half of an answer.
@@ -51,9 +51,8 @@ def execute(arguments: Namespace) -> int:
             if trained.signature.decoding["kind"] == "pixels":
                 return _write_masks(frames, output, len(trained.signature.classes))
             for place, frame in enumerate(frames):
-                spool.write(
-                    frame.to_csv(index=False, header=not place).encode(errors="surrogateescape")
-                )
+                text = frame.to_csv(index=False, header=not place)
+                spool.write(text.encode(errors="surrogateescape"))
         spool.seek(0)
         if output is None:
             shutil.copyfileobj(spool, sys.stdout.buffer)

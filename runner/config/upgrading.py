@@ -25,6 +25,5 @@ def upgraded(tree: Tree) -> Tree:
 @cache
 def _shipped(group: str, option: str) -> Tree:
     file = OUR_CONF / group / f"{option}.yaml"
-    return (
-        dict(from_yaml(file.read_text("utf-8"))) if option.isidentifier() and file.is_file() else {}
-    )
+    is_shipped = option.isidentifier() and file.is_file()
+    return dict(from_yaml(file.read_text("utf-8"))) if is_shipped else {}

@@ -14,6 +14,7 @@ from runner.spec import Spec
 from runner.targets import blamed_on
 from runner.tasks.task import Ending, Task, task_extras
 from runner.trained import measures
+from runner.trained.networks import make_savable
 from runner.training.schedules import Schedule
 
 
@@ -85,6 +86,7 @@ def require_callable(model: object, spec: Spec) -> None:
             f"model._target_ returned a {type(model).__name__}. It must return a keras.Model."
         )
     _output_shape(model, spec)
+    make_savable(model)
 
 
 def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:

@@ -32,16 +32,14 @@ def texts(table: Table, column: str) -> Series:
 
 def _text(value: Any) -> str:
     # A data frame turns whole numbers into floats as soon as one is missing.
-    return (
-        str(int(value)) if isinstance(value, float) and value.is_integer() else cleaned(str(value))
-    )
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(int(value)) if is_whole else cleaned(str(value))
 
 
 def _for_each_distinct(cells: Series, function: Callable[[Any], Any]) -> Series:
     codes, distinct = pd.factorize(cells)
-    return Series(
-        np.array([function(each) for each in distinct], object)[codes], cells.index, object
-    )
+    results = np.array([function(each) for each in distinct], object)
+    return Series(results[codes], cells.index, object)
 
 
 @cache
@@ -55,6 +53,8 @@ def _number(text: str, decimal: str) -> float:
     text = text.replace("\N{MINUS SIGN}", "-")
     if text.startswith("(") and text.endswith(")"):  # As accountants write it.
         text = f"-{text[1:-1]}"
+    elif text.endswith("-"):  # As their programs do.
+        text = f"-{text[:-1]}"
     sign, text = ("-", text[1:]) if text.startswith("-") else ("", text)
     if not _number_pattern(decimal).fullmatch(text := sign + _DECORATION.sub("", text)):
         return np.nan
@@ -69,16 +69,14 @@ def numbers(table: Table, column: str, cells: Series) -> Series:
     """`cells` as numbers, with NaN for any that is none."""
     if pd.api.types.is_numeric_dtype(stored := table.frame[column]) and stored.dtype != bool:
         return stored[cells.index].astype(float).replace([np.inf, -np.inf], np.nan)
-    decimal = table.reading.decimal
-    if decimal is None:
-        has_comma = any("," in cell for cell in cells.unique())
-        decimal = (
-            _decimal_mark(table, column, cells) if has_comma or table.separator == ";" else "."
-        )
+    decimal = table.reading.decimal or _decimal_mark(table, column, cells)
     return _as_numbers(cells, decimal).replace([np.inf, -np.inf], np.nan)
 
 
-def _decimal_mark(table: Table, column: str, cells: Series) -> Any:
+def _decimal_mark(table: Table, column: str, cells: Series) -> str:
+    """The mark under which more cells are numbers: in this column, or else in the whole table."""
+    if table.separator != ";" and not any("," in cell for cell in cells.unique()):
+        return "."
     point, comma = _as_numbers(cells, "."), _as_numbers(cells, ",")
     votes = point.count() - comma.count()
     differs = (point - comma).abs() > 0

@@ -1,6 +1,6 @@
 """A table's columns as a model's inputs, by what was learned from the training rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -85,15 +85,20 @@ def encode(table: Table, columns: Sequence[Column], warn: Warn) -> NDArray[np.fl
     for column in columns:
         values = values_in(table, table.column(column.name, "the model"), column.kind)
         parts.append(column.encode(values))
-        if len(odd := _unfamiliar(column, values)):
-            what = "was not seen in" if column.kind == "category" else "is far outside"
-            more = f", like {len(odd) - 1} more" if len(odd) > 1 else ""
-            problem = f"{odd.iloc[0]} {what} the training data{more}."
-            warn(str(table.error(column.name, odd.index[0], problem)))
+        for problem, rows in _unfamiliar(column, values):
+            more = f", like {len(rows) - 1} more" if len(rows) > 1 else ""
+            warn(str(table.error(column.name, rows[0], f"{problem}{more}.")))
     return np.hstack(parts)
 
 
-def _unfamiliar(column: Column, values: pd.Series) -> pd.Series:
+def _unfamiliar(column: Column, values: pd.Series) -> Iterator[tuple[str, pd.Index]]:
+    """What the model never met in training, each with the rows that have it."""
     if column.kind == "category":
-        return values[values.notna() & (column.places(values) < 0)]
-    return values[(values - column.mean).abs() > _SUSPICIOUSLY_FAR * column.scale]
+        odd, what = values[values.notna() & (column.places(values) < 0)], "was not seen in"
+    else:
+        is_far = (values - column.mean).abs() > _SUSPICIOUSLY_FAR * column.scale
+        odd, what = values[is_far], "is far outside"
+    if len(odd):
+        yield f"{odd.iloc[0]} {what} the training data", odd.index
+    if not column.has_gaps and values.hasnans:
+        yield "the value is missing, which it never was in training", values.index[values.isna()]

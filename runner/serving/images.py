@@ -47,12 +47,10 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 @contextmanager
 def opened(image: Path | bytes) -> Iterator[Image.Image]:
     """The image, turned as its EXIF tag says."""
-    name = image if isinstance(image, Path) else "An image"
+    name, stream = (image, image) if isinstance(image, Path) else ("An image", io.BytesIO(image))
     try:
         with warnings.catch_warnings(action="ignore"):
-            file = Image.open(
-                image if isinstance(image, Path) else io.BytesIO(image), "r", _FORMATS
-            )
+            file = Image.open(stream, "r", _FORMATS)
         with file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError

@@ -20,6 +20,7 @@ Array = NDArray[Any]
 _BATCH_SIZE = 256
 _MOST_VALUES_IN_A_BATCH = 1 << 20
 _BYTES_OF_CONTEXT = 1024
+_MOST_CHANNELS = 4
 
 
 class Inputs(NamedTuple):
@@ -42,7 +43,7 @@ def batches(raw: Any, signature: Signature, keep: Sequence[str], warn: Warn) -> 
     if keep:
         raise ConfigError("--keep names columns of a table, and this model does not read tables.")
     if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
-        raw = read_array(Path(raw), signature.encoding.get("key"))
+        raw = read_array(Path(raw).expanduser(), signature.encoding.get("key"))
     files = _files(raw, {"bytes": None, "go": (".sgf",)}.get(kind, images.SUFFIXES))
     if files is None:
         array = _examples(np.asarray(raw), signature)
@@ -63,6 +64,8 @@ def _table(raw: Any, encoding: Json, keep: Sequence[str], warn: Warn) -> Inputs:
         table = tables.read_table(Path(raw).expanduser(), reading, [each.name for each in known])
     else:
         table = tables.from_frame(pd.DataFrame(raw), "The input", reading)
+    if not len(table.frame):
+        raise DataError("The input has no rows.")
     kept = table.frame[[table.column(name, "--keep") for name in keep]]
     return Inputs(columns.encode(table, known, warn), kept)
 
@@ -70,9 +73,8 @@ def _table(raw: Any, encoding: Json, keep: Sequence[str], warn: Warn) -> Inputs:
 def _files(raw: Any, suffixes: Sequence[str] | None) -> list[Path | bytes] | None:
     """None if the input is numbers."""
     given = [raw] if isinstance(raw, str | Path | bytes) else raw
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(each, str | Path | bytes) for each in given
-    ):
+    is_listed = isinstance(given, list | tuple)
+    if not (is_listed and all(isinstance(each, str | Path | bytes) for each in given)):
         return None
     found: list[Path | bytes] = []
     for each in given:
@@ -148,7 +150,8 @@ def _examples(array: Array, signature: Signature) -> Array:
         array = array[None]
     if shape[-1] == 1 and array.ndim == len(shape):
         array = array[..., None]
-    is_resizable = kind == "images" and array.dtype == np.uint8 and array.ndim in (3, 4)
+    are_pixels = array.ndim == 3 or (array.ndim == 4 and array.shape[3] <= _MOST_CHANNELS)
+    is_resizable = kind == "images" and array.dtype == np.uint8 and are_pixels
     if not (array.shape[1:] == shape or is_resizable or (kind == "bytes" and array.ndim == 2)):
         raise DataError(
             f"The model takes examples of shape {shape}, and the input is {array.shape}."
@@ -166,11 +169,12 @@ def _array(array: Array, signature: Signature) -> Inputs:
         array = scaled(array, signature.encoding)
     elif kind in ("images", "tensors") and array.dtype == np.uint8 and len(shape) == 3:
         if kind == "images":
-            opened = [Image.fromarray(np.squeeze(each)) for each in array]
+            is_grey = array.shape[3:] == (1,)
+            opened = [Image.fromarray(each) for each in (array[..., 0] if is_grey else array)]
             sizes = [each.size for each in opened]
             array = np.stack([images.fitted(each, shape) for each in opened])
         array = images.as_inputs(array)
-    elif kind == "images" and array.max() > 1:
+    elif kind == "images" and not 0 <= array.min() <= array.max() <= 1:
         raise DataError("Give pixels as uint8 from 0 to 255, or as floats from 0 to 1.")
     values = array.astype(signature.inputs["dtype"])
     return Inputs(values, pd.DataFrame(index=range(len(values))), sizes)

@@ -22,9 +22,8 @@ def predict(
     for batch in inputs.batches(raw, signature, keep, warn):
         frame = outputs.predictions(network(batch.values), signature)
         if signature.decoding["kind"] == "pixels" and batch.sizes:
-            frame = pd.DataFrame(
-                {"prediction": list(map(_resized, frame["prediction"], batch.sizes))}
-            )
+            masks = map(_resized, frame["prediction"], batch.sizes)
+            frame = pd.DataFrame({"prediction": list(masks)})
         yield pd.concat([batch.beside.reset_index(drop=True), frame], axis=1)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..errors import DataError
+from .inputs import Array
 from .predicting import Network, predict
 from .signature import NAME, Signature
 
@@ -22,25 +24,37 @@ class _Served:
         kind = self.signature.encoding["kind"]
         if kind in ("tensors", "go", "bytes"):
             return self.network(np.asarray(data, self.signature.inputs["dtype"]))
-        if kind == "table":
-            data = pd.DataFrame(data)
-        else:
-            # Text is an image in base64 and never a path, or a client could read our files.
-            cells = np.asarray(data, object if kind == "images" and _is_files(data) else None)
-            data = list(map(_content, cells.ravel())) if cells.dtype == object else cells
-            if kind == "images" and isinstance(data, np.ndarray) and data.dtype.kind == "i":
-                data = data.astype(np.uint8)  # JSON has only one kind of integer.
-        frames = predict(self.network, self.signature, data, (), warnings.warn)
+        raw = _frame(data) if kind == "table" else _files_or_numbers(data, kind)
+        frames = predict(self.network, self.signature, raw, (), warnings.warn)
         return pd.concat(frames, ignore_index=True)
 
 
-def _is_files(data: Any) -> bool:
-    first = data.iloc[0, 0] if isinstance(data, pd.DataFrame) else data[0]
-    return isinstance(first, str | bytes)
+def _frame(data: Any) -> pd.DataFrame:
+    """MLflow's server passes on rows, columns or a single row, with each value as an array."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    is_one_row = isinstance(data, dict) and not any(map(np.ndim, data.values()))
+    frame = pd.DataFrame([data] if is_one_row else data)
+    return frame.map(lambda cell: cell.item() if isinstance(cell, np.ndarray) else cell)
+
+
+def _files_or_numbers(data: Any, kind: str) -> list[bytes] | Array:
+    """Text is an image in base64 and never a path, or a client could read the server's files."""
+    # As objects, since NumPy's own type for bytes drops the zeros that a file ends in.
+    cells = np.asarray(data, object if isinstance(data, list | bytes) else None)
+    if cells.size and isinstance(cells.flat[0], str | bytes):
+        return [_content(each) for each in cells.flat]
+    numbers = np.array(cells.tolist()) if cells.dtype == object else cells
+    # JSON has only one kind of integer.
+    is_pixels = kind == "images" and numbers.dtype.kind == "i" and not (numbers >> 8).any()
+    return numbers.astype(np.uint8) if is_pixels else numbers
 
 
 def _content(cell: str | bytes) -> bytes:
-    return base64.b64decode(cell) if isinstance(cell, str) else cell
+    try:
+        return base64.b64decode(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        raise DataError("Give an image as its file's bytes, or as those in base64.") from None
 
 
 def _load_pyfunc(path: str) -> _Served:

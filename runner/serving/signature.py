@@ -40,8 +40,7 @@ class Signature:
             stored = json.loads(text)
             if stored.get("format", FORMAT) > FORMAT:
                 raise ConfigError(f"{origin} was written by a newer trialrun. Upgrade trialrun.")
-            return cls(
-                **{each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-            )
+            known = {each.name for each in fields(cls)}
+            return cls(**{name: value for name, value in stored.items() if name in known})
         except (ValueError, TypeError, AttributeError) as error:
             raise DataError(f"The {NAME} of {origin} is damaged: {error}. Restore it.") from error

@@ -50,10 +50,8 @@ class _ShuffledStream:
         return self._source.examples(rows)
 
     def _order(self) -> Array:
-        shuffled = generator(self._seed, "order", self._epoch).permutation(
-            self._source.rows["train"]
-        )
-        return np.resize(shuffled, self._epoch_shape)
+        random = generator(self._seed, "order", self._epoch)
+        return np.resize(random.permutation(self._source.rows["train"]), self._epoch_shape)
 
 
 class Joined:

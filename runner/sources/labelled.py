@@ -34,13 +34,7 @@ def from_arrays(
     parts = context.parts(parts)
     for split, part in parts.items():
         _require_sound(split, part, next(iter(parts.values())))
-    # A grey image gets the axis for its one channel.
-    inputs = Joined(
-        [
-            each.inputs[..., None] if _lacks_axis(each.inputs) else each.inputs
-            for each in parts.values()
-        ]
-    )
+    inputs = Joined([_with_last_axis(each.inputs) for each in parts.values()])
     raw, weights, groups, times = (
         None if any(each is None for each in field) else np.concatenate(field)
         for field in list(zip(*parts.values(), strict=True))[1:]
@@ -51,27 +45,25 @@ def from_arrays(
     rows = split_rows(
         sizes, splitting, strata=strata_of(targets.values), groups=groups, times=times
     )
-    encoding = context.encoding if context.spec else _scaling(inputs, rows["train"], standardize)
-    if encoding["kind"] != "arrays":
-        encoding = _scaling(inputs, rows["train"], standardize=False)
+    encoding = context.encoding
+    if encoding.get("kind") != "arrays":
+        encoding = _scaling(inputs, rows["train"], standardize)
 
     def fetch(rows: Array) -> Batch:
         batch = {"inputs": scaled(inputs[rows], encoding), "targets": targets.values[rows]}
         return batch if weights is None else batch | {"weights": weights[rows].astype(np.float32)}
 
-    stored = [
-        *inputs.parts,
-        targets.values,
-        *rows.values(),
-        *([] if weights is None else [weights]),
-    ]
+    stored = [*inputs.parts, targets.values, *rows.values()]
+    stored += [] if weights is None else [weights]
     source = ArraySource(targets.spec(inputs.shape, rows["train"]), digest_of(*stored), rows, fetch)
     source.encoding, source.notes = encoding, [f"target: {targets}"]
     return source
 
 
-def _lacks_axis(inputs: Array) -> bool:
-    return inputs.ndim == 1 or (inputs.ndim == 3 and inputs.dtype == np.uint8)
+def _with_last_axis(inputs: Array) -> Array:
+    """A single number gets an axis, and a grey image one for its channel."""
+    lacks_it = inputs.ndim == 1 or (inputs.ndim == 3 and inputs.dtype == np.uint8)
+    return inputs[..., None] if lacks_it else inputs
 
 
 def _require_sound(split: Split, part: Labelled, first: Labelled) -> None:
@@ -89,9 +81,7 @@ def _require_sound(split: Split, part: Labelled, first: Labelled) -> None:
             raise DataError(
                 f"There are {len(inputs):,} {split} inputs, but {name} of shape {values.shape}."
             )
-    if weights is not None and not (
-        weights.ndim == 1 and (np.isfinite(weights) & (weights >= 0)).all()
-    ):
+    if weights is not None and (weights.ndim > 1 or not _are_weights(weights)):
         raise DataError(f"The {split} weights must be one number of 0 or more for each example.")
     for start, chunk in chunks(inputs) if inputs.dtype.kind == "f" else ():
         if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
@@ -99,6 +89,10 @@ def _require_sound(split: Split, part: Labelled, first: Labelled) -> None:
                 f"Example {start + finite.argmin()} of the {split} inputs holds NaN or infinity. "
                 "Mend it. For a table with gaps, use data=csv."
             )
+
+
+def _are_weights(values: Array) -> bool:
+    return values.dtype.kind in "biuf" and bool((np.isfinite(values) & (values >= 0)).all())
 
 
 def _scaling(inputs: Joined, train: Array, standardize: bool) -> Json:

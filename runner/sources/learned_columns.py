@@ -30,6 +30,19 @@ def kind_of(table: Table, column: str) -> Kind:
     return "date" if cells.dates(table, column, texts).count() >= needed else "category"
 
 
+def mixed_kinds(table: Table, column: str) -> list[str]:
+    """A warning, if a column that is taken for categories is mostly numbers."""
+    texts = cells.texts(table, column)
+    others = texts[cells.numbers(table, column, texts).isna()]
+    if not 0 < 2 * len(others) < len(texts):
+        return []
+    problem = (
+        f"{others.iloc[0]} is not a number, so the column counts as categories, although most of "
+        "it is numbers. List gaps in data.missing, or the column in data.categories."
+    )
+    return [str(table.error(column, others.index[0], problem))]
+
+
 def why_unusable(name: str, kind: Kind, values: pd.Series) -> Unusable | None:
     present = values.dropna()
     distinct = present.nunique()
@@ -39,7 +52,9 @@ def why_unusable(name: str, kind: Kind, values: pd.Series) -> Unusable | None:
         if distinct > max(_FEWEST_DISTINCT_IDS, len(present) / 2):
             return "an id"
     if kind == "number" and distinct > _FEWEST_DISTINCT_IDS and (present % 1 == 0).all():
-        counts_rows = len(present) == distinct > 0.9 * (present.max() - present.min())
+        # The training rows' share of a row counter. Measurements this dense would have repeats.
+        density = distinct / (present.max() - present.min())
+        counts_rows = len(present) == distinct and density > max(0.25, 12 / distinct)
         if counts_rows or (_ID_NAME.search(name) and distinct > len(present) / 4):
             return "an id"
     return None

@@ -33,15 +33,11 @@ class Decoded(NamedTuple):
     def sound(self, *, skip_bad: bool) -> Array:
         """The places of the files that could be read."""
         if self.bad and not skip_bad:
-            raise DataError(
-                "\n  ".join(
-                    [
-                        f"{len(self.bad)} of {len(self.pixels):,} images cannot be used. Replace "
-                        "them, or leave them out with data.skip_bad=true.",
-                        *list(self.bad.values())[:_MOST_FILES_NAMED],
-                    ]
-                )
+            heading = (
+                f"{len(self.bad)} of {len(self.pixels):,} images cannot be used. Replace them, or "
+                "leave them out with data.skip_bad=true."
             )
+            raise DataError("\n  ".join([heading, *list(self.bad.values())[:_MOST_FILES_NAMED]]))
         return np.setdiff1d(np.arange(len(self.pixels)), list(self.bad))
 
     @property

@@ -38,9 +38,8 @@ class RecordSource(Extras):
         self._counts = np.bincount(self.membership, minlength=len(SPLITS)).tolist()
 
     def size(self, split: Split) -> int:
-        return round(
-            int(self._counts[SPLITS.index(split)]) * (self.keep if split == "train" else 1)
-        )
+        count: int = self._counts[SPLITS.index(split)]
+        return round(count * self.keep) if split == "train" else count
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
         records = self._only(split, (record for shard in self.shards for record in shard(split)))

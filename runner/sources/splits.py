@@ -57,18 +57,13 @@ def split_rows(
     A split without a part of its own is taken from the training part. The test rows depend on
     neither `val_fraction` nor the fold.
     """
-    parts = dict(
-        zip(
-            sizes,
-            np.split(np.arange(sum(sizes.values())), np.cumsum([*sizes.values()])),
-            strict=False,
-        )
-    )
+    ends = np.cumsum([*sizes.values()])
+    parts = dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     count, folds = sizes.get("train", 0), _folds(settings, sizes, times)
-    val, test = (
-        0 if "val" in sizes or folds else settings.get("val_fraction", 0.15),
-        0 if "test" in sizes else settings.get("test_fraction", 0.15),
-    )
+    val = 0 if "val" in sizes or folds else settings.get("val_fraction", 0.15)
+    test = 0 if "test" in sizes else settings.get("test_fraction", 0.15)
+    if groups is not None and times is not None:
+        raise ConfigError("data.group and data.time ask for different splits. Leave one out.")
     if val + test >= 1:
         raise ConfigError(
             f"data.val_fraction={val} and data.test_fraction={test} leave nothing to train on. "
@@ -78,9 +73,8 @@ def split_rows(
     tested = round(count * test)
     edges = [tested, tested, tested + round(count * val)]
     if folds:
-        edges[1:] = (
-            tested + (count - tested) * (settings.get("fold", 0) + i) // folds for i in (0, 1)
-        )
+        fold = settings.get("fold", 0)
+        edges[1:] = (tested + (count - tested) * each // folds for each in (fold, fold + 1))
     test_rows, before, val_rows, after = np.split(order, [_nearest(cuts, each) for each in edges])
     drawn: Rows = {"train": np.concatenate([before, after]), "val": val_rows, "test": test_rows}
     return {
@@ -106,10 +100,10 @@ def _order(
     """The rows with those to hold out first, and the only places where that order may be cut."""
     random = generator(seed, "split")
     if times is not None:
-        keys = -times[:count]
+        keys = -np.unique(times[:count], return_inverse=True)[1].ravel()
     elif groups is not None:
         names, members = np.unique(groups[:count], return_inverse=True)
-        keys = random.permutation(len(names))[members]
+        keys = random.permutation(len(names))[members.ravel()]
     else:
         shuffled = random.permutation(count)
         return shuffled if strata is None else _interleaved(shuffled, strata[:count]), None
@@ -135,6 +129,5 @@ def strata_of(targets: Array) -> Array:
     first = targets.reshape(len(targets), -1)[:, 0]
     if first.dtype.kind != "f":
         return first
-    return np.digitize(
-        first, np.quantile(first, np.arange(1, _STRATA_OF_VALUES) / _STRATA_OF_VALUES)
-    )
+    edges = np.quantile(first, np.arange(1, _STRATA_OF_VALUES) / _STRATA_OF_VALUES)
+    return np.digitize(first, edges)

@@ -1,7 +1,7 @@
 """Telling what kind of target some values are, and making them ready for its task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,40 +67,29 @@ class Targets:
         if not 2 <= len(names) <= _MOST_CLASSES:
             raise DataError(
                 f"The targets have {len(names):,} distinct values, such as {found[0]}. A "
-                f"classifier "
-                f"needs from 2 to {_MOST_CLASSES:,}."
+                f"classifier needs from 2 to {_MOST_CLASSES:,}."
             )
         places = {name: place for place, name in enumerate(names)}
-        for name in (name for name in found if name not in places):
-            raise DataError(
-                f"The target {name} is not one of the classes. {did_you_mean(name, names)}"
-            )
-        return cls(
-            "class", np.array([places[name] for name in found], np.int32)[members], tuple(names)
-        )
+        if unknown := [name for name in found if name not in places]:
+            hint = did_you_mean(unknown[0], names)
+            raise DataError(f"The target {unknown[0]} is not one of the classes. {hint}")
+        numbers = np.array([places[name] for name in found], np.int32)
+        return cls("class", numbers[members], tuple(names))
 
     def spec(self, input_shape: Sequence[int], train: Array) -> Spec:
         """Whatever it says of the targets is learned from the rows in `train`."""
         seen, count = self.values[train], len(self.names)
-        learned: dict[str, Array] = {}
-        if self.kind == "value" and len(seen):
-            spread = seen.std(0, np.float64)
-            learned = {
-                "target_mean": seen.mean(0, np.float64),
-                "target_scale": spread + (spread == 0),
-            }
-        elif len(seen):
-            counts = np.bincount(seen, minlength=count) if self.kind == "class" else seen.sum(0)
-            learned = {"frequencies": counts / len(seen)}
-        return Spec(
-            input_shape=tuple(input_shape),
-            outputs=count,
-            target=self.kind,
-            classes=self.names,
-            frequencies=_floats(learned.get("frequencies")),
-            target_mean=_floats(learned.get("target_mean")),
-            target_scale=_floats(learned.get("target_scale")),
+        spec = Spec(
+            input_shape=tuple(input_shape), outputs=count, target=self.kind, classes=self.names
         )
+        if not len(seen):
+            return spec
+        if self.kind == "value":
+            mean, spread = seen.mean(0, np.float64), seen.std(0, np.float64)
+            scale = spread + (spread == 0)
+            return replace(spec, target_mean=_floats(mean), target_scale=_floats(scale))
+        counts = np.bincount(seen, minlength=count) if self.kind == "class" else seen.sum(0)
+        return replace(spec, frequencies=_floats(counts / len(seen)))
 
     def __str__(self) -> str:
         shown = ", ".join(self.names[:10]) + ", …" * (len(self.names) > 10)
@@ -109,8 +98,8 @@ class Targets:
         return f"{'one' if self.kind == 'class' else 'any'} of {len(self.names)} classes ({shown})"
 
 
-def _floats(values: Array | None) -> tuple[float, ...]:
-    return () if values is None else tuple(values.tolist())
+def _floats(values: Array) -> tuple[float, ...]:
+    return tuple(values.tolist())
 
 
 def _name(value: object) -> str:

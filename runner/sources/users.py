@@ -55,9 +55,8 @@ def _part(given: Any) -> Labelled:
 def _spooled(dataset: tf.data.Dataset) -> list[Array]:
     """One pass, with the inputs kept on disk. Only so can it be split, and resumed at any step."""
     specs = dataset.element_spec
-    if not (isinstance(specs, tuple) and len(specs) in (2, 3)) or tf.nest.flatten(specs) != [
-        *specs
-    ]:
+    is_flat = isinstance(specs, tuple) and not any(map(tf.nest.is_nested, specs))
+    if not (is_flat and len(specs) in (2, 3)):
         raise ConfigError(f"The dataset's elements are {specs}. Each must be (inputs, targets).")
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ConfigError("The dataset never ends. Leave out repeat(): trialrun makes the epochs.")

@@ -3,7 +3,7 @@ import pkgutil
 from typing import Any
 
 from runner.constraints import Fraction
-from runner.errors import ConfigError
+from runner.errors import raise_all
 from runner.spec import Spec, TargetKind
 from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.task import Task
@@ -39,7 +39,9 @@ def auto(
         "from_logits": from_logits,
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    for name in given.keys() - inspect.signature(task).parameters:
-        raise ConfigError(f"task.{name} means nothing for targets of the kind {spec.target}.")
+    raise_all(
+        f"task.{name} means nothing for targets of the kind {spec.target}. Leave it out."
+        for name in sorted(given.keys() - inspect.signature(task).parameters)
+    )
     made: Task = task(spec, **given)
     return made

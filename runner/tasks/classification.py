@@ -92,10 +92,9 @@ class Classification(Probabilistic):
         """The likeliest class at each place. On the way, Keras's metrics take in the batch."""
         outputs, targets = prediction.outputs, prediction.batch["targets"]
         if self._more.names:
-            truths = (targets[targets >= 0][:, None] == np.arange(len(self._classes))).astype(
-                np.float32
-            )
-            self._more.update(truths, self._probabilities(outputs)[targets >= 0])
+            scored = targets >= 0
+            truths = targets[scored][:, None] == np.arange(len(self._classes))
+            self._more.update(truths.astype(np.float32), self._probabilities(outputs)[scored])
         is_single = outputs.shape[-1] == 1
         return np.asarray((self._probabilities(outputs) if is_single else outputs).argmax(-1))
 

@@ -36,18 +36,16 @@ def _named(module: Any, name: str, setting: str) -> type[Any]:
 def keras_loss(given: Any) -> keras.Loss:
     if isinstance(given, str):
         kind = _named(keras.losses, given, "task.loss")
-        return (
-            kind(from_logits=True)
-            if "from_logits" in inspect.signature(kind).parameters
-            else kind()
-        )
+        may_take_logits = "from_logits" in inspect.signature(kind).parameters
+        return kind(from_logits=True) if may_take_logits else kind()
     if not isinstance(given, keras.Loss):
         raise ConfigError("task.loss must be a name, or a _target_ that gives a keras.Loss.")
     return given
 
 
 def takes_logits(loss: keras.Loss) -> bool:
-    return bool(getattr(loss, "from_logits", False))
+    # Some of Keras's losses have it only in their config.
+    return bool(getattr(loss, "from_logits", None) or loss.get_config().get("from_logits"))
 
 
 def takes_class_numbers(part: keras.Loss | keras.Metric) -> bool:
@@ -56,6 +54,19 @@ def takes_class_numbers(part: keras.Loss | keras.Metric) -> bool:
 
 def is_for_two_classes(part: keras.Loss | keras.Metric) -> bool:
     return bool(_FOR_TWO_CLASSES.match(type(part).__name__))
+
+
+# Keras's own pool the classes, and count a guess only above 0.5. These follow its F1 instead.
+class _MeanPrecision(keras.metrics.F1Score):  # type: ignore[misc]
+    def result(self) -> Any:
+        guessed = self.true_positives + self.false_positives
+        return keras.ops.divide_no_nan(self.true_positives, guessed)
+
+
+class _MeanRecall(keras.metrics.F1Score):  # type: ignore[misc]
+    def result(self) -> Any:
+        present = self.true_positives + self.false_negatives
+        return keras.ops.divide_no_nan(self.true_positives, present)
 
 
 class KerasMetrics:
@@ -89,6 +100,8 @@ class KerasMetrics:
         kind = _named(keras.metrics, given, "task.metrics")
         if kind is keras.metrics.AUC:
             return kind(num_thresholds=2000, multi_label=not self._is_binary)
+        if not self._is_binary:
+            kind = {"Precision": _MeanPrecision, "Recall": _MeanRecall}.get(kind.__name__, kind)
         if issubclass(kind, keras.metrics.FBetaScore):
             return kind(threshold=None if self._is_exclusive and not self._is_binary else 0.5)
         return kind()

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.constraints import Name, NonNegative
-from runner.errors import ConfigError, did_you_mean
+from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.serving.outputs import probabilities
 from runner.source import Array
 from runner.spec import Spec, TargetKind
@@ -71,10 +71,11 @@ def _weights_for(
         usual = np.median(present) if given == "median" else np.mean(present)
         return [float(usual / each) if each else 0.0 for each in frequencies]
     if isinstance(given, dict):
-        for name in given.keys() - set(classes):
-            raise ConfigError(
-                f"task.class_weights names no class {name}. {did_you_mean(name, classes)}"
-            )
+        raise_all(
+            f"task.class_weights names no class {name}. {did_you_mean(name, classes)}"
+            for name in given
+            if name not in classes
+        )
         return [given.get(name, 1.0) for name in classes]
     if given is not None and len(given) != len(classes):
         raise ConfigError(

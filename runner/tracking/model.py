@@ -9,8 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, Schema, TensorSpec
-from mlflow.types.schema import AnyType
+from mlflow.types import Schema, TensorSpec
 
 from runner import errors, serving
 from runner.config.tree import to_yaml
@@ -44,16 +43,18 @@ def delete_models(client: MlflowClient, run: Run) -> None:
 
 def register_model(client: MlflowClient, run: Run, name: str) -> None:
     """Make the run's newest model a version of `name`, unless it is one."""
-    model, run_id = _models_of(client, run)[0], run.info.run_id
-    source = f"models:/{model.model_id}"
+    if not (models := _models_of(client, run)):  # Someone has deleted it in MLflow.
+        return
+    model, run_id = models[0], run.info.run_id
     client.set_logged_model_tags(model.model_id, {_REGISTERED: name})
     try:
         client.create_registered_model(name)
     except MlflowException:
         client.get_registered_model(name)  # Any failure but that it exists comes up again here.
     versions = client.search_model_versions(f"run_id = '{run_id}'")
-    if not any((each.name, each.source) == (name, source) for each in versions):
-        client.create_model_version(name, source, run_id, model_id=model.model_id)
+    if not any(each.name == name and model.model_id in str(each.source) for each in versions):
+        # Not `models:/ID`, which MLflow looks up in the process's default store, not the client's.
+        client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
 
 
 def _models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
@@ -70,11 +71,8 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
     _copy_serving_code(package / "code" / _PACKAGE)
-    requirements = [
-        f"{name}=={versions[name]}"
-        for name in ("mlflow", "tensorflow", "keras")
-        if name in versions
-    ] + ["pandas", "pillow"]
+    pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
+    requirements = [*(f"{name}=={versions[name]}" for name in pinned), "pandas", "pillow"]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
     environment = {
         "python": versions["python"],
@@ -91,6 +89,8 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     signature = Signature.from_json((folder.path / SIGNATURE).read_bytes(), folder.path)
     model.signature = _schemas(signature)
     model.metadata = {"classes": signature.classes}
+    if columns := signature.encoding.get("columns"):
+        model.metadata["columns"] = {each["name"]: each["kind"] for each in columns}
     model.add_flavor(
         "keras",
         data="data",
@@ -119,11 +119,8 @@ def _copy_serving_code(into: Path) -> None:
 
 def _schemas(signature: Signature) -> ModelSignature | None:
     """Only where MLflow's check of the input would refuse nothing that `predict` takes."""
-    kind = signature.encoding["kind"]
-    if kind == "table":
-        columns = [ColSpec(AnyType(), each["name"]) for each in signature.encoding["columns"]]
-        return ModelSignature(Schema(list(columns)))
-    if kind != "tensors":
+    # A table's columns would need AnyType, with which MLflow's server cannot read a CSV request.
+    if signature.encoding["kind"] != "tensors":
         return None
     inputs, outputs = (
         Schema([TensorSpec(np.dtype(side["dtype"]), (-1, *side["shape"]))])

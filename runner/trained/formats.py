@@ -17,7 +17,8 @@ SUFFIXES: dict[Format, str] = {
 
 
 def format_of(output: Path) -> Format:
-    return next(format for format, suffix in SUFFIXES.items() if output.name.endswith(suffix))
+    name = output.name.lower().replace(".tgz", ".tar.gz")
+    return next(format for format, suffix in SUFFIXES.items() if name.endswith(suffix))
 
 
 def require_free(output: Path, format: Format) -> None:
@@ -27,6 +28,6 @@ def require_free(output: Path, format: Format) -> None:
     nearest = next(place for place in output.absolute().parents if place.exists())
     if not nearest.is_dir():
         raise ConfigError(f"{output} cannot be written, since {nearest} is not a folder.")
-    is_other = output.is_file() or any(output.glob("*")) > (output / "saved_model.pb").exists()
-    if format == "saved_model" and is_other:
+    is_taken = output.is_file() or any(output.glob("*"))
+    if format == "saved_model" and is_taken and not (output / "saved_model.pb").exists():
         raise ConfigError(f"{output} exists and is not a SavedModel. Name a new folder.")

@@ -57,9 +57,7 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
     kind = packages.kind_of(location)
     if kind == "archive":
         return _from_folder(packages.unpacked(location))
-    signature = (
-        packages.signature_in(location) if kind in ("keras", "litert", "saved_model") else None
-    )
+    signature = None if kind in ("weights", "checkpoint") else packages.signature_in(location)
     if kind == "keras":
         model = networks.load_keras(location)
         return Trained.of_keras(signature or _bare_signature(model, location), model)
@@ -113,11 +111,11 @@ def _rebuilt(folder: Folder) -> tuple[Signature, keras.Model]:
 
     config = folder.config()
     with user_code.importable(folder.code):
-        signature = _read_signature(folder.path) if (folder.path / SIGNATURE).is_file() else None
-        if signature is None:  # Only the data can tell.
-            signature = build(
-                config.on_backend("runner.backends.local.cpu"), is_at_start=False
-            ).signature
+        if (folder.path / SIGNATURE).is_file():
+            signature = _read_signature(folder.path)
+        else:  # Only the data can tell.
+            on_cpu = config.on_backend("runner.backends.local.cpu")
+            signature = build(on_cpu, is_at_start=False).signature
         return signature, float32_model(config.settings, spec_of(signature))
 
 

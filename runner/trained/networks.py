@@ -1,8 +1,10 @@
 """Loading a stored network of any format as a function of arrays, without running its code."""
 
 import json
+import sys
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.framework import op_def_registry
 
-from runner.errors import WeightsError
+from runner.errors import ConfigError, WeightsError
 from runner.extras import optional
 from runner.source import Array
-from runner.targets import blamed_on
 from runner.trained import packages
 from runner.training.variables import all_layers
 
@@ -30,8 +31,12 @@ _READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPy
 
 def needs_code(file: Path) -> bool:
     """Whether a Keras file names anything but Keras's own classes and functions."""
+    return bool(_foreign_objects(file))
+
+
+def _foreign_objects(file: Path) -> list[dict[str, Any]]:
     with packages.reading(file), zipfile.ZipFile(file) as archive:
-        return any(map(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
+        return list(filter(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
 
 
 def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
@@ -45,9 +50,22 @@ def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
 def _is_foreign(config: dict[str, Any]) -> bool:
     if config["class_name"] in ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper"):
         return True
-    return (config.get("module") or "keras").partition(".")[0] != "keras" or (
-        "module" in config and config["module"] is None
-    )
+    module = config.get("module", "keras")  # Keras writes null for a class that it does not know.
+    return module is None or module.partition(".")[0] != "keras"
+
+
+def make_savable(model: keras.Model) -> None:
+    """Keras saves no layer whose arguments it cannot write down, such as a `Spec` or an array.
+
+    Such a layer is saved with only its name and its weights, which is all that a warm start reads.
+    A run builds it again from its config, and everyone else gets the SavedModel.
+    """
+    for layer in reversed([model, *all_layers(model)]):
+        if not type(layer).__module__.startswith("keras."):
+            try:
+                keras.saving.serialize_keras_object(layer)
+            except (NotImplementedError, TypeError):
+                layer.get_config = partial(dict, name=layer.name)
 
 
 def load_keras(file: Path) -> keras.Model:
@@ -62,9 +80,20 @@ def load_keras(file: Path) -> keras.Model:
 
 def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
     """A file that was just written from `model`, whose code is therefore running already."""
-    classes = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
-    with blamed_on("The saved model cannot be loaded. Its own layers need a get_config"):
-        return keras.models.load_model(file, classes, compile=False, safe_mode=False)
+    known = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
+    for each in _foreign_objects(file):  # Activations, initializers and the like.
+        name = each["config"] if each["class_name"] == "function" else each["class_name"]
+        if found := getattr(sys.modules.get(each.get("module") or ""), name, None):
+            known.setdefault(name, found)
+    try:
+        return keras.models.load_model(file, known, compile=False, safe_mode=False)
+    except (TypeError, ValueError) as error:
+        # Each layer around the failure repeats it, with its whole config.
+        innermost = str(error).rpartition("Exception encountered:")[2].partition("Full object")[0]
+        raise ConfigError(
+            f"Keras cannot load this model again: {' '.join(innermost.split())[:300].rstrip('.')}. "
+            "Give your own layers a get_config, or export as archive or saved_model."
+        ) from error
 
 
 def load_saved_model(folder: Path) -> Any:
@@ -92,10 +121,8 @@ def _risky_ops(stored: SavedModel) -> Iterator[str]:
             for node in nodes:
                 known = op_def_registry.get(node.op)
                 allowed = ("SaveV2", "MergeV2", "RestoreV2") if name in savers else ()
-                if (
-                    node.op.startswith((*_HARMLESS, *allowed))
-                    or node.op in functions.keys() - savers
-                ):
+                is_call = node.op in functions and node.op not in savers
+                if is_call or node.op.startswith((*_HARMLESS, *allowed)):
                     if savers & {each.func.name for each in node.attr.values()}:
                         yield "its own saver"
                 elif known is None or known.is_stateful or node.op.startswith(_READ_FILES):

@@ -94,11 +94,8 @@ def signature_in(path: Path) -> Signature | None:
         if not zipfile.is_zipfile(path):
             return None
         with zipfile.ZipFile(path) as archive:
-            return (
-                Signature.from_json(archive.read(NAME), path)
-                if NAME in archive.namelist()
-                else None
-            )
+            is_signed = NAME in archive.namelist()
+            return Signature.from_json(archive.read(NAME), path) if is_signed else None
 
 
 def sign(path: Path, signature: Signature) -> None:

@@ -35,16 +35,18 @@ class Examiner:
         data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
         context = Context(wanted_by(task), 0, stored["batch_size"], stored["data_pins"] or {})
         if other:
-            context = replace(
-                context, spec=trained.spec, encoding=trained.signature.encoding, pinned={}
-            )
-            source = _other(_pointed_at(data, stored["choices"]["data"], other), context, trained)
+            pointed = _pointed_at(data, stored["choices"]["data"], other.expanduser().absolute())
+            source = _other(pointed, context, trained)
         else:
             source = _own(data, context, stored["data_digest"])
         made = new_task(task, trained.spec)
         task_extras(made).restore(trained.signature)
         objective = ObjectiveSettings.model_validate(stored["objective"]).first
         return cls(source, made, objective, stored["batch_size"])
+
+    @property
+    def held_out(self) -> Split:
+        return "test" if self.source.size("test") else "val"
 
     def batches(self, split: Split) -> Iterator[Batch]:
         if not self.source.size(split):
@@ -100,14 +102,13 @@ def _pointed_at(data: Target, choice: str, path: Path) -> Target:
         is_arrays = path.suffix == ".npz" or any(path.glob("*.npy"))
         name = "npz" if is_arrays else "image_folder"
         return Target.model_validate({"_target_": f"runner.data.{name}.{name}", "path": str(path)})
-    unsplit = {
-        key: None for key in ("val_path", "test_path", "group", "time") if key in data.arguments
-    }
+    unsplit = dict.fromkeys(data.arguments.keys() & {"val_path", "test_path", "group", "time"})
     return Target(_target_=data.target, **data.arguments | unsplit | {"path": str(path)})
 
 
 def _other(data: Target, context: Context, trained: Trained) -> Source:
-    source = open_source(data, context)
+    known = replace(context, spec=trained.spec, encoding=trained.signature.encoding, pinned={})
+    source = open_source(data, known)
     if source.spec.input_shape != trained.spec.input_shape:
         raise DataError(
             f"The model takes examples of shape {trained.spec.input_shape}, and these are "

@@ -1,9 +1,11 @@
 """Stored weights as arrays with names. No model is built for this, so no code is run."""
 
 import io
+import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import h5py
@@ -104,8 +106,14 @@ def _from_group(group: Any, layers: tuple[str, ...]) -> Iterator[Tensor]:
 def _from_legacy(root: Any) -> Iterator[Tensor]:
     """As Keras 2 wrote them, and as the files of `keras.applications` are."""
     for layer, group in _children(root):
-        for place, name in enumerate(group.attrs.get("weight_names", ())):
-            yield Tensor((layer,), place, _value(group[name]))
+        places: Counter[tuple[str, ...]] = Counter()
+        for name in group.attrs.get("weight_names", ()):
+            # Only a weight's name tells of a layer inside this one. Keras 2 may have numbered it.
+            owner = PurePosixPath(name.decode() if isinstance(name, bytes) else name).parent.name
+            is_own = re.fullmatch(rf"({re.escape(layer)}(_\d+)?)?", owner)
+            layers = (layer,) if is_own else (layer, owner)
+            yield Tensor(layers, places[layers], _value(group[name]))
+            places[layers] += 1
 
 
 def _children(group: Any) -> Iterator[tuple[str, Any]]:

@@ -31,9 +31,8 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
             variable.assign(tensor.value)
             loaded += 1
         else:
-            left.append(
-                f"{variable.path} ({_size(tensor.value.shape)} there, {_size(variable.shape)} here)"
-            )
+            there, here = _size(tensor.value.shape), _size(variable.shape)
+            left.append(f"{variable.path} ({there} there, {here} here)")
     spare = [str(tensor) for tensors in unused.values() for tensor in tensors]
     if not loaded:
         raise WeightsError(
