@@ -9,8 +9,8 @@ from tests.harness import ROOT, TINY
 
 
 def test_runs_from_python_equal_the_command_line(project, monkeypatch, capfd):
-    monkeypatch.chdir(project.path)
     alone = project.train(*TINY)
+    monkeypatch.chdir(project.path)
     settings = {"model.widths": [16], "train.steps": 60, "tracking.mode": "offline"}
     first = trialrun.run([*TINY, "tracking.mode=offline"])
     second = trialrun.run(settings | {"id": "1e3", "home": project.path / "it's here"})

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.harness import ROOT, TINY
+from tests.harness import ROOT
 
 SOURCES = ("runner", "models", "data", "conf", "hydra_plugins")
 
@@ -54,15 +54,20 @@ def test_the_wheel_has_every_source_file_and_shadows_nothing(wheel):
     assert names - {"runner/py.typed"} == expected
 
 
-def test_it_runs_beside_a_users_own_models_folder(installed, project):
-    project.write("models/__init__.py", "")
+def test_the_example_runs_beside_a_users_own_models_and_data_folders(installed, project):
+    shutil.copytree(ROOT / "examples/pumps", project.path, dirs_exist_ok=True)
     project.write("data/__init__.py", "raise SystemExit('ours was shadowed')")
-    project.write("models/mlp.py", "from runner.models.mlp import mlp as mine")
+    project.write("models/__init__.py", "")
+    project.write("models/mlp.py", "def hook(): return lambda report: None")
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    command = [installed, *TINY, "model._target_=models.mlp.mine"]
+    command = [installed, "experiment=pumps", "hooks.mine._target_=models.mlp.hook"]
     done = subprocess.run(
         command, cwd=project.path, env=environment, capture_output=True, text=True
     )
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
-    assert (project.run(done.stdout.strip()).path / "code/models/mlp.py").exists()
+    run = project.run(done.stdout.strip())
+    assert run.result["metrics"]["test/accuracy"] > 0.85
+    assert all((run.path / "code" / name).exists() for name in ("nets.py", "models/mlp.py"))
     assert len(project.mlflow().search_runs(["1"])) == 1
+    rows = project("predict", "last", "today.csv", "--keep", "pump").out.splitlines()
+    assert [row.split(",")[1] for row in rows] == ["prediction", "fine", "worn", "blocked"]

@@ -1,0 +1,58 @@
+"""Small data sets of the kinds that users bring, and sources opened on them without a run."""
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from runner.config.settings import Target
+from runner.config.tree import from_yaml
+from runner.run.parts import open_source
+from runner.sources.context import Context
+from tests.harness import ROOT
+
+FRUITS = ("apple", "pear", "pêche")
+ON_FRUIT = ("data=csv", "data.path=fruit.csv", "data.target=fruit", "data.drop=grams")
+BRIEFLY = ("train.batch_size=16", "train.steps=40", "train.eval_every=20", "optimizer.lr=0.03")
+
+
+def fruit(rows=120, seed=0):
+    """The fruit follows from its width, and its weight from its width and its farm."""
+    random = np.random.default_rng(seed)
+    kind, farm = np.arange(rows) % 3, random.integers(2, size=rows)
+    width = (5 + 2 * kind + random.normal(0, 0.3, rows)).round(2)
+    table = pd.DataFrame(
+        {
+            "lot": [f"L{7 * each}" for each in range(rows)],
+            "farm": np.array(["Nord", "Süd"])[farm],
+            "picked": (np.datetime64("2024-01-01") + random.permutation(rows)).astype(str),
+            "width": width,
+            "sugar": random.uniform(5, 15, rows).round(1),
+            "grams": (1000 + 100 * width + 200 * farm).round(1),
+            "fruit": np.array(FRUITS)[kind],
+        }
+    )
+    table.loc[3::10, "sugar"] = np.nan
+    return table
+
+
+def write_images(folder, count=12, side=8):
+    """A folder for each of two colours."""
+    random = np.random.default_rng(0)
+    for name, channel in {"blue": 2, "red": 0}.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = random.integers(80, size=(side, side, 3), dtype=np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
+def source_of(kind, path, wanted=None, **settings):
+    """What `data=KIND data.path=PATH` opens."""
+    shipped = from_yaml((ROOT / f"conf/data/{kind}.yaml").read_text())
+    return open_source(Target(**shipped | {"path": str(path)} | settings), Context(wanted))
+
+
+def whole(source, split):
+    batches = list(source.batches(split, 50))
+    return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
