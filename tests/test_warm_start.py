@@ -61,7 +61,7 @@ def weights(file):
 
 def files_in(folder):
     found = (each for each in folder.rglob("*") if each.is_file() and each.suffix != ".lock")
-    return {each: each.read_bytes() for each in found}
+    return {each: each.read_bytes() for each in found if "matplotlib" not in each.parts}
 
 
 def test_fine_tuning_from_a_server_moves_only_what_is_trainable(project, site, archive):
