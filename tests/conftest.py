@@ -1,18 +1,19 @@
 import glob
+import multiprocessing.forkserver
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from runner.environment import prepare_environment
-from tests.harness import Project, wait_for
+from tests.harness import ROOT, Project, wait_for
 
 prepare_environment()
 for ambient in ("TRIALRUN_HOME", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
@@ -21,8 +22,10 @@ os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache_and_warm_process(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    with chdir(ROOT):  # From anywhere else, it would silently fail to find what to preload.
+        multiprocessing.forkserver.ensure_running()
 
 
 def pytest_addoption(parser):

@@ -12,7 +12,7 @@ from models.segnet import pool_with_indices, unpool
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
-from runner.errors import DataError
+from runner.errors import ConfigError, DataError
 from runner.run.parts import open_source
 from runner.sources.context import Context
 from runner.spec import Spec
@@ -48,6 +48,12 @@ def test_whole_files_are_held_out_if_there_are_enough(tmp_path, files, held_out)
     for number in range(files):
         (tmp_path / f"{number:02}").write_bytes(bytes([number]) * 100)
     assert source_of("data=text", f"data.path={tmp_path}").parts["val"].tolist() == held_out
+
+
+def test_a_folder_of_held_out_files_inside_the_training_data_is_refused(tmp_path):
+    write_data(tmp_path)
+    with pytest.raises(ConfigError, match=r"corpus/00 is in both data\.path and data\.val_path"):
+        source_of("data=text", f"data.path={tmp_path}", f"data.val_path={tmp_path}/corpus")
 
 
 def recurrent():

@@ -10,6 +10,7 @@ from runner.constraints import Count, CountOrZero, Fraction, Paths, Seed
 from runner.errors import ConfigError
 from runner.randomness import generator
 from runner.source import SPLITS, Array, Split
+from runner.sources.paths import data_files
 
 Rows = dict[Split, Array]
 Part = TypeVar("Part")
@@ -34,8 +35,19 @@ def read_parts(
     test_path: Paths | None,
 ) -> dict[Split, Part]:
     """What each of the three paths holds, if it is given."""
-    given = zip(SPLITS, (path, val_path, test_path), strict=True)
-    return {split: read(paths) for split, paths in given if paths}
+    given = dict(zip(SPLITS, (path, val_path, test_path), strict=True))
+    parts = {split: read(paths) for split, paths in given.items() if paths}
+    for split in SPLITS[1:]:
+        if (paths := given[split]) and (shared := _resolved(path) & _resolved(paths)):
+            raise ConfigError(
+                f"{min(shared)} is in both data.path and data.{split}_path, so it would be trained "
+                "on too. Narrow data.path."
+            )
+    return parts
+
+
+def _resolved(paths: Paths) -> set[Path]:
+    return {file.resolve() for file in data_files(paths)}
 
 
 def sizes_within(sizes: dict[Split, int], kept: Array) -> dict[Split, int]:

@@ -1,0 +1,69 @@
+"""The manual's commands and links."""
+
+import importlib
+import re
+import shlex
+from argparse import ArgumentParser
+
+import pytest
+
+from runner.cli import COMMANDS
+from runner.config.compose import Composer
+from runner.config.config import Config
+from runner.config.overrides import Swept, parse_overrides
+from tests.harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands_in(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+        for line in re.sub(r" \[(--\w+ )?[A-Z]+\]|\\\n", "", block).splitlines():
+            if line.startswith("trialrun"):
+                yield shlex.split(line, comments=True)[1:]
+
+
+@pytest.fixture(scope="module")
+def composer():
+    return Composer(ROOT / "examples/pumps/conf")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer):
+    for words in commands_in(page):
+        if words and words[0] in COMMANDS:
+            importlib.import_module(f"runner.commands.{words[0]}").add_arguments(
+                parser := ArgumentParser()
+            )
+            parser.parse_intermixed_args(words[1:])
+        else:
+            overrides = parse_overrides(
+                [each for each in words if each != "-m"], sweeping="-m" in words
+            )
+            fixed = [each for each in overrides if not isinstance(each.value, Swept)]
+            Config.new(composer.compose(fixed))
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert heading in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in titles
+            ]
+
+
+def test_the_readmes_commands_run_in_order(project):
+    rows = "".join(f"{number},{'ab'[number > 50]}\n" for number in list(range(0, 100, 2)) * 3)
+    project.write("table.csv", f"size,kind\n{rows}")
+    project.write("new_rows.csv", "size\n3\n")
+    shorter = ["train.steps=2", "tracking.mode=offline", "diagnostics.pictures=false"]
+    printed = []
+    for words in commands_in(PAGES[0]):
+        if words[0] == "postmortem":  # Nothing here has diverged.
+            project(*words, code=2)
+            continue
+        fewer = [
+            word.replace("trials=40", "trials=2").replace("seed=0,1,2", "seed=0") for word in words
+        ]
+        printed.append(project(*fewer, *shorter * (words[0] not in COMMANDS)).out)
+    assert any(each.startswith("prediction,prob_a,prob_b\n") for each in printed)
