@@ -188,10 +188,12 @@ def test_a_postmortem_replays_a_mirrored_run(project):
 
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_mixed_precision_learns_and_is_saved_as_float32(project, precision):
-    run = project.train(f"backend.precision={precision}", "train.stop_at=100")
+    # Small, since some processors take a hundred times as long over bfloat16.
+    words = (*TINY, "optimizer.lr=0.03", f"backend.precision={precision}")
+    run = project.train(*words, "train.stop_at=25")
     project("resume", run.id)
-    assert run.result["metrics"]["test/accuracy"] >= 0.95
-    assert run.digest == project.train(f"backend.precision={precision}").digest
+    assert run.result["metrics"]["test/accuracy"] >= 0.9
+    assert run.digest == project.train(*words).digest
     model = keras.models.load_model(run.path / "model.keras")
     assert {layer.compute_dtype for layer in model.layers} == {"float32"}
 

@@ -197,8 +197,8 @@ def test_a_classifiers_pictures_show_its_counts_and_its_worst_mistake_first():
         "targets": np.array([0, 0, 1, 1]),
         "index": np.arange(10, 14),
     }
-    outputs = np.log([[0.9, 0.1], [0.4, 0.6], [0.8, 0.2], [0.7, 0.3]])
-    losses = -outputs[np.arange(4), batch["targets"]]
+    outputs = np.array([[0.9, 0.1], [0.4, 0.6], [0.8, 0.2], [0.7, 0.3]])
+    losses = -np.log(outputs[np.arange(4), batch["targets"]])
     figures = pictures([Prediction(batch, outputs, losses)], ["cat", "dog"])
     counts = {
         text.get_position(): text.get_text() for text in figures["confusion_matrix"].axes[0].texts
@@ -218,7 +218,7 @@ def test_diagnostics_are_off_in_a_sweep_unless_asked_for(project):
     ]
     assert (
         sections[0]
-        == {"train", "val", "best", "system"}
+        == {"train", "val", "best", "system", "model"}
         == sections[1] - {"update_ratio"}
         != sections[1]
     )
