@@ -10,7 +10,8 @@ import pytest
 from runner.cli import COMMANDS
 from runner.config.compose import Composer
 from runner.config.config import Config
-from runner.config.overrides import Swept, parse_overrides
+from runner.config.dimensions import Swept
+from runner.config.overrides import parse_overrides
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
