@@ -11,7 +11,8 @@ from runner.backends import local
 from runner.errors import WeightsError
 from runner.spec import Spec
 from runner.tasks.classification import Classification
-from runner.training.engine import Engine, Structure
+from runner.training.engine import Engine
+from runner.training.state import Structure
 from runner.training.trainer import Recipe
 from runner.training.variables import select_trainable, values_of
 

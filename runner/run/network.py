@@ -16,8 +16,9 @@ from runner.run.fitting import require_callable
 from runner.spec import Spec
 from runner.targets import instantiate
 from runner.tasks.task import Task, task_extras
-from runner.training.engine import Engine, Structure
+from runner.training.engine import Engine
 from runner.training.method import Method
+from runner.training.state import Structure
 from runner.training.variables import select_trainable
 from runner.user_code import is_stock
 

@@ -1,0 +1,140 @@
+"""All the variables of a training run, and which of them stand for the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.backends.backend import Backend
+from runner.errors import WeightsError
+from runner.source import Array
+from runner.state import State
+from runner.tasks.task import Task, task_extras
+from runner.training.average import WeightAverage
+from runner.training.carry import Recurrence
+from runner.training.loss_scale import LossScale
+from runner.training.method import Method
+from runner.training.variables import (
+    unique_names,
+    values_of,
+    variables_like,
+)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The choices that shape the graph. The numbers that go with them are its inputs."""
+
+    micro_batches: int = 1
+    l2: bool = False
+    clip: bool = False
+    average: bool = False
+    loss_scaling: bool = False
+    xla: bool = False
+    carried_rows: int = 0
+    """For how many rows recurrent state goes on from one step into the next."""
+    steps_per_call: int = 50
+
+
+class TrainingState:
+    def __init__(
+        self,
+        backend: Backend,
+        model: keras.Model,
+        trainable: Sequence[keras.Variable],
+        task: Task,
+        optimizer: keras.Optimizer,
+        structure: Structure,
+        method: Method,
+    ) -> None:
+        self.backend, self.model, self.trainable = backend, model, list(trainable)
+        self.task, self.structure, self.method = task, structure, method
+        self._optimizer = optimizer
+        rows, learner = structure.carried_rows, method.learner
+        with backend.strategy.scope():
+            optimizer.build(self.trainable)
+            self._average = WeightAverage(model.weights) if structure.average else None
+            self._scaling = LossScale() if structure.loss_scaling else None
+            self._others = {
+                "task": task_extras(task).attach(model),
+                "learner": learner.attach(model),
+                "carry": variables_like(Recurrence(model).zeros(rows) if rows else []),
+                "constrained": variables_like(model.weights if learner.constrains else []),
+            }
+        latest = [each.value for each in model.weights]
+        self._latent = self._average.shadows if self._average else latest
+        self.acting = self._others["constrained"] or latest
+        """The weights to play with and to copy, which those under a learner's masks are not."""
+        self.evaluated = self._others["constrained"] or self._latent
+        """The weights to score and to export: averaged and constrained, if the run does either."""
+        self._at_start = {
+            group: values_of(self._variables()[group]) for group in ("optimizer", "loss_scale")
+        }
+        self._constrain = tf.function(self._assign_constrained, autograph=False)
+        self.refresh_evaluated()
+
+    def refresh_evaluated(self) -> None:
+        if self.method.learner.constrains:
+            self._constrain()
+
+    def _assign_constrained(self) -> None:
+        values = self.method.learner.constrained(list(map(tf.convert_to_tensor, self._latent)))
+        for variable, value in zip(self.evaluated, values, strict=True):
+            variable.assign(value)
+
+    def set_evaluated(self, weights: Sequence[Array]) -> None:
+        """Put other weights in place, to score and to export. Training cannot go on from there."""
+        self.model.set_weights(weights)
+        for variable, value in zip(self.evaluated, weights, strict=True):
+            variable.assign(value)
+        task_extras(self.task).update(self.evaluated)
+
+    @property
+    def can_start_again(self) -> bool:
+        return self.method.learner.is_plain and not self._others["task"]
+
+    def start_again(self, weights: Sequence[Array]) -> None:
+        """Become a new engine for these weights."""
+        carry = [np.zeros(each.shape, np.float32) for each in self._others["carry"]]
+        average = weights if self._average else []
+        self.set_state(self._at_start | {"weights": weights, "average": average, "carry": carry})
+
+    def get_state(self) -> State:
+        # The layers' seed states are left out: each step sets them afresh.
+        values = {group: values_of(variables) for group, variables in self._variables().items()}
+        return values | {"names": unique_names(self.model.weights)}
+
+    def set_state(self, state: State) -> None:
+        for group, variables in self._variables().items():
+            if group == "loss_scale" and len(state[group]) != len(variables):
+                continue  # The precision has changed.
+            _require_fit(group, variables, state[group])
+            for variable, value in zip(variables, state[group], strict=True):
+                variable.assign(value)
+
+    def _variables(self) -> dict[str, Sequence[Any]]:
+        return {
+            "weights": self.model.weights,
+            "optimizer": self._optimizer.variables,
+            "average": self._average.shadows if self._average else [],
+            "loss_scale": self._scaling.variables if self._scaling else [],
+        } | {group: variables for group, variables in self._others.items() if variables}
+
+
+def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:
+    mend = "Its code must have changed: restore that, or start a new run with rerun."
+    if len(variables) != len(values):
+        raise WeightsError(
+            f"The checkpoint has {len(values)} tensors of {group}, and the model {len(variables)}. "
+            f"{mend}"
+        )
+    for variable, value in zip(variables, values, strict=True):
+        if tuple(variable.shape) != value.shape:
+            raise WeightsError(
+                f"{getattr(variable, 'path', group)} has the shape {value.shape} in the "
+                "checkpoint, "
+                f"and {tuple(variable.shape)} in the model. {mend}"
+            )
