@@ -8,6 +8,7 @@ import pandas as pd
 
 from runner.constraints import Name, Names, Paths
 from runner.errors import ConfigError, DataError
+from runner.serving.cells import is_day_first, texts
 from runner.serving.columns import Column, Kind, encode, values_in
 from runner.serving.tables import Reading, Table, folded, read_table
 from runner.source import Array, Batch
@@ -96,8 +97,12 @@ def csv(
     source.encoding = {
         "kind": "table",
         "columns": list(map(asdict, columns)),
-        "missing": missing,
-        "day_first": day_first,
+        "reading": {
+            "missing": missing,
+            "encoding": encoding,
+            "decimal": mark,
+            "day_first": _day_first(sheet.tables[0], columns),
+        },
         "target_is_text": raw.dtype == object,
     }
     source.notes = [f"target: {', '.join(aims)}, {targets}", *_described(columns, sheet.left_out)]
@@ -178,6 +183,12 @@ class _Sheet:
                 f"{self.tables[0].name} has no column left to learn from. Left out: "
                 f"{', '.join([*self.left_out, *sorted(aside)])}."
             )
+
+
+def _day_first(table: Table, columns: Sequence[Column]) -> bool | None:
+    names = (table.column(each.name, "the model") for each in columns if each.kind == "date")
+    orders = {is_day_first(table, each, texts(table, each)) for each in names} - {None}
+    return orders.pop() if len(orders) == 1 else None
 
 
 def _described(columns: Sequence[Column], left_out: list[str]) -> Iterator[str]:

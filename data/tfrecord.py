@@ -110,7 +110,7 @@ def tfrecord(
     membership = membership_of(rows)
     source = RecordSource(
         targets.spec(shape, rows["train"]),
-        digest_of(np.array(facts["digest"]), membership),
+        digest_of(np.array(facts["digest"]), np.array(facts["counts"]), membership),
         shards_of(files, facts["counts"]),
         membership,
         decode,

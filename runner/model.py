@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner import user_code
 from runner.environment import default_home, prepare_environment
+from runner.errors import ConfigError
 from runner.record.home import Home
 from runner.references import find_model
 from runner.source import Split
@@ -55,10 +56,12 @@ class Model:
         """
         from runner.trained.scoring import Examiner
 
+        if split and data:
+            raise ConfigError("data is scored whole. Leave out the split.")
         with self._with_code():
             other = Path(data) if data else None
             examiner = Examiner.of(self._trained, other=other, trust=self._trust)
-            return examiner.score(self._trained, split if split and not data else examiner.held_out)
+            return examiner.score(self._trained, split or examiner.held_out)
 
     def _with_code(self) -> AbstractContextManager[None]:
         return user_code.importable(self._trained.folder.code if self._trained.folder else None)

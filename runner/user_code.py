@@ -64,8 +64,12 @@ def is_users_file(filename: str) -> bool:
     return not (is_installed or is_ours or is_python)
 
 
+def is_ours(target: str) -> bool:
+    return target.startswith("runner.")
+
+
 def is_stock(target: str) -> bool:
-    return target.startswith(("runner.", "keras."))
+    return is_ours(target) or target.startswith("keras.")
 
 
 def is_named_in(config: Any) -> bool:

@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 from runner.errors import ConfigError, DataError
+from runner.serving.inputs import batches
+from runner.serving.signature import Signature
 from tests.samples import BRIEFLY, FRUITS, fruit, source_of, whole
 
 TABLE = fruit()
@@ -50,6 +52,10 @@ SAVED = {
     "a title": f"Harvest report,,,,,,\nAll farms, 2024\n\n{TEXT}",
     "blank rows": TEXT.replace("\n", "\n,,,,,,\n\n", 5),
     "stray spaces": TEXT.replace(",", " , "),
+    "spaces around quotes": re.sub(r"(L\d+),", r' "\1" ,', TEXT),
+    "german tsv": TABLE.assign(
+        grams=TABLE["grams"].map("{:,.0f}".format).str.replace(",", ".")
+    ).to_csv(index=False, sep="\t", decimal=","),
     "capitals in the header": f"{HEADER.upper()}\n{BODY}",
     "another order": TABLE.iloc[:, ::-1],
     "other gaps": TABLE.to_csv(index=False, na_rep="N/A"),
@@ -66,6 +72,39 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_a_table_as_people_save_it_equals_the_clean_one(read, how):
     assert read(SAVED[how]).digest == read(TEXT).digest
+
+
+def inputs_to_predict(source, file, content):
+    file.write_bytes(content.encode() if isinstance(content, str) else content)
+    shapes = {"inputs": {"shape": source.spec.input_shape}, "outputs": {}, "classes": []}
+    return next(batches(file, Signature(**shapes, encoding=source.encoding), (), print)).values
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_to_predict_from_it_equals_the_clean_one_too(read, tmp_path, how):
+    saved = SAVED[how].to_csv(index=False) if isinstance(SAVED[how], pd.DataFrame) else SAVED[how]
+    found, clean = (inputs_to_predict(read(TEXT), tmp_path / "new", each) for each in (saved, TEXT))
+    np.testing.assert_array_equal(found, clean)
+
+
+def test_what_a_new_file_leaves_in_doubt_is_read_as_in_training(read, tmp_path):
+    rows = "a;day;grade;zip;fruit\n1,000;25/01/2024;+;02134;да\n3,000;03/04/2024;-;Average;нет\n"
+    whole = {"val_fraction": 0, "test_fraction": 0, "categories": ["zip", "grade"]}
+    source = read(rows.encode("cp1251"), encoding="cp1251", decimal="comma", **whole)
+    header = "a;day;grade;zip;где\n"
+    new = [
+        (f"{header}3,000;03/04/2024;-;2134;\n").encode("cp1251"),
+        f"{header}1.0;01/25/2024;+;2134;\n",
+    ]
+    found = [inputs_to_predict(source, tmp_path / "new", each)[0].tolist() for each in new]
+    assert found == [[1, 1, 0, 1, 1, 0], [-1, -1, 1, 0, 1, 0]]
+
+
+def test_a_split_that_is_wanted_gets_a_whole_group_or_is_refused(read):
+    table = TABLE.assign(year=[2007, 2008, 2009] * 40)
+    assert [read(table, time="year").size(split) for split in ("train", "val", "test")] == [40] * 3
+    with pytest.raises(ConfigError, match="only 2 groups"):
+        read(table, group="farm")
 
 
 @pytest.mark.parametrize(

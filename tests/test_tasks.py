@@ -7,6 +7,8 @@ import tensorflow as tf
 from sklearn import metrics as sklearn
 
 import trialrun
+from runner.run.fitting import require_fit
+from runner.spec import Spec
 from runner.tasks.classification import Classification
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression
@@ -140,3 +142,13 @@ def test_a_run_on_several_labels_ignores_rows_of_no_weight(project):
     names = table[["wide", "southern"]][:30].apply(lambda row: "|".join(row.index[row]), axis=1)
     assert list(found["prediction"]) == list(names)
     assert run.result["metrics"]["test/auc"] < 0.5  # A metric counts every row alike.
+
+
+def test_a_model_that_ends_in_a_relu_can_reach_every_positive_target():
+    spec = Spec(
+        input_shape=(1,), outputs=1, target="value", target_mean=(50.0,), target_scale=(10.0,)
+    )
+    task = Regression(spec)
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, "relu")])
+    require_fit(model, spec, task, may_end_in_activation=True)
+    assert task.losses({"targets": tf.constant([[20.0]])}, tf.constant([[2.0]]))["error"] == 0

@@ -17,6 +17,14 @@ from runner.trained import measures
 from runner.trained.networks import make_savable
 from runner.training.schedules import Schedule
 
+_ENDINGS: dict[str, Ending] = {
+    "Softmax": "softmax",
+    "Sigmoid": "sigmoid",
+    "Relu": "rectifier",
+    "Softplus": "rectifier",
+    "Exp": "rectifier",
+}
+
 
 def require_even_shares(train: TrainSettings, backend: Backend) -> None:
     parts = backend.replicas * train.micro_batches
@@ -123,4 +131,4 @@ def ending_of(model: keras.Model, shape: Sequence[int], dtype: str) -> Ending:
         last_op = op.type
 
     tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2, *shape], dtype))
-    return "softmax" if last_op == "Softmax" else "sigmoid" if last_op == "Sigmoid" else None
+    return _ENDINGS.get(last_op)

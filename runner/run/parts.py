@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, Unpack
 
-import tensorflow as tf
+import keras
 
 from runner.config.settings import Target
 from runner.errors import ConfigError
@@ -14,7 +14,7 @@ from runner.sources.users import as_source
 from runner.spec import Spec, TargetKind
 from runner.targets import blamed_on, instantiate, locate
 from runner.tasks.task import Task
-from runner.user_code import is_stock
+from runner.user_code import is_ours
 
 
 def wanted_by(task: Target) -> TargetKind | None:
@@ -22,7 +22,7 @@ def wanted_by(task: Target) -> TargetKind | None:
 
 
 def open_source(data: Target, context: Context) -> Source:
-    if is_stock(data.target) and not data.target.startswith("keras."):
+    if is_ours(data.target):
         source: Source = instantiate("data", data, context=context)
         return source
     # The split is ours to make, unless the user's function asks for its settings.
@@ -30,7 +30,9 @@ def open_source(data: Target, context: Context) -> Source:
     ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
     theirs = {key: each for key, each in data.arguments.items() if key in taken or key not in ours}
     splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
-    tf.random.set_seed(splitting.get("split_seed", 0))  # For a dataset that shuffles itself.
+    keras.utils.set_random_seed(
+        splitting.get("split_seed", 0)
+    )  # For a dataset that shuffles itself.
     given = instantiate("data", Target(_target_=data.target, **theirs))
     with blamed_on(f"What {data.target} returned cannot be used"):
         return as_source(given, context, splitting)

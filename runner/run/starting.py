@@ -21,7 +21,7 @@ from runner.trained.location import InRun, Location
 from runner.trained.measures import measures
 from runner.trained.warm_start import warm_start
 from runner.training.predictor import network_of, predictions, scores
-from runner.user_code import is_stock
+from runner.user_code import is_ours
 
 _SAMPLE_BATCHES = 16
 
@@ -51,7 +51,7 @@ def starting_model(
         with backend.strategy.scope():
             model = new_model(settings, source.spec)
             require_fit(
-                model, source.spec, task, may_end_in_activation=not is_stock(settings.model.target)
+                model, source.spec, task, may_end_in_activation=not is_ours(settings.model.target)
             )
         if is_at_start and settings.train.init_from:
             notes = _warm_start(model, settings, learner)

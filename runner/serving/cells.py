@@ -1,7 +1,7 @@
 """What the cells of a column say, as text, numbers or dates. What is ambiguous is refused."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -23,10 +23,11 @@ _YEAR_FIRST = re.compile(r"\d{4}([./-])\d\d?\1\d\d?(?!\d)")
 _MONTH_NAME = re.compile(r"(\d\d?[ .-]+[a-z]{3,9}|[a-z]{3,9}\.? \d\d?)[ .,-]+\d\d", re.IGNORECASE)
 
 
-def texts(table: Table, column: str) -> Series:
-    """The cells that are not missing, cleaned."""
+def texts(table: Table, column: str, labels: Sequence[str] = ()) -> Series:
+    """The cells that are not missing, cleaned. None of `labels` stands for a gap."""
     missing = _MISSING | {cleaned(each).casefold() for each in table.reading.missing}
     found = _for_each_distinct(table.frame[column].dropna(), _text)
+    missing -= {*labels, *["-"] * bool((found == "+").any())}
     return found[~_for_each_distinct(found, lambda each: each.casefold() in missing).astype(bool)]
 
 
@@ -69,13 +70,19 @@ def numbers(table: Table, column: str, cells: Series) -> Series:
     """`cells` as numbers, with NaN for any that is none."""
     if pd.api.types.is_numeric_dtype(stored := table.frame[column]) and stored.dtype != bool:
         return stored[cells.index].astype(float).replace([np.inf, -np.inf], np.nan)
-    decimal = table.reading.decimal or _decimal_mark(table, column, cells)
+    reading = table.reading
+    decimal = (
+        reading.decimal
+        if reading.decimal and not reading.is_a_habit
+        else _decimal_mark(table, column, cells)
+    )
     return _as_numbers(cells, decimal).replace([np.inf, -np.inf], np.nan)
 
 
 def _decimal_mark(table: Table, column: str, cells: Series) -> str:
     """The mark under which more cells are numbers: in this column, or else in the whole table."""
-    if table.separator != ";" and not any("," in cell for cell in cells.unique()):
+    is_plain = table.separator != ";" and not any("," in cell for cell in cells.unique())
+    if is_plain and table.separator in (",", None):
         return "."
     point, comma = _as_numbers(cells, "."), _as_numbers(cells, ",")
     votes = point.count() - comma.count()
@@ -84,6 +91,8 @@ def _decimal_mark(table: Table, column: str, cells: Series) -> str:
         for other in table.frame.columns:
             sample = texts(table, other)[:_ROWS_TO_VOTE]
             votes += _as_numbers(sample, ".").count() - _as_numbers(sample, ",").count()
+        if not votes and (table.reading.decimal or is_plain):
+            return table.reading.decimal or "."
         if not votes:
             row: Any = differs.idxmax()
             raise table.error(
@@ -97,7 +106,7 @@ def _decimal_mark(table: Table, column: str, cells: Series) -> str:
 
 def dates(table: Table, column: str, cells: Series) -> Series:
     """`cells` as days since 1970, with NaN for any that is no date."""
-    day_first = _is_day_first(table, column, cells)
+    day_first = bool(is_day_first(table, column, cells))
 
     def days(text: str) -> float:
         with suppress(ValueError, OverflowError):
@@ -117,14 +126,18 @@ def _moment(text: str, day_first: bool) -> datetime:
         return moment
 
 
-def _is_day_first(table: Table, column: str, cells: Series) -> bool:
-    if table.reading.day_first is not None:
-        return table.reading.day_first
+def is_day_first(table: Table, column: str, cells: Series) -> bool | None:
+    """None if the dates are written in a way that leaves no doubt."""
+    stated = table.reading.day_first
+    if stated is not None and not table.reading.is_a_habit:
+        return stated
     found = [each for each in map(_YEAR_LAST.match, cells.unique()) if each and each[1] != each[3]]
-    if 2 * len(found) < cells.nunique():
-        return False
+    if not found or 2 * len(found) < cells.nunique():
+        return stated
     first, second = (any(int(each[part]) > 12 for each in found) for part in (1, 3))
-    if first != second or not found or (found[0][2] == "." and not second):
+    if first == second and stated is not None:
+        return stated
+    if first != second or (found[0][2] == "." and not second):
         return not second
     raise table.error(
         column,

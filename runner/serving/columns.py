@@ -55,12 +55,13 @@ class Column:
 
 def spelling_key(category: str) -> str:
     """Equal for what are probably spellings of one category."""
-    return category.casefold().rstrip(".").removesuffix(".0")
+    key = category.casefold().rstrip(".").removesuffix(".0")
+    return key.lstrip("0") if key.isdigit() else key  # pandas reads the postcode 02134 as 2134.
 
 
-def values_in(table: Table, column: str, kind: Kind) -> pd.Series:
+def values_in(table: Table, column: str, kind: Kind, labels: Sequence[str] = ()) -> pd.Series:
     """A value for each row, or NaN where it is missing. A cell of another kind is an error."""
-    values = texts = cells.texts(table, column)
+    values = texts = cells.texts(table, column, labels)
     if kind != "category":
         values = (cells.numbers if kind == "number" else cells.dates)(table, column, texts)
         if (strays := values.isna()).any():
@@ -83,7 +84,9 @@ def encode(table: Table, columns: Sequence[Column], warn: Warn) -> NDArray[np.fl
         )
     parts = []
     for column in columns:
-        values = values_in(table, table.column(column.name, "the model"), column.kind)
+        values = values_in(
+            table, table.column(column.name, "the model"), column.kind, column.categories
+        )
         parts.append(column.encode(values))
         for problem, rows in _unfamiliar(column, values):
             more = f", like {len(rows) - 1} more" if len(rows) > 1 else ""

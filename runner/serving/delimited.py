@@ -37,6 +37,7 @@ def read_rows(content: bytes, name: str, encoding: str | None) -> tuple[list[Row
     text = _decoded(content, name, encoding).replace("\0", "")
     hint = _EXCELS_HINT.match(text)
     separator = hint[1] if hint else max(_SEPARATORS, key=lambda each: _regularity(text, each))
+    text = re.sub(rf'" +(?=[{re.escape(separator)}\r\n]|$)', '"', text)  # Spaces after a quote.
     return list(_rows(text, separator, name))[bool(hint) :], separator
 
 

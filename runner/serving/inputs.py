@@ -58,8 +58,7 @@ def batches(raw: Any, signature: Signature, keep: Sequence[str], warn: Warn) -> 
 
 def _table(raw: Any, encoding: Json, keep: Sequence[str], warn: Warn) -> Inputs:
     known = [Column(**each) for each in encoding["columns"]]
-    # How one file was saved says nothing about the next.
-    reading = tables.Reading(missing=encoding["missing"], day_first=encoding["day_first"])
+    reading = tables.Reading(**encoding["reading"], is_a_habit=True)
     if isinstance(raw, str | Path):
         table = tables.read_table(Path(raw).expanduser(), reading, [each.name for each in known])
     else:
@@ -96,17 +95,25 @@ def _names(files: Sequence[Path | bytes]) -> pd.DataFrame:
 
 def _images(files: Sequence[Path | bytes], signature: Signature) -> Inputs:
     shape = signature.input_shape
-    if len(shape) != 3 or shape[2] not in (1, 3):
-        raise DataError(f"This model takes arrays of shape {shape}. Give a .npy or .npz file.")
+    is_scaled = signature.encoding["kind"] == "arrays"
+    if len(shape) != 3 or shape[2] not in (1, 3) or (is_scaled and not _is_of_pixels(signature)):
+        raise DataError(
+            f"This model takes arrays of shape {shape}, scaled as its training data was. Give a "
+            ".npy or .npz file."
+        )
     pixels, sizes = [], []
     for file in files:
         with images.opened(file) as image:
             pixels.append(images.fitted(image, shape))
             sizes.append(image.size)
     values = np.stack(pixels)
-    is_scaled = signature.encoding["kind"] == "arrays"
     inputs = scaled(values, signature.encoding) if is_scaled else images.as_inputs(values)
     return Inputs(inputs, _names(files), sizes)
+
+
+def _is_of_pixels(signature: Signature) -> bool:
+    is_bytes = signature.encoding.get("dtype") == "uint8" or signature.encoding["scale"] == 255
+    return is_bytes and len(signature.input_shape) == 3
 
 
 def _ending(file: Path | bytes, signature: Signature) -> Inputs:
@@ -166,6 +173,8 @@ def _array(array: Array, signature: Signature) -> Inputs:
     if not np.isfinite(array).all():
         raise DataError("The input holds NaN or infinity. Replace those values.")
     if kind == "arrays":
+        if _is_of_pixels(signature) and array.max() <= 1 and (array % 1).any():
+            raise DataError("This model was trained on pixels from 0 to 255. Give them so.")
         array = scaled(array, signature.encoding)
     elif kind in ("images", "tensors") and array.dtype == np.uint8 and len(shape) == 3:
         if kind == "images":

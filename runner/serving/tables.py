@@ -29,6 +29,8 @@ class Reading:
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     missing: Sequence[str] = ()
+    is_a_habit: bool = False
+    """It is that of the training data, and so counts only where this file leaves a doubt."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,9 @@ def read_table(file: Path, reading: Reading, expected: Sequence[str]) -> Table:
             raise DataError(f"{file} is a damaged Parquet file: {error}") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise DataError(f"{file} is a workbook or a zip file. Save the sheet as CSV.")
-    rows, separator = read_rows(content, name, reading.encoding)
+    rows, separator = read_rows(
+        content, name, None if reading.is_a_habit and _is_utf8(content) else reading.encoding
+    )
     if not rows:
         raise DataError(f"{file} is empty. It needs a header and rows.")
     start = _header_at(rows[:_ROWS_ABOVE_A_HEADER], expected)
@@ -92,6 +96,10 @@ def read_table(file: Path, reading: Reading, expected: Sequence[str]) -> Table:
     frame = _framed(header, body, name)
     _refuse_totals(frame, name)
     return Table(name, frame, reading, separator)
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.decode(errors="replace").encode() == content
 
 
 def _content(file: Path) -> bytes:
@@ -134,7 +142,9 @@ def _checked_names(given: Iterable[str], name: str) -> list[str]:
 
 
 def _refuse_totals(frame: pd.DataFrame, name: str) -> None:
-    for column, cell in frame.iloc[-1].items():
+    last = frame.iloc[-1]
+    # Elsewhere in a full row, such a word is a category.
+    for column, cell in (last[:1] if all(map(str.strip, last)) else last).items():
         if _TOTAL.fullmatch(cell.strip()) and (frame[column] == cell).sum() == 1 < len(frame):
             raise DataError(
                 f"{name}, line {frame.index[-1]}, column {column}: {cell.strip()} looks like a row "

@@ -1,5 +1,6 @@
 """Dividing examples into training, validation and test."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypedDict, TypeVar
@@ -15,6 +16,7 @@ from runner.sources.paths import data_files
 Rows = dict[Split, Array]
 Part = TypeVar("Part")
 
+_SETTINGS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 _STRATA_OF_VALUES = 10
 
 
@@ -37,11 +39,12 @@ def read_parts(
     """What each of the three paths holds, if it is given."""
     given = dict(zip(SPLITS, (path, val_path, test_path), strict=True))
     parts = {split: read(paths) for split, paths in given.items() if paths}
-    for split in SPLITS[1:]:
-        if (paths := given[split]) and (shared := _resolved(path) & _resolved(paths)):
+    named = {_SETTINGS[split]: paths for split, paths in given.items() if paths}
+    for first, second in itertools.combinations(named, 2):
+        if shared := _resolved(named[first]) & _resolved(named[second]):
             raise ConfigError(
-                f"{min(shared)} is in both data.path and data.{split}_path, so it would be trained "
-                "on too. Narrow data.path."
+                f"{min(shared)} is in both {first} and {second}, so a score would not be fair. "
+                "Narrow one of them."
             )
     return parts
 
@@ -87,7 +90,9 @@ def split_rows(
     if folds:
         fold = settings.get("fold", 0)
         edges[1:] = (tested + (count - tested) * each // folds for each in (fold, fold + 1))
-    test_rows, before, val_rows, after = np.split(order, [_nearest(cuts, each) for each in edges])
+    if cuts is not None and count:
+        edges = _between_groups(edges, cuts, may_move=not folds)
+    test_rows, before, val_rows, after = np.split(order, edges)
     drawn: Rows = {"train": np.concatenate([before, after]), "val": val_rows, "test": test_rows}
     return {
         split: parts[split] if split in parts and split != "train" else np.sort(drawn[split])
@@ -120,7 +125,7 @@ def _order(
         shuffled = random.permutation(count)
         return shuffled if strata is None else _interleaved(shuffled, strata[:count]), None
     order = np.argsort(keys, kind="stable")
-    return order, np.flatnonzero(np.diff(keys[order], prepend=-np.inf))
+    return order, np.flatnonzero(np.diff(keys[order], prepend=-np.inf, append=np.inf))
 
 
 def _interleaved(shuffled: Array, strata: Array) -> Array:
@@ -132,8 +137,20 @@ def _interleaved(shuffled: Array, strata: Array) -> Array:
     return shuffled[np.argsort(position[shuffled], kind="stable")]
 
 
-def _nearest(cuts: Array | None, wanted: int) -> int:
-    return wanted if cuts is None or not len(cuts) else int(cuts[np.abs(cuts - wanted).argmin()])
+def _between_groups(edges: list[int], cuts: Array, *, may_move: bool) -> list[int]:
+    """The nearest cuts, but so that each split which is wanted has at least one group."""
+    test_end, val_start, val_end = (int(np.abs(cuts - each).argmin()) for each in edges)
+    is_validated = edges[2] > edges[1]
+    test_end = max(test_end, int(edges[0] > 0))
+    val_start = max(val_start, test_end)
+    val_end = max(val_end, val_start + (is_validated and may_move))
+    groups, validated = len(cuts) - 1, val_end - val_start
+    if test_end + validated >= groups or validated < is_validated:
+        raise ConfigError(
+            f"There are only {groups} groups or times, too few for these splits. Choose another "
+            "column, fewer folds, or data.test_fraction=0."
+        )
+    return [int(cuts[each]) for each in (test_end, val_start, val_end)]
 
 
 def strata_of(targets: Array) -> Array:

@@ -25,9 +25,9 @@ def auto(
     *,
     label_smoothing: Fraction,
     class_weights: ClassWeights,
-    loss: Any,
-    metrics: Any,
-    from_logits: bool | None,
+    loss: Any = None,
+    metrics: Any = None,
+    from_logits: bool | None = None,
 ) -> Task:
     """The task that fits the data's kind of target."""
     task = pkgutil.resolve_name(f"runner.tasks.{_TASKS[spec.target]}")

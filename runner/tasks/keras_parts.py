@@ -77,6 +77,8 @@ class KerasMetrics:
         self._is_binary = is_exclusive and columns == 2
         listed = given if isinstance(given, list) else [given] * (given is not None)
         named = {self._name(each): each for each in listed}
+        if len(named) < len(listed):
+            raise ConfigError("Two of task.metrics have the same name. Give each its own.")
         self._metrics = {name: self._made(each) for name, each in named.items() if name not in own}
         self.names = tuple(self._metrics)
         try:  # Now, and not at the first evaluation.
@@ -91,8 +93,14 @@ class KerasMetrics:
             raise ConfigError(
                 "task.metrics must list names, or _target_s that give a keras.Metric."
             )
-        name = given if isinstance(given, str) else re.sub(r"_\d+$", "", given.name)
-        return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()
+        if isinstance(given, str):
+            return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", given).lower()
+        unnumbered = re.sub(r"_\d+$", "", given.name)  # Keras numbers the names that it makes up.
+        return (
+            unnumbered
+            if unnumbered.replace("_", "") == type(given).__name__.lower()
+            else str(given.name)
+        )
 
     def _made(self, given: Any) -> keras.Metric:
         if not isinstance(given, str):

@@ -33,7 +33,7 @@ class Probabilistic(Extras):
         return {"kind": self.target, "from_logits": self._from_logits}
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
-        self._from_logits = ending is None if self._asked is None else self._asked
+        self._from_logits = ending in (None, "rectifier") if self._asked is None else self._asked
 
     def _raw_logits(self, outputs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
         if self._from_logits:

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from runner.errors import ConfigError
 from runner.serving.outputs import values
+from runner.serving.signature import Signature
 from runner.source import Array
 from runner.spec import Spec, TargetKind
 from runner.tasks import keras_parts
@@ -31,7 +32,6 @@ class Regression(Extras):
         self.output_shape = spec.output_shape
         self._names = spec.classes or tuple(map(str, range(spec.outputs)))
         self._mean, self._scale = spec.target_mean or (0.0,), spec.target_scale or (1.0,)
-        self._is_activated = False
         self._loss = keras_parts.keras_loss(loss or "mse")
         self._more = keras_parts.KerasMetrics(
             metrics, self.metrics, columns=spec.outputs, is_exclusive=False
@@ -43,12 +43,14 @@ class Regression(Extras):
 
     @property
     def decoding(self) -> dict[str, Any]:
-        scaling = {"mean": self._mean, "scale": self._scale, "is_activated": self._is_activated}
-        return {"kind": "value", "names": self._names} | scaling
+        return {"kind": "value", "names": self._names, "mean": self._mean, "scale": self._scale}
+
+    def restore(self, signature: Signature) -> None:
+        self._mean, self._scale = (tuple(signature.decoding[key]) for key in ("mean", "scale"))
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
-        if ending:  # Its range is the targets' own, and could not reach standardised ones.
-            self._mean, self._scale, self._is_activated = (0.0,), (1.0,), True
+        if ending:  # It could not reach standardised targets, half of which are negative.
+            self._mean, self._scale = (0.0,), self._scale if ending == "rectifier" else (1.0,)
         if ending == "softmax" and shape[-1] == 1:
             raise ConfigError("A softmax over one unit is always 1. End the model in nothing.")
 

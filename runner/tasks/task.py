@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from runner.serving.signature import Signature
 
 Tensors = dict[str, "tf.Tensor"]
-Ending = Literal["softmax", "sigmoid"] | None
+Ending = Literal["softmax", "sigmoid", "rectifier"] | None
 
 
 class Prediction(NamedTuple):
@@ -56,9 +56,7 @@ class Extras:
 
     def restore(self, signature: "Signature") -> None:
         """Adapt again as for the model that was saved with this signature."""
-        decoding = signature.decoding
-        is_activated = not decoding.get("from_logits", True) or decoding.get("is_activated")
-        ending: Ending = "sigmoid" if is_activated else None
+        ending: Ending = None if signature.decoding.get("from_logits", True) else "sigmoid"
         self.adapt(tuple(signature.outputs["shape"]), ending)
 
     def logits(self, outputs: "tf.Tensor") -> "tf.Tensor | None":

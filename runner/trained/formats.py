@@ -18,6 +18,10 @@ SUFFIXES: dict[Format, str] = {
 
 def format_of(output: Path) -> Format:
     name = output.name.lower().replace(".tgz", ".tar.gz")
+    if output.suffix in (".h5", ".hdf5", ".onnx", ".pb", ".pt", ".zip"):
+        raise ConfigError(
+            f"No export ends in {output.suffix}. The formats are: {', '.join(SUFFIXES)}."
+        )
     return next(format for format, suffix in SUFFIXES.items() if name.endswith(suffix))
 
 

@@ -94,7 +94,8 @@ def _from_run(run: InRun, may_build: bool) -> Trained:
         return _from_folder(folder.path)
     else:
         raise WeightsError(
-            f"{run} cannot be loaded without its code. Export it as an archive first."
+            f"{run} has no stored network that loads without building its config. Export it as an "
+            "archive first."
         )
     if not is_stored:
         values = checkpointed(run)[1]
@@ -132,7 +133,7 @@ def _bare_signature(model: keras.Model, file: Path) -> Signature:
         classes=list(map(str, range(max(2, outputs.shape[-1])))),
         decoding={
             "kind": "class",
-            "from_logits": not ending_of(model, inputs.shape[1:], inputs.dtype),
+            "from_logits": ending_of(model, inputs.shape[1:], inputs.dtype) in (None, "rectifier"),
         },
         settings={"is_foreign": True},
     )
