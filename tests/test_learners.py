@@ -143,7 +143,7 @@ def test_removing_channels_computes_what_ignoring_them_does(name):
     learner = ChannelPrune(flops=0.5, by="magnitude", shares=[1], multiple=1)
     plan = learner.plan(model, Sample(spec, None, [], True))
     smaller = learner.prepare(model, plan)
-    assert 0.35 < flops(smaller, spec) / flops(model, spec) <= 0.5
+    assert 0.42 < flops(smaller, spec) / flops(model, spec) <= 0.5
     assert f"{flops(smaller, spec) / flops(model, spec):.1%}" in plan["notes"][0]
 
     channels = Channels(keras.Model(model.inputs[0], model.outputs[0]))

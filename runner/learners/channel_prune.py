@@ -35,41 +35,55 @@ class ChannelPrune(Learner):
         ]
         shares, whole = spread(self._shares, len(ranked)), flops(model, sample.spec)
 
-        def kept_at(scale: float) -> Array:
+        def counts_at(scale: float) -> list[int]:
+            return [
+                self._rounded(scale * share * len(family), len(family))
+                for family, share in zip(ranked, shares, strict=True)
+            ]
+
+        def keeping(counts: list[int]) -> Array:
             kept = np.ones(len(channels), bool)
-            for family, share in zip(ranked, shares, strict=True):
-                for tied in family[self._rounded(scale * share * len(family), len(family)) :]:
-                    kept[tied] = False
+            for family, count in zip(ranked, counts, strict=True):
+                kept[[number for tied in family[count:] for number in tied]] = False
             return kept
 
-        def share_left(scale: float) -> float:
-            kept = kept_at(scale)
+        def share_left(counts: list[int]) -> float:
+            kept = keeping(counts)
             return 1 - sum(_saved(each, channels, kept) for each in channels.followed.values()) / (
                 whole or 1
             )
 
         left_whole = [f"left whole: {', '.join(channels.left_whole)}"] * bool(channels.left_whole)
-        if (least := share_left(0)) > self._budget:
+        if (least := share_left(counts_at(0))) > self._budget:
             raise ConfigError(
                 f"learner.flops={self._budget} is too low, since {least:.2%} of the FLOPs must "
                 f"stay. {'; '.join(['Raise it', *left_whole])}."
             )
-        scale = largest_scale(
-            lambda scale: share_left(scale) <= self._budget, 2 / min(self._shares)
+        counts = counts_at(
+            largest_scale(
+                lambda scale: share_left(counts_at(scale)) <= self._budget, 2 / min(self._shares)
+            )
         )
-        kept = kept_at(scale)
+        for place, count in enumerate(counts):  # Rounding down has left some of the budget unspent.
+            counts[place] += self._multiple_for(count)
+            if share_left(counts) > self._budget:
+                counts[place] = count
+        kept = keeping(counts)
         masks = {layer.name: kept[channels.of(outputs[0])] for layer, _, outputs in channels.makers}
         widths = (
             f"{name} {mask.sum()}/{len(mask)}" for name, mask in masks.items() if not mask.all()
         )
         return {
-            "notes": [f"{share_left(scale):.1%} of the FLOPs: {', '.join(widths)}", *left_whole],
+            "notes": [f"{share_left(counts):.1%} of the FLOPs: {', '.join(widths)}", *left_whole],
             "kept": ["".join(np.where(mask, "x", "-")) for mask in masks.values()],
         }
 
-    def _rounded(self, wanted: float, width: int) -> int:
+    def _multiple_for(self, width: float) -> int:
         """Kernels run fastest at round widths, which only a wide layer can afford."""
-        multiple = self._multiple if wanted >= 4 * self._multiple else 1
+        return self._multiple if width >= 4 * self._multiple else 1
+
+    def _rounded(self, wanted: float, width: int) -> int:
+        multiple = self._multiple_for(wanted)
         return width if wanted >= width else max(1, int(wanted // multiple) * multiple)
 
     def prepare(self, model: keras.Model, plan: Plan) -> keras.Model:
