@@ -12,7 +12,7 @@ from data.digits import digits
 from runner.redaction import redact
 from runner.tracking.description import safe_key
 from tests.conftest import unused_port
-from tests.harness import TINY, Run, assert_mirrored, mlflow_runs
+from tests.harness import ROOT, TINY, Run, assert_mirrored, mlflow_runs
 
 LONG = (
     "model.widths=[16]",
@@ -131,8 +131,10 @@ def test_sync_can_be_repeated_and_rebuilds_a_lost_store(tracked):
     )
 
 
-def test_a_moved_home_takes_its_artifacts_along(tracked):
-    run = tracked.train(*TINY, "train.stop_at=20")
+def test_a_moved_home_takes_its_artifacts_and_teachers_along(tracked):
+    teacher = "digits/finished"
+    shutil.copytree(ROOT / "tests/fixtures/release-2" / teacher, tracked.home / teacher)
+    run = tracked.train(*TINY, "train.stop_at=20", f"distill.teacher={teacher}")
     tracked("sync")
     moved = tracked.home.rename(tracked.path / "moved")
     tracked("resume", run.id, "tracking.mode=live", "--home", moved)
@@ -140,6 +142,7 @@ def test_a_moved_home_takes_its_artifacts_along(tracked):
     found = assert_mirrored(client, Run(moved / "digits" / run.id))
     assert "checkpoints/best.npz" in artifacts(client, found.info.run_id)
     assert not tracked.home.exists()
+    assert found.data.tags["trialrun.exact"] == "true"
 
 
 def test_what_was_deleted_in_mlflow_returns_only_when_named(tracked):

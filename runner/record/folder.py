@@ -17,7 +17,8 @@ from pydantic import BaseModel
 
 from runner import user_code
 from runner.config.config import Config
-from runner.config.tree import from_yaml, to_yaml
+from runner.config.settings import REFERENCES
+from runner.config.tree import from_yaml, select, to_yaml
 from runner.errors import ConfigError, DataError
 from runner.files import PARTIAL, remove, to_json, write_text
 from runner.record.checkpoints import Checkpoints
@@ -160,7 +161,20 @@ class Folder:
 
     def config(self) -> Config:
         with self.reading(CONFIG) as text:
-            return Config.stored(dict(from_yaml(text)))
+            config = Config.stored(dict(from_yaml(text)))
+        pins = {pin: select(config.tree, pin) for pin in REFERENCES.values()}
+        return config.updated(
+            {pin: self.after_a_move(ref) for pin, ref in pins.items() if isinstance(ref, str)}
+        )
+
+    def after_a_move(self, ref: str) -> str:
+        """A pinned `FOLDER@MOMENT` that is gone may have moved along with this folder's home."""
+        place, _, moment = ref.rpartition("@")
+        if not place or os.path.exists(place):
+            return ref
+        parts, home = Path(place).parts, (self.sweep or self).path.parent.parent
+        moved = home.joinpath(*parts[-4 if parts[-2:-1] == (TRIALS,) else -2 :])
+        return f"{moved}@{moment}" if folder_at(moved) else ref
 
     def write_config(self, config: Config) -> None:
         self.write_sealed(CONFIG, to_yaml(redact_values(config.tree)))

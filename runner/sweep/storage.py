@@ -39,6 +39,8 @@ def read_plan(folder: SweepFolder) -> Plan:
     with folder.reading(PLAN) as text:
         stored = dict(json.loads(text))
         require_known_format(stored["format"], folder.path / PLAN)
+        pinned = stored.get("references", {})
+        stored["references"] = {ref: folder.after_a_move(pinned[ref]) for ref in pinned}
         axes = [
             Axis(**each | {"dimension": from_stored(each["dimension"])}) for each in stored["axes"]
         ]
