@@ -147,4 +147,8 @@ def capture_everything(path: Path) -> Iterator[None]:
     console.quiet = True
     with capture_noise() as capture, redirect_stdout(sys.stderr):
         capture.move_to(path)
-        yield
+        try:
+            yield
+        finally:  # Or an unfinished line would turn up in the next trial's log.
+            with suppress(OSError):
+                sys.stderr.flush()

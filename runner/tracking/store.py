@@ -12,6 +12,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.db.utils import create_sqlalchemy_engine
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from runner.errors import TrialrunError
@@ -43,6 +44,11 @@ def connect(address: Address) -> MlflowClient:
             _follow_move(file, address.artifacts)
         if engine := SqlAlchemyStore._engine_map.get(address.uri):
             engine.dispose()  # Its connections may be to a file that has since been deleted.
+    elif not address.is_server:
+        # MLflow would go on trying a wrong password or a stopped database for 100 seconds.
+        probe = create_sqlalchemy_engine(address.uri)
+        probe.connect().close()
+        probe.dispose()
     return MlflowClient(address.uri)
 
 
