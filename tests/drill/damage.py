@@ -78,11 +78,11 @@ def _try_everything(project, name, expected):
     attempt("show", "hurt")
     attempt("sync")
     if name.suffix == ".keras" or name.name == "signature.json":
-        attempt("evaluate", "hurt")
+        attempt("evaluate", project.home / name.parent)
     if attempt(*_RESUME).code:
         assert attempt("delete", "hurt", "--yes").code == 0
         return "refused"
     assert digests(project) == expected, name
     if name.suffix == ".keras" or name.name == "signature.json":
-        project("evaluate", "hurt")
+        project("evaluate", project.home / name.parent)
     return "same bits"
