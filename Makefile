@@ -4,12 +4,12 @@ BIN := .venv/bin
 # uv installs in seconds. Without compiled bytecode, importing TensorFlow takes three times as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: run test lint install bench drill
+.PHONY: run test lint install bench drill bytecode
 
 run: .venv/.requirements
 	@$(BIN)/python run.py $(ARGS)
 
-test: .venv/.requirements-dev
+test: .venv/.requirements-dev bytecode
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.requirements-dev
@@ -18,11 +18,15 @@ lint: .venv/.requirements-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.requirements-dev
+bench: .venv/.requirements-dev bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
-drill: .venv/.requirements-dev
+drill: .venv/.requirements-dev bytecode
 	$(BIN)/python -m tests.drill $(ARGS)
+
+# As an installer would. Under PYTHONDONTWRITEBYTECODE, every process would compile it all again.
+bytecode: | $(BIN)/uv
+	@$(BIN)/python -m compileall -q runner data models hydra_plugins
 
 install: .venv/.requirements
 	$(INSTALL) --editable .

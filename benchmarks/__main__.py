@@ -15,6 +15,9 @@ def main() -> None:
     names = [*SWEEPS, *WORKS]
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--peer", action="append", choices=sweeps.PEERS, help="of the sweeps (default: all)"
+    )
     parser.add_argument("--fashion-mnist", help="a folder of its files (default: download them)")
     parser.add_argument("--go", help="9x9 SGF files (default: random games)")
     parser.add_argument("--text", help="a corpus (default: trialrun's own source)")
@@ -30,7 +33,7 @@ def main() -> None:
     }
     for name in arguments.names or names:
         if name in SWEEPS:
-            sweeps.compare(SWEEPS[name], arguments.rounds)
+            sweeps.compare(SWEEPS[name], arguments.rounds, arguments.peer or sweeps.PEERS)
         else:
             steps.compare(name, paths.get(name), arguments.rounds)
 

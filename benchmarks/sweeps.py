@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,6 @@ _ON_LOOPBACK_ONLY = [
     'ip link set lo up && exec "$@"',
     "sh",
 ]
-_TRIALS_TO_CHOOSE_BY = 32
 
 
 def _ours(seeds: str, home: str) -> list[str]:
@@ -50,10 +49,11 @@ def _ray(seeds: str, home: str) -> list[str]:
 
 _SIDES: dict[str, Callable[[str, str], list[str]]] = {
     "trialrun": _ours,
-    "Hydra, Joblib, fit and MLflow": partial(_joblib, xla=False),
-    "the same with XLA": partial(_joblib, xla=True),
-    "Ray Tune, fit and MLflow": _ray,
+    "joblib": partial(_joblib, xla=False),
+    "joblib_xla": partial(_joblib, xla=True),
+    "ray": _ray,
 }
+PEERS = list(_SIDES)[1:]
 
 
 def _timed(command: Callable[[str, str], list[str]], trials: int) -> Outcome:
@@ -71,12 +71,12 @@ def _timed(command: Callable[[str, str], list[str]], trials: int) -> Outcome:
     return Outcome(seconds, sum(losses) / trials)
 
 
-def compare(trials: int, rounds: int) -> None:
-    """After a first round, only the fastest peer goes on. With many trials, XLA is not tried."""
+def compare(trials: int, rounds: int, peers: Sequence[str]) -> None:
+    """After a first round, only the fastest peer goes on."""
     sides = {
         name: partial(_timed, command, trials)
         for name, command in _SIDES.items()
-        if trials <= _TRIALS_TO_CHOOSE_BY or "XLA" not in name
+        if name == "trialrun" or name in peers
     }
     first = one_round(sides)
     fastest = min(list(first)[1:], key=lambda name: first[name].figure)

@@ -1,6 +1,7 @@
 """Reading a user's YAML for Hydra, which would misread some files and overlook others."""
 
 import codecs
+import re
 from pathlib import Path
 
 import yaml
@@ -38,7 +39,7 @@ class UsersYaml(FileConfigSource):
         text = _text(file := self._file(config_path))
         try:
             _require_modest(text, file)
-            config, header = OmegaConf.create(text), self._get_header_dict(text)
+            config, header = OmegaConf.create(text), self._get_header_dict(_directives(text))
         except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
             raise ConfigError(_located(error, text, file)) from error
         except AssertionError:  # OmegaConf's answer to a lone number.
@@ -46,6 +47,11 @@ class UsersYaml(FileConfigSource):
         return ConfigResult(
             config=config, path=f"file://{self.path}", provider=self.provider, header=header
         )
+
+
+def _directives(text: str) -> str:
+    """Hydra overlooks `# @package` below a comment or a `---`."""
+    return "\n".join(re.findall(r"^#\s*@package .*", text, re.MULTILINE)[:1])
 
 
 def _text(file: Path) -> str:

@@ -23,6 +23,7 @@ _DEFAULT_SIZE = 19
 _CHARSET = re.compile(rb"CA\s*\[([\w.-]+)\]")
 _SIZE = re.compile(rb"SZ\s*\[\s*(\d{1,2})\s*\]")
 _A_ROOT = re.compile(rb"\(\s*;\s*(?:GM|FF|SZ|CA|AP)\s*\[")
+_ONLY_DEEPER = re.compile(rb"(?:[^()]*+\(){%d}" % (DEEPEST_NESTING + 1))
 _TIES = ("0", "DRAW", "JIGO")
 
 
@@ -45,6 +46,14 @@ def games(content: bytes, size: int) -> Iterator[Game | str]:
     grammar = optional("sgfmill.sgf_grammar", "go")
     content, start = _as_utf8(content), 0
     while True:
+        if _ONLY_DEEPER.match(content, start):  # Its tokens would take 100 times its size.
+            yield f"its variations nest deeper than {DEEPEST_NESTING:,}"
+            start = (
+                found.start() if (found := _A_ROOT.search(content, start + DEEPEST_NESTING)) else 0
+            )
+            if start:
+                continue
+            return
         tokens, end = grammar.tokenise(content, start)
         if not tokens:
             yield from ["it holds no SGF"] * (start == 0)

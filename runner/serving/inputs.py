@@ -142,6 +142,10 @@ def read_array(file: Path, key: str | None) -> Array:
             return np.asarray(loaded[key if key in loaded else loaded.files[0]])
     except FileNotFoundError:
         raise ConfigError(f"{file} does not exist. Check the path.") from None
+    except MemoryError:
+        raise DataError(
+            f"{file} does not fit in memory. Save it as .npy, which is mapped."
+        ) from None
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(
             f"{file} is damaged, or holds Python objects, which are never loaded. Save plain "
