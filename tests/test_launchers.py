@@ -29,7 +29,7 @@ def suspend_worker(running, sweep, number):
 
 def assert_complete(sweep):
     assert sweep.state["status"] == "finished"
-    assert (len(sweep.trials), set(sweep.statuses)) == (4, {"finished", "pruned"})
+    assert (len(sweep.trials), set(sweep.statuses) - {"pruned"}) == (4, {"finished"})
     assert "test/accuracy" in sweep.state["metrics"]
     assert (sweep.path / "report.html").exists()
 
@@ -60,6 +60,7 @@ def test_submitit_survives_a_killed_parent_and_a_lost_job(project):
     assert "The job of swept/2 was lost" in done.err
     assert "swept/0 was lost" not in done.err
     assert_complete(sweep)
+    assert "pruned" in sweep.statuses
     assert not list(sweep.path.rglob("*.pkl"))
 
 

@@ -9,6 +9,7 @@ from keras import layers
 from models.dual_net import dual_net
 from models.resnet import resnet
 from models.unet import unet
+from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError
 from runner.go.examples import spec_for
 from runner.learners.channel_prune import ChannelPrune
@@ -264,3 +265,18 @@ def test_the_search_draws_a_front_of_score_against_cost(shared_project, teacher)
         assert metrics["model/flops"] <= float(row["learner.flops"]) * metrics["start/model/flops"]
     assert len({row["learner.shares.0"] for row in sweep.table}) == 3
     assert "Pareto" in (sweep.path / "report.html").read_text()
+
+
+def test_a_run_that_is_stopped_before_its_target_has_no_model_and_no_test_score(project):
+    project.write(
+        "stop.py", "import trialrun\ndef hook(): return lambda report: trialrun.Stop('enough')"
+    )
+    run = project.train(*SHORT, "learner=prune", "hooks.stop._target_=stop.hook")
+    assert (run.result["step"], run.result["best"]["step"]) == (6, None)
+    assert "test/loss" not in run.result["metrics"]
+    assert not (run.path / "model.keras").exists()
+
+
+def test_a_sweep_can_go_with_and_without_a_teacher():
+    (override,) = parse_overrides(["distill.teacher=null,007"], sweeping=True)
+    assert list(override.value) == [None, "007"]

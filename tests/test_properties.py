@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
@@ -231,7 +231,12 @@ def test_splits_are_a_partition_that_leaks_nothing(column, role, val, test, seed
         chosen = {"val_fraction": val, "test_fraction": test, "split_seed": seed}
         return split_rows({"train": len(column)}, chosen, **{role: column})
 
-    rows = split(val)
+    try:
+        rows = split(val)
+    except ConfigError:
+        assert role != "strata"
+        assume(False)  # There are too few groups.
+    assert len(rows["test"]) or not round(len(column) * test)
     assert sorted(np.concatenate([*rows.values()])) == list(range(len(column)))
     assert rows["test"].tolist() == split(0)["test"].tolist()
     for earlier, later in itertools.combinations((column[each] for each in rows.values()), 2):

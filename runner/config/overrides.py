@@ -58,7 +58,8 @@ def _parse(word: str, sweeping: bool) -> Override:
         return Override(key, None, prefix, word)
     if _is_literal_text(key, text):
         is_several = sweeping and _LISTED_TEXT_KEY.fullmatch(key) and "," in text
-        return Override(key, Choice(text.split(",")) if is_several else text, prefix, word)
+        several = [None if each == "null" else each for each in text.split(",")]
+        return Override(key, Choice(several) if is_several else text, prefix, word)
     steps = ((each in "[{(") - (each in "]})") for each in text)
     if max(itertools.accumulate(steps, initial=key.count("."))) > DEEPEST_NESTING:
         raise ConfigError(f"{key:.100} is nested more than {DEEPEST_NESTING} deep, the limit.")

@@ -18,7 +18,7 @@ def say_header(build: Build) -> None:
     epochs = round(build.length / build.steps_per_epoch, 2)
     batch, replicas = settings.train.batch_size, build.backend.replicas
     threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
-    say(f"{settings.name}/{settings.id}", "bold")
+    say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = extras(trainer.source)
     say_rows(
         model=f"{choices['model']}, {parameters:,} parameters"

@@ -173,8 +173,11 @@ class Session:
             if self._selection.weights:
                 self._trainer.engine.set_evaluated(self._selection.weights)
                 self._journal.append(step, save_model(folder, build))
+            elif stop.status.is_success:
+                warn("the run ended before its learner reached its target, so it has no model.")
             # In a sweep, only the winner may see the test split.
-            if stop.status.is_success and (folder.sweep is None or folder.is_requested("test")):
+            may_test = folder.sweep is None or folder.is_requested("test")
+            if stop.status.is_success and self._selection.weights and may_test:
                 scores = build.evaluation.alone().score("test")
                 self._journal.append(step, scores)
                 if self._board:
