@@ -26,6 +26,7 @@ _ON_LOOPBACK_ONLY = [
 
 def _ours(seeds: str, home: str) -> list[str]:
     work = ["model.widths=[64]", "train.steps=2000", "train.eval_every=200", "sweep.workers=2"]
+    work.append("train.log_every=200")  # As often as the peers record.
     return [
         sys.executable,
         "run.py",
