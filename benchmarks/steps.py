@@ -62,7 +62,7 @@ def _ours(words: list[str], steps: int) -> Outcome:
     ]
     with tempfile.TemporaryDirectory() as home:
         output_of([sys.executable, "run.py", *words, *lengths, f"home={home}", "name=a", "id=b"])
-        entries = journal.read(Path(home, "a/b/metrics.jsonl"))
+        entries = list(journal.read(Path(home, "a/b/metrics.jsonl")))
     # The last interval is left out, since it ends with the validation.
     times = [(each.step, each.time) for each in entries if "train/loss" in each.metrics][:-1]
     (first, start), *_, (last, end) = (each for each in times if each[0] >= part)
