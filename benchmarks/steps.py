@@ -28,13 +28,12 @@ def compare(name: str, path: str | None, rounds: int) -> None:
                 **_peer("peer_fit", json.dumps(tuning), name, batches, *words)
             ),
         }
+        outcomes = [one_round(sides) for _ in range(rounds)]
         if importlib.util.find_spec("torch"):
-            sides["PyTorch eager"] = lambda: Outcome(**_peer("peer_torch", name, batches))
+            outcomes[0]["PyTorch eager"] = Outcome(**_peer("peer_torch", name, batches))
         else:
             print("PyTorch is left out. To have it: .venv/bin/pip install torch", file=sys.stderr)
-        report(
-            f"{name}: steps per second", [one_round(sides) for _ in range(rounds)], is_time=False
-        )
+        report(f"{name}: steps per second", outcomes, is_time=False)
 
 
 def _own_data(name: str, folder: Path) -> Path | None:
@@ -58,7 +57,8 @@ def _ours(words: list[str], steps: int) -> Outcome:
     lengths = [
         f"train.steps={steps}",
         f"train.eval_every={steps}",
-        f"train.log_every={min(part, 500)}",
+        f"train.log_every={min(steps // 20, 500)}",
+        "diagnostics.every=1000",  # The default in a long run.
     ]
     with tempfile.TemporaryDirectory() as home:
         output_of([sys.executable, "run.py", *words, *lengths, f"home={home}", "name=a", "id=b"])
