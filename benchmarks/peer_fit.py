@@ -72,9 +72,10 @@ class Peer:
         return model, part * (parts - 1) / (ends[-1] - ends[0])
 
     def best_tuning(self, data: Any) -> dict[str, Any]:
-        """XLA gets a look of a few steps first, since it can be twenty times as slow."""
+        """XLA gets a look of a few steps first, since convolutions can be twenty times as slow."""
         plain, compiled = (self.fit(data, 2, 2, jit_compile=each)[1] for each in (False, True))
-        compiling = [False, True] if compiled > _HOPELESS_SHARE * plain else [False]
+        is_hopeless = self.name in ("convnet", "dual_net") and compiled < _HOPELESS_SHARE * plain
+        compiling = [False] if is_hopeless else [False, True]
         tunings = [
             {"steps_per_execution": steps, "jit_compile": jit}
             for steps, jit in itertools.product(self.work.steps_per_execution, compiling)

@@ -28,11 +28,11 @@ def compare(name: str, path: str | None, rounds: int) -> None:
                 **_peer("peer_fit", json.dumps(tuning), name, batches, *words)
             ),
         }
-        outcomes = [one_round(sides) for _ in range(rounds)]
         if importlib.util.find_spec("torch"):
-            outcomes[0]["PyTorch eager"] = Outcome(**_peer("peer_torch", name, batches))
+            sides["PyTorch eager"] = lambda: Outcome(**_peer("peer_torch", name, batches))
         else:
             print("PyTorch is left out. To have it: .venv/bin/pip install torch", file=sys.stderr)
+        outcomes = [one_round(sides) for _ in range(rounds)]
         report(f"{name}: steps per second", outcomes, is_time=False)
 
 

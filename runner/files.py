@@ -79,9 +79,9 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def is_disk_full(error: BaseException | str) -> bool:
+def is_disk_full(error: BaseException | str, *, for_all_files: bool = False) -> bool:
     """By its words, since TensorFlow, HDF5 and a worker's answer pass on nothing else."""
-    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    codes = (errno.ENOSPC, errno.EDQUOT, *[errno.EFBIG] * (not for_all_files))
     return any(os.strerror(code) in str(error) for code in codes)
 
 

@@ -209,11 +209,15 @@ class Folder:
         """Put a blank result in place of a damaged one. A resume fills it from the checkpoint."""
         try:
             self._stored_result()
-        except DataError:
+        except DataError as error:
+            cause = error.__cause__
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                raise  # The file may be sound.
             blank = self.result_type.new(self.config().settings, self.ref, [])
             with self.held():
                 self._write(self.result_name, blank)
-                self.update(status=Status.INTERRUPTED, reason="its result was damaged")
+                # Whether its earlier resumes were exact is lost with it.
+                self.update(status=Status.INTERRUPTED, reason="its result was damaged", exact=False)
             warn(f"{self.path / self.result_name} was damaged, and will be made again.")
 
     def _stored_result(self) -> Result:

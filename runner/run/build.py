@@ -49,6 +49,7 @@ from runner.training.trainer import Recipe, Trainer
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4
 _DECIDE_THE_BITS = ("tensorflow", "keras", "numpy")
+_ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,9 @@ def build(
         devices=backend.devices,
         replicas=backend.replicas,
         precision=settings.backend.precision,
-        libraries=", ".join(f"{name} {versions().get(name)}" for name in _DECIDE_THE_BITS),
+        libraries=", ".join(
+            [*(f"{name} {versions().get(name)}" for name in _DECIDE_THE_BITS), _ARITHMETIC]
+        ),
         threads=threads,
         deterministic=deterministic,
         environment=environment_digest(config),

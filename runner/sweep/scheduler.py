@@ -117,7 +117,7 @@ class Scheduler:
 
     def _take_in(self, trial: Trial, answer: Done | Died) -> None:
         was_only_tested = trial.status.is_success
-        if isinstance(answer, Done) and any(map(is_disk_full, answer.problems)):
+        if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         trial.refresh(self.ledger.objectives)

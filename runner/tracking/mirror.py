@@ -4,6 +4,7 @@ import fcntl
 import os
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 
 from runner.errors import DataError, raise_all
 from runner.record import journal
@@ -72,12 +73,16 @@ class Mirror:
         experiment = self.client.get_experiment_by_name(folder.result().name)
         if experiment is None or experiment.lifecycle_stage != "active":
             return
-        trials = (
-            map(folder.trial, folder.trial_numbers()) if isinstance(folder, SweepFolder) else ()
-        )
-        for each in (*trials, folder):
+
+        def discard(each: Folder) -> None:
             if run := self._runs.find(experiment.experiment_id, each.origin().uuid):
                 self._discard(run)
+
+        if isinstance(folder, SweepFolder):
+            for trial in map(folder.trial, folder.trial_numbers()):
+                with suppress(DataError):  # One damaged trial must not keep the others' records.
+                    discard(trial)
+        discard(folder)
 
     def _sync_one(
         self,
