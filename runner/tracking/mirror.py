@@ -4,12 +4,12 @@ import fcntl
 import os
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 
 from runner.errors import DataError, raise_all
 from runner.record import journal
 from runner.record.folder import TRIALS, Folder, SweepFolder
 from runner.status import Status
+from runner.terminal import warn
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG, UUID_TAG
 from runner.tracking.model import delete_models
@@ -80,8 +80,10 @@ class Mirror:
 
         if isinstance(folder, SweepFolder):
             for trial in map(folder.trial, folder.trial_numbers()):
-                with suppress(DataError):  # One damaged trial must not keep the others' records.
+                try:
                     discard(trial)
+                except DataError:  # It must not keep the others' records.
+                    warn(f"{trial.ref} is too damaged to find its record, which stays in MLflow.")
         discard(folder)
 
     def _sync_one(
