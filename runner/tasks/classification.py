@@ -41,7 +41,10 @@ class Classification(Probabilistic):
         self._more = keras_parts.KerasMetrics(
             metrics, self.metrics, columns=spec.outputs, is_exclusive=True
         )
-        self.metrics = (*self.metrics, *self._more.names)
+        self.metrics = (*self.metrics, *self._more.names, *self._metrics_by_class())
+
+    def _metrics_by_class(self) -> list[str]:
+        return []
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         super().adapt(shape, ending)

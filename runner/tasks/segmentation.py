@@ -1,16 +1,14 @@
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Fraction
 from runner.source import Array
 from runner.sources.masks import colours
-from runner.spec import Spec, TargetKind
+from runner.spec import TargetKind
 from runner.tasks.classification import Classification
-from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.task import Prediction
 
 if TYPE_CHECKING:
@@ -26,26 +24,8 @@ class Segmentation(Classification):
     target: ClassVar[TargetKind] = "pixels"
     metrics: Sequence[str] = ("mean_iou", "accuracy")
 
-    def __init__(
-        self,
-        spec: Spec,
-        *,
-        label_smoothing: Fraction = 0.0,
-        class_weights: ClassWeights = None,
-        loss: Any = None,
-        metrics: Any = None,
-        from_logits: bool | None = None,
-    ) -> None:
-        super().__init__(
-            spec,
-            label_smoothing=label_smoothing,
-            class_weights=class_weights,
-            loss=loss,
-            metrics=metrics,
-            from_logits=from_logits,
-        )
-        self._by_class = [f"iou/{name}" for name in self._classes]
-        self.metrics = (*self.metrics, *self._by_class)
+    def _metrics_by_class(self) -> list[str]:
+        return [f"iou/{name}" for name in self._classes]
 
     def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.where(targets >= 0, losses, 0.0), [1, 2])
@@ -63,7 +43,7 @@ class Segmentation(Classification):
         # A class that is in neither the truth nor the prediction has no IoU.
         ious = {
             name: hit / union
-            for name, hit, union in zip(self._by_class, hits, unions, strict=True)
+            for name, hit, union in zip(self._metrics_by_class(), hits, unions, strict=True)
             if union
         }
         own = {
