@@ -21,7 +21,7 @@ def digits(**splitting: Unpack[Splitting]) -> ArraySource:
         spec=Targets("class", labels, tuple("0123456789")).spec((8, 8, 1), rows["train"]),
         digest=digest_of(images, labels),
         rows=rows,
-        fetch=lambda rows: {"inputs": images[rows], "targets": labels[rows]},
+        fetch=lambda rows: {"inputs": images.take(rows, 0), "targets": labels[rows]},
     )
 
 

@@ -74,7 +74,9 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     """
     prepare_environment()
     words = _words(overrides)
-    folder, result = runs.start(single_run(Composer(config_dir), words), words, print_id=False)
+    # Lanes would leave every later run in this process with one thread for each op.
+    config = single_run(Composer(config_dir), words).updated({"pinned.lanes": 1})
+    folder, result = runs.start(config, words, print_id=False)
     _pass_on_interruption(result)
     return RunResult._of(folder, result)
 

@@ -1,5 +1,6 @@
 """The one redactor. Whatever is stored or printed passes through it."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -83,15 +84,21 @@ def remember_secrets(settings: Any) -> None:
 
 def redact_message(text: str) -> str:
     """For what is printed or logged, which may quote a secret without its name."""
-    secrets = {*_known_secrets, *_secrets_of_environment(tuple(os.environ.items()))}
+    secrets = {*_known_secrets, *_secrets_of_environment()}
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return redact(text)
 
 
-@lru_cache(1)
-def _secrets_of_environment(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    return list(_secrets_in(dict(variables), ""))
+def _secrets_of_environment() -> Iterator[str]:
+    # Going through `os.environ` decodes every variable, which would be most of a message's cost.
+    return itertools.chain(*map(_secrets_of_variable, vars(os.environ)["_data"].items()))
+
+
+@lru_cache(4096)
+def _secrets_of_variable(variable: tuple[bytes, bytes]) -> list[str]:
+    name, value = map(os.fsdecode, variable)
+    return list(_secrets_in(value, name))
 
 
 def _secrets_in(value: Any, key: str) -> Iterator[str]:

@@ -27,10 +27,12 @@ _logger.addHandler(logging.NullHandler())
 
 def say(message: str, style: str = "") -> None:
     """Tell the user, and the log."""
-    log(message)
+    _logger.info(message := redact_message(message))
+    if console.quiet:
+        return
     # A closed terminal or a full disk must not end a run that could still save itself.
     with suppress(OSError):
-        console.print(Text(redact_message(message), style), soft_wrap=True)
+        console.print(Text(message, style), soft_wrap=True)
 
 
 def warn(message: str) -> None:

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from runner.backends.team import Team
-from runner.environment import available_cores
 
 
 @dataclass(frozen=True)
@@ -75,11 +73,3 @@ def _by_dtype(structure: Any) -> dict[str, list[tf.Tensor]]:
     for tensor in tf.nest.flatten(structure):
         groups.setdefault(tensor.dtype.name, []).append(tensor)
     return groups
-
-
-def use_threads(wanted: int) -> int:
-    """Ask for a number of threads, and return the number in force: a process sets it only once."""
-    with suppress(RuntimeError):
-        tf.config.threading.set_intra_op_parallelism_threads(wanted)
-        tf.config.threading.set_inter_op_parallelism_threads(wanted)
-    return tf.config.threading.get_intra_op_parallelism_threads() or available_cores()

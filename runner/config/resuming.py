@@ -33,6 +33,7 @@ _PINNED_FROM = {
     "teacher": ("distill.teacher",),
     "schedule_steps": (*LENGTHS, "train.batch_size", "data"),
     "threads": ("backend",),
+    "lanes": ("backend", "model", "train.batch_size", "train.micro_batches"),
     "xla": (*LENGTHS, "backend", "model", "learner", "distill", "task"),
 }
 

@@ -240,6 +240,7 @@ class Pinned(Section):
     precision: str | None = None
     libraries: str | None = None
     threads: int | None = None
+    lanes: int | None = None
     deterministic: bool | None = None
     xla: bool | None = None
     environment: str | None = None

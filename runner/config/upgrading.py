@@ -15,6 +15,8 @@ def upgraded(tree: Tree) -> Tree:
     tree = merge(known | {"choices": {}}, tree)
     if "learner" not in tree:
         tree = assign(tree, "choices.learner", "plain") | {"learner": _shipped("learner", "plain")}
+    if "libraries" in tree.get("pinned", {}):  # It has begun, and must go on as it did.
+        tree = merge(tree, {"pinned": {"lanes": tree["pinned"].get("lanes", 1)}})
     for group in _GROWN:
         shipped = _shipped(group, str(tree["choices"].get(group)))
         if shipped and shipped["_target_"] == tree[group].get("_target_"):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from runner.hook import Report
-from runner.source import Array
 from runner.state import State
 from runner.status import Status
 from runner.training.method import DISTILLATION
@@ -20,7 +19,7 @@ class Summary:
 
     def __init__(self, trainer: Trainer, terms: Sequence[str]) -> None:
         self._trainer, self._terms = trainer, terms
-        self._pending: list[Array] = []
+        self._pending = np.zeros((0, len(terms) + 2), np.float32)
         """A row for each step: the task's terms, the regularisation, the rate."""
         self._timed_steps, self._seconds = 0, 0.0
 
@@ -28,29 +27,28 @@ class Summary:
         """Due after every graph call."""
         stretch = self._trainer.latest
         losses = [stretch.values[name] for name in (*self._terms, REGULARISATION)]
-        self._pending.extend(np.stack([*losses, stretch.rates], axis=1))
+        self._pending = np.vstack([self._pending, np.stack([*losses, stretch.rates], axis=1)])
         self._timed_steps += len(stretch.rates)
         self._seconds += stretch.seconds
         if report.stop and report.stop.status is Status.DIVERGED:
             self(report)
 
     def __call__(self, report: Report) -> None:
-        if not self._pending:
+        if not len(self._pending):
             return
-        rows = np.array(self._pending, np.float64)
-        means = rows.mean(axis=0).tolist()
+        means = self._pending.astype(np.float64).mean(axis=0).tolist()
         measured = loss_terms(dict(zip((*self._terms, REGULARISATION), means, strict=False))) | {
             "lr": float(str(self._pending[-1][-1])),  # As typed, not as float32 rounds it.
             "steps_per_second": self._timed_steps / self._seconds,
         }
         report.metrics |= {f"train/{name}": value for name, value in measured.items()}
-        self._pending, self._timed_steps, self._seconds = [], 0, 0.0
+        self._pending, self._timed_steps, self._seconds = self._pending[:0], 0, 0.0
 
     def get_state(self) -> State:
-        return {"pending": np.array(self._pending, np.float32)}
+        return {"pending": self._pending}
 
     def set_state(self, state: State) -> None:
-        self._pending = list(state["pending"])
+        self._pending = state["pending"].reshape(-1, self._pending.shape[1])
 
 
 def loss_terms(parts: dict[str, float]) -> dict[str, float]:

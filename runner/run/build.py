@@ -2,24 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
-from runner.backends.backend import Backend, use_threads
+from runner import user_code
+from runner.backends.backend import Backend
 from runner.backends.team import Team
 from runner.config.config import Config
 from runner.config.settings import Pinned, Settings
 from runner.diagnostics.debugging import debugging, on_one_batch
-from runner.environment import available_cores
-from runner.errors import ConfigError
 from runner.hooks.evaluation import Evaluation
 from runner.hooks.summary import Summary
 from runner.hooks.users import UsersHook
 from runner.learners.learner import Learner
-from runner.record.origin import processor, versions
 from runner.references import with_references_pinned
 from runner.run.exactness import environment_digest
 from runner.run.fitting import (
@@ -29,7 +25,8 @@ from runner.run.fitting import (
     require_usable,
     require_validation,
 )
-from runner.run.network import new_engine, structure_of
+from runner.run.hardware import Hardware
+from runner.run.network import keeping_kernels, new_engine, structure_of
 from runner.run.parts import new_task, open_source, wanted_by
 from runner.run.starting import Start, starting_model
 from runner.run.teacher import Teacher
@@ -48,8 +45,6 @@ from runner.training.trainer import Recipe, Trainer
 
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4
-_DECIDE_THE_BITS = ("tensorflow", "keras", "numpy")
-_ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.
 
 
 @dataclass(frozen=True)
@@ -99,11 +94,9 @@ def build(
     """
     config = with_references_pinned(config, is_at_start=is_at_start)
     settings, train = config.settings, config.settings.train
-    threads = _threads(settings)
-    backend: Backend = instantiate("backend", settings.backend)
+    hardware = Hardware.claim(settings)
+    backend = hardware.backend
     require_even_shares(train, backend)
-    if deterministic := _is_deterministic(settings, backend):
-        tf.config.experimental.enable_op_determinism()
     source = warm.trainer.source if warm else _source(settings, backend.team)
     require_usable(settings, source)
     require_same_run(config, source.digest, backend.team)
@@ -125,9 +118,11 @@ def build(
     if isinstance(source, Interactive) and settings.objective.first.metric == "val/loss":
         warn("val/loss favours an untrained Q-learner. Try objective.metric=val/return.")
     teacher = Teacher.load(settings) if settings.distill.teacher else None
-    start = starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
+    with keeping_kernels() if warm and not user_code.is_named_in(config.tree) else nullcontext():
+        start = starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
     signature = signature_of(config, source, task)
-    structure = structure_of(settings, backend, start.model, task, learner, length * sharing)
+    xla = hardware.uses_xla(settings, start.model, learner, length * sharing)
+    structure = structure_of(settings, task, lanes=hardware.lanes, xla=xla)
     if warm and warm.trainer.engine.structure == structure:
         engine, evaluation = warm.trainer.engine, warm.evaluation
         engine.start_again(start.model.get_weights())
@@ -147,17 +142,10 @@ def build(
         data_digest=source.digest,
         steps_per_epoch=epoch,
         schedule_steps=timeline.total,
-        processor=processor(),
-        devices=backend.devices,
-        replicas=backend.replicas,
         precision=settings.backend.precision,
-        libraries=", ".join(
-            [*(f"{name} {versions().get(name)}" for name in _DECIDE_THE_BITS), _ARITHMETIC]
-        ),
-        threads=threads,
-        deterministic=deterministic,
+        **hardware.pins,
         environment=environment_digest(config),
-        xla=engine.structure.xla,
+        xla=xla,
         data=extras(source).pins,
         plan=start.plan,
         init_from=settings.pinned.init_from,
@@ -188,23 +176,6 @@ def _decay(settings: Settings, timeline: Timeline) -> Schedule:
     with blamed_on("decay._target_ must return a function from the step to a number"):
         float(decay(0))
     return decay
-
-
-def _threads(settings: Settings) -> int:
-    asked, pinned = settings.backend.threads, settings.pinned
-    earlier = pinned.threads if pinned.processor == processor() else None
-    threads = use_threads(asked or earlier or available_cores())
-    if asked not in (None, threads):
-        raise ConfigError(
-            f"backend.threads={asked} cannot be had: TensorFlow already runs with {threads} in "
-            "this process. Start a new one, or leave backend.threads out."
-        )
-    return threads
-
-
-def _is_deterministic(settings: Settings, backend: Backend) -> bool:
-    asked = settings.backend.deterministic
-    return backend.device_kind == "CPU" if asked == "auto" else asked
 
 
 def _metrics(task: Task, hooks: list[UsersHook]) -> list[str]:

@@ -1,26 +1,24 @@
 """Making the model and its optimizer, and the engine around them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 
 import keras
+from tensorflow.python.eager.context import context
 
-from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.config.settings import OptimizerSettings, Settings
 from runner.errors import ConfigError, raise_all
 from runner.learners.learner import Learner
-from runner.record.origin import processor
 from runner.run.fitting import require_callable
 from runner.spec import Spec
 from runner.targets import instantiate
 from runner.tasks.task import Task, task_extras
 from runner.training.engine import Engine
+from runner.training.layers import overriding
 from runner.training.method import Method
 from runner.training.state import Structure
 from runner.training.variables import select_trainable
-from runner.user_code import is_stock
 
 _DONE_BY_THE_ENGINE = {
     "learning_rate": "optimizer.lr",
@@ -43,6 +41,19 @@ def building(seed: int, precision: str) -> Iterator[None]:
         yield
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+@contextmanager
+def keeping_kernels() -> Iterator[None]:
+    """For `building` a model that draws nothing from `tf.random`.
+
+    To reseed its own random ops, TensorFlow forgets every op and graph that it has made ready.
+    Making them again would take a fifth of a small trial.
+    """
+    with ExitStack() as stack:
+        for method in ("clear_kernel_cache", "_set_global_seed"):
+            stack.enter_context(overriding(context(), method, lambda *_: None))
+        yield
 
 
 def new_model(settings: Settings, spec: Spec) -> keras.Model:
@@ -89,39 +100,17 @@ def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
     return optimizer
 
 
-def structure_of(
-    settings: Settings,
-    backend: Backend,
-    model: keras.Model,
-    task: Task,
-    learner: Learner,
-    length: int,
-) -> Structure:
+def structure_of(settings: Settings, task: Task, *, lanes: int, xla: bool) -> Structure:
     train = settings.train
     between_hooks = min(train.log_every, train.eval_every or train.log_every)
-    structure = Structure(
+    return Structure(
         micro_batches=train.micro_batches,
+        lanes=lanes,
         l2=train.l2 > 0,
         clip=train.clip_norm is not None,
         average=train.ema is not None,
         loss_scaling=settings.backend.precision == "mixed_float16",
+        xla=xla,
         carried_rows=train.batch_size if task_extras(task).continues_rows else 0,
         steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
     )
-    return replace(structure, xla=_uses_xla(settings, backend, model, learner, length))
-
-
-def _uses_xla(
-    settings: Settings, backend: Backend, model: keras.Model, learner: Learner, length: int
-) -> bool:
-    pinned = settings.pinned
-    if settings.debugs("eager", "numerics"):
-        return False
-    if settings.backend.xla != "auto":
-        return settings.backend.xla
-    is_same_hardware = pinned.processor == processor() and pinned.devices == backend.devices
-    if pinned.xla is not None and is_same_hardware:
-        return pinned.xla
-    # A teacher, a learner or a task of the user's may have ops that XLA lacks or slows down.
-    is_plain = not settings.distill.teacher and learner.is_plain
-    return is_plain and is_stock(settings.task.target) and xla.pays_off(model, backend, length)

@@ -40,18 +40,19 @@ class _ShuffledStream:
         self._source, self._seed = source, seed
         self._epoch_shape = (steps_per_epoch(source.size("train"), batch_size), batch_size)
         self._epoch, done = divmod(step, self._epoch_shape[0])
-        self._waiting = self._order()[done:]
+        self._waiting = self._order(self._epoch)[done:]
 
     def take(self, count: int) -> Batch:
-        while len(self._waiting) < count:
-            self._epoch += 1
-            self._waiting = np.concatenate([self._waiting, self._order()])
+        if (lacking := count - len(self._waiting)) > 0:
+            epochs = range(self._epoch + 1, self._epoch + 1 + -(-lacking // self._epoch_shape[0]))
+            self._waiting = np.concatenate([self._waiting, *map(self._order, epochs)])
+            self._epoch = epochs[-1]
         rows, self._waiting = self._waiting[:count], self._waiting[count:]
         return self._source.examples(rows)
 
-    def _order(self) -> Array:
-        random = generator(self._seed, "order", self._epoch)
-        return np.resize(random.permutation(self._source.rows["train"]), self._epoch_shape)
+    def _order(self, epoch: int) -> Array:
+        shuffled = generator(self._seed, "order", epoch).permutation(self._source.rows["train"])
+        return np.resize(shuffled, self._epoch_shape)
 
 
 class Joined:
@@ -62,6 +63,8 @@ class Joined:
         self._starts = np.cumsum([0, *map(len, parts)])
 
     def __getitem__(self, rows: Array) -> Array:
+        if len(self.parts) == 1:
+            return np.asarray(self.parts[0][rows])
         found = np.empty((*rows.shape, *self.shape), self.dtype)
         for part, start in zip(self.parts, self._starts, strict=False):
             inside = (start <= rows) & (rows < start + len(part))

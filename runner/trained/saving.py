@@ -4,21 +4,25 @@ import io
 import re
 import zipfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import keras
 import tensorflow as tf
-from keras.src.saving.saving_lib import save_model
+from keras.src.saving import saving_lib
 
 from runner.serving.columns import Column
 from runner.serving.signature import Signature
 from runner.trained.packages import sign
 
+# Keras means to keep these, but looks them up under another name than it stores them under.
+saving_lib.get_attr_skipset = cache(saving_lib.get_attr_skipset)
+
 
 def write_keras(model: keras.Model, output: Path | IO[bytes], *, tightly: bool) -> None:
     """Keras does not compress its zip, but reads one that is. bzip2 is for repeated values."""
-    save_model(model, plain := io.BytesIO())  # The public function takes only a path.
+    saving_lib.save_model(model, plain := io.BytesIO())  # The public function takes only a path.
     method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
     with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
         for name in source.namelist():

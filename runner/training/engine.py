@@ -72,6 +72,7 @@ class Engine(TrainingState):
             method,
             trainable,
             structure.micro_batches,
+            structure.lanes,
             backend.replicas,
             seed_states(model),
             self._others["carry"],
@@ -80,6 +81,8 @@ class Engine(TrainingState):
         is_single = backend.replicas == 1
         self._graph = Graph(self._steps, xla=structure.xla and is_single)
         self._propose = self.replica.propose
+        self.steps_per_second = 0.0
+        """As last measured by whoever feeds it, which tells them how many to ask for at once."""
         if structure.xla and not is_single:
             self._propose = tf.function(self._propose, jit_compile=True, autograph=False)
 
@@ -90,7 +93,7 @@ class Engine(TrainingState):
 
     def trace(self, batches: Batch, controls: Controls) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins."""
-        return self._graph.trace(self._graph_inputs(batches, controls))
+        return self._graph.traced or self._graph.trace(self._graph_inputs(batches, controls))
 
     def run(self, batches: Batch, controls: Controls) -> Steps:
         tried, finite, table, gradients = self._graph(self._graph_inputs(batches, controls))

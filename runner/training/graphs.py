@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from runner.source import Array
 
@@ -20,10 +21,10 @@ class Graph:
     ) -> None:
         self._function, self._xla = function, xla
         self._names: Sequence[str] = ()
-        self._traced: Any = None
+        self.traced: Any = None
 
     def trace(self, arrays: dict[str, Array]) -> Any:
-        if self._traced is None:
+        if self.traced is None:
             self._names = names = list(arrays)
             function = tf.function(
                 lambda *tensors: self._function(dict(zip(names, tensors, strict=True))),
@@ -31,14 +32,15 @@ class Graph:
                 autograph=False,
             )
             specs = [tf.TensorSpec(values.shape, values.dtype) for values in arrays.values()]
-            self._traced = function.get_concrete_function(*specs)
-        return self._traced
+            self.traced = function.get_concrete_function(*specs)
+        return self.traced
 
     def __call__(self, arrays: dict[str, Array]) -> Any:
         if tf.config.functions_run_eagerly():
             return self._function({name: tf.constant(values) for name, values in arrays.items()})
         traced = self.trace(arrays)
-        tensors = [tf.constant(arrays[name]) for name in self._names]
+        # `tf.constant` would first copy each array, in case it is changed later.
+        tensors = [EagerTensor(arrays[name], "") for name in self._names]
         # The public call would check every argument against the signature again.
         return traced._call_flat(tensors, traced.captured_inputs)
 

@@ -33,6 +33,7 @@ class Replica:
     method: Method
     trainable: Sequence[keras.Variable]
     micro_batches: int
+    lanes: int
     replicas: int
     seed_states: Sequence[keras.Variable]
     carry: Sequence[tf.Variable]
@@ -41,8 +42,25 @@ class Replica:
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
     ) -> Proposal:
         """The gradients are those of the loss times `scale`."""
-        if self.micro_batches == 1:
-            return self._micro_batch(share, key, replica, scale, {})
+        if self.lanes > 1:
+            return self._side_by_side(share, key, scale)
+        if self.micro_batches > 1:
+            return self._one_after_another(share, key, replica, scale)
+        return self._part(share, key, replica, scale, {})
+
+    def _side_by_side(self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None) -> Proposal:
+        split = {name: tf.split(values, self.lanes) for name, values in batch.items()}
+        lanes = ({name: split[name][lane] for name in split} for lane in range(self.lanes))
+        proposals = [
+            self._part(rows, key, tf.constant(lane, tf.int64), scale, {})
+            for lane, rows in enumerate(lanes)
+        ]
+        total: Proposal = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *proposals)
+        return total
+
+    def _one_after_another(
+        self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
+    ) -> Proposal:
         parts = {
             name: tf.reshape(values, [self.micro_batches, -1, *values.shape[1:]])
             for name, values in share.items()
@@ -50,7 +68,7 @@ class Replica:
 
         def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> Proposal:
             part = {name: values[index] for name, values in parts.items()}
-            return self._micro_batch(part, key, replica + index * self.replicas, scale, statistics)
+            return self._part(part, key, replica + index * self.replicas, scale, statistics)
 
         def accumulate(index: tf.Tensor, total: Proposal) -> tuple[tf.Tensor, Proposal]:
             new = compute(index, total.statistics)
@@ -58,7 +76,7 @@ class Replica:
             return index + 1, Proposal(losses, gradients, carry, new.statistics)
 
         first = compute(tf.constant(0, tf.int64), {})
-        # One after the other, or they would save no memory.
+        # Otherwise the first two would overlap, and save no memory.
         with tf.control_dependencies(first.gradients):
             second = tf.identity(tf.constant(1, tf.int64))
         total: Proposal = tf.while_loop(
@@ -69,7 +87,7 @@ class Replica:
         )[1]
         return total
 
-    def _micro_batch(
+    def _part(
         self,
         batch: Tensors,
         key: tf.Tensor,
@@ -110,7 +128,7 @@ class Replica:
             terms = terms | {DISTILLATION: self.method.distillation.loss(taught, outputs)}
         means = {name: tf.reduce_mean(each) for name, each in terms.items()}
         means[REGULARISATION] = tf.add_n(own) if own else tf.zeros([])
-        parts = self.micro_batches * self.replicas
+        parts = self.micro_batches * self.lanes * self.replicas
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
     def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:

@@ -29,6 +29,8 @@ class Structure:
     """The choices that shape the graph. The numbers that go with them are its inputs."""
 
     micro_batches: int = 1
+    lanes: int = 1
+    """Parts of a batch that are computed side by side. They cannot have batch statistics."""
     l2: bool = False
     clip: bool = False
     average: bool = False

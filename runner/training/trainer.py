@@ -70,7 +70,6 @@ class Trainer:
         self._stream: Stream | None = None
         self._sample = self._open_stream().take(1)
         self._capacity = engine.capacity({name: values[0] for name, values in self._sample.items()})
-        self._steps_per_call = 1
 
     def next_batch(self) -> Batch:
         """A look at the batch of the coming step, which is not used up by it."""
@@ -86,7 +85,10 @@ class Trainer:
         is_inspected = inspected == self.step + 1
         # An inspected step is a graph call of its own, so that the weights before it can be seen.
         until = min(until, inspected if is_inspected else inspected - 1)
-        count = min(self.engine.backend.team.gather(min(until - self.step, self._steps_per_call)))
+        in_time = max(1, int(_SECONDS_PER_CALL * self.engine.steps_per_second))
+        count = min(
+            self.engine.backend.team.gather(min(until - self.step, self._capacity, in_time))
+        )
         controls = self.recipe.controls(self.step, count)
         fetching = time.perf_counter()
         self._stream = self._stream or self._open_stream()
@@ -96,7 +98,7 @@ class Trainer:
         steps = self.engine.run(batches, controls)
         seconds = time.perf_counter() - started
         self.seconds += seconds
-        self._steps_per_call = max(1, min(self._capacity, int(_SECONDS_PER_CALL * count / seconds)))
+        self.engine.steps_per_second = count / seconds
 
         done = len(steps.values[GRADIENT_NORM])
         self.step += done

@@ -1,0 +1,38 @@
+"""How a run uses the cores. TensorFlow fixes this at a process's first op."""
+
+from contextlib import suppress
+
+import tensorflow as tf
+
+from runner.environment import available_cores
+
+# A time step's ops are too small to share among threads, so each thread takes some of the rows.
+_FASTER_IN_LANES = ("runner.models.byte_gru.byte_gru",)
+_FEWEST_ROWS_IN_A_LANE = 16
+_MOST_LANES = 4  # Each has its own copy of the graph, and evaluation has only one of the threads.
+
+_threading = tf.config.threading
+
+
+def use_threads(wanted: int) -> int:
+    """Ask for a number of threads, and return the number in force."""
+    with suppress(RuntimeError):
+        _threading.set_intra_op_parallelism_threads(wanted)
+        _threading.set_inter_op_parallelism_threads(wanted)
+    within_ops = _threading.get_intra_op_parallelism_threads()
+    is_in_lanes = within_ops == 1 and _threading.get_inter_op_parallelism_threads() == wanted
+    return wanted if is_in_lanes else within_ops or available_cores()
+
+
+def lanes_pay_off(model: str, batch_size: int, threads: int) -> bool:
+    """`model` is a `_target_`."""
+    rows, spare = divmod(batch_size, threads)
+    has_rows = rows >= _FEWEST_ROWS_IN_A_LANE and not spare
+    return model in _FASTER_IN_LANES and 1 < threads <= _MOST_LANES and has_rows
+
+
+def use_lanes() -> bool:
+    """Have each op keep to one thread, and say whether that is in force."""
+    with suppress(RuntimeError):
+        _threading.set_intra_op_parallelism_threads(1)
+    return bool(_threading.get_intra_op_parallelism_threads() == 1)
