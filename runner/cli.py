@@ -10,7 +10,7 @@ from argparse import ArgumentParser
 from contextlib import nullcontext
 from pathlib import Path
 
-from runner.environment import default_home, prepare_environment, program_name
+from runner.environment import default_home, keep_freed_memory, prepare_environment, program_name
 from runner.errors import ConfigError, did_you_mean
 from runner.exits import exiting
 from runner.sweep.fork_server import head_start
@@ -25,6 +25,7 @@ def main() -> None:
     # Imports make millions of lasting objects, and by default the collector keeps going over them.
     gc.set_threshold(100_000, 10, 10)
     atexit.register(gc.freeze)
+    keep_freed_memory()
     prepare_environment()
     # An orderly exit, so that no child is left behind. Training has a handler of its own.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,5 +1,6 @@
 """What trialrun reads from its surroundings, and what the libraries must find there."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -17,11 +18,19 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_environment() -> None:
     """Call before TensorFlow or MLflow is imported. Child processes inherit the result."""
     os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED)
+
+
+def keep_freed_memory() -> None:
+    """For a process of our own. glibc would give back each call's buffers, only to ask again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def default_home() -> Path:

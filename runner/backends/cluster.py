@@ -39,8 +39,7 @@ def _from_tf_config(text: str) -> Membership:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             "$TF_CONFIG does not name this process as a chief or a worker of its cluster. It "
-            "should "
-            f"look like {tf_config(['HOST:PORT', 'HOST:PORT'], 0)}"
+            f"should look like {tf_config(['HOST:PORT', 'HOST:PORT'], 0)}"
         ) from error
 
 

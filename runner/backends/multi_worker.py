@@ -1,3 +1,5 @@
+"""Several processes, perhaps on several machines, as one strategy."""
+
 import faulthandler
 import os
 import signal

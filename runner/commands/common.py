@@ -12,6 +12,7 @@ from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
 from runner.errors import ConfigError
 from runner.files import remove_abandoned
+from runner.importing import import_tensorflow
 from runner.record.folder import Folder, SweepFolder
 from runner.record.result import Result
 from runner.references import find_folder, find_model
@@ -49,6 +50,7 @@ def trained_model(arguments: Namespace) -> Iterator["Trained"]:
         capture_noise(),
         user_code.importable(location.folder.code if isinstance(location, InRun) else None),
     ):
+        import_tensorflow()
         from runner.trained.loading import load
 
         yield load(location)

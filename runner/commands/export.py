@@ -23,11 +23,9 @@ def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     format = arguments.format or (format_of(output) if output else "archive")
     with trained_model(arguments) as trained:
-        from runner.trained.exporting import default_name, export
+        from runner.trained.exporting import destination, export
 
-        output = output or Path(default_name(trained, format))
-        if format == "archive" and not output.name.endswith((".gz", ".tgz")):
-            output /= default_name(trained, format)
+        output = destination(trained, format, output)
         with writing_to(output):
             done = export(trained, format, output, trust=arguments.trust)
     if arguments.json:

@@ -60,8 +60,7 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
                 f"{stored.tree['id']} cannot be continued with other settings:",
                 *lines,
                 "A resume may change lengths, logging, diagnostics, checkpoints, the backend and "
-                "tracking. "
-                "For a new run with these settings, use rerun or another id.",
+                "tracking. For a new run with these settings, use rerun or another id.",
             ]
         )
     )

@@ -88,10 +88,8 @@ class Throughput:
         trainer, rate = self._trainer, report.metrics.get("train/steps_per_second")
         if rate is None:
             return
-        (seconds, waited), self._reported = (
-            self._reported,
-            (trainer.seconds, trainer.seconds_waiting),
-        )
+        seconds, waited = self._reported
+        self._reported = trainer.seconds, trainer.seconds_waiting
         report.metrics["train/examples_per_second"] = rate * trainer.recipe.batch_size
         report.metrics["train/input_wait"] = (trainer.seconds_waiting - waited) / (
             trainer.seconds - seconds

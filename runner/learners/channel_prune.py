@@ -19,6 +19,36 @@ from runner.training.variables import forward, values_of
 _SETTING = "learner=channel_prune"
 
 
+class _Ranking:
+    """Each family's channels, the most useful first. `counts` say how many of each are kept."""
+
+    def __init__(self, channels: Channels, worth: Array, whole_flops: int) -> None:
+        self._channels, self._whole_flops = channels, whole_flops or 1
+        self._families = [
+            sorted(family, key=lambda tied: -worth[tied].sum()) for family in channels.families()
+        ]
+        self.widths = list(map(len, self._families))
+
+    def keeping(self, counts: list[int]) -> Array:
+        kept = np.ones(len(self._channels), bool)
+        for family, count in zip(self._families, counts, strict=True):
+            kept[[number for tied in family[count:] for number in tied]] = False
+        return kept
+
+    def share_left(self, counts: list[int]) -> float:
+        kept = self.keeping(counts)
+        saved = sum(self._saved(call, kept) for call in self._channels.followed.values())
+        return 1 - saved / self._whole_flops
+
+    def _saved(self, call: Call, kept: Array) -> float:
+        channels = self._channels
+        inputs, outputs = (
+            kept[channels.of(each[0])].mean() for each in (call.inputs, call.outputs)
+        )
+        is_maker = any(call is each for each in channels.makers)
+        return float(call.flops * (1 - outputs * (inputs if is_maker else 1)))
+
+
 class ChannelPrune(Learner):
     """Removes the least useful channels before step 0. All of the training is then fine-tuning."""
 
@@ -30,53 +60,40 @@ class ChannelPrune(Learner):
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
         channels = Channels(model := functional(model, _SETTING))
         worth = _effects(model, channels, sample) if self._by == "loss" else _magnitudes(channels)
-        ranked = [
-            sorted(family, key=lambda tied: -worth[tied].sum()) for family in channels.families()
-        ]
-        shares, whole = spread(self._shares, len(ranked)), flops(model, sample.spec)
-
-        def counts_at(scale: float) -> list[int]:
-            return [
-                self._rounded(scale * share * len(family), len(family))
-                for family, share in zip(ranked, shares, strict=True)
-            ]
-
-        def keeping(counts: list[int]) -> Array:
-            kept = np.ones(len(channels), bool)
-            for family, count in zip(ranked, counts, strict=True):
-                kept[[number for tied in family[count:] for number in tied]] = False
-            return kept
-
-        def share_left(counts: list[int]) -> float:
-            kept = keeping(counts)
-            return 1 - sum(_saved(each, channels, kept) for each in channels.followed.values()) / (
-                whole or 1
-            )
-
+        ranking = _Ranking(channels, worth, flops(model, sample.spec))
         left_whole = [f"left whole: {', '.join(channels.left_whole)}"] * bool(channels.left_whole)
-        if (least := share_left(counts_at(0))) > self._budget:
+        if (least := ranking.share_left([1] * len(ranking.widths))) > self._budget:
             raise ConfigError(
                 f"learner.flops={self._budget} is too low, since {least:.2%} of the FLOPs must "
                 f"stay. {'; '.join(['Raise it', *left_whole])}."
             )
-        counts = counts_at(
-            largest_scale(
-                lambda scale: share_left(counts_at(scale)) <= self._budget, 2 / min(self._shares)
-            )
-        )
-        for place, count in enumerate(counts):  # Rounding down has left some of the budget unspent.
-            counts[place] += self._multiple_for(count)
-            if share_left(counts) > self._budget:
-                counts[place] = count
-        kept = keeping(counts)
+        kept = ranking.keeping(counts := self._counts_within_budget(ranking))
         masks = {layer.name: kept[channels.of(outputs[0])] for layer, _, outputs in channels.makers}
-        widths = (
+        widths = ", ".join(
             f"{name} {mask.sum()}/{len(mask)}" for name, mask in masks.items() if not mask.all()
         )
         return {
-            "notes": [f"{share_left(counts):.1%} of the FLOPs: {', '.join(widths)}", *left_whole],
+            "notes": [f"{ranking.share_left(counts):.1%} of the FLOPs: {widths}", *left_whole],
             "kept": ["".join(np.where(mask, "x", "-")) for mask in masks.values()],
         }
+
+    def _counts_within_budget(self, ranking: _Ranking) -> list[int]:
+        shares = spread(self._shares, len(ranking.widths))
+
+        def counts_at(scale: float) -> list[int]:
+            pairs = zip(shares, ranking.widths, strict=True)
+            return [self._rounded(scale * share * width, width) for share, width in pairs]
+
+        def fits(counts: list[int]) -> bool:
+            return ranking.share_left(counts) <= self._budget
+
+        scale = largest_scale(lambda scale: fits(counts_at(scale)), 2 / min(self._shares))
+        counts = counts_at(scale)
+        for place, count in enumerate(counts):  # Rounding down has left some of the budget unspent.
+            counts[place] += self._multiple_for(count)
+            if not fits(counts):
+                counts[place] = count
+        return counts
 
     def _multiple_for(self, width: float) -> int:
         """Kernels run fastest at round widths, which only a wide layer can afford."""
@@ -96,12 +113,6 @@ class ChannelPrune(Learner):
         for call, mask in zip(channels.makers, plan["kept"], strict=True):
             kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
         return channels.rebuilt(kept)
-
-
-def _saved(call: Call, channels: Channels, kept: Array) -> float:
-    inputs, outputs = (kept[channels.of(each[0])].mean() for each in (call.inputs, call.outputs))
-    is_maker = any(call is each for each in channels.makers)
-    return float(call.flops * (1 - outputs * (inputs if is_maker else 1)))
 
 
 def _by_channel(layer: keras.Layer, values: Array) -> Array:

@@ -16,8 +16,8 @@ from runner.run.network import float32_model
 from runner.source import Split
 from runner.status import Stop
 from runner.terminal import warn
-from runner.trained.exporting import write_folder
 from runner.trained.measures import measures
+from runner.trained.saving import write_folder
 from runner.training.variables import values_of
 
 
@@ -30,11 +30,8 @@ def weights_digest(build: Build) -> str:
 
 def save_model(folder: Folder, build: Build) -> dict[str, float]:
     """Returns how large it is."""
-    settings, spec, model = (
-        build.config.settings,
-        build.trainer.source.spec,
-        build.trainer.engine.model,
-    )
+    settings, spec = build.config.settings, build.trainer.source.spec
+    model = build.trainer.engine.model
     if settings.backend.precision != "float32" or build.backend.replicas > 1:
         trained, model = model, float32_model(settings, spec)
         model.set_weights(trained.get_weights())

@@ -16,15 +16,20 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
+from runner.environment import keep_freed_memory
+from runner.importing import import_tensorflow
+
 
 def main() -> NoReturn:
     control, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
     sys.path[:], modules = control.recv()
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Submitit's warning of a timeout is for the job.
-    gc.disable()  # Collecting during these imports takes a fifth of their time, and frees nothing.
+    gc.disable()  # Until all that the imports leave behind is frozen.
+    import_tensorflow()
     for module in ("runner.run.worker", *modules):
         with suppress(ModuleNotFoundError):  # The check of its config will say so.
             importlib.import_module(module)
+    keep_freed_memory()
     gc.freeze()
     gc.enable()
     workers: set[int] = set()

@@ -16,6 +16,7 @@ from runner.config.config import Config
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
 from runner.errors import ConfigError, DataError
+from runner.importing import import_tensorflow
 from runner.record.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.record.home import Home, fresh_id
 from runner.record.origin import observe_origin
@@ -137,6 +138,7 @@ def _assist(config: Config, code: Path | None) -> Result:
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_secrets()
     with crew.local_crew(config, code) as config:
+        import_tensorflow()
         from runner.run.build import ready
 
         with ready(config, is_at_start=not (folder and folder.checkpoints.has_one)) as built:

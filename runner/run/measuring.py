@@ -28,11 +28,8 @@ class Measuring:
         on_histograms: OnHistograms | None = None,
     ) -> None:
         self._build, self._settings = build, build.config.settings
-        trainer, train, objective = (
-            build.trainer,
-            self._settings.train,
-            self._settings.objective.first,
-        )
+        trainer, train = build.trainer, self._settings.train
+        objective = self._settings.objective.first
         self._logging, evaluating = train.log_every, train.eval_every or build.steps_per_epoch
         summary = Summary(trainer, trainer.engine.terms)
         self.selection = Selection(trainer.engine, objective)

@@ -7,6 +7,7 @@ import keras
 from tensorflow.python.eager.context import context
 
 from runner.backends.backend import Backend
+from runner.backends.xla import is_small_on_one_cpu, run_kernels_in_order
 from runner.config.settings import OptimizerSettings, Settings
 from runner.errors import ConfigError, raise_all
 from runner.learners.learner import Learner
@@ -80,6 +81,8 @@ def new_engine(
 ) -> Engine:
     with backend.strategy.scope():
         optimizer = _optimizer(settings.optimizer)
+    if structure.xla and is_small_on_one_cpu(model, backend):
+        run_kernels_in_order()
     trainable = select_trainable(model, settings.train.trainable)
     return Engine(backend, model, trainable, task, optimizer, structure, method)
 

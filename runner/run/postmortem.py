@@ -102,8 +102,8 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
     if stop.status is not Status.DIVERGED:
         raise TrialrunError(
             f"The replay went past step {reached + 1:,} without diverging. The hardware, the "
-            "libraries "
-            "or a random op outside Keras's seeds must differ. Try rerun with debug=numerics."
+            "libraries or a random op outside Keras's seeds must differ. Try rerun with "
+            "debug=numerics."
         )
     return list(lead_up)
 

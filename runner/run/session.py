@@ -83,6 +83,7 @@ class Session:
             self._journal.append(0, self._build.start.metrics)
         with ExitStack() as stack:
             stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
+            # Here as well as around the build, so that the folder records this reason.
             stack.enter_context(naming_lost_workers(self._build.config))
             if self._team.size > 1:
                 state = self._measuring.state.get_state()

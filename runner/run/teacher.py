@@ -68,8 +68,7 @@ class Teacher:
         if theirs != ours:
             raise WeightsError(
                 f"The teacher {self.location} does not fit in its {what}: it has "
-                f"{str(theirs)[:200]}, "
-                f"and this run {str(ours)[:200]}. Train it on the same data and split."
+                f"{theirs!s:.200}, and this run {ours!s:.200}. Train it on the same data and split."
             )
 
 

@@ -1,7 +1,7 @@
 """`signature.json`: all that must travel with a network for it to be used on raw input."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from ..errors import ConfigError, DataError
@@ -32,7 +32,7 @@ class Signature:
         return tuple(self.inputs["shape"])
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1)
+        return json.dumps(vars(self), indent=1)
 
     @classmethod
     def from_json(cls, text: str | bytes, origin: object) -> Self:

@@ -15,6 +15,7 @@ from typing import Any
 
 from runner.environment import python_command
 from runner.errors import TrialrunError
+from runner.importing import import_tensorflow
 
 _SERVER = "runner.run.fork_server"
 
@@ -82,5 +83,6 @@ def head_start() -> Iterator[None]:
 def main() -> None:
     """A server with a head start imports TensorFlow before it hears what else is wanted."""
     gc.disable()
+    import_tensorflow()
     importlib.import_module("runner.run.worker")
     importlib.import_module(_SERVER).main()

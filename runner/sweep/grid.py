@@ -47,8 +47,7 @@ def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
         if isinstance(axis.dimension, Interval):
             raise ConfigError(
                 f"{axis.key}={axis.text} is an interval, which a grid cannot list. Add sweep=tpe "
-                "or "
-                "sweep=random to search it, or give values."
+                "or sweep=random to search it, or give values."
             )
     bundles = []
     for keys in [zipped] if zipped and isinstance(zipped[0], str) else zipped:

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Glob
 from runner.config.compose import Composer, is_for_hydra
 from runner.config.config import anchored
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
-from runner.config.overrides import Override, parse_overrides, spell
+from runner.config.overrides import Override, parse_overrides, plain, spell
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import raise_all
 
@@ -97,13 +97,7 @@ def words_for(point: Point) -> list[str]:
 
 def short(value: Any) -> str:
     """A value for a label or a table, where a drawn number needs only its first digits."""
-    return (
-        f"{value:.4g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else spell(value)
-    )
+    return f"{value:.4g}" if isinstance(value, float) else plain(value)
 
 
 def label_of(point: Point) -> str:

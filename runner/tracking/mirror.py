@@ -95,7 +95,7 @@ class Mirror:
         revive: bool,
         weights: bool = True,
     ) -> Record:
-        with (folder.path / ".mirror.lock").open("ab") as lock:
+        with (folder.path / ".mirror.lock").open("ab") as lock, self._runs.together():
             fcntl.flock(lock, fcntl.LOCK_EX)
             # In this order: once a result says that the run has ended, its journal is complete.
             result, origin = folder.result(), folder.origin()

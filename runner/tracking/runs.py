@@ -1,7 +1,8 @@
 """The few things that the mirror does to every MLflow run, through MLflow's client."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +55,17 @@ class Record:
 
 class Runs:
     def __init__(self, client: MlflowClient) -> None:
-        self.client = client
+        self._client = client
+
+    @property
+    def client(self) -> MlflowClient:
+        """For all else. It sees what has been written so far."""
+        return self._client
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Write only while this is entered. A store may then make several writes as one."""
+        yield
 
     def find(self, experiment: str, uuid: str) -> Record | None:
         query = f"tags.`{UUID_TAG}` = '{uuid}'"

@@ -1,14 +1,15 @@
 """Writing the rows that MLflow's client would, straight into an SQLite store.
 
-Through the client a tiny trial costs over 100 ms, which is more than training it. This takes an
-eighth of that. It is used only on tables that have exactly the columns known here.
+Through the client a tiny trial costs over 100 ms, which is more than training it. This takes a
+tenth of that. It is used only on tables that have exactly the columns known here.
 """
 
 import math
 import shutil
 import sqlite3
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
@@ -57,6 +58,16 @@ class SqliteRuns(Runs):
     def __del__(self) -> None:
         self._database.close()
 
+    @property
+    def client(self) -> MlflowClient:
+        self._database.commit()
+        return super().client
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        with self._database:
+            yield
+
     def find(self, experiment: str, uuid: str) -> Record | None:
         found = self._run(
             "SELECT run_uuid, artifact_uri, status, end_time, lifecycle_stage FROM tags "
@@ -85,57 +96,53 @@ class SqliteRuns(Runs):
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
         id, ((location,),) = uuid4().hex, self._run(query, [experiment])
         artifacts, tags = append_to_uri_path(location, id, "artifacts"), tags | {_NAME_TAG: name}
-        with self._database:
-            self._run(
-                "INSERT INTO runs VALUES "
-                "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
-                [id, name, tags["mlflow.user"], started, artifacts, experiment],
-            )
-            self._put("tags", id, tags)
+        self._run(
+            "INSERT INTO runs VALUES "
+            "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
+            [id, name, tags["mlflow.user"], started, artifacts, experiment],
+        )
+        self._put("tags", id, tags)
         return Record(id, experiment, artifacts, "RUNNING", tags=tags)
 
     def add_dataset(self, run: Record, name: str, digest: str, source: str) -> None:
-        with self._database:
-            self._run(
-                "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?, 'local', ?, NULL, NULL)",
-                [uuid4().hex, run.experiment, name, digest, source],
-            )
-            self._run(
-                "INSERT OR IGNORE INTO inputs SELECT ?, 'DATASET', dataset_uuid, 'RUN', ?, 0 "
-                "FROM datasets WHERE experiment_id = ? AND name = ? AND digest = ?",
-                [uuid4().hex, run.id, run.experiment, name, digest],
-            )
+        self._run(
+            "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?, 'local', ?, NULL, NULL)",
+            [uuid4().hex, run.experiment, name, digest, source],
+        )
+        self._run(
+            "INSERT OR IGNORE INTO inputs SELECT ?, 'DATASET', dataset_uuid, 'RUN', ?, 0 "
+            "FROM datasets WHERE experiment_id = ? AND name = ? AND digest = ?",
+            [uuid4().hex, run.id, run.experiment, name, digest],
+        )
 
     def add_values(self, run: Record, values: Sequence[Value], parameters: dict[str, str]) -> None:
         rows = [(step, time, *_storable(value), key, run.id) for key, value, time, step in values]
         latest = {row[4]: row for row in sorted(rows)}
         into = "(step, timestamp, value, is_nan, key, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
-        with self._database:
-            self._put("params", run.id, parameters)
-            self._database.executemany(f"INSERT OR IGNORE INTO metrics {into}", rows)
-            self._database.executemany(
-                f"INSERT INTO latest_metrics {into} ON CONFLICT (key, run_uuid) DO UPDATE SET "
-                "(step, timestamp, value, is_nan) = "
-                "(excluded.step, excluded.timestamp, excluded.value, excluded.is_nan) "
-                "WHERE (excluded.step, excluded.timestamp, excluded.value) "
-                "> (step, timestamp, value)",
-                latest.values(),
-            )
+        self._put("params", run.id, parameters)
+        self._database.executemany(f"INSERT OR IGNORE INTO metrics {into}", rows)
+        self._database.executemany(
+            f"INSERT INTO latest_metrics {into} ON CONFLICT (key, run_uuid) DO UPDATE SET "
+            "(step, timestamp, value, is_nan) = "
+            "(excluded.step, excluded.timestamp, excluded.value, excluded.is_nan) "
+            "WHERE (excluded.step, excluded.timestamp, excluded.value) "
+            "> (step, timestamp, value)",
+            latest.values(),
+        )
 
     def set_tags(self, run: Record, tags: dict[str, str]) -> None:
-        with self._database:
-            self._put("tags", run.id, tags)
-            if name := tags.get(_NAME_TAG):
-                self._run("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
+        self._put("tags", run.id, tags)
+        if name := tags.get(_NAME_TAG):
+            self._run("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
 
     def set_status(self, run: Record, status: str, ended: int | None) -> None:
-        with self._database:
-            self._run(
-                "UPDATE runs SET status = ?, end_time = coalesce(?, end_time) WHERE run_uuid = ?",
-                [status, ended, run.id],
-            )
+        self._run(
+            "UPDATE runs SET status = ?, end_time = coalesce(?, end_time) WHERE run_uuid = ?",
+            [status, ended, run.id],
+        )
 
     def upload(self, run: Record, files: Files) -> None:
+        self._database.commit()  # Other writers must not wait for a large file.
         if not run.artifacts.startswith("file:"):
             super().upload(run, files)
             return

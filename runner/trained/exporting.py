@@ -21,7 +21,7 @@ from runner.trained.converting import convert
 from runner.trained.formats import SUFFIXES, Format, require_free
 from runner.trained.loading import Trained, load
 from runner.trained.location import archive_name
-from runner.trained.saving import write_keras, write_saved_model
+from runner.trained.saving import write_folder, write_saved_model, write_signed_keras
 from runner.trained.scoring import Examiner
 from runner.training.variables import all_layers
 
@@ -46,8 +46,6 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
     """The file takes its place only once it has been loaded again and scored."""
     if (model := trained.model) is None:
         raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
-    if output.is_dir() and format != "saved_model":
-        output /= default_name(trained, format)
     require_free(output, format)
     try:
         examiner = Examiner.of(trained, trust=trust)
@@ -56,7 +54,6 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
             raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
         examiner = None
         warn(f"the export cannot be scored. {error}")
-    output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as scratch:
         _write(model, trained.signature, format, scratch, examiner)
         again = _loaded_again(scratch, format, trained, model)
@@ -67,30 +64,22 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
         return Exported(output, format, size, _latency(again), *change)
 
 
-def default_name(trained: Trained, format: Format) -> str:
+def destination(trained: Trained, format: Format, asked: Path | None) -> Path:
+    """Where a folder is asked for, or nothing, the file gets its default name."""
+    if asked is None:
+        return Path(_default_name(trained, format))
+    is_folder = asked.is_dir() or (format == "archive" and not asked.name.endswith((".gz", ".tgz")))
+    return (
+        asked / _default_name(trained, format) if is_folder and format != "saved_model" else asked
+    )
+
+
+def _default_name(trained: Trained, format: Format) -> str:
     stored = trained.folder.config().tree if trained.folder else trained.signature.settings
     choices = stored.get("choices", {})
     if format == "archive":
         return archive_name(choices.get("model", "model"), choices.get("data", "data"))
     return f"{choices.get('model', 'model')}{'_int8' * (format == 'litert_int8')}{SUFFIXES[format]}"
-
-
-def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
-    """A run's model files. A network that needs the user's code gets a SavedModel that does not."""
-    with replacing(folder / MODEL) as scratch:
-        _write_signed_keras(model, signature, scratch)
-        if networks.needs_code(scratch):
-            with replacing(folder / SAVED_MODEL) as saved:
-                write_saved_model(model, signature, saved)
-
-
-def _write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> None:
-    write_keras(
-        model,
-        file,
-        tightly=signature.settings.get("choices", {}).get("learner", "plain") != "plain",
-    )
-    packages.sign(file, signature)
 
 
 def _write(
@@ -101,7 +90,7 @@ def _write(
     examiner: Examiner | None,
 ) -> None:
     if format == "keras":
-        return _write_signed_keras(model, signature, output)
+        return write_signed_keras(model, signature, output)
     if format == "saved_model":
         return write_saved_model(model, signature, output)
     with tempfile.TemporaryDirectory() as name:

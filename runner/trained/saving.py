@@ -12,33 +12,46 @@ import keras
 import tensorflow as tf
 from keras.src.saving import saving_lib
 
+from runner.files import replacing
+from runner.record.folder import MODEL, SAVED_MODEL
 from runner.serving.columns import Column
 from runner.serving.signature import Signature
+from runner.trained.networks import needs_code
 from runner.trained.packages import sign
 
 # Keras means to keep these, but looks them up under another name than it stores them under.
 saving_lib.get_attr_skipset = cache(saving_lib.get_attr_skipset)
 
 
+def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
+    """A run's model files. A network that needs the user's code gets a SavedModel that does not."""
+    with replacing(folder / MODEL) as scratch:
+        write_signed_keras(model, signature, scratch)
+        if needs_code(scratch):
+            with replacing(folder / SAVED_MODEL) as saved:
+                write_saved_model(model, signature, saved)
+
+
+def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> None:
+    learner = signature.settings.get("choices", {}).get("learner", "plain")
+    write_keras(model, file, tightly=learner != "plain")
+    sign(file, signature)
+
+
 def write_keras(model: keras.Model, output: Path | IO[bytes], *, tightly: bool) -> None:
     """Keras does not compress its zip, but reads one that is. bzip2 is for repeated values."""
     saving_lib.save_model(model, plain := io.BytesIO())  # The public function takes only a path.
     method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
+    # Its date, and the addresses of shared objects, would make equal models differ in size.
+    steadied = {"metadata.json": _undated, "config.json": _renumbered}
     with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
         for name in source.namelist():
-            content = source.read(name)
-            # Its date, and the addresses of shared objects, would make equal models differ in size.
-            content = (
-                re.sub(rb'(?<="date_saved": ")[^"]*', b"", content)
-                if name == "metadata.json"
-                else content
-            )
-            packed.writestr(
-                zipfile.ZipInfo(name),
-                _renumbered(content) if name == "config.json" else content,
-                method,
-                level,
-            )
+            content = steadied.get(name, bytes)(source.read(name))
+            packed.writestr(zipfile.ZipInfo(name), content, method, level)
+
+
+def _undated(metadata: bytes) -> bytes:
+    return re.sub(rb'(?<="date_saved": ")[^"]*', b"", metadata)
 
 
 def _renumbered(config: bytes) -> bytes:

@@ -137,6 +137,5 @@ def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) 
         if tuple(variable.shape) != value.shape:
             raise WeightsError(
                 f"{getattr(variable, 'path', group)} has the shape {value.shape} in the "
-                "checkpoint, "
-                f"and {tuple(variable.shape)} in the model. {mend}"
+                f"checkpoint, and {tuple(variable.shape)} in the model. {mend}"
             )
