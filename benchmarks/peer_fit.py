@@ -85,14 +85,18 @@ class Peer:
 
 
 def main() -> None:
+    """The order is `prepare`, or JSON: `fit`'s tuning, its `threads`, and perhaps its `steps`."""
     order, name, file, *words = sys.argv[1:]
-    peer = Peer(name, words)
     if order == "prepare":
-        peer.save_batches(file)
+        (peer := Peer(name, words)).save_batches(file)
         print(json.dumps(peer.best_tuning(dict(np.load(file)))))
         return
-    data = np.load(file)
-    model, rate = peer.fit(data, peer.work.steps // PARTS, PARTS, **json.loads(order))
+    tuning = json.loads(order)
+    within_ops, between_ops = tuning.pop("threads")
+    tf.config.threading.set_intra_op_parallelism_threads(within_ops)
+    tf.config.threading.set_inter_op_parallelism_threads(between_ops)
+    peer, data = Peer(name, words), np.load(file)
+    model, rate = peer.fit(data, tuning.pop("steps", peer.work.steps) // PARTS, PARTS, **tuning)
     outputs = [model(each) for each in np.array_split(data["val_inputs"], 8)]
     loss = np.mean(model.loss(data["val_targets"], tf.concat(outputs, 0)))
     print(json.dumps({"figure": rate, "loss": float(loss)}))

@@ -6,10 +6,11 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.turns import Outcome, Side, one_round, output_of, report
 from benchmarks.works import PARTS, WORKS
-from runner.environment import our_root
+from runner.environment import available_cores, our_root
 from runner.record import journal
 from tests.workloads import random_game
 
@@ -21,13 +22,24 @@ def compare(name: str, path: str | None, rounds: int) -> None:
         work, data = WORKS[name], path or _own_data(name, Path(scratch))
         words = [*work.words, *[f"data.path={data}"] * bool(data)]
         batches = Path(scratch, "batches.npz")
+
+        def fit(tuning: dict[str, Any]) -> Outcome:
+            return Outcome(**_peer("peer_fit", json.dumps(tuning), name, batches, *words))
+
         tuning = _peer("peer_fit", "prepare", name, batches, *words)
+        # Each in a process of its own, since TensorFlow sets its threads only once.
+        cores, briefly = available_cores(), {"steps": work.steps // 2}
+        tuning = max(
+            (tuning | {"threads": each} for each in ((cores, cores), (1, cores), (1, 1))),
+            key=lambda each: fit(each | briefly).figure,
+        )
+        label = " ".join(f"{key}={value}" for key, value in tuning.items())
         sides: dict[str, Side] = {
             "trialrun": partial(_ours, words, work.steps),
-            f"fit, {' '.join(f'{key}={value}' for key, value in tuning.items())}": lambda: Outcome(
-                **_peer("peer_fit", json.dumps(tuning), name, batches, *words)
-            ),
+            f"fit, {label}": partial(fit, tuning),
         }
+        if name == "mlp":
+            sides["a bare XLA loop"] = lambda: Outcome(**_peer("peer_bare", batches))
         if importlib.util.find_spec("torch"):
             sides["PyTorch eager"] = lambda: Outcome(**_peer("peer_torch", name, batches))
         else:
@@ -44,8 +56,8 @@ def _own_data(name: str, folder: Path) -> Path | None:
     return our_root() / "runner/**/*.py" if name == "byte_gru" else None
 
 
-def _peer(module: str, *words: object) -> dict[str, float]:
-    found: dict[str, float] = json.loads(
+def _peer(module: str, *words: object) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(
         output_of([sys.executable, "-m", f"benchmarks.{module}", *words])
     )
     return found

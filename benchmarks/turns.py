@@ -33,7 +33,7 @@ def one_round(sides: Mapping[str, Side]) -> dict[str, Outcome]:
 
 def report(title: str, rounds: Sequence[Mapping[str, Outcome]], *, is_time: bool) -> None:
     """The first side is ours. A side may be missing from the later rounds."""
-    print(f"{title}\n  {'':<44}{'median':>10}{'rounds':>8}{'our speed':>11}{'val/loss':>10}")
+    print(f"{title}\n  {'':<64}{'median':>10}{'rounds':>8}{'our speed':>11}{'val/loss':>10}")
     ours = None
     for name in rounds[0]:
         outcomes = [each[name] for each in rounds if name in each]
@@ -41,6 +41,6 @@ def report(title: str, rounds: Sequence[Mapping[str, Outcome]], *, is_time: bool
         ours = ours or figure
         ratio = figure / ours if is_time else ours / figure
         print(
-            f"  {name:<44}{figure:>10,.1f}{len(outcomes):>8}{ratio:>10.2f}x{loss:>10.4f}",
+            f"  {name:<64}{figure:>10,.1f}{len(outcomes):>8}{ratio:>10.2f}x{loss:>10.4f}",
             flush=True,
         )

@@ -31,11 +31,9 @@ class Catch(gymnasium.Env[Array, np.int64]):
         self._paddle = min(max(moved, _PADDLE_REACH), self._size - 1 - _PADDLE_REACH)
         self._height += 1
         has_landed = self._height == self._size - 1
-        reward = (
-            (1.0 if abs(self._ball - self._paddle) <= _PADDLE_REACH else -1.0)
-            if has_landed
-            else 0.0
-        )
+        reward = 0.0
+        if has_landed:
+            reward = 1.0 if abs(self._ball - self._paddle) <= _PADDLE_REACH else -1.0
         return self._screen(), reward, has_landed, False, {}
 
     def _screen(self) -> Array:

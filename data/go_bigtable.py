@@ -57,19 +57,15 @@ def go_bigtable(
         keep=keep,
         symmetries=symmetries,
     )
-    source.notes, source.pins = (
-        [f"{len(games):,} games, from {games[0]:,} to {games[-1]:,}"],
-        {"end": end},
-    )
+    source.notes = [f"{len(games):,} games, from {games[0]:,} to {games[-1]:,}"]
+    source.pins = {"end": end}
     return source
 
 
 class _Table:
     def __init__(self, project: str, instance: str, table: str) -> None:
-        self._name, self._api = (
-            f"{project}/{instance}/{table}",
-            optional("google.cloud.bigtable.data", "bigtable"),
-        )
+        self._name = f"{project}/{instance}/{table}"
+        self._api = optional("google.cloud.bigtable.data", "bigtable")
         with self._asking():
             self._table = self._api.BigtableDataClient(project=project).get_table(instance, table)
 
@@ -80,11 +76,8 @@ class _Table:
         with self._asking():
             row = self._table.read_row(b"table_state")
         has_counter = row is not None and ("metadata", b"game_counter") in row
-        if (
-            not has_counter
-            or (counter := int.from_bytes(row["metadata", b"game_counter"][0].value, signed=True))
-            <= 0
-        ):
+        stored = row["metadata", b"game_counter"][0].value if has_counter else b""
+        if (counter := int.from_bytes(stored, signed=True)) <= 0:
             raise DataError(f"{self} has no games: its table_state has no game_counter above 0.")
         return counter
 

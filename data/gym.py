@@ -61,7 +61,7 @@ class Replay(Extras):
         self.digest = hashlib.sha256(
             repr([env, options, sight.shape, choices]).encode()
         ).hexdigest()
-        self._scaling = self.encoding = {
+        self.encoding: dict[str, Any] = {
             "kind": "arrays",
             "mean": 0,
             "scale": 255 if sight.dtype == np.uint8 else 1,
@@ -93,7 +93,7 @@ class Replay(Extras):
         random, player, returns = generator(self._seed, "acting", self._acted), self._player, []
         for _ in range(steps):
             if policy and random.random() >= self._epsilon(self._acted):
-                action = policy(scaled(player.observation[None], self._scaling)).argmax()
+                action = policy(scaled(player.observation[None], self.encoding)).argmax()
             else:
                 action = random.integers(player.choices)
             transition = player.step(int(action))
@@ -121,7 +121,7 @@ class Replay(Extras):
 
     def _as_batch(self, transitions: Batch, index: Array) -> Batch:
         seen = {
-            name: scaled(transitions[name], self._scaling) for name in ("inputs", "next_inputs")
+            name: scaled(transitions[name], self.encoding) for name in ("inputs", "next_inputs")
         }
         return transitions | seen | {"index": index}
 
@@ -143,7 +143,7 @@ class Replay(Extras):
             for place, seed in playing.items():
                 players[place].begin(seed)
             while playing:
-                sights = scaled(np.stack([each.observation for each in players]), self._scaling)
+                sights = scaled(np.stack([each.observation for each in players]), self.encoding)
                 actions = self._evaluated(sights).argmax(-1)
                 for place in list(playing):
                     yield (transition := players[place].step(int(actions[place])))

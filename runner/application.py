@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig
@@ -18,6 +19,9 @@ from runner.config.tree import ABSENT, differences
 from runner.errors import ConfigError
 from runner.exits import exiting
 from runner.redaction import redact_values
+
+# Only -m starts a sweep. Hydra would compose the whole config once more, to look for `hydra.mode`.
+Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]
 
 
 def main(words: Sequence[str]) -> None:

@@ -50,7 +50,7 @@ def write_images(folder, count=12, side=8):
 def source_of(kind, path, wanted=None, **settings):
     """What `data=KIND data.path=PATH` opens."""
     shipped = from_yaml((ROOT / f"conf/data/{kind}.yaml").read_text())
-    return open_source(Target(**shipped | {"path": str(path)} | settings), Context(wanted))
+    return open_source(Target(**shipped | {"path": path and str(path)} | settings), Context(wanted))
 
 
 def whole(source, split):

@@ -199,3 +199,10 @@ def test_label_smoothing_and_class_weights():
     )
     found = task.losses({"targets": targets}, logits)["cross_entropy"]
     assert found.numpy() == pytest.approx(plain.numpy() * [1, 2, 0], rel=1e-6)
+
+
+def test_lanes_add_up_to_the_batch():
+    whole, lanes = make_engine(l2=True, clip=True), make_engine(l2=True, clip=True, lanes=2)
+    losses = [run(engine, l2=0.1, clip=0.5).values["cross_entropy"] for engine in (whole, lanes)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert everything(whole) == pytest.approx(everything(lanes), abs=1e-6)

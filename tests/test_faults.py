@@ -20,7 +20,7 @@ from runner.tracking.runs import Runs
 from runner.tracking.sqlite import SqliteRuns
 from tests.drill import damage, disks
 from tests.drill.kills import ANY_TIME, DATABASE, EXPORT, Drill
-from tests.harness import ROOT, assert_mirrored
+from tests.harness import ROOT, assert_mirrored, mlflow_runs
 
 STORED = ROOT / "tests/fixtures/release-2/digits"
 
@@ -136,14 +136,25 @@ def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
     assert_mirrored(project.mlflow(), project.run("long"))
 
 
+def test_a_run_deleted_in_the_ui_while_it_trains_stays_deleted(tracked):
+    words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "id=long")
+    running = tracked.start(*words, "train.log_every=500", "train.eval_every=2000")
+    running.until(lambda: list(tracked.home.glob("artifacts/*/*/artifacts/metrics.jsonl")))
+    client = tracked.mlflow()
+    client.delete_run(mlflow_runs(client)[0].info.run_id)
+    assert "Warning" not in running.signal(signal.SIGTERM).err
+    assert not mlflow_runs(client)
+
+
 @pytest.mark.parametrize(
     ("is_silent", "expected"), [(True, "it does not answer"), (False, "it answers with error 500")]
 )
 def test_a_broken_server_costs_a_warning(stored, is_silent, expected):
-    is_over = threading.Event()
+    is_over, requests = threading.Event(), []
 
     class Broken(BaseHTTPRequestHandler):
         def do_GET(self):
+            requests.append(self.path)
             is_over.wait() if is_silent else self.send_error(500)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Broken) as server:
@@ -152,11 +163,17 @@ def test_a_broken_server_costs_a_warning(stored, is_silent, expected):
         env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_TIMEOUT": "1"}
         try:
             done = stored("resume", "finished", "tracking.mode=live", env=env)
+            counts = []
+            for ref in (["finished"], []):
+                requests.clear()
+                stored("sync", *ref, env=env, code=1)
+                counts.append(len(requests))
         finally:
             is_over.set()
             server.shutdown()
     assert f"Warning: MLflow at {uri} could not be used: {expected}." in done.err
     assert "sync finished" in done.err
+    assert counts[1] == counts[0] * (1 if is_silent else 3)  # Silence is waited for only once.
 
 
 def test_rows_written_straight_into_sqlite_are_those_of_mlflows_client(tmp_path):

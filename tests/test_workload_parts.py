@@ -9,29 +9,22 @@ from PIL import Image
 from data.episodes import Player
 from models.q_net import q_net
 from models.segnet import pool_with_indices, unpool
-from runner.config.compose import Composer
-from runner.config.config import Config
-from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError, DataError
-from runner.run.parts import open_source
-from runner.sources.context import Context
 from runner.spec import Spec
 from runner.tasks.q_learning import QLearning
 from runner.tasks.segmentation import Segmentation
 from runner.tasks.task import Prediction
 from runner.training.carry import Recurrence
 from runner.training.layers import faster_on_cpu
+from tests.samples import source_of
 from tests.workloads import write_data
 
-
-def source_of(*words, batch_size=2):
-    settings = Config.new(Composer().compose(parse_overrides(words))).settings
-    return open_source(settings.data, Context(batch_size=batch_size))
+UNSPLIT = {"val_fraction": 0, "test_fraction": 0}
 
 
 def test_strips_go_on_from_batch_to_batch_and_into_the_next_epoch(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(25)))
-    source = source_of("data=text", f"data.path={tmp_path}", "data.length=3", "data.val_fraction=0")
+    source = source_of("text", tmp_path, length=3, val_fraction=0)
     batches = source.stream(step=0, batch_size=2, seed=0).take(5)
     assert batches["inputs"][[0, 1, 4]].tolist() == [
         [[0, 1, 2], [12, 13, 14]],
@@ -47,13 +40,13 @@ def test_strips_go_on_from_batch_to_batch_and_into_the_next_epoch(tmp_path):
 def test_whole_files_are_held_out_if_there_are_enough(tmp_path, files, held_out):
     for number in range(files):
         (tmp_path / f"{number:02}").write_bytes(bytes([number]) * 100)
-    assert source_of("data=text", f"data.path={tmp_path}").parts["val"].tolist() == held_out
+    assert source_of("text", tmp_path, length=3).parts["val"].tolist() == held_out
 
 
 def test_a_folder_of_held_out_files_inside_the_training_data_is_refused(tmp_path):
     write_data(tmp_path)
     with pytest.raises(ConfigError, match=r"corpus/00 is in both data\.path and data\.val_path"):
-        source_of("data=text", f"data.path={tmp_path}", f"data.val_path={tmp_path}/corpus")
+        source_of("text", tmp_path, val_path=f"{tmp_path}/corpus")
 
 
 def recurrent():
@@ -149,8 +142,7 @@ def test_masks_of_each_kind_and_median_frequency(tmp_path):
         if name == "b":
             mask.putpalette(list(range(255, 225, -1)))
         mask.save(tmp_path / f"masks/{name}_mask.png")
-    whole = ("data.val_fraction=0", "data.test_fraction=0")
-    source = source_of("data=masks", f"data.path={tmp_path}", "data.void=9", *whole)
+    source = source_of("masks", tmp_path, void=9, **UNSPLIT)
     assert next(source.batches("train", 2))["targets"].tolist() == [
         [[0, 0], [0, 1]],
         [[0, 0], [2, -1]],
@@ -163,30 +155,28 @@ def test_masks_of_each_kind_and_median_frequency(tmp_path):
 def test_unpaired_files_are_named(tmp_path):
     write_data(tmp_path)
     (tmp_path / "cells/masks/03.png").rename(tmp_path / "cells/masks/stray.png")
-    words = ("data=masks", f"data.path={tmp_path}/cells")
     with pytest.raises(DataError, match=r"(?s)03.png has no mask.*stray.png has no image"):
-        source_of(*words)
-    source = source_of(*words, "data.skip_bad=true")
+        source_of("masks", tmp_path / "cells")
+    source = source_of("masks", tmp_path / "cells", skip_bad=True)
     assert set(np.unique(next(source.batches("train", 20))["targets"])) == {0, 1}
 
 
 def test_captchas_are_labelled_by_their_names(tmp_path):
     for name in ("ab_1.png", "ba.png", "bc_x.jpg"):
         Image.new("RGB", (30, 10)).save(tmp_path / name)
-    words = ("data=captcha", f"data.path={tmp_path}", "data.val_fraction=0", "data.test_fraction=0")
-    source = source_of(*words)
+    source = source_of("captcha", tmp_path, **UNSPLIT)
     assert source.spec.classes == ("a", "b", "c")
     assert next(source.batches("train", 3))["targets"].tolist() == [[0, 1], [1, 0], [1, 2]]
     Image.new("RGB", (30, 10)).save(tmp_path / "abc.png")
     with pytest.raises(DataError, match=r"abc\.png"):
-        source_of(*words)
+        source_of("captcha", tmp_path, **UNSPLIT)
 
 
 def test_drawn_captchas_are_the_same_after_the_cache_is_lost(tmp_path, monkeypatch):
     digests = []
     for cache in "ab":
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
-        digests.append(source_of("data=captcha", "data.count=20").digest)
+        digests.append(source_of("captcha", None, count=20).digest)
         assert any((tmp_path / cache).iterdir())
     assert digests[0] == digests[1]
 

@@ -11,8 +11,10 @@ from PIL import Image
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
+from runner.config.tree import ABSENT
 from runner.go.sgf import final_position
 from runner.record.archive import read_state
+from runner.record.folder import Folder
 from tests.harness import ROOT
 from tests.workloads import LEARNERS, STEPS, WORKLOADS, write_data
 
@@ -137,6 +139,28 @@ def test_recurrent_state_is_carried_and_the_target_network_and_codebooks_follow(
     early, late = stored(run, 10), stored(run, 15)
     np.testing.assert_equal(late["task"], late["constrained"])
     assert not np.array_equal(early["learner"][0], late["learner"][0])
+
+
+def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began(project):
+    words = (*WORKLOADS["text"], "train.batch_size=32", "data.length=2", "task.sample_length=0")
+    words += ("backend.threads=2", "train.steps=8", "train.log_every=1")
+    lanes, paused = project.train(*words), project.train(*words, "train.stop_at=3")
+    assert "bit for bit" not in project("resume", paused.id).err
+    assert (paused.digest, pinned(paused)["lanes"]) == (lanes.digest, 2)
+
+    # As a release without lanes would have left it.
+    earlier = project.train(*words, "train.stop_at=3")
+    config = Folder(earlier.path).config()
+    Folder(earlier.path).write_config(config.updated({"pinned.lanes": ABSENT}))
+    assert "bit for bit" not in project("resume", earlier.id).err
+    assert pinned(earlier)["lanes"] == 1
+    assert np.array(earlier.curve("train/loss")) == pytest.approx(
+        np.array(lanes.curve("train/loss")), rel=1e-5
+    )
+
+
+def pinned(run):
+    return Folder(run.path).config().tree["pinned"]
 
 
 def test_samples_are_kept_beside_the_true_bytes(trained):

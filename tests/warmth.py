@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import signal
 import subprocess
@@ -20,6 +21,22 @@ for library in (
 ):
     importlib.import_module(library)
 Plugins.instance()  # It imports every launcher that is installed.
+
+
+def _use_once():
+    """Hydra's parsers and Matplotlib's fonts and text are slow only at their first use."""
+    from matplotlib.figure import Figure
+
+    from runner.config.compose import Composer
+    from runner.config.overrides import parse_overrides
+
+    Composer().compose(parse_overrides(["model=mlp", "model.widths=[1]", "optimizer.lr=0.1"]))
+    figure = Figure(layout="constrained")
+    figure.subplots().imshow([[0]])
+    figure.savefig(io.BytesIO())
+
+
+_use_once()
 gc.freeze()
 
 

@@ -110,6 +110,5 @@ def _range(structure: Any) -> tuple[float, float] | None:
     tensors = list(filter(_is_float, tf.nest.flatten(structure)))
     if not tensors or not _is_finite(tensors):
         return None
-    return min(float(tf.reduce_min(each)) for each in tensors), max(
-        float(tf.reduce_max(each)) for each in tensors
-    )
+    values = tf.concat([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in tensors], 0)
+    return float(tf.reduce_min(values)), float(tf.reduce_max(values))

@@ -24,6 +24,8 @@ _CHARSET = re.compile(rb"CA\s*\[([\w.-]+)\]")
 _SIZE = re.compile(rb"SZ\s*\[\s*(\d{1,2})\s*\]")
 _A_ROOT = re.compile(rb"\(\s*;\s*(?:GM|FF|SZ|CA|AP)\s*\[")
 _ONLY_DEEPER = re.compile(rb"(?:[^()]*+\(){%d}" % (DEEPEST_NESTING + 1))
+_DEEPER_BY = {("D", b"("): 1, ("D", b")"): -1}
+_TOO_DEEP = f"its variations nest deeper than {DEEPEST_NESTING:,}"
 _TIES = ("0", "DRAW", "JIGO")
 
 
@@ -47,25 +49,19 @@ def games(content: bytes, size: int) -> Iterator[Game | str]:
     content, start = _as_utf8(content), 0
     while True:
         if _ONLY_DEEPER.match(content, start):  # Its tokens would take 100 times its size.
-            yield f"its variations nest deeper than {DEEPEST_NESTING:,}"
-            start = (
-                found.start() if (found := _A_ROOT.search(content, start + DEEPEST_NESTING)) else 0
-            )
-            if start:
-                continue
-            return
+            yield _TOO_DEEP
+            if not (found := _A_ROOT.search(content, start + DEEPEST_NESTING)):
+                return
+            start = found.start()
+            continue
         tokens, end = grammar.tokenise(content, start)
         if not tokens:
             yield from ["it holds no SGF"] * (start == 0)
             return
-        depths = list(
-            itertools.accumulate(
-                (token == ("D", b"(")) - (token == ("D", b")")) for token in tokens
-            )
-        )
+        depths = list(itertools.accumulate(_DEEPER_BY.get(token, 0) for token in tokens))
         try:
             if max(depths) > DEEPEST_NESTING:
-                raise ValueError(f"its variations nest deeper than {DEEPEST_NESTING:,}")
+                raise ValueError(_TOO_DEEP)
             if depths[-1]:
                 raise ValueError("it is cut short or damaged")
             yield _played(grammar.parse_sgf_game(content[start:end]), size)

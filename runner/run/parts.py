@@ -30,9 +30,8 @@ def open_source(data: Target, context: Context) -> Source:
     ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
     theirs = {key: each for key, each in data.arguments.items() if key in taken or key not in ours}
     splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
-    keras.utils.set_random_seed(
-        splitting.get("split_seed", 0)
-    )  # For a dataset that shuffles itself.
+    # For a dataset that shuffles itself.
+    keras.utils.set_random_seed(splitting.get("split_seed", 0))
     given = instantiate("data", Target(_target_=data.target, **theirs))
     with blamed_on(f"What {data.target} returned cannot be used"):
         return as_source(given, context, splitting)

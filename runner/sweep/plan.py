@@ -199,9 +199,8 @@ class Plan:
 
 def data_key(config: Config) -> str:
     """Equal for configs whose data is the same. A chosen task can change how targets are read."""
-    task = config.tree["task"]["_target_"]
-    kind = [task] * (task != "runner.tasks.auto.auto")
-    return json.dumps([config.tree["data"], *kind] if kind else config.tree["data"], sort_keys=True)
+    data, task = config.tree["data"], config.tree["task"]["_target_"]
+    return json.dumps(data if task == "runner.tasks.auto.auto" else [data, task], sort_keys=True)
 
 
 def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:

@@ -53,9 +53,8 @@ class PolicyAndValue(Extras):
     def _by_example(self, prediction: Prediction) -> Array:
         batch, outputs, _ = prediction
         logits, values = outputs[:, :-1], outputs[:, -1]
-        logs = logits - np.logaddexp.reduce(
-            logits, -1, keepdims=True
-        )  # Finite where a chance is 0.
+        # In this form they are finite even where a chance is 0.
+        logs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
         ranked, played = np.argsort(-logits, kind="stable"), batch["targets"].argmax(-1)[:, None]
         columns = (
             -(batch["targets"] * logs).sum(-1),
