@@ -74,8 +74,7 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     """
     prepare_environment()
     words = _words(overrides)
-    # Lanes would leave every later run in this process with one thread for each op.
-    config = single_run(Composer(config_dir), words).updated({"pinned.lanes": 1})
+    config = single_run(Composer(config_dir), words).without_lanes()
     folder, result = runs.start(config, words, print_id=False)
     _pass_on_interruption(result)
     return RunResult._of(folder, result)

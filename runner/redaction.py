@@ -92,11 +92,12 @@ def redact_message(text: str) -> str:
 
 def _secrets_of_environment() -> Iterator[str]:
     # Going through `os.environ` decodes every variable, which would be most of a message's cost.
-    return itertools.chain(*map(_secrets_of_variable, vars(os.environ)["_data"].items()))
+    variables = list(getattr(os.environ, "_data", os.environ).items())
+    return itertools.chain(*map(_secrets_of_variable, variables))
 
 
 @lru_cache(4096)
-def _secrets_of_variable(variable: tuple[bytes, bytes]) -> list[str]:
+def _secrets_of_variable(variable: tuple[Any, Any]) -> list[str]:
     name, value = map(os.fsdecode, variable)
     return list(_secrets_in(value, name))
 

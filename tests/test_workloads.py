@@ -159,6 +159,14 @@ def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began
     )
 
 
+def test_a_warm_worker_keeps_its_lanes(project):
+    words = (*WORKLOADS["text"], "train.batch_size=32", "data.length=2", "task.sample_length=0")
+    words += ("backend.threads=2", "train.steps=4", "name=digits")
+    warm = project.sweep(*words, "seed=0,1", "sweep.workers=1").trials[1]
+    assert "2 threads in lanes" in (warm.path / "run.log").read_text()
+    assert warm.digest == project.train(*words, "seed=1").digest
+
+
 def pinned(run):
     return Folder(run.path).config().tree["pinned"]
 

@@ -19,9 +19,7 @@ def use_threads(wanted: int) -> int:
     with suppress(RuntimeError):
         _threading.set_intra_op_parallelism_threads(wanted)
         _threading.set_inter_op_parallelism_threads(wanted)
-    within_ops = _threading.get_intra_op_parallelism_threads()
-    is_in_lanes = within_ops == 1 and _threading.get_inter_op_parallelism_threads() == wanted
-    return wanted if is_in_lanes else within_ops or available_cores()
+    return _threading.get_intra_op_parallelism_threads() or available_cores()
 
 
 def lanes_pay_off(model: str, batch_size: int, threads: int) -> bool:

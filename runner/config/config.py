@@ -83,6 +83,10 @@ class Config:
         common = {key: value for key, value in self.tree["backend"].items() if key not in own}
         return self.updated({"backend": common | {"_target_": target} | arguments})
 
+    def without_lanes(self) -> Self:
+        """For a process that builds other runs too. Lanes would leave them one thread each."""
+        return self.updated({"pinned.lanes": 1})
+
     def parameters(self) -> Tree:
         """Each group's choice under the group's name, and each setting under its dotted name.
 

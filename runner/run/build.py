@@ -51,6 +51,7 @@ _EVALUATION_BATCH_FACTOR = 4
 class Build:
     config: Config
     """With all that was worked out here pinned in it."""
+    hardware: Hardware
     trainer: Trainer
     task: Task
     evaluation: Evaluation
@@ -63,7 +64,7 @@ class Build:
 
     @property
     def backend(self) -> Backend:
-        return self.trainer.engine.backend
+        return self.hardware.backend
 
     def trace(self) -> None:
         """Build the step's graph now, so that a model that cannot train is refused up front."""
@@ -94,7 +95,7 @@ def build(
     """
     config = with_references_pinned(config, is_at_start=is_at_start)
     settings, train = config.settings, config.settings.train
-    hardware = Hardware.claim(settings)
+    hardware = warm.hardware if warm else Hardware.claim(settings)
     backend = hardware.backend
     require_even_shares(train, backend)
     source = warm.trainer.source if warm else _source(settings, backend.team)
@@ -153,7 +154,9 @@ def build(
         teacher_digest=teacher.digest if teacher else None,
     )
     config = config.updated({"pinned": pinned.stored()})
-    return Build(config, trainer, task, evaluation, decay, hooks, length, epoch, start, signature)
+    return Build(
+        config, hardware, trainer, task, evaluation, decay, hooks, length, epoch, start, signature
+    )
 
 
 def _source(settings: Settings, team: Team) -> Source:

@@ -87,11 +87,11 @@ def _threads(settings: Settings) -> int:
 
 
 def _wants_lanes(settings: Settings, backend: Backend, threads: int) -> bool:
-    train, is_on_one_cpu = settings.train, backend.device_kind == "CPU" and backend.replicas == 1
+    pinned, train = settings.pinned, settings.train
     return (
-        settings.pinned.lanes != 1
-        and is_on_one_cpu
+        not (pinned.lanes == 1 and pinned.processor in (None, processor()))
+        and (backend.device_kind, backend.replicas, train.micro_batches) == ("CPU", 1, 1)
         and settings.backend.xla is not True
-        and train.micro_batches == 1
+        and is_stock(settings.learner.target)
         and lanes_pay_off(settings.model.target, train.batch_size, threads)
     )

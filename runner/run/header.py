@@ -18,6 +18,7 @@ def say_header(build: Build) -> None:
     epochs = round(build.length / build.steps_per_epoch, 2)
     batch, replicas = settings.train.batch_size, build.backend.replicas
     threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
+    threads += " in lanes" * (build.hardware.lanes > 1)
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = extras(trainer.source)
     say_rows(

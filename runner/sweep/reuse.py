@@ -26,7 +26,8 @@ def engine_key(config: Config) -> str:
     settings = flatten(config.tree)
     shaping = {key: value for key, value in settings.items() if not is_graph_input(key)}
     switches = [bool(settings[key]) for key in _SWITCHED]
-    return json.dumps([shaping, switches, settings.get("pinned.threads")], sort_keys=True)
+    cores = [settings.get("pinned.threads"), settings.get("pinned.lanes") == 1]
+    return json.dumps([shaping, switches, cores], sort_keys=True)
 
 
 def expected_sharing(plan: Plan, trials: int, workers: int) -> int:

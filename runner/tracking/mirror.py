@@ -5,6 +5,8 @@ import os
 import zlib
 from collections.abc import Callable
 
+from mlflow import MlflowClient
+
 from runner.errors import DataError, raise_all
 from runner.record import journal
 from runner.record.folder import TRIALS, Folder, SweepFolder
@@ -22,10 +24,13 @@ from runner.tracking.transfer import Cursor, Transfer, milliseconds
 class Mirror:
     def __init__(self, address: Address, on_progress: Callable[[], None] = lambda: None) -> None:
         self.address, self._on_progress = address, on_progress
-        self.client = connect(address)
-        self._runs = fastest_runs(self.client, address.sqlite_file)
+        self._runs = fastest_runs(connect(address), address.sqlite_file)
         self._settled: dict[str, tuple[object, ...]] = {}
         """What each trial's result was like when it was last synced, if it had ended by then."""
+
+    @property
+    def client(self) -> MlflowClient:
+        return self._runs.client
 
     def sync(self, folder: Folder, *, revive: bool = True) -> Record:
         """Without `revive`, a run that someone deleted in MLflow stays deleted."""

@@ -60,7 +60,7 @@ class SqliteRuns(Runs):
 
     @property
     def client(self) -> MlflowClient:
-        self._database.commit()
+        self._database.commit()  # Or the client, with its own connection, would wait for ours.
         return super().client
 
     @contextmanager
