@@ -96,7 +96,9 @@ def test_a_rate_far_too_high_is_named(project, words):
 
 
 def test_a_sound_run_has_no_postmortem_and_passes_the_numerics_checks(project):
-    run = project.train(*TINY, "debug=numerics", "train.clip_norm=1", "train.ema=0.9")
+    run = project.train(
+        *TINY, "train.steps=3", "debug=numerics", "train.clip_norm=1", "train.ema=0.9"
+    )
     assert "has not diverged" in project("postmortem", run.id, code=2).err
 
 

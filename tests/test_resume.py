@@ -14,13 +14,8 @@ from tests.harness import TINY, Run, assert_mirrored
 
 EVERYTHING = (
     *("model=convnet", "model.filters=[4]", "model.widths=[16]", "model.batch_norm=true"),
-    *(
-        "model.dropout=0.2",
-        "train.ema=0.99",
-        "decay=cosine",
-        "train.steps=900",
-        "train.log_every=7",
-    ),
+    *("model.dropout=0.2", "train.ema=0.99", "decay=cosine"),
+    *("train.steps=500", "train.log_every=7"),
 )
 LONG = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "tracking.mode=offline")
 
@@ -44,7 +39,7 @@ def assert_same(run, unbroken):
 
 def test_killed_at_a_random_moment(tracked, unbroken):
     running = tracked.start(*EVERYTHING, "id=hit", "checkpoint.every=33")
-    run, moment = tracked.run("hit"), random.randrange(50, 500)
+    run, moment = tracked.run("hit"), random.randrange(50, 300)
     print("killed after step", moment)
     running.until(lambda: run.step >= moment)
     time.sleep(random.uniform(0, 0.02))

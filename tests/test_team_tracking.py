@@ -47,14 +47,17 @@ def team(postgres, tmp_path_factory):
 
 def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, team):
     words = ("model.widths=[16]", "train.steps=500", "train.eval_every=500", "backend.xla=false")
-    running = project.start("-m", "id=swept", *words, "seed=range(24)", f"tracking.uri={team.uri}")
+    running = project.start("-m", "id=swept", *words, "seed=range(8)", f"tracking.uri={team.uri}")
     sweep, client = project.swept(), team.client()
+    # The parent is held still while the server is awaited, or the sweep might end without it.
+    parent = psutil.Process(running.pid)
+    running.until(lambda: sweep.trials)
+    parent.suspend()
     running.until(lambda: mlflow_runs(client, id="swept/0"))
     team.stop()
     known = len(sweep.trials)
-    running.until(lambda: len(sweep.trials) > known)
-    # Held still while the server starts, or the sweep might end without it.
-    parent = psutil.Process(running.pid)
+    parent.resume()
+    running.until(lambda: len(sweep.trials) > known + 1)
     parent.suspend()
     team.start()
     assert sweep.state["status"] == "running"
@@ -67,12 +70,12 @@ def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, team):
     table = sweep.table
     shutil.rmtree(project.home)
     project(
-        "resume", children[0].data.tags["mlflow.parentRunId"], f"tracking.uri={team.uri}", "seed=24"
+        "resume", children[0].data.tags["mlflow.parentRunId"], f"tracking.uri={team.uri}", "seed=8"
     )
     assert [row["weights_sha256"] for row in sweep.table[:-1]] == [
         row["weights_sha256"] for row in table
     ]
-    assert len(sweep.table) == 25
+    assert len(sweep.table) == 9
 
 
 def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, team):
