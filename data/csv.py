@@ -59,6 +59,8 @@ def csv(
     aims = [sheet.name(each, "data.target") for each in target]
     raw = np.stack([sheet.target(each) for each in aims], axis=1)
     has_target = ~pd.isna(raw).any(axis=1)
+    if not has_target.any():
+        raise DataError(f"No row has a value for {' and '.join(aims)}. Check data.target.")
     if lost := len(raw) - has_target.sum():
         sheet.warnings.append(f"rows with no {' or no '.join(aims)} are left out: {lost:,}.")
     sheet.rows = np.flatnonzero(has_target)

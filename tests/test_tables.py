@@ -120,6 +120,7 @@ def test_a_split_that_is_wanted_gets_a_whole_group_or_is_refused(read):
         (TEXT.replace("L14,", '"L14,'), "line 4: a quoted cell is not closed"),
         (TEXT.replace("sugar", "width"), "two columns named width"),
         (TEXT.replace("Süd", "Южная").encode("cp1251", "ignore"), r"line \d: .* data.encoding"),
+        (TABLE.assign(fruit=None), "No row has a value for fruit"),
         (HEADER, "no rows below it"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
     ],
