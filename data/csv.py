@@ -12,7 +12,7 @@ from runner.serving.cells import is_day_first, texts
 from runner.serving.columns import Column, Kind, encode, values_in
 from runner.serving.tables import Reading, Table, folded, read_table
 from runner.source import Array, Batch
-from runner.sources.arrays import ArraySource, digest_of
+from runner.sources.arrays import ArraySource, digest_of, taken
 from runner.sources.context import Context
 from runner.sources.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
 from runner.sources.paths import data_files
@@ -87,12 +87,12 @@ def csv(
         aside = [sheet.name(each, "data.drop") for each in (*drop, weight, group, time) if each]
         features = list(sheet.features({*aims, *aside}, rows["train"]))
         columns, inputs = [each for each, _ in features], np.hstack([each for _, each in features])
-    arrays = {"inputs": inputs, "targets": targets.values}
+    arrays = {"inputs": np.ascontiguousarray(inputs), "targets": targets.values}
     if weights is not None:
         arrays["weights"] = weights.astype(np.float32)
 
     def fetch(rows: Array) -> Batch:
-        return {name: values[rows] for name, values in arrays.items()}
+        return {name: taken(values, rows) for name, values in arrays.items()}
 
     digest = digest_of(*arrays.values(), *rows.values(), np.array(targets.names))
     source = ArraySource(targets.spec(inputs.shape[1:], rows["train"]), digest, rows, fetch)

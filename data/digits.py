@@ -4,7 +4,7 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.sources.arrays import ArraySource, digest_of
+from runner.sources.arrays import ArraySource, digest_of, taken
 from runner.sources.splits import Splitting, split_rows
 from runner.sources.targets import Targets
 
@@ -21,7 +21,7 @@ def digits(**splitting: Unpack[Splitting]) -> ArraySource:
         spec=Targets("class", labels, tuple("0123456789")).spec((8, 8, 1), rows["train"]),
         digest=digest_of(images, labels),
         rows=rows,
-        fetch=lambda rows: {"inputs": images.take(rows, 0), "targets": labels[rows]},
+        fetch=lambda rows: {"inputs": taken(images, rows), "targets": labels[rows]},
     )
 
 

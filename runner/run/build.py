@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from runner import user_code
+import keras
+
 from runner.backends.backend import Backend
 from runner.backends.team import Team
 from runner.config.config import Config
@@ -26,8 +27,9 @@ from runner.run.fitting import (
     require_validation,
 )
 from runner.run.hardware import Hardware
-from runner.run.network import keeping_kernels, new_engine, structure_of
+from runner.run.network import new_engine, structure_of
 from runner.run.parts import new_task, open_source, wanted_by
+from runner.run.restarting import Restarter
 from runner.run.starting import Start, starting_model
 from runner.run.teacher import Teacher
 from runner.run.teamwork import naming_lost_workers, require_same_run
@@ -41,6 +43,7 @@ from runner.trained.signing import signature_of
 from runner.training.method import Method
 from runner.training.predictor import Predictor, network_of
 from runner.training.schedules import Schedule, Timeline, with_warmup
+from runner.training.state import Structure
 from runner.training.trainer import Recipe, Trainer
 
 # Evaluation keeps no activations, so it has room for larger batches than training.
@@ -61,6 +64,7 @@ class Build:
     steps_per_epoch: int
     start: Start
     signature: Signature
+    restarter: Restarter
 
     @property
     def backend(self) -> Backend:
@@ -119,20 +123,29 @@ def build(
     if isinstance(source, Interactive) and settings.objective.first.metric == "val/loss":
         warn("val/loss favours an untrained Q-learner. Try objective.metric=val/return.")
     teacher = Teacher.load(settings) if settings.distill.teacher else None
-    with keeping_kernels() if warm and not user_code.is_named_in(config.tree) else nullcontext():
-        start = starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
-    signature = signature_of(config, source, task)
-    xla = hardware.uses_xla(settings, start.model, learner, length * sharing)
-    structure = structure_of(settings, task, lanes=hardware.lanes, xla=xla)
-    if warm and warm.trainer.engine.structure == structure:
-        engine, evaluation = warm.trainer.engine, warm.evaluation
-        engine.start_again(start.model.get_weights())
+
+    def new_start() -> Start:
+        return starting_model(settings, backend, source, task, learner, is_at_start=is_at_start)
+
+    def structure_for(model: keras.Model) -> Structure:
+        xla = hardware.uses_xla(settings, model, learner, length * sharing)
+        return structure_of(settings, task, lanes=hardware.lanes, xla=xla)
+
+    if warm and (engine := warm.trainer.engine).structure == structure_for(engine.model):
+        evaluation, restarter = warm.evaluation, warm.restarter
+        start = restarter.restart(config, new_start)
+        signature = signature_of(config, source, task)
     else:
+        start = new_start()
+        signature = signature_of(config, source, task)  # The task has adapted to the model by now.
         distillation = teacher.teaching(settings.distill, signature, task) if teacher else None
         method = Method(extras(source).augment or None, learner, distillation)
-        engine = new_engine(settings, backend, start.model, task, method, structure)
+        engine = new_engine(
+            settings, backend, start.model, task, method, structure_for(start.model)
+        )
         batch_size = _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
         evaluation = Evaluation(Predictor(engine, backend, batch_size), source)
+        restarter = Restarter(engine)
     if isinstance(source, Interactive):
         source.follow(
             *(network_of(engine.model, each) for each in (engine.acting, engine.evaluated))
@@ -146,7 +159,7 @@ def build(
         precision=settings.backend.precision,
         **hardware.pins,
         environment=environment_digest(config),
-        xla=xla,
+        xla=engine.structure.xla,
         data=extras(source).pins,
         plan=start.plan,
         init_from=settings.pinned.init_from,
@@ -155,7 +168,18 @@ def build(
     )
     config = config.updated({"pinned": pinned.stored()})
     return Build(
-        config, hardware, trainer, task, evaluation, decay, hooks, length, epoch, start, signature
+        config,
+        hardware,
+        trainer,
+        task,
+        evaluation,
+        decay,
+        hooks,
+        length,
+        epoch,
+        start,
+        signature,
+        restarter,
     )
 
 

@@ -1,10 +1,9 @@
 """Making the model and its optimizer, and the engine around them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import keras
-from tensorflow.python.eager.context import context
 
 from runner.backends.backend import Backend
 from runner.backends.xla import is_small_on_one_cpu, run_kernels_in_order
@@ -16,7 +15,6 @@ from runner.spec import Spec
 from runner.targets import instantiate
 from runner.tasks.task import Task, task_extras
 from runner.training.engine import Engine
-from runner.training.layers import overriding
 from runner.training.method import Method
 from runner.training.state import Structure
 from runner.training.variables import select_trainable
@@ -42,19 +40,6 @@ def building(seed: int, precision: str) -> Iterator[None]:
         yield
     finally:
         keras.config.set_dtype_policy("float32")
-
-
-@contextmanager
-def keeping_kernels() -> Iterator[None]:
-    """For `building` a model that draws nothing from `tf.random`.
-
-    To reseed its own random ops, TensorFlow forgets every op and graph that it has made ready.
-    Making them again would take a fifth of a small trial.
-    """
-    with ExitStack() as stack:
-        for method in ("clear_kernel_cache", "_set_global_seed"):
-            stack.enter_context(overriding(context(), method, lambda *_: None))
-        yield
 
 
 def new_model(settings: Settings, spec: Spec) -> keras.Model:
