@@ -6,13 +6,14 @@ from typing import Literal, Unpack
 import numpy as np
 import pandas as pd
 
+from runner.buffers import taken
 from runner.constraints import Name, Names, Paths
 from runner.errors import ConfigError, DataError
 from runner.serving.cells import is_day_first, texts
 from runner.serving.columns import Column, Kind, encode, values_in
 from runner.serving.tables import Reading, Table, folded, read_table
 from runner.source import Array, Batch
-from runner.sources.arrays import ArraySource, digest_of, taken
+from runner.sources.arrays import ArraySource, digest_of
 from runner.sources.context import Context
 from runner.sources.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
 from runner.sources.paths import data_files

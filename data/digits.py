@@ -4,7 +4,8 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.sources.arrays import ArraySource, digest_of, taken
+from runner.buffers import taken
+from runner.sources.arrays import ArraySource, digest_of
 from runner.sources.splits import Splitting, split_rows
 from runner.sources.targets import Targets
 

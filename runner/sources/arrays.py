@@ -11,7 +11,6 @@ from runner.source import Array, Batch, Extras, Split, Stream, steps_per_epoch
 from runner.spec import Spec
 
 _CHUNK_BYTES = 1 << 24
-_ALIGNMENT = 64
 
 
 @dataclass
@@ -54,15 +53,6 @@ class _ShuffledStream:
     def _order(self, epoch: int) -> Array:
         shuffled = generator(self._seed, "order", epoch).permutation(self._source.rows["train"])
         return np.resize(shuffled, self._epoch_shape)
-
-
-def taken(array: Array, rows: Array) -> Array:
-    """`array[rows]`, at an address from which TensorFlow can read it without a copy."""
-    size = rows.size * array[:1].nbytes
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    aligned = room[-room.ctypes.data % _ALIGNMENT :][:size].view(array.dtype)
-    # In the mode that checks the rows, NumPy would fill a buffer of its own first.
-    return array.take(rows, 0, aligned.reshape(*rows.shape, *array.shape[1:]), "clip")
 
 
 class Joined:

@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.buffers import filled
 from runner.source import Array, Batch
 from runner.tasks.task import Task, Tensors
-from runner.training.graphs import Graph, filled
+from runner.training.graphs import Graph
 from runner.training.layers import faster_on_cpu
 from runner.training.method import DISTILLATION, Method
 from runner.training.optimizers import fused

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import EagerTensor
 
@@ -57,9 +56,3 @@ class Graphs:
         if shapes not in self._by_shapes:
             self._by_shapes[shapes] = Graph(self._function)
         return self._by_shapes[shapes](arrays)
-
-
-def filled(values: Array, rows: int) -> Array:
-    """`values` with copies of its last row added, up to `rows`."""
-    spare = rows - len(values)
-    return np.concatenate([values, values[-1:].repeat(spare, axis=0)]) if spare else values

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.buffers import filled
 from runner.source import Array, Batch, Source, Split
 from runner.tasks.task import Prediction, Task, Tensors
 from runner.training.engine import Engine
-from runner.training.graphs import Graphs, filled
+from runner.training.graphs import Graphs
 from runner.training.variables import forward
 
 
