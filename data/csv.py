@@ -19,6 +19,7 @@ from runner.sources.learned_columns import kind_of, learn, mixed_kinds, respelt,
 from runner.sources.paths import data_files
 from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.sources.targets import Targets
+from runner.terminal import counted
 
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _MOST_NAMES_SHOWN = 30
@@ -157,7 +158,9 @@ class _Sheet:
         name = self.name(wanted, setting)
         values = self._values(name, kind if (kind := self._kind(name)) in kinds else kinds[0])
         if gaps := values.isna().sum():
-            raise DataError(f"{setting}={name} is empty in {gaps:,} rows. Fill or delete those.")
+            raise DataError(
+                f"{setting}={name} is empty in {counted(gaps, 'row')}. Fill or delete those."
+            )
         return values.to_numpy()
 
     def features(self, aside: set[str], train: Array) -> Iterator[tuple[Column, Array]]:

@@ -17,7 +17,7 @@ from runner.sources.paths import data_files
 from runner.sources.records import RecordSource
 from runner.sources.splits import Splitting, read_parts
 from runner.sources.tfrecords import read_records, shards_of
-from runner.terminal import log, say
+from runner.terminal import counted, log, say
 
 from .games import go_source, split_by_game
 
@@ -71,7 +71,7 @@ def go(
         keep=keep,
         symmetries=symmetries,
     )
-    source.notes = [f"{sum(games.values()):,} games of {facts['size']}x{facts['size']}"]
+    source.notes = [f"{counted(sum(games.values()), 'game')} of {facts['size']}x{facts['size']}"]
     source.warnings = warnings
     return source
 

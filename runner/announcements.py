@@ -22,7 +22,8 @@ STYLES = {
 
 
 def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> None:
-    headline = f"{result.status.replace('_', ' ').capitalize()} at step {result.step:,}"
+    where = "past" if result.status is Status.DIVERGED else "at"  # The bad step was never made.
+    headline = f"{result.status.replace('_', ' ').capitalize()} {where} step {result.step:,}"
     if seconds is not None:
         headline += f" after {duration(seconds)}"
     if result.status is not Status.FINISHED:

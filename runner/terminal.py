@@ -65,6 +65,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.12g} {noun}{'s' * (count != 1)}"
+
+
 def readable_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 

@@ -13,6 +13,7 @@ from runner.commands.common import add_model, trained_model, writing_to
 from runner.errors import ConfigError
 from runner.randomness import generator
 from runner.source import Array
+from runner.terminal import counted
 
 if TYPE_CHECKING:
     from runner.trained.loading import Trained
@@ -55,7 +56,7 @@ def execute(arguments: Namespace) -> int:
         for index, content in enumerate(_contents(trained, arguments)):
             with writing_to(file := folder / f"{stamp}_{index:08}"):
                 file.write_bytes(content)
-    print(f"Wrote {arguments.count:,} files to {folder}.")
+    print(f"Wrote {counted(arguments.count, 'file')} to {folder}.")
     return 0
 
 

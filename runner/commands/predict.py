@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from runner.commands.common import add_model, trained_model, writing_to
 from runner.errors import ConfigError
 from runner.files import replacing
-from runner.terminal import say, warn
+from runner.terminal import counted, say, warn
 
 if TYPE_CHECKING:
     import pandas
@@ -76,5 +76,5 @@ def _write_masks(frames: Iterable["pandas.DataFrame"], folder: Path | None, clas
         with writing_to(file), replacing(file) as scratch:
             as_picture(row["prediction"], classes).save(scratch, "PNG")
         written.add(file)
-    say(f"Wrote {len(written):,} masks to {folder}.")
+    say(f"Wrote {counted(len(written), 'mask')} to {folder}.")
     return 0

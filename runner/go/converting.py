@@ -10,6 +10,7 @@ from runner.errors import DataError
 from runner.go import sgf
 from runner.go.examples import serialised
 from runner.sources.tfrecords import framed
+from runner.terminal import counted
 
 SUFFIX = ".tfrecord.zz"
 
@@ -31,8 +32,8 @@ class Tally:
             self.without_result
         )
         return (
-            f"{self.games:,} games of {self.size}x{self.size}{unknown}, {self.positions:,} "
-            f"positions, {len(self.skipped):,} skipped"
+            f"{counted(self.games, 'game')} of {self.size}x{self.size}{unknown}, "
+            f"{self.positions:,} positions, {len(self.skipped):,} skipped"
         )
 
 

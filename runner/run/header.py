@@ -3,8 +3,8 @@
 from runner.announcements import say_rows
 from runner.redaction import redact_message
 from runner.run.build import Build
-from runner.source import extras
-from runner.terminal import say, warn
+from runner.source import Interactive, Source, extras
+from runner.terminal import counted, say, warn
 
 
 def say_header(build: Build) -> None:
@@ -12,12 +12,9 @@ def say_header(build: Build) -> None:
     choices, pinned, engine = settings.choices, settings.pinned, trainer.engine
     parameters = engine.model.count_params()
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
-    sizes = ", ".join(
-        f"{trainer.source.size(split):,} {split}" for split in ("train", "val", "test")
-    )
-    epochs = round(build.length / build.steps_per_epoch, 2)
+    epochs = counted(round(build.length / build.steps_per_epoch, 2), "epoch")
     batch, replicas = settings.train.batch_size, build.backend.replicas
-    threads = f"{pinned.threads} thread{'s' * (pinned.threads != 1)}"
+    threads = counted(build.hardware.threads, "thread")
     threads += " in lanes" * (build.hardware.lanes > 1)
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = extras(trainer.source)
@@ -30,9 +27,9 @@ def say_header(build: Build) -> None:
         _say_lines("learner", [str(choices["learner"]), *build.start.plan["notes"]])
     if settings.distill.teacher:
         say_rows(teacher=redact_message(settings.distill.teacher))
-    _say_lines("data", [f"{choices['data']}, {sizes}", *source.notes])
+    _say_lines("data", [f"{choices['data']}, {_sizes(trainer.source)}", *source.notes])
     say_rows(
-        steps=f"{build.length:,} of {batch} examples ({epochs:g} epochs)"
+        steps=f"{build.length:,} of {batch} examples ({epochs})"
         + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
         device=f"{pinned.devices}, {threads}"
         + (
@@ -45,6 +42,13 @@ def say_header(build: Build) -> None:
     )
     for warning in source.warnings:
         warn(warning)
+
+
+def _sizes(source: Source) -> str:
+    scored = f"{source.size('val'):,} val, {source.size('test'):,} test"
+    if isinstance(source, Interactive):
+        return f"a memory of {source.size('train'):,}; episodes: {scored}"
+    return f"{source.size('train'):,} train, {scored}"
 
 
 def _say_lines(label: str, lines: list[str]) -> None:

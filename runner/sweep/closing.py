@@ -10,7 +10,7 @@ from runner.sweep import leaderboard, outputs
 from runner.sweep.ledger import Ledger
 from runner.sweep.ranking import best_trial, leader, verdict
 from runner.sweep.space import label_of
-from runner.terminal import console, duration, number, readable_path, say, show
+from runner.terminal import console, counted, duration, number, readable_path, say, show
 
 _ROWS = 10
 
@@ -45,7 +45,7 @@ def _natural_end(ledger: Ledger) -> Stop:
     counts = ledger.counts()
     if paused := [trial for trial in ledger.trials if not trial.is_settled]:
         code = max(trial.exit_code for trial in paused)
-        return Stop(f"{len(paused)} trials are paused", Status.PAUSED, code)
+        return Stop(f"{counted(len(paused), 'trial')} paused", Status.PAUSED, code)
     if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
     if leader(ledger) is None:

@@ -16,7 +16,7 @@ from runner.sweep.scheduler import Scheduler
 from runner.sweep.survey import Survey
 from runner.sweep.tidying import Tidier
 from runner.sweep.trials import TrialFolders
-from runner.terminal import say
+from runner.terminal import counted, say
 
 # For a search without a number of trials, in choosing whether XLA will pay.
 _GUESSED_TRIALS = 100
@@ -81,7 +81,7 @@ def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:
         + (f", pruned by {survey.settings.prune}" if survey.settings.prune else ""),
         trials=(f"{total:,}" if total else "as many as time allows")
         + (f", of which {done:,} are done" if done else ""),
-        workers=f"{shares.workers}, with {shares.threads} thread{'s' * (shares.threads > 1)} each"
+        workers=f"{shares.workers}, with {counted(shares.threads, 'thread')} each"
         if survey.plan.launcher.is_ours
         else f"{survey.plan.launcher.name}, in batches of {shares.workers}",
     )
