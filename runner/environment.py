@@ -17,6 +17,8 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Otherwise oneDNN sets up the kernels of a convolution's gradients anew at each step.
+    "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE": "0",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

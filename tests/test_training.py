@@ -163,6 +163,35 @@ def test_xla_is_used_only_where_it_pays(project):
     assert not uses_xla("train.steps=500")
 
 
+def test_a_missing_deterministic_kernel_is_refused_with_a_mend_that_works(project):
+    words = ("model=convnet", "model.filters=[2]", "train.steps=2", "backend.xla=true")
+    refused = project("tracking.mode=offline", *words, code=2)
+    assert "MaxPool" in refused.err
+    assert "backend.deterministic=false" in refused.err
+    assert project.run(refused.id).result["exit_code"] == 2
+    assert project.train(*words, "backend.deterministic=false").result["step"] == 2
+
+
+def test_an_op_that_xla_lacks_is_refused_by_name(project):
+    project.write(
+        "nets.py",
+        """
+        import keras, tensorflow as tf
+        class Spelled(keras.layers.Layer):
+            def call(self, x):
+                return tf.strings.to_number(tf.strings.as_string(x))
+        def net(spec, **_):
+            layers = [keras.layers.Flatten(), Spelled(), keras.layers.Dense(spec.outputs)]
+            return keras.Sequential([keras.Input(spec.input_shape), *layers])
+        """,
+    )
+    refused = project(
+        "tracking.mode=offline", "model._target_=nets.net", "backend.xla=true", code=2
+    )
+    assert "AsString" in refused.err
+    assert "backend.xla=false" in refused.err
+
+
 def test_a_crash_is_recorded_as_one(project):
     project.write(
         "nets.py",

@@ -27,6 +27,7 @@ from runner.run.fitting import (
     require_validation,
 )
 from runner.run.hardware import Hardware
+from runner.run.kernels import naming_missing_kernels
 from runner.run.network import new_engine, structure_of
 from runner.run.parts import new_task, open_source, wanted_by
 from runner.run.restarting import Restarter
@@ -84,7 +85,7 @@ def ready(
     """A traced build, to be trained while this is entered."""
     with naming_lost_workers(config):
         built = build(config, is_at_start=is_at_start, warm=warm, sharing=sharing)
-        with debugging(config.settings):
+        with debugging(config.settings), naming_missing_kernels():
             built.trace()
             yield built
 

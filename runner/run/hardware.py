@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
 
 from runner.backends import xla
 from runner.backends.backend import Backend
@@ -14,6 +13,7 @@ from runner.environment import available_cores
 from runner.errors import ConfigError
 from runner.learners.learner import Learner
 from runner.record.origin import processor, versions
+from runner.run.kernels import use_determinism
 from runner.targets import instantiate
 from runner.user_code import is_stock
 
@@ -35,9 +35,7 @@ class Hardware:
         threads = _threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
         lanes = threads if _wants_lanes(settings, backend, threads) and use_lanes() else 1
-        asked = settings.backend.deterministic
-        if is_deterministic := backend.device_kind == "CPU" if asked == "auto" else asked:
-            tf.config.experimental.enable_op_determinism()
+        is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
         return cls(backend, threads, lanes, is_deterministic)
 
     def uses_xla(

@@ -27,6 +27,7 @@ from runner.record.result import Result
 from runner.run.build import Build
 from runner.run.exactness import changed_pins, raw_random_ops
 from runner.run.finishing import draw_pictures, save_model, weights_digest
+from runner.run.kernels import naming_missing_kernels
 from runner.run.measuring import Measuring
 from runner.run.teamwork import naming_lost_workers
 from runner.signals import Signals
@@ -83,8 +84,9 @@ class Session:
             self._journal.append(0, self._build.start.metrics)
         with ExitStack() as stack:
             stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
-            # Here as well as around the build, so that the folder records this reason.
+            # Here as well as around the build, so that the folder records these reasons.
             stack.enter_context(naming_lost_workers(self._build.config))
+            stack.enter_context(naming_missing_kernels())
             if self._team.size > 1:
                 state = self._measuring.state.get_state()
                 self._team.first(encode(state | {"is_over": bool(self._ending)}))
