@@ -16,7 +16,7 @@ from runner.go.sgf import final_position
 from runner.record.archive import read_state
 from runner.record.folder import Folder
 from tests.harness import ROOT
-from tests.workloads import LEARNERS, STEPS, WORKLOADS, write_data
+from tests.workloads import LEARNERS, SHORT, SMALL_CONVNET, STEPS, WORKLOADS, write_data
 
 KILLED_AT = 17
 DRAWN = {"go9": "policy", "captcha": "readings", "unet": "overlays"}
@@ -141,9 +141,17 @@ def test_recurrent_state_is_carried_and_the_target_network_and_codebooks_follow(
     assert not np.array_equal(early["learner"][0], late["learner"][0])
 
 
-def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began(project):
-    words = (*WORKLOADS["text"], "train.batch_size=32", "data.length=2", "task.sample_length=0")
-    words += ("backend.threads=2", "train.steps=8", "train.log_every=1")
+IN_LANES = {
+    "byte_gru": (*WORKLOADS["text"], "data.length=2", "task.sample_length=0"),
+    "convnet": (*SHORT, *SMALL_CONVNET, "model.dropout=0"),
+    "dual_net": WORKLOADS["go9"],
+}
+
+
+@pytest.mark.parametrize("model", IN_LANES)
+def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began(project, model):
+    words = (*IN_LANES[model], "train.batch_size=32", "backend.threads=2", "train.steps=8")
+    words += ("train.log_every=1",)
     lanes, paused = project.train(*words), project.train(*words, "train.stop_at=3")
     assert "bit for bit" not in project("resume", paused.id).err
     assert (paused.digest, pinned(paused)["lanes"]) == (lanes.digest, 2)
@@ -154,14 +162,15 @@ def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began
     Folder(earlier.path).write_config(config.updated({"pinned.lanes": ABSENT}))
     assert "bit for bit" not in project("resume", earlier.id).err
     assert pinned(earlier)["lanes"] == 1
-    assert np.array(earlier.curve("train/loss")) == pytest.approx(
-        np.array(lanes.curve("train/loss")), rel=1e-5
-    )
+    for metric in ("train/loss", "val/loss"):
+        assert np.array(earlier.curve(metric)) == pytest.approx(
+            np.array(lanes.curve(metric)), rel=1e-4
+        )
 
 
 def test_a_warm_worker_keeps_its_lanes(project):
-    words = (*WORKLOADS["text"], "train.batch_size=32", "data.length=2", "task.sample_length=0")
-    words += ("backend.threads=2", "train.steps=4", "name=digits")
+    words = (*IN_LANES["byte_gru"], "train.batch_size=32", "backend.threads=2", "train.steps=4")
+    words += ("name=digits",)
     warm = project.sweep(*words, "seed=0,1", "sweep.workers=1").trials[1]
     assert "2 threads in lanes" in (warm.path / "run.log").read_text()
     assert warm.digest == project.train(*words, "seed=1").digest

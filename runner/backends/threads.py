@@ -6,10 +6,13 @@ import tensorflow as tf
 
 from runner.environment import available_cores
 
-# A time step's ops are too small to share among threads, so each thread takes some of the rows.
-_FASTER_IN_LANES = ("runner.models.byte_gru.byte_gru",)
+# These models' ops are too small to share among threads, so each thread takes some of the rows.
+_MOST_LANES = {
+    "runner.models.byte_gru.byte_gru": 4,  # Each lane has its own copy of the graph.
+    "runner.models.convnet.convnet": 2,
+    "runner.models.dual_net.dual_net": 2,  # A convolution has two gradients to run side by side.
+}
 _FEWEST_ROWS_IN_A_LANE = 16
-_MOST_LANES = 4  # Each has its own copy of the graph, and evaluation has only one of the threads.
 
 _threading = tf.config.threading
 
@@ -26,7 +29,7 @@ def lanes_pay_off(model: str, batch_size: int, threads: int) -> bool:
     """`model` is a `_target_`."""
     rows, spare = divmod(batch_size, threads)
     has_rows = rows >= _FEWEST_ROWS_IN_A_LANE and not spare
-    return model in _FASTER_IN_LANES and 1 < threads <= _MOST_LANES and has_rows
+    return 1 < threads <= _MOST_LANES.get(model, 1) and has_rows
 
 
 def use_lanes() -> bool:

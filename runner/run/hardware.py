@@ -90,6 +90,8 @@ def _wants_lanes(settings: Settings, backend: Backend, threads: int) -> bool:
         not (pinned.lanes == 1 and pinned.processor in (None, processor()))
         and (backend.device_kind, backend.replicas, train.micro_batches) == ("CPU", 1, 1)
         and settings.backend.xla is not True
+        and settings.backend.precision == "float32"
         and is_stock(settings.learner.target)
+        and not settings.model.arguments.get("batch_norm")  # It makes the convnet slower in lanes.
         and lanes_pay_off(settings.model.target, train.batch_size, threads)
     )

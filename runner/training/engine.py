@@ -13,7 +13,7 @@ from runner.buffers import filled
 from runner.source import Array, Batch
 from runner.tasks.task import Task, Tensors
 from runner.training.graphs import Graph
-from runner.training.layers import faster_on_cpu
+from runner.training.layers import convolving_in_lanes, faster_on_cpu
 from runner.training.method import DISTILLATION, Method
 from runner.training.optimizers import fused
 from runner.training.replica import REGULARISATION, ROW, Proposal, Replica
@@ -67,13 +67,14 @@ class Engine(TrainingState):
         super().__init__(backend, model, trainable, task, optimizer, structure, method)
         self.terms = [*task.terms, *[DISTILLATION] * bool(method.distillation)]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
+        has_batch_norm = keras.layers.BatchNormalization in map(type, all_layers(model))
         self.replica = Replica(
             model,
             task,
             method,
             trainable,
             structure.micro_batches,
-            structure.lanes,
+            1 if has_batch_norm else structure.lanes,
             backend.replicas,
             seed_states(model),
             self._others["carry"],
@@ -142,6 +143,8 @@ class Engine(TrainingState):
         with ExitStack() as stack:
             if is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
+            if self.structure.lanes > self.replica.lanes:
+                stack.enter_context(convolving_in_lanes(self.model, self.structure.lanes))
             if is_on_one_cpu:
                 stack.enter_context(fused(self._optimizer))
             return tf.while_loop(

@@ -38,6 +38,35 @@ def faster_on_cpu(model: keras.Model) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def convolving_in_lanes(model: keras.Model, lanes: int) -> Iterator[None]:
+    """For a model whose other layers must see the whole batch."""
+    with ExitStack() as stack:
+        for layer in all_layers(model):
+            if type(layer) is keras.layers.Conv2D and layer.kernel_size != (1, 1):
+                in_lanes = partial(_convolution_in_lanes, lanes)
+                stack.enter_context(overriding(layer, "convolution_op", in_lanes))
+        yield
+
+
+def _convolution_in_lanes(
+    lanes: int, stock: Callable[..., Any], inputs: tf.Tensor, kernel: Any
+) -> tf.Tensor:
+    """Its two gradients already run side by side, so they are left whole and need no copies."""
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def convolve(inputs: tf.Tensor, kernel: tf.Tensor) -> Any:
+        def gradients(upstream: tf.Tensor) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch([inputs, kernel])
+                whole = stock(inputs, kernel)  # Nothing reads it, so the graph drops it.
+            return tape.gradient(whole, [inputs, kernel], upstream)
+
+        return tf.concat([stock(rows, kernel) for rows in tf.split(inputs, lanes)], 0), gradients
+
+    return convolve(inputs, tf.convert_to_tensor(kernel))
+
+
 def _pooling_before_relu(stock: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
     """The two commute, and in this order the ReLU and its gradient have a quarter of the work."""
     if tf.is_symbolic_tensor(inputs) and inputs.op.type == "Relu":

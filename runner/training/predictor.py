@@ -47,7 +47,9 @@ class Predictor:
         engine, strategy = self.engine, self._backend.strategy
 
         def predict(share: Tensors) -> list[tf.Tensor]:
-            outputs = forward(engine.model, engine.evaluated, share["inputs"])
+            inputs, lanes = share["inputs"], engine.structure.lanes
+            parts = [inputs] if inputs.shape[0] % lanes else tf.split(inputs, lanes)
+            outputs = tf.concat([forward(engine.model, engine.evaluated, x) for x in parts], 0)
             return [outputs, tf.add_n(list(engine.task.losses(share, outputs).values()))]
 
         shares, _ = self._backend.share_out(batch)

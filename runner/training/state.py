@@ -30,7 +30,7 @@ class Structure:
 
     micro_batches: int = 1
     lanes: int = 1
-    """Parts of a batch that are computed side by side. They cannot have batch statistics."""
+    """Parts of a batch that are computed side by side."""
     l2: bool = False
     clip: bool = False
     average: bool = False
