@@ -15,7 +15,7 @@ PARTS = 2
 WORKS = {
     "mlp": Work(("model.widths=[64]",), 40_000, (100, 1000)),
     "convnet": Work(("data=fashion_mnist", "model=convnet"), 640, (1, 20)),
-    "dual_net": Work(("data=go", "model=dual_net"), 240, (1, 20)),
+    "dual_net": Work(("data=go", "model=dual_net"), 640, (1, 20)),
     "byte_gru": Work(
         ("data=text", "data.length=30", "model=byte_gru", "model.width=128", "model.layers=2"),
         400,
