@@ -48,7 +48,7 @@ def _mirrors_start() -> float:
 
 def main() -> None:
     spent: Counter[str] = Counter()
-    training, stock_run = {}, Session.run
+    training, stock_follow, stock_run = {}, Follower.follow, Session.run
 
     def counting(part: str, owner: type, method: str, clock: Callable[[], float]) -> Any:
         stock = getattr(owner, method)
@@ -60,11 +60,14 @@ def main() -> None:
 
         return patch.object(owner, method, counted)
 
+    def follow(*arguments: Any) -> Any:
+        training["start"] = _mirrors_start()
+        return stock_follow(*arguments)
+
     def run(*arguments: Any) -> Any:
-        start = training["start"] = _mirrors_start()
         started, result = time.perf_counter(), stock_run(*arguments)
         training["seconds"] = time.perf_counter() - started
-        spent["the mirror's CPU time"] = _mirrors_seconds() - start
+        spent["the mirror's CPU time"] = _mirrors_seconds() - training["start"]
         return result
 
     keep_freed_memory()
@@ -72,6 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
         # A run before it makes the database, as only the first run in a home has to.
         output_of([sys.executable, "run.py", "train.steps=1", f"home={home}"])
+        stack.enter_context(patch.object(Follower, "follow", follow))
         stack.enter_context(patch.object(Session, "run", run))
         for part, place in PARTS.items():
             stack.enter_context(counting(part, *place))

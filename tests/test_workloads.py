@@ -168,6 +168,20 @@ def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began
         )
 
 
+def test_a_users_task_sees_the_whole_batch(project):
+    project.write(
+        "whole.py",
+        """
+        from runner.tasks.classification import Classification
+
+        class Whole(Classification):
+            pass
+        """,
+    )
+    words = (*IN_LANES["convnet"], "train.batch_size=32", "backend.threads=2", "train.steps=1")
+    assert pinned(project.train(*words, "task._target_=whole.Whole"))["lanes"] == 1
+
+
 def test_a_warm_worker_keeps_its_lanes(project):
     words = (*IN_LANES["byte_gru"], "train.batch_size=32", "backend.threads=2", "train.steps=4")
     words += ("name=digits",)

@@ -25,6 +25,7 @@ FREE = (
     *(f"sweep.{key}" for key in ("trials", "max_minutes", "space", "zip", "dry_run")),
     *(f"sweep.{key}" for key in ("workers", "trial_minutes", "max_failures", "keep_top")),
 )
+_SHAPE_THE_STEP = ("backend", "model", "learner", "distill", "task")
 _PINNED_FROM = {
     "data_digest": ("data", "task._target_"),
     "data": ("data",),
@@ -33,8 +34,8 @@ _PINNED_FROM = {
     "teacher": ("distill.teacher",),
     "schedule_steps": (*LENGTHS, "train.batch_size", "data"),
     "threads": ("backend",),
-    "lanes": ("backend", "model", "train.batch_size", "train.micro_batches"),
-    "xla": (*LENGTHS, "backend", "model", "learner", "distill", "task"),
+    "lanes": (*_SHAPE_THE_STEP, "train.batch_size", "train.micro_batches"),
+    "xla": (*_SHAPE_THE_STEP, *LENGTHS),
 }
 
 

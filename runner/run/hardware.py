@@ -92,6 +92,8 @@ def _wants_lanes(settings: Settings, backend: Backend, threads: int) -> bool:
         and settings.backend.xla is not True
         and settings.backend.precision == "float32"
         and is_stock(settings.learner.target)
+        and is_stock(settings.task.target)  # A loss of the user's may compare a batch's rows.
+        and not settings.distill.teacher  # It might be left with a single thread.
         and not settings.model.arguments.get("batch_norm")  # It makes the convnet slower in lanes.
         and lanes_pay_off(settings.model.target, train.batch_size, threads)
     )

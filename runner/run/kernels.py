@@ -11,7 +11,7 @@ from runner.config.settings import Switch
 from runner.errors import ConfigError
 
 _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
-_NOT_DETERMINISTIC = re.compile(r".*\bdeterminis.*", re.IGNORECASE)
+_NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)
 
 
 def use_determinism(asked: Switch, device_kind: str) -> bool:
@@ -30,7 +30,8 @@ def naming_missing_kernels() -> Iterator[None]:
     except tf.errors.OpError as error:
         if lacking := _NOT_IN_XLA.search(error.message):
             raise ConfigError(
-                f"XLA cannot compile the op {lacking[1]}. Set backend.xla=false."
+                f"XLA cannot compile the op {lacking[1]}. Do without that op, or without XLA "
+                "(backend.xla=false)."
             ) from error
         said = _NOT_DETERMINISTIC.search(error.message)
         if said and isinstance(error, tf.errors.UnimplementedError):
