@@ -10,7 +10,7 @@ Its start is shown apart: in a command that overlaps TensorFlow's, which here is
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -47,8 +47,9 @@ def _mirrors_start() -> float:
 
 
 def main() -> None:
-    spent: Counter[str] = Counter()
-    training, stock_follow, stock_run = {}, Follower.follow, Session.run
+    spent: defaultdict[str, float] = defaultdict(float)
+    training: dict[str, float] = {}
+    stock_follow, stock_run = Follower.follow, Session.run
 
     def counting(part: str, owner: type, method: str, clock: Callable[[], float]) -> Any:
         stock = getattr(owner, method)
@@ -85,7 +86,7 @@ def main() -> None:
             if ending.code:
                 raise
     whole = training["seconds"]
-    for part, seconds in [*spent.items(), ("in all", spent.total())]:
+    for part, seconds in [*spent.items(), ("in all", sum(spent.values()))]:
         print(f"{part}: {seconds:.2f} s, {seconds / whole:.2%} of {whole:.0f} s")
     print(f"not counted, the mirror's start: {training['start']:.2f} CPU s")
 
