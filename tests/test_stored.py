@@ -2,20 +2,35 @@
 
 import csv
 import io
+import json
+import multiprocessing
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from tests.harness import ROOT, Project, assert_mirrored
+from tests.fixtures.write import machine, outcome
+from tests.harness import ROOT, Project, Sweep, assert_mirrored
 
-RELEASES = sorted(path.name for path in (ROOT / "tests/fixtures").glob("*/"))
+FIXTURES = ROOT / "tests/fixtures"
+RELEASES = sorted(path.name for path in FIXTURES.glob("release-*"))
+PROJECTS = sorted(path.parent.name for path in FIXTURES.glob("release-*/project"))
+# For each kind of run: where its data now lies, and what it predicts from.
+RUNS = {
+    "table": (["data.path=orders.csv"], "new_orders.csv"),
+    "images": (["data.path=shapes"], "shapes"),
+    "own": ([], "waves.npy"),
+    "pixels": ([], "pixels.npy"),
+    "pruned": (["data.path=orders.csv"], "new_orders.csv"),
+}
 
 
 @pytest.fixture(scope="module", params=RELEASES)
 def old(request, tmp_path_factory, empty_database):
     project = Project(tmp_path_factory.mktemp(request.param))
-    shutil.copytree(ROOT / "tests/fixtures" / request.param, project.home)
+    shutil.copytree(FIXTURES / request.param / "digits", project.home / "digits")
     shutil.copy(empty_database, project.home)
     yield project
     project.close()
@@ -54,3 +69,93 @@ def test_its_run_and_its_sweep_go_on_to_the_finished_ones_result(old):
         assert "resuming from step 20" in (run.path / "run.log").read_text()
         assert run.result["best"] == pytest.approx(old.run("finished").result["best"], rel=1e-4)
     assert old.swept().statuses == ["finished"] * 2
+
+
+@pytest.fixture(params=PROJECTS)
+def stored(request, project):
+    """A working folder that has moved since a release wrote it."""
+    shutil.copytree(FIXTURES / request.param / "project", project.path, dirs_exist_ok=True)
+    return project
+
+
+def expected(stored):
+    return json.loads((stored.path / "expected/outcomes.json").read_text())
+
+
+def is_same_machine(stored):
+    return expected(stored)["machine"] == machine()
+
+
+def assert_predicts(stored, name, predictions):
+    then = pd.read_csv(stored.path / f"expected/{name}.csv")
+    pd.testing.assert_frame_equal(predictions, then, check_dtype=False, rtol=1e-4, atol=1e-6)
+
+
+def predict(stored, ref, inputs):
+    return pd.read_csv(io.StringIO(stored("predict", ref, inputs).out))
+
+
+def assert_ends_as(stored, run, then):
+    """Bit for bit with the processor and the libraries that wrote it, else to within rounding."""
+    now = outcome(run)
+    assert (now["status"], now["step"]) == (then["status"], then["step"])
+    assert now["val/loss"] == pytest.approx(then["val/loss"], rel=1e-3)
+    if is_same_machine(stored):
+        assert now["weights_sha256"] == then["weights_sha256"]
+        assert run.result["exact"]
+
+
+def test_every_run_of_a_project_is_listed(stored):
+    listed = [(each["name"], each["id"], each["status"]) for each in stored("runs", "--json").json]
+    runs = [(name, state, state) for name in RUNS for state in ("finished", "paused")]
+    assert sorted(listed) == sorted([*runs, ("search", "paused", "paused")])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_predicts_what_it_did(stored, name):
+    _, inputs = RUNS[name]
+    assert_predicts(stored, name, predict(stored, f"{name}/finished", inputs))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
+    moved, _ = RUNS[name]
+    run = stored.run("paused", name)
+    stored("resume", f"{name}/paused", *moved)
+    assert "resuming from step 5" in (run.path / "run.log").read_text()
+    assert_ends_as(stored, run, outcome(stored.run("finished", name)))
+
+
+def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
+    search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
+    assert set(search.statuses) == {"paused", "pruned"}
+    one_more = (f"sweep.trials={len(then) + 1}", "train.stop_at=null")
+    stored("resume", "search/paused", "data.path=orders.csv", *one_more)
+    *earlier, drawn = search.trials
+    for trial, ending in zip(earlier, then, strict=True):
+        assert_ends_as(stored, trial, ending)
+    assert drawn.result["status"] in ("finished", "pruned")
+    assert len({row["optimizer.lr"] for row in search.table}) == len(then) + 1
+    assert search.state["status"] == "finished"
+
+
+def test_an_archive_predicts_and_scores_without_its_run(stored):
+    on_run = stored("evaluate", "table/finished", "--data", "orders.csv", "--json").json
+    shutil.rmtree(stored.home)
+    assert_predicts(stored, "table", predict(stored, "table.tar.gz", "new_orders.csv"))
+    on_archive = stored("evaluate", "table.tar.gz", "--data", "orders.csv", "--json").json
+    assert on_archive["metrics"] == pytest.approx(on_run["metrics"], rel=1e-4)
+
+
+def _predict_with_mlflow(folder):
+    import mlflow.pyfunc
+
+    model = mlflow.pyfunc.load_model(str(folder / "logged_model"))
+    return model.predict(pd.read_csv(folder / "new_orders.csv"))
+
+
+def test_a_logged_model_predicts_what_its_run_did(stored):
+    # In a process of its own, since loading it imports the code that it carries.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        predictions = process.submit(_predict_with_mlflow, stored.path).result()
+    assert_predicts(stored, "table", predictions)
