@@ -15,72 +15,72 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-name: null  # the MLflow experiment. null: the preset, else the data set's or data file's name
-id: null    # null: a fresh, readable id. Given: the same command again continues that run or sweep
-seed: 0     # weights, order and dropout. The split has its own data.split_seed
-home: null  # everything is written below it. null: $TRIALRUN_HOME, else runs
+name: null  # the MLflow experiment. null: the name of the preset, else of the dataset or data file
+id: null    # null: a new, readable id. If set, repeating the command continues that run or sweep
+seed: 0     # for initial weights, shuffling and dropout. The split uses data.split_seed
+home: null  # the folder that all output goes into. null: $TRIALRUN_HOME, else runs
 
 train:
-  steps: null        # steps or epochs; with neither, one pass
+  steps: null        # set steps or epochs; with neither, training makes one pass
   epochs: 30
-  stop_at: null      # pause at this step, once; the schedule keeps its full length
-  max_minutes: null  # pause after this long, counted for each start
-  batch_size: 64     # global, whatever the number of devices
-  micro_batches: 1   # parts that one batch is computed in, to save memory
-  l2: 0.0            # adds l2 * sum(w ** 2) / 2, over all but biases and batch-norm offsets
-  clip_norm: null    # the largest global norm of the gradient
-  ema: null          # decay of the weight average, which is then what is evaluated and exported
-  trainable: null    # patterns of the variables to update, such as [logits/*]; null: all
+  stop_at: null      # pause once at this step; the learning rate schedule keeps its full length
+  max_minutes: null  # pause after this long; the clock restarts on each resume
+  batch_size: 64     # the global batch size, across all devices
+  micro_batches: 1   # compute each batch in this many parts, to save memory
+  l2: 0.0            # adds l2 * sum(w ** 2) / 2 to the loss, except biases and batch-norm offsets
+  clip_norm: null    # clip the gradient to this global norm
+  ema: null          # decay of a moving average of the weights, which is evaluated and exported
+  trainable: null    # name patterns of the variables to train, such as [logits/*]; null: all
   init_from: null    # warm start: a REF, a .keras or weights file, an archive, or a URL
-  log_every: 50      # steps
-  eval_every: null   # steps; null: each epoch
-  patience: null     # evaluations without improvement before stopping
-  export_to: null    # a path to export the best model to, at the end
-  export_format: null  # null: as that path's name says
+  log_every: 50      # in steps
+  eval_every: null   # in steps; null: once per epoch
+  patience: null     # stop early after this many evaluations without improvement
+  export_to: null    # export the best model to this path when training ends
+  export_format: null  # null: infer it from that path
 
 distill:
   teacher: null     # a REF, a file or a URL
-  weight: 4.0       # of the cross-entropy with the teacher's softened outputs
+  weight: 4.0       # the weight of the cross-entropy against the teacher's softened outputs
   temperature: 4.0
 
 checkpoint:
-  every: null          # steps
+  every: null          # in steps
   every_minutes: 5
-  keep: 5              # the newest ones
-  keep_every_hours: 2  # and one for each such span of training; null: none
+  keep: 5              # how many of the newest checkpoints to keep
+  keep_every_hours: 2  # also keep one per this many hours of training; null: keep no extra ones
 
-objective:           # picks the best checkpoint and the best trial
-  metric: val/loss   # in a sweep, a list gives a Pareto front; its first picks the checkpoints
-  mode: auto         # min, max, or auto: from the metric's name
+objective:           # decides which checkpoint and which trial are the best
+  metric: val/loss   # in a sweep, a list gives a Pareto front; the first picks the checkpoints
+  mode: auto         # min, max, or auto: infer it from the metric's name
 
 tracking:
   uri: null   # null: $MLFLOW_TRACKING_URI, else <home>/mlflow.db
-  mode: live  # offline: write only the folder, and sync later
+  mode: live  # offline: write only the run folder, and run `trialrun sync` later
   tags: {}    # tracking.tags.KEY=VALUE adds one
-  register: null  # a name in MLflow's registry for the run's, or the sweep's best, model
+  register: null  # register the run's model, or the sweep's best, in MLflow under this name
 
 diagnostics:             # auto: on in a single run, off in a sweep
-  every: null            # steps between looks at the tensors. null: 1,000, or a tenth of a shorter run
-  update_ratios: auto    # for each tensor, the norm of one step's update over its own
+  every: null            # steps between measurements. null: 1,000, or a tenth of a shorter run
+  update_ratios: auto    # for each tensor, the norm of one update divided by the tensor's norm
   gradient_norms: auto   # global and for each tensor
-  histograms: auto       # of weights and gradients. Here, auto means on with tensorboard
-  loss_averages: auto    # beside each loss
-  throughput: auto       # examples per second, and the share of time spent waiting for input
-  pictures: auto         # curves, and the task's own, such as a confusion matrix
+  histograms: auto       # of weights and gradients. Here, auto means on if tensorboard is on
+  loss_averages: auto    # a moving average of each loss
+  throughput: auto       # examples per second, and the fraction of time spent waiting for input
+  pictures: auto         # plots: training curves, and the task's own, such as a confusion matrix
   tensorboard: false
   profile: null          # [A,B]: profile steps A to B
 
-hooks: {}  # your own: hooks.NAME._target_=MODULE.FUNCTION, with its arguments beside it
+hooks: {}  # your own hooks: hooks.NAME._target_=MODULE.FUNCTION, plus hooks.NAME.ARGUMENT=VALUE
 
-sweep:                 # with -m
-  space: {}            # for a preset: keys and what to sweep them over, written as overrides are
-  workers: null        # trials at a time, or in a cluster's batch. null: one for each GPU, else for each core
-  max_minutes: null    # pause after this long, counted for each start
-  trial_minutes: null  # a trial that takes longer is ended, and counts as failed
+sweep:                 # these apply with -m
+  space: {}            # for presets: the keys to sweep and their values, in override syntax
+  workers: null        # trials at once (per batch on a cluster). null: one per GPU, else per core
+  max_minutes: null    # pause after this long; the clock restarts on each resume
+  trial_minutes: null  # stop a trial that takes longer than this, and count it as failed
   max_failures: null   # stop once this many trials have failed
-  prune: null          # asha or median: end trials that fall behind
-  prune_after: 2       # evaluations that every trial is given
-  keep_top: null       # keep weights for only this many of the best configs; null: for all
+  prune: null          # asha or median: stop trials that fall behind
+  prune_after: 2       # how many evaluations a trial gets before it can be pruned
+  keep_top: null       # keep the weights of only this many best configs; null: keep all
   dry_run: false       # check and list the trials, and write nothing
 
 hydra:

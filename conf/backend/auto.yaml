@@ -1,6 +1,6 @@
-# What is there: every GPU, else the CPU.
+# Uses every GPU, or the CPU if there is none.
 _target_: runner.backends.local.auto
-precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
-xla: auto  # true, false, or auto: only where compiling pays for itself
-threads: null  # null: one for each core
-deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing
+precision: float32  # or mixed_bfloat16, or mixed_float16 (which uses loss scaling)
+xla: auto  # true, false, or auto: compile only when that saves time overall
+threads: null  # null: one per core
+deterministic: auto  # only ops with bit-identical results. auto: on for a CPU, where it is free

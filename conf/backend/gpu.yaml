@@ -1,7 +1,7 @@
-# One GPU. It takes memory as it needs it, not all at once.
+# Uses one GPU. Its memory is allocated as needed, not all at once.
 _target_: runner.backends.local.gpu
-device: 0  # among those that CUDA_VISIBLE_DEVICES shows
-precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
-xla: auto  # true, false, or auto: only where compiling pays for itself
-threads: null  # null: one for each core
-deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing
+device: 0  # an index into the GPUs that CUDA_VISIBLE_DEVICES shows
+precision: float32  # or mixed_bfloat16, or mixed_float16 (which uses loss scaling)
+xla: auto  # true, false, or auto: compile only when that saves time overall
+threads: null  # null: one per core
+deterministic: auto  # only ops with bit-identical results. auto: on for a CPU, where it is free

@@ -1,7 +1,7 @@
-# Several devices of one machine, each with a share of every batch.
+# Several devices on one machine. Each batch is split among them.
 _target_: runner.backends.local.mirrored
-devices: null  # a count, or a list such as [0,2]. null: every GPU. With no GPU, logical CPUs (2)
-precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
-xla: auto  # true, false, or auto: only where compiling pays for itself
-threads: null  # null: one for each core
-deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing
+devices: null  # a count, or a list such as [0,2]. null: every GPU, or 2 logical CPUs if none
+precision: float32  # or mixed_bfloat16, or mixed_float16 (which uses loss scaling)
+xla: auto  # true, false, or auto: compile only when that saves time overall
+threads: null  # null: one per core
+deterministic: auto  # only ops with bit-identical results. auto: on for a CPU, where it is free

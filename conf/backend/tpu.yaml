@@ -1,7 +1,7 @@
-# A TPU, with each core taking a share of every batch.
+# A TPU. Each batch is split among its cores.
 _target_: runner.backends.tpu.tpu
-address: null  # local on a TPU VM, else grpc://HOST:PORT. It is never looked up
-precision: float32  # or mixed_bfloat16, or mixed_float16, which comes with loss scaling
-xla: auto  # true, false, or auto: only where compiling pays for itself
-threads: null  # null: one for each core
-deterministic: auto  # only ops that repeat bit for bit. auto: on a CPU, where it costs nothing
+address: null  # local on a TPU VM, else grpc://HOST:PORT. A TPU is never looked up by name
+precision: float32  # or mixed_bfloat16, or mixed_float16 (which uses loss scaling)
+xla: auto  # true, false, or auto: compile only when that saves time overall
+threads: null  # null: one per core
+deterministic: auto  # only ops with bit-identical results. auto: on for a CPU, where it is free

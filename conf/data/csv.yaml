@@ -1,22 +1,22 @@
-# A table: CSV, TSV or Parquet. The run's header says what each column was taken for.
+# A table: CSV, TSV or Parquet. The run's header shows the type inferred for each column.
 _target_: runner.data.csv.csv
-path: ???        # a file, a folder, a glob or a list
+path: ???        # a file, a folder, a glob or a list of them
 target: ???      # the column to predict, or a list of them
 drop: []         # columns to leave out
-categories: []   # columns that are labels, although they look like numbers or ids
-numbers: []      # columns that are numbers, although they look like ids
-weight: null     # a column that weighs each row's loss
-missing: []      # what stands for a gap, besides an empty cell, NA, N/A, NaN, null, ? and -
-encoding: null   # null: UTF-8, UTF-16 or Windows-1252, whichever it is
-decimal: null    # point or comma; null: as the numbers show
-day_first: null  # in dates such as 01/02/2024; null: as the dates show
+categories: []   # columns to treat as categorical, although they look like numbers or ids
+numbers: []      # columns to treat as numeric, although they look like ids
+weight: null     # a column of sample weights
+missing: []      # more markers for a missing value, besides empty, NA, N/A, NaN, null, ? and -
+encoding: null   # null: detect UTF-8, UTF-16 or Windows-1252
+decimal: null    # the decimal mark, point or comma; null: infer it from the numbers
+day_first: null  # whether 01/02/2024 is 1 February; null: infer it from the dates
 
-group: null      # a column whose equal values stay in one split
+group: null      # rows with the same value in this column stay in the same split
 time: null       # a column of dates or numbers: the latest rows are held out
-val_path: null   # files of its own for a split
-test_path: null
+val_path: null   # separate files for validation, in place of val_fraction
+test_path: null  # separate files for the test, in place of test_fraction
 val_fraction: 0.15
 test_fraction: 0.15
-folds: null      # cross-validation: the part that is not the test is cut into this many
-fold: 0          # the one to validate on. In a sweep, folds are repeats, like seeds
+folds: null      # cross-validation: cut the non-test data into this many folds
+fold: 0          # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

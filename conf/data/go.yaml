@@ -1,15 +1,15 @@
 # Go positions from Minigo's .tfrecord.zz files, or from SGF files, which are converted once into
 # the user's cache. The split is by game.
 _target_: runner.data.go.go
-path: ???              # a file, a folder, a glob or a list
-size: null             # of the board; null: the commonest
-shuffle_buffer: 50000  # positions
-keep: 1.0              # the share of the training positions that each epoch shows
-symmetries: true       # a random one of the eight for each training position
-val_path: null         # files of its own for a split
-test_path: null
+path: ???              # a file, a folder, a glob or a list of them
+size: null             # the board size; null: the most common one in the files
+shuffle_buffer: 50000  # in positions
+keep: 1.0              # the fraction of the training positions to use in each epoch
+symmetries: true       # give each training position a random one of the board's eight symmetries
+val_path: null         # separate files for validation, in place of val_fraction
+test_path: null        # separate files for the test, in place of test_fraction
 val_fraction: 0.05
 test_fraction: 0.05
-folds: null
-fold: 0
+folds: null            # cross-validation: cut the non-test data into this many folds
+fold: 0                # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

@@ -1,21 +1,21 @@
-# A folder of images for each class. They are checked and resized once, into the user's cache.
+# One subfolder of images per class. Images are checked and resized once, into the user's cache.
 _target_: runner.data.image_folder.image_folder
 path: ???
-size: null       # a side, or [HEIGHT,WIDTH]; null: the commonest, shrunk to at most 224
-channels: null   # 1 or 3; null: 1 if the images are grey
-skip_bad: false  # leave out files that cannot be read
+size: null       # one side, or [HEIGHT,WIDTH]; null: the most common size, at most 224
+channels: null   # 1 or 3; null: 1 if the images are greyscale
+skip_bad: false  # skip files that cannot be read
 
-flip: null       # in training: horizontal, vertical or both
-crop: 0.0        # the largest share of each side to cut off
-brightness: 0.0  # the largest change of each, as a share
-contrast: 0.0
-saturation: 0.0
+flip: null       # random flips in training: horizontal, vertical or both
+crop: 0.0        # random crops in training: the largest fraction of each side to cut off
+brightness: 0.0  # the largest random change in training, as a fraction
+contrast: 0.0    # likewise
+saturation: 0.0  # likewise
 
-group: null      # a regular expression: files whose names match it alike stay in one split
-val_path: null   # folders of its own for a split
-test_path: null
+group: null      # a regular expression: file names with the same match stay in the same split
+val_path: null   # a separate folder for validation, in place of val_fraction
+test_path: null  # a separate folder for the test, in place of test_fraction
 val_fraction: 0.15
 test_fraction: 0.15
-folds: null      # cross-validation: the part that is not the test is cut into this many
-fold: 0          # the one to validate on. In a sweep, folds are repeats, like seeds
+folds: null      # cross-validation: cut the non-test data into this many folds
+fold: 0          # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

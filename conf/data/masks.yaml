@@ -1,20 +1,20 @@
-# A folder with images/ and masks/, paired by name. A mask holds class numbers, a palette's
-# indices, or 0 and 255.
+# A folder with images/ and masks/, paired by file name. A mask holds class numbers, palette
+# indices, or just 0 and 255.
 _target_: runner.data.masks.masks
 path: ???
-size: null       # a side, or [HEIGHT,WIDTH]; null: the commonest, shrunk to at most 224
-channels: null   # 1 or 3; null: 1 if the images are grey
+size: null       # one side, or [HEIGHT,WIDTH]; null: the most common size, at most 224
+channels: null   # 1 or 3; null: 1 if the images are greyscale
 classes: []      # names for the class numbers
-void: null       # the value of pixels to ignore
-skip_bad: false  # leave out files that cannot be read or have no partner
-flip: null       # in training: horizontal, vertical or both
-crop: 0.0        # the largest share of each side to cut off
-brightness: 0.0  # the largest change of each, as a share
-contrast: 0.0
-val_path: null   # folders of its own for a split
-test_path: null
+void: null       # the mask value of pixels to ignore
+skip_bad: false  # skip files that cannot be read, and unpaired images and masks
+flip: null       # random flips in training: horizontal, vertical or both
+crop: 0.0        # random crops in training: the largest fraction of each side to cut off
+brightness: 0.0  # the largest random change in training, as a fraction
+contrast: 0.0    # likewise
+val_path: null   # a separate folder for validation, in place of val_fraction
+test_path: null  # a separate folder for the test, in place of test_fraction
 val_fraction: 0.15
 test_fraction: 0.15
-folds: null
-fold: 0
+folds: null      # cross-validation: cut the non-test data into this many folds
+fold: 0          # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

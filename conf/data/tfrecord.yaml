@@ -1,19 +1,19 @@
 # tf.train.Example records, streamed: plain, GZIP or ZLIB.
 _target_: runner.data.tfrecord.tfrecord
-path: ???              # a file, a folder, a glob or a list
+path: ???              # a file, a folder, a glob or a list of them
 features: {}           # NAME: {type: float, int, text, image or raw; shape: […]; for raw, dtype}
-inputs: []             # the features to learn from; []: all that have no other role
+inputs: []             # the input features; []: all that have no other role
 target: label
-weight: null           # a feature that weighs each example's loss
+weight: null           # the feature with the sample weights
 classes: []            # names for the class numbers
-shuffle_buffer: 10000  # records
+shuffle_buffer: 10000  # in records
 
-group: null            # a feature whose equal values stay in one split
-time: null             # a feature: the latest examples are held out
-val_path: null         # files of its own for a split
-test_path: null
+group: null            # records with the same value of this feature stay in the same split
+time: null             # the feature with the time: the latest records are held out
+val_path: null         # separate files for validation, in place of val_fraction
+test_path: null        # separate files for the test, in place of test_fraction
 val_fraction: 0.15
 test_fraction: 0.15
-folds: null            # cross-validation: the part that is not the test is cut into this many
-fold: 0                # the one to validate on. In a sweep, folds are repeats, like seeds
+folds: null            # cross-validation: cut the non-test data into this many folds
+fold: 0                # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

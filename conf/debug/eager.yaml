@@ -1,2 +1,2 @@
-# The same step, run op by op, so that breakpoint() and print() work inside a model. It is slow.
+# Runs the step eagerly, so that breakpoint() and print() work inside a model. It is slow.
 mode: eager

@@ -1,2 +1,2 @@
-# Checks every op's output, and stops at the first that makes a NaN or an infinity.
+# Checks every op's output, and stops at the first NaN or infinity.
 mode: numerics

@@ -1,2 +1,2 @@
-# Trains on the first batch alone. A sound model and optimizer bring its loss close to 0.
+# Trains on the first batch only. A working model and optimizer bring its loss close to 0.
 mode: overfit

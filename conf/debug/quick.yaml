@@ -1,3 +1,3 @@
-# A few steps, one evaluation, a save and a load, to see that all works. Nothing is recorded.
+# A smoke test: a few steps, one evaluation, a save and a load. Nothing is recorded.
 mode: quick
 steps: 3

@@ -1,5 +1,5 @@
-# Your own schedule: decay._target_=MODULE.NAME returns a function from the step to a multiple of
-# optimizer.lr. If it has a parameter `total_steps`, that is told the length of the run.
+# Your own schedule: decay._target_=MODULE.NAME returns a function that maps the step to a
+# multiplier of optimizer.lr. If it has a parameter `total_steps`, that receives the run's length.
 _target_: ???
-warmup_steps: 0
-warmup_epochs: null
+warmup_steps: 0  # first raise the learning rate linearly to optimizer.lr over this many steps
+warmup_epochs: null  # or over this many epochs

@@ -1,5 +1,5 @@
 # @package _global_
-# Four digits, drawn by the captcha package, or your own images in data.path.
+# Reads four-digit captchas that the captcha package generates, or your own images in data.path.
 defaults:
   - override /data: captcha
   - override /model: captcha_net

@@ -1,5 +1,5 @@
 # @package _global_
-# Q-learning on Gymnasium's CartPole-v1, where 500 is the most that an episode can earn.
+# Q-learning on Gymnasium's CartPole-v1, where the highest possible return is 500.
 defaults:
   - override /data: gym
   - override /model: q_net

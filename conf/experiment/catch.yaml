@@ -1,5 +1,5 @@
 # @package _global_
-# Q-learning from pixels. A return of 0.8 is nine balls of ten caught.
+# Q-learning from pixels. A return of 0.8 means that nine balls out of ten were caught.
 defaults:
   - override /data: gym
   - override /model: q_net

@@ -1,6 +1,6 @@
 # @package _global_
-# With -m and train.init_from: searches how the Fashion-MNIST convnet should share out a budget of
-# FLOPs among its layers. For another model, add its data and model settings.
+# Use with -m and train.init_from. Searches for the best way to divide a FLOPs budget among the
+# layers of the Fashion-MNIST convnet. For another model, add its data and model settings.
 defaults:
   - override /data: fashion_mnist
   - override /model: convnet

@@ -1,6 +1,6 @@
 # @package _global_
-# With -m and train.init_from: like compress, but it also searches the budget, for a Pareto front
-# of accuracy against FLOPs.
+# Use with -m and train.init_from. Like compress, but it also searches over the budget, which gives
+# a Pareto front of accuracy against FLOPs.
 defaults:
   - override /data: fashion_mnist
   - override /model: convnet

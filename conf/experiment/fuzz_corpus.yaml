@@ -1,5 +1,6 @@
 # @package _global_
-# ClusterFuzz's sizes, for a folder of a fuzzer's inputs in data.path. Then use generate.
+# ClusterFuzz's model sizes, for a folder of fuzzer inputs in data.path. After training, `trialrun
+# generate` writes new inputs.
 defaults:
   - override /data: text
   - override /model: byte_gru

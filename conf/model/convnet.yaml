@@ -5,4 +5,4 @@ kernel_size: 3
 widths: [128]      # units per dense layer
 activation: relu   # any Keras activation name
 batch_norm: false  # after each convolution
-dropout: 0.25      # share of units dropped before each dense layer and the logits
+dropout: 0.25      # the dropout rate before each dense layer and before the logits

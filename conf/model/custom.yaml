@@ -1,3 +1,3 @@
-# Your own function or class that gives a keras.Model: model._target_=MODULE.NAME, with its
-# arguments beside it. If it has a parameter `spec`, that is told the shapes of the data.
+# Your own function or class that returns a keras.Model: model._target_=MODULE.NAME, plus
+# model.ARGUMENT=VALUE. If it has a parameter `spec`, that receives the shapes of the data.
 _target_: ???

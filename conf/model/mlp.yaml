@@ -2,4 +2,4 @@
 _target_: runner.models.mlp.mlp
 widths: [128, 64]  # units per hidden layer; [] gives a linear model
 activation: relu   # any Keras activation name
-dropout: 0.0       # share of units dropped after each hidden layer
+dropout: 0.0       # the dropout rate after each hidden layer

@@ -1,4 +1,4 @@
-# A value for each action.
+# A Q-network, which outputs one value per action.
 _target_: runner.models.q_net.q_net
-convolutions: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]  # filters, kernel and stride; for images only
+convolutions: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]  # filters, kernel size, stride; images only
 widths: [256, 256]

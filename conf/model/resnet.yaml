@@ -2,4 +2,4 @@
 _target_: runner.models.resnet.resnet
 depth: 20     # 6n+2, for n blocks in each of three stages: 8, 14, 20, 32, 56, 110
 width: 16     # channels of the first stage; each later stage doubles them
-dropout: 0.0  # share of features dropped before the logits
+dropout: 0.0  # the dropout rate before the logits

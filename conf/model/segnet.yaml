@@ -1,4 +1,4 @@
-# The SegNet of Badrinarayanan et al. (2015): the decoder unpools by the encoder's indices.
+# The SegNet of Badrinarayanan et al. (2015): the decoder unpools with the encoder's indices.
 _target_: runner.models.segnet.segnet
 filters: [16, 32]  # channels per stage; SegNet-Basic has [64,64,64,64] and a kernel of 7
 kernel_size: 3

@@ -2,11 +2,11 @@
 # Keras starts the mean square at 0 and TF1 started it at 1, so the first steps are larger here.
 _target_: keras.optimizers.RMSprop
 lr: 1.0e-3
-rho: 0.9  # decay of the gradient's mean square
+rho: 0.9  # decay of the squared gradient's moving average
 momentum: 0.0
-epsilon: 1.0e-7  # added inside the root
+epsilon: 1.0e-7  # added inside the square root
 centered: false  # true: divide by the variance instead of the mean square
-weight_decay: null  # decoupled from the gradient; train.l2 is the coupled kind
-clipnorm: null  # clips each tensor's gradient by its norm; train.clip_norm clips them together
-clipvalue: null  # clips each element of the gradient
-global_clipnorm: null  # Keras's form of train.clip_norm
+weight_decay: null  # decoupled weight decay; for an L2 term in the loss, use train.l2
+clipnorm: null  # clip each tensor's gradient by its own norm; train.clip_norm uses the global norm
+clipvalue: null  # clip each element of the gradient
+global_clipnorm: null  # Keras's equivalent of train.clip_norm

@@ -1,3 +1,3 @@
 # Every combination of the swept values.
 method: grid
-zip: []  # keys that vary together and are not crossed: [a,b], or several such sets: [[a,b],[c,d]]
+zip: []  # keys to vary together instead of crossing: [a,b], or several sets: [[a,b],[c,d]]

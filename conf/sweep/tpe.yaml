@@ -1,5 +1,5 @@
-# Optuna's tree-structured Parzen estimator, which draws near what has scored well.
+# Optuna's tree-structured Parzen estimator, which samples near the configs that scored well.
 method: tpe
-trials: 20         # configs to try, each under every seed. null: as many as sweep.max_minutes allows
-random_trials: 10  # the first ones are drawn at random
-seed: 0            # of the draws
+trials: 20         # configs to try, each with every seed. null: as many as fit in sweep.max_minutes
+random_trials: 10  # this many configs are sampled at random first
+seed: 0            # the sampler's seed

@@ -1,2 +1,2 @@
-# Your own trialrun.Task: task._target_=MODULE.NAME, with its arguments beside it.
+# Your own trialrun.Task: task._target_=MODULE.NAME, plus task.ARGUMENT=VALUE.
 _target_: ???

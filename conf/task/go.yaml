@@ -1,3 +1,4 @@
-# The next move and the winner: cross-entropy of the policy, plus squared error of the value.
+# Predicts the next move and the winner. The loss is the policy's cross-entropy plus the value's
+# squared error.
 _target_: runner.tasks.go.PolicyAndValue
 value_weight: 1.0

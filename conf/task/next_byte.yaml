@@ -1,6 +1,6 @@
-# Each byte from those before it. With each evaluation, a sample is written to samples/.
+# Predicts each byte from the ones before it. Each evaluation writes a sample to samples/.
 _target_: runner.tasks.next_byte.NextByte
-sample_length: 200   # bytes; 0: no samples
-sample_top: 10       # draw from so many likeliest bytes
-beside_truth: false  # show how the corpus really goes on
-from_logits: null    # false: the model gives probabilities; null: as its last activation shows
+sample_length: 200   # in bytes; 0: no samples
+sample_top: 10       # top-k sampling: draw from this many most likely bytes
+beside_truth: false  # also show the corpus's real continuation
+from_logits: null    # false: the model outputs probabilities; null: infer from its last activation

@@ -1,5 +1,6 @@
-# The value of the action taken, against its reward and a target network's next value.
+# Q-learning: fits the value of the action taken to its reward plus the target network's discounted
+# value of the next state.
 _target_: runner.tasks.q_learning.QLearning
 discount: 0.99
-target_every: 128  # steps between copies into the target network
+target_every: 128  # steps between updates of the target network
 loss: huber

@@ -1,2 +1,2 @@
-# Warm worker processes on this machine. Its settings are under `sweep`.
+# Worker processes on this machine that keep TensorFlow loaded. Its settings are under `sweep`.
 _target_: runner.sweep.pool.Pool
