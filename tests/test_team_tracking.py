@@ -1,16 +1,20 @@
-"""A real MLflow server on a real PostgreSQL, with proxied artifacts."""
+"""Stores that others use too: SQLite files, and an MLflow server on a real PostgreSQL."""
 
 import os
 import shutil
+import signal
+import sqlite3
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
+from mlflow import MlflowClient
 
 from tests.conftest import TrackingServer, unused_port
-from tests.harness import TINY, assert_mirrored, mlflow_runs
+from tests.harness import ROOT, TINY, assert_mirrored, mlflow_runs
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +123,137 @@ def test_a_databases_password_goes_nowhere(project, team, postgres):
     wrong = {"MLFLOW_TRACKING_URI": postgres.replace("word", "wrong")}
     refused = project("sync", "direct", env=wrong, code=1).err
     assert ("authentication failed" in refused, "s3cr3t" in refused) == (True, False)
+
+
+def execute(file, statement, *values):
+    with closing(sqlite3.connect(file)) as database, database:
+        return database.execute(statement, values).fetchall()
+
+
+def rows(file):
+    tables = execute(file, "SELECT name FROM sqlite_master WHERE type = 'table'")
+    return {(table, row) for (table,) in tables for row in execute(file, f"SELECT * FROM {table}")}
+
+
+def add_their_model(client, experiment, run_id):
+    model = client.create_logged_model(experiment, "model", run_id)
+    client.log_model_artifact(model.model_id, __file__)
+    return model
+
+
+def add_their_work(file, root, names):
+    """A run with a registered model in the default experiment, and in a new one for each name."""
+    client = MlflowClient(f"sqlite:///{file}")
+    kind = {"mlflow.experimentKind": "custom_model_development"}
+    client.create_registered_model("theirs")
+    made = [client.create_experiment(name, (root / name).as_uri(), kind) for name in names]
+    for experiment in ("0", *made):
+        run_id = client.create_run(experiment, tags={"team": "vision"}).info.run_id
+        client.log_metric(run_id, "val/loss", 0.5)
+        client.log_param(run_id, "seed", 7)
+        client.log_text(run_id, "ours alone", "notes.txt")
+        model = add_their_model(client, experiment, run_id)
+        client.create_model_version("theirs", model.artifact_location, run_id)
+    return client
+
+
+def stored_run(home):
+    """A finished run of the experiment `digits`, which costs no training."""
+    shutil.copytree(ROOT / "tests/fixtures/release-2/digits/finished", home / "digits/finished")
+
+
+@pytest.mark.parametrize("store", ["team.db", "runs/mlflow.db"])
+def test_other_peoples_rows_are_unchanged_by_a_run_a_sweep_sync_and_ui(
+    project, empty_database, store
+):
+    file, root = project.path / store, project.path / "nas/artifacts"
+    project.home.mkdir()
+    shutil.copy(empty_database, file)
+    execute(file, "DELETE FROM experiment_tags")  # As if MLflow had made it.
+    execute(file, "UPDATE experiments SET artifact_location = ?", (root / "0").as_uri())
+    client = add_their_work(file, root, ["vision", "digits"])
+    before, files = rows(file), {path: path.read_bytes() for path in root.rglob("*.*")}
+
+    words = (*TINY, "backend.xla=false", "tracking.mode=live", "diagnostics.pictures=false")
+    words += (f"tracking.uri=sqlite:///{store}",) if store == "team.db" else ()
+    run = project.train(*words, "name=mine")
+    sweep = project.sweep(*words, "seed=0,1", "sweep.workers=1")  # Into their `digits`.
+    project("sync")
+    ui = project.start("ui", "--port", unused_port())
+    ui.until(lambda: "Ctrl-C" in ui.read("err"))
+    assert ui.signal(signal.SIGINT).code == 0
+
+    for each in (run, *sweep.trials):
+        found = assert_mirrored(client, each)
+        assert client.list_artifacts(found.info.run_id)
+    assert not before - rows(file)
+    assert files == {path: path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("is_tagged", [True, False], ids=["today", "older release"])
+def test_a_moved_home_updates_only_our_rows(tracked, is_tagged):
+    stored_run(tracked.home)
+    config = tracked.home / "digits/finished/config.yaml"
+    _checksum, text = config.read_text().split("\n", 1)
+    config.write_text(text.replace("register: null", "register: ours"))
+    tracked("sync")
+    file, client = tracked.home / "mlflow.db", tracked.mlflow()
+    (run,), (model,) = mlflow_runs(client), client.search_logged_models(["1"])
+    if not is_tagged:
+        execute(file, "DELETE FROM experiment_tags WHERE key = 'trialrun.owned'")
+        execute(file, "DELETE FROM logged_model_tags WHERE tag_key = 'trialrun.owned'")
+        (package,) = tracked.home.glob("artifacts/digits/models/*/artifacts/code/*")
+        package.rename(package.with_name("trialrun_model"))
+    ours = rows(file)
+    add_their_work(file, tracked.home / "artifacts", ["vision"])
+    client.create_run("1")
+    add_their_model(client, "1", run.info.run_id)
+    theirs = rows(file) - ours
+
+    moved = tracked.home.rename(tracked.path / "moved")
+    tracked("sync", "--home", moved)
+    assert not theirs - rows(moved / "mlflow.db")
+    client = MlflowClient(f"sqlite:///{moved}/mlflow.db")
+    for location in (
+        client.get_experiment("1").artifact_location,
+        client.get_run(run.info.run_id).info.artifact_uri,
+        client.get_logged_model(model.model_id).artifact_location,
+        client.get_model_version_download_uri("ours", "1"),
+    ):
+        assert location.startswith(moved.as_uri())
+
+
+def test_delete_keeps_models_that_others_logged_or_registered(tracked):
+    stored_run(tracked.home)
+    tracked("sync")
+    client = tracked.mlflow()
+    (ours,) = client.search_logged_models(["1"])
+    theirs = add_their_model(client, "1", ours.source_run_id)
+    client.create_registered_model("served")
+    client.create_model_version("served", ours.artifact_location, ours.source_run_id)
+    tracked("delete", "finished", "--yes")
+    assert not mlflow_runs(client)
+    kept = {model.model_id for model in client.search_logged_models(["1"])}
+    assert kept == {ours.model_id, theirs.model_id}
+    assert all(map(client.list_logged_model_artifacts, kept))
+
+
+def test_a_teams_older_database_is_not_migrated(project, empty_database):
+    stored_run(project.home)
+    file = shutil.copy(empty_database, project.path / "team.db")
+    execute(file, "UPDATE alembic_version SET version_num = '0584bdc529eb'")
+    execute(file, "DROP TABLE logged_model_tags")  # A missing table makes the client migrate.
+    before = file.read_bytes()
+    refused = project("sync", env={"MLFLOW_TRACKING_URI": "sqlite:///team.db"}, code=1).err
+    assert "out-of-date database schema" in refused
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("store", ["team.db", "runs/mlflow.db"])
+def test_nobody_is_told_to_delete_a_damaged_database(project, store):
+    stored_run(project.home)
+    (project.path / store).write_bytes(b"SQLite format 3\0" + bytes(999))
+    refused = project("sync", env={"MLFLOW_TRACKING_URI": f"sqlite:///{store}"}, code=1).err
+    assert "not a database" in refused
+    assert "delete" not in refused.lower()
+    assert ("rename it and keep it" in refused) == (store == "runs/mlflow.db")

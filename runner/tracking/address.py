@@ -50,6 +50,12 @@ class Address:
         )
 
     @property
+    def is_embedded(self) -> bool:
+        """Whether this is the home's own store, however its path is spelled."""
+        file = self.sqlite_file
+        return file is not None and file.resolve() == self.home.resolve() / DATABASE
+
+    @property
     def exists(self) -> bool:
         """False only where opening the store would create it."""
         return self.sqlite_file is None or self.sqlite_file.exists()
@@ -58,7 +64,7 @@ class Address:
     def artifacts(self) -> str:
         """Where artifacts go when there is no server to decide."""
         beside = self.sqlite_file.parent if self.sqlite_file else self.home
-        return (beside / ARTIFACTS).as_uri()
+        return (beside / ARTIFACTS).absolute().as_uri()
 
     def __str__(self) -> str:
         return str(self.sqlite_file or redact(self.uri))

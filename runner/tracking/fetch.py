@@ -36,6 +36,7 @@ from runner.terminal import readable_path, say, warn
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG
 from runner.tracking.mirror import Mirror
+from runner.tracking.model import models_of
 
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
@@ -96,8 +97,7 @@ def _download(client: MlflowClient, run: Run, path: Path) -> Folder:
         last.rename(folder.checkpoints.file("step", note.step))
         if note.best_step is not None and best.exists():
             best.rename(folder.checkpoints.file("best", note.best_step))
-    query = f"source_run_id = '{run.info.run_id}'"
-    for model in client.search_logged_models([run.info.experiment_id], query)[:1]:
+    for model in models_of(client, run)[:1]:
         repository = get_artifact_repository(
             model.artifact_location, tracking_uri=client.tracking_uri
         )

@@ -15,9 +15,9 @@ from runner import errors, serving
 from runner.config.tree import to_yaml
 from runner.record.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.serving.signature import Signature
+from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.store import delete_artifacts
 
-_REGISTERED = "trialrun.registered"
 _PACKAGE = "trialrun_model"
 
 
@@ -25,7 +25,9 @@ def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None
     """Log the folder's model for a run, in place of any logged for it before."""
     run_id, experiment = run.info.run_id, run.info.experiment_id
     delete_models(client, run)
-    logged = client.create_logged_model(experiment, "model", source_run_id=run_id)
+    logged = client.create_logged_model(
+        experiment, "model", source_run_id=run_id, tags={OWNER_TAG: "true"}
+    )
     with tempfile.TemporaryDirectory() as staging:
         _write_package(Path(staging), folder, Model(run_id=run_id, model_id=logged.model_id))
         client.log_model_artifacts(logged.model_id, staging)
@@ -34,33 +36,40 @@ def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None
 
 
 def delete_models(client: MlflowClient, run: Run) -> None:
-    """But for those in the registry, which someone may be serving."""
-    for model in _models_of(client, run):
-        if _REGISTERED not in model.tags:
+    """Delete the models that we logged for a run, except any that someone may be serving."""
+    for model in models_of(client, run):
+        if REGISTERED_TAG not in model.tags and not _registered_names(client, model):
             delete_artifacts(client, model.artifact_location)
             client.delete_logged_model(model.model_id)
 
 
 def register_model(client: MlflowClient, run: Run, name: str) -> None:
     """Make the run's newest model a version of `name`, unless it is one."""
-    if not (models := _models_of(client, run)):  # Someone has deleted it in MLflow.
+    if not (models := models_of(client, run)):  # Someone has deleted it in MLflow.
         return
     model, run_id = models[0], run.info.run_id
-    client.set_logged_model_tags(model.model_id, {_REGISTERED: name})
+    client.set_logged_model_tags(model.model_id, {REGISTERED_TAG: name})
     try:
         client.create_registered_model(name)
     except MlflowException:
         client.get_registered_model(name)  # Any failure but that it exists comes up again here.
-    versions = client.search_model_versions(f"run_id = '{run_id}'")
-    if not any(each.name == name and model.model_id in str(each.source) for each in versions):
+    if name not in _registered_names(client, model):
         # Not `models:/ID`, which MLflow looks up in the process's default store, not the client's.
         client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
 
 
-def _models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
+def _registered_names(client: MlflowClient, model: LoggedModel) -> set[str]:
+    versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
+    return {version.name for version in versions if model.model_id in str(version.source)}
+
+
+def models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
+    """The models that trialrun logged for a run, newest first."""
     query = f"source_run_id = '{run.info.run_id}'"
     found = client.search_logged_models([run.info.experiment_id], query)
-    return sorted(found, key=lambda each: -each.creation_timestamp)
+    uri = client.tracking_uri
+    ours = [model for model in found if is_our_model(model.tags, model.artifact_location, uri)]
+    return sorted(ours, key=lambda model: -model.creation_timestamp)
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:

@@ -12,26 +12,21 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.store.db.utils import create_sqlalchemy_engine
+from mlflow.store.db.utils import _verify_schema, create_sqlalchemy_engine
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy import inspect
 
 from runner.errors import TrialrunError
 from runner.files import PARTIAL
-from runner.record.home import Home
 from runner.tracking.address import Address
-from runner.tracking.sqlite import BUSY_SECONDS
+from runner.tracking.ownership import KIND_TAG, OWNER_TAG, follow_move
 
 SILENT = "it does not answer"
 
-_ARTIFACT_COLUMNS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "logged_models": "artifact_location",
-    "model_versions": "storage_location",
-}
 # Of a file that is sound, whatever else is wrong.
 _NO_DAMAGE = re.compile("locked|full|No space|too large|read-?only|denied|unable to open|I/O", re.I)
-_OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+# With this kind, the UI opens the experiment as one of model training.
+_EXPERIMENT_TAGS = {KIND_TAG: "custom_model_development", OWNER_TAG: "true"}
 
 
 def connect(address: Address) -> MlflowClient:
@@ -41,15 +36,24 @@ def connect(address: Address) -> MlflowClient:
         with FileLock(file.with_name(f".{file.name}.lock")):
             if not (file.exists() and file.stat().st_size):
                 _create(file, address.artifacts)
-            _follow_move(file, address.artifacts)
+            if address.is_embedded:
+                follow_move(file, address.artifacts)
         if engine := SqlAlchemyStore._engine_map.get(address.uri):
             engine.dispose()  # Its connections may be to a file that has since been deleted.
-    elif not address.is_server:
-        # MLflow would go on trying a wrong password or a stopped database for 100 seconds.
-        probe = create_sqlalchemy_engine(address.uri)
-        probe.connect().close()
-        probe.dispose()
+    if not (address.is_server or address.is_embedded):
+        _check_database(address.uri)
     return MlflowClient(address.uri)
+
+
+def _check_database(uri: str) -> None:
+    """Fail where MLflow's client would wait, or would migrate a database that others use."""
+    engine = create_sqlalchemy_engine(uri)
+    try:
+        # The client would go on trying a wrong password or a stopped database for 100 seconds.
+        if inspect(engine).has_table("alembic_version"):
+            _verify_schema(engine)
+    finally:
+        engine.dispose()
 
 
 @cache
@@ -79,23 +83,11 @@ def _create(file: Path, artifacts: str) -> None:
     with closing(sqlite3.connect(draft)) as database, database:
         blank_database().backup(database)
         database.execute("UPDATE experiments SET artifact_location = ?", [f"{artifacts}/0"])
+        database.execute(
+            "INSERT INTO experiment_tags (key, value, experiment_id) VALUES (?, 'true', 0)",
+            [OWNER_TAG],
+        )
     draft.replace(file)
-
-
-def _follow_move(file: Path, artifacts: str) -> None:
-    """MLflow stores absolute paths to artifacts. After a move, point them at the new place."""
-    with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
-        query = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-        (default,) = database.execute(query).fetchone() or [""]
-        old = default.removesuffix("/0")
-        is_ours = old.startswith("file:") and old.endswith("/artifacts")
-        if is_ours and old != artifacts:
-            for table, column in _ARTIFACT_COLUMNS.items():
-                database.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
-                    {"old": f"{old}/", "new": f"{artifacts}/"},
-                )
 
 
 def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
@@ -104,7 +96,7 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
     if experiment is None:
         location = None if address.is_server else f"{address.artifacts}/{quote(name)}"
         try:
-            return client.create_experiment(name, location, _OPENS_AS_MODEL_TRAINING)
+            return client.create_experiment(name, location, _EXPERIMENT_TAGS)
         except MlflowException:  # Another run may have made it in the meantime.
             if (experiment := client.get_experiment_by_name(name)) is None:
                 raise
@@ -135,7 +127,10 @@ def _outage(error: Exception) -> str | None:
 def explain(error: Exception, address: Address) -> str:
     """Why a store could not be used, in one line."""
     text = (_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
-    is_ours = address == Address.embedded(Home(address.home))
-    if is_ours and not (isinstance(error, TrialrunError | OSError) or _NO_DAMAGE.search(text)):
-        text += ". If the file is damaged, delete it: sync builds it again from the folders"
+    may_be_damage = not (isinstance(error, TrialrunError | OSError) or _NO_DAMAGE.search(text))
+    if address.is_embedded and may_be_damage:
+        text += (
+            ". If the file is damaged, rename it and keep it, since it may hold other runs too. "
+            "Then sync builds a new one from this home's folders"
+        )
     return f"MLflow at {address} could not be used: {text}."

@@ -1,0 +1,89 @@
+"""Telling trialrun's rows from other people's, and updating ours after a home has moved.
+
+Any store, even a home's own, may hold other people's experiments, runs and models.
+"""
+
+import sqlite3
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from runner.tracking.description import UUID_TAG
+from runner.tracking.sqlite import BUSY_SECONDS
+
+OWNER_TAG = "trialrun.owned"
+"""On the experiments and logged models that trialrun creates. Those of older releases lack it."""
+REGISTERED_TAG = "trialrun.registered"
+KIND_TAG = "mlflow.experimentKind"
+
+# A run that the mirror discarded has lost its uuid, but not its id.
+_OUR_RUNS = f"SELECT run_uuid FROM tags WHERE key IN ('{UUID_TAG}', 'trialrun.id')"
+# An untagged experiment is ours if it looks as older releases left it: with a kind, in a folder
+# that has its name where MLflow would use its id, and with one of our runs as its first.
+_OUR_EXPERIMENTS = f"""
+    SELECT experiment_id, artifact_location FROM experiments AS e
+    WHERE artifact_location LIKE 'file:%/artifacts/%' AND (
+        experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = '{OWNER_TAG}')
+        OR experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = '{KIND_TAG}')
+        AND (artifact_location NOT LIKE '%/' || experiment_id OR name = experiment_id)
+        AND (
+            SELECT run_uuid FROM runs WHERE experiment_id = e.experiment_id ORDER BY rowid LIMIT 1
+        ) IN ({_OUR_RUNS})
+    )
+"""
+
+
+def is_our_model(tags: Mapping[str, str], location: str, tracking_uri: str | None = None) -> bool:
+    """Whether trialrun logged a model. Anyone can log one of their own to one of our runs."""
+    if OWNER_TAG in tags:
+        return True
+    code = get_artifact_repository(location, tracking_uri=tracking_uri).list_artifacts("code")
+    return any(package.path == "code/trialrun_model" for package in code)  # Of an older release.
+
+
+def follow_move(file: Path, artifacts: str) -> None:
+    """MLflow stores absolute paths to artifacts. Point those that we wrote at their new place."""
+    with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
+        old_roots = set()
+        for id, location in database.execute(_OUR_EXPERIMENTS).fetchall():
+            root, _, name = location.rpartition("/")
+            if root != artifacts and root.endswith("/artifacts"):
+                old_roots.add(root)
+                database.execute(
+                    "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
+                    [f"{artifacts}/{name}", id],
+                )
+        for root in old_roots:
+            _move_runs(database, f"{root}/", f"{artifacts}/")
+            _move_models(database, f"{root}/", f"{artifacts}/")
+
+
+def _move_runs(database: sqlite3.Connection, old: str, new: str) -> None:
+    database.execute(
+        "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
+        f"WHERE instr(artifact_uri, :old) = 1 AND run_uuid IN ({_OUR_RUNS})",
+        {"old": old, "new": new},
+    )
+
+
+def _move_models(database: sqlite3.Connection, old: str, new: str) -> None:
+    models = database.execute(
+        "SELECT model_id, artifact_location FROM logged_models "
+        f"WHERE instr(artifact_location, ?) = 1 AND source_run_id IN ({_OUR_RUNS})",
+        [old],
+    ).fetchall()
+    for id, location in models:
+        query = "SELECT tag_key, tag_value FROM logged_model_tags WHERE model_id = ?"
+        tags, moved = dict(database.execute(query, [id])), new + location.removeprefix(old)
+        if is_our_model(tags, moved):
+            database.execute(
+                "UPDATE logged_models SET artifact_location = ? WHERE model_id = ?", [moved, id]
+            )
+            # A version that was registered by hand has `models:/ID` as its source.
+            database.execute(
+                "UPDATE model_versions SET storage_location = :moved, source = :moved "
+                "WHERE storage_location = :location AND name = :name AND source LIKE 'file:%'",
+                {"moved": moved, "location": location, "name": tags.get(REGISTERED_TAG)},
+            )
