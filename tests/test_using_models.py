@@ -20,8 +20,11 @@ import tensorflow as tf
 from PIL import Image
 
 import trialrun
+from runner import serving as serving_code
+from runner.record.folder import folder_at
+from runner.tracking.model import log_model
 from tests.conftest import unused_port
-from tests.harness import Project, mlflow_runs, wait_for
+from tests.harness import ROOT, Project, mlflow_runs, wait_for
 from tests.samples import BRIEFLY, FRUITS, ON_FRUIT, fruit, write_images
 
 COLUMNS = ["prediction", *(f"prob_{each}" for each in FRUITS)]
@@ -285,3 +288,27 @@ def test_a_file_that_names_foreign_code_is_scored_only_on_trust(colours, project
     with pytest.raises(trialrun.ConfigError, match="cannot be imported"):
         trialrun.load("theirs.keras", trust=True).evaluate()
     assert (project.path / "imported").exists()
+
+
+def test_logged_models_with_different_serving_code_each_run_their_own(tracked, monkeypatch):
+    client, folder = tracked.mlflow(), folder_at(ROOT / "tests/fixtures/release-2/digits/finished")
+    experiment = client.create_experiment("versions", (tracked.path / "artifacts").as_uri())
+    monkeypatch.setattr(sys, "path", [*sys.path])  # Loading a model adds to it.
+
+    def log_and_load():
+        run = client.create_run(experiment)
+        log_model(client, run, folder, 0)
+        (output,) = client.get_run(run.info.run_id).outputs.model_outputs
+        return mlflow.pyfunc.load_model(client.get_logged_model(output.model_id).artifact_location)
+
+    first, same = log_and_load(), log_and_load()
+    edited = shutil.copytree(serving_code.__path__[0], tracked.path / "edited")
+    with (edited / "pyfunc.py").open("a") as source:
+        source.write("_Served.predict = lambda self, data, params=None: -self.network(data)\n")
+    monkeypatch.setattr(serving_code, "__path__", [str(edited)])
+    second = log_and_load()
+
+    images = np.ones((2, 8, 8, 1), np.float32)
+    assert first.predict(images).any()
+    assert np.array_equal(second.predict(images), -first.predict(images))
+    assert first.loader_module == same.loader_module

@@ -1,5 +1,6 @@
 """Logging a run's model for MLflow, without importing TensorFlow as `mlflow.keras` does."""
 
+import hashlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,8 +18,6 @@ from runner.record.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.serving.signature import Signature
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.store import delete_artifacts
-
-_PACKAGE = "trialrun_model"
 
 
 def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None:
@@ -79,7 +78,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
         shutil.copyfile(folder.path / name, package / "data" / name)
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
-    _copy_serving_code(package / "code" / _PACKAGE)
+    code_package = _copy_serving_code(package / "code")
     pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
     requirements = [*(f"{name}=={versions[name]}" for name in pinned), "pandas", "pillow"]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
@@ -109,7 +108,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     )
     model.add_flavor(
         "python_function",
-        loader_module=f"{_PACKAGE}.serving.pyfunc",
+        loader_module=f"{code_package}.serving.pyfunc",
         code="code",
         data="data",
         python_version=versions["python"],
@@ -118,12 +117,24 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     model.save(str(package / "MLmodel"))
 
 
-def _copy_serving_code(into: Path) -> None:
+def _copy_serving_code(code: Path) -> str:
+    """Copy the serving code into a package under `code`, and return the package's name.
+
+    Python imports a name once per process, so models may share a name only if they share the code.
+    """
+    into = code / "unnamed"
     shutil.copytree(
         serving.__path__[0], into / "serving", ignore=shutil.ignore_patterns("__pycache__")
     )
     shutil.copyfile(errors.__file__, into / "errors.py")
     (into / "__init__.py").touch()
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, into.rglob("*"))):
+        digest.update(f"{file.relative_to(into)}\0".encode())
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    name = f"trialrun_model_{digest.hexdigest()[:16]}"
+    into.rename(code / name)
+    return name
 
 
 def _schemas(signature: Signature) -> ModelSignature | None:
