@@ -1,14 +1,13 @@
 """A configuration-driven experiment runner for TensorFlow. This module is all that is public."""
 
-from runner.api import RunResult, SweepResult, run, sweep
+from runner.api import Model, RunResult, SweepResult, load, run, sweep
+from runner.core.hook import Hook, Report
+from runner.core.source import Source
+from runner.core.spec import Spec
+from runner.core.status import Status, Stop
+from runner.core.task import Prediction, Task
 from runner.errors import ConfigError, DataError, TrialrunError, WeightsError
-from runner.hook import Hook, Report
-from runner.model import Model, load
-from runner.record.result import Best
-from runner.source import Source
-from runner.spec import Spec
-from runner.status import Status, Stop
-from runner.tasks.task import Prediction, Task
+from runner.store.result import Best
 
 __all__ = [
     "Best",

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 
 from benchmarks import steps, sweeps
 from benchmarks.works import WORKS
-from runner.environment import prepare_environment
+from runner.utils.environment import prepare_environment
 
 SWEEPS = {"sweep32": 32, "sweep256": 256}
 

@@ -12,9 +12,9 @@ import time
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.config.settings import DiagnosticsSettings
+from runner.core.status import Status, Stop
 from runner.run.build import build
-from runner.run.measuring import Measuring
-from runner.status import Status, Stop
+from runner.run.default_hooks import Measuring
 from runner.training.loop import Scheduled, train
 
 STEPS = 850

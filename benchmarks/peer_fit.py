@@ -15,10 +15,10 @@ from benchmarks.works import PARTS, WORKS
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
-from runner.run.network import building, new_model
-from runner.run.parts import open_source
-from runner.source import Array, Batch
-from runner.sources.context import Context
+from runner.core.source import Array, Batch
+from runner.datasets.context import Context
+from runner.factory.network import building, new_model
+from runner.factory.parts import open_source
 
 _MOST_BATCHES = 1000
 _HOPELESS_SHARE = 0.5

@@ -19,11 +19,11 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.turns import output_of
-from runner import application
-from runner.environment import keep_freed_memory, prepare_environment
+from runner.cli import application
 from runner.hooks.recording import Checkpointer, Recorder
 from runner.run.session import Session
 from runner.tracking.follower import Follower
+from runner.utils.environment import keep_freed_memory, prepare_environment
 
 PARTS = {
     "the journal": (Recorder, "__call__", time.perf_counter),

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from runner.environment import our_root
+from runner.utils.environment import our_root
 
 TRIALRUN = [sys.executable, str(our_root() / "run.py")]
 MLP = ["model.widths=[64]", "id=measured"]

@@ -7,20 +7,20 @@ from unittest.mock import patch
 
 import numpy as np
 
-from runner.constraints import Count, Fraction, Name, Paths, Size
+from runner.core.constraints import Count, Fraction, Name, Paths, Size
+from runner.core.source import Array, Batch, Split
+from runner.core.spec import Spec
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.augmentation import Augmentation
+from runner.datasets.cache import Facts, cached
+from runner.datasets.context import Context
+from runner.datasets.images import decoded
+from runner.datasets.paths import data_files
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
-from runner.extras import optional
 from runner.serving import images
-from runner.source import Array, Batch, Split
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.augmenting import Augmentation
-from runner.sources.cache import Facts, cached
-from runner.sources.context import Context
-from runner.sources.paths import data_files
-from runner.sources.pictures import decoded
-from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows
-from runner.spec import Spec
-from runner.terminal import say
+from runner.utils.extras import optional
+from runner.utils.terminal import say
 
 
 def captcha(

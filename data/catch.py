@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from runner.source import Array
+from runner.core.source import Array
 
 _PADDLE_REACH = 1
 

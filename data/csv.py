@@ -6,20 +6,20 @@ from typing import Literal, Unpack
 import numpy as np
 import pandas as pd
 
-from runner.buffers import taken
-from runner.constraints import Name, Names, Paths
+from runner.core.constraints import Name, Names, Paths
+from runner.core.source import Array, Batch
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.context import Context
+from runner.datasets.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
+from runner.datasets.paths import data_files
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
+from runner.datasets.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.serving.cells import is_day_first, texts
 from runner.serving.columns import Column, Kind, encode, values_in
 from runner.serving.tables import Reading, Table, folded, read_table
-from runner.source import Array, Batch
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.context import Context
-from runner.sources.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
-from runner.sources.paths import data_files
-from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
-from runner.sources.targets import Targets
-from runner.terminal import counted
+from runner.utils.buffers import taken
+from runner.utils.terminal import counted
 
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _MOST_NAMES_SHOWN = 30

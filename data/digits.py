@@ -4,10 +4,10 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.buffers import taken
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.splits import Splitting, split_rows
-from runner.sources.targets import Targets
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.splits import Splitting, split_rows
+from runner.datasets.targets import Targets
+from runner.utils.buffers import taken
 
 _WHITE = 16
 

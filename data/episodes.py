@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from runner.core.source import Array
 from runner.errors import ConfigError
-from runner.extras import optional
 from runner.serving import images
-from runner.source import Array
+from runner.utils.extras import optional
 
 
 class Player:

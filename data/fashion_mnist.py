@@ -8,12 +8,12 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.downloads import cache_folder, download
+from runner.core.source import Array
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.splits import Splitting, split_rows
+from runner.datasets.targets import Targets
 from runner.errors import ConfigError, DataError
-from runner.source import Array
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.splits import Splitting, split_rows
-from runner.sources.targets import Targets
+from runner.utils.downloads import cache_folder, download
 
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 # Of the unpacked contents, because distributors compress them differently.

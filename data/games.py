@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.go import examples
-from runner.source import Array, Split
-from runner.sources.arrays import digest_of
-from runner.sources.records import RecordSource, Shard, membership_of
-from runner.sources.splits import Splitting, split_rows
+from runner.core.source import Array, Split
+from runner.datasets.arrays import digest_of
+from runner.datasets.go import examples
+from runner.datasets.records import RecordSource, Shard, membership_of
+from runner.datasets.splits import Splitting, split_rows
 
 
 def split_by_game(games: dict[Split, int], splitting: Splitting) -> Array:

@@ -7,17 +7,17 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.constraints import Count, Factor, Paths
+from runner.core.constraints import Count, Factor, Paths
+from runner.datasets.cache import Facts, cached, stamps
+from runner.datasets.context import Context
+from runner.datasets.go import examples
+from runner.datasets.go.converting import SUFFIX, Tally, convert
+from runner.datasets.paths import data_files
+from runner.datasets.records import RecordSource
+from runner.datasets.splits import Splitting, read_parts
+from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import DataError
-from runner.go import examples
-from runner.go.converting import SUFFIX, Tally, convert
-from runner.sources.cache import Facts, cached, stamps
-from runner.sources.context import Context
-from runner.sources.paths import data_files
-from runner.sources.records import RecordSource
-from runner.sources.splits import Splitting, read_parts
-from runner.sources.tfrecords import read_records, shards_of
-from runner.terminal import counted, log, say
+from runner.utils.terminal import counted, log, say
 
 from .games import go_source, split_by_game
 

@@ -5,15 +5,15 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from runner.constraints import Count, Factor
+from runner.core.constraints import Count, Factor
+from runner.core.source import SPLITS, Split
+from runner.datasets.arrays import digest_of
+from runner.datasets.context import Context
+from runner.datasets.go import examples
+from runner.datasets.records import Record, RecordSource
+from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
-from runner.extras import optional
-from runner.go import examples
-from runner.source import SPLITS, Split
-from runner.sources.arrays import digest_of
-from runner.sources.context import Context
-from runner.sources.records import Record, RecordSource
-from runner.sources.splits import Splitting
+from runner.utils.extras import optional
 
 from .games import go_source, split_by_game
 

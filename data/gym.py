@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from runner.constraints import Count, CountOrZero, Size
-from runner.randomness import generator
+from runner.core.constraints import Count, CountOrZero, Size
+from runner.core.source import Array, Batch, Extras, Split, Stream
+from runner.core.spec import Spec
+from runner.core.state import State
+from runner.datasets.context import Context
 from runner.serving.inputs import scaled
-from runner.source import Array, Batch, Extras, Split, Stream
-from runner.sources.context import Context
-from runner.spec import Spec
-from runner.state import State
-from runner.terminal import warn
+from runner.utils.randomness import generator
+from runner.utils.terminal import warn
 
 from .episodes import Player
 

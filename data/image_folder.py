@@ -6,17 +6,17 @@ from typing import Literal, Unpack
 
 import numpy as np
 
-from runner.constraints import Fraction, Paths, Size
+from runner.core.constraints import Fraction, Paths, Size
+from runner.core.source import SPLITS, Array, Batch
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.augmentation import Augmentation, Flip
+from runner.datasets.context import Context
+from runner.datasets.images import decoded, usual_shape
+from runner.datasets.paths import require_folder
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
+from runner.datasets.targets import Targets
 from runner.errors import ConfigError, DataError
 from runner.serving import images
-from runner.source import SPLITS, Array, Batch
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.augmenting import Augmentation, Flip
-from runner.sources.context import Context
-from runner.sources.paths import require_folder
-from runner.sources.pictures import decoded, usual_shape
-from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows
-from runner.sources.targets import Targets
 
 
 def image_folder(

@@ -6,18 +6,18 @@ from typing import Annotated, Literal, Unpack
 import numpy as np
 from pydantic import Field
 
-from runner.constraints import Fraction, Names, Paths, Size
+from runner.core.constraints import Fraction, Names, Paths, Size
+from runner.core.source import Array, Batch
+from runner.core.spec import Spec
+from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.augmentation import Augmentation, Flip
+from runner.datasets.context import Context
+from runner.datasets.images import decoded, usual_shape
+from runner.datasets.masks import read_mask
+from runner.datasets.paths import require_folder
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
 from runner.errors import DataError
 from runner.serving import images
-from runner.source import Array, Batch
-from runner.sources.arrays import ArraySource, digest_of
-from runner.sources.augmenting import Augmentation, Flip
-from runner.sources.context import Context
-from runner.sources.masks import read_mask
-from runner.sources.paths import require_folder
-from runner.sources.pictures import decoded, usual_shape
-from runner.sources.splits import Splitting, read_parts, sizes_within, split_rows
-from runner.spec import Spec
 
 _MOST_FILES_NAMED = 10
 _WHITE = 255

@@ -5,15 +5,15 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.constraints import Name, Names, Paths
+from runner.core.constraints import Name, Names, Paths
+from runner.core.source import Array
+from runner.datasets.arrays import ArraySource
+from runner.datasets.context import Context
+from runner.datasets.labelled import Labelled, from_arrays
+from runner.datasets.paths import data_files
+from runner.datasets.splits import Splitting, read_parts
 from runner.errors import ConfigError
 from runner.serving.inputs import read_array
-from runner.source import Array
-from runner.sources.arrays import ArraySource
-from runner.sources.context import Context
-from runner.sources.labelled import Labelled, from_arrays
-from runner.sources.paths import data_files
-from runner.sources.splits import Splitting, read_parts
 
 
 def npz(

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.constraints import Count, Fraction, Paths
+from runner.core.constraints import Count, Fraction, Paths
+from runner.core.source import SPLITS, Array, Batch, Extras, Split, Stream
+from runner.core.spec import Spec
+from runner.datasets.arrays import digest_of
+from runner.datasets.context import Context
+from runner.datasets.paths import data_files
+from runner.datasets.splits import read_parts
 from runner.errors import DataError
-from runner.source import SPLITS, Array, Batch, Extras, Split, Stream
-from runner.sources.arrays import digest_of
-from runner.sources.context import Context
-from runner.sources.paths import data_files
-from runner.sources.splits import read_parts
-from runner.spec import Spec
 
 _ROW_TO_SCORE = 1024
 _FILES_FOR_ONE_HELD_OUT = 5

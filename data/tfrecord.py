@@ -9,19 +9,19 @@ import numpy as np
 import tensorflow as tf
 from pydantic import BaseModel, ConfigDict
 
-from runner.constraints import Count, Name, Names, Paths
+from runner.core.constraints import Count, Name, Names, Paths
+from runner.core.source import Array, Batch
+from runner.datasets.arrays import digest_of
+from runner.datasets.cache import Facts, cached, stamps
+from runner.datasets.context import Context
+from runner.datasets.paths import data_files
+from runner.datasets.records import RecordSource, membership_of
+from runner.datasets.splits import Splitting, read_parts, split_rows, strata_of
+from runner.datasets.targets import Targets
+from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import ConfigError, DataError
 from runner.serving import images
 from runner.serving.inputs import scaled
-from runner.source import Array, Batch
-from runner.sources.arrays import digest_of
-from runner.sources.cache import Facts, cached, stamps
-from runner.sources.context import Context
-from runner.sources.paths import data_files
-from runner.sources.records import RecordSource, membership_of
-from runner.sources.splits import Splitting, read_parts, split_rows, strata_of
-from runner.sources.targets import Targets
-from runner.sources.tfrecords import read_records, shards_of
 
 _RECORDS_AT_A_TIME = 256
 

@@ -1,7 +1,7 @@
 import keras
 
-from runner.constraints import Count, Fraction
-from runner.spec import Spec
+from runner.core.constraints import Count, Fraction
+from runner.core.spec import Spec
 
 from .checks import require_target
 

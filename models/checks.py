@@ -2,8 +2,8 @@
 
 import keras
 
+from runner.core.spec import Spec, TargetKind
 from runner.errors import ConfigError, did_you_mean
-from runner.spec import Spec, TargetKind
 
 
 def require_images(spec: Spec, model: str) -> None:

@@ -1,8 +1,8 @@
 import keras
 
-from runner.constraints import Count, Fraction
+from runner.core.constraints import Count, Fraction
+from runner.core.spec import Spec
 from runner.errors import ConfigError
-from runner.spec import Spec
 
 from .checks import require_activation, require_images
 

@@ -1,7 +1,7 @@
 import keras
 
-from runner.constraints import Count, CountOrZero
-from runner.spec import Spec
+from runner.core.constraints import Count, CountOrZero
+from runner.core.spec import Spec
 
 from .checks import require_target
 

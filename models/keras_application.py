@@ -3,9 +3,9 @@ from typing import Any
 
 import keras
 
-from runner.constraints import Count, Fraction
+from runner.core.constraints import Count, Fraction
+from runner.core.spec import Spec
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.spec import Spec
 
 from .checks import require_images
 

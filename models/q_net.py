@@ -1,7 +1,7 @@
 import keras
 
-from runner.constraints import Count
-from runner.spec import Spec
+from runner.core.constraints import Count
+from runner.core.spec import Spec
 
 
 def q_net(

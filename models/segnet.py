@@ -2,8 +2,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from runner.constraints import Count
-from runner.spec import Spec
+from runner.core.constraints import Count
+from runner.core.spec import Spec
 
 from .blocks import convolution, cropped
 from .checks import require_target

@@ -1,7 +1,7 @@
 import keras
 
-from runner.constraints import Count
-from runner.spec import Spec
+from runner.core.constraints import Count
+from runner.core.spec import Spec
 
 from .blocks import convolution, cropped
 from .checks import require_target

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runner.environment import prepare_environment
+from runner.utils.environment import prepare_environment
 from tests.harness import ROOT, Project, wait_for
 
 prepare_environment()
@@ -65,7 +65,7 @@ def shared_project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
-    from runner.record.home import Home
+    from runner.store.home import Home
     from runner.tracking.address import Address
     from runner.tracking.store import connect
 

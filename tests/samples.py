@@ -6,8 +6,8 @@ from PIL import Image
 
 from runner.config.settings import Target
 from runner.config.tree import from_yaml
-from runner.run.parts import open_source
-from runner.sources.context import Context
+from runner.datasets.context import Context
+from runner.factory.parts import open_source
 from tests.harness import ROOT
 
 FRUITS = ("apple", "pear", "pêche")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from runner.tasks.classification_pictures import pictures
-from runner.tasks.task import Prediction
+from runner.core.task import Prediction
+from runner.tasks.classification_plots import pictures
 from tests.conftest import unused_port
 from tests.harness import TINY, mlflow_runs
 

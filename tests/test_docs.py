@@ -33,7 +33,7 @@ def composer():
 def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer):
     for words in commands_in(page):
         if words and words[0] in COMMANDS:
-            importlib.import_module(f"runner.commands.{words[0]}").add_arguments(
+            importlib.import_module(f"runner.cli.commands.{words[0]}").add_arguments(
                 parser := ArgumentParser()
             )
             parser.parse_intermixed_args(words[1:])

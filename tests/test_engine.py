@@ -8,13 +8,13 @@ import pytest
 import tensorflow as tf
 
 from runner.backends import local
+from runner.core.spec import Spec
 from runner.errors import WeightsError
-from runner.spec import Spec
+from runner.nn.variables import select_trainable, values_of
 from runner.tasks.classification import Classification
 from runner.training.engine import Engine
 from runner.training.state import Structure
 from runner.training.trainer import Recipe
-from runner.training.variables import select_trainable, values_of
 
 STEPS, BATCH = 6, 8
 

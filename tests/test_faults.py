@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from runner.record.folder import Folder, SweepFolder
-from runner.record.home import Home
+from runner.store.folder import Folder, SweepFolder
+from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
 from runner.tracking.runs import Runs
@@ -112,7 +112,7 @@ def test_a_resume_makes_a_damaged_result_or_model_again(stored):
 
 def test_a_damaged_trial_or_database_costs_only_itself(stored):
     (stored.home / "mlflow.db").write_bytes(b"SQLite format 3\0" + bytes(999))
-    assert "delete it: sync builds it again" in stored("sync", code=1).err
+    assert "rename it and keep it" in stored("sync", code=1).err
     (stored.home / "mlflow.db").unlink()
     first, second = stored.swept().trials
     (first.path / "origin.json").write_text("{")

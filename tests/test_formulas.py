@@ -9,7 +9,7 @@ from runner.backends import local
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
-from runner.targets import instantiate
+from runner.config.targets import instantiate
 from runner.training.engine import Engine
 from runner.training.schedules import Timeline, with_warmup
 from runner.training.state import Structure

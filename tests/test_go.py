@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from data.go import go
 from data.go_bigtable import go_bigtable
+from runner.core.source import SPLITS
+from runner.datasets.context import Context
+from runner.datasets.go import examples
 from runner.errors import DataError
-from runner.go import examples, sgf
-from runner.source import SPLITS
-from runner.sources.context import Context
+from runner.serving import sgf
 from tests.conftest import unused_port
 from tests.workloads import random_game
 

@@ -10,17 +10,17 @@ from models.dual_net import dual_net
 from models.resnet import resnet
 from models.unet import unet
 from runner.config.overrides import parse_overrides
+from runner.core.spec import Spec
+from runner.datasets.go.examples import spec_for
 from runner.errors import ConfigError
-from runner.go.examples import spec_for
 from runner.learners.channel_prune import ChannelPrune
 from runner.learners.channels import Channels
 from runner.learners.cluster import refitted
 from runner.learners.learner import Sample
 from runner.learners.prune import Prune
 from runner.learners.quantize import Quantize
-from runner.spec import Spec
+from runner.nn.flops import flops
 from runner.tasks.classification import Classification
-from runner.training.flops import flops
 from runner.training.method import Distillation
 from tests.workloads import SHORT, SMALL_CONVNET
 

@@ -12,14 +12,13 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from runner.artifacts import packages
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
+from runner.datasets import tfrecords
 from runner.errors import ConfigError, DataError
-from runner.go import sgf
-from runner.record.folder import Folder
-from runner.serving import images
-from runner.sources import tfrecords
-from runner.trained import packages
+from runner.serving import images, sgf
+from runner.store.folder import Folder
 
 ALLOWANCE = 150 << 20
 LAUGHS = "a0: &a0 [ha, ha]\n" + "".join(

@@ -8,7 +8,7 @@ import pytest
 
 import trialrun
 from models.keras_application import keras_application
-from runner.trained.tensors import tensors_at
+from runner.artifacts.tensors import tensors_at
 
 NETS = """
     import keras

@@ -19,17 +19,17 @@ from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.config.overrides import parse_overrides, spell
 from runner.config.tree import from_yaml, to_yaml
+from runner.core.signals import Signals
+from runner.core.status import Status, Stop
+from runner.datasets.splits import split_rows
+from runner.datasets.tfrecords import framed, read_records
 from runner.errors import ConfigError, DataError
-from runner.go import sgf
-from runner.record import archive, journal
-from runner.record.folder import Folder
-from runner.record.origin import observe_origin
-from runner.record.seals import sealed, unsealed
+from runner.serving import sgf
 from runner.serving.delimited import read_rows
-from runner.signals import Signals
-from runner.sources.splits import split_rows
-from runner.sources.tfrecords import framed, read_records
-from runner.status import Status, Stop
+from runner.store import archive, journal
+from runner.store.folder import Folder
+from runner.store.provenance import observe_origin
+from runner.store.seals import sealed, unsealed
 from runner.training import schedules
 from tests.harness import Run
 from tests.workloads import random_game

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from runner.record.checkpoints import Note, thin
+from runner.store.checkpoints import Note, thin
 from tests.harness import TINY, Run, assert_mirrored
 
 EVERYTHING = (

@@ -8,12 +8,12 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from runner.datasets import tfrecords
+from runner.datasets.augmentation import Augmentation
+from runner.datasets.context import Context
+from runner.datasets.users import as_source
 from runner.errors import ConfigError, DataError
 from runner.serving import images
-from runner.sources import tfrecords
-from runner.sources.augmenting import Augmentation
-from runner.sources.context import Context
-from runner.sources.users import as_source
 from tests.samples import source_of, whole, write_images
 
 X = np.random.default_rng(0).normal(50, 10, (60, 3)).astype(np.float32)

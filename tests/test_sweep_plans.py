@@ -5,8 +5,8 @@ import pytest
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.sweep.plan import Plan
+from runner.sweep.preflight import Survey
 from runner.sweep.space import Repeat, label_of
-from runner.sweep.survey import Survey
 
 COMPOSER = Composer()
 

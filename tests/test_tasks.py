@@ -7,8 +7,8 @@ import tensorflow as tf
 from sklearn import metrics as sklearn
 
 import trialrun
-from runner.run.fitting import require_fit
-from runner.spec import Spec
+from runner.core.spec import Spec
+from runner.factory.validation import require_fit
 from runner.tasks.classification import Classification
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from data.digits import digits
-from runner.redaction import redact
 from runner.tracking.description import safe_key
+from runner.utils.redaction import redact
 from tests.conftest import unused_port
 from tests.harness import ROOT, TINY, Run, assert_mirrored, mlflow_runs
 

@@ -21,7 +21,7 @@ from PIL import Image
 
 import trialrun
 from runner import serving as serving_code
-from runner.record.folder import folder_at
+from runner.store.folder import folder_at
 from runner.tracking.model import log_model
 from tests.conftest import unused_port
 from tests.harness import ROOT, Project, mlflow_runs, wait_for

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import trialrun
-from runner import downloads
-from runner.trained import packages
-from runner.trained.tensors import tensors_at
-from runner.trained.warm_start import warm_start
+from runner.artifacts import packages
+from runner.artifacts.tensors import tensors_at
+from runner.artifacts.warm_start import warm_start
+from runner.utils import downloads
 from tests.samples import write_images
 
 CONVNET = ("model=convnet", "model.filters=[4]", "model.widths=[]", "model.batch_norm=true")

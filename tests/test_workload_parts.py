@@ -9,13 +9,13 @@ from PIL import Image
 from data.episodes import Player
 from models.q_net import q_net
 from models.segnet import pool_with_indices, unpool
+from runner.core.spec import Spec
+from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
-from runner.spec import Spec
+from runner.nn.fast_paths import faster_on_cpu
+from runner.nn.rnn_state import Recurrence
 from runner.tasks.q_learning import QLearning
 from runner.tasks.segmentation import Segmentation
-from runner.tasks.task import Prediction
-from runner.training.carry import Recurrence
-from runner.training.layers import faster_on_cpu
 from tests.samples import source_of
 from tests.workloads import write_data
 

@@ -12,9 +12,9 @@ from PIL import Image
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.config.tree import ABSENT
-from runner.go.sgf import final_position
-from runner.record.archive import read_state
-from runner.record.folder import Folder
+from runner.serving.sgf import final_position
+from runner.store.archive import read_state
+from runner.store.folder import Folder
 from tests.harness import ROOT
 from tests.workloads import LEARNERS, SHORT, SMALL_CONVNET, STEPS, WORKLOADS, write_data
 
@@ -89,7 +89,7 @@ def test_a_task_draws_what_it_has_learned(trained, name, picture):
 )
 def test_dual_net_has_minigos_parameters(preset, counts):
     from models.dual_net import dual_net
-    from runner.go.examples import spec_for
+    from runner.datasets.go.examples import spec_for
 
     tree = Composer().compose(parse_overrides([f"experiment={preset}", "data.path=games"]))
     del tree["model"]["_target_"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from runner.backends.team import Team
+from runner.backends.collective import Team
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.constraints import Count, CountOrZero
+from runner.core.constraints import Count, CountOrZero
 from runner.errors import ConfigError
 
 _LOGICAL_CPUS = 2

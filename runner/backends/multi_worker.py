@@ -15,10 +15,10 @@ from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import
 
 from runner.backends.backend import Backend
 from runner.backends.cluster import Membership, membership
+from runner.backends.collective import Team
 from runner.backends.local import before_first_op, use_gpus
-from runner.backends.team import Team
-from runner.constraints import Count, Positive
-from runner.terminal import duration, say
+from runner.core.constraints import Count, Positive
+from runner.utils.terminal import duration, say
 
 resolvers = tf.distribute.cluster_resolver
 

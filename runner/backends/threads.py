@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import tensorflow as tf
 
-from runner.environment import available_cores
+from runner.utils.environment import available_cores
 
 # These models' ops are too small to share among threads, so each thread takes some of the rows.
 _MOST_LANES = {

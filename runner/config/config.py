@@ -19,10 +19,10 @@ from runner.config.problems import describe
 from runner.config.settings import RESERVED_NAMES, Settings
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.config.upgrading import upgraded
-from runner.environment import default_home
 from runner.errors import ConfigError, raise_all
-from runner.redaction import MASK, remember_secrets
-from runner.terminal import say
+from runner.utils.environment import default_home
+from runner.utils.redaction import MASK, remember_secrets
+from runner.utils.terminal import say
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")

@@ -9,6 +9,8 @@ from runner.errors import ConfigError
 
 Mode = Literal["min", "max"]
 
+MODEL_SIZES = tuple(f"model/{name}" for name in ("parameters", "nonzero", "flops", "bytes"))
+"""Metrics that are measured once, on the finished model."""
 _WORDS: dict[Mode, str] = {
     "min": "loss|error|mse|mae|rmse|crossentropy|perplexity|mape|bits_per_byte"
     "|flops|bytes|parameters|nonzero",

@@ -4,7 +4,7 @@ from runner.config.config import Config
 from runner.config.overrides import spell
 from runner.config.tree import differences, is_under
 from runner.errors import ConfigError
-from runner.redaction import redact_values
+from runner.utils.redaction import redact_values
 
 LENGTHS = ("train.steps", "train.epochs")
 FREE = (

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from runner.config.objective import Objective
-from runner.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
+from runner.core.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
 from runner.errors import ConfigError
 
 RESERVED_NAMES = ("last", "artifacts", "mlflow.db")

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.config.problems import OUR_CONF
 from runner.config.tree import from_yaml
-from runner.user_code import targets_in
+from runner.utils.user_code import targets_in
 
 _PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")

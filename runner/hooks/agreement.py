@@ -2,9 +2,9 @@
 
 import json
 
-from runner.backends.team import Team
-from runner.hook import Hook, Report
-from runner.status import Status, Stop
+from runner.backends.collective import Team
+from runner.core.hook import Hook, Report
+from runner.core.status import Status, Stop
 
 
 def agreed(hook: Hook, team: Team) -> Hook:

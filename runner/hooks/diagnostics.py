@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runner.hook import Report
+from runner.core.hook import Report
+from runner.core.state import State
 from runner.hooks.summary import loss_terms
-from runner.state import State
-from runner.terminal import say
 from runner.training.engine import GRADIENT_NORM
 from runner.training.inspection import Histogram
 from runner.training.replica import REGULARISATION
 from runner.training.trainer import Trainer
+from runner.utils.terminal import say
 
 _DECAY = 0.9
 _BOTTLENECK_SHARE = 0.4

@@ -2,9 +2,9 @@
 
 import time
 
-from runner.hook import Hook, Report
-from runner.signals import Signals
-from runner.status import EXIT_RUN_AGAIN, Status, Stop
+from runner.core.hook import Hook, Report
+from runner.core.signals import Signals
+from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
 
 
 def pause(signals: Signals, stop_at: int | None, max_minutes: float | None) -> Hook:

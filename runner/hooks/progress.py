@@ -6,8 +6,8 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from runner.hook import Report
-from runner.terminal import console, duration, log, number, say
+from runner.core.hook import Report
+from runner.utils.terminal import console, duration, log, number, say
 
 _LINES_PER_RUN = 10
 _MOST_SECONDS_BETWEEN_LINES = 60

@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from runner.config.settings import CheckpointSettings
-from runner.hook import Report
+from runner.core.hook import Report
+from runner.core.state import State, Stateful
+from runner.core.status import Status, Stop
 from runner.hooks.selection import Selection
-from runner.record.checkpoints import Checkpoint, Checkpoints, Note, thin
-from runner.record.folder import Folder
-from runner.record.journal import Journal
-from runner.state import State, Stateful
-from runner.status import Status, Stop
+from runner.store.checkpoints import Checkpoint, Checkpoints, Note, thin
+from runner.store.folder import Folder
+from runner.store.journal import Journal
 
 _SECONDS_BETWEEN_RESULTS = 5
 

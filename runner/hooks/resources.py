@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from runner.hook import Report
+from runner.core.hook import Report
 
 _SECONDS_BETWEEN_SAMPLES = 10
 

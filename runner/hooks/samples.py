@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.files import write_text
-from runner.hook import Hook, Report
-from runner.terminal import say
+from runner.core.hook import Hook, Report
+from runner.utils.files import write_text
+from runner.utils.terminal import say
 
 
 def samples(sample: Callable[[int], str], folder: Path) -> Hook:

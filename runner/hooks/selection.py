@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from runner.config.objective import Objective
-from runner.hook import Report
-from runner.source import Array
-from runner.state import State
-from runner.status import Stop
-from runner.terminal import warn
+from runner.core.hook import Report
+from runner.core.source import Array
+from runner.core.state import State
+from runner.core.status import Stop
+from runner.nn.variables import values_of
 from runner.training.engine import Engine
-from runner.training.variables import values_of
+from runner.utils.terminal import warn
 
 
 class Selection:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.hook import Report
-from runner.state import State
-from runner.status import Status
+from runner.core.hook import Report
+from runner.core.state import State
+from runner.core.status import Status
 from runner.training.method import DISTILLATION
 from runner.training.replica import REGULARISATION
 from runner.training.trainer import Trainer

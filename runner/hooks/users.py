@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from runner.config.settings import HookSettings
+from runner.config.targets import blamed_on, instantiate
+from runner.core.hook import Hook, Report
+from runner.core.spec import Spec
+from runner.core.state import Stateful
+from runner.core.status import Stop
 from runner.errors import ConfigError
-from runner.hook import Hook, Report
-from runner.record.archive import encode
-from runner.spec import Spec
-from runner.state import Stateful
-from runner.status import Stop
-from runner.targets import blamed_on, instantiate
+from runner.store.archive import encode
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from runner.errors import ConfigError
 from runner.learners.graphs import calls_in, functional
 from runner.learners.learner import Sample
-from runner.training.predictor import network_of
+from runner.nn.graphs import network_of
 
 _SETTING = "learner.activation_bits"
 _PERCENTILE = 99.99

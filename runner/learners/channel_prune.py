@@ -4,17 +4,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Count, Factor
+from runner.core.constraints import Count, Factor
+from runner.core.source import Array
+from runner.core.task import Tensors, task_extras
 from runner.errors import ConfigError, WeightsError
 from runner.learners.channels import Channels
 from runner.learners.graphs import functional
 from runner.learners.kernels import largest_scale, output_axis, spread
 from runner.learners.learner import Learner, Plan, Sample, Shares
-from runner.source import Array
-from runner.tasks.task import Tensors, task_extras
-from runner.training.flops import Call, flops
-from runner.training.graphs import Graph
-from runner.training.variables import forward, values_of
+from runner.nn.flops import Call, flops
+from runner.nn.graphs import Graph
+from runner.nn.variables import forward, values_of
 
 _SETTING = "learner=channel_prune"
 

@@ -10,11 +10,11 @@ from keras import layers
 from keras.src import ops  # The classes behind `x + y` and `keras.ops`, which are not exported.
 from scipy.cluster.hierarchy import DisjointSet
 
+from runner.core.source import Array
 from runner.learners.graphs import calls_in
 from runner.learners.kernels import DEPTHWISE, output_axis
-from runner.source import Array
-from runner.training.flops import TRANSPOSED, Call
-from runner.training.variables import values_of
+from runner.nn.flops import TRANSPOSED, Call
+from runner.nn.variables import values_of
 
 _FIXED = 0  # The channel that every channel which must stay is tied to.
 _MAKERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *TRANSPOSED)

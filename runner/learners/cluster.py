@@ -5,11 +5,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Count
+from runner.core.constraints import Count
+from runner.core.source import Array
 from runner.learners.kernels import bits_for, listed, straight_through
 from runner.learners.learner import BitsByLayer, Learner, Plan, Sample
-from runner.source import Array
-from runner.training.variables import values_of, variables_like
+from runner.nn.variables import values_of, variables_like
 
 _ROUNDS = 20
 

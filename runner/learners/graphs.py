@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import keras
 
 from runner.errors import ConfigError
-from runner.training.flops import Call
+from runner.nn.flops import Call
 
 
 def functional(model: keras.Model, setting: str) -> keras.Model:

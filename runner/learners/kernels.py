@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.learners.learner import BitsByLayer
-from runner.source import Array
-from runner.training.flops import TRANSPOSED
-from runner.training.variables import matches
+from runner.nn.flops import TRANSPOSED
+from runner.nn.variables import matches
 
 Value = TypeVar("Value")
 Kernels = dict[int, keras.Variable]

@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 from pydantic import Field
 
-from runner.constraints import Count, Positive
-from runner.source import Batch
-from runner.spec import Spec
-from runner.tasks.task import Task
+from runner.core.constraints import Count, Positive
+from runner.core.source import Batch
+from runner.core.spec import Spec
+from runner.core.task import Task
 
 Plan = dict[str, Any]
 """Plain values. Its `notes` are lines for the run's header."""

@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
-from runner.constraints import Count, Fraction
+from runner.core.constraints import Count, Fraction
+from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.learners.kernels import for_each, kernels_of, largest_scale, listed, spread
 from runner.learners.learner import Learner, Moment, Plan, Sample, Shares
-from runner.source import Array
-from runner.training.variables import values_of, variables_like
+from runner.nn.variables import values_of, variables_like
 
 Ratios = (
     Literal["equal", "size", "global"]

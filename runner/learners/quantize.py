@@ -5,11 +5,11 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from runner.constraints import Count
+from runner.core.constraints import Count
 from runner.learners import activations
 from runner.learners.kernels import bits_for, listed, output_axis, straight_through
 from runner.learners.learner import Bits, BitsByLayer, Learner, Plan, Sample
-from runner.training.variables import all_layers
+from runner.nn.variables import all_layers
 
 Range = Literal["tensor", "channel", "bucket"]
 

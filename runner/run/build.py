@@ -8,44 +8,44 @@ from typing import Any
 
 import keras
 
+from runner.artifacts.references import with_references_pinned
+from runner.artifacts.signature import signature_of
 from runner.backends.backend import Backend
-from runner.backends.team import Team
+from runner.backends.collective import Team
 from runner.config.config import Config
 from runner.config.settings import Pinned, Settings
-from runner.diagnostics.debugging import debugging, on_one_batch
-from runner.hooks.evaluation import Evaluation
-from runner.hooks.summary import Summary
-from runner.hooks.users import UsersHook
-from runner.learners.learner import Learner
-from runner.references import with_references_pinned
-from runner.run.exactness import environment_digest
-from runner.run.fitting import (
+from runner.config.targets import blamed_on, instantiate
+from runner.core.source import Interactive, Source, extras, steps_per_epoch
+from runner.core.task import Task
+from runner.factory.network import new_engine, structure_of
+from runner.factory.parts import context_of, new_task, open_source
+from runner.factory.validation import (
     require_even_shares,
     require_objectives,
     require_time_to_learn,
     require_usable,
     require_validation,
 )
+from runner.hooks.debugging import debugging, on_one_batch
+from runner.hooks.summary import Summary
+from runner.hooks.users import UsersHook
+from runner.learners.learner import Learner
+from runner.nn.graphs import network_of
+from runner.run.engine_reuse import Restarter
+from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware
 from runner.run.kernels import naming_missing_kernels
-from runner.run.network import new_engine, structure_of
-from runner.run.parts import new_task, open_source, wanted_by
-from runner.run.restarting import Restarter
+from runner.run.multi_worker import naming_lost_workers, require_same_run
 from runner.run.starting import Start, starting_model
 from runner.run.teacher import Teacher
-from runner.run.teamwork import naming_lost_workers, require_same_run
 from runner.serving.signature import Signature
-from runner.source import Interactive, Source, extras, steps_per_epoch
-from runner.sources.context import Context
-from runner.targets import blamed_on, instantiate
-from runner.tasks.task import Task
-from runner.terminal import warn
-from runner.trained.signing import signature_of
+from runner.training.evaluation import Evaluation
 from runner.training.method import Method
-from runner.training.predictor import Predictor, network_of
+from runner.training.predictor import Predictor
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.state import Structure
 from runner.training.trainer import Recipe, Trainer
+from runner.utils.terminal import warn
 
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4
@@ -188,10 +188,7 @@ def _source(settings: Settings, team: Team) -> Source:
     """The chief goes first: it fills any cache, and decides what a source pins."""
 
     def opened(pins: dict[str, Any] | None) -> Source:
-        context = Context(
-            wanted_by(settings.task), settings.seed, settings.train.batch_size, pins or {}
-        )
-        return open_source(settings.data, context)
+        return open_source(settings.data, context_of(settings, pins))
 
     source = opened(settings.pinned.data) if team.is_chief else None
     pins = team.first(json.dumps(extras(source).pins).encode() if source else b"")

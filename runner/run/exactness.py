@@ -9,7 +9,7 @@ from runner.config.config import Config
 from runner.config.resuming import FREE
 from runner.config.settings import Pinned
 from runner.config.tree import flatten, is_under
-from runner.redaction import redact_values
+from runner.utils.redaction import redact_values
 
 _STATEFUL_RANDOM_OPS = {
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),

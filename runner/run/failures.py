@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from runner.core.signals import interruption
+from runner.core.status import EXIT_FAILED, Status, Stop
 from runner.errors import TrialrunError
-from runner.files import explaining_the_disk
-from runner.record.folder import Folder
-from runner.redaction import redact_message
-from runner.signals import interruption
-from runner.status import EXIT_FAILED, Status, Stop
-from runner.terminal import log
+from runner.store.folder import Folder
+from runner.utils.files import explaining_the_disk
+from runner.utils.redaction import redact_message
+from runner.utils.terminal import log
 
 
 @contextmanager

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
+from runner.artifacts.measures import measures
+from runner.artifacts.saving import write_folder
 from runner.config.settings import DiagnosticsSettings
-from runner.diagnostics import charts
-from runner.files import replacing
-from runner.pictures import house_style, rendered
-from runner.record import journal
-from runner.record.folder import MODEL, PICTURES, Folder
+from runner.core.source import Split
+from runner.core.status import Stop
+from runner.factory.network import float32_model
+from runner.nn.variables import values_of
+from runner.run import plots
 from runner.run.build import Build
-from runner.run.network import float32_model
-from runner.source import Split
-from runner.status import Stop
-from runner.terminal import warn
-from runner.trained.measures import measures
-from runner.trained.saving import write_folder
-from runner.training.variables import values_of
+from runner.store import journal
+from runner.store.folder import MODEL, PICTURES, Folder
+from runner.utils.files import replacing
+from runner.utils.plots import house_style, rendered
+from runner.utils.terminal import warn
 
 
 def weights_digest(build: Build) -> str:
@@ -62,10 +62,10 @@ def draw_pictures(
 def _figures(
     folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
 ) -> Iterator[tuple[str, Figure]]:
-    yield from charts.distributions(folder.histograms.read(up_to=build.trainer.step))
+    yield from plots.distributions(folder.histograms.read(up_to=build.trainer.step))
     if not settings.pictures:
         return
-    yield from charts.curves(journal.curves(journal.read(folder.journal)))
+    yield from plots.curves(journal.curves(journal.read(folder.journal)))
     if stop.status.is_success and hasattr(build.task, "pictures"):
         source = build.trainer.source
         # Looking at mistakes shapes the next model, so the test split is kept out of it.

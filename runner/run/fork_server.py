@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from runner.environment import keep_freed_memory
-from runner.importing import import_tensorflow
+from runner.utils.environment import keep_freed_memory
+from runner.utils.importing import import_tensorflow
 
 
 def main() -> NoReturn:

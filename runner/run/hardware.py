@@ -9,13 +9,13 @@ from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.backends.threads import lanes_pay_off, use_lanes, use_threads
 from runner.config.settings import Settings
-from runner.environment import available_cores
+from runner.config.targets import instantiate
 from runner.errors import ConfigError
 from runner.learners.learner import Learner
-from runner.record.origin import processor, versions
 from runner.run.kernels import use_determinism
-from runner.targets import instantiate
-from runner.user_code import is_stock
+from runner.store.provenance import processor, versions
+from runner.utils.environment import available_cores
+from runner.utils.user_code import is_stock
 
 _DECIDE_THE_BITS = ("tensorflow", "keras", "numpy")
 _ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.

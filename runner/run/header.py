@@ -1,10 +1,9 @@
 """What a run says when it starts."""
 
-from runner.announcements import say_rows
-from runner.redaction import redact_message
+from runner.core.source import Interactive, Source, extras
 from runner.run.build import Build
-from runner.source import Interactive, Source, extras
-from runner.terminal import counted, say, warn
+from runner.utils.redaction import redact_message
+from runner.utils.terminal import counted, say, say_rows, warn
 
 
 def say_header(build: Build) -> None:

@@ -10,26 +10,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner import user_code
-from runner.announcements import say_ending
+from runner.artifacts.at_the_end import export_if_asked, require_exportable
+from runner.artifacts.packages import require_known_kind, signature_in
+from runner.artifacts.references import with_references_pinned
 from runner.config.config import Config
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
+from runner.core.signals import Signals
+from runner.core.status import Status
 from runner.errors import ConfigError, DataError
-from runner.importing import import_tensorflow
-from runner.record.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
-from runner.record.home import Home, fresh_id
-from runner.record.origin import observe_origin
-from runner.record.result import Result
-from runner.references import with_references_pinned
-from runner.run import crew
+from runner.run import cluster
+from runner.run.announcements import say_ending
 from runner.run.failures import recording_failure
-from runner.signals import Signals
-from runner.status import Status
-from runner.terminal import Capture, capture_noise, say
+from runner.store.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
+from runner.store.home import Home, fresh_id
+from runner.store.provenance import observe_origin
+from runner.store.result import Result
 from runner.tracking.follower import Follower, following
-from runner.trained.at_the_end import export_if_asked, require_exportable
-from runner.trained.packages import require_known_kind, signature_in
+from runner.utils import user_code
+from runner.utils.importing import import_tensorflow
+from runner.utils.terminal import Capture, capture_noise, say
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -55,7 +55,7 @@ def start(
             )
         pinned = folder.config().tree.get("pinned", {})
         return folder, resume(folder, config.updated({"pinned": pinned}), print_id=print_id)
-    if crew.is_assistant(config):
+    if cluster.is_assistant(config):
         return None, _assist(config, code)
     home.require_writable(settings.name)
     require_exportable(settings.train)
@@ -78,7 +78,7 @@ def resume(
 ) -> Result:
     """Continue a run under `config`, which may differ from its own in what a resume allows."""
     changes, code = changed_keys(folder.config(), config), None if current_code else folder.code
-    if crew.is_assistant(config):
+    if cluster.is_assistant(config):
         result = folder.result()
         return result if _is_over(result, changes) else _assist(config, code)
     require_exportable(config.settings.train)
@@ -123,7 +123,7 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
         "train.eval_every": steps,
         "train.stop_at": None,
     }
-    config = crew.in_one_process(config.updated(short | {"id": "quick"}))
+    config = cluster.in_one_process(config.updated(short | {"id": "quick"}))
     with capture_noise(), user_code.importable(code), _built(config, code) as built:
         from runner.run.quick import try_quickly
 
@@ -131,13 +131,17 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
 
 
 def _assist(config: Config, code: Path | None) -> Result:
-    return Result.new(config.settings, "", []).model_copy(update=vars(crew.assist(config, code)))
+    with capture_noise():
+        from runner.run.non_chief import assist
+
+        stop = assist(config, code)
+    return Result.new(config.settings, "", []).model_copy(update=vars(stop))
 
 
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_secrets()
-    with crew.local_crew(config, code) as config:
+    with cluster.local_crew(config, code) as config:
         import_tensorflow()
         from runner.run.build import ready
 

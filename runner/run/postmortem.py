@@ -8,20 +8,20 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from runner.config.settings import DiagnosticsSettings
-from runner.diagnostics.autopsy import Culprit, first_non_finite
+from runner.core.hook import Report
+from runner.core.source import Batch
+from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.hook import Report
-from runner.record.archive import DamagedError
-from runner.record.folder import Folder
+from runner.nn.variables import values_of
+from runner.run.autopsy import Culprit, first_non_finite
 from runner.run.build import Build, build
-from runner.run.crew import in_one_process
-from runner.run.measuring import Measuring
-from runner.source import Batch
-from runner.status import Status
-from runner.terminal import say
+from runner.run.cluster import in_one_process
+from runner.run.default_hooks import Measuring
+from runner.store.archive import DamagedError
+from runner.store.folder import Folder
 from runner.training.engine import GRADIENT_NORM
 from runner.training.loop import Scheduled, train
-from runner.training.variables import values_of
+from runner.utils.terminal import say
 
 Cause = Literal["data", "rate", "layer", "loss"]
 

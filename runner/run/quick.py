@@ -3,16 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from runner.announcements import say_rows, scores
-from runner.record.folder import MODEL, Folder
-from runner.record.origin import observe_origin
-from runner.record.result import Result
+from runner.artifacts.networks import load_with_classes_of
+from runner.core.signals import Signals
+from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.header import say_header
 from runner.run.session import Session
-from runner.signals import Signals
-from runner.terminal import say
-from runner.trained.networks import load_with_classes_of
+from runner.store.folder import MODEL, Folder
+from runner.store.provenance import observe_origin
+from runner.store.result import Result
+from runner.utils.terminal import say, say_rows
 
 
 def try_quickly(built: Build) -> Result:

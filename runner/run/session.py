@@ -5,36 +5,36 @@ from contextlib import ExitStack, suppress
 
 import tensorflow as tf
 
-from runner import user_code
 from runner.config.settings import Pinned
-from runner.diagnostics.debugging import catching_numerics
-from runner.diagnostics.profiling import profiling
-from runner.diagnostics.tensorboard import TensorBoard
+from runner.core.hook import Hook
+from runner.core.signals import Signals
+from runner.core.status import Status, Stop
+from runner.core.task import task_extras
 from runner.errors import ConfigError
-from runner.files import write_text
-from runner.hook import Hook
 from runner.hooks.agreement import agreed
+from runner.hooks.debugging import catching_numerics
 from runner.hooks.pausing import pause
+from runner.hooks.profiling import profiling
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in
 from runner.hooks.samples import samples
-from runner.record.archive import encode
-from runner.record.checkpoints import Checkpoint, Note
-from runner.record.folder import SAMPLES, SIGNATURE, Folder
-from runner.record.histograms import Stored
-from runner.record.journal import Journal
-from runner.record.result import Result
+from runner.hooks.tensorboard import TensorBoard
 from runner.run.build import Build
+from runner.run.default_hooks import Measuring
 from runner.run.exactness import changed_pins, raw_random_ops
 from runner.run.finishing import draw_pictures, save_model, weights_digest
 from runner.run.kernels import naming_missing_kernels
-from runner.run.measuring import Measuring
-from runner.run.teamwork import naming_lost_workers
-from runner.signals import Signals
-from runner.status import Status, Stop
-from runner.tasks.task import task_extras
-from runner.terminal import say, warn
+from runner.run.multi_worker import naming_lost_workers
+from runner.store.archive import encode
+from runner.store.checkpoints import Checkpoint, Note
+from runner.store.folder import SAMPLES, SIGNATURE, Folder
+from runner.store.histograms import Stored
+from runner.store.journal import Journal
+from runner.store.result import Result
 from runner.training.loop import Scheduled, train
+from runner.utils import user_code
+from runner.utils.files import write_text
+from runner.utils.terminal import say, warn
 
 
 class Session:

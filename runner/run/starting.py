@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
+from runner.artifacts.location import InRun, Location
+from runner.artifacts.measures import measures
+from runner.artifacts.references import located
+from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
 from runner.config.settings import Settings
+from runner.core.source import Batch, Interactive, Source
+from runner.core.task import Task, task_extras
+from runner.datasets.splits import Splitting
 from runner.errors import WeightsError
+from runner.factory.network import building, new_model
+from runner.factory.validation import require_fit
 from runner.learners.learner import Learner, Plan, Sample
-from runner.references import located
-from runner.run.fitting import require_fit
-from runner.run.network import building, new_model
-from runner.source import Batch, Interactive, Source
-from runner.sources.splits import Splitting
-from runner.tasks.task import Task, task_extras
-from runner.terminal import warn
-from runner.trained.location import InRun, Location
-from runner.trained.measures import measures
-from runner.trained.warm_start import warm_start
-from runner.training.predictor import network_of, predictions, scores
-from runner.user_code import is_ours
+from runner.nn.graphs import network_of
+from runner.training.predictor import predictions, scores
+from runner.utils.terminal import warn
+from runner.utils.user_code import is_ours
 
 _SAMPLE_BATCHES = 16
 

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from runner.artifacts.loading import Trained, load
+from runner.artifacts.location import Location
+from runner.artifacts.references import located
+from runner.artifacts.tensors import tensors_at
 from runner.config.settings import DistillSettings, Settings
+from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, WeightsError
-from runner.references import located
 from runner.run.starting import warn_of_other_split
 from runner.serving.signature import Signature
-from runner.tasks.task import Task, task_extras
-from runner.trained.loading import Trained, load
-from runner.trained.location import Location
-from runner.trained.tensors import tensors_at
 from runner.training.method import Distillation
 
 
@@ -55,7 +55,7 @@ class Teacher:
             self._require_same("kind of output", own.decoding["kind"], student.decoding["kind"])
             self._require_same("classes", own.classes, student.classes)
             self._require_same("preprocessing", _preprocessing(own), _preprocessing(student))
-        theirs.restore(own)
+        theirs.restore(tuple(own.outputs["shape"]), own.decoding)
 
         def teacher(inputs: tf.Tensor) -> Any:
             return theirs.logits(tf.cast(graph(inputs), tf.float32))

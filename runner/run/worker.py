@@ -5,22 +5,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from runner import user_code
 from runner.config.config import Config
+from runner.core.hook import Hook, Report
+from runner.core.signals import Signals
+from runner.core.source import extras
+from runner.core.state import Stateful
+from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import TrialrunError
-from runner.hook import Hook, Report
-from runner.record.folder import LOG, Folder
 from runner.run.build import Build, build, ready
-from runner.run.crew import in_one_process, is_multi_worker, local_crew
+from runner.run.cluster import in_one_process, is_multi_worker, local_crew
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
+from runner.run.jobs import Check, Done, Evaluated, Train
 from runner.run.session import Session
-from runner.signals import Signals
-from runner.source import extras
-from runner.state import Stateful
-from runner.status import EXIT_RUN_AGAIN, Status, Stop
-from runner.sweep.jobs import Check, Done, Evaluated, Train
-from runner.terminal import capture_everything
+from runner.store.folder import LOG, Folder
+from runner.utils import user_code
+from runner.utils.terminal import capture_everything
 
 
 def serve(parent: Connection) -> None:

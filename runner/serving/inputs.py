@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import ConfigError, DataError
-from . import columns, images, tables
+from . import columns, images, sgf, tables
 from .columns import Column, Warn
 from .signature import Json, Signature
 
@@ -120,9 +120,7 @@ def _ending(file: Path | bytes, signature: Signature) -> Inputs:
     """What a text or a game ends on, from which the next byte or move is predicted."""
     content = file.read_bytes() if isinstance(file, Path) else file
     if signature.encoding["kind"] == "go":
-        from ..go.sgf import final_position
-
-        values = final_position(content, signature.input_shape[0], file)
+        values = sgf.final_position(content, signature.input_shape[0], file)
     elif content:
         values = np.frombuffer(content[-_BYTES_OF_CONTEXT:], np.uint8)
     else:

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runner.pictures import spans_decades, use_log_scale
-from runner.record import journal
-from runner.sweep.ledger import Candidate, Ledger
+from runner.store import journal
 from runner.sweep.ranking import pareto_front, ranked
 from runner.sweep.space import label_of, short
+from runner.sweep.trial_table import Candidate, Ledger
+from runner.utils.plots import spans_decades, use_log_scale
 
 _MOST_CURVES = 8
 _MOST_POINTS_ON_A_CURVE = 400

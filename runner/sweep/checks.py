@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from runner.artifacts.at_the_end import require_exportable
 from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
-from runner.redaction import redact_values
-from runner.sweep.jobs import Check, Done
+from runner.run.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
 from runner.sweep.space import Point, label_of
-from runner.trained.at_the_end import require_exportable
+from runner.utils.redaction import redact_values
 
 # Building a config tests each of these sets of settings apart from the others, so one sound build
 # vouches for them in any company. A setting that is named nowhere here is tested with the model.

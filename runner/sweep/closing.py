@@ -1,16 +1,26 @@
 """Ending one start of a sweep: its status, its files and its summary."""
 
-from runner.announcements import STYLES, say_next, say_rows, typed_command
-from runner.files import write_text
-from runner.record import journal
-from runner.record.folder import PRESET, REPORT, TABLE, SweepFolder
-from runner.record.result import Result
-from runner.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
+from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
+from runner.run.announcements import STYLES, say_next
+from runner.store import journal
+from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
+from runner.store.home import typed_command
+from runner.store.result import Result
 from runner.sweep import leaderboard, outputs
-from runner.sweep.ledger import Ledger
 from runner.sweep.ranking import best_trial, leader, verdict
 from runner.sweep.space import label_of
-from runner.terminal import console, counted, duration, number, readable_path, say, show
+from runner.sweep.trial_table import Ledger
+from runner.utils.files import write_text
+from runner.utils.terminal import (
+    console,
+    counted,
+    duration,
+    number,
+    readable_path,
+    say,
+    say_rows,
+    show,
+)
 
 _ROWS = 10
 

@@ -9,13 +9,13 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from runner.record import journal
-from runner.redaction import redact
-from runner.status import Status
+from runner.core.status import Status
+from runner.store import journal
 from runner.sweep import leaderboard
-from runner.sweep.ledger import Ledger, Trial
 from runner.sweep.space import label_of
-from runner.terminal import console, duration, log, number, say
+from runner.sweep.trial_table import Ledger, Trial
+from runner.utils.redaction import redact
+from runner.utils.terminal import console, duration, log, number, say
 
 _SECONDS_BETWEEN_FRAMES = 0.5
 _ROWS = 8

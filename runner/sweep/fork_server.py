@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-from runner.environment import python_command
 from runner.errors import TrialrunError
-from runner.importing import import_tensorflow
+from runner.utils.environment import python_command
+from runner.utils.importing import import_tensorflow
 
 _SERVER = "runner.run.fork_server"
 

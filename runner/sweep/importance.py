@@ -4,7 +4,7 @@ import warnings
 
 from runner.config.dimensions import Choice
 from runner.config.overrides import spell
-from runner.sweep.ledger import Ledger
+from runner.sweep.trial_table import Ledger
 
 _FEWEST_CONFIGS = 4
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from runner.config.compose import Composer, apply_values
 from runner.config.overrides import Override
 from runner.config.tree import Tree
-from runner.sweep.jobs import Answer, Job
+from runner.run.jobs import Answer, Job
 
 GROUP = "hydra/launcher"
 _SETTINGS = "hydra.launcher."

@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.table import Table
 
-from runner.redaction import redact
-from runner.sweep.ledger import Candidate, Ledger
 from runner.sweep.ranking import best_trial, pareto_front, ranked
 from runner.sweep.space import short
-from runner.terminal import number
+from runner.sweep.trial_table import Candidate, Ledger
+from runner.utils.redaction import redact
+from runner.utils.terminal import number
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 
 from runner.config.settings import Settings
-from runner.environment import available_cores
+from runner.utils.environment import available_cores
 
 _NVIDIA_SMI_SECONDS = 20
 

@@ -8,8 +8,8 @@ from typing import Any
 from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import to_yaml
-from runner.redaction import redact_values
-from runner.sweep.ledger import Ledger
+from runner.sweep.trial_table import Ledger
+from runner.utils.redaction import redact_values
 
 _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")

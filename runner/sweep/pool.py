@@ -10,8 +10,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Self
 
+from runner.run.jobs import Answer, Died, Done, Job
 from runner.sweep.fork_server import ForkServer
-from runner.sweep.jobs import Answer, Died, Done, Job
 
 _SECONDS_TO_SHOW_A_HANG = 2
 

@@ -6,9 +6,9 @@ import optuna
 from optuna.trial import TrialState
 
 from runner.config.settings import SweepSettings
-from runner.record import journal
-from runner.sweep.ledger import Ledger, Trial
+from runner.store import journal
 from runner.sweep.search import new_study
+from runner.sweep.trial_table import Ledger, Trial
 
 _ONE_IN_SO_MANY_GO_ON = 3
 _TRIALS_BEFORE_A_MEDIAN = 5

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from runner.sweep.ledger import Candidate, Ledger, Trial
+from runner.sweep.trial_table import Candidate, Ledger, Trial
 
 _SIGNIFICANCE = 0.05
 _SLICES = 4000

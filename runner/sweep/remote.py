@@ -11,13 +11,13 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from runner.environment import available_cores, prepare_environment
-from runner.record.folder import Folder
-from runner.record.origin import processor
-from runner.status import EXIT_FAILED, Status, Stop
-from runner.sweep.jobs import Died, Train
+from runner.core.status import EXIT_FAILED, Status, Stop
+from runner.run.jobs import Died, Train
+from runner.store.folder import Folder
+from runner.store.provenance import processor
 from runner.sweep.pool import Pool
 from runner.sweep.reuse import engine_key
+from runner.utils.environment import available_cores, prepare_environment
 
 FOLDER_KEY = "trial_folder"
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from runner.pictures import house_style, rendered
-from runner.record.result import Result
-from runner.redaction import redact
-from runner.status import Status
+from runner.core.status import Status
+from runner.store.result import Result
 from runner.sweep import charts, leaderboard
 from runner.sweep.importance import importances
-from runner.sweep.ledger import Ledger
 from runner.sweep.ranking import verdict
 from runner.sweep.space import label_of
+from runner.sweep.trial_table import Ledger
+from runner.utils.plots import house_style, rendered
+from runner.utils.redaction import redact
 
 _MOST_ROWS = 200
 

@@ -8,8 +8,8 @@ from runner.config.overrides import Override
 from runner.config.resuming import changed_keys
 from runner.errors import ConfigError
 from runner.sweep.plan import Plan, data_key
+from runner.sweep.preflight import Survey
 from runner.sweep.space import FOLD, SEED
-from runner.sweep.survey import Survey
 
 
 def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Survey:

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.settings import SweepSettings
-from runner.files import is_disk_full
-from runner.signals import Signals
-from runner.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
+from runner.core.signals import Signals
+from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
+from runner.run.jobs import Died, Done, Evaluated, Train
 from runner.sweep.display import SweepDisplay
-from runner.sweep.jobs import Died, Done, Evaluated, Train
 from runner.sweep.launchers import Launcher
-from runner.sweep.ledger import Candidate, Ledger, Trial
 from runner.sweep.ranking import leader
 from runner.sweep.reuse import engine_key
 from runner.sweep.tidying import Tidier
-from runner.sweep.trials import TrialFolders
+from runner.sweep.trial_folders import TrialFolders
+from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.utils.files import is_disk_full
 
 if TYPE_CHECKING:
     from runner.sweep.pruning import Pruner

@@ -20,10 +20,10 @@ from runner.config.objective import Objective
 from runner.config.overrides import spell
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError
-from runner.randomness import generator
-from runner.sweep.ledger import Candidate, Ledger
 from runner.sweep.space import Axis, Point
-from runner.terminal import say
+from runner.sweep.trial_table import Candidate, Ledger
+from runner.utils.randomness import generator
+from runner.utils.terminal import say
 
 _REDRAWS_BY_THE_MODEL = 3
 _MOST_REDRAWS = 500

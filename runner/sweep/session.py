@@ -3,20 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from runner.announcements import say_rows
-from runner.record.folder import SweepFolder
-from runner.record.origin import observe_origin, processor
-from runner.signals import Signals
-from runner.status import Stop
+from runner.core.signals import Signals
+from runner.core.status import Stop
+from runner.store.folder import SweepFolder
+from runner.store.provenance import observe_origin, processor
 from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
-from runner.sweep.ledger import Candidate, Ledger
+from runner.sweep.preflight import Survey
 from runner.sweep.reuse import expected_sharing
 from runner.sweep.scheduler import Scheduler
-from runner.sweep.survey import Survey
 from runner.sweep.tidying import Tidier
-from runner.sweep.trials import TrialFolders
-from runner.terminal import counted, say
+from runner.sweep.trial_folders import TrialFolders
+from runner.sweep.trial_table import Candidate, Ledger
+from runner.utils.terminal import counted, say, say_rows
 
 # For a search without a number of trials, in choosing whether XLA will pay.
 _GUESSED_TRIALS = 100

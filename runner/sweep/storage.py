@@ -6,13 +6,13 @@ from runner.config.config import Config
 from runner.config.dimensions import from_stored, to_stored
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
-from runner.record.folder import PLAN, SweepFolder
-from runner.record.formats import FORMAT, require_known_format
-from runner.redaction import redact_values
+from runner.store.folder import PLAN, SweepFolder
+from runner.store.formats import FORMAT, require_known_format
 from runner.sweep.launchers import LauncherChoice
-from runner.sweep.ledger import Ledger
 from runner.sweep.plan import Plan
 from runner.sweep.space import Axis
+from runner.sweep.trial_table import Ledger
+from runner.utils.redaction import redact_values
 
 _IF_ANY = ("data_pins", "earlier_folds", "references")
 

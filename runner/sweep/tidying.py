@@ -3,11 +3,11 @@
 import shutil
 from collections.abc import Iterable
 
-from runner.files import remove
-from runner.record.folder import MODEL, SAVED_MODEL
-from runner.status import Status
-from runner.sweep.ledger import Ledger, Trial
+from runner.core.status import Status
+from runner.store.folder import MODEL, SAVED_MODEL
 from runner.sweep.ranking import pareto_front, ranked
+from runner.sweep.trial_table import Ledger, Trial
+from runner.utils.files import remove
 
 
 class Tidier:

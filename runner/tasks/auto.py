@@ -2,11 +2,11 @@ import inspect
 import pkgutil
 from typing import Any
 
-from runner.constraints import Fraction
+from runner.core.constraints import Fraction
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Task
 from runner.errors import raise_all
-from runner.spec import Spec, TargetKind
 from runner.tasks.probabilistic import ClassWeights
-from runner.tasks.task import Task
 
 _TASKS: dict[TargetKind, str] = {
     "class": "classification:Classification",

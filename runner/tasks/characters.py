@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.spec import TargetKind
+from runner.core.spec import TargetKind
+from runner.core.task import Prediction
 from runner.tasks.classification import Classification
-from runner.tasks.task import Prediction
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Fraction
+from runner.core.constraints import Fraction
+from runner.core.source import Array
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Ending, Prediction, Tensors
 from runner.errors import ConfigError
-from runner.source import Array
-from runner.spec import Spec, TargetKind
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
-from runner.tasks.task import Ending, Prediction, Tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -102,7 +102,7 @@ class Classification(Probabilistic):
         return np.asarray((self._probabilities(outputs) if is_single else outputs).argmax(-1))
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
-        from runner.tasks.classification_pictures import pictures
+        from runner.tasks.classification_plots import pictures
 
         chances = (each._replace(outputs=self._probabilities(each.outputs)) for each in predictions)
         return pictures(chances, self._classes)

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import NonNegative
+from runner.core.constraints import NonNegative
+from runner.core.source import Array
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Extras, Prediction, Tensors
 from runner.serving.outputs import probabilities
-from runner.source import Array
-from runner.spec import Spec, TargetKind
 from runner.tasks.probabilistic import require_target
-from runner.tasks.task import Extras, Prediction, Tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from runner.core.source import Array
 from runner.errors import ConfigError, did_you_mean
-from runner.source import Array
 
 _SHORT = {
     "f1": "F1Score",

@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Fraction
+from runner.core.constraints import Fraction
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Ending, Prediction, Tensors
 from runner.errors import ConfigError
-from runner.spec import Spec, TargetKind
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
-from runner.tasks.task import Ending, Prediction, Tensors
 
 
 class Multilabel(Probabilistic):

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Count, CountOrZero
-from runner.source import Source, Split
-from runner.spec import Spec, TargetKind
+from runner.core.constraints import Count, CountOrZero
+from runner.core.source import Source, Split
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Prediction
+from runner.nn.generating import Generator, can_generate
 from runner.tasks.classification import Classification
-from runner.tasks.task import Prediction
-from runner.training.generating import Generator, can_generate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import tensorflow as tf
 
-from runner.constraints import Name, NonNegative
+from runner.core.constraints import Name, NonNegative
+from runner.core.source import Array
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Ending, Extras, Tensors
 from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.serving.outputs import probabilities
-from runner.source import Array
-from runner.spec import Spec, TargetKind
-from runner.tasks.task import Ending, Extras, Tensors
 
 ClassWeights = list[NonNegative] | dict[Name, NonNegative] | Literal["balanced", "median"] | None
 

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from runner.constraints import Count, Factor
-from runner.source import Array
-from runner.spec import Spec, TargetKind
+from runner.core.constraints import Count, Factor
+from runner.core.source import Array
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Extras, Prediction, Tensors
+from runner.nn.variables import forward, variables_like
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import require_target
-from runner.tasks.task import Extras, Prediction, Tensors
-from runner.training.variables import forward, variables_like
 
 
 class QLearning(Extras):

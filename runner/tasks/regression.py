@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from runner.core.source import Array
+from runner.core.spec import Spec, TargetKind
+from runner.core.task import Ending, Extras, Prediction, Tensors
 from runner.errors import ConfigError
 from runner.serving.outputs import values
-from runner.serving.signature import Signature
-from runner.source import Array
-from runner.spec import Spec, TargetKind
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import require_target, weighted
-from runner.tasks.task import Ending, Extras, Prediction, Tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,8 +44,8 @@ class Regression(Extras):
     def decoding(self) -> dict[str, Any]:
         return {"kind": "value", "names": self._names, "mean": self._mean, "scale": self._scale}
 
-    def restore(self, signature: Signature) -> None:
-        self._mean, self._scale = (tuple(signature.decoding[key]) for key in ("mean", "scale"))
+    def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
+        self._mean, self._scale = (tuple(decoding[key]) for key in ("mean", "scale"))
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         if ending:  # It could not reach standardised targets, half of which are negative.

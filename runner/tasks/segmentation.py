@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.source import Array
-from runner.sources.masks import colours
-from runner.spec import TargetKind
+from runner.core.source import Array
+from runner.core.spec import TargetKind
+from runner.core.task import Prediction
+from runner.datasets.masks import colours
 from runner.tasks.classification import Classification
-from runner.tasks.task import Prediction
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,9 +6,9 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from runner.errors import ConfigError
-from runner.record.folder import Folder
-from runner.record.home import ARTIFACTS, DATABASE, Home
-from runner.redaction import MASK, redact
+from runner.store.folder import Folder
+from runner.store.home import ARTIFACTS, DATABASE, Home
+from runner.utils.redaction import MASK, redact
 
 UI_PORT = 5000
 _SQLITE = "sqlite:///"

@@ -9,7 +9,8 @@ from pathlib import Path
 from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
-from runner.record.folder import (
+from runner.core.status import Status
+from runner.store.folder import (
     CONFIG,
     DIFF,
     JOURNAL,
@@ -22,9 +23,8 @@ from runner.record.folder import (
     SWEEP_OUTPUTS,
     Folder,
 )
-from runner.record.origin import Origin
-from runner.record.result import Result, SweepState
-from runner.status import Status
+from runner.store.provenance import Origin
+from runner.store.result import Result, SweepState
 
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."

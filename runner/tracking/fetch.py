@@ -15,11 +15,11 @@ from pydantic import TypeAdapter
 from runner.config.settings import FolderName
 from runner.config.tree import from_yaml
 from runner.config.trust import foreign_code
+from runner.core.status import Status
 from runner.errors import ConfigError, DataError
-from runner.files import PARTIAL
-from runner.record.archive import DamagedError, read_state
-from runner.record.checkpoints import Note
-from runner.record.folder import (
+from runner.store.archive import DamagedError, read_state
+from runner.store.checkpoints import Note
+from runner.store.folder import (
     CONFIG,
     MODEL,
     PLAN,
@@ -30,13 +30,13 @@ from runner.record.folder import (
     SweepFolder,
     folder_at,
 )
-from runner.record.home import Home
-from runner.status import Status
-from runner.terminal import readable_path, say, warn
+from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG
 from runner.tracking.mirror import Mirror
 from runner.tracking.model import models_of
+from runner.utils.files import PARTIAL
+from runner.utils.terminal import readable_path, say, warn
 
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:

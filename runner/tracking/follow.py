@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import TrialrunError
-from runner.record.folder import SweepFolder, folder_at
+from runner.store.folder import SweepFolder, folder_at
 from runner.tracking.address import Address
 from runner.tracking.follower import NO_DATABASE_YET
 

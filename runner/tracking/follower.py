@@ -13,15 +13,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from runner.announcements import say_rows, typed_command
 from runner.config.settings import Settings, TrackingSettings
-from runner.environment import python_command
+from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.record.folder import Folder
-from runner.record.home import DATABASE, Home
-from runner.status import Status
-from runner.terminal import say, warn
+from runner.store.folder import Folder
+from runner.store.home import DATABASE, Home, typed_command
 from runner.tracking.address import UI_PORT, Address
+from runner.utils.environment import python_command
+from runner.utils.terminal import say, say_rows, warn
 
 NO_DATABASE_YET = "--no-database-yet"
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 from mlflow import MlflowClient
 
+from runner.core.status import Status
 from runner.errors import DataError, raise_all
-from runner.record import journal
-from runner.record.folder import TRIALS, Folder, SweepFolder
-from runner.status import Status
-from runner.terminal import warn
+from runner.store import journal
+from runner.store.folder import TRIALS, Folder, SweepFolder
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG, UUID_TAG
 from runner.tracking.model import delete_models
@@ -19,6 +18,7 @@ from runner.tracking.runs import Record
 from runner.tracking.sqlite import fastest_runs
 from runner.tracking.store import connect, delete_artifacts, experiment_id
 from runner.tracking.transfer import Cursor, Transfer, milliseconds
+from runner.utils.terminal import warn
 
 
 class Mirror:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from runner.errors import DataError, TrialrunError
-from runner.record.folder import Folder
+from runner.store.folder import Folder
 from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
 from runner.tracking.store import SILENT, explain

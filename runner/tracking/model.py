@@ -14,8 +14,8 @@ from mlflow.types import Schema, TensorSpec
 
 from runner import errors, serving
 from runner.config.tree import to_yaml
-from runner.record.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.serving.signature import Signature
+from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.store import delete_artifacts
 

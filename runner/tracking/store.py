@@ -17,9 +17,9 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import inspect
 
 from runner.errors import TrialrunError
-from runner.files import PARTIAL
 from runner.tracking.address import Address
 from runner.tracking.ownership import KIND_TAG, OWNER_TAG, follow_move
+from runner.utils.files import PARTIAL
 
 SILENT = "it does not answer"
 

@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.record import journal
-from runner.record.folder import LOG, MODEL, Folder
-from runner.record.origin import Origin
-from runner.record.result import Result
-from runner.redaction import redact_message
-from runner.status import Status
+from runner.store import journal
+from runner.store.folder import LOG, MODEL, Folder
+from runner.store.provenance import Origin
+from runner.store.result import Result
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
 from runner.tracking.model import delete_models, log_model, register_model
 from runner.tracking.runs import Record, Runs, Value
+from runner.utils.redaction import redact_message
 
 _CURSOR_TAG = "trialrun.sync"
 _LONGEST_DIGEST = 32

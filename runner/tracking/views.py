@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 from runner.config.objective import Objective
 from runner.config.overrides import spell
 from runner.config.tree import Tree
-from runner.record.folder import Folder, SweepFolder
-from runner.record.result import Result
+from runner.store.folder import Folder, SweepFolder
+from runner.store.result import Result
 from runner.tracking.description import PARENT_TAG, safe_key
 from runner.tracking.mirror import Mirror
 from runner.tracking.store import experiment_id

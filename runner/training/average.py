@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.source import Array
-from runner.training.variables import variables_like
+from runner.core.source import Array
+from runner.nn.variables import variables_like
 
 
 def warmed_up_decay(decay: float, updates: Array) -> Array:

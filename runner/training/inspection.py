@@ -10,7 +10,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from runner.training.variables import unique_names
+from runner.nn.variables import unique_names
 
 _BINS = 64
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.hook import Hook, Report
-from runner.status import EXIT_DIVERGED, Status, Stop
+from runner.core.hook import Hook, Report
+from runner.core.status import EXIT_DIVERGED, Status, Stop
 from runner.training.trainer import Trainer
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from runner.core.source import Augment
 from runner.learners.learner import Learner
-from runner.source import Augment
 
 DISTILLATION = "distill_loss"
 

@@ -1,19 +1,17 @@
 """Running a model forward, over a whole split or for a few examples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.buffers import filled
-from runner.source import Array, Batch, Source, Split
-from runner.tasks.task import Prediction, Task, Tensors
+from runner.core.source import Array, Batch, Source, Split
+from runner.core.task import Prediction, Task, Tensors
+from runner.nn.graphs import Graphs
+from runner.nn.variables import forward
 from runner.training.engine import Engine
-from runner.training.graphs import Graphs
-from runner.training.variables import forward
+from runner.utils.buffers import filled
 
 
 class Predictor:
@@ -54,12 +52,6 @@ class Predictor:
 
         shares, _ = self._backend.share_out(batch)
         return [strategy.gather(each, axis=0) for each in strategy.run(predict, (shares,))]
-
-
-def network_of(model: keras.Model, weights: Sequence[Any]) -> Callable[[Array], Array]:
-    """The model as a function of arrays, with these variables as its weights."""
-    graphs = Graphs(lambda batch: forward(model, weights, batch["inputs"]))
-    return lambda inputs: np.asarray(graphs({"inputs": inputs}))
 
 
 def predictions(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from runner.tasks.task import Task, Tensors
-from runner.training.carry import Recurrence
+from runner.core.task import Task, Tensors
+from runner.nn.rnn_state import Recurrence
 from runner.training.method import DISTILLATION, Method
 
 REGULARISATION = "reg_loss"

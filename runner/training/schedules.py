@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from runner.constraints import Count, CountOrZero, Factor, NonNegative, Positive
+from runner.core.constraints import Count, CountOrZero, Factor, NonNegative, Positive
+from runner.core.state import State
 from runner.errors import ConfigError
-from runner.state import State
 
 Schedule = Callable[[int], float]
 

@@ -9,19 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.core.source import Array
+from runner.core.state import State
+from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
-from runner.source import Array
-from runner.state import State
-from runner.tasks.task import Task, task_extras
+from runner.nn.rnn_state import Recurrence
+from runner.nn.variables import unique_names, values_of, variables_like
 from runner.training.average import WeightAverage
-from runner.training.carry import Recurrence
 from runner.training.loss_scale import LossScale
 from runner.training.method import Method
-from runner.training.variables import (
-    unique_names,
-    values_of,
-    variables_like,
-)
 
 
 @dataclass(frozen=True)

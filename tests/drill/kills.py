@@ -12,7 +12,7 @@ from functools import partial
 
 import psutil
 
-from runner.record.home import Home
+from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.store import connect
 from tests.drill.hands import BROKEN, Rigged, count_writes

@@ -1,0 +1,151 @@
+"""Writing a trained model in a format, and finding out what that has done to it."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from runner.artifacts import networks, packages
+from runner.artifacts.formats import SUFFIXES, Format, require_free
+from runner.artifacts.litert import convert
+from runner.artifacts.loading import Trained, load
+from runner.artifacts.location import archive_name
+from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
+from runner.artifacts.scoring import Examiner
+from runner.core.source import Split
+from runner.errors import ConfigError, WeightsError
+from runner.nn.variables import all_layers
+from runner.serving.signature import Signature
+from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
+from runner.utils.files import replacing
+from runner.utils.terminal import warn
+
+_CALIBRATION_EXAMPLES = 512
+_SECONDS_OF_TIMING = 0.5
+_BYTES_IN_LITERT = 1024
+
+
+@dataclass(frozen=True)
+class Exported:
+    output: Path
+    format: Format
+    bytes: int
+    latency_ms: float
+    """For one example."""
+    metric: str | None = None
+    before: float | None = None
+    after: float | None = None
+
+
+def export(trained: Trained, format: Format, output: Path, *, trust: bool = False) -> Exported:
+    """The file takes its place only once it has been loaded again and scored."""
+    if (model := trained.model) is None:
+        raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
+    require_free(output, format)
+    try:
+        examiner = Examiner.of(trained, trust=trust)
+    except ConfigError as error:
+        if format == "litert_int8":
+            raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
+        examiner = None
+        warn(f"the export cannot be scored. {error}")
+    with replacing(output) as scratch:
+        _write(model, trained.signature, format, scratch, examiner)
+        again = _loaded_again(scratch, format, trained, model)
+        size = sum(
+            each.stat().st_size for each in (scratch, *scratch.glob("**/*")) if each.is_file()
+        )
+        change = _change(examiner, trained, again) if examiner else ()
+        return Exported(output, format, size, _latency(again), *change)
+
+
+def destination(trained: Trained, format: Format, asked: Path | None) -> Path:
+    """Where a folder is asked for, or nothing, the file gets its default name."""
+    if asked is None:
+        return Path(_default_name(trained, format))
+    is_folder = asked.is_dir() or (format == "archive" and not asked.name.endswith((".gz", ".tgz")))
+    return (
+        asked / _default_name(trained, format) if is_folder and format != "saved_model" else asked
+    )
+
+
+def _default_name(trained: Trained, format: Format) -> str:
+    stored = trained.folder.config().tree if trained.folder else trained.signature.settings
+    choices = stored.get("choices", {})
+    if format == "archive":
+        return archive_name(choices.get("model", "model"), choices.get("data", "data"))
+    return f"{choices.get('model', 'model')}{'_int8' * (format == 'litert_int8')}{SUFFIXES[format]}"
+
+
+def _write(
+    model: keras.Model,
+    signature: Signature,
+    format: Format,
+    output: Path,
+    examiner: Examiner | None,
+) -> None:
+    if format == "keras":
+        return write_signed_keras(model, signature, output)
+    if format == "saved_model":
+        return write_saved_model(model, signature, output)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if format == "archive":
+            (scratch / SIGNATURE).write_text(signature.to_json(), "utf-8")
+            write_folder(model, signature, scratch)
+            return packages.pack(scratch, output)
+        shape = _litert_shape(model, signature)
+        write_saved_model(model, signature, scratch / SAVED_MODEL, shape)
+        calibration = (
+            _calibration(examiner, shape, scratch) if examiner and format == "litert_int8" else None
+        )
+        convert(scratch / SAVED_MODEL, output, calibration)
+        return packages.sign(output, signature)
+
+
+def _litert_shape(model: keras.Model, signature: Signature) -> list[int | None]:
+    if signature.encoding["kind"] == "bytes":
+        return [1, _BYTES_IN_LITERT]
+    is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+    return [1 if is_recurrent else None, *signature.input_shape]
+
+
+def _calibration(examiner: Examiner, shape: list[int | None], folder: Path) -> Path:
+    stream = examiner.source.stream(step=0, batch_size=examiner.batch_size, seed=0)
+    inputs = stream.take(-(-_CALIBRATION_EXAMPLES // examiner.batch_size))["inputs"]
+    whole = inputs.size // (each := int(np.prod(np.array(shape[1:])))) * each
+    np.save(file := folder / "calibration.npy", inputs.ravel()[:whole].reshape([-1, *shape[1:]]))
+    return file
+
+
+def _loaded_again(file: Path, format: Format, original: Trained, model: keras.Model) -> Trained:
+    if format != "keras":
+        return load(file)
+    with tempfile.TemporaryDirectory() as scratch:  # Keras goes by the name of the file.
+        (link := Path(scratch, MODEL)).symlink_to(file.absolute())
+        return Trained.of_keras(original.signature, networks.load_with_classes_of(model, link))
+
+
+def _change(examiner: Examiner, before: Trained, after: Trained) -> tuple[str, float, float]:
+    split: Split = "val" if examiner.source.size("val") else "train"
+    old, new = examiner.score(before, split), examiner.score(after, split)
+    name = examiner.objective.metric.removeprefix("val/")
+    name = name if name in old else "loss"
+    return f"{split}/{name}", old[name], new[name]
+
+
+def _latency(trained: Trained) -> float:
+    example = np.zeros((1, *trained.signature.input_shape), trained.signature.inputs["dtype"])
+    trained.network(example)
+    moments = [time.perf_counter()]
+    while moments[-1] - moments[0] < _SECONDS_OF_TIMING:
+        trained.network(example)
+        moments.append(time.perf_counter())
+    return 1000 * statistics.median(
+        later - earlier for earlier, later in itertools.pairwise(moments)
+    )

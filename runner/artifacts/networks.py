@@ -1,0 +1,143 @@
+"""Loading a stored network of any format as a function of arrays, without running its code."""
+
+import json
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.framework import op_def_registry
+
+from runner.artifacts import packages
+from runner.core.source import Array
+from runner.errors import ConfigError, WeightsError
+from runner.nn.variables import all_layers
+from runner.utils.extras import optional
+
+# Of the ops that have effects, these touch nothing but the model's own variables and tables.
+_HARMLESS = (
+    *("VarHandleOp", "VarIsInitializedOp", "ReadVariableOp", "Assign", "Resource", "Assert"),
+    *("DisableCopyOnRead", "StatefulPartitionedCall", "While", "If", "Case", "TensorList"),
+    *("HashTable", "LookupTable", "Random", "TruncatedNormal", "CudnnRNN", "CheckNumerics"),
+)
+_READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPyFunc")
+
+
+def needs_code(file: Path) -> bool:
+    """Whether a Keras file names anything but Keras's own classes and functions."""
+    return bool(_foreign_objects(file))
+
+
+def _foreign_objects(file: Path) -> list[dict[str, Any]]:
+    with packages.reading(file), zipfile.ZipFile(file) as archive:
+        return list(filter(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
+
+
+def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from _objects_in(item)
+
+
+def _is_foreign(config: dict[str, Any]) -> bool:
+    if config["class_name"] in ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper"):
+        return True
+    module = config.get("module", "keras")  # Keras writes null for a class that it does not know.
+    return module is None or module.partition(".")[0] != "keras"
+
+
+def load_keras(file: Path) -> keras.Model:
+    if needs_code(file):
+        raise WeightsError(
+            f"{file} has layers whose code is not Keras's, and loading runs no code. Use its run, "
+            "or an export as archive or saved_model."
+        )
+    with packages.reading(file):
+        return keras.models.load_model(file, compile=False, safe_mode=True)
+
+
+def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
+    """A file that was just written from `model`, whose code is therefore running already."""
+    known = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
+    for each in _foreign_objects(file):  # Activations, initializers and the like.
+        name = each["config"] if each["class_name"] == "function" else each["class_name"]
+        if found := getattr(sys.modules.get(each.get("module") or ""), name, None):
+            known.setdefault(name, found)
+    try:
+        return keras.models.load_model(file, known, compile=False, safe_mode=False)
+    except (TypeError, ValueError) as error:
+        # Each layer around the failure repeats it, with its whole config.
+        innermost = str(error).rpartition("Exception encountered:")[2].partition("Full object")[0]
+        raise ConfigError(
+            f"Keras cannot load this model again: {' '.join(innermost.split())[:300].rstrip('.')}. "
+            "Give your own layers a get_config, or export as archive or saved_model."
+        ) from error
+
+
+def load_saved_model(folder: Path) -> Any:
+    """A function of tensors. A graph can read and write files, so one that would is refused."""
+    with packages.reading(folder):
+        try:
+            stored = SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+        except Exception as error:
+            raise ValueError(error) from error
+        if risky := sorted(set(_risky_ops(stored))):
+            raise WeightsError(f"{folder} is refused: it would run {', '.join(risky)}.")
+        try:
+            loaded = tf.saved_model.load(str(folder))
+        except tf.errors.OpError as error:
+            raise ValueError(error.message) from error
+    return lambda inputs: loaded.serve(inputs)  # The closure keeps its variables alive.
+
+
+def _risky_ops(stored: SavedModel) -> Iterator[str]:
+    for graph in (each.graph_def for each in stored.meta_graphs):
+        functions = {each.signature.name: each.node_def for each in graph.library.function}
+        # Saving and restoring its variables is the loader's business, and no other function's.
+        savers = {name for name in functions if name.startswith("__inference__traced_")}
+        for name, nodes in functions.items():
+            for node in nodes:
+                known = op_def_registry.get(node.op)
+                allowed = ("SaveV2", "MergeV2", "RestoreV2") if name in savers else ()
+                is_call = node.op in functions and node.op not in savers
+                if is_call or node.op.startswith((*_HARMLESS, *allowed)):
+                    if savers & {each.func.name for each in node.attr.values()}:
+                        yield "its own saver"
+                elif known is None or known.is_stateful or node.op.startswith(_READ_FILES):
+                    yield node.op
+
+
+class LiteRt:
+    def __init__(self, file: Path) -> None:
+        litert = optional("ai_edge_litert.interpreter", "litert")
+        with packages.reading(file):
+            self._interpreter = litert.Interpreter(str(file))
+            self._interpreter.allocate_tensors()
+        (self._input,) = self._interpreter.get_input_details()
+        (self._output,) = self._interpreter.get_output_details()
+        self._shape = tuple(self._input["shape"])
+
+    def __call__(self, inputs: Array) -> Array:
+        rows, length, *_ = self._input["shape_signature"]
+        if rows == 1:  # A recurrent model converts only at one size. It ignores what comes later.
+            padded = np.zeros((len(inputs), 1, length, *inputs.shape[2:]), inputs.dtype)
+            padded[:, 0, : inputs.shape[1]] = inputs
+            outputs = np.concatenate(list(map(self._run, padded)))
+            return outputs if length == inputs.shape[1] else outputs[:, : inputs.shape[1]]
+        if inputs.shape != self._shape:
+            self._interpreter.resize_tensor_input(self._input["index"], inputs.shape)
+            self._interpreter.allocate_tensors()
+            self._shape = inputs.shape
+        return self._run(inputs)
+
+    def _run(self, inputs: Array) -> Array:
+        self._interpreter.set_tensor(self._input["index"], inputs)
+        self._interpreter.invoke()
+        return np.array(self._interpreter.get_tensor(self._output["index"]))

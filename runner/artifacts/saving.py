@@ -1,0 +1,135 @@
+"""Writing a network in Keras's format, or as a SavedModel."""
+
+import io
+import re
+import zipfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving import saving_lib
+
+from runner.artifacts.networks import needs_code
+from runner.artifacts.packages import sign
+from runner.serving.columns import Column
+from runner.serving.signature import Signature
+from runner.store.folder import MODEL, SAVED_MODEL
+from runner.utils.files import replacing
+
+# Keras means to keep these, but looks them up under another name than it stores them under.
+saving_lib.get_attr_skipset = cache(saving_lib.get_attr_skipset)
+
+
+def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
+    """A run's model files. A network that needs the user's code gets a SavedModel that does not."""
+    with replacing(folder / MODEL) as scratch:
+        write_signed_keras(model, signature, scratch)
+        if needs_code(scratch):
+            with replacing(folder / SAVED_MODEL) as saved:
+                write_saved_model(model, signature, saved)
+
+
+def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> None:
+    learner = signature.settings.get("choices", {}).get("learner", "plain")
+    write_keras(model, file, tightly=learner != "plain")
+    sign(file, signature)
+
+
+def write_keras(model: keras.Model, output: Path | IO[bytes], *, tightly: bool) -> None:
+    """Keras does not compress its zip, but reads one that is. bzip2 is for repeated values."""
+    saving_lib.save_model(model, plain := io.BytesIO())  # The public function takes only a path.
+    method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
+    # Its date, and the addresses of shared objects, would make equal models differ in size.
+    steadied = {"metadata.json": _undated, "config.json": _renumbered}
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
+        for name in source.namelist():
+            content = steadied.get(name, bytes)(source.read(name))
+            packed.writestr(zipfile.ZipInfo(name), content, method, level)
+
+
+def _undated(metadata: bytes) -> bytes:
+    return re.sub(rb'(?<="date_saved": ")[^"]*', b"", metadata)
+
+
+def _renumbered(config: bytes) -> bytes:
+    numbers: dict[bytes, int] = {}
+    return re.sub(
+        rb'(?<="shared_object_id": )\d+',
+        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
+        config,
+    )
+
+
+def write_saved_model(
+    model: keras.Model, signature: Signature, folder: Path, shape: list[int | None] | None = None
+) -> None:
+    """Its `serve` takes the network's tensors. For a table, `raw` takes the columns as they are."""
+    length = [None] if signature.encoding["kind"] == "bytes" else signature.input_shape
+    inputs = tf.TensorSpec(shape or [None, *length], signature.inputs["dtype"], "inputs")
+
+    def serve(inputs: tf.Tensor) -> tf.Tensor:
+        return model(inputs, training=False)
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", serve, [inputs])
+    if signature.encoding["kind"] == "table" and shape is None:
+        archive.add_endpoint("raw", *_raw_endpoint(serve, signature))
+    archive.write_out(str(folder), verbose=False)
+    sign(folder, signature)
+
+
+def _raw_endpoint(
+    serve: Callable[[tf.Tensor], tf.Tensor], signature: Signature
+) -> tuple[Callable[..., Any], list[Any]]:
+    """For servers without Python. A gap is NaN or empty text, and a date is its days since 1970."""
+    columns = [Column(**each) for each in signature.encoding["columns"]]
+    names = [re.sub(r"\W+", "_", each.name, flags=re.ASCII).strip("_").lower() for each in columns]
+    names = [
+        name if name[:1].isalpha() and names.count(name) == 1 else f"column_{place}"
+        for place, name in enumerate(names)
+    ]
+
+    def raw(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        parts = [
+            _encoded(each, given[name][:, None]) for name, each in zip(names, columns, strict=True)
+        ]
+        return _decoded(serve(tf.concat(parts, 1)), signature)
+
+    specs = {
+        name: tf.TensorSpec([None], tf.string if each.kind == "category" else tf.float64, name)
+        for name, each in zip(names, columns, strict=True)
+    }
+    return raw, [specs]
+
+
+def _encoded(column: Column, values: tf.Tensor) -> tf.Tensor:
+    if column.kind == "category":
+        is_gap, encoded = values == "", values == tf.constant(column.categories)
+    else:
+        is_gap = tf.math.is_nan(values)
+        encoded = tf.where(is_gap, tf.zeros_like(values), (values - column.mean) / column.scale)
+    return tf.concat(
+        [tf.cast(each, tf.float32) for each in (encoded, is_gap)[: 1 + column.has_gaps]], 1
+    )
+
+
+def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
+    decoding = signature.decoding
+    if decoding["kind"] == "value":
+        return {"prediction": outputs * decoding["scale"] + decoding["mean"]}
+    if decoding["kind"] not in ("class", "labels"):
+        return {"outputs": outputs}
+    is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
+    if decoding["from_logits"]:
+        outputs = tf.sigmoid(outputs) if is_independent else tf.nn.softmax(outputs)
+    if decoding["kind"] == "labels":
+        return {"probabilities": outputs}
+    chances = tf.concat([1 - outputs, outputs], 1) if is_independent else outputs
+    return {
+        "prediction": tf.gather(signature.classes, tf.argmax(chances, 1)),
+        "probabilities": chances / tf.reduce_sum(chances, 1, keepdims=True),
+    }

@@ -1,0 +1,120 @@
+"""Scoring a trained model on one of its run's splits, or on other data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runner.artifacts.loading import Trained
+from runner.config.config import Config
+from runner.config.objective import Objective
+from runner.config.settings import ObjectiveSettings, Target
+from runner.config.trust import foreign_code
+from runner.core.source import Batch, Interactive, Source, Split, extras
+from runner.core.task import Task, task_extras
+from runner.datasets.context import Context
+from runner.errors import ConfigError, DataError
+from runner.factory.parts import new_task, open_source, wanted_by
+from runner.training.predictor import predictions, scores
+from runner.utils.terminal import warn
+
+_WITHOUT_A_PATH = ("digits", "fashion_mnist", "custom")
+
+
+@dataclass(frozen=True)
+class Examiner:
+    source: Source
+    task: Task
+    objective: Objective
+    batch_size: int
+
+    @classmethod
+    def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Examiner":
+        """With `other`, the test split is all of that data, read as the model's own was."""
+        stored = _settings(trained, trust)
+        data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
+        context = Context(wanted_by(task), 0, stored["batch_size"], stored["data_pins"] or {})
+        if other:
+            pointed = _pointed_at(data, stored["choices"]["data"], other.expanduser().absolute())
+            source = _other(pointed, context, trained)
+        else:
+            source = _own(data, context, stored["data_digest"])
+        made = new_task(task, trained.spec)
+        signature = trained.signature
+        task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
+        objective = ObjectiveSettings.model_validate(stored["objective"]).first
+        return cls(source, made, objective, stored["batch_size"])
+
+    @property
+    def held_out(self) -> Split:
+        return "test" if self.source.size("test") else "val"
+
+    def batches(self, split: Split) -> Iterator[Batch]:
+        if not self.source.size(split):
+            raise ConfigError(f"The data has no {split} examples. Choose another --split.")
+        return self.source.batches(split, self.batch_size)
+
+    def score(self, trained: Trained, split: Split) -> dict[str, float]:
+        task_extras(self.task).score_with(trained.network)
+        if isinstance(self.source, Interactive):
+            self.source.follow(trained.network, trained.network)
+        return scores(self.task, predictions(trained.network, self.task, self.batches(split)))
+
+
+def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
+    stored = dict(trained.signature.settings)
+    if trained.folder:  # A resume may have told its config where the data has moved.
+        tree = trained.folder.config().tree
+        pinned = tree.get("pinned", {})
+        stored = tree | {
+            "batch_size": tree["train"]["batch_size"],
+            "data_digest": pinned.get("data_digest"),
+            "data_pins": pinned.get("data"),
+        }
+    elif "data" not in stored:
+        raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")
+    elif not trust and (foreign := foreign_code([stored["data"], stored["task"]])):
+        raise ConfigError(
+            f"Scoring this file would run code that is not trialrun's: {', '.join(foreign)}. "
+            "If you trust whoever made it, add --trust."
+        )
+    return stored | {key: Config(stored).value(key) for key in ("data", "task")}
+
+
+def _own(data: Target, context: Context, digest: str | None) -> Source:
+    mend = "Name labelled data to score with --data."
+    try:
+        source = open_source(data, context)
+    except ConfigError as error:
+        raise ConfigError(
+            f"The data that it was trained on cannot be read. {error} {mend}"
+        ) from error
+    if digest not in (None, source.digest):
+        raise ConfigError(f"The data has changed since training, and so have its splits. {mend}")
+    return source
+
+
+def _pointed_at(data: Target, choice: str, path: Path) -> Target:
+    if choice == "gym":
+        raise ConfigError("A Q-learner is scored on episodes of its environment. Leave out --data.")
+    if choice == "go_bigtable":
+        return Target.model_validate({"_target_": "runner.data.go.go", "path": str(path)})
+    if choice in _WITHOUT_A_PATH or "path" not in data.arguments:
+        is_arrays = path.suffix == ".npz" or any(path.glob("*.npy"))
+        name = "npz" if is_arrays else "image_folder"
+        return Target.model_validate({"_target_": f"runner.data.{name}.{name}", "path": str(path)})
+    unsplit = dict.fromkeys(data.arguments.keys() & {"val_path", "test_path", "group", "time"})
+    return Target(_target_=data.target, **data.arguments | unsplit | {"path": str(path)})
+
+
+def _other(data: Target, context: Context, trained: Trained) -> Source:
+    known = replace(context, spec=trained.spec, encoding=trained.signature.encoding, pinned={})
+    source = open_source(data, known)
+    if source.spec.input_shape != trained.spec.input_shape:
+        raise DataError(
+            f"The model takes examples of shape {trained.spec.input_shape}, and these are "
+            f"{source.spec.input_shape}."
+        )
+    for warning in extras(source).warnings:
+        warn(warning)
+    return source

@@ -1,0 +1,48 @@
+"""Between a run's parts and the signature that travels with its model."""
+
+import json
+from dataclasses import asdict, fields
+from typing import Any
+
+from runner.config.config import Config
+from runner.core.source import Source, extras
+from runner.core.spec import Spec
+from runner.core.task import Task, task_extras
+from runner.serving.signature import Signature
+from runner.utils.redaction import redact_values
+
+_FOR_SCORING = ("choices", "data", "task", "objective")
+
+
+def signature_of(config: Config, source: Source, task: Task) -> Signature:
+    spec, tree = source.spec, config.tree
+    settings = {key: tree[key] for key in _FOR_SCORING} | {
+        "batch_size": tree["train"]["batch_size"],
+        "data_digest": source.digest,
+        "data_pins": extras(source).pins,
+    }
+    signature = Signature(
+        inputs={"dtype": spec.input_dtype, "shape": spec.input_shape},
+        outputs={"dtype": "float32", "shape": task.output_shape},
+        classes=list(spec.classes or map(str, range(spec.outputs))),
+        encoding=extras(source).encoding or {"kind": "tensors"},
+        decoding=task_extras(task).decoding,
+        spec=asdict(spec),
+        settings=redact_values(settings),
+    )
+    return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
+
+
+def spec_of(signature: Signature) -> Spec:
+    stored = signature.spec or {
+        "input_shape": signature.inputs["shape"],
+        "input_dtype": signature.inputs["dtype"],
+        "outputs": len(signature.classes),
+        "classes": signature.classes,
+    }
+    known = {each.name for each in fields(Spec)} & stored.keys()
+    values: dict[str, Any] = {
+        name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+        for name in known
+    }
+    return Spec(**values)

@@ -1,0 +1,63 @@
+"""The entry point: a first word without `=` or `-` is a subcommand, and all else goes to Hydra."""
+
+import atexit
+import gc
+import importlib
+import os
+import signal
+import sys
+from argparse import ArgumentParser
+from contextlib import nullcontext
+from pathlib import Path
+
+from runner.errors import ConfigError, did_you_mean
+from runner.sweep.fork_server import head_start
+from runner.utils.environment import (
+    default_home,
+    keep_freed_memory,
+    prepare_environment,
+    program_name,
+)
+from runner.utils.exits import exiting
+
+COMMANDS = (
+    *("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem"),
+    *("evaluate", "predict", "generate", "export", "convert"),
+)
+
+
+def main() -> None:
+    # Imports make millions of lasting objects, and by default the collector keeps going over them.
+    gc.set_threshold(100_000, 10, 10)
+    atexit.register(gc.freeze)
+    keep_freed_memory()
+    prepare_environment()
+    # An orderly exit, so that no child is left behind. Training has a handler of its own.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
+    words = sys.argv[1:]
+    with exiting():
+        if words and "=" not in words[0] and not words[0].startswith(("-", "~")):
+            sys.exit(_subcommand(words[0], words[1:]))
+        with head_start() if {"-m", "--multirun"} & set(words) else nullcontext():
+            from runner.cli import application
+
+            application.main(words)
+
+
+def _subcommand(name: str, words: list[str]) -> int:
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS)
+        raise ConfigError(f"{name} is neither a command nor an override (KEY=VALUE). {hint}")
+    from runner.store.home import Home
+
+    command = importlib.import_module(f"runner.cli.commands.{name}")
+    parser = ArgumentParser(f"{program_name()} {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    parser.add_argument(
+        "--home",
+        type=lambda text: Home(Path(os.path.abspath(os.path.expanduser(text)))),
+        default=str(default_home()),
+        help="the folder that holds the runs (default: $TRIALRUN_HOME, else runs)",
+    )
+    return int(command.execute(parser.parse_intermixed_args(words)))

@@ -1,0 +1,87 @@
+"""The Hydra application: all that is not a subcommand."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+
+import hydra
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig
+
+from hydra_plugins._trialrun import TrialrunSweeper, UserFoldersFirst
+from runner.config.compose import CONFIG_NAME, CONFIG_PATH, HYDRA_VERSION, Composer, is_for_hydra
+from runner.config.config import Config, single_run
+from runner.config.dimensions import Swept
+from runner.config.overrides import Override, parse_overrides
+from runner.config.tree import ABSENT, differences
+from runner.errors import ConfigError
+from runner.utils.exits import exiting
+from runner.utils.redaction import redact_values
+
+# Only -m starts a sweep. Hydra would compose the whole config once more, to look for `hydra.mode`.
+Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def main(words: Sequence[str]) -> None:
+    flags = get_args_parser().parse_intermixed_args(words)
+    if flags.config_path:
+        raise ConfigError("--config-path would hide trialrun's own groups. Use --config-dir.")
+    composer = Composer(flags.config_dir, flags.config_name or CONFIG_NAME)
+    hydra_words = flags.overrides if flags.shell_completion else list(_for_hydra(composer, flags))
+    typed = list(sys.argv)
+    # Before Hydra composes twice more, so that a mistake is answered at once.
+    only_prints = (
+        flags.cfg or flags.info or flags.help or flags.hydra_help or flags.shell_completion
+    )
+    config = None if only_prints or flags.multirun else single_run(composer, flags.overrides)
+
+    @hydra.main(CONFIG_PATH, CONFIG_NAME, HYDRA_VERSION)
+    def application(_: DictConfig) -> None:
+        sys.argv[:] = typed
+        with exiting():  # Hydra would turn every error into exit code 1.
+            sys.exit(_run(config, flags.overrides) if config else _sweep(composer, flags.overrides))
+
+    UserFoldersFirst.folders = composer.user_folders
+    for plugin in (UserFoldersFirst, TrialrunSweeper):
+        Plugins.instance().register(plugin)
+    # Hydra reads `sys.argv`, and takes overrides only in one unbroken run.
+    sys.argv[1:] = [*hydra_words, *(word for word in words if word not in flags.overrides)]
+    application()
+
+
+def _run(config: Config, words: Sequence[str]) -> int:
+    from runner.run.launch import start
+
+    return start(config, words)[1].exit_code
+
+
+def _sweep(composer: Composer, words: Sequence[str]) -> int:
+    from runner.sweep.driver import start
+
+    folder = start(composer, words)
+    return folder.result().exit_code if folder else 0
+
+
+def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
+    """The overrides that Hydra is given. To print a config, it also needs our rules spelt out."""
+    overrides = parse_overrides(flags.overrides, sweeping=flags.multirun)
+    fixed = [each for each in overrides if not isinstance(each.value, Swept)]
+    choices, _ = composer.partition(fixed)
+    plain = composer.as_hydra_composes(choices)
+    hydras = list(filter(is_for_hydra, overrides))
+    for override in hydras:
+        if override.key in ("hydra/sweeper", "hydra.mode") or isinstance(override.value, Swept):
+            raise ConfigError(
+                f"{override} is not supported. Use -m, with sweep=grid, random or tpe."
+            )
+    if hydras:
+        composer.hydras_own([*choices, *hydras])  # Hydra would report a mistake with exit code 1.
+    yield from map(str, [*choices, *hydras])
+    if flags.cfg or flags.info or flags.help:
+        for key, _, value in differences(plain, redact_values(composer.compose(fixed))):
+            # Hydra cannot remove a key whose value is null.
+            yield from (
+                [f"++{key}=0", f"~{key}"] if value is ABSENT else [str(Override(key, value, "++"))]
+            )

@@ -1,0 +1,106 @@
+"""Arguments that the subcommands share."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.artifacts.location import InRun
+from runner.artifacts.references import find_folder, find_model
+from runner.config.compose import Composer
+from runner.config.config import Config
+from runner.config.overrides import key_of, parse_overrides
+from runner.errors import ConfigError
+from runner.store.folder import Folder, SweepFolder
+from runner.store.result import Result
+from runner.utils import user_code
+from runner.utils.files import remove_abandoned
+from runner.utils.importing import import_tensorflow
+from runner.utils.terminal import capture_noise
+
+if TYPE_CHECKING:
+    from runner.artifacts.loading import Trained
+
+REF_HELP = "an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last"
+
+
+def add_ref(parser: ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument("ref", metavar="REF", nargs="?" if optional else None, help=REF_HELP)
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="fetch a run from MLflow even if it names code that is not trialrun's",
+    )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    what = f"{REF_HELP}, perhaps with @last or @STEP; or an exported file, or its URL"
+    parser.add_argument("ref", metavar="REF", help=what)
+    parser.add_argument(
+        "--trust", action="store_true", help="let it name code that is not trialrun's"
+    )
+
+
+@contextmanager
+def trained_model(arguments: Namespace) -> Iterator["Trained"]:
+    """While it is entered, a run's own code can be imported and the libraries are kept quiet."""
+    location = find_model(arguments.home, arguments.ref, trust=arguments.trust)
+    with (
+        capture_noise(),
+        user_code.importable(location.folder.code if isinstance(location, InRun) else None),
+    ):
+        import_tensorflow()
+        from runner.artifacts.loading import load
+
+        yield load(location)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path)
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Choose another --output."
+        ) from error
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def add_changes(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
+    parser.add_argument("--config-dir", "-cd", help="a folder of your own config groups")
+    parser.add_argument(
+        "--current-code",
+        action="store_true",
+        help="import your Python files as they are now, not as the run stored them",
+    )
+
+
+def folder_of(arguments: Namespace) -> Folder:
+    typed = parse_overrides(
+        each for each in getattr(arguments, "overrides", []) if key_of(each) == "tracking.uri"
+    )
+    return find_folder(
+        arguments.home, arguments.ref, uri=typed[-1].value if typed else None, trust=arguments.trust
+    )
+
+
+def described(folder: Folder, result: Result) -> dict[str, Any]:
+    """What `--json` prints for a run or a sweep."""
+    kind = "sweep" if isinstance(folder, SweepFolder) else "run"
+    return result.model_dump() | {"kind": kind, "folder": folder.path}
+
+
+def exit_code_of(folder: Folder | None) -> int:
+    return folder.result().exit_code if folder else 0
+
+
+def amended(stored: Config, arguments: Namespace) -> Config:
+    overrides = parse_overrides(arguments.overrides)
+    return Config.new(Composer(arguments.config_dir).amend(stored.tree, overrides))

@@ -1,0 +1,40 @@
+"""Score a trained model on a split of its data, or on other labelled data."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from runner.cli.commands.common import add_json, add_model, trained_model
+from runner.core.source import SPLITS, Split
+from runner.errors import ConfigError
+from runner.utils.files import to_json
+from runner.utils.terminal import number
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--split", choices=SPLITS, help="default: test, or val if there is none")
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="other labelled data, to score whole"
+    )
+    add_json(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    if arguments.data and arguments.split:
+        raise ConfigError("--data is scored whole. Leave out --split.")
+    with trained_model(arguments) as trained:
+        from runner.artifacts.scoring import Examiner
+
+        examiner = Examiner.of(trained, other=arguments.data, trust=arguments.trust)
+        split: Split = arguments.split or examiner.held_out
+        scores = examiner.score(trained, split)
+    metrics = {f"{split}/{name}": value for name, value in scores.items()}
+    examples = examiner.source.size(split)
+    if arguments.json:
+        print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
+        return 0
+    rows = {"examples": f"{examples:,}"} | {name: number(each) for name, each in metrics.items()}
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        print(f"{name:<{width}}  {text}")
+    return 0

@@ -1,0 +1,40 @@
+"""Write a trained model in a format for serving or sharing, then load it again and score it."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from runner.artifacts.formats import SUFFIXES, format_of
+from runner.cli.commands.common import add_json, add_model, trained_model, writing_to
+from runner.utils.files import to_json
+from runner.utils.terminal import number, readable_path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--format", choices=SUFFIXES, help="default: as the output's name says")
+    parser.add_argument(
+        "--output", type=Path, metavar="PATH", help="default: in the working folder"
+    )
+    add_json(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    output: Path | None = arguments.output and arguments.output.expanduser()
+    format = arguments.format or (format_of(output) if output else "archive")
+    with trained_model(arguments) as trained:
+        from runner.artifacts.exporting import destination, export
+
+        output = destination(trained, format, output)
+        with writing_to(output):
+            done = export(trained, format, output, trust=arguments.trust)
+    if arguments.json:
+        print(to_json(asdict(done), 2))
+        return 0
+    print(f"{readable_path(done.output.absolute())} ({done.format})")
+    print(f"  size     {done.bytes:,} bytes")
+    print(f"  latency  {number(done.latency_ms)} ms for one example")
+    if done.before is not None and done.after is not None:
+        change = f"{done.after - done.before:+.2g} from {number(done.before)}"
+        print(f"  score    {done.metric} {number(done.after)} ({change})")
+    return 0

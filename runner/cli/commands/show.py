@@ -1,0 +1,98 @@
+"""Summarise a run, with its scores and variables, or a sweep, with its leaderboard."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from rich.table import Table
+
+from runner.cli.commands.common import add_json, add_ref, described, folder_of
+from runner.run.announcements import scores
+from runner.store.folder import Folder, SweepFolder
+from runner.store.result import Result
+from runner.sweep import leaderboard
+from runner.sweep.closing import summary
+from runner.sweep.outputs import trial_records
+from runner.sweep.ranking import verdict
+from runner.sweep.storage import read_ledger
+from runner.utils.files import to_json
+from runner.utils.redaction import redact_values
+from runner.utils.terminal import number, readable_path, results, show
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_ref(parser)
+    add_json(parser)
+
+
+def execute(arguments: Namespace) -> int:
+    folder = folder_of(arguments)
+    if isinstance(folder, SweepFolder):
+        _show_sweep(folder, as_json=arguments.json)
+    else:
+        _show_run(folder, as_json=arguments.json)
+    return 0
+
+
+def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
+    result, ledger = folder.result(), read_ledger(folder)
+    if as_json:
+        ranking = [vars(row) for row in leaderboard.rows(ledger)]
+        more = {"leaderboard": ranking, "trials": trial_records(ledger)}
+        print(to_json(redact_values(described(folder, result) | more), 2))
+        return
+    _print(None, [*_identity(folder, result), *summary(folder, ledger).items()])
+    print()
+    show(leaderboard.table(ledger), results)
+    if judgement := verdict(ledger):
+        print(judgement)
+
+
+def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:
+    return [
+        ("id", f"{result.name}/{result.id}"),
+        ("status", result.status + (f": {result.reason}" if result.reason else "")),
+        ("overrides", " ".join(result.overrides) or "none"),
+        ("folder", readable_path(folder.path)),
+    ]
+
+
+def _show_run(folder: Folder, *, as_json: bool) -> None:
+    result, steps, variables = folder.result(), folder.checkpoints.steps(), _variables(folder)
+    if as_json:
+        more = {"checkpoints": steps, "variables": variables, "config": folder.config().tree}
+        print(to_json(described(folder, result) | more, 2))
+        return
+    standing = {
+        "step": f"{result.step:,} of {result.steps or 0:,}",
+        **scores(result),
+        "checkpoints": ", ".join(map(str, steps)) or "none",
+        "weights": result.weights_sha256 or "-",
+    }
+    _print(None, [*_identity(folder, result), *standing.items()])
+    _print(
+        ["metric", "last value"],
+        [(name, number(value)) for name, value in sorted(result.metrics.items())],
+    )
+    _print(
+        ["variable", "shape", "size"],
+        [(each["name"], str(each["shape"]), f"{math.prod(each['shape']):,}") for each in variables],
+    )
+
+
+def _variables(folder: Folder) -> list[dict[str, Any]]:
+    weights = folder.checkpoints.variables().items()
+    return [{"name": name, "shape": each.shape, "dtype": each.dtype} for name, each in weights]
+
+
+def _print(headings: list[str] | None, rows: list[tuple[str, ...]]) -> None:
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False, show_header=bool(headings))
+    for heading in headings or ["", ""]:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    if headings:
+        print()
+    show(table, results)

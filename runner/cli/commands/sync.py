@@ -1,0 +1,24 @@
+"""Bring MLflow up to date with one folder or, without a REF, with them all."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.cli.commands.common import add_ref, folder_of
+from runner.errors import TrialrunError
+from runner.utils.terminal import say
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_ref(parser, optional=True)
+
+
+def execute(arguments: Namespace) -> int:
+    from runner.tracking.mirrors import Mirrors
+
+    is_named = arguments.ref is not None
+    folders = [folder_of(arguments)] if is_named else [each for each, _ in arguments.home.results()]
+    problems = list(Mirrors().sync_all(folders, revive=is_named))
+    tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
+    if problems:
+        raise TrialrunError("\n".join([*dict.fromkeys(problems), tally]))
+    say(tally)
+    return 0

@@ -1,0 +1,1 @@
+"""The protocols that the parts of a run follow, and their types."""

@@ -1,0 +1,73 @@
+"""What the runner asks of a data set, and what one may offer besides."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from runner.core.spec import Spec
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+Array = NDArray[Any]
+Batch = dict[str, Array]
+"""`inputs`, `targets`, perhaps `weights`, and `index`: each example's place in the data set."""
+Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
+"""Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
+
+
+class Stream(Protocol):
+    def take(self, count: int) -> Batch:
+        """The next `count` full batches, stacked along a new first axis."""
+
+
+@runtime_checkable
+class Source(Protocol):
+    spec: Spec
+    digest: str
+    """Changes whenever the examples do."""
+
+    def size(self, split: Split) -> int: ...
+
+    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
+        """Training batches from `step` on. Which examples a step gets depends only on the seed."""
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        """Every example of a split once, in a fixed order. The last batch may be short."""
+
+
+class Extras:
+    """What a source may have beyond the protocol, with the meaning of not having it."""
+
+    encoding: dict[str, Any] | None = None
+    """How raw input becomes `inputs`, as `serving.inputs` reads it."""
+    augment: Augment | None = None
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """Both are for the run's header."""
+    pins: dict[str, Any] | None = None
+    """What the source settled on when the run began. A resume offers it back as `pinned`."""
+
+
+def extras(source: Source) -> Extras:
+    return source if isinstance(source, Extras) else Extras()
+
+
+@runtime_checkable
+class Interactive(Protocol):
+    """A source whose examples come from what the model does."""
+
+    act_every: int
+
+    def follow(
+        self, trained: Callable[[Array], Array], evaluated: Callable[[Array], Array]
+    ) -> None:
+        """Take the model that acts, as it is being trained and as it is scored."""
+
+    def act(self, step: int) -> dict[str, float]:
+        """Gather new examples, and return any metrics."""
+
+
+def steps_per_epoch(examples: int, batch_size: int) -> int:
+    """An epoch shows every example, so its last batch is topped up from its first."""
+    return -(-examples // batch_size)

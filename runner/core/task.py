@@ -1,0 +1,86 @@
+"""What the runner asks of a task, and what one may offer besides."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+from runner.core.source import Array, Batch, Source
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+    from matplotlib.figure import Figure
+
+Tensors = dict[str, "tf.Tensor"]
+Ending = Literal["softmax", "sigmoid", "rectifier"] | None
+
+
+class Prediction(NamedTuple):
+    batch: Batch
+    outputs: Array
+    losses: Array
+    """Each example's data loss."""
+
+
+@runtime_checkable
+class Task(Protocol):
+    terms: Sequence[str]
+    """The names of the losses. Their sum is the data loss."""
+    metrics: Sequence[str]
+    """The names of the scores."""
+    output_shape: tuple[int, ...]
+    """What the model must give for one example."""
+
+    def losses(self, batch: Tensors, outputs: "tf.Tensor") -> Tensors:
+        """Each term, for each example."""
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
+        """Each metric, over a whole split."""
+
+
+class Extras:
+    """What a task may have beyond the protocol, with the meaning of not having it."""
+
+    continues_rows = False
+    """Each row of a batch goes on from that row of the last, and so do recurrent layers."""
+    update_every: int | None = None
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """What the outputs mean, as `serving.outputs` reads it."""
+        return {"kind": "outputs"}
+
+    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        """Take in what a user's model gives, and the activation that it ends in."""
+
+    def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
+        """Adapt again as for a saved model, from its signature."""
+        ending: Ending = None if decoding.get("from_logits", True) else "sigmoid"
+        self.adapt(shape, ending)
+
+    def logits(self, outputs: "tf.Tensor") -> "tf.Tensor | None":
+        """Of classes along the last axis, which is what a teacher can teach."""
+        return None
+
+    def attach(self, model: "keras.Model") -> list["tf.Variable"]:
+        """Make any state that the losses read. It is saved with the model's."""
+        return []
+
+    def score_with(self, network: Callable[[Array], Array]) -> None:
+        """In place of `attach`, for a network that is only to be scored."""
+
+    def update(self, weights: Sequence["tf.Variable"]) -> None:
+        """Called with the model's weights after every `update_every` steps."""
+
+    def sampler(
+        self, model: "keras.Model", weights: Sequence[Any], source: Source
+    ) -> Callable[[int], str] | None:
+        """A function from the step to some text that shows what the model has learned by then."""
+        return None
+
+    def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
+        """What a person should look at, by name, for a whole split."""
+        return {}
+
+
+def task_extras(task: Task) -> Extras:
+    return task if isinstance(task, Extras) else Extras()

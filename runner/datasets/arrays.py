@@ -1,0 +1,87 @@
+"""A source over examples that can be fetched by row number."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.core.source import Array, Batch, Extras, Split, Stream, steps_per_epoch
+from runner.core.spec import Spec
+from runner.utils.randomness import generator
+
+_CHUNK_BYTES = 1 << 24
+
+
+@dataclass
+class ArraySource(Extras):
+    spec: Spec
+    digest: str
+    rows: Mapping[Split, Array]
+    fetch: Callable[[Array], Batch]
+    """The inputs and targets for an array of row numbers, of any shape."""
+
+    def size(self, split: Split) -> int:
+        return len(self.rows[split])
+
+    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
+        return _ShuffledStream(self, step, batch_size, seed)
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        for start in range(0, self.size(split), batch_size):
+            yield self.examples(self.rows[split][start : start + batch_size])
+
+    def examples(self, rows: Array) -> Batch:
+        return self.fetch(rows) | {"index": rows}
+
+
+class _ShuffledStream:
+    def __init__(self, source: ArraySource, step: int, batch_size: int, seed: int) -> None:
+        self._source, self._seed = source, seed
+        self._epoch_shape = (steps_per_epoch(source.size("train"), batch_size), batch_size)
+        self._epoch, done = divmod(step, self._epoch_shape[0])
+        self._waiting = self._order(self._epoch)[done:]
+
+    def take(self, count: int) -> Batch:
+        if (lacking := count - len(self._waiting)) > 0:
+            epochs = range(self._epoch + 1, self._epoch + 1 + -(-lacking // self._epoch_shape[0]))
+            self._waiting = np.concatenate([self._waiting, *map(self._order, epochs)])
+            self._epoch = epochs[-1]
+        rows, self._waiting = self._waiting[:count], self._waiting[count:]
+        return self._source.examples(rows)
+
+    def _order(self, epoch: int) -> Array:
+        shuffled = generator(self._seed, "order", epoch).permutation(self._source.rows["train"])
+        return np.resize(shuffled, self._epoch_shape)
+
+
+class Joined:
+    """Arrays that are indexed as one, without being copied into one."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self.parts, self.shape, self.dtype = parts, parts[0].shape[1:], np.result_type(*parts)
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __getitem__(self, rows: Array) -> Array:
+        if len(self.parts) == 1:
+            return np.asarray(self.parts[0][rows])
+        found = np.empty((*rows.shape, *self.shape), self.dtype)
+        for part, start in zip(self.parts, self._starts, strict=False):
+            inside = (start <= rows) & (rows < start + len(part))
+            found[inside] = part[rows[inside] - start]
+        return found
+
+
+def chunks(array: Array) -> Iterator[tuple[int, Array]]:
+    """Stretches of rows that fit in memory, each with the number of its first."""
+    rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
+
+
+def digest_of(*arrays: Array) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        for _, chunk in chunks(np.atleast_1d(array)):
+            digest.update(chunk.tobytes())
+    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""Seeing inside a run: pictures, TensorBoard, debugging modes and the post-mortem."""

@@ -1,0 +1,1 @@
+"""From settings to a source, a task, a model and an engine."""

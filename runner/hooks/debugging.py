@@ -1,0 +1,93 @@
+"""The `debug=` modes that change how the step runs or what it is fed."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+import tensorflow as tf
+
+from runner.config.settings import Settings
+from runner.core.source import Batch, Source, Stream
+from runner.core.status import EXIT_DIVERGED, Status, Stop
+from runner.training.loop import Hooks, Scheduled
+from runner.training.trainer import Trainer
+from runner.utils.user_code import is_users_file
+
+Loop = Callable[[Trainer, int, Hooks], Stop]
+
+_STACK_HEIGHT = 60
+_LONGEST_PATH = 1000
+
+
+@contextmanager
+def debugging(settings: Settings) -> Iterator[None]:
+    """Enter before the step is traced."""
+    with ExitStack() as stack:
+        if settings.debugs("eager"):
+            stack.enter_context(eagerly())
+        if settings.debugs("numerics"):
+            tf.debugging.enable_check_numerics(_STACK_HEIGHT, _LONGEST_PATH)
+            stack.callback(tf.debugging.disable_check_numerics)
+        yield
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def catching_numerics(train: Loop) -> Loop:
+    """The loop, a step at a time, ending as diverged where a checked op fails."""
+
+    def loop(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
+        every_step = Scheduled(lambda report: None, [1])
+        try:
+            return train(trainer, length, replace(hooks, record=[*hooks.record, every_step]))
+        except tf.errors.InvalidArgumentError as error:
+            if "Detected Infinity or NaN" not in error.message:
+                raise
+            reason = f"at step {trainer.step + 1}, {_culprit(error.message)}"
+            return Stop(reason, Status.DIVERGED, EXIT_DIVERGED)
+
+    return loop
+
+
+def _culprit(message: str) -> str:
+    op = re.search(r'of (?:graph|eagerly-executing) op "(\w+)"', message)
+    node = re.search(r"\{\{node (\S+?)/CheckNumerics", message)
+    places = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
+    users = [f"{file}, line {line}" for file, line in places if is_users_file(file.lstrip("|->+ "))]
+    where = "".join(
+        f" {word} {place}"
+        for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))
+        if place
+    )
+    return f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
+
+
+def on_one_batch(source: Source) -> Source:
+    """A copy whose training stream is its first batch, again and again."""
+
+    @cache
+    def first(batch_size: int, seed: int) -> Stream:
+        return _Repeated(source.stream(step=0, batch_size=batch_size, seed=seed).take(1))
+
+    repeating = copy.copy(source)
+    vars(repeating)["stream"] = lambda *, step, batch_size, seed: first(batch_size, seed)
+    return repeating
+
+
+@dataclass(frozen=True)
+class _Repeated:
+    batch: Batch
+
+    def take(self, count: int) -> Batch:
+        return {name: values.repeat(count, axis=0) for name, values in self.batch.items()}

@@ -1,0 +1,40 @@
+"""What a source, a task or a learner does between graph calls."""
+
+from collections.abc import Callable, Iterator
+
+from runner.core.hook import Report
+from runner.core.source import Interactive
+from runner.core.status import Status
+from runner.core.task import task_extras
+from runner.training.loop import Scheduled
+from runner.training.trainer import Trainer
+
+
+def upkeep(trainer: Trainer) -> Iterator[Scheduled]:
+    engine, source = trainer.engine, trainer.source
+    task, learner = task_extras(engine.task), engine.method.learner
+
+    def learn(report: Report) -> None:
+        learner.update(report.step)
+        engine.refresh_evaluated()
+
+    if isinstance(source, Interactive):
+        yield _strictly_every(
+            source.act_every, lambda report: report.metrics.update(source.act(report.step))
+        )
+    if task.update_every:
+        yield _strictly_every(task.update_every, lambda report: task.update(engine.acting))
+    if learner.update_every:
+        yield _strictly_every(learner.update_every, learn)
+
+
+def _strictly_every(interval: int, action: Callable[[Report], None]) -> Scheduled:
+    """Not at a last step in between, or a run that was made longer would go on differently."""
+
+    def hook(report: Report) -> None:
+        if report.step % interval == 0 and not (
+            report.stop and report.stop.status is Status.DIVERGED
+        ):
+            action(report)
+
+    return Scheduled(hook, [interval])

@@ -1,0 +1,1 @@
+"""Helpers for Keras models, and faster forms of stock layers."""

@@ -1,0 +1,71 @@
+"""Drawing sequences from a model, a whole batch in one graph call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.core.source import Array
+from runner.core.task import Tensors
+from runner.nn.fast_paths import faster_on_cpu
+from runner.nn.graphs import Graphs
+from runner.nn.rnn_state import Recurrence
+from runner.nn.variables import forward
+
+
+def can_generate(model: keras.Model) -> bool:
+    """It must have recurrent layers, and take sequences of any length."""
+    inputs = getattr(model, "inputs", None) or []
+    return bool(Recurrence(model).zeros(1)) and all(each.shape[1] is None for each in inputs)
+
+
+@dataclass(frozen=True)
+class Generator:
+    model: keras.Model
+    weights: Sequence[Any]
+    logits: Callable[[tf.Tensor], tf.Tensor]
+    top: int
+    """Only so many of the likeliest values can be drawn."""
+    temperature: float
+
+    def __call__(self, prompts: Array, length: int, seed: tuple[int, int]) -> Array:
+        """Rows of `length` that begin with the prompts."""
+        more = np.array(max(1, length - prompts.shape[1]), np.int32)
+        drawn = self._graphs({"prompts": prompts, "more": more, "seed": np.array(seed, np.int64)})
+        return np.hstack([prompts, drawn])[:, :length]
+
+    @cached_property
+    def _graphs(self) -> Graphs:
+        return Graphs(self._draw)
+
+    def _draw(self, given: Tensors) -> tf.Tensor:
+        recurrence, rows = Recurrence(self.model), given["prompts"].shape[0]
+
+        def after(
+            inputs: tf.Tensor, states: list[tf.Tensor], place: tf.Tensor
+        ) -> tuple[tf.Tensor, Any]:
+            with recurrence.going_on_from(states) as reached:
+                logits = self.logits(forward(self.model, self.weights, inputs))[:, -1]
+            best, values = tf.math.top_k(logits / self.temperature, min(self.top, logits.shape[-1]))
+            seed = tf.random.experimental.stateless_fold_in(given["seed"], tf.cast(place, tf.int64))
+            return tf.gather(
+                values, tf.random.stateless_categorical(best, 1, seed), batch_dims=1
+            ), reached
+
+        def body(place: tf.Tensor, last: tf.Tensor, states: Any, drawn: tf.TensorArray) -> Any:
+            last, states = after(last, states, place)
+            return place + 1, last, states, drawn.write(place, last[:, 0])
+
+        with faster_on_cpu(self.model):
+            first, states = after(given["prompts"], recurrence.zeros(rows), tf.constant(0))
+            drawn = tf.TensorArray(tf.int32, given["more"], element_shape=[rows]).write(
+                0, first[:, 0]
+            )
+            done = tf.while_loop(
+                lambda place, *_: place < given["more"], body, (1, first, states, drawn)
+            )
+        return tf.transpose(done[-1].stack())

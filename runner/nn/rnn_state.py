@@ -1,0 +1,47 @@
+"""Carrying a model's recurrent state from one call into the next.
+
+Keras's `stateful=True` would fix the batch size, leak validation into training, and be in no
+checkpoint. Here the model stays stateless, and is lent its state for one call.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from runner.nn.fast_paths import overriding
+from runner.nn.variables import all_layers
+
+
+class Recurrence:
+    def __init__(self, model: keras.Model) -> None:
+        self._layers = [each for each in all_layers(model) if isinstance(each, keras.layers.RNN)]
+
+    def zeros(self, rows: int) -> list[tf.Tensor]:
+        states = [layer.get_initial_state(rows) for layer in self._layers]
+        return [tf.cast(each, tf.float32) for each in tf.nest.flatten(states)]
+
+    @contextmanager
+    def going_on_from(self, states: Sequence[tf.Tensor]) -> Iterator[list[tf.Tensor]]:
+        """Yields a list which, once the model has been called, holds the states it ended in."""
+        reached = list(states)
+
+        def run(
+            first: int, inner_loop: Callable[..., Any], *, initial_state: Any, **rest: Any
+        ) -> Any:
+            zeros = tf.nest.flatten(initial_state)
+            own = slice(first, first + len(zeros))
+            lent = [tf.cast(state, zeros[0].dtype) for state in states[own]]
+            result = inner_loop(initial_state=tf.nest.pack_sequence_as(initial_state, lent), **rest)
+            reached[own] = [tf.cast(each, tf.float32) for each in tf.nest.flatten(result[2])]
+            return result
+
+        with ExitStack() as stack:
+            first = 0
+            for layer in self._layers if states else ():
+                stack.enter_context(overriding(layer, "inner_loop", partial(run, first)))
+                first += len(tf.nest.flatten(layer.state_size))
+            yield reached

@@ -1,0 +1,82 @@
+"""The roles that a model's variables play in training."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
+
+from runner.core.source import Array
+from runner.errors import ConfigError
+
+_SEED_STATE = "seed_generator_state"
+_WITHOUT_L2 = ("bias", "beta")
+
+
+def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list[keras.Variable]:
+    """The variables to update. A layer with none is frozen, so its batch norm stops adapting."""
+    candidates = list(model.trainable_variables)
+    if patterns is not None:
+        for pattern in patterns:
+            if not any(matches(variable, pattern) for variable in candidates):
+                paths = ", ".join(variable.path for variable in candidates)
+                raise ConfigError(
+                    f"The pattern {pattern} in train.trainable matches no variable. There are: "
+                    f"{paths}."
+                )
+        candidates = [each for each in candidates if any(matches(each, p) for p in patterns)]
+        chosen = set(map(id, candidates))
+        for layer in all_layers(model):
+            if layer.trainable_weights and chosen.isdisjoint(map(id, layer.trainable_weights)):
+                layer.trainable = False
+    if not candidates:
+        raise ConfigError("The model has no variable to train. Check train.trainable.")
+    return candidates
+
+
+def matches(variable: keras.Variable, pattern: str) -> bool:
+    """A pattern may name any run of whole parts in a path, such as a layer without its kernel."""
+    return fnmatchcase(f"/{variable.path}/", f"*/{pattern}/*")
+
+
+def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
+    """The layers inside a model, at any depth. Keras offers this only privately."""
+    yield from model._flatten_layers(include_self=False)
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """Those of the model's layers, and the one that `keras.random` uses when it is given none."""
+    own = [variable for variable in model.variables if variable.name == _SEED_STATE]
+    return [*own, global_seed_generator().state]
+
+
+def takes_l2(variable: keras.Variable) -> bool:
+    return variable.name not in _WITHOUT_L2
+
+
+def unique_names(variables: Sequence[keras.Variable]) -> list[str]:
+    """Each variable's path, numbered where sub-models have repeated one."""
+    counts: dict[str, int] = {}
+    names = []
+    for variable in variables:
+        counts[variable.path] = count = counts.get(variable.path, 0) + 1
+        names.append(variable.path if count == 1 else f"{variable.path}_{count}")
+    return names
+
+
+def values_of(variables: Sequence[keras.Variable | tf.Variable]) -> list[Array]:
+    return [np.array(tf.convert_to_tensor(variable)) for variable in variables]
+
+
+def forward(model: keras.Model, weights: Sequence[Any], inputs: tf.Tensor) -> tf.Tensor:
+    """The model's outputs in inference, with other values for its weights."""
+    values = map(tf.convert_to_tensor, weights)
+    with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
+        return tf.cast(model(inputs, training=False), tf.float32)
+
+
+def variables_like(values: Sequence[Any]) -> list[tf.Variable]:
+    return [tf.Variable(value, trainable=False) for value in values_of(values)]

@@ -1,0 +1,66 @@
+"""Telling the user how a run ended, and what to type next."""
+
+from runner.core.status import Status
+from runner.store.folder import Folder
+from runner.store.home import typed_command
+from runner.store.result import Result
+from runner.utils.terminal import duration, number, readable_path, say, say_rows
+
+STYLES = {
+    Status.RUNNING: "cyan",
+    Status.FINISHED: "green",
+    Status.STOPPED_EARLY: "green",
+    Status.PAUSED: "yellow",
+    Status.PRUNED: "dim",
+    Status.INTERRUPTED: "yellow",
+    Status.DIVERGED: "red",
+    Status.FAILED: "red",
+}
+
+
+def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> None:
+    where = "past" if result.status is Status.DIVERGED else "at"  # The bad step was never made.
+    headline = f"{result.status.replace('_', ' ').capitalize()} {where} step {result.step:,}"
+    if seconds is not None:
+        headline += f" after {duration(seconds)}"
+    if result.status is not Status.FINISHED:
+        headline += f": {result.reason}"
+    say(headline, f"bold {STYLES[result.status]}")
+    say_rows(**scores(result))
+    for place, line in enumerate(before_and_after(result)):
+        say_rows(**{"" if place else "learner": line})
+    say_rows(folder=readable_path(folder.path))
+    commands = [f"show {result.id}", "ui"]
+    if result.status is Status.DIVERGED:
+        commands.insert(0, f"postmortem {result.id}")
+    elif not result.status.is_final:
+        commands.insert(0, f"resume {result.id}")
+    say_next(folder, commands)
+
+
+def scores(result: Result) -> dict[str, str]:
+    rows = {}
+    if result.best.value is not None:
+        value = number(result.best.value)
+        rows["best"] = f"{result.objective.metric} {value} at step {result.best.step:,}"
+    tested = [name for name in result.metrics if name.startswith("test/")]
+    if tested and result.status.is_success:
+        rows["test"] = ", ".join(f"{name[5:]} {number(result.metrics[name])}" for name in tested)
+    return rows
+
+
+def before_and_after(result: Result) -> list[str]:
+    """What a learner has made of its starting model."""
+    metrics, lines = result.metrics, []
+    if result.best.value is not None and (score := metrics.get(f"start/{result.objective.metric}")):
+        change = f"{number(score)} → {number(result.best.value)}"
+        lines.append(f"{result.objective.metric} {change} ({result.best.value - score:+.2g})")
+    for name, value in metrics.items():
+        if value and name.startswith("model/") and (start := metrics.get(f"start/{name}")):
+            lines.append(f"{name} {start:,.0f} → {value:,.0f} ({value / start:.1%})")
+    return lines
+
+
+def say_next(folder: Folder, commands: list[str]) -> None:
+    for index, command in enumerate(commands):
+        say(f"  {'' if index else 'next':<8}{typed_command(folder, command)}")

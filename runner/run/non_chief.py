@@ -1,0 +1,56 @@
+"""The side of a `Session` that a worker other than the chief takes part in."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+from runner.backends.cluster import membership
+from runner.config.config import Config
+from runner.config.settings import DiagnosticsSettings
+from runner.core.signals import Signals
+from runner.core.status import EXIT_FAILED, Status, Stop
+from runner.hooks.agreement import agreed
+from runner.run.build import ready
+from runner.run.default_hooks import Measuring
+from runner.store.archive import decode
+from runner.training.loop import Scheduled, train
+from runner.utils import user_code
+from runner.utils.exits import exiting
+from runner.utils.terminal import say
+
+
+def train_along(config: Config) -> Stop:
+    is_at_start = config.settings.pinned.steps_per_epoch is None
+    with ready(config, is_at_start=is_at_start) as built, Signals() as signals:
+        team, measuring = built.backend.team, Measuring(built, DiagnosticsSettings.all_off())
+        start = decode(team.first(b""), "the chief's state")
+        measuring.state.set_state(start)
+        stop = Stop("there was nothing left to train", Status.FINISHED)
+        if not start["is_over"]:
+            stopping = Scheduled(agreed(lambda report: signals.stop, team), always=True)
+            stop = train(built.trainer, built.length, measuring.followed_by(stopping))
+        team.barrier()  # The chief has saved. Leaving earlier would look like a death.
+    return stop
+
+
+def main() -> None:
+    """A local worker's process."""
+
+    def die_with_chief() -> None:
+        sys.stdin.read()
+        os._exit(EXIT_FAILED)
+
+    tree, code, sys.path[:] = json.loads(sys.stdin.readline())
+    threading.Thread(target=die_with_chief, daemon=True).start()
+    with exiting():
+        sys.exit(assist(Config(tree), code and Path(code)).exit_code)
+
+
+def assist(config: Config, code: Path | None) -> Stop:
+    """Train in step with the chief, from the state that it sends."""
+    with user_code.importable(code):
+        stop = train_along(config)
+    say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")
+    return stop

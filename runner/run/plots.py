@@ -1,0 +1,135 @@
+"""The pictures that every run can have, whatever its task."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from runner.store.histograms import Stored
+from runner.utils.plots import spans_decades, use_log_scale
+
+Curves = Mapping[str, Mapping[int, float]]
+
+_TENSORS_PER_PAGE = 6
+_MOST_NAMED_LINES = 20
+# Everything, and the shares of a normal distribution within 2, 1 and 1/2 standard deviations.
+_BANDS = (1.0, 0.954, 0.683, 0.383)
+
+
+def curves(found: Curves) -> Iterator[tuple[str, Figure]]:
+    scores = [name for name in found if name.startswith("val/") and name != "val/loss"]
+    panels = {
+        "loss": ["train/data_loss", "val/loss"],
+        **{name.removeprefix("val/"): [name] for name in scores},
+        "learning rate": ["train/lr"],
+    }
+    if "train/loss" in found:
+        figure = Figure((3.7 * len(panels), 3), layout="constrained")
+        for axes, (title, names) in zip(
+            figure.subplots(1, len(panels)), panels.items(), strict=True
+        ):
+            _lines(axes, title, {name: found[name] for name in names if name in found})
+            axes.legend()
+        yield "curves", figure
+    sections = {
+        section: {
+            name.partition("/")[2]: curve
+            for name, curve in found.items()
+            if name.startswith(f"{section}/")
+        }
+        for section in ("update_ratio", "gradient_norm")
+    }
+    if any(sections.values()):
+        yield "updates", _per_tensor({name: lines for name, lines in sections.items() if lines})
+
+
+def _per_tensor(sections: Mapping[str, Curves]) -> Figure:
+    figure = Figure((4.2 * len(sections) + 2.5, 3.8), layout="constrained")
+    names = list(dict.fromkeys(name for lines in sections.values() for name in lines))
+    colours = dict(zip(names, _colours(len(names)), strict=True)) | {"global": "black"}
+    for axes, (section, lines) in zip(
+        figure.subplots(1, len(sections), squeeze=False)[0], sections.items(), strict=True
+    ):
+        _lines(axes, section.replace("_", " "), lines, colours)
+        if any(value > 0 for curve in lines.values() for value in curve.values()):
+            use_log_scale(axes, "y")
+    named = names[:: 1 + len(names) // _MOST_NAMED_LINES]
+    handles = [Line2D([], [], color=colours[name]) for name in named]
+    figure.legend(handles, named, loc="outside right upper", fontsize=8)
+    return figure
+
+
+def _colours(count: int) -> list[Any]:
+    """Distinct ones for a few tensors. For many, a scale from the first layer to the last."""
+    return (
+        [f"C{index}" for index in range(count)]
+        if count <= 10
+        else list(colormaps["viridis"](np.linspace(0, 1, count)))
+    )
+
+
+def _lines(axes: Axes, title: str, lines: Curves, colours: Mapping[str, Any] | None = None) -> None:
+    for name, curve in lines.items():
+        marker = "o" if len(curve) == 1 else None
+        axes.plot(
+            list(curve),
+            list(curve.values()),
+            label=name,
+            marker=marker,
+            color=(colours or {}).get(name),
+        )
+    if title == "loss" and spans_decades(
+        value for curve in lines.values() for value in curve.values()
+    ):
+        use_log_scale(axes, "y")
+    axes.set(title=title, xlabel="step")
+
+
+def distributions(history: Iterable[tuple[int, Stored]]) -> Iterator[tuple[str, Figure]]:
+    """Pages with a row for each tensor: how its weights and its gradients are spread, over time."""
+    by_tensor: dict[str, dict[int, Sequence[Any]]] = {}
+    for step, histograms in history:
+        for name, histogram in histograms.items():
+            by_tensor.setdefault(name, {})[step] = histogram
+    variables = list(dict.fromkeys(name.partition("/")[2] for name in by_tensor))
+    for page, start in enumerate(range(0, len(variables), _TENSORS_PER_PAGE), 1):
+        shown = variables[start : start + _TENSORS_PER_PAGE]
+        figure = Figure((9, 0.7 + 1.4 * len(shown)), layout="constrained")
+        figure.suptitle("The median, in bands that hold 38%, 68%, 95% and all of the values")
+        figure.supxlabel("step", fontsize="medium")
+        for row, variable in zip(
+            figure.subplots(len(shown), 2, sharex=True, squeeze=False), shown, strict=True
+        ):
+            for axes, kind, colour in zip(row, ("weights", "gradients"), ("C0", "C1"), strict=True):
+                _bands(axes, by_tensor.get(f"{kind}/{variable}", {}), colour)
+                axes.set_title(f"{variable}: {kind}")
+        yield f"distributions_{page:02}", figure
+
+
+def _bands(axes: Axes, by_step: Mapping[int, Sequence[Any]], colour: str) -> None:
+    def quantile(share: float) -> list[float]:
+        return [
+            float(
+                np.interp(
+                    share * sum(counts),
+                    np.cumsum([0, *counts]),
+                    np.linspace(low, high, len(counts) + 1),
+                )
+            )
+            for low, high, counts in by_step.values()
+        ]
+
+    for band in _BANDS:
+        axes.fill_between(
+            list(by_step),
+            quantile(0.5 - band / 2),
+            quantile(0.5 + band / 2),
+            color=colour,
+            alpha=0.2,
+            linewidth=0,
+        )
+    axes.plot(list(by_step), quantile(0.5), color=colour, linewidth=1)

@@ -1,0 +1,282 @@
+"""The folder of a run or a sweep."""
+
+import errno
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
+
+import yaml
+from pydantic import BaseModel
+
+from runner.config.config import Config
+from runner.config.settings import REFERENCES
+from runner.config.tree import from_yaml, select, to_yaml
+from runner.core.status import Status, Stop
+from runner.errors import ConfigError, DataError
+from runner.store.checkpoints import Checkpoints
+from runner.store.formats import require_known_format
+from runner.store.histograms import Histograms
+from runner.store.lock import Hold, is_held
+from runner.store.provenance import Origin, uncommitted_diff
+from runner.store.result import Result, SweepState
+from runner.store.seals import sealed, unsealed
+from runner.utils import user_code
+from runner.utils.files import PARTIAL, remove, to_json, write_text
+from runner.utils.redaction import redact_values
+from runner.utils.terminal import warn
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+Request = Literal["prune", "pause", "test"]
+
+TRIALS = "trials"
+CONFIG = "config.yaml"
+ORIGIN = "origin.json"
+DIFF = "uncommitted.diff"
+LOG = "run.log"
+MODEL = "model.keras"
+SAVED_MODEL = "saved_model"
+SIGNATURE = "signature.json"
+JOURNAL = "metrics.jsonl"
+PLAN = "plan.json"
+PICTURES = "pictures"
+SAMPLES = "samples"
+TENSORBOARD = "tensorboard"
+SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    result_name: ClassVar[str] = "result.json"
+    result_type: ClassVar[type[Result]] = Result
+
+    @classmethod
+    @contextmanager
+    def create(
+        cls,
+        path: Path,
+        config: Config,
+        overrides: Sequence[str],
+        origin: Origin,
+        furnish: Callable[[Self], None] = lambda draft: None,
+    ) -> Iterator[Self]:
+        """Make the folder, which appears whole and already held, and hold it while entered."""
+        draft, folder = cls(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")), cls(path)
+        draft.path.mkdir(parents=True)
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, draft.path, ignore_errors=True)
+            stack.callback(Hold(draft.path).release)
+            draft._fill(folder.ref, config, overrides, origin)
+            furnish(draft)
+            _rename_exclusively(draft.path, path)
+            yield folder
+
+    def _fill(self, id: str, config: Config, overrides: Sequence[str], origin: Origin) -> None:
+        self.write_config(config)
+        first = {"uuid": uuid.uuid4().hex, "parameters": redact_values(config.parameters())}
+        self._write(ORIGIN, origin.model_copy(update=first))
+        self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
+
+    def keep_source(self, *configs: Config) -> None:
+        """Store the user's code that the configs name, and the uncommitted changes around it."""
+        user_code.snapshot([config.tree for config in configs], self.code)
+        if diff := uncommitted_diff():
+            write_text(self.path / DIFF, diff)
+
+    def replace_code(self, *configs: Config) -> bool:
+        """Take the user's code as it is now, keep what it replaces, and say whether they differ."""
+        earlier = {file: file.read_bytes() for file in self.code.rglob("*.py")}
+        user_code.snapshot([config.tree for config in configs], self.code, overwrite=True)
+        changed = [file for file, content in earlier.items() if file.read_bytes() != content]
+        archive = self.path / f"code-until-{time.strftime('%Y%m%d-%H%M%S')}"
+        for file in changed:
+            (kept := archive / file.relative_to(self.code)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            kept.write_bytes(earlier[file])
+        return bool(changed)
+
+    @property
+    def sweep(self) -> "SweepFolder | None":
+        """The sweep that this is a trial of."""
+        around = SweepFolder(self.path.parent.parent)
+        return around if self.path.parent.name == TRIALS and around.exists else None
+
+    @property
+    def ref(self) -> str:
+        return f"{sweep.ref}/{self.path.name}" if (sweep := self.sweep) else self.path.name
+
+    def request(self, what: Request) -> None:
+        """Ask something of whichever process runs this folder, now or later."""
+        (self.path / f"{what}.request").touch()
+
+    def withdraw(self, what: Request) -> None:
+        (self.path / f"{what}.request").unlink(missing_ok=True)
+
+    def is_requested(self, what: Request) -> bool:
+        return (self.path / f"{what}.request").exists()
+
+    @contextmanager
+    def held(self) -> Iterator[Self]:
+        hold = Hold(self.path)
+        try:
+            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
+                remove(leftover)
+            yield self
+        finally:
+            hold.release()
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / self.result_name)
+
+    @property
+    def is_held(self) -> bool:
+        return is_held(self.path)
+
+    @property
+    def journal(self) -> Path:
+        return self.path / JOURNAL
+
+    @property
+    def code(self) -> Path:
+        return (self.sweep or self).path / "code"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def histograms(self) -> Histograms:
+        return Histograms(self.path / "histograms")
+
+    def config(self) -> Config:
+        with self.reading(CONFIG) as text:
+            config = Config.stored(dict(from_yaml(text)))
+        pins = {pin: select(config.tree, pin) for pin in REFERENCES.values()}
+        return config.updated(
+            {pin: self.after_a_move(ref) for pin, ref in pins.items() if isinstance(ref, str)}
+        )
+
+    def after_a_move(self, ref: str) -> str:
+        """A pinned `FOLDER@MOMENT` that is gone may have moved along with this folder's home."""
+        place, _, moment = ref.rpartition("@")
+        if not place or os.path.exists(place):
+            return ref
+        parts, home = Path(place).parts, (self.sweep or self).path.parent.parent
+        moved = home.joinpath(*parts[-4 if parts[-2:-1] == (TRIALS,) else -2 :])
+        return f"{moved}@{moment}" if folder_at(moved) else ref
+
+    def write_config(self, config: Config) -> None:
+        self.write_sealed(CONFIG, to_yaml(redact_values(config.tree)))
+
+    def origin(self) -> Origin:
+        return self._read(ORIGIN, Origin)
+
+    def result(self) -> Result:
+        """The result as it truly is: a run that says it is running, but has no process, is not."""
+        result = self._stored_result()
+        if result.status is Status.RUNNING and not any(
+            each.is_held for each in (self, self.sweep) if each
+        ):
+            result = self._stored_result()  # It may have ended between the two looks.
+            if result.status is Status.RUNNING:
+                died = {"status": Status.INTERRUPTED, "reason": "its process died"}
+                return result.model_copy(update=died)
+        return result
+
+    def update(self, **changes: Any) -> Result:
+        changed = self._stored_result().model_dump() | changes | {"updated": time.time()}
+        text = self._write(self.result_name, self.result_type.model_validate(changed))
+        return self.result_type.model_validate(json.loads(text))
+
+    def begin(self, **changes: Any) -> None:
+        self.update(status=Status.RUNNING, reason="", exit_code=0, **changes)
+
+    def end(self, stop: Stop, **changes: Any) -> Result:
+        return self.update(**vars(stop), **changes)
+
+    def mend_result(self) -> None:
+        """Put a blank result in place of a damaged one. A resume fills it from the checkpoint."""
+        try:
+            self._stored_result()
+        except DataError as error:
+            cause = error.__cause__
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                raise  # The file may be sound.
+            blank = self.result_type.new(self.config().settings, self.ref, [])
+            with self.held():
+                self._write(self.result_name, blank)
+                # Whether its earlier resumes were exact is lost with it.
+                self.update(status=Status.INTERRUPTED, reason="its result was damaged", exact=False)
+            warn(f"{self.path / self.result_name} was damaged, and will be made again.")
+
+    def _stored_result(self) -> Result:
+        return self._read(self.result_name, self.result_type)
+
+    def _read(self, name: str, kind: type[Stored]) -> Stored:
+        with self.reading(name) as text:
+            raw = dict(json.loads(text))
+            require_known_format(raw.get("format"), self.path / name)
+            return kind.model_validate(raw)
+
+    def _write(self, name: str, stored: BaseModel) -> str:
+        self.write_sealed(name, text := to_json(stored.model_dump(), indent=2) + "\n")
+        return text
+
+    def write_sealed(self, name: str, text: str) -> None:
+        write_text(self.path / name, sealed(text))
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[str]:
+        try:
+            yield unsealed((self.path / name).read_text("utf-8"))
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError) as error:
+            cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            mend = "Restore it from a backup or from the run's artifacts in MLflow."
+            if name == self.result_name:
+                mend = f"To make it again, resume {(self.sweep or self).path}."
+            elif self.sweep:
+                mend += " Or delete this trial's folder, and resume the sweep."
+            raise DataError(f"{self.path / name} cannot be read: {cause}. {mend}") from error
+
+
+class SweepFolder(Folder):
+    result_name = "sweep.json"
+    result_type = SweepState
+
+    def state(self) -> SweepState:
+        return cast(SweepState, self.result())
+
+    def trial(self, number: int) -> Folder:
+        return Folder(self.path / TRIALS / str(number))
+
+    def trial_numbers(self) -> list[int]:
+        names = os.listdir(self.path / TRIALS) if (self.path / TRIALS).is_dir() else []
+        return sorted(int(name) for name in names if name.isdecimal())
+
+
+def folder_at(path: Path) -> Folder | None:
+    """The run or the sweep that is there, if any."""
+    return next((each for each in (Folder(path), SweepFolder(path)) if each.exists), None)
+
+
+def _rename_exclusively(draft: Path, path: Path) -> None:
+    try:
+        os.rename(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+            raise
+        raise ConfigError(
+            f"{path} is in use, by another process or by something that is not a run. "
+            "Choose another id."
+        ) from error

@@ -1,0 +1,135 @@
+"""`metrics.jsonl`: a line for each record, in which every (metric, step) pair stands once."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.utils.files import flush_to_disk, to_json, write_text
+
+_BEYOND_ANY_COUNT = 1e15
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+    @property
+    def line(self) -> str:
+        return to_json(vars(self)) + "\n"
+
+
+def is_timing(metric: str) -> bool:
+    """Whether a metric measures the machine, so that a replay of its step gives another value."""
+    return metric.startswith("system/") or metric.endswith(("_per_second", "/input_wait"))
+
+
+def whole_lines(file: Path, start: int = 0) -> bytes:
+    """The journal from a byte on, up to its last line break. What follows is torn or unfinished."""
+    try:
+        with file.open("rb") as stream:
+            stream.seek(start)
+            content = stream.read()
+    except FileNotFoundError:
+        return b""
+    return content[: content.rfind(b"\n") + 1]
+
+
+def parse(content: bytes) -> Iterator[Entry]:
+    for line in content.split(b"\n")[:-1]:
+        try:
+            raw = json.loads(line)
+            values = raw["metrics"].items()
+            metrics = {name: math.nan if value is None else float(value) for name, value in values}
+            entry = Entry(int(raw["step"]), float(raw["time"]), metrics)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+            continue  # A damaged line costs only its own values.
+        if 0 <= entry.step < _BEYOND_ANY_COUNT and 0 <= entry.time < _BEYOND_ANY_COUNT:
+            yield entry
+
+
+def read(file: Path) -> Iterator[Entry]:
+    return parse(whole_lines(file))
+
+
+def curves(entries: Iterable[Entry]) -> dict[str, dict[int, float]]:
+    """Each metric's values by step, in the order of the steps."""
+    found: dict[str, dict[int, float]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.step):
+        for name, value in entry.metrics.items():
+            found.setdefault(name, {})[entry.step] = value
+    return found
+
+
+class Journal:
+    """The writer, for a run that goes on from the checkpoint at `step`."""
+
+    def __init__(self, file: Path, step: int) -> None:
+        self._file, self._checkpoint = file, step
+        file.touch()
+        content = whole_lines(file)
+        os.truncate(file, len(content))
+        self.latest: dict[str, float] = {}
+        """Each metric's last value, up to the step that the run has now reached."""
+        self._earlier: dict[int, dict[str, float]] = {}
+        """What an earlier start recorded from the checkpoint on, by step."""
+        self._replayed: list[Entry] = []
+        entries = sorted(parse(content), key=lambda entry: entry.step)
+        self.damaged_lines = content.count(b"\n") - len(entries)
+        self.reach = entries[-1].step if entries else 0
+        for entry in entries:
+            if entry.step <= step:
+                self.latest |= entry.metrics
+            if entry.step >= step:
+                self._earlier.setdefault(entry.step, {}).update(entry.metrics)
+        self._horizon = max(self._earlier, default=-1)
+
+    def append(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Write what is missing. A replay that gives other values replaces the earlier start's."""
+        values = {name: float(value) for name, value in metrics.items()}
+        entry = Entry(step, round(time.time(), 3), values)
+        if step <= self._horizon:
+            self._replayed.append(entry)
+        earlier = self._earlier.get(step, {})
+        missing = {name: value for name, value in values.items() if name not in earlier}
+        if any(_contradicts(name, earlier[name], values[name]) for name in values.keys() - missing):
+            self._cut_back()
+            self.latest |= values
+            return
+        if earlier and all(map(is_timing, missing)):
+            missing = {}
+        self.latest |= earlier | missing
+        if missing:
+            with self._file.open("a", encoding="utf-8") as stream:
+                stream.write(Entry(step, entry.time, missing).line)
+
+    def end_at(self, step: int) -> None:
+        """The run is over. Drop whatever an earlier start recorded beyond its last step."""
+        if step < self._horizon:
+            self._cut_back()
+
+    def commit(self) -> None:
+        flush_to_disk(self._file)
+
+    def _cut_back(self) -> None:
+        """Keep what the checkpoint vouches for, and what this start has measured since."""
+        again = {(entry.step, name) for entry in self._replayed for name in entry.metrics}
+        kept = []
+        for entry in read(self._file):
+            rest = {
+                key: value for key, value in entry.metrics.items() if (entry.step, key) not in again
+            }
+            if entry.step <= self._checkpoint and rest:
+                kept.append(Entry(entry.step, entry.time, rest))
+        write_text(self._file, "".join(entry.line for entry in [*kept, *self._replayed]))
+        self._earlier, self._replayed, self._horizon = {}, [], -1
+
+
+def _contradicts(metric: str, stored: float, replayed: float) -> bool:
+    both_non_finite = not (math.isfinite(stored) or math.isfinite(replayed))
+    return stored != replayed and not both_non_finite and not is_timing(metric)

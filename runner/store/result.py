@@ -1,0 +1,75 @@
+"""How a run or a sweep stands."""
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from runner.config.objective import Objective
+from runner.config.settings import Settings
+from runner.core.status import Status
+from runner.store.formats import FORMAT
+from runner.utils.redaction import redact, redact_override
+
+
+class Best(BaseModel):
+    """The step of the best weights, and the objective there."""
+
+    model_config = ConfigDict(frozen=True)
+    step: int | None = None
+    value: float | None = None
+
+
+class Result(BaseModel):
+    """The contents of `result.json`."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    format: int = FORMAT
+    id: str
+    name: str
+    status: Status = Status.RUNNING
+    reason: Annotated[str, AfterValidator(lambda text: redact(text))] = ""
+    exit_code: int = 0
+    step: int = 0
+    steps: int | None = None
+    """The run's full length."""
+    overrides: list[Annotated[str, AfterValidator(redact_override)]]
+    objective: Objective
+    metrics: dict[str, float | None] = {}
+    """The last value of each. One that is not finite is None."""
+    best: Best = Best()
+    weights_sha256: str | None = None
+    exact: bool = True
+    """False once a resume could not promise the bits of an unbroken run."""
+    created: float
+    updated: float
+
+    @classmethod
+    def new(cls, settings: Settings, id: str, overrides: Sequence[str]) -> Self:
+        now = time.time()
+        objective = settings.objective.first
+        return cls(
+            id=id,
+            name=settings.name,
+            overrides=list(overrides),
+            objective=objective,
+            created=now,
+            updated=now,
+        )
+
+
+class Winner(BaseModel):
+    """The best config of a sweep, and the trial that scored best with it."""
+
+    model_config = ConfigDict(frozen=True)
+    trial: int
+    settings: dict[str, Any]
+
+
+class SweepState(Result):
+    """The contents of `sweep.json`. Its steps are trials, and its best is a mean over seeds."""
+
+    counts: dict[Status, int] = {}
+    winner: Winner | None = None

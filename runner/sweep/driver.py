@@ -1,0 +1,196 @@
+"""Starting, resuming and repeating a sweep."""
+
+import importlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runner.artifacts.at_the_end import export_if_asked
+from runner.config.compose import Composer
+from runner.config.overrides import key_of, merged_words, parse_overrides
+from runner.core.signals import Signals
+from runner.errors import ConfigError
+from runner.run.failures import recording_failure
+from runner.store.folder import LOG, SweepFolder, folder_at
+from runner.store.home import Home, fresh_id
+from runner.store.provenance import observe_origin
+from runner.sweep.closing import close, say_closing
+from runner.sweep.launchers import Launcher
+from runner.sweep.plan import Plan
+from runner.sweep.pool import Pool
+from runner.sweep.preflight import Survey
+from runner.sweep.resuming import resumed
+from runner.sweep.session import run_trials
+from runner.sweep.space import words_for
+from runner.sweep.storage import read_plan, write_plan
+from runner.sweep.trial_folders import require_room_to_go_on
+from runner.sweep.trial_table import Ledger
+from runner.tracking.follower import Follower, following
+from runner.utils import user_code
+from runner.utils.terminal import Capture, capture_noise, say, warn
+
+
+def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
+    """Run a new sweep, or continue the one that its `id` names. A dry run has no folder."""
+    survey = Survey.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
+    if survey.config.settings.id and (folder := folder_at(_path_of(survey))):
+        if not isinstance(folder, SweepFolder):
+            raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
+        return resume(folder, composer, words, print_id=print_id)
+    return _start(survey, words, code=None, print_id=print_id)
+
+
+def rerun(
+    original: SweepFolder, composer: Composer, words: Sequence[str], *, current_code: bool
+) -> SweepFolder | None:
+    earlier = read_plan(original).fixing({"id": None, "home": str(Home.of(original).path)})
+    plan = earlier.amended(composer, parse_overrides(words, sweeping=True))
+    if plan.axes != earlier.axes:
+        plan = replace(plan, earlier_points=[], earlier_seeds=[])
+    inherited = [word for word in original.result().overrides if key_of(word) != "id"]
+    code = None if current_code else original.code
+    return _start(Survey.of(plan), merged_words(inherited, words), code=code, print_id=True)
+
+
+def _start(
+    survey: Survey, words: Sequence[str], *, code: Path | None, print_id: bool
+) -> SweepFolder | None:
+    identity = survey.config.updated({"id": survey.config.settings.id or fresh_id()})
+    survey = replace(survey, plan=survey.plan.identified(identity))
+    if survey.settings.dry_run:
+        _dry_run(survey, code, None)
+        return None
+    Home(Path(identity.settings.home).absolute()).require_writable(identity.settings.name)
+    path = _path_of(survey)
+    with _surroundings(survey, path) as around:
+        survey, configs = survey.checked(around.pool, code)
+
+        def furnish(draft: SweepFolder) -> None:
+            write_plan(draft, survey.plan)
+            with user_code.importable(code):
+                draft.keep_source(*configs)
+
+        with (
+            Signals() as signals,
+            SweepFolder.create(path, survey.config, words, observe_origin(), furnish) as folder,
+        ):
+            around.conduct(folder, survey, signals, print_id=print_id)
+    return folder
+
+
+def resume(
+    folder: SweepFolder,
+    composer: Composer,
+    words: Sequence[str],
+    *,
+    retry_failed: bool = False,
+    current_code: bool = False,
+    print_id: bool = True,
+) -> SweepFolder | None:
+    survey = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    if not survey.settings.dry_run:
+        for each in (folder, *map(folder.trial, folder.trial_numbers())):
+            each.mend_result()
+    ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
+    require_room_to_go_on(ledger)
+    code = None if current_code else folder.code
+    if survey.settings.dry_run:
+        _dry_run(survey, code, ledger)
+        return None
+    with _surroundings(survey, folder.path) as around, folder.held():
+        survey, configs = survey.checked(around.pool, code)
+        with Signals() as signals:
+            with user_code.importable(code):
+                if current_code and folder.replace_code(*configs):
+                    warn(
+                        "the code has changed, so trials from here on may not compare with "
+                        "earlier ones."
+                    )
+                    folder.update(exact=False)
+                user_code.snapshot([each.tree for each in configs], folder.code)
+            write_plan(folder, survey.plan)
+            folder.write_config(survey.config)
+            folder.update(overrides=merged_words(folder.result().overrides, words))
+            around.conduct(folder, survey, signals, print_id=print_id, retry_failed=retry_failed)
+    return folder
+
+
+def _path_of(survey: Survey) -> Path:
+    settings = survey.config.settings
+    return Path(settings.home).absolute() / settings.name / str(settings.id)
+
+
+def _dry_run(survey: Survey, code: Path | None, ledger: Ledger | None) -> None:
+    """List the trials that would run. `ledger` has those that already have."""
+    with survey.pool() as pool:
+        survey.checked(pool, code)
+    if survey.is_grid:
+        trials = ledger.trials if ledger else []
+        done = [(each.candidate.point, each.repeat) for each in trials if each.is_settled]
+        for point, repeat in itertools.product(survey.points, survey.plan.repeats):
+            if (point, repeat) not in done:
+                print(*words_for(point | repeat.settings))
+    else:
+        print(*(f"{key}={axis.text}" for key, axis in survey.plan.axes.items()), sep="\n")
+    say(
+        "The checks passed, and nothing was written. Trials in all: "
+        f"{survey.trials or 'as time allows'}."
+    )
+
+
+@dataclass(frozen=True)
+class _Surroundings:
+    """The processes and the log that a sweep has around it."""
+
+    capture: Capture
+    follower: Follower
+    pool: Pool
+    launcher: Launcher
+    started: float
+
+    def conduct(
+        self,
+        folder: SweepFolder,
+        survey: Survey,
+        signals: Signals,
+        *,
+        print_id: bool,
+        retry_failed: bool = False,
+    ) -> None:
+        if self.launcher is not self.pool:
+            self.pool.close()  # It was there only for the checks.
+        with recording_failure(folder):
+            self.capture.move_to(folder.path / LOG)
+            if print_id:
+                self.capture.announce(folder.ref)
+            self.follower.follow(folder)
+            ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
+            stop = run_trials(
+                folder, survey, ledger, self.launcher, signals, retry_failed=retry_failed
+            )
+            result = close(folder, ledger, stop)
+        say_closing(folder, ledger, result, time.monotonic() - self.started)
+        export_if_asked(folder, survey.config.settings.train)
+
+
+@contextmanager
+def _surroundings(survey: Survey, path: Path) -> Iterator[_Surroundings]:
+    started = time.monotonic()
+    with ExitStack() as stack:
+        capture = stack.enter_context(capture_noise())
+        follower = stack.enter_context(following(survey.config.settings))
+        launcher: Launcher
+        launcher = pool = stack.enter_context(survey.pool())
+        say("Checking the trials…")
+        if not survey.plan.launcher.is_ours:
+            from runner.sweep.hydra_launcher import Batches
+
+            launcher = stack.enter_context(
+                Batches(survey.plan.launcher, path, survey.shares.workers)
+            )
+        # Slow to import, and there is time to spare while the workers import TensorFlow.
+        importlib.import_module("runner.sweep.report")
+        yield _Surroundings(capture, follower, pool, launcher, started)

@@ -1,0 +1,184 @@
+"""Sending trials through one of Hydra's launchers: Ray, Submitit, Joblib or the basic one.
+
+Such a launcher takes a batch and blocks until all of it is done, and one lost job loses it the
+whole batch's results. So it runs in a thread, and what became of a trial is read from its folder.
+"""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from hydra.types import HydraContext, RunMode
+from omegaconf import OmegaConf, open_dict
+
+from runner.config.compose import Composer
+from runner.config.overrides import Override
+from runner.core.status import Status
+from runner.errors import ConfigError
+from runner.run.jobs import Answer, Died, Done, Evaluated, Job, Train
+from runner.store.folder import Folder
+from runner.sweep import remote
+from runner.sweep.launchers import LauncherChoice
+from runner.utils.environment import our_root
+from runner.utils.redaction import redact_values
+from runner.utils.terminal import log, say
+
+_MOST_FRUITLESS_ATTEMPTS = 3
+_SECONDS_TO_RETURN = 30
+
+
+@dataclass
+class _Sent:
+    job: Train
+    is_waiting: bool = True
+    """For the next batch."""
+    has_started: bool = False
+    checkpoints: Sequence[int] = ()
+    """As they were when it was last sent."""
+    fruitless_attempts: int = 0
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.job.folder)
+
+
+class Batches:
+    def __init__(self, choice: LauncherChoice, sweep: Path, size: int) -> None:
+        if redact_values(choice.settings) != choice.settings:
+            raise ConfigError(
+                "The launcher's settings hold a secret, which would be written to its scripts. "
+                "Let the jobs inherit it from the environment."
+            )
+        self._size, self._scratch = size, sweep / "launcher"
+        self._sent: list[_Sent] = []
+        self._batches: queue.Queue[list[list[str]]] = queue.Queue()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._trouble = "its job was lost"
+        self._any_has_started = False
+        """Of the latest batch. If none has, the fault is the launcher's or the queue's."""
+        self._is_stopping = False
+        # A job is unpickled in a process that knows nothing of a checkout.
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            dict.fromkeys(
+                [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(our_root())]
+            )
+        )
+
+        composer = Composer()
+        where = [
+            Override("hydra.sweep.dir", str(self._scratch)),
+            Override("hydra.sweep.subdir", "."),
+        ]
+        config = composer.loader.load_configuration(
+            composer.config_name, list(map(str, where)), RunMode.MULTIRUN
+        )
+        with open_dict(config):
+            config.hydra.launcher = OmegaConf.create(choice.settings)
+        try:
+            self._launcher = Plugins.instance().instantiate_launcher(
+                hydra_context=HydraContext(composer.loader, Callbacks()),
+                task_function=remote.job,
+                config=config,
+            )
+        except Exception as error:
+            raise ConfigError(f"hydra/launcher={choice.name} cannot be used: {error}") from error
+
+    def __enter__(self) -> Self:
+        # One thread for all the batches: Ray's processes die with the thread that started them.
+        threading.Thread(target=self._launch_batches, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._is_stopping and self._idle.wait(_SECONDS_TO_RETURN):
+            for pickle in self._scratch.rglob("*.pkl"):  # Submitit's messages to its jobs.
+                pickle.unlink(missing_ok=True)
+
+    @property
+    def has_room(self) -> bool:
+        # Filling up only between batches lets a search draw with the last one's results in hand.
+        is_between = self._idle.is_set() or all(each.is_waiting for each in self._sent)
+        return is_between and len(self._sent) < self._size
+
+    def submit(self, job: Job, key: str, minutes: float | None) -> None:
+        """The job reads both `key` and `minutes` from the folders."""
+        assert isinstance(job, Train)
+        sent = _Sent(job)
+        sent.is_waiting = not sent.folder.is_held  # Or else an earlier parent's job is adopted.
+        self._sent.append(sent)
+
+    def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
+        waiting = [
+            each for each in self._sent if each.is_waiting and not each.folder.is_requested("pause")
+        ]
+        if waiting and self._idle.is_set():
+            self._launch(waiting)
+        time.sleep(timeout)
+        is_launching = not self._idle.is_set()  # Before the folders, or a job could end unseen.
+        news = [(each, self._news_of(each, is_launching)) for each in self._sent]
+        self._sent = [each for each, answer in news if not isinstance(answer, Done | Died)]
+        return [(each.job, answer) for each, answer in news if answer]
+
+    def release(self, job: Job) -> None:
+        """A trial on another machine does not wait for its verdict."""
+
+    def interrupt(self, number: int) -> None:
+        self._is_stopping = True
+        for each in self._sent:
+            each.folder.request("pause")
+
+    def _news_of(self, sent: _Sent, is_launching: bool) -> Answer | None:
+        folder = sent.folder
+        if folder.is_held:
+            sent.has_started = self._any_has_started = True
+            return Evaluated()
+        if folder.result().status not in (Status.RUNNING, Status.INTERRUPTED):
+            self._any_has_started = True
+            return Done()
+        if folder.is_requested("pause"):
+            return Died("it had not started")
+        if is_launching or sent.is_waiting:
+            return None
+        # A launcher gives up at its first lost job, when the others may still be queued. Those
+        # are sent again too, at no charge: of two jobs for one trial, the later does nothing.
+        if sent.checkpoints != folder.checkpoints.steps():
+            sent.fruitless_attempts = 0
+        elif sent.has_started or not self._any_has_started:
+            sent.fruitless_attempts += 1
+        if sent.fruitless_attempts >= _MOST_FRUITLESS_ATTEMPTS:
+            return Died(self._trouble)
+        if sent.has_started:
+            say(f"The job of {folder.ref} was lost. It will go on from its last checkpoint.")
+        sent.is_waiting = True
+        return None
+
+    def _launch(self, batch: list[_Sent]) -> None:
+        for each in batch:
+            each.is_waiting = each.has_started = False
+            each.checkpoints = each.folder.checkpoints.steps()
+        self._any_has_started = False
+        self._idle.clear()
+        self._batches.put(
+            [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
+        )
+
+    def _launch_batches(self) -> None:
+        launched = 0
+        while jobs := self._batches.get():
+            try:
+                for returned in self._launcher.launch(jobs, launched):
+                    if returned.status is JobStatus.FAILED:
+                        _ = returned.return_value  # Reading it raises the job's error.
+            except Exception as error:
+                log(f"The launcher reported: {error}")
+                self._trouble = f"its job was lost: {' '.join(str(error).split())[:300]}"
+            launched += len(jobs)
+            self._idle.set()

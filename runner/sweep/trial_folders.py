@@ -1,0 +1,101 @@
+"""Making a trial's folder ready for a worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.compose import accepts
+from runner.config.config import Config
+from runner.config.overrides import Override, key_of
+from runner.config.resuming import FREE
+from runner.config.tree import differences, is_under
+from runner.core.status import Status
+from runner.errors import ConfigError
+from runner.store.folder import Folder, SweepFolder
+from runner.store.provenance import Origin, Place
+from runner.sweep.reuse import engine_key
+from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
+from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.utils.files import is_disk_full
+
+
+@dataclass(frozen=True)
+class TrialFolders:
+    sweep: SweepFolder
+    ledger: Ledger
+    origin: Origin
+    pins: Mapping[str, Any]
+    """What the sweep decides for its trials, as opposed to what each works out for itself."""
+    sharing: int
+
+    def create(self, candidate: Candidate, repeat: Repeat) -> Trial:
+        plan, number = self.ledger.plan, self.ledger.next_number
+        config = plan.trial_config(candidate.point, repeat).updated(self.pins)
+        varied = candidate.point | {
+            key: each for key, each in repeat.settings.items() if key in plan.axes
+        }
+        place = Place(
+            point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
+        )
+        overrides = [*self._fixed_words(config), *words_for(varied)]
+        origin = self.origin.model_copy(update={"place": place})
+        with Folder.create(self.sweep.trial(number).path, config, overrides, origin) as folder:
+            trial = self.ledger.add(number, folder, repeat, candidate)
+        trial.engine = engine_key(config)
+        return trial
+
+    def _fixed_words(self, config: Config) -> Sequence[str]:
+        """The sweep's own overrides, as far as they apply to a trial."""
+        swept = self.ledger.plan.axes
+        return [
+            word
+            for word in self.sweep.result().overrides
+            if (key := key_of(word)) not in swept
+            and not is_under(key, *THE_SWEEPS_OWN)
+            and accepts(config.tree, Override(key, None))
+        ]
+
+    def bring_up_to_date(self, trial: Trial, *, retry_failed: bool) -> bool:
+        """Give an earlier trial what this resume has changed, and say whether it has more to do."""
+        folder = trial.folder
+        folder.withdraw("pause")
+        if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
+            return True
+        stored, wanted = folder.config(), _wanted(self.ledger, trial)
+        changes = {
+            key: new
+            for key, _, new in differences(stored.tree, wanted.tree)
+            if is_under(key, *FREE) and not is_under(key, "pinned")
+        }
+        if trial.status is Status.FINISHED and _length(trial, wanted) != trial.step:
+            folder.withdraw("test")
+            folder.update(status=Status.PAUSED, reason="its sweep was made longer")
+        elif trial.status is Status.RUNNING or (
+            trial.status is Status.FAILED and (retry_failed or is_disk_full(trial.reason))
+        ):
+            folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
+        if changes:
+            folder.write_config(stored.updated(changes))
+        trial.refresh(self.ledger.objectives)
+        return not trial.is_settled
+
+
+def require_room_to_go_on(ledger: Ledger) -> None:
+    """Refuse a length that some trial has already passed."""
+    for trial in ledger.trials:
+        length = _length(trial, _wanted(ledger, trial))
+        if length is not None and length < trial.step:
+            raise ConfigError(
+                f"{trial.folder.ref} is already at step {trial.step}, so it cannot end at step "
+                f"{length}. A sweep can be made longer, but not shorter."
+            )
+
+
+def _wanted(ledger: Ledger, trial: Trial) -> Config:
+    return ledger.plan.trial_config(trial.candidate.point, trial.repeat)
+
+
+def _length(trial: Trial, config: Config) -> int | None:
+    """None for a trial that has never started, and so has not measured its data."""
+    epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
+    return config.settings.train.length(epoch) if epoch else None

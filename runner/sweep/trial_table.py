@@ -1,0 +1,125 @@
+"""What a sweep knows of its trials. It is read from their folders, and holds no curves."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from runner.config.objective import Objective
+from runner.core.status import Status
+from runner.store import journal
+from runner.store.folder import Folder, SweepFolder
+from runner.sweep.plan import Plan
+from runner.sweep.space import Point, Repeat
+
+
+@dataclass(eq=False, slots=True)
+class Trial:
+    number: int
+    folder: Folder
+    repeat: Repeat
+    candidate: "Candidate"
+    status: Status = Status.RUNNING
+    reason: str = ""
+    exit_code: int = 0
+    step: int = 0
+    best_step: int | None = None
+    scores: Sequence[float | None] = (None,)
+    """Each objective, at the best step."""
+    tested: dict[str, float | None] = field(default_factory=dict)
+    weights_sha256: str | None = None
+    engine: str | None = None
+    """Its `engine_key`, from its making until its first launch, so that no file is read back."""
+
+    @property
+    def is_settled(self) -> bool:
+        return self.status.is_final or self.status is Status.FAILED
+
+    def refresh(self, objectives: Sequence[Objective]) -> None:
+        result = self.folder.result()
+        self.status, self.reason, self.exit_code = result.status, result.reason, result.exit_code
+        self.step, self.best_step = result.step, result.best.step
+        self.weights_sha256 = result.weights_sha256
+        self.tested = {
+            key: value for key, value in result.metrics.items() if key.startswith("test/")
+        }
+        others = [objective.metric for objective in objectives[1:]]
+        curves = journal.curves(journal.read(self.folder.journal)) if others else {}
+        at_best = [
+            curves.get(name, {}).get(result.best.step or -1, result.metrics.get(name))
+            for name in others
+        ]
+        self.scores = [result.best.value, *at_best]
+
+
+@dataclass(eq=False, slots=True)
+class Candidate:
+    """One config, under all of its seeds and folds."""
+
+    point: Point
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def successes(self) -> list[Trial]:
+        return [
+            each for each in self.trials if each.status.is_success and each.scores[0] is not None
+        ]
+
+    def values(self, objective: int = 0) -> list[float]:
+        """The scores of its successful seeds or, if there are none, how far the others came."""
+        trials = self.successes or self.trials
+        scores = (trial.scores[objective] for trial in trials if objective < len(trial.scores))
+        return [score for score in scores if score is not None]
+
+    def mean(self, objective: int = 0) -> float | None:
+        return statistics.fmean(values) if (values := self.values(objective)) else None
+
+    def spread(self, objective: int = 0) -> float | None:
+        return statistics.stdev(values) if len(values := self.values(objective)) > 1 else None
+
+
+class Ledger:
+    def __init__(self, folder: SweepFolder, plan: Plan, objectives: Sequence[Objective]) -> None:
+        self.plan, self.objectives = plan, objectives
+        self.trials: list[Trial] = []
+        self.candidates: dict[str, Candidate] = {}
+        """By the digest of their config."""
+        for number in folder.trial_numbers():
+            self._read(number, folder.trial(number))
+
+    def _read(self, number: int, folder: Folder) -> None:
+        place = folder.origin().place
+        assert place
+        candidate = self.candidate_at(self.plan.completed(place.point))
+        self.add(number, folder, self.plan.repeat_of(folder.config()), candidate).refresh(
+            self.objectives
+        )
+
+    def candidate_at(self, point: Point) -> Candidate:
+        """The one whose config this point has, which is made if there is none yet."""
+        return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
+
+    def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
+        trial = Trial(number, folder, repeat, candidate)
+        self.trials.append(trial)
+        candidate.trials.append(trial)
+        return trial
+
+    @property
+    def next_number(self) -> int:
+        return self.trials[-1].number + 1 if self.trials else 0
+
+    def counts(self) -> Counter[Status]:
+        return Counter(trial.status for trial in self.trials)
+
+    def progress(self) -> dict[str, object]:
+        """For `sweep.json`."""
+        return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
+
+    def missing_repeats(self, candidate: Candidate) -> Iterator[Repeat]:
+        tried = {trial.repeat for trial in candidate.trials}
+        return (repeat for repeat in self.plan.repeats if repeat not in tried)
+
+    def is_complete(self, candidate: Candidate) -> bool:
+        has_all = next(self.missing_repeats(candidate), None) is None
+        return has_all and all(trial.is_settled for trial in candidate.trials)

@@ -1,0 +1,62 @@
+"""What trialrun reads from its surroundings, and what the libraries must find there."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+_REQUIRED = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "KERAS_BACKEND": "tensorflow",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_DEFAULTS = {
+    # MLflow's own defaults block for minutes on a dead server. The mirror does its own retrying.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Otherwise oneDNN sets up the kernels of a convolution's gradients anew at each step.
+    "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE": "0",
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare_environment() -> None:
+    """Call before TensorFlow or MLflow is imported. Child processes inherit the result."""
+    os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED)
+
+
+def keep_freed_memory() -> None:
+    """For a process of our own. glibc would give back each call's buffers, only to ask again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("TRIALRUN_HOME") or "runs").expanduser().absolute()
+
+
+def our_root() -> Path:
+    """The folder from which `runner` is imported."""
+    return Path(__file__).parents[2]
+
+
+def python_command(module: str) -> list[str]:
+    """The command that runs `main()` of one of our modules, installed or not, from any folder."""
+    root = str(our_root())
+    script = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", script]
+
+
+def program_name() -> str:
+    """What this user types to start trialrun."""
+    return f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "run.py" else "trialrun"
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,165 @@
+"""What the user sees. Results go to stdout, messages to stderr, and libraries' noise to a log."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from runner.utils.redaction import redact_message
+
+_STDERR = 2
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+results = Console(highlight=False, markup=False, emoji=False)
+_logger = logging.getLogger("trialrun")
+_logger.setLevel(logging.INFO)
+_logger.propagate = False
+_logger.addHandler(logging.NullHandler())
+
+
+def say(message: str, style: str = "") -> None:
+    """Tell the user, and the log."""
+    _logger.info(message := redact_message(message))
+    if console.quiet:
+        return
+    # A closed terminal or a full disk must not end a run that could still save itself.
+    with suppress(OSError):
+        console.print(Text(message, style), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", "yellow")
+
+
+def log(message: str) -> None:
+    _logger.info(redact_message(message))
+
+
+def show(renderable: RenderableType, on: Console = console) -> None:
+    """Print a table. Only a terminal has a width to squeeze it into."""
+    if on.is_terminal:
+        on.print(renderable)
+    else:
+        wide = Console(file=on.file, width=1000, highlight=False, markup=False, emoji=False)
+        with wide.capture() as capture:
+            wide.print(renderable)
+        print(*(line.rstrip() for line in capture.get().splitlines()), sep="\n", file=on.file)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {whole_seconds} s" if minutes else f"{seconds:.1f} s"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.12g} {noun}{'s' * (count != 1)}"
+
+
+def readable_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+class _LogHandler(logging.Handler):
+    def __init__(self, capture: "Capture") -> None:
+        super().__init__()
+        self._capture = capture
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            self._capture.file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+
+class Capture:
+    """Where noise goes: a scratch file at first, since a refused run must leave no folder."""
+
+    def __init__(self, stack: ExitStack, *, quiet: bool) -> None:
+        self._stack = stack
+        self._quiet = quiet
+        self._path: Path | None = None
+        self.stdout = sys.stdout
+        self.file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._redirect()
+
+    def move_to(self, path: Path) -> None:
+        earlier, self.file = self.file, self._stack.enter_context(path.open("ab", buffering=0))
+        self._path = path
+        self._stack.callback(self.scrub)
+        earlier.seek(0)
+        shutil.copyfileobj(earlier, self.file)
+        self._redirect()
+
+    def scrub(self) -> None:
+        """Take any secret out of the log. Noise reaches it without passing through Python."""
+        if self._path is None:
+            return
+        with suppress(OSError):
+            text = self._path.read_text("utf-8", errors="replace")
+            if (clean := redact_message(text)) != text:
+                self._path.write_text(clean, "utf-8")
+
+    def announce(self, result: str) -> None:
+        print(result, file=self.stdout, flush=True)
+
+    def _redirect(self) -> None:
+        # TensorFlow's C++ writes straight to the descriptor, past `sys.stderr` and `logging`.
+        if self._quiet:
+            os.dup2(self.file.fileno(), _STDERR)
+
+
+@contextmanager
+def capture_noise(*, quiet: bool = True) -> Iterator[Capture]:
+    """Send stderr to a log, while `console` and the user's prints still reach the screen."""
+    with ExitStack() as stack:
+        screen = stack.enter_context(
+            open(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace")
+        )
+        stack.callback(os.dup2, screen.fileno(), _STDERR)
+        capture = Capture(stack, quiet=quiet)
+        handler = _LogHandler(capture)
+        _logger.addHandler(handler)
+        stack.callback(_logger.removeHandler, handler)
+        if quiet and _descriptor(sys.stderr) == _STDERR:
+            console.file = screen
+            stack.callback(setattr, console, "file", None)
+            stack.enter_context(redirect_stdout(screen))
+        yield capture
+
+
+def _descriptor(stream: Any) -> int | None:
+    try:
+        return int(stream.fileno())
+    except (OSError, AttributeError):  # A notebook's stream has none.
+        return None
+
+
+@contextmanager
+def capture_everything(path: Path) -> Iterator[None]:
+    """For a worker, which has no screen: its messages, prints and noise all go to the log."""
+    console.quiet = True
+    with capture_noise() as capture, redirect_stdout(sys.stderr):
+        capture.move_to(path)
+        try:
+            yield
+        finally:  # Or an unfinished line would turn up in the next trial's log.
+            with suppress(OSError):
+                sys.stderr.flush()
+
+
+def say_rows(**rows: str) -> None:
+    for label, text in rows.items():
+        say(f"  {label:<8}{text}")
