@@ -15,8 +15,7 @@ from benchmarks.works import PARTS, WORKS
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import parse_overrides
-from runner.core.source import Array, Batch
-from runner.datasets.context import Context
+from runner.core.source import Array, Batch, Context
 from runner.factory.network import building, new_model
 from runner.factory.parts import open_source
 

@@ -8,18 +8,17 @@ from unittest.mock import patch
 import numpy as np
 
 from runner.core.constraints import Count, Fraction, Name, Paths, Size
-from runner.core.source import Array, Batch, Split
+from runner.core.source import Array, Batch, Context, Split
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.augmentation import Augmentation
 from runner.datasets.cache import Facts, cached
-from runner.datasets.context import Context
 from runner.datasets.images import decoded
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
 from runner.serving import images
-from runner.utils.extras import optional
+from runner.utils.importing import optional
 from runner.utils.terminal import say
 
 

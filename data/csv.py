@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from runner.core.constraints import Name, Names, Paths
-from runner.core.source import Array, Batch
+from runner.core.source import Array, Batch, Context
 from runner.datasets.arrays import ArraySource, digest_of
-from runner.datasets.context import Context
 from runner.datasets.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of

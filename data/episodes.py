@@ -10,7 +10,7 @@ from PIL import Image
 from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.serving import images
-from runner.utils.extras import optional
+from runner.utils.importing import optional
 
 
 class Player:

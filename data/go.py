@@ -8,8 +8,8 @@ from typing import Unpack
 import numpy as np
 
 from runner.core.constraints import Count, Factor, Paths
+from runner.core.source import Context
 from runner.datasets.cache import Facts, cached, stamps
-from runner.datasets.context import Context
 from runner.datasets.go import examples
 from runner.datasets.go.converting import SUFFIX, Tally, convert
 from runner.datasets.paths import data_files

@@ -6,14 +6,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from runner.core.constraints import Count, Factor
-from runner.core.source import SPLITS, Split
+from runner.core.source import SPLITS, Context, Split
 from runner.datasets.arrays import digest_of
-from runner.datasets.context import Context
 from runner.datasets.go import examples
 from runner.datasets.records import Record, RecordSource
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
-from runner.utils.extras import optional
+from runner.utils.importing import optional
 
 from .games import go_source, split_by_game
 

@@ -8,10 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from runner.core.constraints import Count, CountOrZero, Size
-from runner.core.source import Array, Batch, Extras, Split, Stream
+from runner.core.source import Array, Batch, Context, Extras, Split, Stream
 from runner.core.spec import Spec
 from runner.core.state import State
-from runner.datasets.context import Context
 from runner.serving.inputs import scaled
 from runner.utils.randomness import generator
 from runner.utils.terminal import warn

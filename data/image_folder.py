@@ -7,10 +7,9 @@ from typing import Literal, Unpack
 import numpy as np
 
 from runner.core.constraints import Fraction, Paths, Size
-from runner.core.source import SPLITS, Array, Batch
+from runner.core.source import SPLITS, Array, Batch, Context
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.augmentation import Augmentation, Flip
-from runner.datasets.context import Context
 from runner.datasets.images import decoded, usual_shape
 from runner.datasets.paths import require_folder
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows

@@ -7,11 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from runner.core.constraints import Fraction, Names, Paths, Size
-from runner.core.source import Array, Batch
+from runner.core.source import Array, Batch, Context
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.augmentation import Augmentation, Flip
-from runner.datasets.context import Context
 from runner.datasets.images import decoded, usual_shape
 from runner.datasets.masks import read_mask
 from runner.datasets.paths import require_folder

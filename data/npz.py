@@ -6,9 +6,8 @@ from typing import Unpack
 import numpy as np
 
 from runner.core.constraints import Name, Names, Paths
-from runner.core.source import Array
+from runner.core.source import Array, Context
 from runner.datasets.arrays import ArraySource
-from runner.datasets.context import Context
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts

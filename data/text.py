@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from runner.core.constraints import Count, Fraction, Paths
-from runner.core.source import SPLITS, Array, Batch, Extras, Split, Stream
+from runner.core.source import SPLITS, Array, Batch, Context, Extras, Split, Stream
 from runner.core.spec import Spec
 from runner.datasets.arrays import digest_of
-from runner.datasets.context import Context
 from runner.datasets.paths import data_files
 from runner.datasets.splits import read_parts
 from runner.errors import DataError

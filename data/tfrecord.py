@@ -10,10 +10,9 @@ import tensorflow as tf
 from pydantic import BaseModel, ConfigDict
 
 from runner.core.constraints import Count, Name, Names, Paths
-from runner.core.source import Array, Batch
+from runner.core.source import Array, Batch, Context
 from runner.datasets.arrays import digest_of
 from runner.datasets.cache import Facts, cached, stamps
-from runner.datasets.context import Context
 from runner.datasets.paths import data_files
 from runner.datasets.records import RecordSource, membership_of
 from runner.datasets.splits import Splitting, read_parts, split_rows, strata_of

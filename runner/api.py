@@ -21,8 +21,8 @@ from runner.store.folder import Folder
 from runner.store.home import Home
 from runner.store.result import Best, Result
 from runner.sweep import driver as sweeps
-from runner.sweep.outputs import trial_records
-from runner.sweep.storage import read_ledger
+from runner.sweep.results import trial_records
+from runner.sweep.trial_table import read_ledger
 from runner.utils import user_code
 from runner.utils.environment import default_home, prepare_environment
 from runner.utils.files import explaining_the_disk

@@ -6,7 +6,7 @@ from PIL import Image
 
 from runner.config.settings import Target
 from runner.config.tree import from_yaml
-from runner.datasets.context import Context
+from runner.core.source import Context
 from runner.factory.parts import open_source
 from tests.harness import ROOT
 

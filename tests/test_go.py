@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from data.go import go
 from data.go_bigtable import go_bigtable
-from runner.core.source import SPLITS
-from runner.datasets.context import Context
+from runner.core.source import SPLITS, Context
 from runner.datasets.go import examples
 from runner.errors import DataError
 from runner.serving import sgf

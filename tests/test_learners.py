@@ -21,7 +21,7 @@ from runner.learners.prune import Prune
 from runner.learners.quantize import Quantize
 from runner.nn.flops import flops
 from runner.tasks.classification import Classification
-from runner.training.method import Distillation
+from runner.training.replica import Distillation
 from tests.workloads import SHORT, SMALL_CONVNET
 
 IMAGES = Spec(input_shape=(8, 8, 3), outputs=5)

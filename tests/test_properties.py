@@ -28,8 +28,8 @@ from runner.serving import sgf
 from runner.serving.delimited import read_rows
 from runner.store import archive, journal
 from runner.store.folder import Folder
+from runner.store.formats import sealed, unsealed
 from runner.store.provenance import observe_origin
-from runner.store.seals import sealed, unsealed
 from runner.training import schedules
 from tests.harness import Run
 from tests.workloads import random_game

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from runner.core.source import Context
 from runner.datasets import tfrecords
 from runner.datasets.augmentation import Augmentation
-from runner.datasets.context import Context
 from runner.datasets.users import as_source
 from runner.errors import ConfigError, DataError
 from runner.serving import images

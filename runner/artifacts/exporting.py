@@ -14,7 +14,7 @@ from runner.artifacts import networks, packages
 from runner.artifacts.formats import SUFFIXES, Format, require_free
 from runner.artifacts.litert import convert
 from runner.artifacts.loading import Trained, load
-from runner.artifacts.location import archive_name
+from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
 from runner.artifacts.scoring import Examiner
 from runner.core.source import Split

@@ -1,9 +1,14 @@
-"""The formats of an export, and where one may be written. Nothing here imports TensorFlow."""
+"""The export formats, and `train.export_to`. Nothing here imports TensorFlow."""
 
+import subprocess
 from pathlib import Path
 from typing import Literal
 
-from runner.errors import ConfigError
+from runner.config.settings import TrainSettings
+from runner.errors import ConfigError, TrialrunError
+from runner.store.folder import Folder
+from runner.utils.environment import python_command
+from runner.utils.terminal import say
 
 Format = Literal["keras", "saved_model", "litert", "litert_int8", "archive"]
 
@@ -35,3 +40,21 @@ def require_free(output: Path, format: Format) -> None:
     is_taken = output.is_file() or any(output.glob("*"))
     if format == "saved_model" and is_taken and not (output / "saved_model.pb").exists():
         raise ConfigError(f"{output} exists and is not a SavedModel. Name a new folder.")
+
+
+def require_exportable(train: TrainSettings) -> None:
+    if train.export_to:
+        require_free(path := Path(train.export_to), train.export_format or format_of(path))
+
+
+def export_if_asked(folder: Folder, train: TrainSettings) -> None:
+    """In a new process, so that nothing of the training's strategy clings to the file."""
+    if not (train.export_to and folder.result().status.is_success):
+        return
+    format = train.export_format or format_of(Path(train.export_to))
+    words = ["export", str(folder.path), "--format", format, "--output", train.export_to]
+    done = subprocess.run([*python_command("runner.cli"), *words], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().removeprefix("Error: ")
+        raise TrialrunError(f"Training is complete and saved, but train.export_to failed. {cause}")
+    say(f"{done.stderr}Exported to {done.stdout.rstrip()}")

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts import networks, packages
-from runner.artifacts.location import InRun, Location
+from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import signature_of, spec_of
 from runner.artifacts.tensors import checkpointed
 from runner.core.source import Array

@@ -17,7 +17,7 @@ from runner.artifacts import packages
 from runner.core.source import Array
 from runner.errors import ConfigError, WeightsError
 from runner.nn.variables import all_layers
-from runner.utils.extras import optional
+from runner.utils.importing import optional
 
 # Of the ops that have effects, these touch nothing but the model's own variables and tables.
 _HARMLESS = (

@@ -1,4 +1,4 @@
-"""Writing a network in Keras's format, or as a SavedModel."""
+"""Writing a network in Keras's format or as a SavedModel, and measuring its size."""
 
 import io
 import re
@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import IO, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.saving import saving_lib
 
 from runner.artifacts.networks import needs_code
 from runner.artifacts.packages import sign
+from runner.config.objective import MODEL_SIZES
+from runner.core.spec import Spec
+from runner.nn.flops import flops
 from runner.serving.columns import Column
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
@@ -133,3 +137,13 @@ def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
         "prediction": tf.gather(signature.classes, tf.argmax(chances, 1)),
         "probabilities": chances / tf.reduce_sum(chances, 1, keepdims=True),
     }
+
+
+def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:
+    """Without a `file_size`, it is that of the model packed as a learner's is."""
+    if file_size is None:
+        write_keras(model, file := io.BytesIO(), tightly=True)
+        file_size = len(file.getvalue())
+    nonzero = sum(np.count_nonzero(each) for each in model.get_weights())
+    values = model.count_params(), nonzero, flops(model, spec), file_size
+    return dict(zip(MODEL_SIZES, map(float, values), strict=True))

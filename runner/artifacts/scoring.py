@@ -9,13 +9,12 @@ from runner.artifacts.loading import Trained
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
-from runner.config.trust import foreign_code
-from runner.core.source import Batch, Interactive, Source, Split, extras
+from runner.config.stored import foreign_code
+from runner.core.source import Batch, Context, Interactive, Source, Split, extras
 from runner.core.task import Task, task_extras
-from runner.datasets.context import Context
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import new_task, open_source, wanted_by
-from runner.training.predictor import predictions, scores
+from runner.training.evaluation import predictions, scores
 from runner.utils.terminal import warn
 
 _WITHOUT_A_PATH = ("digits", "fashion_mnist", "custom")

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from runner.artifacts import packages
-from runner.artifacts.location import InRun, Location
+from runner.artifacts.references import InRun, Location
 from runner.core.source import Array
 from runner.core.state import State
 from runner.errors import ConfigError, DataError, WeightsError

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import keras
 
-from runner.artifacts.location import Location
+from runner.artifacts.references import Location
 from runner.artifacts.tensors import Tensor, tensors_at
 from runner.errors import WeightsError
 from runner.nn.variables import all_layers

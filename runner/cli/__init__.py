@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from runner.errors import ConfigError, did_you_mean
-from runner.sweep.fork_server import head_start
+from runner.sweep.pool import head_start
 from runner.utils.environment import (
     default_home,
     keep_freed_memory,

@@ -17,8 +17,8 @@ from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
 from runner.config.settings import RESERVED_NAMES, Settings
+from runner.config.stored import upgraded
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
-from runner.config.upgrading import upgraded
 from runner.errors import ConfigError, raise_all
 from runner.utils.environment import default_home
 from runner.utils.redaction import MASK, remember_secrets

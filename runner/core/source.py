@@ -1,11 +1,12 @@
-"""What the runner asks of a data set, and what one may offer besides."""
+"""What the runner asks of a data set, what it tells one, and what one may offer besides."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from numpy.typing import NDArray
 
-from runner.core.spec import Spec
+from runner.core.spec import Spec, TargetKind
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -14,6 +15,8 @@ Batch = dict[str, Array]
 """`inputs`, `targets`, perhaps `weights`, and `index`: each example's place in the data set."""
 Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
 """Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
+
+Part = TypeVar("Part")
 
 
 class Stream(Protocol):
@@ -71,3 +74,19 @@ class Interactive(Protocol):
 def steps_per_epoch(examples: int, batch_size: int) -> int:
     """An epoch shows every example, so its last batch is topped up from its first."""
     return -(-examples // batch_size)
+
+
+@dataclass(frozen=True)
+class Context:
+    wanted: TargetKind | None = None
+    """The kind of target that the chosen task needs. None leaves it to the data."""
+    seed: int = 0
+    batch_size: int = 1
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    """The source's own `pins`, if the run has begun."""
+    spec: Spec | None = None
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """With `spec`, a trained model's. The data is then only to score it, and nothing is learned."""
+
+    def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
+        return {"test": parts["train"]} if self.spec else dict(parts)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.core.source import Array, Batch, Split
+from runner.core.source import Array, Batch, Context, Split
 from runner.datasets.arrays import ArraySource, Joined, chunks, digest_of
-from runner.datasets.context import Context
 from runner.datasets.splits import Splitting, split_rows, strata_of
 from runner.datasets.targets import Targets
 from runner.errors import DataError

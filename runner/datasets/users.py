@@ -7,8 +7,7 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from runner.core.source import SPLITS, Array, Source, Split
-from runner.datasets.context import Context
+from runner.core.source import SPLITS, Array, Context, Source, Split
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError

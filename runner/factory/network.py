@@ -16,7 +16,7 @@ from runner.factory.validation import require_callable
 from runner.learners.learner import Learner
 from runner.nn.variables import select_trainable
 from runner.training.engine import Engine
-from runner.training.method import Method
+from runner.training.replica import Method
 from runner.training.state import Structure
 
 _DONE_BY_THE_ENGINE = {

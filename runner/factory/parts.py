@@ -7,10 +7,9 @@ import keras
 
 from runner.config.settings import Settings, Target
 from runner.config.targets import blamed_on, instantiate, locate
-from runner.core.source import Source
+from runner.core.source import Context, Source
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
-from runner.datasets.context import Context
 from runner.datasets.splits import Splitting
 from runner.datasets.users import as_source
 from runner.errors import ConfigError

@@ -1,4 +1,4 @@
-"""The `debug=` modes that change how the step runs or what it is fed."""
+"""The `debug=` modes that change how the step runs or what it is fed, and the profiler."""
 
 import copy
 import re
@@ -10,10 +10,13 @@ from functools import cache
 import tensorflow as tf
 
 from runner.config.settings import Settings
+from runner.core.hook import Report
 from runner.core.source import Batch, Source, Stream
 from runner.core.status import EXIT_DIVERGED, Status, Stop
+from runner.store.folder import TENSORBOARD, Folder
 from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
+from runner.utils.terminal import readable_path, say
 from runner.utils.user_code import is_users_file
 
 Loop = Callable[[Trainer, int, Hooks], Stop]
@@ -91,3 +94,29 @@ class _Repeated:
 
     def take(self, count: int) -> Batch:
         return {name: values.repeat(count, axis=0) for name, values in self.batch.items()}
+
+
+@contextmanager
+def profiling(span: tuple[int, int] | None, step: int, folder: Folder) -> Iterator[list[Scheduled]]:
+    """The hooks that profile the steps of `span`, both included, for a run that is at `step`."""
+    if span is None or step >= span[1]:
+        yield []
+        return
+    (first, last), place = span, folder.path / TENSORBOARD / "train"
+    with ExitStack() as running:
+
+        def start() -> None:
+            running.callback(
+                say, f"The profile is in {readable_path(place / 'plugins' / 'profile')}."
+            )
+            running.enter_context(tf.profiler.experimental.Profile(str(place)))
+
+        def hook(report: Report) -> None:
+            if report.step == first - 1 and not report.stop:
+                start()
+            elif report.step == last:
+                running.close()
+
+        if step >= first - 1:
+            start()
+        yield [Scheduled(hook, steps=[first - 1, last], always=True)]

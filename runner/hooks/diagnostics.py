@@ -1,7 +1,11 @@
-"""Metrics that show how training goes, beyond its loss."""
+"""Metrics beyond the loss: how the tensors change, the speed, and the use of the machine."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import psutil
 
 from runner.core.hook import Report
 from runner.core.state import State
@@ -15,6 +19,8 @@ from runner.utils.terminal import say
 _DECAY = 0.9
 _BOTTLENECK_SHARE = 0.4
 _SECONDS_BEFORE_A_HINT = 3
+
+_SECONDS_BETWEEN_SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -105,3 +111,20 @@ class Throughput:
                 f"Hint: {share:.0%} of the time goes on waiting for input. Faster storage, or data "
                 "that is decoded beforehand, would help more than a faster device."
             )
+
+
+class Resources:
+    """The process's use of the machine, under the prefix that MLflow shows as system metrics."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._process.cpu_percent()  # Each reading covers the time since the one before.
+        self._sampled = -math.inf
+
+    def __call__(self, report: Report) -> None:
+        if report.is_last or time.monotonic() - self._sampled >= _SECONDS_BETWEEN_SAMPLES:
+            self._sampled = time.monotonic()
+            report.metrics |= {
+                "system/cpu_percent": self._process.cpu_percent(),
+                "system/memory_megabytes": self._process.memory_info().rss / 1e6,
+            }

@@ -4,15 +4,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 
 from runner.config.settings import CheckpointSettings
-from runner.core.hook import Report
+from runner.core.hook import Hook, Report
 from runner.core.state import State, Stateful
 from runner.core.status import Status, Stop
 from runner.hooks.selection import Selection
 from runner.store.checkpoints import Checkpoint, Checkpoints, Note, thin
 from runner.store.folder import Folder
 from runner.store.journal import Journal
+from runner.utils.files import write_text
+from runner.utils.terminal import say
 
 _SECONDS_BETWEEN_RESULTS = 5
 
@@ -83,3 +86,14 @@ def ending_in(checkpoint: Checkpoint) -> Stop | None:
     """How the run ended at this checkpoint, if it did."""
     ending = checkpoint.state["ending"]
     return ending and Stop(ending["reason"], Status(ending["status"]), ending["exit_code"])
+
+
+def samples(sample: Callable[[int], str], folder: Path) -> Hook:
+    """A file for each step, so that a replay just overwrites."""
+
+    def hook(report: Report) -> None:
+        folder.mkdir(exist_ok=True)
+        write_text(folder / f"{report.step:08}.txt", text := sample(report.step))
+        say("\n  | ".join([f"A sample at step {report.step:,}:", *text.splitlines()]))
+
+    return hook

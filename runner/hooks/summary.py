@@ -7,8 +7,7 @@ import numpy as np
 from runner.core.hook import Report
 from runner.core.state import State
 from runner.core.status import Status
-from runner.training.method import DISTILLATION
-from runner.training.replica import REGULARISATION
+from runner.training.replica import DISTILLATION, REGULARISATION
 from runner.training.trainer import Trainer
 
 

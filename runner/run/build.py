@@ -33,15 +33,13 @@ from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
 from runner.run.engine_reuse import Restarter
 from runner.run.exactness import environment_digest
-from runner.run.hardware import Hardware
-from runner.run.kernels import naming_missing_kernels
+from runner.run.hardware import Hardware, naming_missing_kernels
 from runner.run.multi_worker import naming_lost_workers, require_same_run
 from runner.run.starting import Start, starting_model
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
-from runner.training.evaluation import Evaluation
-from runner.training.method import Method
-from runner.training.predictor import Predictor
+from runner.training.evaluation import Evaluation, Predictor
+from runner.training.replica import Method
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.state import Structure
 from runner.training.trainer import Recipe, Trainer

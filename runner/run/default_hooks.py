@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 
 from runner.config.settings import DiagnosticsSettings
 from runner.core.state import Parts
-from runner.hooks.agreement import agreed, chiefs_value
-from runner.hooks.diagnostics import LossAverages, Tensors, Throughput
-from runner.hooks.resources import Resources
+from runner.hooks.diagnostics import LossAverages, Resources, Tensors, Throughput
 from runner.hooks.selection import Patience, Selection
+from runner.hooks.stopping import agreed, chiefs_value
 from runner.hooks.summary import Summary
 from runner.hooks.updates import upkeep
 from runner.run.build import Build

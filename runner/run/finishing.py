@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from runner.artifacts.measures import measures
-from runner.artifacts.saving import write_folder
+from runner.artifacts.saving import measures, write_folder
 from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split
 from runner.core.status import Stop

@@ -1,24 +1,60 @@
-"""The choices about hardware that change a run's bits. Each is pinned, and made the same again."""
+"""The hardware choices that affect a run's results. Each is pinned, and made again on a resume."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
+import tensorflow as tf
+from tensorflow.python.framework.config import disable_op_determinism
 
 from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.backends.threads import lanes_pay_off, use_lanes, use_threads
-from runner.config.settings import Settings
+from runner.config.settings import Settings, Switch
 from runner.config.targets import instantiate
 from runner.errors import ConfigError
 from runner.learners.learner import Learner
-from runner.run.kernels import use_determinism
 from runner.store.provenance import processor, versions
 from runner.utils.environment import available_cores
 from runner.utils.user_code import is_stock
 
+_NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
+_NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)
+
 _DECIDE_THE_BITS = ("tensorflow", "keras", "numpy")
 _ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.
+
+
+def use_determinism(asked: Switch, device_kind: str) -> bool:
+    """Say whether it was turned on. It holds for the whole process, so `false` has to undo it."""
+    if is_on := device_kind == "CPU" if asked == "auto" else asked:
+        tf.config.experimental.enable_op_determinism()
+    elif asked is False:
+        disable_op_determinism()
+    return is_on
+
+
+@contextmanager
+def naming_missing_kernels() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if lacking := _NOT_IN_XLA.search(error.message):
+            raise ConfigError(
+                f"XLA cannot compile the op {lacking[1]}. Do without that op, or without XLA "
+                "(backend.xla=false)."
+            ) from error
+        said = _NOT_DETERMINISTIC.search(error.message)
+        if said and isinstance(error, tf.errors.UnimplementedError):
+            or_without_xla = ", or backend.xla=false" * ("XLA" in said[0])
+            raise ConfigError(
+                f'An op has no deterministic kernel. TensorFlow says: "{said[0].strip()}" '
+                f"Set backend.deterministic=false{or_without_xla}."
+            ) from error
+        raise
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.artifacts.at_the_end import export_if_asked, require_exportable
+from runner.artifacts.formats import export_if_asked, require_exportable
 from runner.artifacts.packages import require_known_kind, signature_in
 from runner.artifacts.references import with_references_pinned
 from runner.config.config import Config
@@ -125,7 +125,7 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
     }
     config = cluster.in_one_process(config.updated(short | {"id": "quick"}))
     with capture_noise(), user_code.importable(code), _built(config, code) as built:
-        from runner.run.quick import try_quickly
+        from runner.run.session import try_quickly
 
         return try_quickly(built)
 

@@ -11,7 +11,7 @@ from runner.config.config import Config
 from runner.config.settings import DiagnosticsSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, Status, Stop
-from runner.hooks.agreement import agreed
+from runner.hooks.stopping import agreed
 from runner.run.build import ready
 from runner.run.default_hooks import Measuring
 from runner.store.archive import decode

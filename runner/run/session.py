@@ -1,40 +1,43 @@
 """One start of a run: restore the checkpoint, arrange the hooks, train, and finish."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import tensorflow as tf
 
+from runner.artifacts.networks import load_with_classes_of
 from runner.config.settings import Pinned
 from runner.core.hook import Hook
 from runner.core.signals import Signals
 from runner.core.status import Status, Stop
 from runner.core.task import task_extras
 from runner.errors import ConfigError
-from runner.hooks.agreement import agreed
-from runner.hooks.debugging import catching_numerics
-from runner.hooks.pausing import pause
-from runner.hooks.profiling import profiling
+from runner.hooks.debugging import catching_numerics, profiling
 from runner.hooks.progress import ProgressDisplay
-from runner.hooks.recording import Checkpointer, Recorder, ending_in
-from runner.hooks.samples import samples
+from runner.hooks.recording import Checkpointer, Recorder, ending_in, samples
+from runner.hooks.stopping import agreed, pause
 from runner.hooks.tensorboard import TensorBoard
+from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.default_hooks import Measuring
 from runner.run.exactness import changed_pins, raw_random_ops
 from runner.run.finishing import draw_pictures, save_model, weights_digest
-from runner.run.kernels import naming_missing_kernels
+from runner.run.hardware import naming_missing_kernels
+from runner.run.header import say_header
 from runner.run.multi_worker import naming_lost_workers
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
-from runner.store.folder import SAMPLES, SIGNATURE, Folder
+from runner.store.folder import MODEL, SAMPLES, SIGNATURE, Folder
 from runner.store.histograms import Stored
 from runner.store.journal import Journal
+from runner.store.provenance import observe_origin
 from runner.store.result import Result
 from runner.training.loop import Scheduled, train
 from runner.utils import user_code
 from runner.utils.files import write_text
-from runner.utils.terminal import say, warn
+from runner.utils.terminal import say, say_rows, warn
 
 
 class Session:
@@ -191,3 +194,22 @@ class Session:
             if self._board:
                 self._board.add_pictures(step, pictures)
         return folder.end(stop, weights_sha256=digest, **self._recorder.standing(step))
+
+
+def try_quickly(built: Build) -> Result:
+    """`debug=quick`: every stage of a run, once, in a folder that is then thrown away."""
+    say_header(built)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Signals() as signals,
+        Folder.create(Path(scratch, "quick"), built.config, [], observe_origin()) as folder,
+    ):
+        result = Session(folder, built).run(signals)
+        if not result.status.is_success:
+            say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold red")
+            return result
+        Session(folder, built)  # Taking up the folder loads its checkpoint.
+        load_with_classes_of(built.trainer.engine.model, folder.path / MODEL)
+    say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
+    say_rows(**scores(result))
+    return result

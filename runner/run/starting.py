@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
-from runner.artifacts.location import InRun, Location
-from runner.artifacts.measures import measures
-from runner.artifacts.references import located
+from runner.artifacts.references import InRun, Location, located
+from runner.artifacts.saving import measures
 from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
 from runner.config.settings import Settings
@@ -20,7 +19,7 @@ from runner.factory.network import building, new_model
 from runner.factory.validation import require_fit
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
-from runner.training.predictor import predictions, scores
+from runner.training.evaluation import predictions, scores
 from runner.utils.terminal import warn
 from runner.utils.user_code import is_ours
 

@@ -9,15 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts.loading import Trained, load
-from runner.artifacts.location import Location
-from runner.artifacts.references import located
+from runner.artifacts.references import Location, located
 from runner.artifacts.tensors import tensors_at
 from runner.config.settings import DistillSettings, Settings
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, WeightsError
 from runner.run.starting import warn_of_other_split
 from runner.serving.signature import Signature
-from runner.training.method import Distillation
+from runner.training.replica import Distillation
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,11 @@ from runner.config.tree import from_yaml, select, to_yaml
 from runner.core.status import Status, Stop
 from runner.errors import ConfigError, DataError
 from runner.store.checkpoints import Checkpoints
-from runner.store.formats import require_known_format
+from runner.store.formats import require_known_format, sealed, unsealed
 from runner.store.histograms import Histograms
 from runner.store.lock import Hold, is_held
 from runner.store.provenance import Origin, uncommitted_diff
 from runner.store.result import Result, SweepState
-from runner.store.seals import sealed, unsealed
 from runner.utils import user_code
 from runner.utils.files import PARTIAL, remove, to_json, write_text
 from runner.utils.redaction import redact_values

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from runner.artifacts.at_the_end import require_exportable
+from runner.artifacts.formats import require_exportable
 from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.config.tree import Tree, flatten, is_under

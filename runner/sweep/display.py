@@ -11,7 +11,7 @@ from rich.table import Table
 
 from runner.core.status import Status
 from runner.store import journal
-from runner.sweep import leaderboard
+from runner.sweep import ranking
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Ledger, Trial
 from runner.utils.redaction import redact
@@ -52,7 +52,7 @@ class SweepDisplay:
             progress = Table.grid(padding=(0, 2))
             progress.add_row(ProgressBar(self._total, self._done, width=40), self._progress())
             active = [redact(f"{_name(trial)}  step {_step_of(trial):,}") for trial in running]
-            best = leaderboard.table(self._ledger, _ROWS)
+            best = ranking.table(self._ledger, _ROWS)
             self._live.update(Group(best, "", *active, progress), refresh=True)
 
     def _progress(self) -> str:

@@ -8,26 +8,25 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.artifacts.at_the_end import export_if_asked
+from runner.artifacts.formats import export_if_asked
 from runner.config.compose import Composer
-from runner.config.overrides import key_of, merged_words, parse_overrides
+from runner.config.overrides import Override, key_of, merged_words, parse_overrides
+from runner.config.resuming import changed_keys
 from runner.core.signals import Signals
 from runner.errors import ConfigError
 from runner.run.failures import recording_failure
 from runner.store.folder import LOG, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.provenance import observe_origin
-from runner.sweep.closing import close, say_closing
 from runner.sweep.launchers import Launcher
-from runner.sweep.plan import Plan
+from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
 from runner.sweep.preflight import Survey
-from runner.sweep.resuming import resumed
-from runner.sweep.session import run_trials
-from runner.sweep.space import words_for
-from runner.sweep.storage import read_plan, write_plan
+from runner.sweep.results import close, say_closing
+from runner.sweep.scheduler import run_trials
+from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.trial_folders import require_room_to_go_on
-from runner.sweep.trial_table import Ledger
+from runner.sweep.trial_table import Ledger, read_plan, write_plan
 from runner.tracking.follower import Follower, following
 from runner.utils import user_code
 from runner.utils.terminal import Capture, capture_noise, say, warn
@@ -194,3 +193,38 @@ def _surroundings(survey: Survey, path: Path) -> Iterator[_Surroundings]:
         # Slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
         yield _Surroundings(capture, follower, pool, launcher, started)
+
+
+def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Survey:
+    before, plan = Survey.of(earlier), earlier.amended(composer, overrides)
+    repeat = earlier.repeats[0]
+    if SEED not in plan.axes and plan.seeds != earlier.seeds:
+        raise ConfigError(
+            f"To add a seed to this sweep, list them all: seed={repeat.seed},{plan.seeds[0]}."
+        )
+    for key in () if before.is_grid else plan.varied:
+        if key not in earlier.axes or earlier.axes[key].dimension != plan.axes[key].dimension:
+            raise ConfigError(
+                f"The space of a search cannot change, but {key}={plan.axes[key].text} is new. "
+                "For a new search with it, use rerun."
+            )
+    digests = dict(earlier.data_digests)
+    for point in before.points:
+        old, new = earlier.sweep_config(point, repeat), plan.sweep_config(point, repeat)
+        changed_keys(old, new)
+        if digest := digests.get(data_key(old)):  # The data may have moved, but not changed.
+            digests[data_key(new)] = digest
+    # Trials from before the folds were swept have the fold that was fixed.
+    folds = (
+        earlier.folds if FOLD in earlier.axes else [before.config.value(FOLD)] * (FOLD in plan.axes)
+    )
+    points = before.points if before.is_grid else []
+    return Survey.of(
+        replace(
+            plan,
+            earlier_points=points,
+            earlier_seeds=earlier.seeds,
+            earlier_folds=folds,
+            data_digests=digests,
+        )
+    )

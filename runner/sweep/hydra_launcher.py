@@ -6,10 +6,12 @@ whole batch's results. So it runs in a thread, and what became of a trial is rea
 
 import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -17,22 +19,26 @@ from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, RunMode
-from omegaconf import OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.compose import Composer
 from runner.config.overrides import Override
-from runner.core.status import Status
+from runner.core.status import EXIT_FAILED, Status, Stop
 from runner.errors import ConfigError
 from runner.run.jobs import Answer, Died, Done, Evaluated, Job, Train
 from runner.store.folder import Folder
-from runner.sweep import remote
+from runner.store.provenance import processor
 from runner.sweep.launchers import LauncherChoice
-from runner.utils.environment import our_root
+from runner.sweep.plan import engine_key
+from runner.sweep.pool import Pool
+from runner.utils.environment import available_cores, our_root, prepare_environment
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
 
 _MOST_FRUITLESS_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30
+
+FOLDER_KEY = "trial_folder"
 
 
 @dataclass
@@ -86,7 +92,7 @@ class Batches:
         try:
             self._launcher = Plugins.instance().instantiate_launcher(
                 hydra_context=HydraContext(composer.loader, Callbacks()),
-                task_function=remote.job,
+                task_function=job,
                 config=config,
             )
         except Exception as error:
@@ -167,7 +173,7 @@ class Batches:
         self._any_has_started = False
         self._idle.clear()
         self._batches.put(
-            [[str(Override(remote.FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
+            [[str(Override(FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
         )
 
     def _launch_batches(self) -> None:
@@ -182,3 +188,36 @@ class Batches:
                 self._trouble = f"its job was lost: {' '.join(str(error).split())[:300]}"
             launched += len(jobs)
             self._idle.set()
+
+
+def job(config: DictConfig) -> None:
+    """Safe to run twice, as a requeued job or a resumed sweep may."""
+    folder = Folder(Path(config[FOLDER_KEY]))
+    sweep, is_wanted = folder.sweep, folder.result().status in (Status.RUNNING, Status.INTERRUPTED)
+    if sweep is None or not is_wanted or folder.is_held or folder.is_requested("pause"):
+        return
+    prepare_environment()
+    _pin_threads(folder)
+    pool = _pool()
+    pool.submit(
+        Train(folder.path), engine_key(folder.config()), sweep.config().value("sweep.trial_minutes")
+    )
+    answer = pool.answer()
+    # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
+    if isinstance(answer, Died) and answer.signal != signal.SIGTERM and not folder.is_held:
+        folder.end(Stop(answer.reason, Status.FAILED, EXIT_FAILED))
+
+
+@cache
+def _pool() -> Pool:
+    return Pool(1, gpus=[], modules=[])
+
+
+def _pin_threads(folder: Folder) -> None:
+    """Ray and Joblib give a job its share of a machine through this variable."""
+    share, config = os.environ.get("OMP_NUM_THREADS", ""), folder.config()
+    if config.tree.get("pinned", {}).get("threads") is None:
+        threads = int(share) if share.isdigit() else available_cores()
+        folder.write_config(
+            config.updated({"pinned.threads": threads, "pinned.processor": processor()})
+        )

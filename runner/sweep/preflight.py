@@ -1,21 +1,119 @@
-"""Going over a whole plan before any of it runs: what it will try, and whether it can."""
+"""Going over a whole plan before any of it runs: what it will try, where, and whether it can."""
 
+import itertools
+import math
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from runner.artifacts.references import with_references_pinned
 from runner.config.config import Config
-from runner.config.settings import REFERENCES, SweepSettings
+from runner.config.dimensions import Interval
+from runner.config.overrides import spell
+from runner.config.settings import REFERENCES, Settings, SweepSettings
 from runner.config.tree import ABSENT, select
+from runner.errors import ConfigError, did_you_mean
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
-from runner.sweep.grid import grid_points
-from runner.sweep.machine import Shares, share_machine
-from runner.sweep.plan import Plan
+from runner.sweep.plan import Plan, is_graph_input
 from runner.sweep.pool import Pool
-from runner.sweep.space import Point, words_for
+from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.utils import user_code
+from runner.utils.environment import available_cores
 from runner.utils.terminal import warn
+
+_NVIDIA_SMI_SECONDS = 20
+
+MOST_TRIALS = 100_000
+
+
+@dataclass(frozen=True)
+class Shares:
+    workers: int
+    threads: int
+    gpus: list[str]
+    """To be dealt out, one for each worker."""
+
+
+def share_machine(settings: Settings, asked: int | None, trials: int | None) -> Shares:
+    gpus = [] if settings.choices.get("backend") == "cpu" else _visible_gpus()
+    if gpus and _picks_its_own_gpus(settings):
+        gpus, asked = [], asked or 1
+    cores = available_cores()
+    workers = asked or len(gpus) or max(1, cores // (settings.backend.threads or 1))
+    workers = min(workers, trials or workers)
+    return Shares(workers, max(1, cores // workers), gpus)
+
+
+def _picks_its_own_gpus(settings: Settings) -> bool:
+    uses_several = settings.choices.get("backend") in ("mirrored", "multi_worker")
+    return uses_several or bool(settings.backend.arguments.get("device"))
+
+
+def _visible_gpus() -> list[str]:
+    """Without TensorFlow, which the parent never imports."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        done = subprocess.run(
+            query, capture_output=True, text=True, check=True, timeout=_NVIDIA_SMI_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.split()
+
+
+def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
+    """Each distinct point. Those that can share a compiled engine come one after the other."""
+    bundles = _bundles(plan, zipped)
+    repeats = math.prod(plan.axes[key].dimension.size for key in REPEATED if key in plan.axes)
+    size = repeats * math.prod(bundle[0].dimension.size for bundle in bundles)
+    if size > MOST_TRIALS:
+        raise ConfigError(
+            f"This grid has {size:,} points, and the most is {MOST_TRIALS:,}. Sweep fewer values, "
+            "or search them with sweep=random or sweep=tpe."
+        )
+    bundles.sort(key=lambda bundle: all(is_graph_input(axis.key) for axis in bundle))
+    keys = [axis.key for bundle in bundles for axis in bundle]
+    seen = set()
+    for rows in itertools.product(*(zip(*map(_values, bundle), strict=True) for bundle in bundles)):
+        point = plan.applicable(dict(zip(keys, itertools.chain(*rows), strict=True)))
+        if (spelt := spell(point)) not in seen:
+            seen.add(spelt)
+            yield point
+
+
+def _values(axis: Axis) -> Iterator[Any]:
+    assert not isinstance(axis.dimension, Interval)
+    return iter(axis.dimension)
+
+
+def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
+    """The axes, with those that vary together in one list."""
+    free = {key: plan.axes[key] for key in plan.varied}
+    for axis in free.values():
+        if isinstance(axis.dimension, Interval):
+            raise ConfigError(
+                f"{axis.key}={axis.text} is an interval, which a grid cannot list. Add sweep=tpe "
+                "or sweep=random to search it, or give values."
+            )
+    bundles = []
+    for keys in [zipped] if zipped and isinstance(zipped[0], str) else zipped:
+        for key in (key for key in keys if key not in free or keys.count(key) > 1):
+            hint = did_you_mean(key, free.keys() - {key})
+            raise ConfigError(
+                f"sweep.zip can list each swept setting once, but it has {key}. {hint}"
+            )
+        bundle = [free.pop(key) for key in keys]
+        if len({axis.dimension.size for axis in bundle}) > 1:
+            sizes = ", ".join(f"{axis.key} has {axis.dimension.size}" for axis in bundle)
+            raise ConfigError(f"The keys in sweep.zip need equally many values, but {sizes}.")
+        bundles.append(bundle)
+    return [*filter(None, bundles), *([axis] for axis in free.values())]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Making a trial's folder ready for a worker."""
+"""Making a trial's folder ready for a worker, and deleting weights that are no longer needed."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ from runner.config.resuming import FREE
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
 from runner.errors import ConfigError
-from runner.store.folder import Folder, SweepFolder
+from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Origin, Place
-from runner.sweep.reuse import engine_key
+from runner.sweep.plan import engine_key
+from runner.sweep.ranking import pareto_front, ranked
 from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
 from runner.sweep.trial_table import Candidate, Ledger, Trial
-from runner.utils.files import is_disk_full
+from runner.utils.files import is_disk_full, remove
 
 
 @dataclass(frozen=True)
@@ -99,3 +101,28 @@ def _length(trial: Trial, config: Config) -> int | None:
     """None for a trial that has never started, and so has not measured its data."""
     epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
     return config.settings.train.length(epoch) if epoch else None
+
+
+class Tidier:
+    def __init__(self, ledger: Ledger, keep_top: int | None) -> None:
+        self._ledger, self._keep_top = ledger, keep_top
+        self._emptied: set[Trial] = set()
+
+    def tidy(self, trials: Iterable[Trial]) -> None:
+        """Thin out these trials' checkpoints, and empty all that are out of the top."""
+        for trial in trials:
+            # A post-mortem starts from a checkpoint before the last.
+            if trial.status.is_final and trial.status is not Status.DIVERGED:
+                trial.folder.checkpoints.keep_only(trial.step, trial.best_step)
+        if self._keep_top is None:
+            return
+        ledger = self._ledger
+        spared = pareto_front(ledger) if len(ledger.objectives) > 1 else []
+        complete = [each for each in ranked(ledger) if ledger.is_complete(each)]
+        for candidate in complete[self._keep_top :]:
+            for trial in () if candidate in spared else set(candidate.trials) - self._emptied:
+                # If they are ever wanted again, the trial is trained anew, to the same bits.
+                shutil.rmtree(trial.folder.checkpoints.folder, ignore_errors=True)
+                for name in (MODEL, SAVED_MODEL):
+                    remove(trial.folder.path / name)
+                self._emptied.add(trial)

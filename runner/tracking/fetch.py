@@ -13,8 +13,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from pydantic import TypeAdapter
 
 from runner.config.settings import FolderName
+from runner.config.stored import foreign_code
 from runner.config.tree import from_yaml
-from runner.config.trust import foreign_code
 from runner.core.status import Status
 from runner.errors import ConfigError, DataError
 from runner.store.archive import DamagedError, read_state

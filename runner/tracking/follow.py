@@ -26,7 +26,7 @@ def main() -> None:
     messages: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=[messages], daemon=True).start()
     gc.disable()  # Collecting during these imports takes a quarter of their time.
-    from runner.tracking.mirrors import Mirrors  # Slow, so the parent is being watched already.
+    from runner.tracking.mirror import Mirrors
     from runner.tracking.store import blank_database
     from runner.tracking.views import sweep_view
 

@@ -2,13 +2,15 @@
 
 import fcntl
 import os
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from mlflow import MlflowClient
 
 from runner.core.status import Status
-from runner.errors import DataError, raise_all
+from runner.errors import DataError, TrialrunError, raise_all
 from runner.store import journal
 from runner.store.folder import TRIALS, Folder, SweepFolder
 from runner.tracking.address import Address
@@ -16,9 +18,14 @@ from runner.tracking.description import PARENT_TAG, UUID_TAG
 from runner.tracking.model import delete_models
 from runner.tracking.runs import Record
 from runner.tracking.sqlite import fastest_runs
-from runner.tracking.store import connect, delete_artifacts, experiment_id
+from runner.tracking.store import SILENT, connect, delete_artifacts, experiment_id, explain
 from runner.tracking.transfer import Cursor, Transfer, milliseconds
 from runner.utils.terminal import warn
+
+# Runs that start together race to create what they share, such as a dataset, and the losers fail.
+# A store that fails slowly is not asked again.
+_ATTEMPTS = 3
+_SECONDS_TO_RETRY = 8
 
 
 class Mirror:
@@ -127,3 +134,51 @@ class Mirror:
         delete_artifacts(self.client, run.artifacts)
         self.client.delete_tag(run.id, UUID_TAG)
         self.client.delete_run(run.id)
+
+
+class Mirrors:
+    def __init__(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._on_progress = on_progress
+        self._open: dict[Address, Mirror] = {}
+
+    @contextmanager
+    def at(self, address: Address) -> Iterator[Mirror]:
+        """The mirror for a store. Whatever goes wrong with it comes out as a `TrialrunError`."""
+        try:
+            if address not in self._open:
+                self._open[address] = Mirror(address, self._on_progress)
+            yield self._open[address]
+        except DataError:  # A folder's fault, not the store's.
+            raise
+        except Exception as error:
+            self._open.pop(address, None)  # Its database may have been deleted.
+            raise TrialrunError(explain(error, address)) from error
+
+    def sync(self, folder: Folder, uri: str | None = None, *, revive: bool = True) -> str | None:
+        """The problem, if there was one."""
+        deadline, problem = time.monotonic() + _SECONDS_TO_RETRY, None
+        for _ in range(_ATTEMPTS):
+            try:
+                with self.at(Address.of(folder, uri)) as mirror:
+                    mirror.sync(folder, revive=revive)
+            except TrialrunError as error:
+                problem = str(error)
+            else:
+                return None
+            if time.monotonic() > deadline:
+                break
+        return problem
+
+    def sync_all(self, folders: Iterable[Folder], *, revive: bool) -> Iterator[str]:
+        """A problem for each folder that has one. A silent server is waited for only once."""
+        silent: dict[Address, str] = {}
+        for folder in folders:
+            try:
+                address = Address.of(folder)
+            except TrialrunError as error:
+                yield str(error)
+                continue
+            if problem := silent.get(address) or self.sync(folder, revive=revive):
+                if SILENT in problem:
+                    silent[address] = problem
+                yield problem

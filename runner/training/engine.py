@@ -11,12 +11,10 @@ import tensorflow as tf
 from runner.backends.backend import Backend
 from runner.core.source import Array, Batch
 from runner.core.task import Task, Tensors
-from runner.nn.fast_paths import convolving_in_lanes, faster_on_cpu
+from runner.nn.fast_paths import convolving_in_lanes, faster_on_cpu, fused
 from runner.nn.graphs import Graph
-from runner.nn.optimizers import fused
 from runner.nn.variables import all_layers, seed_states, takes_l2
-from runner.training.method import DISTILLATION, Method
-from runner.training.replica import REGULARISATION, ROW, Proposal, Replica
+from runner.training.replica import DISTILLATION, REGULARISATION, ROW, Method, Proposal, Replica
 from runner.training.state import Structure, TrainingState
 from runner.utils.buffers import filled
 

@@ -1,18 +1,45 @@
-"""What one replica computes from its share of a batch. It changes no variable."""
+"""What one replica computes from its shard of a batch. It changes no variable."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
+from runner.core.source import Augment
 from runner.core.task import Task, Tensors
+from runner.learners.learner import Learner
 from runner.nn.rnn_state import Recurrence
-from runner.training.method import DISTILLATION, Method
+
+DISTILLATION = "distill_loss"
 
 REGULARISATION = "reg_loss"
 ROW = "step/row"
+
+
+@dataclass(frozen=True)
+class Distillation:
+    teacher: Callable[[tf.Tensor], tf.Tensor]
+    """From inputs to logits."""
+    student: Callable[[tf.Tensor], tf.Tensor]
+    """From the model's outputs to logits."""
+    weight: float
+    temperature: float
+
+    def softened(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(self.teacher(inputs) / self.temperature)
+
+    def loss(self, softened: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        logits = self.student(outputs) / self.temperature
+        return self.weight * tf.nn.softmax_cross_entropy_with_logits(softened, logits)
+
+
+@dataclass(frozen=True)
+class Method:
+    augment: Augment | None = None
+    learner: Learner = field(default_factory=Learner)
+    distillation: Distillation | None = None
 
 
 class Proposal(NamedTuple):

@@ -15,9 +15,53 @@ from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
 from runner.nn.rnn_state import Recurrence
 from runner.nn.variables import unique_names, values_of, variables_like
-from runner.training.average import WeightAverage
-from runner.training.loss_scale import LossScale
-from runner.training.method import Method
+from runner.training.replica import Method
+
+_FIRST_SCALE = 2.0**15
+_STEPS_BEFORE_DOUBLING = 2000.0
+
+
+def warmed_up_decay(decay: float, updates: Array) -> Array:
+    """The decay after so many updates: low at first, so that the start is soon forgotten."""
+    return np.asarray(np.minimum(decay, (1 + updates) / (10 + updates)))
+
+
+class WeightAverage:
+    """A moving average. Keras's own has no warm-up and no batch-norm statistics."""
+
+    def __init__(self, weights: Sequence[keras.Variable]) -> None:
+        self._weights = weights
+        self.shadows = variables_like(weights)
+
+    def update(self, decay: tf.Tensor) -> None:
+        for shadow, weight in zip(self.shadows, self._weights, strict=True):
+            if shadow.dtype.is_floating:
+                # In this form the shadow of a frozen weight stays exactly equal to it.
+                shadow.assign_sub(tf.cast(1 - decay, shadow.dtype) * (shadow - weight.value))
+            else:
+                shadow.assign(weight.value)
+
+
+class LossScale:
+    """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero.
+
+    Keras's own wraps the optimizer, and so would unscale only after the engine has clipped.
+    """
+
+    def __init__(self) -> None:
+        self.scale = tf.Variable(_FIRST_SCALE, trainable=False)
+        self._sound_steps = tf.Variable(0.0, trainable=False)
+        self.variables = [self.scale, self._sound_steps]
+
+    def excuses(self, losses_are_finite: tf.Tensor) -> tf.Tensor:
+        """Whether a gradient that overflowed is put down to the scale, and not to the model."""
+        return tf.logical_and(losses_are_finite, self.scale > 1)
+
+    def update(self, committed: tf.Tensor, skipped: tf.Tensor) -> None:
+        sound = tf.where(skipped, 0.0, self._sound_steps + tf.cast(committed, tf.float32))
+        doubles = sound >= _STEPS_BEFORE_DOUBLING
+        self.scale.assign(self.scale * tf.where(skipped, 0.5, tf.where(doubles, 2.0, 1.0)))
+        self._sound_steps.assign(tf.where(doubles, 0.0, sound))
 
 
 @dataclass(frozen=True)

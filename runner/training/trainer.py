@@ -9,10 +9,10 @@ import numpy as np
 
 from runner.core.source import Array, Batch, Source, Stream
 from runner.core.state import State
-from runner.training.average import warmed_up_decay
 from runner.training.engine import GRADIENT_NORM, Controls, Engine
 from runner.training.inspection import Inspection, snapshot
 from runner.training.schedules import Schedule
+from runner.training.state import warmed_up_decay
 from runner.utils.randomness import step_keys
 
 # Signals and timers are looked at only between graph calls.

@@ -1,9 +1,12 @@
-"""Importing TensorFlow, which is the longest wait before a first step."""
+"""Importing the libraries that are slow to import, or that may not be installed."""
 
 import gc
 import importlib
 import sys
+from types import ModuleType
 from typing import Any
+
+from runner.errors import ConfigError
 
 
 class _OnFirstUse:
@@ -30,3 +33,13 @@ def import_tensorflow() -> None:
             del scipy["signal"]
         if was_collecting:
             gc.enable()
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed. Install it with trialrun's extra: pip install "
+            f"'.[{extra}]'"
+        ) from error

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.location import InRun
-from runner.artifacts.references import find_folder, find_model
+from runner.artifacts.references import InRun, find_folder, find_model
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides

@@ -48,7 +48,7 @@ def _confirmed(question: str) -> bool:
 
 
 def _delete_record(folder: Folder) -> None:
-    from runner.tracking.mirrors import Mirrors
+    from runner.tracking.mirror import Mirrors
 
     try:
         if (address := Address.of(folder)).exists:

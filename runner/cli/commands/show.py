@@ -10,11 +10,10 @@ from runner.cli.commands.common import add_json, add_ref, described, folder_of
 from runner.run.announcements import scores
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
-from runner.sweep import leaderboard
-from runner.sweep.closing import summary
-from runner.sweep.outputs import trial_records
+from runner.sweep import ranking
 from runner.sweep.ranking import verdict
-from runner.sweep.storage import read_ledger
+from runner.sweep.results import summary, trial_records
+from runner.sweep.trial_table import read_ledger
 from runner.utils.files import to_json
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import number, readable_path, results, show
@@ -37,13 +36,13 @@ def execute(arguments: Namespace) -> int:
 def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
     result, ledger = folder.result(), read_ledger(folder)
     if as_json:
-        ranking = [vars(row) for row in leaderboard.rows(ledger)]
-        more = {"leaderboard": ranking, "trials": trial_records(ledger)}
+        rows = [vars(row) for row in ranking.rows(ledger)]
+        more = {"leaderboard": rows, "trials": trial_records(ledger)}
         print(to_json(redact_values(described(folder, result) | more), 2))
         return
     _print(None, [*_identity(folder, result), *summary(folder, ledger).items()])
     print()
-    show(leaderboard.table(ledger), results)
+    show(ranking.table(ledger), results)
     if judgement := verdict(ledger):
         print(judgement)
 

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    from runner.tracking.mirrors import Mirrors
+    from runner.tracking.mirror import Mirrors
 
     is_named = arguments.ref is not None
     folders = [folder_of(arguments)] if is_named else [each for each, _ in arguments.home.results()]

@@ -59,7 +59,7 @@ def _tensorboard(home: Home, port: int) -> None:
 
 def _mlflow(home: Home, port: int) -> None:
     say("Starting MLflow…")
-    from runner.tracking.mirrors import Mirrors
+    from runner.tracking.mirror import Mirrors
 
     address, mirrors = Address.embedded(home), Mirrors()
     with mirrors.at(address) as mirror:

@@ -1,16 +1,25 @@
-"""Ending one start of a sweep: its status, its files and its summary."""
+"""Ending one start of a sweep: its status, its result files and its summary."""
 
+import csv
+import io
+import itertools
+from typing import Any
+
+from runner.config.config import Config
+from runner.config.overrides import plain
+from runner.config.tree import to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
 from runner.run.announcements import STYLES, say_next
 from runner.store import journal
 from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
 from runner.store.result import Result
-from runner.sweep import leaderboard, outputs
+from runner.sweep import ranking
 from runner.sweep.ranking import best_trial, leader, verdict
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Ledger
 from runner.utils.files import write_text
+from runner.utils.redaction import redact_values
 from runner.utils.terminal import (
     console,
     counted,
@@ -22,7 +31,61 @@ from runner.utils.terminal import (
     show,
 )
 
+_NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
 _ROWS = 10
+
+
+def trial_records(ledger: Ledger) -> list[dict[str, Any]]:
+    tested = dict.fromkeys(name for trial in ledger.trials for name in trial.tested)
+    metrics = [objective.metric for objective in ledger.objectives]
+    return [
+        {
+            "trial": trial.number,
+            "status": str(trial.status),
+            **{key: trial.candidate.point.get(key) for key in ledger.plan.varied},
+            **trial.repeat.settings,
+            **dict(itertools.zip_longest(metrics, trial.scores)),
+            "best_step": trial.best_step,
+            "step": trial.step,
+            **{name: trial.tested.get(name) for name in tested},
+            "weights_sha256": trial.weights_sha256,
+            "reason": trial.reason,
+        }
+        for trial in ledger.trials
+    ]
+
+
+def trials_csv(ledger: Ledger) -> str:
+    records = redact_values(trial_records(ledger))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(map(_cell, record) for record in records[:1])
+    writer.writerows(map(_cell, record.values()) for record in records)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run some text as a formula. After an apostrophe it stays text."""
+    if isinstance(value, str) and value.startswith(_STARTS_A_FORMULA):
+        return f"'{value}"
+    return "" if value is None else plain(value)
+
+
+def preset(config: Config, ref: str) -> str:
+    choices = config.tree["choices"].items()
+    defaults = [
+        {f"override /{group}": option}
+        for group, option in choices
+        if option and group != "experiment"
+    ]
+    settings = {key: value for key, value in config.tree.items() if key not in _NOT_FOR_A_PRESET}
+    return (
+        "# @package _global_\n"
+        f"# The settings of {ref}. Copied to conf/experiment/NAME.yaml, they are experiment=NAME.\n"
+        + to_yaml({"defaults": defaults} | settings)
+    )
 
 
 def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
@@ -31,14 +94,14 @@ def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
     standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
     for outdated in (PRESET, REPORT):
         (folder.path / outdated).unlink(missing_ok=True)
-    write_text(folder.path / TABLE, outputs.trials_csv(ledger))
+    write_text(folder.path / TABLE, trials_csv(ledger))
     if winner:
-        trial, (row, *_) = best_trial(ledger, winner), leaderboard.rows(ledger, 1)
+        trial, (row, *_) = best_trial(ledger, winner), ranking.rows(ledger, 1)
         metrics = {
             f"best/{name}": mean for name, mean in row.mean.items() if mean is not None
         } | row.test
         _record_best(folder, metrics)
-        write_text(folder.path / PRESET, outputs.preset(trial.folder.config(), trial.folder.ref))
+        write_text(folder.path / PRESET, preset(trial.folder.config(), trial.folder.ref))
         standing = {
             "best": {"step": trial.best_step, "value": winner.mean()},
             "winner": {"trial": trial.number, "settings": winner.point},
@@ -77,7 +140,7 @@ def summary(folder: SweepFolder, ledger: Ledger) -> dict[str, str]:
     if winner := leader(ledger):
         score = f"{ledger.objectives[0].metric} {number(winner.mean())}"
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
-        if tested := leaderboard.rows(ledger, 1)[0].test:
+        if tested := ranking.rows(ledger, 1)[0].test:
             rows["test"] = ", ".join(
                 f"{name[5:]} {number(value)}" for name, value in tested.items()
             )
@@ -87,7 +150,7 @@ def summary(folder: SweepFolder, ledger: Ledger) -> dict[str, str]:
 
 def say_closing(folder: SweepFolder, ledger: Ledger, result: Result, seconds: float) -> None:
     if ledger.trials:
-        show(leaderboard.table(ledger, _ROWS), console)
+        show(ranking.table(ledger, _ROWS), console)
     if judgement := verdict(ledger):
         say(judgement)
     is_clean = result.status is Status.FINISHED and not result.exit_code

@@ -1,10 +1,27 @@
-"""Making a team of workers stop at one and the same step."""
+"""Pausing a run, and making all of its workers stop at the same step."""
 
 import json
+import time
 
 from runner.backends.collective import Team
 from runner.core.hook import Hook, Report
-from runner.core.status import Status, Stop
+from runner.core.signals import Signals
+from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
+
+
+def pause(signals: Signals, stop_at: int | None, max_minutes: float | None) -> Hook:
+    started = time.monotonic()
+
+    def hook(report: Report) -> Stop | None:
+        if signals.stop:
+            return signals.stop
+        if report.step == stop_at:
+            return Stop(f"reached train.stop_at={stop_at}", Status.PAUSED)
+        if max_minutes and time.monotonic() - started >= 60 * max_minutes:
+            return Stop(f"used train.max_minutes={max_minutes:g}", Status.PAUSED, EXIT_RUN_AGAIN)
+        return None
+
+    return hook
 
 
 def agreed(hook: Hook, team: Team) -> Hook:
