@@ -14,7 +14,7 @@ from runner.config.config import single_run
 from runner.config.settings import DiagnosticsSettings
 from runner.core.status import Status, Stop
 from runner.run.build import build
-from runner.run.default_hooks import Measuring
+from runner.run.default_hooks import DefaultHooks
 from runner.training.loop import Scheduled, train
 
 STEPS = 850
@@ -29,7 +29,9 @@ def main() -> None:
     }
     end_of_turn = Scheduled(lambda report: Stop("its turn is over", Status.PAUSED), [TURN])
     builds = {name: build(config, is_at_start=True) for name in sides}
-    hooks = {name: Measuring(builds[name], sides[name]).followed_by(end_of_turn) for name in sides}
+    hooks = {
+        name: DefaultHooks(builds[name], sides[name]).followed_by(end_of_turn) for name in sides
+    }
     seconds = dict.fromkeys(sides, 0.0)
     for turn in range(1 + STEPS // TURN):
         for name in sorted(sides, reverse=bool(turn % 2)):

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from runner.core.constraints import Count, CountOrZero, Size
-from runner.core.source import Array, Batch, Context, Extras, Split, Stream
+from runner.core.source import Array, Batch, Context, SourceExtras, Split, Stream
 from runner.core.spec import Spec
 from runner.core.state import State
 from runner.serving.inputs import scaled
@@ -23,7 +23,7 @@ Chance = Annotated[float, Field(ge=0, le=1)]
 _EPISODES_AT_A_TIME = 16
 
 
-class Replay(Extras):
+class Replay(SourceExtras):
     """Trains on a memory of the latest transitions, and is scored on greedy episodes."""
 
     def __init__(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.core.constraints import Count, Fraction, Paths
-from runner.core.source import SPLITS, Array, Batch, Context, Extras, Split, Stream
+from runner.core.source import SPLITS, Array, Batch, Context, SourceExtras, Split, Stream
 from runner.core.spec import Spec
 from runner.datasets.arrays import digest_of
 from runner.datasets.paths import data_files
@@ -19,7 +19,7 @@ _MOST_FILES_REMEMBERED = 1000
 
 
 @dataclass
-class Corpus(Extras):
+class Corpus(SourceExtras):
     spec: Spec
     digest: str
     parts: dict[Split, Array]

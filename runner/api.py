@@ -22,7 +22,7 @@ from runner.store.home import Home
 from runner.store.result import Best, Result
 from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
-from runner.sweep.trial_table import read_ledger
+from runner.sweep.trial_table import read_trial_table
 from runner.utils import user_code
 from runner.utils.environment import default_home, prepare_environment
 from runner.utils.files import explaining_the_disk
@@ -111,7 +111,7 @@ def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) ->
         folder=folder.path,
         status=state.status,
         reason=state.reason,
-        trials=pandas.DataFrame(trial_records(read_ledger(folder))),
+        trials=pandas.DataFrame(trial_records(read_trial_table(folder))),
         best_settings=state.winner.settings if state.winner else None,
         best_value=state.best.value,
         best_trial=RunResult._of(best, best.result()) if best else None,
@@ -168,14 +168,14 @@ class Model:
 
         The split is by default the test split, or the validation split if there is none.
         """
-        from runner.artifacts.scoring import Examiner
+        from runner.artifacts.scoring import Evaluator
 
         if split and data:
             raise ConfigError("data is scored whole. Leave out the split.")
         with self._with_code():
             other = Path(data) if data else None
-            examiner = Examiner.of(self._trained, other=other, trust=self._trust)
-            return examiner.score(self._trained, split or examiner.held_out)
+            evaluator = Evaluator.of(self._trained, other=other, trust=self._trust)
+            return evaluator.score(self._trained, split or evaluator.held_out)
 
     def _with_code(self) -> AbstractContextManager[None]:
         return user_code.importable(self._trained.folder.code if self._trained.folder else None)

@@ -13,8 +13,8 @@ from runner.errors import WeightsError
 from runner.nn.variables import select_trainable, values_of
 from runner.tasks.classification import Classification
 from runner.training.engine import Engine
-from runner.training.state import Structure
-from runner.training.trainer import Recipe
+from runner.training.state import StepConfig
+from runner.training.trainer import Hyperparams
 
 STEPS, BATCH = 6, 8
 
@@ -27,7 +27,7 @@ def batches():
     }
 
 
-def make_engine(middle=list, trainable=None, optimizer=keras.optimizers.SGD, **structure):
+def make_engine(middle=list, trainable=None, optimizer=keras.optimizers.SGD, **step_config):
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
     layers = [
@@ -39,7 +39,7 @@ def make_engine(middle=list, trainable=None, optimizer=keras.optimizers.SGD, **s
     model = keras.Sequential(layers)
     task = Classification(Spec(input_shape=(4,), outputs=3))
     variables = select_trainable(model, trainable)
-    return Engine(local.cpu(), model, variables, task, optimizer(), Structure(**structure))
+    return Engine(local.cpu(), model, variables, task, optimizer(), StepConfig(**step_config))
 
 
 def noisy():
@@ -47,9 +47,9 @@ def noisy():
 
 
 def run(engine, data=None, start=0, stop=STEPS, lr=0.1, l2=0, clip=None, seed=0):
-    recipe = Recipe(seed, BATCH, lr, lambda step: 1, l2, clip, average_decay=0.9)
+    hyperparams = Hyperparams(seed, BATCH, lr, lambda step: 1, l2, clip, average_decay=0.9)
     part = {name: values[start:stop] for name, values in (data or batches()).items()}
-    return engine.run(part, recipe.controls(start, stop - start))
+    return engine.run(part, hyperparams.step_inputs(start, stop - start))
 
 
 def flat(arrays):

@@ -12,8 +12,8 @@ from runner.config.overrides import parse_overrides
 from runner.config.targets import instantiate
 from runner.training.engine import Engine
 from runner.training.schedules import Timeline, with_warmup
-from runner.training.state import Structure
-from runner.training.trainer import Recipe
+from runner.training.state import StepConfig
+from runner.training.trainer import Hyperparams
 
 COMPOSER = Composer()
 
@@ -35,11 +35,13 @@ def descend(optimizer, gradients, rates, ema=None):
     """From w = 1, yield the engine after each step."""
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model = keras.Sequential([keras.Input([1]), layer])
-    structure = Structure(average=ema is not None)
-    engine = Engine(local.cpu(), model, model.weights, Linear(), optimizer, structure)
-    recipe = Recipe(0, 1, 1.0, rates.__getitem__, l2=0, clip_norm=None, average_decay=ema)
+    step_config = StepConfig(average=ema is not None)
+    engine = Engine(local.cpu(), model, model.weights, Linear(), optimizer, step_config)
+    hyperparams = Hyperparams(0, 1, 1.0, rates.__getitem__, l2=0, clip_norm=None, average_decay=ema)
     for step, gradient in enumerate(gradients):
-        engine.run({"inputs": np.full((1, 1, 1), gradient, np.float32)}, recipe.controls(step, 1))
+        engine.run(
+            {"inputs": np.full((1, 1, 1), gradient, np.float32)}, hyperparams.step_inputs(step, 1)
+        )
         yield engine
 
 
@@ -65,8 +67,8 @@ def descend(optimizer, gradients, rates, ema=None):
         ),
     ],
 )
-def test_optimizer(recipe, expected):
-    optimizer = instantiate("optimizer", settings(recipe).optimizer)
+def test_optimizer(hyperparams, expected):
+    optimizer = instantiate("optimizer", settings(hyperparams).optimizer)
     steps = descend(optimizer, [0.5, -0.2, 0.3], [0.1, 0.1, 0.01])
     assert [engine.model.get_weights()[0].item() for engine in steps] == pytest.approx(
         expected, abs=2e-6

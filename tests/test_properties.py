@@ -28,8 +28,8 @@ from runner.serving import sgf
 from runner.serving.delimited import read_rows
 from runner.store import archive, journal
 from runner.store.folder import Folder
-from runner.store.formats import sealed, unsealed
-from runner.store.provenance import observe_origin
+from runner.store.formats import with_checksum, without_checksum
+from runner.store.provenance import observe_provenance
 from runner.training import schedules
 from tests.harness import Run
 from tests.workloads import random_game
@@ -96,17 +96,17 @@ def test_any_word_is_an_override_or_is_refused_as_typed(start, rest, sweeping):
 
 @given(st.dictionaries(KEYS, VALUES, max_size=4))
 def test_a_stored_config_is_the_same_to_us_and_to_hydra(tree):
-    text = sealed(to_yaml(tree))
-    assert repr(from_yaml(unsealed(text))) == repr(tree)
+    text = with_checksum(to_yaml(tree))
+    assert repr(from_yaml(without_checksum(text))) == repr(tree)
     assert repr(OmegaConf.to_container(OmegaConf.create(text))) == repr(tree)
 
 
 @pytest.fixture(scope="module")
 def users_yaml(tmp_path_factory):
-    from runner.config.user_yaml import UsersYaml
+    from runner.config.user_yaml import UserYaml
 
     folder = tmp_path_factory.mktemp("conf")
-    return folder / "mine.yaml", UsersYaml("user", f"user://{folder}")
+    return folder / "mine.yaml", UserYaml("user", f"user://{folder}")
 
 
 @given(pieces(*(bytes([each]) for each in b"a1:-[]{}&*!#'\"|\t\n \r\0\xff"), b": ", b"\xff\xfe"))
@@ -189,9 +189,9 @@ def test_a_damaged_checkpoint_is_never_taken_for_another(data):
 
 @given(st.sampled_from(["lr: 0.001\nseed: 3\n", '{\n  "lr": 0.001,\n  "seed": 3\n}\n']), st.data())
 def test_a_damaged_setting_is_never_taken_for_another(text, data):
-    head, _, body = sealed(text).encode().partition(b"\n")
+    head, _, body = with_checksum(text).encode().partition(b"\n")
     with pytest.raises(ValueError, match=r"crc32|utf-8"):
-        unsealed((head + b"\n" + data.draw(harmed(body))).decode())
+        without_checksum((head + b"\n" + data.draw(harmed(body))).decode())
 
 
 @given(st.data())
@@ -276,7 +276,11 @@ def train(tmp_path_factory):
     words += " train.steps=12 train.log_every=1 train.eval_every=5 diagnostics.pictures=false"
     config = single_run(Composer(), [*words.split(), "backend.xla=false"])
     builds = [build(config, is_at_start=True) for _ in range(2)]
-    start, turns, origin = builds[0].trainer.get_state(), itertools.cycle(builds), observe_origin()
+    start, turns, origin = (
+        builds[0].trainer.get_state(),
+        itertools.cycle(builds),
+        observe_provenance(),
+    )
 
     def train(*pauses):
         path = tmp_path_factory.mktemp("resumed") / "run"

@@ -5,18 +5,18 @@ import pytest
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.sweep.plan import Plan
-from runner.sweep.preflight import Survey
+from runner.sweep.preflight import Preflight
 from runner.sweep.space import Repeat, label_of
 
 COMPOSER = Composer()
 
 
-def survey(words, composer=COMPOSER):
-    return Survey.of(Plan.compose(composer, parse_overrides(words.split(), sweeping=True)))
+def preflight(words, composer=COMPOSER):
+    return Preflight.of(Plan.compose(composer, parse_overrides(words.split(), sweeping=True)))
 
 
 def points(words):
-    return [label_of(point) for point in survey(words).points]
+    return [label_of(point) for point in preflight(words).points]
 
 
 def test_lists_ranges_and_globs():
@@ -29,7 +29,7 @@ def test_lists_ranges_and_globs():
 
 
 def test_seeds_are_repeats_and_not_points():
-    found = survey("sweep=tpe sweep.trials=5 seed=range(3) optimizer.lr=interval(0.1,1)")
+    found = preflight("sweep=tpe sweep.trials=5 seed=range(3) optimizer.lr=interval(0.1,1)")
     assert (found.plan.varied, found.plan.seeds, found.trials) == (["optimizer.lr"], [0, 1, 2], 15)
 
 
@@ -39,7 +39,7 @@ def test_a_setting_goes_only_to_the_choices_that_have_it():
         "optimizer=momentum optimizer.momentum=0.5",
         "optimizer=momentum optimizer.momentum=0.8",
     ]
-    found = survey("optimizer=momentum,sgd optimizer.momentum=0.8")
+    found = preflight("optimizer=momentum,sgd optimizer.momentum=0.8")
     nodes = [found.plan.trial_config(point, Repeat(0)).tree["optimizer"] for point in found.points]
     assert [node.get("momentum") for node in nodes] == [0.8, None]
 
@@ -75,10 +75,10 @@ def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
         """,
     )
     composer = Composer(project.path / "conf")
-    found = survey("experiment=mine", composer)
+    found = preflight("experiment=mine", composer)
     assert (found.settings.method, found.trials) == ("tpe", 7)
     assert found.plan.varied == ["optimizer", "optimizer.lr", "model.dropout"]
-    assert survey("experiment=mine sweep=random optimizer.lr=0.1", composer).plan.varied == [
+    assert preflight("experiment=mine sweep=random optimizer.lr=0.1", composer).plan.varied == [
         "optimizer",
         "model.dropout",
     ]

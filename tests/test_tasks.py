@@ -74,13 +74,13 @@ def test_class_and_sample_weights_multiply():
 
 def test_metrics_of_several_classes_are_averaged():
     task = Classification(spec(), metrics=["auc", "F1", "precision", "recall"])
-    guesses = LOGITS.argmax(1)
+    y_pred = LOGITS.argmax(1)
     expected = {
-        "accuracy": sklearn.accuracy_score(CLASSES, guesses),
+        "accuracy": sklearn.accuracy_score(CLASSES, y_pred),
         "auc": sklearn.roc_auc_score(CLASSES, CHANCES, multi_class="ovr"),
-        "f1": sklearn.f1_score(CLASSES, guesses, average="macro"),
-        "precision": sklearn.precision_score(CLASSES, guesses, average="macro"),
-        "recall": sklearn.recall_score(CLASSES, guesses, average="macro"),
+        "f1": sklearn.f1_score(CLASSES, y_pred, average="macro"),
+        "precision": sklearn.precision_score(CLASSES, y_pred, average="macro"),
+        "recall": sklearn.recall_score(CLASSES, y_pred, average="macro"),
     }
     scores(task, -LOGITS, CLASSES)  # It must leave nothing behind.
     assert scores(task, LOGITS, CLASSES) == pytest.approx(expected, abs=2e-3)
@@ -91,24 +91,24 @@ def test_metrics_of_several_classes_are_averaged():
 def test_one_sigmoid_stands_for_the_second_of_two_classes():
     task = Classification(spec(2), metrics=["auc", "f1"])
     task.adapt((1,), "sigmoid")
-    chances, truths = CHANCES[:, :1], (CLASSES == 0).astype(np.int32)
-    assert losses(task, chances, truths).mean() == pytest.approx(sklearn.log_loss(truths, chances))
+    probs, y_true = CHANCES[:, :1], (CLASSES == 0).astype(np.int32)
+    assert losses(task, probs, y_true).mean() == pytest.approx(sklearn.log_loss(y_true, probs))
     expected = {
-        "accuracy": sklearn.accuracy_score(truths, chances > 0.5),
-        "auc": sklearn.roc_auc_score(truths, chances),
-        "f1": sklearn.f1_score(truths, chances > 0.5),
+        "accuracy": sklearn.accuracy_score(y_true, probs > 0.5),
+        "auc": sklearn.roc_auc_score(y_true, probs),
+        "f1": sklearn.f1_score(y_true, probs > 0.5),
     }
-    assert scores(task, chances, truths) == pytest.approx(expected, abs=2e-3)
+    assert scores(task, probs, y_true) == pytest.approx(expected, abs=2e-3)
 
 
 def test_several_labels_each_have_a_binary_loss():
     task = Multilabel(spec(target="labels"), metrics=["f1"])
-    truths = np.maximum(ONE_HOT, ONE_HOT[::-1])
-    expected = keras.losses.binary_crossentropy(truths, LOGITS, from_logits=True)
-    assert np.allclose(losses(task, LOGITS, truths), expected, atol=1e-5)
-    found = scores(task, LOGITS, truths)
-    assert found["subset_accuracy"] == sklearn.accuracy_score(truths, LOGITS > 0)
-    assert found["f1"] == pytest.approx(sklearn.f1_score(truths, LOGITS > 0, average="macro"))
+    y_true = np.maximum(ONE_HOT, ONE_HOT[::-1])
+    expected = keras.losses.binary_crossentropy(y_true, LOGITS, from_logits=True)
+    assert np.allclose(losses(task, LOGITS, y_true), expected, atol=1e-5)
+    found = scores(task, LOGITS, y_true)
+    assert found["subset_accuracy"] == sklearn.accuracy_score(y_true, LOGITS > 0)
+    assert found["f1"] == pytest.approx(sklearn.f1_score(y_true, LOGITS > 0, average="macro"))
 
 
 def test_regression_learns_standardised_targets_and_is_scored_in_their_units():
@@ -116,14 +116,14 @@ def test_regression_learns_standardised_targets_and_is_scored_in_their_units():
         spec(1, target="value", target_mean=(500.0,), target_scale=(20.0,)), loss="mae"
     )
     outputs, standard = LOGITS[:, :1], LOGITS[:, 1:2]
-    truths, guesses = 500 + 20 * standard, 500 + 20 * outputs
-    assert np.allclose(losses(task, outputs, truths), np.abs(standard - outputs)[:, 0], atol=1e-5)
+    y_true, y_pred = 500 + 20 * standard, 500 + 20 * outputs
+    assert np.allclose(losses(task, outputs, y_true), np.abs(standard - outputs)[:, 0], atol=1e-5)
     expected = {
-        "mae": sklearn.mean_absolute_error(truths, guesses),
-        "rmse": sklearn.root_mean_squared_error(truths, guesses),
-        "r2": sklearn.r2_score(truths, guesses),
+        "mae": sklearn.mean_absolute_error(y_true, y_pred),
+        "rmse": sklearn.root_mean_squared_error(y_true, y_pred),
+        "r2": sklearn.r2_score(y_true, y_pred),
     }
-    assert scores(task, outputs, truths) == pytest.approx(expected, rel=1e-4)
+    assert scores(task, outputs, y_true) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_run_on_several_labels_ignores_rows_of_no_weight(project):

@@ -13,7 +13,7 @@ from runner.core.spec import Spec
 from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
 from runner.nn.fast_paths import faster_on_cpu
-from runner.nn.rnn_state import Recurrence
+from runner.nn.rnn_state import RnnState
 from runner.tasks.q_learning import QLearning
 from runner.tasks.segmentation import Segmentation
 from tests.samples import source_of
@@ -57,10 +57,10 @@ def recurrent():
 
 def test_carried_state_joins_two_calls_into_one_and_stays_out_of_others():
     model, inputs = recurrent(), tf.random.normal([2, 6, 3])
-    recurrence, whole, alone = Recurrence(model), model(inputs), model(inputs[:, 3:])
-    with recurrence.going_on_from(recurrence.zeros(2)) as reached:
+    rnn_state, whole, alone = RnnState(model), model(inputs), model(inputs[:, 3:])
+    with rnn_state.starting_from(rnn_state.zeros(2)) as reached:
         model(inputs[:, :3])
-    with recurrence.going_on_from(reached):
+    with rnn_state.starting_from(reached):
         np.testing.assert_allclose(model(inputs[:, 3:]), whole[:, 3:], atol=1e-6)
     np.testing.assert_array_equal(model(inputs[:, 3:]), alone)
     assert not np.allclose(alone, whole[:, 3:], atol=1e-3)

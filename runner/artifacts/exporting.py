@@ -16,7 +16,7 @@ from runner.artifacts.litert import convert
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
-from runner.artifacts.scoring import Examiner
+from runner.artifacts.scoring import Evaluator
 from runner.core.source import Split
 from runner.errors import ConfigError, WeightsError
 from runner.nn.variables import all_layers
@@ -48,19 +48,19 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
         raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
     require_free(output, format)
     try:
-        examiner = Examiner.of(trained, trust=trust)
+        evaluator = Evaluator.of(trained, trust=trust)
     except ConfigError as error:
         if format == "litert_int8":
             raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
-        examiner = None
+        evaluator = None
         warn(f"the export cannot be scored. {error}")
     with replacing(output) as scratch:
-        _write(model, trained.signature, format, scratch, examiner)
+        _write(model, trained.signature, format, scratch, evaluator)
         again = _loaded_again(scratch, format, trained, model)
         size = sum(
             each.stat().st_size for each in (scratch, *scratch.glob("**/*")) if each.is_file()
         )
-        change = _change(examiner, trained, again) if examiner else ()
+        change = _change(evaluator, trained, again) if evaluator else ()
         return Exported(output, format, size, _latency(again), *change)
 
 
@@ -87,7 +87,7 @@ def _write(
     signature: Signature,
     format: Format,
     output: Path,
-    examiner: Examiner | None,
+    evaluator: Evaluator | None,
 ) -> None:
     if format == "keras":
         return write_signed_keras(model, signature, output)
@@ -102,7 +102,9 @@ def _write(
         shape = _litert_shape(model, signature)
         write_saved_model(model, signature, scratch / SAVED_MODEL, shape)
         calibration = (
-            _calibration(examiner, shape, scratch) if examiner and format == "litert_int8" else None
+            _calibration(evaluator, shape, scratch)
+            if evaluator and format == "litert_int8"
+            else None
         )
         convert(scratch / SAVED_MODEL, output, calibration)
         return packages.sign(output, signature)
@@ -115,9 +117,9 @@ def _litert_shape(model: keras.Model, signature: Signature) -> list[int | None]:
     return [1 if is_recurrent else None, *signature.input_shape]
 
 
-def _calibration(examiner: Examiner, shape: list[int | None], folder: Path) -> Path:
-    stream = examiner.source.stream(step=0, batch_size=examiner.batch_size, seed=0)
-    inputs = stream.take(-(-_CALIBRATION_EXAMPLES // examiner.batch_size))["inputs"]
+def _calibration(evaluator: Evaluator, shape: list[int | None], folder: Path) -> Path:
+    stream = evaluator.source.stream(step=0, batch_size=evaluator.batch_size, seed=0)
+    inputs = stream.take(-(-_CALIBRATION_EXAMPLES // evaluator.batch_size))["inputs"]
     whole = inputs.size // (each := int(np.prod(np.array(shape[1:])))) * each
     np.save(file := folder / "calibration.npy", inputs.ravel()[:whole].reshape([-1, *shape[1:]]))
     return file
@@ -131,10 +133,10 @@ def _loaded_again(file: Path, format: Format, original: Trained, model: keras.Mo
         return Trained.of_keras(original.signature, networks.load_with_classes_of(model, link))
 
 
-def _change(examiner: Examiner, before: Trained, after: Trained) -> tuple[str, float, float]:
-    split: Split = "val" if examiner.source.size("val") else "train"
-    old, new = examiner.score(before, split), examiner.score(after, split)
-    name = examiner.objective.metric.removeprefix("val/")
+def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[str, float, float]:
+    split: Split = "val" if evaluator.source.size("val") else "train"
+    old, new = evaluator.score(before, split), evaluator.score(after, split)
+    name = evaluator.objective.metric.removeprefix("val/")
     name = name if name in old else "loss"
     return f"{split}/{name}", old[name], new[name]
 

@@ -111,8 +111,8 @@ def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = F
             return _folder_of(home, run.data.tags) or fetch(mirror, run, home, trust=trust)
         except (MlflowException, OSError) as error:
             raise TrialrunError(explain(error, address)) from error
-    mend = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
-    raise ConfigError("\n".join([f"No store has the MLflow run {ref}. {mend}", *problems]))
+    fix = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
+    raise ConfigError("\n".join([f"No store has the MLflow run {ref}. {fix}", *problems]))
 
 
 def find_model(home: Home, ref: str, *, trust: bool = False) -> Location:
@@ -148,7 +148,7 @@ def _folder_of(home: Home, tags: dict[str, str]) -> Folder | None:
     name, _, number = tags["trialrun.id"].partition("/")
     for folder in (folder for folder, result in home.results() if result.id == name):
         found = folder.trial(int(number)) if number and isinstance(folder, SweepFolder) else folder
-        if found.exists and found.origin().uuid == tags.get(UUID_TAG):
+        if found.exists and found.provenance().uuid == tags.get(UUID_TAG):
             return found
     return None
 

@@ -132,10 +132,10 @@ def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
         outputs = tf.sigmoid(outputs) if is_independent else tf.nn.softmax(outputs)
     if decoding["kind"] == "labels":
         return {"probabilities": outputs}
-    chances = tf.concat([1 - outputs, outputs], 1) if is_independent else outputs
+    probs = tf.concat([1 - outputs, outputs], 1) if is_independent else outputs
     return {
-        "prediction": tf.gather(signature.classes, tf.argmax(chances, 1)),
-        "probabilities": chances / tf.reduce_sum(chances, 1, keepdims=True),
+        "prediction": tf.gather(signature.classes, tf.argmax(probs, 1)),
+        "probabilities": probs / tf.reduce_sum(probs, 1, keepdims=True),
     }
 
 

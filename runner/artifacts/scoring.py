@@ -10,7 +10,7 @@ from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
 from runner.config.stored import foreign_code
-from runner.core.source import Batch, Context, Interactive, Source, Split, extras
+from runner.core.source import Batch, Context, Interactive, Source, Split, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import new_task, open_source, wanted_by
@@ -21,14 +21,14 @@ _WITHOUT_A_PATH = ("digits", "fashion_mnist", "custom")
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     source: Source
     task: Task
     objective: Objective
     batch_size: int
 
     @classmethod
-    def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Examiner":
+    def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
         stored = _settings(trained, trust)
         data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
@@ -81,15 +81,15 @@ def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
 
 
 def _own(data: Target, context: Context, digest: str | None) -> Source:
-    mend = "Name labelled data to score with --data."
+    fix = "Name labelled data to score with --data."
     try:
         source = open_source(data, context)
     except ConfigError as error:
         raise ConfigError(
-            f"The data that it was trained on cannot be read. {error} {mend}"
+            f"The data that it was trained on cannot be read. {error} {fix}"
         ) from error
     if digest not in (None, source.digest):
-        raise ConfigError(f"The data has changed since training, and so have its splits. {mend}")
+        raise ConfigError(f"The data has changed since training, and so have its splits. {fix}")
     return source
 
 
@@ -114,6 +114,6 @@ def _other(data: Target, context: Context, trained: Trained) -> Source:
             f"The model takes examples of shape {trained.spec.input_shape}, and these are "
             f"{source.spec.input_shape}."
         )
-    for warning in extras(source).warnings:
+    for warning in source_extras(source).warnings:
         warn(warning)
     return source

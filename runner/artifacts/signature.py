@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from runner.config.config import Config
-from runner.core.source import Source, extras
+from runner.core.source import Source, source_extras
 from runner.core.spec import Spec
 from runner.core.task import Task, task_extras
 from runner.serving.signature import Signature
@@ -19,13 +19,13 @@ def signature_of(config: Config, source: Source, task: Task) -> Signature:
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],
         "data_digest": source.digest,
-        "data_pins": extras(source).pins,
+        "data_pins": source_extras(source).pins,
     }
     signature = Signature(
         inputs={"dtype": spec.input_dtype, "shape": spec.input_shape},
         outputs={"dtype": "float32", "shape": task.output_shape},
         classes=list(spec.classes or map(str, range(spec.outputs))),
-        encoding=extras(source).encoding or {"kind": "tensors"},
+        encoding=source_extras(source).encoding or {"kind": "tensors"},
         decoding=task_extras(task).decoding,
         spec=asdict(spec),
         settings=redact_values(settings),

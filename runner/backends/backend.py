@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from runner.backends.collective import Team
+from runner.backends.collective import Collective
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Backend:
     device_kind: str
     devices: str
     """In words, such as `2 x NVIDIA T4`."""
-    team: Team = field(default_factory=Team)
+    collective: Collective = field(default_factory=Collective)
 
     @property
     def replicas(self) -> int:
@@ -26,11 +26,11 @@ class Backend:
         """A backend on which this process can compute without the rest of its team."""
         return (
             self
-            if self.team.size == 1
+            if self.collective.size == 1
             else Backend(tf.distribute.get_strategy(), self.device_kind, self.devices)
         )
 
-    def share_out(self, batch: dict[str, tf.Tensor]) -> tuple[Any, Any]:
+    def shard_batch(self, batch: dict[str, tf.Tensor]) -> tuple[Any, Any]:
         """Each replica's rows of a global batch, and its number, to pass to `strategy.run`."""
 
         def share(context: tf.distribute.experimental.ValueContext) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ _WORD = np.dtype(np.int64)  # Collectives on a GPU refuse int32.
 
 
 @dataclass(frozen=True)
-class Team:
+class Collective:
     strategy: tf.distribute.Strategy | None = None
     rank: int = 0
     size: int = 1
@@ -35,7 +35,7 @@ class Team:
     def barrier(self) -> None:
         self.gather(0)
 
-    def first(self, message: bytes) -> bytes:
+    def broadcast(self, message: bytes) -> bytes:
         """The message of the lowest rank that has one. Empty, if none has."""
         lengths = self.gather(len(message))
         if self.size == 1 or not any(lengths):

@@ -15,7 +15,7 @@ from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import
 
 from runner.backends.backend import Backend
 from runner.backends.cluster import Membership, membership
-from runner.backends.collective import Team
+from runner.backends.collective import Collective
 from runner.backends.local import before_first_op, use_gpus
 from runner.core.constraints import Count, Positive
 from runner.utils.terminal import duration, say
@@ -38,8 +38,10 @@ def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Posi
     minutes = min(join_minutes, 1) if local_workers else join_minutes
     with before_first_op(), _waiting_at_most(minutes):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
-    team = Team(strategy, place.rank, place.size)
-    return Backend(strategy, "GPU" if gpus else "CPU", f"{place.size} workers with {names}", team)
+    collective = Collective(strategy, place.rank, place.size)
+    return Backend(
+        strategy, "GPU" if gpus else "CPU", f"{place.size} workers with {names}", collective
+    )
 
 
 def _from_slurm(place: Membership, port: int, gpus: int) -> Any:

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.overrides import Override, plain
 from runner.config.problems import OUR_CONF
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
-from runner.config.user_yaml import UsersYaml
+from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
 
 CONFIG_PATH = "pkg://runner.conf"
@@ -74,7 +74,7 @@ class Composer:
         version.setbase(HYDRA_VERSION)
         search_path = create_config_search_path(CONFIG_PATH)
         for folder in reversed(self.user_folders):
-            search_path.prepend("user", f"{UsersYaml.scheme()}://{folder}")
+            search_path.prepend("user", f"{UserYaml.scheme()}://{folder}")
         return ConfigLoaderImpl(search_path)
 
     @cached_property

@@ -55,11 +55,11 @@ def _sentence(key: str, kind: str, message: str, value: Any) -> str:
             f"{key} is a section, and cannot be {spell(value)}. Set a key in it: {key}.KEY=VALUE."
         )
     if kind == "list_type":
-        mend = f" Try '{key}=[{spell(value)}]'."
+        fix = f" Try '{key}=[{spell(value)}]'."
     elif kind == "string_type":
-        mend = " Put it in quotes."
+        fix = " Put it in quotes."
     elif (default := select(defaults(), key)) not in (ABSENT, None):
-        mend = f" Try {key}={spell(default)}."
+        fix = f" Try {key}={spell(default)}."
     else:
-        mend = ""
-    return f"{key}={spell(value)} is not allowed: {demand}.{mend}"
+        fix = ""
+    return f"{key}={spell(value)} is not allowed: {demand}.{fix}"

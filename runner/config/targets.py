@@ -15,7 +15,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from runner.config.problems import describe
 from runner.config.settings import Target
 from runner.errors import ConfigError, TrialrunError, did_you_mean, raise_all
-from runner.utils.user_code import is_users_file
+from runner.utils.user_code import is_user_file
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -34,12 +34,12 @@ def instantiate(key: str, node: Target, **offered: Any) -> Any:
             except ValidationError as error:
                 problems += describe(error, given[name], f"{key}.{name}")
     raise_all(problems)
-    with blamed_on(f"{key} ({node.target}) cannot be built"):
+    with as_config_error(f"{key} ({node.target}) cannot be built"):
         return function(**given | taken)
 
 
 @contextmanager
-def blamed_on(what: str) -> Iterator[None]:
+def as_config_error(what: str) -> Iterator[None]:
     """Report a library's refusal of a value as a bad setting, with the user's line if any."""
     try:
         yield
@@ -49,7 +49,7 @@ def blamed_on(what: str) -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     message = _COLOUR.sub("", str(error)).partition("Arguments received by")[0]
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users_file(each[0])]
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_user_file(each[0])]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return " ".join(message.split()) + place
 

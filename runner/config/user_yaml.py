@@ -19,7 +19,7 @@ LARGEST_FILE = 1 << 20
 MOST_VALUES = 100_000
 
 
-class UsersYaml(FileConfigSource):
+class UserYaml(FileConfigSource):
     @staticmethod
     def scheme() -> str:
         return "user"
@@ -95,4 +95,4 @@ def _located(error: Exception, text: str, file: Path) -> str:
     return f"{file}{f', line {mark.line + 1}' if mark else ''}: {cause}."
 
 
-SourcesRegistry.instance().register(UsersYaml)
+SourcesRegistry.instance().register(UserYaml)

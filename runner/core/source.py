@@ -39,7 +39,7 @@ class Source(Protocol):
         """Every example of a split once, in a fixed order. The last batch may be short."""
 
 
-class Extras:
+class SourceExtras:
     """What a source may have beyond the protocol, with the meaning of not having it."""
 
     encoding: dict[str, Any] | None = None
@@ -52,8 +52,8 @@ class Extras:
     """What the source settled on when the run began. A resume offers it back as `pinned`."""
 
 
-def extras(source: Source) -> Extras:
-    return source if isinstance(source, Extras) else Extras()
+def source_extras(source: Source) -> SourceExtras:
+    return source if isinstance(source, SourceExtras) else SourceExtras()
 
 
 @runtime_checkable

@@ -37,7 +37,7 @@ class Task(Protocol):
         """Each metric, over a whole split."""
 
 
-class Extras:
+class TaskExtras:
     """What a task may have beyond the protocol, with the meaning of not having it."""
 
     continues_rows = False
@@ -82,5 +82,5 @@ class Extras:
         return {}
 
 
-def task_extras(task: Task) -> Extras:
-    return task if isinstance(task, Extras) else Extras()
+def task_extras(task: Task) -> TaskExtras:
+    return task if isinstance(task, TaskExtras) else TaskExtras()

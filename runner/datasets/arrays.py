@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.core.source import Array, Batch, Extras, Split, Stream, steps_per_epoch
+from runner.core.source import Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
 from runner.core.spec import Spec
 from runner.utils.randomness import generator
 
@@ -14,7 +14,7 @@ _CHUNK_BYTES = 1 << 24
 
 
 @dataclass
-class ArraySource(Extras):
+class ArraySource(SourceExtras):
     spec: Spec
     digest: str
     rows: Mapping[Split, Array]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.core.source import SPLITS, Array, Batch, Extras, Split, Stream, steps_per_epoch
+from runner.core.source import SPLITS, Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
 from runner.core.spec import Spec
 from runner.errors import DataError
 from runner.utils.randomness import generator
@@ -22,7 +22,7 @@ _DRAWS_AT_A_TIME = 4096
 
 
 @dataclass
-class RecordSource(Extras):
+class RecordSource(SourceExtras):
     spec: Spec
     digest: str
     shards: Sequence[Shard]

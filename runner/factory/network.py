@@ -17,7 +17,7 @@ from runner.learners.learner import Learner
 from runner.nn.variables import select_trainable
 from runner.training.engine import Engine
 from runner.training.replica import Method
-from runner.training.state import Structure
+from runner.training.state import StepConfig
 
 _DONE_BY_THE_ENGINE = {
     "learning_rate": "optimizer.lr",
@@ -62,14 +62,14 @@ def new_engine(
     model: keras.Model,
     task: Task,
     method: Method,
-    structure: Structure,
+    step_config: StepConfig,
 ) -> Engine:
     with backend.strategy.scope():
         optimizer = _optimizer(settings.optimizer)
-    if structure.xla and is_small_on_one_cpu(model, backend):
+    if step_config.xla and is_small_on_one_cpu(model, backend):
         run_kernels_in_order()
     trainable = select_trainable(model, settings.train.trainable)
-    return Engine(backend, model, trainable, task, optimizer, structure, method)
+    return Engine(backend, model, trainable, task, optimizer, step_config, method)
 
 
 def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
@@ -88,10 +88,10 @@ def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
     return optimizer
 
 
-def structure_of(settings: Settings, task: Task, *, lanes: int, xla: bool) -> Structure:
+def step_config_of(settings: Settings, task: Task, *, lanes: int, xla: bool) -> StepConfig:
     train = settings.train
     between_hooks = min(train.log_every, train.eval_every or train.log_every)
-    return Structure(
+    return StepConfig(
         micro_batches=train.micro_batches,
         lanes=lanes,
         l2=train.l2 > 0,

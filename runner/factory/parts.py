@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import keras
 
 from runner.config.settings import Settings, Target
-from runner.config.targets import blamed_on, instantiate, locate
+from runner.config.targets import as_config_error, instantiate, locate
 from runner.core.source import Context, Source
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
@@ -36,7 +36,7 @@ def open_source(data: Target, context: Context) -> Source:
     # For a dataset that shuffles itself.
     keras.utils.set_random_seed(splitting.get("split_seed", 0))
     given = instantiate("data", Target(_target_=data.target, **theirs))
-    with blamed_on(f"What {data.target} returned cannot be used"):
+    with as_config_error(f"What {data.target} returned cannot be used"):
         return as_source(given, context, splitting)
 
 

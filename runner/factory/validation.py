@@ -9,7 +9,7 @@ import tensorflow as tf
 from runner.backends.backend import Backend
 from runner.config.objective import MODEL_SIZES
 from runner.config.settings import Settings, TrainSettings
-from runner.config.targets import blamed_on
+from runner.config.targets import as_config_error
 from runner.core.source import Source
 from runner.core.spec import Spec
 from runner.core.task import Ending, Task, task_extras
@@ -103,7 +103,9 @@ def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:
     if [(each.shape[1:], each.dtype) for each in inputs] == [(spec.input_shape, spec.input_dtype)]:
         outputs = model.output
     else:
-        with blamed_on(f"The model does not take the data's inputs of shape {spec.input_shape}"):
+        with as_config_error(
+            f"The model does not take the data's inputs of shape {spec.input_shape}"
+        ):
             outputs = model(keras.Input(spec.input_shape, dtype=spec.input_dtype))
     return tuple(outputs.shape[1:]) if isinstance(outputs, keras.KerasTensor) else None
 
@@ -111,7 +113,7 @@ def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:
 def require_fit(model: keras.Model, spec: Spec, task: Task, *, may_end_in_activation: bool) -> None:
     found = _output_shape(model, spec)
     if found and may_end_in_activation:
-        with blamed_on("The model cannot be run on this data"):
+        with as_config_error("The model cannot be run on this data"):
             task_extras(task).adapt(found, ending_of(model, spec.input_shape, spec.input_dtype))
     if found != task.output_shape:
         raise ConfigError(

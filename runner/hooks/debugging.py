@@ -17,7 +17,7 @@ from runner.store.folder import TENSORBOARD, Folder
 from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
 from runner.utils.terminal import readable_path, say
-from runner.utils.user_code import is_users_file
+from runner.utils.user_code import is_user_file
 
 Loop = Callable[[Trainer, int, Hooks], Stop]
 
@@ -67,7 +67,7 @@ def _culprit(message: str) -> str:
     op = re.search(r'of (?:graph|eagerly-executing) op "(\w+)"', message)
     node = re.search(r"\{\{node (\S+?)/CheckNumerics", message)
     places = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
-    users = [f"{file}, line {line}" for file, line in places if is_users_file(file.lstrip("|->+ "))]
+    users = [f"{file}, line {line}" for file, line in places if is_user_file(file.lstrip("|->+ "))]
     where = "".join(
         f" {word} {place}"
         for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))

@@ -33,13 +33,13 @@ class Tensors:
     on_histograms: Callable[[int, dict[str, Histogram]], None] | None
 
     def __call__(self, report: Report) -> None:
-        stretch = self.trainer.latest
-        if (inspection := stretch.inspection) is None:
+        results = self.trainer.latest
+        if (inspection := results.inspection) is None:
             return
         if self.update_ratios:
             report.metrics |= _under("update_ratio", inspection.update_ratios())
         if self.gradient_norms:
-            whole = {"global": float(stretch.values[GRADIENT_NORM][0])}
+            whole = {"global": float(results.values[GRADIENT_NORM][0])}
             report.metrics |= _under(GRADIENT_NORM, whole | inspection.gradient_norms())
         if self.on_histograms:
             self.on_histograms(report.step, inspection.histograms())
@@ -59,10 +59,10 @@ class LossAverages:
 
     def collect(self, report: Report) -> None:
         """Due after every graph call."""
-        stretch = self._trainer.latest
-        self._steps += len(stretch.rates)
+        results = self._trainer.latest
+        self._steps += len(results.rates)
         for name, total in self._sums.items():
-            for value in stretch.values[name].tolist():
+            for value in results.values[name].tolist():
                 total = _DECAY * total + (1 - _DECAY) * value
             self._sums[name] = total
 
@@ -96,7 +96,7 @@ class Throughput:
             return
         seconds, waited = self._reported
         self._reported = trainer.seconds, trainer.seconds_waiting
-        report.metrics["train/examples_per_second"] = rate * trainer.recipe.batch_size
+        report.metrics["train/examples_per_second"] = rate * trainer.hyperparams.batch_size
         report.metrics["train/input_wait"] = (trainer.seconds_waiting - waited) / (
             trainer.seconds - seconds
         )

@@ -10,7 +10,7 @@ from runner.config.settings import CheckpointSettings
 from runner.core.hook import Hook, Report
 from runner.core.state import State, Stateful
 from runner.core.status import Status, Stop
-from runner.hooks.selection import Selection
+from runner.hooks.selection import BestWeights
 from runner.store.checkpoints import Checkpoint, Checkpoints, Note, thin
 from runner.store.folder import Folder
 from runner.store.journal import Journal
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_RESULTS = 5
 class Recorder:
     """Appends each report to the journal, and now and then brings `result.json` up to date."""
 
-    def __init__(self, folder: Folder, journal: Journal, selection: Selection) -> None:
+    def __init__(self, folder: Folder, journal: Journal, selection: BestWeights) -> None:
         self._folder, self._journal, self._selection = folder, journal, selection
         self._updated = time.monotonic()
 
@@ -57,7 +57,7 @@ class Checkpointer:
         store: Checkpoints,
         settings: CheckpointSettings,
         state: Stateful,
-        selection: Selection,
+        selection: BestWeights,
         journal: Journal,
         notes: list[Note],
     ) -> None:

@@ -13,7 +13,7 @@ from runner.training.engine import Engine
 from runner.utils.terminal import warn
 
 
-class Selection:
+class BestWeights:
     """Keeps the weights that scored best."""
 
     def __init__(self, engine: Engine, objective: Objective) -> None:
@@ -51,7 +51,7 @@ class Selection:
         self.step, self.value = state["step"], state["value"]
 
 
-class Patience:
+class EarlyStopping:
     """Counts the evaluations since the objective improved, for early stopping and for a plateau.
 
     The extra evaluation at a run's last step is not counted, or a run that was made longer would

@@ -3,7 +3,7 @@
 import json
 import time
 
-from runner.backends.collective import Team
+from runner.backends.collective import Collective
 from runner.core.hook import Hook, Report
 from runner.core.signals import Signals
 from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
@@ -24,15 +24,15 @@ def pause(signals: Signals, stop_at: int | None, max_minutes: float | None) -> H
     return hook
 
 
-def agreed(hook: Hook, team: Team) -> Hook:
+def agreed(hook: Hook, collective: Collective) -> Hook:
     """The hook, with the whole team stopping if any member has a reason to."""
-    if team.size == 1:
+    if collective.size == 1:
         return hook
 
     def agree(report: Report) -> Stop | None:
         answer = hook(report)
         stop = report.stop or answer
-        if message := team.first(json.dumps(vars(stop)).encode() if stop else b""):
+        if message := collective.broadcast(json.dumps(vars(stop)).encode() if stop else b""):
             reason, status, exit_code = json.loads(message).values()
             report.stop = Stop(reason, Status(status), exit_code)
         return report.stop
@@ -40,12 +40,12 @@ def agreed(hook: Hook, team: Team) -> Hook:
     return agree
 
 
-def chiefs_value(metric: str, team: Team) -> Hook:
+def chiefs_value(metric: str, collective: Collective) -> Hook:
     """Gives every member the chief's value of a metric that each has measured for itself."""
 
     def hook(report: Report) -> None:
         ours = report.metrics.pop(metric, None)
-        if (value := json.loads(team.first(json.dumps(ours).encode()))) is not None:
+        if (value := json.loads(collective.broadcast(json.dumps(ours).encode()))) is not None:
             report.metrics[metric] = value
 
     return hook

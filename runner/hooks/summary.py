@@ -24,11 +24,11 @@ class Summary:
 
     def collect(self, report: Report) -> None:
         """Due after every graph call."""
-        stretch = self._trainer.latest
-        losses = [stretch.values[name] for name in (*self._terms, REGULARISATION)]
-        self._pending = np.vstack([self._pending, np.stack([*losses, stretch.rates], axis=1)])
-        self._timed_steps += len(stretch.rates)
-        self._seconds += stretch.seconds
+        results = self._trainer.latest
+        losses = [results.values[name] for name in (*self._terms, REGULARISATION)]
+        self._pending = np.vstack([self._pending, np.stack([*losses, results.rates], axis=1)])
+        self._timed_steps += len(results.rates)
+        self._seconds += results.seconds
         if report.stop and report.stop.status is Status.DIVERGED:
             self(report)
 

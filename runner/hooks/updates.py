@@ -10,7 +10,7 @@ from runner.training.loop import Scheduled
 from runner.training.trainer import Trainer
 
 
-def upkeep(trainer: Trainer) -> Iterator[Scheduled]:
+def periodic_updates(trainer: Trainer) -> Iterator[Scheduled]:
     engine, source = trainer.engine, trainer.source
     task, learner = task_extras(engine.task), engine.method.learner
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from runner.config.settings import HookSettings
-from runner.config.targets import blamed_on, instantiate
+from runner.config.targets import as_config_error, instantiate
 from runner.core.hook import Hook, Report
 from runner.core.spec import Spec
 from runner.core.state import Stateful
@@ -13,13 +13,13 @@ from runner.store.archive import encode
 
 
 @dataclass(frozen=True)
-class UsersHook:
+class UserHook:
     key: str
     hook: Hook
     every: int | None
 
     @classmethod
-    def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UsersHook":
+    def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UserHook":
         key = f"hooks.{name}"
         hook = instantiate(key, settings, spec=spec, every=settings.every)
         if not callable(hook):
@@ -29,7 +29,7 @@ class UsersHook:
             )
         if isinstance(hook, Stateful):
             # Now, and not at the first checkpoint, minutes into the run.
-            with blamed_on(f"The state of {key} cannot be saved"):
+            with as_config_error(f"The state of {key} cannot be saved"):
                 encode(hook.get_state())
         return cls(key, hook, settings.every or getattr(hook, "every", None))
 

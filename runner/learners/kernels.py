@@ -25,8 +25,8 @@ def kernels_of(model: keras.Model, *, spare_ends: bool) -> Kernels:
         (place, each) for place, each in enumerate(model.weights) if each.name.endswith("kernel")
     ]
     if not (chosen := found[1:-1] if spare_ends else found):
-        mend = "Add learner.spare_ends=false." if found else "Try learner=plain."
-        raise ConfigError(f"The model has no kernel for the learner to work on. {mend}")
+        fix = "Add learner.spare_ends=false." if found else "Try learner=plain."
+        raise ConfigError(f"The model has no kernel for the learner to work on. {fix}")
     return dict(chosen)
 
 

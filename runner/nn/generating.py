@@ -13,14 +13,14 @@ from runner.core.source import Array
 from runner.core.task import Tensors
 from runner.nn.fast_paths import faster_on_cpu
 from runner.nn.graphs import Graphs
-from runner.nn.rnn_state import Recurrence
+from runner.nn.rnn_state import RnnState
 from runner.nn.variables import forward
 
 
 def can_generate(model: keras.Model) -> bool:
     """It must have recurrent layers, and take sequences of any length."""
     inputs = getattr(model, "inputs", None) or []
-    return bool(Recurrence(model).zeros(1)) and all(each.shape[1] is None for each in inputs)
+    return bool(RnnState(model).zeros(1)) and all(each.shape[1] is None for each in inputs)
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Generator:
         return Graphs(self._draw)
 
     def _draw(self, given: Tensors) -> tf.Tensor:
-        recurrence, rows = Recurrence(self.model), given["prompts"].shape[0]
+        rnn_state, rows = RnnState(self.model), given["prompts"].shape[0]
 
         def after(
             inputs: tf.Tensor, states: list[tf.Tensor], place: tf.Tensor
         ) -> tuple[tf.Tensor, Any]:
-            with recurrence.going_on_from(states) as reached:
+            with rnn_state.starting_from(states) as reached:
                 logits = self.logits(forward(self.model, self.weights, inputs))[:, -1]
             best, values = tf.math.top_k(logits / self.temperature, min(self.top, logits.shape[-1]))
             seed = tf.random.experimental.stateless_fold_in(given["seed"], tf.cast(place, tf.int64))
@@ -61,7 +61,7 @@ class Generator:
             return place + 1, last, states, drawn.write(place, last[:, 0])
 
         with faster_on_cpu(self.model):
-            first, states = after(given["prompts"], recurrence.zeros(rows), tf.constant(0))
+            first, states = after(given["prompts"], rnn_state.zeros(rows), tf.constant(0))
             drawn = tf.TensorArray(tf.int32, given["more"], element_shape=[rows]).write(
                 0, first[:, 0]
             )

@@ -16,7 +16,7 @@ from runner.nn.fast_paths import overriding
 from runner.nn.variables import all_layers
 
 
-class Recurrence:
+class RnnState:
     def __init__(self, model: keras.Model) -> None:
         self._layers = [each for each in all_layers(model) if isinstance(each, keras.layers.RNN)]
 
@@ -25,7 +25,7 @@ class Recurrence:
         return [tf.cast(each, tf.float32) for each in tf.nest.flatten(states)]
 
     @contextmanager
-    def going_on_from(self, states: Sequence[tf.Tensor]) -> Iterator[list[tf.Tensor]]:
+    def starting_from(self, states: Sequence[tf.Tensor]) -> Iterator[list[tf.Tensor]]:
         """Yields a list which, once the model has been called, holds the states it ended in."""
         reached = list(states)
 

@@ -26,7 +26,7 @@ def is_multi_worker(config: Config) -> bool:
     return config.settings.backend.target == _MULTI_WORKER
 
 
-def is_assistant(config: Config) -> bool:
+def is_non_chief(config: Config) -> bool:
     """Whether this process was started by someone else, to work under another as its chief."""
     is_started_by_others = is_multi_worker(config) and config.value("backend.local_workers") is None
     return is_started_by_others and membership().rank > 0
@@ -41,7 +41,7 @@ def in_one_process(config: Config) -> Config:
 
 
 @contextmanager
-def local_crew(config: Config, code: Path | None) -> Iterator[Config]:
+def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
     """Start the other `backend.local_workers`, if any, and yield the config for their chief."""
     size = config.value("backend.local_workers") if is_multi_worker(config) else None
     if size is None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from runner.config.settings import DiagnosticsSettings
 from runner.core.state import Parts
 from runner.hooks.diagnostics import LossAverages, Resources, Tensors, Throughput
-from runner.hooks.selection import Patience, Selection
+from runner.hooks.selection import BestWeights, EarlyStopping
 from runner.hooks.stopping import agreed, chiefs_value
 from runner.hooks.summary import Summary
-from runner.hooks.updates import upkeep
+from runner.hooks.updates import periodic_updates
 from runner.run.build import Build
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
@@ -19,7 +19,7 @@ _MOST_STEPS_BETWEEN_INSPECTIONS = 1000
 _FEWEST_INSPECTIONS = 10
 
 
-class Measuring:
+class DefaultHooks:
     def __init__(
         self,
         build: Build,
@@ -31,12 +31,12 @@ class Measuring:
         objective = self._settings.objective.first
         self._logging, evaluating = train.log_every, train.eval_every or build.steps_per_epoch
         summary = Summary(trainer, trainer.engine.terms)
-        self.selection = Selection(trainer.engine, objective)
+        self.selection = BestWeights(trainer.engine, objective)
         interval = {"val": evaluating, "train": self._logging}.get(
             objective.metric.partition("/")[0], 1
         )
         observer, learner = getattr(build.decay, "observe", None), trainer.engine.method.learner
-        patience = Patience(objective, interval, train.patience, observer, learner.ready_at)
+        patience = EarlyStopping(objective, interval, train.patience, observer, learner.ready_at)
         self._parts: dict[str, object] = {
             "trainer": trainer,
             "source": trainer.source,
@@ -47,7 +47,7 @@ class Measuring:
         }
         self._parts |= {own.key: own.hook for own in build.hooks}
         self._measure = [
-            *upkeep(trainer),
+            *periodic_updates(trainer),
             Scheduled(summary.collect, always=True),
             Scheduled(summary, [self._logging]),
             *self._diagnostics(diagnostics, on_histograms),
@@ -55,7 +55,7 @@ class Measuring:
             Scheduled(build.evaluation, [evaluating]),
             *(
                 Scheduled(
-                    agreed(own, build.backend.team),
+                    agreed(own, build.backend.collective),
                     [own.every] if own.every else [self._logging, evaluating],
                 )
                 for own in build.hooks
@@ -63,9 +63,9 @@ class Measuring:
         ]
         self._judge = [Scheduled(patience, always=True), Scheduled(self.selection, always=True)]
         # Scores are the same on every worker. A timing or a hook's own metric may not be.
-        if build.backend.team.size > 1 and not objective.metric.startswith("val/"):
+        if build.backend.collective.size > 1 and not objective.metric.startswith("val/"):
             self._judge.insert(
-                0, Scheduled(chiefs_value(objective.metric, build.backend.team), always=True)
+                0, Scheduled(chiefs_value(objective.metric, build.backend.collective), always=True)
             )
         self.state = Parts(self._parts)
 

@@ -15,7 +15,7 @@ from runner.utils import user_code
 _MOST_BYTES_KEPT = 8 << 20
 
 
-class Restarter:
+class EngineReuse:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._first_weights: dict[int, list[Array]] = {}

@@ -14,7 +14,7 @@ from runner.nn.variables import values_of
 from runner.run import plots
 from runner.run.build import Build
 from runner.store import journal
-from runner.store.folder import MODEL, PICTURES, Folder
+from runner.store.folder import MODEL, PLOTS, Folder
 from runner.utils.files import replacing
 from runner.utils.plots import house_style, rendered
 from runner.utils.terminal import warn
@@ -38,7 +38,7 @@ def save_model(folder: Folder, build: Build) -> dict[str, float]:
     return measures(model, spec, (folder.path / MODEL).stat().st_size)
 
 
-def draw_pictures(
+def draw_plots(
     folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
 ) -> dict[str, bytes]:
     """Write the pictures, and return them as PNG by name."""
@@ -51,9 +51,9 @@ def draw_pictures(
                 pictures[name] = rendered(figure, "png")
     except Exception as error:  # A finished run is worth more than its pictures.
         warn(f"some pictures could not be drawn: {type(error).__name__}: {error}")
-    (folder.path / PICTURES).mkdir(exist_ok=True)
+    (folder.path / PLOTS).mkdir(exist_ok=True)
     for name, png in pictures.items():
-        with replacing(folder.path / PICTURES / f"{name}.png") as scratch:
+        with replacing(folder.path / PLOTS / f"{name}.png") as scratch:
             scratch.write_bytes(png)
     return pictures
 

@@ -38,7 +38,7 @@ def use_determinism(asked: Switch, device_kind: str) -> bool:
 
 
 @contextmanager
-def naming_missing_kernels() -> Iterator[None]:
+def translate_kernel_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:

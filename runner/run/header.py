@@ -1,6 +1,6 @@
 """What a run says when it starts."""
 
-from runner.core.source import Interactive, Source, extras
+from runner.core.source import Interactive, Source, source_extras
 from runner.run.build import Build
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import counted, say, say_rows, warn
@@ -16,7 +16,7 @@ def say_header(build: Build) -> None:
     threads = counted(build.hardware.threads, "thread")
     threads += " in lanes" * (build.hardware.lanes > 1)
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
-    source = extras(trainer.source)
+    source = source_extras(trainer.source)
     say_rows(
         model=f"{choices['model']}, {parameters:,} parameters"
         + (f" ({trained:,} trained)" if trained != parameters else ""),

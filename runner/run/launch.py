@@ -24,7 +24,7 @@ from runner.run.announcements import say_ending
 from runner.run.failures import recording_failure
 from runner.store.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
-from runner.store.provenance import observe_origin
+from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.tracking.follower import Follower, following
 from runner.utils import user_code
@@ -55,8 +55,8 @@ def start(
             )
         pinned = folder.config().tree.get("pinned", {})
         return folder, resume(folder, config.updated({"pinned": pinned}), print_id=print_id)
-    if cluster.is_assistant(config):
-        return None, _assist(config, code)
+    if cluster.is_non_chief(config):
+        return None, _run_non_chief(config, code)
     home.require_writable(settings.name)
     require_exportable(settings.train)
     config = with_references_pinned(config)
@@ -65,7 +65,11 @@ def start(
         _built(config, code) as built,
         Signals() as signals,
         Folder.create(
-            path, built.config, overrides, observe_origin(), lambda draft: draft.keep_source(config)
+            path,
+            built.config,
+            overrides,
+            observe_provenance(),
+            lambda draft: draft.keep_source(config),
         ) as folder,
     ):
         result = around.train(folder, built, signals)
@@ -78,11 +82,11 @@ def resume(
 ) -> Result:
     """Continue a run under `config`, which may differ from its own in what a resume allows."""
     changes, code = changed_keys(folder.config(), config), None if current_code else folder.code
-    if cluster.is_assistant(config):
+    if cluster.is_non_chief(config):
         result = folder.result()
-        return result if _is_over(result, changes) else _assist(config, code)
+        return result if _is_over(result, changes) else _run_non_chief(config, code)
     require_exportable(config.settings.train)
-    folder.mend_result()
+    folder.repair_result()
     with _surroundings(config, code, print_id) as around, folder.held():
         if _is_over(result := folder.result(), changes) and not _needs_model(folder, result):
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
@@ -130,18 +134,18 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
         return try_quickly(built)
 
 
-def _assist(config: Config, code: Path | None) -> Result:
+def _run_non_chief(config: Config, code: Path | None) -> Result:
     with capture_noise():
-        from runner.run.non_chief import assist
+        from runner.run.non_chief import run_non_chief
 
-        stop = assist(config, code)
+        stop = run_non_chief(config, code)
     return Result.new(config.settings, "", []).model_copy(update=vars(stop))
 
 
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_secrets()
-    with cluster.local_crew(config, code) as config:
+    with cluster.local_workers(config, code) as config:
         import_tensorflow()
         from runner.run.build import ready
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import tensorflow as tf
 
-from runner.backends.collective import Team
+from runner.backends.collective import Collective
 from runner.config.config import Config
 from runner.config.resuming import FREE, LENGTHS
 from runner.config.tree import flatten, is_under
@@ -26,7 +26,7 @@ _LOST_CONTACT = (
 
 
 @contextmanager
-def naming_lost_workers(config: Config) -> Iterator[None]:
+def translate_worker_errors(config: Config) -> Iterator[None]:
     try:
         yield
     except _LOST_CONTACT as error:
@@ -41,9 +41,9 @@ def naming_lost_workers(config: Config) -> Iterator[None]:
         ) from error
 
 
-def require_same_run(config: Config, data_digest: str, team: Team) -> None:
+def require_same_run(config: Config, data_digest: str, collective: Collective) -> None:
     """Workers that differ would train on in silence, each with weights of its own."""
-    if team.size == 1:
+    if collective.size == 1:
         return
     settings = {
         key: value
@@ -51,7 +51,7 @@ def require_same_run(config: Config, data_digest: str, team: Team) -> None:
         if is_under(key, *LENGTHS) or not is_under(key, "id", *FREE)
     }
     ours = hashlib.sha256(json.dumps([settings, data_digest], sort_keys=True).encode()).digest()
-    if any(differs := team.gather(team.first(ours) != ours)):
+    if any(differs := collective.gather(collective.broadcast(ours) != ours)):
         raise ConfigError(
             f"Worker {differs.index(1)} has other settings or other data than the chief. Give "
             "every worker the same command and files."

@@ -13,7 +13,7 @@ from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, Status, Stop
 from runner.hooks.stopping import agreed
 from runner.run.build import ready
-from runner.run.default_hooks import Measuring
+from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import decode
 from runner.training.loop import Scheduled, train
 from runner.utils import user_code
@@ -21,17 +21,20 @@ from runner.utils.exits import exiting
 from runner.utils.terminal import say
 
 
-def train_along(config: Config) -> Stop:
+def train_with_chief(config: Config) -> Stop:
     is_at_start = config.settings.pinned.steps_per_epoch is None
     with ready(config, is_at_start=is_at_start) as built, Signals() as signals:
-        team, measuring = built.backend.team, Measuring(built, DiagnosticsSettings.all_off())
-        start = decode(team.first(b""), "the chief's state")
-        measuring.state.set_state(start)
+        collective, default_hooks = (
+            built.backend.collective,
+            DefaultHooks(built, DiagnosticsSettings.all_off()),
+        )
+        start = decode(collective.broadcast(b""), "the chief's state")
+        default_hooks.state.set_state(start)
         stop = Stop("there was nothing left to train", Status.FINISHED)
         if not start["is_over"]:
-            stopping = Scheduled(agreed(lambda report: signals.stop, team), always=True)
-            stop = train(built.trainer, built.length, measuring.followed_by(stopping))
-        team.barrier()  # The chief has saved. Leaving earlier would look like a death.
+            stopping = Scheduled(agreed(lambda report: signals.stop, collective), always=True)
+            stop = train(built.trainer, built.length, default_hooks.followed_by(stopping))
+        collective.barrier()  # The chief has saved. Leaving earlier would look like a death.
     return stop
 
 
@@ -45,12 +48,12 @@ def main() -> None:
     tree, code, sys.path[:] = json.loads(sys.stdin.readline())
     threading.Thread(target=die_with_chief, daemon=True).start()
     with exiting():
-        sys.exit(assist(Config(tree), code and Path(code)).exit_code)
+        sys.exit(run_non_chief(Config(tree), code and Path(code)).exit_code)
 
 
-def assist(config: Config, code: Path | None) -> Stop:
+def run_non_chief(config: Config, code: Path | None) -> Stop:
     """Train in step with the chief, from the state that it sends."""
     with user_code.importable(code):
-        stop = train_along(config)
+        stop = train_with_chief(config)
     say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")
     return stop

@@ -21,7 +21,7 @@ from runner.nn.fast_paths import overriding
 from runner.nn.variables import all_layers, values_of
 from runner.run.build import Build, build
 from runner.run.cluster import in_one_process
-from runner.run.default_hooks import Measuring
+from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import DamagedError
 from runner.store.folder import Folder
 from runner.training.engine import GRADIENT_NORM, Engine
@@ -158,7 +158,7 @@ def examine(folder: Folder) -> Findings:
     built = build(in_one_process(folder.config()), is_at_start=True)
     lead_up = _replay(folder, built)
     trainer = built.trainer
-    batch, key = trainer.next_batch(), trainer.recipe.controls(trainer.step, 1).key[0]
+    batch, key = trainer.next_batch(), trainer.hyperparams.step_inputs(trainer.step, 1).key[0]
     bad_examples, culprit = _bad_examples(batch), first_non_finite(trainer.engine, batch, key)
     largest = max(float(np.abs(values).max()) for values in values_of(trainer.engine.trainable))
     norms = [moment.gradient_norm for moment in lead_up[:-1]]
@@ -174,7 +174,7 @@ def examine(folder: Folder) -> Findings:
 def _replay(folder: Folder, built: Build) -> list[Moment]:
     """Bring the trainer to just before the bad step. Nothing is written."""
     trainer, reached = built.trainer, folder.result().step
-    measuring = Measuring(built, DiagnosticsSettings.all_off())
+    default_hooks = DefaultHooks(built, DiagnosticsSettings.all_off())
     steps = folder.checkpoints.steps()
     # The run's last checkpoint is at its last good step, too late to show what led up to it.
     early_enough = [step for step in steps if step <= reached - _LEAD_UP_STEPS]
@@ -182,25 +182,25 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
         early_enough = steps[:-1][:1]
     for step in reversed(early_enough):
         with suppress(DamagedError):
-            measuring.state.set_state(folder.checkpoints.load(step, with_best=False).state)
+            default_hooks.state.set_state(folder.checkpoints.load(step, with_best=False).state)
             break
     say(f"Replaying {folder.ref} from step {trainer.step:,}…")
     lead_up: deque[Moment] = deque(maxlen=_LEAD_UP_STEPS)
 
     def note(step: int, values: dict[str, float]) -> None:
         loss = sum(value for name, value in values.items() if name != GRADIENT_NORM)
-        rate = trainer.recipe.lr * trainer.recipe.schedule(step - 1)
+        rate = trainer.hyperparams.lr * trainer.hyperparams.schedule(step - 1)
         lead_up.append(Moment(step, rate, loss, values[GRADIENT_NORM]))
 
     def watch(report: Report) -> None:
-        stretch = trainer.latest
-        first = report.step - len(stretch.rates) + 1
-        for row in range(len(stretch.rates)):
-            note(first + row, {name: float(each[row]) for name, each in stretch.values.items()})
-        if stretch.refused:
-            note(report.step + 1, stretch.refused)
+        results = trainer.latest
+        first = report.step - len(results.rates) + 1
+        for row in range(len(results.rates)):
+            note(first + row, {name: float(each[row]) for name, each in results.values.items()})
+        if results.refused:
+            note(report.step + 1, results.refused)
 
-    hooks = measuring.followed_by(Scheduled(watch, always=True))
+    hooks = default_hooks.followed_by(Scheduled(watch, always=True))
     stop = train(trainer, reached + _LEAD_UP_STEPS, hooks)
     if stop.status is not Status.DIVERGED:
         raise TrialrunError(

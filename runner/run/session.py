@@ -21,18 +21,18 @@ from runner.hooks.stopping import agreed, pause
 from runner.hooks.tensorboard import TensorBoard
 from runner.run.announcements import scores
 from runner.run.build import Build
-from runner.run.default_hooks import Measuring
+from runner.run.default_hooks import DefaultHooks
 from runner.run.exactness import changed_pins, raw_random_ops
-from runner.run.finishing import draw_pictures, save_model, weights_digest
-from runner.run.hardware import naming_missing_kernels
+from runner.run.finishing import draw_plots, save_model, weights_digest
+from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
-from runner.run.multi_worker import naming_lost_workers
+from runner.run.multi_worker import translate_worker_errors
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
 from runner.store.folder import MODEL, SAMPLES, SIGNATURE, Folder
 from runner.store.histograms import Stored
 from runner.store.journal import Journal
-from runner.store.provenance import observe_origin
+from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.training.loop import Scheduled, train
 from runner.utils import user_code
@@ -44,10 +44,10 @@ class Session:
     def __init__(self, folder: Folder, build: Build) -> None:
         """Take up a held folder where its newest sound checkpoint left off."""
         self._folder, self._build, self._settings = folder, build, build.config.settings
-        self._trainer, self._team = build.trainer, build.backend.team
+        self._trainer, self._collective = build.trainer, build.backend.collective
         self._diagnostics = self._settings.diagnostics.settled(in_sweep=folder.sweep is not None)
-        self._measuring = Measuring(build, self._diagnostics, self._keep_histograms)
-        self._selection = self._measuring.selection
+        self._default_hooks = DefaultHooks(build, self._diagnostics, self._keep_histograms)
+        self._selection = self._default_hooks.selection
         self._notes: list[Note] = []
         self._ending: Stop | None = None
         self._board: TensorBoard | None = None
@@ -58,7 +58,7 @@ class Session:
         self._recorder = Recorder(folder, self._journal, self._selection)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._measuring.state.set_state(checkpoint.state)
+        self._default_hooks.state.set_state(checkpoint.state)
         self._selection.weights, self._notes = checkpoint.best_weights, checkpoint.notes
         ending, step, length = ending_in(checkpoint), self._trainer.step, self._build.length
         if self._selection.step is not None and not checkpoint.best_weights:
@@ -88,17 +88,17 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
             # Here as well as around the build, so that the folder records these reasons.
-            stack.enter_context(naming_lost_workers(self._build.config))
-            stack.enter_context(naming_missing_kernels())
-            if self._team.size > 1:
-                state = self._measuring.state.get_state()
-                self._team.first(encode(state | {"is_over": bool(self._ending)}))
+            stack.enter_context(translate_worker_errors(self._build.config))
+            stack.enter_context(translate_kernel_errors())
+            if self._collective.size > 1:
+                state = self._default_hooks.state.get_state()
+                self._collective.broadcast(encode(state | {"is_over": bool(self._ending)}))
             if self._diagnostics.tensorboard:
                 self._board = stack.enter_context(TensorBoard(self._folder, self._trainer))
                 watchers = (self._board, *watchers)
             result = self._finish(self._ending or self._train(signals, watchers))
         with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
-            self._team.barrier()
+            self._collective.barrier()
         return result
 
     def _disclose(self) -> None:
@@ -131,11 +131,11 @@ class Session:
     def _train(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
         settings, trainer, length = self._settings, self._trainer, self._build.length
         stop_at, every = settings.train.stop_at, settings.checkpoint.every
-        pausing = agreed(pause(signals, stop_at, settings.train.max_minutes), self._team)
+        pausing = agreed(pause(signals, stop_at, settings.train.max_minutes), self._collective)
         checkpointer = Checkpointer(
             self._folder.checkpoints,
             settings.checkpoint,
-            self._measuring.state,
+            self._default_hooks.state,
             self._selection,
             self._journal,
             self._notes,
@@ -146,7 +146,7 @@ class Session:
             profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler,
         ):
             following: list[Hook] = [self._recorder, bar, *watchers]
-            hooks = self._measuring.followed_by(
+            hooks = self._default_hooks.followed_by(
                 *profiler,
                 *self._sampling(),
                 *(Scheduled(hook, always=True) for hook in following),
@@ -190,7 +190,7 @@ class Session:
                     self._board.add_scalars(step, scores)
             self._journal.commit()
         if stop.status is not Status.INTERRUPTED:  # A signal should not wait for pictures.
-            pictures = draw_pictures(folder, build, self._diagnostics, stop)
+            pictures = draw_plots(folder, build, self._diagnostics, stop)
             if self._board:
                 self._board.add_pictures(step, pictures)
         return folder.end(stop, weights_sha256=digest, **self._recorder.standing(step))
@@ -202,7 +202,7 @@ def try_quickly(built: Build) -> Result:
     with (
         tempfile.TemporaryDirectory() as scratch,
         Signals() as signals,
-        Folder.create(Path(scratch, "quick"), built.config, [], observe_origin()) as folder,
+        Folder.create(Path(scratch, "quick"), built.config, [], observe_provenance()) as folder,
     ):
         result = Session(folder, built).run(signals)
         if not result.status.is_success:

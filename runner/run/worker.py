@@ -8,12 +8,12 @@ from multiprocessing.connection import Connection
 from runner.config.config import Config
 from runner.core.hook import Hook, Report
 from runner.core.signals import Signals
-from runner.core.source import extras
+from runner.core.source import source_extras
 from runner.core.state import Stateful
 from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import TrialrunError
 from runner.run.build import Build, build, ready
-from runner.run.cluster import in_one_process, is_multi_worker, local_crew
+from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.jobs import Check, Done, Evaluated, Train
@@ -44,14 +44,14 @@ def serve(parent: Connection) -> None:
 
 
 def _train(folder: Folder, warm: Build | None, on_evaluation: Callable[[], None] | None) -> Build:
-    place = folder.origin().place
+    place = folder.provenance().place
     with (
         Signals() as signals,
         folder.held(),
         capture_everything(folder.path / LOG),
         recording_failure(folder),
         user_code.importable(folder.code),
-        local_crew(folder.config(), folder.code) as config,
+        local_workers(folder.config(), folder.code) as config,
         ready(
             config,
             is_at_start=not folder.checkpoints.has_one,
@@ -92,7 +92,7 @@ def _check(job: Check) -> Done:
         is_reusable=True,
         data_digest=built.trainer.source.digest,
         data_pins=built.config.settings.pinned.data,
-        warnings=tuple(extras(built.trainer.source).warnings),
+        warnings=tuple(source_extras(built.trainer.source).warnings),
     )
 
 

@@ -38,11 +38,11 @@ def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
     decoding, names = signature.decoding, np.array(signature.classes, object)
     match decoding["kind"]:
         case "class":
-            chances = probabilities(outputs, decoding)
-            return _frame(names[chances.argmax(-1)], "prob", names, chances)
+            probs = probabilities(outputs, decoding)
+            return _frame(names[probs.argmax(-1)], "prob", names, probs)
         case "labels":
-            chances = probabilities(outputs, decoding)
-            return _frame(["|".join(names[row > 0.5]) for row in chances], "prob", names, chances)
+            probs = probabilities(outputs, decoding)
+            return _frame(["|".join(names[row > 0.5]) for row in probs], "prob", names, probs)
         case "value" if outputs.shape[-1] == 1:
             return pd.DataFrame({"prediction": values(outputs, decoding)[:, 0]})
         case "value":
@@ -51,19 +51,19 @@ def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
         case "actions":
             return _frame(outputs.argmax(-1), "q", names, outputs)
         case "characters":
-            chances = probabilities(outputs, decoding)
-            texts = list(map("".join, names[chances.argmax(-1)]))
-            return pd.DataFrame({"prediction": texts, "prob": chances.max(-1).prod(-1)})
+            probs = probabilities(outputs, decoding)
+            texts = list(map("".join, names[probs.argmax(-1)]))
+            return pd.DataFrame({"prediction": texts, "prob": probs.max(-1).prod(-1)})
         case "bytes":
-            chances = probabilities(outputs[:, -1], decoding)
-            return pd.DataFrame({"prediction": chances.argmax(-1), "prob": chances.max(-1)})
+            probs = probabilities(outputs[:, -1], decoding)
+            return pd.DataFrame({"prediction": probs.argmax(-1), "prob": probs.max(-1)})
         case "pixels":
             return pd.DataFrame({"prediction": list(probabilities(outputs, decoding).argmax(-1))})
         case "go":
-            chances = probabilities(outputs[:, :-1], decoding)
-            moves = [_go_move(each, signature.input_shape[0]) for each in chances.argmax(-1)]
+            probs = probabilities(outputs[:, :-1], decoding)
+            moves = [_go_move(each, signature.input_shape[0]) for each in probs.argmax(-1)]
             return pd.DataFrame(
-                {"prediction": moves, "prob": chances.max(-1), "value": outputs[:, -1]}
+                {"prediction": moves, "prob": probs.max(-1), "value": outputs[:, -1]}
             )
     return pd.DataFrame(outputs.reshape(len(outputs), -1)).add_prefix("output_")
 

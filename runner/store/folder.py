@@ -21,10 +21,10 @@ from runner.config.tree import from_yaml, select, to_yaml
 from runner.core.status import Status, Stop
 from runner.errors import ConfigError, DataError
 from runner.store.checkpoints import Checkpoints
-from runner.store.formats import require_known_format, sealed, unsealed
+from runner.store.formats import require_known_format, with_checksum, without_checksum
 from runner.store.histograms import Histograms
-from runner.store.lock import Hold, is_held
-from runner.store.provenance import Origin, uncommitted_diff
+from runner.store.lock import RunLock, is_held
+from runner.store.provenance import Provenance, uncommitted_diff
 from runner.store.result import Result, SweepState
 from runner.utils import user_code
 from runner.utils.files import PARTIAL, remove, to_json, write_text
@@ -37,7 +37,7 @@ Request = Literal["prune", "pause", "test"]
 
 TRIALS = "trials"
 CONFIG = "config.yaml"
-ORIGIN = "origin.json"
+PROVENANCE = "origin.json"
 DIFF = "uncommitted.diff"
 LOG = "run.log"
 MODEL = "model.keras"
@@ -45,7 +45,7 @@ SAVED_MODEL = "saved_model"
 SIGNATURE = "signature.json"
 JOURNAL = "metrics.jsonl"
 PLAN = "plan.json"
-PICTURES = "pictures"
+PLOTS = "pictures"
 SAMPLES = "samples"
 TENSORBOARD = "tensorboard"
 SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
@@ -65,7 +65,7 @@ class Folder:
         path: Path,
         config: Config,
         overrides: Sequence[str],
-        origin: Origin,
+        provenance: Provenance,
         furnish: Callable[[Self], None] = lambda draft: None,
     ) -> Iterator[Self]:
         """Make the folder, which appears whole and already held, and hold it while entered."""
@@ -73,16 +73,18 @@ class Folder:
         draft.path.mkdir(parents=True)
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, draft.path, ignore_errors=True)
-            stack.callback(Hold(draft.path).release)
-            draft._fill(folder.ref, config, overrides, origin)
+            stack.callback(RunLock(draft.path).release)
+            draft._fill(folder.ref, config, overrides, provenance)
             furnish(draft)
             _rename_exclusively(draft.path, path)
             yield folder
 
-    def _fill(self, id: str, config: Config, overrides: Sequence[str], origin: Origin) -> None:
+    def _fill(
+        self, id: str, config: Config, overrides: Sequence[str], provenance: Provenance
+    ) -> None:
         self.write_config(config)
         first = {"uuid": uuid.uuid4().hex, "parameters": redact_values(config.parameters())}
-        self._write(ORIGIN, origin.model_copy(update=first))
+        self._write(PROVENANCE, provenance.model_copy(update=first))
         self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
 
     def keep_source(self, *configs: Config) -> None:
@@ -126,7 +128,7 @@ class Folder:
 
     @contextmanager
     def held(self) -> Iterator[Self]:
-        hold = Hold(self.path)
+        hold = RunLock(self.path)
         try:
             for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
                 remove(leftover)
@@ -176,10 +178,10 @@ class Folder:
         return f"{moved}@{moment}" if folder_at(moved) else ref
 
     def write_config(self, config: Config) -> None:
-        self.write_sealed(CONFIG, to_yaml(redact_values(config.tree)))
+        self.write_checksummed(CONFIG, to_yaml(redact_values(config.tree)))
 
-    def origin(self) -> Origin:
-        return self._read(ORIGIN, Origin)
+    def provenance(self) -> Provenance:
+        return self._read(PROVENANCE, Provenance)
 
     def result(self) -> Result:
         """The result as it truly is: a run that says it is running, but has no process, is not."""
@@ -204,7 +206,7 @@ class Folder:
     def end(self, stop: Stop, **changes: Any) -> Result:
         return self.update(**vars(stop), **changes)
 
-    def mend_result(self) -> None:
+    def repair_result(self) -> None:
         """Put a blank result in place of a damaged one. A resume fills it from the checkpoint."""
         try:
             self._stored_result()
@@ -229,24 +231,24 @@ class Folder:
             return kind.model_validate(raw)
 
     def _write(self, name: str, stored: BaseModel) -> str:
-        self.write_sealed(name, text := to_json(stored.model_dump(), indent=2) + "\n")
+        self.write_checksummed(name, text := to_json(stored.model_dump(), indent=2) + "\n")
         return text
 
-    def write_sealed(self, name: str, text: str) -> None:
-        write_text(self.path / name, sealed(text))
+    def write_checksummed(self, name: str, text: str) -> None:
+        write_text(self.path / name, with_checksum(text))
 
     @contextmanager
     def reading(self, name: str) -> Iterator[str]:
         try:
-            yield unsealed((self.path / name).read_text("utf-8"))
+            yield without_checksum((self.path / name).read_text("utf-8"))
         except (OSError, ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError) as error:
             cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            mend = "Restore it from a backup or from the run's artifacts in MLflow."
+            fix = "Restore it from a backup or from the run's artifacts in MLflow."
             if name == self.result_name:
-                mend = f"To make it again, resume {(self.sweep or self).path}."
+                fix = f"To make it again, resume {(self.sweep or self).path}."
             elif self.sweep:
-                mend += " Or delete this trial's folder, and resume the sweep."
-            raise DataError(f"{self.path / name} cannot be read: {cause}. {mend}") from error
+                fix += " Or delete this trial's folder, and resume the sweep."
+            raise DataError(f"{self.path / name} cannot be read: {cause}. {fix}") from error
 
 
 class SweepFolder(Folder):

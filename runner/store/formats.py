@@ -24,14 +24,14 @@ def require_known_format(version: object, file: Path | str) -> None:
         )
 
 
-def sealed(text: str) -> str:
+def with_checksum(text: str) -> str:
     """`text` is YAML, or an indented JSON object."""
     if text.startswith("{\n"):
         return f'{{"{_KEY}": "{_checksum(text[2:])}",\n{text[2:]}'
     return f"# {_KEY}: {_checksum(text)}\n{text}"
 
 
-def unsealed(text: str) -> str:
+def without_checksum(text: str) -> str:
     if not (seal := _SEAL.match(text)):
         return text
     rest = text[seal.end() :]

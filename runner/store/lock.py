@@ -22,7 +22,7 @@ _STALLED_SECONDS = 90
 _PATIENCE_SECONDS = 0.5
 
 
-class Hold:
+class RunLock:
     def __init__(self, folder: Path) -> None:
         self._descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -35,7 +35,7 @@ class Place(BaseModel):
     """About how many trials will share its compiled engine."""
 
 
-class Origin(BaseModel):
+class Provenance(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     format: int = FORMAT
@@ -51,8 +51,8 @@ class Origin(BaseModel):
     place: Place | None = None
 
 
-def observe_origin() -> Origin:
-    return Origin(
+def observe_provenance() -> Provenance:
+    return Provenance(
         command=shlex.join(map(redact_override, sys.argv)),
         user=_user(),
         host=socket.gethostname(),

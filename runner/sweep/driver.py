@@ -17,16 +17,16 @@ from runner.errors import ConfigError
 from runner.run.failures import recording_failure
 from runner.store.folder import LOG, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
-from runner.store.provenance import observe_origin
+from runner.store.provenance import observe_provenance
 from runner.sweep.launchers import Launcher
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
-from runner.sweep.preflight import Survey
+from runner.sweep.preflight import Preflight
 from runner.sweep.results import close, say_closing
 from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.trial_folders import require_room_to_go_on
-from runner.sweep.trial_table import Ledger, read_plan, write_plan
+from runner.sweep.trial_table import TrialTable, read_plan, write_plan
 from runner.tracking.follower import Follower, following
 from runner.utils import user_code
 from runner.utils.terminal import Capture, capture_noise, say, warn
@@ -34,12 +34,12 @@ from runner.utils.terminal import Capture, capture_noise, say, warn
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
     """Run a new sweep, or continue the one that its `id` names. A dry run has no folder."""
-    survey = Survey.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
-    if survey.config.settings.id and (folder := folder_at(_path_of(survey))):
+    preflight = Preflight.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
+    if preflight.config.settings.id and (folder := folder_at(_path_of(preflight))):
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
         return resume(folder, composer, words, print_id=print_id)
-    return _start(survey, words, code=None, print_id=print_id)
+    return _start(preflight, words, code=None, print_id=print_id)
 
 
 def rerun(
@@ -51,32 +51,34 @@ def rerun(
         plan = replace(plan, earlier_points=[], earlier_seeds=[])
     inherited = [word for word in original.result().overrides if key_of(word) != "id"]
     code = None if current_code else original.code
-    return _start(Survey.of(plan), merged_words(inherited, words), code=code, print_id=True)
+    return _start(Preflight.of(plan), merged_words(inherited, words), code=code, print_id=True)
 
 
 def _start(
-    survey: Survey, words: Sequence[str], *, code: Path | None, print_id: bool
+    preflight: Preflight, words: Sequence[str], *, code: Path | None, print_id: bool
 ) -> SweepFolder | None:
-    identity = survey.config.updated({"id": survey.config.settings.id or fresh_id()})
-    survey = replace(survey, plan=survey.plan.identified(identity))
-    if survey.settings.dry_run:
-        _dry_run(survey, code, None)
+    identity = preflight.config.updated({"id": preflight.config.settings.id or fresh_id()})
+    preflight = replace(preflight, plan=preflight.plan.identified(identity))
+    if preflight.settings.dry_run:
+        _dry_run(preflight, code, None)
         return None
     Home(Path(identity.settings.home).absolute()).require_writable(identity.settings.name)
-    path = _path_of(survey)
-    with _surroundings(survey, path) as around:
-        survey, configs = survey.checked(around.pool, code)
+    path = _path_of(preflight)
+    with _surroundings(preflight, path) as around:
+        preflight, configs = preflight.checked(around.pool, code)
 
         def furnish(draft: SweepFolder) -> None:
-            write_plan(draft, survey.plan)
+            write_plan(draft, preflight.plan)
             with user_code.importable(code):
                 draft.keep_source(*configs)
 
         with (
             Signals() as signals,
-            SweepFolder.create(path, survey.config, words, observe_origin(), furnish) as folder,
+            SweepFolder.create(
+                path, preflight.config, words, observe_provenance(), furnish
+            ) as folder,
         ):
-            around.conduct(folder, survey, signals, print_id=print_id)
+            around.conduct(folder, preflight, signals, print_id=print_id)
     return folder
 
 
@@ -89,18 +91,18 @@ def resume(
     current_code: bool = False,
     print_id: bool = True,
 ) -> SweepFolder | None:
-    survey = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
-    if not survey.settings.dry_run:
+    preflight = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    if not preflight.settings.dry_run:
         for each in (folder, *map(folder.trial, folder.trial_numbers())):
-            each.mend_result()
-    ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
-    require_room_to_go_on(ledger)
+            each.repair_result()
+    trial_table = TrialTable(folder, preflight.plan, preflight.config.settings.objective.all)
+    require_room_to_go_on(trial_table)
     code = None if current_code else folder.code
-    if survey.settings.dry_run:
-        _dry_run(survey, code, ledger)
+    if preflight.settings.dry_run:
+        _dry_run(preflight, code, trial_table)
         return None
-    with _surroundings(survey, folder.path) as around, folder.held():
-        survey, configs = survey.checked(around.pool, code)
+    with _surroundings(preflight, folder.path) as around, folder.held():
+        preflight, configs = preflight.checked(around.pool, code)
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and folder.replace_code(*configs):
@@ -110,33 +112,33 @@ def resume(
                     )
                     folder.update(exact=False)
                 user_code.snapshot([each.tree for each in configs], folder.code)
-            write_plan(folder, survey.plan)
-            folder.write_config(survey.config)
+            write_plan(folder, preflight.plan)
+            folder.write_config(preflight.config)
             folder.update(overrides=merged_words(folder.result().overrides, words))
-            around.conduct(folder, survey, signals, print_id=print_id, retry_failed=retry_failed)
+            around.conduct(folder, preflight, signals, print_id=print_id, retry_failed=retry_failed)
     return folder
 
 
-def _path_of(survey: Survey) -> Path:
-    settings = survey.config.settings
+def _path_of(preflight: Preflight) -> Path:
+    settings = preflight.config.settings
     return Path(settings.home).absolute() / settings.name / str(settings.id)
 
 
-def _dry_run(survey: Survey, code: Path | None, ledger: Ledger | None) -> None:
+def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | None) -> None:
     """List the trials that would run. `ledger` has those that already have."""
-    with survey.pool() as pool:
-        survey.checked(pool, code)
-    if survey.is_grid:
-        trials = ledger.trials if ledger else []
+    with preflight.pool() as pool:
+        preflight.checked(pool, code)
+    if preflight.is_grid:
+        trials = trial_table.trials if trial_table else []
         done = [(each.candidate.point, each.repeat) for each in trials if each.is_settled]
-        for point, repeat in itertools.product(survey.points, survey.plan.repeats):
+        for point, repeat in itertools.product(preflight.points, preflight.plan.repeats):
             if (point, repeat) not in done:
                 print(*words_for(point | repeat.settings))
     else:
-        print(*(f"{key}={axis.text}" for key, axis in survey.plan.axes.items()), sep="\n")
+        print(*(f"{key}={axis.text}" for key, axis in preflight.plan.axes.items()), sep="\n")
     say(
         "The checks passed, and nothing was written. Trials in all: "
-        f"{survey.trials or 'as time allows'}."
+        f"{preflight.trials or 'as time allows'}."
     )
 
 
@@ -153,7 +155,7 @@ class _Surroundings:
     def conduct(
         self,
         folder: SweepFolder,
-        survey: Survey,
+        preflight: Preflight,
         signals: Signals,
         *,
         print_id: bool,
@@ -166,37 +168,39 @@ class _Surroundings:
             if print_id:
                 self.capture.announce(folder.ref)
             self.follower.follow(folder)
-            ledger = Ledger(folder, survey.plan, survey.config.settings.objective.all)
-            stop = run_trials(
-                folder, survey, ledger, self.launcher, signals, retry_failed=retry_failed
+            trial_table = TrialTable(
+                folder, preflight.plan, preflight.config.settings.objective.all
             )
-            result = close(folder, ledger, stop)
-        say_closing(folder, ledger, result, time.monotonic() - self.started)
-        export_if_asked(folder, survey.config.settings.train)
+            stop = run_trials(
+                folder, preflight, trial_table, self.launcher, signals, retry_failed=retry_failed
+            )
+            result = close(folder, trial_table, stop)
+        say_closing(folder, trial_table, result, time.monotonic() - self.started)
+        export_if_asked(folder, preflight.config.settings.train)
 
 
 @contextmanager
-def _surroundings(survey: Survey, path: Path) -> Iterator[_Surroundings]:
+def _surroundings(preflight: Preflight, path: Path) -> Iterator[_Surroundings]:
     started = time.monotonic()
     with ExitStack() as stack:
         capture = stack.enter_context(capture_noise())
-        follower = stack.enter_context(following(survey.config.settings))
+        follower = stack.enter_context(following(preflight.config.settings))
         launcher: Launcher
-        launcher = pool = stack.enter_context(survey.pool())
+        launcher = pool = stack.enter_context(preflight.pool())
         say("Checking the trials…")
-        if not survey.plan.launcher.is_ours:
-            from runner.sweep.hydra_launcher import Batches
+        if not preflight.plan.launcher.is_ours:
+            from runner.sweep.hydra_launcher import HydraLauncher
 
             launcher = stack.enter_context(
-                Batches(survey.plan.launcher, path, survey.shares.workers)
+                HydraLauncher(preflight.plan.launcher, path, preflight.shares.workers)
             )
         # Slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
         yield _Surroundings(capture, follower, pool, launcher, started)
 
 
-def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Survey:
-    before, plan = Survey.of(earlier), earlier.amended(composer, overrides)
+def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Preflight:
+    before, plan = Preflight.of(earlier), earlier.amended(composer, overrides)
     repeat = earlier.repeats[0]
     if SEED not in plan.axes and plan.seeds != earlier.seeds:
         raise ConfigError(
@@ -219,7 +223,7 @@ def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) ->
         earlier.folds if FOLD in earlier.axes else [before.config.value(FOLD)] * (FOLD in plan.axes)
     )
     points = before.points if before.is_grid else []
-    return Survey.of(
+    return Preflight.of(
         replace(
             plan,
             earlier_points=points,

@@ -56,7 +56,7 @@ class _Sent:
         return Folder(self.job.folder)
 
 
-class Batches:
+class HydraLauncher:
     def __init__(self, choice: LauncherChoice, sweep: Path, size: int) -> None:
         if redact_values(choice.settings) != choice.settings:
             raise ConfigError(

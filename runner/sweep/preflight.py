@@ -117,13 +117,13 @@ def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Preflight:
     plan: Plan
     points: list[Point]
     """All of a grid's, or those that stand for a search's space."""
 
     @classmethod
-    def of(cls, plan: Plan) -> "Survey":
+    def of(cls, plan: Plan) -> "Preflight":
         sweep = plan.tree_for({})["sweep"]
         if sweep["method"] != "grid":
             return cls(plan, list(probe_points(plan)))
@@ -172,7 +172,7 @@ class Survey:
             self.shares.workers, self.shares.gpus, {each.rpartition(".")[0] for each in ours}
         )
 
-    def checked(self, pool: Pool, code: Path | None) -> tuple["Survey", list[Config]]:
+    def checked(self, pool: Pool, code: Path | None) -> tuple["Preflight", list[Config]]:
         """Raise every problem at once. Or else return the survey with the data's digests fixed,
         and configs that between them name all of the user's code."""
         plan, problems = self.plan, Problems()

@@ -10,7 +10,7 @@ from typing import Any
 from rich.table import Table
 
 from runner.sweep.space import short
-from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.redaction import redact
 from runner.utils.terminal import number
 
@@ -18,33 +18,33 @@ _SIGNIFICANCE = 0.05
 _SLICES = 4000
 
 
-def ranked(ledger: Ledger) -> list[Candidate]:
+def ranked(trial_table: TrialTable) -> list[Candidate]:
     """By the mean over seeds. A config that fell short under any seed comes after the rest."""
 
     def standing(candidate: Candidate) -> tuple[bool, bool, float]:
-        fell_short = len(candidate.successes) < len(ledger.plan.repeats)
-        return not candidate.successes, fell_short, ledger.objectives[0].cost(candidate.mean())
+        fell_short = len(candidate.successes) < len(trial_table.plan.repeats)
+        return not candidate.successes, fell_short, trial_table.objectives[0].cost(candidate.mean())
 
-    return sorted((each for each in ledger.candidates.values() if each.trials), key=standing)
-
-
-def leader(ledger: Ledger) -> Candidate | None:
-    return next((each for each in ranked(ledger) if each.successes), None)
+    return sorted((each for each in trial_table.candidates.values() if each.trials), key=standing)
 
 
-def best_trial(ledger: Ledger, candidate: Candidate) -> Trial:
-    cost = ledger.objectives[0].cost
+def leader(trial_table: TrialTable) -> Candidate | None:
+    return next((each for each in ranked(trial_table) if each.successes), None)
+
+
+def best_trial(trial_table: TrialTable, candidate: Candidate) -> Trial:
+    cost = trial_table.objectives[0].cost
     return min(candidate.successes or candidate.trials, key=lambda trial: cost(trial.scores[0]))
 
 
-def pareto_front(ledger: Ledger) -> list[Candidate]:
+def pareto_front(trial_table: TrialTable) -> list[Candidate]:
     """The configs that no other matches in every objective and beats in one."""
     costs = {
         candidate: [
             objective.cost(candidate.mean(index))
-            for index, objective in enumerate(ledger.objectives)
+            for index, objective in enumerate(trial_table.objectives)
         ]
-        for candidate in ledger.candidates.values()
+        for candidate in trial_table.candidates.values()
         if candidate.successes
     }
     front: list[Candidate] = []
@@ -59,15 +59,15 @@ def _dominates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     return ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True))
 
 
-def verdict(ledger: Ledger) -> str | None:
+def verdict(trial_table: TrialTable) -> str | None:
     """Whether the leader is really ahead, by Welch's t-test on the scores of the seeds."""
-    contenders = [each for each in ranked(ledger) if each.successes][:2]
-    if len(contenders) < 2 or len(ledger.objectives) > 1:
+    contenders = [each for each in ranked(trial_table) if each.successes][:2]
+    if len(contenders) < 2 or len(trial_table.objectives) > 1:
         return None
     first, second = (each.values() for each in contenders)
     if min(len(first), len(second)) < 2:
-        mend = " Add seed=0,1,2." if len(ledger.plan.repeats) == 1 else ""
-        return f"With one seed to go by, the leader cannot be told from the runner-up.{mend}"
+        fix = " Add seed=0,1,2." if len(trial_table.plan.repeats) == 1 else ""
+        return f"With one seed to go by, the leader cannot be told from the runner-up.{fix}"
     p = _welch_p_value(*contenders)
     if p < _SIGNIFICANCE:
         return f"The leader is ahead of the runner-up by more than the seeds explain (p = {p:.2g})."
@@ -106,10 +106,10 @@ class Row:
     pareto: bool
 
 
-def rows(ledger: Ledger, most: int | None = None) -> list[Row]:
-    front = pareto_front(ledger) if len(ledger.objectives) > 1 else []
-    order = ranked(ledger)
-    metrics = list(enumerate(objective.metric for objective in ledger.objectives))
+def rows(trial_table: TrialTable, most: int | None = None) -> list[Row]:
+    front = pareto_front(trial_table) if len(trial_table.objectives) > 1 else []
+    order = ranked(trial_table)
+    metrics = list(enumerate(objective.metric for objective in trial_table.objectives))
     return [
         Row(
             rank=rank,
@@ -119,7 +119,7 @@ def rows(ledger: Ledger, most: int | None = None) -> list[Row]:
             test=_mean_test_scores(candidate),
             statuses=dict(Counter(str(trial.status) for trial in candidate.trials)),
             trials=[trial.number for trial in candidate.trials],
-            best_trial=best_trial(ledger, candidate).number,
+            best_trial=best_trial(trial_table, candidate).number,
             pareto=candidate in front,
         )
         for rank, candidate in enumerate(order, 1)
@@ -136,36 +136,36 @@ def _mean_test_scores(candidate: Candidate) -> dict[str, float]:
     return {name: statistics.fmean(values) for name, values in scores.items()}
 
 
-def headings(ledger: Ledger) -> list[str]:
-    pareto = ["Pareto"] if len(ledger.objectives) > 1 else []
+def headings(trial_table: TrialTable) -> list[str]:
+    pareto = ["Pareto"] if len(trial_table.objectives) > 1 else []
     return [
         "#",
-        *ledger.plan.varied,
-        *(each.metric for each in ledger.objectives),
+        *trial_table.plan.varied,
+        *(each.metric for each in trial_table.objectives),
         *pareto,
         "seeds",
         "trial",
     ]
 
 
-def cells(ledger: Ledger, row: Row) -> list[str]:
+def cells(trial_table: TrialTable, row: Row) -> list[str]:
     settings = [
         redact(short(row.settings[key])) if key in row.settings else "-"
-        for key in ledger.plan.varied
+        for key in trial_table.plan.varied
     ]
     scores = [
         number(mean) + ("" if (spread := row.spread[metric]) is None else f" ± {spread:.2g}")
         for metric, mean in row.mean.items()
     ]
-    pareto = ["yes" if row.pareto else ""] if len(ledger.objectives) > 1 else []
+    pareto = ["yes" if row.pareto else ""] if len(trial_table.objectives) > 1 else []
     seeds = ", ".join(f"{count} {status}" for status, count in row.statuses.items())
     return [str(row.rank), *settings, *scores, *pareto, seeds, str(row.best_trial)]
 
 
-def table(ledger: Ledger, most: int | None = None) -> Table:
+def table(trial_table: TrialTable, most: int | None = None) -> Table:
     result = Table(box=None, pad_edge=False)
-    for heading in headings(ledger):
+    for heading in headings(trial_table):
         result.add_column(heading, overflow="fold")
-    for row in rows(ledger, most):
-        result.add_row(*cells(ledger, row), style="bold" if row.rank == 1 else None)
+    for row in rows(trial_table, most):
+        result.add_row(*cells(trial_table, row), style="bold" if row.rank == 1 else None)
     return result

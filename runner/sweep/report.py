@@ -21,7 +21,7 @@ from runner.store.result import Result
 from runner.sweep import ranking
 from runner.sweep.ranking import pareto_front, ranked, verdict
 from runner.sweep.space import label_of, short
-from runner.sweep.trial_table import Candidate, Ledger
+from runner.sweep.trial_table import Candidate, TrialTable
 from runner.utils.plots import house_style, rendered, spans_decades, use_log_scale
 from runner.utils.redaction import redact
 
@@ -34,16 +34,16 @@ _LONGEST_LABEL = 70
 _MOST_ROWS = 200
 
 
-def importances(ledger: Ledger) -> dict[str, float]:
+def importances(trial_table: TrialTable) -> dict[str, float]:
     """Shares that sum to 1, by Optuna's PED-ANOVA. Empty where there is too little to compare."""
-    scored = [each for each in ledger.candidates.values() if each.mean() is not None]
+    scored = [each for each in trial_table.candidates.values() if each.mean() is not None]
     seen = {
         key: list(
             {
                 spell(each.point[key]): each.point[key] for each in scored if key in each.point
             }.values()
         )
-        for key in ledger.plan.varied
+        for key in trial_table.plan.varied
     }
     keys = [key for key, values in seen.items() if len(values) > 1]
     if len(keys) == 1:
@@ -55,12 +55,12 @@ def importances(ledger: Ledger) -> dict[str, float]:
     from runner.sweep.search import distribution_of, new_study, to_optuna
 
     # A grid's values may have changed since it began, so it goes by those that were tried.
-    is_grid = ledger.plan.bases[0]["sweep"]["method"] == "grid"
+    is_grid = trial_table.plan.bases[0]["sweep"]["method"] == "grid"
     dimensions = {
-        key: Choice(seen[key]) if is_grid else ledger.plan.axes[key].dimension for key in keys
+        key: Choice(seen[key]) if is_grid else trial_table.plan.axes[key].dimension for key in keys
     }
     distributions = {key: distribution_of(dimension) for key, dimension in dimensions.items()}
-    study = new_study([ledger.objectives[0]], sampler=optuna.samplers.RandomSampler())
+    study = new_study([trial_table.objectives[0]], sampler=optuna.samplers.RandomSampler())
     for candidate in scored:
         point = {key: value for key, value in candidate.point.items() if key in keys}
         study.add_trial(
@@ -88,12 +88,12 @@ def _chart(width: float, height: float = 3.0, **margins: float) -> tuple[Figure,
     return figure, figure.add_axes(box)
 
 
-def curves(ledger: Ledger) -> Figure:
+def curves(trial_table: TrialTable) -> Figure:
     """The objective over training for the best configs: the mean, in a band from seed to seed."""
-    metric = ledger.objectives[0].metric
+    metric = trial_table.objectives[0].metric
     figure, axes = _chart(10.5, 3.8, right=4.2)
     drawn = []
-    for rank, candidate in enumerate(ranked(ledger)[:_MOST_CURVES], 1):
+    for rank, candidate in enumerate(ranked(trial_table)[:_MOST_CURVES], 1):
         by_step: dict[int, list[float]] = {}
         for trial in candidate.successes or candidate.trials:
             curve = journal.curves(journal.read(trial.folder.journal)).get(metric, {})
@@ -114,12 +114,12 @@ def curves(ledger: Ledger) -> Figure:
     return figure
 
 
-def against_settings(ledger: Ledger) -> Iterator[Figure]:
+def against_settings(trial_table: TrialTable) -> Iterator[Figure]:
     """For each swept key, every trial's objective against its value."""
-    for key in ledger.plan.varied:
+    for key in trial_table.plan.varied:
         trials = [
             each
-            for each in ledger.trials
+            for each in trial_table.trials
             if key in each.candidate.point and each.scores[0] is not None
         ]
         if not trials:
@@ -131,7 +131,7 @@ def against_settings(ledger: Ledger) -> Iterator[Figure]:
         axes.scatter(places, scores, s=16, c=colours, alpha=0.7, linewidths=0)
         if spans_decades(scores):
             use_log_scale(axes, "y")
-        axes.set(xlabel=key, ylabel=ledger.objectives[0].metric)
+        axes.set(xlabel=key, ylabel=trial_table.objectives[0].metric)
         yield figure
 
 
@@ -148,10 +148,12 @@ def _place(axes: Axes, values: list[Any]) -> list[float]:
     return [names.index(short(value)) for value in values]
 
 
-def pareto(ledger: Ledger) -> Iterator[Figure]:
-    front = pareto_front(ledger)
-    others = [each for each in ledger.candidates.values() if each.successes and each not in front]
-    for (x, across), (y, up) in itertools.combinations(enumerate(ledger.objectives), 2):
+def pareto(trial_table: TrialTable) -> Iterator[Figure]:
+    front = pareto_front(trial_table)
+    others = [
+        each for each in trial_table.candidates.values() if each.successes and each not in front
+    ]
+    for (x, across), (y, up) in itertools.combinations(enumerate(trial_table.objectives), 2):
         figure, axes = _chart(5, 3.5)
         for candidates, colour, label in ((others, "0.7", "others"), (front, "C3", "Pareto front")):
             axes.scatter(_means(candidates, x), _means(candidates, y), c=colour, label=label)
@@ -164,7 +166,7 @@ def _means(candidates: list[Candidate], objective: int) -> Any:
     return np.array([candidate.mean(objective) for candidate in candidates], float)
 
 
-def report(ledger: Ledger, result: Result, summary: dict[str, str]) -> str:
+def report(trial_table: TrialTable, result: Result, summary: dict[str, str]) -> str:
     template: jinja2.Template = jinja2.Template(
         Path(__file__).with_suffix(".html").read_text("utf-8"),
         autoescape=True,
@@ -174,20 +176,22 @@ def report(ledger: Ledger, result: Result, summary: dict[str, str]) -> str:
             redact(value) if isinstance(value, str) and not value.startswith("data:") else value
         ),
     )
-    has_scores = any(trial.scores[0] is not None for trial in ledger.trials)
-    troubled = [each for each in ledger.trials if each.status in (Status.FAILED, Status.DIVERGED)]
+    has_scores = any(trial.scores[0] is not None for trial in trial_table.trials)
+    troubled = [
+        each for each in trial_table.trials if each.status in (Status.FAILED, Status.DIVERGED)
+    ]
     with house_style():
         return template.render(
             result=result,
             summary=summary,
-            verdict=verdict(ledger),
-            headings=ranking.headings(ledger),
-            rows=[ranking.cells(ledger, row) for row in ranking.rows(ledger, _MOST_ROWS)],
-            configs=len(ledger.candidates),
-            curves=_image(curves(ledger)) if has_scores else None,
-            settings=list(map(_image, against_settings(ledger))),
-            pareto=list(map(_image, pareto(ledger))),
-            importances=importances(ledger),
+            verdict=verdict(trial_table),
+            headings=ranking.headings(trial_table),
+            rows=[ranking.cells(trial_table, row) for row in ranking.rows(trial_table, _MOST_ROWS)],
+            configs=len(trial_table.candidates),
+            curves=_image(curves(trial_table)) if has_scores else None,
+            settings=list(map(_image, against_settings(trial_table))),
+            pareto=list(map(_image, pareto(trial_table))),
+            importances=importances(trial_table),
             troubled=[
                 (each, label_of(each.candidate.point | each.repeat.settings)) for each in troubled
             ],

@@ -17,7 +17,7 @@ from runner.store.result import Result
 from runner.sweep import ranking
 from runner.sweep.ranking import best_trial, leader, verdict
 from runner.sweep.space import label_of
-from runner.sweep.trial_table import Ledger
+from runner.sweep.trial_table import TrialTable
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import (
@@ -37,14 +37,14 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _ROWS = 10
 
 
-def trial_records(ledger: Ledger) -> list[dict[str, Any]]:
-    tested = dict.fromkeys(name for trial in ledger.trials for name in trial.tested)
-    metrics = [objective.metric for objective in ledger.objectives]
+def trial_records(trial_table: TrialTable) -> list[dict[str, Any]]:
+    tested = dict.fromkeys(name for trial in trial_table.trials for name in trial.tested)
+    metrics = [objective.metric for objective in trial_table.objectives]
     return [
         {
             "trial": trial.number,
             "status": str(trial.status),
-            **{key: trial.candidate.point.get(key) for key in ledger.plan.varied},
+            **{key: trial.candidate.point.get(key) for key in trial_table.plan.varied},
             **trial.repeat.settings,
             **dict(itertools.zip_longest(metrics, trial.scores)),
             "best_step": trial.best_step,
@@ -53,12 +53,12 @@ def trial_records(ledger: Ledger) -> list[dict[str, Any]]:
             "weights_sha256": trial.weights_sha256,
             "reason": trial.reason,
         }
-        for trial in ledger.trials
+        for trial in trial_table.trials
     ]
 
 
-def trials_csv(ledger: Ledger) -> str:
-    records = redact_values(trial_records(ledger))
+def trials_csv(trial_table: TrialTable) -> str:
+    records = redact_values(trial_records(trial_table))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows(map(_cell, record) for record in records[:1])
@@ -88,15 +88,15 @@ def preset(config: Config, ref: str) -> str:
     )
 
 
-def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
+def close(folder: SweepFolder, trial_table: TrialTable, stop: Stop | None) -> Result:
     """Safe to repeat. The status is written last."""
-    stop, winner = stop or _natural_end(ledger), leader(ledger)
+    stop, winner = stop or _natural_end(trial_table), leader(trial_table)
     standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
     for outdated in (PRESET, REPORT):
         (folder.path / outdated).unlink(missing_ok=True)
-    write_text(folder.path / TABLE, trials_csv(ledger))
+    write_text(folder.path / TABLE, trials_csv(trial_table))
     if winner:
-        trial, (row, *_) = best_trial(ledger, winner), ranking.rows(ledger, 1)
+        trial, (row, *_) = best_trial(trial_table, winner), ranking.rows(trial_table, 1)
         metrics = {
             f"best/{name}": mean for name, mean in row.mean.items() if mean is not None
         } | row.test
@@ -110,21 +110,25 @@ def close(folder: SweepFolder, ledger: Ledger, stop: Stop | None) -> Result:
     if stop.status is not Status.INTERRUPTED:  # Ctrl-C should not wait for charts.
         from runner.sweep.report import report
 
-        write_text(folder.path / REPORT, report(ledger, folder.result(), summary(folder, ledger)))
-    return folder.end(stop, **ledger.progress(), **standing)
+        write_text(
+            folder.path / REPORT, report(trial_table, folder.result(), summary(folder, trial_table))
+        )
+    return folder.end(stop, **trial_table.progress(), **standing)
 
 
-def _natural_end(ledger: Ledger) -> Stop:
-    counts = ledger.counts()
-    if paused := [trial for trial in ledger.trials if not trial.is_settled]:
+def _natural_end(trial_table: TrialTable) -> Stop:
+    counts = trial_table.counts()
+    if paused := [trial for trial in trial_table.trials if not trial.is_settled]:
         code = max(trial.exit_code for trial in paused)
         return Stop(f"{counted(len(paused), 'trial')} paused", Status.PAUSED, code)
     if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
-    if leader(ledger) is None:
+    if leader(trial_table) is None:
         return Stop("no trial gave a result", Status.FAILED, EXIT_FAILED)
     if failed := counts[Status.FAILED]:
-        return Stop(f"{failed} of {len(ledger.trials)} trials failed", Status.FINISHED, EXIT_FAILED)
+        return Stop(
+            f"{failed} of {len(trial_table.trials)} trials failed", Status.FINISHED, EXIT_FAILED
+        )
     return Stop("ran every trial", Status.FINISHED)
 
 
@@ -135,33 +139,39 @@ def _record_best(folder: SweepFolder, metrics: dict[str, float]) -> None:
         journal.Journal(folder.journal, len(entries)).append(len(entries), metrics)
 
 
-def summary(folder: SweepFolder, ledger: Ledger) -> dict[str, str]:
-    rows = {"trials": ", ".join(f"{count} {status}" for status, count in ledger.counts().items())}
-    if winner := leader(ledger):
-        score = f"{ledger.objectives[0].metric} {number(winner.mean())}"
+def summary(folder: SweepFolder, trial_table: TrialTable) -> dict[str, str]:
+    rows = {
+        "trials": ", ".join(f"{count} {status}" for status, count in trial_table.counts().items())
+    }
+    if winner := leader(trial_table):
+        score = f"{trial_table.objectives[0].metric} {number(winner.mean())}"
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
-        if tested := ranking.rows(ledger, 1)[0].test:
+        if tested := ranking.rows(trial_table, 1)[0].test:
             rows["test"] = ", ".join(
                 f"{name[5:]} {number(value)}" for name, value in tested.items()
             )
-        rows["repeat"] = typed_command(folder, f"rerun {best_trial(ledger, winner).folder.ref}")
+        rows["repeat"] = typed_command(
+            folder, f"rerun {best_trial(trial_table, winner).folder.ref}"
+        )
     return rows
 
 
-def say_closing(folder: SweepFolder, ledger: Ledger, result: Result, seconds: float) -> None:
-    if ledger.trials:
-        show(ranking.table(ledger, _ROWS), console)
-    if judgement := verdict(ledger):
+def say_closing(
+    folder: SweepFolder, trial_table: TrialTable, result: Result, seconds: float
+) -> None:
+    if trial_table.trials:
+        show(ranking.table(trial_table, _ROWS), console)
+    if judgement := verdict(trial_table):
         say(judgement)
     is_clean = result.status is Status.FINISHED and not result.exit_code
     headline = f"{result.status.capitalize()} after {duration(seconds)}"
     say(headline if is_clean else f"{headline}: {result.reason}", f"bold {STYLES[result.status]}")
     report = folder.path / REPORT
-    say_rows(**summary(folder, ledger), folder=readable_path(folder.path))
+    say_rows(**summary(folder, trial_table), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
     commands = [f"show {result.id}", "ui"]
-    if ledger.counts()[Status.FAILED]:
+    if trial_table.counts()[Status.FAILED]:
         commands.insert(0, f"resume {result.id} --retry-failed")
     elif not result.status.is_final:
         commands.insert(0, f"resume {result.id}")

@@ -15,14 +15,14 @@ from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.run.jobs import Died, Done, Evaluated, Train
 from runner.store.folder import SweepFolder
-from runner.store.provenance import observe_origin, processor
+from runner.store.provenance import observe_provenance, processor
 from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
 from runner.sweep.plan import engine_key, expected_sharing
-from runner.sweep.preflight import Survey
+from runner.sweep.preflight import Preflight
 from runner.sweep.ranking import leader
-from runner.sweep.trial_folders import Tidier, TrialFolders
-from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.sweep.trial_folders import TrialFolders, WeightsCleaner
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
 from runner.utils.terminal import counted, say, say_rows
 
@@ -39,12 +39,12 @@ _GUESSED_TRIALS = 100
 @dataclass
 class Scheduler:
     settings: SweepSettings
-    ledger: Ledger
+    trial_table: TrialTable
     folders: TrialFolders
     launcher: Launcher
     pruner: "Pruner | None"
     on_settled: Callable[[Candidate], None]
-    tidier: Tidier
+    cleaner: WeightsCleaner
     display: SweepDisplay
     signals: Signals
 
@@ -65,9 +65,9 @@ class Scheduler:
         self._work_through(
             each for each in finished if self.folders.bring_up_to_date(each, retry_failed=False)
         )
-        if self._stop is None and (winner := leader(self.ledger)):
+        if self._stop is None and (winner := leader(self.trial_table)):
             self._work_through(self._for_testing(winner))
-        self.tidier.tidy(self.ledger.trials)
+        self.cleaner.tidy(self.trial_table.trials)
         return self._stop
 
     def _work_through(self, trials: Iterator[Trial]) -> None:
@@ -88,7 +88,7 @@ class Scheduler:
 
     def _new_trials(self, candidates: Iterable[Candidate]) -> Iterator[Trial]:
         for candidate in candidates:
-            for repeat in self.ledger.missing_repeats(candidate):
+            for repeat in self.trial_table.missing_repeats(candidate):
                 yield self.folders.create(candidate, repeat)
             if self.settings.is_open_ended and self._is_late:
                 return
@@ -126,10 +126,10 @@ class Scheduler:
         if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        trial.refresh(self.ledger.objectives)
+        trial.refresh(self.trial_table.objectives)
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
             self._record_loss(trial, answer)
-            trial.refresh(self.ledger.objectives)
+            trial.refresh(self.trial_table.objectives)
         self._failures += trial.status is Status.FAILED
         if was_only_tested and trial.status.is_success:
             return
@@ -137,7 +137,7 @@ class Scheduler:
             if self.pruner:
                 self.pruner.close(trial)
             self.on_settled(trial.candidate)
-            self.tidier.tidy([trial])
+            self.cleaner.tidy([trial])
         self.display.note(trial)
 
     def _record_loss(self, trial: Trial, answer: Done | Died) -> None:
@@ -152,7 +152,7 @@ class Scheduler:
         self.display.refresh(self._running.values())
         if time.monotonic() - self._saved >= _SECONDS_BETWEEN_SAVES:
             self._saved = time.monotonic()
-            self.folders.sweep.update(**self.ledger.progress())
+            self.folders.sweep.update(**self.trial_table.progress())
 
     @property
     def _is_late(self) -> bool:
@@ -182,64 +182,68 @@ class Scheduler:
 
 def run_trials(
     folder: SweepFolder,
-    survey: Survey,
-    ledger: Ledger,
+    preflight: Preflight,
+    trial_table: TrialTable,
     launcher: Launcher,
     signals: Signals,
     *,
     retry_failed: bool,
 ) -> Stop | None:
     """Run all that the sweep still lacks. Returns what stopped it short, if anything did."""
-    settings, shares = survey.settings, survey.shares
+    settings, shares = preflight.settings, preflight.shares
     pins, sharing = {}, 1
-    if survey.plan.launcher.is_ours:
+    if preflight.plan.launcher.is_ours:
         pins = {"pinned.threads": shares.threads, "pinned.processor": processor()}
-        sharing = expected_sharing(survey.plan, survey.trials or _GUESSED_TRIALS, shares.workers)
-    folders = TrialFolders(folder, ledger, observe_origin(), pins, sharing)
+        sharing = expected_sharing(
+            preflight.plan, preflight.trials or _GUESSED_TRIALS, shares.workers
+        )
+    folders = TrialFolders(folder, trial_table, observe_provenance(), pins, sharing)
     unfinished = [
-        each for each in ledger.trials if folders.bring_up_to_date(each, retry_failed=retry_failed)
+        each
+        for each in trial_table.trials
+        if folders.bring_up_to_date(each, retry_failed=retry_failed)
     ]
-    candidates, on_settled = _proposer(survey, ledger)
-    total = survey.trials_with(len(ledger.candidates))
-    _say_header(survey, ledger, total)
+    candidates, on_settled = _proposer(preflight, trial_table)
+    total = preflight.trials_with(len(trial_table.candidates))
+    _say_header(preflight, trial_table, total)
     folder.begin(steps=total)
     pruner = None
     if settings.prune:
         from runner.sweep.search import Pruner
 
-        pruner = Pruner(ledger, settings)
-    with SweepDisplay(ledger, total) as display:
-        tidier = Tidier(ledger, settings.keep_top)
+        pruner = Pruner(trial_table, settings)
+    with SweepDisplay(trial_table, total) as display:
+        cleaner = WeightsCleaner(trial_table, settings.keep_top)
         scheduler = Scheduler(
-            settings, ledger, folders, launcher, pruner, on_settled, tidier, display, signals
+            settings, trial_table, folders, launcher, pruner, on_settled, cleaner, display, signals
         )
         return scheduler.run(unfinished, candidates)
 
 
 def _proposer(
-    survey: Survey, ledger: Ledger
+    preflight: Preflight, trial_table: TrialTable
 ) -> tuple[Iterable[Candidate], Callable[[Candidate], None]]:
     """The configs to try, those already begun first, and whom to tell when one has a result."""
-    if survey.is_grid:
-        for point in survey.points:
-            ledger.candidate_at(point)
-        return list(ledger.candidates.values()), lambda candidate: None
+    if preflight.is_grid:
+        for point in preflight.points:
+            trial_table.candidate_at(point)
+        return list(trial_table.candidates.values()), lambda candidate: None
     from runner.sweep.search import Search
 
-    search = Search(ledger, survey.settings)
-    return itertools.chain(list(ledger.candidates.values()), search), search.tell
+    search = Search(trial_table, preflight.settings)
+    return itertools.chain(list(trial_table.candidates.values()), search), search.tell
 
 
-def _say_header(survey: Survey, ledger: Ledger, total: int | None) -> None:
-    settings, shares = survey.config.settings, survey.shares
-    done = sum(trial.is_settled for trial in ledger.trials)
+def _say_header(preflight: Preflight, trial_table: TrialTable, total: int | None) -> None:
+    settings, shares = preflight.config.settings, preflight.shares
+    done = sum(trial.is_settled for trial in trial_table.trials)
     say(f"{settings.name}/{settings.id}", "bold")
     say_rows(
-        sweep=f"{survey.settings.method} over {', '.join(survey.plan.axes) or 'nothing'}"
-        + (f", pruned by {survey.settings.prune}" if survey.settings.prune else ""),
+        sweep=f"{preflight.settings.method} over {', '.join(preflight.plan.axes) or 'nothing'}"
+        + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else ""),
         trials=(f"{total:,}" if total else "as many as time allows")
         + (f", of which {done:,} are done" if done else ""),
         workers=f"{shares.workers}, with {counted(shares.threads, 'thread')} each"
-        if survey.plan.launcher.is_ours
-        else f"{survey.plan.launcher.name}, in batches of {shares.workers}",
+        if preflight.plan.launcher.is_ours
+        else f"{preflight.plan.launcher.name}, in batches of {shares.workers}",
     )

@@ -23,7 +23,7 @@ from runner.config.settings import SweepSettings
 from runner.errors import ConfigError
 from runner.store import journal
 from runner.sweep.space import Axis, Point
-from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.randomness import generator
 from runner.utils.terminal import say
 
@@ -56,11 +56,11 @@ def to_optuna(dimension: Dimension, value: Any) -> Any:
 
 
 class Search:
-    def __init__(self, ledger: Ledger, settings: SweepSettings) -> None:
-        self._ledger, self._plan, self._settings = ledger, ledger.plan, settings
-        self._study = new_study(list(ledger.objectives))
+    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
+        self._trial_table, self._plan, self._settings = trial_table, trial_table.plan, settings
+        self._study = new_study(list(trial_table.objectives))
         self._asked: dict[Candidate, optuna.Trial] = {}
-        for candidate in ledger.candidates.values():
+        for candidate in trial_table.candidates.values():
             self._study.enqueue_trial(
                 {
                     key: to_optuna(self._plan.axes[key].dimension, value)
@@ -72,7 +72,7 @@ class Search:
 
     def __iter__(self) -> Iterator[Candidate]:
         """New configs until the budget is spent. Each is drawn only when it is needed."""
-        while len(self._ledger.candidates) < (self._settings.trials or math.inf):
+        while len(self._trial_table.candidates) < (self._settings.trials or math.inf):
             if candidate := self._draw():
                 yield candidate
             else:
@@ -81,10 +81,10 @@ class Search:
 
     def tell(self, candidate: Candidate) -> None:
         """Pass on a config's score, if all its seeds are done."""
-        if candidate not in self._asked or not self._ledger.is_complete(candidate):
+        if candidate not in self._asked or not self._trial_table.is_complete(candidate):
             return
         trial = self._asked.pop(candidate)
-        means = [candidate.mean(index) for index in range(len(self._ledger.objectives))]
+        means = [candidate.mean(index) for index in range(len(self._trial_table.objectives))]
         scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
         if len(candidate.successes) == len(candidate.trials) and len(scores) == len(means):
             self._study.tell(trial, scores)
@@ -95,13 +95,13 @@ class Search:
         self._study.tell(trial, state=TrialState.PRUNED)
 
     def _draw(self) -> Candidate | None:
-        known, refusal = len(self._ledger.candidates), None
+        known, refusal = len(self._trial_table.candidates), None
         for attempt in range(_MOST_REDRAWS):
             self._study.sampler = self._sampler(known, attempt)
             trial, point = self._ask()
             try:
-                candidate = self._ledger.candidate_at(point)
-                if len(self._ledger.candidates) > known:
+                candidate = self._trial_table.candidate_at(point)
+                if len(self._trial_table.candidates) > known:
                     self._asked[candidate] = trial
                     return candidate
             except ConfigError as error:  # Values that are each allowed may not be so together.
@@ -163,7 +163,7 @@ class _Watch:
 class Pruner:
     """Judges each config by its first seed, so that more seeds do not make pruning harsher."""
 
-    def __init__(self, ledger: Ledger, settings: SweepSettings) -> None:
+    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
         rule: optuna.pruners.BasePruner
         if settings.prune == "asha":
             rule = optuna.pruners.SuccessiveHalvingPruner(
@@ -171,12 +171,12 @@ class Pruner:
             )
         else:
             rule = optuna.pruners.MedianPruner(_TRIALS_BEFORE_A_MEDIAN, settings.prune_after)
-        self._objective = ledger.objectives[0]
+        self._objective = trial_table.objectives[0]
         self._study = new_study(
             [self._objective], pruner=rule, sampler=optuna.samplers.RandomSampler()
         )
         self._watches: dict[Trial, _Watch] = {}
-        for trial in ledger.trials:
+        for trial in trial_table.trials:
             self.is_behind(trial)
             if trial.is_settled:
                 self.close(trial)

@@ -13,25 +13,25 @@ from runner.config.tree import differences, is_under
 from runner.core.status import Status
 from runner.errors import ConfigError
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
-from runner.store.provenance import Origin, Place
+from runner.store.provenance import Place, Provenance
 from runner.sweep.plan import engine_key
 from runner.sweep.ranking import pareto_front, ranked
 from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
-from runner.sweep.trial_table import Candidate, Ledger, Trial
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full, remove
 
 
 @dataclass(frozen=True)
 class TrialFolders:
     sweep: SweepFolder
-    ledger: Ledger
-    origin: Origin
+    trial_table: TrialTable
+    provenance: Provenance
     pins: Mapping[str, Any]
     """What the sweep decides for its trials, as opposed to what each works out for itself."""
     sharing: int
 
     def create(self, candidate: Candidate, repeat: Repeat) -> Trial:
-        plan, number = self.ledger.plan, self.ledger.next_number
+        plan, number = self.trial_table.plan, self.trial_table.next_number
         config = plan.trial_config(candidate.point, repeat).updated(self.pins)
         varied = candidate.point | {
             key: each for key, each in repeat.settings.items() if key in plan.axes
@@ -40,15 +40,15 @@ class TrialFolders:
             point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
         )
         overrides = [*self._fixed_words(config), *words_for(varied)]
-        origin = self.origin.model_copy(update={"place": place})
-        with Folder.create(self.sweep.trial(number).path, config, overrides, origin) as folder:
-            trial = self.ledger.add(number, folder, repeat, candidate)
+        provenance = self.provenance.model_copy(update={"place": place})
+        with Folder.create(self.sweep.trial(number).path, config, overrides, provenance) as folder:
+            trial = self.trial_table.add(number, folder, repeat, candidate)
         trial.engine = engine_key(config)
         return trial
 
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
-        swept = self.ledger.plan.axes
+        swept = self.trial_table.plan.axes
         return [
             word
             for word in self.sweep.result().overrides
@@ -63,7 +63,7 @@ class TrialFolders:
         folder.withdraw("pause")
         if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
             return True
-        stored, wanted = folder.config(), _wanted(self.ledger, trial)
+        stored, wanted = folder.config(), _wanted(self.trial_table, trial)
         changes = {
             key: new
             for key, _, new in differences(stored.tree, wanted.tree)
@@ -78,14 +78,14 @@ class TrialFolders:
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
             folder.write_config(stored.updated(changes))
-        trial.refresh(self.ledger.objectives)
+        trial.refresh(self.trial_table.objectives)
         return not trial.is_settled
 
 
-def require_room_to_go_on(ledger: Ledger) -> None:
+def require_room_to_go_on(trial_table: TrialTable) -> None:
     """Refuse a length that some trial has already passed."""
-    for trial in ledger.trials:
-        length = _length(trial, _wanted(ledger, trial))
+    for trial in trial_table.trials:
+        length = _length(trial, _wanted(trial_table, trial))
         if length is not None and length < trial.step:
             raise ConfigError(
                 f"{trial.folder.ref} is already at step {trial.step}, so it cannot end at step "
@@ -93,8 +93,8 @@ def require_room_to_go_on(ledger: Ledger) -> None:
             )
 
 
-def _wanted(ledger: Ledger, trial: Trial) -> Config:
-    return ledger.plan.trial_config(trial.candidate.point, trial.repeat)
+def _wanted(trial_table: TrialTable, trial: Trial) -> Config:
+    return trial_table.plan.trial_config(trial.candidate.point, trial.repeat)
 
 
 def _length(trial: Trial, config: Config) -> int | None:
@@ -103,9 +103,9 @@ def _length(trial: Trial, config: Config) -> int | None:
     return config.settings.train.length(epoch) if epoch else None
 
 
-class Tidier:
-    def __init__(self, ledger: Ledger, keep_top: int | None) -> None:
-        self._ledger, self._keep_top = ledger, keep_top
+class WeightsCleaner:
+    def __init__(self, trial_table: TrialTable, keep_top: int | None) -> None:
+        self._trial_table, self._keep_top = trial_table, keep_top
         self._emptied: set[Trial] = set()
 
     def tidy(self, trials: Iterable[Trial]) -> None:
@@ -116,9 +116,9 @@ class Tidier:
                 trial.folder.checkpoints.keep_only(trial.step, trial.best_step)
         if self._keep_top is None:
             return
-        ledger = self._ledger
-        spared = pareto_front(ledger) if len(ledger.objectives) > 1 else []
-        complete = [each for each in ranked(ledger) if ledger.is_complete(each)]
+        trial_table = self._trial_table
+        spared = pareto_front(trial_table) if len(trial_table.objectives) > 1 else []
+        complete = [each for each in ranked(trial_table) if trial_table.is_complete(each)]
         for candidate in complete[self._keep_top :]:
             for trial in () if candidate in spared else set(candidate.trials) - self._emptied:
                 # If they are ever wanted again, the trial is trained anew, to the same bits.

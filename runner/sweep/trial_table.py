@@ -88,7 +88,7 @@ class Candidate:
         return statistics.stdev(values) if len(values := self.values(objective)) > 1 else None
 
 
-class Ledger:
+class TrialTable:
     def __init__(self, folder: SweepFolder, plan: Plan, objectives: Sequence[Objective]) -> None:
         self.plan, self.objectives = plan, objectives
         self.trials: list[Trial] = []
@@ -98,7 +98,7 @@ class Ledger:
             self._read(number, folder.trial(number))
 
     def _read(self, number: int, folder: Folder) -> None:
-        place = folder.origin().place
+        place = folder.provenance().place
         assert place
         candidate = self.candidate_at(self.plan.completed(place.point))
         self.add(number, folder, self.plan.repeat_of(folder.config()), candidate).refresh(
@@ -150,7 +150,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "data_digests": plan.data_digests,
         **{name: getattr(plan, name) for name in _IF_ANY if getattr(plan, name)},
     }
-    folder.write_sealed(PLAN, json.dumps(redact_values(stored), indent=2))
+    folder.write_checksummed(PLAN, json.dumps(redact_values(stored), indent=2))
 
 
 def read_plan(folder: SweepFolder) -> Plan:
@@ -178,6 +178,6 @@ def read_plan(folder: SweepFolder) -> Plan:
         )
 
 
-def read_ledger(folder: SweepFolder) -> Ledger:
+def read_trial_table(folder: SweepFolder) -> TrialTable:
     objectives = ObjectiveSettings.model_validate(folder.config().value("objective")).all
-    return Ledger(folder, read_plan(folder), objectives)
+    return TrialTable(folder, read_plan(folder), objectives)

@@ -76,13 +76,13 @@ class Classification(Probabilistic):
         wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
         if (loss := self._loss) is None:
             return tf.nn.softmax_cross_entropy_with_logits(wanted, logits)
-        guesses = logits if keras_parts.takes_logits(loss) else tf.nn.softmax(logits)
+        y_pred = logits if keras_parts.takes_logits(loss) else tf.nn.softmax(logits)
         if keras_parts.takes_class_numbers(loss):
-            return loss.call(tf.maximum(targets, 0), guesses)
+            return loss.call(tf.maximum(targets, 0), y_pred)
         if len(self._classes) == 2 and keras_parts.is_for_two_classes(loss):
-            second = guesses[..., 1:] - guesses[..., :1] * keras_parts.takes_logits(loss)
+            second = y_pred[..., 1:] - y_pred[..., :1] * keras_parts.takes_logits(loss)
             return loss.call(wanted[..., 1:], second)
-        return loss.call(wanted, guesses)
+        return loss.call(wanted, y_pred)
 
     def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return losses
@@ -96,13 +96,13 @@ class Classification(Probabilistic):
         outputs, targets = prediction.outputs, prediction.batch["targets"]
         if self._more.names:
             scored = targets >= 0
-            truths = targets[scored][:, None] == np.arange(len(self._classes))
-            self._more.update(truths.astype(np.float32), self._probabilities(outputs)[scored])
+            y_true = targets[scored][:, None] == np.arange(len(self._classes))
+            self._more.update(y_true.astype(np.float32), self._probabilities(outputs)[scored])
         is_single = outputs.shape[-1] == 1
         return np.asarray((self._probabilities(outputs) if is_single else outputs).argmax(-1))
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
         from runner.tasks.classification_plots import pictures
 
-        chances = (each._replace(outputs=self._probabilities(each.outputs)) for each in predictions)
-        return pictures(chances, self._classes)
+        probs = (each._replace(outputs=self._probabilities(each.outputs)) for each in predictions)
+        return pictures(probs, self._classes)

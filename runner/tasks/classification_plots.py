@@ -28,11 +28,11 @@ def pictures(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[
     confusion = np.zeros((len(classes), len(classes)), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
-        truths, guesses = batch["targets"], outputs.argmax(-1)
-        np.add.at(confusion, (truths, guesses), 1)
-        for row in np.flatnonzero(truths != guesses):
+        y_true, y_pred = batch["targets"], outputs.argmax(-1)
+        np.add.at(confusion, (y_true, y_pred), 1)
+        for row in np.flatnonzero(y_true != y_pred):
             sureness, index = outputs[row].max(), int(batch["index"][row])
-            truth, guess = classes[truths[row]], classes[guesses[row]]
+            truth, guess = classes[y_true[row]], classes[y_pred[row]]
             caption = f"#{index}: {truth}\ntaken for {guess} ({sureness:.0%})"
             worst.append(_Mistake(losses[row], index, batch["inputs"][row], caption))
         worst = heapq.nlargest(_MISTAKES_ACROSS * _MISTAKES_DOWN, worst)

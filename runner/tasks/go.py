@@ -7,7 +7,7 @@ import tensorflow as tf
 from runner.core.constraints import NonNegative
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Extras, Prediction, Tensors
+from runner.core.task import Prediction, TaskExtras, Tensors
 from runner.serving.outputs import probabilities
 from runner.tasks.probabilistic import require_target
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _BOARDS = 4
 
 
-class PolicyAndValue(Extras):
+class PolicyAndValue(TaskExtras):
     """The next move and the winner. The model gives the policy's logits, and then the value."""
 
     target: ClassVar[TargetKind] = "go"
@@ -76,8 +76,8 @@ class PolicyAndValue(Extras):
         rows = np.linspace(0, len(outputs) - 1, _BOARDS + 2).astype(int)[1:-1]
         for axes, row in zip(figure.subplots(1, _BOARDS), rows, strict=True):
             planes, size = batch["inputs"][row], batch["inputs"].shape[1]
-            chances = probabilities(outputs[row, :-1], self.decoding)[:-1].reshape(size, size)
-            axes.imshow(chances, cmap="Reds", vmin=0, vmax=max(0.1, chances.max()))
+            probs = probabilities(outputs[row, :-1], self.decoding)[:-1].reshape(size, size)
+            axes.imshow(probs, cmap="Reds", vmin=0, vmax=max(0.1, probs.max()))
             sides = ("black", "white") if planes[0, 0, -1] else ("white", "black")
             for plane, colour in enumerate(sides):
                 axes.scatter(

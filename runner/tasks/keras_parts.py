@@ -114,14 +114,14 @@ class KerasMetrics:
             return kind(threshold=None if self._is_exclusive and not self._is_binary else 0.5)
         return kind()
 
-    def update(self, truths: Array, guesses: Array) -> None:
+    def update(self, y_true: Array, y_pred: Array) -> None:
         for metric in self._metrics.values():
             if takes_class_numbers(metric):
-                metric.update_state(truths.argmax(-1), guesses)
+                metric.update_state(y_true.argmax(-1), y_pred)
             elif self._is_binary and is_for_two_classes(metric):
-                metric.update_state(truths[:, 1:], guesses[:, 1:])
+                metric.update_state(y_true[:, 1:], y_pred[:, 1:])
             else:
-                metric.update_state(truths, guesses)
+                metric.update_state(y_true, y_pred)
 
     def finish(self) -> dict[str, float]:
         scores = {name: float(np.mean(metric.result())) for name, metric in self._metrics.items()}

@@ -50,9 +50,9 @@ class Multilabel(Probabilistic):
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         logits = self._raw_logits(outputs, are_independent=True)
-        guesses = logits if keras_parts.takes_logits(self._loss) else tf.sigmoid(logits)
+        y_pred = logits if keras_parts.takes_logits(self._loss) else tf.sigmoid(logits)
         wanted = batch["targets"] * (1 - self._smoothing) + self._smoothing / 2
-        by_label = self._loss.call(wanted[..., None], guesses[..., None])
+        by_label = self._loss.call(wanted[..., None], y_pred[..., None])
         if self._class_weights is not None:
             by_label *= tf.constant(self._class_weights, tf.float32)
         return {"cross_entropy": weighted(tf.reduce_mean(by_label, -1), batch)}
@@ -60,8 +60,8 @@ class Multilabel(Probabilistic):
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         parts = []
         for batch, outputs, _ in predictions:
-            self._more.update(batch["targets"], chances := self._probabilities(outputs))
-            parts.append((chances > 0.5) == batch["targets"])
+            self._more.update(batch["targets"], probs := self._probabilities(outputs))
+            parts.append((probs > 0.5) == batch["targets"])
         hits = np.concatenate(parts)
         own = {"accuracy": float(hits.mean()), "subset_accuracy": float(hits.all(1).mean())}
         return own | self._more.finish()

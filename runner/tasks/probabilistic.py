@@ -9,7 +9,7 @@ import tensorflow as tf
 from runner.core.constraints import Name, NonNegative
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Extras, Tensors
+from runner.core.task import Ending, TaskExtras, Tensors
 from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.serving.outputs import probabilities
 
@@ -18,7 +18,7 @@ ClassWeights = list[NonNegative] | dict[Name, NonNegative] | Literal["balanced",
 _TINY = 1e-30
 
 
-class Probabilistic(Extras):
+class Probabilistic(TaskExtras):
     target: ClassVar[TargetKind]
 
     def __init__(self, spec: Spec, class_weights: ClassWeights, from_logits: bool | None) -> None:

@@ -8,13 +8,13 @@ import tensorflow as tf
 from runner.core.constraints import Count, Factor
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Extras, Prediction, Tensors
+from runner.core.task import Prediction, TaskExtras, Tensors
 from runner.nn.variables import forward, variables_like
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import require_target
 
 
-class QLearning(Extras):
+class QLearning(TaskExtras):
     """The value of the action that was taken, against its reward and a frozen copy's next value."""
 
     target: ClassVar[TargetKind] = "actions"

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Extras, Prediction, Tensors
+from runner.core.task import Ending, Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError
 from runner.serving.outputs import values
 from runner.tasks import keras_parts
@@ -19,7 +19,7 @@ _MOST_POINTS = 2000
 _MOST_PANELS = 4
 
 
-class Regression(Extras):
+class Regression(TaskExtras):
     """Numbers. The loss is on standardised targets, and the metrics are in their own units."""
 
     target: ClassVar[TargetKind] = "value"
@@ -61,27 +61,27 @@ class Regression(Extras):
         pairs = [
             (each.batch["targets"], values(each.outputs, self.decoding)) for each in predictions
         ]
-        truths, guesses = map(np.concatenate, zip(*pairs, strict=True))
-        return truths, guesses
+        y_true, y_pred = map(np.concatenate, zip(*pairs, strict=True))
+        return y_true, y_pred
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        truths, guesses = self._pairs(predictions)
-        self._more.update(truths, guesses)
-        errors = guesses.astype(np.float64) - truths
+        y_true, y_pred = self._pairs(predictions)
+        self._more.update(y_true, y_pred)
+        errors = y_pred.astype(np.float64) - y_true
         with np.errstate(all="ignore"):
-            unexplained = np.square(errors).mean(0) / truths.var(0, np.float64)
+            unexplained = np.square(errors).mean(0) / y_true.var(0, np.float64)
             own = np.abs(errors).mean(), np.sqrt(np.square(errors).mean()), 1 - unexplained.mean()
         return dict(zip(self.metrics, map(float, own), strict=False)) | self._more.finish()
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
         from matplotlib.figure import Figure
 
-        truths, guesses = (each[:_MOST_POINTS] for each in self._pairs(predictions))
+        y_true, y_pred = (each[:_MOST_POINTS] for each in self._pairs(predictions))
         names = self._names[:_MOST_PANELS]
         figure = Figure((1.5 + 4 * len(names), 4.5), layout="constrained")
         figure.suptitle("Predicted against true")
         for column, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
-            axes.scatter(truths[:, column], guesses[:, column], 10, alpha=0.6)
-            axes.axline((truths[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
+            axes.scatter(y_true[:, column], y_pred[:, column], 10, alpha=0.6)
+            axes.axline((y_true[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
             axes.set(xlabel="true", ylabel="predicted", title=names[column] * (len(names) > 1))
         return {"predicted_against_true": figure}

@@ -34,8 +34,8 @@ class Segmentation(Classification):
         classes = len(self._classes)
         confusion = np.zeros(classes * classes, np.int64)
         for prediction in predictions:
-            truths = prediction.batch["targets"]
-            pairs = (truths * classes + self._guesses(prediction))[truths >= 0]
+            y_true = prediction.batch["targets"]
+            pairs = (y_true * classes + self._guesses(prediction))[y_true >= 0]
             confusion += np.bincount(pairs, minlength=len(confusion))
         table = confusion.reshape(classes, classes)
         hits = table.diagonal()

@@ -15,15 +15,15 @@ from runner.store.folder import (
     DIFF,
     JOURNAL,
     LOG,
-    ORIGIN,
-    PICTURES,
     PLAN,
+    PLOTS,
+    PROVENANCE,
     SAMPLES,
     SIGNATURE,
     SWEEP_OUTPUTS,
     Folder,
 )
-from runner.store.provenance import Origin
+from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
 
 UUID_TAG = "trialrun.uuid"
@@ -53,37 +53,37 @@ def safe_key(key: str) -> str:
     return key if safe == key else f"{safe}_{zlib.crc32(key.encode()):08x}"
 
 
-def parameters(origin: Origin) -> dict[str, str]:
-    return _as_text(origin.parameters)
+def parameters(provenance: Provenance) -> dict[str, str]:
+    return _as_text(provenance.parameters)
 
 
-def tags(config: Config, origin: Origin, result: Result) -> dict[str, str]:
+def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, str]:
     changed = {
         f"{CHANGED_TAG}{key}": value
         for key, value in config.parameters().items()
-        if value != origin.parameters.get(key, value)
+        if value != provenance.parameters.get(key, value)
     }
     facts = {
         "trialrun.id": result.id,
-        UUID_TAG: origin.uuid,
+        UUID_TAG: provenance.uuid,
         "trialrun.status": result.status,
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
         "trialrun.overrides": " ".join(result.overrides),
-        "trialrun.command": origin.command,
-        "trialrun.host": origin.host,
+        "trialrun.command": provenance.command,
+        "trialrun.host": provenance.host,
         "trialrun.weights_sha256": result.weights_sha256 or "",
-        "mlflow.user": origin.user,
+        "mlflow.user": provenance.user,
         "mlflow.source.name": "trialrun",
         "mlflow.source.type": "LOCAL",
     }
-    if origin.git_commit:
-        facts["mlflow.source.git.commit"] = origin.git_commit
+    if provenance.git_commit:
+        facts["mlflow.source.git.commit"] = provenance.git_commit
     if isinstance(result, SweepState) and result.winner:
         best = result.winner.settings | {"trial": result.winner.trial}
         facts |= {f"{BEST_TAG}{key}": value for key, value in best.items()}
     pinned = {key: value for key, value in config.tree.get("pinned", {}).items() if key != "plan"}
-    known = {"trialrun": pinned, "trialrun.version": origin.versions}
+    known = {"trialrun": pinned, "trialrun.version": provenance.versions}
     return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
 
 
@@ -91,7 +91,7 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     """Files by their fixed names there, because not every artifact store can delete."""
     names = (
         CONFIG,
-        ORIGIN,
+        PROVENANCE,
         SIGNATURE,
         folder.result_name,
         DIFF,
@@ -102,7 +102,7 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
     )
     present = set(os.listdir(folder.path))
     files = {name: folder.path / name for name in names if name in present}
-    for pattern in ("code/**/*.py", f"{PICTURES}/[!.]*.png", f"{SAMPLES}/[!.]*.txt"):
+    for pattern in ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt"):
         if pattern.partition("/")[0] in present:
             found = filter(Path.is_file, folder.path.glob(pattern))
             files |= {str(file.relative_to(folder.path)): file for file in found}

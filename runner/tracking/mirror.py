@@ -87,7 +87,7 @@ class Mirror:
             return
 
         def discard(each: Folder) -> None:
-            if run := self._runs.find(experiment.experiment_id, each.origin().uuid):
+            if run := self._runs.find(experiment.experiment_id, each.provenance().uuid):
                 self._discard(run)
 
         if isinstance(folder, SweepFolder):
@@ -110,9 +110,9 @@ class Mirror:
         with (folder.path / ".mirror.lock").open("ab") as lock, self._runs.together():
             fcntl.flock(lock, fcntl.LOCK_EX)
             # In this order: once a result says that the run has ended, its journal is complete.
-            result, origin = folder.result(), folder.origin()
+            result, provenance = folder.result(), folder.provenance()
             lines = journal.whole_lines(folder.journal)
-            run = self._runs.find(experiment, origin.uuid)
+            run = self._runs.find(experiment, provenance.uuid)
             if run and run.is_deleted:
                 if not revive:
                     return run
@@ -120,12 +120,14 @@ class Mirror:
             if run and zlib.crc32(lines[: Cursor.of(run).begun]) != Cursor.of(run).checksum:
                 self._discard(run)  # The journal was cut back, and MLflow cannot delete a metric.
                 run = None
-            links = {UUID_TAG: origin.uuid} | ({PARENT_TAG: parent} if parent else {})
+            links = {UUID_TAG: provenance.uuid} | ({PARENT_TAG: parent} if parent else {})
             if run is None:
-                name = origin.place.label if origin.place else result.id
-                tags = links | {"mlflow.user": origin.user}
+                name = provenance.place.label if provenance.place else result.id
+                tags = links | {"mlflow.user": provenance.user}
                 run = self._runs.create(experiment, name, milliseconds(result.created), tags)
-            Transfer(self._runs, run, folder, result, origin).send(lines, links, weights=weights)
+            Transfer(self._runs, run, folder, result, provenance).send(
+                lines, links, weights=weights
+            )
             return run
 
     def _discard(self, run: Record) -> None:

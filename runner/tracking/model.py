@@ -72,7 +72,7 @@ def models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:
-    versions = folder.origin().versions
+    versions = folder.provenance().versions
     (package / "data").mkdir()
     for name in (MODEL, SIGNATURE):
         shutil.copyfile(folder.path / name, package / "data" / name)

@@ -13,7 +13,7 @@ from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.store import journal
 from runner.store.folder import LOG, MODEL, Folder
-from runner.store.provenance import Origin
+from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
@@ -47,10 +47,10 @@ class Cursor:
 
 class Transfer:
     def __init__(
-        self, runs: Runs, run: Record, folder: Folder, result: Result, origin: Origin
+        self, runs: Runs, run: Record, folder: Folder, result: Result, provenance: Provenance
     ) -> None:
         self._runs, self._run = runs, run
-        self._folder, self._result, self._origin = folder, result, origin
+        self._folder, self._result, self._origin = folder, result, provenance
         self._config = folder.config()
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.

@@ -21,7 +21,7 @@ def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) ->
     """The runs of one experiment, with the settings in which they differ."""
     newest = members[-1][1]
     experiment = experiment_id(mirror.client, mirror.address, newest.name)
-    settings = _differing([folder.origin().parameters for folder, _ in members])
+    settings = _differing([folder.provenance().parameters for folder, _ in members])
     tested = dict.fromkeys(
         key for _, each in members for key in each.metrics if key.startswith("test/")
     )

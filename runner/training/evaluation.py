@@ -47,12 +47,12 @@ class Predictor:
         engine, strategy = self.engine, self._backend.strategy
 
         def predict(share: Tensors) -> list[tf.Tensor]:
-            inputs, lanes = share["inputs"], engine.structure.lanes
+            inputs, lanes = share["inputs"], engine.step_config.lanes
             parts = [inputs] if inputs.shape[0] % lanes else tf.split(inputs, lanes)
             outputs = tf.concat([forward(engine.model, engine.evaluated, x) for x in parts], 0)
             return [outputs, tf.add_n(list(engine.task.losses(share, outputs).values()))]
 
-        shares, _ = self._backend.share_out(batch)
+        shares, _ = self._backend.shard_batch(batch)
         return [strategy.gather(each, axis=0) for each in strategy.run(predict, (shares,))]
 
 

@@ -42,10 +42,10 @@ class Hooks:
 def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
     """Train to step `length`, or until a hook or a non-finite step ends the run."""
     while True:
-        stretch = trainer.advance(until=hooks.next_due(trainer.step, length))
+        results = trainer.advance(until=hooks.next_due(trainer.step, length))
         report = Report(trainer.step, trainer.engine.model)
-        if stretch.refused:
-            report.stop = _divergence(trainer.step + 1, stretch.refused)
+        if results.refused:
+            report.stop = _divergence(trainer.step + 1, results.refused)
         elif trainer.step == length:
             report.stop = Stop(f"reached step {length}", Status.FINISHED)
 

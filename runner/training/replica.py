@@ -10,7 +10,7 @@ import tensorflow as tf
 from runner.core.source import Augment
 from runner.core.task import Task, Tensors
 from runner.learners.learner import Learner
-from runner.nn.rnn_state import Recurrence
+from runner.nn.rnn_state import RnnState
 
 DISTILLATION = "distill_loss"
 
@@ -42,7 +42,7 @@ class Method:
     distillation: Distillation | None = None
 
 
-class Proposal(NamedTuple):
+class ReplicaOutput(NamedTuple):
     """Summed over the replicas, all but the statistics are those of the whole batch."""
 
     losses: Tensors
@@ -67,7 +67,7 @@ class Replica:
 
     def propose(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
-    ) -> Proposal:
+    ) -> ReplicaOutput:
         """The gradients are those of the loss times `scale`."""
         if self.lanes > 1:
             return self._side_by_side(share, key, scale)
@@ -75,38 +75,40 @@ class Replica:
             return self._one_after_another(share, key, replica, scale)
         return self._part(share, key, replica, scale, {})
 
-    def _side_by_side(self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None) -> Proposal:
+    def _side_by_side(
+        self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None
+    ) -> ReplicaOutput:
         split = {name: tf.split(values, self.lanes) for name, values in batch.items()}
         lanes = ({name: split[name][lane] for name in split} for lane in range(self.lanes))
         proposals = [
             self._part(rows, key, tf.constant(lane, tf.int64), scale, {})
             for lane, rows in enumerate(lanes)
         ]
-        total: Proposal = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *proposals)
+        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *proposals)
         return total
 
     def _one_after_another(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
-    ) -> Proposal:
+    ) -> ReplicaOutput:
         parts = {
             name: tf.reshape(values, [self.micro_batches, -1, *values.shape[1:]])
             for name, values in share.items()
         }
 
-        def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> Proposal:
+        def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> ReplicaOutput:
             part = {name: values[index] for name, values in parts.items()}
             return self._part(part, key, replica + index * self.replicas, scale, statistics)
 
-        def accumulate(index: tf.Tensor, total: Proposal) -> tuple[tf.Tensor, Proposal]:
+        def accumulate(index: tf.Tensor, total: ReplicaOutput) -> tuple[tf.Tensor, ReplicaOutput]:
             new = compute(index, total.statistics)
             losses, gradients, carry = tf.nest.map_structure(tf.add, total[:3], new[:3])
-            return index + 1, Proposal(losses, gradients, carry, new.statistics)
+            return index + 1, ReplicaOutput(losses, gradients, carry, new.statistics)
 
         first = compute(tf.constant(0, tf.int64), {})
         # Otherwise the first two would overlap, and save no memory.
         with tf.control_dependencies(first.gradients):
             second = tf.identity(tf.constant(1, tf.int64))
-        total: Proposal = tf.while_loop(
+        total: ReplicaOutput = tf.while_loop(
             lambda index, _: index < self.micro_batches,
             accumulate,
             (second, first),
@@ -121,12 +123,12 @@ class Replica:
         part: tf.Tensor,
         scale: tf.Tensor | None,
         statistics: dict[int, tf.Tensor],
-    ) -> Proposal:
+    ) -> ReplicaOutput:
         weights, distillation = self.model.weights, self.method.distillation
         sources = [variable.value for variable in self.trainable]
         taught = distillation.softened(batch["inputs"]) if distillation else None
         carried = [tf.gather(each, batch[ROW]) for each in self.carry]
-        with tf.GradientTape() as tape, Recurrence(self.model).going_on_from(carried) as reached:
+        with tf.GradientTape() as tape, RnnState(self.model).starting_from(carried) as reached:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
             values = self.method.learner.constrained(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
@@ -136,7 +138,7 @@ class Replica:
             total = tf.add_n(list(losses.values()))
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
-        return Proposal(
+        return ReplicaOutput(
             losses,
             [tf.convert_to_tensor(gradient) for gradient in gradients],
             [

@@ -13,7 +13,7 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
-from runner.nn.rnn_state import Recurrence
+from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
 from runner.training.replica import Method
 
@@ -50,22 +50,22 @@ class LossScale:
 
     def __init__(self) -> None:
         self.scale = tf.Variable(_FIRST_SCALE, trainable=False)
-        self._sound_steps = tf.Variable(0.0, trainable=False)
-        self.variables = [self.scale, self._sound_steps]
+        self._finite_steps = tf.Variable(0.0, trainable=False)
+        self.variables = [self.scale, self._finite_steps]
 
     def excuses(self, losses_are_finite: tf.Tensor) -> tf.Tensor:
         """Whether a gradient that overflowed is put down to the scale, and not to the model."""
         return tf.logical_and(losses_are_finite, self.scale > 1)
 
     def update(self, committed: tf.Tensor, skipped: tf.Tensor) -> None:
-        sound = tf.where(skipped, 0.0, self._sound_steps + tf.cast(committed, tf.float32))
+        sound = tf.where(skipped, 0.0, self._finite_steps + tf.cast(committed, tf.float32))
         doubles = sound >= _STEPS_BEFORE_DOUBLING
         self.scale.assign(self.scale * tf.where(skipped, 0.5, tf.where(doubles, 2.0, 1.0)))
-        self._sound_steps.assign(tf.where(doubles, 0.0, sound))
+        self._finite_steps.assign(tf.where(doubles, 0.0, sound))
 
 
 @dataclass(frozen=True)
-class Structure:
+class StepConfig:
     """The choices that shape the graph. The numbers that go with them are its inputs."""
 
     micro_batches: int = 1
@@ -89,21 +89,21 @@ class TrainingState:
         trainable: Sequence[keras.Variable],
         task: Task,
         optimizer: keras.Optimizer,
-        structure: Structure,
+        step_config: StepConfig,
         method: Method,
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
-        self.task, self.structure, self.method = task, structure, method
+        self.task, self.step_config, self.method = task, step_config, method
         self._optimizer = optimizer
-        rows, learner = structure.carried_rows, method.learner
+        rows, learner = step_config.carried_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)
-            self._average = WeightAverage(model.weights) if structure.average else None
-            self._scaling = LossScale() if structure.loss_scaling else None
+            self._average = WeightAverage(model.weights) if step_config.average else None
+            self._scaling = LossScale() if step_config.loss_scaling else None
             self._others = {
                 "task": task_extras(task).attach(model),
                 "learner": learner.attach(model),
-                "carry": variables_like(Recurrence(model).zeros(rows) if rows else []),
+                "carry": variables_like(RnnState(model).zeros(rows) if rows else []),
                 "constrained": variables_like(model.weights if learner.constrains else []),
             }
         latest = [each.value for each in model.weights]
@@ -167,15 +167,15 @@ class TrainingState:
 
 
 def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:
-    mend = "Its code must have changed: restore that, or start a new run with rerun."
+    fix = "Its code must have changed: restore that, or start a new run with rerun."
     if len(variables) != len(values):
         raise WeightsError(
             f"The checkpoint has {len(values)} tensors of {group}, and the model {len(variables)}. "
-            f"{mend}"
+            f"{fix}"
         )
     for variable, value in zip(variables, values, strict=True):
         if tuple(variable.shape) != value.shape:
             raise WeightsError(
                 f"{getattr(variable, 'path', group)} has the shape {value.shape} in the "
-                f"checkpoint, and {tuple(variable.shape)} in the model. {mend}"
+                f"checkpoint, and {tuple(variable.shape)} in the model. {fix}"
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.core.source import Array, Batch, Source, Stream
 from runner.core.state import State
-from runner.training.engine import GRADIENT_NORM, Controls, Engine
+from runner.training.engine import GRADIENT_NORM, Engine, StepInputs
 from runner.training.inspection import Inspection, snapshot
 from runner.training.schedules import Schedule
 from runner.training.state import warmed_up_decay
@@ -20,7 +20,7 @@ _SECONDS_PER_CALL = 0.5
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparams:
     """The numbers that decide the weights but not the graph."""
 
     seed: int
@@ -31,12 +31,12 @@ class Recipe:
     clip_norm: float | None
     average_decay: float | None
 
-    def controls(self, first_step: int, count: int) -> Controls:
+    def step_inputs(self, first_step: int, count: int) -> StepInputs:
         steps = range(first_step, first_step + count)
         with np.errstate(over="ignore"):
             rates = np.array([self.lr * float(self.schedule(step)) for step in steps], np.float32)
         decays = warmed_up_decay(self.average_decay or 0, np.array(steps) + 1)
-        return Controls(
+        return StepInputs(
             rate=rates,
             average_decay=decays.astype(np.float32),
             l2=np.full(count, self.l2, np.float32),
@@ -46,7 +46,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepResults:
     """The steps of one graph call."""
 
     values: dict[str, Array]
@@ -59,10 +59,10 @@ class Stretch:
 
 
 class Trainer:
-    latest: Stretch
+    latest: StepResults
 
-    def __init__(self, engine: Engine, source: Source, recipe: Recipe) -> None:
-        self.engine, self.source, self.recipe = engine, source, recipe
+    def __init__(self, engine: Engine, source: Source, hyperparams: Hyperparams) -> None:
+        self.engine, self.source, self.hyperparams = engine, source, hyperparams
         self.step = 0
         self.inspect_every: int | None = None
         """If set, the first step and each multiple of this are inspected."""
@@ -76,9 +76,9 @@ class Trainer:
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
     def trace(self) -> Any:
-        return self.engine.trace(self._sample, self.recipe.controls(self.step, 1))
+        return self.engine.trace(self._sample, self.hyperparams.step_inputs(self.step, 1))
 
-    def advance(self, until: int) -> Stretch:
+    def advance(self, until: int) -> StepResults:
         """Make one graph call towards step `until`. How steps fall into calls changes no result."""
         started = time.perf_counter()
         inspected = self._next_inspected_step()
@@ -87,15 +87,15 @@ class Trainer:
         until = min(until, inspected if is_inspected else inspected - 1)
         in_time = max(1, int(_SECONDS_PER_CALL * self.engine.steps_per_second))
         count = min(
-            self.engine.backend.team.gather(min(until - self.step, self._capacity, in_time))
+            self.engine.backend.collective.gather(min(until - self.step, self._capacity, in_time))
         )
-        controls = self.recipe.controls(self.step, count)
+        step_inputs = self.hyperparams.step_inputs(self.step, count)
         fetching = time.perf_counter()
         self._stream = self._stream or self._open_stream()
         batches = self._stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
-        steps = self.engine.run(batches, controls)
+        steps = self.engine.run(batches, step_inputs)
         seconds = time.perf_counter() - started
         self.seconds += seconds
         self.engine.steps_per_second = count / seconds
@@ -106,8 +106,8 @@ class Trainer:
         inspection = None
         if before and done and np.isfinite(steps.values[GRADIENT_NORM][0]):
             inspection = Inspection.of(self.engine.trainable, before, steps.gradients)
-        self.latest = Stretch(
-            steps.values, controls.rate[:done], seconds, steps.refused, inspection
+        self.latest = StepResults(
+            steps.values, step_inputs.rate[:done], seconds, steps.refused, inspection
         )
         return self.latest
 
@@ -125,5 +125,5 @@ class Trainer:
 
     def _open_stream(self) -> Stream:
         return self.source.stream(
-            step=self.step, batch_size=self.recipe.batch_size, seed=self.recipe.seed
+            step=self.step, batch_size=self.hyperparams.batch_size, seed=self.hyperparams.seed
         )

@@ -86,7 +86,7 @@ def is_disk_full(error: BaseException | str, *, for_all_files: bool = False) -> 
 
 
 @contextmanager
-def explaining_the_disk(mend: str = "Free some space, and try again.") -> Iterator[None]:
+def explaining_the_disk(fix: str = "Free some space, and try again.") -> Iterator[None]:
     """A full or read-only disk is the user's to mend, wherever it shows."""
     try:
         yield
@@ -95,7 +95,7 @@ def explaining_the_disk(mend: str = "Free some space, and try again.") -> Iterat
     except Exception as error:
         if is_disk_full(error):
             cause = getattr(error, "strerror", None) or os.strerror(errno.ENOSPC)
-            raise TrialrunError(f"The disk is full ({cause}). {mend}") from error
+            raise TrialrunError(f"The disk is full ({cause}). {fix}") from error
         if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
             raise ConfigError(
                 f"{error.filename or 'A file'} cannot be used: {error.strerror}. Change that, or "

@@ -39,7 +39,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
             sys.path.remove(folder)
         for name in sys.modules.keys() - before:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.startswith(tuple(folders)) and is_users_file(file):
+            if isinstance(file, str) and file.startswith(tuple(folders)) and is_user_file(file):
                 with suppress(OSError):
                     _imported[name] = Path(file), Path(file).stat().st_mtime_ns
 
@@ -56,7 +56,7 @@ def _forget_if_stale(folders: list[str]) -> None:
     _imported_from[:] = folders
 
 
-def is_users_file(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
     path = Path(filename)
     is_installed = any(part in _INSTALLED for part in path.parts)
     is_ours = any(path.is_relative_to(folder) for folder in _OUR_FOLDERS)
@@ -108,7 +108,7 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
     if spec is None:
         return
     for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]):
-        if is_users_file(str(place)):
+        if is_user_file(str(place)):
             for file in place.rglob("*.py") if place.is_dir() else [place]:
                 if file.suffix == ".py":
                     yield file.relative_to(place.parent), file

@@ -23,13 +23,13 @@ def execute(arguments: Namespace) -> int:
     if arguments.data and arguments.split:
         raise ConfigError("--data is scored whole. Leave out --split.")
     with trained_model(arguments) as trained:
-        from runner.artifacts.scoring import Examiner
+        from runner.artifacts.scoring import Evaluator
 
-        examiner = Examiner.of(trained, other=arguments.data, trust=arguments.trust)
-        split: Split = arguments.split or examiner.held_out
-        scores = examiner.score(trained, split)
+        evaluator = Evaluator.of(trained, other=arguments.data, trust=arguments.trust)
+        split: Split = arguments.split or evaluator.held_out
+        scores = evaluator.score(trained, split)
     metrics = {f"{split}/{name}": value for name, value in scores.items()}
-    examples = examiner.source.size(split)
+    examples = evaluator.source.size(split)
     if arguments.json:
         print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
         return 0

@@ -13,7 +13,7 @@ from runner.store.result import Result
 from runner.sweep import ranking
 from runner.sweep.ranking import verdict
 from runner.sweep.results import summary, trial_records
-from runner.sweep.trial_table import read_ledger
+from runner.sweep.trial_table import read_trial_table
 from runner.utils.files import to_json
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import number, readable_path, results, show
@@ -34,16 +34,16 @@ def execute(arguments: Namespace) -> int:
 
 
 def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
-    result, ledger = folder.result(), read_ledger(folder)
+    result, trial_table = folder.result(), read_trial_table(folder)
     if as_json:
-        rows = [vars(row) for row in ranking.rows(ledger)]
-        more = {"leaderboard": rows, "trials": trial_records(ledger)}
+        rows = [vars(row) for row in ranking.rows(trial_table)]
+        more = {"leaderboard": rows, "trials": trial_records(trial_table)}
         print(to_json(redact_values(described(folder, result) | more), 2))
         return
-    _print(None, [*_identity(folder, result), *summary(folder, ledger).items()])
+    _print(None, [*_identity(folder, result), *summary(folder, trial_table).items()])
     print()
-    show(ranking.table(ledger), results)
-    if judgement := verdict(ledger):
+    show(ranking.table(trial_table), results)
+    if judgement := verdict(trial_table):
         print(judgement)
 
 
