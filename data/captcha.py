@@ -8,12 +8,13 @@ from unittest.mock import patch
 import numpy as np
 
 from runner.core.constraints import Count, Fraction, Name, Paths, Size
-from runner.core.source import Array, Batch, Context, Split
+from runner.core.source import Array, Batch, Context
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.augmentation import Augmentation
 from runner.datasets.cache import Facts, cached
-from runner.datasets.images import decoded
+from runner.datasets.image_listing import is_image, skipped_warnings
+from runner.datasets.images import PixelRange, decode_images, image_encoding, range_notes
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
@@ -36,31 +37,33 @@ def captcha(
     contrast: Fraction,
     val_path: Paths | None,
     test_path: Paths | None,
+    pixel_range: PixelRange | None = None,
     **splitting: Unpack[Splitting],
 ) -> ArraySource:
     """Grey images of a few characters, which each file's name gives up to its first `_` or dot."""
-    shape, warnings = (size[0], size[-1], 1), []
-    sizes: dict[Split, int] = {"train": count}
+    shape, decoded, skipped = (size[0], size[-1], 1), None, list[str]()
     if path:
         parts = context.parts(
-            read_parts(lambda paths: data_files(paths, images.SUFFIXES), path, val_path, test_path)
+            read_parts(lambda paths: _images_in(paths, context, skipped), path, val_path, test_path)
         )
         files = [file for part in parts.values() for file in part]
-        store, texts = decoded(files, shape), _labels(files, context.spec)
-        pixels, digest, warnings = store.pixels, store.digest, store.warnings
-        sound = store.sound(skip_bad=skip_bad)
-        sizes = sizes_within({split: len(part) for split, part in parts.items()}, sound)
+        decoded, texts = decode_images(files, shape, context), _labels(files, context.spec)
+        valid = decoded.valid(skip_bad=skip_bad)
+        rows = split_rows(
+            sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
+        )
+        decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
+        pixels, digest = decoded.pixels, decoded.digest
     elif val_path or test_path:
         raise ConfigError("data.val_path and data.test_path need data.path too.")
     else:
         pixels, texts, digest = _drawn(alphabet, length, count, shape)
-        sound = np.arange(count)
+        valid, rows = np.arange(count), split_rows({"train": count}, splitting)
     letters = context.spec.classes if context.spec else tuple(sorted(set("".join(texts))))
-    labels = np.array([[letters.index(each) for each in texts[place]] for place in sound], np.int32)
-    rows = split_rows(sizes, splitting)
+    labels = np.array([list(map(letters.index, texts[index])) for index in valid], np.int32)
 
     def fetch(rows: Array) -> Batch:
-        return {"inputs": images.as_inputs(pixels[sound[rows]]), "targets": labels[rows]}
+        return {"inputs": images.as_inputs(pixels[valid[rows]]), "targets": labels[rows]}
 
     spec = Spec(
         input_shape=shape,
@@ -72,10 +75,28 @@ def captcha(
     source = ArraySource(
         spec, digest_of(np.array([digest, *letters]), labels, *rows.values()), rows, fetch
     )
-    source.encoding, source.warnings = {"kind": "images"}, warnings
-    source.notes = [f"target: {labels.shape[1]} characters of {''.join(letters)}"]
+    ranges = decoded.ranges if decoded else {}
+    source.encoding = image_encoding(ranges)
+    source.notes = [
+        f"target: {labels.shape[1]} characters of {''.join(letters)}",
+        *range_notes(ranges),
+    ]
+    source.warnings = [*decoded.warnings, *skipped_warnings(skipped)] if decoded else []
     source.augment = Augmentation(crop=crop, brightness=brightness, contrast=contrast)
     return source
+
+
+def _images_in(paths: Sequence[Path], context: Context, skipped: list[str]) -> list[Path]:
+    """A file that a path or a glob names is always read. One in a folder must be an image."""
+    found = []
+    for file in data_files(paths):
+        if is_image(file, context) or not any(path in file.parents for path in paths):
+            found.append(file)
+        else:
+            skipped.append(f"{file} is not in an image format that can be read.")
+    if not found:
+        raise DataError(f"There are no images in {', '.join(map(str, paths))}.")
+    return found
 
 
 def _labels(files: Sequence[Path], known: Spec | None) -> list[str]:
@@ -104,7 +125,7 @@ def _drawn(
         )
         with patch.object(module, "secrets", seeded, create=True):
             pixels = np.stack(
-                [images.fitted(painter.generate_image(each), shape) for each in texts]
+                [images.fitted(painter.generate_image(text), shape) for text in texts]
             )
         np.save(folder / "pixels.npy", pixels)
         return {"texts": texts, "digest": digest_of(pixels)}

@@ -27,7 +27,7 @@ def digits(**splitting: Unpack[Splitting]) -> ArraySource:
 
 
 def _table() -> np.ndarray:
-    """Straight from the package's file if it is in its place, since importing it takes a second."""
+    """Read from the package's file if it is there, since importing the package takes a second."""
     package = importlib.util.find_spec("sklearn")
     file = Path((package and package.origin) or "").parent / "datasets/data/digits.csv.gz"
     if file.is_file():

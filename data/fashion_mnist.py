@@ -27,7 +27,7 @@ CLASSES = (
     *("T-shirt", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-_MEND = (
+_FIX = (
     "Get the four files from https://github.com/zalandoresearch/fashion-mnist or Debian's package "
     "dataset-fashion-mnist, and name their folder with data.path=FOLDER."
 )
@@ -57,7 +57,7 @@ def _downloaded() -> Path:
         try:
             download(f"{URL}{name}.gz", folder / f"{name}.gz", sha256, digest=_unpacked_sha256)
         except DataError as error:
-            raise DataError(f"{error} {_MEND}") from error
+            raise DataError(f"{error} {_FIX}") from error
     return folder
 
 
@@ -69,19 +69,19 @@ def _read_pair(folder: Path, part: str) -> tuple[Array, Array]:
     images = _read_idx(folder, f"{part}-images-idx3-ubyte", dimensions=3)
     labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", dimensions=1)
     if images.shape != (len(labels), 28, 28) or labels.max(initial=0) >= len(CLASSES):
-        raise DataError(f"The {part} files in {folder} are not Fashion-MNIST's. {_MEND}")
+        raise DataError(f"The {part} files in {folder} are not Fashion-MNIST's. {_FIX}")
     return images, labels
 
 
 def _read_idx(folder: Path, name: str, dimensions: int) -> Array:
-    file = next((each for each in (folder / f"{name}.gz", folder / name) if each.is_file()), None)
+    file = next((path for path in (folder / f"{name}.gz", folder / name) if path.is_file()), None)
     if file is None:
-        raise ConfigError(f"data.path={folder} is not a folder that holds {name}.gz. {_MEND}")
+        raise ConfigError(f"data.path={folder} is not a folder that holds {name}.gz. {_FIX}")
     content = _unpack(file)
     header = struct.Struct(f">I{dimensions}I")
     magic, *shape = header.unpack_from(content.ljust(header.size))
     if magic != 0x800 + dimensions or len(content) != header.size + math.prod(shape):
-        raise DataError(f"{file} is cut short, or is not an IDX file of bytes. {_MEND}")
+        raise DataError(f"{file} is cut short, or is not an IDX file of bytes. {_FIX}")
     return np.frombuffer(content, np.uint8, offset=header.size).reshape(shape)
 
 

@@ -92,7 +92,7 @@ def _records(paths: Sequence[Path], size: int | None, warnings: list[str]) -> li
             "\n  ".join([f"of the SGF files, {tally}.", *skipped[:_SKIPPED_GAMES_SHOWN]])
         )
     return sorted(folder.glob(f"*{SUFFIX}")) + [
-        each for each in files if each.suffix.lower() != ".sgf"
+        file for file in files if file.suffix.lower() != ".sgf"
     ]
 
 
@@ -112,7 +112,8 @@ def _scan(files: Sequence[Path]) -> Facts:
                 raise DataError(
                     f"{file} mixes boards of {min(sizes)} and {max(sizes)} into the data."
                 )
-            is_first += [True] * (last is None)
+            if last is None:
+                is_first.append(True)
             planes, last = planes if last is None else np.concatenate([last, planes]), planes[-1:]
             is_first += (~examples.continues(planes[:-1], planes[1:])).tolist()
         games.append(np.diff(np.flatnonzero([*is_first, True])).tolist())

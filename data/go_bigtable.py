@@ -38,8 +38,8 @@ def go_bigtable(
     starts, splits = np.cumsum([0, *lengths]), split_by_game({"train": len(games)}, splitting)
 
     def shard(first: int, split: Split) -> Iterator[Record]:
-        places = range(first, min(len(games), first + _GAMES_IN_A_SHARD))
-        wanted = {games[each]: each for each in places if SPLITS[splits[each]] == split}
+        indices = range(first, min(len(games), first + _GAMES_IN_A_SHARD))
+        wanted = {games[index]: index for index in indices if SPLITS[splits[index]] == split}
         for game, move, example in store.moves(list(wanted)):
             if move < lengths[wanted[game]]:
                 yield int(starts[wanted[game]]) + move, example
@@ -99,7 +99,9 @@ class _Table:
         """Whole, since a stream left open while training goes on would time out."""
         if not ranges:  # Bigtable would take that for the whole table.
             return []
-        query = self._api.ReadRowsQuery(row_ranges=[self._api.RowRange(*each) for each in ranges])
+        query = self._api.ReadRowsQuery(
+            row_ranges=[self._api.RowRange(*bounds) for bounds in ranges]
+        )
         with self._asking():
             return list(self._table.read_rows(query))
 

@@ -11,7 +11,7 @@ from runner.core.constraints import Count, CountOrZero, Size
 from runner.core.source import Array, Batch, Context, SourceExtras, Split, Stream
 from runner.core.spec import Spec
 from runner.core.state import State
-from runner.serving.inputs import scaled
+from runner.serving.examples import scaled
 from runner.utils.randomness import generator
 from runner.utils.terminal import warn
 

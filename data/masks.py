@@ -1,5 +1,6 @@
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Unpack
 
@@ -7,18 +8,25 @@ import numpy as np
 from pydantic import Field
 
 from runner.core.constraints import Fraction, Names, Paths, Size
-from runner.core.source import Array, Batch, Context
+from runner.core.source import Array, Batch, Context, Split
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.augmentation import Augmentation, Flip
-from runner.datasets.images import decoded, usual_shape
+from runner.datasets.image_listing import Entry, Listing
+from runner.datasets.images import (
+    PixelRange,
+    decode,
+    decode_images,
+    image_encoding,
+    input_shape,
+    is_legacy,
+)
 from runner.datasets.masks import read_mask
-from runner.datasets.paths import require_folder
-from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
-from runner.errors import DataError
-from runner.serving import images
+from runner.datasets.splits import Splitting, sizes_within, split_rows
+from runner.errors import ConfigError, DataError
+from runner.serving import image_files, images
+from runner.serving.files import listed
 
-_MOST_FILES_NAMED = 10
 _WHITE = 255
 
 
@@ -37,39 +45,40 @@ def masks(
     contrast: Fraction,
     val_path: Paths | None,
     test_path: Paths | None,
+    pixel_range: PixelRange | None = None,
     **splitting: Unpack[Splitting],
 ) -> ArraySource:
     """`images/` paired by name with `masks/`. A void pixel has the target -1."""
-    warnings: list[str] = []
-    parts = context.parts(
-        read_parts(lambda roots: _pairs(roots, skip_bad, warnings), path, val_path, test_path)
-    )
+    listing = Listing(context, (path, val_path, test_path), holding="images/ and masks/")
+    parts, unpaired = _pairs(listing, path[0], skip_bad)
     image_of = {mask: image for part in parts.values() for image, mask in part}
-    files = list(image_of.values())
-    shape = context.spec.input_shape if context.spec else usual_shape(files, size, channels)
+    files, legacy = list(image_of.values()), is_legacy(context)
+    shape = input_shape(files, size, channels, context)
 
-    def load_mask(file: Path, shape: Sequence[int]) -> Array:
-        with images.opened(image_of[file]) as image:
-            return read_mask(file, shape, image.size)
+    def load_mask(file: Path) -> tuple[Array, None]:
+        image, mask = (image_files.read(path, legacy=legacy) for path in (image_of[file], file))
+        return read_mask(mask, file, shape, image.size), None
 
-    pictures = decoded(files, shape)
-    labels = decoded(list(image_of), shape[:2], load_mask, [pictures.digest, sorted(pictures.bad)])
-    labels = labels._replace(bad=labels.bad | pictures.bad)
-    sound = labels.sound(skip_bad=skip_bad)
+    decoded = decode_images(files, shape, context)
+    key = ["masks", legacy, decoded.digest, sorted(decoded.bad)]
+    labels = decode(list(image_of), shape[:2], load_mask, key)
+    decoded = replace(decoded, bad=labels.bad | decoded.bad)
+    valid = decoded.valid(skip_bad=skip_bad)
     counts = np.stack(
-        [np.bincount(labels.pixels[each].ravel(), minlength=_WHITE + 1) for each in sound]
+        [np.bincount(labels.pixels[index].ravel(), minlength=_WHITE + 1) for index in valid]
     )
     numbers, names = _classes(
         counts.sum(0), void, context.spec.classes if context.spec else classes
     )
     rows = split_rows(
-        sizes_within({split: len(part) for split, part in parts.items()}, sound), splitting
+        sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
     )
+    decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:
-        chosen = sound[rows]
+        chosen = valid[rows]
         return {
-            "inputs": images.as_inputs(pictures.pixels[chosen]),
+            "inputs": images.as_inputs(decoded.pixels[chosen]),
             "targets": numbers[labels.pixels[chosen]],
         }
 
@@ -85,45 +94,54 @@ def masks(
             (by_class.sum(0) / np.maximum(1, (by_class > 0).sum(0) * shape[0] * shape[1])).tolist()
         ),
     )
-    digest = digest_of(np.array([pictures.digest, labels.digest]), numbers, *rows.values())
+    digest = digest_of(np.array([decoded.digest, labels.digest]), numbers, *rows.values())
     source = ArraySource(spec, digest, rows, fetch)
-    source.encoding, source.warnings = {"kind": "images"}, warnings + labels.warnings
-    source.notes = [f"classes: {', '.join(names)}", f"images: {'x'.join(map(str, shape))}"]
+    source.encoding = image_encoding(decoded.ranges)
+    source.notes = [f"classes: {', '.join(names)}", *decoded.notes, *listing.notes]
+    source.warnings = [*unpaired, *decoded.warnings, *listing.warnings]
     source.augment = Augmentation(
         flip=flip, crop=crop, brightness=brightness, contrast=contrast, with_masks=True
     )
     return source
 
 
-def _pairs(roots: Sequence[Path], skip_bad: bool, warnings: list[str]) -> list[tuple[Path, Path]]:
-    pairs, unpaired = [], list[str]()
-    for root in roots:
-        pictures, labels = (_by_name(root / each, unpaired) for each in ("images", "masks"))
-        labels = {
-            name if name in pictures else re.sub(r"[_-](mask|label|seg)$", "", name): file
-            for name, file in labels.items()
-        }
-        pairs += [(file, labels[name]) for name, file in pictures.items() if name in labels]
-        unpaired += [
-            f"{file} has no mask." for name, file in pictures.items() if name not in labels
-        ]
-        unpaired += [
-            f"{file} has no image." for name, file in labels.items() if name not in pictures
-        ]
-    listed = "".join(f"\n  {each}" for each in unpaired[:_MOST_FILES_NAMED])
-    if not pairs or (unpaired and not skip_bad):
-        raise DataError(
-            f"{len(pairs):,} pairs were found, and {len(unpaired):,} files are unpaired. Give each "
-            f"mask its image's name, or leave these out with data.skip_bad=true.{listed}"
+def _pairs(
+    listing: Listing, root: Path, skip_bad: bool
+) -> tuple[dict[Split, list[tuple[Path, Path]]], list[str]]:
+    """Each split's images with their masks, and a warning if any files are unpaired."""
+    listing.keep(lambda entry: entry.parts[0] in ("images", "masks"), "is not in images/ or masks/")
+    if len({entry.parts[0] for entry in listing.entries}) < 2:
+        raise ConfigError(f"data.path must hold images in images/ and masks/, and {root} does not.")
+    masked = {entry.split for entry in listing.entries if entry.parts[0] == "masks"}
+    listing.keep(lambda entry: entry.split in masked, "is in a split that has no masks")
+    unpaired: list[str] = []
+    parts = {split: _paired(entries, unpaired) for split, entries in listing.by_split().items()}
+    if not all(parts.values()) or (unpaired and not skip_bad):
+        heading = (
+            f"{sum(map(len, parts.values())):,} pairs were found, and {len(unpaired):,} files are "
+            "unpaired. Give each mask its image's name, or leave these out with data.skip_bad=true."
         )
-    warnings += [f"{len(unpaired):,} unpaired files are left out.{listed}"] * bool(unpaired)
-    return pairs
+        raise DataError(listed(heading, unpaired))
+    heading = f"{len(unpaired):,} unpaired files are left out."
+    return parts, [listed(heading, unpaired)] if unpaired else []
 
 
-def _by_name(folder: Path, unpaired: list[str]) -> dict[str, Path]:
+def _paired(entries: list[Entry], unpaired: list[str]) -> list[tuple[Path, Path]]:
+    inputs, labels = (_by_name(entries, folder, unpaired) for folder in ("images", "masks"))
+    labels = {
+        name if name in inputs else re.sub(r"[_-](mask|label|seg)$", "", name): file
+        for name, file in labels.items()
+    }
+    unpaired += [f"{file} has no mask." for name, file in inputs.items() if name not in labels]
+    unpaired += [f"{file} has no image." for name, file in labels.items() if name not in inputs]
+    return [(file, labels[name]) for name, file in inputs.items() if name in labels]
+
+
+def _by_name(entries: list[Entry], folder: str, unpaired: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for file in images.files_in(require_folder(folder, "images/ and masks/"), images.SUFFIXES):
-        if (first := found.setdefault(str(file.relative_to(folder).with_suffix("")), file)) != file:
+    for file, root, (top, *rest), _ in entries:
+        name = str(root.joinpath(*rest).with_suffix(""))
+        if top == folder and (first := found.setdefault(name, file)) != file:
             unpaired.append(f"{file} has the same name as {first.name}.")
     return found
 

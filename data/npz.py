@@ -12,7 +12,7 @@ from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts
 from runner.errors import ConfigError
-from runner.serving.inputs import read_array
+from runner.serving.examples import read_array
 
 
 def npz(

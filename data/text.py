@@ -66,10 +66,10 @@ class _Sequencer:
 
     def take(self, count: int) -> Batch:
         rows, batches = self.strips.shape
-        epochs, places = np.divmod(self.step + np.arange(count)[:, None], batches)
+        epochs, offsets = np.divmod(self.step + np.arange(count)[:, None], batches)
         self.step += count
         return _rows(
-            self.content, self.strips[(np.arange(rows) + epochs) % rows, places], self.length
+            self.content, self.strips[(np.arange(rows) + epochs) % rows, offsets], self.length
         )
 
 
@@ -93,7 +93,7 @@ def text(
     files = context.parts(read_parts(_contents, path, val_path, test_path))
     whole = files.get("train", [])
     remembered = [
-        [each[0], len(each)] for each in whole[:: 1 + len(whole) // _MOST_FILES_REMEMBERED]
+        [content[0], len(content)] for content in whole[:: 1 + len(whole) // _MOST_FILES_REMEMBERED]
     ]
     fractions: dict[Split, float] = {"test": test_fraction, "val": val_fraction}
     total = sum(map(len, whole))
@@ -102,7 +102,9 @@ def text(
             files["train"], files[split] = _held_out(
                 files.get("train", []), min(most_held_out, int(fraction * total))
             )
-    parts = {split: np.frombuffer(b"".join(each), np.uint8) for split, each in files.items()}
+    parts = {
+        split: np.frombuffer(b"".join(contents), np.uint8) for split, contents in files.items()
+    }
     needed = context.batch_size * length + 1
     if not context.spec and (found := len(parts["train"])) < needed:
         raise DataError(
@@ -118,10 +120,10 @@ def text(
         target_shape=(length,),
     )
     corpus = Corpus(
-        spec, digest_of(*(parts[each] for each in sorted(parts))), parts, context.batch_size
+        spec, digest_of(*(parts[split] for split in sorted(parts))), parts, context.batch_size
     )
     corpus.encoding = {"kind": "bytes", "files": remembered}
-    corpus.notes = [", ".join(f"{len(parts[each]):,} {each}" for each in SPLITS) + " bytes"]
+    corpus.notes = [", ".join(f"{len(parts[split]):,} {split}" for split in SPLITS) + " bytes"]
     return corpus
 
 

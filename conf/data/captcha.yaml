@@ -6,6 +6,7 @@ length: 4
 count: 20000
 size: [32, 80]          # height and width to resize to
 skip_bad: false         # skip files that cannot be read
+pixel_range: null       # [BLACK,WHITE] for images of more than 8 bits; null: learned
 crop: 0.05              # random crops in training: the largest fraction of each side to cut off
 brightness: 0.0         # the largest random change in training, as a fraction
 contrast: 0.0           # likewise

@@ -1,9 +1,13 @@
-# One subfolder of images per class. Images are checked and resized once, into the user's cache.
+# One subfolder of images per class, or images and a table of their labels. Folders such as train/
+# and test/ are used as the splits. Images are checked and resized once, into the user's cache.
 _target_: runner.data.image_folder.image_folder
 path: ???
+labels: null     # a table of file names and labels; null: each subfolder is a class
+target: null     # its column or columns of labels; null: the one called label or class, or all
 size: null       # one side, or [HEIGHT,WIDTH]; null: the most common size, at most 224
 channels: null   # 1 or 3; null: 1 if the images are greyscale
-skip_bad: false  # skip files that cannot be read
+skip_bad: false  # skip files that cannot be read, and labels that have no image
+pixel_range: null  # [BLACK,WHITE] for images of more than 8 bits; null: from the training images
 
 flip: null       # random flips in training: horizontal, vertical or both
 crop: 0.0        # random crops in training: the largest fraction of each side to cut off

@@ -7,6 +7,7 @@ channels: null   # 1 or 3; null: 1 if the images are greyscale
 classes: []      # names for the class numbers
 void: null       # the mask value of pixels to ignore
 skip_bad: false  # skip files that cannot be read, and unpaired images and masks
+pixel_range: null  # [BLACK,WHITE] for images of more than 8 bits; null: from the training images
 flip: null       # random flips in training: horizontal, vertical or both
 crop: 0.0        # random crops in training: the largest fraction of each side to cut off
 brightness: 0.0  # the largest random change in training, as a fraction

@@ -7,6 +7,7 @@ target: label
 weight: null           # the feature with the sample weights
 classes: []            # names for the class numbers
 shuffle_buffer: 10000  # in records
+pixel_range: null      # [BLACK,WHITE] for images of more than 8 bits; null: learned
 
 group: null            # records with the same value of this feature stay in the same split
 time: null             # the feature with the time: the latest records are held out

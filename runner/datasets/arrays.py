@@ -73,7 +73,7 @@ class Joined:
 
 
 def chunks(array: Array) -> Iterator[tuple[int, Array]]:
-    """Stretches of rows that fit in memory, each with the number of its first."""
+    """Slices of rows that fit in memory, each with the number of its first."""
     rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
     return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
 

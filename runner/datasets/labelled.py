@@ -10,7 +10,7 @@ from runner.datasets.arrays import ArraySource, Joined, chunks, digest_of
 from runner.datasets.splits import Splitting, split_rows, strata_of
 from runner.datasets.targets import Targets
 from runner.errors import DataError
-from runner.serving.inputs import scaled
+from runner.serving.examples import scaled
 from runner.serving.signature import Json
 
 
@@ -32,10 +32,10 @@ def from_arrays(
 ) -> ArraySource:
     parts = context.parts(parts)
     for split, part in parts.items():
-        _require_sound(split, part, next(iter(parts.values())))
-    inputs = Joined([_with_last_axis(each.inputs) for each in parts.values()])
+        _require_valid(split, part, next(iter(parts.values())))
+    inputs = Joined([_with_last_axis(part.inputs) for part in parts.values()])
     raw, weights, groups, times = (
-        None if any(each is None for each in field) else np.concatenate(field)
+        None if any(array is None for array in field) else np.concatenate(field)
         for field in list(zip(*parts.values(), strict=True))[1:]
     )
     assert raw is not None
@@ -65,7 +65,7 @@ def _with_last_axis(inputs: Array) -> Array:
     return inputs[..., None] if lacks_it else inputs
 
 
-def _require_sound(split: Split, part: Labelled, first: Labelled) -> None:
+def _require_valid(split: Split, part: Labelled, first: Labelled) -> None:
     inputs, weights = part.inputs, part.weights
     if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
         raise DataError(
@@ -86,7 +86,7 @@ def _require_sound(split: Split, part: Labelled, first: Labelled) -> None:
         if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
             raise DataError(
                 f"Example {start + finite.argmin()} of the {split} inputs holds NaN or infinity. "
-                "Mend it. For a table with gaps, use data=csv."
+                "Fix it. For a table with missing values, use data=csv."
             )
 
 

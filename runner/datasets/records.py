@@ -13,7 +13,7 @@ from runner.errors import DataError
 from runner.utils.randomness import generator
 
 Record = tuple[int, bytes]
-"""A record's place in the data set, and its content."""
+"""A record's index in the data set, and its content."""
 Shard = Callable[[Split], Iterable[Record]]
 """It must give the records of that split, and may give others."""
 
@@ -27,9 +27,9 @@ class RecordSource(SourceExtras):
     digest: str
     shards: Sequence[Shard]
     membership: Array
-    """For each record, the place of its split in `SPLITS`."""
+    """For each record, the index of its split in `SPLITS`."""
     decode: Callable[[Sequence[bytes], Array], Batch]
-    """A batch from records and their places."""
+    """A batch from records and their indices."""
     shuffle_buffer: int
     keep: float = 1.0
     """The share of the training records that an epoch shows. Each epoch draws its own."""
@@ -50,8 +50,8 @@ class RecordSource(SourceExtras):
         return _Prefetching(self._training_records(step, batch_size, seed), batch_size, self._batch)
 
     def _batch(self, records: Sequence[Record]) -> Batch:
-        places, contents = zip(*records, strict=True)
-        index = np.array(places)
+        indices, contents = zip(*records, strict=True)
+        index = np.array(indices)
         return self.decode(contents, index) | {"index": index}
 
     def _only(self, split: Split, records: Iterable[Record]) -> Iterator[Record]:
@@ -67,7 +67,7 @@ class RecordSource(SourceExtras):
             yield from itertools.islice(records, done * batch_size * (epoch == first), None)
 
     def _epoch(self, random: np.random.Generator, length: int, batch_size: int) -> Iterator[Record]:
-        shards = (self.shards[each] for each in random.permutation(len(self.shards)))
+        shards = (self.shards[shard] for shard in random.permutation(len(self.shards)))
         records = self._only("train", _interleaved(shards))
         if self.keep < 1:
             chosen = random.permutation(self._counts[0]) < self.size("train")
@@ -84,8 +84,8 @@ class RecordSource(SourceExtras):
 
 def membership_of(rows: Mapping[Split, Array]) -> Array:
     membership = np.zeros(sum(map(len, rows.values())), np.uint8)
-    for place, split in enumerate(SPLITS):
-        membership[rows[split]] = place
+    for index, split in enumerate(SPLITS):
+        membership[rows[split]] = index
     return membership
 
 

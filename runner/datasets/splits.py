@@ -89,7 +89,7 @@ def split_rows(
     edges = [tested, tested, tested + round(count * val)]
     if folds:
         fold = settings.get("fold", 0)
-        edges[1:] = (tested + (count - tested) * each // folds for each in (fold, fold + 1))
+        edges[1:] = (tested + (count - tested) * edge // folds for edge in (fold, fold + 1))
     if cuts is not None and count:
         edges = _between_groups(edges, cuts, may_move=not folds)
     test_rows, before, val_rows, after = np.split(order, edges)
@@ -107,14 +107,17 @@ def _folds(settings: Splitting, sizes: dict[Split, int], times: Array | None) ->
             f"data.fold={fold} needs data.folds={max(2, fold + 1)} or more. Folds count from 0."
         )
     if folds and ("val" in sizes or times is not None):
-        raise ConfigError("data.folds cannot go with data.val_path or data.time. Leave one out.")
+        raise ConfigError(
+            "data.folds cannot go with data.val_path or data.time, or with a folder such as val/. "
+            "Leave one out."
+        )
     return folds
 
 
 def _order(
     count: int, seed: int, strata: Array | None, groups: Array | None, times: Array | None
 ) -> tuple[Array, Array | None]:
-    """The rows with those to hold out first, and the only places where that order may be cut."""
+    """The rows with those to hold out first, and the indices at which that order may be cut."""
     random = generator(seed, "split")
     if times is not None:
         keys = -np.unique(times[:count], return_inverse=True)[1].ravel()
@@ -129,7 +132,7 @@ def _order(
 
 
 def _interleaved(shuffled: Array, strata: Array) -> Array:
-    """Each stratum is spread evenly, so that any stretch of the order is a fair sample."""
+    """Each stratum is spread evenly, so that any slice of the order is a fair sample."""
     position = np.empty(len(shuffled))
     for stratum in np.unique(strata):
         members = shuffled[strata[shuffled] == stratum]
@@ -139,7 +142,7 @@ def _interleaved(shuffled: Array, strata: Array) -> Array:
 
 def _between_groups(edges: list[int], cuts: Array, *, may_move: bool) -> list[int]:
     """The nearest cuts, but so that each split which is wanted has at least one group."""
-    test_end, val_start, val_end = (int(np.abs(cuts - each).argmin()) for each in edges)
+    test_end, val_start, val_end = (int(np.abs(cuts - edge).argmin()) for edge in edges)
     is_validated = edges[2] > edges[1]
     test_end = max(test_end, int(edges[0] > 0))
     val_start = max(val_start, test_end)
@@ -150,7 +153,7 @@ def _between_groups(edges: list[int], cuts: Array, *, may_move: bool) -> list[in
             f"There are only {groups} groups or times, too few for these splits. Choose another "
             "column, fewer folds, or data.test_fraction=0."
         )
-    return [int(cuts[each]) for each in (test_end, val_start, val_end)]
+    return [int(cuts[index]) for index in (test_end, val_start, val_end)]
 
 
 def strata_of(targets: Array) -> Array:

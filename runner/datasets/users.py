@@ -31,7 +31,9 @@ def as_source(given: Any, context: Context, splitting: Splitting) -> Source:
         raise ConfigError(
             f"data._target_ returned the keys {', '.join(map(str, named))}. {_EXPECTED}"
         )
-    parts: dict[Split, Labelled] = {each: _part(named[each]) for each in SPLITS if each in named}
+    parts: dict[Split, Labelled] = {
+        split: _part(named[split]) for split in SPLITS if split in named
+    }
     return from_arrays(parts, context, splitting)
 
 
@@ -79,7 +81,7 @@ def _spooled(dataset: tf.data.Dataset) -> list[Array]:
 
 
 def _is_batched(dataset: tf.data.Dataset) -> bool:
-    inputs, targets, *_ = (each.shape for each in dataset.element_spec)
+    inputs, targets, *_ = (spec.shape for spec in dataset.element_spec)
     if not (inputs.rank and targets.rank and inputs[0] == targets[0]):
         return False
     waiting = [dataset]

@@ -6,15 +6,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from . import go, next_byte
 from .signature import Json, Signature
 
 Array = NDArray[Any]
 
-_GO_COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"
-
 
 def probabilities(outputs: Array, decoding: Json) -> Array:
-    """Along the last axis. A single output stands for the second of two classes."""
+    """Probabilities along the last axis. A single output stands for the second of two classes."""
     is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
     if decoding.get("from_logits", True):
         if is_independent:
@@ -29,7 +28,7 @@ def probabilities(outputs: Array, decoding: Json) -> Array:
 
 
 def values(outputs: Array, decoding: Json) -> Array:
-    """In the targets' own units."""
+    """A regression's outputs in the targets' own units."""
     return np.asarray(outputs * np.float32(decoding["scale"]) + np.float32(decoding["mean"]))
 
 
@@ -55,16 +54,12 @@ def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
             texts = list(map("".join, names[probs.argmax(-1)]))
             return pd.DataFrame({"prediction": texts, "prob": probs.max(-1).prod(-1)})
         case "bytes":
-            probs = probabilities(outputs[:, -1], decoding)
-            return pd.DataFrame({"prediction": probs.argmax(-1), "prob": probs.max(-1)})
+            return next_byte.next_bytes(probabilities(outputs[:, -1], decoding))
         case "pixels":
             return pd.DataFrame({"prediction": list(probabilities(outputs, decoding).argmax(-1))})
         case "go":
             probs = probabilities(outputs[:, :-1], decoding)
-            moves = [_go_move(each, signature.input_shape[0]) for each in probs.argmax(-1)]
-            return pd.DataFrame(
-                {"prediction": moves, "prob": probs.max(-1), "value": outputs[:, -1]}
-            )
+            return go.next_moves(probs, outputs[:, -1], signature)
     return pd.DataFrame(outputs.reshape(len(outputs), -1)).add_prefix("output_")
 
 
@@ -72,8 +67,3 @@ def _frame(first: Any, prefix: str, names: Array, numbers: Array) -> pd.DataFram
     frame = pd.DataFrame(numbers, columns=[f"{prefix}_{name}" for name in names])
     frame.insert(0, "prediction", first)
     return frame
-
-
-def _go_move(index: int, size: int) -> str:
-    row, column = divmod(index, size)
-    return "pass" if row == size else f"{_GO_COLUMNS[column]}{size - row}"

@@ -34,7 +34,7 @@ _TIES = ("0", "DRAW", "JIGO")
 
 class Game(NamedTuple):
     positions: Array
-    """Before each move, and after the last."""
+    """The position before each move, and after the last."""
     moves: list[int]
     outcome: float
     """1 if Black won, -1 if White did, else 0."""
@@ -42,7 +42,7 @@ class Game(NamedTuple):
 
 
 def sizes_in(content: bytes) -> list[int]:
-    """A quick look, without parsing."""
+    """The board sizes in a file, found without parsing it."""
     return list(map(int, _SIZE.findall(_as_utf8(content)))) or [_DEFAULT_SIZE]
 
 
@@ -59,7 +59,8 @@ def games(content: bytes, size: int) -> Iterator[Game | str]:
             continue
         tokens, end = grammar.tokenise(content, start)
         if not tokens:
-            yield from ["it holds no SGF"] * (start == 0)
+            if start == 0:
+                yield "it holds no SGF"
             return
         depths = list(itertools.accumulate(_DEEPER_BY.get(token, 0) for token in tokens))
         try:
@@ -144,14 +145,14 @@ def _play(board: Any, node: Any, number: int) -> int:
 
 
 def _stones(board: Any) -> Array:
-    """Black's and White's. sgfmill has row 0 at the bottom."""
+    """A plane of Black's stones and one of White's. sgfmill has row 0 at the bottom."""
     return np.asarray(
         np.array(board.board[::-1], object)[..., None] == np.array(["b", "w"], object), np.uint8
     )
 
 
 def _planes(history: deque[Array], black_to_move: bool) -> Array:
-    boards = [each if black_to_move else each[..., ::-1] for each in history]
+    boards = [board if black_to_move else board[..., ::-1] for board in history]
     return np.concatenate([*boards, np.full_like(boards[0][..., :1], black_to_move)], -1)
 
 

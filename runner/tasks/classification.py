@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Classification(Probabilistic):
-    """One class for each example, or for each place in it: cross-entropy, scored by accuracy."""
+    """One class for each example, or for each position in it: cross-entropy, scored by accuracy."""
 
     target: ClassVar[TargetKind] = "class"
     terms: Sequence[str] = ("cross_entropy",)
@@ -66,12 +66,12 @@ class Classification(Probabilistic):
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         targets = batch["targets"]
-        loss = self._loss_at_each_place(targets, self.logits(outputs))
+        loss = self._loss_by_position(targets, self.logits(outputs))
         if self._class_weights is not None:
             loss *= tf.gather(tf.constant(self._class_weights, tf.float32), tf.maximum(targets, 0))
         return {"cross_entropy": weighted(self._over_places(loss, targets), batch)}
 
-    def _loss_at_each_place(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def _loss_by_position(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         spread = self._smoothing / len(self._classes)
         wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
         if (loss := self._loss) is None:
@@ -80,7 +80,9 @@ class Classification(Probabilistic):
         if keras_parts.takes_class_numbers(loss):
             return loss.call(tf.maximum(targets, 0), y_pred)
         if len(self._classes) == 2 and keras_parts.is_for_two_classes(loss):
-            second = y_pred[..., 1:] - y_pred[..., :1] * keras_parts.takes_logits(loss)
+            second = y_pred[..., 1:]
+            if keras_parts.takes_logits(loss):
+                second -= y_pred[..., :1]
             return loss.call(wanted[..., 1:], second)
         return loss.call(wanted, y_pred)
 
@@ -88,11 +90,11 @@ class Classification(Probabilistic):
         return losses
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        hits = [self._guesses(each) == each.batch["targets"] for each in predictions]
+        hits = [self._guesses(scored) == scored.batch["targets"] for scored in predictions]
         return {"accuracy": float(np.concatenate(hits).mean())} | self._more.finish()
 
     def _guesses(self, prediction: Prediction) -> Array:
-        """The likeliest class at each place. On the way, Keras's metrics take in the batch."""
+        """The likeliest class at each position. This also updates Keras's metrics."""
         outputs, targets = prediction.outputs, prediction.batch["targets"]
         if self._more.names:
             scored = targets >= 0
@@ -104,5 +106,7 @@ class Classification(Probabilistic):
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
         from runner.tasks.classification_plots import pictures
 
-        probs = (each._replace(outputs=self._probabilities(each.outputs)) for each in predictions)
+        probs = (
+            scored._replace(outputs=self._probabilities(scored.outputs)) for scored in predictions
+        )
         return pictures(probs, self._classes)

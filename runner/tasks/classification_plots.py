@@ -1,4 +1,4 @@
-"""A classifier's pictures: its confusion matrix and its worst mistakes."""
+"""A classifier's plots: its confusion matrix and its worst mistakes."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from runner.core.source import Array
 from runner.core.task import Prediction
+from runner.utils.terminal import printable
 
 _MISTAKES_ACROSS, _MISTAKES_DOWN = 6, 3
 _MOST_CLASSES_WITH_COUNTS = 20
@@ -25,15 +26,16 @@ class _Mistake:
 
 def pictures(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[str, Figure]:
     """The outputs are probabilities."""
+    classes = list(map(printable, classes))
     confusion = np.zeros((len(classes), len(classes)), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
         y_true, y_pred = batch["targets"], outputs.argmax(-1)
         np.add.at(confusion, (y_true, y_pred), 1)
         for row in np.flatnonzero(y_true != y_pred):
-            sureness, index = outputs[row].max(), int(batch["index"][row])
-            truth, guess = classes[y_true[row]], classes[y_pred[row]]
-            caption = f"#{index}: {truth}\ntaken for {guess} ({sureness:.0%})"
+            confidence, index = outputs[row].max(), int(batch["index"][row])
+            actual, predicted = classes[y_true[row]], classes[y_pred[row]]
+            caption = f"#{index}: {actual}\ntaken for {predicted} ({confidence:.0%})"
             worst.append(_Mistake(losses[row], index, batch["inputs"][row], caption))
         worst = heapq.nlargest(_MISTAKES_ACROSS * _MISTAKES_DOWN, worst)
     figures = {"confusion_matrix": _confusion_matrix(confusion, classes)}
@@ -49,7 +51,8 @@ def _confusion_matrix(confusion: Array, classes: Sequence[str]) -> Figure:
     axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)  # The root lets rare mistakes show.
     axes.set(xlabel="predicted", ylabel="true")
     if len(classes) <= _MOST_CLASSES_WITH_NAMES:
-        axes.set_xticks(range(len(classes)), classes, rotation=90 * (max(map(len, classes)) > 2))
+        rotation = 90 if max(map(len, classes)) > 2 else 0
+        axes.set_xticks(range(len(classes)), classes, rotation=rotation)
         axes.set_yticks(range(len(classes)), classes)
     for row, column in np.argwhere(confusion) if len(classes) <= _MOST_CLASSES_WITH_COUNTS else ():
         colour = "white" if shares[row, column] > 0.4 else "black"

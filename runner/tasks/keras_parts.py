@@ -26,7 +26,7 @@ _FOR_TWO_CLASSES = re.compile(
 
 def _named(module: Any, name: str, setting: str) -> type[Any]:
     classes = dict(inspect.getmembers(module, inspect.isclass))
-    by_letters = {each.lower(): kind for each, kind in classes.items()}
+    by_letters = {known.lower(): kind for known, kind in classes.items()}
     if found := by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", "")):
         return found
     hint = did_you_mean(name, classes, otherwise=f"Name a class in {module.__name__}.")
@@ -56,11 +56,11 @@ def is_for_two_classes(part: keras.Loss | keras.Metric) -> bool:
     return bool(_FOR_TWO_CLASSES.match(type(part).__name__))
 
 
-# Keras's own pool the classes, and count a guess only above 0.5. These follow its F1 instead.
+# Keras's own pool the classes, and count a prediction only above 0.5. These follow its F1 instead.
 class _MeanPrecision(keras.metrics.F1Score):  # type: ignore[misc]
     def result(self) -> Any:
-        guessed = self.true_positives + self.false_positives
-        return keras.ops.divide_no_nan(self.true_positives, guessed)
+        predicted = self.true_positives + self.false_positives
+        return keras.ops.divide_no_nan(self.true_positives, predicted)
 
 
 class _MeanRecall(keras.metrics.F1Score):  # type: ignore[misc]
@@ -70,16 +70,17 @@ class _MeanRecall(keras.metrics.F1Score):  # type: ignore[misc]
 
 
 class KerasMetrics:
-    """Scores rows of truths against rows of guesses. Several columns are averaged."""
+    """Keras metrics over rows of y_true and y_pred, averaged over the classes that occur."""
 
     def __init__(self, given: Any, own: Sequence[str], *, columns: int, is_exclusive: bool) -> None:
         self._is_exclusive = is_exclusive
         self._is_binary = is_exclusive and columns == 2
-        listed = given if isinstance(given, list) else [given] * (given is not None)
-        named = {self._name(each): each for each in listed}
+        self._positives, self._rows = np.zeros(columns, np.int64), 0
+        listed = [] if given is None else given if isinstance(given, list) else [given]
+        named = {self._name(metric): metric for metric in listed}
         if len(named) < len(listed):
             raise ConfigError("Two of task.metrics have the same name. Give each its own.")
-        self._metrics = {name: self._made(each) for name, each in named.items() if name not in own}
+        self._metrics = {name: self._made(spec) for name, spec in named.items() if name not in own}
         self.names = tuple(self._metrics)
         try:  # Now, and not at the first evaluation.
             self.update(np.eye(columns, dtype=np.float32), np.eye(columns, dtype=np.float32))
@@ -115,6 +116,9 @@ class KerasMetrics:
         return kind()
 
     def update(self, y_true: Array, y_pred: Array) -> None:
+        if self._metrics:
+            self._positives += np.count_nonzero(y_true, axis=0)
+            self._rows += len(y_true)
         for metric in self._metrics.values():
             if takes_class_numbers(metric):
                 metric.update_state(y_true.argmax(-1), y_pred)
@@ -124,7 +128,25 @@ class KerasMetrics:
                 metric.update_state(y_true, y_pred)
 
     def finish(self) -> dict[str, float]:
-        scores = {name: float(np.mean(metric.result())) for name, metric in self._metrics.items()}
+        scores = {name: self._score(metric) for name, metric in self._metrics.items()}
         for metric in self._metrics.values():
             metric.reset_state()
+        self._positives, self._rows = np.zeros_like(self._positives), 0
         return scores
+
+    def _score(self, metric: keras.Metric) -> float:
+        score = float(np.mean(metric.result()))
+        scored = self._positives > 0
+        weights = np.ones(len(scored))
+        if isinstance(metric, keras.metrics.AUC) and metric.multi_label:
+            if (config := metric.get_config())["curve"] == "ROC":
+                scored &= self._positives < self._rows
+            weights *= 1 if config["label_weights"] is None else np.array(config["label_weights"])
+        elif not (
+            isinstance(metric, keras.metrics.FBetaScore) and metric.average in (None, "macro")
+        ):
+            return score
+        if self._is_binary or not weights[scored].any():
+            return score
+        # Keras gives a class without examples a score of 0, and counts it in the mean.
+        return score * float(weights.sum() / weights[scored].sum())

@@ -2,6 +2,8 @@
 
 import io
 import math
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +11,11 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
+
+from runner.utils.terminal import warn
+
+_MISSING_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
+_MOST_LETTERS_NAMED = 12
 
 
 @contextmanager
@@ -30,7 +37,16 @@ def house_style() -> Iterator[None]:
 
 def rendered(figure: Figure, format: str) -> bytes:
     output = io.BytesIO()
-    figure.savefig(output, format=format, dpi=110)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        figure.savefig(output, format=format, dpi=110)
+    matches = (_MISSING_GLYPH.match(str(warning.message)) for warning in caught)
+    letters = list(dict.fromkeys(chr(int(match[1])) for match in matches if match))
+    if letters and format != "svg":  # An SVG's text is drawn in the browser's fonts.
+        warn(
+            f"the font of the plot '{figure.get_suptitle()}' lacks "
+            f"{' '.join(letters[:_MOST_LETTERS_NAMED])}, so its labels show boxes. Install a font "
+            "that has these letters, and add it to font.family in a matplotlibrc file."
+        )
     return output.getvalue()
 
 

@@ -2,23 +2,49 @@
 
 import logging
 import os
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.text import Text
 
 from runner.utils.redaction import redact_message
 
 _STDERR = 2
+# Control characters, the marks that reverse text, and a file name's bytes that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-results = Console(highlight=False, markup=False, emoji=False)
+
+def printable(text: str) -> str:
+    """The text with each character that a terminal would obey spelt out, as in `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Console(Console):
+    """A console that shows text as it is: nothing in it is markup, or a command to the terminal."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(highlight=False, markup=False, emoji=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
+console: Console = _Console(stderr=True)
+results: Console = _Console()
 _logger = logging.getLogger("trialrun")
 _logger.setLevel(logging.INFO)
 _logger.propagate = False
@@ -27,7 +53,7 @@ _logger.addHandler(logging.NullHandler())
 
 def say(message: str, style: str = "") -> None:
     """Tell the user, and the log."""
-    _logger.info(message := redact_message(message))
+    _logger.info(message := printable(redact_message(message)))
     if console.quiet:
         return
     # A closed terminal or a full disk must not end a run that could still save itself.
@@ -40,7 +66,12 @@ def warn(message: str) -> None:
 
 
 def log(message: str) -> None:
-    _logger.info(redact_message(message))
+    _logger.info(printable(redact_message(message)))
+
+
+def print_result(text: str = "") -> None:
+    """Print to stdout some text that may hold names from the user's data."""
+    print(printable(text))
 
 
 def show(renderable: RenderableType, on: Console = console) -> None:
@@ -48,7 +79,7 @@ def show(renderable: RenderableType, on: Console = console) -> None:
     if on.is_terminal:
         on.print(renderable)
     else:
-        wide = Console(file=on.file, width=1000, highlight=False, markup=False, emoji=False)
+        wide = _Console(file=on.file, width=1000)
         with wide.capture() as capture:
             wide.print(renderable)
         print(*(line.rstrip() for line in capture.get().splitlines()), sep="\n", file=on.file)
@@ -66,7 +97,7 @@ def number(value: float | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:,.12g} {noun}{'s' * (count != 1)}"
+    return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"
 
 
 def readable_path(path: Path) -> str:

@@ -13,7 +13,7 @@ from runner.datasets import tfrecords
 from runner.datasets.augmentation import Augmentation
 from runner.datasets.users import as_source
 from runner.errors import ConfigError, DataError
-from runner.serving import images
+from runner.serving import image_files
 from tests.samples import source_of, whole, write_images
 
 X = np.random.default_rng(0).normal(50, 10, (60, 3)).astype(np.float32)
@@ -96,7 +96,7 @@ def test_a_bad_image_is_named_or_left_out(tmp_path, monkeypatch):
     assert source_of("image_folder", tmp_path).size("train") == 16
     (tmp_path / "red/3.png").write_bytes((tmp_path / "red/3.png").read_bytes()[:100])
     Image.new("RGB", (11, 10)).save(tmp_path / "blue/huge.png")
-    monkeypatch.setattr(images, "MOST_PIXELS", 100)
+    monkeypatch.setattr(image_files, "MOST_PIXELS", 100)
     with pytest.raises(DataError, match=r"(?s)2 of 25.*skip_bad.*huge.png has more.*red/3.png"):
         source_of("image_folder", tmp_path)
     source = source_of("image_folder", tmp_path, skip_bad=True, val_fraction=0, test_fraction=0)

@@ -1,20 +1,21 @@
 """Predict from a table, images or arrays, and write CSV in the input's order."""
 
-import shutil
 import sys
-import tempfile
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from runner.cli.commands.common import add_model, trained_model, writing_to
-from runner.errors import ConfigError
+from runner.errors import ConfigError, TrialrunError
 from runner.utils.files import replacing
-from runner.utils.terminal import counted, say, warn
+from runner.utils.spreadsheets import to_csv
+from runner.utils.terminal import counted, printable, say, warn
 
 if TYPE_CHECKING:
     import pandas
+
+_CHARACTERS_HELD_BACK = 1 << 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,38 +33,63 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="COLUMN",
         help="copy this column to the output",
     )
+    parser.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="do not put an apostrophe before text that a spreadsheet would run as a formula",
+    )
 
 
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
-    if output and any(Path(each).resolve() == output.resolve() for each in arguments.input):
+    if output and any(Path(path).resolve() == output.resolve() for path in arguments.input):
         raise ConfigError(f"--output {output} would overwrite the input. Choose another.")
-    # Spooled, so that a bad example late in the input leaves no half of an answer.
-    with tempfile.TemporaryFile() as spool:
-        with trained_model(arguments) as trained:
-            from runner.serving.predicting import predict
+    stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
+    with trained_model(arguments) as trained:
+        from runner.serving.predicting import predict
 
-            frames = (
-                frame
-                for each in arguments.input
-                for frame in predict(trained.network, trained.signature, each, arguments.keep, warn)
-            )
-            if trained.signature.decoding["kind"] == "pixels":
-                return _write_masks(frames, output, len(trained.signature.classes))
-            for place, frame in enumerate(frames):
-                text = frame.to_csv(index=False, header=not place)
-                spool.write(text.encode(errors="surrogateescape"))
-        spool.seek(0)
+        frames = (
+            frame
+            for path in arguments.input
+            for frame in predict(trained.network, trained.signature, path, arguments.keep, warn)
+        )
+        if trained.signature.decoding["kind"] == "pixels":
+            return _write_masks(frames, output, len(trained.signature.classes))
+        chunks = (
+            to_csv(frame, header=index == 0, verbatim=arguments.verbatim)
+            for index, frame in enumerate(frames)
+        )
         if output is None:
-            shutil.copyfileobj(spool, sys.stdout.buffer)
+            _write(_with_start_held_back(chunks), stdout)
         else:
             with writing_to(output), replacing(output) as scratch, scratch.open("wb") as file:
-                shutil.copyfileobj(spool, file)
+                _write(chunks, file)
     return 0
 
 
+def _with_start_held_back(chunks: Iterator[str]) -> Iterator[str]:
+    """So that a short input with a bad example prints nothing, rather than half an answer."""
+    start, length = [], 0
+    for chunk in chunks:
+        start.append(chunk)
+        if (length := length + len(chunk)) >= _CHARACTERS_HELD_BACK:
+            break
+    yield "".join(start)
+    try:
+        yield from chunks
+    except TrialrunError:
+        warn("the predictions that were printed are incomplete.")
+        raise
+
+
+def _write(chunks: Iterable[str], file: IO[bytes]) -> None:
+    for chunk in chunks:
+        file.write((printable(chunk) if file.isatty() else chunk).encode(errors="surrogateescape"))
+        file.flush()
+
+
 def _write_masks(frames: Iterable["pandas.DataFrame"], folder: Path | None, classes: int) -> int:
-    from runner.datasets.masks import as_picture
+    from runner.datasets.masks import as_image
 
     if folder is None:
         raise ConfigError("This model predicts masks. Name a folder for them with --output.")
@@ -74,7 +100,7 @@ def _write_masks(frames: Iterable["pandas.DataFrame"], folder: Path | None, clas
         if file in written or file.resolve() == source.resolve():
             raise ConfigError(f"The mask of {source} would overwrite {file}. Rename one of them.")
         with writing_to(file), replacing(file) as scratch:
-            as_picture(row["prediction"], classes).save(scratch, "PNG")
+            as_image(row["prediction"], classes).save(scratch, "PNG")
         written.add(file)
     say(f"Wrote {counted(len(written), 'mask')} to {folder}.")
     return 0

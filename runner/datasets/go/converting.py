@@ -25,12 +25,11 @@ class Tally:
     positions: int = 0
     without_result: int = 0
     skipped: list[str] = field(default_factory=list)
-    """Each with its name and the reason."""
+    """The name of each game that was left out, with the reason."""
 
     def __str__(self) -> str:
-        unknown = f", {self.without_result:,} without a result and so as ties" * bool(
-            self.without_result
-        )
+        unknown = f", {self.without_result:,} without a result and so as ties"
+        unknown = unknown if self.without_result else ""
         return (
             f"{counted(self.games, 'game')} of {self.size}x{self.size}{unknown}, "
             f"{self.positions:,} positions, {len(self.skipped):,} skipped"
@@ -40,13 +39,13 @@ class Tally:
 def convert(files: Sequence[Path], folder: Path, size: int | None) -> Tally:
     """Without a `size`, the games are those on the commonest board. No game spans two files."""
     sample = files[:: 1 + len(files) // _FILES_TO_LOOK_AT]
-    sizes = Counter(each for file in sample for each in sgf.sizes_in(_content(file) or b""))
+    sizes = Counter(size for file in sample for size in sgf.sizes_in(_content(file) or b""))
     tally, waiting, written = Tally(size or sizes.most_common(1)[0][0]), list[bytes](), 0
 
     def write() -> None:
         (folder / f"{written:05}{SUFFIX}").write_bytes(zlib.compress(b"".join(waiting), 3))
 
-    for game in _sound_games(files, tally):
+    for game in _valid_games(files, tally):
         waiting += map(framed, serialised(game))
         if len(waiting) >= _POSITIONS_IN_A_FILE:
             write()
@@ -65,7 +64,7 @@ def _content(file: Path) -> bytes | None:
         return None
 
 
-def _sound_games(files: Sequence[Path], tally: Tally) -> Iterator[sgf.Game]:
+def _valid_games(files: Sequence[Path], tally: Tally) -> Iterator[sgf.Game]:
     unreadable = [f"it cannot be read, or is larger than {sgf.LARGEST_FILE >> 20} MB"]
     for file in files:
         content = _content(file)

@@ -37,8 +37,8 @@ def serialised(game: Game) -> Iterator[bytes]:
 def parsed(records: Sequence[bytes], index: Array | None = None) -> Batch:
     try:
         found = {
-            name: each.numpy()
-            for name, each in tf.io.parse_example(list(records), _FEATURES).items()
+            name: values.numpy()
+            for name, values in tf.io.parse_example(list(records), _FEATURES).items()
         }
     except tf.errors.InvalidArgumentError as error:
         raise DataError("these are not Minigo's examples, with x, pi and outcome") from error

@@ -1,0 +1,71 @@
+"""Names from the user's data are never run by a spreadsheet or obeyed by a terminal."""
+
+import csv
+import io
+
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from rich.table import Table
+from rich.text import Text
+
+from runner.cli.commands import predict
+from runner.errors import DataError
+from runner.utils import plots, terminal
+from runner.utils.spreadsheets import to_csv
+
+FORMULAS = ["=1+2", "@SUM(A1)", "-2+cmd|x", "+A1*2", "\t=1", " =1", "-x!A1"]
+PLAIN = ["-ve", "@bob", "-1.5", "+3", "-1e-05", "-5%", "-", "a=b", 'a\r=1"\r\n', "@mary-ann"]
+ESCAPES = "a\x1b]0;title\x07\x9b2J"
+
+
+def test_only_formulas_are_guarded():
+    frame = pd.DataFrame({"=name": FORMULAS + PLAIN, "number": -1.5})
+
+    def cells(verbatim):
+        text = to_csv(frame, header=True, verbatim=verbatim)
+        assert text.endswith("-1.5\n")
+        return [row[0] for row in csv.reader(io.StringIO(text, newline=""))]
+
+    assert cells(False) == [f"'{cell}" for cell in ("=name", *FORMULAS)] + PLAIN
+    assert cells(True) == ["=name", *FORMULAS, *PLAIN]
+
+
+def test_escape_sequences_are_spelt_out(capsys):
+    table = Table(ESCAPES)
+    table.add_row(Text(ESCAPES))
+    terminal.warn(ESCAPES)
+    terminal.show(table)
+    terminal.print_result(ESCAPES)
+    shown = "".join(capsys.readouterr())
+    assert not set(shown) & set("\x1b\x07\x9b")
+    assert shown.count(r"a\x1b]0;title") == 4
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_predictions_are_spelt_out_only_on_a_terminal(is_terminal):
+    class Output(io.BytesIO):
+        def isatty(self):
+            return is_terminal
+
+    predict._write([ESCAPES], output := Output())
+    assert (output.getvalue().decode() == ESCAPES) != is_terminal
+
+
+def test_predictions_are_printed_before_the_input_ends(capsys):
+    def chunks():
+        yield "x" * (1 << 20)
+        raise DataError("a bad cell")
+
+    with pytest.raises(DataError):
+        predict._write(predict._with_start_held_back(chunks()), output := io.BytesIO())
+    assert len(output.getvalue()) == 1 << 20
+    assert "incomplete" in capsys.readouterr().err
+
+
+def test_letters_that_the_font_lacks_are_named(capsys):
+    for title, is_missing in {"pêche": False, "猫": True}.items():
+        figure = Figure((1, 1))
+        figure.suptitle(title)
+        plots.rendered(figure, "png")
+        assert (f"lacks {title}" in capsys.readouterr().err) == is_missing
