@@ -3,9 +3,11 @@
 import csv
 import io
 
+import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 from rich.table import Table
 from rich.text import Text
 
@@ -69,3 +71,24 @@ def test_letters_that_the_font_lacks_are_named(capsys):
         figure.suptitle(title)
         plots.rendered(figure, "png")
         assert (f"lacks {title}" in capsys.readouterr().err) == is_missing
+
+
+@pytest.mark.slow
+def test_a_run_on_float_scans_with_odd_names(project):
+    (folder := project.path / "my scans").mkdir()
+    labels = {f"{number}.tif": ["=1+2", "猫\x1b]0;x\x07"][number % 2] for number in range(24)}
+    for number, name in enumerate(labels):
+        pixels = np.full((6, 6), 5, np.float32)
+        pixels[number % 2] = 255
+        Image.fromarray(pixels).save(folder / name)
+    pd.Series(labels, name="label").to_csv(folder / "labels.csv", index_label="file")
+    done = project(
+        *("data=image_folder", "data.path=my scans", "data.labels=labels.csv", "id=a (b)"),
+        *("train.batch_size=8", "train.steps=40", "optimizer.lr=0.03", "tracking.mode=offline"),
+    )
+    assert "\x1b" not in done.err
+    for part in ("pixel range: 0 to 255", "lacks 猫", "show 'a (b)'"):
+        assert part in done.err
+    for flags, first in {(): "'=1+2", ("--verbatim",): "=1+2"}.items():
+        rows = csv.DictReader(io.StringIO(project("predict", "last", folder, *flags).out))
+        assert [row["prediction"] for row in rows] == [first, labels["1.tif"]] * 12

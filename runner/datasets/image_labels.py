@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +13,17 @@ from runner.core.source import Array, Context
 from runner.core.spec import TargetKind
 from runner.datasets.image_listing import Entry, Listing
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving import tables
 from runner.serving.files import listed, natural_order
+from runner.serving.formats import decimal_of
+from runner.serving.spellings import MISSING_NUMBERS, cleaned
+from runner.serving.table_files import read_table
+from runner.serving.tables import Reading, Table
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _TARGET_NAMES = ("label", "labels", "class", "classes", "target", "category", "tags")
 _BETWEEN_LABELS = "|;,"
+_MOST_NUMBERS_AMONG_CLASSES = 20
+_SAVED_INDEX = re.compile(r"unnamed:? \d+|index", re.IGNORECASE)
 
 
 class Labels(NamedTuple):
@@ -65,8 +69,8 @@ def read_labels(
 ) -> Labels:
     """Also takes the images that have no label out of the listing."""
     index, missing = _index(listing.entries), list[str]()
-    frames = [_rows_by_image(file, target, index, missing) for file in files]
-    if any(list(frame.columns) != list(frames[0].columns) for frame in frames):
+    parts = [_rows_by_image(file, target, index, missing) for file in files]
+    if len({tuple(part.columns) for part in parts}) > 1:
         raise DataError("The tables in data.labels have different columns. Make them the same.")
     if missing and not (skip_bad or context.spec):
         heading = (
@@ -74,22 +78,23 @@ def read_labels(
             "data.skip_bad=true."
         )
         raise DataError(listed(heading, missing))
-    frame = pd.concat(frames)
+    frame = pd.concat(parts)
     frame = frame[~frame.reset_index(names=" ").duplicated().to_numpy()]
-    values, kind, names = _targets(frame, context)
+    values, kind, names = _targets(frame["text"], frame.get("number"), context)
+    columns = list(frame["text"].columns)
     by_file = {image: row for image, row in values.items() if row is not None}
     listing.keep(lambda entry: entry.file in by_file, "has no label")
     if not listing.entries:
-        raise listing.error(f"No image has a label in {files[0]}. Fill in its {frame.columns[0]}.")
+        raise listing.error(f"No image has a label in {files[0]}. Fill in its {columns[0]}.")
     for file in files:
         listing.used(file)
-    note = f"labels: {', '.join(frame.columns[:10])} in {', '.join(map(str, files))}"
+    note = f"labels: {', '.join(columns[:10])} in {', '.join(map(str, files))}"
     heading = f"{len(missing):,} labels have no image, and are left out:"
     return Labels(by_file, kind, names, [note], [listed(heading, missing)] if missing else [])
 
 
 def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip().replace("\\", "/")).removeprefix("./")
+    return cleaned(name).replace("\\", "/").removeprefix("./")
 
 
 def _index(entries: Sequence[Entry]) -> dict[str, list[Path]]:
@@ -106,16 +111,56 @@ def _index(entries: Sequence[Entry]) -> dict[str, list[Path]]:
 def _rows_by_image(
     file: Path, target: Sequence[str] | None, index: Mapping[str, list[Path]], missing: list[str]
 ) -> pd.DataFrame:
-    """The table's target columns, indexed by the images that its rows name."""
-    table = tables.read_text(file)
-    # By distinct names, since the labels 0 and 1 also match 0.png and 1.png.
-    column = max(table.columns, key=lambda name: len(set(map(_key, table[name])) & index.keys()))
-    if not any(_key(name) in index for name in table[column]):
+    """The target's columns under `text` and, if they are numbers, `number`, indexed by image."""
+    table = read_table(file, Reading(), ())
+    if not table.is_headless and any("." in name and _key(name) in index for name in table.columns):
+        table = read_table(file, Reading(header=False), ())
+    text = {name: cells.written() for name, cells in table.columns.items()}
+    column = _file_column({name: text[name] for name in text if name not in (target or ())}, index)
+    if column is None:
         raise DataError(f"No column of {file} has the images' file names. Add one.")
-    if _key(column) in index:
-        raise DataError(f"{file} has no header. Add a first line such as file,label.")
+    chosen = _target_columns([name for name in text if name != column], target, table)
+    columns: dict[tuple[str, str], Any] = {("text", name): text[name] for name in chosen}
+    numbers = {("number", name): _numbers(table, name) for name in chosen}
+    if all(values is not None for values in numbers.values()):
+        columns |= numbers
+    elif len(chosen) > 1:
+        raise ConfigError(
+            f"Several columns of {file} can be the target only if all are numbers. Choose from "
+            f"{', '.join(chosen)}, as in {shlex.quote(f'data.target={chosen[-1]}')}."
+        )
+    images = _images_named(text[column], file, index, missing)
+    return pd.DataFrame(columns, pd.Index(images, object))[[bool(image) for image in images]]
+
+
+def _file_column(text: Mapping[str, list[str]], index: Mapping[str, list[Path]]) -> str | None:
+    """Row numbers and the labels 0 and 1 match 0.png and 1.png too, so whole names count first."""
+    ranks = {}
+    for name, cells in text.items():
+        if matches := set(map(_key, cells)) & index.keys():
+            whole = sum(match.endswith(_key(index[match][0].name)) for match in matches)
+            ranks[name] = (whole, len(matches), not _SAVED_INDEX.fullmatch(name))
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _numbers(table: Table, name: str) -> Array | None:
+    """None for a column of text, or of codes with leading zeros."""
+    cells = table.columns[name]
+    is_number = np.isfinite(cells.numbers(".")) | np.isfinite(cells.numbers(","))
+    if 2 * is_number.sum() <= cells.present.sum() or cells.matching(r"^0\d+$").any():
+        return None
+    values = cells.numbers(decimal_of(table, name, None))
+    unread = np.flatnonzero(cells.present & np.isnan(values))
+    if len(unread) and len(np.unique(values)) > _MOST_NUMBERS_AMONG_CLASSES:
+        raise table.error(name, unread[0], f"{cells[unread[0]]} is not a number. Correct it.")
+    return None if len(unread) else values
+
+
+def _images_named(
+    names: Sequence[str], file: Path, index: Mapping[str, list[Path]], missing: list[str]
+) -> list[Path | None]:
     found: list[Path | None] = []
-    for name in table[column]:
+    for name in names:
         matches = index.get(_key(name), [])
         if len(matches) > 1:
             beside = file.absolute().parent / _key(name)
@@ -128,72 +173,54 @@ def _rows_by_image(
         if not matches:
             missing.append(f"{name or 'An empty name'} in {file}")
         found.append(matches[0] if matches else None)
-    others = [name for name in table.columns if name != column]
-    rows = table[_target_columns(others, target, table, file)].map(str.strip)
-    return rows.set_axis(pd.Index(found, object))[[image is not None for image in found]]
+    return found
 
 
-def _target_columns(
-    columns: list[str], given: Sequence[str] | None, table: pd.DataFrame, file: Path
-) -> list[str]:
-    for name in given or ():
-        if name not in columns:
-            hint = did_you_mean(name, columns)
-            raise ConfigError(f"{file} has no column {name}, which data.target names. {hint}")
-    # A saved pandas index is not a label.
-    columns = [
-        name for name in columns if not re.fullmatch(r"(?i)unnamed:? \d+|index|id", name)
-    ] or columns
+def _target_columns(columns: list[str], given: Sequence[str] | None, table: Table) -> list[str]:
+    if given:
+        return [table.column(name, "data.target") for name in given]
+    others = [name for name in columns if not _SAVED_INDEX.fullmatch(name) and name.lower() != "id"]
+    columns = others or columns
     if not columns:
-        raise DataError(f"{file} has only file names. Add a column of labels.")
+        raise DataError(f"{table.name} has only file names. Add a column of labels.")
     named = [name for name in columns if name.casefold() in _TARGET_NAMES]
-    chosen = list(given or (named if len(named) == 1 else columns))
-    if len(chosen) > 1 and any(tables.as_numbers(table[name]) is None for name in chosen):
-        raise ConfigError(
-            f"Several columns of {file} can be the target only if all are numbers. Choose from "
-            f"{', '.join(chosen)}, as in {shlex.quote(f'data.target={chosen[-1]}')}."
-        )
-    return chosen
+    return named if len(named) == 1 else columns
 
 
 def _targets(
-    frame: pd.DataFrame, context: Context
-) -> tuple[dict[Path, Any], TargetKind | None, Sequence[str]]:
+    text: pd.DataFrame, numbers: Any, context: Context
+) -> tuple[dict[Any, Any], TargetKind | None, Sequence[str]]:
     """Each image's target or None, the kind of target if the table settles it, and its names."""
     wanted = context.spec.target if context.spec else context.wanted
-    numbers = [tables.as_numbers(frame[name]) for name in frame.columns]
-    first = frame.iloc[:, 0]
-    if len(numbers) == 1:
-        are_lists = numbers[0] is None and first.str.contains("|", regex=False).any()
-        if wanted == "labels" or (wanted is None and (are_lists or _has_joined_labels(first))):
-            return _label_sets(first, context)
-    if frame.index.has_duplicates:
+    first, is_one_column = text.iloc[:, 0], len(text.columns) == 1
+    are_joined = wanted is None and numbers is None and _has_joined_labels(first)
+    if is_one_column and (wanted == "labels" or are_joined):
+        return _label_sets(first, context)
+    if text.index.has_duplicates:
         raise DataError(
-            f"{frame.index[frame.index.duplicated()][0]} has several rows with different labels. "
+            f"{text.index[text.index.duplicated()][0]} has several rows with different labels. "
             "Keep one, or use task=multilabel if an image can have several."
         )
-    columns = [column for column in numbers if column is not None]
     # A trained model's classes are matched as they are written, whatever labels come with them.
-    is_written = wanted == "class" and context.spec and set(first) <= {*context.spec.classes, ""}
-    if not columns or (is_written and len(numbers) == 1):
+    are_known = wanted == "class" and context.spec and set(first) <= {*context.spec.classes, ""}
+    if numbers is None or (is_one_column and (are_known or _has_text(first, numbers))):
         return {image: label or None for image, label in first.items()}, None, ()
-    rows = np.stack(columns, 1)
-    values = {
-        image: None if np.isnan(row).any() else row
-        for image, row in zip(frame.index, rows, strict=True)
-    }
-    if len(columns) > 1:
-        return values, None, list(frame.columns)
-    return values, None, ()
+    rows = zip(text.index, numbers.to_numpy(float), strict=True)
+    values = {image: None if np.isnan(row).any() else row for image, row in rows}
+    return values, None, () if is_one_column else list(text.columns)
+
+
+def _has_text(labels: "pd.Series[str]", numbers: pd.DataFrame) -> bool:
+    """Whether one of several tables had text where another had numbers."""
+    return not set(labels[numbers.iloc[:, 0].isna().to_numpy()].str.lower()) <= set(MISSING_NUMBERS)
 
 
 def _has_joined_labels(labels: "pd.Series[str]") -> bool:
     """Whether `cat;dog` is two labels: it is if a part also occurs alone, unlike in `Paris, TX`."""
     distinct = set(labels)
-    return any(
+    return any("|" in label for label in distinct) or any(
         len(parts := _split(label, _BETWEEN_LABELS)) > 1 and not distinct.isdisjoint(parts)
         for label in distinct
-        if not re.fullmatch(r"[-+]?[\d.,]+", label)
     )
 
 

@@ -3,13 +3,15 @@
 import re
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     import pandas
 
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
 # A number or plain words after the sign, such as -1e-05, -5%, -ve or @mary-ann. These call nothing.
 _HARMLESS = re.compile(
-    r" *[+\-@]+(?:[\w .,%$€£¥]|(?<=\d[eE])[+-](?=\d)|(?<=[^\W\d])-(?=[^\W\d]))*+"
+    r" *[+\-@]+(?:[\w .,'%$€£¥]|(?<=\d[eE])[+-](?=\d)|(?<=[^\W\d])-(?=[^\W\d]))*+"
 )
 
 
@@ -27,7 +29,7 @@ def to_csv(frame: "pandas.DataFrame", *, header: bool, verbatim: bool) -> str:
             if dtype.kind in "OU":
                 column = frame.iloc[:, index]
                 if any(isinstance(cell, str) and guarded(cell) != cell for cell in column.unique()):
-                    frame.isetitem(index, column.astype(object).map(guarded).to_numpy())
+                    frame.isetitem(index, np.array(list(map(guarded, column)), object))
     # The csv module quotes only the line ending that it writes, and a bare \r would start a row.
     pieces = frame.to_csv(index=False, header=header, lineterminator="\r\n").split('"')
     pieces[::2] = [outside_quotes.replace("\r\n", "\n") for outside_quotes in pieces[::2]]

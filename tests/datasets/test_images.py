@@ -239,6 +239,7 @@ def labelled(folder, text, wanted=None, **settings):
             [[1, 1], [1, 0], [0, 1], [0, 0]],
         ),
         ("f,a,b / 0,1,0 / 1,1,0 / 2,0,1 / 3,0,1", "class", "a b", [0, 0, 1, 1]),
+        (",id,y / 0,3,a / 1,2,a / 2,1,b / 3,0,b", "class", "a b", [1, 1, 0, 0]),
         ("0.png,a / 1.png,b / 2.png,a / 3.png,b", "class", "a b", [0, 1, 0, 1]),
     ],
 )

@@ -1,7 +1,8 @@
 """Predict from a table, images or arrays, and write CSV in the input's order."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     import pandas
 
 _CHARACTERS_HELD_BACK = 1 << 20
+_SECONDS_BETWEEN_MESSAGES = 5
+_TABLE_FORMAT = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,6 +41,33 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="do not put an apostrophe before text that a spreadsheet would run as a formula",
     )
+    table = parser.add_argument_group("the format of a table, where it is not to be guessed")
+    table.add_argument("--encoding", help="such as cp1251")
+    table.add_argument("--decimal", choices=("point", "comma"), help="the decimal mark")
+    order = table.add_mutually_exclusive_group()
+    for flag, is_day_first, meaning in (("day", True, "1 February"), ("month", False, "2 January")):
+        order.add_argument(
+            f"--{flag}-first",
+            dest="day_first",
+            action="store_const",
+            const=is_day_first,
+            help=f"01/02 is {meaning}",
+        )
+    table.add_argument("--header", type=_header, metavar="LINE", help="the header's line, or false")
+    table.add_argument("--names", type=_names, metavar="A,B,C", help="names for the columns")
+    table.add_argument("--sheet", help="the sheet of a workbook")
+
+
+def _header(text: str) -> int:
+    if text.lower() == "false":
+        return False
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError("give a line's number, counted from 1, or false")
+    return int(text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def execute(arguments: Namespace) -> int:
@@ -48,10 +78,13 @@ def execute(arguments: Namespace) -> int:
     with trained_model(arguments) as trained:
         from runner.serving.predicting import predict
 
-        frames = (
+        stated = {key: getattr(arguments, key) for key in _TABLE_FORMAT}
+        frames = _with_progress(
             frame
             for path in arguments.input
-            for frame in predict(trained.network, trained.signature, path, arguments.keep, warn)
+            for frame in predict(
+                trained.network, trained.signature, path, arguments.keep, warn, stated
+            )
         )
         if trained.signature.decoding["kind"] == "pixels":
             return _write_masks(frames, output, len(trained.signature.classes))
@@ -65,6 +98,16 @@ def execute(arguments: Namespace) -> int:
             with writing_to(output), replacing(output) as scratch, scratch.open("wb") as file:
                 _write(chunks, file)
     return 0
+
+
+def _with_progress(frames: Iterable["pandas.DataFrame"]) -> Iterator["pandas.DataFrame"]:
+    count, last_message = 0, time.monotonic()
+    for frame in frames:
+        yield frame
+        count += len(frame)
+        if time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
+            say(f"{counted(count, 'prediction')} so far…")
+            last_message = time.monotonic()
 
 
 def _with_start_held_back(chunks: Iterator[str]) -> Iterator[str]:
