@@ -80,8 +80,9 @@ def read_labels(
         raise DataError(listed(heading, missing))
     frame = pd.concat(parts)
     frame = frame[~frame.reset_index(names=" ").duplicated().to_numpy()]
-    values, kind, names = _targets(frame["text"], frame.get("number"), context)
-    columns = list(frame["text"].columns)
+    text = pd.DataFrame(frame["text"])
+    values, kind, names = _targets(text, frame.get("number"), context)
+    columns = list(text.columns)
     by_file = {image: row for image, row in values.items() if row is not None}
     listing.keep(lambda entry: entry.file in by_file, "has no label")
     if not listing.entries:
@@ -130,7 +131,7 @@ def _rows_by_image(
             f"{', '.join(chosen)}, as in {shlex.quote(f'data.target={chosen[-1]}')}."
         )
     images = _images_named(text[column], file, index, missing)
-    return pd.DataFrame(columns, pd.Index(images, object))[[bool(image) for image in images]]
+    return pd.DataFrame(columns, np.array(images, object))[[bool(image) for image in images]]
 
 
 def _file_column(text: Mapping[str, list[str]], index: Mapping[str, list[Path]]) -> str | None:

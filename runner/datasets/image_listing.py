@@ -58,7 +58,9 @@ class Listing:
                     inner = _split_folders(root, classes, may_be_flat)
                 self._add(root, split, inner, replaced=roots.keys() - {"train"})
 
-    def _add(self, root: Path, split: Split, inner: dict[Path, Split], replaced: set[str]) -> None:
+    def _add(
+        self, root: Path, split: Split, inner: dict[Path, Split], replaced: set[Split]
+    ) -> None:
         self._split_folders |= inner
         for file in files_in(root):
             folders = [folder for folder in file.parents if folder in inner] if inner else []
@@ -165,7 +167,7 @@ def _split_folders(root: Path, classes: Sequence[str], may_be_flat: bool) -> dic
 
 def _named_for_splits(folders: Sequence[Path]) -> dict[Path, Split]:
     """The rest of their names must agree: seg_train and seg_test, but not train and test_tube."""
-    parsed = {folder: found for folder in folders if (found := _parse(folder.name))}
+    parsed = {folder: words for folder in folders if (words := _parse(folder.name))}
     rests = [rest for split, rest in parsed.values() if split == "train"]
     rest = min(rests, key=len, default=[])
     found = {folder: split for folder, (split, other) in parsed.items() if other == rest}

@@ -151,7 +151,10 @@ def decode_images(
 
     def load(file: Path) -> tuple[Array, Extent | None]:
         if legacy:
-            return images.fitted(image_files.read(file, legacy=True), shape), None
+            try:
+                return images.fitted(image_files.read(file, legacy=True), shape), None
+            except ValueError as error:
+                raise DataError(f"{file} cannot be read: {error}.") from error
         image = image_files.read_full_depth(file)
         return images.to_pixels(image, shape, ranges), extent_of(image)
 

@@ -101,13 +101,16 @@ def read_full_depth(file: File) -> Decoded:
     with _open(file, _formats()) as opened:
         low_byte_tiles = _low_byte_tiles(opened)
         image = _upright(opened)
+        if image.mode == "LAB":  # Pillow cannot turn it grey in one step.
+            return image.convert("RGB")
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)[..., None]
     if not low_byte_tiles:
         return image
     with _open(file, _formats()) as opened:
         opened.tile = low_byte_tiles
-        return np.asarray(image).astype(np.uint16) << 8 | np.asarray(_upright(opened))
+        low_bytes = np.asarray(_upright(opened))
+    return np.asarray(np.asarray(image, np.uint16) << 8 | low_bytes)
 
 
 def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:

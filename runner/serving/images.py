@@ -84,4 +84,4 @@ def _deep_pixels(values: NDArray[Any], shape: Sequence[int], ranges: Ranges) -> 
         for plane in np.moveaxis(scaled, 2, 0)
     ]
     resized = np.broadcast_to(np.stack(list(map(np.asarray, planes)), 2), tuple(shape))
-    return np.rint(resized * _WHITE_IN_16_BITS).astype(np.uint16)
+    return np.asarray(np.rint(resized * _WHITE_IN_16_BITS), np.uint16)
