@@ -1,27 +1,33 @@
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
-import pandas as pd
 
-from runner.core.constraints import Name, Names, Paths
+from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
 from runner.datasets.arrays import ArraySource, digest_of
-from runner.datasets.learned_columns import kind_of, learn, mixed_kinds, respelt, why_unusable
+from runner.datasets.learned_columns import Learned, learn_columns
+from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
-from runner.datasets.targets import Targets
-from runner.errors import ConfigError, DataError
-from runner.serving.cells import is_day_first, texts
-from runner.serving.columns import Column, Kind, encode, values_in
-from runner.serving.tables import Reading, Table, folded, read_table
+from runner.datasets.table_cache import parsed_table
+from runner.datasets.table_targets import check_classes, table_targets
+from runner.errors import DataError
+from runner.serving.cells import Coded
+from runner.serving.columns import Column, Encoded
+from runner.serving.files import files_in
+from runner.serving.schema import Field
+from runner.serving.table_files import OTHER_SUFFIXES, SUFFIXES
+from runner.serving.table_inputs import TableEncoding
+from runner.serving.tables import Reading
 from runner.utils.buffers import taken
 from runner.utils.terminal import counted
 
-_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _MOST_NAMES_SHOWN = 30
+# A matrix up to this size is expanded once, and a larger one a batch at a time.
+_MOST_VALUES_TO_EXPAND = 1 << 24
 
 
 def csv(
@@ -41,172 +47,157 @@ def csv(
     encoding: str | None,
     decimal: Literal["point", "comma"] | None,
     day_first: bool | None,
+    types: dict[Name, Type] | None = None,
+    keep: Names | None = None,
+    header: Literal[False] | Count | None = None,
+    names: Names | None = None,
+    sheet: Name | None = None,
     **splitting: Unpack[Splitting],
 ) -> ArraySource:
-    """A table of numbers, dates and categories, from CSV, TSV or Parquet files."""
-    mark: Literal[".", ","] | None = decimal and ("." if decimal == "point" else ",")
-    reading = Reading(encoding=encoding, decimal=mark, day_first=day_first, missing=missing)
+    """A table of numbers, dates and categories, from text, Excel, JSON Lines or Parquet files."""
+    known = _known(context, target)
+    rules = known.trained.rules if known else getattr(context, "rules", 2)
+    reading = Reading(
+        encoding=encoding,
+        decimal=decimal and ("." if decimal == "point" else ","),
+        day_first=day_first,
+        header=header,
+        names=names or (),
+        sheet=sheet,
+        missing=missing,
+        rules=rules,
+    )
+    declarations: list[tuple[str, Type, str]] = [
+        *((name, "category", "data.categories") for name in categories),
+        *((name, "number", "data.numbers") for name in numbers),
+        *((name, kind, "data.types") for name, kind in (types or {}).items()),
+        *((name, "ignore", "data.drop") for name in drop),
+    ]
+    declared = Declarations(
+        targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
+    )
+    files = context.parts(read_parts(_table_files, path, val_path, test_path))
+    table = parsed_table(
+        files, known.reading({}) if known and rules > 1 else reading, declared, known
+    )
 
-    def read(paths: Sequence[Path]) -> list[Table]:
-        return [read_table(file, reading, target) for file in data_files(paths, _SUFFIXES)]
-
-    parts = context.parts(read_parts(read, path, val_path, test_path))
-    sheet = _Sheet([table for tables in parts.values() for table in tables])
-    if context.spec:
-        numbers = []
-        categories = target if context.encoding["target_is_text"] else []
-    sheet.force(categories, "category")
-    sheet.force(numbers, "number")
-    aims = [sheet.name(each, "data.target") for each in target]
-    raw = np.stack([sheet.target(each) for each in aims], axis=1)
-    has_target = ~pd.isna(raw).any(axis=1)
-    if not has_target.any():
-        raise DataError(f"No row has a value for {' and '.join(aims)}. Check data.target.")
-    if lost := len(raw) - has_target.sum():
-        sheet.warnings.append(f"rows with no {' or no '.join(aims)} are left out: {lost:,}.")
-    sheet.rows = np.flatnonzero(has_target)
-    names = aims if len(aims) > 1 else ()
-    targets = Targets.of(raw[has_target], context.wanted, names=names, known=context.spec)
-
-    lengths = {split: sum(len(each.frame) for each in tables) for split, tables in parts.items()}
+    targets, examples, warnings = table_targets(table, context, rules)
     rows = split_rows(
-        sizes_within(lengths, sheet.rows),
+        sizes_within(table.sizes, examples),
         splitting,
         strata=strata_of(targets.values),
-        groups=sheet.complete(group, "data.group", ["category"]),
-        times=sheet.complete(time, "data.time", ["number", "date"]),
+        groups=_complete(table, "group", examples),
+        times=_complete(table, "time", examples),
     )
-    weights = sheet.complete(weight, "data.weight", ["number"])
-    if weights is not None and (weights < 0).any():
-        raise DataError(f"data.weight={weight} has values below 0. A weight is 0 or more.")
-
-    if context.spec:
-        columns = [Column(**each) for each in context.encoding["columns"]]
-        inputs = np.vstack([encode(each, columns, sheet.warnings.append) for each in sheet.tables])
-        inputs = inputs[sheet.rows]
-    else:
-        aside = [sheet.name(each, "data.drop") for each in (*drop, weight, group, time) if each]
-        features = list(sheet.features({*aims, *aside}, rows["train"]))
-        columns, inputs = [each for each, _ in features], np.hstack([each for _, each in features])
-    arrays = {"inputs": np.ascontiguousarray(inputs), "targets": targets.values}
-    if weights is not None:
+    if targets.kind == "class" and rules > 1 and not known:
+        warnings += check_classes(" and ".join(table.targets), targets, rows, list(files))
+    arrays = {"targets": targets.values}
+    if (weights := _complete(table, "weight", examples)) is not None:
+        if (weights < 0).any():
+            raise DataError(f"data.weight={weight} has values below 0. A weight is 0 or more.")
         arrays["weights"] = weights.astype(np.float32)
 
-    def fetch(rows: Array) -> Batch:
-        return {name: taken(values, rows) for name, values in arrays.items()}
+    train = examples[rows["train"]]
+    learned = Learned(known.columns) if known else learn_columns(table, train, rules)
+    inputs = Encoded(learned.columns, table.schema, table.values, len(table.lines), rules)
+    is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
+    if is_small or rules == 1:
+        arrays = {"inputs": inputs[examples], **arrays}
 
-    digest = digest_of(*arrays.values(), *rows.values(), np.array(targets.names))
-    source = ArraySource(targets.spec(inputs.shape[1:], rows["train"]), digest, rows, fetch)
-    source.encoding = {
-        "kind": "table",
-        "columns": list(map(asdict, columns)),
-        "reading": {
-            "missing": missing,
-            "encoding": encoding,
-            "decimal": mark,
-            "day_first": _day_first(sheet.tables[0], columns),
-        },
-        "target_is_text": raw.dtype == object,
-    }
-    source.notes = [f"target: {', '.join(aims)}, {targets}", *_described(columns, sheet.left_out)]
-    source.warnings = sheet.warnings
+    def fetch(rows: Array) -> Batch:
+        batch = {name: taken(values, rows) for name, values in arrays.items()}
+        return batch if "inputs" in batch else {"inputs": inputs[examples[rows]], **batch}
+
+    digested = list(arrays.values())
+    if rules > 1:
+        rest = (values for name, values in arrays.items() if name != "inputs")
+        digested = [inputs.numbers[examples], inputs.ones[examples], *rest]
+    digest = digest_of(*digested, *rows.values(), np.array(targets.names))
+    source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
+    source.encoding = context.encoding if known else _encoding(table, learned.columns, reading)
+    source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
+    source.warnings = [*_passed_over(path), *warnings, *table.warnings, *learned.warnings]
     return source
 
 
-@dataclass
-class _Sheet:
-    """The files as one table, whose columns are those of the first."""
+def _known(context: Context, target: Sequence[str]) -> TableEncoding | None:
+    """That of the trained model, if the data is only to score it."""
+    if not context.spec:
+        return None
+    known = TableEncoding.of(context.encoding)
+    if known.trained.rules == 1 and context.encoding["target_is_text"]:
+        fields = {name: Field(name=name, kind="category") for name in target}
+        return replace(known, schema=known.schema | fields)
+    return known
 
-    tables: list[Table]
-    rows: Array | slice = field(default_factory=lambda: slice(None))
-    """Those that are examples."""
-    warnings: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    _forced: dict[str, Kind] = field(default_factory=dict)
 
-    def name(self, wanted: str, setting: str) -> str:
-        return self.tables[0].column(wanted, setting)
+def _table_files(paths: Sequence[Path]) -> list[Path]:
+    def of(path: Path) -> list[Path]:
+        is_other = path.is_dir() and not files_in(path, SUFFIXES) and files_in(path, OTHER_SUFFIXES)
+        return data_files([path], OTHER_SUFFIXES if is_other else SUFFIXES)
 
-    def force(self, names: Sequence[str], kind: Kind) -> None:
-        setting = "data.numbers" if kind == "number" else "data.categories"
-        self._forced |= {self.name(each, setting): kind for each in names}
+    return list(dict.fromkeys(file for path in paths for file in of(path)))
 
-    def _kind(self, name: str) -> Kind:
-        if name in self._forced:
-            return self._forced[name]
-        if (kind := kind_of(self.tables[0], name)) == "category":
-            self.warnings += mixed_kinds(self.tables[0], name)
-        return kind
 
-    def _values(self, name: str, kind: Kind) -> pd.Series:
-        first = self.tables[0].name
-        found = [values_in(each, each.column(name, first), kind) for each in self.tables]
-        return pd.concat(found, ignore_index=True).iloc[self.rows]
-
-    def target(self, name: str) -> Array:
-        if self._kind(name) == "number":
-            return self._values(name, "number").to_numpy()
-        values, warnings = respelt(name, self._values(name, "category"))
-        self.warnings += warnings
-        return values.to_numpy(object)
-
-    def complete(self, wanted: str | None, setting: str, kinds: Sequence[Kind]) -> Array | None:
-        """A column that must have a value in every row."""
-        if wanted is None:
-            return None
-        name = self.name(wanted, setting)
-        values = self._values(name, kind if (kind := self._kind(name)) in kinds else kinds[0])
-        if gaps := values.isna().sum():
-            raise DataError(
-                f"{setting}={name} is empty in {counted(gaps, 'row')}. Fill or delete those."
-            )
-        return values.to_numpy()
-
-    def features(self, aside: set[str], train: Array) -> Iterator[tuple[Column, Array]]:
-        names = set(self.tables[0].frame.columns) - aside
-        # Sorted, so that their order in the file changes nothing.
-        for name in sorted(names, key=lambda each: (folded(each), each)):
-            kind = self._kind(name)
-            values = self._values(name, kind)
-            seen = values.iloc[train]
-            if name not in self._forced and (what := why_unusable(name, kind, seen)):
-                setting = "data.numbers" if kind == "number" else "data.categories"
-                self.warnings.append(
-                    f"{name} looks like {what}, and is left out. {setting} keeps it."
-                )
-                self.left_out.append(f"{name} ({what})")
-                continue
-            if kind == "category":
-                seen, warnings = respelt(name, seen)
-                self.warnings += warnings
-            if column := learn(name, kind, seen):
-                yield column, column.encode(values)
-            else:
-                self.left_out.append(f"{name} (never varies)")
-        if len(self.left_out) == len(names):
-            raise ConfigError(
-                f"{self.tables[0].name} has no column left to learn from. Left out: "
-                f"{', '.join([*self.left_out, *sorted(aside)])}."
+def _passed_over(paths: Sequence[Path]) -> Iterator[str]:
+    """A workbook beside a CSV file is most often the same table again."""
+    for folder in filter(Path.is_dir, paths):
+        if (others := files_in(folder, OTHER_SUFFIXES)) and files_in(folder, SUFFIXES):
+            yield (
+                f"{counted(len(others), 'file')} of another format in {folder.name}, such as "
+                f"{others[0].name}, is not read. To read all, list them in data.path."
             )
 
 
-def _day_first(table: Table, columns: Sequence[Column]) -> bool | None:
-    names = (table.column(each.name, "the model") for each in columns if each.kind == "date")
-    orders = {is_day_first(table, each, texts(table, each)) for each in names} - {None}
-    return orders.pop() if len(orders) == 1 else None
+def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
+    """The column that has this role, which must have a value in every row."""
+    if (name := table.roles.get(role)) is None:
+        return None
+    values = table.values[name].take(examples)
+    if count := (values.codes < 0 if isinstance(values, Coded) else np.isnan(values)).sum():
+        raise DataError(
+            f"data.{role}={name} is empty in {counted(count, 'row')}. Fill or delete those."
+        )
+    return values.codes if isinstance(values, Coded) else values
 
 
-def _described(columns: Sequence[Column], left_out: list[str]) -> Iterator[str]:
-    def of(kind: Kind) -> list[str]:
-        return [
-            each.name + (f" ({len(each.categories)})" if each.categories else "")
-            for each in columns
-            if each.kind == kind
-        ]
+def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -> dict[str, Any]:
+    """What `TableEncoding` reads."""
+    stated = {key: getattr(reading, key) for key in ("missing", "encoding", "decimal", "day_first")}
+    encoding = {
+        "kind": "table",
+        "columns": list(map(asdict, columns)),
+        "reading": stated,
+        "target_is_text": any(table.schema[name].is_coded for name in table.targets),
+    }
+    if reading.rules == 1:
+        orders = {table.schema[c.name].day_first for c in columns if c.kind == "date"} - {None}
+        stated["day_first"] = orders.pop() if len(orders) == 1 else None
+        return encoding
+    stated |= {"sheet": reading.sheet, "header": False if table.is_headless else None}
+    stated |= {"names": table.names, "targets": table.targets}
+    used = {*(column.name for column in columns), *table.targets}
+    fields = [field for name, field in table.schema.items() if name in used or field.kind == "text"]
+    return encoding | {"rules": reading.rules, "schema": [field.stored() for field in fields]}
 
-    gaps = [each.name for each in columns if each.has_gaps]
-    lists = {"numbers": of("number"), "dates": of("date"), "categories": of("category")}
-    for heading, names in (lists | {"with gaps": gaps, "left out": left_out}).items():
-        more = f" and {len(names) - _MOST_NAMES_SHOWN} more" * (len(names) > _MOST_NAMES_SHOWN)
+
+def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
+    columns = learned.columns
+    fields = [table.schema[column.name] for column in columns]
+    lists = {
+        "read with": table.notes,
+        "numbers": [column.name for column in columns if column.kind == "number"],
+        "dates": [column.name for column in columns if column.kind == "date"],
+        "categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.kind == "category"],
+        "true or false": [f.name for f in fields if f.booleans and f.is_coded],
+        "decimal comma": [field.name for field in fields if field.decimal == ","],
+        "day first": [field.name for field in fields if field.day_first],
+        "month first": [field.name for field in fields if field.day_first is False],
+        "with missing values": [column.name for column in columns if column.has_gaps],
+        "left out": learned.left_out,
+    }
+    for heading, names in lists.items():
+        hidden = len(names) - _MOST_NAMES_SHOWN
         if names:
+            more = f" and {hidden} more" if hidden > 0 else ""
             yield f"{heading}: {', '.join(names[:_MOST_NAMES_SHOWN])}{more}"

@@ -1,12 +1,18 @@
-# A table: CSV, TSV or Parquet. The run's header shows the type inferred for each column.
+# A table: CSV, TSV, Excel, JSON Lines or Parquet. The run's header shows each column's type.
 _target_: runner.data.csv.csv
 path: ???        # a file, a folder, a glob or a list of them
 target: ???      # the column to predict, or a list of them
 drop: []         # columns to leave out
-categories: []   # columns to treat as categorical, although they look like numbers or ids
-numbers: []      # columns to treat as numeric, although they look like ids
+types: {}        # overrules a column's inferred type: {COLUMN: number, category, date, text or ignore}
+categories: []   # columns whose type is category
+numbers: []      # columns whose type is number
 weight: null     # a column of sample weights
 missing: []      # more markers for a missing value, besides empty, NA, N/A, NaN, null, ? and -
+keep: []         # such markers that are real categories, as in [NA]
+
+header: null     # the header's line, from 1, or false if there is none; null: find it
+names: []        # the columns' names, in place of any header's
+sheet: null      # a workbook's sheet, by name or number; null: the first that has the target
 encoding: null   # null: detect UTF-8, UTF-16 or Windows-1252
 decimal: null    # the decimal mark, point or comma; null: infer it from the numbers
 day_first: null  # whether 01/02/2024 is 1 February; null: infer it from the dates

@@ -18,6 +18,10 @@ _FACTS = "facts.json"
 Facts = dict[str, Any]
 
 
+class CacheError(ConfigError):
+    """The cache cannot be written to."""
+
+
 def cached(kind: str, key: Any, make: Callable[[Path], Facts]) -> tuple[Path, Facts]:
     """The folder that `make` filled for this key, and what it returned. It appears only whole."""
     name = hashlib.sha256(json.dumps([_FORMAT, key], default=str).encode()).hexdigest()[:24]
@@ -31,7 +35,7 @@ def cached(kind: str, key: Any, make: Callable[[Path], Facts]) -> tuple[Path, Fa
                     facts = make(draft)
                     write_text(draft / _FACTS, json.dumps([facts, _sizes(draft)]))
     except OSError as error:
-        raise ConfigError(
+        raise CacheError(
             f"The cache {folder.parent} cannot be filled: {error}. Choose another place for it "
             "with $XDG_CACHE_HOME."
         ) from error

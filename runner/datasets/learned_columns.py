@@ -1,88 +1,144 @@
-"""Working out what each column of a table is, and learning how to encode it."""
+"""Learning from the training rows how to encode each column, or that it is of no use."""
 
 import re
-from typing import Literal
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from runner.serving import cells
-from runner.serving.columns import Column, Kind, spelling_key
-from runner.serving.images import natural_order
-from runner.serving.tables import Table
-
-Unusable = Literal["an id", "free text"]
+from runner.core.source import Array
+from runner.datasets.parsed_tables import ParsedTable
+from runner.errors import ConfigError
+from runner.serving.cells import Coded
+from runner.serving.columns import Column
+from runner.serving.files import natural_order
+from runner.serving.schema import Field, Values
+from runner.serving.spellings import folded, spelling_key
 
 MOST_CATEGORIES = 200
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|unnamed \d+)\W*$)|[a-z]I[dD]$")
+# What pandas, R, polars and Spark call an index that they have saved.
+_INDEX_NAME = re.compile(
+    r"(?i)unnamed:? \d+(\.\d+)*|index|idx|level_\d|_+index_level_\d+_+|row_?(names?|num|nr|id)?"
+    r"|\.\.\.1|_c0"
+)
 _FEWEST_DISTINCT_IDS = 20
 _WORDS_IN_FREE_TEXT = 4
-# A column this near to being all numbers has typing errors. One further off is text.
-_SHARE_THAT_DECIDES = 0.9
 _RARE_SPELLING = 0.1
 
 
-def kind_of(table: Table, column: str) -> Kind:
-    texts = cells.texts(table, column)
-    needed = max(1, min(_SHARE_THAT_DECIDES * len(texts), max(3, len(texts) - 2)))
-    if cells.numbers(table, column, texts).count() >= needed:
-        return "number"
-    return "date" if cells.dates(table, column, texts).count() >= needed else "category"
+@dataclass
+class Learned:
+    columns: list[Column] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-def mixed_kinds(table: Table, column: str) -> list[str]:
-    """A warning, if a column that is taken for categories is mostly numbers."""
-    texts = cells.texts(table, column)
-    others = texts[cells.numbers(table, column, texts).isna()]
-    if not 0 < 2 * len(others) < len(texts):
-        return []
-    problem = (
-        f"{others.iloc[0]} is not a number, so the column counts as categories, although most of "
-        "it is numbers. List gaps in data.missing, or the column in data.categories."
-    )
-    return [str(table.error(column, others.index[0], problem))]
+def learn_columns(table: ParsedTable, train: Array, rules: int) -> Learned:
+    """For every column that has no other role. `train` are the training rows."""
+    learned, aside = Learned(left_out=[*table.left_out]), {*table.targets, *table.roles.values()}
+    # Sorted, so that their order in the file changes nothing.
+    for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
+        source, seen = table.schema[name], table.values[name].take(train)
+        if source.kind == "text":
+            learned.left_out.append(f"{name} (text, which data=csv does not use)")
+        elif what := _why_unusable(source, seen, name == table.first_column, rules):
+            learned.left_out.append(f"{name} ({what})")
+            learned.warnings.append(
+                f"{name} looks like {what}, and is left out. "
+                f"data.types={{{name}:{source.kind}}} keeps it."
+            )
+        else:
+            if isinstance(seen, Coded):
+                seen, warnings = respelt(source, seen, rules)
+                learned.warnings += warnings
+            if column := _learn(source, seen):
+                learned.columns.append(column)
+            else:
+                learned.left_out.append(f"{name} (never varies)")
+    if not learned.columns:
+        raise ConfigError(
+            f"{table.files[0][0]} has no column left to learn from. Left out: "
+            f"{', '.join([*learned.left_out, *sorted(aside)])}."
+        )
+    return learned
 
 
-def why_unusable(name: str, kind: Kind, values: pd.Series) -> Unusable | None:
-    present = values.dropna()
-    distinct = present.nunique()
-    if kind == "category" and distinct > max(5, len(present) / 10):
-        if present.str.count(" ").mean() + 1 >= _WORDS_IN_FREE_TEXT:
-            return "free text"
-        if distinct > max(_FEWEST_DISTINCT_IDS, len(present) / 2):
-            return "an id"
-    if kind == "number" and distinct > _FEWEST_DISTINCT_IDS and (present % 1 == 0).all():
-        # The training rows' share of a row counter. Measurements this dense would have repeats.
-        density = distinct / (present.max() - present.min())
-        counts_rows = len(present) == distinct and density > max(0.25, 12 / distinct)
-        if counts_rows or (_ID_NAME.search(name) and distinct > len(present) / 4):
-            return "an id"
-    return None
-
-
-def learn(name: str, kind: Kind, values: pd.Series) -> Column | None:
-    """From the training rows' values. None if they are all the same."""
-    present, has_gaps = values.dropna(), bool(values.isna().any())
-    if present.nunique() + has_gaps < 2:
+def _why_unusable(source: Field, values: Values, is_first: bool, rules: int) -> str | None:
+    if source.declared or source.kind == "date":
         return None
-    if kind != "category":
-        mean, scale = float(np.mean(present)), float(np.std(present))
-        return Column(name=name, kind=kind, mean=mean, scale=scale or 1.0, has_gaps=has_gaps)
-    counts = present.value_counts()
-    commonest = sorted(counts.index, key=lambda each: (-counts[each], each))[:MOST_CATEGORIES]
-    categories = sorted(commonest, key=natural_order)
-    return Column(name=name, kind=kind, categories=categories, has_gaps=has_gaps)
+    is_index = rules > 1 and bool(_INDEX_NAME.fullmatch(source.name))
+    if isinstance(values, Coded):
+        counts = values.counts()
+        distinct, present = len(counts), sum(counts.values())
+        if distinct > max(5, present / 10):
+            spaces = sum(name.count(" ") * count for name, count in counts.items())
+            if spaces / present + 1 >= _WORDS_IN_FREE_TEXT:
+                return "free text"
+            if distinct > max(_FEWEST_DISTINCT_IDS, present / 2):
+                return "an id"
+        return "an id" if is_index and distinct == present > 2 else None
+    numbers = values[~np.isnan(values)]
+    if (numbers != np.floor(numbers)).any():
+        return None
+    distinct, present = len(pd.unique(numbers)), len(numbers)
+    if is_index and (distinct == present > 2 or source.name.startswith("Unnamed: 0")):
+        return "an id"
+    if distinct <= _FEWEST_DISTINCT_IDS:
+        return None
+    # The training rows' share of a row counter. Measurements this dense would have repeats.
+    # A first column may be the index of a sample, which is sparser.
+    density, least = distinct / np.ptp(numbers), 0 if is_first and rules > 1 else 0.25
+    counts_rows = present == distinct and density > max(least, 12 / distinct)
+    is_named_so = (is_index or _ID_NAME.search(source.name)) and distinct > present / 4
+    return "an id" if counts_rows or is_named_so else None
 
 
-def respelt(name: str, values: pd.Series) -> tuple[pd.Series, list[str]]:
+def _learn(source: Field, values: Values) -> Column | None:
+    """None if the values are all the same."""
+    name, kind = source.name, source.kind
+    if isinstance(values, Coded):
+        counts, has_gaps = values.counts(), bool((values.codes < 0).any())
+        commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]
+        categories = sorted(commonest, key=natural_order)
+        column = Column(name=name, kind=kind, categories=categories, has_gaps=has_gaps)
+        return column if len(counts) + has_gaps > 1 else None
+    present = values[~np.isnan(values)]
+    has_gaps = len(present) < len(values)
+    if not len(present) or not (has_gaps or np.ptp(present)):
+        return None
+    mean, scale = float(present.mean()), float(present.std())
+    return Column(name=name, kind=kind, mean=mean, scale=scale or 1.0, has_gaps=has_gaps)
+
+
+def respelt(source: Field, values: Coded, rules: int) -> tuple[Coded, list[str]]:
     """The values with each rare spelling of a category made the usual one, and what to warn of."""
-    usual: dict[str, str] = {}
-    counts, mended, warnings = values.value_counts(), {}, []
-    for spelling, count in counts.items():
-        first = usual.setdefault(spelling_key(str(spelling)), str(spelling))
-        if first != spelling and count <= max(1, _RARE_SPELLING * counts[first]):
-            mended[spelling] = first
-            warnings.append(f"in {name}, {spelling} is taken for {first}.")
-        elif first != spelling:
-            warnings.append(f"in {name}, {spelling} and {first} count as different categories.")
-    return values.replace(mended), warnings[:3]
+    if source.declared and rules > 1:
+        return values, []
+    names, counts = values.names.to_pylist(), values.counts()
+    in_order = [names[code] for code in pd.unique(values.codes) if code >= 0]
+    alike: dict[str, list[str]] = {}
+    for name in sorted(in_order, key=lambda name: -counts[name]):
+        alike.setdefault(spelling_key(name, rules), []).append(name)
+    usual, warnings = {}, []
+    for first, *others in alike.values():
+        rare = [name for name in others if counts[name] <= max(1, _RARE_SPELLING * counts[first])]
+        if rules > 1 and rare != others:
+            rare = []  # Beside AA and Aa, aa is no slip.
+        usual |= dict.fromkeys(rare, first)
+        warnings += [
+            f"in {source.name}, {name} is taken for {first}. "
+            f"data.types={{{source.name}:category}} keeps them apart."
+            if name in rare
+            else f"in {source.name}, {name} and {first} count as different categories."
+            for name in others
+        ]
+    return renamed(values, usual), warnings[:3]
+
+
+def renamed(values: Coded, new_names: dict[str, str]) -> Coded:
+    if not new_names:
+        return values
+    names = [new_names.get(name, name) for name in values.names.to_pylist()]
+    return Coded.of(values.codes, pa.array(names, pa.string()))

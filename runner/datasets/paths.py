@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.errors import ConfigError, DataError
-from runner.serving.images import files_in, natural_order
+from runner.serving.files import files_in, natural_order
 
 
 def data_files(paths: Sequence[Path], suffixes: Sequence[str] | None = None) -> list[Path]:

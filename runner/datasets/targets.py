@@ -8,7 +8,7 @@ import numpy as np
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.images import natural_order
+from runner.serving.files import natural_order
 
 _MOST_NUMBERS_THAT_ARE_CLASSES = 20
 _MOST_CLASSES = 100_000
@@ -69,11 +69,11 @@ class Targets:
                 f"The targets have {len(names):,} distinct values, such as {found[0]}. A "
                 f"classifier needs from 2 to {_MOST_CLASSES:,}."
             )
-        places = {name: place for place, name in enumerate(names)}
-        if unknown := [name for name in found if name not in places]:
+        indices = {name: index for index, name in enumerate(names)}
+        if unknown := [name for name in found if name not in indices]:
             hint = did_you_mean(unknown[0], names)
             raise DataError(f"The target {unknown[0]} is not one of the classes. {hint}")
-        numbers = np.array([places[name] for name in found], np.int32)
+        numbers = np.array([indices[name] for name in found], np.int32)
         return cls("class", numbers[members], tuple(names))
 
     def spec(self, input_shape: Sequence[int], train: Array) -> Spec:
@@ -92,7 +92,7 @@ class Targets:
         return replace(spec, frequencies=_floats(counts / len(seen)))
 
     def __str__(self) -> str:
-        shown = ", ".join(self.names[:10]) + ", …" * (len(self.names) > 10)
+        shown = ", ".join(self.names[:10]) + (", …" if len(self.names) > 10 else "")
         if self.kind == "value":
             return "a number" if len(self.names) == 1 else f"{len(self.names)} numbers"
         return f"{'one' if self.kind == 'class' else 'any'} of {len(self.names)} classes ({shown})"

@@ -1,147 +1,243 @@
-"""What the cells of a column say, as text, numbers or dates. What is ambiguous is refused."""
+"""The cells of one column, read as text, numbers or dates. Each distinct cell is read once."""
 
 import re
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cache
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from dateutil import parser
+from numpy.typing import NDArray
 
-from .tables import Table, cleaned
+from . import spellings
+from .spellings import Mark, cleaned
 
-Series = pd.Series
-_MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?", "-", "—", "."}
-_DECORATION = re.compile(r"^[$€£¥] ?| ?[$€£¥%]$")
-_ROWS_TO_VOTE = 1000
+Array = NDArray[Any]
+
 _DAY_SECONDS = 86_400
-_YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d\d(\d\d)?(?!\S)")
-_YEAR_FIRST = re.compile(r"\d{4}([./-])\d\d?\1\d\d?(?!\d)")
-_MONTH_NAME = re.compile(r"(\d\d?[ .-]+[a-z]{3,9}|[a-z]{3,9}\.? \d\d?)[ .,-]+\d\d", re.IGNORECASE)
+_CELLS_TO_TRY = 50
+_COMMONLY_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "?"])
+_NO_TEXT = pa.scalar(None, pa.string())
 
 
-def texts(table: Table, column: str, labels: Sequence[str] = ()) -> Series:
-    """The cells that are not missing, cleaned. None of `labels` stands for a gap."""
-    missing = _MISSING | {cleaned(each).casefold() for each in table.reading.missing}
-    found = _for_each_distinct(table.frame[column].dropna(), _text)
-    missing -= {*labels, *["-"] * bool((found == "+").any())}
-    return found[~_for_each_distinct(found, lambda each: each.casefold() in missing).astype(bool)]
+class Coded(NamedTuple):
+    """A column of categories or text."""
+
+    codes: Array
+    """Each row's index in `names`, or -1 where the value is missing."""
+    names: pa.Array
+    """Distinct and sorted."""
+
+    @classmethod
+    def of(cls, codes: Array, names: pa.Array) -> "Coded":
+        """From names in any order, which may repeat, and are null where they mean missing."""
+        distinct = pc.unique(names).drop_null().sort()
+        indices = pc.index_in(names, distinct).fill_null(-1).to_numpy()
+        return cls(np.append(indices, np.int32(-1))[codes], distinct)
+
+    def take(self, rows: Array) -> "Coded":
+        return Coded(self.codes[rows], self.names)
+
+    def counts(self) -> dict[str, int]:
+        """How many rows have each name, for the names that any has."""
+        counts = np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
+        used = np.flatnonzero(counts)
+        return dict(zip(self.names.take(used).to_pylist(), counts[used].tolist(), strict=True))
 
 
-def _text(value: Any) -> str:
-    # A data frame turns whole numbers into floats as soon as one is missing.
-    is_whole = isinstance(value, float) and value.is_integer()
-    return str(int(value)) if is_whole else cleaned(str(value))
+class Cells:
+    """A column as its file holds it: text, or numbers that were stored as numbers."""
+
+    def __init__(self, array: pa.Array, missing: Collection[str], rules: int) -> None:
+        self.array = array
+        self.is_numeric = not pa.types.is_string(array.type)
+        self._missing, self.rules = missing, rules
+
+    def written(self) -> list[str]:
+        """Each cell as text, with nothing taken for missing."""
+        codes, texts = self.distinct
+        return list(texts.take(codes).to_pylist())
+
+    @cached_property
+    def distinct(self) -> tuple[Array, pa.Array]:
+        """Each row's index among the distinct cells, and those cells as cleaned text."""
+        encoded = pc.dictionary_encode(self.array, "encode")
+        texts = encoded.dictionary
+        if self.is_numeric:
+            texts = pa.array(map(spellings.as_text, texts.to_pylist()), pa.string())
+        texts = pc.ascii_trim_whitespace(texts.fill_null(""))
+        return encoded.indices.to_numpy(), _replaced(texts, r"[^ -~]|  ", cleaned)
+
+    def categories(self, keep: Collection[str] = (), *, as_written: bool = False) -> Coded:
+        """Nothing in `keep` is missing. `as_written`, only an empty or a listed cell is."""
+        codes, texts = self.distinct
+        words = {""} if as_written else spellings.MISSING
+        is_missing = pc.and_not(self._is_any_of(words), pc.is_in(texts, _strings(keep)))
+        return Coded.of(codes, pc.if_else(is_missing, _NO_TEXT, texts))
+
+    def _is_any_of(self, words: Collection[str]) -> pa.Array:
+        listed = (cleaned(word).lower() for word in self._missing)
+        return pc.is_in(pc.utf8_lower(self.distinct[1]), _strings({*words, *listed}))
+
+    @cached_property
+    def present(self) -> Array:
+        """Whether each row has a value, if this is a column of numbers or dates."""
+        if self._plain is not None:
+            return ~np.isnan(self._plain)
+        words = spellings.MISSING if self.rules == 1 else spellings.MISSING_NUMBERS
+        found = ~_mask(self._is_any_of(words))
+        if self.rules > 1 and self._missing:
+            found &= ~np.isin(self._parse_numbers("."), spellings.numbers_in(self._missing))
+        return found[self.distinct[0]]
+
+    @cached_property
+    def _plain(self) -> Array | None:
+        """The numbers, if all are written as a program writes them. That needs no cleaning."""
+        if self.is_numeric:
+            values = self.array.to_numpy(zero_copy_only=False).astype(float, copy=False)
+        elif self.rules == 1 and self._missing:
+            return None  # Its markers were matched as text.
+        else:
+            try:
+                _cast_to_numbers(self.array[:_CELLS_TO_TRY])  # Failing is slow, so fail early.
+                values = _cast_to_numbers(self.array)
+            except pa.ArrowInvalid:
+                return None
+        if self._missing:
+            values = np.where(np.isin(values, spellings.numbers_in(self._missing)), np.nan, values)
+        return values
+
+    @property
+    def is_plain(self) -> bool:
+        return self._plain is not None
+
+    def numbers(self, decimal: Mark) -> Array:
+        """NaN where a cell is missing, or is not a number under this decimal mark."""
+        if self._plain is not None and (decimal == "." or self.is_numeric):
+            values = self._plain
+        else:
+            values = np.where(self.present, self._parse_numbers(decimal)[self.distinct[0]], np.nan)
+        return (
+            np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
+        )
+
+    def _parse_numbers(self, decimal: Mark) -> Array:
+        texts = self._bare_numbers
+        is_number = pc.match_substring_regex(texts, spellings.number(decimal, self.rules))
+        texts = pc.if_else(is_number, texts, _NO_TEXT)
+        for grouping in ("," if decimal == "." else ".", " ", "'"):
+            texts = pc.replace_substring(texts, grouping, "")
+        return _floats(pc.replace_substring(texts, ",", ".").cast(pa.float64()))
+
+    @cached_property
+    def _bare_numbers(self) -> pa.Array:
+        """The distinct cells without currencies, and with any minus sign in front."""
+        texts = _replaced(self.distinct[1], r"[^\P{Nd}0-9]", _with_ascii_digits)
+        is_decorated = pc.match_substring_regex(texts, r"[^\d.,].*\d|\d.*[^\d.,]")
+        bare = texts.filter(is_decorated)
+        for pattern, replacement in spellings.decorations(self.rules) if len(bare) else ():
+            bare = pc.replace_substring_regex(bare, pattern, replacement)
+        return pc.replace_with_mask(texts, is_decorated, bare)
+
+    def dates(self, day_first: bool) -> Array:
+        """Days since 1970. NaN where a cell is missing, or is not a date in this order."""
+        if self.is_plain:
+            return np.full(len(self.array), np.nan)
+        codes, texts = self.distinct
+        is_date = pc.match_substring_regex(texts, spellings.date(self.rules))
+        days = np.full(len(texts), np.nan)
+        if len(dates := texts.filter(is_date)):
+            days[_mask(is_date)] = _days(dates, day_first)
+        return np.where(self.present, days[codes], np.nan)
+
+    def matching(self, pattern: str) -> Array:
+        """Whether each row's cell matches a regular expression."""
+        if self.is_numeric:
+            return np.zeros(len(self.array), bool)
+        if self.is_plain:
+            return _mask(pc.match_substring_regex(self.array, pattern).fill_null(False))
+        return _mask(pc.match_substring_regex(self.distinct[1], pattern))[self.distinct[0]]
+
+    def distinct_matching(self, pattern: str) -> list[str]:
+        texts = self.distinct[1]
+        return list(texts.filter(pc.match_substring_regex(texts, pattern)).to_pylist())
+
+    def zero_padded(self) -> pa.Array:
+        """The cells that are whole numbers with leading zeros."""
+        if self.is_numeric:
+            return _strings(())
+        texts = self.array if self.is_plain else self.distinct[1]
+        may_be = pc.and_not(pc.starts_with(texts, "0"), pc.starts_with(texts, "0."))
+        if not may_be.true_count:
+            return _strings(())
+        texts = texts.filter(may_be)
+        return texts.filter(pc.match_substring_regex(texts, r"^0\d+$"))
+
+    def has(self, text: str) -> bool:
+        """Whether any cell that is not missing contains this text."""
+        if self.is_numeric:
+            return False
+        if self.is_plain:
+            parts = (self.array[:_CELLS_TO_TRY], self.array)
+            return any(pc.match_substring(part, text).true_count for part in parts)
+        return bool((self.matching(re.escape(text)) & self.present).any())
+
+    def __getitem__(self, row: int) -> str:
+        return cleaned(spellings.as_text(self.array[int(row)].as_py()))
 
 
-def _for_each_distinct(cells: Series, function: Callable[[Any], Any]) -> Series:
-    codes, distinct = pd.factorize(cells)
-    results = np.array([function(each) for each in distinct], object)
-    return Series(results[codes], cells.index, object)
+def _cast_to_numbers(texts: pa.Array) -> Array:
+    is_missing = pc.is_in(texts, _COMMONLY_MISSING)
+    if is_missing.true_count:
+        texts = pc.if_else(is_missing, _NO_TEXT, texts)
+    return _floats(texts.cast(pa.float64()))
 
 
-@cache
-def _number_pattern(decimal: str) -> re.Pattern[str]:
-    grouping = "[, ']" if decimal == "." else "[. ']"
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+def _days(dates: pa.Array, day_first: bool) -> Array:
+    for pattern, replacement in spellings.date_rewrites(day_first):
+        dates = pc.replace_substring_regex(dates, pattern, replacement)
+    moments = pd.to_datetime(dates.to_pandas(), format="ISO8601", errors="coerce", utc=True)
+    microseconds = moments.dt.tz_localize(None).to_numpy("datetime64[us]")
+    seconds = np.where(np.isnat(microseconds), np.nan, microseconds.astype(np.int64) / 1e6)
+    rest = np.flatnonzero(np.isnan(seconds))
+    seconds[rest] = [_seconds(text) for text in dates.take(rest).to_pylist()]
+    return seconds / _DAY_SECONDS
 
 
-def _number(text: str, decimal: str) -> float:
-    text = text.replace("\N{MINUS SIGN}", "-")
-    if text.startswith("(") and text.endswith(")"):  # As accountants write it.
-        text = f"-{text[1:-1]}"
-    elif text.endswith("-"):  # As their programs do.
-        text = f"-{text[:-1]}"
-    sign, text = ("-", text[1:]) if text.startswith("-") else ("", text)
-    if not _number_pattern(decimal).fullmatch(text := sign + _DECORATION.sub("", text)):
-        return np.nan
-    return float(re.sub(rf"[^\deE{decimal}+-]", "", text).replace(",", "."))
-
-
-def _as_numbers(cells: Series, decimal: str) -> Series:
-    return _for_each_distinct(cells, lambda text: _number(text, decimal)).astype(float)
-
-
-def numbers(table: Table, column: str, cells: Series) -> Series:
-    """`cells` as numbers, with NaN for any that is none."""
-    if pd.api.types.is_numeric_dtype(stored := table.frame[column]) and stored.dtype != bool:
-        return stored[cells.index].astype(float).replace([np.inf, -np.inf], np.nan)
-    reading = table.reading
-    decimal = (
-        reading.decimal
-        if reading.decimal and not reading.is_a_habit
-        else _decimal_mark(table, column, cells)
-    )
-    return _as_numbers(cells, decimal).replace([np.inf, -np.inf], np.nan)
-
-
-def _decimal_mark(table: Table, column: str, cells: Series) -> str:
-    """The mark under which more cells are numbers: in this column, or else in the whole table."""
-    is_plain = table.separator != ";" and not any("," in cell for cell in cells.unique())
-    if is_plain and table.separator in (",", None):
-        return "."
-    point, comma = _as_numbers(cells, "."), _as_numbers(cells, ",")
-    votes = point.count() - comma.count()
-    differs = (point - comma).abs() > 0
-    if not votes and differs.any():
-        for other in table.frame.columns:
-            sample = texts(table, other)[:_ROWS_TO_VOTE]
-            votes += _as_numbers(sample, ".").count() - _as_numbers(sample, ",").count()
-        if not votes and (table.reading.decimal or is_plain):
-            return table.reading.decimal or "."
-        if not votes:
-            row: Any = differs.idxmax()
-            raise table.error(
-                column,
-                row,
-                f"{cells[row]} could be {point[row]:g} or {comma[row]:g}. Say which with "
-                "data.decimal=point or data.decimal=comma, or drop the thousands separators.",
-            )
-    return "," if votes < 0 else "."
-
-
-def dates(table: Table, column: str, cells: Series) -> Series:
-    """`cells` as days since 1970, with NaN for any that is no date."""
-    day_first = bool(is_day_first(table, column, cells))
-
-    def days(text: str) -> float:
+def _seconds(text: str) -> float:
+    """For what is not ISO 8601. A date in digits has its month before its day by now."""
+    month = re.match(r"(?:\d{4}-)?(\d\d?)[/-]\d", text)
+    if not (month and int(month[1]) > 12):  # dateutil would swap them.
         with suppress(ValueError, OverflowError):
-            if _YEAR_FIRST.match(text) or _YEAR_LAST.match(text) or _MONTH_NAME.match(text):
-                moment = _moment(text, day_first and not _YEAR_FIRST.match(text))
-                return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / _DAY_SECONDS
-        return np.nan
-
-    return _for_each_distinct(cells, days).astype(float)
+            moment: datetime = parser.parse(text, default=datetime(1970, 1, 1))
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return np.nan
 
 
-def _moment(text: str, day_first: bool) -> datetime:
-    try:
-        return datetime.fromisoformat(text)  # A hundred times as fast.
-    except ValueError:
-        moment: datetime = parser.parse(text, dayfirst=day_first, default=datetime(1970, 1, 1))
-        return moment
+def _replaced(texts: pa.Array, pattern: str, function: Any) -> pa.Array:
+    """With a Python function applied to only those texts that need it."""
+    needs_it = pc.match_substring_regex(texts, pattern)
+    changed = [function(text) for text in texts.filter(needs_it).to_pylist()]
+    return pc.replace_with_mask(texts, needs_it, _strings(changed)) if changed else texts
 
 
-def is_day_first(table: Table, column: str, cells: Series) -> bool | None:
-    """None if the dates are written in a way that leaves no doubt."""
-    stated = table.reading.day_first
-    if stated is not None and not table.reading.is_a_habit:
-        return stated
-    found = [each for each in map(_YEAR_LAST.match, cells.unique()) if each and each[1] != each[3]]
-    if not found or 2 * len(found) < cells.nunique():
-        return stated
-    first, second = (any(int(each[part]) > 12 for each in found) for part in (1, 3))
-    if first == second and stated is not None:
-        return stated
-    if first != second or (found[0][2] == "." and not second):
-        return not second
-    raise table.error(
-        column,
-        (cells == found[0].string).idxmax(),
-        f"{found[0].string} could have its day or its month first. Say which with "
-        "data.day_first=true or false, or write dates as 2024-01-31.",
-    )
+def _with_ascii_digits(text: str) -> str:
+    return "".join(str(unicodedata.decimal(letter, letter)) for letter in text)
+
+
+def _strings(texts: Collection[str]) -> pa.Array:
+    return pa.array(list(texts), pa.string())
+
+
+def _mask(array: pa.Array) -> Array:
+    return np.asarray(array.to_numpy(zero_copy_only=False), bool)
+
+
+def _floats(array: pa.Array) -> Array:
+    return np.asarray(array.to_numpy(zero_copy_only=False), float)

@@ -1,26 +1,23 @@
-"""A table's columns as a model's inputs, by what was learned from the training rows."""
+"""A table's values as a model's inputs: standardised numbers and one-hot categories."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
-from ..errors import DataError
-from . import cells
-from .tables import Table
+from .cells import Array, Coded
+from .schema import Field, Kind, Values
+from .spellings import PANDAS_MISSING, spelling_key
 
-Kind = Literal["number", "date", "category"]
-Warn = Callable[[str], None]
-
+UNSEEN, MISSING = -1, -2
 # No training value is this many standard deviations out. One that is has another unit or format.
 _SUSPICIOUSLY_FAR = 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Column:
+    """What was learned about a column from the training rows."""
+
     name: str
     kind: Kind
     mean: float = 0.0
@@ -33,75 +30,93 @@ class Column:
     def width(self) -> int:
         return (len(self.categories) if self.kind == "category" else 1) + self.has_gaps
 
-    def encode(self, values: pd.Series) -> NDArray[np.float32]:
-        """A missing number counts as the mean, and an unknown category as none of the known."""
-        if self.kind == "category":
-            encoded = self.places(values)[:, None] == np.arange(len(self.categories))
+    def indices(self, values: Coded, source: Field, rules: int) -> Array:
+        """Each value's index among the categories, or `UNSEEN`, or `MISSING`."""
+        exact = {name: index for index, name in enumerate(self.categories)}
+        if rules > 1:  # pandas makes these NaN, and a row must mean the same by either route.
+            exact = dict.fromkeys(PANDAS_MISSING, MISSING) | exact
+        names = values.names.to_pylist()
+        found = [exact.get(name, UNSEEN) for name in names]
+        if UNSEEN in found:
+            loose = self.spellings(source, rules)
+            found = [
+                loose.get(spelling_key(name, rules, as_written=source.declared), UNSEEN)
+                if index == UNSEEN
+                else index
+                for name, index in zip(names, found, strict=True)
+            ]
+        return np.array([*found, MISSING], np.int32)[values.codes]
+
+    def spellings(self, source: Field, rules: int) -> dict[str, int]:
+        """The categories' indices by their spelling keys."""
+        keys = (spelling_key(name, rules, as_written=source.declared) for name in self.categories)
+        return {key: index for index, key in enumerate(keys)}
+
+    def unfamiliar(self, values: Values, source: Field, rules: int) -> Iterator[tuple[Array, str]]:
+        """The rows that hold something which the model never met in training, and what it is."""
+        if isinstance(values, Coded):
+            indices = self.indices(values, source, rules)
+            is_missing = indices == MISSING
+            if len(rows := np.flatnonzero(indices == UNSEEN)):
+                yield rows, f"{values.names[values.codes[rows[0]]]} was not seen in training"
         else:
-            encoded = ((values - self.mean) / self.scale).fillna(0).to_numpy()[:, None]
-        gaps = [values.isna().to_numpy()[:, None]] * self.has_gaps
-        return np.hstack([encoded, *gaps]).astype(np.float32)
-
-    def places(self, values: pd.Series) -> NDArray[np.int32]:
-        """Each value's place among the categories, or -1."""
-        exact = {each: place for place, each in enumerate(self.categories)}
-        loose = {spelling_key(each): place for each, place in exact.items()}
-        known = {
-            each: exact.get(each, loose.get(spelling_key(each), -1))
-            for each in values.dropna().unique()
-        }
-        return values.map(known).fillna(-1).to_numpy(np.int32)
+            is_missing = np.isnan(values)
+            is_far = np.abs(values - self.mean) > _SUSPICIOUSLY_FAR * self.scale
+            if len(rows := np.flatnonzero(is_far)):
+                yield rows, f"{values[rows[0]]} is far outside the training data"
+        if not self.has_gaps and is_missing.any():
+            yield np.flatnonzero(is_missing), "the value is missing, which it never was in training"
 
 
-def spelling_key(category: str) -> str:
-    """Equal for what are probably spellings of one category."""
-    key = category.casefold().rstrip(".").removesuffix(".0")
-    return key.lstrip("0") if key.isdigit() else key  # pandas reads the postcode 02134 as 2134.
+class Encoded:
+    """The matrix of inputs. Categories stay as indices until their rows are asked for.
 
+    A missing number counts as the mean, and an unknown category as none of the known ones.
+    """
 
-def values_in(table: Table, column: str, kind: Kind, labels: Sequence[str] = ()) -> pd.Series:
-    """A value for each row, or NaN where it is missing. A cell of another kind is an error."""
-    values = texts = cells.texts(table, column, labels)
-    if kind != "category":
-        values = (cells.numbers if kind == "number" else cells.dates)(table, column, texts)
-        if (strays := values.isna()).any():
-            row: Any = strays.idxmax()
-            more = f", nor are {strays.sum() - 1} more cells" if strays.sum() > 1 else ""
-            raise table.error(
-                column,
-                row,
-                f"{texts[row]} is not a {kind}{more}. Mend or empty it. For training, data.missing "
-                "lists what stands for a gap, and data.categories the columns that are labels.",
-            )
-    return values.reindex(table.frame.index)
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        schema: Mapping[str, Field],
+        values: Mapping[str, Values],
+        count: int,
+        rules: int,
+    ) -> None:
+        self.width = sum(column.width for column in columns)
+        numeric = sum(column.kind != "category" for column in columns)
+        marked = sum(column.kind == "category" or column.has_gaps for column in columns)
+        numbers = np.empty((numeric, count), np.float32)
+        ones = np.empty((marked, count), np.int16 if self.width < 1 << 15 else np.int32)
+        self._positions: list[int] = []
+        start, free = 0, iter(ones)
+        for column in columns:
+            value = values[column.name]
+            marker = start + column.width - 1 if column.has_gaps else -1
+            if isinstance(value, Coded):
+                indices = column.indices(value, schema[column.name], rules)
+                others = np.where(indices == MISSING, marker, -1)
+                next(free)[:] = np.where(indices >= 0, start + indices, others)
+            else:
+                is_missing = np.isnan(value)
+                scaled = (value - column.mean) / column.scale
+                numbers[len(self._positions)] = np.where(is_missing, 0, scaled)
+                self._positions.append(start)
+                if column.has_gaps:
+                    next(free)[:] = np.where(is_missing, marker, -1)
+            start += column.width
+        self.numbers = np.ascontiguousarray(numbers.T)
+        self.ones = np.ascontiguousarray(ones.T)
+        """For each row, the positions that hold a 1, with -1 for none."""
 
+    def __len__(self) -> int:
+        return len(self.numbers)
 
-def encode(table: Table, columns: Sequence[Column], warn: Warn) -> NDArray[np.float32]:
-    if absent := [each.name for each in columns if table.find(each.name) is None]:
-        raise DataError(
-            f"{table.name} lacks {', '.join(absent)}, which the model needs. Its columns are: "
-            f"{', '.join(table.frame.columns)}."
-        )
-    parts = []
-    for column in columns:
-        values = values_in(
-            table, table.column(column.name, "the model"), column.kind, column.categories
-        )
-        parts.append(column.encode(values))
-        for problem, rows in _unfamiliar(column, values):
-            more = f", like {len(rows) - 1} more" if len(rows) > 1 else ""
-            warn(str(table.error(column.name, rows[0], f"{problem}{more}.")))
-    return np.hstack(parts)
-
-
-def _unfamiliar(column: Column, values: pd.Series) -> Iterator[tuple[str, pd.Index]]:
-    """What the model never met in training, each with the rows that have it."""
-    if column.kind == "category":
-        odd, what = values[values.notna() & (column.places(values) < 0)], "was not seen in"
-    else:
-        is_far = (values - column.mean).abs() > _SUSPICIOUSLY_FAR * column.scale
-        odd, what = values[is_far], "is far outside"
-    if len(odd):
-        yield f"{odd.iloc[0]} {what} the training data", odd.index
-    if not column.has_gaps and values.hasnans:
-        yield "the value is missing, which it never was in training", values.index[values.isna()]
+    def __getitem__(self, rows: Array | slice) -> Array:
+        numbers, ones = self.numbers[rows], self.ones[rows]
+        if not ones.shape[-1]:
+            return numbers
+        matrix = np.zeros((*numbers.shape[:-1], self.width), np.float32)
+        matrix[..., self._positions] = numbers
+        starts = np.arange(0, matrix.size, self.width).reshape(*numbers.shape[:-1], 1)
+        matrix.reshape(-1)[(starts + ones)[ones >= 0]] = 1
+        return matrix

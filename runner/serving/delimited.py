@@ -1,87 +1,159 @@
-"""The rows of a CSV or TSV file, however it was saved."""
+"""Text with separators between its cells, cut into columns a block at a time."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
 
-from ..errors import ConfigError, DataError
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import DataError
+from .cells import Array
+from .headers import ROWS_TO_LOOK_AT, Layout, Row, find_layout
+from .spellings import cleaned, folded
+from .tables import Reading, Table
 
 _SEPARATORS = ",;\t|"
 _ROWS_TO_SNIFF = 200
 _LONGEST_CELL = 1 << 24
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*[\r\n]')
-# Western text has accents here and there. Runs of them are another script, misread.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+_BLOCK = 1 << 22
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?[^\S\n]*\n')
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+class _Block(NamedTuple):
+    rows: pa.ListArray
+    lines: Array
 
 
-def read_rows(content: bytes, name: str, encoding: str | None) -> tuple[list[Row], str]:
-    """The rows that hold anything, and the separator between their cells."""
+def read_delimited(
+    text: IO[str], name: str, reading: Reading, expected: Sequence[str]
+) -> Iterator[Table]:
+    """The table in pieces, in order."""
     csv.field_size_limit(_LONGEST_CELL)
-    text = _decoded(content, name, encoding).replace("\0", "")
-    hint = _EXCELS_HINT.match(text)
-    separator = hint[1] if hint else max(_SEPARATORS, key=lambda each: _regularity(text, each))
-    text = re.sub(rf'" +(?=[{re.escape(separator)}\r\n]|$)', '"', text)  # Spaces after a quote.
-    return list(_rows(text, separator, name))[bool(hint) :], separator
+    start = _next_lines(text)
+    hint = _EXCELS_HINT.match(start)
+    separator = hint[1] if hint else _separator(start[: 1 << 20], reading, expected)
+    blocks = _blocks(f"\n{start[hint.end() :]}" if hint else start, text, separator, name)
+    first = next(blocks, None)
+    head = list(itertools.islice(_rows(first), ROWS_TO_LOOK_AT + (reading.header or 0)))
+    layout = find_layout(head, name, reading, expected)
+    notes = layout.notes if separator != " " else ["spaces between cells", *layout.notes]
+    is_empty = True
+    for block in itertools.chain([first] if first else [], blocks):
+        arrays, lines = _columns(block, layout, name, reading.rules)
+        if len(lines):
+            is_empty = False
+            rest = {"separator": separator, "notes": notes, "is_headless": not layout.header}
+            yield Table.of(name, arrays, lines, reading, **rest)
+    if is_empty:
+        raise DataError(f"{name} has a header, and no rows below it.")
 
 
-def _decoded(content: bytes, name: str, asked: str | None) -> str:
-    encoding = next((each for mark, each in _MARKS.items() if content.startswith(mark)), None)
-    head = content[:1000]
-    if encoding is None and 4 * head.count(0) > len(head):
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        return content.decode(encoding or asked or "utf-8")
-    except LookupError:
-        raise ConfigError(f"data.encoding={asked} is unknown. Try cp1251 or shift_jis.") from None
-    except UnicodeError as error:
-        strange = _NOT_WESTERN.search(content)
-        if not (encoding or asked or strange):
-            return content.decode("cp1252")
-        line = content.count(b"\n", 0, strange.start() if strange else getattr(error, "start", 0))
-        raise DataError(
-            f"{name}, line {line + 1}: this is not {encoding or asked or 'UTF-8 or Windows-1252'} "
-            "text. Save the file as UTF-8, or name its encoding with data.encoding."
-        ) from error
+def _next_lines(text: IO[str]) -> str:
+    return (text.read(_BLOCK) + text.readline()).replace("\0", "")
 
 
-def _regularity(text: str, separator: str) -> tuple[int, int]:
-    """How many of the first rows a separator cuts into equally many cells, and into how many."""
-    reader = csv.reader(
-        io.StringIO(text[: 1 << 20], ""), delimiter=separator, skipinitialspace=True
-    )
-    widths = Counter(len(row) for row in itertools.islice(reader, _ROWS_TO_SNIFF) if len(row) > 1)
-    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
+    def widths(separator: str) -> list[int]:
+        lines = io.StringIO(re.sub(r" +$", "", sample, flags=re.M) if separator == " " else sample)
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        return [len(row) for row in itertools.islice(rows, _ROWS_TO_SNIFF)]
+
+    def regularity(separator: str) -> tuple[int, int]:
+        """How many rows it cuts into equally many cells, and into how many."""
+        counts = Counter(width for width in widths(separator) if width > 1)
+        return max(((count, width) for width, count in counts.items()), default=(0, 0))
+
+    best = max(_SEPARATORS, key=regularity)
+    top = sample.lstrip().partition("\n")[0]
+    # Spaces are everywhere, so they separate only where nothing else could.
+    is_one_name = folded(top.strip('"')) in map(folded, expected)
+    if reading.rules == 1 or is_one_name or best in top or f"{best} " in sample:
+        return best
+    return " " if regularity(" ")[0] > regularity(best)[0] else best
 
 
-def _rows(text: str, separator: str, name: str) -> Iterator[Row]:
-    reader = csv.reader(
-        io.StringIO(text, ""), delimiter=separator, skipinitialspace=True, strict=True
-    )
+def _blocks(block: str, text: IO[str], separator: str, name: str) -> Iterator[_Block]:
     line = 1
+    while block:
+        if '"' in block or separator == " ":
+            rows, lines, line = _split_quoted(block, text, separator, name, line)
+        else:
+            whole_lines = pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").values
+            rows = pc.split_pattern(whole_lines, separator)
+            lines, line = np.arange(line, line + len(rows)), line + len(rows)
+        yield _Block(rows, lines)
+        block = _next_lines(text)
+
+
+def _split_quoted(
+    block: str, text: IO[str], separator: str, name: str, line: int
+) -> tuple[pa.ListArray, Array, int]:
+    """The rows, their lines, and the next line. A quoted cell may run on past the block."""
+    ends = "" if separator == " " else re.escape(separator)
+    spaces_after_a_quote = re.compile(rf'" +(?=[{ends}\n]|$)')
+    own = io.StringIO(spaces_after_a_quote.sub('"', block)).readlines()
+    further = (spaces_after_a_quote.sub('"', more.replace("\0", "")) for more in text)
+    # Unlike Arrow's reader, this one takes rows of any width and spaces before a quote.
+    reader = csv.reader(
+        itertools.chain(own, further), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    rows, lines = [], []
     try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and not cells[0].startswith("```"):
-                yield Row(line, cells)
-            line = reader.line_num + 1
+        while reader.line_num < len(own):
+            lines.append(line + reader.line_num)
+            rows.append(tuple(next(reader)) or ("",))
     except csv.Error as error:
         raise DataError(
-            f"{name}, line {line}: a quoted cell is not closed properly ({error}). Inside quotes, "
-            'write a quote twice: "".'
+            f"{name}, line {lines[-1]}: a quoted cell is not closed properly ({error}). Inside "
+            'quotes, write a quote twice: "".'
         ) from error
+    return pa.array(rows, pa.list_(pa.string())), np.array(lines), line + reader.line_num
+
+
+def _rows(block: _Block | None) -> Iterator[Row]:
+    for line, row in zip(block.lines, block.rows, strict=True) if block else ():
+        if not _is_blank(cells := row.values.to_pylist()):
+            yield Row(int(line), cells)
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells)) or cells[0].lstrip(" ").startswith("```")
+
+
+def _columns(
+    block: _Block, layout: Layout, name: str, rules: int
+) -> tuple[dict[str, pa.Array], Array]:
+    """The block's examples by column, and their lines."""
+    cells, offsets, width = block.rows.values, block.rows.offsets.to_numpy(), len(layout.names)
+    starts, widths = offsets[:-1], np.diff(offsets)
+    is_kept = block.lines >= layout.first_line
+    header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
+    # Only a row that begins oddly or has another width needs a closer look.
+    odd_start = rf"^[\s\pZ]*(```|$)|^\x{{feff}}?\s*\Q{header[0] if header else ''}\E\s*$"
+    is_odd = pc.match_substring_regex(cells.take(starts), odd_start).to_numpy(zero_copy_only=False)
+    for index in np.flatnonzero(is_kept & (is_odd | (widths != width))):
+        row = cells[starts[index] : offsets[index + 1]].to_pylist()
+        if _is_blank(row) or (rules > 1 and _repeats(row, header)):
+            is_kept[index] = False
+        elif len(row) < width or any(map(str.strip, row[width:])):
+            other = f"the header on line {layout.header.line}" if layout.header else "the table"
+            raise DataError(
+                f"{name}, line {block.lines[index]}: there are {len(row)} cells, and {other} has "
+                f"{width}. Correct or delete the line. Quote a cell that holds the separator."
+            )
+    starts, count = starts[is_kept], int(is_kept.sum())
+    by_column = cells.take((starts + np.arange(width, dtype=starts.dtype)[:, None]).ravel())
+    arrays = {key: by_column.slice(i * count, count) for i, key in enumerate(layout.names)}
+    return arrays, block.lines[is_kept]
+
+
+def _repeats(row: Sequence[str], header: Sequence[str]) -> bool:
+    """Files that were joined end to end each bring their header."""
+    pairs = zip(row, header, strict=False)
+    return len(row) == len(header) > 1 and all(cleaned(a).strip('"') == b for a, b in pairs)

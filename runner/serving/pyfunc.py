@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError
-from .inputs import Array
+from .examples import Array
 from .predicting import Network, predict
-from .signature import NAME, Signature
+from .signature import NAME, Json, Signature
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Served:
         kind = self.signature.encoding["kind"]
         if kind in ("tensors", "go", "bytes"):
             return self.network(np.asarray(data, self.signature.inputs["dtype"]))
-        raw = _frame(data) if kind == "table" else _files_or_numbers(data, kind)
+        raw = _frame(data) if kind == "table" else _files_or_numbers(data, self.signature.encoding)
         frames = predict(self.network, self.signature, raw, (), warnings.warn)
         return pd.concat(frames, ignore_index=True)
 
@@ -38,7 +38,7 @@ def _frame(data: Any) -> pd.DataFrame:
     return frame.map(lambda cell: cell.item() if isinstance(cell, np.ndarray) else cell)
 
 
-def _files_or_numbers(data: Any, kind: str) -> list[bytes] | Array:
+def _files_or_numbers(data: Any, encoding: Json) -> list[bytes] | Array:
     """Text is an image in base64 and never a path, or a client could read the server's files."""
     # As objects, since NumPy's own type for bytes drops the zeros that a file ends in.
     cells = np.asarray(data, object if isinstance(data, list | bytes) else None)
@@ -46,7 +46,8 @@ def _files_or_numbers(data: Any, kind: str) -> list[bytes] | Array:
         return [_content(each) for each in cells.flat]
     numbers = np.array(cells.tolist()) if cells.dtype == object else cells
     # JSON has only one kind of integer.
-    is_pixels = kind == "images" and numbers.dtype.kind == "i" and not (numbers >> 8).any()
+    is_8_bit = encoding["kind"] == "images" and "ranges" not in encoding
+    is_pixels = is_8_bit and numbers.dtype.kind == "i" and not (numbers >> 8).any()
     return numbers.astype(np.uint8) if is_pixels else numbers
 
 

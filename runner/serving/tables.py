@@ -1,152 +1,169 @@
-"""A table from a file or a data frame, which can say where each of its cells came from."""
+"""A table's cells before they are given types. It can say where each of them came from."""
 
-import gzip
-import io
 import re
-import unicodedata
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ..errors import ConfigError, DataError, did_you_mean
-from .delimited import Row, read_rows
+from .cells import Array, Cells
+from .spellings import RULES, Mark, as_text, cleaned, folded
 
-_ROWS_ABOVE_A_HEADER = 50
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\u200b\ufeff]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average):?", re.IGNORECASE)
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What a file cannot always tell of itself."""
+    """What the user states about a file, since a file cannot always tell. None is to guess."""
 
     encoding: str | None = None
-    decimal: Literal[".", ","] | None = None
+    decimal: Mark | None = None
     day_first: bool | None = None
+    header: int | Literal[False] | None = None
+    names: Sequence[str] = ()
+    sheet: str | None = None
     missing: Sequence[str] = ()
-    is_a_habit: bool = False
-    """It is that of the training data, and so counts only where this file leaves a doubt."""
+    rules: int = RULES
+    trained: "Reading | None" = None
+    """That of the training data, if this file is given to a model. It settles only doubts."""
+    targets: Sequence[str] = ()
+    """The `names` that a file to predict from may lack."""
+
+    def setting(self, name: str) -> str:
+        """What the user types to state something."""
+        if not self.trained:
+            return f"data.{name}"
+        return "--day-first or --month-first" if name == "day_first" else f"--{name}"
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
-    frame: pd.DataFrame
-    """Its index is each row's line in the file, or its place in a table that has no lines."""
+    columns: dict[str, Cells]
+    lines: Array
+    """Each row's line in the file, or its number in a table that has no lines."""
     reading: Reading
     separator: str | None = None
+    nested: Sequence[str] = ()
+    """Columns of lists or structs, which are not among `columns`."""
+    notes: Sequence[str] = ()
+    """What was guessed about the file."""
+    is_headless: bool = False
+    votes: dict[str, int] = field(default_factory=dict)
+    """Kept by `formats`, so that a wide table is searched for its decimal mark only once."""
+
+    @classmethod
+    def of(
+        cls, name: str, arrays: Mapping[str, pa.Array], lines: Array, reading: Reading, **rest: Any
+    ) -> "Table":
+        columns = {key: Cells(one, reading.missing, reading.rules) for key, one in arrays.items()}
+        return cls(name, columns, lines, reading, **rest)
+
+    def __len__(self) -> int:
+        return len(self.lines)
 
     def find(self, wanted: str) -> str | None:
-        """The column of that name or, failing that, the only one that is spelt much like it."""
-        if wanted in self.frame.columns:
-            return wanted
-        alike = [each for each in self.frame.columns if folded(each) == folded(wanted)]
-        return alike[0] if len(alike) == 1 else None
+        return find_name(wanted, self.columns)
 
     def column(self, wanted: str, setting: str) -> str:
-        if (found := self.find(wanted)) is None:
-            hint = did_you_mean(wanted, self.frame.columns)
-            raise ConfigError(f"{self.name} has no column {wanted}, which {setting} names. {hint}")
-        return found
-
-    def error(self, column: str, row: object, problem: str) -> DataError:
-        unit = "line" if self.separator else "row"
-        return DataError(f"{self.name}, {unit} {row}, column {column}: {problem}")
-
-
-def cleaned(text: str) -> str:
-    """Text without the differences that nobody sees."""
-    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
-
-
-def folded(name: str) -> str:
-    """Equal for names that differ only in letter case and in how their words are joined."""
-    return re.sub(r"[\s_.-]+", "", cleaned(name).casefold()) or name
-
-
-def from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> Table:
-    names = _checked_names(map(str, frame.columns), name)
-    return Table(name, frame.set_axis(names, axis=1).set_axis(range(1, len(frame) + 1)), reading)
-
-
-def read_table(file: Path, reading: Reading, expected: Sequence[str]) -> Table:
-    """A CSV, TSV or Parquet file. Its header is the first full row with an `expected` name."""
-    name, content = file.name, _content(file)
-    if content.startswith(b"PAR1"):
-        try:
-            return from_frame(pd.read_parquet(io.BytesIO(content)), name, reading)
-        except (ValueError, OSError) as error:
-            raise DataError(f"{file} is a damaged Parquet file: {error}") from error
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{file} is a workbook or a zip file. Save the sheet as CSV.")
-    rows, separator = read_rows(
-        content, name, None if reading.is_a_habit and _is_utf8(content) else reading.encoding
-    )
-    if not rows:
-        raise DataError(f"{file} is empty. It needs a header and rows.")
-    start = _header_at(rows[:_ROWS_ABOVE_A_HEADER], expected)
-    header, body = rows[start], rows[start + 1 :]
-    if not body:
-        raise DataError(f"{file} has a header on line {header.line}, and no rows below it.")
-    frame = _framed(header, body, name)
-    _refuse_totals(frame, name)
-    return Table(name, frame, reading, separator)
-
-
-def _is_utf8(content: bytes) -> bool:
-    return content.decode(errors="replace").encode() == content
-
-
-def _content(file: Path) -> bytes:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
-    try:
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{file} is a damaged gzip file: {error}.") from error
-
-
-def _header_at(rows: Sequence[Row], expected: Sequence[str]) -> int:
-    filled = [sum(map(bool, map(str.strip, row.cells))) for row in rows]
-    full = [index for index, count in enumerate(filled) if 2 * count > max(filled)]
-    names = set(map(folded, expected))
-    return next((index for index in full if names & set(map(folded, rows[index].cells))), full[0])
-
-
-def _framed(header: Row, body: Sequence[Row], name: str) -> pd.DataFrame:
-    named = max(index for index, cell in enumerate(header.cells) if cell.strip()) + 1
-    for line, cells in body:
-        if len(cells) < named or any(map(str.strip, cells[named:])):
+        if (found := self.find(wanted)) is not None:
+            return found
+        if find_name(wanted, self.nested):
             raise DataError(
-                f"{name}, line {line}: there are {len(cells)} cells, and the header on line "
-                f"{header.line} names {named}. Mend or delete the line. A cell that holds the "
-                "separator needs quotes."
+                f"{self.name}: the column {wanted}, which {setting} names, holds lists or structs. "
+                "Give each of their parts a column of its own."
             )
-    names = _checked_names(header.cells[:named], name)
-    lines = [row.line for row in body]
-    return pd.DataFrame([row.cells[:named] for row in body], lines, names, dtype=object)
+        hint = self.header_hint() or did_you_mean(wanted, self.columns)
+        raise ConfigError(f"{self.name} has no column {wanted}, which {setting} names. {hint}")
+
+    def header_hint(self) -> str:
+        if not self.is_headless:
+            return ""
+        return (
+            f"It has no header, so its columns are named {', '.join(list(self.columns)[:10])}. "
+            f"{self.reading.setting('names')} names them, and {self.reading.setting('header')} "
+            "gives a header's line."
+        )
+
+    def error(self, column: str, row: int, problem: str) -> DataError:
+        unit = "line" if self.separator else "row"
+        return DataError(f"{self.name}, {unit} {self.lines[row]}, column {column}: {problem}")
+
+    def totals_label(self) -> tuple[str, str] | None:
+        """The column and the word by which the last row looks like a row of totals."""
+        last = {name: cells[-1] for name, cells in self.columns.items()}
+        # Elsewhere in a full row, such a word is a category.
+        candidates = list(last.items())[: 1 if all(last.values()) else None]
+        return next((pair for pair in candidates if _TOTAL.fullmatch(pair[1])), None)
 
 
-def _checked_names(given: Iterable[str], name: str) -> list[str]:
-    names = [cleaned(each) or f"unnamed {place}" for place, each in enumerate(given, 1)]
-    if twice := [each for each, count in Counter(names).items() if count > 1]:
-        raise DataError(f"{name} has two columns named {twice[0]}. Rename one, or add a header.")
+def find_name(wanted: str, names: Iterable[str]) -> str | None:
+    """That name or, failing that, the only one that is spelt much like it."""
+    # On a command line, the name [x] cannot be told from a list that holds x.
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if folded(name) in (folded(wanted), folded(f"[{wanted}]"))]
+    plain = [name for name in alike if folded(name) == folded(wanted)] or alike
+    return plain[0] if len(plain) == 1 else None
+
+
+def checked_names(given: Iterable[object], table: str) -> list[str]:
+    names = [cleaned(str(name)) or f"unnamed {index}" for index, name in enumerate(given, 1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(
+            f"{table} has two columns named {twice[0]}. Rename one, or give data.names."
+        )
     return names
 
 
-def _refuse_totals(frame: pd.DataFrame, name: str) -> None:
-    last = frame.iloc[-1]
-    # Elsewhere in a full row, such a word is a category.
-    for column, cell in (last[:1] if all(map(str.strip, last)) else last).items():
-        if _TOTAL.fullmatch(cell.strip()) and (frame[column] == cell).sum() == 1 < len(frame):
-            raise DataError(
-                f"{name}, line {frame.index[-1]}, column {column}: {cell.strip()} looks like a row "
-                "of totals, which is not an example. Delete the line."
-            )
+def from_frame(
+    frame: pd.DataFrame, name: str, reading: Reading, lines: Array | None = None, **rest: Any
+) -> Table:
+    """A named index counts as a column."""
+    levels = [key for key in frame.index.names if key is not None and key not in frame.columns]
+    if levels and reading.rules > 1:
+        frame = frame.reset_index(levels)
+    if not len(frame):
+        raise DataError(f"{name} has no rows.")
+    names = checked_names(frame.columns, name)
+    arrays = {
+        key: _as_arrow(column, reading.rules)
+        for key, (_, column) in zip(names, frame.items(), strict=True)
+    }
+    flat = {key: array for key, array in arrays.items() if array is not None}
+    lines = np.arange(1, len(frame) + 1) if lines is None else lines
+    return Table.of(name, flat, lines, reading, nested=[*arrays.keys() - flat.keys()], **rest)
+
+
+def _as_arrow(column: pd.Series, rules: int) -> pa.Array | None:
+    """Numbers or text. None for lists and structs."""
+    if rules > 1:
+        column = column.infer_objects()
+    if column.dtype.kind == "f":
+        return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.StringDtype):
+        return whole(pa.array(column.astype("string")).cast(pa.string()))
+    if column.dtype.kind in "iu":
+        return whole(pa.array(column))
+    try:
+        codes, distinct = pd.factorize(column)
+    except (TypeError, NotImplementedError):
+        return None
+    texts = [as_text(value) if rules == 1 else _unambiguous(value) for value in distinct]
+    return pa.array(texts, pa.string()).take(pa.array(codes, mask=codes < 0))
+
+
+def _unambiguous(value: object) -> str:
+    """A number among text gets a fourth decimal, so that 1.234 is never taken for 1234."""
+    text = as_text(value)
+    return text if isinstance(value, str) or not _LIKE_THOUSANDS.fullmatch(text) else f"{text}0"
+
+
+def whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

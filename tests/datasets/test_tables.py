@@ -101,7 +101,7 @@ def test_what_a_new_file_leaves_in_doubt_is_read_as_in_training(read, tmp_path):
 
 
 def test_a_split_that_is_wanted_gets_a_whole_group_or_is_refused(read):
-    table = TABLE.assign(year=[2007, 2008, 2009] * 40)
+    table = TABLE.assign(year=np.repeat([2007, 2008, 2009], 40))
     assert [read(table, time="year").size(split) for split in ("train", "val", "test")] == [40] * 3
     with pytest.raises(ConfigError, match="only 2 groups"):
         read(table, group="farm")
@@ -122,7 +122,7 @@ def test_a_split_that_is_wanted_gets_a_whole_group_or_is_refused(read):
         (TEXT.replace("Süd", "Южная").encode("cp1251", "ignore"), r"line \d: .* data.encoding"),
         (TABLE.assign(fruit=None), "No row has a value for fruit"),
         (HEADER, "no rows below it"),
-        (b"PK\x03\x04", "Save the sheet as CSV"),
+        (b"PK\x03\x04", "is damaged"),
     ],
     ids=lambda each: each[-30:] if isinstance(each, str) else "",
 )
@@ -157,7 +157,7 @@ def test_it_says_what_each_column_was_taken_for(read):
         "numbers: sugar, width",
         "dates: picked",
         "categories: farm (2), shelf (2)",
-        "with gaps: sugar",
+        "with missing values: sugar",
         "left out: lot (an id), remark (free text), row (an id), year (never varies)",
     ]
     assert "rows with no fruit are left out: 2" in source.warnings[0]

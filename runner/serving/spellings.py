@@ -1,0 +1,134 @@
+"""How people write missing values, booleans, numbers, dates and names.
+
+The patterns are for RE2, which Arrow and TensorFlow both use. `rules` is 1 for a run that began
+before a spelling was known, and so must go on without it.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Literal
+
+Mark = Literal[".", ","]
+Rewrites = list[tuple[str, str]]
+
+RULES = 2
+
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?", "-", "—", "."})
+PANDAS_MISSING = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan"}
+    | {"NULL", "null", "None", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+)
+"""What `pandas.read_csv` turns into NaN by default."""
+MISSING_NUMBERS = MISSING | {word.lower() for word in PANDAS_MISSING}
+
+BOOLEAN_PAIRS = [
+    *(("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("off", "on")),
+    *(("0", "1"), ("0.0", "1.0"), ("falsch", "wahr"), ("nein", "ja"), ("faux", "vrai")),
+    *(("non", "oui"), ("falso", "verdadero"), ("no", "sí"), ("no", "si"), ("não", "sim")),
+]
+BOOLEANS = {word: truth for pair in BOOLEAN_PAIRS for truth, word in enumerate(pair)}
+
+YEAR_LAST = r"^(\d\d?)[./-](\d\d?)[./-]\d\d(\d\d)?( |$)"
+_YEAR = r"(?:1[6-9]|2[01])\d\d"
+_MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CURRENCY_CODES = (
+    "AED|ARS|AUD|BDT|BGN|BHD|BRL|BTC|CAD|CHF|CLP|CNY|COP|CZK|DKK|DZD|EGP|ETB|EUR|GBP|GEL|GHS|HKD|"
+    "HRK|HUF|IDR|ILS|INR|IQD|IRR|ISK|JOD|JPY|KES|KRW|KWD|KZT|LKR|MAD|MXN|MYR|NGN|NOK|NPR|NZD|OMR|"
+    "PEN|PHP|PKR|PLN|QAR|RMB|RON|RSD|RUB|SAR|SEK|SGD|THB|TND|TRY|TWD|TZS|UAH|UGX|USD|UYU|VND|XAF|"
+    "XOF|ZAR"
+)
+_CURRENCY_WORDS = r"(?:[Kk]r|Rs|Rp|RM|Fr|zł|Kč|Ft|lei|TL|руб|грн|лв|円|元|원)\.?"  # noqa: RUF001
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\u200b\ufeff]")
+
+NUMBER_KEY: Rewrites = [
+    (r"^\+([\d.]+)$", r"\1"),
+    (r"^(-?)0+(\d+(?:\.\d*)?)$", r"\1\2"),
+    (r"^(-?\d+\.\d*?)0*$", r"\1"),
+    (r"^(-?\d+)\.$", r"\1"),
+]
+"""Makes 008.450 and 8.45 equal, since spreadsheets and pandas drop such zeros."""
+
+
+def number(decimal: Mark, rules: int) -> str:
+    grouping = "[, ']" if decimal == "." else "[. ']"
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+"
+    if rules > 1 and decimal == ".":
+        whole += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
+    return rf"^[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?$"
+
+
+def decorations(rules: int) -> Rewrites:
+    """What leaves a bare number. Accountants write -5 as (5), and their programs as 5-."""
+    signs = [("\N{MINUS SIGN}", "-"), (r"^\((.*)\)$|^(.*)-$", r"-\1\2")]
+    if rules == 1:
+        return [*signs, (r"^(-?)[$€£¥] ?", r"\1"), (r" ?[$€£¥%]$", "")]
+    symbol = rf"[A-Z]{{0,3}}\p{{Sc}}|{_CURRENCY_WORDS}"
+    return [
+        *signs,
+        ("\N{RIGHT SINGLE QUOTATION MARK}", "'"),
+        # A code needs its space, or the course CAD101 would be an amount.
+        (rf"^([+-]?)(?:(?:{symbol}) ?|(?:{_CURRENCY_CODES}) )", r"\1"),
+        (rf" ?(?:{symbol}|{_CURRENCY_CODES}|%)$", ""),
+    ]
+
+
+def date(rules: int) -> str:
+    """What a date begins with."""
+    forms = [r"(?:\d\d?[ .-]+[a-z]{3,9}|[a-z]{3,9}\.? \d\d?)[ .,-]+\d\d"]
+    for mark in (r"\.", "/", "-"):
+        forms.append(rf"\d{{4}}{mark}\d\d?{mark}\d\d?(?:\D|$)")
+        forms.append(rf"\d\d?{mark}\d\d?{mark}\d\d(?:\d\d)?(?: |$)")
+    if rules > 1:
+        forms.append(rf"(?:{_YEAR}[/m-]\d\d|\d\d?[/-]{_YEAR}|{_MONTH_NAME}[ -]{_YEAR})$")
+    return f"(?i)^(?:{'|'.join(forms)})"
+
+
+def date_rewrites(day_first: bool) -> Rewrites:
+    """Towards ISO 8601, which is read a hundred times as fast as anything else."""
+    month, day = (r"\2", r"\1") if day_first else (r"\1", r"\2")
+    return [
+        (r"^(\d\d?)[./-](\d\d?)[./-](\d{4})\b", rf"\3-{month}-{day}"),
+        (r"^(\d\d?)[./-](\d\d?)[./-](\d\d)\b", rf"{month}/{day}/\3"),
+        (r"^(\d{4})[/Mm-](\d\d)$|^(\d\d?)[/-](\d{4})$", r"\1\4-\2\3-01"),
+    ]
+
+
+def spelling_key(category: str, rules: int = RULES, *, as_written: bool = False) -> str:
+    """Equal for what are probably spellings of one category."""
+    if rules == 1:
+        key = category.casefold().rstrip(".").removesuffix(".0")
+        return key.lstrip("0") if key.isdigit() else key
+    if as_written:
+        key = category.lower() if category.lower() in ("true", "false") else category
+    else:
+        key = category.lower().rstrip(".")
+    for pattern, replacement in NUMBER_KEY if key[-1:].isdigit() else ():
+        key = re.sub(pattern, replacement, key, flags=re.ASCII)
+    return key
+
+
+def numbers_in(texts: Iterable[str]) -> list[float]:
+    found = []
+    for text in texts:
+        with suppress(ValueError):
+            found.append(float(text))
+    return found
+
+
+def as_text(value: Any) -> str:
+    # A data frame turns whole numbers into floats as soon as one is missing.
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else str(value)
+
+
+def cleaned(text: str) -> str:
+    """Text without the differences that nobody sees."""
+    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in letter case and in how their words are joined."""
+    return re.sub(r"[\s_.-]+", "", cleaned(name).casefold()) or name
