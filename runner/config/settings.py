@@ -111,6 +111,7 @@ class BackendSettings(Target):
     xla: Switch
     threads: Count | None
     deterministic: Switch
+    fast_paths: bool = True
 
 
 class TrainSettings(Section):
