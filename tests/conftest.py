@@ -11,14 +11,25 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hypothesis import HealthCheck, settings
 
 from runner.utils.environment import prepare_environment
-from tests.harness import ROOT, Project, wait_for
+from tests.harness import ROOT, STORED, Project, wait_for
 
 prepare_environment()
 for ambient in ("TRIALRUN_HOME", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
     os.environ.pop(ambient, None)
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+# The same examples every time, so that a failure comes from a change of ours.
+settings.register_profile(
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +37,10 @@ def _own_cache_and_warm_process(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     with chdir(ROOT):  # From anywhere else, it would silently fail to find what to preload.
         multiprocessing.forkserver.ensure_running()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
 
 
 def pytest_addoption(parser):
@@ -54,6 +69,13 @@ def project(tmp_path):
     project = Project(tmp_path)
     yield project
     project.close()
+
+
+@pytest.fixture
+def old_home(project):
+    """A project with a finished run, a paused run and a paused sweep that a release wrote."""
+    shutil.copytree(STORED, project.home / "digits")
+    return project
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests/fixtures/release-2/digits"
 TINY = ("model.widths=[16]", "train.steps=60")
 
 _warm = multiprocessing.get_context("forkserver")

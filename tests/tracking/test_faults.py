@@ -1,12 +1,10 @@
-"""Faults of the machine and of the store. `python -m tests.drill` is the long form of several."""
+"""A damaged or deleted database, a broken server, and our direct writes to SQLite."""
 
-import random
 import re
 import shutil
 import signal
 import sqlite3
 import threading
-import zipfile
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,111 +16,22 @@ from runner.tracking.address import Address
 from runner.tracking.mirror import Mirror
 from runner.tracking.runs import Runs
 from runner.tracking.sqlite import SqliteRuns
-from tests.drill import damage, disks
-from tests.drill.kills import ANY_TIME, DATABASE, EXPORT, Drill
-from tests.harness import ROOT, assert_mirrored, mlflow_runs
-
-STORED = ROOT / "tests/fixtures/release-2/digits"
+from tests.harness import STORED, assert_mirrored, mlflow_runs
 
 
-@pytest.fixture
-def stored(project):
-    """A home with a finished run, a paused one and a paused sweep."""
-    shutil.copytree(STORED, project.home / "digits")
-    return project
-
-
-@pytest.fixture
-def disk(tmp_path, program):
-    program("unshare")
-    with disks.small_disk(tmp_path) as disk:
-        if disk is None:
-            program("the right to make a mount namespace")
-        shutil.copytree(STORED, disk.project.home / "digits")
-        yield disk
-
-
-def replace(file, old, new):
-    assert old in file.read_text()
-    file.write_text(file.read_text().replace(old, new))
-
-
-def test_the_drill_in_short(tmp_path):
-    drill = Drill(tmp_path, seed=0)
-    try:
-        drill.episode("run", "mlp", [DATABASE, "a checkpoint", ANY_TIME, EXPORT])
-    finally:
-        drill.project.close()
-    assert {moment for _, moment, _ in drill.kills} >= {DATABASE, "a checkpoint", EXPORT}
-
-
-def test_a_full_disk_stops_a_sweep_and_fails_no_trial_for_good(disk):
-    assert disks.fill_up(disk, ("resume", "swept"), free=16_000)
-    assert disk.project.swept().statuses == ["finished"] * 2
-
-
-def test_on_a_full_disk_a_run_can_still_be_deleted(disk):
-    disk.leave_free(0)
-    disk.project("delete", "paused", "--yes")
-    assert not disk.project.run("paused").path.exists()
-
-
-def test_a_read_only_home_can_be_read_and_refuses_the_rest(disk):
-    project = disk.project
-    assert disk.mount("remount,ro")
-    assert len(project("runs", "--json").json) == 3
-    assert "paused" in project("show", "swept").out
-    for words in (
-        ["resume", "paused"],
-        ["resume", "swept"],
-        ["delete", "-y", "paused"],
-        ["seed=1"],
-    ):
-        assert "Read-only file system" in project(*words, code=2).err
-    assert "Read-only file system" in project("sync", code=1).err
-
-
-@pytest.mark.parametrize(
-    ("ref", "name", "old", "new"),
-    [
-        ("paused", "config.yaml", "lr: 0.01", "lr: 0.03"),
-        ("swept", "plan.json", '"optimizer.lr": 0.01', '"optimizer.lr": 0.03'),
-    ],
-)
-def test_a_changed_digit_is_not_trained_on(stored, ref, name, old, new):
-    replace(stored.run(ref).path / name, old, new)
-    assert f"{name} cannot be read: it does not match" in stored("resume", ref, code=3).err
-
-
-def test_a_resume_makes_a_damaged_result_or_model_again(stored):
-    run = stored.run("finished")
-    before = run.result
-    damage.cut_short(run.path / "model.keras", random.Random(0))
-    stored("resume", "finished")
-    with zipfile.ZipFile(run.path / "model.keras") as model:
-        assert model.testzip() is None
-
-    replace(run.path / "result.json", '"step": 40', '"step": 41')
-    damage.cut_short(run.path / "metrics.jsonl", random.Random(1))
-    assert "resume" in stored("show", "finished", code=3).err
-    assert "metrics.jsonl is damaged" in stored("resume", "finished").err
-    for key in ("status", "step", "best", "weights_sha256"):
-        assert run.result[key] == before[key]
-
-
-def test_a_damaged_trial_or_database_costs_only_itself(stored):
-    (stored.home / "mlflow.db").write_bytes(b"SQLite format 3\0" + bytes(999))
-    assert "rename it and keep it" in stored("sync", code=1).err
-    (stored.home / "mlflow.db").unlink()
-    first, second = stored.swept().trials
+def test_a_damaged_trial_or_database_costs_only_itself(old_home):
+    (old_home.home / "mlflow.db").write_bytes(b"SQLite format 3\0" + bytes(999))
+    assert "rename it and keep it" in old_home("sync", code=1).err
+    (old_home.home / "mlflow.db").unlink()
+    first, second = old_home.swept().trials
     (first.path / "origin.json").write_text("{")
-    refused = stored("sync", code=1).err
+    refused = old_home("sync", code=1).err
     assert ("delete this trial's folder" in refused, "could not be used" in refused) == (
         True,
         False,
     )
-    assert_mirrored(stored.mlflow(), second)
-    assert "too damaged" in stored("delete", "swept", "--yes").err
+    assert_mirrored(old_home.mlflow(), second)
+    assert "too damaged" in old_home("delete", "swept", "--yes").err
 
 
 def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
@@ -149,7 +58,7 @@ def test_a_run_deleted_in_the_ui_while_it_trains_stays_deleted(tracked):
 @pytest.mark.parametrize(
     ("is_silent", "expected"), [(True, "it does not answer"), (False, "it answers with error 500")]
 )
-def test_a_broken_server_costs_a_warning(stored, is_silent, expected):
+def test_a_broken_server_costs_a_warning(old_home, is_silent, expected):
     is_over, requests = threading.Event(), []
 
     class Broken(BaseHTTPRequestHandler):
@@ -162,11 +71,11 @@ def test_a_broken_server_costs_a_warning(stored, is_silent, expected):
         uri = f"http://127.0.0.1:{server.server_port}"
         env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_TIMEOUT": "1"}
         try:
-            done = stored("resume", "finished", "tracking.mode=live", env=env)
+            done = old_home("resume", "finished", "tracking.mode=live", env=env)
             counts = []
             for ref in (["finished"], []):
                 requests.clear()
-                stored("sync", *ref, env=env, code=1)
+                old_home("sync", *ref, env=env, code=1)
                 counts.append(len(requests))
         finally:
             is_over.set()

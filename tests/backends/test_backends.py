@@ -13,7 +13,7 @@ from runner.backends import tpu
 from runner.backends.cluster import tf_config
 from tests.conftest import unused_port
 from tests.harness import TINY, assert_mirrored, mlflow_runs
-from tests.test_engine import batches, everything, make_engine, run
+from tests.training.test_engine import batches, everything, make_engine, run
 
 PLAIN = (
     "model.widths=[16]",
