@@ -1,4 +1,4 @@
-"""Writing a trained model in a format, and finding out what that has done to it."""
+"""Exporting a trained model, and measuring the export's score, size and latency."""
 
 import itertools
 import statistics
@@ -17,9 +17,10 @@ from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
 from runner.artifacts.scoring import Evaluator
+from runner.artifacts.signature import accepted_shape
 from runner.core.source import Split
 from runner.errors import ConfigError, WeightsError
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
 from runner.utils.files import replacing
@@ -27,7 +28,7 @@ from runner.utils.terminal import warn
 
 _CALIBRATION_EXAMPLES = 512
 _SECONDS_OF_TIMING = 0.5
-_BYTES_IN_LITERT = 1024
+_LITERT_LENGTH = 1024  # For a model of any length, since LiteRT converts it at a fixed one.
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ class Exported:
     format: Format
     bytes: int
     latency_ms: float
-    """For one example."""
+    """The time to predict one example."""
     metric: str | None = None
     before: float | None = None
     after: float | None = None
 
 
 def export(trained: Trained, format: Format, output: Path, *, trust: bool = False) -> Exported:
-    """The file takes its place only once it has been loaded again and scored."""
+    """Export the model. `output` is replaced only after the export has been loaded and scored."""
     if (model := trained.model) is None:
         raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
     require_free(output, format)
@@ -58,14 +59,14 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
         _write(model, trained.signature, format, scratch, evaluator)
         again = _loaded_again(scratch, format, trained, model)
         size = sum(
-            each.stat().st_size for each in (scratch, *scratch.glob("**/*")) if each.is_file()
+            path.stat().st_size for path in (scratch, *scratch.glob("**/*")) if path.is_file()
         )
         change = _change(evaluator, trained, again) if evaluator else ()
         return Exported(output, format, size, _latency(again), *change)
 
 
 def destination(trained: Trained, format: Format, asked: Path | None) -> Path:
-    """Where a folder is asked for, or nothing, the file gets its default name."""
+    """The export's path. Given a folder or nothing, the file gets its default name."""
     if asked is None:
         return Path(_default_name(trained, format))
     is_folder = asked.is_dir() or (format == "archive" and not asked.name.endswith((".gz", ".tgz")))
@@ -79,7 +80,8 @@ def _default_name(trained: Trained, format: Format) -> str:
     choices = stored.get("choices", {})
     if format == "archive":
         return archive_name(choices.get("model", "model"), choices.get("data", "data"))
-    return f"{choices.get('model', 'model')}{'_int8' * (format == 'litert_int8')}{SUFFIXES[format]}"
+    variant = "_int8" if format == "litert_int8" else ""
+    return f"{choices.get('model', 'model')}{variant}{SUFFIXES[format]}"
 
 
 def _write(
@@ -111,16 +113,16 @@ def _write(
 
 
 def _litert_shape(model: keras.Model, signature: Signature) -> list[int | None]:
-    if signature.encoding["kind"] == "bytes":
-        return [1, _BYTES_IN_LITERT]
+    if None in (shape := accepted_shape(signature)):
+        return [1, *(size or _LITERT_LENGTH for size in shape)]
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
-    return [1 if is_recurrent else None, *signature.input_shape]
+    return [1 if is_recurrent else None, *shape]
 
 
 def _calibration(evaluator: Evaluator, shape: list[int | None], folder: Path) -> Path:
     stream = evaluator.source.stream(step=0, batch_size=evaluator.batch_size, seed=0)
     inputs = stream.take(-(-_CALIBRATION_EXAMPLES // evaluator.batch_size))["inputs"]
-    whole = inputs.size // (each := int(np.prod(np.array(shape[1:])))) * each
+    whole = inputs.size // (size := int(np.prod(np.array(shape[1:])))) * size
     np.save(file := folder / "calibration.npy", inputs.ravel()[:whole].reshape([-1, *shape[1:]]))
     return file
 
@@ -144,10 +146,8 @@ def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[str,
 def _latency(trained: Trained) -> float:
     example = np.zeros((1, *trained.signature.input_shape), trained.signature.inputs["dtype"])
     trained.network(example)
-    moments = [time.perf_counter()]
-    while moments[-1] - moments[0] < _SECONDS_OF_TIMING:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _SECONDS_OF_TIMING:
         trained.network(example)
-        moments.append(time.perf_counter())
-    return 1000 * statistics.median(
-        later - earlier for earlier, later in itertools.pairwise(moments)
-    )
+        times.append(time.perf_counter())
+    return 1000 * statistics.median(later - earlier for earlier, later in itertools.pairwise(times))

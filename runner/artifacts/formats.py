@@ -31,10 +31,10 @@ def format_of(output: Path) -> Format:
 
 
 def require_free(output: Path, format: Format) -> None:
-    """An export replaces an earlier one, and nothing else."""
+    """Check that the export would replace nothing but an earlier export."""
     if format == "keras" and output.suffix != ".keras" and not output.is_dir():
         raise ConfigError(f"Keras loads only files that end in .keras. Try {output}.keras.")
-    nearest = next(place for place in output.absolute().parents if place.exists())
+    nearest = next(parent for parent in output.absolute().parents if parent.exists())
     if not nearest.is_dir():
         raise ConfigError(f"{output} cannot be written, since {nearest} is not a folder.")
     is_taken = output.is_file() or any(output.glob("*"))
@@ -48,12 +48,14 @@ def require_exportable(train: TrainSettings) -> None:
 
 
 def export_if_asked(folder: Folder, train: TrainSettings) -> None:
-    """In a new process, so that nothing of the training's strategy clings to the file."""
+    """Export in a new process, so that the file does not depend on the distribution strategy."""
     if not (train.export_to and folder.result().status.is_success):
         return
     format = train.export_format or format_of(Path(train.export_to))
-    words = ["export", str(folder.path), "--format", format, "--output", train.export_to]
-    done = subprocess.run([*python_command("runner.cli"), *words], capture_output=True, text=True)
+    arguments = ["export", str(folder.path), "--format", format, "--output", train.export_to]
+    done = subprocess.run(
+        [*python_command("runner.cli"), *arguments], capture_output=True, text=True
+    )
     if done.returncode:
         cause = done.stderr.strip().removeprefix("Error: ")
         raise TrialrunError(f"Training is complete and saved, but train.export_to failed. {cause}")

@@ -13,7 +13,7 @@ from runner.utils.terminal import log
 
 def convert(saved_model: Path, output: Path, calibration: Path | None) -> None:
     """With `calibration`, a `.npy` file of inputs, weights and activations become int8."""
-    paths = [str(each) for each in (saved_model, output, calibration) if each]
+    paths = [str(path) for path in (saved_model, output, calibration) if path]
     done = subprocess.run(
         [*python_command(__name__), *paths], capture_output=True, text=True, errors="replace"
     )
@@ -31,7 +31,9 @@ def main() -> None:
     for file in calibration:
         inputs = np.load(file)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda inputs=inputs: ([each[None]] for each in inputs)
+        converter.representative_dataset = lambda inputs=inputs: (
+            [tensor[None]] for tensor in inputs
+        )
     try:
         Path(output).write_bytes(converter.convert())
     except Exception as error:

@@ -1,4 +1,4 @@
-"""From a location to a network with its signature."""
+"""Loading a trained network and its signature from a run or a file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -128,7 +128,7 @@ def _rebuilt(folder: Folder) -> tuple[Signature, keras.Model]:
 
 
 def _bare_signature(model: keras.Model, file: Path) -> Signature:
-    """For a Keras file from elsewhere: tensors in, and its outputs taken for classes."""
+    """A signature for a Keras file from elsewhere: it takes tensors and predicts classes."""
     if len(getattr(model, "inputs", ())) != 1 or len(model.outputs) != 1:
         raise WeightsError(f"{file} must have one input and one output.")
     (inputs,), (outputs,) = model.inputs, model.outputs

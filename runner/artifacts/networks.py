@@ -4,6 +4,7 @@ import json
 import sys
 import zipfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-from tensorflow.python.framework import op_def_registry
 
 from runner.artifacts import packages
 from runner.core.source import Array
 from runner.errors import ConfigError, WeightsError
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers
 from runner.utils.importing import optional
 
 # Of the ops that have effects, these touch nothing but the model's own variables and tables.
@@ -64,11 +64,11 @@ def load_keras(file: Path) -> keras.Model:
 
 
 def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
-    """A file that was just written from `model`, whose code is therefore running already."""
+    """Load a file just written from `model`. Its code is already running, so it is trusted."""
     known = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
-    for each in _foreign_objects(file):  # Activations, initializers and the like.
-        name = each["config"] if each["class_name"] == "function" else each["class_name"]
-        if found := getattr(sys.modules.get(each.get("module") or ""), name, None):
+    for config in _foreign_objects(file):  # Activations, initializers and the like.
+        name = config["config"] if config["class_name"] == "function" else config["class_name"]
+        if found := getattr(sys.modules.get(config.get("module") or ""), name, None):
             known.setdefault(name, found)
     try:
         return keras.models.load_model(file, known, compile=False, safe_mode=False)
@@ -82,7 +82,7 @@ def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
 
 
 def load_saved_model(folder: Path) -> Any:
-    """A function of tensors. A graph can read and write files, so one that would is refused."""
+    """Load a SavedModel as a function of tensors, unless its graph could touch files."""
     with packages.reading(folder):
         try:
             stored = SavedModel.FromString((folder / "saved_model.pb").read_bytes())
@@ -98,20 +98,29 @@ def load_saved_model(folder: Path) -> Any:
 
 
 def _risky_ops(stored: SavedModel) -> Iterator[str]:
-    for graph in (each.graph_def for each in stored.meta_graphs):
-        functions = {each.signature.name: each.node_def for each in graph.library.function}
+    for graph in (meta_graph.graph_def for meta_graph in stored.meta_graphs):
+        functions = {
+            function.signature.name: function.node_def for function in graph.library.function
+        }
         # Saving and restoring its variables is the loader's business, and no other function's.
         savers = {name for name in functions if name.startswith("__inference__traced_")}
         for name, nodes in functions.items():
             for node in nodes:
-                known = op_def_registry.get(node.op)
                 allowed = ("SaveV2", "MergeV2", "RestoreV2") if name in savers else ()
                 is_call = node.op in functions and node.op not in savers
                 if is_call or node.op.startswith((*_HARMLESS, *allowed)):
-                    if savers & {each.func.name for each in node.attr.values()}:
+                    if savers & {attribute.func.name for attribute in node.attr.values()}:
                         yield "its own saver"
-                elif known is None or known.is_stateful or node.op.startswith(_READ_FILES):
+                elif _may_have_effects(node.op) or node.op.startswith(_READ_FILES):
                     yield node.op
+
+
+@cache
+def _may_have_effects(op: str) -> bool:
+    try:
+        return bool(tf.Graph().op_def_for_type(op).is_stateful)
+    except (RuntimeError, tf.errors.NotFoundError):  # An op that TensorFlow does not know.
+        return True
 
 
 class LiteRt:

@@ -1,4 +1,4 @@
-"""The files that a model travels in, each with its signature inside. None needs TensorFlow."""
+"""The file formats of a stored model, each with its signature. Nothing here needs TensorFlow."""
 
 import gzip
 import tarfile
@@ -26,7 +26,7 @@ _LONGEST_HEADER = 1 << 20
 
 
 def kind_of(path: Path) -> Kind:
-    """By its content, since a URL's name need not tell."""
+    """The file's kind, judged by its content, since a URL's name may not say."""
     if path.is_dir():
         return "saved_model"
     with path.open("rb") as stream:
@@ -38,13 +38,13 @@ def kind_of(path: Path) -> Kind:
     if head.endswith(b"TFL3"):
         return "litert"
     with reading(path), zipfile.ZipFile(path) as archive:
-        if sum(each.file_size for each in archive.infolist()) > LARGEST_UNPACKED:
+        if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED:
             raise _too_large(path)
         return "checkpoint" if "state.json" in archive.namelist() else "keras"
 
 
 def require_known_kind(file: Path) -> None:
-    """A download that fails this is not kept."""
+    """Check that a download is an intact model file, before it is kept."""
     if (kind := kind_of(file)) == "archive":
         unpacked(file)
     elif kind == "keras":
@@ -86,7 +86,7 @@ def _too_large(file: Path) -> DataError:
 
 
 def signature_in(path: Path) -> Signature | None:
-    """That of a Keras file, a SavedModel or a LiteRT file, if trialrun wrote it."""
+    """The signature in a Keras file, a SavedModel or a LiteRT file, if trialrun wrote it."""
     with reading(path):
         if path.is_dir():
             file = path / IN_A_SAVED_MODEL
@@ -99,7 +99,7 @@ def signature_in(path: Path) -> Signature | None:
 
 
 def sign(path: Path, signature: Signature) -> None:
-    """A LiteRT file gets a zip after its end, which is where LiteRT's own tools put their files."""
+    """Store the signature in a model. A LiteRT file gets a zip appended, as its tools do."""
     if path.is_dir():
         (file := path / IN_A_SAVED_MODEL).parent.mkdir(exist_ok=True)
         file.write_text(signature.to_json(), "utf-8")
@@ -132,7 +132,7 @@ class _Bounded(gzip.GzipFile):
 
 
 def unpacked(file: Path) -> Path:
-    """An archive's contents, in the cache."""
+    """Unpack an archive into the cache, and return the folder."""
 
     def unpack(into: Path) -> Facts:
         with (

@@ -33,7 +33,7 @@ class InRun:
     """`best`, `last` or a step."""
 
     def __str__(self) -> str:
-        return self.folder.ref + f"@{self.moment}" * (self.moment != "best")
+        return self.folder.ref if self.moment == "best" else f"{self.folder.ref}@{self.moment}"
 
 
 Location = InRun | Path
@@ -98,7 +98,7 @@ def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = F
     from runner.tracking.store import explain
 
     problems = []
-    for address in dict.fromkeys(each for each in _addresses(home, uri) if each.exists):
+    for address in dict.fromkeys(address for address in _addresses(home, uri) if address.exists):
         try:
             with Mirrors().at(address) as mirror:
                 run = mirror.client.get_run(ref)
@@ -132,7 +132,7 @@ def located(settings: Settings, key: str) -> Location:
 
 
 def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Config:
-    """`last` and relative paths must go on meaning what they mean now."""
+    """Pin references such as `last` and relative paths, so that a resume finds the same files."""
     for key, pin in REFERENCES.items():
         ref = config.value(key)
         if is_at_start and ref and not is_url(ref) and select(config.tree, pin) in (ABSENT, None):

@@ -2,19 +2,19 @@
 
 import io
 import re
+import tempfile
 import zipfile
-from functools import cache
 from pathlib import Path
 from typing import IO
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.saving import saving_lib
 
 from runner.artifacts.networks import needs_code
 from runner.artifacts.packages import sign
 from runner.artifacts.raw_endpoint import raw_endpoint
+from runner.artifacts.signature import accepted_shape
 from runner.config.objective import MODEL_SIZES
 from runner.core.spec import Spec
 from runner.nn.flops import flops
@@ -22,12 +22,9 @@ from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
 from runner.utils.files import replacing
 
-# Keras means to keep these, but looks them up under another name than it stores them under.
-saving_lib.get_attr_skipset = cache(saving_lib.get_attr_skipset)
-
 
 def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
-    """A run's model files. A network that needs the user's code gets a SavedModel that does not."""
+    """Write a run's model files. One that needs the user's code also gets a SavedModel."""
     with replacing(folder / MODEL) as scratch:
         write_signed_keras(model, signature, scratch)
         if needs_code(scratch):
@@ -42,15 +39,16 @@ def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> 
 
 
 def write_keras(model: keras.Model, output: Path | IO[bytes], *, tightly: bool) -> None:
-    """Keras does not compress its zip, but reads one that is. bzip2 is for repeated values."""
-    saving_lib.save_model(model, plain := io.BytesIO())  # The public function takes only a path.
+    """Write a compressed `.keras` file. `tightly` uses bzip2, which suits repeated values."""
     method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
-    # Its date, and the addresses of shared objects, would make equal models differ in size.
-    steadied = {"metadata.json": _undated, "config.json": _renumbered}
-    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
-        for name in source.namelist():
-            content = steadied.get(name, bytes)(source.read(name))
-            packed.writestr(zipfile.ZipInfo(name), content, method, level)
+    # The date and the addresses of shared objects would make equal models differ in size.
+    normalizers = {"metadata.json": _undated, "config.json": _renumbered}
+    with tempfile.TemporaryDirectory() as scratch:
+        keras.saving.save_model(model, plain := Path(scratch, MODEL))
+        with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
+            for name in source.namelist():
+                content = normalizers.get(name, bytes)(source.read(name))
+                packed.writestr(zipfile.ZipInfo(name), content, method, level)
 
 
 def _undated(metadata: bytes) -> bytes:
@@ -69,9 +67,9 @@ def _renumbered(config: bytes) -> bytes:
 def write_saved_model(
     model: keras.Model, signature: Signature, folder: Path, shape: list[int | None] | None = None
 ) -> None:
-    """Its `serve` takes the network's tensors. For a table, `raw` takes the columns as they are."""
-    length = [None] if signature.encoding["kind"] == "bytes" else signature.input_shape
-    inputs = tf.TensorSpec(shape or [None, *length], signature.inputs["dtype"], "inputs")
+    """Write a SavedModel. `serve` takes tensors and, for a table, `raw` takes its columns."""
+    example = accepted_shape(signature)
+    inputs = tf.TensorSpec(shape or [None, *example], signature.inputs["dtype"], "inputs")
 
     def serve(inputs: tf.Tensor) -> tf.Tensor:
         return model(inputs, training=False)
@@ -86,10 +84,10 @@ def write_saved_model(
 
 
 def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:
-    """Without a `file_size`, it is that of the model packed as a learner's is."""
+    """The model's size metrics. `file_size` defaults to that of a tightly compressed file."""
     if file_size is None:
         write_keras(model, file := io.BytesIO(), tightly=True)
         file_size = len(file.getvalue())
-    nonzero = sum(np.count_nonzero(each) for each in model.get_weights())
+    nonzero = sum(np.count_nonzero(array) for array in model.get_weights())
     values = model.count_params(), nonzero, flops(model, spec), file_size
     return dict(zip(MODEL_SIZES, map(float, values), strict=True))

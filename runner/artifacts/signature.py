@@ -1,4 +1,4 @@
-"""Between a run's parts and the signature that travels with its model."""
+"""Making the signature that is stored with a model, and reading shapes back from it."""
 
 import json
 from dataclasses import asdict, fields
@@ -40,9 +40,17 @@ def spec_of(signature: Signature) -> Spec:
         "outputs": len(signature.classes),
         "classes": signature.classes,
     }
-    known = {each.name for each in fields(Spec)} & stored.keys()
+    known = {field.name for field in fields(Spec)} & stored.keys()
     values: dict[str, Any] = {
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
         for name in known
     }
     return Spec(**values)
+
+
+def accepted_shape(signature: Signature) -> list[int | None]:
+    """The shape of one input, with None where the model takes any length."""
+    shape, encoding = signature.input_shape, signature.encoding
+    # A signature without this key keeps the rule that it was stored under.
+    has_any_length = encoding.get("any_length", encoding["kind"] == "bytes")
+    return [None, *shape[1:]] if has_any_length else [*shape]

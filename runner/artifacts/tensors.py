@@ -24,7 +24,7 @@ class Tensor(NamedTuple):
     layers: tuple[str, ...]
     """The names of its layer and of those around that, the outermost first."""
     slot: str | int
-    """Its name in that layer or, as Keras's files have no names for them, its place."""
+    """Its name in that layer, or its index, since Keras's files store no names."""
     value: Array
 
     def __str__(self) -> str:
@@ -104,20 +104,20 @@ def _from_group(group: Any, layers: tuple[str, ...]) -> Iterator[Tensor]:
 
 
 def _from_legacy(root: Any) -> Iterator[Tensor]:
-    """As Keras 2 wrote them, and as the files of `keras.applications` are."""
+    """The tensors in a Keras 2 file, the format that `keras.applications` uses."""
     for layer, group in _children(root):
-        places: Counter[tuple[str, ...]] = Counter()
+        counts: Counter[tuple[str, ...]] = Counter()
         for name in group.attrs.get("weight_names", ()):
             # Only a weight's name tells of a layer inside this one. Keras 2 may have numbered it.
             owner = PurePosixPath(name.decode() if isinstance(name, bytes) else name).parent.name
             is_own = re.fullmatch(rf"({re.escape(layer)}(_\d+)?)?", owner)
             layers = (layer,) if is_own else (layer, owner)
-            yield Tensor(layers, places[layers], _value(group[name]))
-            places[layers] += 1
+            yield Tensor(layers, counts[layers], _value(group[name]))
+            counts[layers] += 1
 
 
 def _children(group: Any) -> Iterator[tuple[str, Any]]:
-    """Not links, which can lead into other files."""
+    """A group's members, without links, which can lead into other files."""
     links = ((key, group.get(key, getlink=True)) for key in group)
     return ((key, group[key]) for key, link in links if isinstance(link, h5py.HardLink))
 

@@ -9,20 +9,20 @@ import keras
 from runner.artifacts.references import Location
 from runner.artifacts.tensors import Tensor, tensors_at
 from runner.errors import WeightsError
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers, own_variables
 
 _MOST_NAMES = 6
 
 
 def warm_start(model: keras.Model, location: Location) -> list[str]:
-    """Returns the lines that say what was loaded and what was left."""
+    """Load the weights that fit. Returns lines that say what was loaded and what was not."""
     unused: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in tensors_at(location):
         unused[tensor.layers[-1] if tensor.layers else ""].append(tensor)
     loaded, left = 0, []
-    for layer, place, variable in _slots(model):
+    for layer, index, variable in _slots(model):
         candidates = unused["" if layer is model else layer.name] or unused[layer.name]
-        found = _nearest(candidates, variable, place)
+        found = _nearest(candidates, variable, index)
         if found is None:
             left.append(f"{variable.path} (not there)")
             continue
@@ -48,20 +48,17 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
 def _slots(model: keras.Model) -> Iterator[tuple[keras.Layer, int, keras.Variable]]:
     weights = set(map(id, model.weights))
     for layer in (model, *all_layers(model)):
-        # The order in which Keras saves a layer's own variables. It offers this only privately.
-        own = (*layer._trainable_variables, *layer._non_trainable_variables)
-        yield from ((layer, place, each) for place, each in enumerate(own) if id(each) in weights)
+        own = enumerate(own_variables(layer))
+        yield from ((layer, index, weight) for index, weight in own if id(weight) in weights)
 
 
-def _nearest(candidates: Sequence[Tensor], variable: keras.Variable, place: int) -> int | None:
-    """Layers inside different layers can share a name. Then the names around them decide."""
+def _nearest(candidates: Sequence[Tensor], variable: keras.Variable, index: int) -> int | None:
+    """The candidate for a variable. If layers share a name, their parents' names decide."""
     inside_out = variable.path.split("/")[-2::-1]
-    fitting = [
-        index for index, each in enumerate(candidates) if each.slot in (place, variable.name)
-    ]
+    fitting = [i for i, tensor in enumerate(candidates) if tensor.slot in (index, variable.name)]
     return max(
         fitting,
-        key=lambda index: sum(map(operator.eq, inside_out, candidates[index].layers[::-1])),
+        key=lambda i: sum(map(operator.eq, inside_out, candidates[i].layers[::-1])),
         default=None,
     )
 
@@ -71,5 +68,5 @@ def _size(shape: Sequence[int]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more

@@ -11,6 +11,7 @@ from runner.core.source import SPLITS, Array, Context, Source, Split
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
+from runner.nn.tensorflow_internals import pipeline_of
 
 _ALIASES = {"validation": "val", "valid": "val"}
 _EXAMPLES_AT_A_TIME = 256
@@ -31,7 +32,9 @@ def as_source(given: Any, context: Context, splitting: Splitting) -> Source:
         raise ConfigError(
             f"data._target_ returned the keys {', '.join(map(str, named))}. {_EXPECTED}"
         )
-    parts: dict[Split, Labelled] = {each: _part(named[each]) for each in SPLITS if each in named}
+    parts: dict[Split, Labelled] = {
+        split: _part(named[split]) for split in SPLITS if split in named
+    }
     return from_arrays(parts, context, splitting)
 
 
@@ -52,7 +55,7 @@ def _part(given: Any) -> Labelled:
 
 
 def _spooled(dataset: tf.data.Dataset) -> list[Array]:
-    """One pass, with the inputs kept on disk. Only so can it be split, and resumed at any step."""
+    """Read the dataset once, keeping its inputs on disk, so that it can be split and resumed."""
     specs = dataset.element_spec
     is_flat = isinstance(specs, tuple) and not any(map(tf.nest.is_nested, specs))
     if not (is_flat and len(specs) in (2, 3)):
@@ -79,10 +82,8 @@ def _spooled(dataset: tf.data.Dataset) -> list[Array]:
 
 
 def _is_batched(dataset: tf.data.Dataset) -> bool:
-    inputs, targets, *_ = (each.shape for each in dataset.element_spec)
+    inputs, targets, *_ = (spec.shape for spec in dataset.element_spec)
     if not (inputs.rank and targets.rank and inputs[0] == targets[0]):
         return False
-    waiting = [dataset]
-    for step in waiting:  # A fixed first size could be a batch's or an example's. The steps tell.
-        waiting += step._inputs()
-    return inputs[0] is None or any("Batch" in type(step).__name__ for step in waiting)
+    # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
+    return inputs[0] is None or any("Batch" in type(step).__name__ for step in pipeline_of(dataset))

@@ -1,4 +1,4 @@
-"""Rounding what a model's ReLUs give, with an op of Keras's own that is saved with the model."""
+"""Quantizing the outputs of a model's ReLUs, with a Keras op that is saved with the model."""
 
 from typing import Any
 
@@ -35,13 +35,15 @@ def ceilings(model: keras.Model, sample: Sample) -> dict[str, float]:
     if not sample.is_trained:
         return dict.fromkeys(outputs, _UNTRAINED_CEILING)
     highest = [
-        keras.ops.quantile(keras.ops.cast(each, "float32"), _PERCENTILE / 100)
-        for each in outputs.values()
+        keras.ops.quantile(keras.ops.cast(tensor, "float32"), _PERCENTILE / 100)
+        for tensor in outputs.values()
     ]
     probe = keras.Model(model.inputs[0], keras.ops.stack(highest))
     measure = network_of(probe, probe.weights)
     found = np.max([measure(batch["inputs"]) for batch in sample.batches], axis=0)
-    return {name: float(f"{each:.4g}") or 1.0 for name, each in zip(outputs, found, strict=True)}
+    return {
+        name: float(f"{ceiling:.4g}") or 1.0 for name, ceiling in zip(outputs, found, strict=True)
+    }
 
 
 def rounding(model: keras.Model, ceilings: dict[str, float], bits: int) -> keras.Model:

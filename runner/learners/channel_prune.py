@@ -22,10 +22,11 @@ _SETTING = "learner=channel_prune"
 class _Ranking:
     """Each family's channels, the most useful first. `counts` say how many of each are kept."""
 
-    def __init__(self, channels: Channels, worth: Array, whole_flops: int) -> None:
+    def __init__(self, channels: Channels, importance: Array, whole_flops: int) -> None:
         self._channels, self._whole_flops = channels, whole_flops or 1
         self._families = [
-            sorted(family, key=lambda tied: -worth[tied].sum()) for family in channels.families()
+            sorted(family, key=lambda tied: -importance[tied].sum())
+            for family in channels.families()
         ]
         self.widths = list(map(len, self._families))
 
@@ -43,10 +44,10 @@ class _Ranking:
     def _saved(self, call: Call, kept: Array) -> float:
         channels = self._channels
         inputs, outputs = (
-            kept[channels.of(each[0])].mean() for each in (call.inputs, call.outputs)
+            kept[channels.of(tensors[0])].mean() for tensors in (call.inputs, call.outputs)
         )
-        is_maker = any(call is each for each in channels.makers)
-        return float(call.flops * (1 - outputs * (inputs if is_maker else 1)))
+        is_producer = any(call is producer for producer in channels.producers)
+        return float(call.flops * (1 - outputs * (inputs if is_producer else 1)))
 
 
 class ChannelPrune(Learner):
@@ -59,16 +60,22 @@ class ChannelPrune(Learner):
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
         channels = Channels(model := functional(model, _SETTING))
-        worth = _effects(model, channels, sample) if self._by == "loss" else _magnitudes(channels)
-        ranking = _Ranking(channels, worth, flops(model, sample.spec))
-        left_whole = [f"left whole: {', '.join(channels.left_whole)}"] * bool(channels.left_whole)
+        importance = (
+            _effects(model, channels, sample) if self._by == "loss" else _magnitudes(channels)
+        )
+        ranking = _Ranking(channels, importance, flops(model, sample.spec))
+        left_whole = (
+            [f"left whole: {', '.join(channels.left_whole)}"] if channels.left_whole else []
+        )
         if (least := ranking.share_left([1] * len(ranking.widths))) > self._budget:
             raise ConfigError(
                 f"learner.flops={self._budget} is too low, since {least:.2%} of the FLOPs must "
                 f"stay. {'; '.join(['Raise it', *left_whole])}."
             )
         kept = ranking.keeping(counts := self._counts_within_budget(ranking))
-        masks = {layer.name: kept[channels.of(outputs[0])] for layer, _, outputs in channels.makers}
+        masks = {
+            layer.name: kept[channels.of(outputs[0])] for layer, _, outputs in channels.producers
+        }
         widths = ", ".join(
             f"{name} {mask.sum()}/{len(mask)}" for name, mask in masks.items() if not mask.all()
         )
@@ -89,10 +96,10 @@ class ChannelPrune(Learner):
 
         scale = largest_scale(lambda scale: fits(counts_at(scale)), 2 / min(self._shares))
         counts = counts_at(scale)
-        for place, count in enumerate(counts):  # Rounding down has left some of the budget unspent.
-            counts[place] += self._multiple_for(count)
+        for index, count in enumerate(counts):  # Rounding down has left some of the budget unspent.
+            counts[index] += self._multiple_for(count)
             if not fits(counts):
-                counts[place] = count
+                counts[index] = count
         return counts
 
     def _multiple_for(self, width: float) -> int:
@@ -105,12 +112,14 @@ class ChannelPrune(Learner):
 
     def prepare(self, model: keras.Model, plan: Plan) -> keras.Model:
         channels = Channels(functional(model, _SETTING))
-        if [each.outputs[0].shape[-1] for each in channels.makers] != list(map(len, plan["kept"])):
+        if [producer.outputs[0].shape[-1] for producer in channels.producers] != list(
+            map(len, plan["kept"])
+        ):
             raise WeightsError(
                 "This is not the model that was pruned. Restore its code, or start a new run."
             )
         kept = np.ones(len(channels), bool)
-        for call, mask in zip(channels.makers, plan["kept"], strict=True):
+        for call, mask in zip(channels.producers, plan["kept"], strict=True):
             kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
         return channels.rebuilt(kept)
 
@@ -122,21 +131,21 @@ def _by_channel(layer: keras.Layer, values: Array) -> Array:
 
 def _magnitudes(channels: Channels) -> Array:
     """Each filter's absolute sum, against its layer's mean, since tied layers differ in scale."""
-    worth = np.zeros(len(channels))
-    for layer, _, outputs in channels.makers:
+    importance = np.zeros(len(channels))
+    for layer, _, outputs in channels.producers:
         sums = _by_channel(layer, np.abs(values_of([layer.kernel])[0]))
-        worth[channels.of(outputs[0])] = sums / (sums.mean() or 1)
-    return worth
+        importance[channels.of(outputs[0])] = sums / (sums.mean() or 1)
+    return importance
 
 
 def _effects(model: keras.Model, channels: Channels, sample: Sample) -> Array:
     """The squared first-order change in the loss without a filter (Molchanov et al., 2019)."""
-    places = {id(each): place for place, each in enumerate(model.weights)}
+    indices = {id(weight): index for index, weight in enumerate(model.weights)}
     task_extras(sample.task).attach(model)
 
     def products(batch: Tensors) -> list[tf.Tensor]:
-        weights = [tf.convert_to_tensor(each) for each in model.weights]
-        kernels = [weights[places[id(call.operation.kernel)]] for call in channels.makers]
+        weights = [tf.convert_to_tensor(weight) for weight in model.weights]
+        kernels = [weights[indices[id(call.operation.kernel)]] for call in channels.producers]
         with tf.GradientTape() as tape:
             tape.watch(kernels)
             losses = sample.task.losses(batch, forward(model, weights, batch["inputs"]))
@@ -144,8 +153,8 @@ def _effects(model: keras.Model, channels: Channels, sample: Sample) -> Array:
         gradients = tape.gradient(loss, kernels, unconnected_gradients="zero")
         return list(map(tf.multiply, kernels, gradients))
 
-    worth, graph = np.zeros(len(channels)), Graph(products)
+    importance, graph = np.zeros(len(channels)), Graph(products)
     for batch in sample.batches:
-        for (layer, _, outputs), product in zip(channels.makers, graph(batch), strict=True):
-            worth[channels.of(outputs[0])] += np.square(_by_channel(layer, product.numpy()))
-    return worth
+        for (layer, _, outputs), product in zip(channels.producers, graph(batch), strict=True):
+            importance[channels.of(outputs[0])] += np.square(_by_channel(layer, product.numpy()))
+    return importance

@@ -7,25 +7,26 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 from keras import layers
-from keras.src import ops  # The classes behind `x + y` and `keras.ops`, which are not exported.
 from scipy.cluster.hierarchy import DisjointSet
 
 from runner.core.source import Array
 from runner.learners.graphs import calls_in
 from runner.learners.kernels import DEPTHWISE, output_axis
 from runner.nn.flops import TRANSPOSED, Call
+from runner.nn.keras_internals import operation_classes
 from runner.nn.variables import values_of
 
 _FIXED = 0  # The channel that every channel which must stay is tied to.
-_MAKERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *TRANSPOSED)
-_JOINERS = (layers.Concatenate, ops.numpy.Concatenate)
+_PRODUCERS = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *TRANSPOSED)
+_JOINERS = (layers.Concatenate, *operation_classes("numpy:Concatenate"))
 _MERGERS = (
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, *_JOINERS),
-    *(ops.numpy.Add, ops.numpy.Subtract, ops.numpy.Multiply),
+    *operation_classes("numpy:Add", "numpy:Subtract", "numpy:Multiply"),
 )
 _CHANNEL_BY_CHANNEL = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity),
-    *(layers.Dropout, layers.GaussianNoise, layers.BatchNormalization, *DEPTHWISE, ops.nn.Relu),
+    *(layers.Dropout, layers.GaussianNoise, layers.BatchNormalization, *DEPTHWISE),
+    *operation_classes("nn:Relu"),
     *(
         getattr(layers, f"{kind}{rank}D")
         for rank in (1, 2, 3)
@@ -38,7 +39,7 @@ _CHANNEL_BY_CHANNEL = (
 
 
 class Channels:
-    """Every place along a tensor's last axis has a number, which it keeps from layer to layer."""
+    """Every index along a tensor's last axis has a number, which it keeps from layer to layer."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model, self._ties = model, DisjointSet([_FIXED])
@@ -52,18 +53,20 @@ class Channels:
             operation = call.operation
             numbers = self._follow(call) if uses[operation.name] == 1 else None
             if numbers is None:
-                self._fix(call.inputs)
+                self._keep(call.inputs)
                 self.left_whole.append(f"{operation.name} ({type(operation).__name__})")
             else:
                 self._numbers[id(call.outputs[0])], self.followed[operation.name] = numbers, call
-        self._fix(model.outputs)
-        self.makers = [call for call in self.followed.values() if type(call.operation) in _MAKERS]
+        self._keep(model.outputs)
+        self.producers = [
+            call for call in self.followed.values() if type(call.operation) in _PRODUCERS
+        ]
 
     def of(self, tensor: keras.KerasTensor) -> Array:
         width = (tensor.shape[-1] if tensor.shape else None) or 1
         return self._numbers.get(id(tensor), np.full(width, _FIXED))
 
-    def _fix(self, tensors: Sequence[keras.KerasTensor]) -> None:
+    def _keep(self, tensors: Sequence[keras.KerasTensor]) -> None:
         for tensor in tensors:
             for number in set(self.of(tensor).tolist()):
                 self._ties.merge(number, _FIXED)
@@ -72,7 +75,7 @@ class Channels:
         layer, kind, inputs = call.operation, type(call.operation), list(map(self.of, call.inputs))
         if not _treats_channels_alike(call):
             return None
-        if kind in _MAKERS:
+        if kind in _PRODUCERS:
             new = np.arange(call.outputs[0].shape[-1]) + len(self._ties)
             for number in new.tolist():
                 self._ties.add(number)
@@ -92,14 +95,16 @@ class Channels:
 
     def families(self) -> list[list[list[int]]]:
         """The sets of tied channels that can go, grouped by the layers that make them."""
-        maker_of = {
-            number: place
-            for place, call in enumerate(self.makers)
+        producer_of = {
+            number: index
+            for index, call in enumerate(self.producers)
             for number in self.of(call.outputs[0]).tolist()
         }
         grouped = defaultdict(list)
-        for tied in sorted(sorted(each) for each in self._ties.subsets() if _FIXED not in each):
-            grouped[frozenset(map(maker_of.get, tied))].append(tied)
+        for tied in sorted(
+            sorted(subset) for subset in self._ties.subsets() if _FIXED not in subset
+        ):
+            grouped[frozenset(map(producer_of.get, tied))].append(tied)
         return list(grouped.values())
 
     def __len__(self) -> int:
@@ -123,10 +128,10 @@ class Channels:
 
         model = keras.models.clone_model(self._model, clone_function=narrower)
         for name, call in followed.items():
-            inputs, outputs = (kept[self.of(each[0])] for each in (call.inputs, call.outputs))
+            inputs, outputs = (kept[self.of(tensors[0])] for tensors in (call.inputs, call.outputs))
             values = values_of(call.operation.weights)
             model.get_layer(name).set_weights(
-                [_narrowed(call.operation, each, inputs, outputs) for each in values]
+                [_narrowed(call.operation, array, inputs, outputs) for array in values]
             )
         return model
 
@@ -135,7 +140,9 @@ def _narrowed(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) 
     axis = output_axis(layer, values)
     values = values.compress(outputs, axis)
     return (
-        values.compress(inputs, -3 - axis) if values.ndim > 1 and type(layer) in _MAKERS else values
+        values.compress(inputs, -3 - axis)
+        if values.ndim > 1 and type(layer) in _PRODUCERS
+        else values
     )
 
 
@@ -152,5 +159,5 @@ def _treats_channels_alike(call: Call) -> bool:
         and not getattr(layer, "noise_shape", None)
         and (type(layer) is not layers.BatchNormalization or _is_last(layer.axis, call))
         and activation not in ("glu", "sparsemax")
-        and ("softmax" not in activation or type(layer) in _MAKERS)
+        and ("softmax" not in activation or type(layer) in _PRODUCERS)
     )

@@ -28,20 +28,20 @@ class Cluster(Learner):
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
         bits = self._bits_for(model)
-        self._kernels = [model.weights[place] for place in bits]
+        self._kernels = [model.weights[index] for index in bits]
         first = [
-            refitted(np.quantile(values, np.arange(1, 2**each + 1) / (2**each + 1)), values)
-            for values, each in zip(values_of(self._kernels), bits.values(), strict=True)
+            refitted(np.quantile(values, np.arange(1, 2**width + 1) / (2**width + 1)), values)
+            for values, width in zip(values_of(self._kernels), bits.values(), strict=True)
         ]
         self._codebooks = dict(zip(bits, variables_like(first), strict=True))
         return list(self._codebooks.values())
 
     def constrained(self, weights: list[Any]) -> list[Any]:
         return [
-            straight_through(each, _nearest(self._codebooks[place], each))
-            if place in self._codebooks
-            else each
-            for place, each in enumerate(weights)
+            straight_through(weight, _nearest(self._codebooks[index], weight))
+            if index in self._codebooks
+            else weight
+            for index, weight in enumerate(weights)
         ]
 
     def update(self, step: int) -> None:
@@ -52,7 +52,7 @@ class Cluster(Learner):
 
 
 def refitted(codebook: Array, weights: Array) -> Array:
-    """By k-means, which in one dimension needs only running sums of the sorted weights."""
+    """Refit the codebook by k-means, which in one dimension needs only running sums."""
     ordered = np.sort(weights, axis=None)
     sums = np.concatenate([[0], np.cumsum(ordered, dtype=np.float64)])
     for _ in range(_ROUNDS):
@@ -65,5 +65,5 @@ def refitted(codebook: Array, weights: Array) -> Array:
 
 def _nearest(variable: tf.Variable, weights: tf.Tensor) -> tf.Tensor:
     codebook = tf.convert_to_tensor(variable)
-    places = tf.searchsorted((codebook[1:] + codebook[:-1]) / 2, tf.reshape(weights, [-1]))
-    return tf.reshape(tf.gather(codebook, places), weights.shape)
+    indices = tf.searchsorted((codebook[1:] + codebook[:-1]) / 2, tf.reshape(weights, [-1]))
+    return tf.reshape(tf.gather(codebook, indices), weights.shape)

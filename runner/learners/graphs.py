@@ -6,6 +6,7 @@ import keras
 
 from runner.errors import ConfigError
 from runner.nn.flops import Call
+from runner.nn.keras_internals import graph_calls
 
 
 def functional(model: keras.Model, setting: str) -> keras.Model:
@@ -20,8 +21,5 @@ def functional(model: keras.Model, setting: str) -> keras.Model:
 
 
 def calls_in(model: keras.Model) -> Iterator[Call]:
-    """From the input to the output. Keras offers the graph's nodes only privately."""
-    for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
-        for node in nodes:
-            if not node.is_input:
-                yield Call(node.operation, node.input_tensors, node.output_tensors)
+    """The model's calls, from its input to its output."""
+    return map(Call._make, graph_calls(model))

@@ -15,14 +15,16 @@ from runner.nn.variables import matches
 
 Value = TypeVar("Value")
 Kernels = dict[int, keras.Variable]
-"""By their places in `model.weights`."""
+"""Kernels by their index in `model.weights`."""
 DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 _HALVINGS = 60
 
 
 def kernels_of(model: keras.Model, *, spare_ends: bool) -> Kernels:
     found = [
-        (place, each) for place, each in enumerate(model.weights) if each.name.endswith("kernel")
+        (index, weight)
+        for index, weight in enumerate(model.weights)
+        if weight.name.endswith("kernel")
     ]
     if not (chosen := found[1:-1] if spare_ends else found):
         fix = "Add learner.spare_ends=false." if found else "Try learner=plain."
@@ -40,22 +42,22 @@ def bits_for(model: keras.Model, bits: BitsByLayer, *, spare_ends: bool) -> dict
 
 def listed(model: keras.Model, values: Mapping[int, object], form: str = "") -> str:
     return ", ".join(
-        f"{model.weights[place].path} {value:{form}}" for place, value in values.items()
+        f"{model.weights[index].path} {value:{form}}" for index, value in values.items()
     )
 
 
 def for_each(
     kernels: Kernels, given: Value | list[Value] | dict[str, Value], setting: str
 ) -> dict[int, Value]:
-    """From one value, a list, or values by pattern, which leave the other kernels alone."""
-    paths = ", ".join(each.path for each in kernels.values())
+    """Each kernel's value, from one value, a list, or patterns (which skip other kernels)."""
+    paths = ", ".join(kernel.path for kernel in kernels.values())
     if isinstance(given, dict):
         for pattern in given:
-            if not any(matches(each, pattern) for each in kernels.values()):
+            if not any(matches(kernel, pattern) for kernel in kernels.values()):
                 raise ConfigError(f"{setting}.{pattern} matches no kernel. There are: {paths}.")
         return {
-            place: value
-            for place, kernel in kernels.items()
+            index: value
+            for index, kernel in kernels.items()
             for pattern, value in given.items()
             if matches(kernel, pattern)
         }

@@ -1,4 +1,4 @@
-"""What the runner asks of a learner. As it stands, this one is `learner=plain`."""
+"""The base class of learners, which is itself `learner=plain`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,12 +29,12 @@ class Sample:
     task: Task
     batches: Iterable[Batch]
     is_trained: bool
-    """The model has been warm-started."""
+    """Whether the model has been warm-started."""
 
 
 class Learner:
     constrains = False
-    """The model computes with other weights than those that the optimizer moves."""
+    """Whether the model computes with other weights than those that the optimizer updates."""
     update_every: int | None = None
     ready_at = 0
     """The first step whose weights meet the learner's target, and so may count as the best."""
@@ -55,7 +55,7 @@ class Learner:
         return []
 
     def constrained(self, weights: list[Any]) -> list[Any]:
-        """From the values of `model.weights`, those to compute with and to save."""
+        """The weights to compute with and to save, given the values of `model.weights`."""
         return weights
 
     def update(self, step: int) -> None:

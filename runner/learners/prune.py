@@ -58,16 +58,16 @@ class Prune(Learner):
         return 1 - ((self._end - step) / (self._end - self._begin)) ** 3
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        told = listed(model, self._targets_for(model), ".1%")
+        summary = listed(model, self._targets_for(model), ".1%")
         if self._ratios == "global":
-            told = f"{self._sparsity:.1%} by one threshold"
-        return {"notes": [f"zeros from step {self.ready_at:,}: {told}"]}
+            summary = f"{self._sparsity:.1%} by one threshold"
+        return {"notes": [f"zeros from step {self.ready_at:,}: {summary}"]}
 
     def _targets_for(self, model: keras.Model) -> dict[int, float]:
         kernels = kernels_of(model, spare_ends=self._spare_ends)
         if not isinstance(self._ratios, str):
             return for_each(kernels, self._ratios, "learner.ratios")
-        sizes = np.array([math.prod(each.shape) for each in kernels.values()])
+        sizes = np.array([math.prod(kernel.shape) for kernel in kernels.values()])
         ratios = np.full(len(sizes), self._sparsity)
         if self._ratios == "size":
             ratios = _scaled(np.log(sizes + 1), sizes, self._sparsity)
@@ -78,34 +78,36 @@ class Prune(Learner):
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
         self._targets = self._targets_for(model)
-        self._kernels = [model.weights[place] for place in self._targets]
-        self._masks = variables_like([np.ones(each.shape, np.float32) for each in self._kernels])
+        self._kernels = [model.weights[index] for index in self._targets]
+        self._masks = variables_like(
+            [np.ones(kernel.shape, np.float32) for kernel in self._kernels]
+        )
         return self._masks
 
     def constrained(self, weights: list[Any]) -> list[Any]:
         masks = dict(zip(self._targets, self._masks, strict=True))
         # Not a product, whose negative zeros would compress badly.
         return [
-            tf.where(masks[place] > 0, each, 0.0) if place in masks else each
-            for place, each in enumerate(weights)
+            tf.where(masks[index] > 0, weight, 0.0) if index in masks else weight
+            for index, weight in enumerate(weights)
         ]
 
     def update(self, step: int) -> None:
         if not self.progress(step) or step > self.ready_at:
             return
-        magnitudes = [np.abs(each).ravel() for each in values_of(self._kernels)]
+        magnitudes = [np.abs(array).ravel() for array in values_of(self._kernels)]
         if self._ratios == "global":
             whole = _survivors(np.concatenate(magnitudes), self.progress(step) * self._sparsity)
             masks = np.split(whole, np.cumsum(list(map(len, magnitudes[:-1])), dtype=int))
         else:
-            ratios = (self.progress(step) * each for each in self._targets.values())
+            ratios = (self.progress(step) * share for share in self._targets.values())
             masks = list(map(_survivors, magnitudes, ratios))
         for variable, mask in zip(self._masks, masks, strict=True):
             variable.assign(mask.reshape(variable.shape))
 
 
 def _scaled(parts: Array, sizes: Array, mean: float) -> Array:
-    """In proportion to `parts` but none above 1, with this mean over all the weights."""
+    """Ratios in proportion to `parts`, capped at 1, with this mean over all the weights."""
 
     def at(scale: float) -> Array:
         return np.minimum(1.0, scale * parts)

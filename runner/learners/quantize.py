@@ -9,7 +9,7 @@ from runner.core.constraints import Count
 from runner.learners import activations
 from runner.learners.kernels import bits_for, listed, output_axis, straight_through
 from runner.learners.learner import Bits, BitsByLayer, Learner, Plan, Sample
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers
 
 Range = Literal["tensor", "channel", "bucket"]
 
@@ -48,23 +48,25 @@ class Quantize(Learner):
         self._bits = self._bits_for(model)
         # An outer layer comes before those in it, so each weight is left with its own layer's.
         axes = {
-            id(each): output_axis(layer, each)
+            id(weight): output_axis(layer, weight)
             for layer in (model, *all_layers(model))
-            for each in layer.weights
+            for weight in layer.weights
         }
-        self._axes = [axes[id(each)] for each in model.weights]
+        self._axes = [axes[id(weight)] for weight in model.weights]
         return []
 
     def constrained(self, weights: list[Any]) -> list[Any]:
         return [
-            straight_through(each, self._rounded(each, place)) if place in self._bits else each
-            for place, each in enumerate(weights)
+            straight_through(weight, self._rounded(weight, index))
+            if index in self._bits
+            else weight
+            for index, weight in enumerate(weights)
         ]
 
-    def _rounded(self, kernel: tf.Tensor, place: int) -> tf.Tensor:
-        bits, axes = self._bits[place], list(range(len(kernel.shape)))
+    def _rounded(self, kernel: tf.Tensor, index: int) -> tf.Tensor:
+        bits, axes = self._bits[index], list(range(len(kernel.shape)))
         if self._per == "channel":
-            del axes[self._axes[place]]
+            del axes[self._axes[index]]
         if self._per != "bucket":
             return _on_levels(kernel, bits, axes)
         size, flat = math.prod(kernel.shape), tf.reshape(kernel, [-1])
@@ -75,5 +77,5 @@ class Quantize(Learner):
 
 def _on_levels(values: tf.Tensor, bits: int, axes: list[int]) -> tf.Tensor:
     low = tf.reduce_min(values, axes, keepdims=True)
-    gap = (tf.reduce_max(values, axes, keepdims=True) - low + 1e-10) / (2**bits - 1)
-    return tf.round((values - low) / gap) * gap + low
+    spacing = (tf.reduce_max(values, axes, keepdims=True) - low + 1e-10) / (2**bits - 1)
+    return tf.round((values - low) / spacing) * spacing + low

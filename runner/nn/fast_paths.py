@@ -1,4 +1,4 @@
-"""Faster forms of stock layers and of Adam. They stand in only while the step is traced."""
+"""Faster forms of stock layers and of Adam. They apply only while the step is traced."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,50 +9,38 @@ import keras
 import tensorflow as tf
 
 from runner.nn.gru import unrolled_gru
-from runner.nn.variables import all_layers
-
-
-@contextmanager
-def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
-    """`function` is called in the method's place, with the method as its first argument."""
-    own = vars(owner)
-    earlier, own[method] = own.get(method), partial(function, getattr(owner, method))
-    try:
-        yield
-    finally:
-        del own[method]
-        if earlier:
-            own[method] = earlier
+from runner.nn.internals import overriding as overriding
+from runner.nn.keras_internals import adam_moments, all_layers, speeding_up
 
 
 @contextmanager
 def faster_on_cpu(model: keras.Model) -> Iterator[None]:
     with ExitStack() as stack:
-        for layer in (each for each in all_layers(model) if each.compute_dtype == "float32"):
+        for layer in (layer for layer in all_layers(model) if layer.compute_dtype == "float32"):
             if type(layer) is keras.layers.BatchNormalization:
-                stack.enter_context(overriding(layer, "call", partial(_fused_batch_norm, layer)))
+                stack.enter_context(speeding_up(layer, "call", partial(_fused_batch_norm, layer)))
             elif type(layer) is keras.layers.MaxPooling2D:
-                stack.enter_context(overriding(layer, "call", _pooling_before_relu))
+                stack.enter_context(speeding_up(layer, "call", _pooling_before_relu))
             elif type(layer) is keras.layers.GRU:
-                stack.enter_context(overriding(layer, "inner_loop", partial(unrolled_gru, layer)))
+                stack.enter_context(speeding_up(layer, "inner_loop", partial(unrolled_gru, layer)))
         yield
 
 
 @contextmanager
-def convolving_in_lanes(model: keras.Model, lanes: int) -> Iterator[None]:
-    """For a model whose other layers must see the whole batch."""
+def convolving_in_shards(model: keras.Model, shards: int) -> Iterator[None]:
+    """Split only the convolutions into batch shards, where other layers need the whole batch."""
     with ExitStack() as stack:
         for layer in all_layers(model):
             if type(layer) is keras.layers.Conv2D and layer.kernel_size != (1, 1):
-                in_lanes = partial(_convolution_in_lanes, lanes)
-                stack.enter_context(overriding(layer, "convolution_op", in_lanes))
+                sharded = partial(_sharded_convolution, shards)
+                stack.enter_context(speeding_up(layer, "convolution_op", sharded))
         yield
 
 
-def _convolution_in_lanes(
-    lanes: int, stock: Callable[..., Any], inputs: tf.Tensor, kernel: Any
+def _sharded_convolution(
+    shards: int, stock: Callable[..., Any], inputs: tf.Tensor, kernel: Any
 ) -> tf.Tensor:
-    """Its two gradients already run side by side, so they are left whole and need no copies."""
+    """Shard the forward pass. The two gradients already run in parallel, so they stay whole."""
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def convolve(inputs: tf.Tensor, kernel: tf.Tensor) -> Any:
@@ -62,13 +50,13 @@ def _convolution_in_lanes(
                 whole = stock(inputs, kernel)  # Nothing reads it, so the graph drops it.
             return tape.gradient(whole, [inputs, kernel], upstream)
 
-        return tf.concat([stock(rows, kernel) for rows in tf.split(inputs, lanes)], 0), gradients
+        return tf.concat([stock(rows, kernel) for rows in tf.split(inputs, shards)], 0), gradients
 
     return convolve(inputs, tf.convert_to_tensor(kernel))
 
 
 def _pooling_before_relu(stock: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
-    """The two commute, and in this order the ReLU and its gradient have a quarter of the work."""
+    """Pool before the ReLU. The result is the same, and the ReLU has a quarter of the work."""
     if tf.is_symbolic_tensor(inputs) and inputs.op.type == "Relu":
         return tf.nn.relu(stock(inputs.op.inputs[0]))
     return stock(inputs)
@@ -81,7 +69,7 @@ def _fused_batch_norm(
     training: Any = None,
     mask: Any = None,
 ) -> tf.Tensor:
-    """One op in place of Keras's dozen, forward and backward."""
+    """Batch normalization as one op, where Keras uses a dozen."""
     is_plain = mask is None and not (layer.synchronized or layer.renorm) and layer.axis in (-1, 3)
     if not (is_plain and training and layer.trainable and inputs.shape.rank == 4):
         return stock(inputs, training=training, mask=mask)
@@ -101,24 +89,24 @@ def _fused_batch_norm(
     return outputs
 
 
-def fused(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
-    """For one device."""
+def fused_adam(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
+    """Make Adam and AdamW update each variable with a single op. For one device only."""
     if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
-        return overriding(optimizer, "update_step", partial(_adam, optimizer))
+        return speeding_up(optimizer, "update_step", partial(_adam, optimizer))
     return nullcontext()
 
 
 def _adam(
     adam: keras.Optimizer, stock: Callable[..., None], gradient: tf.Tensor, variable: Any, rate: Any
 ) -> None:
-    """One pass over each tensor, in place of Keras's dozen."""
-    if gradient.dtype != tf.float32:
+    """Adam's update in one pass over each tensor, where Keras makes a dozen."""
+    if gradient.dtype != tf.float32 or not (moments := adam_moments(adam, variable)):
         return stock(gradient, variable, rate)
-    place, step = adam._get_variable_index(variable), tf.cast(adam.iterations + 1, tf.float32)
+    step = tf.cast(adam.iterations + 1, tf.float32)
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
-        m=adam._momentums[place].handle,
-        v=adam._velocities[place].handle,
+        m=moments[0].handle,
+        v=moments[1].handle,
         beta1_power=tf.pow(float(adam.beta_1), step),
         beta2_power=tf.pow(float(adam.beta_2), step),
         lr=tf.cast(rate, tf.float32),
@@ -128,3 +116,6 @@ def _adam(
         grad=gradient,
     )
     return None
+
+
+convolving_in_lanes, fused = convolving_in_shards, fused_adam

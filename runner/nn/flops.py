@@ -1,4 +1,4 @@
-"""The arithmetic for one example: a product and a sum for each use of a weight in a kernel."""
+"""Counting one example's FLOPs: a multiply and an add for each use of a kernel weight."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 
 from runner.core.spec import Spec
-from runner.nn.fast_paths import overriding
-from runner.nn.variables import all_layers
+from runner.nn.internals import overriding
+from runner.nn.keras_internals import all_layers, is_called_once
 
 TRANSPOSED = (
     keras.layers.Conv1DTranspose,
@@ -29,9 +29,9 @@ class Call(NamedTuple):
     def flops(self) -> int:
         layer = self.operation
         sizes = [
-            math.prod(each.shape)
-            for each in getattr(layer, "weights", ())
-            if each.name.endswith("kernel")
+            math.prod(weight.shape)
+            for weight in getattr(layer, "weights", ())
+            if weight.name.endswith("kernel")
         ]
         if not sizes or (any(all_layers(layer)) and not isinstance(layer, keras.layers.RNN)):
             return 0  # Its inner layers are counted themselves.
@@ -46,22 +46,22 @@ def flops(model: keras.Model, spec: Spec) -> int:
 
 
 def _calls_in_graph(model: keras.Model) -> list[Call]:
-    """Where the model's own graph tells all, which saves tracing it."""
+    """The calls in a simple functional model, found without tracing. Empty for any other."""
     if not isinstance(model, keras.Function) or None in model.inputs[0].shape[1:]:
         return []
-    if any(len(each._inbound_nodes) != 1 or any(all_layers(each)) for each in model.layers):
+    if any(not is_called_once(layer) or any(all_layers(layer)) for layer in model.layers):
         return []
     return [
-        Call(each, tf.nest.flatten(each.input), tf.nest.flatten(each.output))
-        for each in model.layers
-        if each.weights
+        Call(layer, tf.nest.flatten(layer.input), tf.nest.flatten(layer.output))
+        for layer in model.layers
+        if layer.weights
     ]
 
 
 def _calls_when_traced(model: keras.Model, spec: Spec) -> list[Call]:
     calls = []
 
-    def note(layer: keras.Layer, call: Any, *arguments: Any, **options: Any) -> Any:
+    def record(layer: keras.Layer, call: Any, *arguments: Any, **options: Any) -> Any:
         outputs = call(*arguments, **options)
         calls.append(Call(layer, tf.nest.flatten([arguments, options]), tf.nest.flatten(outputs)))
         return outputs
@@ -69,13 +69,13 @@ def _calls_when_traced(model: keras.Model, spec: Spec) -> list[Call]:
     layers = list(all_layers(model))
     cells = {
         id(part)
-        for each in layers
-        if isinstance(each, keras.layers.RNN)
-        for part in all_layers(each)
+        for layer in layers
+        if isinstance(layer, keras.layers.RNN)
+        for part in all_layers(layer)
     }
     with ExitStack() as stack:
-        for layer in (each for each in layers if id(each) not in cells):
-            stack.enter_context(overriding(layer, "call", partial(note, layer)))
+        for layer in (layer for layer in layers if id(layer) not in cells):
+            stack.enter_context(overriding(layer, "call", partial(record, layer)))
         example = tf.TensorSpec([1, *spec.input_shape], spec.input_dtype)
         function = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
         function.get_concrete_function(example)

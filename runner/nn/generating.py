@@ -18,9 +18,9 @@ from runner.nn.variables import forward
 
 
 def can_generate(model: keras.Model) -> bool:
-    """It must have recurrent layers, and take sequences of any length."""
+    """Whether the model has recurrent layers and takes sequences of any length."""
     inputs = getattr(model, "inputs", None) or []
-    return bool(RnnState(model).zeros(1)) and all(each.shape[1] is None for each in inputs)
+    return bool(RnnState(model).zeros(1)) and all(tensor.shape[1] is None for tensor in inputs)
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Generator:
     weights: Sequence[Any]
     logits: Callable[[tf.Tensor], tf.Tensor]
     top: int
-    """Only so many of the likeliest values can be drawn."""
+    """Sampling is limited to this many of the likeliest values."""
     temperature: float
 
     def __call__(self, prompts: Array, length: int, seed: tuple[int, int]) -> Array:
-        """Rows of `length` that begin with the prompts."""
+        """Continue each prompt until it has `length` values."""
         more = np.array(max(1, length - prompts.shape[1]), np.int32)
         drawn = self._graphs({"prompts": prompts, "more": more, "seed": np.array(seed, np.int64)})
         return np.hstack([prompts, drawn])[:, :length]
@@ -45,27 +45,29 @@ class Generator:
     def _draw(self, given: Tensors) -> tf.Tensor:
         rnn_state, rows = RnnState(self.model), given["prompts"].shape[0]
 
-        def after(
-            inputs: tf.Tensor, states: list[tf.Tensor], place: tf.Tensor
+        def draw_next(
+            inputs: tf.Tensor, states: list[tf.Tensor], position: tf.Tensor
         ) -> tuple[tf.Tensor, Any]:
             with rnn_state.starting_from(states) as reached:
                 logits = self.logits(forward(self.model, self.weights, inputs))[:, -1]
             best, values = tf.math.top_k(logits / self.temperature, min(self.top, logits.shape[-1]))
-            seed = tf.random.experimental.stateless_fold_in(given["seed"], tf.cast(place, tf.int64))
+            seed = tf.random.experimental.stateless_fold_in(
+                given["seed"], tf.cast(position, tf.int64)
+            )
             return tf.gather(
                 values, tf.random.stateless_categorical(best, 1, seed), batch_dims=1
             ), reached
 
-        def body(place: tf.Tensor, last: tf.Tensor, states: Any, drawn: tf.TensorArray) -> Any:
-            last, states = after(last, states, place)
-            return place + 1, last, states, drawn.write(place, last[:, 0])
+        def body(position: tf.Tensor, last: tf.Tensor, states: Any, drawn: tf.TensorArray) -> Any:
+            last, states = draw_next(last, states, position)
+            return position + 1, last, states, drawn.write(position, last[:, 0])
 
         with faster_on_cpu(self.model):
-            first, states = after(given["prompts"], rnn_state.zeros(rows), tf.constant(0))
+            first, states = draw_next(given["prompts"], rnn_state.zeros(rows), tf.constant(0))
             drawn = tf.TensorArray(tf.int32, given["more"], element_shape=[rows]).write(
                 0, first[:, 0]
             )
             done = tf.while_loop(
-                lambda place, *_: place < given["more"], body, (1, first, states, drawn)
+                lambda position, *_: position < given["more"], body, (1, first, states, drawn)
             )
         return tf.transpose(done[-1].stack())

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.ops import EagerTensor
 
 from runner.core.source import Array
+from runner.nn.tensorflow_internals import call_traced
 from runner.nn.variables import forward
 
 
@@ -16,12 +16,17 @@ class Graph:
     """A function traced once, for named arrays of fixed shapes.
 
     `tf.function` examines its arguments at each call, which takes as long as several small steps.
+    With `fast_paths=False`, only TensorFlow's public API is used.
     """
 
     def __init__(
-        self, function: Callable[[dict[str, tf.Tensor]], Any], *, xla: bool = False
+        self,
+        function: Callable[[dict[str, tf.Tensor]], Any],
+        *,
+        xla: bool = False,
+        fast_paths: bool = True,
     ) -> None:
-        self._function, self._xla = function, xla
+        self._function, self._xla, self._fast_paths = function, xla, fast_paths
         self._names: Sequence[str] = ()
         self.traced: Any = None
 
@@ -41,27 +46,28 @@ class Graph:
         if tf.config.functions_run_eagerly():
             return self._function({name: tf.constant(values) for name, values in arrays.items()})
         traced = self.trace(arrays)
-        # `tf.constant` would first copy each array, in case it is changed later.
-        tensors = [EagerTensor(arrays[name], "") for name in self._names]
-        # The public call would check every argument against the signature again.
-        return traced._call_flat(tensors, traced.captured_inputs)
+        return call_traced(traced, [arrays[name] for name in self._names], fast=self._fast_paths)
 
 
 class Graphs:
     """A graph for each set of shapes that a function is called with."""
 
-    def __init__(self, function: Callable[[dict[str, tf.Tensor]], Any]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[[dict[str, tf.Tensor]], Any], *, fast_paths: bool = True
+    ) -> None:
+        self._function, self._fast_paths = function, fast_paths
         self._by_shapes: dict[tuple[Any, ...], Graph] = {}
 
     def __call__(self, arrays: dict[str, Array]) -> Any:
         shapes = tuple((name, values.shape) for name, values in arrays.items())
         if shapes not in self._by_shapes:
-            self._by_shapes[shapes] = Graph(self._function)
+            self._by_shapes[shapes] = Graph(self._function, fast_paths=self._fast_paths)
         return self._by_shapes[shapes](arrays)
 
 
-def network_of(model: keras.Model, weights: Sequence[Any]) -> Callable[[Array], Array]:
+def network_of(
+    model: keras.Model, weights: Sequence[Any], *, fast_paths: bool = True
+) -> Callable[[Array], Array]:
     """The model as a function of arrays, with these variables as its weights."""
-    graphs = Graphs(lambda batch: forward(model, weights, batch["inputs"]))
+    graphs = Graphs(lambda batch: forward(model, weights, batch["inputs"]), fast_paths=fast_paths)
     return lambda inputs: np.asarray(graphs({"inputs": inputs}))

@@ -1,4 +1,4 @@
-"""A faster form of Keras's GRU for a CPU. It stands in while the step is traced."""
+"""A faster form of Keras's GRU for a CPU. It applies while the step is traced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +29,10 @@ def unrolled_gru(
     if not (is_plain and mask is None and length and length <= _LONGEST_UNROLLED):
         return stock(sequences, initial_state, mask, training)
     by_time = _as_rows(tf.transpose(sequences, [1, 0, 2]))
-    widths = [2 * cell.units, cell.units]  # Of the two gates, and of the new state.
+    widths = [2 * cell.units, cell.units]  # The two gates, then the candidate state.
     kernels, recurrent, input_biases, recurrent_biases = (
-        tf.split(each, widths, -1)
-        for each in (cell.kernel.value, cell.recurrent_kernel.value, *tf.unstack(cell.bias.value))
+        tf.split(weight, widths, -1)
+        for weight in (cell.kernel.value, cell.recurrent_kernel.value, *tf.unstack(cell.bias.value))
     )
     biases = input_biases[0] + recurrent_biases[0], input_biases[1]
     projected = [
@@ -54,35 +54,35 @@ def _gru_steps(
     new_bias: tf.Tensor,
     state: tf.Tensor,
 ) -> Any:
-    """The state after each step. By hand, each kernel's gradient is a single product."""
-    trail, states = [], [state]
+    """The state after each step. The custom gradient needs only one matmul for each kernel."""
+    history, states = [], [state]
     for x_gates, x_new in zip(tf.unstack(into_gates), tf.unstack(into_new), strict=True):
         gates = tf.sigmoid(x_gates + state @ gate_kernel)
         update, reset = tf.split(gates, 2, 1)
         h_new = tf.nn.bias_add(state @ new_kernel, new_bias)
         new = tf.tanh(x_new + reset * h_new)
-        gap = state - new
-        trail.append((gates, update, reset, new, h_new, gap))
-        states.append(state := new + update * gap)
+        delta = state - new
+        history.append((gates, update, reset, new, h_new, delta))
+        states.append(state := new + update * delta)
     stacked = tf.stack(states)
 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
         passed, rows = tf.zeros_like(state), []
         back_gates, back_new = tf.transpose(gate_kernel), tf.transpose(new_kernel)
-        steps = zip(tf.unstack(tf.convert_to_tensor(upstream)), trail, strict=True)
-        for given, (gates, update, reset, new, h_new, gap) in reversed(list(steps)):
+        steps = zip(tf.unstack(tf.convert_to_tensor(upstream)), history, strict=True)
+        for given, (gates, update, reset, new, h_new, delta) in reversed(list(steps)):
             whole = given + passed
             kept = whole * update
             d_new = tf.raw_ops.TanhGrad(y=new, dy=whole - kept)
-            d_gates = tf.raw_ops.SigmoidGrad(y=gates, dy=tf.concat([whole * gap, d_new * h_new], 1))
+            d_gates = tf.raw_ops.SigmoidGrad(
+                y=gates, dy=tf.concat([whole * delta, d_new * h_new], 1)
+            )
             d_h_new = d_new * reset
             passed = kept + d_gates @ back_gates + d_h_new @ back_new
             rows.append((d_gates, d_new, d_h_new))
-        d_gates, d_new, d_h_new = (tf.stack(each[::-1]) for each in zip(*rows, strict=True))
+        d_gates, d_new, d_h_new = (tf.stack(column[::-1]) for column in zip(*rows, strict=True))
         earlier = _as_rows(stacked[:-1])
-        d_kernels = (
-            tf.matmul(earlier, _as_rows(each), transpose_a=True) for each in (d_gates, d_h_new)
-        )
+        d_kernels = (tf.matmul(earlier, _as_rows(d), transpose_a=True) for d in (d_gates, d_h_new))
         return d_gates, d_new, *d_kernels, tf.reduce_sum(d_h_new, [0, 1]), passed
 
     return stacked[1:], gradient

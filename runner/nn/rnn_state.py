@@ -1,7 +1,7 @@
-"""Carrying a model's recurrent state from one call into the next.
+"""Passing a model's RNN state from one call into the next.
 
 Keras's `stateful=True` would fix the batch size, leak validation into training, and be in no
-checkpoint. Here the model stays stateless, and is lent its state for one call.
+checkpoint. Here the model stays stateless, and is given its state for each call.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,36 +12,37 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from runner.nn.fast_paths import overriding
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers, wrapping_rnn_loop
 
 
 class RnnState:
     def __init__(self, model: keras.Model) -> None:
-        self._layers = [each for each in all_layers(model) if isinstance(each, keras.layers.RNN)]
+        self._layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.RNN)]
 
     def zeros(self, rows: int) -> list[tf.Tensor]:
         states = [layer.get_initial_state(rows) for layer in self._layers]
-        return [tf.cast(each, tf.float32) for each in tf.nest.flatten(states)]
+        return [tf.cast(state, tf.float32) for state in tf.nest.flatten(states)]
 
     @contextmanager
     def starting_from(self, states: Sequence[tf.Tensor]) -> Iterator[list[tf.Tensor]]:
         """Yields a list which, once the model has been called, holds the states it ended in."""
-        reached = list(states)
+        final = list(states)
 
         def run(
             first: int, inner_loop: Callable[..., Any], *, initial_state: Any, **rest: Any
         ) -> Any:
             zeros = tf.nest.flatten(initial_state)
             own = slice(first, first + len(zeros))
-            lent = [tf.cast(state, zeros[0].dtype) for state in states[own]]
-            result = inner_loop(initial_state=tf.nest.pack_sequence_as(initial_state, lent), **rest)
-            reached[own] = [tf.cast(each, tf.float32) for each in tf.nest.flatten(result[2])]
+            given = [tf.cast(state, zeros[0].dtype) for state in states[own]]
+            result = inner_loop(
+                initial_state=tf.nest.pack_sequence_as(initial_state, given), **rest
+            )
+            final[own] = [tf.cast(state, tf.float32) for state in tf.nest.flatten(result[2])]
             return result
 
         with ExitStack() as stack:
             first = 0
             for layer in self._layers if states else ():
-                stack.enter_context(overriding(layer, "inner_loop", partial(run, first)))
+                stack.enter_context(wrapping_rnn_loop(layer, partial(run, first)))
                 first += len(tf.nest.flatten(layer.state_size))
-            yield reached
+            yield final

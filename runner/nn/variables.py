@@ -1,18 +1,18 @@
 """The roles that a model's variables play in training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.random.seed_generator import global_seed_generator
 
 from runner.core.source import Array
 from runner.errors import ConfigError
+from runner.nn.keras_internals import all_layers as all_layers
+from runner.nn.keras_internals import seed_states as seed_states
 
-_SEED_STATE = "seed_generator_state"
 _WITHOUT_L2 = ("bias", "beta")
 
 
@@ -27,7 +27,9 @@ def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list
                     f"The pattern {pattern} in train.trainable matches no variable. There are: "
                     f"{paths}."
                 )
-        candidates = [each for each in candidates if any(matches(each, p) for p in patterns)]
+        candidates = [
+            variable for variable in candidates if any(matches(variable, p) for p in patterns)
+        ]
         chosen = set(map(id, candidates))
         for layer in all_layers(model):
             if layer.trainable_weights and chosen.isdisjoint(map(id, layer.trainable_weights)):
@@ -38,19 +40,8 @@ def select_trainable(model: keras.Model, patterns: Sequence[str] | None) -> list
 
 
 def matches(variable: keras.Variable, pattern: str) -> bool:
-    """A pattern may name any run of whole parts in a path, such as a layer without its kernel."""
+    """Whether the pattern matches consecutive parts of the path, such as a layer's name."""
     return fnmatchcase(f"/{variable.path}/", f"*/{pattern}/*")
-
-
-def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
-    """The layers inside a model, at any depth. Keras offers this only privately."""
-    yield from model._flatten_layers(include_self=False)
-
-
-def seed_states(model: keras.Model) -> list[keras.Variable]:
-    """Those of the model's layers, and the one that `keras.random` uses when it is given none."""
-    own = [variable for variable in model.variables if variable.name == _SEED_STATE]
-    return [*own, global_seed_generator().state]
 
 
 def takes_l2(variable: keras.Variable) -> bool:
@@ -58,7 +49,7 @@ def takes_l2(variable: keras.Variable) -> bool:
 
 
 def unique_names(variables: Sequence[keras.Variable]) -> list[str]:
-    """Each variable's path, numbered where sub-models have repeated one."""
+    """Each variable's path, with a number added to any that is repeated."""
     counts: dict[str, int] = {}
     names = []
     for variable in variables:

@@ -25,7 +25,7 @@ class Characters(Classification):
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         hits = np.concatenate(
-            [self._guesses(each) == each.batch["targets"] for each in predictions]
+            [self._guesses(prediction) == prediction.batch["targets"] for prediction in predictions]
         )
         own = {"accuracy": float(hits.mean()), "string_accuracy": float(hits.all(1).mean())}
         return own | self._more.finish()
@@ -41,7 +41,8 @@ class Characters(Classification):
             axes.set_axis_off()
         for axes, row in zip(grid, np.argsort(-losses), strict=False):
             read, truth = (
-                "".join(letters[each]) for each in (outputs[row].argmax(-1), batch["targets"][row])
+                "".join(letters[indices])
+                for indices in (outputs[row].argmax(-1), batch["targets"][row])
             )
             axes.imshow(batch["inputs"][row], cmap="gray")
             axes.set_title(

@@ -53,7 +53,7 @@ class PolicyAndValue(TaskExtras):
     def _by_example(self, prediction: Prediction) -> Array:
         batch, outputs, _ = prediction
         logits, values = outputs[:, :-1], outputs[:, -1]
-        # In this form they are finite even where a chance is 0.
+        # In this form they are finite even where a probability is 0.
         logs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
         ranked, played = np.argsort(-logits, kind="stable"), batch["targets"].argmax(-1)[:, None]
         columns = (

@@ -20,7 +20,7 @@ _PROMPT_BYTES = 16
 
 
 class NextByte(Classification):
-    """Each byte from those before it. In training, recurrent state goes on from batch to batch."""
+    """Predicting each byte from those before it. Training keeps RNN state between batches."""
 
     target: ClassVar[TargetKind] = "bytes"
     metrics: Sequence[str] = ("bits_per_byte", "accuracy")
@@ -43,8 +43,8 @@ class NextByte(Classification):
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         rows = [
-            (each.losses, (self._guesses(each) == each.batch["targets"]).mean(1))
-            for each in predictions
+            (prediction.losses, (self._guesses(prediction) == prediction.batch["targets"]).mean(1))
+            for prediction in predictions
         ]
         nats, accuracy = np.hstack(rows).mean(1, np.float64).tolist()
         return {"bits_per_byte": nats / math.log(2), "accuracy": accuracy}
@@ -77,5 +77,5 @@ def _readable(values: Any) -> str:
     """With escapes for whatever would upset a terminal."""
     text = bytes(values.tolist()).decode(errors="backslashreplace")
     return "".join(
-        each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text
+        char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text
     )

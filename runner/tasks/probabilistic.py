@@ -1,4 +1,4 @@
-"""What the tasks whose outputs stand for probabilities share."""
+"""The base class of tasks whose outputs are probabilities or logits."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -11,6 +11,7 @@ from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, TaskExtras, Tensors
 from runner.errors import ConfigError, did_you_mean, raise_all
+from runner.nn.keras_internals import cached_logits
 from runner.serving.outputs import probabilities
 
 ClassWeights = list[NonNegative] | dict[Name, NonNegative] | Literal["balanced", "median"] | None
@@ -38,10 +39,8 @@ class Probabilistic(TaskExtras):
     def _raw_logits(self, outputs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
         if self._from_logits:
             return outputs
-        # Keras keeps an activation's input beside its output. Its gradient does not saturate.
-        kept = getattr(outputs, "_keras_logits", None)
-        if kept is not None:
-            return tf.cast(kept, tf.float32)
+        if (logits := cached_logits(outputs)) is not None:  # Their gradient does not saturate.
+            return tf.cast(logits, tf.float32)
         logs = tf.math.log(outputs + _TINY)
         return logs - tf.math.log(1 - outputs + _TINY) if are_independent else logs
 
@@ -67,9 +66,9 @@ def _weights_for(
     if isinstance(given, str):
         if not frequencies:
             raise ConfigError(f"task.class_weights={given} needs data that counts its classes.")
-        present = [each for each in frequencies if each]
+        present = [share for share in frequencies if share]
         usual = np.median(present) if given == "median" else np.mean(present)
-        return [float(usual / each) if each else 0.0 for each in frequencies]
+        return [float(usual / share) if share else 0.0 for share in frequencies]
     if isinstance(given, dict):
         raise_all(
             f"task.class_weights names no class {name}. {did_you_mean(name, classes)}"

@@ -15,7 +15,7 @@ from runner.tasks.probabilistic import require_target
 
 
 class QLearning(TaskExtras):
-    """The value of the action that was taken, against its reward and a frozen copy's next value."""
+    """Q-learning: fits an action's value to its reward plus a target network's next value."""
 
     target: ClassVar[TargetKind] = "actions"
     terms: Sequence[str] = ("td_loss",)

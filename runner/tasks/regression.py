@@ -20,7 +20,7 @@ _MOST_PANELS = 4
 
 
 class Regression(TaskExtras):
-    """Numbers. The loss is on standardised targets, and the metrics are in their own units."""
+    """Predicting numbers. The loss uses standardised targets, and metrics the original units."""
 
     target: ClassVar[TargetKind] = "value"
     terms: Sequence[str] = ("error",)
@@ -59,7 +59,8 @@ class Regression(TaskExtras):
 
     def _pairs(self, predictions: Iterable[Prediction]) -> tuple[Array, Array]:
         pairs = [
-            (each.batch["targets"], values(each.outputs, self.decoding)) for each in predictions
+            (prediction.batch["targets"], values(prediction.outputs, self.decoding))
+            for prediction in predictions
         ]
         y_true, y_pred = map(np.concatenate, zip(*pairs, strict=True))
         return y_true, y_pred
@@ -76,12 +77,14 @@ class Regression(TaskExtras):
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
         from matplotlib.figure import Figure
 
-        y_true, y_pred = (each[:_MOST_POINTS] for each in self._pairs(predictions))
+        y_true, y_pred = (column[:_MOST_POINTS] for column in self._pairs(predictions))
         names = self._names[:_MOST_PANELS]
         figure = Figure((1.5 + 4 * len(names), 4.5), layout="constrained")
         figure.suptitle("Predicted against true")
         for column, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
             axes.scatter(y_true[:, column], y_pred[:, column], 10, alpha=0.6)
             axes.axline((y_true[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
-            axes.set(xlabel="true", ylabel="predicted", title=names[column] * (len(names) > 1))
+            axes.set(
+                xlabel="true", ylabel="predicted", title=names[column] if len(names) > 1 else ""
+            )
         return {"predicted_against_true": figure}

@@ -1,0 +1,51 @@
+"""Using a library's private names, which any of its releases may rename."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+from runner.errors import ConfigError
+from runner.utils.terminal import warn
+
+
+def find(name: str, owner: object = None) -> Any:
+    """An attribute of `owner`, or without one the object at an import path. None if it is gone."""
+    try:
+        return pkgutil.resolve_name(name) if owner is None else getattr(owner, name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def require(library: ModuleType, name: str, owner: object = None) -> Any:
+    """Like `find`, for a name that nothing public can replace."""
+    if (found := find(name, owner)) is None:
+        raise unsupported(library, name)
+    return found
+
+
+def unsupported(library: ModuleType, name: str) -> ConfigError:
+    return ConfigError(
+        f"trialrun needs {name}, which {library.__name__} {library.__version__} lacks or has "
+        "changed. Install a version that trialrun supports: `pip check` shows which."
+    )
+
+
+@cache
+def warn_of_fallback(library: ModuleType, name: str, effect: str) -> None:
+    warn(f"{library.__name__} {library.__version__} lacks or has changed {name}, so {effect}.")
+
+
+@contextmanager
+def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replace one object's method with `function`, which gets the original as first argument."""
+    own = vars(owner)
+    earlier, own[method] = own.get(method), partial(function, getattr(owner, method))
+    try:
+        yield
+    finally:
+        del own[method]
+        if earlier:
+            own[method] = earlier
