@@ -9,7 +9,6 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from pydantic import TypeAdapter
 
 from runner.config.settings import FolderName
@@ -34,6 +33,7 @@ from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.description import PARENT_TAG
 from runner.tracking.mirror import Mirror
+from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.model import models_of
 from runner.utils.files import PARTIAL
 from runner.utils.terminal import readable_path, say, warn
@@ -75,7 +75,7 @@ def _trials(client: MlflowClient, parent: Run) -> Iterator[tuple[int, Run]]:
     query, token = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}'", None
     while True:
         page = client.search_runs([parent.info.experiment_id], query, page_token=token)
-        yield from ((int(each.data.tags["trialrun.id"].partition("/")[2]), each) for each in page)
+        yield from ((int(run.data.tags["trialrun.id"].partition("/")[2]), run) for run in page)
         if not (token := page.token):
             return
 
@@ -98,9 +98,7 @@ def _download(client: MlflowClient, run: Run, path: Path) -> Folder:
         if note.best_step is not None and best.exists():
             best.rename(folder.checkpoints.file("best", note.best_step))
     for model in models_of(client, run)[:1]:
-        repository = get_artifact_repository(
-            model.artifact_location, tracking_uri=client.tracking_uri
-        )
+        repository = artifact_repository(model.artifact_location, tracking_uri=client.tracking_uri)
         with tempfile.TemporaryDirectory() as scratch:
             stored = Path(repository.download_artifacts("data", scratch))
             for name in (MODEL, SAVED_MODEL, SIGNATURE):

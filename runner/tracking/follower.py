@@ -87,7 +87,7 @@ def following(settings: Settings) -> Iterator[Follower]:
         if settings.tracking.mode == "live":
             is_new = not (settings.tracking.uri or Path(settings.home, DATABASE).exists())
             process = subprocess.Popen(
-                [*python_command("runner.tracking.follow"), *[NO_DATABASE_YET] * is_new],
+                [*python_command("runner.tracking.follow"), *([NO_DATABASE_YET] if is_new else [])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

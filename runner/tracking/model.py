@@ -98,7 +98,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     model.signature = _schemas(signature)
     model.metadata = {"classes": signature.classes}
     if columns := signature.encoding.get("columns"):
-        model.metadata["columns"] = {each["name"]: each["kind"] for each in columns}
+        model.metadata["columns"] = {column["name"]: column["kind"] for column in columns}
     model.add_flavor(
         "keras",
         data="data",

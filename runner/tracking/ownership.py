@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
 from runner.tracking.description import UUID_TAG
+from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.sqlite import BUSY_SECONDS
 
 OWNER_TAG = "trialrun.owned"
@@ -39,7 +38,7 @@ def is_our_model(tags: Mapping[str, str], location: str, tracking_uri: str | Non
     """Whether trialrun logged a model. Anyone can log one of their own to one of our runs."""
     if OWNER_TAG in tags:
         return True
-    code = get_artifact_repository(location, tracking_uri=tracking_uri).list_artifacts("code")
+    code = artifact_repository(location, tracking_uri=tracking_uri).list_artifacts("code")
     return any(package.path == "code/trialrun_model" for package in code)  # Of an older release.
 
 

@@ -13,7 +13,7 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, V
 from runner.tracking.description import UUID_TAG
 
 Files = Mapping[str, Path | str]
-"""By their names among the artifacts: a file to copy, or the text itself."""
+"""Artifacts by name. Each is a file to copy, or the text itself."""
 
 
 class Value(NamedTuple):
@@ -59,7 +59,7 @@ class Runs:
 
     @property
     def client(self) -> MlflowClient:
-        """For all else. It sees what has been written so far."""
+        """MLflow's client, for every other call. It sees what has been written so far."""
         return self._client
 
     @contextmanager
@@ -82,14 +82,14 @@ class Runs:
         """Sent again after a crash, a value with its stored timestamp is still stored once."""
         self.client.log_batch(
             run.id,
-            [Metric(*each) for each in values],
-            [Param(*each) for each in parameters.items()],
+            [Metric(*fields) for fields in values],
+            [Param(*pair) for pair in parameters.items()],
             synchronous=True,
         )
 
     def set_tags(self, run: Record, tags: dict[str, str]) -> None:
         self.client.log_batch(
-            run.id, tags=[RunTag(*each) for each in tags.items()], synchronous=True
+            run.id, tags=[RunTag(*pair) for pair in tags.items()], synchronous=True
         )
 
     def set_status(self, run: Record, status: str, ended: int | None) -> None:

@@ -14,10 +14,9 @@ from pathlib import Path
 from uuid import uuid4
 
 from mlflow import MlflowClient
-from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.uri import append_to_uri_path
 
 from runner.tracking.description import UUID_TAG
+from runner.tracking.mlflow_internals import join_uri, uri_to_path
 from runner.tracking.runs import Files, Record, Runs, Value
 
 BUSY_SECONDS = 20
@@ -95,7 +94,7 @@ class SqliteRuns(Runs):
     def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
         id, ((location,),) = uuid4().hex, self._run(query, [experiment])
-        artifacts, tags = append_to_uri_path(location, id, "artifacts"), tags | {_NAME_TAG: name}
+        artifacts, tags = join_uri(location, id, "artifacts"), tags | {_NAME_TAG: name}
         self._run(
             "INSERT INTO runs VALUES "
             "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
@@ -146,7 +145,7 @@ class SqliteRuns(Runs):
         if not run.artifacts.startswith("file:"):
             super().upload(run, files)
             return
-        folder = Path(local_file_uri_to_path(run.artifacts))
+        folder = Path(uri_to_path(run.artifacts))
         for name, content in files.items():
             (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, str):
@@ -160,7 +159,7 @@ class SqliteRuns(Runs):
 
 
 def _storable(value: float) -> tuple[float, bool]:
-    """As MLflow stores a number, with whether it is NaN."""
+    """A number as MLflow stores it, and whether it is NaN."""
     if math.isfinite(value):
         return value, False
     return (0.0, True) if math.isnan(value) else (math.copysign(sys.float_info.max, value), False)

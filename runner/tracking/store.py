@@ -11,25 +11,24 @@ from urllib.parse import quote
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.store.db.utils import _verify_schema, create_sqlalchemy_engine
-from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import inspect
 
 from runner.errors import TrialrunError
+from runner.tracking import mlflow_internals
 from runner.tracking.address import Address
 from runner.tracking.ownership import KIND_TAG, OWNER_TAG, follow_move
 from runner.utils.files import PARTIAL
 
 SILENT = "it does not answer"
 
-# Of a file that is sound, whatever else is wrong.
+# Errors that do not mean that the file is damaged.
 _NO_DAMAGE = re.compile("locked|full|No space|too large|read-?only|denied|unable to open|I/O", re.I)
 # With this kind, the UI opens the experiment as one of model training.
 _EXPERIMENT_TAGS = {KIND_TAG: "custom_model_development", OWNER_TAG: "true"}
 
 
 def connect(address: Address) -> MlflowClient:
+    mlflow_internals.probe()
     _quieten()
     if file := address.sqlite_file:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -38,8 +37,8 @@ def connect(address: Address) -> MlflowClient:
                 _create(file, address.artifacts)
             if address.is_embedded:
                 follow_move(file, address.artifacts)
-        if engine := SqlAlchemyStore._engine_map.get(address.uri):
-            engine.dispose()  # Its connections may be to a file that has since been deleted.
+        # They may be to a file that has since been deleted.
+        mlflow_internals.close_connections(address.uri)
     if not (address.is_server or address.is_embedded):
         _check_database(address.uri)
     return MlflowClient(address.uri)
@@ -47,11 +46,11 @@ def connect(address: Address) -> MlflowClient:
 
 def _check_database(uri: str) -> None:
     """Fail where MLflow's client would wait, or would migrate a database that others use."""
-    engine = create_sqlalchemy_engine(uri)
+    engine = mlflow_internals.create_engine(uri)
     try:
         # The client would go on trying a wrong password or a stopped database for 100 seconds.
         if inspect(engine).has_table("alembic_version"):
-            _verify_schema(engine)
+            mlflow_internals.verify_schema(engine)
     finally:
         engine.dispose()
 
@@ -60,9 +59,8 @@ def _check_database(uri: str) -> None:
 def blank_database() -> sqlite3.Connection:
     """MLflow's tables, in memory. Making them takes a second, which a caller may spend early."""
     _quieten()
-    store = SqlAlchemyStore("sqlite:///:memory:", "unset:")
     blank = sqlite3.connect(":memory:")
-    with store.engine.connect() as connection:
+    with mlflow_internals.engine_with_empty_tables().connect() as connection:
         made = connection.connection.driver_connection
         assert made
         made.backup(blank)
@@ -110,7 +108,7 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
 
 def delete_artifacts(client: MlflowClient, location: str) -> None:
     with suppress(NotImplementedError):  # Not every kind of artifact store can.
-        get_artifact_repository(location, tracking_uri=client.tracking_uri).delete_artifacts()
+        mlflow_internals.artifact_repository(location, client.tracking_uri).delete_artifacts()
 
 
 def _outage(error: Exception) -> str | None:

@@ -30,7 +30,7 @@ class Cursor:
     begun: int = 0
     """Bytes of the journal that may have been sent."""
     checksum: int = 0
-    """Of those bytes. If it no longer holds, the journal was cut back."""
+    """The checksum of those bytes. If it no longer matches, the journal was cut back."""
     sent: int = 0
     """Bytes that surely were."""
     files: dict[str, int] = field(default_factory=dict)

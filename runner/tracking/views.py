@@ -23,7 +23,7 @@ def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) ->
     experiment = experiment_id(mirror.client, mirror.address, newest.name)
     settings = _differing([folder.provenance().parameters for folder, _ in members])
     tested = dict.fromkeys(
-        key for _, each in members for key in each.metrics if key.startswith("test/")
+        key for _, result in members for key in result.metrics if key.startswith("test/")
     )
     return _save_view(mirror.client, experiment, "trialrun", newest.objective, settings, tested)
 
@@ -40,9 +40,13 @@ def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
 
 def _differing(parameters: Sequence[Tree]) -> list[str]:
     """A setting that only some runs have is not listed, since its group tells them apart."""
-    keys = dict.fromkeys(key for each in parameters for key in each if not key.endswith("_target_"))
+    keys = dict.fromkeys(
+        key for settings in parameters for key in settings if not key.endswith("_target_")
+    )
     return [
-        key for key in keys if len({spell(each[key]) for each in parameters if key in each}) > 1
+        key
+        for key in keys
+        if len({spell(settings[key]) for settings in parameters if key in settings}) > 1
     ]
 
 
