@@ -48,14 +48,14 @@ class RunResult:
     step: int
     overrides: list[str]
     metrics: dict[str, float | None]
-    """The last value of each. One that is not finite is None."""
+    """The last value of each metric. One that is not finite is None."""
     best: Best
     weights_sha256: str | None
 
-    @classmethod
-    def _of(cls, folder: Folder | None, result: Result) -> "RunResult":
-        stored: dict[str, Any] = dict(result) | {"folder": folder and folder.path}
-        return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
+
+def _run_result(folder: Folder | None, result: Result) -> RunResult:
+    stored: dict[str, Any] = dict(result) | {"folder": folder and folder.path}
+    return RunResult(**{name: stored[name] for name in RunResult.__dataclass_fields__})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,10 +83,10 @@ def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> R
     """
     prepare_environment()
     words = _words(overrides)
-    config = single_run(Composer(config_dir), words).without_lanes()
+    config = single_run(Composer(config_dir), words).without_batch_shards()
     folder, result = runs.start(config, words, print_id=False)
     _pass_on_interruption(result)
-    return RunResult._of(folder, result)
+    return _run_result(folder, result)
 
 
 @explaining_the_disk()
@@ -114,7 +114,7 @@ def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) ->
         trials=pandas.DataFrame(trial_records(read_trial_table(folder))),
         best_settings=state.winner.settings if state.winner else None,
         best_value=state.best.value,
-        best_trial=RunResult._of(best, best.result()) if best else None,
+        best_trial=_run_result(best, best.result()) if best else None,
     )
 
 
@@ -150,7 +150,7 @@ class Model:
         return self._trained.model
 
     def predict(self, data: Any, *, keep: Sequence[str] = ()) -> "pandas.DataFrame":
-        """From a data frame, an array, or the path of a table, arrays, an image or a folder."""
+        """Predict from a data frame, an array, or the path of a table, arrays or images."""
         import pandas
 
         from runner.serving.predicting import predict

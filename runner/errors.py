@@ -1,11 +1,11 @@
-"""Failures that are the user's to mend. Each has an exit code and is shown without a traceback."""
+"""Failures that the user can fix. Each has an exit code and is shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class TrialrunError(Exception):
-    """A failure whose message names the cause and the mend."""
+    """A failure whose message names the cause and the fix."""
 
     exit_code = 1
 

@@ -1,12 +1,10 @@
-"""The Hydra application: all that is not a subcommand."""
+"""The Hydra application: every command line that is not a subcommand."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 import hydra
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig
 
@@ -14,17 +12,17 @@ from hydra_plugins._trialrun import TrialrunSweeper, UserFoldersFirst
 from runner.config.compose import CONFIG_NAME, CONFIG_PATH, HYDRA_VERSION, Composer, is_for_hydra
 from runner.config.config import Config, single_run
 from runner.config.dimensions import Swept
+from runner.config.hydra_internals import get_args_parser, patch_for_command_line
 from runner.config.overrides import Override, parse_overrides
 from runner.config.tree import ABSENT, differences
+from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError
 from runner.utils.exits import exiting
 from runner.utils.redaction import redact_values
 
-# Only -m starts a sweep. Hydra would compose the whole config once more, to look for `hydra.mode`.
-Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]
-
 
 def main(words: Sequence[str]) -> None:
+    patch_for_command_line()
     flags = get_args_parser().parse_intermixed_args(words)
     if flags.config_path:
         raise ConfigError("--config-path would hide trialrun's own groups. Use --config-dir.")
@@ -44,7 +42,7 @@ def main(words: Sequence[str]) -> None:
             sys.exit(_run(config, flags.overrides) if config else _sweep(composer, flags.overrides))
 
     UserFoldersFirst.folders = composer.user_folders
-    for plugin in (UserFoldersFirst, TrialrunSweeper):
+    for plugin in (UserYaml, UserFoldersFirst, TrialrunSweeper):
         Plugins.instance().register(plugin)
     # Hydra reads `sys.argv`, and takes overrides only in one unbroken run.
     sys.argv[1:] = [*hydra_words, *(word for word in words if word not in flags.overrides)]
@@ -67,7 +65,7 @@ def _sweep(composer: Composer, words: Sequence[str]) -> int:
 def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
     """The overrides that Hydra is given. To print a config, it also needs our rules spelt out."""
     overrides = parse_overrides(flags.overrides, sweeping=flags.multirun)
-    fixed = [each for each in overrides if not isinstance(each.value, Swept)]
+    fixed = [override for override in overrides if not isinstance(override.value, Swept)]
     choices, _ = composer.partition(fixed)
     plain = composer.as_hydra_composes(choices)
     hydras = list(filter(is_for_hydra, overrides))

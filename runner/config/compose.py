@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import cast
 
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.hydra_internals import config_loader, version_base
+from runner.config.marks import Mark, OtherUnit
 from runner.config.overrides import Override, plain
 from runner.config.problems import OUR_CONF
+from runner.config.settings import keys_with, marks_of_type
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
 from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
@@ -33,31 +34,10 @@ _EXTRA_FOR = {
     "hydra/launcher=submitit_slurm": "slurm",
     "hydra/launcher=submitit_local": "slurm",
 }
-_OPEN_SECTIONS = (
-    "tracking.tags",
-    "sweep.space",
-    "hooks",
-    "data.features",
-    "model.options",
-    "data.options",
-    "task.class_weights",
-    "task.loss",
-    "learner.ratios",
-    "learner.bits",
-)
-# One length in two units: setting either clears the other.
-_UNIT_PAIRS = (
-    ("train.steps", "train.epochs"),
-    ("decay.steps", "decay.epochs"),
-    ("decay.warmup_steps", "decay.warmup_epochs"),
-    ("decay.boundaries", "decay.boundary_epochs"),
-)
+_UNIT_PAIRS = [
+    (key, f"{key.rpartition('.')[0]}.{other.name}") for key, other in marks_of_type(OtherUnit)
+]
 OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS}
-
-
-# At every look at the groups Hydra copies its sources, and with them this singleton and all the
-# launchers' schemas in it. That would be most of the time of `--help`. The store hands out copies.
-ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
 
 
 class Composer:
@@ -69,13 +49,11 @@ class Composer:
         self._loaded: dict[tuple[str, ...], Tree] = {}
 
     @cached_property
-    def loader(self) -> ConfigLoaderImpl:
-        # A loader of our own leaves Hydra's global one to the program that imported us.
-        version.setbase(HYDRA_VERSION)
-        search_path = create_config_search_path(CONFIG_PATH)
-        for folder in reversed(self.user_folders):
-            search_path.prepend("user", f"{UserYaml.scheme()}://{folder}")
-        return ConfigLoaderImpl(search_path)
+    def loader(self) -> ConfigLoader:
+        if self.user_folders:
+            Plugins.instance().register(UserYaml)
+        folders = [f"{UserYaml.scheme()}://{folder}" for folder in self.user_folders]
+        return config_loader(CONFIG_PATH, folders)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -103,10 +81,10 @@ class Composer:
         return apply_values(tree, values)
 
     def partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
-        """The choices of groups and the values of settings. What is meant for Hydra is neither."""
-        ours = [each for each in overrides if not is_for_hydra(each)]
-        choices = [each for each in ours if each.key in self.groups]
-        return choices, [each for each in ours if each.key not in self.groups]
+        """Split overrides into choices of groups and values of settings, leaving out Hydra's."""
+        ours = [override for override in overrides if not is_for_hydra(override)]
+        choices = [override for override in ours if override.key in self.groups]
+        return choices, [override for override in ours if override.key not in self.groups]
 
     def base(self, choices: list[Override]) -> Tree:
         tree = self.as_hydra_composes(choices)
@@ -115,7 +93,9 @@ class Composer:
             return tree
         # Hydra would keep a preset's settings for a group whose choice has since been changed.
         preset_choices = self.as_hydra_composes(presets)["choices"]
-        without_preset = self.as_hydra_composes([each for each in choices if each.key != PRESET])
+        without_preset = self.as_hydra_composes(
+            [override for override in choices if override.key != PRESET]
+        )
         for choice in choices:
             if choice.key in without_preset and choice.value != preset_choices.get(choice.key):
                 tree = assign(tree, choice.key, without_preset[choice.key])
@@ -144,17 +124,20 @@ class Composer:
 
     def hydras_own(self, overrides: Sequence[Override]) -> Tree:
         """The `hydra` section."""
-        groups = [each for each in overrides if each.key.startswith("hydra/")]
+        groups = [override for override in overrides if override.key.startswith("hydra/")]
         hydra: Tree = self._load(overrides, checked=groups)["hydra"]
         return hydra
 
     def _load(self, overrides: Sequence[Override], *, checked: Sequence[Override]) -> Tree:
-        """Each load takes a tenth of a second, so none is made twice."""
+        """Compose with Hydra. That takes a tenth of a second, so the result is cached."""
         words = tuple(map(str, overrides))
         if words not in self._loaded:
             raise_all(self.unknown_options(checked))
             try:
-                loaded = self.loader.load_configuration(self.config_name, list(words), RunMode.RUN)
+                with version_base(HYDRA_VERSION):
+                    loaded = self.loader.load_configuration(
+                        self.config_name, list(words), RunMode.RUN
+                    )
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
                 cause = str(error) or str(error.__cause__)
                 raise ConfigError(f"The config cannot be composed: {cause}") from error
@@ -167,7 +150,7 @@ def is_for_hydra(override: Override) -> bool:
 
 
 def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
-    given = {each.key for each in overrides if each.value is not None}
+    given = {override.key for override in overrides if override.value is not None}
     problems = [
         f"{first} and {second} are one length in two units. Give only one of them."
         for first, second in _UNIT_PAIRS
@@ -190,7 +173,7 @@ def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
 def accepts(tree: Tree, override: Override) -> bool:
     if is_under(override.key, "choices", "pinned"):
         return False
-    adds = override.prefix.startswith("+") or is_under(override.key, *_OPEN_SECTIONS)
+    adds = override.prefix.startswith("+") or is_under(override.key, *keys_with(Mark.OPEN_MAPPING))
     is_custom = (
         "." in override.key and tree["choices"].get(override.key.partition(".")[0]) == "custom"
     )

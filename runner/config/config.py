@@ -14,10 +14,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.config.compose import Composer
+from runner.config.marks import Mark
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
-from runner.config.settings import RESERVED_NAMES, Settings
-from runner.config.stored import upgraded
+from runner.config.settings import RESERVED_NAMES, Settings, keys_with
+from runner.config.stored import shipped_option, upgraded
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import ConfigError, raise_all
 from runner.utils.environment import default_home
@@ -26,14 +27,14 @@ from runner.utils.terminal import say
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
-_PATH_KEY = re.compile(r"home|data\.(\w+_)?path|train\.export_to")
-_NAMED_BY_THEIR_FILES = ("csv", "npz", "image_folder", "tfrecord", "text", "masks", "go")
+# By its name alone, so that it holds for the arguments of a user's own data source too.
+_DATA_PATH_KEY = re.compile(r"data\.\w+_path")
 
 
 @dataclass(frozen=True)
 class Config:
     tree: Tree
-    """All is resolved but `${oc.env:…}`, whose values may be secrets."""
+    """The settings, with every interpolation resolved except `${oc.env:…}`, which may be secret."""
 
     @classmethod
     def new(cls, composed: Tree) -> Self:
@@ -83,9 +84,11 @@ class Config:
         common = {key: value for key, value in self.tree["backend"].items() if key not in own}
         return self.updated({"backend": common | {"_target_": target} | arguments})
 
-    def without_lanes(self) -> Self:
-        """For a process that builds other runs too. Lanes would leave them one thread each."""
+    def without_batch_shards(self) -> Self:
+        """A config for a process that builds other runs, which shards would limit to one thread."""
         return self.updated({"pinned.lanes": 1})
+
+    without_lanes = without_batch_shards
 
     def parameters(self) -> Tree:
         """Each group's choice under the group's name, and each setting under its dotted name.
@@ -101,7 +104,7 @@ class Config:
         )
 
     def require_secrets(self) -> None:
-        """Refuse to train on the mask that stands where a secret was."""
+        """Raise if a setting holds the mask that replaced a secret when the config was stored."""
         raise_all(
             f"{key} holds a secret, which is never stored. Type it again, or better, keep it in "
             f"the environment: '{key}=${{oc.env:NAME}}'."
@@ -111,9 +114,10 @@ class Config:
 
 
 def _data_name(tree: Tree) -> Any:
+    """The name of the data's file if the option requires a path, and otherwise of the option."""
     choice, path = tree["choices"].get("data"), select(tree, "data.path")
     path = path[0] if isinstance(path, list) and path else path
-    if choice not in _NAMED_BY_THEIR_FILES or not isinstance(path, str):
+    if shipped_option("data", str(choice)).get("path") != "???" or not isinstance(path, str):
         return choice
     parts = [part for part in Path(os.path.abspath(path)).parts[1:] if not set(part) & set("*?$")]
     stem = re.sub(r"[^\w .()-]", "_", parts[-1] if parts else "").lstrip(".- ").partition(".")[0]
@@ -136,7 +140,8 @@ def anchored(key: str, value: Any) -> Any:
     """A setting's value, with any path in it made to mean the same from every working folder."""
     if key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
         return f"sqlite:///{quote(os.getcwd())}/{relative[1]}"
-    return _absolute(value) if _PATH_KEY.fullmatch(key) else value
+    is_path = key in keys_with(Mark.PATH) or _DATA_PATH_KEY.fullmatch(key)
+    return _absolute(value) if is_path else value
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:
@@ -181,7 +186,7 @@ def _resolve(tree: Tree) -> Tree:
 
 def _absolute(path: Any) -> Any:
     if isinstance(path, list):
-        return [_absolute(each) for each in path]
+        return [_absolute(item) for item in path]
     if isinstance(path, str) and path != "???" and not path.startswith("${") and "://" not in path:
         return os.path.abspath(Path(path).expanduser())
     return path
@@ -190,7 +195,7 @@ def _absolute(path: Any) -> Any:
 def single_run(composer: Composer, words: Sequence[str]) -> Config:
     overrides = parse_overrides(words)
     composed = composer.compose(overrides)
-    if typed := [each for each in overrides if is_under(each.key, "sweep")]:
+    if typed := [override for override in overrides if is_under(override.key, "sweep")]:
         raise ConfigError(f"{typed[0]} has no effect on a single run. Start a sweep with -m.")
     if composed["sweep"]["space"]:
         say("This preset has a space to sweep. Without -m, only its fixed settings are trained.")

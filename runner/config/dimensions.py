@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.override_parser import types as hydra
 from hydra.core.override_parser.types import Glob
 
+from runner.config.hydra_internals import plain_value, sweep_of
 from runner.errors import ConfigError
 
 
@@ -73,11 +74,11 @@ Swept = Dimension | Glob
 
 
 def from_hydra(parsed: hydra.Override, word: str) -> Swept:
-    sweep = parsed._value  # `value()` would list a range in full.
+    sweep = sweep_of(parsed)
     if isinstance(sweep, Glob):
         return sweep
     if isinstance(sweep, hydra.ChoiceSweep):
-        return Choice([hydra.Override._convert_value(each) for each in sweep.list])
+        return Choice([plain_value(item) for item in sweep.list])
     assert isinstance(sweep, hydra.RangeSweep | hydra.IntervalSweep)
     log = "log" in sweep.tags
     dimension = _range(sweep, log) if isinstance(sweep, hydra.RangeSweep) else _interval(sweep, log)

@@ -12,19 +12,14 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config.dimensions import Choice, from_hydra
+from runner.config.marks import Mark
+from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, DEEPEST_NESTING
 from runner.errors import ConfigError
 
 _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
-_TEXT_KEY = re.compile(
-    r"id|name|home|tracking\.(uri|register|tags\..+)|backend\.address|.*[._]path"
-    r"|train\.(init_from|export_to)|distill\.teacher"
-)
-# These may also be lists, and in a sweep their commas part several values.
-_LISTED_TEXT_KEY = re.compile(
-    r".*[._]path|train\.init_from|distill\.teacher|model\.weights"
-    r"|data\.(target|drop|group|time|weight|categories|numbers)"
-)
+# By its name alone, so that it holds for the arguments of a user's own functions too.
+_PATH_LIKE_KEY = re.compile(r".*[._]path")
 _BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -45,7 +40,7 @@ class Override:
 
 
 def parse_overrides(words: Iterable[str], *, sweeping: bool = False) -> list[Override]:
-    """With `sweeping`, a value may be a `Swept` set of values."""
+    """Parse command-line words. With `sweeping`, a value may be a `Swept` set of values."""
     return [_parse(word, sweeping) for word in words]
 
 
@@ -57,17 +52,17 @@ def _parse(word: str, sweeping: bool) -> Override:
     if prefix == "~":
         return Override(key, None, prefix, word)
     if _is_literal_text(key, text):
-        is_several = sweeping and _LISTED_TEXT_KEY.fullmatch(key) and "," in text
-        several = [None if each == "null" else each for each in text.split(",")]
+        is_several = sweeping and _is_text_or_list(key) and "," in text
+        several = [None if item == "null" else item for item in text.split(",")]
         return Override(key, Choice(several) if is_several else text, prefix, word)
-    steps = ((each in "[{(") - (each in "]})") for each in text)
+    steps = ((character in "[{(") - (character in "]})") for character in text)
     if max(itertools.accumulate(steps, initial=key.count("."))) > DEEPEST_NESTING:
         raise ConfigError(f"{key:.100} is nested more than {DEEPEST_NESTING} deep, the limit.")
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
-        if _LISTED_TEXT_KEY.fullmatch(key) and text.startswith("[") and not set(text) & set("'\""):
-            return Override(key, [each.strip() for each in text[1:-1].split(",")], prefix, word)
+        if _is_text_or_list(key) and text.startswith("[") and not set(text) & set("'\""):
+            return Override(key, [item.strip() for item in text[1:-1].split(",")], prefix, word)
         raise ConfigError(
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
             f"get past the shell: \"{key}='{text}'\""
@@ -84,12 +79,21 @@ def _parse(word: str, sweeping: bool) -> Override:
 
 def _is_literal_text(key: str, text: str) -> bool:
     """Names and paths are text as typed, which Hydra would read as numbers or refuse."""
-    may_be_list = _LISTED_TEXT_KEY.fullmatch(key)
+    may_be_list = _is_text_or_list(key)
     is_list = may_be_list and text.startswith("[") and text.endswith("]")
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    return bool(may_be_list or _TEXT_KEY.fullmatch(key)) and not (
-        is_list or is_quoted or text == "null"
+    return (may_be_list or _is_text(key)) and not (is_list or is_quoted or text == "null")
+
+
+def _is_text(key: str) -> bool:
+    return any(
+        key.startswith(f"{marked}.") if marked in keys_with(Mark.OPEN_MAPPING) else key == marked
+        for marked in keys_with(Mark.TEXT)
     )
+
+
+def _is_text_or_list(key: str) -> bool:
+    return key in keys_with(Mark.TEXT_OR_LIST) or bool(_PATH_LIKE_KEY.fullmatch(key))
 
 
 def spell(value: Any) -> str:

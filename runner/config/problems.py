@@ -1,4 +1,4 @@
-"""Pydantic's complaints, reworded to name the setting as it is typed and the mend."""
+"""Pydantic's errors, reworded to name the setting as it is typed and to suggest a fix."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -23,7 +23,7 @@ def defaults() -> Tree:
 
 
 def describe(error: ValidationError, checked: Any, prefix: str = "") -> Iterator[str]:
-    """One sentence for each value in `checked` that was refused."""
+    """One sentence for each value in `checked` that is invalid."""
     seen = set()
     for detail in error.errors():
         # A location also names the branch of a union that was tried, which is not part of the key.

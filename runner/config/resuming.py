@@ -1,58 +1,32 @@
 """What a resume may change, and what a rerun must work out again."""
 
 from runner.config.config import Config
+from runner.config.marks import Decides, Mark, NamesWeights
 from runner.config.overrides import spell
+from runner.config.settings import keys_with
 from runner.config.tree import differences, is_under
 from runner.errors import ConfigError
 from runner.utils.redaction import redact_values
 
 LENGTHS = ("train.steps", "train.epochs")
-FREE = (
-    *LENGTHS,
-    "train.stop_at",
-    "train.max_minutes",
-    "train.log_every",
-    "train.export_to",
-    "train.export_format",
-    "checkpoint",
-    "diagnostics",
-    "backend",
-    "choices.backend",
-    "tracking",
-    *(f"data.{key}" for key in ("path", "val_path", "test_path")),  # The digest is compared.
-    "home",
-    "pinned",
-    *(f"sweep.{key}" for key in ("trials", "max_minutes", "space", "zip", "dry_run")),
-    *(f"sweep.{key}" for key in ("workers", "trial_minutes", "max_failures", "keep_top")),
-)
-_SHAPE_THE_STEP = ("backend", "model", "learner", "distill", "task")
-_PINNED_FROM = {
-    "data_digest": ("data", "task._target_"),
-    "data": ("data",),
-    "plan": ("learner", "model", "data", "train", "seed"),
-    "init_from": ("train.init_from",),
-    "teacher": ("distill.teacher",),
-    "schedule_steps": (*LENGTHS, "train.batch_size", "data"),
-    "threads": ("backend",),
-    "lanes": (*_SHAPE_THE_STEP, "train.batch_size", "train.micro_batches"),
-    "xla": (*_SHAPE_THE_STEP, *LENGTHS),
-}
+FREE = keys_with(Mark.RESUMABLE)
+"""The settings that a resume may change."""
 
 
 def changed_keys(stored: Config, wanted: Config) -> list[str]:
-    """The settings that a resume changes. One that would make it another run is refused."""
+    """The settings that a resume changes. Raises if one would make it another run."""
     changes = list(differences(stored.tree, redact_values(wanted.tree)))
     free = set(FREE)
     if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
         free.remove("train.log_every")
-    refused = [change for change in changes if not is_under(change[0], *free)]
-    if not refused:
+    forbidden = [change for change in changes if not is_under(change[0], *free)]
+    if not forbidden:
         return [key for key, _, _ in changes]
-    # A changed choice says it all: the settings that come with it would only be noise.
-    groups = [key.removeprefix("choices.") for key, _, _ in refused if is_under(key, "choices")]
+    # A changed choice is reported alone, without the settings that come with it.
+    groups = [key.removeprefix("choices.") for key, _, _ in forbidden if is_under(key, "choices")]
     lines = [
         f"  {key.removeprefix('choices.')}: {spell(old)} -> {spell(new)}"
-        for key, old, new in refused
+        for key, old, new in forbidden
         if not is_under(key, *groups)
     ]
     raise ConfigError(
@@ -68,11 +42,11 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
 
 
 def without_stale_pins(stored: Config, wanted: Config) -> Config:
-    """For a rerun: drop what was worked out from settings that have since been changed."""
+    """A rerun's config, without the pins that follow from settings that it changes."""
     changed = [key for key, _, _ in differences(stored.tree, wanted.tree)]
     pinned = {
         name: value
         for name, value in wanted.tree.get("pinned", {}).items()
-        if not any(is_under(key, *_PINNED_FROM.get(name, ())) for key in changed)
+        if not any(is_under(key, *keys_with(Decides(name), NamesWeights(name))) for key in changed)
     }
     return wanted.updated({"pinned": pinned})

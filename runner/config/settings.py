@@ -1,18 +1,30 @@
-"""The type and range of every setting. Defaults and meanings are in `conf/`."""
+"""The type, range and marks of every setting. Defaults and meanings are in `conf/`.
+
+To add a setting, declare its field here and give it a line in the YAML. `marks.py` lists the marks.
+"""
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from runner.config import arguments
+from runner.config.marks import (
+    Arguments,
+    CheckedWith,
+    Decides,
+    Mark,
+    NamesWeights,
+    OtherUnit,
+    declared_marks,
+)
 from runner.config.objective import Objective
 from runner.core.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
 from runner.errors import ConfigError
 
 RESERVED_NAMES = ("last", "artifacts", "mlflow.db")
-REFERENCES = {"train.init_from": "pinned.init_from", "distill.teacher": "pinned.teacher"}
-"""The settings that name other weights, each with where its meaning is fixed."""
 
 _LONGEST_NAME_BYTES = 200
 _TRACKING_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
@@ -54,7 +66,7 @@ def _in_order(span: tuple[int, int]) -> tuple[int, int]:
 
 def _by_name(given: object) -> object:
     return (
-        {str(index): each for index, each in enumerate(given)} if isinstance(given, list) else given
+        {str(index): hook for index, hook in enumerate(given)} if isinstance(given, list) else given
     )
 
 
@@ -62,6 +74,18 @@ Switch = Literal["auto", True, False]
 DebugMode = Literal["eager", "numerics", "quick", "overfit"]
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 _OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+
+_T = TypeVar("_T")
+RunLength = Annotated[
+    _T,
+    Mark.RESUMABLE,
+    Mark.OUTSIDE_GRAPH,
+    CheckedWith("schedule"),
+    Decides("schedule_steps"),
+    Decides("xla"),
+]
+StepPart = Annotated[_T, Decides("lanes"), Decides("xla")]
+"""A section that decides what the training step computes, and so how it is best run."""
 
 
 class Section(BaseModel):
@@ -80,7 +104,7 @@ class Target(Section):
 
 
 class OptimizerSettings(Target):
-    lr: Positive
+    lr: Annotated[Positive, Mark.GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
     # Keras takes nonsense for these, and then trains to NaN or not at all.
     beta_1: Fraction | None = None
     beta_2: Fraction | None = None
@@ -102,7 +126,7 @@ class OptimizerSettings(Target):
 
 
 class DecaySettings(Target):
-    warmup_steps: CountOrZero | None = None
+    warmup_steps: Annotated[CountOrZero | None, OtherUnit("warmup_epochs")] = None
     warmup_epochs: NonNegative | None = None
 
 
@@ -115,29 +139,35 @@ class BackendSettings(Target):
 
 
 class TrainSettings(Section):
-    steps: Count | None
-    epochs: Positive | None
-    stop_at: Count | None
-    max_minutes: Positive | None
-    batch_size: Count
-    micro_batches: Count
-    l2: NonNegative
-    clip_norm: Positive | None
-    ema: Fraction | None
+    steps: Annotated[RunLength[Count | None], OtherUnit("epochs")]
+    epochs: RunLength[Positive | None]
+    stop_at: Annotated[Count | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
+    max_minutes: Annotated[Positive | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
+    batch_size: Annotated[
+        Count, Mark.AFFECTS_EVERY_CHECK, Decides("schedule_steps"), Decides("lanes")
+    ]
+    micro_batches: Annotated[Count, Decides("lanes")]
+    l2: Annotated[NonNegative, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
+    clip_norm: Annotated[Positive | None, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
+    ema: Annotated[Fraction | None, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
     trainable: Annotated[list[str], _OneOrMore] | None
-    init_from: str | None
-    log_every: Count
-    eval_every: Count | None
-    patience: Count | None
-    export_to: str | None
-    export_format: Literal["keras", "saved_model", "litert", "litert_int8", "archive"] | None
+    init_from: Annotated[
+        str | None, Mark.TEXT_OR_LIST, Mark.OUTSIDE_GRAPH, NamesWeights("init_from")
+    ]
+    log_every: Annotated[Count, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
+    eval_every: Annotated[Count | None, Mark.OUTSIDE_GRAPH]
+    patience: Annotated[Count | None, Mark.OUTSIDE_GRAPH, CheckedWith("schedule")]
+    export_to: Annotated[str | None, Mark.TEXT, Mark.PATH, Mark.RESUMABLE]
+    export_format: Annotated[
+        Literal["keras", "saved_model", "litert", "litert_int8", "archive"] | None, Mark.RESUMABLE
+    ]
 
     def length(self, steps_per_epoch: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
 
 
 class DistillSettings(Section):
-    teacher: str | None
+    teacher: Annotated[str | None, Mark.TEXT_OR_LIST, NamesWeights("teacher")]
     weight: NonNegative
     temperature: Positive
 
@@ -167,18 +197,18 @@ class ObjectiveSettings(Section):
 
 class SweepSettings(Section):
     method: Literal["grid", "random", "tpe"]
-    space: dict[str, Any]
-    workers: Count | None
-    max_minutes: Positive | None
-    trial_minutes: Positive | None
-    max_failures: Count | None
+    space: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.RESUMABLE]
+    workers: Annotated[Count | None, Mark.RESUMABLE]
+    max_minutes: Annotated[Positive | None, Mark.RESUMABLE]
+    trial_minutes: Annotated[Positive | None, Mark.RESUMABLE]
+    max_failures: Annotated[Count | None, Mark.RESUMABLE]
     prune: Literal["asha", "median"] | None
     prune_after: Count
-    keep_top: Count | None
-    dry_run: bool
-    # Each of these belongs to some methods only.
-    zip: list[str] | list[list[str]] = Field(default_factory=list)
-    trials: Count | None = None
+    keep_top: Annotated[Count | None, Mark.RESUMABLE]
+    dry_run: Annotated[bool, Mark.RESUMABLE]
+    # Only some methods have these.
+    zip: Annotated[list[str] | list[list[str]], Mark.RESUMABLE] = Field(default_factory=list)
+    trials: Annotated[Count | None, Mark.RESUMABLE] = None
     random_trials: CountOrZero = 0
     seed: Seed = 0
 
@@ -206,7 +236,7 @@ class DiagnosticsSettings(Section):
         )
 
     def settled(self, *, in_sweep: bool) -> Self:
-        """With every `auto` turned into true or false."""
+        """A copy with every `auto` turned into true or false."""
         autos = {name: not in_sweep for name, value in self if value == "auto"}
         if "histograms" in autos:
             autos["histograms"] = self.tensorboard
@@ -223,10 +253,12 @@ class HookSettings(Target):
 
 
 class TrackingSettings(Section):
-    uri: Annotated[str, AfterValidator(_tracking_uri)] | None
+    uri: Annotated[Annotated[str, AfterValidator(_tracking_uri)] | None, Mark.TEXT]
     mode: Literal["live", "offline"]
-    tags: dict[str, Any]
-    registered: Annotated[str, AfterValidator(_registered_name)] | None = Field(alias="register")
+    tags: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.TEXT]
+    registered: Annotated[Annotated[str, AfterValidator(_registered_name)] | None, Mark.TEXT] = (
+        Field(alias="register")
+    )
 
 
 class Pinned(Section):
@@ -242,13 +274,14 @@ class Pinned(Section):
     libraries: str | None = None
     threads: int | None = None
     lanes: int | None = None
+    """The number of batch shards."""
     deterministic: bool | None = None
     xla: bool | None = None
     environment: str | None = None
     data: dict[str, Any] | None = None
-    """The source's own."""
+    """What the data source has pinned."""
     plan: dict[str, Any] | None = None
-    """The learner's."""
+    """What the learner has pinned."""
     init_from: str | None = None
     teacher: str | None = None
     teacher_digest: str | None = None
@@ -258,28 +291,79 @@ class Pinned(Section):
 
 
 class Settings(Section):
-    name: FolderName
-    id: FolderName | None
-    seed: Seed
-    home: str
-    train: TrainSettings
-    checkpoint: CheckpointSettings
-    objective: ObjectiveSettings
-    tracking: TrackingSettings
-    data: Target
-    model: Target
-    task: Target
-    learner: Target
-    distill: DistillSettings
-    optimizer: OptimizerSettings
-    decay: DecaySettings
-    backend: BackendSettings
-    diagnostics: DiagnosticsSettings
-    hooks: Annotated[dict[str, HookSettings], BeforeValidator(_by_name)]
+    name: Annotated[FolderName, Mark.TEXT, Mark.OUTSIDE_GRAPH, Mark.SWEEP_WIDE]
+    id: Annotated[FolderName | None, Mark.TEXT, Mark.OUTSIDE_GRAPH, Mark.SWEEP_WIDE]
+    seed: Annotated[Seed, Mark.GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD, Decides("plan")]
+    home: Annotated[str, Mark.TEXT, Mark.PATH, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH, Mark.SWEEP_WIDE]
+    train: Annotated[TrainSettings, Decides("plan")]
+    checkpoint: Annotated[CheckpointSettings, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
+    objective: Annotated[ObjectiveSettings, Mark.OUTSIDE_GRAPH, Mark.SWEEP_WIDE]
+    tracking: Annotated[TrackingSettings, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH, Mark.SWEEP_WIDE]
+    data: Annotated[
+        Target,
+        Arguments(arguments.DataArguments),
+        Mark.AFFECTS_EVERY_CHECK,
+        Decides("data"),
+        Decides("data_digest"),
+        Decides("plan"),
+        Decides("schedule_steps"),
+    ]
+    model: Annotated[StepPart[Target], Arguments(arguments.ModelArguments), Decides("plan")]
+    task: Annotated[StepPart[Target], Arguments(arguments.TaskArguments)]
+    learner: Annotated[StepPart[Target], Arguments(arguments.LearnerArguments), Decides("plan")]
+    distill: StepPart[DistillSettings]
+    optimizer: Annotated[OptimizerSettings, CheckedWith("optimizer")]
+    decay: Annotated[
+        DecaySettings,
+        Arguments(arguments.DecayArguments),
+        Mark.GRAPH_INPUT,
+        CheckedWith("schedule"),
+    ]
+    backend: Annotated[
+        StepPart[BackendSettings],
+        Arguments(arguments.BackendArguments),
+        Mark.RESUMABLE,
+        Decides("threads"),
+    ]
+    diagnostics: Annotated[DiagnosticsSettings, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
+    hooks: Annotated[
+        dict[str, HookSettings],
+        BeforeValidator(_by_name),
+        Mark.OPEN_MAPPING,
+        Mark.OUTSIDE_GRAPH,
+        CheckedWith("hooks"),
+    ]
     debug: DebugSettings | None = None
-    sweep: SweepSettings | None = None
-    choices: dict[str, str | None]
-    pinned: Pinned = Field(default_factory=Pinned)
+    sweep: Annotated[SweepSettings | None, Mark.SWEEP_WIDE] = None
+    choices: Annotated[dict[str, str | None], Mark.CHECKED_WITHOUT_BUILD]
+    pinned: Annotated[Pinned, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH, Mark.CHECKED_WITHOUT_BUILD] = (
+        Field(default_factory=Pinned)
+    )
 
     def debugs(self, *modes: DebugMode) -> bool:
         return self.debug is not None and self.debug.mode in modes
+
+
+_MARKS = tuple(declared_marks(Settings))
+_GROUPS = {
+    name
+    for name, field in Settings.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Target)
+}
+
+
+@cache
+def keys_with(*marks: object) -> tuple[str, ...]:
+    """The keys that have any of these marks. A `Mark` on a group also covers its choice."""
+    found = [(key, mark) for key, mark in _MARKS if mark in marks]
+    choices = [f"choices.{key}" for key, mark in found if key in _GROUPS and isinstance(mark, Mark)]
+    return (*(key for key, _ in found), *choices)
+
+
+def marks_of_type(kind: type[_T]) -> list[tuple[str, _T]]:
+    """Each mark of a kind that holds a value, with the key of its setting."""
+    return [(key, mark) for key, mark in _MARKS if isinstance(mark, kind)]
+
+
+REFERENCES = {key: f"pinned.{mark.pin}" for key, mark in marks_of_type(NamesWeights)}
+"""The settings that name other weights, each with the key of its pin."""

@@ -4,50 +4,54 @@ import re
 from functools import cache
 from typing import Any
 
+from runner.config.marks import Mark
 from runner.config.problems import OUR_CONF, defaults
+from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, Tree, assign, from_yaml, merge
 from runner.utils.user_code import targets_in
 
 # The groups whose options have gained settings. Every such setting's default changes nothing.
-_GROWN = ("data", "task")
+_GROWN = ("data", "task", "backend")
 
 _PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")
-# Gymnasium imports the module before the colon.
-_IMPORTING_ENVIRONMENT = re.compile(r"'env': '[^']*:")
 
 
 def upgraded(tree: Tree) -> Tree:
-    """Settings that are newer than the config take their defaults."""
+    """A stored config, with the defaults of the settings that are newer than it."""
     known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
     tree = merge(known | {"choices": {}}, tree)
     if "learner" not in tree:
-        tree = assign(tree, "choices.learner", "plain") | {"learner": _shipped("learner", "plain")}
-    if "libraries" in tree.get("pinned", {}):  # It has begun, and must go on as it did.
+        tree = assign(tree, "choices.learner", "plain") | {
+            "learner": shipped_option("learner", "plain")
+        }
+    if "libraries" in tree.get("pinned", {}):  # A run from before batch shards has just one.
         tree = merge(tree, {"pinned": {"lanes": tree["pinned"].get("lanes", 1)}})
     for group in _GROWN:
-        shipped = _shipped(group, str(tree["choices"].get(group)))
+        shipped = shipped_option(group, str(tree["choices"].get(group)))
         if shipped and shipped["_target_"] == tree[group].get("_target_"):
             tree = tree | {group: shipped | tree[group]}
     return tree
 
 
 @cache
-def _shipped(group: str, option: str) -> Tree:
+def shipped_option(group: str, option: str) -> Tree:
+    """The YAML of one of our own options, or an empty tree if we have none of that name."""
     file = OUR_CONF / group / f"{option}.yaml"
     is_shipped = option.isidentifier() and file.is_file()
     return dict(from_yaml(file.read_text("utf-8"))) if is_shipped else {}
 
 
 def foreign_code(stored: list[Any]) -> list[str]:
-    """A config is code: its targets are imported and called."""
+    """What stored configs would import or call that is not part of trialrun."""
     shipped = [from_yaml(file.read_text("utf-8")) for file in OUR_CONF.rglob("*.yaml")]
     unknown = set(targets_in(stored)) - set(targets_in(shipped))
-    foreign = sorted(each for each in unknown if not _KERAS_PART.fullmatch(each))
-    if any("._target_" in str(each) for each in stored):
+    foreign = sorted(target for target in unknown if not _KERAS_PART.fullmatch(target))
+    if any("._target_" in str(node) for node in stored):
         foreign.append("a _target_ given as an override")
     if "${" in _PLAIN_REFERENCE.sub("", str(stored)):  # A resolver could spell out a target.
         foreign.append("a resolver")
-    if _IMPORTING_ENVIRONMENT.search(str(stored)):
-        foreign.append("an environment's module")
+    for key in keys_with(Mark.NAMES_A_MODULE):
+        if re.search(rf"['.]{key.rpartition('.')[2]}': '[^']*:", str(stored)):
+            foreign.append(f"the module in {key}")
     return foreign

@@ -49,7 +49,9 @@ def as_config_error(what: str) -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     message = _COLOUR.sub("", str(error)).partition("Arguments received by")[0]
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_user_file(each[0])]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame[0])
+    ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return " ".join(message.split()) + place
 
@@ -132,9 +134,9 @@ def _mismatches(
 def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
     """A validator for each parameter whose annotation describes plain values."""
     hints = {
-        key: each
+        key: annotation
         for name, hint in _hints(function).items()
-        for key, each in (_unpacked(hint) or {name: hint}).items()
+        for key, annotation in (_unpacked(hint) or {name: hint}).items()
     }
     adapters: dict[str, TypeAdapter[Any]] = {}
     for name in hints.keys() - {"return", "spec", "context", "timeline"}:

@@ -5,13 +5,12 @@ import re
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.hydra_internals import FileConfigSource, parse_header, yaml_file_name
 from runner.config.tree import DEEPEST_NESTING
 from runner.errors import ConfigError
 
@@ -25,7 +24,7 @@ class UserYaml(FileConfigSource):
         return "user"
 
     def _file(self, config_path: str) -> Path:
-        file = Path(self.path, self._normalize_file_name(config_path.removesuffix(".yml")))
+        file = Path(self.path, yaml_file_name(config_path.removesuffix(".yml")))
         return file if file.is_file() else file.with_suffix(".yml")
 
     def is_config(self, config_path: str) -> bool:
@@ -38,8 +37,8 @@ class UserYaml(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         text = _text(file := self._file(config_path))
         try:
-            _require_modest(text, file)
-            config, header = OmegaConf.create(text), self._get_header_dict(_directives(text))
+            _check_size(text, file)
+            config, header = OmegaConf.create(text), parse_header(_directives(text))
         except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
             raise ConfigError(_located(error, text, file)) from error
         except AssertionError:  # OmegaConf's answer to a lone number.
@@ -55,7 +54,7 @@ def _directives(text: str) -> str:
 
 
 def _text(file: Path) -> str:
-    """Without a byte-order mark, which would silently undo a first line of `# @package`."""
+    """A file's text, without the byte-order mark that would hide a first line of `# @package`."""
     if file.stat().st_size > LARGEST_FILE:
         raise ConfigError(f"{file} is larger than {LARGEST_FILE >> 20} MB, the limit for a config.")
     content = file.read_bytes()
@@ -67,7 +66,7 @@ def _text(file: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _require_modest(text: str, file: Path) -> None:
+def _check_size(text: str, file: Path) -> None:
     """Count the values with every alias written out, without writing any out."""
     total = 0
     sizes: dict[str | None, int] = {}
@@ -93,6 +92,3 @@ def _located(error: Exception, text: str, file: Path) -> str:
     if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]):
         cause = "YAML does not allow a tab there. Use spaces"
     return f"{file}{f', line {mark.line + 1}' if mark else ''}: {cause}."
-
-
-SourcesRegistry.instance().register(UserYaml)

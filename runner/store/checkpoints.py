@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: writing, finding the newest sound one, and thinning them out."""
+"""A run's `checkpoints/` folder: writing, finding the newest valid one, and thinning them out."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ class Note(NamedTuple):
 
     step: int
     hours: float
-    """Of training, over every start of the run."""
+    """The time spent training, over every start of the run."""
     best_step: int | None
 
 
@@ -64,7 +64,7 @@ class Checkpoints:
         return Checkpoint(state, best, notes)
 
     def recover(self) -> Checkpoint | None:
-        """The newest sound checkpoint. Whatever is newer is set aside, to be made again.
+        """The newest valid checkpoint. Whatever is newer is set aside, to be made again.
 
         If every one names damaged best weights, it is the newest without them.
         """

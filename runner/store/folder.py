@@ -187,7 +187,7 @@ class Folder:
         """The result as it truly is: a run that says it is running, but has no process, is not."""
         result = self._stored_result()
         if result.status is Status.RUNNING and not any(
-            each.is_held for each in (self, self.sweep) if each
+            folder.is_held for folder in (self, self.sweep) if folder
         ):
             result = self._stored_result()  # It may have ended between the two looks.
             if result.status is Status.RUNNING:
@@ -213,7 +213,7 @@ class Folder:
         except DataError as error:
             cause = error.__cause__
             if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
-                raise  # The file may be sound.
+                raise  # The file may be undamaged.
             blank = self.result_type.new(self.config().settings, self.ref, [])
             with self.held():
                 self._write(self.result_name, blank)
@@ -268,7 +268,7 @@ class SweepFolder(Folder):
 
 def folder_at(path: Path) -> Folder | None:
     """The run or the sweep that is there, if any."""
-    return next((each for each in (Folder(path), SweepFolder(path)) if each.exists), None)
+    return next((folder for folder in (Folder(path), SweepFolder(path)) if folder.exists), None)
 
 
 def _rename_exclusively(draft: Path, path: Path) -> None:

@@ -13,7 +13,7 @@ from runner.errors import ConfigError
 FORMAT = 1
 
 _KEY = "crc32"
-_SEAL = re.compile(rf'# {_KEY}: ([0-9a-f]{{8}})\n|\{{"{_KEY}": "([0-9a-f]{{8}})",\n')
+_CHECKSUM_LINE = re.compile(rf'# {_KEY}: ([0-9a-f]{{8}})\n|\{{"{_KEY}": "([0-9a-f]{{8}})",\n')
 
 
 def require_known_format(version: object, file: Path | str) -> None:
@@ -32,12 +32,12 @@ def with_checksum(text: str) -> str:
 
 
 def without_checksum(text: str) -> str:
-    if not (seal := _SEAL.match(text)):
+    if not (header := _CHECKSUM_LINE.match(text)):
         return text
-    rest = text[seal.end() :]
-    if _checksum(rest) != (seal[1] or seal[2]):
+    rest = text[header.end() :]
+    if _checksum(rest) != (header[1] or header[2]):
         raise ValueError(f"it does not match the {_KEY} in its first line (remove that to edit it)")
-    return rest if seal[1] else "{\n" + rest
+    return rest if header[1] else "{\n" + rest
 
 
 def _checksum(text: str) -> str:

@@ -11,7 +11,7 @@ from runner.store.formats import FORMAT
 from runner.utils.files import write_text
 
 Stored = Mapping[str, Sequence[Any]]
-"""For each tensor: its lowest value, its highest, and the counts in equal bins between them."""
+"""Each tensor's lowest value, its highest, and the counts in equal bins between them."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Home:
             ) from error
 
     def folders(self) -> Iterator[Folder]:
-        for experiment in (each for each in _visible(self.path) if each.name != ARTIFACTS):
+        for experiment in (path for path in _visible(self.path) if path.name != ARTIFACTS):
             yield from filter(None, map(folder_at, _visible(experiment)))
 
     def results(self) -> list[tuple[Folder, Result]]:
@@ -90,12 +90,12 @@ class Home:
         name, _, start = ref.rpartition("/")
         if name and start.isdigit() and isinstance(sweep := self.find(name), SweepFolder):
             return folder_at(sweep.trial(int(start)).path)
-        named = [each for each in self.folders() if name in ("", each.path.parent.name)]
-        matches = [each for each in named if each.path.name == start] or [
-            each for each in named if start and each.path.name.startswith(start)
+        named = [folder for folder in self.folders() if name in ("", folder.path.parent.name)]
+        matches = [folder for folder in named if folder.path.name == start] or [
+            folder for folder in named if start and folder.path.name.startswith(start)
         ]
         if len(matches) > 1:
-            listed = ", ".join(str(each.path.relative_to(self.path)) for each in matches[:10])
+            listed = ", ".join(str(folder.path.relative_to(self.path)) for folder in matches[:10])
             raise ConfigError(f"{ref} could mean any of: {listed}. Give more of it.")
         return matches[0] if matches else None
 

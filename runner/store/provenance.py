@@ -78,7 +78,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def processor() -> str:
-    """The CPU's model, which decides the instructions that TensorFlow uses and so the bits."""
+    """The CPU's model, which decides the instructions that TensorFlow uses, and so rounding."""
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -38,11 +38,11 @@ class Result(BaseModel):
     overrides: list[Annotated[str, AfterValidator(redact_override)]]
     objective: Objective
     metrics: dict[str, float | None] = {}
-    """The last value of each. One that is not finite is None."""
+    """The last value of each metric. One that is not finite is None."""
     best: Best = Best()
     weights_sha256: str | None = None
     exact: bool = True
-    """False once a resume could not promise the bits of an unbroken run."""
+    """False once a resume could not promise results identical to an unbroken run's."""
     created: float
     updated: float
 

@@ -1,1 +1,11 @@
-"""Sweeps: propose configs, launch runs and read their folders. No TensorFlow is imported."""
+"""Sweeps: propose configs, launch runs and read their folders. No TensorFlow is imported.
+
+`driver` starts or resumes a sweep, and uses the other modules in this order:
+
+1. `space` and `plan` turn the overrides into a config for each point.
+2. `preflight` and `checks` validate those configs before anything is written.
+3. `scheduler` is the loop. `search` draws the points, and `pruning` stops trials that fall behind.
+   `trial_folders` writes the trials, `trial_table` reads them, and `display` shows the progress.
+4. `pool` (local workers) or `hydra_launcher` (a cluster) runs them, behind `launchers.Launcher`.
+5. `ranking`, `results` and `report` compare the trials and write the outcome.
+"""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from runner.artifacts.formats import require_exportable
 from runner.config.config import Config
-from runner.config.settings import Settings
+from runner.config.marks import CheckedWith, Mark
+from runner.config.settings import Settings, keys_with, marks_of_type
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run.jobs import Check, Done
@@ -17,24 +18,12 @@ from runner.sweep.pool import Pool
 from runner.sweep.space import Point, label_of
 from runner.utils.redaction import redact_values
 
-# Building a config tests each of these sets of settings apart from the others, so one sound build
-# vouches for them in any company. A setting that is named nowhere here is tested with the model.
-_APART = (("optimizer",), ("decay", "train.steps", "train.epochs", "train.patience"), ("hooks",))
-_ALWAYS_RELEVANT = ("data", "train.batch_size")
-_CHECKED_WITHOUT_A_BUILD = (
-    "seed",
-    "optimizer.lr",
-    "train.l2",
-    "train.clip_norm",
-    "train.ema",
-    "choices",
-    "pinned",
-)
+_PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWith)).values())]
 _SOMEWHERE_INSIDE = 0.381966
 
 
 def probe_points(plan: Plan) -> Iterator[Point]:
-    """For a search: under each combination of choices, every choice and bound of each setting."""
+    """The points that check a search: every setting's bounds, under every choice of groups."""
     groups = plan.group_axes
     for options in itertools.product(*(axis.dimension.bounds for axis in groups)):
         first = {axis.key: axis.dimension.bounds[0] for axis in plan.settings_axes}
@@ -72,7 +61,7 @@ def _where(points: list[Point]) -> str:
     common = {
         key: value
         for key, value in points[0].items()
-        if all(each.get(key) == value for each in points)
+        if all(point.get(key) == value for point in points)
     }
     return f" (With {label_of(common)}.)" if common else ""
 
@@ -137,10 +126,10 @@ def check_builds(
 
     `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack.
     """
-    sound: set[str] = set()
+    passed: set[str] = set()
     built, found = [], {}
     for point, config in checked:
-        if (aspects := _aspects(config.tree)) <= sound:
+        if (aspects := _aspects(config.tree)) <= passed:
             continue
         built.append(config)
         sweep = config.settings.sweep
@@ -151,7 +140,7 @@ def check_builds(
             for message in done.problems:
                 problems.add(message, point, done.exit_code)
             if done.data_digest:
-                sound |= aspects
+                passed |= aspects
                 found[data_key(config)] = done
     return built, found
 
@@ -163,19 +152,23 @@ def _on_cpu(config: Config) -> Config:
 
 
 def _aspects(tree: Tree) -> set[str]:
+    """A config's settings, split into the sets that a build checks independently of each other.
+
+    Once a set has passed, it needs no other build. Unmarked settings are checked with the model.
+    """
     settings = {
         key: value
         for key, value in flatten(tree).items()
-        if not is_under(key, *_CHECKED_WITHOUT_A_BUILD)
+        if not is_under(key, *keys_with(Mark.CHECKED_WITHOUT_BUILD))
     }
-    rest = [key for key in settings if not is_under(key, *itertools.chain(*_APART))]
+    rest = [key for key in settings if not is_under(key, *itertools.chain(*_PARTS))]
     return {
         json.dumps(
             {
                 key: value
                 for key, value in settings.items()
-                if is_under(key, *_ALWAYS_RELEVANT, *keys)
+                if is_under(key, *keys_with(Mark.AFFECTS_EVERY_CHECK), *keys)
             }
         )
-        for keys in (*_APART, rest)
+        for keys in (*_PARTS, rest)
     }

@@ -5,17 +5,18 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from runner.artifacts.formats import export_if_asked
 from runner.config.compose import Composer
+from runner.config.config import Config
 from runner.config.overrides import Override, key_of, merged_words, parse_overrides
 from runner.config.resuming import changed_keys
 from runner.core.signals import Signals
 from runner.errors import ConfigError
-from runner.run.failures import recording_failure
-from runner.store.folder import LOG, SweepFolder, folder_at
+from runner.run.surroundings import Surroundings, surroundings
+from runner.store.folder import SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.provenance import observe_provenance
 from runner.sweep.launchers import Launcher
@@ -27,9 +28,8 @@ from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
-from runner.tracking.follower import Follower, following
 from runner.utils import user_code
-from runner.utils.terminal import Capture, capture_noise, say, warn
+from runner.utils.terminal import say, warn
 
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
@@ -63,22 +63,23 @@ def _start(
         _dry_run(preflight, code, None)
         return None
     Home(Path(identity.settings.home).absolute()).require_writable(identity.settings.name)
-    path = _path_of(preflight)
-    with _surroundings(preflight, path) as around:
-        preflight, configs = preflight.checked(around.pool, code)
+    path, started = _path_of(preflight), time.monotonic()
+    with (
+        surroundings(preflight.config.settings, print_id=print_id) as around,
+        _launchers(preflight, path) as (pool, launcher),
+    ):
+        preflight, configs = _checked(preflight, pool, launcher, code)
 
-        def furnish(draft: SweepFolder) -> None:
+        def fill(draft: SweepFolder) -> None:
             write_plan(draft, preflight.plan)
             with user_code.importable(code):
                 draft.keep_source(*configs)
 
         with (
             Signals() as signals,
-            SweepFolder.create(
-                path, preflight.config, words, observe_provenance(), furnish
-            ) as folder,
+            SweepFolder.create(path, preflight.config, words, observe_provenance(), fill) as folder,
         ):
-            around.conduct(folder, preflight, signals, print_id=print_id)
+            _run(folder, preflight, around, launcher, signals, started=started)
     return folder
 
 
@@ -93,16 +94,21 @@ def resume(
 ) -> SweepFolder | None:
     preflight = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
     if not preflight.settings.dry_run:
-        for each in (folder, *map(folder.trial, folder.trial_numbers())):
-            each.repair_result()
+        for stored in (folder, *map(folder.trial, folder.trial_numbers())):
+            stored.repair_result()
     trial_table = TrialTable(folder, preflight.plan, preflight.config.settings.objective.all)
     require_room_to_go_on(trial_table)
     code = None if current_code else folder.code
     if preflight.settings.dry_run:
         _dry_run(preflight, code, trial_table)
         return None
-    with _surroundings(preflight, folder.path) as around, folder.held():
-        preflight, configs = preflight.checked(around.pool, code)
+    started = time.monotonic()
+    with (
+        surroundings(preflight.config.settings, print_id=print_id) as around,
+        _launchers(preflight, folder.path) as (pool, launcher),
+        folder.held(),
+    ):
+        preflight, configs = _checked(preflight, pool, launcher, code)
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and folder.replace_code(*configs):
@@ -111,11 +117,19 @@ def resume(
                         "earlier ones."
                     )
                     folder.update(exact=False)
-                user_code.snapshot([each.tree for each in configs], folder.code)
+                user_code.snapshot([config.tree for config in configs], folder.code)
             write_plan(folder, preflight.plan)
             folder.write_config(preflight.config)
             folder.update(overrides=merged_words(folder.result().overrides, words))
-            around.conduct(folder, preflight, signals, print_id=print_id, retry_failed=retry_failed)
+            _run(
+                folder,
+                preflight,
+                around,
+                launcher,
+                signals,
+                started=started,
+                retry_failed=retry_failed,
+            )
     return folder
 
 
@@ -125,12 +139,12 @@ def _path_of(preflight: Preflight) -> Path:
 
 
 def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | None) -> None:
-    """List the trials that would run. `ledger` has those that already have."""
+    """List the trials that would run. `trial_table` has those that already have."""
     with preflight.pool() as pool:
         preflight.checked(pool, code)
     if preflight.is_grid:
         trials = trial_table.trials if trial_table else []
-        done = [(each.candidate.point, each.repeat) for each in trials if each.is_settled]
+        done = [(trial.candidate.point, trial.repeat) for trial in trials if trial.is_settled]
         for point, repeat in itertools.product(preflight.points, preflight.plan.repeats):
             if (point, repeat) not in done:
                 print(*words_for(point | repeat.settings))
@@ -142,49 +156,10 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
     )
 
 
-@dataclass(frozen=True)
-class _Surroundings:
-    """The processes and the log that a sweep has around it."""
-
-    capture: Capture
-    follower: Follower
-    pool: Pool
-    launcher: Launcher
-    started: float
-
-    def conduct(
-        self,
-        folder: SweepFolder,
-        preflight: Preflight,
-        signals: Signals,
-        *,
-        print_id: bool,
-        retry_failed: bool = False,
-    ) -> None:
-        if self.launcher is not self.pool:
-            self.pool.close()  # It was there only for the checks.
-        with recording_failure(folder):
-            self.capture.move_to(folder.path / LOG)
-            if print_id:
-                self.capture.announce(folder.ref)
-            self.follower.follow(folder)
-            trial_table = TrialTable(
-                folder, preflight.plan, preflight.config.settings.objective.all
-            )
-            stop = run_trials(
-                folder, preflight, trial_table, self.launcher, signals, retry_failed=retry_failed
-            )
-            result = close(folder, trial_table, stop)
-        say_closing(folder, trial_table, result, time.monotonic() - self.started)
-        export_if_asked(folder, preflight.config.settings.train)
-
-
 @contextmanager
-def _surroundings(preflight: Preflight, path: Path) -> Iterator[_Surroundings]:
-    started = time.monotonic()
+def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
+    """The pool that checks the trials, and the launcher that runs them, which may be that pool."""
     with ExitStack() as stack:
-        capture = stack.enter_context(capture_noise())
-        follower = stack.enter_context(following(preflight.config.settings))
         launcher: Launcher
         launcher = pool = stack.enter_context(preflight.pool())
         say("Checking the trials…")
@@ -194,12 +169,46 @@ def _surroundings(preflight: Preflight, path: Path) -> Iterator[_Surroundings]:
             launcher = stack.enter_context(
                 HydraLauncher(preflight.plan.launcher, path, preflight.shares.workers)
             )
-        # Slow to import, and there is time to spare while the workers import TensorFlow.
+        # These are slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
-        yield _Surroundings(capture, follower, pool, launcher, started)
+        if len(preflight.plan.repeats) > 1:
+            importlib.import_module("scipy.stats")
+        yield pool, launcher
+
+
+def _checked(
+    preflight: Preflight, pool: Pool, launcher: Launcher, code: Path | None
+) -> tuple[Preflight, list[Config]]:
+    checked = preflight.checked(pool, code)
+    if launcher is not pool:
+        pool.close()  # It was there only for the checks.
+    return checked
+
+
+def _run(
+    folder: SweepFolder,
+    preflight: Preflight,
+    around: Surroundings,
+    launcher: Launcher,
+    signals: Signals,
+    *,
+    started: float,
+    retry_failed: bool = False,
+) -> None:
+    """Run the trials, and write and print the sweep's results."""
+    settings = preflight.config.settings
+    with around.recording(folder, folder.ref):
+        trial_table = TrialTable(folder, preflight.plan, settings.objective.all)
+        stop = run_trials(
+            folder, preflight, trial_table, launcher, signals, retry_failed=retry_failed
+        )
+        result = close(folder, trial_table, stop)
+    say_closing(folder, trial_table, result, time.monotonic() - started)
+    export_if_asked(folder, settings.train)
 
 
 def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Preflight:
+    """An earlier plan with a resume's overrides. Raises if they would make it another sweep."""
     before, plan = Preflight.of(earlier), earlier.amended(composer, overrides)
     repeat = earlier.repeats[0]
     if SEED not in plan.axes and plan.seeds != earlier.seeds:
@@ -219,9 +228,9 @@ def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) ->
         if digest := digests.get(data_key(old)):  # The data may have moved, but not changed.
             digests[data_key(new)] = digest
     # Trials from before the folds were swept have the fold that was fixed.
-    folds = (
-        earlier.folds if FOLD in earlier.axes else [before.config.value(FOLD)] * (FOLD in plan.axes)
-    )
+    folds = earlier.folds
+    if FOLD not in earlier.axes:
+        folds = [before.config.value(FOLD)] if FOLD in plan.axes else []
     points = before.points if before.is_grid else []
     return Preflight.of(
         replace(

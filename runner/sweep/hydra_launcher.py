@@ -15,13 +15,14 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from hydra._internal.callbacks import Callbacks
+from hydra import version
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from runner.config.compose import Composer
+from runner.config.compose import HYDRA_VERSION, Composer
+from runner.config.hydra_internals import Callbacks
 from runner.config.overrides import Override
 from runner.core.status import EXIT_FAILED, Status, Stop
 from runner.errors import ConfigError
@@ -35,7 +36,7 @@ from runner.utils.environment import available_cores, our_root, prepare_environm
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
 
-_MOST_FRUITLESS_ATTEMPTS = 3
+_MOST_STALLED_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30
 
 FOLDER_KEY = "trial_folder"
@@ -45,11 +46,11 @@ FOLDER_KEY = "trial_folder"
 class _Sent:
     job: Train
     is_waiting: bool = True
-    """For the next batch."""
+    """Whether it waits for the next batch."""
     has_started: bool = False
     checkpoints: Sequence[int] = ()
-    """As they were when it was last sent."""
-    fruitless_attempts: int = 0
+    """The steps of its checkpoints when it was last sent."""
+    stalled_attempts: int = 0
 
     @property
     def folder(self) -> Folder:
@@ -68,9 +69,9 @@ class HydraLauncher:
         self._batches: queue.Queue[list[list[str]]] = queue.Queue()
         self._idle = threading.Event()
         self._idle.set()
-        self._trouble = "its job was lost"
+        self._last_error = "its job was lost"
         self._any_has_started = False
-        """Of the latest batch. If none has, the fault is the launcher's or the queue's."""
+        """Whether a job of the latest batch has started. If not, the launcher is at fault."""
         self._is_stopping = False
         # A job is unpickled in a process that knows nothing of a checkout.
         os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -79,6 +80,7 @@ class HydraLauncher:
             )
         )
 
+        version.setbase(HYDRA_VERSION)  # The launcher reads it for as long as it runs.
         composer = Composer()
         where = [
             Override("hydra.sweep.dir", str(self._scratch)),
@@ -111,7 +113,7 @@ class HydraLauncher:
     @property
     def has_room(self) -> bool:
         # Filling up only between batches lets a search draw with the last one's results in hand.
-        is_between = self._idle.is_set() or all(each.is_waiting for each in self._sent)
+        is_between = self._idle.is_set() or all(sent.is_waiting for sent in self._sent)
         return is_between and len(self._sent) < self._size
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
@@ -123,25 +125,25 @@ class HydraLauncher:
 
     def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
         waiting = [
-            each for each in self._sent if each.is_waiting and not each.folder.is_requested("pause")
+            sent for sent in self._sent if sent.is_waiting and not sent.folder.is_requested("pause")
         ]
         if waiting and self._idle.is_set():
             self._launch(waiting)
         time.sleep(timeout)
         is_launching = not self._idle.is_set()  # Before the folders, or a job could end unseen.
-        news = [(each, self._news_of(each, is_launching)) for each in self._sent]
-        self._sent = [each for each, answer in news if not isinstance(answer, Done | Died)]
-        return [(each.job, answer) for each, answer in news if answer]
+        news = [(sent, self._poll(sent, is_launching)) for sent in self._sent]
+        self._sent = [sent for sent, answer in news if not isinstance(answer, Done | Died)]
+        return [(sent.job, answer) for sent, answer in news if answer]
 
     def release(self, job: Job) -> None:
         """A trial on another machine does not wait for its verdict."""
 
     def interrupt(self, number: int) -> None:
         self._is_stopping = True
-        for each in self._sent:
-            each.folder.request("pause")
+        for sent in self._sent:
+            sent.folder.request("pause")
 
-    def _news_of(self, sent: _Sent, is_launching: bool) -> Answer | None:
+    def _poll(self, sent: _Sent, is_launching: bool) -> Answer | None:
         folder = sent.folder
         if folder.is_held:
             sent.has_started = self._any_has_started = True
@@ -156,24 +158,24 @@ class HydraLauncher:
         # A launcher gives up at its first lost job, when the others may still be queued. Those
         # are sent again too, at no charge: of two jobs for one trial, the later does nothing.
         if sent.checkpoints != folder.checkpoints.steps():
-            sent.fruitless_attempts = 0
+            sent.stalled_attempts = 0
         elif sent.has_started or not self._any_has_started:
-            sent.fruitless_attempts += 1
-        if sent.fruitless_attempts >= _MOST_FRUITLESS_ATTEMPTS:
-            return Died(self._trouble)
+            sent.stalled_attempts += 1
+        if sent.stalled_attempts >= _MOST_STALLED_ATTEMPTS:
+            return Died(self._last_error)
         if sent.has_started:
             say(f"The job of {folder.ref} was lost. It will go on from its last checkpoint.")
         sent.is_waiting = True
         return None
 
     def _launch(self, batch: list[_Sent]) -> None:
-        for each in batch:
-            each.is_waiting = each.has_started = False
-            each.checkpoints = each.folder.checkpoints.steps()
+        for sent in batch:
+            sent.is_waiting = sent.has_started = False
+            sent.checkpoints = sent.folder.checkpoints.steps()
         self._any_has_started = False
         self._idle.clear()
         self._batches.put(
-            [[str(Override(FOLDER_KEY, str(each.job.folder), "+"))] for each in batch]
+            [[str(Override(FOLDER_KEY, str(sent.job.folder), "+"))] for sent in batch]
         )
 
     def _launch_batches(self) -> None:
@@ -185,7 +187,7 @@ class HydraLauncher:
                         _ = returned.return_value  # Reading it raises the job's error.
             except Exception as error:
                 log(f"The launcher reported: {error}")
-                self._trouble = f"its job was lost: {' '.join(str(error).split())[:300]}"
+                self._last_error = f"its job was lost: {' '.join(str(error).split())[:300]}"
             launched += len(jobs)
             self._idle.set()
 

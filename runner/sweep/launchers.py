@@ -42,15 +42,21 @@ class LauncherChoice:
     def compose(
         cls, composer: Composer, choices: Sequence[Override], overrides: Sequence[Override]
     ) -> "LauncherChoice":
-        typed = [each for each in overrides if each.key == GROUP or each.key.startswith(_SETTINGS)]
+        typed = [
+            override
+            for override in overrides
+            if override.key == GROUP or override.key.startswith(_SETTINGS)
+        ]
         hydra = composer.hydras_own([*choices, *typed])
         return cls(hydra["runtime"]["choices"][GROUP], hydra["launcher"])
 
     def amended(self, composer: Composer, overrides: Sequence[Override]) -> "LauncherChoice":
-        if any(each.key == GROUP and each.value != self.name for each in overrides):
+        if any(override.key == GROUP and override.value != self.name for override in overrides):
             return self.compose(composer, [], overrides)
         tree = {"hydra": {"launcher": self.settings}, "choices": {}}
-        tree = apply_values(tree, [each for each in overrides if each.key.startswith(_SETTINGS)])
+        tree = apply_values(
+            tree, [override for override in overrides if override.key.startswith(_SETTINGS)]
+        )
         return LauncherChoice(self.name, tree["hydra"]["launcher"])
 
     @property

@@ -12,9 +12,10 @@ from typing import Any
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
 from runner.config.config import Config, with_anchored_paths, without_sweep
 from runner.config.dimensions import Interval, Swept
+from runner.config.marks import Mark
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
-from runner.config.settings import REFERENCES
+from runner.config.settings import REFERENCES, keys_with
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
 from runner.sweep.launchers import LauncherChoice
@@ -31,15 +32,6 @@ from runner.sweep.space import (
     split,
 )
 
-# A number here is an input of the graph, but the graph has no ops for one that is off.
-_SWITCHED = ("train.l2", "train.clip_norm", "train.ema")
-_OUTSIDE_THE_GRAPH = (
-    *("id", "name", "home", "seed", "optimizer.lr", "decay", "choices.decay"),
-    *("checkpoint", "objective", "tracking", "pinned", "diagnostics", "hooks"),
-    *(f"train.{key}" for key in ("steps", "epochs", "stop_at", "max_minutes")),
-    *(f"train.{key}" for key in ("log_every", "eval_every", "patience", "init_from")),
-)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -50,11 +42,11 @@ class Plan:
     """The YAML as it was composed, for each combination of the swept groups' options."""
     launcher: LauncherChoice
     earlier_points: list[Point] = field(default_factory=list)
-    """Of the grid before it was widened. They lack the keys that have been swept only since."""
+    """The grid's points before it was widened. They lack the keys that were added since."""
     earlier_seeds: list[Any] = field(default_factory=list)
     data_digests: Mapping[str, str] = field(default_factory=dict)
     data_pins: Mapping[str, Tree] = field(default_factory=dict)
-    """Both by `data_key`."""
+    """This and `data_digests` are keyed by `data_key`."""
     earlier_folds: list[Any] = field(default_factory=list)
     references: Mapping[str, str] = field(default_factory=dict)
     """What each REF meant when it was first checked."""
@@ -66,25 +58,33 @@ class Plan:
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
         bases = [
-            _frozen(composer.base([*choices, *each])) for each in _combinations(composer, axes)
+            _frozen(composer.base([*choices, *combination]))
+            for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
-        return cls(axes, values, bases, launcher)._with_known_keys()
+        return cls(axes, values, bases, launcher).with_known_keys()
 
     def amended(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
         overrides = [
-            one_value(each) if each.key in self.axes and not isinstance(each.value, Swept) else each
-            for each in overrides
+            one_value(override)
+            if override.key in self.axes and not isinstance(override.value, Swept)
+            else override
+            for override in overrides
         ]
         fixed, new_axes = split(composer, overrides)
         choices, values = composer.partition(fixed)
         before = self.bases[0]["choices"]
         replaced = [
-            *(each.key for each in choices if each.value != before.get(each.key)),
-            *(key for each in values for key in (each.key, OTHER_UNIT.get(each.key)) if key),
+            *(override.key for override in choices if override.value != before.get(override.key)),
+            *(
+                key
+                for override in values
+                for key in (override.key, OTHER_UNIT.get(override.key))
+                if key
+            ),
         ]
-        kept = [each for each in self.fixed if not is_under(each.key, *replaced)]
+        kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
         axes = self.axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
         for combination in _combinations(composer, axes):
@@ -94,17 +94,17 @@ class Plan:
         launcher = self.launcher.amended(composer, overrides)
         return replace(
             self, axes=axes, fixed=[*kept, *values], bases=bases, launcher=launcher
-        )._with_known_keys()
+        ).with_known_keys()
 
     def fixing(self, values: dict[str, Any]) -> "Plan":
-        kept = [each for each in self.fixed if not is_under(each.key, *values)]
+        kept = [override for override in self.fixed if not is_under(override.key, *values)]
         return replace(self, fixed=[*kept, *(Override(*item, "++") for item in values.items())])
 
     def identified(self, config: Config) -> "Plan":
         """The plan with the sweep's own identity fixed, for every trial and every later start."""
         return self.fixing({key: config.tree[key] for key in THE_SWEEPS_OWN if key != "sweep"})
 
-    def _with_known_keys(self) -> "Plan":
+    def with_known_keys(self) -> "Plan":
         probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
         raise_all(
             unknown_key(self.bases[0], probe.key)
@@ -118,8 +118,14 @@ class Plan:
         """Each base with the fixed values. One that adds a key lets later ones change it."""
         trees = []
         for base in self.bases:
-            grown = apply_values(base, [each for each in self.fixed if each.prefix.startswith("+")])
-            trees.append(apply_values(base, [each for each in self.fixed if accepts(grown, each)]))
+            grown = apply_values(
+                base, [override for override in self.fixed if override.prefix.startswith("+")]
+            )
+            trees.append(
+                apply_values(
+                    base, [override for override in self.fixed if accepts(grown, override)]
+                )
+            )
         return trees
 
     @cached_property
@@ -198,7 +204,7 @@ class Plan:
         return Config(without_sweep(self.sweep_config(point, repeat).tree) | {"id": None})
 
     def digest(self, point: Point) -> str:
-        """Equal for points whose configs are the same, but for what a resume may change."""
+        """A hash of a point's config, leaving out the settings that a resume may change."""
         decisive = {
             key: float(value) if type(value) is int else value
             for key, value in flatten(self.trial_config(point, self.repeats[0]).tree).items()
@@ -208,7 +214,7 @@ class Plan:
 
 
 def data_key(config: Config) -> str:
-    """Equal for configs whose data is the same. A chosen task can change how targets are read."""
+    """A key shared by configs with the same data. A task can change how targets are read."""
     data, task = config.tree["data"], config.tree["task"]["_target_"]
     return json.dumps(data if task == "runner.tasks.auto.auto" else [data, task], sort_keys=True)
 
@@ -227,15 +233,17 @@ def _frozen(tree: Tree) -> Tree:
     return with_anchored_paths(assign(tree, "sweep.space", {}))
 
 
-def is_graph_input(key: str) -> bool:
-    return is_under(key, *_OUTSIDE_THE_GRAPH, *_SWITCHED)
+def shapes_the_graph(key: str) -> bool:
+    """Whether two values of a setting need two compiled graphs."""
+    shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
+    return not is_under(key, *shared)
 
 
 def engine_key(config: Config) -> str:
-    """Equal for configs that differ only in what their graph is fed."""
+    """A key shared by configs that can use the same compiled graph."""
     settings = flatten(config.tree)
-    shaping = {key: value for key, value in settings.items() if not is_graph_input(key)}
-    switches = [bool(settings[key]) for key in _SWITCHED]
+    shaping = {key: value for key, value in settings.items() if shapes_the_graph(key)}
+    switches = [bool(settings[key]) for key in keys_with(Mark.OPTIONAL_GRAPH_INPUT)]
     cores = [settings.get("pinned.threads"), settings.get("pinned.lanes") == 1]
     return json.dumps([shaping, switches, cores], sort_keys=True)
 
@@ -243,6 +251,6 @@ def engine_key(config: Config) -> str:
 def expected_sharing(plan: Plan, trials: int, workers: int) -> int:
     """About how many trials each compiled engine will serve."""
     engines = math.prod(
-        axis.dimension.size for key, axis in plan.axes.items() if not is_graph_input(key)
+        axis.dimension.size for key, axis in plan.axes.items() if shapes_the_graph(key)
     )
     return max(1, int(trials / engines / workers))

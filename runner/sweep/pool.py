@@ -30,7 +30,7 @@ _SECONDS_TO_SHOW_A_HANG = 2
 
 class ForkServer:
     def __init__(self, module: str = _SERVER) -> None:
-        self._control, theirs = Pipe()
+        self.control, theirs = Pipe()
         lifeline, self._held = os.pipe()
         self._noise = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -47,16 +47,16 @@ class ForkServer:
     @classmethod
     def importing(cls, modules: Iterable[str]) -> "ForkServer":
         server = _started_early.pop() if _started_early else cls()
-        path = [each for each in sys.path if each not in ("", os.getcwd())]
-        server._control.send((path, list(modules)))
+        path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+        server.control.send((path, list(modules)))
         return server
 
     def call(self, request: str, argument: Any, channel: Connection | None = None) -> int:
         try:
-            self._control.send((request, argument))
+            self.control.send((request, argument))
             if channel:
-                send_handle(self._control, channel.fileno(), self._process.pid)
-            return int(self._control.recv())
+                send_handle(self.control, channel.fileno(), self._process.pid)
+            return int(self.control.recv())
         except (EOFError, OSError) as error:
             self._noise.seek(0)
             output = self._noise.read()[-2000:].decode(errors="replace")
@@ -65,9 +65,9 @@ class ForkServer:
             ) from error
 
     def close(self, *, has_workers: bool) -> None:
-        if self._control.closed:
+        if self.control.closed:
             return
-        self._control.close()
+        self.control.close()
         if not has_workers:  # It may still be importing, and has nobody to wait for.
             self._process.kill()
         self._process.wait()
@@ -137,7 +137,7 @@ class Pool:
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """Only a worker whose last job had the same `key` is used again."""
         idle = [worker for worker in self._workers if worker.job is None]
-        for worker in [each for each in idle if each.connection.poll()]:  # Killed while idle.
+        for worker in [worker for worker in idle if worker.connection.poll()]:  # Killed while idle.
             idle.remove(worker)
             self._retire(worker)
         found = next((worker for worker in idle if worker.key == key), None)

@@ -18,7 +18,7 @@ from runner.config.settings import REFERENCES, Settings, SweepSettings
 from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, did_you_mean
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
-from runner.sweep.plan import Plan, is_graph_input
+from runner.sweep.plan import Plan, shapes_the_graph
 from runner.sweep.pool import Pool
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.utils import user_code
@@ -35,7 +35,7 @@ class Shares:
     workers: int
     threads: int
     gpus: list[str]
-    """To be dealt out, one for each worker."""
+    """The GPUs to hand out, one for each worker."""
 
 
 def share_machine(settings: Settings, asked: int | None, trials: int | None) -> Shares:
@@ -77,7 +77,7 @@ def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
             f"This grid has {size:,} points, and the most is {MOST_TRIALS:,}. Sweep fewer values, "
             "or search them with sweep=random or sweep=tpe."
         )
-    bundles.sort(key=lambda bundle: all(is_graph_input(axis.key) for axis in bundle))
+    bundles.sort(key=lambda bundle: not any(shapes_the_graph(axis.key) for axis in bundle))
     keys = [axis.key for bundle in bundles for axis in bundle]
     seen = set()
     for rows in itertools.product(*(zip(*map(_values, bundle), strict=True) for bundle in bundles)):
@@ -135,7 +135,7 @@ class Preflight:
 
     @cached_property
     def config(self) -> Config:
-        """The sweep's own, which is its first sound point's with the `sweep` section."""
+        """The sweep's config: that of its first valid point, with the `sweep` section."""
         problems = Problems()
         for _, config in check_settings(self.plan, self.points, problems):
             return config
@@ -166,15 +166,19 @@ class Preflight:
 
     def pool(self) -> Pool:
         ours = (
-            each for each in user_code.targets_in(self.plan.bases) if each.startswith("runner.")
+            target
+            for target in user_code.targets_in(self.plan.bases)
+            if target.startswith("runner.")
         )
         return Pool(
-            self.shares.workers, self.shares.gpus, {each.rpartition(".")[0] for each in ours}
+            self.shares.workers, self.shares.gpus, {target.rpartition(".")[0] for target in ours}
         )
 
     def checked(self, pool: Pool, code: Path | None) -> tuple["Preflight", list[Config]]:
-        """Raise every problem at once. Or else return the survey with the data's digests fixed,
-        and configs that between them name all of the user's code."""
+        """Check the trials, and raise all their problems at once.
+
+        Returns a copy with the data's digests fixed, and configs that name all the user's code.
+        """
         plan, problems = self.plan, Problems()
         check_sweep(plan, self.config.settings, problems)
         plan = replace(plan, references=self._references())
@@ -189,7 +193,7 @@ class Preflight:
         )
         if problems:
             raise problems.error()
-        for warning in dict.fromkeys(each for done in found.values() for each in done.warnings):
+        for warning in dict.fromkeys(text for done in found.values() for text in done.warnings):
             warn(warning)
         digests = {key: done.data_digest for key, done in found.items() if done.data_digest}
         pins = {key: done.data_pins for key, done in found.items() if done.data_pins}

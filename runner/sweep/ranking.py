@@ -1,6 +1,5 @@
 """Ranking a sweep's configs, and showing the leaderboard in the terminal, the report and JSON."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -15,21 +14,23 @@ from runner.utils.redaction import redact
 from runner.utils.terminal import number
 
 _SIGNIFICANCE = 0.05
-_SLICES = 4000
 
 
 def ranked(trial_table: TrialTable) -> list[Candidate]:
-    """By the mean over seeds. A config that fell short under any seed comes after the rest."""
+    """The configs, best mean score first. One with an unsuccessful seed comes after the rest."""
 
     def standing(candidate: Candidate) -> tuple[bool, bool, float]:
         fell_short = len(candidate.successes) < len(trial_table.plan.repeats)
         return not candidate.successes, fell_short, trial_table.objectives[0].cost(candidate.mean())
 
-    return sorted((each for each in trial_table.candidates.values() if each.trials), key=standing)
+    return sorted(
+        (candidate for candidate in trial_table.candidates.values() if candidate.trials),
+        key=standing,
+    )
 
 
 def leader(trial_table: TrialTable) -> Candidate | None:
-    return next((each for each in ranked(trial_table) if each.successes), None)
+    return next((candidate for candidate in ranked(trial_table) if candidate.successes), None)
 
 
 def best_trial(trial_table: TrialTable, candidate: Candidate) -> Trial:
@@ -61,10 +62,10 @@ def _dominates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 def verdict(trial_table: TrialTable) -> str | None:
     """Whether the leader is really ahead, by Welch's t-test on the scores of the seeds."""
-    contenders = [each for each in ranked(trial_table) if each.successes][:2]
+    contenders = [candidate for candidate in ranked(trial_table) if candidate.successes][:2]
     if len(contenders) < 2 or len(trial_table.objectives) > 1:
         return None
-    first, second = (each.values() for each in contenders)
+    first, second = (candidate.values() for candidate in contenders)
     if min(len(first), len(second)) < 2:
         fix = " Add seed=0,1,2." if len(trial_table.plan.repeats) == 1 else ""
         return f"With one seed to go by, the leader cannot be told from the runner-up.{fix}"
@@ -75,21 +76,16 @@ def verdict(trial_table: TrialTable) -> str | None:
 
 
 def _welch_p_value(first: Candidate, second: Candidate) -> float:
-    sizes = [len(each.values()) for each in (first, second)]
-    errors = [(each.spread() or 0) ** 2 / len(each.values()) for each in (first, second)]
-    gap = abs((first.mean() or 0) - (second.mean() or 0))
-    if not any(errors):
-        return 0.0 if gap else 1.0
-    freedom = sum(errors) ** 2 / sum(e**2 / (n - 1) for e, n in zip(errors, sizes, strict=True))
-    return _both_tails(gap / math.sqrt(sum(errors)), freedom)
+    from scipy import stats  # It takes a second to import.
 
-
-def _both_tails(t: float, freedom: float) -> float:
-    """Of Student's distribution, as an integral. Importing SciPy would end each sweep in a wait."""
-    width = math.atan2(math.sqrt(freedom), t) / _SLICES
-    area = width * sum(math.sin((i + 0.5) * width) ** (freedom - 1) for i in range(_SLICES))
-    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2))
-    return min(1.0, float(2 * area * scale / math.sqrt(math.pi)))
+    if not (first.spread() or second.spread()):  # SciPy would divide by zero.
+        return float(first.mean() == second.mean())
+    test = stats.ttest_ind_from_stats(
+        *(first.mean(), first.spread(), len(first.values())),
+        *(second.mean(), second.spread(), len(second.values())),
+        equal_var=False,
+    )
+    return float(test.pvalue)
 
 
 @dataclass(frozen=True)
@@ -141,7 +137,7 @@ def headings(trial_table: TrialTable) -> list[str]:
     return [
         "#",
         *trial_table.plan.varied,
-        *(each.metric for each in trial_table.objectives),
+        *(objective.metric for objective in trial_table.objectives),
         *pareto,
         "seeds",
         "trial",

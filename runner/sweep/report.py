@@ -36,11 +36,15 @@ _MOST_ROWS = 200
 
 def importances(trial_table: TrialTable) -> dict[str, float]:
     """Shares that sum to 1, by Optuna's PED-ANOVA. Empty where there is too little to compare."""
-    scored = [each for each in trial_table.candidates.values() if each.mean() is not None]
+    scored = [
+        candidate for candidate in trial_table.candidates.values() if candidate.mean() is not None
+    ]
     seen = {
         key: list(
             {
-                spell(each.point[key]): each.point[key] for each in scored if key in each.point
+                spell(candidate.point[key]): candidate.point[key]
+                for candidate in scored
+                if key in candidate.point
             }.values()
         )
         for key in trial_table.plan.varied
@@ -115,27 +119,27 @@ def curves(trial_table: TrialTable) -> Figure:
 
 
 def against_settings(trial_table: TrialTable) -> Iterator[Figure]:
-    """For each swept key, every trial's objective against its value."""
+    """A plot for each swept key, of every trial's objective against its value."""
     for key in trial_table.plan.varied:
         trials = [
-            each
-            for each in trial_table.trials
-            if key in each.candidate.point and each.scores[0] is not None
+            trial
+            for trial in trial_table.trials
+            if key in trial.candidate.point and trial.scores[0] is not None
         ]
         if not trials:
             continue
         figure, axes = _chart(3.5, 2.8, bottom=0.75)
-        places = _place(axes, [trial.candidate.point[key] for trial in trials])
+        positions = _x_positions(axes, [trial.candidate.point[key] for trial in trials])
         colours = ["C0" if trial.status.is_success else "0.7" for trial in trials]
         scores = [trial.scores[0] or 0.0 for trial in trials]
-        axes.scatter(places, scores, s=16, c=colours, alpha=0.7, linewidths=0)
+        axes.scatter(positions, scores, s=16, c=colours, alpha=0.7, linewidths=0)
         if spans_decades(scores):
             use_log_scale(axes, "y")
         axes.set(xlabel=key, ylabel=trial_table.objectives[0].metric)
         yield figure
 
 
-def _place(axes: Axes, values: list[Any]) -> list[float]:
+def _x_positions(axes: Axes, values: list[Any]) -> list[float]:
     """Where each value goes along the x axis, which is labelled to suit."""
     if all(type(value) in (int, float) for value in values):
         if spans_decades(values):
@@ -151,7 +155,9 @@ def _place(axes: Axes, values: list[Any]) -> list[float]:
 def pareto(trial_table: TrialTable) -> Iterator[Figure]:
     front = pareto_front(trial_table)
     others = [
-        each for each in trial_table.candidates.values() if each.successes and each not in front
+        candidate
+        for candidate in trial_table.candidates.values()
+        if candidate.successes and candidate not in front
     ]
     for (x, across), (y, up) in itertools.combinations(enumerate(trial_table.objectives), 2):
         figure, axes = _chart(5, 3.5)
@@ -178,7 +184,7 @@ def report(trial_table: TrialTable, result: Result, summary: dict[str, str]) -> 
     )
     has_scores = any(trial.scores[0] is not None for trial in trial_table.trials)
     troubled = [
-        each for each in trial_table.trials if each.status in (Status.FAILED, Status.DIVERGED)
+        trial for trial in trial_table.trials if trial.status in (Status.FAILED, Status.DIVERGED)
     ]
     with house_style():
         return template.render(
@@ -193,7 +199,8 @@ def report(trial_table: TrialTable, result: Result, summary: dict[str, str]) -> 
             pareto=list(map(_image, pareto(trial_table))),
             importances=importances(trial_table),
             troubled=[
-                (each, label_of(each.candidate.point | each.repeat.settings)) for each in troubled
+                (trial, label_of(trial.candidate.point | trial.repeat.settings))
+                for trial in troubled
             ],
         )
 

@@ -1,4 +1,4 @@
-"""The sweep's loop: keep the launcher busy, and take in each trial as it ends."""
+"""The sweep's loop: keep the launcher busy, and record each trial as it ends."""
 
 import errno
 import itertools
@@ -27,12 +27,12 @@ from runner.utils.files import is_disk_full
 from runner.utils.terminal import counted, say, say_rows
 
 if TYPE_CHECKING:
-    from runner.sweep.search import Pruner
+    from runner.sweep.pruning import Pruner
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_SAVES = 2
 
-# For a search without a number of trials, in choosing whether XLA will pay.
+# Assumed for a search without a number of trials, to decide whether XLA will save time.
 _GUESSED_TRIALS = 100
 
 
@@ -60,10 +60,10 @@ class Scheduler:
         Returns what stopped the sweep short, if anything did.
         """
         self._work_through(itertools.chain(unfinished, self._new_trials(candidates)))
-        # One that an earlier parent's job was still running has yet to hear of a new length.
-        finished = (each for each in unfinished if each.status is Status.FINISHED)
+        # A trial that was still running from an earlier start has not been given a new length yet.
+        finished = (trial for trial in unfinished if trial.status is Status.FINISHED)
         self._work_through(
-            each for each in finished if self.folders.bring_up_to_date(each, retry_failed=False)
+            trial for trial in finished if self.folders.bring_up_to_date(trial, retry_failed=False)
         )
         if self._stop is None and (winner := leader(self.trial_table)):
             self._work_through(self._for_testing(winner))
@@ -77,13 +77,14 @@ class Scheduler:
                 self._launch(trial)
             if not self._running:
                 return
-            for job, answer in self.launcher.answers(_SECONDS_BETWEEN_LOOKS):
+            for job, answer in self.launcher.answers(_POLL_SECONDS):
                 assert isinstance(job, Train)
                 if isinstance(answer, Evaluated):
-                    self._judge(self._running[job.folder])
+                    if self.pruner:
+                        self.pruner.prune_if_behind(self._running[job.folder])
                     self.launcher.release(job)
                 else:
-                    self._take_in(self._running.pop(job.folder), answer)
+                    self._record_end(self._running.pop(job.folder), answer)
             self._show_progress()
 
     def _new_trials(self, candidates: Iterable[Candidate]) -> Iterator[Trial]:
@@ -104,7 +105,7 @@ class Scheduler:
         if trial.candidate.trials[0].folder.is_requested("prune") and not is_tested:
             if not folder.journal.exists():
                 folder.end(Stop("its first seed fell behind the other trials", Status.PRUNED))
-                self._take_in(trial, Done())
+                self._record_end(trial, Done())
                 return
             folder.request("prune")
         if not (trial.engine or folder.is_held):
@@ -115,13 +116,7 @@ class Scheduler:
         self.launcher.submit(job, engine, self.settings.trial_minutes)
         self._running[job.folder] = trial
 
-    def _judge(self, trial: Trial) -> None:
-        if self.pruner and not trial.is_settled and self.pruner.is_behind(trial):
-            for each in trial.candidate.trials:
-                if not each.is_settled:
-                    each.folder.request("prune")
-
-    def _take_in(self, trial: Trial, answer: Done | Died) -> None:
+    def _record_end(self, trial: Trial, answer: Done | Died) -> None:
         was_only_tested = trial.status.is_success
         if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
@@ -199,9 +194,9 @@ def run_trials(
         )
     folders = TrialFolders(folder, trial_table, observe_provenance(), pins, sharing)
     unfinished = [
-        each
-        for each in trial_table.trials
-        if folders.bring_up_to_date(each, retry_failed=retry_failed)
+        trial
+        for trial in trial_table.trials
+        if folders.bring_up_to_date(trial, retry_failed=retry_failed)
     ]
     candidates, on_settled = _proposer(preflight, trial_table)
     total = preflight.trials_with(len(trial_table.candidates))
@@ -209,7 +204,7 @@ def run_trials(
     folder.begin(steps=total)
     pruner = None
     if settings.prune:
-        from runner.sweep.search import Pruner
+        from runner.sweep.pruning import Pruner
 
         pruner = Pruner(trial_table, settings)
     with SweepDisplay(trial_table, total) as display:

@@ -1,8 +1,7 @@
-"""Optuna's part: drawing points and pruning trials. Its studies are rebuilt from the folders."""
+"""Random and TPE search: drawing points with Optuna, from a study rebuilt from the folders."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import optuna
@@ -21,17 +20,13 @@ from runner.config.objective import Objective
 from runner.config.overrides import spell
 from runner.config.settings import SweepSettings
 from runner.errors import ConfigError
-from runner.store import journal
 from runner.sweep.space import Axis, Point
-from runner.sweep.trial_table import Candidate, Trial, TrialTable
+from runner.sweep.trial_table import Candidate, TrialTable
 from runner.utils.randomness import generator
 from runner.utils.terminal import say
 
 _REDRAWS_BY_THE_MODEL = 3
 _MOST_REDRAWS = 500
-
-_ONE_IN_SO_MANY_GO_ON = 3
-_TRIALS_BEFORE_A_MEDIAN = 5
 
 
 def new_study(objectives: list[Objective], **options: Any) -> optuna.Study:
@@ -90,7 +85,7 @@ class Search:
             self._study.tell(trial, scores)
             return
         if len(means) == len(scores) == 1:
-            trial.report(scores[0], min(each.step for each in candidate.trials))
+            trial.report(scores[0], min(seed.step for seed in candidate.trials))
         # TPE ignores a failed trial, and would come back to its region. A pruned one counts as bad.
         self._study.tell(trial, state=TrialState.PRUNED)
 
@@ -149,58 +144,3 @@ def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
     if isinstance(dimension, Range):  # The listed number, without Optuna's rounding error.
         return dimension[round((drawn - dimension.start) / dimension.step)]
     return drawn
-
-
-@dataclass
-class _Watch:
-    trial: optuna.Trial
-    read: int = 0
-    """Bytes of the journal."""
-    evaluations: int = 0
-    step: int = 0
-
-
-class Pruner:
-    """Judges each config by its first seed, so that more seeds do not make pruning harsher."""
-
-    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
-        rule: optuna.pruners.BasePruner
-        if settings.prune == "asha":
-            rule = optuna.pruners.SuccessiveHalvingPruner(
-                settings.prune_after, _ONE_IN_SO_MANY_GO_ON
-            )
-        else:
-            rule = optuna.pruners.MedianPruner(_TRIALS_BEFORE_A_MEDIAN, settings.prune_after)
-        self._objective = trial_table.objectives[0]
-        self._study = new_study(
-            [self._objective], pruner=rule, sampler=optuna.samplers.RandomSampler()
-        )
-        self._watches: dict[Trial, _Watch] = {}
-        for trial in trial_table.trials:
-            self.is_behind(trial)
-            if trial.is_settled:
-                self.close(trial)
-
-    def is_behind(self, trial: Trial) -> bool:
-        """Take in what a trial has recorded since the last look, and judge it."""
-        if trial is not trial.candidate.trials[0]:
-            return False
-        if trial not in self._watches:
-            self._watches[trial] = _Watch(self._study.ask())
-        watch, is_behind = self._watches[trial], False
-        lines = journal.whole_lines(trial.folder.journal, watch.read)
-        watch.read += len(lines)
-        for entry in journal.parse(lines):
-            if self._objective.metric in entry.metrics and entry.step > watch.step:
-                watch.step, watch.evaluations = entry.step, watch.evaluations + 1
-                watch.trial.report(entry.metrics[self._objective.metric], watch.evaluations)
-                is_behind = watch.trial.should_prune() or is_behind
-        return is_behind
-
-    def close(self, trial: Trial) -> None:
-        self.is_behind(trial)
-        if watch := self._watches.pop(trial, None):
-            if trial in trial.candidate.successes:
-                self._study.tell(watch.trial, trial.scores[0])
-            else:
-                self._study.tell(watch.trial, state=TrialState.PRUNED)

@@ -9,7 +9,9 @@ from hydra.core.override_parser.types import Glob
 from runner.config.compose import Composer, is_for_hydra
 from runner.config.config import anchored
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
+from runner.config.marks import Mark
 from runner.config.overrides import Override, parse_overrides, plain, spell
+from runner.config.settings import keys_with
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import raise_all
 
@@ -17,7 +19,7 @@ Point = dict[str, Any]
 """A value for each swept key that applies. The seed and the fold are not among them."""
 
 REPEATED = SEED, FOLD = "seed", "data.fold"
-THE_SWEEPS_OWN = ("id", "name", "home", "objective", "tracking", "sweep")
+THE_SWEEPS_OWN = keys_with(Mark.SWEEP_WIDE)
 
 
 class Repeat(NamedTuple):
@@ -37,7 +39,7 @@ class Axis:
     key: str
     dimension: Dimension
     text: str
-    """As it was typed."""
+    """The values as they were typed."""
     prefix: str = ""
 
     def at(self, value: Any) -> Override:
@@ -48,13 +50,17 @@ def split(
     composer: Composer, overrides: Sequence[Override]
 ) -> tuple[list[Override], dict[str, Axis]]:
     """The fixed overrides, and the axes by key. The last word on a key is the one that counts."""
-    last = {each.key: each for each in overrides if not is_for_hydra(each)}
-    fixed = [each for each in last.values() if not isinstance(each.value, Swept)]
+    last = {override.key: override for override in overrides if not is_for_hydra(override)}
+    fixed = [override for override in last.values() if not isinstance(override.value, Swept)]
     axes = {
-        key: _axis(composer, each) for key, each in last.items() if isinstance(each.value, Swept)
+        key: _axis(composer, override)
+        for key, override in last.items()
+        if isinstance(override.value, Swept)
     }
     raise_all(problem for axis in axes.values() for problem in _problems(composer, axis))
-    return [replace(each, value=anchored(each.key, each.value)) for each in fixed], axes
+    return [
+        replace(override, value=anchored(override.key, override.value)) for override in fixed
+    ], axes
 
 
 def from_preset(space: Tree) -> list[Override]:

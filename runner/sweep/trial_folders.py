@@ -34,7 +34,7 @@ class TrialFolders:
         plan, number = self.trial_table.plan, self.trial_table.next_number
         config = plan.trial_config(candidate.point, repeat).updated(self.pins)
         varied = candidate.point | {
-            key: each for key, each in repeat.settings.items() if key in plan.axes
+            key: value for key, value in repeat.settings.items() if key in plan.axes
         }
         place = Place(
             point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
@@ -83,7 +83,7 @@ class TrialFolders:
 
 
 def require_room_to_go_on(trial_table: TrialTable) -> None:
-    """Refuse a length that some trial has already passed."""
+    """Raise if the sweep is given a length that some trial has already passed."""
     for trial in trial_table.trials:
         length = _length(trial, _wanted(trial_table, trial))
         if length is not None and length < trial.step:
@@ -98,7 +98,7 @@ def _wanted(trial_table: TrialTable, trial: Trial) -> Config:
 
 
 def _length(trial: Trial, config: Config) -> int | None:
-    """None for a trial that has never started, and so has not measured its data."""
+    """A trial's length in steps, or None if it has never started and so not read its data."""
     epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
     return config.settings.train.length(epoch) if epoch else None
 
@@ -118,10 +118,12 @@ class WeightsCleaner:
             return
         trial_table = self._trial_table
         spared = pareto_front(trial_table) if len(trial_table.objectives) > 1 else []
-        complete = [each for each in ranked(trial_table) if trial_table.is_complete(each)]
+        complete = [
+            candidate for candidate in ranked(trial_table) if trial_table.is_complete(candidate)
+        ]
         for candidate in complete[self._keep_top :]:
             for trial in () if candidate in spared else set(candidate.trials) - self._emptied:
-                # If they are ever wanted again, the trial is trained anew, to the same bits.
+                # If they are ever wanted again, the trial is retrained, with identical results.
                 shutil.rmtree(trial.folder.checkpoints.folder, ignore_errors=True)
                 for name in (MODEL, SAVED_MODEL):
                     remove(trial.folder.path / name)

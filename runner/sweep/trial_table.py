@@ -72,7 +72,9 @@ class Candidate:
     @property
     def successes(self) -> list[Trial]:
         return [
-            each for each in self.trials if each.status.is_success and each.scores[0] is not None
+            trial
+            for trial in self.trials
+            if trial.status.is_success and trial.scores[0] is not None
         ]
 
     def values(self, objective: int = 0) -> list[float]:
@@ -93,7 +95,7 @@ class TrialTable:
         self.plan, self.objectives = plan, objectives
         self.trials: list[Trial] = []
         self.candidates: dict[str, Candidate] = {}
-        """By the digest of their config."""
+        """The configs so far, keyed by their digest."""
         for number in folder.trial_numbers():
             self._read(number, folder.trial(number))
 
@@ -123,7 +125,7 @@ class TrialTable:
         return Counter(trial.status for trial in self.trials)
 
     def progress(self) -> dict[str, object]:
-        """For `sweep.json`."""
+        """The sweep's progress, as `sweep.json` stores it."""
         return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
 
     def missing_repeats(self, candidate: Candidate) -> Iterator[Repeat]:
@@ -142,7 +144,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
             vars(axis) | {"dimension": to_stored(axis.dimension)} for axis in plan.axes.values()
         ],
         # Each value under its own key, which is how the redactor knows a secret.
-        "fixed": [{each.prefix + each.key: each.value} for each in plan.fixed],
+        "fixed": [{override.prefix + override.key: override.value} for override in plan.fixed],
         "bases": plan.bases,
         "launcher": vars(plan.launcher),
         "earlier_points": plan.earlier_points,
@@ -160,14 +162,15 @@ def read_plan(folder: SweepFolder) -> Plan:
         pinned = stored.get("references", {})
         stored["references"] = {ref: folder.after_a_move(pinned[ref]) for ref in pinned}
         axes = [
-            Axis(**each | {"dimension": from_stored(each["dimension"])}) for each in stored["axes"]
+            Axis(**stored_axis | {"dimension": from_stored(stored_axis["dimension"])})
+            for stored_axis in stored["axes"]
         ]
         return Plan(
             axes={axis.key: axis for axis in axes},
             fixed=[
                 Override(key := word.lstrip("+~"), value, word.removesuffix(key))
-                for each in stored["fixed"]
-                for word, value in each.items()
+                for entry in stored["fixed"]
+                for word, value in entry.items()
             ],
             bases=[Config.stored(base).tree for base in stored["bases"]],
             launcher=LauncherChoice(**stored["launcher"]),

@@ -1,4 +1,7 @@
-"""Fetching a file once into the user's cache."""
+"""Fetching a file once into the user's cache.
+
+Pooch would not do: it takes no lock, and it retries a 404 as it does a dropped connection.
+"""
 
 import hashlib
 import http.client

@@ -29,7 +29,7 @@ def prepare_environment() -> None:
 
 
 def keep_freed_memory() -> None:
-    """For a process of our own. glibc would give back each call's buffers, only to ask again."""
+    """Stop glibc from releasing buffers that the next call needs. Only for our own processes."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)

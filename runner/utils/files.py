@@ -80,14 +80,14 @@ def _finite(value: Any) -> Any:
 
 
 def is_disk_full(error: BaseException | str, *, for_all_files: bool = False) -> bool:
-    """By its words, since TensorFlow, HDF5 and a worker's answer pass on nothing else."""
-    codes = (errno.ENOSPC, errno.EDQUOT, *[errno.EFBIG] * (not for_all_files))
+    """Whether an error's text says so. TensorFlow, HDF5 and workers pass on only the text."""
+    codes = (errno.ENOSPC, errno.EDQUOT, *([] if for_all_files else [errno.EFBIG]))
     return any(os.strerror(code) in str(error) for code in codes)
 
 
 @contextmanager
 def explaining_the_disk(fix: str = "Free some space, and try again.") -> Iterator[None]:
-    """A full or read-only disk is the user's to mend, wherever it shows."""
+    """A full or read-only disk is reported as an error that the user can fix."""
     try:
         yield
     except TrialrunError:

@@ -83,22 +83,15 @@ def remember_secrets(settings: Any) -> None:
 
 
 def redact_message(text: str) -> str:
-    """For what is printed or logged, which may quote a secret without its name."""
-    secrets = {*_known_secrets, *_secrets_of_environment()}
+    """Mask secrets in text that is printed or logged, even where it does not name them."""
+    secrets = _known_secrets.union(*itertools.starmap(_secrets_of_variable, os.environ.items()))
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return redact(text)
 
 
-def _secrets_of_environment() -> Iterator[str]:
-    # Going through `os.environ` decodes every variable, which would be most of a message's cost.
-    variables = list(getattr(os.environ, "_data", os.environ).items())
-    return itertools.chain(*map(_secrets_of_variable, variables))
-
-
 @lru_cache(4096)
-def _secrets_of_variable(variable: tuple[Any, Any]) -> list[str]:
-    name, value = map(os.fsdecode, variable)
+def _secrets_of_variable(name: str, value: str) -> list[str]:
     return list(_secrets_in(value, name))
 
 
@@ -110,6 +103,6 @@ def _secrets_in(value: Any, key: str) -> Iterator[str]:
         found = (
             [value]
             if _is_secret(key, value)
-            else [each[1] for each in _URL_PASSWORD.findall(value)]
+            else [match[1] for match in _URL_PASSWORD.findall(value)]
         )
         yield from (secret for secret in found if len(secret) >= _SHORTEST_SECRET)

@@ -16,7 +16,7 @@ _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
 _OUR_FOLDERS = [
     Path(__file__).parents[1],
-    *(Path(__file__).parents[2] / each for each in ("models", "data", "conf", "hydra_plugins")),
+    *(Path(__file__).parents[2] / name for name in ("models", "data", "conf", "hydra_plugins")),
 ]
 
 _imported: dict[str, tuple[Path, int]] = {}
@@ -45,7 +45,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
 
 
 def _forget_if_stale(folders: list[str]) -> None:
-    """In a notebook, a run must train the code that it stores, not what an earlier run imported."""
+    """A run must train the code that it stores, not what an earlier run in a notebook imported."""
     is_edited = any(
         not file.exists() or file.stat().st_mtime_ns != time for file, time in _imported.values()
     )

@@ -83,7 +83,7 @@ def add_changes(parser: ArgumentParser) -> None:
 
 def folder_of(arguments: Namespace) -> Folder:
     typed = parse_overrides(
-        each for each in getattr(arguments, "overrides", []) if key_of(each) == "tracking.uri"
+        word for word in getattr(arguments, "overrides", []) if key_of(word) == "tracking.uri"
     )
     return find_folder(
         arguments.home, arguments.ref, uri=typed[-1].value if typed else None, trust=arguments.trust

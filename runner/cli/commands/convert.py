@@ -26,7 +26,7 @@ def execute(arguments: Namespace) -> int:
     output = arguments.output.expanduser().resolve()
     if output.is_file() or any(output.glob("*")):
         raise ConfigError(f"{output} is not empty. Name a new folder with --output.")
-    files = data_files([each.expanduser() for each in arguments.input], [".sgf"])
+    files = data_files([path.expanduser() for path in arguments.input], [".sgf"])
     with capture_noise(), writing_to(output), replacing(output) as draft:
         from runner.datasets.go.converting import convert
 

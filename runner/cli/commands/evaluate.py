@@ -33,7 +33,7 @@ def execute(arguments: Namespace) -> int:
     if arguments.json:
         print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
         return 0
-    rows = {"examples": f"{examples:,}"} | {name: number(each) for name, each in metrics.items()}
+    rows = {"examples": f"{examples:,}"} | {name: number(value) for name, value in metrics.items()}
     width = max(map(len, rows))
     for name, text in rows.items():
         print(f"{name:<{width}}  {text}")

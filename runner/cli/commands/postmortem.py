@@ -42,7 +42,7 @@ def execute(arguments: Namespace) -> int:
     if arguments.json:
         print(
             to_json(
-                asdict(findings) | {"lead_up": [each._asdict() for each in findings.lead_up]}, 2
+                asdict(findings) | {"lead_up": [entry._asdict() for entry in findings.lead_up]}, 2
             )
         )
     else:
@@ -63,10 +63,10 @@ def _print(folder: Folder, findings: "Findings") -> None:
 
 def _batch(findings: "Findings") -> str:
     parts = [
-        f"the {name} of example{'s' * (len(places) > 1)} "
-        f"{', '.join(map(str, places[:_MOST_EXAMPLES]))}"
-        + (f" and {len(places) - _MOST_EXAMPLES} more" if len(places) > _MOST_EXAMPLES else "")
-        for name, places in findings.bad_examples.items()
+        f"the {name} of example{'s' if len(indices) > 1 else ''} "
+        f"{', '.join(map(str, indices[:_MOST_EXAMPLES]))}"
+        + (f" and {len(indices) - _MOST_EXAMPLES} more" if len(indices) > _MOST_EXAMPLES else "")
+        for name, indices in findings.bad_examples.items()
     ]
     return (
         f"NaN or infinity in {' and in '.join(parts)} (counted from 0)"
@@ -90,7 +90,7 @@ def _cause(folder: Folder, findings: "Findings") -> str:
 
     match findings.cause:
         case "data":
-            return "The data. Mend or remove those examples."
+            return "The data. Fix or remove those examples."
         case "rate":
             lower = min(float(folder.config().value("optimizer.lr")) / 10, _ORDINARY_RATE)
             return (
@@ -105,6 +105,6 @@ def _cause(folder: Folder, findings: "Findings") -> str:
             )
         case "loss":
             return (
-                "The loss or a regulariser, since the data and the layers are sound. Check that "
+                "The loss or a regulariser, since the data and the layers are finite. Check that "
                 "the targets are in the range that the task expects."
             )

@@ -75,13 +75,16 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
     )
     _print(
         ["variable", "shape", "size"],
-        [(each["name"], str(each["shape"]), f"{math.prod(each['shape']):,}") for each in variables],
+        [
+            (variable["name"], str(variable["shape"]), f"{math.prod(variable['shape']):,}")
+            for variable in variables
+        ],
     )
 
 
 def _variables(folder: Folder) -> list[dict[str, Any]]:
     weights = folder.checkpoints.variables().items()
-    return [{"name": name, "shape": each.shape, "dtype": each.dtype} for name, each in weights]
+    return [{"name": name, "shape": array.shape, "dtype": array.dtype} for name, array in weights]
 
 
 def _print(headings: list[str] | None, rows: list[tuple[str, ...]]) -> None:

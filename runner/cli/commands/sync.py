@@ -15,7 +15,9 @@ def execute(arguments: Namespace) -> int:
     from runner.tracking.mirror import Mirrors
 
     is_named = arguments.ref is not None
-    folders = [folder_of(arguments)] if is_named else [each for each, _ in arguments.home.results()]
+    folders = (
+        [folder_of(arguments)] if is_named else [folder for folder, _ in arguments.home.results()]
+    )
     problems = list(Mirrors().sync_all(folders, revive=is_named))
     tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
     if problems:

@@ -1,0 +1,78 @@
+"""Pruning: stopping the trials that fall behind, by one of Optuna's rules.
+
+The scheduler calls `Pruner.prune_if_behind` whenever a trial has been evaluated. That leaves a
+`prune` request in the trial's folder, and the trial stops when it sees the request.
+"""
+
+from dataclasses import dataclass
+
+import optuna
+from optuna.trial import TrialState
+
+from runner.config.settings import SweepSettings
+from runner.store import journal
+from runner.sweep.search import new_study
+from runner.sweep.trial_table import Trial, TrialTable
+
+_REDUCTION_FACTOR = 3
+_STARTUP_TRIALS = 5
+
+
+@dataclass
+class _Progress:
+    trial: optuna.Trial
+    read: int = 0
+    """How many bytes of the journal have been read."""
+    evaluations: int = 0
+    step: int = 0
+
+
+class Pruner:
+    """Judges each config by its first seed, so that more seeds do not make pruning harsher."""
+
+    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
+        rule: optuna.pruners.BasePruner
+        if settings.prune == "asha":
+            rule = optuna.pruners.SuccessiveHalvingPruner(settings.prune_after, _REDUCTION_FACTOR)
+        else:
+            rule = optuna.pruners.MedianPruner(_STARTUP_TRIALS, settings.prune_after)
+        self._objective = trial_table.objectives[0]
+        self._study = new_study(
+            [self._objective], pruner=rule, sampler=optuna.samplers.RandomSampler()
+        )
+        self._progress: dict[Trial, _Progress] = {}
+        for trial in trial_table.trials:
+            self.is_behind(trial)
+            if trial.is_settled:
+                self.close(trial)
+
+    def prune_if_behind(self, trial: Trial) -> None:
+        """If a trial has fallen behind, ask every unfinished seed of its config to stop."""
+        if not trial.is_settled and self.is_behind(trial):
+            for sibling in trial.candidate.trials:
+                if not sibling.is_settled:
+                    sibling.folder.request("prune")
+
+    def is_behind(self, trial: Trial) -> bool:
+        """Report a trial's new evaluations to Optuna, and ask whether to prune it."""
+        if trial is not trial.candidate.trials[0]:
+            return False
+        if trial not in self._progress:
+            self._progress[trial] = _Progress(self._study.ask())
+        progress, is_behind = self._progress[trial], False
+        lines = journal.whole_lines(trial.folder.journal, progress.read)
+        progress.read += len(lines)
+        for entry in journal.parse(lines):
+            if self._objective.metric in entry.metrics and entry.step > progress.step:
+                progress.step, progress.evaluations = entry.step, progress.evaluations + 1
+                progress.trial.report(entry.metrics[self._objective.metric], progress.evaluations)
+                is_behind = progress.trial.should_prune() or is_behind
+        return is_behind
+
+    def close(self, trial: Trial) -> None:
+        self.is_behind(trial)
+        if progress := self._progress.pop(trial, None):
+            if trial in trial.candidate.successes:
+                self._study.tell(progress.trial, trial.scores[0])
+            else:
+                self._study.tell(progress.trial, state=TrialState.PRUNED)
