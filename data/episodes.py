@@ -1,4 +1,4 @@
-"""Playing a Gymnasium environment in a way that can be taken up again without pickling it."""
+"""Playing a Gymnasium environment in a way that can be resumed without pickling it."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class Player:
             raise ConfigError(
                 f"Q-learning needs discrete actions, and {name} has {self._env.action_space}."
             )
-        self.choices, self._size, self._longest = int(self._env.action_space.n), size, longest
+        self.action_count, self._size, self._longest = int(self._env.action_space.n), size, longest
         self._frames: deque[Array] = deque(maxlen=frames)
         self.begin(0)
 
@@ -48,20 +48,20 @@ class Player:
 
     def begin(self, seed: int) -> None:
         self.actions: list[int] = []
-        self.earned = 0.0
+        self.total_reward = 0.0
         self._frames.extend(
-            [self._seen(self._env.reset(seed=seed)[0])] * (self._frames.maxlen or 1)
+            [self._preprocessed(self._env.reset(seed=seed)[0])] * (self._frames.maxlen or 1)
         )
 
     def step(self, action: int) -> dict[str, Any]:
-        """One transition. At a time limit, `next_inputs` is still the episode's own last sight."""
+        """One transition. At a time limit, `next_inputs` is the episode's last observation."""
         before = self.observation
-        sight, reward, terminated, truncated, _ = self._env.step(
+        observation, reward, terminated, truncated, _ = self._env.step(
             self._env.action_space.start + action
         )
-        self._frames.append(self._seen(sight))
+        self._frames.append(self._preprocessed(observation))
         self.actions.append(action)
-        self.earned += float(reward)
+        self.total_reward += float(reward)
         return {
             "inputs": before,
             "targets": np.int32(action),
@@ -71,14 +71,14 @@ class Player:
             "ended": np.bool_(terminated or truncated or len(self.actions) >= self._longest),
         }
 
-    def _seen(self, sight: Any) -> Array:
+    def _preprocessed(self, observation: Any) -> Array:
         space = self._env.observation_space
         if not (isinstance(space, self._gym.spaces.Box) and len(space.shape) in (2, 3)):
-            return np.array(self._gym.spaces.flatten(space, sight), np.float32)
+            return np.array(self._gym.spaces.flatten(space, observation), np.float32)
         if space.dtype != np.uint8:
-            return np.atleast_3d(np.array(sight, np.float32))
+            return np.atleast_3d(np.array(observation, np.float32))
         if self._size:
             return images.fitted(
-                Image.fromarray(np.squeeze(sight)), (self._size[0], self._size[-1], 1)
+                Image.fromarray(np.squeeze(observation)), (self._size[0], self._size[-1], 1)
             )
-        return np.atleast_3d(np.array(sight))
+        return np.atleast_3d(np.array(observation))

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from runner.core.constraints import Count, CountOrZero, Size
-from runner.core.source import Array, Batch, Context, SourceExtras, Split, Stream
+from runner.core.source import Array, Batch, Context, Network, SourceExtras, Split, Stream
 from runner.core.spec import Spec
 from runner.core.state import State
 from runner.serving.inputs import scaled
@@ -17,8 +17,7 @@ from runner.utils.terminal import warn
 
 from .episodes import Player
 
-Policy = Callable[[Array], Array]
-Chance = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 _EPISODES_AT_A_TIME = 16
 
@@ -39,35 +38,40 @@ class Replay(SourceExtras):
         warmup: Count,
         act_every: Count,
         act_steps: Count,
-        epsilon_start: Chance,
-        epsilon_end: Chance,
+        epsilon_start: Probability,
+        epsilon_end: Probability,
         epsilon_steps: Count,
         val_episodes: CountOrZero,
         test_episodes: CountOrZero,
     ) -> None:
         self._new_player = partial(Player, env, options, size, frames, longest_episode)
-        self._examinees: list[Player] = []
+        self._scoring_players: list[Player] = []
         self._player, self._seed = self._new_player(), context.seed
         self.act_every, self._act_steps = act_every, act_steps
         self._epsilon = partial(np.interp, xp=[0, epsilon_steps], fp=[epsilon_start, epsilon_end])
         self._sizes = {"train": capacity, "val": val_episodes, "test": test_episodes}
         first = self._player.step(0)
-        sight, choices = first["inputs"], self._player.choices
+        observation, action_count = first["inputs"], self._player.action_count
         self._memory = {
-            name: np.zeros((capacity, *each.shape), each.dtype) for name, each in first.items()
+            name: np.zeros((capacity, *value.shape), value.dtype) for name, value in first.items()
         }
-        self.spec = Spec(input_shape=sight.shape, outputs=choices, target="actions")
+        self.spec = Spec(input_shape=observation.shape, outputs=action_count, target="actions")
         self.digest = hashlib.sha256(
-            repr([env, options, sight.shape, choices]).encode()
+            repr([env, options, observation.shape, action_count]).encode()
         ).hexdigest()
         self.encoding: dict[str, Any] = {
             "kind": "arrays",
             "mean": 0,
-            "scale": 255 if sight.dtype == np.uint8 else 1,
+            "scale": 255 if observation.dtype == np.uint8 else 1,
         }
-        self.notes = [
-            f"{env}: observations of {'x'.join(map(str, sight.shape))}, {choices} actions"
-        ]
+        shape = "x".join(map(str, observation.shape))
+        self.notes = [f"{env}: observations of {shape}, {action_count} actions"]
+        self.sizes_note = (
+            f"a memory of {capacity:,}; episodes: {val_episodes:,} val, {test_episodes:,} test"
+        )
+        self.objective_warnings = {
+            "val/loss": "val/loss favours an untrained Q-learner. Try objective.metric=val/return."
+        }
         self._acted = self._episode = 0
         self._begin_episode()
         self._play(warmup, None)
@@ -76,7 +80,7 @@ class Replay(SourceExtras):
         """The memory's capacity, and the episodes that a score is the mean of."""
         return self._sizes[split]
 
-    def follow(self, trained: Policy, evaluated: Policy) -> None:
+    def follow(self, trained: Network, evaluated: Network) -> None:
         self._trained, self._evaluated = trained, evaluated
 
     def act(self, step: int) -> dict[str, float]:
@@ -87,20 +91,20 @@ class Replay(SourceExtras):
     def _begin_episode(self) -> None:
         self._player.begin(int(generator(self._seed, "episode", self._episode).integers(2**31)))
 
-    def _play(self, steps: int, policy: Policy | None) -> list[float]:
-        """Returns what each episode that ended had earned."""
+    def _play(self, steps: int, policy: Network | None) -> list[float]:
+        """Act for so many steps. Returns the total reward of each episode that ended."""
         random, player, returns = generator(self._seed, "acting", self._acted), self._player, []
         for _ in range(steps):
             if policy and random.random() >= self._epsilon(self._acted):
                 action = policy(scaled(player.observation[None], self.encoding)).argmax()
             else:
-                action = random.integers(player.choices)
+                action = random.integers(player.action_count)
             transition = player.step(int(action))
             for name, value in transition.items():
                 self._memory[name][self._acted % self._sizes["train"]] = value
             self._acted += 1
             if transition["ended"]:
-                returns.append(player.earned)
+                returns.append(player.total_reward)
                 self._episode += 1
                 self._begin_episode()
         return returns
@@ -128,26 +132,30 @@ class Replay(SourceExtras):
         """The transitions of greedy episodes, which start alike under every seed."""
         transitions, count = self._greedy_transitions(split), 0
         while chunk := list(itertools.islice(transitions, batch_size)):
-            stacked = {name: np.stack([each[name] for each in chunk]) for name in chunk[0]}
+            stacked = {name: np.stack([row[name] for row in chunk]) for name in chunk[0]}
             yield self._as_batch(stacked, np.arange(count, count := count + len(chunk)))
 
     def _greedy_transitions(self, split: Split) -> Iterator[dict[str, Any]]:
         count = _EPISODES_AT_A_TIME if split == "train" else self._sizes[split]
         seeds = generator(0, split).integers(2**31, size=count).tolist()
         wanted = min(count, _EPISODES_AT_A_TIME)
-        self._examinees += [self._new_player() for _ in range(wanted - len(self._examinees))]
-        players = self._examinees[:wanted]
+        self._scoring_players += [
+            self._new_player() for _ in range(wanted - len(self._scoring_players))
+        ]
+        players = self._scoring_players[:wanted]
         for first in range(0, count, _EPISODES_AT_A_TIME):
             playing = dict(zip(range(len(players)), seeds[first:], strict=False))
-            for place, seed in playing.items():
-                players[place].begin(seed)
+            for index, seed in playing.items():
+                players[index].begin(seed)
             while playing:
-                sights = scaled(np.stack([each.observation for each in players]), self.encoding)
-                actions = self._evaluated(sights).argmax(-1)
-                for place in list(playing):
-                    yield (transition := players[place].step(int(actions[place])))
+                observations = scaled(
+                    np.stack([player.observation for player in players]), self.encoding
+                )
+                actions = self._evaluated(observations).argmax(-1)
+                for index in list(playing):
+                    yield (transition := players[index].step(int(actions[index])))
                     if transition["ended"]:
-                        del playing[place]
+                        del playing[index]
 
     def get_state(self) -> State:
         return {

@@ -3,13 +3,15 @@ import keras
 from runner.core.constraints import Count, Fraction
 from runner.core.spec import Spec
 
+from .blocks import batch_shards
 from .checks import require_target
 
 
+@batch_shards(4)  # Each shard has its own copy of the graph.
 def byte_gru(
     spec: Spec, *, width: Count, layers: Count, embedding: Count | None, dropout: Fraction
 ) -> keras.Model:
-    """GRUs over bytes, of any length. The model has no state of its own: the runner carries it."""
+    """GRUs over bytes, of any length. The runner keeps their state between batches."""
     require_target(spec, "byte_gru", "bytes")
     inputs = keras.Input([None], dtype=spec.input_dtype)
     x = (

@@ -19,7 +19,7 @@ def require_activation(name: str) -> None:
         keras.activations.get(name)
     except ValueError:
         known = set(dir(keras.activations)) - {"get", "serialize", "deserialize"}
-        hint = did_you_mean(name, (each for each in known if not each.startswith("_")))
+        hint = did_you_mean(name, (option for option in known if not option.startswith("_")))
         raise ConfigError(f"model.activation={name} is not a Keras activation. {hint}") from None
 
 

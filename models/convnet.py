@@ -4,9 +4,11 @@ from runner.core.constraints import Count, Fraction
 from runner.core.spec import Spec
 from runner.errors import ConfigError
 
+from .blocks import batch_shards
 from .checks import require_activation, require_images
 
 
+@batch_shards(lambda settings: 1 if settings.get("batch_norm") else 2)  # With it, they are slower.
 def convnet(
     spec: Spec,
     *,

@@ -13,12 +13,12 @@ def segnet(spec: Spec, *, filters: list[Count], kernel_size: Count) -> keras.Mod
     """An encoder and a decoder. All that passes across is where each maximum was found."""
     require_target(spec, "segnet", "pixels")
     inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
-    places = []
+    masks = []
     for channels in filters:
         x, where = pool_with_indices(convolution(x, channels, kernel_size))
-        places.append(where)
+        masks.append(where)
     for where, channels in zip(
-        reversed(places), reversed([*filters[:1], *filters[:-1]]), strict=True
+        reversed(masks), reversed([*filters[:1], *filters[:-1]]), strict=True
     ):
         x = convolution(unpool(x, where), channels, kernel_size)
     return keras.Model(

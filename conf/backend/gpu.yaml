@@ -5,3 +5,4 @@ precision: float32  # or mixed_bfloat16, or mixed_float16 (which uses loss scali
 xla: auto  # true, false, or auto: compile only when that saves time overall
 threads: null  # null: one per core
 deterministic: auto  # only ops with bit-identical results. auto: on for a CPU, where it is free
+fast_paths: true  # false: stock Keras and TensorFlow alone, which is slower and rounds differently

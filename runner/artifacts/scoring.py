@@ -1,6 +1,5 @@
 """Scoring a trained model on one of its run's splits, or on other data."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,15 @@ from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
 from runner.config.stored import foreign_code
-from runner.core.source import Batch, Context, Interactive, Source, Split, source_extras
+from runner.config.targets import locate
+from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import new_task, open_source, wanted_by
-from runner.training.evaluation import predictions, scores
+from runner.training.evaluation import Evaluation
 from runner.utils.terminal import warn
 
-_WITHOUT_A_PATH = ("digits", "fashion_mnist", "custom")
+_FOR_OTHER_DATA = "runner.data.other_data.settings_for"
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,9 @@ class Evaluator:
         data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
         context = Context(wanted_by(task), 0, stored["batch_size"], stored["data_pins"] or {})
         if other:
-            pointed = _pointed_at(data, stored["choices"]["data"], other.expanduser().absolute())
-            source = _other(pointed, context, trained)
+            choice, path = stored["choices"]["data"], other.expanduser().absolute()
+            settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
+            source = _other(Target.model_validate(settings), context, trained)
         else:
             source = _own(data, context, stored["data_digest"])
         made = new_task(task, trained.spec)
@@ -48,16 +49,11 @@ class Evaluator:
     def held_out(self) -> Split:
         return "test" if self.source.size("test") else "val"
 
-    def batches(self, split: Split) -> Iterator[Batch]:
+    def score(self, trained: Trained, split: Split) -> dict[str, float]:
         if not self.source.size(split):
             raise ConfigError(f"The data has no {split} examples. Choose another --split.")
-        return self.source.batches(split, self.batch_size)
-
-    def score(self, trained: Trained, split: Split) -> dict[str, float]:
-        task_extras(self.task).score_with(trained.network)
-        if isinstance(self.source, Interactive):
-            self.source.follow(trained.network, trained.network)
-        return scores(self.task, predictions(trained.network, self.task, self.batches(split)))
+        evaluation = Evaluation.of_network(trained.network, self.task, self.source, self.batch_size)
+        return evaluation.scores(split)
 
 
 def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
@@ -91,19 +87,6 @@ def _own(data: Target, context: Context, digest: str | None) -> Source:
     if digest not in (None, source.digest):
         raise ConfigError(f"The data has changed since training, and so have its splits. {fix}")
     return source
-
-
-def _pointed_at(data: Target, choice: str, path: Path) -> Target:
-    if choice == "gym":
-        raise ConfigError("A Q-learner is scored on episodes of its environment. Leave out --data.")
-    if choice == "go_bigtable":
-        return Target.model_validate({"_target_": "runner.data.go.go", "path": str(path)})
-    if choice in _WITHOUT_A_PATH or "path" not in data.arguments:
-        is_arrays = path.suffix == ".npz" or any(path.glob("*.npy"))
-        name = "npz" if is_arrays else "image_folder"
-        return Target.model_validate({"_target_": f"runner.data.{name}.{name}", "path": str(path)})
-    unsplit = dict.fromkeys(data.arguments.keys() & {"val_path", "test_path", "group", "time"})
-    return Target(_target_=data.target, **data.arguments | unsplit | {"path": str(path)})
 
 
 def _other(data: Target, context: Context, trained: Trained) -> Source:

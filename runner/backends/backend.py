@@ -23,7 +23,7 @@ class Backend:
         return int(self.strategy.num_replicas_in_sync)
 
     def alone(self) -> "Backend":
-        """A backend on which this process can compute without the rest of its team."""
+        """A backend on which this process can compute without the other workers."""
         return (
             self
             if self.collective.size == 1
@@ -54,7 +54,7 @@ class Backend:
             nonlocal like
             like = function(*arguments)
             return {
-                dtype: tf.concat([tf.reshape(each, [-1]) for each in tensors], 0)
+                dtype: tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
                 for dtype, tensors in _by_dtype(like).items()
             }
 
@@ -62,9 +62,9 @@ class Backend:
         parts = {}
         for dtype, tensors in _by_dtype(like).items():
             total = self.strategy.reduce("SUM", vectors[dtype], axis=None)
-            parts[dtype] = iter(tf.split(total, [math.prod(each.shape) for each in tensors]))
+            parts[dtype] = iter(tf.split(total, [math.prod(tensor.shape) for tensor in tensors]))
         return tf.nest.map_structure(
-            lambda each: tf.reshape(next(parts[each.dtype.name]), each.shape), like
+            lambda tensor: tf.reshape(next(parts[tensor.dtype.name]), tensor.shape), like
         )
 
 

@@ -1,4 +1,4 @@
-"""This process's place among a run's workers, as its environment tells. It needs no TensorFlow."""
+"""This process's rank among a run's workers, as its environment tells. It needs no TensorFlow."""
 
 import json
 import os
@@ -13,14 +13,14 @@ _JOBS = ("chief", "worker")
 class Membership:
     rank: int
     size: int
-    is_slurms: bool = False
+    uses_slurm: bool = False
 
 
 def membership() -> Membership:
     if text := os.environ.get("TF_CONFIG"):
         return _from_tf_config(text)
     if tasks := os.environ.get("SLURM_STEP_NUM_TASKS"):
-        return Membership(int(os.environ["SLURM_PROCID"]), int(tasks), is_slurms=True)
+        return Membership(int(os.environ["SLURM_PROCID"]), int(tasks), uses_slurm=True)
     raise ConfigError(
         "backend=multi_worker found neither $TF_CONFIG nor a Slurm step. Set $TF_CONFIG on each "
         "worker, start them with srun, or try it here with backend.local_workers=2."

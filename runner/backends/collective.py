@@ -1,6 +1,6 @@
-"""The processes that train one run together. Most runs have a team of one.
+"""The processes that train one run together. Most runs have only one.
 
-Every member must make the same calls in the same order.
+Every worker must make the same calls in the same order.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from runner.core.source import Array
 
-_WORD = np.dtype(np.int64)  # Collectives on a GPU refuse int32.
+_WORD = np.dtype(np.int64)  # Collectives on a GPU do not take int32.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Collective:
         return self.rank == 0
 
     def gather(self, number: int) -> list[int]:
-        """Each member's number, by rank. No member goes on until all have called."""
+        """Each worker's number, by rank. No worker goes on until all have called."""
         if self.size == 1:
             return [number]
         mine = np.zeros(self.size, np.int64)
@@ -48,7 +48,7 @@ class Collective:
 
     def _sum(self, values: Array) -> Array:
         assert self.strategy
-        # A member with several replicas must still count once.
+        # A worker with several replicas must still count once.
         local = len(self.strategy.extended.worker_devices)
         contributions = self.strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(values * (context.replica_id_in_sync_group % local == 0))

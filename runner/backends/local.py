@@ -31,21 +31,21 @@ def gpu(*, device: CountOrZero) -> Backend:
 
 def mirrored(*, devices: Count | list[CountOrZero] | None) -> Backend:
     present = len(tf.config.list_physical_devices("GPU"))
-    places = devices if isinstance(devices, list) else range(devices or present or _LOGICAL_CPUS)
-    if not places or len(set(places)) < len(places):
+    indices = devices if isinstance(devices, list) else range(devices or present or _LOGICAL_CPUS)
+    if not indices or len(set(indices)) < len(indices):
         raise ConfigError(
             f"backend.devices={devices} must list at least one device, and each once."
         )
     if present:
-        return _mirrored_gpus(_gpus_at(places, f"backend.devices={devices}"))
+        return _mirrored_gpus(_gpus_at(indices, f"backend.devices={devices}"))
     with before_first_op():
         (host, *_) = tf.config.list_physical_devices("CPU")
-        logical = [tf.config.LogicalDeviceConfiguration()] * (max(places) + 1)
+        logical = [tf.config.LogicalDeviceConfiguration()] * (max(indices) + 1)
         tf.config.set_logical_device_configuration(host, logical)
     strategy = tf.distribute.MirroredStrategy(
-        [f"CPU:{place}" for place in places], tf.distribute.ReductionToOneDevice()
+        [f"CPU:{index}" for index in indices], tf.distribute.ReductionToOneDevice()
     )
-    return Backend(strategy, "CPU", f"{len(places)} logical CPUs")
+    return Backend(strategy, "CPU", f"{len(indices)} logical CPUs")
 
 
 def _one_gpu(device: tf.config.PhysicalDevice) -> Backend:
@@ -67,7 +67,7 @@ def use_gpus(devices: Sequence[tf.config.PhysicalDevice]) -> str:
     return _names(devices)
 
 
-def _gpus_at(places: Sequence[int], asked: str) -> list[tf.config.PhysicalDevice]:
+def _gpus_at(indices: Sequence[int], asked: str) -> list[tf.config.PhysicalDevice]:
     present = tf.config.list_physical_devices("GPU")
     if not present:
         raise ConfigError(
@@ -75,17 +75,17 @@ def _gpus_at(places: Sequence[int], asked: str) -> list[tf.config.PhysicalDevice
             "check nvidia-smi and install CUDA's libraries with trialrun's extra: pip install "
             "'.[gpu]'. Otherwise use backend=cpu."
         )
-    if max(places) >= len(present):
+    if max(indices) >= len(present):
         raise ConfigError(
-            f"{asked} needs {max(places) + 1} GPUs, but TensorFlow found {_names(present)}. "
+            f"{asked} needs {max(indices) + 1} GPUs, but TensorFlow found {_names(present)}. "
             f"They are numbered from 0 to {len(present) - 1}."
         )
-    return [present[place] for place in places]
+    return [present[index] for index in indices]
 
 
 def _names(devices: Sequence[tf.config.PhysicalDevice]) -> str:
     details = map(tf.config.experimental.get_device_details, devices)
-    counts = Counter(each.get("device_name", "GPU") for each in details)
+    counts = Counter(detail.get("device_name", "GPU") for detail in details)
     return ", ".join(f"{count} x {name}" for name, count in counts.items())
 
 

@@ -8,16 +8,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import (
-    expand_hostlist,
-    expand_tasks_per_node,
-)
 
 from runner.backends.backend import Backend
 from runner.backends.cluster import Membership, membership
 from runner.backends.collective import Collective
 from runner.backends.local import before_first_op, use_gpus
 from runner.core.constraints import Count, Positive
+from runner.nn.tensorflow_internals import slurm_tasks_by_host
 from runner.utils.terminal import duration, say
 
 resolvers = tf.distribute.cluster_resolver
@@ -25,37 +22,34 @@ resolvers = tf.distribute.cluster_resolver
 
 def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Positive) -> Backend:
     """By now, any `local_workers` have been started and are named in the environment."""
-    place, gpus = membership(), tf.config.list_physical_devices("GPU")
-    if local_workers and (each := len(gpus) // local_workers):
-        gpus = gpus[place.rank * each : (place.rank + 1) * each]
+    worker, gpus = membership(), tf.config.list_physical_devices("GPU")
+    if local_workers and (share := len(gpus) // local_workers):
+        gpus = gpus[worker.rank * share : (worker.rank + 1) * share]
     names = use_gpus(gpus) or "CPU"
     resolver = (
-        _from_slurm(place, port, len(gpus))
-        if place.is_slurms
+        _from_slurm(worker, port, len(gpus))
+        if worker.uses_slurm
         else resolvers.TFConfigClusterResolver()
     )
     # Workers that were started together, here, have died if they take longer than a minute.
     minutes = min(join_minutes, 1) if local_workers else join_minutes
     with before_first_op(), _waiting_at_most(minutes):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
-    collective = Collective(strategy, place.rank, place.size)
+    collective = Collective(strategy, worker.rank, worker.size)
     return Backend(
-        strategy, "GPU" if gpus else "CPU", f"{place.size} workers with {names}", collective
+        strategy, "GPU" if gpus else "CPU", f"{worker.size} workers with {names}", collective
     )
 
 
-def _from_slurm(place: Membership, port: int, gpus: int) -> Any:
+def _from_slurm(worker: Membership, port: int, gpus: int) -> Any:
     # TensorFlow's own resolver sorts the hosts as text, which is not the order of Slurm's ranks.
-    hosts = expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
-    tasks = expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    addresses = [
-        f"{host}:{port + task}"
-        for host, count in zip(hosts, tasks, strict=True)
-        for task in range(count)
-    ]
+    hosts = slurm_tasks_by_host(
+        os.environ["SLURM_STEP_NODELIST"], os.environ["SLURM_STEP_TASKS_PER_NODE"]
+    )
+    addresses = [f"{host}:{port + task}" for host, count in hosts for task in range(count)]
     cluster = tf.train.ClusterSpec({"worker": addresses})
     return resolvers.SimpleClusterResolver(
-        cluster, task_type="worker", task_id=place.rank, num_accelerators={"GPU": gpus}
+        cluster, task_type="worker", task_id=worker.rank, num_accelerators={"GPU": gpus}
     )
 
 

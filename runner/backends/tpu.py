@@ -1,3 +1,5 @@
+"""A TPU, at an address that the user gives."""
+
 import tensorflow as tf
 
 from runner.backends.backend import Backend
@@ -12,7 +14,9 @@ def tpu(*, address: str | None) -> Backend:
             "backend.address=grpc://HOST:PORT. A TPU is never looked up by its name."
         )
     if address == "local" and not tf.config.list_physical_devices("TPU"):
-        found = ", ".join(sorted({each.device_type for each in tf.config.list_physical_devices()}))
+        found = ", ".join(
+            sorted({device.device_type for device in tf.config.list_physical_devices()})
+        )
         raise ConfigError(
             f"backend=tpu needs a TPU, but TensorFlow found only: {found}. On a TPU VM, install "
             "tensorflow-tpu. Otherwise use backend=auto."

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 
-def _refuse_booleans(value: object) -> object:
+def _reject_booleans(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
@@ -20,8 +20,8 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float) else value
 
 
-_Whole = Annotated[int, BeforeValidator(_refuse_booleans)]
-_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_booleans)]
+_Whole = Annotated[int, BeforeValidator(_reject_booleans)]
+_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_reject_booleans)]
 
 Count = Annotated[_Whole, Field(ge=1)]
 CountOrZero = Annotated[_Whole, Field(ge=0)]

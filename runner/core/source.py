@@ -12,9 +12,11 @@ Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 Array = NDArray[Any]
 Batch = dict[str, Array]
-"""`inputs`, `targets`, perhaps `weights`, and `index`: each example's place in the data set."""
+"""`inputs`, `targets`, perhaps `weights`, and `index`: each example's row in the data set."""
 Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
 """Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
+Network = Callable[[Array], Array]
+"""A model as a function from a batch of inputs to its outputs."""
 
 Part = TypeVar("Part")
 
@@ -40,35 +42,33 @@ class Source(Protocol):
 
 
 class SourceExtras:
-    """What a source may have beyond the protocol, with the meaning of not having it."""
+    """The optional parts of a source, with harmless defaults. Subclass it to override some."""
 
     encoding: dict[str, Any] | None = None
     """How raw input becomes `inputs`, as `serving.inputs` reads it."""
     augment: Augment | None = None
     notes: Sequence[str] = ()
+    """Lines for the run's header."""
     warnings: Sequence[str] = ()
-    """Both are for the run's header."""
+    sizes_note: str | None = None
+    """Replaces the header's counts of examples, if `size` counts something else."""
+    objective_warnings: Mapping[str, str] = {}
+    """A warning for each metric that would mislead as the run's objective."""
     pins: dict[str, Any] | None = None
-    """What the source settled on when the run began. A resume offers it back as `pinned`."""
+    """What the source decided when the run began. A resume passes it back as `Context.pinned`."""
+    act_every: int | None = None
+    """The number of steps between calls of `act`."""
+
+    def follow(self, trained: Network, evaluated: Network) -> None:
+        """Receive the model, with its training weights and with its evaluated weights."""
+
+    def act(self, step: int) -> dict[str, float]:
+        """Gather new examples with the model, and return any metrics."""
+        return {}
 
 
 def source_extras(source: Source) -> SourceExtras:
     return source if isinstance(source, SourceExtras) else SourceExtras()
-
-
-@runtime_checkable
-class Interactive(Protocol):
-    """A source whose examples come from what the model does."""
-
-    act_every: int
-
-    def follow(
-        self, trained: Callable[[Array], Array], evaluated: Callable[[Array], Array]
-    ) -> None:
-        """Take the model that acts, as it is being trained and as it is scored."""
-
-    def act(self, step: int) -> dict[str, float]:
-        """Gather new examples, and return any metrics."""
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -86,7 +86,7 @@ class Context:
     """The source's own `pins`, if the run has begun."""
     spec: Spec | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
-    """With `spec`, a trained model's. The data is then only to score it, and nothing is learned."""
+    """It and `spec` come from a trained model, when the data is opened only to score that model."""
 
     def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
         return {"test": parts["train"]} if self.spec else dict(parts)

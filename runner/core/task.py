@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from runner.core.source import Array, Batch, Source
+from runner.core.source import Array, Batch, Network, Source
 
 if TYPE_CHECKING:
     import keras
@@ -38,10 +38,10 @@ class Task(Protocol):
 
 
 class TaskExtras:
-    """What a task may have beyond the protocol, with the meaning of not having it."""
+    """The optional parts of a task, with harmless defaults. Subclass it to override some."""
 
     continues_rows = False
-    """Each row of a batch goes on from that row of the last, and so do recurrent layers."""
+    """Whether each row continues that row of the previous batch, so that RNN state is kept."""
     update_every: int | None = None
 
     @property
@@ -50,7 +50,7 @@ class TaskExtras:
         return {"kind": "outputs"}
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
-        """Take in what a user's model gives, and the activation that it ends in."""
+        """Adapt to the output shape of a user's model, and to its final activation."""
 
     def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
         """Adapt again as for a saved model, from its signature."""
@@ -58,15 +58,15 @@ class TaskExtras:
         self.adapt(shape, ending)
 
     def logits(self, outputs: "tf.Tensor") -> "tf.Tensor | None":
-        """Of classes along the last axis, which is what a teacher can teach."""
+        """The class logits along the last axis, for distillation. None if there are none."""
         return None
 
     def attach(self, model: "keras.Model") -> list["tf.Variable"]:
         """Make any state that the losses read. It is saved with the model's."""
         return []
 
-    def score_with(self, network: Callable[[Array], Array]) -> None:
-        """In place of `attach`, for a network that is only to be scored."""
+    def score_with(self, network: Network) -> None:
+        """Called instead of `attach` for a network that is only scored."""
 
     def update(self, weights: Sequence["tf.Variable"]) -> None:
         """Called with the model's weights after every `update_every` steps."""
@@ -78,7 +78,7 @@ class TaskExtras:
         return None
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
-        """What a person should look at, by name, for a whole split."""
+        """Plots of the predictions for a whole split, by name."""
         return {}
 
 

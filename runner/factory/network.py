@@ -6,18 +6,20 @@ from contextlib import contextmanager
 import keras
 
 from runner.backends.backend import Backend
-from runner.backends.xla import is_small_on_one_cpu, run_kernels_in_order
+from runner.backends.xla import is_small_on_one_cpu
 from runner.config.settings import OptimizerSettings, Settings
 from runner.config.targets import instantiate
 from runner.core.spec import Spec
-from runner.core.task import Task, task_extras
+from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
 from runner.factory.validation import require_callable
 from runner.learners.learner import Learner
+from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.nn.variables import select_trainable
 from runner.training.engine import Engine
 from runner.training.replica import Method
 from runner.training.state import StepConfig
+from runner.utils.user_code import is_stock
 
 _DONE_BY_THE_ENGINE = {
     "learning_rate": "optimizer.lr",
@@ -27,7 +29,6 @@ _DONE_BY_THE_ENGINE = {
     "gradient_accumulation_steps": "train.micro_batches",
     "loss_scale_factor": "backend.precision",
 }
-_FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500
 
 
 @contextmanager
@@ -66,8 +67,8 @@ def new_engine(
 ) -> Engine:
     with backend.strategy.scope():
         optimizer = _optimizer(settings.optimizer)
-    if step_config.xla and is_small_on_one_cpu(model, backend):
-        run_kernels_in_order()
+    if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
+        run_xla_kernels_in_order()
     trainable = select_trainable(model, settings.train.trainable)
     return Engine(backend, model, trainable, task, optimizer, step_config, method)
 
@@ -79,26 +80,12 @@ def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
         for argument, setting in _DONE_BY_THE_ENGINE.items()
         if argument in settings.arguments
     )
-    optimizer = instantiate("optimizer", settings, lr=settings.lr, learning_rate=settings.lr)
+    # The step sets the learning rate. This is only for a user's function that asks for it.
+    offered = {} if is_stock(settings.target) else {"lr": settings.lr, "learning_rate": settings.lr}
+    optimizer = instantiate("optimizer", settings, **offered)
     if not isinstance(getattr(optimizer, "learning_rate", None), keras.Variable):
         raise ConfigError(
             f"optimizer._target_ returned a {type(optimizer).__name__}. It must return a "
             "keras.Optimizer with a plain number as its rate. A schedule goes in decay."
         )
     return optimizer
-
-
-def step_config_of(settings: Settings, task: Task, *, lanes: int, xla: bool) -> StepConfig:
-    train = settings.train
-    between_hooks = min(train.log_every, train.eval_every or train.log_every)
-    return StepConfig(
-        micro_batches=train.micro_batches,
-        lanes=lanes,
-        l2=train.l2 > 0,
-        clip=train.clip_norm is not None,
-        average=train.ema is not None,
-        loss_scaling=settings.backend.precision == "mixed_float16",
-        xla=xla,
-        carried_rows=train.batch_size if task_extras(task).continues_rows else 0,
-        steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
-    )

@@ -31,7 +31,9 @@ def open_source(data: Target, context: Context) -> Source:
     # The split is ours to make, unless the user's function asks for its settings.
     taken = inspect.signature(locate("data", data.target)).parameters
     ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
-    theirs = {key: each for key, each in data.arguments.items() if key in taken or key not in ours}
+    theirs = {
+        key: value for key, value in data.arguments.items() if key in taken or key not in ours
+    }
     splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
     # For a dataset that shuffles itself.
     keras.utils.set_random_seed(splitting.get("split_seed", 0))

@@ -15,7 +15,7 @@ from runner.core.spec import Spec
 from runner.core.task import Ending, Task, task_extras
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.learners.learner import Learner
-from runner.nn.variables import all_layers
+from runner.nn.keras_internals import all_layers
 from runner.training.schedules import Schedule
 
 _ENDINGS: dict[str, Ending] = {
@@ -30,10 +30,12 @@ _ENDINGS: dict[str, Ending] = {
 def require_even_shares(train: TrainSettings, backend: Backend) -> None:
     parts = backend.replicas * train.micro_batches
     if spare := train.batch_size % parts:
-        each = f", with {train.micro_batches} micro-batches each" if train.micro_batches > 1 else ""
+        detail = (
+            f", with {train.micro_batches} micro-batches each" if train.micro_batches > 1 else ""
+        )
         raise ConfigError(
             f"train.batch_size={train.batch_size} does not split evenly over {backend.replicas} "
-            f"devices{each}. Try train.batch_size={train.batch_size + parts - spare}."
+            f"devices{detail}. Try train.batch_size={train.batch_size + parts - spare}."
         )
 
 
@@ -100,7 +102,9 @@ def require_callable(model: object, spec: Spec) -> None:
 
 def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:
     inputs = model.inputs if isinstance(model, keras.Function) else []
-    if [(each.shape[1:], each.dtype) for each in inputs] == [(spec.input_shape, spec.input_dtype)]:
+    if [(tensor.shape[1:], tensor.dtype) for tensor in inputs] == [
+        (spec.input_shape, spec.input_dtype)
+    ]:
         outputs = model.output
     else:
         with as_config_error(

@@ -66,8 +66,8 @@ def catching_numerics(train: Loop) -> Loop:
 def _culprit(message: str) -> str:
     op = re.search(r'of (?:graph|eagerly-executing) op "(\w+)"', message)
     node = re.search(r"\{\{node (\S+?)/CheckNumerics", message)
-    places = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
-    users = [f"{file}, line {line}" for file, line in places if is_user_file(file.lstrip("|->+ "))]
+    frames = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
+    users = [f"{file}, line {line}" for file, line in frames if is_user_file(file.lstrip("|->+ "))]
     where = "".join(
         f" {word} {place}"
         for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))
@@ -102,14 +102,14 @@ def profiling(span: tuple[int, int] | None, step: int, folder: Folder) -> Iterat
     if span is None or step >= span[1]:
         yield []
         return
-    (first, last), place = span, folder.path / TENSORBOARD / "train"
+    (first, last), directory = span, folder.path / TENSORBOARD / "train"
     with ExitStack() as running:
 
         def start() -> None:
             running.callback(
-                say, f"The profile is in {readable_path(place / 'plugins' / 'profile')}."
+                say, f"The profile is in {readable_path(directory / 'plugins' / 'profile')}."
             )
-            running.enter_context(tf.profiler.experimental.Profile(str(place)))
+            running.enter_context(tf.profiler.experimental.Profile(str(directory)))
 
         def hook(report: Report) -> None:
             if report.step == first - 1 and not report.stop:

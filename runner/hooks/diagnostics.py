@@ -34,7 +34,7 @@ class Tensors:
 
     def __call__(self, report: Report) -> None:
         results = self.trainer.latest
-        if (inspection := results.inspection) is None:
+        if (inspection := self.trainer.inspection) is None:
             return
         if self.update_ratios:
             report.metrics |= _under("update_ratio", inspection.update_ratios())
@@ -60,7 +60,7 @@ class LossAverages:
     def collect(self, report: Report) -> None:
         """Due after every graph call."""
         results = self._trainer.latest
-        self._steps += len(results.rates)
+        self._steps += results.steps
         for name, total in self._sums.items():
             for value in results.values[name].tolist():
                 total = _DECAY * total + (1 - _DECAY) * value
@@ -91,12 +91,12 @@ class Throughput:
         self._has_hinted = False
 
     def __call__(self, report: Report) -> None:
-        trainer, rate = self._trainer, report.metrics.get("train/steps_per_second")
-        if rate is None:
+        trainer, speed = self._trainer, report.metrics.get("train/steps_per_second")
+        if speed is None:
             return
         seconds, waited = self._reported
         self._reported = trainer.seconds, trainer.seconds_waiting
-        report.metrics["train/examples_per_second"] = rate * trainer.hyperparams.batch_size
+        report.metrics["train/examples_per_second"] = speed * trainer.hyperparams.batch_size
         report.metrics["train/input_wait"] = (trainer.seconds_waiting - waited) / (
             trainer.seconds - seconds
         )

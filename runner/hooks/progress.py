@@ -47,15 +47,17 @@ class ProgressDisplay:
         self._values |= {
             name: report.metrics[name] for name in self._values.keys() & report.metrics
         }
-        rate = (report.step - self._first_step) / (now - self._started)
+        speed = (report.step - self._first_step) / (now - self._started)
         known = [
             f"{name} {number(value)}" for name, value in self._values.items() if value is not None
         ]
-        text = "  ".join([*known, f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2f} steps/s"])
+        text = "  ".join(
+            [*known, f"{speed:,.0f} steps/s" if speed >= 10 else f"{speed:.2f} steps/s"]
+        )
         self._bar.update(self._task, completed=report.step, description=text)
         is_far = report.step - self._printed_step >= self._length / _LINES_PER_RUN
         if (is_far and report.metrics) or now - self._printed_at >= _MOST_SECONDS_BETWEEN_LINES:
             self._printed_step, self._printed_at = report.step, now
-            left = duration((self._length - report.step) / rate) if rate else "?"
+            left = duration((self._length - report.step) / speed) if speed else "?"
             line = f"step {report.step}/{self._length}  {text}  {left} left"
             (log if self._has_bar else say)(line)

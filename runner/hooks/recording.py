@@ -32,7 +32,7 @@ class Recorder:
             self._journal.append(report.step, report.metrics)
         if time.monotonic() - self._updated >= _SECONDS_BETWEEN_RESULTS:
             self._updated = time.monotonic()
-            self._folder.update(**self.standing(report.step))
+            self._folder.update(**self.progress(report.step))
 
     @contextmanager
     def even_on_failure(self, step: Callable[[], int]) -> Iterator[None]:
@@ -41,10 +41,10 @@ class Recorder:
             yield
         except BaseException:
             with suppress(OSError):
-                self._folder.update(**self.standing(step()))
+                self._folder.update(**self.progress(step()))
             raise
 
-    def standing(self, step: int) -> State:
+    def progress(self, step: int) -> State:
         best = {"step": self._selection.step, "value": self._selection.value}
         return {"step": step, "metrics": self._journal.latest, "best": best}
 

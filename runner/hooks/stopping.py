@@ -25,7 +25,7 @@ def pause(signals: Signals, stop_at: int | None, max_minutes: float | None) -> H
 
 
 def agreed(hook: Hook, collective: Collective) -> Hook:
-    """The hook, with the whole team stopping if any member has a reason to."""
+    """The hook, with all workers stopping if any one has a reason to."""
     if collective.size == 1:
         return hook
 
@@ -41,7 +41,7 @@ def agreed(hook: Hook, collective: Collective) -> Hook:
 
 
 def chiefs_value(metric: str, collective: Collective) -> Hook:
-    """Gives every member the chief's value of a metric that each has measured for itself."""
+    """Gives every worker the chief's value of a metric that each has measured for itself."""
 
     def hook(report: Report) -> None:
         ours = report.metrics.pop(metric, None)

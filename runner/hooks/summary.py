@@ -19,16 +19,16 @@ class Summary:
     def __init__(self, trainer: Trainer, terms: Sequence[str]) -> None:
         self._trainer, self._terms = trainer, terms
         self._pending = np.zeros((0, len(terms) + 2), np.float32)
-        """A row for each step: the task's terms, the regularisation, the rate."""
+        """A row for each step: the task's terms, the regularisation, the learning rate."""
         self._timed_steps, self._seconds = 0, 0.0
 
     def collect(self, report: Report) -> None:
         """Due after every graph call."""
         results = self._trainer.latest
         losses = [results.values[name] for name in (*self._terms, REGULARISATION)]
-        self._pending = np.vstack([self._pending, np.stack([*losses, results.rates], axis=1)])
-        self._timed_steps += len(results.rates)
-        self._seconds += results.seconds
+        self._pending = np.vstack([self._pending, np.stack([*losses, results.lr], axis=1)])
+        self._timed_steps += results.steps
+        self._seconds += self._trainer.latest_seconds
         if report.stop and report.stop.status is Status.DIVERGED:
             self(report)
 

@@ -78,7 +78,7 @@ class TensorBoard:
             values.append(Summary.Value(tag=name, histo=histogram))
         self._add(step, summary=Summary(value=values))
 
-    def add_pictures(self, step: int, pngs: Mapping[str, bytes]) -> None:
+    def add_images(self, step: int, pngs: Mapping[str, bytes]) -> None:
         for name, png in pngs.items():
             height, width, _ = tf.io.decode_png(png).shape
             image = Summary.Image(height=height, width=width, encoded_image_string=png)
@@ -105,13 +105,13 @@ class TensorBoard:
         if samples.ndim == 4 and samples.shape[-1] in (1, 3, 4):
             row = np.nan_to_num(np.concatenate(samples, axis=1).astype(np.float32))
             pixels = (255 * (row - row.min()) / (np.ptp(row) or 1)).astype(np.uint8)
-            self.add_pictures(0, {"examples": tf.io.encode_png(pixels).numpy()})
+            self.add_images(0, {"examples": tf.io.encode_png(pixels).numpy()})
 
     def _add(
         self, step: int, series: str = "train", when: float | None = None, **content: Any
     ) -> None:
         if series not in self._writers:
-            place = str(self._folder.path / TENSORBOARD / series)
-            self._writers[series] = EventFileWriter(place, flush_secs=_SECONDS_BETWEEN_FLUSHES)
+            directory = str(self._folder.path / TENSORBOARD / series)
+            self._writers[series] = EventFileWriter(directory, flush_secs=_SECONDS_BETWEEN_FLUSHES)
             self._stack.callback(self._writers[series].close)
         self._writers[series].add_event(Event(step=step, wall_time=when or time.time(), **content))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from runner.core.hook import Report
-from runner.core.source import Interactive
+from runner.core.source import source_extras
 from runner.core.status import Status
 from runner.core.task import task_extras
 from runner.training.loop import Scheduled
@@ -11,14 +11,14 @@ from runner.training.trainer import Trainer
 
 
 def periodic_updates(trainer: Trainer) -> Iterator[Scheduled]:
-    engine, source = trainer.engine, trainer.source
+    engine, source = trainer.engine, source_extras(trainer.source)
     task, learner = task_extras(engine.task), engine.method.learner
 
     def learn(report: Report) -> None:
         learner.update(report.step)
         engine.refresh_evaluated()
 
-    if isinstance(source, Interactive):
+    if source.act_every:
         yield _strictly_every(
             source.act_every, lambda report: report.metrics.update(source.act(report.step))
         )
@@ -29,7 +29,7 @@ def periodic_updates(trainer: Trainer) -> Iterator[Scheduled]:
 
 
 def _strictly_every(interval: int, action: Callable[[Report], None]) -> Scheduled:
-    """Not at a last step in between, or a run that was made longer would go on differently."""
+    """Skips a last step between intervals, so that an extended run equals one that long."""
 
     def hook(report: Report) -> None:
         if report.step % interval == 0 and not (

@@ -35,7 +35,7 @@ class UserHook:
 
     @property
     def metrics(self) -> list[str]:
-        """What it says it will log, which may then be the objective."""
+        """The metrics that the hook declares. Any of them may be the objective."""
         return list(getattr(self.hook, "metrics", ()))
 
     def __call__(self, report: Report) -> Stop | None:

@@ -27,8 +27,8 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
         headline += f": {result.reason}"
     say(headline, f"bold {STYLES[result.status]}")
     say_rows(**scores(result))
-    for place, line in enumerate(before_and_after(result)):
-        say_rows(**{"" if place else "learner": line})
+    for index, line in enumerate(before_and_after(result)):
+        say_rows(**{"" if index else "learner": line})
     say_rows(folder=readable_path(folder.path))
     commands = [f"show {result.id}", "ui"]
     if result.status is Status.DIVERGED:

@@ -1,4 +1,4 @@
-"""The workers of a `multi_worker` run other than its chief. They compute, and write nothing."""
+"""Starting the non-chief workers of a `multi_worker` run, and telling which worker this is."""
 
 import json
 import os
@@ -57,15 +57,15 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
         os.environ["TF_CONFIG"] = tf_config(addresses, 0)
         stack.callback(os.environ.pop, "TF_CONFIG")
         for rank in range(1, size):
-            noise = stack.enter_context(tempfile.TemporaryFile())
+            output = stack.enter_context(tempfile.TemporaryFile())
             process = subprocess.Popen(
                 python_command("runner.run.non_chief"),
                 stdin=subprocess.PIPE,
-                stdout=noise,
-                stderr=noise,
+                stdout=output,
+                stderr=output,
                 env=os.environ | {"TF_CONFIG": tf_config(addresses, rank)},
             )
-            stack.callback(_dismiss, process, rank, noise)
+            stack.callback(_stop_worker, process, rank, output)
             assert process.stdin
             process.stdin.write(
                 json.dumps([config.tree, code and str(code), sys.path]).encode() + b"\n"
@@ -80,12 +80,12 @@ def _free_addresses(count: int) -> list[str]:
         return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]
 
 
-def _dismiss(process: "subprocess.Popen[bytes]", rank: int, noise: IO[bytes]) -> None:
+def _stop_worker(process: "subprocess.Popen[bytes]", rank: int, output: IO[bytes]) -> None:
     if process.poll() not in (None, 0):
-        noise.seek(0)
+        output.seek(0)
         log(
             f"Worker {rank} ended with code "
-            f"{process.returncode}:\n{noise.read().decode(errors='replace')}"
+            f"{process.returncode}:\n{output.read().decode(errors='replace')}"
         )
     process.kill()
     process.communicate()

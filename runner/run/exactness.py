@@ -1,4 +1,4 @@
-"""What can keep a resumed run from having the bits of an unbroken one."""
+"""What can keep a resumed run from being bit-identical to an unbroken one."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _IN_WORDS = {
 
 
 def environment_digest(config: Config) -> str | None:
-    """Of the settings that `${oc.env:…}` fills in, other than secrets. They are not stored."""
+    """A digest of the settings that `${oc.env:…}` fills in, since their values are not stored."""
     keys = [
         key
         for key, value in flatten(config.tree).items()
@@ -39,7 +39,7 @@ def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
 
 
 def raw_random_ops(traced: Any) -> list[str]:
-    """Those in a graph. Their state is in no checkpoint."""
+    """The stateful random ops in a graph. Their state is in no checkpoint."""
     functions = traced.graph.as_graph_def().library.function
     return sorted(
         {node.op for function in functions for node in function.node_def} & _STATEFUL_RANDOM_OPS

@@ -20,7 +20,7 @@ def recording_failure(folder: Folder) -> Iterator[None]:
     whole = folder.sweep or folder
     try:
         with explaining_the_disk(
-            f"Its checkpoints are whole: free some space, and resume {whole.path}"
+            f"Its checkpoints are intact: free some space, and resume {whole.path}"
         ):
             yield
     except BaseException as error:

@@ -28,7 +28,7 @@ def weights_digest(build: Build) -> str:
 
 
 def save_model(folder: Folder, build: Build) -> dict[str, float]:
-    """Returns how large it is."""
+    """Write the model's files, and return its sizes as metrics."""
     settings, spec = build.config.settings, build.trainer.source.spec
     model = build.trainer.engine.model
     if settings.backend.precision != "float32" or build.backend.replicas > 1:
@@ -41,21 +41,21 @@ def save_model(folder: Folder, build: Build) -> dict[str, float]:
 def draw_plots(
     folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
 ) -> dict[str, bytes]:
-    """Write the pictures, and return them as PNG by name."""
+    """Write the plots, and return them as PNG by name."""
     if not (settings.pictures or settings.histograms):
         return {}
-    pictures = {}
+    pngs = {}
     try:
         with house_style():
             for name, figure in _figures(folder, build, settings, stop):
-                pictures[name] = rendered(figure, "png")
-    except Exception as error:  # A finished run is worth more than its pictures.
-        warn(f"some pictures could not be drawn: {type(error).__name__}: {error}")
+                pngs[name] = rendered(figure, "png")
+    except Exception as error:  # A finished run is worth more than its plots.
+        warn(f"some plots could not be drawn: {type(error).__name__}: {error}")
     (folder.path / PLOTS).mkdir(exist_ok=True)
-    for name, png in pictures.items():
+    for name, png in pngs.items():
         with replacing(folder.path / PLOTS / f"{name}.png") as scratch:
             scratch.write_bytes(png)
-    return pictures
+    return pngs
 
 
 def _figures(
@@ -69,8 +69,6 @@ def _figures(
         source = build.trainer.source
         # Looking at mistakes shapes the next model, so the test split is kept out of it.
         split: Split = "val" if source.size("val") else "train"
-        for name, figure in build.task.pictures(
-            build.evaluation.predictor.alone().predict(source, split)
-        ).items():
+        for name, figure in build.task.pictures(build.chief_evaluation().predict(split)).items():
             figure.suptitle(f"{figure.get_suptitle()} ({split} split, best weights)")
             yield name, figure

@@ -8,24 +8,30 @@ from typing import Any, Self
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework.config import disable_op_determinism
 
 from runner.backends import xla
 from runner.backends.backend import Backend
-from runner.backends.threads import lanes_pay_off, use_lanes, use_threads
+from runner.backends.threads import use_one_thread_per_op, use_threads
 from runner.config.settings import Settings, Switch
-from runner.config.targets import instantiate
+from runner.config.targets import instantiate, locate
+from runner.core.task import Task, task_extras
 from runner.errors import ConfigError
+from runner.factory.network import building
 from runner.learners.learner import Learner
+from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
+from runner.training.state import StepConfig
 from runner.utils.environment import available_cores
+from runner.utils.terminal import counted
 from runner.utils.user_code import is_stock
 
 _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
 _NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)
 
-_DECIDE_THE_BITS = ("tensorflow", "keras", "numpy")
+_NUMERIC_LIBRARIES = ("tensorflow", "keras", "numpy")
 _ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.
+_FEWEST_ROWS_IN_A_SHARD = 16
+_FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500
 
 
 def use_determinism(asked: Switch, device_kind: str) -> bool:
@@ -49,7 +55,7 @@ def translate_kernel_errors() -> Iterator[None]:
             ) from error
         said = _NOT_DETERMINISTIC.search(error.message)
         if said and isinstance(error, tf.errors.UnimplementedError):
-            or_without_xla = ", or backend.xla=false" * ("XLA" in said[0])
+            or_without_xla = ", or backend.xla=false" if "XLA" in said[0] else ""
             raise ConfigError(
                 f'An op has no deterministic kernel. TensorFlow says: "{said[0].strip()}" '
                 f"Set backend.deterministic=false{or_without_xla}."
@@ -61,23 +67,43 @@ def translate_kernel_errors() -> Iterator[None]:
 class Hardware:
     backend: Backend
     threads: int
-    lanes: int
-    """The threads compute so many parts of a batch side by side."""
+    batch_shards: int
+    """1, or the number of threads, if each thread computes its own part of every batch."""
     is_deterministic: bool
+    fast_paths: bool
 
     @classmethod
     def claim(cls, settings: Settings) -> Self:
         """Call before TensorFlow's first op."""
         threads = _threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
-        lanes = threads if _wants_lanes(settings, backend, threads) and use_lanes() else 1
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
-        return cls(backend, threads, lanes, is_deterministic)
+        is_sharded = _wants_batch_shards(settings, backend, threads) and use_one_thread_per_op()
+        shards = threads if is_sharded else 1
+        return cls(backend, threads, shards, is_deterministic, settings.backend.fast_paths)
 
-    def uses_xla(
+    def step_config(
+        self, settings: Settings, model: keras.Model, task: Task, learner: Learner, steps: int
+    ) -> StepConfig:
+        """`steps` counts those of every run that will share the compiled step."""
+        train = settings.train
+        between_hooks = min(train.log_every, train.eval_every or train.log_every)
+        return StepConfig(
+            micro_batches=train.micro_batches,
+            batch_shards=self.batch_shards,
+            fast_paths=self.fast_paths,
+            l2=train.l2 > 0,
+            clip=train.clip_norm is not None,
+            ema=train.ema is not None,
+            loss_scaling=settings.backend.precision == "mixed_float16",
+            xla=self._uses_xla(settings, model, learner, steps),
+            rnn_state_rows=train.batch_size if task_extras(task).continues_rows else 0,
+            steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
+        )
+
+    def _uses_xla(
         self, settings: Settings, model: keras.Model, learner: Learner, steps: int
     ) -> bool:
-        """`steps` counts those of every run that will share the compiled step."""
         pinned = settings.pinned
         if settings.debugs("eager", "numerics"):
             return False
@@ -95,15 +121,21 @@ class Hardware:
         )
 
     @property
+    def description(self) -> str:
+        text = f"{self.backend.devices}, {counted(self.threads, 'thread')}"
+        return f"{text}, one for each batch shard" if self.batch_shards > 1 else text
+
+    @property
     def pins(self) -> dict[str, Any]:
-        libraries = [f"{name} {versions().get(name)}" for name in _DECIDE_THE_BITS]
+        libraries = [f"{name} {versions().get(name)}" for name in _NUMERIC_LIBRARIES]
+        arithmetic = _ARITHMETIC if self.fast_paths else f"{_ARITHMETIC} without fast paths"
         return {
             "processor": processor(),
             "devices": self.backend.devices,
             "replicas": self.backend.replicas,
-            "libraries": ", ".join([*libraries, _ARITHMETIC]),
+            "libraries": ", ".join([*libraries, arithmetic]),
             "threads": self.threads,
-            "lanes": self.lanes,
+            "lanes": self.batch_shards,
             "deterministic": self.is_deterministic,
         }
 
@@ -114,22 +146,36 @@ def _threads(settings: Settings) -> int:
     threads = use_threads(asked or earlier or available_cores())
     if asked not in (None, threads):
         raise ConfigError(
-            f"backend.threads={asked} cannot be had: TensorFlow already runs with {threads} in "
+            f"backend.threads={asked} cannot be set: TensorFlow already runs with {threads} in "
             "this process. Start a new one, or leave backend.threads out."
         )
     return threads
 
 
-def _wants_lanes(settings: Settings, backend: Backend, threads: int) -> bool:
+def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> bool:
     pinned, train = settings.pinned, settings.train
+    rows, spare = divmod(train.batch_size, threads)
     return (
-        not (pinned.lanes == 1 and pinned.processor in (None, processor()))
+        settings.backend.fast_paths
+        and not (pinned.lanes == 1 and pinned.processor in (None, processor()))
         and (backend.device_kind, backend.replicas, train.micro_batches) == ("CPU", 1, 1)
         and settings.backend.xla is not True
         and settings.backend.precision == "float32"
         and is_stock(settings.learner.target)
         and is_stock(settings.task.target)  # A loss of the user's may compare a batch's rows.
         and not settings.distill.teacher  # It might be left with a single thread.
-        and not settings.model.arguments.get("batch_norm")  # It makes the convnet slower in lanes.
-        and lanes_pay_off(settings.model.target, train.batch_size, threads)
+        and rows >= _FEWEST_ROWS_IN_A_SHARD
+        and not spare
+        and 1 < threads <= _max_batch_shards(settings)
     )
+
+
+def _max_batch_shards(settings: Settings) -> int:
+    """What the model's function declares: a count, or a function of the model's settings."""
+    target = settings.model.target
+    with building(settings.seed, settings.backend.precision):  # Its import may draw random numbers.
+        declared = getattr(locate("model", target), "max_batch_shards", 1)
+    most = declared(settings.model.arguments) if callable(declared) else declared
+    if type(most) is not int or most < 1:
+        raise ConfigError(f"{target}.max_batch_shards gives {most!r}. Make it 1, 2 or more.")
+    return most

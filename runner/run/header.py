@@ -1,6 +1,6 @@
 """What a run says when it starts."""
 
-from runner.core.source import Interactive, Source, source_extras
+from runner.core.source import SPLITS, Source, source_extras
 from runner.run.build import Build
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import counted, say, say_rows, warn
@@ -13,8 +13,6 @@ def say_header(build: Build) -> None:
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
     epochs = counted(round(build.length / build.steps_per_epoch, 2), "epoch")
     batch, replicas = settings.train.batch_size, build.backend.replicas
-    threads = counted(build.hardware.threads, "thread")
-    threads += " in lanes" * (build.hardware.lanes > 1)
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = source_extras(trainer.source)
     say_rows(
@@ -26,11 +24,13 @@ def say_header(build: Build) -> None:
         _say_lines("learner", [str(choices["learner"]), *build.start.plan["notes"]])
     if settings.distill.teacher:
         say_rows(teacher=redact_message(settings.distill.teacher))
-    _say_lines("data", [f"{choices['data']}, {_sizes(trainer.source)}", *source.notes])
+    _say_lines(
+        "data", [f"{choices['data']}, {source.sizes_note or _sizes(trainer.source)}", *source.notes]
+    )
     say_rows(
         steps=f"{build.length:,} of {batch} examples ({epochs})"
         + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
-        device=f"{pinned.devices}, {threads}"
+        device=build.hardware.description
         + (
             f", {batch // replicas} examples for each of {replicas} replicas"
             if replicas > 1
@@ -44,12 +44,9 @@ def say_header(build: Build) -> None:
 
 
 def _sizes(source: Source) -> str:
-    scored = f"{source.size('val'):,} val, {source.size('test'):,} test"
-    if isinstance(source, Interactive):
-        return f"a memory of {source.size('train'):,}; episodes: {scored}"
-    return f"{source.size('train'):,} train, {scored}"
+    return ", ".join(f"{source.size(split):,} {split}" for split in SPLITS)
 
 
 def _say_lines(label: str, lines: list[str]) -> None:
-    for place, line in enumerate(lines):
-        say_rows(**{"" if place else label: line})
+    for index, line in enumerate(lines):
+        say_rows(**{"" if index else label: line})

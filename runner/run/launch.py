@@ -6,7 +6,6 @@ TensorFlow is imported late, after every check that can do without it.
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,15 +20,14 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError
 from runner.run import cluster
 from runner.run.announcements import say_ending
-from runner.run.failures import recording_failure
-from runner.store.folder import LOG, MODEL, SIGNATURE, Folder, SweepFolder, folder_at
+from runner.run.surroundings import Surroundings, surroundings
+from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.provenance import observe_provenance
 from runner.store.result import Result
-from runner.tracking.follower import Follower, following
 from runner.utils import user_code
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import Capture, capture_noise, say
+from runner.utils.terminal import capture_noise, say
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -61,7 +59,8 @@ def start(
     require_exportable(settings.train)
     config = with_references_pinned(config)
     with (
-        _surroundings(config, code, print_id) as around,
+        surroundings(settings, print_id=print_id, quiet=not settings.debugs("eager")) as around,
+        user_code.importable(code),
         _built(config, code) as built,
         Signals() as signals,
         Folder.create(
@@ -72,7 +71,7 @@ def start(
             lambda draft: draft.keep_source(config),
         ) as folder,
     ):
-        result = around.train(folder, built, signals)
+        result = _train(around, folder, built, signals)
     export_if_asked(folder, settings.train)
     return folder, result
 
@@ -87,15 +86,20 @@ def resume(
         return result if _is_over(result, changes) else _run_non_chief(config, code)
     require_exportable(config.settings.train)
     folder.repair_result()
-    with _surroundings(config, code, print_id) as around, folder.held():
+    quiet = not config.settings.debugs("eager")
+    with (
+        surroundings(config.settings, print_id=print_id, quiet=quiet) as around,
+        user_code.importable(code),
+        folder.held(),
+    ):
         if _is_over(result := folder.result(), changes) and not _needs_model(folder, result):
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
-            around.attach(folder)
+            around.attach(folder, result.id)
             say("There is nothing left to train.")
             say_ending(folder, result)
         else:
             with _built(config, code, folder) as built, Signals() as signals:
-                result = around.train(folder, built, signals, current_code=current_code)
+                result = _train(around, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
     return result
 
@@ -109,7 +113,7 @@ def _is_over(result: Result, changes: Sequence[str]) -> bool:
 
 
 def _needs_model(folder: Folder, result: Result) -> bool:
-    """Whether finishing again would mend a stored model that is lost or damaged."""
+    """Whether finishing again would repair a stored model that is lost or damaged."""
     if not result.status.is_success:
         return False
     with suppress(DataError, OSError):
@@ -153,41 +157,23 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
             yield built
 
 
-@dataclass(frozen=True)
-class _Surroundings:
-    capture: Capture
-    follower: Follower
-    print_id: bool
+def _train(
+    around: Surroundings,
+    folder: Folder,
+    built: "Build",
+    signals: Signals,
+    *,
+    current_code: bool = False,
+) -> Result:
+    from runner.run.header import say_header
+    from runner.run.session import Session
 
-    def attach(self, folder: Folder) -> None:
-        if self.print_id:
-            self.capture.announce(folder.result().id)
-        self.follower.follow(folder)
-
-    def train(
-        self, folder: Folder, built: "Build", signals: Signals, *, current_code: bool = False
-    ) -> Result:
-        from runner.run.header import say_header
-        from runner.run.session import Session
-
-        started = time.monotonic()
-        session = Session(folder, built)
-        with recording_failure(folder):
-            self.capture.move_to(folder.path / LOG)
-            if current_code and folder.replace_code(built.config):
-                session.inexact_because.append("the code has changed")
-            self.attach(folder)
-            say_header(built)
-            result = session.run(signals)
-        say_ending(folder, result, time.monotonic() - started)
-        return result
-
-
-@contextmanager
-def _surroundings(config: Config, code: Path | None, print_id: bool) -> Iterator[_Surroundings]:
-    with (
-        capture_noise(quiet=not config.settings.debugs("eager")) as capture,
-        user_code.importable(code),
-        following(config.settings) as follower,
-    ):
-        yield _Surroundings(capture, follower, print_id)
+    started = time.monotonic()
+    session = Session(folder, built)
+    if current_code and folder.replace_code(built.config):
+        session.inexact_because.append("the code has changed")
+    with around.recording(folder, folder.result().id):
+        say_header(built)
+        result = session.run(signals)
+    say_ending(folder, result, time.monotonic() - started)
+    return result

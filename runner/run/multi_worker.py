@@ -35,7 +35,7 @@ def translate_worker_errors(config: Config) -> Iterator[None]:
         log(error.message)
         cause = error.message.strip().splitlines()[-1][:200]
         raise TrialrunError(
-            "Another worker has died or cannot be reached. The checkpoints are whole: start all "
+            "Another worker has died or cannot be reached. The checkpoints are intact: start all "
             "the workers again with the same id, and the run continues. "
             f"TensorFlow said: {cause}"
         ) from error

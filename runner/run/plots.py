@@ -1,4 +1,4 @@
-"""The pictures that every run can have, whatever its task."""
+"""The plots that every run can have, whatever its task."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

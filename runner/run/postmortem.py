@@ -17,8 +17,9 @@ from runner.core.source import Batch
 from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.hooks.debugging import eagerly
-from runner.nn.fast_paths import overriding
-from runner.nn.variables import all_layers, values_of
+from runner.nn.internals import overriding
+from runner.nn.keras_internals import all_layers
+from runner.nn.variables import values_of
 from runner.run.build import Build, build
 from runner.run.cluster import in_one_process
 from runner.run.default_hooks import DefaultHooks
@@ -32,7 +33,7 @@ Cause = Literal["data", "rate", "layer", "loss"]
 
 _LEAD_UP_STEPS = 10
 _SHORT_REPLAY_STEPS = 1000
-# No sound run comes near these.
+# No healthy run comes near these.
 _EXPLOSIVE_GROWTH = 1e3
 _ABSURD_WEIGHT = 1e4
 
@@ -44,13 +45,13 @@ class Culprit:
     """The layer's class."""
     what: Literal["output", "gradient"]
     input_range: tuple[float, float] | None
-    """Of the layer's inputs, if those were finite."""
+    """The range of the layer's inputs, if those were finite."""
 
 
 def first_non_finite(engine: Engine, batch: Batch, key: Any) -> Culprit | None:
     """The first layer with a bad output, or else the first to pass back a bad gradient.
 
-    None means that the layers are sound, and the fault is in the loss or in a sum that overflows.
+    None means that the layers are finite, and the fault is in the loss or in a sum that overflows.
     """
     watch, replicas = _Watch(), engine.backend.replicas
     with eagerly(), ExitStack() as stack:
@@ -59,13 +60,11 @@ def first_non_finite(engine: Engine, batch: Batch, key: Any) -> Culprit | None:
         whole = engine.prepared(tf.nest.map_structure(tf.constant, batch), tf.constant(key))
         for replica in range(replicas):
             share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
-            proposal = engine.replica.propose(
-                share, tf.constant(key), tf.constant(replica, tf.int64)
-            )
-            if watch.forward or not _is_finite(list(proposal.losses.values())):
+            output = engine.replica.propose(share, tf.constant(key), tf.constant(replica, tf.int64))
+            if watch.forward or not _is_finite(list(output.losses.values())):
                 return next(iter(watch.forward), None)
             for variable, gradient in reversed(
-                list(zip(engine.trainable, proposal.gradients, strict=True))
+                list(zip(engine.trainable, output.gradients, strict=True))
             ):
                 if not _is_finite(gradient):
                     return next(iter(watch.backward), None) or watch.blame_owner(variable)
@@ -102,7 +101,7 @@ class _Watch:
 
     def blame_owner(self, variable: keras.Variable) -> Culprit | None:
         owners = [
-            layer for layer in self._ranges if any(each is variable for each in layer.weights)
+            layer for layer in self._ranges if any(weight is variable for weight in layer.weights)
         ]
         return self._culprit(owners[-1], "gradient") if owners else None
 
@@ -116,14 +115,14 @@ def _is_float(value: Any) -> bool:
 
 def _map_floats(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
     return tf.nest.map_structure(
-        lambda each: function(each) if _is_float(each) else each, structure
+        lambda value: function(value) if _is_float(value) else value, structure
     )
 
 
 def _is_finite(structure: Any) -> bool:
     return all(
-        tf.reduce_all(tf.math.is_finite(each))
-        for each in filter(_is_float, tf.nest.flatten(structure))
+        tf.reduce_all(tf.math.is_finite(tensor))
+        for tensor in filter(_is_float, tf.nest.flatten(structure))
     )
 
 
@@ -131,7 +130,7 @@ def _range(structure: Any) -> tuple[float, float] | None:
     tensors = list(filter(_is_float, tf.nest.flatten(structure)))
     if not tensors or not _is_finite(tensors):
         return None
-    values = tf.concat([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in tensors], 0)
+    values = tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tensors], 0)
     return float(tf.reduce_min(values)), float(tf.reduce_max(values))
 
 
@@ -147,7 +146,7 @@ class Findings:
     step: int
     cause: Cause
     bad_examples: dict[str, list[int]]
-    """By part of the batch, the places in the data of the examples that are not finite there."""
+    """For each key of the batch, the data indices of its non-finite examples."""
     culprit: Culprit | None
     largest_weight: float
     lead_up: list[Moment]
@@ -189,16 +188,16 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
 
     def note(step: int, values: dict[str, float]) -> None:
         loss = sum(value for name, value in values.items() if name != GRADIENT_NORM)
-        rate = trainer.hyperparams.lr * trainer.hyperparams.schedule(step - 1)
-        lead_up.append(Moment(step, rate, loss, values[GRADIENT_NORM]))
+        lr = trainer.hyperparams.lr_at(step - 1)
+        lead_up.append(Moment(step, lr, loss, values[GRADIENT_NORM]))
 
     def watch(report: Report) -> None:
         results = trainer.latest
-        first = report.step - len(results.rates) + 1
-        for row in range(len(results.rates)):
-            note(first + row, {name: float(each[row]) for name, each in results.values.items()})
-        if results.refused:
-            note(report.step + 1, results.refused)
+        first = report.step - results.steps + 1
+        for row in range(results.steps):
+            note(first + row, {name: float(column[row]) for name, column in results.values.items()})
+        if results.non_finite:
+            note(report.step + 1, results.non_finite)
 
     hooks = default_hooks.followed_by(Scheduled(watch, always=True))
     stop = train(trainer, reached + _LEAD_UP_STEPS, hooks)

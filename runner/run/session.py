@@ -42,7 +42,7 @@ from runner.utils.terminal import say, say_rows, warn
 
 class Session:
     def __init__(self, folder: Folder, build: Build) -> None:
-        """Take up a held folder where its newest sound checkpoint left off."""
+        """Continue a locked folder from its newest valid checkpoint."""
         self._folder, self._build, self._settings = folder, build, build.config.settings
         self._trainer, self._collective = build.trainer, build.backend.collective
         self._diagnostics = self._settings.diagnostics.settled(in_sweep=folder.sweep is not None)
@@ -77,10 +77,10 @@ class Session:
 
     def run(self, signals: Signals, *watchers: Hook) -> Result:
         """`watchers` are called after each graph call, once what it measured is in the journal."""
-        self._disclose()
-        standing = self._recorder.standing(self._trainer.step)
+        self._warn_if_inexact()
+        progress = self._recorder.progress(self._trainer.step)
         # In this order, or a kill in between would leave a longer run that says it has finished.
-        self._folder.begin(steps=self._build.length, weights_sha256=None, **standing)
+        self._folder.begin(steps=self._build.length, weights_sha256=None, **progress)
         self._folder.write_config(self._build.config)
         write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
         if self._build.start.metrics and not self._trainer.step:
@@ -101,8 +101,8 @@ class Session:
             self._collective.barrier()
         return result
 
-    def _disclose(self) -> None:
-        """Say whatever sets this start apart from an unbroken run."""
+    def _warn_if_inexact(self) -> None:
+        """Warn of anything that makes this start differ from an unbroken run."""
         settings, pinned = self._settings, self._settings.pinned
         is_traced_users_code = user_code.is_named_in(
             self._build.config.tree
@@ -184,16 +184,16 @@ class Session:
             # In a sweep, only the winner may see the test split.
             may_test = folder.sweep is None or folder.is_requested("test")
             if stop.status.is_success and self._selection.weights and may_test:
-                scores = build.evaluation.alone().score("test")
+                scores = build.chief_evaluation().metrics("test")
                 self._journal.append(step, scores)
                 if self._board:
                     self._board.add_scalars(step, scores)
             self._journal.commit()
-        if stop.status is not Status.INTERRUPTED:  # A signal should not wait for pictures.
-            pictures = draw_plots(folder, build, self._diagnostics, stop)
+        if stop.status is not Status.INTERRUPTED:  # A signal should not wait for plots.
+            pngs = draw_plots(folder, build, self._diagnostics, stop)
             if self._board:
-                self._board.add_pictures(step, pictures)
-        return folder.end(stop, weights_sha256=digest, **self._recorder.standing(step))
+                self._board.add_images(step, pngs)
+        return folder.end(stop, weights_sha256=digest, **self._recorder.progress(step))
 
 
 def try_quickly(built: Build) -> Result:
@@ -208,7 +208,7 @@ def try_quickly(built: Build) -> Result:
         if not result.status.is_success:
             say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold red")
             return result
-        Session(folder, built)  # Taking up the folder loads its checkpoint.
+        Session(folder, built)  # This loads the checkpoint.
         load_with_classes_of(built.trainer.engine.model, folder.path / MODEL)
     say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
     say_rows(**scores(result))

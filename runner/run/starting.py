@@ -11,15 +11,15 @@ from runner.artifacts.saving import measures
 from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
 from runner.config.settings import Settings
-from runner.core.source import Batch, Interactive, Source
-from runner.core.task import Task, task_extras
+from runner.core.source import Batch, Source
+from runner.core.task import Task
 from runner.datasets.splits import Splitting
 from runner.errors import WeightsError
 from runner.factory.network import building, new_model
 from runner.factory.validation import require_fit
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
-from runner.training.evaluation import predictions, scores
+from runner.training.evaluation import Evaluation
 from runner.utils.terminal import warn
 from runner.utils.user_code import is_ours
 
@@ -31,9 +31,9 @@ class Start:
     model: keras.Model
     plan: Plan | None = None
     notes: list[str] = field(default_factory=list)
-    """For the header."""
+    """Lines for the header."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of the model before the learner touched it."""
+    """The model's metrics before the learner changed it."""
 
 
 def starting_model(
@@ -57,7 +57,7 @@ def starting_model(
             notes = _warm_start(model, settings, learner)
         if not learner.is_plain:
             if is_at_start:
-                metrics = _standing(model, settings, source, task)
+                metrics = _starting_metrics(model, settings, source, task)
             if plan is None:
                 is_trained = bool(settings.train.init_from)
                 plan = learner.plan(
@@ -107,17 +107,13 @@ def _sample(settings: Settings, source: Source) -> Iterator[Batch]:
         yield {name: values[0] for name, values in stream.take(1).items()}
 
 
-def _standing(
+def _starting_metrics(
     model: keras.Model, settings: Settings, source: Source, task: Task
 ) -> dict[str, float]:
     found = measures(model, source.spec)
     if settings.train.init_from and source.size("val"):
-        network = network_of(model, [each.value for each in model.weights])
-        task_extras(task).score_with(network)
-        if isinstance(source, Interactive):
-            source.follow(network, network)
-        scored = scores(
-            task, predictions(network, task, source.batches("val", settings.train.batch_size))
-        )
-        found |= {f"val/{name}": value for name, value in scored.items()}
+        weights = [weight.value for weight in model.weights]
+        network = network_of(model, weights, fast_paths=settings.backend.fast_paths)
+        evaluation = Evaluation.of_network(network, task, source, settings.train.batch_size)
+        found |= evaluation.metrics("val")
     return {f"start/{name}": value for name, value in found.items()}

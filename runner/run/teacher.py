@@ -1,4 +1,4 @@
-"""Loading a teacher, and making sure that it has something to teach this run."""
+"""Loading a teacher for distillation, and checking that it fits this run."""
 
 import copy
 import hashlib
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import Location, located
+from runner.artifacts.signature import accepted_shape
 from runner.artifacts.tensors import tensors_at
 from runner.config.settings import DistillSettings, Settings
 from runner.core.task import Task, task_extras
@@ -36,7 +37,7 @@ class Teacher:
         if model is None and getattr(self.location, "is_dir", lambda: False)():
             return ""
         for values in (
-            model.get_weights() if model else (each.value for each in tensors_at(self.location))
+            model.get_weights() if model else (tensor.value for tensor in tensors_at(self.location))
         ):
             digest.update(values.tobytes())
         return digest.hexdigest()[:16]
@@ -49,7 +50,7 @@ class Teacher:
         wanted = ours.logits(tf.ones([1, *student.outputs["shape"]]))
         if wanted is None:
             raise ConfigError("distill.teacher needs a task with logits, and this one has none.")
-        self._require_same("inputs", _inputs(own), _inputs(student))
+        self._require_same("inputs", accepted_shape(own), accepted_shape(student))
         if not own.settings.get("is_foreign"):
             self._require_same("kind of output", own.decoding["kind"], student.decoding["kind"])
             self._require_same("classes", own.classes, student.classes)
@@ -69,10 +70,6 @@ class Teacher:
                 f"The teacher {self.location} does not fit in its {what}: it has "
                 f"{theirs!s:.200}, and this run {ours!s:.200}. Train it on the same data and split."
             )
-
-
-def _inputs(signature: Signature) -> object:
-    return "bytes" if signature.encoding["kind"] == "bytes" else signature.input_shape
 
 
 def _preprocessing(signature: Signature) -> object:

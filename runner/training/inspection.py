@@ -1,6 +1,6 @@
 """What one step did to each tensor. The tensors stay on the device, and only summaries leave it.
 
-The step itself is the one that always runs, so looking at it changes no bit of the weights.
+The step itself is the one that always runs, so looking at it does not change the weights.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Inspection:
     before: list[tf.Tensor]
     after: list[tf.Tensor]
     gradients: list[tf.Tensor]
-    """Of the total loss, before any clipping."""
+    """The gradients of the total loss, before any clipping."""
 
     @classmethod
     def of(

@@ -34,8 +34,8 @@ class Hooks:
 
     def next_due(self, step: int, length: int) -> int:
         hooks = (*self.measure, *self.judge, *self.record)
-        multiples = ((step // every + 1) * every for each in hooks for every in each.intervals)
-        marks = (mark for each in hooks for mark in each.steps if mark > step)
+        multiples = ((step // every + 1) * every for hook in hooks for every in hook.intervals)
+        marks = (mark for hook in hooks for mark in hook.steps if mark > step)
         return min([length, *multiples, *marks])
 
 
@@ -44,8 +44,8 @@ def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
     while True:
         results = trainer.advance(until=hooks.next_due(trainer.step, length))
         report = Report(trainer.step, trainer.engine.model)
-        if results.refused:
-            report.stop = _divergence(trainer.step + 1, results.refused)
+        if results.non_finite:
+            report.stop = _divergence(trainer.step + 1, results.non_finite)
         elif trainer.step == length:
             report.stop = Stop(f"reached step {length}", Status.FINISHED)
 
@@ -61,11 +61,11 @@ def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
 
 def _call_due(hooks: Sequence[Scheduled], report: Report) -> list[Scheduled]:
     """Call those that are due, and return the others."""
-    due = [each for each in hooks if each.is_due(report)]
-    for each in due:
-        answer = each.hook(report)
+    due = [hook for hook in hooks if hook.is_due(report)]
+    for scheduled in due:
+        answer = scheduled.hook(report)
         report.stop = report.stop or answer
-    return [each for each in hooks if each not in due]
+    return [hook for hook in hooks if hook not in due]
 
 
 def _divergence(step: int, values: dict[str, float]) -> Stop:

@@ -27,16 +27,18 @@ class Distillation:
     weight: float
     temperature: float
 
-    def softened(self, inputs: tf.Tensor) -> tf.Tensor:
+    def soft_targets(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(self.teacher(inputs) / self.temperature)
 
-    def loss(self, softened: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def loss(self, soft_targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         logits = self.student(outputs) / self.temperature
-        return self.weight * tf.nn.softmax_cross_entropy_with_logits(softened, logits)
+        return self.weight * tf.nn.softmax_cross_entropy_with_logits(soft_targets, logits)
 
 
 @dataclass(frozen=True)
 class Method:
+    """What a run adds to plain training."""
+
     augment: Augment | None = None
     learner: Learner = field(default_factory=Learner)
     distillation: Distillation | None = None
@@ -47,10 +49,16 @@ class ReplicaOutput(NamedTuple):
 
     losses: Tensors
     gradients: list[tf.Tensor]
-    carry: list[tf.Tensor]
-    """The recurrent state that this part's rows ended in, with zeros for the other rows."""
+    rnn_state: list[tf.Tensor]
+    """The RNN state that this part's rows ended in, with zeros for the other rows."""
     statistics: dict[int, tf.Tensor]
-    """New values of non-trainable weights, by their place in `model.weights`."""
+    """New values of non-trainable weights, by their index in `model.weights`."""
+
+    def with_mean_statistics(self, parts: int) -> "ReplicaOutput":
+        """Turn the statistics of a sum of `parts` outputs into means."""
+        sums = self.statistics.items()
+        means = {index: tf.cast(total / parts, total.dtype) for index, total in sums}
+        return self._replace(statistics=means)
 
 
 @dataclass(frozen=True)
@@ -60,34 +68,35 @@ class Replica:
     method: Method
     trainable: Sequence[keras.Variable]
     micro_batches: int
-    lanes: int
+    batch_shards: int
     replicas: int
     seed_states: Sequence[keras.Variable]
-    carry: Sequence[tf.Variable]
+    rnn_state: Sequence[tf.Variable]
 
     def propose(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
     ) -> ReplicaOutput:
-        """The gradients are those of the loss times `scale`."""
-        if self.lanes > 1:
-            return self._side_by_side(share, key, scale)
+        """The losses and gradients of a share of the batch. The gradients are times `scale`."""
+        if self.batch_shards > 1:
+            return self._in_batch_shards(share, key, scale)
         if self.micro_batches > 1:
-            return self._one_after_another(share, key, replica, scale)
+            return self._in_micro_batches(share, key, replica, scale)
         return self._part(share, key, replica, scale, {})
 
-    def _side_by_side(
+    def _in_batch_shards(
         self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None
     ) -> ReplicaOutput:
-        split = {name: tf.split(values, self.lanes) for name, values in batch.items()}
-        lanes = ({name: split[name][lane] for name in split} for lane in range(self.lanes))
-        proposals = [
-            self._part(rows, key, tf.constant(lane, tf.int64), scale, {})
-            for lane, rows in enumerate(lanes)
+        count = self.batch_shards
+        split = {name: tf.split(values, count) for name, values in batch.items()}
+        shards = ({name: split[name][index] for name in split} for index in range(count))
+        outputs = [
+            self._part(shard, key, tf.constant(index, tf.int64), scale, {})
+            for index, shard in enumerate(shards)
         ]
-        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *proposals)
-        return total
+        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *outputs)
+        return total.with_mean_statistics(count)
 
-    def _one_after_another(
+    def _in_micro_batches(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
     ) -> ReplicaOutput:
         parts = {
@@ -101,8 +110,8 @@ class Replica:
 
         def accumulate(index: tf.Tensor, total: ReplicaOutput) -> tuple[tf.Tensor, ReplicaOutput]:
             new = compute(index, total.statistics)
-            losses, gradients, carry = tf.nest.map_structure(tf.add, total[:3], new[:3])
-            return index + 1, ReplicaOutput(losses, gradients, carry, new.statistics)
+            losses, gradients, rnn_state = tf.nest.map_structure(tf.add, total[:3], new[:3])
+            return index + 1, ReplicaOutput(losses, gradients, rnn_state, new.statistics)
 
         first = compute(tf.constant(0, tf.int64), {})
         # Otherwise the first two would overlap, and save no memory.
@@ -126,15 +135,15 @@ class Replica:
     ) -> ReplicaOutput:
         weights, distillation = self.model.weights, self.method.distillation
         sources = [variable.value for variable in self.trainable]
-        taught = distillation.softened(batch["inputs"]) if distillation else None
-        carried = [tf.gather(each, batch[ROW]) for each in self.carry]
-        with tf.GradientTape() as tape, RnnState(self.model).starting_from(carried) as reached:
+        soft_targets = distillation.soft_targets(batch["inputs"]) if distillation else None
+        initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
+        with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
             values = self.method.learner.constrained(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
             with keras.StatelessScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
-                losses = self._losses(batch, taught)
+                losses = self._losses(batch, soft_targets)
             total = tf.add_n(list(losses.values()))
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
@@ -143,21 +152,21 @@ class Replica:
             [tf.convert_to_tensor(gradient) for gradient in gradients],
             [
                 tf.scatter_nd(batch[ROW][:, None], state, whole.shape)
-                for state, whole in zip(reached, self.carry, strict=True)
+                for state, whole in zip(final, self.rnn_state, strict=True)
             ],
             {index: value for index, value in after if value is not before[index]},
         )
 
-    def _losses(self, batch: Tensors, taught: tf.Tensor | None) -> Tensors:
+    def _losses(self, batch: Tensors, soft_targets: tf.Tensor | None) -> Tensors:
         """This part's share of each mean loss over the global batch."""
         outputs = tf.cast(self.model(batch["inputs"], training=True), tf.float32)
         own = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self.model.losses]
         terms = self.task.losses(batch, outputs)
         if self.method.distillation:
-            terms = terms | {DISTILLATION: self.method.distillation.loss(taught, outputs)}
-        means = {name: tf.reduce_mean(each) for name, each in terms.items()}
+            terms = terms | {DISTILLATION: self.method.distillation.loss(soft_targets, outputs)}
+        means = {name: tf.reduce_mean(losses) for name, losses in terms.items()}
         means[REGULARISATION] = tf.add_n(own) if own else tf.zeros([])
-        parts = self.micro_batches * self.lanes * self.replicas
+        parts = self.micro_batches * self.batch_shards * self.replicas
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
     def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:

@@ -107,7 +107,7 @@ def piecewise(
 
 
 class Plateau:
-    """Drops the rate each time the objective has gone `patience` evaluations without improving."""
+    """Lowers the learning rate after every `patience` evaluations without improvement."""
 
     def __init__(self, *, factor: Factor, patience: Count, end_factor: NonNegative) -> None:
         self._factor, self._patience, self._floor = factor, patience, end_factor

@@ -1,4 +1,4 @@
-"""All the variables of a training run, and which of them stand for the model."""
+"""All the variables of a training run, and which of them are scored and exported."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ _FIRST_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000.0
 
 
-def warmed_up_decay(decay: float, updates: Array) -> Array:
-    """The decay after so many updates: low at first, so that the start is soon forgotten."""
-    return np.asarray(np.minimum(decay, (1 + updates) / (10 + updates)))
+def warmed_up_ema(ema: float, updates: Array) -> Array:
+    """`train.ema` after so many updates: low at first, so that the start is soon forgotten."""
+    return np.asarray(np.minimum(ema, (1 + updates) / (10 + updates)))
 
 
 class WeightAverage:
@@ -33,11 +33,11 @@ class WeightAverage:
         self._weights = weights
         self.shadows = variables_like(weights)
 
-    def update(self, decay: tf.Tensor) -> None:
+    def update(self, ema: tf.Tensor) -> None:
         for shadow, weight in zip(self.shadows, self._weights, strict=True):
             if shadow.dtype.is_floating:
                 # In this form the shadow of a frozen weight stays exactly equal to it.
-                shadow.assign_sub(tf.cast(1 - decay, shadow.dtype) * (shadow - weight.value))
+                shadow.assign_sub(tf.cast(1 - ema, shadow.dtype) * (shadow - weight.value))
             else:
                 shadow.assign(weight.value)
 
@@ -53,15 +53,15 @@ class LossScale:
         self._finite_steps = tf.Variable(0.0, trainable=False)
         self.variables = [self.scale, self._finite_steps]
 
-    def excuses(self, losses_are_finite: tf.Tensor) -> tf.Tensor:
-        """Whether a gradient that overflowed is put down to the scale, and not to the model."""
+    def explains_overflow(self, losses_are_finite: tf.Tensor) -> tf.Tensor:
+        """Whether a gradient that overflowed is due to the scale, and not to the model."""
         return tf.logical_and(losses_are_finite, self.scale > 1)
 
     def update(self, committed: tf.Tensor, skipped: tf.Tensor) -> None:
-        sound = tf.where(skipped, 0.0, self._finite_steps + tf.cast(committed, tf.float32))
-        doubles = sound >= _STEPS_BEFORE_DOUBLING
+        streak = tf.where(skipped, 0.0, self._finite_steps + tf.cast(committed, tf.float32))
+        doubles = streak >= _STEPS_BEFORE_DOUBLING
         self.scale.assign(self.scale * tf.where(skipped, 0.5, tf.where(doubles, 2.0, 1.0)))
-        self._finite_steps.assign(tf.where(doubles, 0.0, sound))
+        self._finite_steps.assign(tf.where(doubles, 0.0, streak))
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,16 @@ class StepConfig:
     """The choices that shape the graph. The numbers that go with them are its inputs."""
 
     micro_batches: int = 1
-    lanes: int = 1
-    """Parts of a batch that are computed side by side."""
+    batch_shards: int = 1
+    """The parts of a batch that are computed in parallel, on one thread each."""
+    fast_paths: bool = True
     l2: bool = False
     clip: bool = False
-    average: bool = False
+    ema: bool = False
     loss_scaling: bool = False
     xla: bool = False
-    carried_rows: int = 0
-    """For how many rows recurrent state goes on from one step into the next."""
+    rnn_state_rows: int = 0
+    """The number of batch rows whose RNN state is kept from one step to the next."""
     steps_per_call: int = 50
 
 
@@ -95,21 +96,23 @@ class TrainingState:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
         self.task, self.step_config, self.method = task, step_config, method
         self._optimizer = optimizer
-        rows, learner = step_config.carried_rows, method.learner
+        rows, learner = step_config.rnn_state_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)
-            self._average = WeightAverage(model.weights) if step_config.average else None
+            self._average = WeightAverage(model.weights) if step_config.ema else None
             self._scaling = LossScale() if step_config.loss_scaling else None
+            self.rnn_state = variables_like(RnnState(model).zeros(rows) if rows else [])
+            # The keys are those of the checkpoint.
             self._others = {
                 "task": task_extras(task).attach(model),
                 "learner": learner.attach(model),
-                "carry": variables_like(RnnState(model).zeros(rows) if rows else []),
+                "carry": self.rnn_state,
                 "constrained": variables_like(model.weights if learner.constrains else []),
             }
-        latest = [each.value for each in model.weights]
+        latest = [weight.value for weight in model.weights]
         self._latent = self._average.shadows if self._average else latest
         self.acting = self._others["constrained"] or latest
-        """The weights to play with and to copy, which those under a learner's masks are not."""
+        """The weights that a source or a task computes with: after a learner's masks, if any."""
         self.evaluated = self._others["constrained"] or self._latent
         """The weights to score and to export: averaged and constrained, if the run does either."""
         self._at_start = {
@@ -139,10 +142,10 @@ class TrainingState:
         return self.method.learner.is_plain and not self._others["task"]
 
     def start_again(self, weights: Sequence[Array]) -> None:
-        """Become a new engine for these weights."""
-        carry = [np.zeros(each.shape, np.float32) for each in self._others["carry"]]
+        """Reset to step 0 with these weights."""
+        zeros = [np.zeros(state.shape, np.float32) for state in self.rnn_state]
         average = weights if self._average else []
-        self.set_state(self._at_start | {"weights": weights, "average": average, "carry": carry})
+        self.set_state(self._at_start | {"weights": weights, "average": average, "carry": zeros})
 
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.
@@ -153,7 +156,7 @@ class TrainingState:
         for group, variables in self._variables().items():
             if group == "loss_scale" and len(state[group]) != len(variables):
                 continue  # The precision has changed.
-            _require_fit(group, variables, state[group])
+            _require_same_shapes(group, variables, state[group])
             for variable, value in zip(variables, state[group], strict=True):
                 variable.assign(value)
 
@@ -166,7 +169,7 @@ class TrainingState:
         } | {group: variables for group, variables in self._others.items() if variables}
 
 
-def _require_fit(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:
+def _require_same_shapes(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:
     fix = "Its code must have changed: restore that, or start a new run with rerun."
     if len(variables) != len(values):
         raise WeightsError(

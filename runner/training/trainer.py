@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from runner.core.source import Array, Batch, Source, Stream
+from runner.core.source import Batch, Source, Stream
 from runner.core.state import State
-from runner.training.engine import GRADIENT_NORM, Engine, StepInputs
+from runner.training.engine import GRADIENT_NORM, Engine, StepInputs, StepResults
 from runner.training.inspection import Inspection, snapshot
 from runner.training.schedules import Schedule
-from runner.training.state import warmed_up_decay
+from runner.training.state import warmed_up_ema
 from runner.utils.randomness import step_keys
 
 # Signals and timers are looked at only between graph calls.
@@ -29,50 +29,43 @@ class Hyperparams:
     schedule: Schedule
     l2: float
     clip_norm: float | None
-    average_decay: float | None
+    ema: float | None
+
+    def lr_at(self, step: int) -> float:
+        """`optimizer.lr` times the schedule, after `step` updates. `Engine._step` applies it."""
+        return self.lr * float(self.schedule(step))
 
     def step_inputs(self, first_step: int, count: int) -> StepInputs:
         steps = range(first_step, first_step + count)
         with np.errstate(over="ignore"):
-            rates = np.array([self.lr * float(self.schedule(step)) for step in steps], np.float32)
-        decays = warmed_up_decay(self.average_decay or 0, np.array(steps) + 1)
+            lr = np.array([self.lr_at(step) for step in steps], np.float32)
         return StepInputs(
-            rate=rates,
-            average_decay=decays.astype(np.float32),
+            lr=lr,
+            ema=warmed_up_ema(self.ema or 0, np.array(steps) + 1).astype(np.float32),
             l2=np.full(count, self.l2, np.float32),
             clip_norm=np.full(count, self.clip_norm or 0, np.float32),
             key=step_keys(self.seed, first_step, count),
         )
 
 
-@dataclass(frozen=True)
-class StepResults:
-    """The steps of one graph call."""
-
-    values: dict[str, Array]
-    """Each loss term and the gradient norm, step by step."""
-    rates: Array
-    seconds: float
-    refused: dict[str, float] | None
-    """The values of the step after these, if it was not finite."""
-    inspection: Inspection | None
-
-
 class Trainer:
     latest: StepResults
+    """The results of the latest graph call."""
+    inspection: Inspection | None = None
+    """What that call did to each tensor, if it was an inspected step."""
 
     def __init__(self, engine: Engine, source: Source, hyperparams: Hyperparams) -> None:
         self.engine, self.source, self.hyperparams = engine, source, hyperparams
         self.step = 0
         self.inspect_every: int | None = None
         """If set, the first step and each multiple of this are inspected."""
-        self.seconds = self.seconds_waiting = 0.0
+        self.seconds = self.seconds_waiting = self.latest_seconds = 0.0
         self._stream: Stream | None = None
         self._sample = self._open_stream().take(1)
         self._capacity = engine.capacity({name: values[0] for name, values in self._sample.items()})
 
     def next_batch(self) -> Batch:
-        """A look at the batch of the coming step, which is not used up by it."""
+        """The batch of the coming step, without consuming it."""
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
     def trace(self) -> Any:
@@ -95,20 +88,17 @@ class Trainer:
         batches = self._stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
-        steps = self.engine.run(batches, step_inputs)
-        seconds = time.perf_counter() - started
-        self.seconds += seconds
-        self.engine.steps_per_second = count / seconds
+        results = self.engine.run(batches, step_inputs)
+        self.latest_seconds = time.perf_counter() - started
+        self.seconds += self.latest_seconds
+        self.engine.steps_per_second = count / self.latest_seconds
 
-        done = len(steps.values[GRADIENT_NORM])
-        self.step += done
+        self.step += results.steps
+        self.inspection = None
         # Under loss scaling, a step whose gradients overflowed has been skipped.
-        inspection = None
-        if before and done and np.isfinite(steps.values[GRADIENT_NORM][0]):
-            inspection = Inspection.of(self.engine.trainable, before, steps.gradients)
-        self.latest = StepResults(
-            steps.values, step_inputs.rate[:done], seconds, steps.refused, inspection
-        )
+        if before and results.steps and np.isfinite(results.values[GRADIENT_NORM][0]):
+            self.inspection = Inspection.of(self.engine.trainable, before, results.gradients)
+        self.latest = results._replace(gradients=[])  # Frees their memory for the next call.
         return self.latest
 
     def _next_inspected_step(self) -> int:

@@ -1,0 +1,87 @@
+"""`backend.fast_paths=false` trains on stock Keras, to the same weights within rounding."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from runner.backends import local
+from runner.core.spec import Spec
+from runner.nn import tensorflow_internals
+from runner.store.folder import Folder
+from runner.tasks.classification import Classification
+from runner.training.engine import Engine
+from runner.training.state import StepConfig
+from runner.training.trainer import Hyperparams
+
+STEPS, BATCH, SHAPE = 5, 8, (4, 4, 1)
+FAST_OPS = {"ResourceApplyAdam", "FusedBatchNormV3"}
+
+
+def trained(**step_config):
+    """The weights before and after, the losses, and the ops of the step's graph."""
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [
+            keras.Input(SHAPE),
+            layers.Conv2D(3, 3, padding="same", use_bias=False),
+            layers.BatchNormalization(momentum=0.5),
+            layers.Activation("relu"),
+            layers.MaxPooling2D(),
+            layers.Reshape([2, 6]),
+            layers.GRU(4),
+            layers.Dense(3),
+        ]
+    )
+    task, adam = Classification(Spec(input_shape=SHAPE, outputs=3)), keras.optimizers.Adam()
+    config = StepConfig(**step_config)
+    engine = Engine(local.cpu(), model, model.trainable_weights, task, adam, config)
+    random = np.random.default_rng(0)
+    batches = {
+        "inputs": random.normal(size=(STEPS, BATCH, *SHAPE)).astype(np.float32),
+        "targets": random.integers(3, size=(STEPS, BATCH), dtype=np.int32),
+    }
+    inputs = Hyperparams(0, BATCH, 0.01, lambda step: 1, 0, None, None).step_inputs(0, STEPS)
+    before = model.get_weights()
+    losses = engine.run(batches, inputs).values["cross_entropy"]
+    functions = engine.trace(batches, inputs).graph.as_graph_def().library.function
+    ops = {node.op for function in functions for node in function.node_def}
+    return before, model.get_weights(), losses, ops
+
+
+def test_fast_paths_train_as_stock_keras_does(monkeypatch):
+    before, fast, fast_losses, fast_ops = trained(batch_shards=2)
+    monkeypatch.setattr(tensorflow_internals, "_uncopied_tensor", lambda: pytest.fail("private"))
+    _, stock, stock_losses, stock_ops = trained(fast_paths=False)
+
+    assert fast_ops >= FAST_OPS
+    assert not stock_ops & FAST_OPS
+    assert fast_losses == pytest.approx(stock_losses, rel=1e-5)
+    for initial, ours, theirs in zip(before, fast, stock, strict=True):
+        assert np.abs(theirs - initial).max() > 1e-3
+        assert ours == pytest.approx(theirs, abs=2e-5)
+
+
+def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_inexact(project):
+    project.write(
+        "nets.py",
+        """
+        import keras
+
+        def net(spec):
+            layers = [keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
+            return keras.Sequential([keras.Input(spec.input_shape), *layers])
+
+        net.max_batch_shards = 2
+        """,
+    )
+    words = ("model=custom", "model._target_=nets.net", "backend.threads=2", "train.batch_size=32")
+    run = project.train(*words, "train.steps=4", "train.stop_at=2")
+    folder = Folder(run.path)
+    assert folder.config().settings.pinned.lanes == 2
+    assert folder.result().exact
+
+    assert "without fast paths" in project("resume", run.id, "backend.fast_paths=false").err
+    assert folder.config().settings.pinned.lanes == 1
+    assert (folder.result().step, folder.result().exact) == (4, False)
