@@ -11,7 +11,7 @@ from runner.core.source import SPLITS, Array, Context, Source, Split
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
-from runner.nn.tensorflow_internals import pipeline_of
+from runner.nn.tensorflow_internals import has_batch_step
 
 _ALIASES = {"validation": "val", "valid": "val"}
 _EXAMPLES_AT_A_TIME = 256
@@ -86,4 +86,4 @@ def _is_batched(dataset: tf.data.Dataset) -> bool:
     if not (inputs.rank and targets.rank and inputs[0] == targets[0]):
         return False
     # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
-    return inputs[0] is None or any("Batch" in type(step).__name__ for step in pipeline_of(dataset))
+    return inputs[0] is None or has_batch_step(dataset)

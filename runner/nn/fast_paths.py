@@ -9,7 +9,6 @@ import keras
 import tensorflow as tf
 
 from runner.nn.gru import unrolled_gru
-from runner.nn.internals import overriding as overriding
 from runner.nn.keras_internals import adam_moments, all_layers, speeding_up
 
 
@@ -116,6 +115,3 @@ def _adam(
         grad=gradient,
     )
     return None
-
-
-convolving_in_lanes, fused = convolving_in_shards, fused_adam

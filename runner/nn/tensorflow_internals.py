@@ -73,11 +73,14 @@ def slurm_tasks_by_host(hostlist: str, tasks_per_node: str) -> list[tuple[str, i
     return list(zip(hosts, tasks, strict=True))
 
 
-def pipeline_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The dataset and every dataset that it is made from."""
-    yield dataset
-    for source in require(tf, "_inputs", dataset)():
-        yield from pipeline_of(source)
+def has_batch_step(dataset: tf.data.Dataset) -> bool:
+    """Whether any step of the dataset's pipeline batches, judged by the name of its class."""
+    if "Batch" not in type(dataset.batch(1)).__name__:
+        raise unsupported(tf, "BatchDataset")
+    steps = [dataset]
+    for step in steps:
+        steps += require(tf, "_inputs", step)()
+    return any("Batch" in type(step).__name__ for step in steps)
 
 
 @cache

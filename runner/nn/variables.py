@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from runner.core.source import Array
 from runner.errors import ConfigError
-from runner.nn.keras_internals import all_layers as all_layers
-from runner.nn.keras_internals import seed_states as seed_states
+from runner.nn.keras_internals import all_layers
 
 _WITHOUT_L2 = ("bias", "beta")
 

@@ -67,7 +67,7 @@ REQUIRED = {
     "_nodes_by_depth": (keras, lambda: list(keras_internals.graph_calls(dense()))),
     "output_tensors": (keras, lambda: list(keras_internals.graph_calls(dense()))),
     "inner_loop": (keras, call_with_state),
-    "_inputs": (tf, lambda: list(tensorflow_internals.pipeline_of(tf.data.Dataset.range(2)))),
+    "_inputs": (tf, lambda: tensorflow_internals.has_batch_step(tf.data.Dataset.range(2))),
     "expand_hostlist": (tf, lambda: tensorflow_internals.slurm_tasks_by_host("a", "1")),
 }
 
