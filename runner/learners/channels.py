@@ -58,7 +58,7 @@ class Channels:
             else:
                 self._numbers[id(call.outputs[0])], self.followed[operation.name] = numbers, call
         self._keep(model.outputs)
-        self.producers = [
+        self.producers = self.makers = [
             call for call in self.followed.values() if type(call.operation) in _PRODUCERS
         ]
 
