@@ -56,14 +56,10 @@ class Replay(SourceExtras):
             name: np.zeros((capacity, *value.shape), value.dtype) for name, value in first.items()
         }
         self.spec = Spec(input_shape=observation.shape, outputs=action_count, target="actions")
-        self.digest = hashlib.sha256(
-            repr([env, options, observation.shape, action_count]).encode()
-        ).hexdigest()
-        self.encoding: dict[str, Any] = {
-            "kind": "arrays",
-            "mean": 0,
-            "scale": 255 if observation.dtype == np.uint8 else 1,
-        }
+        identity = repr([env, options, observation.shape, action_count])
+        self.digest = hashlib.sha256(identity.encode()).hexdigest()
+        scale = 255 if observation.dtype == np.uint8 else 1
+        self.encoding: dict[str, Any] = {"kind": "arrays", "mean": 0, "scale": scale}
         shape = "x".join(map(str, observation.shape))
         self.notes = [f"{env}: observations of {shape}, {action_count} actions"]
         self.sizes_note = (
@@ -114,12 +110,8 @@ class Replay(SourceExtras):
 
     def _sample(self, steps: range, batch_size: int) -> Batch:
         filled = min(self._acted, self._sizes["train"])
-        rows = np.stack(
-            [
-                generator(self._seed, "replay", step).integers(filled, size=batch_size)
-                for step in steps
-            ]
-        )
+        generators = (generator(self._seed, "replay", step) for step in steps)
+        rows = np.stack([random.integers(filled, size=batch_size) for random in generators])
         return self._as_batch({name: values[rows] for name, values in self._memory.items()}, rows)
 
     def _as_batch(self, transitions: Batch, index: Array) -> Batch:

@@ -1,24 +1,6 @@
 """Building blocks that several networks share."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import keras
-
-_Function = TypeVar("_Function", bound=Callable[..., keras.Model])
-
-
-def batch_shards(most: int | Callable[[dict[str, Any]], int]) -> Callable[[_Function], _Function]:
-    """Set `max_batch_shards` on a model's function: a count, or a function of the model's settings.
-
-    It suits a model whose ops are too small to share among threads.
-    """
-
-    def declare(function: _Function) -> _Function:
-        vars(function)["max_batch_shards"] = most
-        return function
-
-    return declare
 
 
 def convolution(

@@ -3,11 +3,9 @@ import keras
 from runner.core.constraints import Count, Fraction
 from runner.core.spec import Spec
 
-from .blocks import batch_shards
 from .checks import require_target
 
 
-@batch_shards(4)  # Each shard has its own copy of the graph.
 def byte_gru(
     spec: Spec, *, width: Count, layers: Count, embedding: Count | None, dropout: Fraction
 ) -> keras.Model:
@@ -23,3 +21,7 @@ def byte_gru(
     for layer in [*stack, keras.layers.Dense(spec.outputs, name="logits")]:
         x = layer(keras.layers.Dropout(dropout)(x) if dropout else x)
     return keras.Model(inputs, x, name="byte_gru")
+
+
+# Its ops are too small to share among threads, but each shard has its own copy of the graph.
+byte_gru.max_batch_shards = 4  # type: ignore[attr-defined]

@@ -4,11 +4,9 @@ from runner.core.constraints import Count, Fraction
 from runner.core.spec import Spec
 from runner.errors import ConfigError
 
-from .blocks import batch_shards
 from .checks import require_activation, require_images
 
 
-@batch_shards(lambda settings: 1 if settings.get("batch_norm") else 2)  # With it, they are slower.
 def convnet(
     spec: Spec,
     *,
@@ -45,3 +43,7 @@ def _require_room_to_pool(spec: Spec, stages: int) -> None:
             f"model.filters has {stages} stages, but images of {height}x{width} can be halved "
             f"only {most} times. List at most {most}."
         )
+
+
+# With batch norm, batch shards make it slower.
+convnet.max_batch_shards = lambda settings: 1 if settings.get("batch_norm") else 2  # type: ignore[attr-defined]

@@ -3,11 +3,9 @@ import keras
 from runner.core.constraints import Count, CountOrZero
 from runner.core.spec import Spec
 
-from .blocks import batch_shards
 from .checks import require_target
 
 
-@batch_shards(2)  # A convolution has two gradients to run in parallel.
 def dual_net(spec: Spec, *, width: Count, blocks: CountOrZero, value_width: Count) -> keras.Model:
     """Minigo's residual tower. It gives the policy's logits, and then the value, in one row."""
     require_target(spec, "dual_net", "go")
@@ -34,3 +32,7 @@ def _normalised_convolution(
     return keras.layers.BatchNormalization(
         momentum=0.95, epsilon=1e-5, center=is_affine, scale=is_affine
     )(x)
+
+
+# A convolution has two gradients to run in parallel.
+dual_net.max_batch_shards = 2  # type: ignore[attr-defined]

@@ -24,11 +24,9 @@ class Backend:
 
     def alone(self) -> "Backend":
         """A backend on which this process can compute without the other workers."""
-        return (
-            self
-            if self.collective.size == 1
-            else Backend(tf.distribute.get_strategy(), self.device_kind, self.devices)
-        )
+        if self.collective.size == 1:
+            return self
+        return Backend(tf.distribute.get_strategy(), self.device_kind, self.devices)
 
     def shard_batch(self, batch: dict[str, tf.Tensor]) -> tuple[Any, Any]:
         """Each replica's rows of a global batch, and its number, to pass to `strategy.run`."""

@@ -68,12 +68,9 @@ class LossAverages:
 
     def __call__(self, report: Report) -> None:
         if "train/loss" in report.metrics and self._steps:
-            averages = {
-                name: total / (1 - _DECAY**self._steps) for name, total in self._sums.items()
-            }
-            report.metrics |= {
-                f"train/{name}_average": value for name, value in loss_terms(averages).items()
-            }
+            correction = 1 - _DECAY**self._steps
+            losses = loss_terms({name: total / correction for name, total in self._sums.items()})
+            report.metrics |= {f"train/{name}_average": value for name, value in losses.items()}
 
     def get_state(self) -> State:
         return {"sums": self._sums, "steps": self._steps}
@@ -101,11 +98,8 @@ class Throughput:
             trainer.seconds - seconds
         )
         share = trainer.seconds_waiting / trainer.seconds
-        if (
-            share > _BOTTLENECK_SHARE
-            and trainer.seconds > _SECONDS_BEFORE_A_HINT
-            and not self._has_hinted
-        ):
+        is_bottleneck = share > _BOTTLENECK_SHARE and trainer.seconds > _SECONDS_BEFORE_A_HINT
+        if is_bottleneck and not self._has_hinted:
             self._has_hinted = True
             say(
                 f"Hint: {share:.0%} of the time goes on waiting for input. Faster storage, or data "

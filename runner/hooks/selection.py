@@ -73,11 +73,8 @@ class EarlyStopping:
 
     def __call__(self, report: Report) -> Stop | None:
         metric, cost = self._objective.metric, self._objective.cost
-        if (
-            metric not in report.metrics
-            or report.step % self._every
-            or report.step < self._first_step
-        ):
+        is_counted = report.step % self._every == 0 and report.step >= self._first_step
+        if metric not in report.metrics or not is_counted:
             return None
         self._waited += 1
         if cost(report.metrics[metric]) < cost(self._to_beat):

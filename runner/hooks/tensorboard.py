@@ -89,17 +89,11 @@ class TensorBoard:
         model, source = self._trainer.engine.model, self._trainer.source
         forward = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
         inputs = tf.TensorSpec((None, *source.spec.input_shape), source.spec.input_dtype)
-        self._add(
-            0,
-            graph_def=forward.get_concrete_function(inputs)
-            .graph.as_graph_def()
-            .SerializeToString(),
-        )
+        graph = forward.get_concrete_function(inputs).graph.as_graph_def()
+        self._add(0, graph_def=graph.SerializeToString())
         weights = "\n".join(f"{weight.path} {tuple(weight.shape)}" for weight in model.weights)
-        for tag, text in {
-            "config": (self._folder.path / CONFIG).read_text("utf-8"),
-            "model": weights,
-        }.items():
+        config = (self._folder.path / CONFIG).read_text("utf-8")
+        for tag, text in {"config": config, "model": weights}.items():
             self._add(0, summary=text_pb(tag, "    " + text.replace("\n", "\n    ")))
         samples = next(source.batches("train", _SAMPLES))["inputs"]
         if samples.ndim == 4 and samples.shape[-1] in (1, 3, 4):

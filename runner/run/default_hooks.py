@@ -32,9 +32,8 @@ class DefaultHooks:
         self._logging, evaluating = train.log_every, train.eval_every or build.steps_per_epoch
         summary = Summary(trainer, trainer.engine.terms)
         self.selection = BestWeights(trainer.engine, objective)
-        interval = {"val": evaluating, "train": self._logging}.get(
-            objective.metric.partition("/")[0], 1
-        )
+        section = objective.metric.partition("/")[0]
+        interval = {"val": evaluating, "train": self._logging}.get(section, 1)
         observer, learner = getattr(build.decay, "observe", None), trainer.engine.method.learner
         patience = EarlyStopping(objective, interval, train.patience, observer, learner.ready_at)
         self._parts: dict[str, object] = {
@@ -53,20 +52,16 @@ class DefaultHooks:
             *self._diagnostics(diagnostics, on_histograms),
             Scheduled(Resources(), [self._logging]),
             Scheduled(build.evaluation, [evaluating]),
-            *(
-                Scheduled(
-                    agreed(own, build.backend.collective),
-                    [own.every] if own.every else [self._logging, evaluating],
-                )
-                for own in build.hooks
-            ),
         ]
+        collective = build.backend.collective
+        for own in build.hooks:
+            intervals = [own.every] if own.every else [self._logging, evaluating]
+            self._measure.append(Scheduled(agreed(own, collective), intervals))
         self._judge = [Scheduled(patience, always=True), Scheduled(self.selection, always=True)]
         # Scores are the same on every worker. A timing or a hook's own metric may not be.
-        if build.backend.collective.size > 1 and not objective.metric.startswith("val/"):
-            self._judge.insert(
-                0, Scheduled(chiefs_value(objective.metric, build.backend.collective), always=True)
-            )
+        if collective.size > 1 and not objective.metric.startswith("val/"):
+            sharing = chiefs_value(objective.metric, collective)
+            self._judge.insert(0, Scheduled(sharing, always=True))
         self.state = Parts(self._parts)
 
     def followed_by(self, *record: Scheduled) -> Hooks:

@@ -23,11 +23,8 @@ _IN_WORDS = {
 
 def environment_digest(config: Config) -> str | None:
     """A digest of the settings that `${oc.env:…}` fills in, since their values are not stored."""
-    keys = [
-        key
-        for key, value in flatten(config.tree).items()
-        if "${" in str(value) and not is_under(key, *FREE)
-    ]
+    interpolated = (key for key, value in flatten(config.tree).items() if "${" in str(value))
+    keys = [key for key in interpolated if not is_under(key, *FREE)]
     values = redact_values({key: config.value(key) for key in keys})
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16] if keys else None
 

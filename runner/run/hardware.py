@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from runner.backends import xla
 from runner.backends.backend import Backend
-from runner.backends.threads import use_one_thread_per_op, use_threads
 from runner.config.settings import Settings, Switch
 from runner.config.targets import instantiate, locate
 from runner.core.task import Task, task_extras
@@ -78,7 +77,7 @@ class Hardware:
         threads = _threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
-        is_sharded = _wants_batch_shards(settings, backend, threads) and use_one_thread_per_op()
+        is_sharded = _wants_batch_shards(settings, backend, threads) and _use_one_thread_per_op()
         shards = threads if is_sharded else 1
         return cls(backend, threads, shards, is_deterministic, settings.backend.fast_paths)
 
@@ -143,13 +142,24 @@ class Hardware:
 def _threads(settings: Settings) -> int:
     asked, pinned = settings.backend.threads, settings.pinned
     earlier = pinned.threads if pinned.processor == processor() else None
-    threads = use_threads(asked or earlier or available_cores())
+    wanted = asked or earlier or available_cores()
+    with suppress(RuntimeError):  # TensorFlow fixes the threads at a process's first op.
+        tf.config.threading.set_intra_op_parallelism_threads(wanted)
+        tf.config.threading.set_inter_op_parallelism_threads(wanted)
+    threads: int = tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
     if asked not in (None, threads):
         raise ConfigError(
             f"backend.threads={asked} cannot be set: TensorFlow already runs with {threads} in "
             "this process. Start a new one, or leave backend.threads out."
         )
     return threads
+
+
+def _use_one_thread_per_op() -> bool:
+    """Ask for that, and return whether it is in force."""
+    with suppress(RuntimeError):
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+    return bool(tf.config.threading.get_intra_op_parallelism_threads() == 1)
 
 
 def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> bool:

@@ -8,17 +8,15 @@ from runner.utils.terminal import counted, say, say_rows, warn
 
 def say_header(build: Build) -> None:
     settings, trainer = build.config.settings, build.trainer
-    choices, pinned, engine = settings.choices, settings.pinned, trainer.engine
+    choices, engine = settings.choices, trainer.engine
     parameters = engine.model.count_params()
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
     epochs = counted(round(build.length / build.steps_per_epoch, 2), "epoch")
     batch, replicas = settings.train.batch_size, build.backend.replicas
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = source_extras(trainer.source)
-    say_rows(
-        model=f"{choices['model']}, {parameters:,} parameters"
-        + (f" ({trained:,} trained)" if trained != parameters else ""),
-    )
+    frozen = f" ({trained:,} trained)" if trained != parameters else ""
+    say_rows(model=f"{choices['model']}, {parameters:,} parameters{frozen}")
     _say_lines("start", build.start.notes)
     if build.start.plan:
         _say_lines("learner", [str(choices["learner"]), *build.start.plan["notes"]])
@@ -27,18 +25,16 @@ def say_header(build: Build) -> None:
     _say_lines(
         "data", [f"{choices['data']}, {source.sizes_note or _sizes(trainer.source)}", *source.notes]
     )
-    say_rows(
-        steps=f"{build.length:,} of {batch} examples ({epochs})"
-        + (f", resuming from step {trainer.step:,}" if trainer.step else ""),
-        device=build.hardware.description
-        + (
-            f", {batch // replicas} examples for each of {replicas} replicas"
-            if replicas > 1
-            else ""
-        )
-        + (f", {pinned.precision}" if pinned.precision != "float32" else "")
-        + (", XLA" if pinned.xla else ""),
-    )
+    resuming = f", resuming from step {trainer.step:,}" if trainer.step else ""
+    device = [build.hardware.description]
+    if replicas > 1:
+        device.append(f"{batch // replicas} examples for each of {replicas} replicas")
+    if settings.backend.precision != "float32":
+        device.append(settings.backend.precision)
+    if engine.step_config.xla:
+        device.append("XLA")
+    steps = f"{build.length:,} of {batch} examples ({epochs}){resuming}"
+    say_rows(steps=steps, device=", ".join(device))
     for warning in source.warnings:
         warn(warning)
 

@@ -21,20 +21,24 @@ from runner.utils.exits import exiting
 from runner.utils.terminal import say
 
 
-def train_with_chief(config: Config) -> Stop:
+def run_non_chief(config: Config, code: Path | None) -> Stop:
+    """Train in step with the chief, from the state that it sends."""
     is_at_start = config.settings.pinned.steps_per_epoch is None
-    with ready(config, is_at_start=is_at_start) as built, Signals() as signals:
-        collective, default_hooks = (
-            built.backend.collective,
-            DefaultHooks(built, DiagnosticsSettings.all_off()),
-        )
+    with (
+        user_code.importable(code),
+        ready(config, is_at_start=is_at_start) as built,
+        Signals() as signals,
+    ):
+        collective = built.backend.collective
+        default_hooks = DefaultHooks(built, DiagnosticsSettings.all_off())
         start = decode(collective.broadcast(b""), "the chief's state")
         default_hooks.state.set_state(start)
         stop = Stop("there was nothing left to train", Status.FINISHED)
         if not start["is_over"]:
             stopping = Scheduled(agreed(lambda report: signals.stop, collective), always=True)
             stop = train(built.trainer, built.length, default_hooks.followed_by(stopping))
-        collective.barrier()  # The chief has saved. Leaving earlier would look like a death.
+        collective.barrier()  # The chief has saved. Leaving earlier would look like a crash.
+    say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")
     return stop
 
 
@@ -49,11 +53,3 @@ def main() -> None:
     threading.Thread(target=die_with_chief, daemon=True).start()
     with exiting():
         sys.exit(run_non_chief(Config(tree), code and Path(code)).exit_code)
-
-
-def run_non_chief(config: Config, code: Path | None) -> Stop:
-    """Train in step with the chief, from the state that it sends."""
-    with user_code.importable(code):
-        stop = train_with_chief(config)
-    say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")
-    return stop

@@ -65,26 +65,18 @@ def _per_tensor(sections: Mapping[str, Curves]) -> Figure:
 
 def _colours(count: int) -> list[Any]:
     """Distinct ones for a few tensors. For many, a scale from the first layer to the last."""
-    return (
-        [f"C{index}" for index in range(count)]
-        if count <= 10
-        else list(colormaps["viridis"](np.linspace(0, 1, count)))
-    )
+    if count <= 10:
+        return [f"C{index}" for index in range(count)]
+    return list(colormaps["viridis"](np.linspace(0, 1, count)))
 
 
 def _lines(axes: Axes, title: str, lines: Curves, colours: Mapping[str, Any] | None = None) -> None:
     for name, curve in lines.items():
         marker = "o" if len(curve) == 1 else None
-        axes.plot(
-            list(curve),
-            list(curve.values()),
-            label=name,
-            marker=marker,
-            color=(colours or {}).get(name),
-        )
-    if title == "loss" and spans_decades(
-        value for curve in lines.values() for value in curve.values()
-    ):
+        colour = (colours or {}).get(name)
+        axes.plot(list(curve), list(curve.values()), label=name, marker=marker, color=colour)
+    values = (value for curve in lines.values() for value in curve.values())
+    if title == "loss" and spans_decades(values):
         use_log_scale(axes, "y")
     axes.set(title=title, xlabel="step")
 
@@ -112,24 +104,13 @@ def distributions(history: Iterable[tuple[int, Stored]]) -> Iterator[tuple[str, 
 
 def _bands(axes: Axes, by_step: Mapping[int, Sequence[Any]], colour: str) -> None:
     def quantile(share: float) -> list[float]:
-        return [
-            float(
-                np.interp(
-                    share * sum(counts),
-                    np.cumsum([0, *counts]),
-                    np.linspace(low, high, len(counts) + 1),
-                )
-            )
-            for low, high, counts in by_step.values()
-        ]
+        values = []
+        for low, high, counts in by_step.values():
+            edges = np.linspace(low, high, len(counts) + 1)
+            values.append(float(np.interp(share * sum(counts), np.cumsum([0, *counts]), edges)))
+        return values
 
     for band in _BANDS:
-        axes.fill_between(
-            list(by_step),
-            quantile(0.5 - band / 2),
-            quantile(0.5 + band / 2),
-            color=colour,
-            alpha=0.2,
-            linewidth=0,
-        )
+        lower, upper = quantile(0.5 - band / 2), quantile(0.5 + band / 2)
+        axes.fill_between(list(by_step), lower, upper, color=colour, alpha=0.2, linewidth=0)
     axes.plot(list(by_step), quantile(0.5), color=colour, linewidth=1)

@@ -104,10 +104,9 @@ class Session:
     def _warn_if_inexact(self) -> None:
         """Warn of anything that makes this start differ from an unbroken run."""
         settings, pinned = self._settings, self._settings.pinned
-        is_traced_users_code = user_code.is_named_in(
-            self._build.config.tree
-        ) and not settings.debugs("eager")
-        if is_traced_users_code and (ops := raw_random_ops(self._trainer.trace())):
+        has_users_code = user_code.is_named_in(self._build.config.tree)
+        is_traced = not settings.debugs("eager")
+        if has_users_code and is_traced and (ops := raw_random_ops(self._trainer.trace())):
             warn(
                 f"the model draws from tf.random ({', '.join(ops)}), so no resume can be exact. "
                 "Use keras.random."

@@ -50,9 +50,8 @@ def starting_model(
     with building(settings.seed, settings.backend.precision):
         with backend.strategy.scope():
             model = new_model(settings, source.spec)
-            require_fit(
-                model, source.spec, task, may_end_in_activation=not is_ours(settings.model.target)
-            )
+            is_users = not is_ours(settings.model.target)
+            require_fit(model, source.spec, task, may_end_in_activation=is_users)
         if is_at_start and settings.train.init_from:
             notes = _warm_start(model, settings, learner)
         if not learner.is_plain:
@@ -60,9 +59,8 @@ def starting_model(
                 metrics = _starting_metrics(model, settings, source, task)
             if plan is None:
                 is_trained = bool(settings.train.init_from)
-                plan = learner.plan(
-                    model, Sample(source.spec, task, _sample(settings, source), is_trained)
-                )
+                sample = Sample(source.spec, task, _sample(settings, source), is_trained)
+                plan = learner.plan(model, sample)
             with backend.strategy.scope():
                 model = learner.prepare(model, plan)
     return Start(model, plan, notes, metrics)
@@ -84,19 +82,13 @@ def _warm_start(model: keras.Model, settings: Settings, learner: Learner) -> lis
 
 
 def warn_of_other_split(location: Location, settings: Settings) -> None:
-    """Its training examples would be among those that this run is scored on."""
+    """Warn if the other run may have trained on examples that this run is scored on."""
     if not isinstance(location, InRun):
         return
-    theirs, ours = location.folder.config().settings.data, settings.data
-    is_same_data = (theirs.target, theirs.arguments.get("path")) == (
-        ours.target,
-        ours.arguments.get("path"),
-    )
-    keys = [
-        key
-        for key in Splitting.__annotations__
-        if theirs.arguments.get(key) != ours.arguments.get(key)
-    ]
+    data = location.folder.config().settings.data
+    theirs, ours = data.arguments, settings.data.arguments
+    is_same_data = data.target == settings.data.target and theirs.get("path") == ours.get("path")
+    keys = [key for key in Splitting.__annotations__ if theirs.get(key) != ours.get(key)]
     if is_same_data and keys:
         warn(f"{location} was trained with another data.{keys[0]}, so the scores will be too good.")
 

@@ -80,7 +80,7 @@ def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | No
 
 
 def _check(job: Check) -> Done:
-    config = in_one_process(Config(job.tree)).without_lanes()
+    config = in_one_process(Config(job.tree)).without_batch_shards()
     try:
         with user_code.importable(job.code):
             built = build(config, is_at_start=job.is_new)

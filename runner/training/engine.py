@@ -155,12 +155,8 @@ class Engine(TrainingState):
             batch = {name: tf.gather(rows, index) for name, rows in inputs.items()}
             step_inputs = StepInputs._make([*tf.unstack(batch.pop(_NUMBERS)), batch.pop(_KEY)])
             finite, row, gradients = step(batch, step_inputs)
-            return (
-                index + 1,
-                finite,
-                tf.tensor_scatter_nd_update(table, [[index]], [row]),
-                gradients,
-            )
+            table = tf.tensor_scatter_nd_update(table, [[index]], [row])
+            return index + 1, finite, table, gradients
 
         table = tf.zeros([inputs[_KEY].shape[0], len(self._columns)])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
