@@ -88,8 +88,6 @@ class Config:
         """A config for a process that builds other runs, which shards would limit to one thread."""
         return self.updated({"pinned.lanes": 1})
 
-    without_lanes = without_batch_shards
-
     def parameters(self) -> Tree:
         """Each group's choice under the group's name, and each setting under its dotted name.
 
