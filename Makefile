@@ -3,14 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 # uv installs in seconds. Without compiled bytecode, importing TensorFlow takes three times as long.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# A file's tests stay in one worker, since they share reference runs.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test lint install bench drill bytecode
+.PHONY: run test test-slow test-all lint install bench drill bytecode
 
 run: .venv/.requirements
 	@$(BIN)/python run.py $(ARGS)
 
 test: .venv/.requirements-dev bytecode
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The browser, servers, launchers, several workers, the wheel, a short drill and long variations.
+test-slow: .venv/.requirements-dev bytecode
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: .venv/.requirements-dev bytecode
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.requirements-dev
 	$(BIN)/ruff check .

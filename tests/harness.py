@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/fixtures/release-2/digits"
@@ -212,7 +213,7 @@ class Project:
         return done
 
     def train(self, *words, **options):
-        """Train without MLflow or pictures, unless the words say otherwise."""
+        """Train without MLflow or plots, unless the words say otherwise."""
         return self.run(
             self("tracking.mode=offline", "diagnostics.pictures=false", *words, **options).id
         )
@@ -237,6 +238,12 @@ class Project:
     def close(self):
         for running in self._started:
             running.kill_if_alive()
+
+
+def slow_except(cases, *quick):
+    """Cases for `parametrize`, of which `make test` runs only the `quick` ones."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 def wait_for(condition, seconds=180):

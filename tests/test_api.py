@@ -8,6 +8,7 @@ import trialrun
 from tests.harness import ROOT, TINY
 
 
+@pytest.mark.slow
 def test_runs_from_python_equal_the_command_line(project, monkeypatch, capfd):
     alone = project.train(*TINY)
     monkeypatch.chdir(project.path)
@@ -33,6 +34,7 @@ def test_the_docs_list_exactly_what_is_public():
     assert sorted(listed) == sorted(trialrun.__all__)
 
 
+@pytest.mark.slow
 def test_an_edited_module_is_imported_again(project, monkeypatch):
     monkeypatch.chdir(project.path)
     digests = set()

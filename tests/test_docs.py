@@ -53,6 +53,7 @@ def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer
             ]
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_in_order(project):
     rows = "".join(f"{number},{'ab'[number > 50]}\n" for number in list(range(0, 100, 2)) * 3)
     project.write("table.csv", f"size,kind\n{rows}")

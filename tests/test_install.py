@@ -12,6 +12,8 @@ import pytest
 
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ("runner", "models", "data", "conf", "hydra_plugins")
 
 

@@ -18,6 +18,9 @@ for library in (
     *("filelock", "platformdirs", "pydantic.dataclasses", "sklearn.model_selection", "gymnasium"),
     *("matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.backends.backend_svg"),
     *("mlflow.store.tracking.sqlalchemy_store", "mlflow.pyfunc", "alembic.command"),
+    # Not all of `runner`: a fork hangs if any import has started TensorFlow's threads.
+    *("runner.cli.application", "runner.run.launch", "runner.run.worker", "runner.tracking.mirror"),
+    *("psutil", "pytest"),  # For the harness.
 ):
     importlib.import_module(library)
 Plugins.instance()  # It imports every launcher that is installed.

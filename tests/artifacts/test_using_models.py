@@ -24,7 +24,7 @@ from runner import serving as serving_code
 from runner.store.folder import folder_at
 from runner.tracking.model import log_model
 from tests.conftest import unused_port
-from tests.harness import ROOT, Project, mlflow_runs, wait_for
+from tests.harness import ROOT, Project, mlflow_runs, slow_except, wait_for
 from tests.samples import BRIEFLY, FRUITS, ON_FRUIT, fruit, write_images
 
 COLUMNS = ["prediction", *(f"prob_{each}" for each in FRUITS)]
@@ -133,7 +133,7 @@ def test_load_gives_the_same_from_python(orchard, expected):
         trialrun.load("fruit@7", home=orchard.home)
 
 
-@pytest.mark.parametrize("name", ["served", "fruit.tflite"])
+@pytest.mark.parametrize("name", slow_except(["served", "fruit.tflite"], "served"))
 def test_a_float_export_is_scored_and_agrees(orchard, expected, name):
     done = orchard("export", "fruit", "--output", name, "--json").json
     assert (done["metric"], done["latency_ms"] > 0) == ("val/loss", True)
@@ -201,6 +201,7 @@ def serving(project, uri, tmp_path):
         server.wait()
 
 
+@pytest.mark.slow
 def test_the_registered_model_takes_raw_rows_where_the_users_code_is_absent(
     orchard, expected, tmp_path
 ):
@@ -234,6 +235,7 @@ def colours(tmp_path_factory, empty_database):
     project.close()
 
 
+@pytest.mark.slow
 def test_a_sweep_registers_its_best_model_once_and_that_takes_images(colours):
     colours("sync")
     (version,) = colours.mlflow().search_model_versions("name = 'colours'")
@@ -258,6 +260,7 @@ def test_a_sweep_registers_its_best_model_once_and_that_takes_images(colours):
         model.predict([str(files[0])])
 
 
+@pytest.mark.slow
 def test_a_keras_export_loads_in_plain_keras_and_scores_other_images(colours):
     done = colours("export", "swept", "--format", "keras")
     assert [line.split()[0] for line in done.out.splitlines()] == [
@@ -272,6 +275,7 @@ def test_a_keras_export_loads_in_plain_keras_and_scores_other_images(colours):
     assert "is not a SavedModel" in refused.err
 
 
+@pytest.mark.slow
 def test_a_file_that_names_foreign_code_is_scored_only_on_trust(colours, project, monkeypatch):
     monkeypatch.chdir(project.path)
     project.write("foreign.py", "open('imported', 'w').close()")

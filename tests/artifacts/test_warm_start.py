@@ -64,6 +64,7 @@ def files_in(folder):
     return {each: each.read_bytes() for each in found if "matplotlib" not in each.parts}
 
 
+@pytest.mark.slow
 def test_fine_tuning_from_a_server_moves_only_what_is_trainable(project, site, archive):
     write_images(project.path / "photos")
     site.cuts = 1

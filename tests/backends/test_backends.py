@@ -63,6 +63,7 @@ def single(shared_project):
     ],
     ids=["mirrored", "mirrored in XLA", "multi_worker"],
 )
+@pytest.mark.slow
 def test_the_losses_are_those_of_one_device(isolated, single, backend):
     done = isolated("tracking.mode=offline", *PLAIN, *backend)
     assert "32 examples for each of 2 replicas" in done.err
@@ -97,6 +98,7 @@ def test_each_replica_and_micro_batch_has_its_own_dropout_mask(project):
     assert len(masks) == len(set(masks)) == 3 * 2 * 2
 
 
+@pytest.mark.slow
 def test_mirrored_resumes_exactly_and_its_checkpoint_goes_on_elsewhere(tracked):
     unbroken = tracked.train(*NOISY, *MIRRORED)
     running, run = tracked.start(*NOISY, *MIRRORED, "id=hit"), tracked.run("hit")
@@ -112,6 +114,7 @@ def test_mirrored_resumes_exactly_and_its_checkpoint_goes_on_elsewhere(tracked):
     assert losses[320] == pytest.approx(losses[300], rel=0.1)
 
 
+@pytest.mark.slow
 def test_workers_survive_a_death_and_a_signal_to_the_same_bits(isolated):
     _, assistant = finish(start_pair(isolated, *NOISY, *QUIET, "id=whole"))
     assert assistant.out == ""
@@ -141,6 +144,7 @@ def test_workers_survive_a_death_and_a_signal_to_the_same_bits(isolated):
     assert len(mlflow_runs(isolated.mlflow())) == 1
 
 
+@pytest.mark.slow
 def test_workers_find_each_other_through_slurms_variables(isolated):
     step = {
         "SLURM_STEP_NODELIST": "localhost",
@@ -153,6 +157,7 @@ def test_workers_find_each_other_through_slurms_variables(isolated):
     assert [each["status"] for each in isolated("runs", "--json").json] == ["finished"]
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_comes_is_not_waited_for_for_ever(isolated):
     cluster = tf_config([f"127.0.0.1:{unused_port()}" for _ in range(2)], 0)
     done = isolated(
@@ -165,6 +170,7 @@ def test_a_worker_that_never_comes_is_not_waited_for_for_ever(isolated):
     assert done.err.splitlines() == ["Waiting for the other workers, and giving up after 1.2 s…"]
 
 
+@pytest.mark.slow
 def test_workers_with_different_settings_are_refused(isolated):
     addresses = [f"127.0.0.1:{unused_port()}" for _ in range(2)]
     workers = [
@@ -181,12 +187,14 @@ def test_workers_with_different_settings_are_refused(isolated):
     assert "Worker 1 has other settings" in ended[0].err + ended[1].err
 
 
+@pytest.mark.slow
 def test_a_postmortem_replays_a_mirrored_run(project):
     project.train("optimizer=sgd", "optimizer.lr=1e4", *MIRRORED, code=5)
     assert project("postmortem", "last", "--json").json["cause"] == "rate"
 
 
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.slow
 def test_mixed_precision_learns_and_is_saved_as_float32(project, precision):
     # Small, since some processors take a hundred times as long over bfloat16.
     words = (*TINY, "optimizer.lr=0.03", f"backend.precision={precision}")
@@ -205,7 +213,7 @@ def test_an_overflow_under_loss_scaling_skips_the_step_and_halves_the_scale():
     engine = make_engine(amplified, loss_scaling=True)
     before = everything(engine)
     steps = run(engine, stop=2, lr=1e-4)
-    assert (steps.refused, np.isfinite(steps.values["gradient_norm"]).any()) == (None, False)
+    assert (steps.non_finite, np.isfinite(steps.values["gradient_norm"]).any()) == (None, False)
     assert np.array_equal(everything(engine), before)
     assert engine.get_state()["loss_scale"][0] == 2**13
     for _ in range(3):
@@ -213,7 +221,7 @@ def test_an_overflow_under_loss_scaling_skips_the_step_and_halves_the_scale():
     assert not np.array_equal(everything(engine), before)
 
     spoiled = batches() | {"inputs": np.full_like(batches()["inputs"], np.nan)}
-    assert run(engine, spoiled).refused
+    assert run(engine, spoiled).non_finite
 
 
 def test_loss_scaling_does_not_change_the_size_of_a_step():

@@ -4,9 +4,12 @@ import signal
 import socket
 
 import psutil
+import pytest
 
 from tests.conftest import unused_port
 from tests.harness import TINY, wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):

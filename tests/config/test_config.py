@@ -136,6 +136,7 @@ def test_the_users_folder_comes_before_ours(project):
     assert run.result["metrics"]["train/lr"] == 0.25
 
 
+@pytest.mark.slow
 def test_names_paths_and_tags_are_text_as_typed(project):
     home = "my runs/ä=1,(x)~?%41"
     done = project(*TINY, "id=1.10", "name=010", f"home={home}", "tracking.tags.note=no, really")

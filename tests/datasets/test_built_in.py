@@ -57,6 +57,7 @@ def idx_folder(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_preset_trains_from_a_folder_that_may_move_but_not_change(project, idx_folder):
     words = ("experiment=fashion_mnist", "model.filters=[2]", "train.stop_at=2")
     run = project.train(*words, "data.path=idx files")

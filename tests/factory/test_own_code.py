@@ -52,6 +52,7 @@ def mine(project):
     return project
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_with_its_own_layer_resumes_and_travels(mine):
     words = (*CUSTOM, "model._target_=own_nets.Subclassed", "model.width=8")
     unbroken = mine.train(*words)
@@ -67,6 +68,7 @@ def test_a_subclassed_model_with_its_own_layer_resumes_and_travels(mine):
     assert not (mine.path / "custom.keras").exists()
 
 
+@pytest.mark.slow
 def test_a_softmax_at_the_end_trains_as_logits_do(mine):
     mine.write("conf/model/soft.yaml", "_target_: own_nets.plain\nending: softmax")
     logits = mine.train(*CUSTOM, "model._target_=own_nets.plain").result["metrics"]
@@ -159,6 +161,7 @@ def test_the_users_yaml_comes_first_and_is_read_however_it_was_saved(project):
     assert "mine.yml, line 2: YAML does not allow a tab" in said
 
 
+@pytest.mark.slow
 def test_a_keras_application_takes_its_weights_with_their_preprocessing(tmp_path):
     options = {"alpha": 0.25}
     stock = keras.applications.MobileNet((32, 32, 3), include_top=False, weights=None, **options)

@@ -47,6 +47,7 @@ def faulty(project):
     return project
 
 
+@pytest.mark.slow
 def test_eager_runs_the_same_step_and_stops_at_a_breakpoint(faulty):
     words = ("model._target_=faults.net", "train.steps=2", "train.l2=0.1", "train.micro_batches=2")
     graph, eager = (
@@ -60,6 +61,7 @@ def test_eager_runs_the_same_step_and_stops_at_a_breakpoint(faulty):
     assert "('seen', (32, 16))" in done.out
 
 
+@pytest.mark.slow
 def test_quick_tries_everything_and_records_nothing(faulty):
     done = faulty("debug=quick", "model._target_=faults.net", "+model.kind=none")
     assert "saving and loading all work" in done.err
@@ -67,6 +69,7 @@ def test_quick_tries_everything_and_records_nothing(faulty):
     assert "not finite" in faulty("debug=quick", "optimizer.lr=1e30", code=5).err
 
 
+@pytest.mark.slow
 def test_overfit_learns_one_batch_and_not_the_data(project):
     metrics = project.train("debug=overfit", "train.batch_size=8", "train.steps=300").result[
         "metrics"
@@ -122,6 +125,7 @@ def test_a_users_hook_logs_remembers_and_stops(project):
     assert "test/accuracy" in run.curves
 
 
+@pytest.mark.slow
 def test_a_hooks_metric_can_be_the_objective(project):
     project.write("mine.py", HOOKS)
     hooks = "hooks=[{_target_:mine.Counter,most:99,every:9}]"

@@ -52,6 +52,7 @@ def events(run, series):
     return [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
 
 
+@pytest.mark.slow
 def test_diagnostics_change_no_bit(watched, project):
     plain = project.train(*NOISY, *switched("false"))
     assert (plain.digest, plain.curve("train/loss")) == (
@@ -63,6 +64,7 @@ def test_diagnostics_change_no_bit(watched, project):
     ]
 
 
+@pytest.mark.slow
 def test_diagnostics_change_no_bit_under_xla(project):
     on, off = (
         project.train(*TINY, "backend.xla=true", *switched(value)[:5])
@@ -103,6 +105,7 @@ def test_loss_averages_are_corrected_for_their_start(project):
         assert [value for _, value in run.curve(f"train/{term}_average")] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_slow_input_gets_a_hint(project):
     project.write(
         "slow.py",
@@ -131,6 +134,7 @@ def test_slow_input_gets_a_hint(project):
     assert (run.path / "run.log").read_text().count("waiting for input") == 1
 
 
+@pytest.mark.slow
 def test_histograms_are_of_the_weights(project):
     run = project.train(*TINY, "diagnostics.histograms=true", "data.val_fraction=0")
     low, high, counts = json.loads((run.path / "histograms/00000060.json").read_text())["tensors"][
@@ -142,6 +146,7 @@ def test_histograms_are_of_the_weights(project):
     assert (run.path / "pictures/distributions_01.png").exists()
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_step_once_after_a_resume(watched):
     train, validation = (events(watched, series) for series in ("train", "validation"))
     for series, metric in ((train, "train/loss"), (validation, "val/loss")):
@@ -162,11 +167,13 @@ def test_tensorboard_has_each_step_once_after_a_resume(watched):
     assert any(b"Conv2D" in event.graph_def for event in train)
 
 
+@pytest.mark.slow
 def test_the_profile_is_written(watched):
     (profile,) = watched.path.glob("tensorboard/train/plugins/profile/*/*.xplane.pb")
     assert b"Conv2D" in profile.read_bytes()
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_pictures(watched, shared_project):
     shared_project("sync")
     client = shared_project.mlflow()
@@ -184,6 +191,7 @@ def test_mlflow_gets_the_pictures(watched, shared_project):
     ]
 
 
+@pytest.mark.slow
 def test_ui_opens_tensorboard(watched, shared_project, page):
     running = shared_project.start("ui", "--tensorboard", "--port", unused_port())
     page.goto(running.until(lambda: running.read("out").strip()) + "/#histograms")
@@ -211,6 +219,7 @@ def test_a_classifiers_pictures_show_its_counts_and_its_worst_mistake_first():
     ]
 
 
+@pytest.mark.slow
 def test_diagnostics_are_off_in_a_sweep_unless_asked_for(project):
     sweep = project.sweep(*TINY, "diagnostics.update_ratios=auto,true")
     sections = [

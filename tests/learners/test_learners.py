@@ -28,7 +28,7 @@ IMAGES = Spec(input_shape=(8, 8, 3), outputs=5)
 def test_distillation_is_a_weighted_cross_entropy_of_softened_logits():
     distillation = Distillation(lambda inputs: inputs, lambda outputs: outputs, 4, 4)
     loss = distillation.loss(
-        distillation.softened(tf.constant([[2.0, 0]])), tf.constant([[1.0, 0]])
+        distillation.soft_targets(tf.constant([[2.0, 0]])), tf.constant([[1.0, 0]])
     )
     assert float(loss[0]) == pytest.approx(2.681298)
 
@@ -147,9 +147,9 @@ def test_removing_channels_computes_what_ignoring_them_does(name):
 
     channels = Channels(keras.Model(model.inputs[0], model.outputs[0]))
     kept = np.ones(len(channels))
-    for call, mask in zip(channels.makers, plan["kept"], strict=True):
+    for call, mask in zip(channels.producers, plan["kept"], strict=True):
         kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
-    for layer, inputs, _ in channels.makers:  # Nothing reads the channels that are gone.
+    for layer, inputs, _ in channels.producers:  # Nothing reads the channels that are gone.
         read = kept[channels.of(inputs[0])]
         layer.kernel.assign(
             layer.kernel * (read if isinstance(layer, layers.Conv2DTranspose) else read[:, None])

@@ -15,6 +15,7 @@ def teacher(shared_project):
     )
 
 
+@pytest.mark.slow
 def test_a_learner_with_a_teacher_trains_alike_on_two_devices(shared_project, teacher):
     words = (
         *SHORT,
@@ -42,6 +43,7 @@ def test_a_learner_with_a_teacher_trains_alike_on_two_devices(shared_project, te
     )
 
 
+@pytest.mark.slow
 def test_a_teacher_that_does_not_fit_is_refused_before_training(shared_project, teacher):
     keras.Sequential([keras.Input([8, 8, 1]), layers.Flatten(), layers.Dense(3)]).save(
         shared_project.path / "three.keras"
@@ -52,6 +54,7 @@ def test_a_teacher_that_does_not_fit_is_refused_before_training(shared_project, 
     assert not list(shared_project.home.glob("*/no"))
 
 
+@pytest.mark.slow
 def test_eight_bits_export_to_int8_with_their_score(shared_project, teacher):
     words = (
         "learner=quantize",
@@ -66,6 +69,7 @@ def test_eight_bits_export_to_int8_with_their_score(shared_project, teacher):
     assert exported["after"] != exported["before"]
 
 
+@pytest.mark.slow
 def test_a_start_that_would_mislead_is_named(shared_project, teacher):
     done = shared_project(
         "learner=prune", "model=convnet", "train.init_from=teacher", "data.split_seed=1", code=4
@@ -74,6 +78,7 @@ def test_a_start_that_would_mislead_is_named(shared_project, teacher):
     assert "another data.split_seed" in done.err
 
 
+@pytest.mark.slow
 def test_the_search_draws_a_front_of_score_against_cost(shared_project, teacher):
     words = (
         "experiment=compress_front",

@@ -66,6 +66,7 @@ def test_a_nan_in_one_example_is_named(faulty):
     assert f"the inputs of example {spoiled} " in faulty("postmortem", "last").out
 
 
+@pytest.mark.slow
 def test_the_log_of_a_negative_number_is_named(faulty):
     _, findings = postmortem(faulty, *LOG, "checkpoint.every=4")
     culprit, step = findings["culprit"], findings["step"]
@@ -79,6 +80,7 @@ def test_the_log_of_a_negative_number_is_named(faulty):
     assert f"faults.py, line {line}" in done.err
 
 
+@pytest.mark.slow
 def test_a_bad_gradient_is_traced_to_its_layer(faulty):
     _, findings = postmortem(faulty, "model._target_=faults.net", "+model.kind=root")
     assert (findings["step"], findings["culprit"]["layer"], findings["culprit"]["what"]) == (
@@ -89,12 +91,14 @@ def test_a_bad_gradient_is_traced_to_its_layer(faulty):
 
 
 @pytest.mark.parametrize("words", ["optimizer=sgd optimizer.lr=1e4", "optimizer.lr=1e20"])
+@pytest.mark.slow
 def test_a_rate_far_too_high_is_named(project, words):
     _, findings = postmortem(project, *words.split())
     assert (findings["cause"], findings["bad_examples"]) == ("rate", {})
     assert "learning rate is too high" in project("postmortem", "last").out
 
 
+@pytest.mark.slow
 def test_a_sound_run_has_no_postmortem_and_passes_the_numerics_checks(project):
     run = project.train(
         *TINY, "train.steps=3", "debug=numerics", "train.clip_norm=1", "train.ema=0.9"

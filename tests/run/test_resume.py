@@ -10,7 +10,7 @@ import time
 import pytest
 
 from runner.store.checkpoints import Note, thin
-from tests.harness import TINY, Run, assert_mirrored
+from tests.harness import TINY, Run, assert_mirrored, slow_except
 
 EVERYTHING = (
     *("model=convnet", "model.filters=[4]", "model.widths=[16]", "model.batch_norm=true"),
@@ -60,6 +60,7 @@ def test_killed_at_a_random_moment(tracked, unbroken):
     assert assert_mirrored(tracked.mlflow(), moved).info.run_id == killed.info.run_id
 
 
+@pytest.mark.slow
 def test_logging_changes_no_bit(project, unbroken):
     assert project.train(*EVERYTHING, "train.log_every=130").digest == unbroken.digest
 
@@ -72,6 +73,7 @@ def test_stop_at_pauses_once_and_the_same_command_continues(project, unbroken):
     assert "nothing left" in project("resume", run.id).err
 
 
+@pytest.mark.slow
 def test_a_plateau_and_patience_survive_a_pause(project):
     words = (
         "model.widths=[16]",
@@ -87,7 +89,7 @@ def test_a_plateau_and_patience_survive_a_pause(project):
     assert (run.digest, run.results_of_training) == (unbroken.digest, unbroken.results_of_training)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", slow_except([signal.SIGINT, signal.SIGTERM], signal.SIGINT))
 def test_a_signal_saves_and_exits(project, number):
     running, run = project.start(*LONG, "id=long"), project.run("long")
     running.until(lambda: run.step)
@@ -98,6 +100,7 @@ def test_a_signal_saves_and_exits(project, number):
     assert "resume long" in done.err
 
 
+@pytest.mark.slow
 def test_max_minutes_asks_to_be_run_again(project):
     steps = [
         project.train(*LONG, "id=slot", "train.max_minutes=0.002", code=75).result["step"]
@@ -115,6 +118,7 @@ def test_two_processes_cannot_hold_one_run(project):
     assert project("show", "mine", "--json").json["status"] == "running"
 
 
+@pytest.mark.slow
 def test_an_owner_on_another_host_counts_until_its_heartbeat_stalls(project):
     run = project.train(*TINY, "train.stop_at=10")
     lock = run.path / ".lock"
@@ -135,8 +139,10 @@ def flip_a_byte(file):
     ("name", "damage"),
     [
         ("step-00000040.npz", flip_a_byte),
-        ("step-00000040.npz", lambda file: os.truncate(file, 1000)),
-        ("best-00000040.npz", flip_a_byte),
+        pytest.param(
+            "step-00000040.npz", lambda file: os.truncate(file, 1000), marks=pytest.mark.slow
+        ),
+        pytest.param("best-00000040.npz", flip_a_byte, marks=pytest.mark.slow),
     ],
 )
 def test_a_damaged_checkpoint_falls_back(project, tiny, name, damage):
@@ -148,6 +154,7 @@ def test_a_damaged_checkpoint_falls_back(project, tiny, name, damage):
     assert_same(run, tiny)
 
 
+@pytest.mark.slow
 def test_losing_the_only_best_weights_does_not_lose_the_run(project, tiny):
     run = project.train(*TINY, "checkpoint.every=2", "train.stop_at=35")
     os.truncate(run.path / "checkpoints/best-00000020.npz", 100)
@@ -176,6 +183,7 @@ def test_one_more_is_kept_for_every_two_hours():
     assert [note.step for note in notes] == [4, 8, 12, 16, 17, 18, 19, 20]
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_its_schedule_and_rerun_repeats_it(project):
     run = project.train(*TINY, "decay=polynomial", "train.log_every=20")
     assert "keeps its first schedule" in project("resume", run.id, "train.epochs=5").err
@@ -187,6 +195,7 @@ def test_a_longer_run_keeps_its_schedule_and_rerun_repeats_it(project):
     assert dict(relaid.curve("train/lr"))[100] == pytest.approx(0.051, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_evaluation_at_a_first_ending_does_not_steer_a_longer_run(project):
     words = ("model.widths=[16]", "decay=plateau", "decay.patience=1", "optimizer.lr=0.3")
     run = project.train(*words, "train.steps=45")
@@ -211,6 +220,7 @@ def test_an_inexact_resume_says_so(project):
     assert run.result["exact"] is False
 
 
+@pytest.mark.slow
 def test_a_changed_environment_makes_a_resume_inexact(project):
     run = project.train(
         *TINY, "optimizer.lr=${oc.env:RATE}", "train.stop_at=30", env={"RATE": "0.01"}
@@ -233,6 +243,7 @@ NOISE = """
 """
 
 
+@pytest.mark.slow
 def test_unseeded_keras_noise_is_fresh_at_each_step_and_resumes(project):
     project.write("nets.py", NOISE.format(library="keras"))
     words = (
@@ -248,6 +259,7 @@ def test_unseeded_keras_noise_is_fresh_at_each_step_and_resumes(project):
     assert (run.digest, run.result["exact"]) == (unbroken.digest, True)
 
 
+@pytest.mark.slow
 def test_raw_tensorflow_noise_is_named_as_inexact(project):
     project.write("nets.py", NOISE.format(library="tf"))
     run = project.train("model._target_=nets.net", "train.steps=6", "train.stop_at=3")
@@ -255,6 +267,7 @@ def test_raw_tensorflow_noise_is_named_as_inexact(project):
     assert run.result["exact"] is False
 
 
+@pytest.mark.slow
 def test_a_replay_that_differs_replaces_the_record(tracked):
     run = tracked.train(*TINY, "train.log_every=5", "checkpoint.every=20", "train.stop_at=35")
     tracked("sync")
@@ -299,6 +312,7 @@ NET = """
 """
 
 
+@pytest.mark.slow
 def test_a_resume_imports_the_users_code_as_it_was(project):
     project.write("nets.py", NET)
     project.write("sizes.py", "WIDTH = 8")
@@ -312,6 +326,7 @@ def test_a_resume_imports_the_users_code_as_it_was(project):
     assert project.run(project("rerun", run.id, "--current-code").id).digest != run.digest
 
 
+@pytest.mark.slow
 def test_resuming_with_current_code_keeps_the_earlier_and_says_so(project):
     project.write("nets.py", NET)
     project.write("sizes.py", "WIDTH = 8")

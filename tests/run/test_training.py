@@ -62,6 +62,7 @@ def test_stdout_is_the_id_and_stderr_is_for_people(default, shared_project):
     assert [file.name for file in shared_project.path.iterdir()] == ["runs"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_no_noise(project):
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
@@ -126,6 +127,7 @@ def test_lengths(project, length, steps):
         "decay.warmup_epochs=1 backend=cpu",
     ],
 )
+@pytest.mark.slow
 def test_groups_combine(project, words):
     losses = project.train(*words.split(), "train.steps=60", "train.log_every=20").curve(
         "train/loss"
@@ -153,6 +155,7 @@ def test_a_rate_that_overflows_is_divergence_even_at_the_last_step(project):
     assert project.train("train.steps=1", "optimizer.lr=1e39", code=5).result["step"] == 0
 
 
+@pytest.mark.slow
 def test_xla_is_used_only_where_it_pays(project):
     def uses_xla(*words):
         done = project("tracking.mode=offline", "train.stop_at=1", *words)
@@ -163,6 +166,7 @@ def test_xla_is_used_only_where_it_pays(project):
     assert not uses_xla("train.steps=500")
 
 
+@pytest.mark.slow
 def test_a_missing_deterministic_kernel_is_refused_with_a_mend_that_works(project):
     words = ("model=convnet", "model.filters=[2]", "train.steps=2", "backend.xla=true")
     refused = project("tracking.mode=offline", *words, code=2)
@@ -172,6 +176,7 @@ def test_a_missing_deterministic_kernel_is_refused_with_a_mend_that_works(projec
     assert project.train(*words, "backend.deterministic=false").result["step"] == 2
 
 
+@pytest.mark.slow
 def test_an_op_that_xla_lacks_is_refused_by_name(project):
     project.write(
         "nets.py",

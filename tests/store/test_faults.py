@@ -26,6 +26,7 @@ def replace(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_drill_in_short(tmp_path):
     drill = Drill(tmp_path, seed=0)
     try:
@@ -35,17 +36,20 @@ def test_the_drill_in_short(tmp_path):
     assert {moment for _, moment, _ in drill.kills} >= {DATABASE, "a checkpoint", EXPORT}
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_a_sweep_and_fails_no_trial_for_good(disk):
     assert disks.fill_up(disk, ("resume", "swept"), free=16_000)
     assert disk.project.swept().statuses == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_a_run_can_still_be_deleted(disk):
     disk.leave_free(0)
     disk.project("delete", "paused", "--yes")
     assert not disk.project.run("paused").path.exists()
 
 
+@pytest.mark.slow
 def test_a_read_only_home_can_be_read_and_refuses_the_rest(disk):
     project = disk.project
     assert disk.mount("remount,ro")

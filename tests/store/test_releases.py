@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from tests.fixtures.write import machine, outcome
-from tests.harness import ROOT, Project, Sweep, assert_mirrored
+from tests.harness import ROOT, Project, Sweep, assert_mirrored, slow_except
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASES = sorted(path.name for path in FIXTURES.glob("release-*"))
@@ -27,7 +27,7 @@ RUNS = {
 }
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=slow_except(RELEASES, RELEASES[0]))
 def old(request, tmp_path_factory, empty_database):
     project = Project(tmp_path_factory.mktemp(request.param))
     shutil.copytree(FIXTURES / request.param / "digits", project.home / "digits")
@@ -60,6 +60,7 @@ def test_its_model_scores_as_recorded_and_predicts(old):
     assert [row["prediction"].isdigit() for row in rows] == [True, True]
 
 
+@pytest.mark.slow
 def test_its_run_and_its_sweep_go_on_to_the_finished_ones_result(old):
     """To within rounding, since this may be another processor."""
     for id, run in (("paused", old.run("paused")), ("swept", old.swept().trials[0])):
@@ -117,7 +118,7 @@ def test_a_finished_run_predicts_what_it_did(stored, name):
     assert_predicts(stored, name, predict(stored, f"{name}/finished", inputs))
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", slow_except(RUNS, "table", "own"))
 def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
     moved, _ = RUNS[name]
     run = stored.run("paused", name)
@@ -126,6 +127,7 @@ def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
     assert_ends_as(stored, run, outcome(stored.run("finished", name)))
 
 
+@pytest.mark.slow
 def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
     assert set(search.statuses) == {"paused", "pruned"}

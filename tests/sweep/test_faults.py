@@ -41,6 +41,7 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_trial_that_goes_wrong_costs_only_itself(project):
     project.write("nets.py", FAULTY)
     faults = "+model.fault=none,segfault,exit,hang,'=1+1',kill"
@@ -66,6 +67,7 @@ def test_a_trial_that_goes_wrong_costs_only_itself(project):
     assert sweep.statuses == [*["finished"] * 5, "failed"]
 
 
+@pytest.mark.slow
 def test_max_failures_stops_a_sweep(project):
     project.write("nets.py", FAULTY)
     words = ("model._target_=nets.net", "+model.fault=exit", "seed=range(9)", "sweep.workers=1")
@@ -73,6 +75,7 @@ def test_max_failures_stops_a_sweep(project):
     assert (sweep.state["status"], sweep.statuses) == ("failed", ["failed"] * 2)
 
 
+@pytest.mark.slow
 def test_a_sweep_in_which_all_diverge_is_exit_5(project):
     assert (
         project.sweep("optimizer=sgd", "optimizer.lr=1e6,1e7", code=5).statuses == ["diverged"] * 2
@@ -80,6 +83,7 @@ def test_a_sweep_in_which_all_diverge_is_exit_5(project):
 
 
 @pytest.mark.parametrize(("mark", "processes"), [("", 4), ("net.reusable = True", 2)])
+@pytest.mark.slow
 def test_a_users_model_gets_a_fresh_process_and_each_worker_its_own_gpu(project, mark, processes):
     project.write("nets.py", f"{FAULTY}\n    {mark}")
     words = ("model._target_=nets.net", "+model.fault=none", "optimizer.lr=range(0.01,0.05,0.01)")
@@ -122,6 +126,7 @@ def test_killed_midway_and_resumed(tracked, space):
     assert Counter(run.info.status for run in mlflow_runs(client)) == {"FINISHED": 7}
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_max_minutes_save_the_running_trials(project):
     words = (
         "model.widths=[16]",
@@ -144,6 +149,7 @@ def test_ctrl_c_and_max_minutes_save_the_running_trials(project):
     assert all(trial.result["step"] > step for trial, step in zip(sweep.trials, saved, strict=True))
 
 
+@pytest.mark.slow
 def test_a_grid_is_widened_and_lengthened_from_its_frozen_definition(project):
     project.write("mine/nets.py", "from runner.models.mlp import mlp as net")
     project.write(
@@ -174,6 +180,7 @@ def test_a_grid_is_widened_and_lengthened_from_its_frozen_definition(project):
     )
 
 
+@pytest.mark.slow
 def test_widening_an_unfinished_grid_drops_nothing_and_repeats_nothing(tracked):
     words = (
         *TINY,
@@ -196,6 +203,7 @@ def test_widening_an_unfinished_grid_drops_nothing_and_repeats_nothing(tracked):
     assert winner.params["optimizer.lr"] == "0.03"
 
 
+@pytest.mark.slow
 def test_workers_end_when_the_parent_and_their_server_are_killed_together(project):
     words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "seed=0,1")
     running, sweep = (
@@ -212,6 +220,7 @@ def test_workers_end_when_the_parent_and_their_server_are_killed_together(projec
     wait_for(lambda: all(map(has_ended, family)), seconds=10)
 
 
+@pytest.mark.slow
 def test_a_lucky_seed_does_not_win_for_a_config_whose_other_seed_died(project):
     project.write(
         "nets.py",

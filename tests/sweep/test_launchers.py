@@ -10,6 +10,8 @@ import pytest
 
 from tests.harness import TINY
 
+pytestmark = pytest.mark.slow
+
 SEARCH = (
     *("-m", "id=swept", "tracking.mode=offline", "model.widths=[16]", "backend.xla=false"),
     *("train.steps=3000", "train.eval_every=200", "checkpoint.every=200"),

@@ -67,6 +67,7 @@ def test_a_warm_worker_gives_the_bits_of_a_run_alone(grid, project):
     assert alone.digest == digests(grid)["momentum", "0.001", "1"]
 
 
+@pytest.mark.slow
 def test_rerun_repeats_a_trial_with_nothing_pinned(project):
     sweep = project.sweep(
         "model.widths=[16]",
@@ -80,6 +81,7 @@ def test_rerun_repeats_a_trial_with_nothing_pinned(project):
     assert project.run(project("rerun", "swe/5").id).digest == sweep.trials[5].digest
 
 
+@pytest.mark.slow
 def test_the_winners_command_and_preset_repeat_it(grid, shared_project, project):
     winner = grid.trials[grid.state["winner"]["trial"]]
     assert f"rerun swept/{winner.id}" in grid.done.err
@@ -103,6 +105,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(grid, shared_project):
     assert shared_project("show", children[3].info.run_id, "--json").json["id"] == "swept/3"
 
 
+@pytest.mark.slow
 def test_the_closing_link_opens_the_trials_in_order(grid, shared_project, page):
     port = unused_port()
     running = shared_project.start("ui", "--port", port)
@@ -121,6 +124,7 @@ def test_the_closing_link_opens_the_trials_in_order(grid, shared_project, page):
     running.signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_the_report_stands_alone(grid, page):
     requests = []
     page.on("request", lambda request: requests.append(request.url))
@@ -131,6 +135,7 @@ def test_the_report_stands_alone(grid, page):
     assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_is_listed_and_deleted_whole(grid, shared_project, project):
     shutil.copytree(shared_project.home, project.home)
     assert "8/8 trials" in project("runs").out
@@ -141,6 +146,7 @@ def test_a_sweep_is_listed_and_deleted_whole(grid, shared_project, project):
     assert len(mlflow_runs(shared_project.mlflow())) == 9
 
 
+@pytest.mark.slow
 def test_from_a_script_without_a_main_guard_twice(project):
     script = project.write(
         "script.py",

@@ -10,6 +10,7 @@ from tests.harness import TINY
 RATES = "optimizer.lr=tag(log,interval(1e-6,1e-1))"
 
 
+@pytest.mark.slow
 def test_tpe_homes_in_and_is_extended_without_a_repeat(project):
     sweep = project.sweep(*TINY, "sweep=tpe", "sweep.trials=8", "sweep.random_trials=8", RATES)
     assert (
@@ -23,6 +24,7 @@ def test_tpe_homes_in_and_is_extended_without_a_repeat(project):
     assert statistics.median(exponents[12:]) > -2.5  # Random draws would centre on -3.5.
 
 
+@pytest.mark.slow
 def test_every_kind_of_dimension_and_a_pareto_front(project):
     space = (
         "optimizer=adam,momentum",
@@ -53,6 +55,7 @@ def test_every_kind_of_dimension_and_a_pareto_front(project):
     assert "Pareto front" in (sweep.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_small_space_is_tried_once_and_divergence_is_no_failure(project):
     sweep = project.sweep(*TINY, "sweep=tpe", "optimizer=sgd", "optimizer.lr=0.01,0.1,1e30")
     assert sorted(sweep.statuses) == ["diverged", "finished", "finished"]
@@ -60,6 +63,7 @@ def test_a_small_space_is_tried_once_and_divergence_is_no_failure(project):
     assert "was not finite" in (sweep.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_time_can_be_the_whole_budget(project):
     sweep = project.sweep(
         *TINY, "sweep=random", "sweep.trials=null", "sweep.max_minutes=0.03", RATES

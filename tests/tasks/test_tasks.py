@@ -78,9 +78,9 @@ def test_metrics_of_several_classes_are_averaged():
     expected = {
         "accuracy": sklearn.accuracy_score(CLASSES, y_pred),
         "auc": sklearn.roc_auc_score(CLASSES, CHANCES, multi_class="ovr"),
-        "f1": sklearn.f1_score(CLASSES, y_pred, average="macro"),
-        "precision": sklearn.precision_score(CLASSES, y_pred, average="macro"),
-        "recall": sklearn.recall_score(CLASSES, y_pred, average="macro"),
+        "f1": sklearn.f1_score(CLASSES, y_pred, ema="macro"),
+        "precision": sklearn.precision_score(CLASSES, y_pred, ema="macro"),
+        "recall": sklearn.recall_score(CLASSES, y_pred, ema="macro"),
     }
     scores(task, -LOGITS, CLASSES)  # It must leave nothing behind.
     assert scores(task, LOGITS, CLASSES) == pytest.approx(expected, abs=2e-3)
@@ -108,7 +108,7 @@ def test_several_labels_each_have_a_binary_loss():
     assert np.allclose(losses(task, LOGITS, y_true), expected, atol=1e-5)
     found = scores(task, LOGITS, y_true)
     assert found["subset_accuracy"] == sklearn.accuracy_score(y_true, LOGITS > 0)
-    assert found["f1"] == pytest.approx(sklearn.f1_score(y_true, LOGITS > 0, average="macro"))
+    assert found["f1"] == pytest.approx(sklearn.f1_score(y_true, LOGITS > 0, ema="macro"))
 
 
 def test_regression_learns_standardised_targets_and_is_scored_in_their_units():
@@ -126,6 +126,7 @@ def test_regression_learns_standardised_targets_and_is_scored_in_their_units():
     assert scores(task, outputs, y_true) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_on_several_labels_ignores_rows_of_no_weight(project):
     table = fruit().eval("wide = width > 6").eval("southern = farm == 'Süd'")
     wrong = table.assign(wide=~table["wide"], southern=~table["southern"], trust=0)
@@ -144,6 +145,7 @@ def test_a_run_on_several_labels_ignores_rows_of_no_weight(project):
     assert run.result["metrics"]["test/auc"] < 0.5  # A metric counts every row alike.
 
 
+@pytest.mark.slow
 def test_a_model_that_ends_in_a_relu_can_reach_every_positive_target():
     spec = Spec(
         input_shape=(1,), outputs=1, target="value", target_mean=(50.0,), target_scale=(10.0,)

@@ -34,6 +34,7 @@ def test_a_damaged_trial_or_database_costs_only_itself(old_home):
     assert "too damaged" in old_home("delete", "swept", "--yes").err
 
 
+@pytest.mark.slow
 def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
     words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "id=long")
     running = project.start(*words, "train.log_every=500", "train.eval_every=2000")
@@ -45,6 +46,7 @@ def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
     assert_mirrored(project.mlflow(), project.run("long"))
 
 
+@pytest.mark.slow
 def test_a_run_deleted_in_the_ui_while_it_trains_stays_deleted(tracked):
     words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "id=long")
     running = tracked.start(*words, "train.log_every=500", "train.eval_every=2000")
@@ -58,6 +60,7 @@ def test_a_run_deleted_in_the_ui_while_it_trains_stays_deleted(tracked):
 @pytest.mark.parametrize(
     ("is_silent", "expected"), [(True, "it does not answer"), (False, "it answers with error 500")]
 )
+@pytest.mark.slow
 def test_a_broken_server_costs_a_warning(old_home, is_silent, expected):
     is_over, requests = threading.Event(), []
 
@@ -85,6 +88,7 @@ def test_a_broken_server_costs_a_warning(old_home, is_silent, expected):
     assert counts[1] == counts[0] * (1 if is_silent else 3)  # Silence is waited for only once.
 
 
+@pytest.mark.slow
 def test_rows_written_straight_into_sqlite_are_those_of_mlflows_client(tmp_path):
     tables = []
     for kind in (Runs, SqliteRuns):

@@ -49,6 +49,7 @@ def collective(postgres, tmp_path_factory):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, collective):
     words = ("model.widths=[16]", "train.steps=500", "train.eval_every=500", "backend.xla=false")
     running = project.start(
@@ -87,6 +88,7 @@ def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, collective
     assert len(sweep.table) == 9
 
 
+@pytest.mark.slow
 def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, collective):
     env = {"MLFLOW_TRACKING_URI": collective.uri}
     run = project.train(*TINY, "id=gone", "tracking.mode=live", "train.stop_at=30", env=env)
@@ -102,6 +104,7 @@ def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, collective):
     assert (run.path / "model.keras").exists()
 
 
+@pytest.mark.slow
 def test_a_fetched_run_with_foreign_code_needs_trust(project, collective):
     project.write("nets.py", "from runner.models.mlp import mlp as net")
     env = {"MLFLOW_TRACKING_URI": collective.uri}
@@ -119,6 +122,7 @@ def test_a_fetched_run_with_foreign_code_needs_trust(project, collective):
     )
 
 
+@pytest.mark.slow
 def test_a_databases_password_goes_nowhere(project, collective, postgres):
     done = project(*TINY, "id=direct", "name=direct", env={"MLFLOW_TRACKING_URI": postgres})
     found = assert_mirrored(collective.client(), project.run("direct"))
@@ -168,6 +172,7 @@ def stored_run(home):
 
 
 @pytest.mark.parametrize("store", ["team.db", "runs/mlflow.db"])
+@pytest.mark.slow
 def test_other_peoples_rows_are_unchanged_by_a_run_a_sweep_sync_and_ui(
     project, empty_database, store
 ):

@@ -77,6 +77,7 @@ def test_everything_about_a_run_is_recorded(tracked):
     assert tracked("show", found.info.run_id, "--json").json["id"] == run.id
 
 
+@pytest.mark.slow
 def test_each_ending_has_its_status(tracked):
     tracked.train(*TINY, "train.stop_at=5")
     tracked.train("optimizer=sgd", "optimizer.lr=1e6", code=5)
@@ -88,6 +89,7 @@ def test_each_ending_has_its_status(tracked):
     assert found == {("paused", "SCHEDULED"), ("diverged", "FAILED")}
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_its_server_and_sync_catches_up(project, server):
     running = project.start(*LONG, "id=remote", f"tracking.uri={server.uri}")
     run, client = project.run("remote"), server.client()
@@ -109,6 +111,7 @@ def test_training_goes_on_without_its_server_and_sync_catches_up(project, server
     assert not (project.home / "mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_eight_first_runs_at_once(project):
     started = [project.start(*TINY, f"seed={seed}") for seed in range(8)]
     for done in [each.wait() for each in started]:
@@ -116,6 +119,7 @@ def test_eight_first_runs_at_once(project):
         assert_mirrored(project.mlflow(), project.run(done.id))
 
 
+@pytest.mark.slow
 def test_sync_can_be_repeated_and_rebuilds_a_lost_store(tracked):
     run = tracked.train(*TINY)
     for _ in range(2):
@@ -131,6 +135,7 @@ def test_sync_can_be_repeated_and_rebuilds_a_lost_store(tracked):
     )
 
 
+@pytest.mark.slow
 def test_a_moved_home_takes_its_artifacts_and_teachers_along(tracked):
     teacher = "digits/finished"
     shutil.copytree(ROOT / "tests/fixtures/release-2" / teacher, tracked.home / teacher)
@@ -158,6 +163,7 @@ def test_what_was_deleted_in_mlflow_returns_only_when_named(tracked):
     assert "mlflow experiments restore -x 1" in tracked("sync", run.id, code=1).err
 
 
+@pytest.mark.slow
 def test_a_copied_home_has_its_own_record(tracked):
     run = tracked.train(*TINY)
     tracked("sync")

@@ -47,7 +47,7 @@ def noisy():
 
 
 def run(engine, data=None, start=0, stop=STEPS, lr=0.1, l2=0, clip=None, seed=0):
-    hyperparams = Hyperparams(seed, BATCH, lr, lambda step: 1, l2, clip, average_decay=0.9)
+    hyperparams = Hyperparams(seed, BATCH, lr, lambda step: 1, l2, clip, ema=0.9)
     part = {name: values[start:stop] for name, values in (data or batches()).items()}
     return engine.run(part, hyperparams.step_inputs(start, stop - start))
 
@@ -79,7 +79,7 @@ def test_steps_equal_keras_own(optimizer):
 
 @pytest.mark.parametrize("options", [{}, {"xla": True}, {"micro_batches": 2}])
 def test_grouping_of_steps_changes_no_bit(options):
-    whole, pieces = (make_engine(noisy, average=True, **options) for _ in range(2))
+    whole, pieces = (make_engine(noisy, ema=True, **options) for _ in range(2))
     run(whole)
     for start, stop in [(0, 1), (1, 4), (4, STEPS)]:
         run(pieces, start=start, stop=stop)
@@ -146,7 +146,7 @@ def test_l2_takes_kernels_and_scales_and_adds_the_models_own_losses():
 
 
 def test_what_is_not_trainable_stays_put_with_its_statistics():
-    engine = make_engine(noisy, trainable=["logits"], average=True)
+    engine = make_engine(noisy, trainable=["logits"], ema=True)
     before = engine.model.get_weights()
     run(engine)
     for after in (engine.model.get_weights(), values_of(engine.evaluated)):
@@ -155,7 +155,7 @@ def test_what_is_not_trainable_stays_put_with_its_statistics():
 
 
 def test_the_average_covers_batch_norm_statistics():
-    engine = make_engine(noisy, average=True)
+    engine = make_engine(noisy, ema=True)
     before = flat(engine.model.get_weights())
     run(engine, stop=1)
     after = flat(engine.model.get_weights())
@@ -167,19 +167,19 @@ def test_the_average_covers_batch_norm_statistics():
 
 @pytest.mark.parametrize("options", [{}, {"xla": True}])
 def test_a_bad_batch_spoils_nothing(options):
-    spoiled, sound = (make_engine(noisy, average=True, **options) for _ in range(2))
+    spoiled, sound = (make_engine(noisy, ema=True, **options) for _ in range(2))
     data = batches()
     data["inputs"][3, 0, 0] = np.nan
     steps = run(spoiled, data)
     run(sound, stop=3)
     assert len(steps.values["cross_entropy"]) == 3
-    assert np.isnan(steps.refused["cross_entropy"])
+    assert np.isnan(steps.non_finite["cross_entropy"])
     assert np.array_equal(everything(spoiled), everything(sound))
 
 
 def test_a_bad_gradient_under_a_finite_loss_is_refused():
     engine = make_engine(lambda: [keras.layers.Lambda(lambda x: tf.sqrt(x - x))])
-    refused = run(engine).refused
+    refused = run(engine).non_finite
     assert np.isfinite(refused["cross_entropy"])
     assert not np.isfinite(refused["gradient_norm"])
 
@@ -209,7 +209,7 @@ def normalised_convolution():
 
 @pytest.mark.parametrize("middle", [list, normalised_convolution])
 def test_lanes_add_up_to_the_batch(middle):
-    whole, lanes = (make_engine(middle, l2=True, clip=True, lanes=each) for each in (1, 2))
+    whole, lanes = (make_engine(middle, l2=True, clip=True, batch_shards=each) for each in (1, 2))
     losses = [run(engine, l2=0.1, clip=0.5).values["cross_entropy"] for engine in (whole, lanes)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert everything(whole) == pytest.approx(everything(lanes), abs=1e-6)

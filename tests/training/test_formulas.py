@@ -35,9 +35,9 @@ def descend(optimizer, gradients, rates, ema=None):
     """From w = 1, yield the engine after each step."""
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model = keras.Sequential([keras.Input([1]), layer])
-    step_config = StepConfig(average=ema is not None)
+    step_config = StepConfig(ema=ema is not None)
     engine = Engine(local.cpu(), model, model.weights, Linear(), optimizer, step_config)
-    hyperparams = Hyperparams(0, 1, 1.0, rates.__getitem__, l2=0, clip_norm=None, average_decay=ema)
+    hyperparams = Hyperparams(0, 1, 1.0, rates.__getitem__, l2=0, clip_norm=None, ema=ema)
     for step, gradient in enumerate(gradients):
         engine.run(
             {"inputs": np.full((1, 1, 1), gradient, np.float32)}, hyperparams.step_inputs(step, 1)
@@ -46,7 +46,7 @@ def descend(optimizer, gradients, rates, ema=None):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "expected"),
+    ("words", "expected"),
     [
         ("optimizer=adagrad", [0.915485, 0.947510, 0.943180]),
         (
@@ -67,8 +67,8 @@ def descend(optimizer, gradients, rates, ema=None):
         ),
     ],
 )
-def test_optimizer(hyperparams, expected):
-    optimizer = instantiate("optimizer", settings(hyperparams).optimizer)
+def test_optimizer(words, expected):
+    optimizer = instantiate("optimizer", settings(words).optimizer)
     steps = descend(optimizer, [0.5, -0.2, 0.3], [0.1, 0.1, 0.01])
     assert [engine.model.get_weights()[0].item() for engine in steps] == pytest.approx(
         expected, abs=2e-6

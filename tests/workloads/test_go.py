@@ -197,6 +197,7 @@ def from_table(pinned=None):
     return go_bigtable(Context(pinned=pinned or {}), **where, **settings)
 
 
+@pytest.mark.slow
 def test_bigtable_gives_what_files_do_from_a_window_that_stays(table, tmp_path):
     with pytest.raises(DataError, match="game_counter"):
         from_table()
@@ -209,6 +210,7 @@ def test_bigtable_gives_what_files_do_from_a_window_that_stays(table, tmp_path):
         np.testing.assert_equal(whole(resumed, split), whole(files, split))
 
 
+@pytest.mark.slow
 def test_a_run_on_bigtable_resumes_exactly_while_games_arrive(table, project):
     add_games(table, GAMES, 0)
     where = ("data=go_bigtable", "data.project=p", "data.instance=i", "data.table=t")

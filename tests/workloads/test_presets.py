@@ -15,7 +15,7 @@ from runner.config.tree import ABSENT
 from runner.serving.sgf import final_position
 from runner.store.archive import read_state
 from runner.store.folder import Folder
-from tests.harness import ROOT
+from tests.harness import ROOT, slow_except
 from tests.workloads import LEARNERS, SHORT, SMALL_CONVNET, STEPS, WORKLOADS, write_data
 
 KILLED_AT = 17
@@ -57,7 +57,7 @@ def test_every_preset_with_data_of_its_own_is_covered():
     assert presets - covered == {"fashion_mnist", "compress", "compress_front"}
 
 
-@pytest.mark.parametrize("name", WORKLOADS | LEARNERS)
+@pytest.mark.parametrize("name", slow_except(WORKLOADS | LEARNERS, "text"))
 def test_a_killed_run_resumes_to_the_same_bits(project, trained, name):
     words = (*(WORKLOADS | LEARNERS)[name], f"id=killed-{name}", "checkpoint.every=7")
     hook = ("hooks.die._target_=dying.hook", f"hooks.die.every={KILLED_AT}")
@@ -71,7 +71,7 @@ def test_a_killed_run_resumes_to_the_same_bits(project, trained, name):
     assert killed.results_of_training == unbroken.results_of_training
 
 
-@pytest.mark.parametrize("name", ["go9", "text", "captcha", "segnet", "catch"])
+@pytest.mark.parametrize("name", slow_except(["go9", "text", "captcha", "segnet", "catch"], "text"))
 def test_the_stored_model_scores_what_the_run_said(project, trained, name):
     result = trained(name).result
     scores = project("evaluate", name, "--split", "val", "--json").json["metrics"]
@@ -80,12 +80,17 @@ def test_the_stored_model_scores_what_the_run_said(project, trained, name):
 
 
 @pytest.mark.parametrize(("name", "picture"), DRAWN.items())
+@pytest.mark.slow
 def test_a_task_draws_what_it_has_learned(trained, name, picture):
     assert Image.open(trained(name).path / "pictures" / f"{picture}.png").width > 400
 
 
 @pytest.mark.parametrize(
-    ("preset", "counts"), {"go9": (190_775, 191_997), "go19": (22_827_871, 22_847_845)}.items()
+    ("preset", "counts"),
+    [
+        ("go9", (190_775, 191_997)),
+        pytest.param("go19", (22_827_871, 22_847_845), marks=pytest.mark.slow),
+    ],
 )
 def test_dual_net_has_minigos_parameters(preset, counts):
     from models.dual_net import dual_net
@@ -100,6 +105,7 @@ def test_dual_net_has_minigos_parameters(preset, counts):
     ) == counts
 
 
+@pytest.mark.slow
 def test_predict_reads_a_game_and_names_a_move(project, trained):
     (row,) = csv.DictReader(io.StringIO(project("predict", trained("go9").id, "games/03.sgf").out))
     position = final_position((project.path / "games/03.sgf").read_bytes(), 9, "")
@@ -109,6 +115,7 @@ def test_predict_reads_a_game_and_names_a_move(project, trained):
     assert float(row["value"]) == pytest.approx(float(value), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_predict_writes_masks_at_each_images_size(project, trained):
     project("predict", trained("unet").id, "cells/images", "--output", "masks")
     found = []
@@ -125,6 +132,7 @@ def stored(run, step):
     return read_state(run.path / f"checkpoints/step-{step:08}.npz")["trainer"]["engine"]
 
 
+@pytest.mark.slow
 def test_recurrent_state_is_carried_and_the_target_network_and_codebooks_follow(project, trained):
     assert np.all(stored(trained("text"), STEPS)["carry"][0])
     words = (
@@ -141,22 +149,25 @@ def test_recurrent_state_is_carried_and_the_target_network_and_codebooks_follow(
     assert not np.array_equal(early["learner"][0], late["learner"][0])
 
 
-IN_LANES = {
+SHARDED = {
     "byte_gru": (*WORKLOADS["text"], "data.length=2", "task.sample_length=0"),
     "convnet": (*SHORT, *SMALL_CONVNET, "model.dropout=0"),
     "dual_net": WORKLOADS["go9"],
 }
 
 
-@pytest.mark.parametrize("model", IN_LANES)
-def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began(project, model):
-    words = (*IN_LANES[model], "train.batch_size=32", "backend.threads=2", "train.steps=8")
+@pytest.mark.parametrize("model", SHARDED)
+@pytest.mark.slow
+def test_batch_shards_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began(
+    project, model
+):
+    words = (*SHARDED[model], "train.batch_size=32", "backend.threads=2", "train.steps=8")
     words += ("train.log_every=1",)
-    lanes, paused = project.train(*words), project.train(*words, "train.stop_at=3")
+    sharded, paused = project.train(*words), project.train(*words, "train.stop_at=3")
     assert "bit for bit" not in project("resume", paused.id).err
-    assert (paused.digest, pinned(paused)["lanes"]) == (lanes.digest, 2)
+    assert (paused.digest, pinned(paused)["lanes"]) == (sharded.digest, 2)
 
-    # As a release without lanes would have left it.
+    # As a release without batch shards would have left it.
     earlier = project.train(*words, "train.stop_at=3")
     config = Folder(earlier.path).config()
     Folder(earlier.path).write_config(config.updated({"pinned.lanes": ABSENT}))
@@ -164,10 +175,11 @@ def test_lanes_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_run_began
     assert pinned(earlier)["lanes"] == 1
     for metric in ("train/loss", "val/loss"):
         assert np.array(earlier.curve(metric)) == pytest.approx(
-            np.array(lanes.curve(metric)), rel=1e-4
+            np.array(sharded.curve(metric)), rel=1e-4
         )
 
 
+@pytest.mark.slow
 def test_a_users_task_sees_the_whole_batch(project):
     project.write(
         "whole.py",
@@ -178,15 +190,16 @@ def test_a_users_task_sees_the_whole_batch(project):
             pass
         """,
     )
-    words = (*IN_LANES["convnet"], "train.batch_size=32", "backend.threads=2", "train.steps=1")
+    words = (*SHARDED["convnet"], "train.batch_size=32", "backend.threads=2", "train.steps=1")
     assert pinned(project.train(*words, "task._target_=whole.Whole"))["lanes"] == 1
 
 
-def test_a_warm_worker_keeps_its_lanes(project):
-    words = (*IN_LANES["byte_gru"], "train.batch_size=32", "backend.threads=2", "train.steps=4")
+@pytest.mark.slow
+def test_a_warm_worker_keeps_its_batch_shards(project):
+    words = (*SHARDED["byte_gru"], "train.batch_size=32", "backend.threads=2", "train.steps=4")
     words += ("name=digits",)
     warm = project.sweep(*words, "seed=0,1", "sweep.workers=1").trials[1]
-    assert "2 threads in lanes" in (warm.path / "run.log").read_text()
+    assert "2 threads, one for each batch shard" in (warm.path / "run.log").read_text()
     assert warm.digest == project.train(*words, "seed=1").digest
 
 
@@ -200,6 +213,7 @@ def test_samples_are_kept_beside_the_true_bytes(trained):
     assert files[0].read_text().partition("the true bytes")[2].count('{"n": ')
 
 
+@pytest.mark.slow
 def test_generate_follows_the_corpus_the_prefix_and_the_seed(project, trained):
     def generated(folder, *words):
         project("generate", trained("fuzz_corpus").id, "--output", folder, *words)
@@ -216,6 +230,7 @@ def test_generate_follows_the_corpus_the_prefix_and_the_seed(project, trained):
     assert {(each[:3], len(each)) for each in first} == {(b"abc", 40)}
 
 
+@pytest.mark.slow
 def test_generate_refuses_other_models(project, trained):
     assert "data=text" in project("generate", trained("captcha").id, code=2).err
 
@@ -224,7 +239,7 @@ def test_too_small_a_corpus_says_the_size_needed(project):
     assert "needs 3,001" in project("experiment=fuzz_corpus", "data.path=corpus", code=3).err
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", slow_except(LEARNERS, "prune"))
 def test_a_learner_leaves_a_stock_model_and_its_true_size(trained, name):
     run = trained(name)
     file, metrics = run.path / "model.keras", run.result["metrics"]
