@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401 (It prepares the environment.)
 from tests.drill import damage, disks
-from tests.drill.hands import BROKEN
+from tests.drill.instrumented import BROKEN
 from tests.drill.kills import Drill
 
 PARTS = ("kills", "damage", "disks")

@@ -5,7 +5,7 @@ import shutil
 import traceback
 from collections import Counter
 
-from tests.drill.hands import BROKEN
+from tests.drill.instrumented import BROKEN
 from tests.harness import TINY, Project, Run
 
 _QUIET = (*TINY, "name=digits", "id=hurt", "diagnostics.pictures=false", "checkpoint.every=15")
@@ -37,16 +37,16 @@ def drill(folder, seed, report=print):
     """How many damaged homes went on to the same bits, and how many were refused by name."""
     draws, outcomes = random.Random(seed), Counter()
     for number, (subject, words) in enumerate(SUBJECTS.items()):
-        project, sound = Project(folder / f"damage{number}"), folder / f"sound{number}"
+        project, intact = Project(folder / f"damage{number}"), folder / f"intact{number}"
         project.path.mkdir()
         project(*words)
-        shutil.copytree(project.home, sound)
+        shutil.copytree(project.home, intact)
         project(*_RESUME)
         expected = digests(project)
-        for name in _stored(sound):
+        for name in _stored(intact):
             for harm in (cut_short, flip_a_bit):
                 shutil.rmtree(project.home)
-                shutil.copytree(sound, project.home)
+                shutil.copytree(intact, project.home)
                 harm(project.home / name, draws)
                 try:
                     outcome = _try_everything(project, name, expected)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.drill.damage import SUBJECTS, digests
-from tests.drill.hands import Rigged, join_mounts
+from tests.drill.instrumented import InstrumentedProject, join_mounts
 from tests.harness import assert_mirrored
 
 _PAGE = 4096
@@ -22,7 +22,7 @@ class Disk:
     def __init__(self, folder, shell):
         self._shell, self._place = shell, folder / "runs"
         self._place.mkdir(parents=True)
-        self.project = Rigged(folder)
+        self.project = InstrumentedProject(folder)
         self.project.prepare = partial(join_mounts, shell.pid)
         self.project.home = Path(f"/proc/{shell.pid}/root{self._place}")
 

@@ -15,7 +15,7 @@ import psutil
 from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.store import connect
-from tests.drill.hands import BROKEN, Rigged, count_writes
+from tests.drill.instrumented import BROKEN, InstrumentedProject, count_writes
 from tests.harness import Run, assert_mirrored, mlflow_runs, wait_for
 from tests.workloads import LEARNERS, WORKLOADS, write_data
 
@@ -54,7 +54,7 @@ class Unbroken:
 class Drill:
     def __init__(self, folder, seed, report=print):
         self.folder, self.draws, self.report = folder, random.Random(seed), report
-        self.project, self.tallies = Rigged(folder / "project"), folder / "tallies"
+        self.project, self.tallies = InstrumentedProject(folder / "project"), folder / "tallies"
         write_data(self.project.path)
         self.unbroken = {}
         self.kills, self.endings = Counter(), Counter()

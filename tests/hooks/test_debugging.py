@@ -10,16 +10,16 @@ FAULTS = """
     from runner.data.digits import digits
 
     def with_a_nan(**settings):
-        sound = digits(**settings)
-        spoiled = sound.rows["train"][700]
+        intact = digits(**settings)
+        spoiled = intact.rows["train"][700]
 
         def fetch(rows):
-            batch = sound.fetch(rows)
+            batch = intact.fetch(rows)
             batch["inputs"][rows == spoiled, 3, 3] = np.nan
             return batch
 
         print("spoiled", spoiled)
-        return dataclasses.replace(sound, fetch=fetch)
+        return dataclasses.replace(intact, fetch=fetch)
 
     class Fault(keras.layers.Layer):
         def __init__(self, kind, **options):

@@ -1,4 +1,4 @@
-"""Update ratios, histograms, loss averages, pictures and TensorBoard."""
+"""Update ratios, histograms, loss averages, plots and TensorBoard."""
 
 import json
 import signal
@@ -174,7 +174,7 @@ def test_the_profile_is_written(watched):
 
 
 @pytest.mark.slow
-def test_mlflow_gets_the_pictures(watched, shared_project):
+def test_mlflow_gets_the_plots(watched, shared_project):
     shared_project("sync")
     client = shared_project.mlflow()
     (run,) = mlflow_runs(client)
@@ -199,7 +199,7 @@ def test_ui_opens_tensorboard(watched, shared_project, page):
     assert running.signal(signal.SIGINT).code == 0
 
 
-def test_a_classifiers_pictures_show_its_counts_and_its_worst_mistake_first():
+def test_a_classifiers_plots_show_its_counts_and_its_worst_mistake_first():
     batch = {
         "inputs": np.zeros((4, 5)),
         "targets": np.array([0, 0, 1, 1]),

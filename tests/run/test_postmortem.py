@@ -10,16 +10,16 @@ FAULTS = """
     from runner.data.digits import digits
 
     def with_a_nan(**settings):
-        sound = digits(**settings)
-        spoiled = sound.rows["train"][700]
+        intact = digits(**settings)
+        spoiled = intact.rows["train"][700]
 
         def fetch(rows):
-            batch = sound.fetch(rows)
+            batch = intact.fetch(rows)
             batch["inputs"][rows == spoiled, 3, 3] = np.nan
             return batch
 
         print("spoiled", spoiled)
-        return dataclasses.replace(sound, fetch=fetch)
+        return dataclasses.replace(intact, fetch=fetch)
 
     class Fault(keras.layers.Layer):
         def __init__(self, kind, **options):
@@ -99,7 +99,7 @@ def test_a_rate_far_too_high_is_named(project, words):
 
 
 @pytest.mark.slow
-def test_a_sound_run_has_no_postmortem_and_passes_the_numerics_checks(project):
+def test_a_healthy_run_has_no_postmortem_and_passes_the_numerics_checks(project):
     run = project.train(
         *TINY, "train.steps=3", "debug=numerics", "train.clip_norm=1", "train.ema=0.9"
     )

@@ -167,7 +167,7 @@ def test_xla_is_used_only_where_it_pays(project):
 
 
 @pytest.mark.slow
-def test_a_missing_deterministic_kernel_is_refused_with_a_mend_that_works(project):
+def test_a_missing_deterministic_kernel_is_refused_with_a_fix_that_works(project):
     words = ("model=convnet", "model.filters=[2]", "train.steps=2", "backend.xla=true")
     refused = project("tracking.mode=offline", *words, code=2)
     assert "MaxPool" in refused.err

@@ -1,12 +1,12 @@
 """What any release has written, this one opens and resumes. `fixtures/write.sh` adds a release."""
 
-import csv
 import io
 import json
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,9 +55,12 @@ def test_its_model_scores_as_recorded_and_predicts(old):
     recorded = old.run("finished").result["metrics"]["test/loss"]
     scored = old("evaluate", "finished", "--split", "test", "--json").json
     assert scored["metrics"]["test/loss"] == pytest.approx(recorded, rel=1e-4)
-    np.save(old.path / "two.npy", np.zeros((2, 8, 8, 1), np.float32))
-    rows = list(csv.DictReader(io.StringIO(old("predict", "finished", "two.npy").out)))
-    assert [row["prediction"].isdigit() for row in rows] == [True, True]
+    images = np.random.default_rng(0).random((20, 8, 8, 1), np.float32)
+    np.save(old.path / "images.npy", images)
+    found = predict(old, "finished", "images.npy")
+    logits = keras.models.load_model(old.run("finished").path / "model.keras")(images)
+    assert list(found["prediction"]) == list(np.argmax(logits, 1))
+    np.testing.assert_allclose(found.filter(like="prob_"), keras.ops.softmax(logits), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ FAULTY = """
     from runner.models.mlp import mlp
 
     def net(spec, fault, **settings):
-        in_a_trial = "/code/" in __file__ and not Path("mended").exists()
+        in_a_trial = "/code/" in __file__ and not Path("fixed").exists()
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if in_a_trial and fault == "segfault":
@@ -62,7 +62,7 @@ def test_a_trial_that_goes_wrong_costs_only_itself(project):
     assert "&lt;script&gt;alert(1)" in report
     assert "<script>" not in report
 
-    project.write("mended", "")
+    project.write("fixed", "")
     project("resume", "swept", "--retry-failed", code=1)
     assert sweep.statuses == [*["finished"] * 5, "failed"]
 

@@ -42,7 +42,7 @@ def postgres(program):
 
 
 @pytest.fixture(scope="module")
-def collective(postgres, tmp_path_factory):
+def shared_server(postgres, tmp_path_factory):
     server = TrackingServer(tmp_path_factory.mktemp("team"), postgres)
     server.start()
     yield server
@@ -50,23 +50,23 @@ def collective(postgres, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, collective):
+def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, shared_server):
     words = ("model.widths=[16]", "train.steps=500", "train.eval_every=500", "backend.xla=false")
     running = project.start(
-        "-m", "id=swept", *words, "seed=range(8)", f"tracking.uri={collective.uri}"
+        "-m", "id=swept", *words, "seed=range(8)", f"tracking.uri={shared_server.uri}"
     )
-    sweep, client = project.swept(), collective.client()
+    sweep, client = project.swept(), shared_server.client()
     # The parent is held still while the server is awaited, or the sweep might end without it.
     parent = psutil.Process(running.pid)
     running.until(lambda: sweep.trials)
     parent.suspend()
     running.until(lambda: mlflow_runs(client, id="swept/0"))
-    collective.stop()
+    shared_server.stop()
     known = len(sweep.trials)
     parent.resume()
     running.until(lambda: len(sweep.trials) > known + 1)
     parent.suspend()
-    collective.start()
+    shared_server.start()
     assert sweep.state["status"] == "running"
     parent.resume()
     done = running.wait()
@@ -79,7 +79,7 @@ def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, collective
     project(
         "resume",
         children[0].data.tags["mlflow.parentRunId"],
-        f"tracking.uri={collective.uri}",
+        f"tracking.uri={shared_server.uri}",
         "seed=8",
     )
     assert [row["weights_sha256"] for row in sweep.table[:-1]] == [
@@ -89,15 +89,15 @@ def test_a_sweep_outlasts_a_restart_and_can_be_fetched_whole(project, collective
 
 
 @pytest.mark.slow
-def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, collective):
-    env = {"MLFLOW_TRACKING_URI": collective.uri}
+def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, shared_server):
+    env = {"MLFLOW_TRACKING_URI": shared_server.uri}
     run = project.train(*TINY, "id=gone", "tracking.mode=live", "train.stop_at=30", env=env)
-    run_id = assert_mirrored(collective.client(), run).info.run_id
+    run_id = assert_mirrored(shared_server.client(), run).info.run_id
     shutil.rmtree(project.home)
     assert "$MLFLOW_TRACKING_URI" in project("resume", run_id, code=2).err
     assert "resuming from step 30" in project("resume", run_id, env=env).err
     assert run.digest == project.train(*TINY).digest
-    assert assert_mirrored(collective.client(), run).info.run_id == run_id
+    assert assert_mirrored(shared_server.client(), run).info.run_id == run_id
 
     shutil.rmtree(project.home)
     assert project("show", run_id, "--json", env=env).json["status"] == "finished"
@@ -105,13 +105,13 @@ def test_a_run_whose_folder_is_gone_is_fetched_and_resumed(project, collective):
 
 
 @pytest.mark.slow
-def test_a_fetched_run_with_foreign_code_needs_trust(project, collective):
+def test_a_fetched_run_with_foreign_code_needs_trust(project, shared_server):
     project.write("nets.py", "from runner.models.mlp import mlp as net")
-    env = {"MLFLOW_TRACKING_URI": collective.uri}
+    env = {"MLFLOW_TRACKING_URI": shared_server.uri}
     run = project.train(
         *TINY, "id=foreign", "model._target_=nets.net", "tracking.mode=live", env=env
     )
-    run_id, digest = assert_mirrored(collective.client(), run).info.run_id, run.digest
+    run_id, digest = assert_mirrored(shared_server.client(), run).info.run_id, run.digest
     shutil.rmtree(project.home)
     (project.path / "nets.py").unlink()
     assert "nets.net" in project("rerun", run_id, env=env, code=2).err
@@ -123,9 +123,9 @@ def test_a_fetched_run_with_foreign_code_needs_trust(project, collective):
 
 
 @pytest.mark.slow
-def test_a_databases_password_goes_nowhere(project, collective, postgres):
+def test_a_databases_password_goes_nowhere(project, shared_server, postgres):
     done = project(*TINY, "id=direct", "name=direct", env={"MLFLOW_TRACKING_URI": postgres})
-    found = assert_mirrored(collective.client(), project.run("direct"))
+    found = assert_mirrored(shared_server.client(), project.run("direct"))
     stored = b"".join(file.read_bytes() for file in project.home.rglob("*") if file.is_file())
     assert b"team:***@" in stored
     assert "s3cr3t" not in done.err + str(found.to_dictionary()) + stored.decode("latin-1")

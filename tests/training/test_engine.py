@@ -167,14 +167,14 @@ def test_the_average_covers_batch_norm_statistics():
 
 @pytest.mark.parametrize("options", [{}, {"xla": True}])
 def test_a_bad_batch_spoils_nothing(options):
-    spoiled, sound = (make_engine(noisy, ema=True, **options) for _ in range(2))
+    spoiled, intact = (make_engine(noisy, ema=True, **options) for _ in range(2))
     data = batches()
     data["inputs"][3, 0, 0] = np.nan
     steps = run(spoiled, data)
-    run(sound, stop=3)
+    run(intact, stop=3)
     assert len(steps.values["cross_entropy"]) == 3
     assert np.isnan(steps.non_finite["cross_entropy"])
-    assert np.array_equal(everything(spoiled), everything(sound))
+    assert np.array_equal(everything(spoiled), everything(intact))
 
 
 def test_a_bad_gradient_under_a_finite_loss_is_refused():
@@ -208,8 +208,10 @@ def normalised_convolution():
 
 
 @pytest.mark.parametrize("middle", [list, normalised_convolution])
-def test_lanes_add_up_to_the_batch(middle):
-    whole, lanes = (make_engine(middle, l2=True, clip=True, batch_shards=each) for each in (1, 2))
-    losses = [run(engine, l2=0.1, clip=0.5).values["cross_entropy"] for engine in (whole, lanes)]
+def test_batch_shards_add_up_to_the_batch(middle):
+    whole, sharded = (
+        make_engine(middle, l2=True, clip=True, batch_shards=count) for count in (1, 2)
+    )
+    losses = [run(engine, l2=0.1, clip=0.5).values["cross_entropy"] for engine in (whole, sharded)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    assert everything(whole) == pytest.approx(everything(lanes), abs=1e-6)
+    assert everything(whole) == pytest.approx(everything(sharded), abs=1e-6)

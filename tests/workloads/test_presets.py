@@ -58,7 +58,7 @@ def test_every_preset_with_data_of_its_own_is_covered():
 
 
 @pytest.mark.parametrize("name", slow_except(WORKLOADS | LEARNERS, "text"))
-def test_a_killed_run_resumes_to_the_same_bits(project, trained, name):
+def test_a_killed_run_resumes_bit_identically(project, trained, name):
     words = (*(WORKLOADS | LEARNERS)[name], f"id=killed-{name}", "checkpoint.every=7")
     hook = ("hooks.die._target_=dying.hook", f"hooks.die.every={KILLED_AT}")
     quiet = ("tracking.mode=offline", "diagnostics.pictures=false")
@@ -79,10 +79,13 @@ def test_the_stored_model_scores_what_the_run_said(project, trained, name):
     assert scores[metric] == pytest.approx(result["best"]["value"], rel=1e-4)
 
 
-@pytest.mark.parametrize(("name", "picture"), DRAWN.items())
+@pytest.mark.parametrize(("name", "plot"), DRAWN.items())
 @pytest.mark.slow
-def test_a_task_draws_what_it_has_learned(trained, name, picture):
-    assert Image.open(trained(name).path / "pictures" / f"{picture}.png").width > 400
+def test_a_run_saves_its_tasks_plot(trained, name, plot):
+    """`tests/tasks/test_plots.py` checks what each plot shows."""
+    image = Image.open(trained(name).path / "pictures" / f"{plot}.png")
+    assert image.width > 400
+    assert np.mean(np.array(image.convert("L")) < 255) > 0.05  # More than empty axes would cover.
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A project whose commands are first prepared, in their own process, for what will befall them."""
+"""A project whose commands are set up, in their own process, for a fault to be injected."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ BROKEN = "BROKEN"
 _WRITES = ("os.rename", "os.remove", "os.mkdir", "os.truncate", "os.rmdir", "sqlite3.connect")
 
 
-class Rigged(harness.Project):
+class InstrumentedProject(harness.Project):
     prepare = None
     """Called without arguments before the command. It must be picklable."""
 
