@@ -32,7 +32,13 @@ class Evaluator:
         """With `other`, the test split is all of that data, read as the model's own was."""
         stored = _settings(trained, trust)
         data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
-        context = Context(wanted_by(task), 0, stored["batch_size"], stored["data_pins"] or {})
+        context = Context(
+            wanted_by(task),
+            0,
+            stored["batch_size"],
+            stored["data_pins"] or {},
+            rules=stored.get("rules", 1),
+        )
         if other:
             choice, path = stored["choices"]["data"], other.expanduser().absolute()
             settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
@@ -65,6 +71,7 @@ def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
             "batch_size": tree["train"]["batch_size"],
             "data_digest": pinned.get("data_digest"),
             "data_pins": pinned.get("data"),
+            "rules": pinned["rules"],
         }
     elif "data" not in stored:
         raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")

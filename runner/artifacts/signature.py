@@ -18,6 +18,7 @@ def signature_of(config: Config, source: Source, task: Task) -> Signature:
     spec, tree = source.spec, config.tree
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],
+        "rules": config.settings.pinned.rules,
         "data_digest": source.digest,
         "data_pins": source_extras(source).pins,
     }

@@ -20,6 +20,7 @@ from runner.config.problems import describe
 from runner.config.settings import RESERVED_NAMES, Settings, keys_with
 from runner.config.stored import shipped_option, upgraded
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
+from runner.core import RULES
 from runner.errors import ConfigError, raise_all
 from runner.utils.environment import default_home
 from runner.utils.redaction import MASK, remember_secrets
@@ -49,7 +50,7 @@ class Config:
         for key, value in implied.items():
             if select(tree, key) is None:
                 tree = assign(tree, key, value)
-        config = cls(with_anchored_paths(tree))
+        config = cls(with_rules(with_anchored_paths(tree)))
         raise_all(_conflicts(config.settings))
         return config
 
@@ -120,6 +121,11 @@ def _data_name(tree: Tree) -> Any:
     parts = [part for part in Path(os.path.abspath(path)).parts[1:] if not set(part) & set("*?$")]
     stem = re.sub(r"[^\w .()-]", "_", parts[-1] if parts else "").lstrip(".- ").partition(".")[0]
     return choice if (name := stem.strip()[:60].strip()) in ("", *RESERVED_NAMES) else name
+
+
+def with_rules(tree: Tree) -> Tree:
+    """A tree that is about to be stored, with today's rules unless it already has its own."""
+    return assign(tree, "pinned.rules", tree.get("pinned", {}).get("rules", RULES))
 
 
 def without_sweep(tree: Tree) -> Tree:

@@ -21,6 +21,7 @@ from runner.config.marks import (
     declared_marks,
 )
 from runner.config.objective import Objective
+from runner.core import RULES
 from runner.core.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
 from runner.errors import ConfigError
 
@@ -264,6 +265,7 @@ class TrackingSettings(Section):
 class Pinned(Section):
     """What was worked out when the run began, and must hold for it to repeat or resume exactly."""
 
+    rules: int = RULES
     data_digest: str | None = None
     steps_per_epoch: int | None = None
     schedule_steps: int | None = None

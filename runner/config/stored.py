@@ -20,12 +20,12 @@ _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")
 def upgraded(tree: Tree) -> Tree:
     """A stored config, with the defaults of the settings that are newer than it."""
     known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
-    tree = merge(known | {"choices": {}}, tree)
+    tree = merge(known | {"choices": {}, "pinned": {"rules": 1}}, tree)
     if "learner" not in tree:
         tree = assign(tree, "choices.learner", "plain") | {
             "learner": shipped_option("learner", "plain")
         }
-    if "libraries" in tree.get("pinned", {}):  # A run from before batch shards has just one.
+    if "libraries" in tree["pinned"]:  # A run from before batch shards has just one.
         tree = merge(tree, {"pinned": {"lanes": tree["pinned"].get("lanes", 1)}})
     for group in _GROWN:
         shipped = shipped_option(group, str(tree["choices"].get(group)))

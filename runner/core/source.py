@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from numpy.typing import NDArray
 
+from runner.core import RULES
 from runner.core.spec import Spec, TargetKind
 
 Split = Literal["train", "val", "test"]
@@ -87,6 +88,7 @@ class Context:
     spec: Spec | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
     """It and `spec` come from a trained model, when the data is opened only to score that model."""
+    rules: int = RULES
 
     def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
         return {"test": parts["train"]} if self.spec else dict(parts)

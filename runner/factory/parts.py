@@ -21,7 +21,8 @@ def wanted_by(task: Target) -> TargetKind | None:
 
 
 def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
-    return Context(wanted_by(settings.task), settings.seed, settings.train.batch_size, pins or {})
+    wanted, rules = wanted_by(settings.task), settings.pinned.rules
+    return Context(wanted, settings.seed, settings.train.batch_size, pins or {}, rules=rules)
 
 
 def open_source(data: Target, context: Context) -> Source:

@@ -227,6 +227,7 @@ def _pinned(
 ) -> Config:
     settings = config.settings
     pinned = Pinned(
+        rules=settings.pinned.rules,
         data_digest=trainer.source.digest,
         steps_per_epoch=timeline.steps_per_epoch,
         schedule_steps=timeline.total,

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
-from runner.config.config import Config, with_anchored_paths, without_sweep
+from runner.config.config import Config, with_anchored_paths, with_rules, without_sweep
 from runner.config.dimensions import Interval, Swept
 from runner.config.marks import Mark
 from runner.config.overrides import Override
@@ -58,7 +58,7 @@ class Plan:
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
         bases = [
-            _frozen(composer.base([*choices, *combination]))
+            with_rules(_frozen(composer.base([*choices, *combination])))
             for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
