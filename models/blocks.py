@@ -1,4 +1,4 @@
-"""Layers that several networks put together alike."""
+"""Building blocks that several networks share."""
 
 import keras
 

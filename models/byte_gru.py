@@ -9,7 +9,7 @@ from .checks import require_target
 def byte_gru(
     spec: Spec, *, width: Count, layers: Count, embedding: Count | None, dropout: Fraction
 ) -> keras.Model:
-    """GRUs over bytes, of any length. The model has no state of its own: the runner carries it."""
+    """GRUs over bytes, of any length. The runner keeps their state between batches."""
     require_target(spec, "byte_gru", "bytes")
     inputs = keras.Input([None], dtype=spec.input_dtype)
     x = (
@@ -21,3 +21,7 @@ def byte_gru(
     for layer in [*stack, keras.layers.Dense(spec.outputs, name="logits")]:
         x = layer(keras.layers.Dropout(dropout)(x) if dropout else x)
     return keras.Model(inputs, x, name="byte_gru")
+
+
+# Its ops are too small to share among threads, but each shard has its own copy of the graph.
+byte_gru.max_batch_shards = 4  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from runner.core.source import SPLITS, Array, Context, Source, Split
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
+from runner.nn.tensorflow_internals import has_batch_step
 
 _ALIASES = {"validation": "val", "valid": "val"}
 _EXAMPLES_AT_A_TIME = 256
@@ -54,7 +55,7 @@ def _part(given: Any) -> Labelled:
 
 
 def _spooled(dataset: tf.data.Dataset) -> list[Array]:
-    """One pass, with the inputs kept on disk. Only so can it be split, and resumed at any step."""
+    """Read the dataset once, keeping its inputs on disk, so that it can be split and resumed."""
     specs = dataset.element_spec
     is_flat = isinstance(specs, tuple) and not any(map(tf.nest.is_nested, specs))
     if not (is_flat and len(specs) in (2, 3)):
@@ -84,7 +85,5 @@ def _is_batched(dataset: tf.data.Dataset) -> bool:
     inputs, targets, *_ = (spec.shape for spec in dataset.element_spec)
     if not (inputs.rank and targets.rank and inputs[0] == targets[0]):
         return False
-    waiting = [dataset]
-    for step in waiting:  # A fixed first size could be a batch's or an example's. The steps tell.
-        waiting += step._inputs()
-    return inputs[0] is None or any("Batch" in type(step).__name__ for step in waiting)
+    # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
+    return inputs[0] is None or has_batch_step(dataset)

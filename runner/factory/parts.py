@@ -21,7 +21,8 @@ def wanted_by(task: Target) -> TargetKind | None:
 
 
 def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
-    return Context(wanted_by(settings.task), settings.seed, settings.train.batch_size, pins or {})
+    wanted, rules = wanted_by(settings.task), settings.pinned.rules
+    return Context(wanted, settings.seed, settings.train.batch_size, pins or {}, rules=rules)
 
 
 def open_source(data: Target, context: Context) -> Source:
@@ -31,7 +32,9 @@ def open_source(data: Target, context: Context) -> Source:
     # The split is ours to make, unless the user's function asks for its settings.
     taken = inspect.signature(locate("data", data.target)).parameters
     ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
-    theirs = {key: each for key, each in data.arguments.items() if key in taken or key not in ours}
+    theirs = {
+        key: value for key, value in data.arguments.items() if key in taken or key not in ours
+    }
     splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
     # For a dataset that shuffles itself.
     keras.utils.set_random_seed(splitting.get("split_seed", 0))

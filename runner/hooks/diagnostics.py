@@ -34,7 +34,7 @@ class Tensors:
 
     def __call__(self, report: Report) -> None:
         results = self.trainer.latest
-        if (inspection := results.inspection) is None:
+        if (inspection := self.trainer.inspection) is None:
             return
         if self.update_ratios:
             report.metrics |= _under("update_ratio", inspection.update_ratios())
@@ -60,7 +60,7 @@ class LossAverages:
     def collect(self, report: Report) -> None:
         """Due after every graph call."""
         results = self._trainer.latest
-        self._steps += len(results.rates)
+        self._steps += results.steps
         for name, total in self._sums.items():
             for value in results.values[name].tolist():
                 total = _DECAY * total + (1 - _DECAY) * value
@@ -68,12 +68,9 @@ class LossAverages:
 
     def __call__(self, report: Report) -> None:
         if "train/loss" in report.metrics and self._steps:
-            averages = {
-                name: total / (1 - _DECAY**self._steps) for name, total in self._sums.items()
-            }
-            report.metrics |= {
-                f"train/{name}_average": value for name, value in loss_terms(averages).items()
-            }
+            correction = 1 - _DECAY**self._steps
+            losses = loss_terms({name: total / correction for name, total in self._sums.items()})
+            report.metrics |= {f"train/{name}_average": value for name, value in losses.items()}
 
     def get_state(self) -> State:
         return {"sums": self._sums, "steps": self._steps}
@@ -91,21 +88,18 @@ class Throughput:
         self._has_hinted = False
 
     def __call__(self, report: Report) -> None:
-        trainer, rate = self._trainer, report.metrics.get("train/steps_per_second")
-        if rate is None:
+        trainer, speed = self._trainer, report.metrics.get("train/steps_per_second")
+        if speed is None:
             return
         seconds, waited = self._reported
         self._reported = trainer.seconds, trainer.seconds_waiting
-        report.metrics["train/examples_per_second"] = rate * trainer.hyperparams.batch_size
+        report.metrics["train/examples_per_second"] = speed * trainer.hyperparams.batch_size
         report.metrics["train/input_wait"] = (trainer.seconds_waiting - waited) / (
             trainer.seconds - seconds
         )
         share = trainer.seconds_waiting / trainer.seconds
-        if (
-            share > _BOTTLENECK_SHARE
-            and trainer.seconds > _SECONDS_BEFORE_A_HINT
-            and not self._has_hinted
-        ):
+        is_bottleneck = share > _BOTTLENECK_SHARE and trainer.seconds > _SECONDS_BEFORE_A_HINT
+        if is_bottleneck and not self._has_hinted:
             self._has_hinted = True
             say(
                 f"Hint: {share:.0%} of the time goes on waiting for input. Faster storage, or data "
