@@ -122,7 +122,7 @@ def text(
     corpus = Corpus(
         spec, digest_of(*(parts[split] for split in sorted(parts))), parts, context.batch_size
     )
-    corpus.encoding = {"kind": "bytes", "files": remembered}
+    corpus.encoding = {"kind": "bytes", "files": remembered, "any_length": True}
     corpus.notes = [", ".join(f"{len(parts[split]):,} {split}" for split in SPLITS) + " bytes"]
     return corpus
 

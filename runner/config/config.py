@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 from urllib.parse import quote
@@ -30,6 +30,8 @@ _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
 # By its name alone, so that it holds for the arguments of a user's own data source too.
 _DATA_PATH_KEY = re.compile(r"data\.\w+_path")
+_INTERPOLATION = re.compile(r"\$\{(?:(?P<key>[\w.]+)\}|(?P<resolver>[\w.]+):)?")
+_NO_INTERPOLATION = "$\0{"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Config:
 
     def value(self, key: str) -> Any:
         """One setting. Unlike `settings`, it needs no environment variable but its own."""
-        return _resolve({key: select(self.tree, key)})[key]
+        return select(_resolve(assign({}, key, select(self.tree, key))), key)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         tree = self.tree
@@ -164,12 +166,16 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield str(error)
 
 
-def _escape_environment(value: Any) -> Any:
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _escape_environment(item) for key, item in value.items()}
+        return {key: _map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escape_environment(item) for item in value]
-    return value.replace(_ENVIRONMENT, f"\\{_ENVIRONMENT}") if isinstance(value, str) else value
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _escape_environment(tree: Tree) -> Any:
+    return _map_text(tree, lambda text: text.replace(_ENVIRONMENT, f"\\{_ENVIRONMENT}"))
 
 
 def _resolve(tree: Tree) -> Tree:
@@ -178,14 +184,32 @@ def _resolve(tree: Tree) -> Tree:
         return tree
     try:
         resolved = OmegaConf.to_container(
-            OmegaConf.create(tree), resolve=True, throw_on_missing=True
+            OmegaConf.create(_with_names_protected(tree)), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
         if isinstance(error, MissingMandatoryValue):
             raise ConfigError(f"{error.full_key} is needed. Add {error.full_key}=….") from error
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{error.full_key} has no value: {cause}. Give it one.") from error
-    return cast(Tree, resolved)
+    return cast(Tree, _map_text(resolved, lambda text: text.replace(_NO_INTERPOLATION, "${")))
+
+
+def _with_names_protected(tree: Tree) -> Tree:
+    """In a tag or a column's name, a `${…}` that refers to no setting or resolver is plain text."""
+
+    def protected(match: re.Match[str]) -> str:
+        key, resolver = match["key"], match["resolver"]
+        is_setting = key and (key.startswith(".") or select(tree, key) is not ABSENT)
+        if is_setting or (resolver and OmegaConf.has_resolver(resolver)):
+            return match[0]
+        return match[0].replace("${", _NO_INTERPOLATION)
+
+    names = set(keys_with(Mark.TEXT_OR_LIST)) - set(keys_with(Mark.PATH))
+    columns = [key for key in names if is_under(key, "data")]
+    for key in ("tracking.tags", "pinned.data", "sweep.space", *columns):
+        if (value := select(tree, key)) is not ABSENT:
+            tree = assign(tree, key, _map_text(value, partial(_INTERPOLATION.sub, protected)))
+    return tree
 
 
 def _absolute(path: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, DEEPEST_NESTING
 from runner.errors import ConfigError
 
-_WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
+_WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]+)(?:=(?P<value>.*))?", re.DOTALL)
+_PLAIN_KEY = re.compile(r"[\w./@-]+")
 # By its name alone, so that it holds for the arguments of a user's own functions too.
 _PATH_LIKE_KEY = re.compile(r".*[._]path")
 _BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
@@ -46,7 +48,11 @@ def parse_overrides(words: Iterable[str], *, sweeping: bool = False) -> list[Ove
 
 def _parse(word: str, sweeping: bool) -> Override:
     match = _WORD.fullmatch(word)
-    if not match or (match["value"] is None and match["prefix"] != "~"):
+    if (
+        not match
+        or not _is_key(match["key"])
+        or (match["value"] is None and match["prefix"] != "~")
+    ):
         raise ConfigError(f"{word} is not an override. Write KEY=VALUE, such as train.epochs=10.")
     prefix, key, text = match.groups()
     if prefix == "~":
@@ -65,16 +71,22 @@ def _parse(word: str, sweeping: bool) -> Override:
             return Override(key, [item.strip() for item in text[1:-1].split(",")], prefix, word)
         raise ConfigError(
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
-            f"get past the shell: \"{key}='{text}'\""
+            f"get past the shell: {_for_the_shell(f'{key}={_quoted(text)}')}"
         ) from None
     if not parsed.is_sweep_override():
         return Override(key, parsed.value(), prefix, word)
     if not sweeping:
         raise ConfigError(
             f"{word} gives several values. To sweep over them, start a sweep with -m. For a list, "
-            f"write {key}=[{text}]."
+            f"write {shlex.quote(f'{key}=[{text}]')}."
         )
     return Override(key, from_hydra(parsed, word), prefix, word)
+
+
+def _is_key(key: str) -> bool:
+    """A tag, a column or a class in an open mapping may have any name."""
+    is_named = key.startswith(tuple(f"{mapping}." for mapping in keys_with(Mark.OPEN_MAPPING)))
+    return is_named or bool(_PLAIN_KEY.fullmatch(key))
 
 
 def _is_literal_text(key: str, text: str) -> bool:
@@ -96,6 +108,15 @@ def _is_text_or_list(key: str) -> bool:
     return key in keys_with(Mark.TEXT_OR_LIST) or bool(_PATH_LIKE_KEY.fullmatch(key))
 
 
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _for_the_shell(word: str) -> str:
+    """Double quotes read better around Hydra's single ones, where the shell expands nothing."""
+    return shlex.quote(word) if set(word) & set('"$`\\!') else f'"{word}"'
+
+
 def spell(value: Any) -> str:
     """A value as it would be typed."""
     if value is ABSENT:
@@ -107,7 +128,7 @@ def spell(value: Any) -> str:
     if isinstance(value, str | Path):
         value = str(value)
         is_bare = _BARE_TEXT.fullmatch(value)
-        return value if is_bare else QuotedString(value, Quote.single).with_quotes()
+        return value if is_bare else _quoted(value)
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
     if isinstance(value, dict):

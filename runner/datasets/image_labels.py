@@ -53,7 +53,8 @@ def label_files(given: Sequence[Path] | None, listing: Listing, context: Context
 
 
 def _located(path: Path, roots: Sequence[Path]) -> list[Path]:
-    found = [path] if path.is_file() else [root / path for root in roots if (root / path).is_file()]
+    beside = [root / path.name for root in roots]
+    found = [path] if path.is_file() else list(filter(Path.is_file, beside))
     if not found:
         raise ConfigError(f"There is no {path}, which data.labels names. Check the path.")
     return found

@@ -42,7 +42,7 @@ Load = Callable[[Path], tuple[Array, Extent | None]]
 
 def is_legacy(context: Context) -> bool:
     """Whether this is a run's own data, which it began to read under the first rules."""
-    return getattr(context, "rules", 2) < 2 and not context.spec
+    return context.rules < 2 and not context.spec
 
 
 def choose_ranges(context: Context, given: PixelRange | None, train: Iterable[Extent]) -> Ranges:

@@ -1,5 +1,7 @@
 """Telling the user how a run ended, and what to type next."""
 
+import shlex
+
 from runner.core.status import Status
 from runner.store.folder import Folder
 from runner.store.home import typed_command
@@ -30,11 +32,12 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     for index, line in enumerate(before_and_after(result)):
         say_rows(**{"" if index else "learner": line})
     say_rows(folder=readable_path(folder.path))
-    commands = [f"show {result.id}", "ui"]
+    ref = shlex.quote(result.id)
+    commands = [f"show {ref}", "ui"]
     if result.status is Status.DIVERGED:
-        commands.insert(0, f"postmortem {result.id}")
+        commands.insert(0, f"postmortem {ref}")
     elif not result.status.is_final:
-        commands.insert(0, f"resume {result.id}")
+        commands.insert(0, f"resume {ref}")
     say_next(folder, commands)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .files import files_in, natural_order  # noqa: F401
 from .image_files import Decoded, File, read_full_depth
 
 Pixels = NDArray[Any]

@@ -7,7 +7,7 @@ from runner.cli.commands.common import add_json, add_model, trained_model
 from runner.core.source import SPLITS, Split
 from runner.errors import ConfigError
 from runner.utils.files import to_json
-from runner.utils.terminal import number
+from runner.utils.terminal import number, print_result
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,5 +36,5 @@ def execute(arguments: Namespace) -> int:
     rows = {"examples": f"{examples:,}"} | {name: number(value) for name, value in metrics.items()}
     width = max(map(len, rows))
     for name, text in rows.items():
-        print(f"{name:<{width}}  {text}")
+        print_result(f"{name:<{width}}  {text}")
     return 0

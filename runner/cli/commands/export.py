@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.artifacts.formats import SUFFIXES, format_of
 from runner.cli.commands.common import add_json, add_model, trained_model, writing_to
 from runner.utils.files import to_json
-from runner.utils.terminal import number, readable_path
+from runner.utils.terminal import number, print_result, readable_path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,10 +31,10 @@ def execute(arguments: Namespace) -> int:
     if arguments.json:
         print(to_json(asdict(done), 2))
         return 0
-    print(f"{readable_path(done.output.absolute())} ({done.format})")
+    print_result(f"{readable_path(done.output.absolute())} ({done.format})")
     print(f"  size     {done.bytes:,} bytes")
     print(f"  latency  {number(done.latency_ms)} ms for one example")
     if done.before is not None and done.after is not None:
         change = f"{done.after - done.before:+.2g} from {number(done.before)}"
-        print(f"  score    {done.metric} {number(done.after)} ({change})")
+        print_result(f"  score    {done.metric} {number(done.after)} ({change})")
     return 0

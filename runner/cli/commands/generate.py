@@ -13,7 +13,7 @@ from runner.cli.commands.common import add_model, trained_model, writing_to
 from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.utils.randomness import generator
-from runner.utils.terminal import counted
+from runner.utils.terminal import counted, print_result
 
 if TYPE_CHECKING:
     from runner.artifacts.loading import Trained
@@ -56,7 +56,7 @@ def execute(arguments: Namespace) -> int:
         for index, content in enumerate(_contents(trained, arguments)):
             with writing_to(file := folder / f"{stamp}_{index:08}"):
                 file.write_bytes(content)
-    print(f"Wrote {counted(arguments.count, 'file')} to {folder}.")
+    print_result(f"Wrote {counted(arguments.count, 'file')} to {folder}.")
     return 0
 
 

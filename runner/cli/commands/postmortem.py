@@ -1,5 +1,6 @@
 """Replay a diverged run to its bad step, and say what went wrong there."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from runner.store.folder import Folder, SweepFolder
 from runner.store.home import typed_command
 from runner.utils import user_code
 from runner.utils.files import to_json
-from runner.utils.terminal import capture_noise, number, results, show
+from runner.utils.terminal import capture_noise, number, print_result, results, show
 
 if TYPE_CHECKING:
     from runner.run.postmortem import Findings
@@ -56,7 +57,7 @@ def _print(folder: Folder, findings: "Findings") -> None:
     for step, *values in findings.lead_up:
         table.add_row(str(step), *map(number, values))
     show(table, results)
-    print(
+    print_result(
         f"\nbatch  {_batch(findings)}\nlayer  {_layer(findings)}\ncause  {_cause(folder, findings)}"
     )
 
@@ -86,7 +87,7 @@ def _layer(findings: "Findings") -> str:
 
 def _cause(folder: Folder, findings: "Findings") -> str:
     def rerun(change: str) -> str:
-        return f"\n       {typed_command(folder, f'rerun {folder.ref} {change}')}"
+        return f"\n       {typed_command(folder, f'rerun {shlex.quote(folder.ref)} {change}')}"
 
     match findings.cause:
         case "data":

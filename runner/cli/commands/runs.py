@@ -9,7 +9,7 @@ from runner.cli.commands.common import add_json, described
 from runner.run.announcements import STYLES
 from runner.store.result import Result, SweepState
 from runner.utils.files import to_json
-from runner.utils.terminal import number, results, say
+from runner.utils.terminal import number, printable, results, say
 
 _HEADINGS = ("id", "name", "status", "step", "objective", "overrides")
 
@@ -26,7 +26,7 @@ def execute(arguments: Namespace) -> int:
     if not found:
         say(f"There are no runs in {arguments.home.path}.")
         return 0
-    rows = [_HEADINGS, *(_cells(result) for _, result in found)]
+    rows = [_HEADINGS, *(tuple(map(printable, _cells(result))) for _, result in found)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     # Padded here, because Rich takes a millisecond to lay out each row of a table.
     padded = [

@@ -16,7 +16,7 @@ from runner.sweep.results import summary, trial_records
 from runner.sweep.trial_table import read_trial_table
 from runner.utils.files import to_json
 from runner.utils.redaction import redact_values
-from runner.utils.terminal import number, readable_path, results, show
+from runner.utils.terminal import number, print_result, readable_path, results, show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
     print()
     show(ranking.table(trial_table), results)
     if judgement := verdict(trial_table):
-        print(judgement)
+        print_result(judgement)
 
 
 def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.cli.commands import predict
-from runner.errors import DataError
+from runner.config.compose import Composer
+from runner.config.config import Config, single_run
+from runner.config.overrides import parse_overrides
+from runner.config.tree import from_yaml, to_yaml
+from runner.errors import ConfigError, DataError
 from runner.utils import plots, terminal
 from runner.utils.spreadsheets import to_csv
 
@@ -84,6 +89,7 @@ def test_a_run_on_float_scans_with_odd_names(project):
     pd.Series(labels, name="label").to_csv(folder / "labels.csv", index_label="file")
     done = project(
         *("data=image_folder", "data.path=my scans", "data.labels=labels.csv", "id=a (b)"),
+        "tracking.tags.[x]=${y}",
         *("train.batch_size=8", "train.steps=40", "optimizer.lr=0.03", "tracking.mode=offline"),
     )
     assert "\x1b" not in done.err
@@ -92,3 +98,22 @@ def test_a_run_on_float_scans_with_odd_names(project):
     for flags, first in {(): "'=1+2", ("--verbatim",): "=1+2"}.items():
         rows = csv.DictReader(io.StringIO(project("predict", "last", folder, *flags).out))
         assert [row["prediction"] for row in rows] == [first, labels["1.tif"]] * 12
+
+
+def test_tags_and_columns_can_have_any_name():
+    tags = ("[x]=[y]", "${y} z=${y} ${", "seed=s${seed}")
+    words = ["data=csv", "data.path=t.csv", "data.target=${y}", "data.drop=[${a},b]", "seed=3"]
+    new = single_run(Composer(), [*words, *(f"tracking.tags.{tag}" for tag in tags)])
+    for config in (new, Config.stored(from_yaml(to_yaml(new.tree)))):
+        assert config.settings.tracking.tags == {"[x]": "[y]", "${y} z": "${y} ${", "seed": "s3"}
+        assert config.value("data.target") == config.value("data")["target"] == "${y}"
+        assert config.settings.data.arguments["drop"] == ["${a}", "b"]
+
+
+@pytest.mark.parametrize("text", ["a=b", "it's $HOME (`x`)"])
+def test_a_suggested_override_survives_the_shell(text):
+    with pytest.raises(ConfigError) as caught:
+        parse_overrides([f"model.activation={text}"])
+    suggested = str(caught.value).partition("the shell: ")[2]
+    word = subprocess.check_output(["sh", "-c", f"printf %s {suggested}"], text=True)
+    assert parse_overrides([word])[0].value == text
