@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -166,7 +166,7 @@ def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -
     stated = {key: getattr(reading, key) for key in ("missing", "encoding", "decimal", "day_first")}
     encoding = {
         "kind": "table",
-        "columns": list(map(asdict, columns)),
+        "columns": [dict(vars(column)) for column in columns],
         "reading": stated,
         "target_is_text": any(table.schema[name].is_coded for name in table.targets),
     }

@@ -1,5 +1,6 @@
 """Inferring each column's type and format from the training files."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ Format = TypeVar("Format")
 
 # A column this near to being all numbers has typing errors. One further off is text.
 _SHARE_THAT_DECIDES = 0.9
+_MOST_SPELLINGS = 50
 
 
 class Inference:
@@ -76,10 +78,13 @@ class Inference:
         return "category"
 
     def _are_numbers(self, cells: Cells) -> Array:
+        is_sampled = not cells.is_plain and cells.spread is not cells
+        if is_sampled and not self._are_numbers(cells.spread).any():
+            return np.zeros(len(cells.array), bool)
         if self._is_old and self._reading.decimal:
             return ~np.isnan(cells.numbers(self._reading.decimal))
         point = ~np.isnan(cells.numbers("."))
-        if cells.is_plain or not cells.has(","):
+        if not cells.has_commas:
             return point
         comma = ~np.isnan(cells.numbers(","))
         return max(point, comma, key=np.sum) if self._is_old else point | comma
@@ -87,10 +92,10 @@ class Inference:
     def _are_codes(self, columns: Sequence[tuple[Table, str]]) -> bool:
         """Whole numbers with leading zeros, which nobody would add up."""
         for table, key in columns:
-            if len(padded := table.columns[key].zero_padded()):
+            if padded := table.columns[key].zero_padded():
                 self.warnings.append(
                     f"{key} has leading zeros, as in {padded[0]}, so it counts as "
-                    f"categories. data.types={{{key}:number}} makes it a number."
+                    f"categories. {declaring(key, 'number')} makes it a number."
                 )
                 return True
         return False
@@ -107,7 +112,7 @@ class Inference:
         values = [one.numbers(field.decimal) for one in cells]
         if not any(((one != 0) & (one != 1) & ~np.isnan(one)).any() for one in values):
             field = replace(field, booleans=["0", "1"])
-        if field.decimal == "," and any(one.has(".") for one in cells):
+        if field.decimal == "," and any(one.has_points for one in cells):
             whole = not any((one % 1 > 0).any() for one in values)
             field = replace(field, dotted=True, whole=whole)
         return field
@@ -139,6 +144,13 @@ class Inference:
         return replace(field, keep=keep)
 
 
+def declaring(name: str, kind: Kind) -> str:
+    """What to type in a shell to declare a column as numbers or as categories."""
+    if name.isidentifier() and name.isascii():
+        return f"data.types={{{name}:{kind}}}"
+    return shlex.quote(f"data.{'numbers' if kind == 'number' else 'categories'}={name}")
+
+
 def _commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
     totals: Counter[Format] = Counter()
     for choice, weight in votes:
@@ -148,6 +160,8 @@ def _commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
 
 
 def _count_dates(cells: Cells) -> int:
+    if cells.spread is not cells and not _count_dates(cells.spread):
+        return 0
     is_date = ~np.isnan(cells.dates(day_first=False))
     if is_date.sum() < cells.present.sum():
         is_date |= ~np.isnan(cells.dates(day_first=True))
@@ -165,7 +179,7 @@ def _are_two_letter_codes(cells: Sequence[Cells]) -> bool:
 
 def _booleans(cells: Sequence[Cells]) -> list[str]:
     """The usual spellings of false and of true, if the column holds nothing else."""
-    if any(len(one.distinct[1]) > 100 for one in cells):
+    if any(len(one.spread.distinct[1]) > _MOST_SPELLINGS for one in cells):
         return []
     counts: Counter[str] = Counter()
     for one in cells:

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.core.source import Array
+from runner.datasets.inference import declaring
 from runner.datasets.parsed_tables import ParsedTable
 from runner.errors import ConfigError
 from runner.serving.cells import Coded
@@ -47,7 +48,7 @@ def learn_columns(table: ParsedTable, train: Array, rules: int) -> Learned:
             learned.left_out.append(f"{name} ({what})")
             learned.warnings.append(
                 f"{name} looks like {what}, and is left out. "
-                f"data.types={{{name}:{source.kind}}} keeps it."
+                f"{declaring(name, source.kind)} keeps it."
             )
         else:
             if isinstance(seen, Coded):
@@ -129,7 +130,7 @@ def respelt(source: Field, values: Coded, rules: int) -> tuple[Coded, list[str]]
         usual |= dict.fromkeys(rare, first)
         warnings += [
             f"in {source.name}, {name} is taken for {first}. "
-            f"data.types={{{source.name}:category}} keeps them apart."
+            f"{declaring(source.name, 'category')} keeps them apart."
             if name in rare
             else f"in {source.name}, {name} and {first} count as different categories."
             for name in others

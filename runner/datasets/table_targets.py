@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.core.source import Array, Context, Split
+from runner.datasets.inference import declaring
 from runner.datasets.learned_columns import renamed, respelt
 from runner.datasets.parsed_tables import ParsedTable
 from runner.datasets.targets import Targets
@@ -20,6 +21,7 @@ from runner.serving.spellings import as_text, spelling_key
 _FEWEST_ROWS_TO_JUDGE = 20
 _NEARLY_ALL = 0.8
 _MOST_SPARSE_CLASSES = 100
+_NEARLY_CONSECUTIVE = 1.05
 
 
 class TableTargets(NamedTuple):
@@ -101,7 +103,7 @@ def _column(
     for name, new_name in list(new_names.items())[:3]:
         warning = f"in {field.name}, {name} is taken for {new_name}."
         if not any(given.startswith(warning) for given in warnings):
-            warnings.append(f"{warning} data.types={{{field.name}:category}} keeps them apart.")
+            warnings.append(f"{warning} {declaring(field.name, 'category')} keeps them apart.")
     return renamed(values, new_names)
 
 
@@ -115,7 +117,7 @@ def _may_be_classes(name: str, values: Array) -> list[str]:
     if (values != np.floor(values)).any():
         return []
     distinct = len(pd.unique(values))
-    is_dense = np.ptp(values) < 2 * distinct
+    is_dense = np.ptp(values) < _NEARLY_CONSECUTIVE * distinct
     if 2 * distinct > len(values) or not (is_dense or distinct <= _MOST_SPARSE_CLASSES):
         return []
     return [
@@ -149,7 +151,7 @@ def check_classes(
         raise DataError(
             f"{name} has {is_seen.sum():,} classes in {len(train):,} training rows, such as "
             f"{targets.names[train[0]]}, which is nearly one for each row. Check data.target. If "
-            f"it is a quantity, set data.types={{{name}:number}} and task=regression."
+            f"it is a quantity, set {declaring(name, 'number')} and task=regression."
         )
     warnings = []
     for split in ("val", "test"):

@@ -22,6 +22,7 @@ Array = NDArray[Any]
 
 _DAY_SECONDS = 86_400
 _CELLS_TO_TRY = 50
+_SAMPLE_ROWS = 1000
 _COMMONLY_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "?"])
 _NO_TEXT = pa.scalar(None, pa.string())
 
@@ -58,6 +59,22 @@ class Cells:
         self.array = array
         self.is_numeric = not pa.types.is_string(array.type)
         self._missing, self.rules = missing, rules
+        self._parsed: dict[Mark | bool, Array] = {}
+        """The distinct cells' values, by the format that they were read in."""
+
+    def sample(self, rows: int = _SAMPLE_ROWS) -> "Cells":
+        """The first cells that are not missing. The first rules took stored numbers for text."""
+        array = self.array.take(np.flatnonzero(self.present)[:rows])
+        return Cells(array.cast(pa.string()) if self.rules == 1 else array, (), self.rules)
+
+    @cached_property
+    def spread(self) -> "Cells":
+        """A sample from all over the column, without missing cells. A short column is its own."""
+        rows = np.flatnonzero(self.present)
+        if len(rows) <= _SAMPLE_ROWS:
+            return self
+        chosen = np.random.default_rng(0).choice(rows, _SAMPLE_ROWS)
+        return Cells(self.array.take(chosen), (), self.rules)
 
     def written(self) -> list[str]:
         """Each cell as text, with nothing taken for missing."""
@@ -90,6 +107,8 @@ class Cells:
         """Whether each row has a value, if this is a column of numbers or dates."""
         if self._plain is not None:
             return ~np.isnan(self._plain)
+        if self._iso_dates is not None:
+            return ~np.isnan(self._iso_dates)
         words = spellings.MISSING if self.rules == 1 else spellings.MISSING_NUMBERS
         found = ~_mask(self._is_any_of(words))
         if self.rules > 1 and self._missing:
@@ -103,15 +122,24 @@ class Cells:
             values = self.array.to_numpy(zero_copy_only=False).astype(float, copy=False)
         elif self.rules == 1 and self._missing:
             return None  # Its markers were matched as text.
+        elif (cast := _cast(self.array, pa.float64())) is None:
+            return None
         else:
-            try:
-                _cast_to_numbers(self.array[:_CELLS_TO_TRY])  # Failing is slow, so fail early.
-                values = _cast_to_numbers(self.array)
-            except pa.ArrowInvalid:
-                return None
+            values = _floats(cast)
         if self._missing:
             values = np.where(np.isin(values, spellings.numbers_in(self._missing)), np.nan, values)
         return values
+
+    @cached_property
+    def _iso_dates(self) -> Array | None:
+        """Likewise the dates, if all are written as 2024-01-31 or 2024-01-31 12:00:00."""
+        if (
+            self.is_plain
+            or self._missing
+            or (cast := _cast(self.array, pa.timestamp("us"))) is None
+        ):
+            return None
+        return _floats(cast.cast(pa.int64())) / 1e6 / _DAY_SECONDS
 
     @property
     def is_plain(self) -> bool:
@@ -128,12 +156,16 @@ class Cells:
         )
 
     def _parse_numbers(self, decimal: Mark) -> Array:
-        texts = self._bare_numbers
-        is_number = pc.match_substring_regex(texts, spellings.number(decimal, self.rules))
-        texts = pc.if_else(is_number, texts, _NO_TEXT)
-        for grouping in ("," if decimal == "." else ".", " ", "'"):
-            texts = pc.replace_substring(texts, grouping, "")
-        return _floats(pc.replace_substring(texts, ",", ".").cast(pa.float64()))
+        if decimal not in self._parsed:
+            texts = self._bare_numbers
+            is_number = pc.match_substring_regex(texts, spellings.number(decimal, self.rules))
+            texts = pc.if_else(is_number, texts, _NO_TEXT)
+            for grouping in ("," if decimal == "." else ".", " ", "'"):
+                texts = pc.replace_substring(texts, grouping, "")
+            self._parsed[decimal] = _floats(
+                pc.replace_substring(texts, ",", ".").cast(pa.float64())
+            )
+        return self._parsed[decimal]
 
     @cached_property
     def _bare_numbers(self) -> pa.Array:
@@ -149,12 +181,20 @@ class Cells:
         """Days since 1970. NaN where a cell is missing, or is not a date in this order."""
         if self.is_plain:
             return np.full(len(self.array), np.nan)
+        if self._iso_dates is not None:
+            return self._iso_dates
         codes, texts = self.distinct
-        is_date = pc.match_substring_regex(texts, spellings.date(self.rules))
-        days = np.full(len(texts), np.nan)
-        if len(dates := texts.filter(is_date)):
-            days[_mask(is_date)] = _days(dates, day_first)
-        return np.where(self.present, days[codes], np.nan)
+        if day_first not in self._parsed:
+            is_date = pc.match_substring_regex(texts, spellings.date(self.rules))
+            self._parsed[day_first] = days = np.full(len(texts), np.nan)
+            if is_date.true_count:
+                days[_mask(is_date)] = _days(texts.filter(is_date), day_first)
+        return np.where(self.present, self._parsed[day_first][codes], np.nan)
+
+    def year_last_dates(self) -> list[str]:
+        """The distinct cells such as 01/02/2024."""
+        is_other = self.is_plain or self._iso_dates is not None
+        return [] if is_other else self.distinct_matching(spellings.YEAR_LAST)
 
     def matching(self, pattern: str) -> Array:
         """Whether each row's cell matches a regular expression."""
@@ -168,35 +208,46 @@ class Cells:
         texts = self.distinct[1]
         return list(texts.filter(pc.match_substring_regex(texts, pattern)).to_pylist())
 
-    def zero_padded(self) -> pa.Array:
-        """The cells that are whole numbers with leading zeros."""
-        if self.is_numeric:
-            return _strings(())
-        texts = self.array if self.is_plain else self.distinct[1]
-        may_be = pc.and_not(pc.starts_with(texts, "0"), pc.starts_with(texts, "0."))
-        if not may_be.true_count:
-            return _strings(())
-        texts = texts.filter(may_be)
-        return texts.filter(pc.match_substring_regex(texts, r"^0\d+$"))
+    def zero_padded(self) -> list[str]:
+        """Some of the cells that are whole numbers with leading zeros, if there are any."""
+        if self._plain is None:
+            return self.distinct_matching(r"^0\d+$")
+        rows = np.flatnonzero((self._plain == np.floor(self._plain)) & (self._plain != 0))
+        if self.is_numeric or not len(rows):
+            return []
+        texts = self.array.take(rows)
+        texts = texts.filter(pc.starts_with(texts, "0"))[:_CELLS_TO_TRY]
+        return [text for text in texts.to_pylist() if text.isdigit()]
 
-    def has(self, text: str) -> bool:
-        """Whether any cell that is not missing contains this text."""
+    @cached_property
+    def has_points(self) -> bool:
+        """Whether any cell that is text, and not missing, has a point in it."""
+        if self._plain is None:
+            return bool((self.matching(r"\.") & self.present).any())
         if self.is_numeric:
             return False
-        if self.is_plain:
-            parts = (self.array[:_CELLS_TO_TRY], self.array)
-            return any(pc.match_substring(part, text).true_count for part in parts)
-        return bool((self.matching(re.escape(text)) & self.present).any())
+        is_fraction = self._plain[:_CELLS_TO_TRY] > np.floor(self._plain[:_CELLS_TO_TRY])
+        return bool(is_fraction.any() or pc.match_substring(self.array, ".").true_count)
+
+    @cached_property
+    def has_commas(self) -> bool:
+        return not self.is_plain and bool((self.matching(",") & self.present).any())
 
     def __getitem__(self, row: int) -> str:
         return cleaned(spellings.as_text(self.array[int(row)].as_py()))
 
 
-def _cast_to_numbers(texts: pa.Array) -> Array:
+def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:
+    """None unless Arrow can read every cell."""
+    if len(texts) > 100 * _CELLS_TO_TRY and _cast(texts[:_CELLS_TO_TRY], to) is None:
+        return None  # Failing is slow, so fail early.
     is_missing = pc.is_in(texts, _COMMONLY_MISSING)
-    if is_missing.true_count:
-        texts = pc.if_else(is_missing, _NO_TEXT, texts)
-    return _floats(texts.cast(pa.float64()))
+    try:
+        return (pc.if_else(is_missing, _NO_TEXT, texts) if is_missing.true_count else texts).cast(
+            to
+        )
+    except pa.ArrowInvalid:
+        return None
 
 
 def _days(dates: pa.Array, day_first: bool) -> Array:

@@ -21,6 +21,7 @@ from .tables import Reading, Table
 _SEPARATORS = ",;\t|"
 _ROWS_TO_SNIFF = 200
 _LONGEST_CELL = 1 << 24
+_CELLS_TO_GLANCE_AT = 8
 _BLOCK = 1 << 22
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[^\S\n]*\n')
 
@@ -134,10 +135,7 @@ def _columns(
     starts, widths = offsets[:-1], np.diff(offsets)
     is_kept = block.lines >= layout.first_line
     header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
-    # Only a row that begins oddly or has another width needs a closer look.
-    odd_start = rf"^[\s\pZ]*(```|$)|^\x{{feff}}?\s*\Q{header[0] if header else ''}\E\s*$"
-    is_odd = pc.match_substring_regex(cells.take(starts), odd_start).to_numpy(zero_copy_only=False)
-    for index in np.flatnonzero(is_kept & (is_odd | (widths != width))):
+    for index in np.flatnonzero(is_kept & _are_odd(cells, starts, widths, width, header)):
         row = cells[starts[index] : offsets[index + 1]].to_pylist()
         if _is_blank(row) or (rules > 1 and _repeats(row, header)):
             is_kept[index] = False
@@ -151,6 +149,26 @@ def _columns(
     by_column = cells.take((starts + np.arange(width, dtype=starts.dtype)[:, None]).ravel())
     arrays = {key: by_column.slice(i * count, count) for i, key in enumerate(layout.names)}
     return arrays, block.lines[is_kept]
+
+
+def _are_odd(
+    cells: pa.Array, starts: Array, widths: Array, width: int, header: Sequence[str]
+) -> Array:
+    """Which rows need a closer look: those that may be blank, a header, too short or too long."""
+
+    def match(rows: Array, offset: int, pattern: str) -> Array:
+        found = cells.take(starts[rows] + np.minimum(offset, widths[rows] - 1))
+        return np.asarray(pc.match_substring_regex(found, pattern).to_numpy(zero_copy_only=False))
+
+    is_odd, rows = widths < width, np.arange(len(starts))
+    for offset in range(min(width, _CELLS_TO_GLANCE_AT)):
+        name = rf"|\Q{header[offset]}\E" if offset < len(header) else ""
+        rows = rows[match(rows, offset, rf'^[\s\pZ\x{{feff}}"]*(```.*{name}|)[\s\pZ"]*$')]
+    is_odd[rows] = True
+    for offset in range(width, widths.max()):
+        rows = np.flatnonzero(~is_odd & (widths > offset))
+        is_odd[rows] = ~match(rows, offset, r"^\s*$")
+    return is_odd
 
 
 def _repeats(row: Sequence[str], header: Sequence[str]) -> bool:

@@ -8,23 +8,21 @@ from .cells import Array, Cells
 from .spellings import YEAR_LAST, Mark
 from .tables import Table
 
-_ROWS_TO_VOTE = 1000
-
 
 def shown_decimal(table: Table, column: str) -> Mark | None:
     """The mark under which more cells are numbers: in this column, or else in the whole table."""
     cells = table.columns[column]
-    if cells.is_plain and not cells.has("."):
+    if cells.is_plain and not cells.has_points:
         return None
-    if table.separator in (",", None) and not has_commas(cells):
+    if table.separator in (",", None) and not cells.has_commas:
         # Such a file would have to quote each decimal comma.
-        return "." if cells.has(".") else None
+        return "." if cells.has_points else None
+    if cells.is_plain and cells.sample(20).matching(r"\.(\d\d?|\d{4,})$").any():
+        return "."  # A quick answer for the commonest case.
     votes = _votes(cells)
     if not votes and len(differing(cells.numbers("."), cells.numbers(","))):
         if "decimal" not in table.votes:
-            missing, rules = table.reading.missing, table.reading.rules
-            samples = (c.array.filter(c.present)[:_ROWS_TO_VOTE] for c in table.columns.values())
-            table.votes["decimal"] = sum(_votes(Cells(one, missing, rules)) for one in samples)
+            table.votes["decimal"] = sum(_votes(c.sample()) for c in table.columns.values())
         votes = table.votes["decimal"]
     return None if not votes else "." if votes > 0 else ","
 
@@ -34,7 +32,7 @@ def decimal_of(table: Table, column: str, usual: Mark | None) -> Mark:
     cells = table.columns[column]
     if mark := shown_decimal(table, column) or usual:
         return mark
-    if table.separator == ";" or has_commas(cells):
+    if table.separator == ";" or cells.has_commas:
         point, comma = cells.numbers("."), cells.numbers(",")
         for row in differing(point, comma)[:1]:
             setting = table.reading.setting("decimal")
@@ -47,16 +45,7 @@ def decimal_of(table: Table, column: str, usual: Mark | None) -> Mark:
     return "."
 
 
-def has_commas(cells: Cells) -> bool:
-    return not cells.is_plain and cells.has(",")
-
-
 def _votes(cells: Cells) -> int:
-    if cells.is_plain and not cells.is_numeric and cells.rules > 1:
-        # A quick answer for the commonest case. Only its sign matters.
-        sample = Cells(cells.array[:20], (), cells.rules)
-        if count := int(sample.matching(r"\.(\d\d?|\d{4,})$").sum()):
-            return count * len(cells.array) // 20
     return int(np.isnan(cells.numbers(",")).sum() - np.isnan(cells.numbers(".")).sum())
 
 
@@ -67,9 +56,9 @@ def differing(first: Array, second: Array) -> Array:
 
 def _ordered_dates(cells: Cells) -> list[re.Match[str]]:
     """The distinct dates in which the order of day and month matters."""
-    found = (re.match(YEAR_LAST, text) for text in cells.distinct_matching(YEAR_LAST))
+    found = (re.match(YEAR_LAST, text) for text in cells.year_last_dates())
     dates = [date for date in found if date and date[1] != date[2]]
-    if cells.rules == 1 and 2 * len(dates) < len(cells.categories().names):
+    if dates and cells.rules == 1 and 2 * len(dates) < len(cells.categories().names):
         return []
     return dates
 

@@ -1,7 +1,7 @@
 """A table's schema: each column's type and format. It turns cells into values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -39,8 +39,8 @@ class Field:
     """Under a decimal comma: all numbers were whole, and some had dots between thousands."""
 
     def stored(self) -> dict[str, Any]:
-        values = {key: getattr(self, key.name) for key in fields(self)}
-        return {key.name: v for key, v in values.items() if v != key.default and v != []}
+        """What differs from the defaults, which keeps a wide table's signature short."""
+        return {k: v for k, v in vars(self).items() if v not in ([], getattr(Field, k, None))}
 
     @property
     def is_coded(self) -> bool:

@@ -40,6 +40,7 @@ _CURRENCY_CODES = (
     "XOF|ZAR"
 )
 _CURRENCY_WORDS = r"(?:[Kk]r|Rs|Rp|RM|Fr|zł|Kč|Ft|lei|TL|руб|грн|лв|円|元|원)\.?"  # noqa: RUF001
+_PLAIN_NUMBER = re.compile(r"[+-]?[\d.]+")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\u200b\ufeff]")
 
 NUMBER_KEY: Rewrites = [
@@ -104,7 +105,7 @@ def spelling_key(category: str, rules: int = RULES, *, as_written: bool = False)
         key = category.lower() if category.lower() in ("true", "false") else category
     else:
         key = category.lower().rstrip(".")
-    for pattern, replacement in NUMBER_KEY if key[-1:].isdigit() else ():
+    for pattern, replacement in NUMBER_KEY if _PLAIN_NUMBER.fullmatch(key) else ():
         key = re.sub(pattern, replacement, key, flags=re.ASCII)
     return key
 

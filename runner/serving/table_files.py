@@ -224,12 +224,13 @@ def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[st
         fits = {key: any(names_any(row, expected) for row in heads[key]) for key in heads}
         title = max(sheets, key=lambda key: (key == usual, fits[key], len(heads[key]) > 1))
     layout = find_layout(heads[title], name, reading, expected)
-    body = sheets[title].loc[layout.first_line - 1 :]
-    if body.iloc[:, len(layout.names) :].notna().any(axis=None):
+    sheet, width = sheets[title], len(layout.names)
+    if sheet.loc[layout.first_line - 1 :].iloc[:, width:].notna().any(axis=None):
         raise DataError(f"{name}, sheet {title}: the last column has no name. Name or delete it.")
-    body = body.iloc[:, : len(layout.names)].set_axis(layout.names, axis=1)
-    if layout.header:
-        body = body[(body != layout.header.cells[: len(layout.names)]).any(axis=1)]
+    sheet = sheet.iloc[:, :width].set_axis(layout.names, axis=1)
+    body = sheet.loc[layout.first_line - 1 :]
+    if layout.header:  # Sheets that were pasted together each bring theirs.
+        body = body[(body.to_numpy() != sheet.loc[layout.header.line - 1].to_numpy()).any(axis=1)]
     notes = [f"sheet {title}", *layout.notes] if len(sheets) > 1 else layout.notes
     lines = body.index.to_numpy() + 1
     return from_frame(body, name, reading, lines, notes=notes, is_headless=not layout.header)

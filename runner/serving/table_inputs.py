@@ -134,14 +134,14 @@ def with_date_order(
     if not is_open or reading.rules == 1:
         return field
     name = table.column(field.name, "the model")
-    if not len(rows := np.flatnonzero(table.columns[name].matching(YEAR_LAST))):
+    if not table.columns[name].year_last_dates():
         return field
     orders = (shown_day_first(piece, name) for piece in read())
     order = day_first_of(table, name, next((one for one in orders if one is not None), None))
     if order is not None:
         first = "day" if order else "month"
         problem = f"dates are written unlike those in training, and read with the {first} first"
-        report(table, name, rows[:1], problem)
+        report(table, name, np.flatnonzero(table.columns[name].matching(YEAR_LAST)), problem)
     return replace(field, day_first=order)
 
 
