@@ -56,7 +56,7 @@ def csv(
 ) -> ArraySource:
     """A table of numbers, dates and categories, from text, Excel, JSON Lines or Parquet files."""
     known = _known(context, target)
-    rules = known.trained.rules if known else getattr(context, "rules", 2)
+    rules = known.trained.rules if known else context.rules
     reading = Reading(
         encoding=encoding,
         decimal=decimal and ("." if decimal == "point" else ","),

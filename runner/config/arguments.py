@@ -18,6 +18,7 @@ class DataArguments:
     path: _DataFiles
     val_path: _DataFiles
     test_path: _DataFiles
+    labels: _DataFiles
     target: _Names
     drop: _Names
     group: _Names
@@ -25,6 +26,10 @@ class DataArguments:
     weight: _Names
     categories: _Names
     numbers: _Names
+    keep: _Names
+    names: _Names
+    sheet: _Names
+    types: _Mapping
     features: _Mapping
     options: _Mapping
     env: Annotated[Any, Mark.NAMES_A_MODULE]

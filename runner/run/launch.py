@@ -20,6 +20,7 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError
 from runner.run import cluster
 from runner.run.announcements import say_ending
+from runner.run.early_data import check_data_early
 from runner.run.surroundings import Surroundings, surroundings
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
@@ -149,6 +150,7 @@ def _run_non_chief(config: Config, code: Path | None) -> Result:
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_secrets()
+    check_data_early(config.settings)
     with cluster.local_workers(config, code) as config:
         import_tensorflow()
         from runner.run.build import ready

@@ -12,6 +12,7 @@ from runner.config.marks import CheckedWith, Mark
 from runner.config.settings import Settings, keys_with, marks_of_type
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
+from runner.run.early_data import check_data_early
 from runner.run.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
@@ -132,6 +133,13 @@ def check_builds(
         if (aspects := _aspects(config.tree)) <= passed:
             continue
         built.append(config)
+        try:
+            if not found:
+                check_data_early(config.settings)
+        except TrialrunError as error:
+            for message in error.problems:
+                problems.add(message, point, error.exit_code)
+            continue
         sweep = config.settings.sweep
         job = Check((_on_cpu(config) if on_cpu else config).tree, code, is_new)
         pool.submit(job, f"check {job.tree['backend']}", sweep.trial_minutes if sweep else None)

@@ -19,6 +19,8 @@ from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.store import delete_artifacts
 
+_SERVING_NEEDS = ("chardet>=7.8", "pandas", "pillow", "pyarrow", "python-calamine", "zstandard")
+
 
 def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None:
     """Log the folder's model for a run, in place of any logged for it before."""
@@ -80,7 +82,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
     code_package = _copy_serving_code(package / "code")
     pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
-    requirements = [*(f"{name}=={versions[name]}" for name in pinned), "pandas", "pillow"]
+    requirements = [*(f"{name}=={versions[name]}" for name in pinned), *_SERVING_NEEDS]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
     environment = {
         "python": versions["python"],

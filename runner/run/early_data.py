@@ -1,0 +1,28 @@
+"""Opening the data before TensorFlow is imported, so that a bad file is reported at once."""
+
+from pathlib import Path
+
+from runner.config.settings import Settings
+from runner.config.targets import instantiate
+from runner.core.source import Context
+from runner.core.spec import TargetKind
+
+# These need no TensorFlow, and cache what they read, so that opening them again is quick.
+_SOURCES = ("runner.data.csv.csv",)
+# The `target` of each of these tasks, which takes TensorFlow to look up.
+_WANTED: dict[str, TargetKind | None] = {
+    "runner.tasks.auto.auto": None,
+    "runner.tasks.classification.Classification": "class",
+    "runner.tasks.regression.Regression": "value",
+    "runner.tasks.multilabel.Multilabel": "labels",
+}
+
+
+def check_data_early(settings: Settings) -> None:
+    data, task, pinned = settings.data, settings.task.target, settings.pinned
+    if data.target not in _SOURCES or task not in _WANTED:
+        return
+    paths = (value for key, value in data.arguments.items() if key.endswith("path"))
+    if not any(Path(path).is_fifo() for path in paths if isinstance(path, str)):  # Read only once.
+        context = Context(_WANTED[task], pinned=pinned.data or {}, rules=pinned.rules)
+        instantiate("data", data, context=context)
