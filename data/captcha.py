@@ -93,7 +93,7 @@ def _images_in(paths: Sequence[Path], context: Context, skipped: list[str]) -> l
         if is_image(file, context) or not any(path in file.parents for path in paths):
             found.append(file)
         else:
-            skipped.append(f"{file} is not in an image format that can be read.")
+            skipped.append(f"{file} is not in an image format that this run reads.")
     if not found:
         raise DataError(f"There are no images in {', '.join(map(str, paths))}.")
     return found

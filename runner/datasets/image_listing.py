@@ -66,7 +66,7 @@ class Listing:
             folders = [folder for folder in file.parents if folder in inner] if inner else []
             if not is_image(file, self._context):
                 self.other_files.append(file)
-                self.skip(file, "is not in an image format that can be read")
+                self.skip(file, "is not in an image format that this run reads")
             elif inner and not folders:
                 self.skip(file, "is in no split's folder")
             elif folders and inner[folders[0]] in replaced:

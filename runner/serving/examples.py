@@ -114,7 +114,7 @@ def _pixels(image: Decoded, file: File | None, signature: Signature, warn: Warn)
     ranges = signature.encoding.get("ranges")
     if (extent := extent_of(image)) and (problem := misfit(extent, ranges)):
         name = file if isinstance(file, Path) else "an image"
-        warn(f"{name} {problem} for this model. Scale it as the training images were.")
+        warn(f"{name} {problem} for this model, so it loses its contrast.")
     return images.to_pixels(image, signature.input_shape, ranges)
 
 
