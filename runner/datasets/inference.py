@@ -11,7 +11,7 @@ import numpy as np
 from runner.serving.cells import Array, Cells
 from runner.serving.formats import day_first_of, decimal_of, shown_day_first, shown_decimal
 from runner.serving.schema import Field, Kind
-from runner.serving.spellings import BOOLEAN_PAIRS, BOOLEANS
+from runner.serving.spellings import BOOLEAN_PAIRS, BOOLEANS, Mark
 from runner.serving.tables import Table
 
 Format = TypeVar("Format")
@@ -28,7 +28,7 @@ class Inference:
         self._reading, self._keep = tables[0].reading, keep
         self._is_old = self._reading.rules == 1
         self._tables = tables[:1] if self._is_old else tables
-        self._shown: dict[str, str | None] = {}
+        self._shown: dict[str, Mark | None] = {}
         self.warnings: list[str] = []
 
     def field(self, name: str, declared: Kind | None = None) -> Field:
@@ -44,7 +44,7 @@ class Inference:
 
     def with_usual_decimal(self, fields: Sequence[Field]) -> list[Field]:
         """A column of whole numbers shows no decimal mark, and takes that of the others."""
-        usual = "," if _commonest((mark, 1) for mark in self._shown.values()) == "," else "."
+        usual = _commonest((mark, 1) for mark in self._shown.values()) or "."
         return [
             replace(field, decimal=usual) if self._shown.get(field.name, "") is None else field
             for field in fields

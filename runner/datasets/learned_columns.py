@@ -122,7 +122,8 @@ def respelt(source: Field, values: Coded, rules: int) -> tuple[Coded, list[str]]
     alike: dict[str, list[str]] = {}
     for name in sorted(in_order, key=lambda name: -counts[name]):
         alike.setdefault(spelling_key(name, rules), []).append(name)
-    usual, warnings = {}, []
+    usual: dict[str, str] = {}
+    warnings = []
     for first, *others in alike.values():
         rare = [name for name in others if counts[name] <= max(1, _RARE_SPELLING * counts[first])]
         if rules > 1 and rare != others:

@@ -102,8 +102,9 @@ def parse(
 
     problems = Problems()
     pieces = [_values(table, schema, not known and table in training, problems) for table in tables]
-    for table, piece in zip(tables, pieces, strict=True) if known else ():
-        known.report_unfamiliar(table, piece, problems)
+    if known:
+        for table, piece in zip(tables, pieces, strict=True):
+            known.report_unfamiliar(table, piece, problems)
     if reading.rules == 1:
         schema = [_with_first_order(one, first) for one in schema]
     nested = [] if known else [name for name in sorted(first.nested) if name not in types]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ def _save(table: ParsedTable, folder: Path) -> Facts:
     for name, columns in arrays.items():
         with (folder / name).open("wb") as stream:
             for column in columns:
-                stream.write(np.ascontiguousarray(column, float if name == "numbers" else np.int32))
+                column.astype(float if name == "numbers" else np.int32, copy=False).tofile(stream)
     schema = pa.schema({"names": pa.string()})
     with pa.ipc.new_file(str(folder / "names"), schema) as writer:
         for one in coded:
@@ -103,4 +103,4 @@ def _load(folder: Path, facts: Facts) -> ParsedTable:
         name: Coded(next(codes), next(names)) if field.is_coded else next(numbers)
         for name, field in schema.items()
     }
-    return ParsedTable(**facts | {"schema": schema, "values": values, "lines": lines})
+    return replace(ParsedTable(**facts, values=values, lines=lines), schema=schema)

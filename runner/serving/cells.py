@@ -139,7 +139,7 @@ class Cells:
             or (cast := _cast(self.array, pa.timestamp("us"))) is None
         ):
             return None
-        return _floats(cast.cast(pa.int64())) / 1e6 / _DAY_SECONDS
+        return np.asarray(_floats(cast.cast(pa.int64())) / 1e6 / _DAY_SECONDS)
 
     @property
     def is_plain(self) -> bool:

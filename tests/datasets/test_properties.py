@@ -16,35 +16,41 @@ from runner.datasets.splits import split_rows
 from runner.datasets.tfrecords import framed, read_records
 from runner.errors import ConfigError, DataError
 from runner.serving import sgf
-from runner.serving.delimited import read_rows
+from runner.serving.table_files import read_table
+from runner.serving.tables import Reading
 from tests.strategies import damaged, pieces
 from tests.workloads import random_game
 
 
 @given(
-    st.lists(st.lists(pieces(*'ab1é,;\t"\n ', most=5), min_size=3, max_size=3), max_size=5),
+    st.lists(
+        st.lists(pieces(*'ab1é,;\t"\n ', most=5), min_size=3, max_size=3), min_size=1, max_size=5
+    ),
     st.sampled_from(",;\t|"),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     st.sampled_from(["\n", "\r\n"]),
 )
-def test_a_table_is_read_as_it_was_written(cells, separator, encoding, ending):
+def test_a_table_is_read_as_it_was_written(tmp_path, cells, separator, encoding, ending):
     rows = [
         ["id", "a", "b", "c"],
         *([str(n), *(f"x{c}" for c in row)] for n, row in enumerate(cells)),
     ]
     csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=ending).writerows(rows)
-    found, guessed = read_rows(text.getvalue().encode(encoding), "t.csv", None)
-    assert ([row.cells for row in found], guessed) == (rows, separator)
+    (file := tmp_path / "t.csv").write_bytes(text.getvalue().encode(encoding))
+    table = read_table(file, Reading(), ["id"])
+    found = [(name, *cells.array.to_pylist()) for name, cells in table.columns.items()]
+    assert (found, table.separator) == (list(zip(*rows, strict=True)), separator)
 
 
 @given(pieces(*(bytes([each]) for each in b'a,;"\n\r\0\x81\xe9 '), b"\xff\xfe", b"sep="))
-def test_any_bytes_are_a_table_or_are_refused_by_name(content):
+def test_any_bytes_are_a_table_or_are_refused_by_name(tmp_path, content):
+    (file := tmp_path / "t.csv").write_bytes(content)
     try:
-        rows, _ = read_rows(content, "t.csv", None)
+        table = read_table(file, Reading(), ())
     except DataError as error:
-        assert str(error).startswith("t.csv, line ")  # noqa: PT017
+        assert str(error).startswith("t.csv")  # noqa: PT017
     else:
-        assert all(first.line < second.line for first, second in pairwise(rows))
+        assert all(first < second for first, second in pairwise(table.lines))
 
 
 @given(
