@@ -71,7 +71,7 @@ def _parse(word: str, sweeping: bool) -> Override:
             return Override(key, [item.strip() for item in text[1:-1].split(",")], prefix, word)
         raise ConfigError(
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
-            f"get past the shell: {_for_the_shell(f'{key}={_quoted(text)}')}"
+            f"get past the shell: {for_the_shell(f'{key}={_quoted(text)}')}"
         ) from None
     if not parsed.is_sweep_override():
         return Override(key, parsed.value(), prefix, word)
@@ -112,9 +112,10 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _for_the_shell(word: str) -> str:
+def for_the_shell(word: str) -> str:
     """Double quotes read better around Hydra's single ones, where the shell expands nothing."""
-    return shlex.quote(word) if set(word) & set('"$`\\!') else f'"{word}"'
+    is_safe_in_double_quotes = "'" in word and not set(word) & set('"$`\\!')
+    return f'"{word}"' if is_safe_in_double_quotes else shlex.quote(word)
 
 
 def spell(value: Any) -> str:

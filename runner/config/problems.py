@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from runner.config.overrides import spell
+from runner.config.overrides import for_the_shell, spell
 from runner.config.tree import ABSENT, Tree, from_yaml, select
 from runner.errors import did_you_mean
 
@@ -55,11 +55,11 @@ def _sentence(key: str, kind: str, message: str, value: Any) -> str:
             f"{key} is a section, and cannot be {spell(value)}. Set a key in it: {key}.KEY=VALUE."
         )
     if kind == "list_type":
-        fix = f" Try '{key}=[{spell(value)}]'."
+        fix = f" Try {for_the_shell(f'{key}=[{spell(value)}]')}."
     elif kind == "string_type":
         fix = " Put it in quotes."
     elif (default := select(defaults(), key)) not in (ABSENT, None):
-        fix = f" Try {key}={spell(default)}."
+        fix = f" Try {for_the_shell(f'{key}={spell(default)}')}."
     else:
         fix = ""
     return f"{key}={spell(value)} is not allowed: {demand}.{fix}"

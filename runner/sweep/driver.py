@@ -29,7 +29,7 @@ from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
 from runner.utils import user_code
-from runner.utils.terminal import say, warn
+from runner.utils.terminal import print_result, say, warn
 
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
@@ -147,9 +147,9 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
         done = [(trial.candidate.point, trial.repeat) for trial in trials if trial.is_settled]
         for point, repeat in itertools.product(preflight.points, preflight.plan.repeats):
             if (point, repeat) not in done:
-                print(*words_for(point | repeat.settings))
+                print_result(" ".join(words_for(point | repeat.settings)))
     else:
-        print(*(f"{key}={axis.text}" for key, axis in preflight.plan.axes.items()), sep="\n")
+        print_result("\n".join(f"{key}={axis.text}" for key, axis in preflight.plan.axes.items()))
     say(
         "The checks passed, and nothing was written. Trials in all: "
         f"{preflight.trials or 'as time allows'}."

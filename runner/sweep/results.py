@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import shlex
 from typing import Any
 
 from runner.config.config import Config
@@ -151,7 +152,7 @@ def summary(folder: SweepFolder, trial_table: TrialTable) -> dict[str, str]:
                 f"{name[5:]} {number(value)}" for name, value in tested.items()
             )
         rows["repeat"] = typed_command(
-            folder, f"rerun {best_trial(trial_table, winner).folder.ref}"
+            folder, f"rerun {shlex.quote(best_trial(trial_table, winner).folder.ref)}"
         )
     return rows
 
@@ -170,9 +171,10 @@ def say_closing(
     say_rows(**summary(folder, trial_table), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
-    commands = [f"show {result.id}", "ui"]
+    ref = shlex.quote(result.id)
+    commands = [f"show {ref}", "ui"]
     if trial_table.counts()[Status.FAILED]:
-        commands.insert(0, f"resume {result.id} --retry-failed")
+        commands.insert(0, f"resume {ref} --retry-failed")
     elif not result.status.is_final:
-        commands.insert(0, f"resume {result.id}")
+        commands.insert(0, f"resume {ref}")
     say_next(folder, commands)

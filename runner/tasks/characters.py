@@ -20,12 +20,15 @@ class Characters(Classification):
     target: ClassVar[TargetKind] = "characters"
     metrics: Sequence[str] = ("accuracy", "string_accuracy")
 
-    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _over_positions(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(losses, 1)
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         hits = np.concatenate(
-            [self._guesses(prediction) == prediction.batch["targets"] for prediction in predictions]
+            [
+                self._predicted_classes(prediction) == prediction.batch["targets"]
+                for prediction in predictions
+            ]
         )
         own = {"accuracy": float(hits.mean()), "string_accuracy": float(hits.all(1).mean())}
         return own | self._more.finish()

@@ -69,7 +69,7 @@ class Classification(Probabilistic):
         loss = self._loss_by_position(targets, self.logits(outputs))
         if self._class_weights is not None:
             loss *= tf.gather(tf.constant(self._class_weights, tf.float32), tf.maximum(targets, 0))
-        return {"cross_entropy": weighted(self._over_places(loss, targets), batch)}
+        return {"cross_entropy": weighted(self._over_positions(loss, targets), batch)}
 
     def _loss_by_position(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         spread = self._smoothing / len(self._classes)
@@ -86,14 +86,16 @@ class Classification(Probabilistic):
             return loss.call(wanted[..., 1:], second)
         return loss.call(wanted, y_pred)
 
-    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _over_positions(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return losses
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        hits = [self._guesses(scored) == scored.batch["targets"] for scored in predictions]
+        hits = [
+            self._predicted_classes(scored) == scored.batch["targets"] for scored in predictions
+        ]
         return {"accuracy": float(np.concatenate(hits).mean())} | self._more.finish()
 
-    def _guesses(self, prediction: Prediction) -> Array:
+    def _predicted_classes(self, prediction: Prediction) -> Array:
         """The likeliest class at each position. This also updates Keras's metrics."""
         outputs, targets = prediction.outputs, prediction.batch["targets"]
         if self._more.names:

@@ -38,12 +38,15 @@ class NextByte(Classification):
         super().__init__(spec, from_logits=from_logits)
         self._length, self._top, self._beside_truth = sample_length, sample_top, beside_truth
 
-    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _over_positions(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(losses, 1)
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         rows = [
-            (prediction.losses, (self._guesses(prediction) == prediction.batch["targets"]).mean(1))
+            (
+                prediction.losses,
+                (self._predicted_classes(prediction) == prediction.batch["targets"]).mean(1),
+            )
             for prediction in predictions
         ]
         nats, accuracy = np.hstack(rows).mean(1, np.float64).tolist()

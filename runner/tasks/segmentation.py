@@ -27,7 +27,7 @@ class Segmentation(Classification):
     def _metrics_by_class(self) -> list[str]:
         return [f"iou/{name}" for name in self._classes]
 
-    def _over_places(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _over_positions(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.where(targets >= 0, losses, 0.0), [1, 2])
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
@@ -35,7 +35,7 @@ class Segmentation(Classification):
         confusion = np.zeros(classes * classes, np.int64)
         for prediction in predictions:
             y_true = prediction.batch["targets"]
-            pairs = (y_true * classes + self._guesses(prediction))[y_true >= 0]
+            pairs = (y_true * classes + self._predicted_classes(prediction))[y_true >= 0]
             confusion += np.bincount(pairs, minlength=len(confusion))
         table = confusion.reshape(classes, classes)
         hits = table.diagonal()
@@ -46,8 +46,9 @@ class Segmentation(Classification):
             for name, hit, union in zip(self._metrics_by_class(), hits, unions, strict=True)
             if union
         }
+        occurs = table.sum(1) > 0
         own = {
-            "mean_iou": float(np.mean([*ious.values()])),
+            "mean_iou": float(np.mean(hits[occurs] / unions[occurs])),
             "accuracy": hits.sum() / max(1, table.sum()),
         }
         return own | ious | self._more.finish()

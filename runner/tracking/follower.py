@@ -7,6 +7,7 @@ call that hangs on a silent server could not be abandoned.
 import json
 import re
 import select
+import shlex
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,7 +46,7 @@ class Follower:
         """Wait for one last sync. Whatever becomes of it, the run's ending stays what it was."""
         if self._folder is None:
             return
-        sync = typed_command(self._folder, f"sync {self._folder.path.name}")
+        sync = typed_command(self._folder, f"sync {shlex.quote(self._folder.path.name)}")
         if self._answers is None:
             say(f"Tracking is offline. To put this in MLflow: {sync}")
         elif problem := self._last_sync(self._folder, self._answers):

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
+from runner.core.spec import Spec
+from runner.core.task import Prediction
 from runner.tasks.keras_parts import KerasMetrics
+from runner.tasks.segmentation import Segmentation
 
 NAMES = ["auc", "f1", "precision", "recall"]
 
@@ -33,3 +36,10 @@ def test_the_mean_is_scikit_learns_over_the_classes_that_occur():
     auc = np.mean([metrics.roc_auc_score(y_true == k, probs[:, k]) for k in range(3)])
     found = scores(NAMES, np.eye(5)[y_true], probs)
     assert list(found.values()) == pytest.approx([auc, f1, precision, recall], abs=2e-3)
+
+
+def test_a_class_that_is_only_predicted_is_not_in_the_mean_iou():
+    spec = Spec(input_shape=(1, 4, 1), outputs=3, target="pixels", target_shape=(1, 4))
+    batch, outputs = {"targets": np.array([[[0, 0, 1, 1]]])}, np.eye(3)[[[[0, 2, 1, 1]]]]
+    found = Segmentation(spec).score([Prediction(batch, outputs, np.zeros(1))])
+    assert (found["mean_iou"], found["iou/2"]) == (0.75, 0)
