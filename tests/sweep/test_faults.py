@@ -100,6 +100,7 @@ def test_a_users_model_gets_a_fresh_process_and_each_worker_its_own_gpu(project,
         ["sweep=tpe", "sweep.trials=6", "optimizer.lr=interval(0.01,0.03)"],
     ],
 )
+@pytest.mark.slow
 def test_killed_midway_and_resumed(tracked, space):
     running, sweep = tracked.start("-m", "id=swept", *SLOW, *space), tracked.swept()
     running.until(lambda: len(sweep.trials) > 3 and sweep.trials[3].checkpoints)

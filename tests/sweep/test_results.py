@@ -60,6 +60,7 @@ def test_a_trial_keeps_its_last_and_best_checkpoints(grid):
         ]
 
 
+@pytest.mark.slow
 def test_a_warm_worker_gives_the_bits_of_a_run_alone(grid, project):
     assert digests(project.sweep(*NOISY, *PINNED, *GRID, "sweep.workers=1")) == digests(grid)
     assert len(set(digests(grid).values())) == 8

@@ -78,9 +78,9 @@ def test_metrics_of_several_classes_are_averaged():
     expected = {
         "accuracy": sklearn.accuracy_score(CLASSES, y_pred),
         "auc": sklearn.roc_auc_score(CLASSES, CHANCES, multi_class="ovr"),
-        "f1": sklearn.f1_score(CLASSES, y_pred, ema="macro"),
-        "precision": sklearn.precision_score(CLASSES, y_pred, ema="macro"),
-        "recall": sklearn.recall_score(CLASSES, y_pred, ema="macro"),
+        "f1": sklearn.f1_score(CLASSES, y_pred, average="macro"),
+        "precision": sklearn.precision_score(CLASSES, y_pred, average="macro"),
+        "recall": sklearn.recall_score(CLASSES, y_pred, average="macro"),
     }
     scores(task, -LOGITS, CLASSES)  # It must leave nothing behind.
     assert scores(task, LOGITS, CLASSES) == pytest.approx(expected, abs=2e-3)
@@ -108,7 +108,7 @@ def test_several_labels_each_have_a_binary_loss():
     assert np.allclose(losses(task, LOGITS, y_true), expected, atol=1e-5)
     found = scores(task, LOGITS, y_true)
     assert found["subset_accuracy"] == sklearn.accuracy_score(y_true, LOGITS > 0)
-    assert found["f1"] == pytest.approx(sklearn.f1_score(y_true, LOGITS > 0, ema="macro"))
+    assert found["f1"] == pytest.approx(sklearn.f1_score(y_true, LOGITS > 0, average="macro"))
 
 
 def test_regression_learns_standardised_targets_and_is_scored_in_their_units():

@@ -63,7 +63,10 @@ def everything(engine):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [keras.optimizers.SGD, partial(keras.optimizers.AdamW, epsilon=0.01, weight_decay=0.1)],
+    [
+        pytest.param(keras.optimizers.SGD, marks=pytest.mark.slow),
+        partial(keras.optimizers.AdamW, epsilon=0.01, weight_decay=0.1),
+    ],
 )
 def test_steps_equal_keras_own(optimizer):
     engine, data = make_engine(lambda: noisy()[:1], optimizer=optimizer), batches()
@@ -77,7 +80,14 @@ def test_steps_equal_keras_own(optimizer):
     assert flat(engine.model.get_weights()) == pytest.approx(flat(peer.get_weights()), abs=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"xla": True}, {"micro_batches": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"xla": True}, marks=pytest.mark.slow),
+        pytest.param({"micro_batches": 2}, marks=pytest.mark.slow),
+    ],
+)
 def test_grouping_of_steps_changes_no_bit(options):
     whole, pieces = (make_engine(noisy, ema=True, **options) for _ in range(2))
     run(whole)
@@ -165,7 +175,7 @@ def test_the_average_covers_batch_norm_statistics():
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"xla": True}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"xla": True}, marks=pytest.mark.slow)])
 def test_a_bad_batch_spoils_nothing(options):
     spoiled, intact = (make_engine(noisy, ema=True, **options) for _ in range(2))
     data = batches()
