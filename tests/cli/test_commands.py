@@ -11,7 +11,7 @@ from tests.harness import TINY, mlflow_runs
 @pytest.fixture(scope="module")
 def three(shared_project):
     for words in (["id=alpha"], ["id=alpine", "name=other"], ["id=alpha", "name=other", "seed=1"]):
-        shared_project("tracking.mode=offline", *TINY, *words)
+        shared_project("tracking.mode=offline", "diagnostics.pictures=false", *TINY, *words)
     return shared_project
 
 

@@ -148,7 +148,9 @@ def test_names_paths_and_tags_are_text_as_typed(project):
 
 
 def test_home_comes_from_the_environment(project):
-    done = project(*TINY, "tracking.mode=offline", env={"TRIALRUN_HOME": "there"})
+    done = project(
+        *TINY, "tracking.mode=offline", "diagnostics.pictures=false", env={"TRIALRUN_HOME": "there"}
+    )
     assert (project.path / "there/digits" / done.id).is_dir()
 
 

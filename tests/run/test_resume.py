@@ -65,6 +65,7 @@ def test_logging_changes_no_bit(project, unbroken):
     assert project.train(*EVERYTHING, "train.log_every=130").digest == unbroken.digest
 
 
+@pytest.mark.slow
 def test_stop_at_pauses_once_and_the_same_command_continues(project, unbroken):
     words = (*EVERYTHING, "id=2024_01", "train.stop_at=333")
     run = project.train(*words)
@@ -110,6 +111,7 @@ def test_max_minutes_asks_to_be_run_again(project):
     assert project.run("slot").result["status"] == "paused"
 
 
+@pytest.mark.slow
 def test_two_processes_cannot_hold_one_run(project):
     running = project.start(*LONG, "id=mine")
     running.until(lambda: project.run("mine").step)
@@ -214,6 +216,7 @@ def test_other_changes_are_refused_with_the_difference(project):
     assert (run.result, (run.path / "config.yaml").read_text()) == before
 
 
+@pytest.mark.slow
 def test_an_inexact_resume_says_so(project):
     run = project.train(*TINY, "backend.threads=1", "train.stop_at=30")
     assert "threads was 1 and is 2" in project("resume", run.id, "backend.threads=2").err
@@ -291,6 +294,7 @@ def test_finishing_can_be_repeated(project, tiny):
     assert (run.path / "model.keras").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_checkpoints_whole(project, tiny):
     run = project.train(*TINY, "train.stop_at=30")
     done = project("resume", run.id, code=1, file_size_limit=12_000)

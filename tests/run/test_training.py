@@ -99,6 +99,7 @@ def test_the_best_weights_are_saved_and_tested_not_the_last(project):
     assert score(run, "test") == pytest.approx(tested, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_without_validation_best_means_last(project):
     run = project.train(*TINY, "data.val_fraction=0")
     assert run.result["best"] == {"step": 60, "value": None}
@@ -114,6 +115,7 @@ def test_the_total_loss_is_data_plus_regularisation(project):
 
 
 @pytest.mark.parametrize(("length", "steps"), [("train.epochs=null", 20), ("train.epochs=1.5", 30)])
+@pytest.mark.slow
 def test_lengths(project, length, steps):
     assert project.train("model.widths=[]", length).result["step"] == steps
 
@@ -151,6 +153,7 @@ def test_divergence_stops_before_the_weights_are_spoiled(project):
         assert all(np.isfinite(arrays[name]).all() for name in arrays if name != "state.json")
 
 
+@pytest.mark.slow
 def test_a_rate_that_overflows_is_divergence_even_at_the_last_step(project):
     assert project.train("train.steps=1", "optimizer.lr=1e39", code=5).result["step"] == 0
 

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from tests.harness import TINY, slow_except
+from tests.harness import TINY
 
 RATES = "optimizer.lr=tag(log,interval(1e-6,1e-1))"
 
@@ -72,7 +72,8 @@ def test_time_can_be_the_whole_budget(project):
     assert (set(sweep.statuses), len(sweep.trials) > 1) == ({"finished"}, True)
 
 
-@pytest.mark.parametrize("rule", slow_except(["asha", "median"], "median"))
+@pytest.mark.parametrize("rule", ["asha", "median"])
+@pytest.mark.slow
 def test_pruning_ends_the_hopeless_under_every_seed(project, rule):
     rates = "optimizer.lr=0.011,0.012,0.013,0.014,0.02,1e-6"
     words = ("model.widths=[16]", "train.epochs=8", rates, "seed=0,1", "sweep.workers=1")
@@ -86,8 +87,10 @@ def test_pruning_ends_the_hopeless_under_every_seed(project, rule):
     assert (sweep.table[12]["status"], sweep.table[12]["step"]) == ("pruned", "40")
 
 
-@pytest.mark.parametrize(("rule", "second"), [("asha", "pruned"), ("median", "finished")])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "second"),
+    [("asha", "pruned"), pytest.param("median", "finished", marks=pytest.mark.slow)],
+)
 def test_only_asha_prunes_before_five_trials_have_finished(project, rule, second):
     words = (*TINY, "optimizer.lr=0.01,1e-6", "sweep.workers=1", f"sweep.prune={rule}")
     assert project.sweep(*words).statuses == ["finished", second]

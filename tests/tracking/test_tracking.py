@@ -150,6 +150,7 @@ def test_a_moved_home_takes_its_artifacts_and_teachers_along(tracked):
     assert found.data.tags["trialrun.exact"] == "true"
 
 
+@pytest.mark.slow
 def test_what_was_deleted_in_mlflow_returns_only_when_named(tracked):
     run = tracked.train(*TINY)
     tracked("sync")
