@@ -14,7 +14,7 @@ from runner.config.config import Config, single_run
 from runner.config.dimensions import Swept
 from runner.config.hydra_internals import get_args_parser, patch_for_command_line
 from runner.config.overrides import Override, parse_overrides
-from runner.config.tree import ABSENT, differences
+from runner.config.tree import ABSENT, assign, differences
 from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError
 from runner.utils.exits import exiting
@@ -78,7 +78,8 @@ def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
         composer.hydras_own([*choices, *hydras])  # Hydra would report a mistake with exit code 1.
     yield from map(str, [*choices, *hydras])
     if flags.cfg or flags.info or flags.help:
-        for key, _, value in differences(plain, redact_values(composer.compose(fixed))):
+        shown = assign(composer.compose(fixed), "pinned", ABSENT)
+        for key, _, value in differences(plain, redact_values(shown)):
             # Hydra cannot remove a key whose value is null.
             yield from (
                 [f"++{key}=0", f"~{key}"] if value is ABSENT else [str(Override(key, value, "++"))]

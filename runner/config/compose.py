@@ -14,7 +14,8 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.hydra_internals import config_loader, version_base
+from runner.config.given import with_given, without_given
+from runner.config.hydra_internals import composed_files, config_loader, version_base
 from runner.config.marks import Mark, OtherUnit
 from runner.config.overrides import Override, plain
 from runner.config.problems import OUR_CONF
@@ -47,6 +48,7 @@ class Composer:
         self.config_name = config_name
         self.user_folders = _user_folders(config_dir)
         self._loaded: dict[tuple[str, ...], Tree] = {}
+        self._given: dict[tuple[str, ...], list[str]] = {}
 
     @cached_property
     def loader(self) -> ConfigLoader:
@@ -72,11 +74,13 @@ class Composer:
         choices, values = self.partition(overrides)
         for choice in choices:
             if choice.value == tree["choices"].get(choice.key):
+                tree = with_given(tree, [choice.key])
                 continue
             node = self.as_hydra_composes([choice]).get(choice.key, ABSENT)
             if node is ABSENT and choice.key not in tree:  # A preset, which could change anything.
                 raise ConfigError(f"{choice} cannot be laid over a stored config. Start a new run.")
-            tree = assign(tree, choice.key, node)
+            tree = assign(without_given(tree, choice.key), choice.key, node)
+            tree = with_given(tree, self._given_for(choice))
             tree = assign(tree, f"choices.{choice.key}", choice.value)
         return apply_values(tree, values)
 
@@ -87,7 +91,7 @@ class Composer:
         return choices, [override for override in ours if override.key not in self.groups]
 
     def base(self, choices: list[Override]) -> Tree:
-        tree = self.as_hydra_composes(choices)
+        tree = with_given(self.as_hydra_composes(choices), self._given_by(choices))
         presets = [choice for choice in choices if choice.key == PRESET]
         if not presets:
             return tree
@@ -99,12 +103,33 @@ class Composer:
         for choice in choices:
             if choice.key in without_preset and choice.value != preset_choices.get(choice.key):
                 tree = assign(tree, choice.key, without_preset[choice.key])
+                tree = with_given(without_given(tree, choice.key), self._given_for(choice))
         tree = assign(tree, "sweep.space", self.as_hydra_composes(choices)["sweep"]["space"])
         if None not in (tree["train"]["steps"], tree["train"]["epochs"]) and (
             tree["train"]["epochs"] == without_preset["train"]["epochs"]
         ):
             tree = assign(tree, "train.epochs", None)  # The preset gave its length in steps.
         return tree
+
+    def _given_by(self, choices: Sequence[Override]) -> list[str]:
+        """The groups and keys that are set by these choices, by a preset or by the user's YAML."""
+        keys = [choice.key for choice in choices]
+        if not (self.user_folders or PRESET in keys):
+            return keys
+        words = tuple(map(str, choices))
+        if words not in self._given:
+            with version_base(HYDRA_VERSION):
+                files = list(composed_files(self.loader, self.config_name, words))
+            for place, file in files:
+                if file.provider == "user" or str(place.config_path).startswith(f"{PRESET}/"):
+                    content = cast(Tree, OmegaConf.to_container(file.config))
+                    keys += flatten(content, f"{place.package}." if place.package else "")
+                    keys += [str(getattr(item, "group", "")) for item in file.defaults_list or []]
+            self._given[words] = [key.lstrip("/") for key in keys]
+        return self._given[words]
+
+    def _given_for(self, choice: Override) -> list[str]:
+        return [key for key in self._given_by([choice]) if is_under(key, choice.key)]
 
     def as_hydra_composes(self, choices: Sequence[Override]) -> Tree:
         tree = self._load(choices, checked=choices)
@@ -163,6 +188,7 @@ def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
         removes = override.prefix == "~"
         value = ABSENT if removes else merge(select(tree, override.key), override.value)
         tree = assign(tree, override.key, value)
+        tree = without_given(tree, override.key) if removes else with_given(tree, [override.key])
         other = OTHER_UNIT.get(override.key)
         if other and override.key in given and select(tree, other) is not ABSENT:
             tree = assign(tree, other, None)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.types import Override
-from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
 
 from runner.errors import TrialrunError
 
@@ -39,6 +41,17 @@ def config_loader(config_path: str, paths_before: Sequence[str]) -> ConfigLoader
     for path in reversed(paths_before):
         search_path.prepend("user", path)
     return ConfigLoaderImpl(search_path)
+
+
+def composed_files(
+    loader: ConfigLoader, config_name: str, words: Sequence[str]
+) -> Iterator[tuple[ResultDefault, ConfigResult]]:
+    """Each YAML file that goes into a composition, with the place that it is put at."""
+    repository = cast(ConfigLoaderImpl, loader).repository
+    for default in loader.compute_defaults_list(config_name, list(words), RunMode.RUN).defaults:
+        path = default.config_path or "hydra/"
+        if not path.startswith("hydra/") and (file := repository.load_config(path)):
+            yield default, file
 
 
 @contextmanager

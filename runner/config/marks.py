@@ -16,6 +16,8 @@ from pydantic import BaseModel
 class Mark(Enum):
     RESUMABLE = auto()
     """It may change when a run or a sweep is resumed."""
+    YIELDS_TO_USERS_CODE = auto()
+    """Unless it is given, the user's model or data may supply it. `pinned.given` tells which."""
 
     OUTSIDE_GRAPH = auto()
     """The compiled training step never sees it, so trials that differ in it share one graph."""

@@ -1,6 +1,7 @@
 """What a resume may change, and what a rerun must work out again."""
 
 from runner.config.config import Config
+from runner.config.given import given_in, require_same_given
 from runner.config.marks import Decides, Mark, NamesWeights
 from runner.config.overrides import spell
 from runner.config.settings import keys_with
@@ -21,6 +22,7 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
         free.remove("train.log_every")
     forbidden = [change for change in changes if not is_under(change[0], *free)]
     if not forbidden:
+        require_same_given(stored.tree, wanted.tree, stored.tree.get("pinned", {}).get("used", {}))
         return [key for key, _, _ in changes]
     # A changed choice is reported alone, without the settings that come with it.
     groups = [key.removeprefix("choices.") for key, _, _ in forbidden if is_under(key, "choices")]
@@ -44,9 +46,11 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
 def without_stale_pins(stored: Config, wanted: Config) -> Config:
     """A rerun's config, without the pins that follow from settings that it changes."""
     changed = [key for key, _, _ in differences(stored.tree, wanted.tree)]
+    changed += set(given_in(stored.tree)) ^ set(given_in(wanted.tree))
     pinned = {
         name: value
         for name, value in wanted.tree.get("pinned", {}).items()
-        if not any(is_under(key, *keys_with(Decides(name), NamesWeights(name))) for key in changed)
+        if name != "used"
+        and not any(is_under(key, *keys_with(Decides(name), NamesWeights(name))) for key in changed)
     }
     return wanted.updated({"pinned": pinned})

@@ -145,7 +145,11 @@ class TrainSettings(Section):
     stop_at: Annotated[Count | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
     max_minutes: Annotated[Positive | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
     batch_size: Annotated[
-        Count, Mark.AFFECTS_EVERY_CHECK, Decides("schedule_steps"), Decides("lanes")
+        Count,
+        Mark.YIELDS_TO_USERS_CODE,
+        Mark.AFFECTS_EVERY_CHECK,
+        Decides("schedule_steps"),
+        Decides("lanes"),
     ]
     micro_batches: Annotated[Count, Decides("lanes")]
     l2: Annotated[NonNegative, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
@@ -266,6 +270,10 @@ class Pinned(Section):
     """What was worked out when the run began, and must hold for it to repeat or resume exactly."""
 
     rules: int = RULES
+    given: list[str] = Field(default_factory=list)
+    """The groups and keys that were set on purpose, of those that the user's code may supply."""
+    used: dict[str, Any] = Field(default_factory=dict)
+    """What the user's code supplied, such as a compiled optimizer's settings, by dotted name."""
     data_digest: str | None = None
     steps_per_epoch: int | None = None
     schedule_steps: int | None = None
@@ -289,7 +297,8 @@ class Pinned(Section):
     teacher_digest: str | None = None
 
     def stored(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+        empty = {name for name in ("given", "used") if not getattr(self, name)}
+        return self.model_dump(exclude_none=True, exclude=empty)
 
 
 class Settings(Section):
@@ -311,14 +320,15 @@ class Settings(Section):
         Decides("schedule_steps"),
     ]
     model: Annotated[StepPart[Target], Arguments(arguments.ModelArguments), Decides("plan")]
-    task: Annotated[StepPart[Target], Arguments(arguments.TaskArguments)]
+    task: Annotated[StepPart[Target], Arguments(arguments.TaskArguments), Mark.YIELDS_TO_USERS_CODE]
     learner: Annotated[StepPart[Target], Arguments(arguments.LearnerArguments), Decides("plan")]
     distill: StepPart[DistillSettings]
-    optimizer: Annotated[OptimizerSettings, CheckedWith("optimizer")]
+    optimizer: Annotated[OptimizerSettings, Mark.YIELDS_TO_USERS_CODE, CheckedWith("optimizer")]
     decay: Annotated[
         DecaySettings,
         Arguments(arguments.DecayArguments),
         Mark.GRAPH_INPUT,
+        Mark.YIELDS_TO_USERS_CODE,
         CheckedWith("schedule"),
     ]
     backend: Annotated[

@@ -12,6 +12,7 @@ from typing import Any
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
 from runner.config.config import Config, with_anchored_paths, with_rules, without_sweep
 from runner.config.dimensions import Interval, Swept
+from runner.config.given import given_in
 from runner.config.marks import Mark
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
@@ -245,7 +246,7 @@ def engine_key(config: Config) -> str:
     shaping = {key: value for key, value in settings.items() if shapes_the_graph(key)}
     switches = [bool(settings[key]) for key in keys_with(Mark.OPTIONAL_GRAPH_INPUT)]
     cores = [settings.get("pinned.threads"), settings.get("pinned.lanes") == 1]
-    return json.dumps([shaping, switches, cores], sort_keys=True)
+    return json.dumps([shaping, switches, cores, given_in(config.tree)], sort_keys=True)
 
 
 def expected_sharing(plan: Plan, trials: int, workers: int) -> int:
