@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from functools import partial
+from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
 
 from numpy.typing import NDArray
 
 from runner.core import RULES
-from runner.core.spec import Spec, TargetKind
+from runner.core.spec import Field, Spec, TargetKind
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 Array = NDArray[Any]
 Batch = dict[str, Array]
-"""`inputs`, `targets`, perhaps `weights`, and `index`: each example's row in the data set."""
+"""Arrays by key, as `core.batch` lays them out, and `index`: each example's row in the data set."""
 Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
 """Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
-Network = Callable[[Array], Array]
+Network = Callable[[Any], Any]
 """A model as a function from a batch of inputs to its outputs."""
 
 Part = TypeVar("Part")
@@ -24,7 +25,10 @@ Part = TypeVar("Part")
 
 class Stream(Protocol):
     def take(self, count: int) -> Batch:
-        """The next `count` full batches, stacked along a new first axis."""
+        """The next `count` full batches, stacked along a new first axis.
+
+        If the source `has_varying_shapes`, each key has a list of `count` arrays instead.
+        """
 
 
 @runtime_checkable
@@ -42,8 +46,23 @@ class Source(Protocol):
         """Every example of a split once, in a fixed order. The last batch may be short."""
 
 
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What a source is told about the model, once that has been built."""
+
+    is_compiled: bool = False
+    """Whether it has a loss or a step of its own, and so expects the data as `fit` would give it."""
+    raw_inputs: frozenset[str] = frozenset()
+    """The keys of the inputs that first reach an `Embedding` or a `Rescaling`."""
+    inputs: tuple[Field, ...] = ()
+    """The model's `keras.Input`s. A subclassed model has none."""
+
+
 class SourceExtras:
-    """The optional parts of a source, with harmless defaults. Subclass it to override some."""
+    """The optional parts of a source, with harmless defaults.
+
+    Subclass it to override some, or just define them on your class.
+    """
 
     encoding: dict[str, Any] | None = None
     """How raw input becomes `inputs`, as `serving.inputs` reads it."""
@@ -59,6 +78,21 @@ class SourceExtras:
     """What the source decided when the run began. A resume passes it back as `Context.pinned`."""
     act_every: int | None = None
     """The number of steps between calls of `act`."""
+    has_varying_shapes: bool = False
+    """Whether training batches differ in shape, so that `Stream.take` gives lists of arrays."""
+    batch_size: int | None = None
+    """The size of the source's own batches, which then replaces `train.batch_size`."""
+    inexact: Sequence[str] = ()
+    """The reasons why a resumed run would not get the same batches as an unbroken one."""
+    first_spec: Spec | None = None
+    """The spec as it was before `for_model`, which is the one that a model's function gets."""
+
+    def for_model(self, needs: ModelNeeds) -> Source:
+        """The source with its examples as this model needs them. A later call replaces this one."""
+        return cast(Source, self)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return steps_per_epoch(cast(Source, self).size("train"), batch_size)
 
     def follow(self, trained: Network, evaluated: Network) -> None:
         """Receive the model, with its training weights and with its evaluated weights."""
@@ -68,8 +102,24 @@ class SourceExtras:
         return {}
 
 
+class _WithDefaults:
+    """A source's own attributes, and the defaults of `SourceExtras` for those that it lacks."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._source, name, None)
+        if name == "steps_per_epoch" and isinstance(found, int):
+            return lambda batch_size: found
+        if found is not None:
+            return found
+        default = getattr(SourceExtras, name)
+        return partial(default, self._source) if callable(default) else default
+
+
 def source_extras(source: Source) -> SourceExtras:
-    return source if isinstance(source, SourceExtras) else SourceExtras()
+    return source if isinstance(source, SourceExtras) else cast(SourceExtras, _WithDefaults(source))
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -89,6 +139,8 @@ class Context:
     encoding: dict[str, Any] = field(default_factory=dict)
     """It and `spec` come from a trained model, when the data is opened only to score that model."""
     rules: int = RULES
+    steps: int | None = None
+    """`train.steps`, if that is how the run's length is given."""
 
     def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
         return {"test": parts["train"]} if self.spec else dict(parts)
