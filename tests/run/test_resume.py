@@ -37,6 +37,7 @@ def assert_same(run, unbroken):
     assert run.results_of_training == unbroken.results_of_training
 
 
+@pytest.mark.slow
 def test_killed_at_a_random_moment(tracked, unbroken):
     running = tracked.start(*EVERYTHING, "id=hit", "checkpoint.every=33")
     run, moment = tracked.run("hit"), random.randrange(50, 300)
