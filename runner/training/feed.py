@@ -1,0 +1,182 @@
+"""Getting the batches and the numbers of N steps into one graph call.
+
+Batches of one shape arrive stacked, and are padded to a fixed count because XLA would compile again
+for each new one. Batches whose shapes vary arrive as lists. Each key then travels as a flat buffer
+and a table of shapes, so that one trace serves them all.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from runner.core.source import Array, Batch
+from runner.core.task import Tensors
+from runner.errors import ConfigError, DataError
+from runner.nn.tensorflow_internals import call_traced
+from runner.training.interface import Batches, StepInputs
+from runner.utils.buffers import filled
+
+Shape = tuple[int | None, ...]
+
+_NUMBERS, _KEY, _COUNT = "step/numbers", "step/key", "step/count"
+_PLACES = "step/places/"
+_MOST_BUFFER_BYTES = 16 << 20
+
+
+class Layout(NamedTuple):
+    """What a graph is traced for."""
+
+    shapes: dict[str, Shape]
+    """The shape of each key in one batch, with None for a size that varies."""
+    is_stacked: bool
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps of one call, as the graph sees them."""
+
+    _tensors: Tensors
+    _layout: Layout
+
+    @property
+    def count(self) -> tf.Tensor:
+        return self._tensors[_COUNT]
+
+    @property
+    def capacity(self) -> int:
+        """The most that `count` can be. It is known when the graph is traced."""
+        return int(self._tensors[_KEY].shape[0])
+
+    def at(self, index: tf.Tensor) -> tuple[Tensors, StepInputs]:
+        batch = {name: self._entry(name, index) for name in self._layout.shapes}
+        numbers, key = (tf.gather(self._tensors[name], index) for name in (_NUMBERS, _KEY))
+        return batch, StepInputs._make([*tf.unstack(numbers), key])
+
+    def _entry(self, name: str, index: tf.Tensor) -> tf.Tensor:
+        if self._layout.is_stacked:
+            return tf.gather(self._tensors[name], index)
+        start, end, *sizes = tf.unstack(tf.gather(self._tensors[_PLACES + name], index))
+        shape = self._layout.shapes[name]
+        sizes = [size if known is None else known for size, known in zip(sizes, shape, strict=True)]
+        return tf.reshape(self._tensors[name][start:end], sizes)
+
+
+class Feed:
+    """Calls a function of `Steps` as a graph, after checking that the batches are those it fits."""
+
+    def __init__(
+        self,
+        function: Callable[[Steps], Any],
+        *,
+        steps_per_call: int,
+        xla: bool = False,
+        fast_paths: bool = True,
+    ) -> None:
+        self._function, self._steps_per_call = function, steps_per_call
+        self._xla, self._fast_paths = xla, fast_paths
+        self.example_shapes: Mapping[str, Shape] = {}
+        """What the data declares for one example, so that the first trace fits every batch."""
+        self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        self._varying: dict[str, Shape] = {}
+        self._graphs: dict[tuple[Any, ...], Any] = {}
+
+    def capacity(self, batch: Batch) -> int:
+        """The most steps in one call, for batches like this one."""
+        size = sum(values.nbytes for values in batch.values())
+        return max(1, min(self._steps_per_call, _MOST_BUFFER_BYTES // max(1, size)))
+
+    def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
+        """Build the graph, so that a model which cannot train says so before a run begins."""
+        layout = self.layout(batches)
+        return self._graph(layout, self._arrays(layout, batches, step_inputs))
+
+    def __call__(self, batches: Batches, step_inputs: StepInputs) -> Any:
+        layout = self.layout(batches)
+        arrays = self._arrays(layout, batches, step_inputs)
+        if tf.config.functions_run_eagerly():
+            tensors = {name: tf.constant(values) for name, values in arrays.items()}
+            return self._function(Steps(tensors, layout))
+        graph = self._graph(layout, arrays)
+        return call_traced(graph, list(arrays.values()), fast=self._fast_paths)
+
+    def layout(self, batches: Batches) -> Layout:
+        """A layout that fits these batches. A size is None from when it is first seen to vary."""
+        self._first = first = self._first or {
+            name: (values[0].dtype, values[0].shape) for name, values in batches.items()
+        }
+        if batches.keys() == first.keys() and all(
+            isinstance(values, np.ndarray) and (values.dtype, values.shape[1:]) == first[name]
+            for name, values in batches.items()
+        ):
+            return Layout({name: shape for name, (_, shape) in first.items()}, is_stacked=True)
+        if batches.keys() != first.keys():
+            raise DataError(
+                f"The first batch had {', '.join(first)}, and a later one has "
+                f"{', '.join(batches)}. Give every batch the same parts."
+            )
+        self._varying = {name: self._fitting_shape(name, batches[name]) for name in first}
+        return Layout(self._varying, is_stacked=False)
+
+    def _fitting_shape(self, name: str, arrays: Any) -> Shape:
+        dtype, first = self._first[name]
+        declared = self.example_shapes.get(name)
+        if declared is None or len(declared) + 1 != len(first):
+            declared = first[1:]
+        shape = self._varying.get(name, (None, *declared))
+        for other_dtype, other in {(values.dtype, values.shape) for values in arrays}:
+            if other_dtype != dtype or len(other) != len(first):
+                raise DataError(
+                    f"{name} was {dtype} of shape {first} in the first batch, and is {other_dtype} "
+                    f"of shape {other} in a later one. Sizes may vary, but give every batch the "
+                    "same dtype and number of axes."
+                )
+            shape = tuple(a if a == b else None for a, b in zip(shape, other, strict=True))
+        return shape
+
+    def _arrays(self, layout: Layout, batches: Batches, inputs: StepInputs) -> dict[str, Array]:
+        if layout.is_stacked:
+            rows = self.capacity({name: values[0] for name, values in batches.items()})
+            arrays = {name: filled(batches[name], rows) for name in layout.shapes}
+        else:
+            rows, arrays = self._steps_per_call, {}
+            for name in layout.shapes:
+                arrays[name] = np.concatenate(batches[name], axis=None)
+                arrays[_PLACES + name] = filled(_places(batches[name]), rows)
+        return arrays | {
+            _NUMBERS: filled(np.stack(inputs[:-1], axis=1), rows),
+            _KEY: filled(inputs.key, rows),
+            _COUNT: np.array(len(inputs.lr), np.int32),
+        }
+
+    def _graph(self, layout: Layout, arrays: dict[str, Array]) -> Any:
+        key = (layout.is_stacked, *layout.shapes.values())
+        if key not in self._graphs:
+            if self._xla and not layout.is_stacked:
+                raise ConfigError(
+                    "XLA needs batches of one shape, and these vary. Set backend.xla=false."
+                )
+            names, flat = list(arrays), () if layout.is_stacked else layout.shapes
+            function = tf.function(
+                lambda *tensors: self._function(
+                    Steps(dict(zip(names, tensors, strict=True)), layout)
+                ),
+                jit_compile=self._xla,
+                autograph=False,
+            )
+            specs = [
+                tf.TensorSpec([None] if name in flat else values.shape, values.dtype)
+                for name, values in arrays.items()
+            ]
+            self._graphs[key] = function.get_concrete_function(*specs)
+        return self._graphs[key]
+
+
+def _places(arrays: Any) -> Array:
+    """A row for each array: where it starts and ends in the flat buffer, and then its shape."""
+    rows, end = [], 0
+    for values in arrays:
+        rows.append((end, end := end + values.size, *values.shape))
+    return np.array(rows, np.int32)

@@ -1,0 +1,97 @@
+"""What the trainer, the hooks and a run ask of an engine, whichever step it runs."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import keras
+import tensorflow as tf
+
+from runner.backends.backend import Backend
+from runner.core.source import Array
+from runner.core.state import State
+from runner.core.task import Task
+
+if TYPE_CHECKING:
+    from runner.training.feed import Feed
+    from runner.training.replica import Method
+    from runner.training.state import StepConfig
+
+GRADIENT_NORM = "gradient_norm"
+
+Batches = Mapping[str, Any]
+"""The batches of several steps. Each key has a stacked array, or a list if the shapes vary."""
+
+
+class StepInputs(NamedTuple):
+    """The numbers that a step is given besides its batch, named as their settings are.
+
+    Each has a row for every step. They are inputs of the graph, so changing one needs no new trace.
+    """
+
+    lr: Any
+    ema: Any
+    l2: Any
+    clip_norm: Any
+    key: Any
+
+
+class StepResults(NamedTuple):
+    """What one graph call did. It ends early, and changes nothing more, at a non-finite step."""
+
+    values: dict[str, Array]
+    """Each loss term and the gradient norm, for every step that was made or skipped."""
+    lr: Array
+    """The learning rate of each of those steps."""
+    non_finite: dict[str, float] | None
+    """The values of the step after those, if it was not finite."""
+    gradients: list[tf.Tensor]
+    """The last step's gradients, before clipping and still on the device."""
+    metrics: Mapping[str, Array] = MappingProxyType({})
+    """Each of the engine's `metrics`, for each of those steps."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.lr)
+
+
+class AnyEngine(Protocol):
+    """`Engine` runs our step on a model's outputs, and `OwnStepEngine` a model's `train_step`."""
+
+    backend: Backend
+    model: keras.Model
+    trainable: list[keras.Variable]
+    task: Task
+    step_config: "StepConfig"
+    method: "Method"
+    feed: "Feed"
+    terms: list[str]
+    """The names of the losses that add up to the data loss."""
+    metrics: list[str]
+    """The names of what else each step measures. They are logged as `train/NAME`."""
+    acting: list[Any]
+    """The weights that a source or a task computes with."""
+    evaluated: list[Any]
+    """The weights to score and to export, in the order of `model.weights`."""
+    steps_per_second: float
+    """The speed that a trainer last measured, from which it sizes the next graph call."""
+
+    @property
+    def optimizers(self) -> list[keras.Optimizer]:
+        """Those that make updates."""
+
+    @property
+    def can_start_again(self) -> bool: ...
+
+    def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
+        """Make a step for each batch. The state afterwards is that of the last finite one."""
+
+    def refresh_evaluated(self) -> None:
+        """Bring `evaluated` up to date, after something else has changed the weights."""
+
+    def set_evaluated(self, weights: Sequence[Array]) -> None:
+        """Put other weights in place, to score and to export. Training cannot go on from there."""
+
+    def get_state(self) -> State: ...
+
+    def set_state(self, state: State) -> None: ...
