@@ -1,11 +1,13 @@
 """Exporting a trained model, and measuring the export's score, size and latency."""
 
 import itertools
+import shutil
 import statistics
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,8 +19,10 @@ from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
 from runner.artifacts.scoring import Evaluator
-from runner.artifacts.signature import accepted_shape
-from runner.core.source import Split
+from runner.artifacts.signature import accepted_shape, input_specs
+from runner.artifacts.storable import keras_problem
+from runner.core.batch import Nested, flatten, nest
+from runner.core.source import Split, source_extras
 from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
@@ -28,6 +32,7 @@ from runner.utils.terminal import warn
 
 _CALIBRATION_EXAMPLES = 512
 _SECONDS_OF_TIMING = 0.5
+_TIMED_LENGTH = 32  # For an input of any length, where the data is not at hand.
 _LITERT_LENGTH = 1024  # For a model of any length, since LiteRT converts it at a fixed one.
 
 
@@ -36,8 +41,8 @@ class Exported:
     output: Path
     format: Format
     bytes: int
-    latency_ms: float
-    """The time to predict one example."""
+    latency_ms: float | None
+    """The time to predict one example. None for a model that cannot be called."""
     metric: str | None = None
     before: float | None = None
     after: float | None = None
@@ -45,24 +50,55 @@ class Exported:
 
 def export(trained: Trained, format: Format, output: Path, *, trust: bool = False) -> Exported:
     """Export the model. `output` is replaced only after the export has been loaded and scored."""
-    if (model := trained.model) is None:
-        raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
+    _require_possible(trained, format)
     require_free(output, format)
     try:
         evaluator = Evaluator.of(trained, trust=trust)
-    except ConfigError as error:
+    except (ConfigError, WeightsError) as error:
         if format == "litert_int8":
             raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
         evaluator = None
         warn(f"the export cannot be scored. {error}")
     with replacing(output) as scratch:
-        _write(model, trained.signature, format, scratch, evaluator)
-        again = _loaded_again(scratch, format, trained, model)
+        _write(trained, format, scratch, evaluator)
+        again = _loaded_again(scratch, format, trained)
         size = sum(
             path.stat().st_size for path in (scratch, *scratch.glob("**/*")) if path.is_file()
         )
+        if not trained.signature.output_fields:
+            return Exported(output, format, size, None)
         change = _change(evaluator, trained, again) if evaluator else ()
-        return Exported(output, format, size, _latency(again), *change)
+        return Exported(output, format, size, _latency(again, evaluator), *change)
+
+
+def _require_possible(trained: Trained, format: Format) -> None:
+    signature, model = trained.signature, trained.model
+    if not signature.output_fields and format not in ("archive", "keras"):
+        raise ConfigError(
+            f"This model has no call that takes its data's inputs, so it cannot be {format}. Use "
+            "--format archive, or save its parts from trialrun.load(...).network."
+        )
+    if model is None and not _stored_files(trained):
+        raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
+    if model is None and format not in ("archive", "saved_model"):
+        raise ConfigError(
+            f"This run's code cannot build its model, which {format} needs. Use --format archive "
+            "or --format saved_model."
+        )
+    if model and format == "keras" and (problem := keras_problem(model)):
+        raise ConfigError(
+            f"Keras cannot load this model again: {problem}. Use --format archive or --format "
+            "saved_model."
+        )
+    if model and format.startswith("litert"):
+        takes_text = any(field["dtype"] == "string" for field in signature.input_fields.values())
+        if takes_text or any(hasattr(layer, "get_vocabulary") for layer in all_layers(model)):
+            raise ConfigError("LiteRT cannot hold text or vocabularies. Use --format saved_model.")
+
+
+def _stored_files(trained: Trained) -> Path | None:
+    """The folder of a run whose files predict by themselves."""
+    return trained.run.folder.path if trained.run and trained.run.is_stored else None
 
 
 def destination(trained: Trained, format: Format, asked: Path | None) -> Path:
@@ -84,13 +120,11 @@ def _default_name(trained: Trained, format: Format) -> str:
     return f"{choices.get('model', 'model')}{variant}{SUFFIXES[format]}"
 
 
-def _write(
-    model: keras.Model,
-    signature: Signature,
-    format: Format,
-    output: Path,
-    evaluator: Evaluator | None,
-) -> None:
+def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator | None) -> None:
+    model, signature = trained.model, trained.signature
+    if (stored := _stored_files(trained)) and (model is None or not signature.output_fields):
+        return _copy(stored, format, output)
+    assert model
     if format == "keras":
         return write_signed_keras(model, signature, output)
     if format == "saved_model":
@@ -101,10 +135,10 @@ def _write(
             (scratch / SIGNATURE).write_text(signature.to_json(), "utf-8")
             write_folder(model, signature, scratch)
             return packages.pack(scratch, output)
-        shape = _litert_shape(model, signature)
-        write_saved_model(model, signature, scratch / SAVED_MODEL, shape)
+        specs = _litert_specs(model, signature)
+        write_saved_model(model, signature, scratch / SAVED_MODEL, specs)
         calibration = (
-            _calibration(evaluator, shape, scratch)
+            _calibration(evaluator, specs, scratch)
             if evaluator and format == "litert_int8"
             else None
         )
@@ -112,30 +146,52 @@ def _write(
         return packages.sign(output, signature)
 
 
-def _litert_shape(model: keras.Model, signature: Signature) -> list[int | None]:
-    if None in (shape := accepted_shape(signature)):
-        return [1, *(size or _LITERT_LENGTH for size in shape)]
+def _copy(run: Path, format: Format, output: Path) -> None:
+    if format == "archive":
+        packages.pack(run, output, only=(MODEL, SAVED_MODEL, SIGNATURE))
+    elif format == "keras":
+        shutil.copyfile(run / MODEL, output)
+    else:
+        shutil.copytree(run / SAVED_MODEL, output)
+
+
+def _litert_specs(model: keras.Model, signature: Signature) -> Nested:
+    if "fields" not in signature.inputs and None in (shape := accepted_shape(signature)):
+        return input_specs(signature, 1, [size or _LITERT_LENGTH for size in shape])
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
-    return [1 if is_recurrent else None, *shape]
+    return input_specs(signature, 1 if is_recurrent else None)
 
 
-def _calibration(evaluator: Evaluator, shape: list[int | None], folder: Path) -> Path:
-    stream = evaluator.source.stream(step=0, batch_size=evaluator.batch_size, seed=0)
-    inputs = stream.take(-(-_CALIBRATION_EXAMPLES // evaluator.batch_size))["inputs"]
-    whole = inputs.size // (size := int(np.prod(np.array(shape[1:])))) * size
-    np.save(file := folder / "calibration.npy", inputs.ravel()[:whole].reshape([-1, *shape[1:]]))
+def _calibration(evaluator: Evaluator, specs: Nested, folder: Path) -> Path:
+    """Training examples, each input under the name that it has in the SavedModel."""
+    source, wanted = evaluator.source, flatten("inputs", specs)
+    rows = source_extras(source).batch_size or evaluator.batch_size
+    taken = source.stream(step=0, batch_size=rows, seed=0).take(-(-_CALIBRATION_EXAMPLES // rows))
+    arrays = {}
+    for key, spec in wanted.items():
+        if not spec.shape[1:].is_fully_defined():
+            raise ConfigError("int8 needs inputs of a fixed length. Use --format litert.")
+        values = np.concatenate([batch.ravel() for batch in taken[key]])
+        whole = values.size // (size := spec.shape[1:].num_elements()) * size
+        arrays[spec.name] = values[:whole].reshape([-1, *spec.shape[1:]])
+    np.savez(file := folder / "calibration.npz", **arrays)
     return file
 
 
-def _loaded_again(file: Path, format: Format, original: Trained, model: keras.Model) -> Trained:
+def _loaded_again(file: Path, format: Format, original: Trained) -> Trained:
     if format != "keras":
         return load(file)
+    assert original.model
     with tempfile.TemporaryDirectory() as scratch:  # Keras goes by the name of the file.
         (link := Path(scratch, MODEL)).symlink_to(file.absolute())
-        return Trained.of_keras(original.signature, networks.load_with_classes_of(model, link))
+        model = networks.load_with_classes_of(original.model, link)
+        return Trained.of_keras(original.signature, model)
 
 
-def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[str, float, float]:
+def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[Any, ...]:
+    """The objective's name, and its value before and after. A model's own step takes no export."""
+    if evaluator.own_step:
+        return ()
     split: Split = "val" if evaluator.source.size("val") else "train"
     old, new = evaluator.score(before, split), evaluator.score(after, split)
     name = evaluator.objective.metric.removeprefix("val/")
@@ -143,8 +199,20 @@ def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[str,
     return f"{split}/{name}", old[name], new[name]
 
 
-def _latency(trained: Trained) -> float:
-    example = np.zeros((1, *trained.signature.input_shape), trained.signature.inputs["dtype"])
+def _example(signature: Signature, evaluator: Evaluator | None) -> Nested:
+    if evaluator and "fields" in signature.inputs:
+        batch = next(evaluator.source.batches("train", 1))
+        return nest({key: values[:1] for key, values in batch.items()}, "inputs")
+    arrays = {}
+    for key, field in signature.input_fields.items():
+        shape = [1, *(size or _TIMED_LENGTH for size in field["shape"])]
+        is_text = field["dtype"] == "string"
+        arrays[key] = np.full(shape, b"a", object) if is_text else np.ones(shape, field["dtype"])
+    return nest(arrays, "inputs")
+
+
+def _latency(trained: Trained, evaluator: Evaluator | None) -> float:
+    example = _example(trained.signature, evaluator)
     trained.network(example)
     times = [time.perf_counter()]
     while times[-1] - times[0] < _SECONDS_OF_TIMING:

@@ -12,7 +12,7 @@ from runner.utils.terminal import log
 
 
 def convert(saved_model: Path, output: Path, calibration: Path | None) -> None:
-    """With `calibration`, a `.npy` file of inputs, weights and activations become int8."""
+    """With `calibration`, an `.npz` file of inputs by name, weights and activations become int8."""
     paths = [str(path) for path in (saved_model, output, calibration) if path]
     done = subprocess.run(
         [*python_command(__name__), *paths], capture_output=True, text=True, errors="replace"
@@ -29,10 +29,11 @@ def main() -> None:
     saved_model, output, *calibration = sys.argv[1:]
     converter = tf.lite.TFLiteConverter.from_saved_model(saved_model, ["serving_default"])
     for file in calibration:
-        inputs = np.load(file)
+        inputs = dict(np.load(file))
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda inputs=inputs: (
-            [tensor[None]] for tensor in inputs
+            {name: values[None] for name, values in zip(inputs, example, strict=True)}
+            for example in zip(*inputs.values(), strict=True)
         )
     try:
         Path(output).write_bytes(converter.convert())

@@ -1,22 +1,23 @@
 """Loading a trained network and its signature from a run or a file."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.artifacts import networks, packages
+from runner.artifacts import adapted, networks, packages
+from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
-from runner.artifacts.signature import signature_of, spec_of
+from runner.artifacts.signature import foreign_signature, input_specs, signature_of, spec_of
 from runner.artifacts.tensors import checkpointed
-from runner.core.source import Array
+from runner.core.batch import Nested
 from runner.core.spec import Spec
-from runner.errors import WeightsError
+from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
 from runner.factory.parts import context_of, new_task, open_source
 from runner.factory.validation import ending_of, require_fit, require_usable
@@ -26,32 +27,72 @@ from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.utils import user_code
 from runner.utils.user_code import is_ours
 
+Function = Callable[[Nested], Nested]
+
 
 @dataclass(frozen=True)
 class Trained:
     signature: Signature
-    graph: Callable[[Any], Any] | None
-    """The network as a function of tensors. LiteRT has none."""
-    model: keras.Model | None = None
-    interpreter: Callable[[Array], Array] | None = None
-    folder: Folder | None = None
+    graph: Function | None = None
+    """The network as a function of tensors. LiteRT has none, nor has a model without `call`."""
+    stored_model: keras.Model | None = None
+    interpreter: Function | None = None
+    run: InRun | None = None
 
     @classmethod
     def of_keras(
-        cls, signature: Signature, model: keras.Model, folder: Folder | None = None
+        cls, signature: Signature, model: keras.Model, run: InRun | None = None
     ) -> "Trained":
-        return cls(signature, lambda inputs: model(inputs, training=False), model, folder=folder)
+        graph = partial(model, training=False) if signature.output_fields else None
+        return cls(signature, graph, model, run=run)
 
-    @cached_property
-    def network(self) -> Callable[[Array], Array]:
-        if self.interpreter:
-            return self.interpreter
-        graphs = Graphs(lambda batch: tf.cast(self.graph(batch["inputs"]), tf.float32))  # type: ignore[misc]
-        return lambda inputs: np.asarray(graphs({"inputs": inputs}))
+    @property
+    def folder(self) -> Folder | None:
+        return self.run.folder if self.run else None
 
     @property
     def spec(self) -> Spec:
         return spec_of(self.signature)
+
+    @cached_property
+    def model(self) -> keras.Model | None:
+        """The Keras model. One with the user's own layers is built only now, by the run's code."""
+        if self.stored_model is None and self.run:
+            with suppress(TrialrunError):
+                return self.rebuilt
+        return self.stored_model
+
+    @cached_property
+    def rebuilt(self) -> keras.Model:
+        """The model as the run's own function makes and compiles it, with these weights."""
+        if self.run is None:
+            raise WeightsError("That needs the code of the model. Name its run instead of a file.")
+        return _rebuilt(self.run)[1]
+
+    @cached_property
+    def network(self) -> Function:
+        """From nested arrays to nested arrays."""
+        if self.interpreter:
+            return self.interpreter
+        if (graph := self.graph) is None:
+            raise WeightsError(
+                "This model has no call that takes its data's inputs, so it cannot predict. Use "
+                "its parts in Python, through trialrun.load(...).network."
+            )
+
+        def forward(inputs: Nested) -> Nested:
+            return tf.nest.map_structure(_in_float32, graph(inputs))
+
+        if "fields" in self.signature.inputs or "fields" in self.signature.outputs:
+            specs = [input_specs(self.signature)]
+            traced = tf.function(forward, input_signature=specs, autograph=False)
+            return lambda inputs: tf.nest.map_structure(np.asarray, traced(inputs))
+        graphs = Graphs(lambda batch: forward(batch["inputs"]))
+        return lambda inputs: np.asarray(graphs({"inputs": inputs}))
+
+
+def _in_float32(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
 
 
 def load(location: Location, *, may_build: bool = True) -> Trained:
@@ -70,68 +111,94 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
             f"{location} has no network that trialrun exported. Weights alone can only start a "
             "run, with train.init_from."
         )
-    if kind == "litert":
-        return Trained(signature, None, interpreter=networks.LiteRt(location))
-    return Trained(signature, networks.load_saved_model(location))
+    if kind != "litert":
+        return Trained(signature, networks.load_saved_model(location, signature))
+    if "fields" in signature.inputs or "fields" in signature.outputs:
+        return Trained(signature, interpreter=networks.NamedLiteRt(location, signature))
+    return Trained(signature, interpreter=networks.LiteRt(location))
 
 
 def _read_signature(folder: Path) -> Signature:
     return Signature.from_json((folder / SIGNATURE).read_bytes(), folder)
 
 
-def _from_folder(folder: Path) -> Trained:
+def _from_folder(folder: Path, run: InRun | None = None) -> Trained:
+    """From the stored files alone."""
+    signature = _read_signature(folder)
     if (folder / SAVED_MODEL).is_dir():
-        return Trained(_read_signature(folder), networks.load_saved_model(folder / SAVED_MODEL))
-    return Trained.of_keras(_read_signature(folder), networks.load_keras(folder / MODEL))
+        graph = networks.load_saved_model(folder / SAVED_MODEL, signature)
+        return Trained(signature, graph, run=run)
+    if not signature.output_fields:
+        return Trained(signature, stored_model=load_parts(folder / MODEL), run=run)
+    return Trained.of_keras(signature, networks.load_keras(folder / MODEL), run)
 
 
 def _from_run(run: InRun, may_build: bool) -> Trained:
-    folder, file = run.folder, run.folder.path / MODEL
-    # A run that is being made longer still has the model of its earlier end.
-    is_stored = run.moment == "best" and folder.result().status.is_final and file.is_file()
-    if file.is_file() and not networks.needs_code(file):
-        signature, model = _read_signature(folder.path), networks.load_keras(file)
-    elif may_build:
-        signature, model = _rebuilt(folder)
-        is_stored = False
-    elif is_stored:
-        return _from_folder(folder.path)
-    else:
+    path = run.folder.path
+    if (path / MODEL).is_file() and not networks.needs_code(path / MODEL):
+        model = networks.load_keras(path / MODEL)
+        if not run.is_stored:
+            _set_weights(model, run)
+        return Trained.of_keras(_read_signature(path), model, run)
+    if not may_build:
+        if run.is_stored:
+            return _from_folder(path)
         raise WeightsError(
             f"{run} has no stored network that loads without building its config. Export it as an "
             "archive first."
         )
-    if not is_stored:
-        values = checkpointed(run)[1]
-        try:
-            model.set_weights(values)
-        except ValueError as error:
-            raise WeightsError(f"The weights of {run} do not fit its model: {error}") from error
-    return Trained.of_keras(signature, model, folder)
+    # A SavedModel of the first rules may hold a kernel that only a GPU has.
+    if run.is_stored and (path / SAVED_MODEL).is_dir() and _rules(path) > 1:
+        with suppress(TrialrunError):  # Such as a graph that calls back into Python.
+            return _from_folder(path, run)
+    try:
+        return Trained.of_keras(*_rebuilt(run), run)
+    except TrialrunError:
+        if run.is_stored and not _read_signature(path).output_fields:
+            return _from_folder(path, run)
+        raise
 
 
-def _rebuilt(folder: Folder) -> tuple[Signature, keras.Model]:
-    config = folder.config()
+def _rules(folder: Path) -> int:
+    return int(_read_signature(folder).settings.get("rules", 1))
+
+
+def _set_weights(model: keras.Model, run: InRun) -> None:
+    values = checkpointed(run)[1]
+    try:
+        model.set_weights(values)
+    except ValueError as error:
+        raise WeightsError(f"The weights of {run} do not fit its model: {error}") from error
+
+
+def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
+    folder, config = run.folder, run.folder.config()
     settings = config.settings
     with user_code.importable(folder.code):
         if (folder.path / SIGNATURE).is_file():
             signature = _read_signature(folder.path)
-            return signature, float32_model(settings, spec_of(signature))
-        # A run of the first release has no signature, so only its data can tell.
-        source = open_source(settings.data, context_of(settings, settings.pinned.data))
-        require_usable(settings, source)
-        model, task = float32_model(settings, source.spec), new_task(settings.task, source.spec)
-        require_fit(
-            model, source.spec, task, may_end_in_activation=not is_ours(settings.model.target)
-        )
-        return signature_of(config, source, task), model
+            model = float32_model(settings, spec_of(signature))
+        else:  # A run of the first release has no signature, so only its data can tell.
+            source = open_source(settings.data, context_of(settings, settings.pinned.data))
+            require_usable(settings, source)
+            model, task = float32_model(settings, source.spec), new_task(settings.task, source.spec)
+            is_users = not is_ours(settings.model.target)
+            require_fit(model, source.spec, task, may_end_in_activation=is_users)
+            signature = signature_of(config, source, task)
+    adapted.restore(model, adapted.in_folder(folder.path))
+    adapted.make_portable(model)
+    _set_weights(model, run)
+    return signature, model
 
 
 def _bare_signature(model: keras.Model, file: Path) -> Signature:
-    """A signature for a Keras file from elsewhere: it takes tensors and predicts classes."""
-    if len(getattr(model, "inputs", ())) != 1 or len(model.outputs) != 1:
-        raise WeightsError(f"{file} must have one input and one output.")
-    (inputs,), (outputs,) = model.inputs, model.outputs
+    """For a Keras file from elsewhere. With one plain input and output, it predicts classes."""
+    if not getattr(model, "inputs", ()):
+        raise WeightsError(f"{file} does not declare its inputs. Build it with keras.Input.")
+    inputs, outputs = model.inputs[0], model.outputs[0]
+    is_plain = inputs.dtype != "string" and None not in (*inputs.shape[1:], *outputs.shape[1:])
+    if len(model.inputs) > 1 or len(model.outputs) > 1 or not is_plain:
+        return foreign_signature(model)
     return Signature(
         inputs={"dtype": inputs.dtype, "shape": inputs.shape[1:]},
         outputs={"dtype": "float32", "shape": outputs.shape[1:]},

@@ -1,9 +1,11 @@
 """Loading a stored network of any format as a function of arrays, without running its code."""
 
 import json
+import re
 import sys
+import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,12 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from runner.artifacts import packages
+from runner.core.batch import Nested, flatten, nest, row_count
 from runner.core.source import Array
 from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
+from runner.serving.endpoints import nested_outputs
+from runner.serving.signature import Signature, endpoint_names
 from runner.utils.importing import optional
 
 # Of the ops that have effects, these touch nothing but the model's own variables and tables.
@@ -24,6 +29,7 @@ _HARMLESS = (
     *("VarHandleOp", "VarIsInitializedOp", "ReadVariableOp", "Assign", "Resource", "Assert"),
     *("DisableCopyOnRead", "StatefulPartitionedCall", "While", "If", "Case", "TensorList"),
     *("HashTable", "LookupTable", "Random", "TruncatedNormal", "CudnnRNN", "CheckNumerics"),
+    *("MutableHashTable", "MutableDenseHashTable"),
 )
 _READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPyFunc")
 
@@ -36,6 +42,11 @@ def needs_code(file: Path) -> bool:
 def _foreign_objects(file: Path) -> list[dict[str, Any]]:
     with packages.reading(file), zipfile.ZipFile(file) as archive:
         return list(filter(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
+
+
+def is_stock(config: Any) -> bool:
+    """Whether something that Keras serialized names only Keras's own classes and functions."""
+    return not any(map(_is_foreign, _objects_in(config)))
 
 
 def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
@@ -71,17 +82,23 @@ def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
         if found := getattr(sys.modules.get(config.get("module") or ""), name, None):
             known.setdefault(name, found)
     try:
-        return keras.models.load_model(file, known, compile=False, safe_mode=False)
-    except (TypeError, ValueError) as error:
-        # Each layer around the failure repeats it, with its whole config.
-        innermost = str(error).rpartition("Exception encountered:")[2].partition("Full object")[0]
+        with warnings.catch_warnings(action="ignore"):
+            return keras.models.load_model(file, known, compile=False, safe_mode=False)
+    except Exception as error:  # The user's own code runs in there.
         raise ConfigError(
-            f"Keras cannot load this model again: {' '.join(innermost.split())[:300].rstrip('.')}. "
-            "Give your own layers a get_config, or export as archive or saved_model."
+            f"Keras cannot load this model again: {in_one_line(error)}. Use --format archive or "
+            "--format saved_model."
         ) from error
 
 
-def load_saved_model(folder: Path) -> Any:
+def in_one_line(error: BaseException) -> str:
+    """Keras's account of a failure. Each layer around it repeats it, with its whole config."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered:")[2]
+    text = re.split("Full object|Arguments received", text)[0]
+    return " ".join(text.split())[:300].rstrip(".") or type(error).__name__
+
+
+def load_saved_model(folder: Path, signature: Signature) -> Callable[[Nested], Nested]:
     """Load a SavedModel as a function of tensors, unless its graph could touch files."""
     with packages.reading(folder):
         try:
@@ -94,7 +111,8 @@ def load_saved_model(folder: Path) -> Any:
             loaded = tf.saved_model.load(str(folder))
         except tf.errors.OpError as error:
             raise ValueError(error.message) from error
-    return lambda inputs: loaded.serve(inputs)  # The closure keeps its variables alive.
+    # The closure keeps its variables alive.
+    return lambda inputs: nested_outputs(loaded.serve(inputs), signature)
 
 
 def _risky_ops(stored: SavedModel) -> Iterator[str]:
@@ -150,3 +168,31 @@ class LiteRt:
         self._interpreter.set_tensor(self._input["index"], inputs)
         self._interpreter.invoke()
         return np.array(self._interpreter.get_tensor(self._output["index"]))
+
+
+class NamedLiteRt:
+    """A LiteRT file whose inputs or outputs go by name."""
+
+    def __init__(self, file: Path, signature: Signature) -> None:
+        litert = optional("ai_edge_litert.interpreter", "litert")
+        with packages.reading(file):
+            self._runner = litert.Interpreter(str(file)).get_signature_runner()
+        self._inputs = endpoint_names(signature.input_fields)
+        self._outputs = endpoint_names(signature.output_fields)
+        details = self._runner.get_input_details().values()
+        self._takes_one_row = any(detail["shape_signature"][0] == 1 for detail in details)
+
+    def __call__(self, inputs: Nested) -> Nested:
+        batch = flatten("inputs", inputs)
+        count = row_count(batch)
+        rows = 1 if self._takes_one_row else count
+        parts = [
+            self._runner(**{name: batch[key][i : i + rows] for key, name in self._inputs.items()})
+            for i in range(0, count, rows)
+        ]
+        # A single output has the name that TensorFlow gave it.
+        names = {"outputs": min(parts[0])} if "outputs" in self._outputs else self._outputs
+        outputs = {
+            key: np.concatenate([part[name] for part in parts]) for key, name in names.items()
+        }
+        return nest(outputs, "outputs")

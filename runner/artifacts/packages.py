@@ -4,7 +4,7 @@ import gzip
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -110,10 +110,11 @@ def sign(path: Path, signature: Signature) -> None:
         )
 
 
-def pack(folder: Path, file: Path) -> None:
+def pack(folder: Path, file: Path, only: Container[str] | None = None) -> None:
     with tarfile.open(file, "w:gz") as archive:
         for member in sorted(folder.iterdir()):
-            archive.add(member, member.name, filter=_anonymous)
+            if only is None or member.name in only:
+                archive.add(member, member.name, filter=_anonymous)
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:

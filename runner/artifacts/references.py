@@ -14,7 +14,7 @@ from runner.config.config import Config
 from runner.config.settings import REFERENCES, Settings
 from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, DataError, TrialrunError
-from runner.store.folder import Folder, SweepFolder
+from runner.store.folder import MODEL, Folder, SweepFolder
 from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.utils.downloads import cache_folder, download, file_sha256
@@ -31,6 +31,15 @@ class InRun:
     folder: Folder
     moment: str = "best"
     """`best`, `last` or a step."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the run's model files hold these weights.
+
+        A run that is being made longer still has the files of its earlier end.
+        """
+        has_files = self.moment == "best" and (self.folder.path / MODEL).is_file()
+        return has_files and self.folder.result().status.is_final
 
     def __str__(self) -> str:
         return self.folder.ref if self.moment == "best" else f"{self.folder.ref}@{self.moment}"

@@ -1,86 +1,86 @@
-"""Writing a network in Keras's format or as a SavedModel, and measuring its size."""
+"""Writing a model's files, and measuring its size."""
 
 import io
-import re
-import tempfile
-import zipfile
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from runner.artifacts.networks import needs_code
+from runner.artifacts.keras_files import write_keras
+from runner.artifacts.networks import in_one_line, needs_code
 from runner.artifacts.packages import sign
 from runner.artifacts.raw_endpoint import raw_endpoint
-from runner.artifacts.signature import accepted_shape
+from runner.artifacts.signature import input_specs
+from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
+from runner.core.batch import Nested
 from runner.core.spec import Spec
+from runner.errors import ConfigError
 from runner.nn.flops import flops
+from runner.nn.keras_internals import all_layers
+from runner.serving.endpoints import named_outputs
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
 from runner.utils.files import replacing
+from runner.utils.terminal import warn
 
 
 def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
-    """Write a run's model files. One that needs the user's code also gets a SavedModel."""
+    """Write a run's model files. If `model.keras` does not load by itself, a SavedModel does."""
     with replacing(folder / MODEL) as scratch:
         write_signed_keras(model, signature, scratch)
-        if needs_code(scratch):
-            with replacing(folder / SAVED_MODEL) as saved:
-                write_saved_model(model, signature, saved)
+        if needs_code(scratch) and signature.output_fields:
+            try:
+                with replacing(folder / SAVED_MODEL) as saved:
+                    write_saved_model(model, signature, saved)
+            except ConfigError as error:  # A finished training is worth more than this file.
+                warn(f"only the weights are stored, so predicting needs the run's code. {error}")
 
 
 def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> None:
-    learner = signature.settings.get("choices", {}).get("learner", "plain")
-    write_keras(model, file, tightly=learner != "plain")
+    tightly = signature.settings.get("choices", {}).get("learner", "plain") != "plain"
+    write_keras(model, file, tightly=tightly, only_weights=bool(keras_problem(model)))
     sign(file, signature)
 
 
-def write_keras(model: keras.Model, output: Path | IO[bytes], *, tightly: bool) -> None:
-    """Write a compressed `.keras` file. `tightly` uses bzip2, which suits repeated values."""
-    method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
-    # The date and the addresses of shared objects would make equal models differ in size.
-    normalizers = {"metadata.json": _undated, "config.json": _renumbered}
-    with tempfile.TemporaryDirectory() as scratch:
-        keras.saving.save_model(model, plain := Path(scratch, MODEL))
-        with zipfile.ZipFile(plain) as source, zipfile.ZipFile(output, "w") as packed:
-            for name in source.namelist():
-                content = normalizers.get(name, bytes)(source.read(name))
-                packed.writestr(zipfile.ZipInfo(name), content, method, level)
-
-
-def _undated(metadata: bytes) -> bytes:
-    return re.sub(rb'(?<="date_saved": ")[^"]*', b"", metadata)
-
-
-def _renumbered(config: bytes) -> bytes:
-    numbers: dict[bytes, int] = {}
-    return re.sub(
-        rb'(?<="shared_object_id": )\d+',
-        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
-        config,
-    )
-
-
 def write_saved_model(
-    model: keras.Model, signature: Signature, folder: Path, shape: list[int | None] | None = None
+    model: keras.Model, signature: Signature, folder: Path, specs: Nested = None
 ) -> None:
-    """Write a SavedModel. `serve` takes tensors and, for a table, `raw` takes its columns."""
-    example = accepted_shape(signature)
-    inputs = tf.TensorSpec(shape or [None, *example], signature.inputs["dtype"], "inputs")
+    """`serve` takes the model's inputs, or these `specs`. For a table, `raw` takes its columns."""
 
-    def serve(inputs: tf.Tensor) -> tf.Tensor:
-        return model(inputs, training=False)
+    def serve(inputs: Nested) -> Nested:
+        return named_outputs(model(inputs, training=False), signature)
 
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    archive.add_endpoint("serve", serve, [inputs])
-    if signature.encoding["kind"] == "table" and shape is None:
-        archive.add_endpoint("raw", *raw_endpoint(serve, signature))
-    archive.write_out(str(folder), verbose=False)
+    try:
+        with _without_cudnn(list(all_layers(model))):
+            archive = keras.export.ExportArchive()
+            archive.track(model)
+            archive.add_endpoint("serve", serve, [specs or input_specs(signature)])
+            is_one_output = "fields" not in signature.outputs
+            if signature.encoding["kind"] == "table" and is_one_output and specs is None:
+                archive.add_endpoint("raw", *raw_endpoint(serve, signature))
+            archive.write_out(str(folder), verbose=False)
+    except (AssertionError, TypeError, ValueError, NotImplementedError, AttributeError) as error:
+        raise ConfigError(
+            f"TensorFlow cannot make a SavedModel of this model: {in_one_line(error)}."
+        ) from error
     sign(folder, signature)
+
+
+@contextmanager
+def _without_cudnn(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Where a GPU is visible, Keras would trace a kernel that no CPU can run."""
+    chosen = [(layer, layer.use_cudnn) for layer in layers if hasattr(layer, "use_cudnn")]
+    for layer, _ in chosen:
+        layer.use_cudnn = False
+    try:
+        yield
+    finally:
+        for layer, choice in chosen:
+            layer.use_cudnn = choice
 
 
 def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:
@@ -88,6 +88,11 @@ def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> di
     if file_size is None:
         write_keras(model, file := io.BytesIO(), tightly=True)
         file_size = len(file.getvalue())
-    nonzero = sum(np.count_nonzero(array) for array in model.get_weights())
-    values = model.count_params(), nonzero, flops(model, spec), file_size
-    return dict(zip(MODEL_SIZES, map(float, values), strict=True))
+    weights, operations = model.get_weights(), None
+    # A model without `call`, or with inputs of free length, has no count of operations.
+    with suppress(Exception):
+        operations = flops(model, spec)
+    parameters = sum(math.prod(array.shape) for array in weights)
+    values = parameters, sum(map(np.count_nonzero, weights)), operations, file_size
+    sizes = zip(MODEL_SIZES, values, strict=True)
+    return {name: float(value) for name, value in sizes if value is not None}

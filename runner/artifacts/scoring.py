@@ -26,6 +26,7 @@ class Evaluator:
     task: Task
     objective: Objective
     batch_size: int
+    own_step: bool = False
 
     @classmethod
     def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Evaluator":

@@ -1,43 +1,161 @@
 """Making the signature that is stored with a model, and reading shapes back from it."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+import keras
+import tensorflow as tf
+
+from runner.artifacts.networks import is_stock
 from runner.config.config import Config
+from runner.core.batch import Nested, flatten, name_of, nest
 from runner.core.source import Source, source_extras
-from runner.core.spec import Spec
+from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
-from runner.serving.signature import Signature
+from runner.serving.signature import FORMAT, Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
 _FOR_SCORING = ("choices", "data", "task", "objective")
+_COMPILED_FOR_SCORING = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
-def signature_of(config: Config, source: Source, task: Task) -> Signature:
+def signature_of(
+    config: Config, source: Source, task: Task | None, model: keras.Model | None = None
+) -> Signature:
     spec, tree = source.spec, config.tree
+    encoding = source_extras(source).encoding or {"kind": "tensors"}
+    decoding = task_extras(task).decoding if task else {"kind": "outputs"}
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],
         "rules": config.settings.pinned.rules,
         "data_digest": source.digest,
         "data_pins": source_extras(source).pins,
     }
+    inputs: Json = {"dtype": spec.input_dtype, "shape": spec.input_shape}
+    if encoding["kind"] == "fields":
+        inputs = _side(_input_fields(spec, model))
+    if task and task.output_shape and "fields" not in inputs and not decoding.get("compiled"):
+        outputs: Json = {"dtype": "float32", "shape": task.output_shape}
+    else:
+        outputs = _outputs(model, inputs)
+    compiled = _compiled(model) if model and decoding.get("compiled") else None
+    has_fields = "fields" in inputs or "fields" in outputs
+    is_unscaled = encoding["kind"] == "images" and "scale" in encoding
+    stored_spec = {name: value for name, value in asdict(spec).items() if name != "fields"}
     signature = Signature(
-        inputs={"dtype": spec.input_dtype, "shape": spec.input_shape},
-        outputs={"dtype": "float32", "shape": task.output_shape},
+        format=FORMAT if has_fields or is_unscaled or decoding.get("compiled") else 1,
+        inputs=inputs,
+        outputs=outputs,
         classes=list(spec.classes or map(str, range(spec.outputs))),
-        encoding=source_extras(source).encoding or {"kind": "tensors"},
-        decoding=task_extras(task).decoding,
-        spec=asdict(spec),
-        settings=redact_values(settings),
+        encoding=encoding,
+        decoding=decoding,
+        spec=stored_spec | ({"fields": dict(spec.fields)} if spec.fields else {}),
+        settings=redact_values(settings) | ({"compiled": compiled} if compiled else {}),
     )
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
 
 
+def foreign_signature(model: keras.Model) -> Signature:
+    """For a functional model from elsewhere, whose inputs are named, text or of free length."""
+    given = _declared_inputs(model)
+    arrays = {key: Field(tuple(tensor.shape[1:]), tensor.dtype) for key, tensor in given.items()}
+    inputs = _side(_input_fields(Spec(input_shape=(), outputs=0, fields=arrays), model))
+    return Signature(
+        format=FORMAT,
+        inputs=inputs,
+        outputs=_outputs(model, inputs),
+        classes=[],
+        encoding={"kind": "fields"},
+        decoding={"kind": "outputs"},
+        settings={"is_foreign": True},
+    )
+
+
+def _side(arrays: dict[str, Json]) -> Json:
+    first = next(iter(arrays.values()), {})
+    single = {key: first[key] for key in ("dtype", "shape")} if len(arrays) == 1 else {}
+    return single | {"fields": arrays}
+
+
+def _declared_inputs(model: keras.Model | None) -> dict[str, Any]:
+    """The model's `keras.Input`s by key. A subclassed model has none."""
+    if isinstance(model, keras.Sequential):
+        return {"inputs": model.inputs[0]} if getattr(model, "inputs", None) else {}
+    return flatten("inputs", model.input) if isinstance(model, keras.Function) else {}
+
+
+def _input_fields(spec: Spec, model: keras.Model | None) -> dict[str, Json]:
+    """The data's, with the names and the free lengths that the model declares."""
+    declared = _declared_inputs(model)
+    by_name = {tensor.name: tensor for tensor in declared.values()}
+    found = {}
+    for key, (shape, dtype) in spec.input_fields.items():
+        name = name_of(key)
+        if (tensor := declared.get(key, by_name.get(name))) is not None:
+            if len(sizes := tensor.shape[1:]) == len(shape):
+                shape = tuple(free and size for size, free in zip(shape, sizes, strict=True))
+            is_named = not tensor.name.startswith(("input_layer", "keras_tensor"))
+            name = tensor.name if is_named and _is_by_position(key) else name
+        found[key] = {"name": name, "dtype": dtype, "shape": shape}
+    return found
+
+
+def _is_by_position(key: str) -> bool:
+    return "/" not in key or key.partition("/")[2].isdecimal()
+
+
+def can_be_called(model: keras.Model) -> bool:
+    return type(model).call is not keras.Model.call
+
+
+def _outputs(model: keras.Model | None, inputs: Json) -> Json:
+    if model is None or not can_be_called(model):
+        return _side({})
+    specs = _tensor_specs(inputs.get("fields", {"inputs": inputs | {"name": "inputs"}}), None)
+    function = tf.function(lambda given: model(given, training=False), autograph=False)
+    try:
+        outputs = flatten("outputs", function.get_concrete_function(specs).structured_outputs)
+    except Exception:  # A model's own step may call it with other things than the data's inputs.
+        return _side({})
+    if not all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in outputs.values()):
+        return _side({})
+    layers = getattr(model, "output_names", None) or ()
+    names = dict(zip(outputs, layers, strict=True)) if len(set(layers)) == len(outputs) else {}
+    arrays = {
+        key: {
+            "name": names.get(key, f"output_{name_of(key)}")
+            if _is_by_position(key)
+            else name_of(key),
+            "dtype": "float32" if tensor.dtype.is_floating else tensor.dtype.name,
+            "shape": tensor.shape.as_list()[1:],
+        }
+        for key, tensor in outputs.items()
+    }
+    side = _side(arrays)
+    if "outputs" in arrays and None not in side["shape"] and side["dtype"] == "float32":
+        del side["fields"]
+    return side
+
+
+def _compiled(model: keras.Model) -> Json | None:
+    """The loss and the metrics, if they are Keras's own, so that scoring needs no code."""
+    if type(model).compute_loss is not keras.Model.compute_loss:
+        return None
+    try:
+        config = model.get_compile_config()
+        wanted = json.loads(json.dumps({key: config[key] for key in _COMPILED_FOR_SCORING}))
+    except (NotImplementedError, TypeError, KeyError):
+        return None
+    return dict(wanted) if is_stock(wanted) else None
+
+
 def spec_of(signature: Signature) -> Spec:
+    first = next(iter(signature.input_fields.values()))
     stored = signature.spec or {
-        "input_shape": signature.inputs["shape"],
-        "input_dtype": signature.inputs["dtype"],
+        "input_shape": first["shape"],
+        "input_dtype": first["dtype"],
         "outputs": len(signature.classes),
         "classes": signature.classes,
     }
@@ -46,12 +164,33 @@ def spec_of(signature: Signature) -> Spec:
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
         for name in known
     }
-    return Spec(**values)
+    arrays = values.pop("fields", {}).items()
+    return Spec(
+        **values, fields={key: Field(tuple(shape), dtype) for key, (shape, dtype) in arrays}
+    )
 
 
 def accepted_shape(signature: Signature) -> list[int | None]:
-    """The shape of one input, with None where the model takes any length."""
-    shape, encoding = signature.input_shape, signature.encoding
+    """The shape of one example of the first input, with None where the model takes any length."""
+    shape, encoding = next(iter(signature.input_fields.values()))["shape"], signature.encoding
     # A signature without this key keeps the rule that it was stored under.
     has_any_length = encoding.get("any_length", encoding["kind"] == "bytes")
     return [None, *shape[1:]] if has_any_length else [*shape]
+
+
+def input_specs(
+    signature: Signature, rows: int | None = None, shape: Sequence[int | None] | None = None
+) -> Nested:
+    """What the network takes. `shape` replaces that of one example of a single input."""
+    arrays = signature.input_fields
+    if "fields" not in signature.inputs:
+        arrays["inputs"]["shape"] = shape or accepted_shape(signature)
+    return _tensor_specs(arrays, rows)
+
+
+def _tensor_specs(arrays: Mapping[str, Json], rows: int | None) -> Nested:
+    specs = {
+        key: tf.TensorSpec([rows, *arrays[key]["shape"]], arrays[key]["dtype"], name)
+        for key, name in endpoint_names(dict(arrays)).items()
+    }
+    return nest(specs, "inputs")

@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
 
 def tensors_at(location: Location) -> list[Tensor]:
     if isinstance(location, InRun):
-        if location.moment == "best" and (location.folder.path / MODEL).is_file():
+        if location.is_stored:
             return tensors_at(location.folder.path / MODEL)
         return _named(*checkpointed(location))
     with packages.reading(location):

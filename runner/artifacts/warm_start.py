@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import keras
 
+from runner.artifacts import adapted
 from runner.artifacts.references import Location
 from runner.artifacts.tensors import Tensor, tensors_at
 from runner.errors import WeightsError
@@ -19,17 +20,18 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
     unused: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in tensors_at(location):
         unused[tensor.layers[-1] if tensor.layers else ""].append(tensor)
-    loaded, left = 0, []
+    loaded, left, has_all_embeddings = 0, [], True
     for layer, index, variable in _slots(model):
         candidates = unused["" if layer is model else layer.name] or unused[layer.name]
         found = _nearest(candidates, variable, index)
-        if found is None:
-            left.append(f"{variable.path} (not there)")
-            continue
-        tensor = candidates.pop(found)
-        if tensor.value.shape == tuple(variable.shape):
+        tensor = None if found is None else candidates.pop(found)
+        if tensor and tensor.value.shape == tuple(variable.shape):
             variable.assign(tensor.value)
             loaded += 1
+            continue
+        has_all_embeddings &= not isinstance(layer, keras.layers.Embedding)
+        if tensor is None:
+            left.append(f"{variable.path} (not there)")
         else:
             there, here = _size(tensor.value.shape), _size(variable.shape)
             left.append(f"{variable.path} ({there} there, {here} here)")
@@ -41,7 +43,13 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
             + "Choose the model that it was trained with."
         )
     lines = [f"{loaded} of {loaded + len(left)} tensors from {location}"]
-    more = {"left as initialised": left, "not used": spare}
+    taken, kept = adapted.take_over(model, location, may_resize=has_all_embeddings)
+    more = {
+        "left as initialised": left,
+        "not used": spare,
+        "vocabulary replaced by the stored one": taken,
+        "vocabulary kept, though the weights may belong to another": kept,
+    }
     return lines + [f"{heading}: {_listed(names)}" for heading, names in more.items() if names]
 
 

@@ -1,10 +1,12 @@
 """What a run leaves in its folder when it ends, besides its checkpoints."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
+from runner.artifacts import adapted
 from runner.artifacts.saving import measures, write_folder
 from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split
@@ -15,7 +17,7 @@ from runner.run import plots
 from runner.run.build import Build
 from runner.store import journal
 from runner.store.folder import MODEL, PLOTS, Folder
-from runner.utils.files import replacing
+from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
 from runner.utils.terminal import warn
 
@@ -27,12 +29,22 @@ def weights_digest(build: Build) -> str:
     return digest.hexdigest()
 
 
+def keep_adapted(folder: Folder, build: Build) -> None:
+    """Store the vocabularies and statistics that the run begins with, for every later build."""
+    if build.trainer.step or build.config.settings.pinned.rules == 1:
+        return
+    if state := adapted.state_of(build.trainer.engine.model):
+        write_text(folder.path / adapted.NAME, json.dumps(state))
+
+
 def save_model(folder: Folder, build: Build) -> dict[str, float]:
     """Write the model's files, and return its sizes as metrics."""
     settings, spec = build.config.settings, build.trainer.source.spec
     model = build.trainer.engine.model
     if settings.backend.precision != "float32" or build.backend.replicas > 1:
         trained, model = model, float32_model(settings, spec)
+        adapted.restore(model, adapted.state_of(trained))
+        adapted.make_portable(model)
         model.set_weights(trained.get_weights())
     write_folder(model, build.signature, folder.path)
     return measures(model, spec, (folder.path / MODEL).stat().st_size)

@@ -10,12 +10,15 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..core.batch import Nested
 from ..errors import ConfigError, DataError
 from . import go, image_files, images, next_byte
 from .files import files_in, listed
 from .image_files import Decoded, File
 from .pixel_ranges import extent_of, misfit
 from .signature import Json, Signature
+from .table_files import read_table
+from .tables import Reading
 
 Array = NDArray[Any]
 Warn = Callable[[str], None]
@@ -32,7 +35,7 @@ _IS_WANTED: dict[str, Callable[[Path], bool]] = {
 
 
 class Inputs(NamedTuple):
-    values: Array
+    values: Nested
     beside: pd.DataFrame
     """For each example, what identifies it in the output."""
     sizes: Sequence[tuple[int, int]] = ()
@@ -45,6 +48,8 @@ def batches(raw: Any, signature: Signature, warn: Warn) -> Iterator[Inputs]:
     rows = int(np.clip(_MOST_VALUES_IN_A_BATCH // np.prod(signature.input_shape), 1, _BATCH_SIZE))
     if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
         raw = read_array(Path(raw).expanduser(), signature.encoding.get("key"))
+    elif "names" in signature.encoding:
+        raw = _in_order(raw, signature.encoding["names"])
     files = _files(raw, _IS_WANTED.get(kind, image_files.is_image), warn)
     if files is None:
         array = _with_batch_axis(np.asarray(raw), signature)
@@ -58,6 +63,25 @@ def batches(raw: Any, signature: Signature, warn: Warn) -> Iterator[Inputs]:
     else:
         for start in range(0, len(files), rows):
             yield _images(files[start : start + rows], signature, warn)
+
+
+def _in_order(raw: Any, names: Sequence[str]) -> Any:
+    """For a model that was trained on a data frame: the same columns, in the same order."""
+    if isinstance(raw, str | Path) and Path(raw).expanduser().is_file():
+        table = read_table(Path(raw).expanduser(), Reading(trained=Reading()), names)
+        raw = {name: cells.array.to_pandas() for name, cells in table.columns.items()}
+    if not isinstance(raw, pd.DataFrame | dict):
+        return raw
+    columns = {str(name): column for name, column in raw.items()}
+    if absent := [name for name in names if name not in columns]:
+        raise DataError(
+            f"The input lacks {', '.join(absent)}, which the model needs. It has: "
+            f"{', '.join(columns)}."
+        )
+    try:
+        return np.column_stack([np.asarray(columns[name], np.float64) for name in names])
+    except ValueError as error:
+        raise DataError(f"This model takes numbers: {error}.") from error
 
 
 def _files(raw: Any, is_wanted: Callable[[Path], bool], warn: Warn) -> list[File] | None:
@@ -106,7 +130,7 @@ def _images(files: Sequence[File], signature: Signature, warn: Warn) -> Inputs:
         pixels.append(_pixels(image, file, signature, warn))
         sizes.append(image_files.size_of(image))
     values = np.stack(pixels)
-    inputs = scaled(values, signature.encoding) if is_scaled else images.as_inputs(values)
+    inputs = scaled(values, signature.encoding) if is_scaled else _as_trained(values, signature)
     return Inputs(inputs, _names(files), sizes)
 
 
@@ -183,13 +207,21 @@ def _array(array: Array, signature: Signature, warn: Warn) -> Inputs:
         decoded = list(map(_as_image, array))
         sizes = list(map(image_files.size_of, decoded))
         pixels = [_pixels(image, None, signature, warn) for image in decoded]
-        array = images.as_inputs(np.stack(pixels))
+        array = _as_trained(np.stack(pixels), signature)
     elif kind == "tensors" and array.dtype == np.uint8 and len(shape) == 3:
         array = images.as_inputs(array)
     elif kind == "images" and not 0 <= array.min() <= array.max() <= 1:
         raise DataError("Give pixels as uint8 from 0 to 255, or as floats from 0 to 1.")
+    elif kind == "images" and signature.encoding.get("scale") == 1:
+        array = array * 255
     values = array.astype(signature.inputs["dtype"])
     return Inputs(values, pd.DataFrame(index=range(len(values))), sizes)
+
+
+def _as_trained(pixels: Array, signature: Signature) -> Array:
+    """From 0 to 1, or from 0 to 255 for a model that was given its images unscaled."""
+    inputs = images.as_inputs(pixels)
+    return inputs * np.float32(255) if signature.encoding.get("scale") == 1 else inputs
 
 
 def _as_image(pixels: Array) -> Decoded:

@@ -18,13 +18,12 @@ def batches(
     signature: Signature,
     keep: Sequence[str],
     warn: Warn,
-    stated: Mapping[str, Any] | None = None,
+    stated: Mapping[str, Any],
 ) -> Iterator[Inputs]:
     """`raw` is a path, a data frame, an array, or a list of paths or of files' contents.
 
     `stated` is what the user says of a table's format.
     """
-    stated = {key: value for key, value in (stated or {}).items() if value is not None}
     if signature.encoding["kind"] == "table":
         for encoded, kept in encoded_pieces(raw, signature.encoding, keep, warn, stated):
             rows = min(_MOST_ROWS_IN_A_BATCH, 1 + _MOST_VALUES_IN_A_BATCH // encoded.width)

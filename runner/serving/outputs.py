@@ -1,11 +1,14 @@
 """A network's outputs as predictions, by its signature's decoding."""
 
+import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..core.batch import Nested, flatten
 from . import go, next_byte
 from .signature import Json, Signature
 
@@ -29,23 +32,44 @@ def probabilities(outputs: Array, decoding: Json) -> Array:
 
 def values(outputs: Array, decoding: Json) -> Array:
     """A regression's outputs in the targets' own units."""
-    return np.asarray(outputs * np.float32(decoding["scale"]) + np.float32(decoding["mean"]))
+    scale, mean = np.float32(decoding.get("scale", 1)), np.float32(decoding.get("mean", 0))
+    return np.asarray(outputs * scale + mean)
 
 
-def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
-    """A row for each example. Its first column is `prediction`."""
-    decoding, names = signature.decoding, np.array(signature.classes, object)
-    match decoding["kind"]:
-        case "class":
-            probs = probabilities(outputs, decoding)
-            return _frame(names[probs.argmax(-1)], "prob", names, probs)
-        case "labels":
-            probs = probabilities(outputs, decoding)
-            return _frame(["|".join(names[row > 0.5]) for row in probs], "prob", names, probs)
+def predictions(outputs: Nested, signature: Signature) -> pd.DataFrame:
+    """A row for each example. With several outputs, each column begins with its output's name."""
+    arrays, fields = flatten("outputs", outputs), signature.output_fields
+    if "outputs" in arrays:
+        return _of_one(arrays["outputs"], fields["outputs"], signature.decoding, signature)
+    frames = []
+    for key, field in fields.items():
+        decoding = signature.decoding.get("fields", {}).get(key, {"kind": "outputs"})
+        frame = _of_one(arrays[key], field, decoding, signature)
+        # price for prediction, price_0 for output_0, and price_prob_cheap for prob_cheap.
+        endings = [re.sub("^_(prediction|output)", "", f"_{column}") for column in frame.columns]
+        endings = endings if len(endings) > 1 else [""]
+        frames.append(frame.set_axis([field["name"] + ending for ending in endings], axis=1))
+    return pd.concat(frames, axis=1)
+
+
+def _of_one(outputs: Array, field: Json, decoding: Json, signature: Signature) -> pd.DataFrame:
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    if outputs.dtype == object:
+        outputs = np.vectorize(partial(bytes.decode, errors="replace"), [object])(outputs)
+    kind, names = decoding["kind"], np.array(signature.classes, object)
+    is_one_of_several = decoding is not signature.decoding
+    if kind in ("class", "labels"):
+        return _of_classes(probabilities(outputs, decoding), decoding, names)
+    is_large = outputs.ndim > 2 and (is_one_of_several or kind == "value")
+    if kind in ("value", "outputs") and (is_large or None in field["shape"]):
+        found = values(outputs, decoding) if kind == "value" else outputs
+        return pd.DataFrame({"prediction": found.tolist()})
+    match kind:
         case "value" if outputs.shape[-1] == 1:
             return pd.DataFrame({"prediction": values(outputs, decoding)[:, 0]})
         case "value":
-            headings = [f"prediction_{name}" for name in decoding["names"]]
+            targets = decoding.get("names") or range(outputs.shape[-1])
+            headings = [f"prediction_{name}" for name in targets]
             return pd.DataFrame(values(outputs, decoding), columns=headings)
         case "actions":
             return _frame(outputs.argmax(-1), "q", names, outputs)
@@ -61,6 +85,20 @@ def predictions(outputs: Array, signature: Signature) -> pd.DataFrame:
             probs = probabilities(outputs[:, :-1], decoding)
             return go.next_moves(probs, outputs[:, -1], signature)
     return pd.DataFrame(outputs.reshape(len(outputs), -1)).add_prefix("output_")
+
+
+def _of_classes(probs: Array, decoding: Json, names: Array) -> pd.DataFrame:
+    numbers = np.arange(probs.shape[-1]).astype(str).astype(object)
+    names = names if len(names) == len(numbers) else numbers
+    if probs.ndim == 2 and decoding["kind"] == "class":
+        return _frame(names[probs.argmax(-1)], "prob", names, probs)
+    if probs.ndim == 2:
+        return _frame(["|".join(names[row > 0.5]) for row in probs], "prob", names, probs)
+    if decoding["kind"] == "labels":
+        return pd.DataFrame({"prediction": probs.tolist()})
+    # A class for each token or pixel.
+    best = probs.argmax(-1) if (names == numbers).all() else names[probs.argmax(-1)]
+    return pd.DataFrame({"prediction": best.tolist(), "prob": probs.max(-1).tolist()})
 
 
 def _frame(first: Any, prefix: str, names: Array, numbers: Array) -> pd.DataFrame:

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from . import inputs, outputs
-from .examples import Array
+from ..core.batch import Nested
+from . import fields, inputs, outputs
+from .examples import Array, Inputs
 from .signature import Signature
 from .table_inputs import Warn
 
-Network = Callable[[Array], Array]
+Network = Callable[[Nested], Nested]
 
 
 def predict(
@@ -24,12 +25,21 @@ def predict(
     stated: Mapping[str, Any] | None = None,
 ) -> Iterator[pd.DataFrame]:
     """The predictions in the input's order, a batch at a time."""
-    for batch in inputs.batches(raw, signature, keep, warn, stated):
+    stated = {key: value for key, value in (stated or {}).items() if value is not None}
+
+    def predicted(batch: Inputs) -> pd.DataFrame:
         frame = outputs.predictions(network(batch.values), signature)
         if signature.decoding["kind"] == "pixels" and batch.sizes:
             masks = map(_resized, frame["prediction"], batch.sizes)
             frame = pd.DataFrame({"prediction": list(masks)})
-        yield pd.concat([batch.beside.reset_index(drop=True), frame], axis=1)
+        return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
+
+    if "fields" in signature.inputs:
+        for batches in fields.batches(raw, signature, keep, warn, stated):
+            yield pd.concat(map(predicted, batches)).sort_index().reset_index(drop=True)
+    else:
+        for batch in inputs.batches(raw, signature, keep, warn, stated):
+            yield predicted(batch).reset_index(drop=True)
 
 
 def _resized(mask: Array, size: tuple[int, int]) -> Array:

@@ -3,13 +3,16 @@
 import base64
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..core.batch import Nested
 from ..errors import DataError
+from .endpoints import named_outputs, nested_outputs
 from .examples import Array
 from .predicting import Network, predict
 from .signature import NAME, Json, Signature
@@ -23,10 +26,32 @@ class _Served:
     def predict(self, data: Any, params: Any = None) -> Any:
         kind = self.signature.encoding["kind"]
         if kind in ("tensors", "go", "bytes"):
-            return self.network(np.asarray(data, self.signature.inputs["dtype"]))
-        raw = _frame(data) if kind == "table" else _files_or_numbers(data, self.signature.encoding)
+            outputs = self.network(np.asarray(data, self.signature.inputs["dtype"]))
+            return named_outputs(outputs, self.signature)
+        if kind == "fields":  # Text is never a path, or a client could read the server's files.
+            raw = [data] if isinstance(data, str | bytes) else _without_scalars(data)
+        elif kind == "table" or (kind == "arrays" and _is_by_name(data, self.signature.encoding)):
+            raw = _frame(data)
+        else:
+            raw = _files_or_numbers(data, self.signature.encoding)
         frames = predict(self.network, self.signature, raw, (), warnings.warn)
         return pd.concat(frames, ignore_index=True)
+
+
+def _without_scalars(data: Any) -> Any:
+    """MLflow's server turns each single value of a request into an array."""
+    if isinstance(data, dict):
+        return {name: _without_scalars(value) for name, value in data.items()}
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        return list(map(_without_scalars, data))
+    if isinstance(data, np.ndarray) and not data.ndim:
+        return [data.item()] if isinstance(data.item(), str | bytes) else data.item()
+    return data
+
+
+def _is_by_name(data: Any, encoding: Json) -> bool:
+    first = data[0] if isinstance(data, list) and data else data
+    return "names" in encoding and isinstance(first, dict | pd.DataFrame)
 
 
 def _frame(data: Any) -> pd.DataFrame:
@@ -66,6 +91,14 @@ def _load_pyfunc(path: str) -> _Served:
     signature = Signature.from_json((folder / NAME).read_bytes(), folder)
     if (folder / "saved_model").is_dir():
         saved = tf.saved_model.load(str(folder / "saved_model"))
-        return _Served(lambda values: np.asarray(saved.serve(values)), signature)
-    model = keras.models.load_model(folder / "model.keras", compile=False)
-    return _Served(lambda values: np.asarray(model(values, training=False)), signature)
+        graph = lambda tensors: nested_outputs(saved.serve(tensors), signature)  # noqa: E731
+    else:
+        model = keras.models.load_model(folder / "model.keras", compile=False)
+        graph = partial(model, training=False)
+        if "fields" in signature.inputs:
+            graph = tf.function(graph, autograph=False, reduce_retracing=True)
+
+    def network(arrays: Nested) -> Nested:
+        return tf.nest.map_structure(np.asarray, graph(tf.nest.map_structure(tf.constant, arrays)))
+
+    return _Served(network, signature)

@@ -1,23 +1,29 @@
 """`signature.json`: all that must travel with a network for it to be used on raw input."""
 
 import json
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from ..errors import ConfigError, DataError
 
 NAME = "signature.json"
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. Only a signature with `fields` or unscaled images needs it."""
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    format: int = FORMAT
+    format: int = 1
     inputs: Json
     outputs: Json
-    """Each has the `dtype` and the `shape` of one example."""
+    """Each has the `dtype` and the `shape` of one example, if it is one array.
+
+    Unless it is one array of numbers of a fixed shape, it has `fields`: each array's `name`,
+    `dtype` and `shape`, by its key in a batch. A size that varies is null.
+    """
     classes: list[str]
     encoding: Json = field(default_factory=lambda: {"kind": "tensors"})
     """How raw input becomes the network's inputs."""
@@ -30,6 +36,15 @@ class Signature:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.inputs["shape"])
+
+    @property
+    def input_fields(self) -> dict[str, Json]:
+        return dict(self.inputs.get("fields", {"inputs": self.inputs | {"name": "inputs"}}))
+
+    @property
+    def output_fields(self) -> dict[str, Json]:
+        """Empty for a model that cannot be called, such as a GAN."""
+        return dict(self.outputs.get("fields", {"outputs": self.outputs | {"name": "outputs"}}))
 
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=1)
@@ -44,3 +59,12 @@ class Signature:
             return cls(**{name: value for name, value in stored.items() if name in known})
         except (ValueError, TypeError, AttributeError) as error:
             raise DataError(f"The {NAME} of {origin} is damaged: {error}. Restore it.") from error
+
+
+def endpoint_names(arrays: dict[str, Json]) -> dict[str, str]:
+    """What a SavedModel calls each field, by its key. TensorFlow allows few characters."""
+    names = [re.sub(r"\W+", "_", one["name"], flags=re.ASCII).strip("_") for one in arrays.values()]
+    return {
+        key: name if name[:1].isalpha() and names.count(name) == 1 else f"array_{index}"
+        for index, (key, name) in enumerate(zip(arrays, names, strict=True))
+    }

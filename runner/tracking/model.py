@@ -14,6 +14,7 @@ from mlflow.types import Schema, TensorSpec
 
 from runner import errors, serving
 from runner.config.tree import to_yaml
+from runner.core import batch
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
@@ -101,6 +102,9 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     model.metadata = {"classes": signature.classes}
     if columns := signature.encoding.get("columns"):
         model.metadata["columns"] = {column["name"]: column["kind"] for column in columns}
+    if "fields" in signature.inputs:
+        inputs = signature.input_fields.values()
+        model.metadata["inputs"] = {one["name"]: [one["dtype"], one["shape"]] for one in inputs}
     model.add_flavor(
         "keras",
         data="data",
@@ -108,14 +112,15 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
         keras_backend="tensorflow",
         save_exported_model=False,
     )
-    model.add_flavor(
-        "python_function",
-        loader_module=f"{code_package}.serving.pyfunc",
-        code="code",
-        data="data",
-        python_version=versions["python"],
-        env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
-    )
+    if signature.output_fields:  # A model without `call` has nothing to serve.
+        model.add_flavor(
+            "python_function",
+            loader_module=f"{code_package}.serving.pyfunc",
+            code="code",
+            data="data",
+            python_version=versions["python"],
+            env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
+        )
     model.save(str(package / "MLmodel"))
 
 
@@ -129,7 +134,10 @@ def _copy_serving_code(code: Path) -> str:
         serving.__path__[0], into / "serving", ignore=shutil.ignore_patterns("__pycache__")
     )
     shutil.copyfile(errors.__file__, into / "errors.py")
-    (into / "__init__.py").touch()
+    (into / "core").mkdir()
+    shutil.copyfile(batch.__file__, into / "core" / "batch.py")
+    for package in (into, into / "core"):
+        (package / "__init__.py").touch()
     digest = hashlib.sha256()
     for file in sorted(filter(Path.is_file, into.rglob("*"))):
         digest.update(f"{file.relative_to(into)}\0".encode())
@@ -142,7 +150,7 @@ def _copy_serving_code(code: Path) -> str:
 def _schemas(signature: Signature) -> ModelSignature | None:
     """Only where MLflow's check of the input would refuse nothing that `predict` takes."""
     # A table's columns would need AnyType, with which MLflow's server cannot read a CSV request.
-    if signature.encoding["kind"] != "tensors":
+    if signature.encoding["kind"] != "tensors" or "fields" in signature.outputs:
         return None
     inputs, outputs = (
         Schema([TensorSpec(np.dtype(side["dtype"]), (-1, *side["shape"]))])

@@ -33,7 +33,8 @@ def execute(arguments: Namespace) -> int:
         return 0
     print_result(f"{readable_path(done.output.absolute())} ({done.format})")
     print(f"  size     {done.bytes:,} bytes")
-    print(f"  latency  {number(done.latency_ms)} ms for one example")
+    if done.latency_ms is not None:
+        print(f"  latency  {number(done.latency_ms)} ms for one example")
     if done.before is not None and done.after is not None:
         change = f"{done.after - done.before:+.2g} from {number(done.before)}"
         print_result(f"  score    {done.metric} {number(done.after)} ({change})")

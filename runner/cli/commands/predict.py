@@ -1,11 +1,14 @@
-"""Predict from a table, images or arrays, and write CSV in the input's order."""
+"""Predict from a table, texts, images or arrays, and write CSV in the input's order."""
 
+import json
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
+
+import numpy as np
 
 from runner.cli.commands.common import add_model, trained_model, writing_to
 from runner.errors import ConfigError, TrialrunError
@@ -24,7 +27,10 @@ _TABLE_FORMAT = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
-        "input", nargs="+", metavar="INPUT", help="a table, arrays, images or a folder"
+        "input",
+        nargs="+",
+        metavar="INPUT",
+        help="a table, lines of text, arrays, images or a folder",
     )
     parser.add_argument(
         "--output", type=Path, help="a file, or a folder for masks (default: stdout)"
@@ -89,7 +95,7 @@ def execute(arguments: Namespace) -> int:
         if trained.signature.decoding["kind"] == "pixels":
             return _write_masks(frames, output, len(trained.signature.classes))
         chunks = (
-            to_csv(frame, header=index == 0, verbatim=arguments.verbatim)
+            to_csv(_with_lists_as_json(frame), header=index == 0, verbatim=arguments.verbatim)
             for index, frame in enumerate(frames)
         )
         if output is None:
@@ -98,6 +104,14 @@ def execute(arguments: Namespace) -> int:
             with writing_to(output), replacing(output) as scratch, scratch.open("wb") as file:
                 _write(chunks, file)
     return 0
+
+
+def _with_lists_as_json(frame: "pandas.DataFrame") -> "pandas.DataFrame":
+    for index, cell in enumerate(frame.iloc[0]):
+        if isinstance(cell, list | np.ndarray):
+            cells = (np.asarray(one).tolist() for one in frame.iloc[:, index])
+            frame.isetitem(index, np.array(list(map(json.dumps, cells)), object))
+    return frame
 
 
 def _with_progress(frames: Iterable["pandas.DataFrame"]) -> Iterator["pandas.DataFrame"]:

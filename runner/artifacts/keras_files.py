@@ -1,0 +1,123 @@
+"""Writing a `.keras` file that holds what prediction and a warm start need, and nothing else."""
+
+import inspect
+import json
+import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import keras
+
+from runner.artifacts import adapted, networks
+from runner.artifacts.signature import can_be_called
+from runner.nn.internals import overriding
+from runner.nn.keras_internals import all_layers
+from runner.store.folder import MODEL
+
+_PARTS = "parts/"
+# In place of a config that Keras could not load. To any reader, this is a class that needs code.
+_NO_ARCHITECTURE = json.dumps({"module": None, "class_name": "OnlyWeights", "config": {}}).encode()
+
+
+def write_keras(
+    model: keras.Model, output: Path | IO[bytes], *, tightly: bool, only_weights: bool = False
+) -> None:
+    """Write a compressed `.keras` file. `tightly` uses bzip2, which suits repeated values."""
+    method, level = (zipfile.ZIP_BZIP2, 9) if tightly else (zipfile.ZIP_DEFLATED, 1)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        _for_prediction(model),
+        zipfile.ZipFile(output, "w") as packed,
+    ):
+        for name, content in _members(model, Path(scratch), only_weights):
+            packed.writestr(zipfile.ZipInfo(name), content, method, level)
+
+
+def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[tuple[str, bytes]]:
+    if only_weights:
+        # Unlike `save_weights`, this also takes a model that was never called.
+        with overriding(model, "get_config", lambda _: {}):
+            keras.saving.save_model(model, scratch / MODEL)
+    else:
+        keras.saving.save_model(model, scratch / MODEL)
+    # The date and the addresses of shared objects would make equal models differ in size.
+    normalizers: dict[str, Callable[[bytes], bytes]] = {
+        "metadata.json": _undated,
+        "config.json": (lambda _: _NO_ARCHITECTURE) if only_weights else _renumbered,
+    }
+    with zipfile.ZipFile(scratch / MODEL) as source:
+        for name in source.namelist():
+            yield name, normalizers.get(name, bytes)(source.read(name))
+    if state := adapted.state_of(model):
+        yield adapted.NAME, json.dumps(state).encode()
+    for name, part in vars(model).items() if not can_be_called(model) else ():
+        if isinstance(part, keras.Model) and part.built:
+            keras.saving.save_model(part, scratch / MODEL)
+            if not networks.needs_code(scratch / MODEL):
+                yield f"{_PARTS}{name}.keras", (scratch / MODEL).read_bytes()
+
+
+def load_parts(file: Path) -> keras.Model | None:
+    """For a model without `call`: a stand-in that has its sub-models of Keras's own layers."""
+    holder = keras.Model()
+    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as scratch:
+        for member in archive.namelist():
+            if found := re.fullmatch(rf"{_PARTS}([A-Za-z]\w*)\.keras", member):
+                (part := Path(scratch, MODEL)).write_bytes(archive.read(member))
+                setattr(holder, found[1], networks.load_keras(part))
+    return holder if holder.layers else None
+
+
+@contextmanager
+def _for_prediction(model: keras.Model) -> Iterator[None]:
+    """Hide the optimizers, and the compiled loss, whose code loading would otherwise need."""
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for layer in (model, *all_layers(model)):
+            if isinstance(layer, keras.Model):
+                stack.enter_context(overriding(layer, "get_compile_config", lambda _: {}))
+                for optimizer in _optimizers_on(layer):
+                    stack.enter_context(
+                        overriding(optimizer, "save_own_variables", lambda *_: None)
+                    )
+            if not _is_keras(layer):
+                stack.enter_context(overriding(layer, "get_config", _accepted_by(type(layer))))
+        yield
+
+
+def _is_keras(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.")
+
+
+def _optimizers_on(owner: object) -> Iterator[keras.Optimizer]:
+    for value in vars(owner).values():
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(item, keras.Optimizer):
+                yield item
+                yield from _optimizers_on(item)
+
+
+def _accepted_by(kind: type[keras.Layer]) -> Callable[..., dict[str, Any]]:
+    """Keras adds `trainable` and `dtype` to a config even if the class takes no such arguments."""
+    taken = inspect.signature(kind.__init__).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    unwanted = () if takes_all else {"name", "trainable", "dtype"} - taken.keys()
+    return lambda get_config: {k: v for k, v in get_config().items() if k not in unwanted}
+
+
+def _undated(metadata: bytes) -> bytes:
+    return re.sub(rb'(?<="date_saved": ")[^"]*', b"", metadata)
+
+
+def _renumbered(config: bytes) -> bytes:
+    numbers: dict[bytes, int] = {}
+    return re.sub(
+        rb'(?<="shared_object_id": )\d+',
+        lambda found: b"%d" % numbers.setdefault(found[0], len(numbers) + 1),
+        config,
+    )

@@ -1,0 +1,16 @@
+"""Between a model's nested outputs and a SavedModel's: one tensor, or a flat dictionary."""
+
+from ..core.batch import Nested, flatten, nest
+from .signature import Signature, endpoint_names
+
+
+def named_outputs(outputs: Nested, signature: Signature) -> Nested:
+    if "outputs" in (flat := flatten("outputs", outputs)):
+        return outputs
+    return {name: flat[key] for key, name in endpoint_names(signature.output_fields).items()}
+
+
+def nested_outputs(named: Nested, signature: Signature) -> Nested:
+    if "outputs" in (names := endpoint_names(signature.output_fields)):
+        return named
+    return nest({key: named[name] for key, name in names.items()}, "outputs")
