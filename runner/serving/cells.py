@@ -119,7 +119,7 @@ class Cells:
     def _plain(self) -> Array | None:
         """The numbers, if all are written as a program writes them. That needs no cleaning."""
         if self.is_numeric:
-            values = self.array.to_numpy(zero_copy_only=False).astype(float, copy=False)
+            values = _floats(self.array)
         elif self.rules == 1 and self._missing:
             return None  # Its markers were matched as text.
         elif (cast := _cast(self.array, pa.float64())) is None:

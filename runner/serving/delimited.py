@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from ..errors import DataError
 from .cells import Array
@@ -22,13 +23,29 @@ _SEPARATORS = ",;\t|"
 _ROWS_TO_SNIFF = 200
 _LONGEST_CELL = 1 << 24
 _CELLS_TO_GLANCE_AT = 8
-_BLOCK = 1 << 22
+_BLOCK = 1 << 23
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[^\S\n]*\n')
 
 
 class _Block(NamedTuple):
-    rows: pa.ListArray
+    """Some rows. A row's cells are `stride` apart among `cells`, from its start on."""
+
+    cells: pa.Array
+    starts: Array
+    widths: Array
+    stride: int
     lines: Array
+    next_line: int
+
+    def row(self, index: int) -> list[str]:
+        indices = self.starts[index] + self.stride * np.arange(self.widths[index])
+        return list(self.cells.take(indices).to_pylist())
+
+    def match(self, rows: Array, column: int, pattern: str) -> Array:
+        """For a row that is too short, its last cell stands in."""
+        indices = self.starts[rows] + self.stride * np.minimum(column, self.widths[rows] - 1)
+        found = pc.match_substring_regex(self.cells.take(indices), pattern)
+        return np.asarray(found.to_numpy(zero_copy_only=False))
 
 
 def read_delimited(
@@ -41,7 +58,9 @@ def read_delimited(
     separator = hint[1] if hint else _separator(start[: 1 << 20], reading, expected)
     blocks = _blocks(f"\n{start[hint.end() :]}" if hint else start, text, separator, name)
     first = next(blocks, None)
-    head = list(itertools.islice(_rows(first), ROWS_TO_LOOK_AT + (reading.header or 0)))
+    head = list(
+        itertools.islice(_rows(first) if first else (), ROWS_TO_LOOK_AT + (reading.header or 0))
+    )
     layout = find_layout(head, name, reading, expected)
     notes = layout.notes if separator != " " else ["spaces between cells", *layout.notes]
     is_empty = True
@@ -79,28 +98,50 @@ def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
     return " " if regularity(" ")[0] > regularity(best)[0] else best
 
 
-def _blocks(block: str, text: IO[str], separator: str, name: str) -> Iterator[_Block]:
+def _blocks(lines: str, text: IO[str], separator: str, name: str) -> Iterator[_Block]:
     line = 1
-    while block:
-        if '"' in block or separator == " ":
-            rows, lines, line = _split_quoted(block, text, separator, name, line)
-        else:
-            whole_lines = pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").values
-            rows = pc.split_pattern(whole_lines, separator)
-            lines, line = np.arange(line, line + len(rows)), line + len(rows)
-        yield _Block(rows, lines)
-        block = _next_lines(text)
+    while lines:
+        block = _regular(lines, separator, line) or _irregular(lines, text, separator, name, line)
+        yield block
+        lines, line = _next_lines(text), block.next_line
 
 
-def _split_quoted(
-    block: str, text: IO[str], separator: str, name: str, line: int
-) -> tuple[pa.ListArray, Array, int]:
-    """The rows, their lines, and the next line. A quoted cell may run on past the block."""
+def _regular(block: str, separator: str, line: int) -> _Block | None:
+    """By Arrow, if each line is a row, all are equally wide, and quotes are only around cells."""
+    if separator == " " or not separator.isascii():
+        return None
+    content = block.encode()
+    if b'"' in content:
+        mark = rf"\x{ord(separator):02x}"
+        cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)'
+        if not pc.match_substring_regex(content, rf"^{cell}(?:[{mark}\n]{cell})*$").as_py():
+            return None
+    width = len(next(csv.reader([block.partition("\n")[0]], delimiter=separator))) or 1
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(content),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(content) + 1, column_names=names
+            ),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    cells = pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+    rows = np.arange(count := len(table))
+    return _Block(cells, rows, np.full(count, width), count, line + rows, line + count)
+
+
+def _irregular(block: str, text: IO[str], separator: str, name: str, line: int) -> _Block:
+    """Rows of any width, with spaces around quotes. A quoted cell may run on past the block."""
     ends = "" if separator == " " else re.escape(separator)
     spaces_after_a_quote = re.compile(rf'" +(?=[{ends}\n]|$)')
     own = io.StringIO(spaces_after_a_quote.sub('"', block)).readlines()
     further = (spaces_after_a_quote.sub('"', more.replace("\0", "")) for more in text)
-    # Unlike Arrow's reader, this one takes rows of any width and spaces before a quote.
     reader = csv.reader(
         itertools.chain(own, further), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -114,12 +155,14 @@ def _split_quoted(
             f"{name}, line {lines[-1]}: a quoted cell is not closed properly ({error}). Inside "
             'quotes, write a quote twice: "".'
         ) from error
-    return pa.array(rows, pa.list_(pa.string())), np.array(lines), line + reader.line_num
+    lists = pa.array(rows, pa.list_(pa.string()))
+    offsets, next_line = lists.offsets.to_numpy(), line + reader.line_num
+    return _Block(lists.values, offsets[:-1], np.diff(offsets), 1, np.array(lines), next_line)
 
 
-def _rows(block: _Block | None) -> Iterator[Row]:
-    for line, row in zip(block.lines, block.rows, strict=True) if block else ():
-        if not _is_blank(cells := row.values.to_pylist()):
+def _rows(block: _Block) -> Iterator[Row]:
+    for index, line in enumerate(block.lines):
+        if not _is_blank(cells := block.row(index)):
             yield Row(int(line), cells)
 
 
@@ -131,12 +174,10 @@ def _columns(
     block: _Block, layout: Layout, name: str, rules: int
 ) -> tuple[dict[str, pa.Array], Array]:
     """The block's examples by column, and their lines."""
-    cells, offsets, width = block.rows.values, block.rows.offsets.to_numpy(), len(layout.names)
-    starts, widths = offsets[:-1], np.diff(offsets)
-    is_kept = block.lines >= layout.first_line
+    width, is_kept = len(layout.names), block.lines >= layout.first_line
     header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
-    for index in np.flatnonzero(is_kept & _are_odd(cells, starts, widths, width, header)):
-        row = cells[starts[index] : offsets[index + 1]].to_pylist()
+    for index in np.flatnonzero(is_kept & _are_odd(block, width, header)):
+        row = block.row(index)
         if _is_blank(row) or (rules > 1 and _repeats(row, header)):
             is_kept[index] = False
         elif len(row) < width or any(map(str.strip, row[width:])):
@@ -145,29 +186,25 @@ def _columns(
                 f"{name}, line {block.lines[index]}: there are {len(row)} cells, and {other} has "
                 f"{width}. Correct or delete the line. Quote a cell that holds the separator."
             )
-    starts, count = starts[is_kept], int(is_kept.sum())
-    by_column = cells.take((starts + np.arange(width, dtype=starts.dtype)[:, None]).ravel())
-    arrays = {key: by_column.slice(i * count, count) for i, key in enumerate(layout.names)}
+    starts, cells = block.starts[is_kept], block.cells
+    if (count := len(starts)) != block.stride or not is_kept.all():  # Or it is by column already.
+        cells = cells.take((starts + block.stride * np.arange(width)[:, None]).ravel())
+    arrays = {key: cells.slice(i * count, count) for i, key in enumerate(layout.names)}
     return arrays, block.lines[is_kept]
 
 
-def _are_odd(
-    cells: pa.Array, starts: Array, widths: Array, width: int, header: Sequence[str]
-) -> Array:
+def _are_odd(block: _Block, width: int, header: Sequence[str]) -> Array:
     """Which rows need a closer look: those that may be blank, a header, too short or too long."""
-
-    def match(rows: Array, offset: int, pattern: str) -> Array:
-        found = cells.take(starts[rows] + np.minimum(offset, widths[rows] - 1))
-        return np.asarray(pc.match_substring_regex(found, pattern).to_numpy(zero_copy_only=False))
-
-    is_odd, rows = widths < width, np.arange(len(starts))
-    for offset in range(min(width, _CELLS_TO_GLANCE_AT)):
-        name = rf"|\Q{header[offset]}\E" if offset < len(header) else ""
-        rows = rows[match(rows, offset, rf'^[\s\pZ\x{{feff}}"]*(```.*{name}|)[\s\pZ"]*$')]
+    widths = block.widths
+    is_odd, rows = widths < width, np.arange(len(widths))
+    for column in range(min(width, _CELLS_TO_GLANCE_AT)):
+        # The header's names have been cleaned, so only their plain letters are sure to match.
+        name = re.sub(r"[^A-Za-z0-9]+", ".+", header[column]) if column < len(header) else ""
+        rows = rows[block.match(rows, column, rf'^[\s\pZ\x{{feff}}"]*(```.*|{name}|)[\s\pZ"]*$')]
     is_odd[rows] = True
-    for offset in range(width, widths.max()):
-        rows = np.flatnonzero(~is_odd & (widths > offset))
-        is_odd[rows] = ~match(rows, offset, r"^\s*$")
+    for column in range(width, widths.max()):
+        rows = np.flatnonzero(~is_odd & (widths > column))
+        is_odd[rows] = ~block.match(rows, column, r"^\s*$")
     return is_odd
 
 

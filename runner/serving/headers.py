@@ -44,7 +44,7 @@ def find_layout(
         notes.append("no header")
     else:
         own = first.cells[: _width(first)]
-        if start:
+        if first.line > 1:
             notes.append(f"header on line {first.line}")
         if reading.rules > 1 and _has_row_names(first, body):
             own = ["", *own]

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import lzma
 import re
 import shutil
@@ -132,8 +133,9 @@ def _pieces(path: Path, file: Path, reading: Reading, expected: Sequence[str]) -
         with _opened(path) as stream:
             text = io.TextIOWrapper(stream, encoding)
             if start := _JSON.match(head.decode(encoding, "ignore")):
-                options: Any = {"dtype": False, "convert_dates": False, "convert_axes": False}
-                frame = pd.read_json(text, lines=not start[1], precise_float=True, **options)
+                # pandas's own reader would guess at dates.
+                records = json.load(text) if start[1] else map(json.loads, filter(str.strip, text))
+                frame = pd.DataFrame(list(records))
                 yield from_frame(frame, file.name, reading, notes=notes)
                 return
             for piece in read_delimited(text, file.name, reading, expected):
