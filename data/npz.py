@@ -5,11 +5,14 @@ from typing import Unpack
 
 import numpy as np
 
+from runner.config.settings import Switch
 from runner.core.constraints import Name, Names, Paths
 from runner.core.source import Array, Context
 from runner.datasets.arrays import ArraySource
+from runner.datasets.forms import arrays_of
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.paths import data_files
+from runner.datasets.planned import Options
 from runner.datasets.splits import Splitting, read_parts
 from runner.errors import ConfigError
 from runner.serving.examples import read_array
@@ -26,22 +29,22 @@ def npz(
     time: Name | None = None,
     classes: Names | None = None,
     standardize: bool = False,
+    scale: Switch = "auto",
     val_path: Paths | None = None,
     test_path: Paths | None = None,
     **splitting: Unpack[Splitting],
 ) -> ArraySource:
     """Arrays by key, from `.npz` files or from `.npy` files, whose key is their name."""
-    optional = {"weight": weight, "group": group, "time": time}
+    keys = {"inputs": inputs, "target": target, "weight": weight, "group": group, "time": time}
 
     def read(paths: Sequence[Path]) -> Labelled:
         holders = _holders(data_files(paths, (".npz", ".npy")))
-        more = (_array(holders, name, key) if key else None for name, key in optional.items())
-        return Labelled(_array(holders, "inputs", inputs), _array(holders, "target", target), *more)
+        found = {name: _array(holders, name, key) for name, key in keys.items() if key}
+        arrays = arrays_of((found["inputs"], found["target"], found.get("weight")))
+        return Labelled(arrays, found.get("group"), found.get("time"))
 
-    parts = read_parts(read, path, val_path, test_path)
-    source = from_arrays(parts, context, splitting, classes=classes or (), standardize=standardize)
-    source.encoding = (source.encoding or {}) | {"key": inputs}
-    return source
+    options = Options(scale, classes or (), standardize, encoding={"key": inputs})
+    return from_arrays(read_parts(read, path, val_path, test_path), context, splitting, options)
 
 
 def _holders(files: Sequence[Path]) -> dict[str, list[Path]]:

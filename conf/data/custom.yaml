@@ -1,5 +1,10 @@
-# Your own function: data._target_=MODULE.FUNCTION, plus data.ARGUMENT=VALUE. It returns (inputs,
-# targets), a tf.data.Dataset, a dictionary of those by split, or a trialrun.Source.
+# Your own function: data._target_=MODULE.FUNCTION, plus data.ARGUMENT=VALUE. It returns what
+# model.fit takes, a dictionary of that by split, or a trialrun.Source. These can be set too, and
+# go to your function instead if it has a parameter of the same name:
+#   live: auto             stream a pipeline; auto: if it is random, endless or too large to copy
+#   steps_per_epoch: null  the length of an epoch of a live pipeline
+#   scale: auto            divide uint8 by 255; auto: images, unless the model is compiled or rescales
+#   augment._target_       a function that changes each training batch, such as mixup
 _target_: ???
 val_fraction: 0.15  # used for the splits that your function does not return
 test_fraction: 0.15

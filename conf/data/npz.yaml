@@ -1,7 +1,8 @@
 # NumPy arrays: an .npz file, or a folder of .npy files, which are memory-mapped.
 _target_: runner.data.npz.npz
 path: ???
-inputs: x           # a key, or the name of an .npy file. uint8 images are divided by 255
+inputs: x           # a key, or the name of an .npy file
+scale: auto         # divide uint8 by 255; auto: images, unless the model is compiled or rescales
 target: "y"         # classes, numbers, or rows of 0 and 1
 weight: null        # the key of the sample weights
 classes: []         # names for the class numbers

@@ -51,7 +51,7 @@ class ModelNeeds:
     """What a source is told about the model, once that has been built."""
 
     is_compiled: bool = False
-    """Whether it has a loss or a step of its own, and so expects the data as `fit` would give it."""
+    """Whether it has a loss or a step of its own, and so expects the data as `fit` gives it."""
     raw_inputs: frozenset[str] = frozenset()
     """The keys of the inputs that first reach an `Embedding` or a `Rescaling`."""
     inputs: tuple[Field, ...] = ()

@@ -83,5 +83,7 @@ def digest_of(*arrays: Array) -> str:
     for array in arrays:
         digest.update(f"{array.dtype}{array.shape}".encode())
         for _, chunk in chunks(np.atleast_1d(array)):
-            digest.update(chunk.tobytes())
+            digest.update(
+                repr(chunk.tolist()).encode() if chunk.dtype == object else chunk.tobytes()
+            )
     return digest.hexdigest()

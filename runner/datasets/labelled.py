@@ -1,114 +1,158 @@
 """A source from arrays of inputs and targets, in memory or mapped from disk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from runner.core.source import Array, Batch, Context, Split
+from runner.core.batch import select
+from runner.core.source import Array, Batch, Context, ModelNeeds, Split
+from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, Joined, chunks, digest_of
+from runner.datasets.forms import describe, field_of, made_alike
+from runner.datasets.input_plan import InputPlan
+from runner.datasets.planned import Options, Planned, planned
 from runner.datasets.splits import Splitting, split_rows, strata_of
-from runner.datasets.targets import Targets
-from runner.errors import DataError
-from runner.serving.examples import scaled
-from runner.serving.signature import Json
+from runner.datasets.target_plan import TargetPlan, is_plain
+from runner.errors import ConfigError, DataError
 
 
 class Labelled(NamedTuple):
-    inputs: Array
-    targets: Array
-    weights: Array | None = None
+    arrays: Batch
+    """By the keys of a batch."""
     groups: Array | None = None
     times: Array | None = None
 
 
+class LabelledSource(Planned, ArraySource):
+    pass
+
+
 def from_arrays(
-    parts: Mapping[Split, Labelled],
-    context: Context,
-    splitting: Splitting,
-    *,
-    classes: Sequence[str] = (),
-    standardize: bool = False,
-) -> ArraySource:
+    parts: Mapping[Split, Labelled], context: Context, splitting: Splitting, options: Options
+) -> LabelledSource:
     parts = context.parts(parts)
     for split, part in parts.items():
-        _require_valid(split, part, next(iter(parts.values())))
-    inputs = Joined([_with_last_axis(part.inputs) for part in parts.values()])
-    raw, weights, groups, times = (
-        None if any(array is None for array in field) else np.concatenate(field)
-        for field in list(zip(*parts.values(), strict=True))[1:]
-    )
-    assert raw is not None
-    targets = Targets.of(raw, context.wanted, names=classes, known=context.spec)
-    sizes = {split: len(part.inputs) for split, part in parts.items()}
-    rows = split_rows(
-        sizes, splitting, strata=strata_of(targets.values), groups=groups, times=times
-    )
-    encoding = context.encoding
-    if encoding.get("kind") != "arrays":
-        encoding = _scaling(inputs, rows["train"], standardize)
+        require_valid(split, part)
+    arrays = _alike({split: part.arrays for split, part in parts.items()}, context.rules)
+    joined = {key: Joined([part[key] for part in arrays]) for key in arrays[0]}
+    found = {key: field_of(np.empty((0, *each.shape), each.dtype)) for key, each in joined.items()}
+    raw = np.concatenate(joined["targets"].parts) if is_plain(found) else None
+    first_targets = TargetPlan.of(raw, context, found, options.classes)
 
-    def fetch(rows: Array) -> Batch:
-        batch = {"inputs": scaled(inputs[rows], encoding), "targets": targets.values[rows]}
-        return batch if weights is None else batch | {"weights": weights[rows].astype(np.float32)}
+    groups, times = (
+        None if any(array is None for array in column) else np.concatenate(column)
+        for column in list(zip(*parts.values(), strict=True))[1:]
+    )
+    sizes = {split: len(next(iter(part.arrays.values()))) for split, part in parts.items()}
+    strata = None if first_targets.strata is None else strata_of(first_targets.strata)
+    rows = split_rows(sizes, splitting, strata=strata, groups=groups, times=times)
+    digest = digest_of(*_stored(joined, first_targets, rows))
 
-    stored = [*inputs.parts, targets.values, *rows.values()]
-    stored += [] if weights is None else [weights]
-    source = ArraySource(targets.spec(inputs.shape, rows["train"]), digest_of(*stored), rows, fetch)
-    source.encoding, source.notes = encoding, [f"target: {targets}"]
-    return source
+    @cache
+    def moments() -> tuple[Array, Array]:
+        return _moments(joined["inputs"], rows["train"])
+
+    def plan_inputs(needs: ModelNeeds) -> InputPlan:
+        if options.standardize and not context.spec:
+            if found["inputs"].dtype == "string":
+                raise ConfigError("data.standardize=true needs numbers as inputs. Leave it out.")
+            return InputPlan.of(found, context, "auto", ModelNeeds()).standardized(*moments())
+        return InputPlan.of(found, context, options.scale, needs)
+
+    def new_source(spec: Spec, inputs: InputPlan, targets: TargetPlan) -> LabelledSource:
+        def fetch(rows: Array) -> Batch:
+            batch = inputs({key: joined[key][rows] for key in inputs.inputs})
+            return batch | targets.at(joined, rows)
+
+        return LabelledSource(spec, digest, rows, fetch)
+
+    if spare := -len(rows["train"]) % context.batch_size:
+        note = f"each epoch's last batch is filled up with {spare} of its first examples"
+        options = replace(options, notes=[*options.notes, note])
+    if "val" in sizes and "test" not in sizes and len(rows["test"]):
+        warning = (
+            f"The data has no test split, so {len(rows['test']):,} of the training examples are "
+            "held out for one. If those overlap the others, as windows of a series do, the test "
+            "score will be too good. To train on all of them, set data.test_fraction=0."
+        )
+        options = replace(options, warnings=[*options.warnings, warning])
+    return planned(new_source, plan_inputs, first_targets, rows["train"], context, options)
+
+
+def require_valid(split: Split, part: Labelled) -> None:
+    first, inputs = next(iter(select(part.arrays, "inputs").items()), ("inputs", np.zeros(0)))
+    if not inputs.ndim or not inputs.size:
+        raise DataError(
+            f"The {split} {describe(first)} have the shape {inputs.shape}, and no examples."
+        )
+    for key, values in (part.arrays | {"groups": part.groups, "times": part.times}).items():
+        if values is not None and values.shape[:1] != inputs.shape[:1]:
+            raise DataError(
+                f"There are {len(inputs):,} {split} {describe(first)}, but {describe(key)} of "
+                f"shape {values.shape}."
+            )
+    for values in select(part.arrays, "weights").values():
+        if values.dtype == object or not (np.isfinite(values) & (values >= 0)).all():
+            raise DataError(f"The {split} weights must be numbers of 0 or more.")
+    for key, values in select(part.arrays, "inputs").items():
+        for start, chunk in chunks(values) if values.dtype.kind == "f" else ():
+            if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
+                raise DataError(
+                    f"Example {start + finite.argmin()} of the {split} {describe(key)} holds NaN "
+                    "or infinity. Fix it. For a table with missing values, use data=csv."
+                )
+
+
+def _alike(parts: Mapping[Split, Batch], rules: int) -> list[Batch]:
+    if rules < 2 and not all("weights" in part for part in parts.values()):
+        parts = {
+            split: {key: array for key, array in part.items() if key != "weights"}
+            for split, part in parts.items()
+        }
+    fields = {
+        key: field_of(array) for part in reversed([*parts.values()]) for key, array in part.items()
+    }
+    fields = {key: fields[key] for key in (*next(iter(parts.values())), *fields)}
+    alike = [made_alike(split, part, fields) for split, part in parts.items()]
+    for split, part in zip(parts, alike, strict=True):
+        for key, array in part.items():
+            if array.shape[1:] != fields[key].shape:
+                raise DataError(
+                    f"The {split} {describe(key)} are {array.shape}, unlike the others' "
+                    f"{alike[0][key].shape}. For lengths that vary, give padded batches."
+                )
+    return alike
+
+
+def _stored(
+    joined: Mapping[str, Joined], targets: TargetPlan, rows: Mapping[Split, Array]
+) -> list[Array]:
+    """What the digest covers. Stored runs hold digests of these very shapes, in this order."""
+
+    def arrays(part: str) -> list[Array]:
+        return [array for each in select(joined, part).values() for array in each.parts]
+
+    inputs = list(map(_with_last_axis, arrays("inputs")))
+    weights = [np.concatenate(each.parts) for each in select(joined, "weights").values()]
+    read = [targets.read.values] if targets.read else arrays("targets")
+    return [*inputs, *read, *rows.values(), *weights]
 
 
 def _with_last_axis(inputs: Array) -> Array:
-    """A single number gets an axis, and a grey image one for its channel."""
     lacks_it = inputs.ndim == 1 or (inputs.ndim == 3 and inputs.dtype == np.uint8)
     return inputs[..., None] if lacks_it else inputs
 
 
-def _require_valid(split: Split, part: Labelled, first: Labelled) -> None:
-    inputs, weights = part.inputs, part.weights
-    if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
-        raise DataError(
-            f"The {split} inputs are {inputs.dtype} of shape {inputs.shape}. Give numbers."
-        )
-    if inputs.shape[1:] != first.inputs.shape[1:]:
-        raise DataError(
-            f"The {split} inputs are {inputs.shape}, unlike the others' {first.inputs.shape}."
-        )
-    for name, values in part._asdict().items():
-        if values is not None and values.shape[:1] != inputs.shape[:1]:
-            raise DataError(
-                f"There are {len(inputs):,} {split} inputs, but {name} of shape {values.shape}."
-            )
-    if weights is not None and (weights.ndim > 1 or not _are_weights(weights)):
-        raise DataError(f"The {split} weights must be one number of 0 or more for each example.")
-    for start, chunk in chunks(inputs) if inputs.dtype.kind == "f" else ():
-        if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
-            raise DataError(
-                f"Example {start + finite.argmin()} of the {split} inputs holds NaN or infinity. "
-                "Fix it. For a table with missing values, use data=csv."
-            )
-
-
-def _are_weights(values: Array) -> bool:
-    return values.dtype.kind in "biuf" and bool((np.isfinite(values) & (values >= 0)).all())
-
-
-def _scaling(inputs: Joined, train: Array, standardize: bool) -> Json:
-    """Pixels run from 0 to 1. To `standardize` is to scale the last axis by the training rows."""
-    is_pixels = inputs.dtype == np.uint8 and len(inputs.shape) == 3
-    mean, scale = np.zeros(()), np.array(255.0 if is_pixels else 1.0)
-    if standardize:
-        sums, count = np.zeros((2, inputs.shape[-1])), 0
-        for rows in np.array_split(train, 1 + len(train) // 1024):
-            flat = inputs[rows].reshape(-1, inputs.shape[-1]).astype(np.float64)
-            sums, count = sums + np.array([flat.sum(0), np.square(flat).sum(0)]), count + len(flat)
-        mean = sums[0] / count
-        spread = np.sqrt(np.maximum(sums[1] / count - mean**2, 0))
-        scale = np.where(spread > 1e-6 * np.abs(mean), spread, 1)
-    return {
-        "kind": "arrays",
-        "dtype": str(inputs.dtype),
-        "mean": mean.tolist(),
-        "scale": scale.tolist(),
-    }
+def _moments(inputs: Joined, train: Array) -> tuple[Array, Array]:
+    """The mean and the spread along the last axis."""
+    sums, count = np.zeros(()), 0
+    for rows in np.array_split(train, 1 + len(train) // 1024):
+        chunk = _with_last_axis(inputs[rows])
+        flat = chunk.reshape(-1, chunk.shape[-1]).astype(np.float64)
+        sums, count = sums + np.array([flat.sum(0), np.square(flat).sum(0)]), count + len(flat)
+    mean = sums[0] / count
+    spread = np.sqrt(np.maximum(sums[1] / count - mean**2, 0))
+    return mean, np.where(spread > 1e-6 * np.abs(mean), spread, 1)

@@ -1,7 +1,7 @@
 """Dividing examples into training, validation and test."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
@@ -17,6 +17,7 @@ Rows = dict[Split, Array]
 Part = TypeVar("Part")
 
 _SETTINGS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+_FRACTION = 0.15
 _STRATA_OF_VALUES = 10
 
 
@@ -59,6 +60,15 @@ def sizes_within(sizes: dict[Split, int], kept: Array) -> dict[Split, int]:
     return dict(zip(sizes, np.diff(ends, prepend=0).tolist(), strict=True))
 
 
+def drawn_splits(given: Collection[Split], settings: Splitting) -> list[Split]:
+    """The splits that would have to be taken from the training part."""
+    wanted = {
+        "val": settings.get("folds") or settings.get("val_fraction", _FRACTION),
+        "test": settings.get("test_fraction", _FRACTION),
+    }
+    return [split for split in SPLITS if wanted.get(split) and split not in given]
+
+
 def split_rows(
     sizes: dict[Split, int],
     settings: Splitting,
@@ -75,8 +85,8 @@ def split_rows(
     ends = np.cumsum([*sizes.values()])
     parts = dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     count, folds = sizes.get("train", 0), _folds(settings, sizes, times)
-    val = 0 if "val" in sizes or folds else settings.get("val_fraction", 0.15)
-    test = 0 if "test" in sizes else settings.get("test_fraction", 0.15)
+    val = 0 if "val" in sizes or folds else settings.get("val_fraction", _FRACTION)
+    test = 0 if "test" in sizes else settings.get("test_fraction", _FRACTION)
     if groups is not None and times is not None:
         raise ConfigError("data.group and data.time ask for different splits. Leave one out.")
     if val + test >= 1:

@@ -1,89 +1,223 @@
-"""A source from whatever a user's function returns: arrays or datasets, whole or by split."""
+"""A source from whatever a user's function returns, and the choice to copy it or to stream it."""
 
+import shutil
+import sys
 import tempfile
-from collections.abc import Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict
 
-import numpy as np
-import tensorflow as tf
-
-from runner.core.source import SPLITS, Array, Context, Source, Split
-from runner.datasets.labelled import Labelled, from_arrays
-from runner.datasets.splits import Splitting
-from runner.errors import ConfigError, DataError
-from runner.nn.tensorflow_internals import has_batch_step
-
-_ALIASES = {"validation": "val", "valid": "val"}
-_EXAMPLES_AT_A_TIME = 256
-_EXPECTED = (
-    "It must return (inputs, targets), a tf.data.Dataset of those, a dictionary of either with the "
-    "keys train, val and test, or a trialrun.Source."
+from runner.config.settings import Switch
+from runner.core.constraints import Count
+from runner.core.source import Batch, Context, Source, Split
+from runner.datasets.forms import (
+    TWO_PAIRS,
+    arrays_of,
+    by_split,
+    column_names,
+    is_pipeline,
+    is_train_and_test,
 )
+from runner.datasets.labelled import Labelled, from_arrays, require_valid
+from runner.datasets.live import live_source, most_batches
+from runner.datasets.pipelines import GlobalDraws, Pipeline, pipeline_of
+from runner.datasets.planned import Options
+from runner.datasets.reading import ENDLESS, NotCopiedError, copied, gives_other_examples
+from runner.datasets.splits import Splitting, drawn_splits
+from runner.errors import ConfigError, DataError
+
+_MOST_BYTES_WORTH_COPYING = 1 << 30
+_RANDOM = "its examples change from one epoch to the next"
 
 
-def as_source(given: Any, context: Context, splitting: Splitting) -> Source:
+class Reading(TypedDict, total=False):
+    """The settings that say how a user's data is read."""
+
+    live: Switch
+    scale: Switch
+    steps_per_epoch: Count | None
+
+
+def as_source(
+    given: Any,
+    context: Context,
+    splitting: Splitting,
+    reading: Reading | None = None,
+    call_again: Callable[[], Any] | None = None,
+) -> Source:
+    """`call_again` calls the function that returned `given`."""
+    reading = reading or {}
     if isinstance(given, Source):
+        if unused := [key for key, value in reading.items() if value not in ("auto", None)]:
+            raise ConfigError(
+                f"data.{unused[0]} does not apply to a trialrun.Source. Leave it out."
+            )
         return given
-    if _is_sequence(given) and len(given) == 2 and all(map(_is_part, given)):
-        given = {"train": given[0], "test": given[1]}  # As `keras.datasets` has it.
-    named = given if isinstance(given, Mapping) else {"train": given}
-    named = {_ALIASES.get(key, key): part for key, part in named.items()}
-    if "train" not in named or named.keys() - set(SPLITS):
+    named = context.parts(by_split(given))
+    names = column_names(next(iter(named.values())))
+    are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
+    options = Options(
+        reading.get("scale", "auto"),
+        encoding={"names": names} if names else {},
+        hint=TWO_PAIRS if are_pairs else None,
+    )
+    stated = reading.get("steps_per_epoch")
+    if any(map(is_pipeline, named.values())) or reading.get("live") is True:
+
+        def reopen(split: Split) -> Any:
+            with GlobalDraws(splitting.get("split_seed", 0)).entered():
+                return context.parts(by_split(call_again() if call_again else given))[split]
+
+        pipelines = {
+            split: pipeline_of(
+                part, partial(reopen, split), context.batch_size, rules=context.rules
+            )
+            for split, part in named.items()
+        }
+        return _from_pipelines(named, pipelines, context, splitting, reading, options)
+    if stated:
         raise ConfigError(
-            f"data._target_ returned the keys {', '.join(map(str, named))}. {_EXPECTED}"
+            "data.steps_per_epoch is for a live pipeline, and this data is arrays. Use train.steps "
+            "and train.eval_every, or add data.live=true."
         )
-    parts: dict[Split, Labelled] = {
-        split: _part(named[split]) for split in SPLITS if split in named
-    }
-    return from_arrays(parts, context, splitting)
+    try:
+        parts = {split: Labelled(arrays_of(part)) for split, part in named.items()}
+        return _copied_source(parts, context, splitting, options)
+    except DataError as error:
+        if not are_pairs:
+            raise
+        raise DataError(f"{error} {TWO_PAIRS}") from error
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list)
+def _copied_source(
+    parts: Mapping[Split, Labelled], context: Context, splitting: Splitting, options: Options
+) -> Source:
+    # Data that is only to be scored has been named the test split, which `from_arrays` does too.
+    named: Mapping[Split, Labelled] = {"train": parts["test"]} if context.spec else parts
+    return from_arrays(named, context, splitting, options)
 
 
-def _is_part(value: Any) -> bool:
-    return isinstance(value, tf.data.Dataset) or (isinstance(value, tuple) and len(value) in (2, 3))
-
-
-def _part(given: Any) -> Labelled:
-    if isinstance(given, tf.data.Dataset):
-        return Labelled(*_spooled(given))
-    if not (_is_sequence(given) and len(given) in (2, 3)):
-        raise ConfigError(f"data._target_ returned a {type(given).__name__}. {_EXPECTED}")
-    return Labelled(*map(np.asanyarray, given))
-
-
-def _spooled(dataset: tf.data.Dataset) -> list[Array]:
-    """Read the dataset once, keeping its inputs on disk, so that it can be split and resumed."""
-    specs = dataset.element_spec
-    is_flat = isinstance(specs, tuple) and not any(map(tf.nest.is_nested, specs))
-    if not (is_flat and len(specs) in (2, 3)):
-        raise ConfigError(f"The dataset's elements are {specs}. Each must be (inputs, targets).")
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise ConfigError("The dataset never ends. Leave out repeat(): trialrun makes the epochs.")
-    if _is_batched(dataset):
-        dataset = dataset.unbatch()
-    spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-    others, shapes = [], set()
-    with spool:
+def _from_pipelines(
+    named: Mapping[Split, Any],
+    pipelines: Mapping[Split, Pipeline],
+    context: Context,
+    splitting: Splitting,
+    reading: Reading,
+    options: Options,
+) -> Source:
+    asked, stated = reading.get("live", "auto"), reading.get("steps_per_epoch")
+    if stated and asked is False:
+        raise ConfigError("data.steps_per_epoch needs a live pipeline. Leave out data.live=false.")
+    drawn = drawn_splits(named.keys(), splitting) if "train" in named else []
+    train = pipelines.get("train")
+    if train and context.steps and asked is not False and _is_generator(named["train"]):
+        train.is_endless = True  # If it does end, it is started again.
+    reason = _why_live(train, context, asked, stated, must_split=bool(drawn))
+    if reason is None:
+        is_settled = asked is False or context.rules < 2 or context.pinned.get("live") is False
         try:
-            for inputs, *rest in dataset.batch(_EXAMPLES_AT_A_TIME).as_numpy_iterator():
-                spool.write(inputs.tobytes())
-                others.append(rest)
-                shapes.add(inputs.shape[1:])
-        except tf.errors.OpError as error:
-            raise DataError(f"The dataset cannot be read: {error.message[:500]}") from error
-        if len(shapes) != 1 or inputs.dtype == object:
-            raise DataError("The dataset must have examples, all of them numbers of one shape.")
-        spool.flush()
-        mapped = np.memmap(spool, inputs.dtype, "r").reshape(-1, *shapes.pop())
-    return [mapped, *map(np.concatenate, zip(*others, strict=True))]
+            copies = dict(_copies(named, pipelines, context, is_settled or bool(drawn)))
+            is_random = bool(train and (train.is_random or _draws_in_python(train, copies)))
+            if is_random and not (is_settled or drawn):
+                raise NotCopiedError(_RANDOM)
+        except NotCopiedError as error:
+            if is_settled:
+                raise ConfigError(
+                    f"The data cannot be read once, since {error}. Leave out data.live=false."
+                ) from error
+            reason = str(error)
+        else:
+            options = _as_read_once(
+                options, named, train, context, drawn, is_random and asked == "auto"
+            )
+            parts = {split: Labelled(arrays) for split, arrays in copies.items()}
+            return _copied_source(parts, context, splitting, options)
+    if train and reason == ENDLESS:
+        train.is_endless = True
+    if splitting.get("folds"):
+        raise ConfigError(
+            f"data.folds needs data that can be split, and this is a live pipeline, since {reason}."
+        )
+    for split, part in named.items():
+        if not is_pipeline(part):
+            require_valid(split, Labelled(arrays_of(part)))
+    return live_source(pipelines, context, _as_live(options, reason, drawn, train), stated)
 
 
-def _is_batched(dataset: tf.data.Dataset) -> bool:
-    inputs, targets, *_ = (spec.shape for spec in dataset.element_spec)
-    if not (inputs.rank and targets.rank and inputs[0] == targets[0]):
-        return False
-    # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
-    return inputs[0] is None or has_batch_step(dataset)
+def _why_live(
+    train: Pipeline | None, context: Context, asked: Switch, stated: int | None, *, must_split: bool
+) -> str | None:
+    """The reason, if there is one before anything has been read."""
+    if asked is True or (train and stated):
+        return "data.live=true" if asked is True else "data.steps_per_epoch is set"
+    if train is None or asked is False or context.rules < 2 or context.pinned.get("live") is False:
+        return None
+    if train.is_endless:
+        return ENDLESS
+    if train.is_random and not must_split:
+        return _RANDOM
+    return context.pinned.get("why_live")
+
+
+def _copies(
+    named: Mapping[Split, Any], pipelines: Mapping[Split, Pipeline], context: Context, must: bool
+) -> Iterator[tuple[Split, Batch]]:
+    room = shutil.disk_usage(tempfile.gettempdir()).free // 2
+    room = room if must else min(room, _MOST_BYTES_WORTH_COPYING)
+    for split, pipeline in pipelines.items():
+        if pipeline.is_endless:
+            raise NotCopiedError(ENDLESS if split == "train" else f"its {split} split does not end")
+        if not is_pipeline(named[split]):
+            yield split, arrays_of(named[split])
+        elif context.rules < 2:
+            yield split, copied(split, pipeline, sys.maxsize, None)
+        else:
+            longest = None if pipeline.length is not None else most_batches(context)
+            yield split, copied(split, pipeline, room, longest)
+
+
+def _is_generator(part: Any) -> bool:
+    return isinstance(part, Iterator) or callable(part)
+
+
+def _draws_in_python(train: Pipeline, copies: Mapping[Split, Batch]) -> bool:
+    may_draw = train.runs_python and not train.look_ahead
+    return may_draw and gives_other_examples(train, copies["train"])
+
+
+def _as_read_once(
+    options: Options,
+    named: Mapping[Split, Any],
+    train: Pipeline | None,
+    context: Context,
+    drawn: list[Split],
+    is_frozen: bool,
+) -> Options:
+    notes, warnings = [], []
+    if train and is_pipeline(named["train"]):
+        again = "shuffled and batched anew by" if train.is_batched else "shuffled and batched by"
+        notes.append(f"read once, then {again} train.batch_size (data.live=true streams it)")
+    if is_frozen and drawn:
+        settings = " ".join(f"data.{split}_fraction=0" for split in drawn)
+        warnings.append(
+            f"The training data is random, but it is read only once, so that {' and '.join(drawn)} "
+            "can be split off it. Its augmentation is frozen after that pass. To make it live, "
+            f"return those splits as well, in a dictionary, or set {settings} or data.live=true."
+        )
+    pins = {"live": False} if context.rules >= 2 else {}
+    return replace(options, notes=notes, warnings=warnings, pins=pins)
+
+
+def _as_live(options: Options, reason: str, drawn: list[Split], train: Pipeline | None) -> Options:
+    batches = ", in its own batches" if train and train.is_batched else ""
+    notes = [f"live{batches}, since {reason}"]
+    warnings = []
+    if "val" in drawn:
+        warnings.append(
+            "A live pipeline is never split, so there is no validation. Return "
+            "{'train': ..., 'val': ...}, or set data.val_fraction=0 to do without."
+        )
+    elif drawn:
+        notes.append("a live pipeline is never split, so there is no test")
+    return replace(options, notes=notes, warnings=warnings, pins={"why_live": reason})

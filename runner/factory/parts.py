@@ -1,17 +1,22 @@
 """Making the source and the task, whether for a run or to score a trained model."""
 
 import inspect
-from typing import Any, Unpack
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, Unpack, cast
 
 import keras
 
 from runner.config.settings import Settings, Target
 from runner.config.targets import as_config_error, instantiate, locate
-from runner.core.source import Context, Source
+from runner.core.source import Context, Source, source_extras
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
+from runner.datasets.adjusted import Augmented, Pixels, UserAugment
+from runner.datasets.input_plan import WHITE
+from runner.datasets.planned import Planned
 from runner.datasets.splits import Splitting
-from runner.datasets.users import as_source
+from runner.datasets.users import Reading, as_source
 from runner.errors import ConfigError
 from runner.utils.user_code import is_ours
 
@@ -21,29 +26,97 @@ def wanted_by(task: Target) -> TargetKind | None:
 
 
 def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
-    wanted, rules = wanted_by(settings.task), settings.pinned.rules
-    return Context(wanted, settings.seed, settings.train.batch_size, pins or {}, rules=rules)
+    train, rules = settings.train, settings.pinned.rules
+    wanted = wanted_by(settings.task)
+    return Context(
+        wanted, settings.seed, train.batch_size, pins or {}, rules=rules, steps=train.steps
+    )
 
 
 def open_source(data: Target, context: Context) -> Source:
-    if is_ours(data.target):
-        source: Source = instantiate("data", data, context=context)
-        return source
-    # The split is ours to make, unless the user's function asks for its settings.
-    taken = inspect.signature(locate("data", data.target)).parameters
-    ours = {key: data.arguments[key] for key in Splitting.__annotations__ if key in data.arguments}
-    theirs = {
-        key: value for key, value in data.arguments.items() if key in taken or key not in ours
+    parameters = inspect.signature(locate("data", data.target)).parameters
+    takes_any = not is_ours(data.target) and any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
+    # These settings are ours, unless the function asks for one of the same name.
+    ours = {
+        key: value
+        for key, value in data.arguments.items()
+        if key in (*Reading.__annotations__, "augment")
+        and key not in parameters
+        and not (takes_any and not _names_a_function(value))
     }
-    splitting: Any = instantiate("data", Target(_target_=f"{__name__}._splitting", **ours))
+    theirs = {key: value for key, value in data.arguments.items() if key not in ours}
+    augment = ours.pop("augment", None)
+    reading = _checked(_reading, ours)
+    if is_ours(data.target):
+        source = _our_source(Target(_target_=data.target, **theirs), context, reading)
+    else:
+        source = _users_source(data.target, theirs, parameters.keys(), context, reading)
+    if augment is None or context.spec:
+        return source
+    return cast(Source, Augmented(source, _user_augment(augment), context))
+
+
+def _our_source(data: Target, context: Context, reading: Reading) -> Source:
+    source: Source = instantiate("data", data, context=context)
+    extras = source_extras(source)
+    encoding, scale = extras.encoding or {}, reading.get("scale", "auto")
+    are_pixels = encoding.get("kind") == "images" or encoding.get("scale") == WHITE
+    are_pixels |= not encoding and len(source.spec.input_shape) == 3
+    # A source that follows a plan scales by itself, and one that acts feeds the model by itself.
+    are_pixels &= not isinstance(source, Planned) and extras.act_every is None
+    for key, value in reading.items():
+        if value not in ("auto", None) and not (key == "scale" and are_pixels):
+            needs = "images" if key == "scale" else "a pipeline of your own"
+            raise ConfigError(f"data.{key} is for {needs}, not for this data. Leave it out.")
+    return cast(Source, Pixels.of(source, scale, context)) if are_pixels else source
+
+
+def _users_source(
+    target: str, given: dict[str, Any], taken: Collection[str], context: Context, reading: Reading
+) -> Source:
+    # The split is ours to make, even if the user's function asks for its settings too.
+    ours = {key: given[key] for key in Splitting.__annotations__ if key in given}
+    theirs = {key: value for key, value in given.items() if key in taken or key not in ours}
+    splitting = _checked(_splitting, ours)
     # For a dataset that shuffles itself.
     keras.utils.set_random_seed(splitting.get("split_seed", 0))
-    given = instantiate("data", Target(_target_=data.target, **theirs))
-    with as_config_error(f"What {data.target} returned cannot be used"):
-        return as_source(given, context, splitting)
+    call = partial(instantiate, "data", Target(_target_=target, **theirs))
+    returned = call()
+    with as_config_error(f"What {target} returned cannot be used"):
+        return as_source(returned, context, splitting, reading, call)
+
+
+def _names_a_function(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
+def _user_augment(given: Any) -> UserAugment:
+    if not _names_a_function(given):
+        raise ConfigError(
+            f"data.augment={given} names no function. Set data.augment._target_=MODULE.FUNCTION."
+        )
+    node = Target.model_validate(given)
+    function = locate("data.augment", node.target)
+    if inspect.isclass(function):
+        return UserAugment(node.target, instantiate("data.augment", node), {})
+    try:
+        inspect.signature(function).bind_partial(**node.arguments)
+    except TypeError as error:
+        raise ConfigError(f"data.augment does not fit {node.target}: {error}.") from error
+    return UserAugment(node.target, function, node.arguments)
+
+
+def _checked(function: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    return instantiate("data", Target(_target_=f"{__name__}.{function.__name__}", **settings))
 
 
 def _splitting(**settings: Unpack[Splitting]) -> Splitting:
+    return settings
+
+
+def _reading(**settings: Unpack[Reading]) -> Reading:
     return settings
 
 
