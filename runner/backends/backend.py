@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from runner.backends.collective import Collective
+from runner.nn.gradients import is_sparse
 
 
 @dataclass(frozen=True)
@@ -42,32 +43,43 @@ class Backend:
         return shares, replica
 
     def sum_over_replicas(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a function on every replica, and add up the tensors that it returns."""
+        """Run a function on every replica, and add up the tensors that it returns.
+
+        The rows of sparse gradients are joined instead.
+        """
         if self.replicas == 1:
             return self.strategy.run(function, arguments)
         like: Any = None
 
         # One vector for each dtype: few messages between workers, summed in an order that is fixed.
-        def packed(*arguments: Any) -> dict[str, tf.Tensor]:
+        def packed(*arguments: Any) -> tuple[dict[str, tf.Tensor], list[Any]]:
             nonlocal like
             like = function(*arguments)
+            sparse = filter(is_sparse, tf.nest.flatten(like))
             return {
                 dtype: tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
                 for dtype, tensors in _by_dtype(like).items()
-            }
+            }, [(rows.values, rows.indices) for rows in sparse]
 
-        vectors = self.strategy.run(packed, arguments)
+        vectors, sparse = self.strategy.run(packed, arguments)
+        joined = iter(sparse)
         parts = {}
         for dtype, tensors in _by_dtype(like).items():
             total = self.strategy.reduce("SUM", vectors[dtype], axis=None)
             parts[dtype] = iter(tf.split(total, [math.prod(tensor.shape) for tensor in tensors]))
-        return tf.nest.map_structure(
-            lambda tensor: tf.reshape(next(parts[tensor.dtype.name]), tensor.shape), like
-        )
+
+        def unpacked(tensor: Any) -> Any:
+            if not is_sparse(tensor):
+                return tf.reshape(next(parts[tensor.dtype.name]), tensor.shape)
+            values, indices = (self.strategy.gather(part, axis=0) for part in next(joined))
+            return tf.IndexedSlices(values, indices, tensor.dense_shape)
+
+        return tf.nest.map_structure(unpacked, like)
 
 
 def _by_dtype(structure: Any) -> dict[str, list[tf.Tensor]]:
     groups: dict[str, list[tf.Tensor]] = {}
     for tensor in tf.nest.flatten(structure):
-        groups.setdefault(tensor.dtype.name, []).append(tensor)
+        if not is_sparse(tensor):
+            groups.setdefault(tensor.dtype.name, []).append(tensor)
     return groups

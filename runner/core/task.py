@@ -43,6 +43,17 @@ class TaskExtras:
     continues_rows = False
     """Whether each row continues that row of the previous batch, so that RNN state is kept."""
     update_every: int | None = None
+    train_metrics: Sequence[str] = ()
+    """The names of what `measure` returns. They are logged as `train/NAME`."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Lines for the header that state the loss, and any scaling of the targets."""
+        return []
+
+    def measure(self, batch: Tensors, outputs: "tf.Tensor") -> Tensors:
+        """A number for each of `train_metrics`, from one training batch. It changes no weight."""
+        return {}
 
     @property
     def decoding(self) -> dict[str, Any]:
@@ -79,6 +90,20 @@ class TaskExtras:
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
         """Plots of the predictions for a whole split, by name."""
+        return {}
+
+
+class NoTask:
+    """Stands in for the task of a model whose own `train_step` computes its losses."""
+
+    terms: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    output_shape: tuple[int, ...] = ()
+
+    def losses(self, batch: Tensors, outputs: "tf.Tensor") -> Tensors:
+        return {}
+
+    def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         return {}
 
 

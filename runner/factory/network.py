@@ -1,34 +1,31 @@
-"""Making the model and its optimizer, and the engine around them."""
+"""Making the model, telling the source about it, and making the engine around it."""
 
+import inspect
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import keras
+import numpy as np
 
 from runner.backends.backend import Backend
 from runner.backends.xla import is_small_on_one_cpu
-from runner.config.settings import OptimizerSettings, Settings
-from runner.config.targets import instantiate
-from runner.core.spec import Spec
+from runner.config.settings import Settings
+from runner.config.targets import instantiate, locate
+from runner.core.source import ModelNeeds, Source, source_extras
+from runner.core.spec import Field, Spec
 from runner.core.task import Task
-from runner.errors import ConfigError, raise_all
-from runner.factory.validation import require_callable
+from runner.factory.task import follows_keras, has_own_loss
+from runner.factory.validation import require_callable, require_model, require_stateless
 from runner.learners.learner import Learner
+from runner.nn.raw_inputs import raw_inputs
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.nn.variables import select_trainable
 from runner.training.engine import Engine
 from runner.training.replica import Method
 from runner.training.state import StepConfig
-from runner.utils.user_code import is_stock
-
-_DONE_BY_THE_ENGINE = {
-    "learning_rate": "optimizer.lr",
-    "use_ema": "train.ema",
-    "ema_momentum": "train.ema",
-    "ema_overwrite_frequency": "train.ema",
-    "gradient_accumulation_steps": "train.micro_batches",
-    "loss_scale_factor": "backend.precision",
-}
+from runner.utils.user_code import is_ours
 
 
 @contextmanager
@@ -36,18 +33,87 @@ def building(seed: int, precision: str) -> Iterator[None]:
     # Layer names and initial weights must not depend on what this process built before.
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(seed)
+    with in_precision(precision):
+        yield
+
+
+@contextmanager
+def in_precision(precision: str) -> Iterator[None]:
+    earlier = keras.config.dtype_policy()
     keras.config.set_dtype_policy(precision)
     try:
         yield
     finally:
-        keras.config.set_dtype_policy("float32")
+        keras.config.set_dtype_policy(earlier)
 
 
 def new_model(settings: Settings, spec: Spec) -> keras.Model:
     """Call while `building`."""
-    model = instantiate("model", settings.model, spec=spec)
-    require_callable(model, spec)
+    model = require_model(instantiate("model", settings.model, spec=spec))
+    require_callable(model, spec, settings.train.batch_size)
     return model
+
+
+def model_and_source(
+    settings: Settings, backend: Backend, source: Source, *, is_told: bool = False
+) -> tuple[keras.Model, Source]:
+    """The built model, and the source as that model needs it, unless it `is_told` already."""
+    extras = source_extras(source)
+    with building(settings.seed, settings.backend.precision):
+        with backend.strategy.scope():
+            spec = extras.first_spec or source.spec
+            model = require_model(instantiate("model", settings.model, spec=spec))
+            needs = _needs(settings, model, spec)
+        if not is_told:
+            with _drawing_aside(), in_precision("float32"):
+                source = extras.for_model(needs)
+        batch_size = source_extras(source).batch_size or settings.train.batch_size
+        with backend.strategy.scope():
+            require_callable(model, source.spec, batch_size)
+    if settings.pinned.rules >= 2:
+        require_stateless(model)
+    return model, source
+
+
+def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
+    tensors = keras.tree.flatten(getattr(model, "inputs", None) or [])
+    inputs = tuple(Field(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors)
+    rules = settings.pinned.rules
+    if rules < 2 or is_ours(settings.model.target):
+        return ModelNeeds(inputs=inputs)
+    if model.compiled or has_own_loss(model) or follows_keras(settings.task, model, rules):
+        return ModelNeeds(is_compiled=True, inputs=inputs)
+    return ModelNeeds(raw_inputs=raw_inputs(model, spec), inputs=inputs)
+
+
+@contextmanager
+def _drawing_aside() -> Iterator[None]:
+    """Layers that are built later start from the same weights, whatever is drawn in here."""
+    python, numpy = random.getstate(), np.random.get_state()
+    yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+def default_arguments(settings: Settings) -> dict[str, Any]:
+    """The arguments of a user's model function that no setting gave, by their settings' names."""
+    if is_ours(settings.model.target):
+        return {}
+    parameters = inspect.signature(locate("model", settings.model.target)).parameters
+    defaults = {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if name not in ("spec", *settings.model.arguments)
+    }
+    return {
+        f"model.{name}": list(value) if isinstance(value, tuple) else value
+        for name, value in defaults.items()
+        if all(map(_is_plain, value if isinstance(value, list | tuple) else [value]))
+    }
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def float32_model(settings: Settings, spec: Spec) -> keras.Model:
@@ -62,30 +128,11 @@ def new_engine(
     backend: Backend,
     model: keras.Model,
     task: Task,
+    optimizer: keras.Optimizer,
     method: Method,
     step_config: StepConfig,
 ) -> Engine:
-    with backend.strategy.scope():
-        optimizer = _optimizer(settings.optimizer)
     if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
         run_xla_kernels_in_order()
     trainable = select_trainable(model, settings.train.trainable)
     return Engine(backend, model, trainable, task, optimizer, step_config, method)
-
-
-def _optimizer(settings: OptimizerSettings) -> keras.Optimizer:
-    raise_all(
-        f"optimizer.{argument} would work against the training step, which does this itself. Use "
-        f"{setting}."
-        for argument, setting in _DONE_BY_THE_ENGINE.items()
-        if argument in settings.arguments
-    )
-    # The step sets the learning rate. This is only for a user's function that asks for it.
-    offered = {} if is_stock(settings.target) else {"lr": settings.lr, "learning_rate": settings.lr}
-    optimizer = instantiate("optimizer", settings, **offered)
-    if not isinstance(getattr(optimizer, "learning_rate", None), keras.Variable):
-        raise ConfigError(
-            f"optimizer._target_ returned a {type(optimizer).__name__}. It must return a "
-            "keras.Optimizer with a plain number as its rate. A schedule goes in decay."
-        )
-    return optimizer

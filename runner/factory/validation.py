@@ -1,30 +1,25 @@
 """Checks that the parts of a run fit each other, which no one of them can tell alone."""
 
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import keras
-import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.config.objective import MODEL_SIZES
 from runner.config.settings import Settings, TrainSettings
 from runner.config.targets import as_config_error
-from runner.core.source import Source
-from runner.core.spec import Spec
-from runner.core.task import Ending, Task, task_extras
+from runner.core.batch import name_of
+from runner.core.source import Source, source_extras
+from runner.core.spec import GIVEN, Spec
+from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.learners.learner import Learner
-from runner.nn.keras_internals import all_layers
+from runner.nn.keras_internals import all_layers, overrides
+from runner.nn.probing import Probe, probe
+from runner.nn.probing import ending_of as ending_of
 from runner.training.schedules import Schedule
-
-_ENDINGS: dict[str, Ending] = {
-    "Softmax": "softmax",
-    "Sigmoid": "sigmoid",
-    "Relu": "rectifier",
-    "Softplus": "rectifier",
-    "Exp": "rectifier",
-}
 
 
 def require_even_shares(train: TrainSettings, backend: Backend) -> None:
@@ -45,6 +40,8 @@ def require_usable(settings: Settings, source: Source) -> None:
             f"The data has changed: its digest was {settings.pinned.data_digest:.12} and is now "
             f"{source.digest:.12}. Name the original with data.path, or start a new run."
         )
+    if source_extras(source).batch_size:  # Its size may then be only an estimate.
+        return
     if (examples := source.size("train")) < settings.train.batch_size:
         raise DataError(
             f"There are {examples} training examples, too few for one batch of "
@@ -90,55 +87,79 @@ def require_validation(settings: Settings, source: Source, decay: Schedule) -> N
         )
 
 
-def require_callable(model: object, spec: Spec) -> None:
-    """Calling it is also what builds a subclassed model."""
+def require_model(model: object) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise ConfigError(
             f"model._target_ returned a {type(model).__name__}. It must return a keras.Model."
         )
-    _output_shape(model, spec)
+    return model
+
+
+def require_callable(model: keras.Model, spec: Spec, batch_size: int = 1) -> None:
+    """Calling it is also what builds a subclassed model."""
+    if overrides(model, "train_step"):
+        # Its step may never call it, or may do so with something other than the data's inputs.
+        with suppress(ConfigError, NotImplementedError):
+            probed(model, spec, batch_size)
+    else:
+        _output_shape(model, spec, batch_size)
     make_savable(model)
 
 
-def _output_shape(model: keras.Model, spec: Spec) -> tuple[int, ...] | None:
+def require_stateless(model: keras.Model) -> None:
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise ConfigError(
+                f"The layer {layer.name} has stateful=True, but batches are shuffled here, and "
+                "its state would be in no checkpoint. Leave that out, and use longer windows."
+            )
+
+
+def probed(model: keras.Model, spec: Spec, batch_size: int) -> Probe:
+    with as_config_error(_does_not_take(spec)):
+        return probe(model, spec, batch_size)
+
+
+def _does_not_take(spec: Spec) -> str:
+    fields = spec.input_fields.items()
+    shapes = ", ".join(f"{name_of(key)} of shape {field.shape}" for key, field in fields)
+    return f"The model does not take the data's {shapes}"
+
+
+def _output_shape(model: keras.Model, spec: Spec, batch_size: int) -> tuple[Any, ...] | None:
+    """None if there are several outputs. A simple case is told without the cost of a trace."""
+    if spec.target == GIVEN or "inputs" not in spec.input_fields or None in spec.input_shape:
+        field = probed(model, spec, batch_size).fields.get("outputs")
+        return field.shape if field else None
     inputs = model.inputs if isinstance(model, keras.Function) else []
     if [(tensor.shape[1:], tensor.dtype) for tensor in inputs] == [
         (spec.input_shape, spec.input_dtype)
     ]:
         outputs = model.output
     else:
-        with as_config_error(
-            f"The model does not take the data's inputs of shape {spec.input_shape}"
-        ):
+        with as_config_error(_does_not_take(spec)):
             outputs = model(keras.Input(spec.input_shape, dtype=spec.input_dtype))
     return tuple(outputs.shape[1:]) if isinstance(outputs, keras.KerasTensor) else None
 
 
-def require_fit(model: keras.Model, spec: Spec, task: Task, *, may_end_in_activation: bool) -> None:
-    found = _output_shape(model, spec)
+def require_fit(
+    model: keras.Model, spec: Spec, task: Task, *, may_end_in_activation: bool, batch_size: int = 2
+) -> None:
+    found = _output_shape(model, spec, batch_size)
     if found and may_end_in_activation:
         with as_config_error("The model cannot be run on this data"):
-            task_extras(task).adapt(found, ending_of(model, spec.input_shape, spec.input_dtype))
-    if found != task.output_shape:
-        raise ConfigError(
-            f"For each example the model gives {found or 'several tensors'}, but the data needs "
-            f"{task.output_shape}. Give its last layer spec.outputs units."
+            task_extras(task).adapt(found, probe(model, spec, batch_size).endings["outputs"])
+    # A task of the user's that takes the targets as they are may take any outputs too.
+    if found != task.output_shape and (task.output_shape or spec.target != GIVEN):
+        fix = (
+            "Give its last layer spec.outputs units, or compile it with a loss."
+            if found
+            else "Compile it with a loss, or set task.loss to a dictionary by output."
         )
-
-
-def ending_of(model: keras.Model, shape: Sequence[int], dtype: str) -> Ending:
-    """From the last op of its graph, so that it does not matter how the model is written."""
-    last_op = ""
-
-    def run(inputs: tf.Tensor) -> None:
-        nonlocal last_op
-        op = model(inputs, training=False).op
-        while op.type in ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"):
-            op = op.inputs[0].op
-        last_op = op.type
-
-    tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2, *shape], dtype))
-    return _ENDINGS.get(last_op)
+        raise ConfigError(
+            f"For each example the model gives {'several tensors' if found is None else found}, "
+            f"but the data needs {task.output_shape}. {fix}"
+        )
 
 
 def make_savable(model: keras.Model) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
 from runner.nn.keras_internals import adam_moments, all_layers, speeding_up
 
@@ -99,7 +100,8 @@ def _adam(
     adam: keras.Optimizer, stock: Callable[..., None], gradient: tf.Tensor, variable: Any, rate: Any
 ) -> None:
     """Adam's update in one pass over each tensor, where Keras makes a dozen."""
-    if gradient.dtype != tf.float32 or not (moments := adam_moments(adam, variable)):
+    is_plain = gradient.dtype == tf.float32 and not is_sparse(gradient)
+    if not is_plain or not (moments := adam_moments(adam, variable)):
         return stock(gradient, variable, rate)
     step = tf.cast(adam.iterations + 1, tf.float32)
     tf.raw_ops.ResourceApplyAdam(

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from runner.core.spec import Spec
+from runner.nn.graphs import input_specs
 from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers, is_called_once
 
@@ -38,7 +39,8 @@ class Call(NamedTuple):
         tensor = (
             self.inputs if isinstance(layer, (keras.layers.RNN, *TRANSPOSED)) else self.outputs
         )[0]
-        return int(2 * math.prod(tensor.shape[1:-1]) * sum(sizes))
+        # An axis whose length varies counts as one position.
+        return int(2 * math.prod(size or 1 for size in tensor.shape[1:-1]) * sum(sizes))
 
 
 def flops(model: keras.Model, spec: Spec) -> int:
@@ -47,7 +49,7 @@ def flops(model: keras.Model, spec: Spec) -> int:
 
 def _calls_in_graph(model: keras.Model) -> list[Call]:
     """The calls in a simple functional model, found without tracing. Empty for any other."""
-    if not isinstance(model, keras.Function) or None in model.inputs[0].shape[1:]:
+    if not isinstance(model, keras.Function) or any(None in x.shape[1:] for x in model.inputs):
         return []
     if any(not is_called_once(layer) or any(all_layers(layer)) for layer in model.layers):
         return []
@@ -76,7 +78,7 @@ def _calls_when_traced(model: keras.Model, spec: Spec) -> list[Call]:
     with ExitStack() as stack:
         for layer in (layer for layer in layers if id(layer) not in cells):
             stack.enter_context(overriding(layer, "call", partial(record, layer)))
-        example = tf.TensorSpec([1, *spec.input_shape], spec.input_dtype)
+        example = input_specs(spec, rows=1)
         function = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
         function.get_concrete_function(example)
     return calls

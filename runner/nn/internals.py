@@ -1,7 +1,7 @@
 """Using a library's private names, which any of its releases may rename."""
 
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from types import ModuleType
@@ -49,3 +49,17 @@ def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iter
         del own[method]
         if earlier:
             own[method] = earlier
+
+
+@contextmanager
+def swapping(owner: object, attributes: Mapping[str, Any]) -> Iterator[None]:
+    """Give an object other attributes for a while, unseen by Keras's tracking."""
+    own = vars(owner)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(earlier)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,83 @@ _SLOWER = "its stock code runs instead, which is slower and rounds differently"
 def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
     """The layers inside a model or a layer, at any depth. Checkpoints depend on their order."""
     yield from require(keras, "_flatten_layers", model)(include_self=False)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    """Whether the model has a version of its own of one of `keras.Model`'s methods."""
+    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What was passed to `compile`. Empty if the model is not compiled."""
+    if not model.compiled:
+        return {}
+    return dict(require(keras, "config", require(keras, "_compile_config", model)))
+
+
+def as_if_compiled(
+    model: keras.Model, *, loss: Any, loss_weights: Any, metrics: Any, weighted_metrics: Any
+) -> dict[str, Any]:
+    """The attributes that `compile` would give the model, for `swapping`."""
+    make_loss, make_metrics = (
+        require(keras, f"keras.src.trainers.compile_utils:{name}")
+        for name in ("CompileLoss", "CompileMetrics")
+    )
+    if not {"_compile_loss", "_compile_metrics"} <= vars(model).keys():
+        raise unsupported(keras, "_compile_loss and _compile_metrics")
+    names = {"output_names": getattr(model, "output_names", None)}
+    has_metrics = metrics or weighted_metrics
+    return {
+        "compiled": True,
+        "loss": loss,
+        "_compile_loss": None if loss is None else make_loss(loss, loss_weights, **names),
+        "_compile_metrics": make_metrics(metrics, weighted_metrics, **names)
+        if has_metrics
+        else None,
+    }
+
+
+def compute_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
+) -> Any:
+    """A subclass may have written `compute_loss` with or without `training`."""
+    return require(keras, "_compute_loss", model)(x, y, y_pred, weights, training)
+
+
+def with_mask_of(masked: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """`tensor`, with the Keras mask that `masked` has, if any."""
+    tensor = tf.identity(tensor)
+    vars(tensor)["_keras_mask"] = find("_keras_mask", masked)
+    return tensor
+
+
+@contextmanager
+def losses_of_a_part(parts: int) -> Iterator[None]:
+    """Make each Keras loss an estimate of the whole batch's, from one of its equal `parts`.
+
+    Keras would divide some losses by the number of replicas, and not those written by hand.
+    """
+    module = require(keras, "keras.src.losses:loss")
+
+    def reduce(stock: Any, values: Any, weights: Any = None, reduction: Any = "mean") -> Any:
+        reduced = stock(values, weights, reduction)
+        return reduced * parts if reduction == "sum" else reduced
+
+    with ExitStack() as stack:
+        if parts > 1:
+            for name, function in {
+                "scale_loss_for_distribution": lambda stock, value: value,
+                "unscale_loss_for_distribution": lambda stock, value: value,
+                "reduce_values": reduce,
+            }.items():
+                require(keras, name, module)
+                stack.enter_context(overriding(module, name, function))
+        yield
+
+
+def given_learning_rate(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function, of which `learning_rate` is only the current value."""
+    return require(keras, "_learning_rate", optimizer)
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:

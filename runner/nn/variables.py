@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.core.batch import Nested
 from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.nn.keras_internals import all_layers
@@ -61,11 +62,20 @@ def values_of(variables: Sequence[keras.Variable | tf.Variable]) -> list[Array]:
     return [np.array(tf.convert_to_tensor(variable)) for variable in variables]
 
 
-def forward(model: keras.Model, weights: Sequence[Any], inputs: tf.Tensor) -> tf.Tensor:
+def forward(model: keras.Model, weights: Sequence[Any], inputs: Nested) -> Nested:
     """The model's outputs in inference, with other values for its weights."""
     values = map(tf.convert_to_tensor, weights)
     with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
-        return tf.cast(model(inputs, training=False), tf.float32)
+        return in_float32(model(inputs, training=False))
+
+
+def in_float32(outputs: Nested) -> Nested:
+    """A model's outputs, whatever its precision. Among several, integers and text stay so."""
+    if not tf.nest.is_nested(outputs):
+        return outputs if outputs.dtype == tf.string else tf.cast(outputs, tf.float32)
+    return tf.nest.map_structure(
+        lambda tensor: tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor, outputs
+    )
 
 
 def variables_like(values: Sequence[Any]) -> list[tf.Variable]:

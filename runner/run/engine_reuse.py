@@ -26,7 +26,7 @@ class EngineReuse:
         follows_seed = is_stock and not settings.train.init_from
         if follows_seed and settings.seed in known:
             self._engine.start_again(known[settings.seed])
-            return Start(self._engine.model)
+            return Start(self._engine.model, self._engine.task)
         with keeping_kernels() if is_stock and settings.backend.fast_paths else nullcontext():
             start = build()
         self._engine.start_again(weights := start.model.get_weights())

@@ -13,12 +13,15 @@ from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.config.settings import Settings, Switch
 from runner.config.targets import instantiate, locate
+from runner.core.source import Source, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError
 from runner.factory.network import building
 from runner.learners.learner import Learner
+from runner.nn.keras_internals import all_layers
 from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
+from runner.tasks.compiled import Compiled
 from runner.training.state import StepConfig
 from runner.utils.environment import available_cores
 from runner.utils.terminal import counted
@@ -30,6 +33,8 @@ _NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IG
 _NUMERIC_LIBRARIES = ("tensorflow", "keras", "numpy")
 _ARITHMETIC = "trialrun's step 2"  # Raise it with any change to how a step rounds.
 _FEWEST_ROWS_IN_A_SHARD = 16
+# Below this, one fused update of the whole table is faster than one of its rows.
+_FEWEST_IN_A_SPARSE_TABLE = 1 << 20
 _FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500
 
 
@@ -82,20 +87,34 @@ class Hardware:
         return cls(backend, threads, shards, is_deterministic, settings.backend.fast_paths)
 
     def step_config(
-        self, settings: Settings, model: keras.Model, task: Task, learner: Learner, steps: int
+        self,
+        settings: Settings,
+        model: keras.Model,
+        task: Task,
+        learner: Learner,
+        source: Source,
+        steps: int,
     ) -> StepConfig:
         """`steps` counts those of every run that will share the compiled step."""
         train = settings.train
         between_hooks = min(train.log_every, train.eval_every or train.log_every)
+        extras, is_compiled = source_extras(source), isinstance(task, Compiled)
+        has_text = any(field.dtype == "string" for field in source.spec.fields.values())
+        # A user's loss may compare a batch's rows, or have ops that XLA lacks.
+        is_plain = not (is_compiled or has_text or extras.has_varying_shapes or extras.batch_size)
+        uses_xla = self._uses_xla(settings, model, learner, steps if is_plain else 0)
         return StepConfig(
             micro_batches=train.micro_batches,
-            batch_shards=self.batch_shards,
+            batch_shards=self.batch_shards if is_plain else 1,
             fast_paths=self.fast_paths,
             l2=train.l2 > 0,
             clip=train.clip_norm is not None,
             ema=train.ema is not None,
             loss_scaling=settings.backend.precision == "mixed_float16",
-            xla=self._uses_xla(settings, model, learner, steps),
+            xla=uses_xla,
+            sparse_gradients=settings.pinned.rules >= 2
+            and not uses_xla
+            and (model.compiled or is_compiled or _has_large_table(model)),
             rnn_state_rows=train.batch_size if task_extras(task).continues_rows else 0,
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
         )
@@ -137,6 +156,14 @@ class Hardware:
             "lanes": self.batch_shards,
             "deterministic": self.is_deterministic,
         }
+
+
+def _has_large_table(model: keras.Model) -> bool:
+    return any(
+        isinstance(layer, keras.layers.Embedding)
+        and layer.input_dim * layer.output_dim >= _FEWEST_IN_A_SPARSE_TABLE
+        for layer in all_layers(model)
+    )
 
 
 def _threads(settings: Settings) -> int:

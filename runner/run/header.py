@@ -9,10 +9,10 @@ from runner.utils.terminal import counted, say, say_rows, warn
 def say_header(build: Build) -> None:
     settings, trainer = build.config.settings, build.trainer
     choices, engine = settings.choices, trainer.engine
-    parameters = engine.model.count_params()
+    parameters = sum(int(weight.shape.num_elements()) for weight in engine.model.weights)
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
     epochs = counted(round(build.length / build.steps_per_epoch, 2), "epoch")
-    batch, replicas = settings.train.batch_size, build.backend.replicas
+    batch, replicas = trainer.hyperparams.batch_size, build.backend.replicas
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = source_extras(trainer.source)
     frozen = f" ({trained:,} trained)" if trained != parameters else ""
@@ -25,6 +25,9 @@ def say_header(build: Build) -> None:
     _say_lines(
         "data", [f"{choices['data']}, {source.sizes_note or _sizes(trainer.source)}", *source.notes]
     )
+    for label, lines in build.setup.notes.items():
+        _say_lines(label, lines)
+    _say_lines("saved as", build.start.storage)
     resuming = f", resuming from step {trainer.step:,}" if trainer.step else ""
     device = [build.hardware.description]
     if replicas > 1:

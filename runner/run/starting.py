@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import keras
 import numpy as np
 
+from runner.artifacts import storable
 from runner.artifacts.references import InRun, Location, located
 from runner.artifacts.saving import measures
 from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
 from runner.config.settings import Settings
 from runner.core.source import Batch, Source
+from runner.core.spec import Spec
 from runner.core.task import Task
 from runner.datasets.splits import Splitting
-from runner.errors import WeightsError
-from runner.factory.network import building, new_model
-from runner.factory.validation import require_fit
+from runner.errors import ConfigError, WeightsError
+from runner.factory.network import in_precision
+from runner.factory.task import fitted_task
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
+from runner.tasks.compiled import Compiled
 from runner.training.evaluation import Evaluation
 from runner.utils.terminal import warn
 from runner.utils.user_code import is_ours
@@ -29,32 +34,45 @@ _SAMPLE_BATCHES = 16
 @dataclass(frozen=True)
 class Start:
     model: keras.Model
+    task: Task
     plan: Plan | None = None
     notes: list[str] = field(default_factory=list)
     """Lines for the header."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The model's metrics before the learner changed it."""
+    storage: list[str] = field(default_factory=list)
+    """Lines for the header, if the model will not be stored as a plain `.keras` file."""
 
 
 def starting_model(
     settings: Settings,
     backend: Backend,
+    model: keras.Model,
     source: Source,
-    task: Task,
     learner: Learner,
     *,
     is_at_start: bool,
+    resumed: Path | None = None,
 ) -> Start:
-    """Unless `is_at_start`, a checkpoint will fill the model, so `train.init_from` may be gone."""
-    notes, metrics, plan = [], {}, settings.pinned.plan
-    with building(settings.seed, settings.backend.precision):
-        with backend.strategy.scope():
-            model = new_model(settings, source.spec)
-            is_users = not is_ours(settings.model.target)
-            require_fit(model, source.spec, task, may_end_in_activation=is_users)
-        if is_at_start and settings.train.init_from:
-            notes = _warm_start(model, settings, learner)
+    """Unless `is_at_start`, a checkpoint will fill the model, so `train.init_from` may be gone.
+
+    `resumed` is then the run's folder, which holds what its layers were adapted to.
+    """
+    task_for = partial(
+        fitted_task,
+        settings.task,
+        source.spec,
+        rules=settings.pinned.rules,
+        is_users=not is_ours(settings.model.target),
+        batch_size=settings.train.batch_size,
+    )
+    metrics, plan = {}, settings.pinned.plan
+    storage = storable.prepare(model, settings, source.spec, resumed)
+    with in_precision(settings.backend.precision):
+        task = task_for(model)
+        notes = warm_started(model, settings, learner) if is_at_start else []
         if not learner.is_plain:
+            _require_one_input(settings, source.spec)
             if is_at_start:
                 metrics = _starting_metrics(model, settings, source, task)
             if plan is None:
@@ -62,11 +80,27 @@ def starting_model(
                 sample = Sample(source.spec, task, _sample(settings, source), is_trained)
                 plan = learner.plan(model, sample)
             with backend.strategy.scope():
-                model = learner.prepare(model, plan)
-    return Start(model, plan, notes, metrics)
+                original, model = model, learner.prepare(model, plan)
+            if isinstance(task, Compiled) and model is not original:
+                task = task_for(model, original=original)
+    return Start(model, task, plan, notes, metrics, storage)
 
 
-def _warm_start(model: keras.Model, settings: Settings, learner: Learner) -> list[str]:
+def _require_one_input(settings: Settings, spec: Spec) -> None:
+    """Masking or rounding weights fits any model. Rebuilding one does not."""
+    learner = settings.learner
+    rebuilds = learner.target.endswith("ChannelPrune") or learner.arguments.get("activation_bits")
+    if rebuilds and ("inputs" not in spec.input_fields or None in spec.input_shape):
+        raise ConfigError(
+            f"learner={settings.choices['learner']} rebuilds the model, which needs one input of "
+            "a fixed shape. Try learner=prune, or learner=quantize without activation_bits."
+        )
+
+
+def warm_started(model: keras.Model, settings: Settings, learner: Learner) -> list[str]:
+    """Load `train.init_from`, if it is set, and return lines for the header."""
+    if not settings.train.init_from:
+        return []
     location, fresh = located(settings, "train.init_from"), model.get_weights()
     warn_of_other_split(location, settings)
     notes = warm_start(model, location)

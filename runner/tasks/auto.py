@@ -2,6 +2,7 @@ import inspect
 import pkgutil
 from typing import Any
 
+from runner.core import RULES
 from runner.core.constraints import Fraction
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
@@ -28,6 +29,7 @@ def auto(
     loss: Any = None,
     metrics: Any = None,
     from_logits: bool | None = None,
+    rules: int = RULES,
 ) -> Task:
     """The task that fits the data's kind of target."""
     task = pkgutil.resolve_name(f"runner.tasks.{_TASKS[spec.target]}")
@@ -43,5 +45,6 @@ def auto(
         f"task.{name} means nothing for targets of the kind {spec.target}. Leave it out."
         for name in sorted(given.keys() - inspect.signature(task).parameters)
     )
-    made: Task = task(spec, **given)
+    offered = {"rules": rules} if "rules" in inspect.signature(task).parameters else {}
+    made: Task = task(spec, **given, **offered)
     return made

@@ -17,11 +17,15 @@ if TYPE_CHECKING:
 
 
 class Classification(Probabilistic):
-    """One class for each example, or for each position in it: cross-entropy, scored by accuracy."""
+    """One class for each example, or for each position in it: cross-entropy, scored by accuracy.
+
+    A batch's targets are class numbers, or soft labels: a row of probabilities for each.
+    """
 
     target: ClassVar[TargetKind] = "class"
     terms: Sequence[str] = ("cross_entropy",)
     metrics: Sequence[str] = ("accuracy",)
+    train_metrics: Sequence[str] = ("accuracy",)
 
     def __init__(
         self,
@@ -46,6 +50,10 @@ class Classification(Probabilistic):
     def _metrics_by_class(self) -> list[str]:
         return []
 
+    @property
+    def notes(self) -> list[str]:
+        return self._notes(self._loss.name if self._loss else "cross-entropy", self._smoothing)
+
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         super().adapt(shape, ending)
         if len(self._classes) == 2 and shape == (*self.output_shape[:-1], 1):
@@ -68,16 +76,46 @@ class Classification(Probabilistic):
         targets = batch["targets"]
         loss = self._loss_by_position(targets, self.logits(outputs))
         if self._class_weights is not None:
-            loss *= tf.gather(tf.constant(self._class_weights, tf.float32), tf.maximum(targets, 0))
+            table = tf.constant(self._class_weights, tf.float32)
+            if self._are_soft(targets):
+                loss *= tf.reduce_sum(targets * table, -1)
+            else:
+                loss *= tf.gather(table, tf.maximum(targets, 0))
         return {"cross_entropy": weighted(self._over_positions(loss, targets), batch)}
+
+    def measure(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        targets = batch["targets"]
+        y_true = tf.argmax(targets, -1) if self._are_soft(targets) else targets
+        scores = self.logits(outputs) if outputs.shape[-1] == 1 else outputs
+        hits = tf.equal(tf.argmax(scores, -1, tf.int32), tf.cast(y_true, tf.int32))
+        return {"accuracy": self._share_of(tf.cast(hits, tf.float32), y_true)}
+
+    def _share_of(self, hits: tf.Tensor, y_true: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(hits)
+
+    def _are_soft(self, targets: tf.Tensor | Array) -> bool:
+        return len(targets.shape) > len(self.output_shape)
+
+    def _numbered(self, prediction: Prediction) -> Prediction:
+        """With the likeliest class in place of each soft label."""
+        if not self._are_soft(targets := prediction.batch["targets"]):
+            return prediction
+        return prediction._replace(batch=prediction.batch | {"targets": targets.argmax(-1)})
 
     def _loss_by_position(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         spread = self._smoothing / len(self._classes)
-        wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
+        if are_soft := self._are_soft(targets):
+            wanted = targets * (1 - self._smoothing) + spread
+        else:
+            wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
         if (loss := self._loss) is None:
             return tf.nn.softmax_cross_entropy_with_logits(wanted, logits)
         y_pred = logits if keras_parts.takes_logits(loss) else tf.nn.softmax(logits)
         if keras_parts.takes_class_numbers(loss):
+            if are_soft:
+                raise ConfigError(
+                    "A sparse task.loss cannot take soft labels. Name its dense form."
+                )
             return loss.call(tf.maximum(targets, 0), y_pred)
         if len(self._classes) == 2 and keras_parts.is_for_two_classes(loss):
             second = y_pred[..., 1:]
@@ -90,9 +128,8 @@ class Classification(Probabilistic):
         return losses
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        hits = [
-            self._predicted_classes(scored) == scored.batch["targets"] for scored in predictions
-        ]
+        numbered = map(self._numbered, predictions)
+        hits = [self._predicted_classes(scored) == scored.batch["targets"] for scored in numbered]
         return {"accuracy": float(np.concatenate(hits).mean())} | self._more.finish()
 
     def _predicted_classes(self, prediction: Prediction) -> Array:
@@ -109,6 +146,7 @@ class Classification(Probabilistic):
         from runner.tasks.classification_plots import pictures
 
         probs = (
-            scored._replace(outputs=self._probabilities(scored.outputs)) for scored in predictions
+            scored._replace(outputs=self._probabilities(scored.outputs))
+            for scored in map(self._numbered, predictions)
         )
         return pictures(probs, self._classes)

@@ -32,7 +32,8 @@ def pictures(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[
     for batch, outputs, losses in predictions:
         y_true, y_pred = batch["targets"], outputs.argmax(-1)
         np.add.at(confusion, (y_true, y_pred), 1)
-        for row in np.flatnonzero(y_true != y_pred):
+        can_be_drawn = "inputs" in batch and batch["inputs"].dtype != object
+        for row in np.flatnonzero((y_true != y_pred) & can_be_drawn):
             confidence, index = outputs[row].max(), int(batch["index"][row])
             actual, predicted = classes[y_true[row]], classes[y_pred[row]]
             caption = f"#{index}: {actual}\ntaken for {predicted} ({confidence:.0%})"

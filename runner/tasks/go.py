@@ -84,7 +84,7 @@ class PolicyAndValue(TaskExtras):
                     *np.nonzero(planes[..., plane].T), (165 / size) ** 2, colour, edgecolors="black"
                 )
             if (played := batch["targets"][row].argmax()) < size * size:
-                axes.scatter(played % size, played // size, 70, "tab:blue", "x")
+                axes.scatter(played % size, played // size, 70, "tab:blue", marker="x")
             axes.set(
                 xticks=[], yticks=[], title=f"{sides[0]} to move, value {outputs[row, -1]:+.2f}"
             )

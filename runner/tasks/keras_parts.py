@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -24,7 +25,7 @@ _FOR_TWO_CLASSES = re.compile(
 )
 
 
-def _named(module: Any, name: str, setting: str) -> type[Any]:
+def named(module: Any, name: str, setting: str) -> type[Any]:
     classes = dict(inspect.getmembers(module, inspect.isclass))
     by_letters = {known.lower(): kind for known, kind in classes.items()}
     if found := by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", "")):
@@ -35,12 +36,32 @@ def _named(module: Any, name: str, setting: str) -> type[Any]:
 
 def keras_loss(given: Any) -> keras.Loss:
     if isinstance(given, str):
-        kind = _named(keras.losses, given, "task.loss")
+        kind = named(keras.losses, given, "task.loss")
         may_take_logits = "from_logits" in inspect.signature(kind).parameters
         return kind(from_logits=True) if may_take_logits else kind()
+    if isinstance(given, partial):
+        return _FunctionLoss(given)
     if not isinstance(given, keras.Loss):
-        raise ConfigError("task.loss must be a name, or a _target_ that gives a keras.Loss.")
+        raise ConfigError(
+            "task.loss must be a name, or a _target_ that gives a keras.Loss or is a function "
+            "f(y_true, y_pred). A dictionary by output needs task=auto."
+        )
     return given
+
+
+class _FunctionLoss(keras.Loss):  # type: ignore[misc]
+    def __init__(self, function: Any) -> None:
+        super().__init__(name=function.__name__)
+        self._function = function
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        losses = self._function(y_true, y_pred)
+        if losses.shape.rank == 0:
+            raise ConfigError(
+                f"This task needs a loss for each example, and {self.name} gives one for the "
+                "whole batch. Reduce over the last axis only, or use task=auto."
+            )
+        return losses
 
 
 def takes_logits(loss: keras.Loss) -> bool:
@@ -77,10 +98,12 @@ class KerasMetrics:
         self._is_binary = is_exclusive and columns == 2
         self._positives, self._rows = np.zeros(columns, np.int64), 0
         listed = [] if given is None else given if isinstance(given, list) else [given]
-        named = {self._name(metric): metric for metric in listed}
-        if len(named) < len(listed):
+        by_name = {self._name(metric): metric for metric in listed}
+        if len(by_name) < len(listed):
             raise ConfigError("Two of task.metrics have the same name. Give each its own.")
-        self._metrics = {name: self._made(spec) for name, spec in named.items() if name not in own}
+        self._metrics = {
+            name: self._made(spec) for name, spec in by_name.items() if name not in own
+        }
         self.names = tuple(self._metrics)
         try:  # Now, and not at the first evaluation.
             self.update(np.eye(columns, dtype=np.float32), np.eye(columns, dtype=np.float32))
@@ -106,7 +129,7 @@ class KerasMetrics:
     def _made(self, given: Any) -> keras.Metric:
         if not isinstance(given, str):
             return given
-        kind = _named(keras.metrics, given, "task.metrics")
+        kind = named(keras.metrics, given, "task.metrics")
         if kind is keras.metrics.AUC:
             return kind(num_thresholds=2000, multi_label=not self._is_binary)
         if not self._is_binary:

@@ -18,6 +18,7 @@ class Multilabel(Probabilistic):
     target: ClassVar[TargetKind] = "labels"
     terms: Sequence[str] = ("cross_entropy",)
     metrics: Sequence[str] = ("accuracy", "subset_accuracy")
+    train_metrics: Sequence[str] = ("accuracy",)
 
     def __init__(
         self,
@@ -36,6 +37,10 @@ class Multilabel(Probabilistic):
             metrics, self.metrics, columns=spec.outputs, is_exclusive=False
         )
         self.metrics = (*self.metrics, *self._more.names)
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes(self._loss.name, self._smoothing)
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         if ending == "softmax":
@@ -56,6 +61,10 @@ class Multilabel(Probabilistic):
         if self._class_weights is not None:
             by_label *= tf.constant(self._class_weights, tf.float32)
         return {"cross_entropy": weighted(tf.reduce_mean(by_label, -1), batch)}
+
+    def measure(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        hits = tf.equal(outputs > (0.0 if self._from_logits else 0.5), batch["targets"] > 0.5)
+        return {"accuracy": tf.reduce_mean(tf.cast(hits, tf.float32))}
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         parts = []

@@ -26,7 +26,7 @@ class Probabilistic(TaskExtras):
         require_target(spec, self.target)
         self.output_shape = spec.output_shape
         self._classes = spec.classes or tuple(map(str, range(spec.outputs)))
-        self._class_weights = _weights_for(class_weights, self._classes, spec.frequencies)
+        self._class_weights = class_weights_for(class_weights, self._classes, spec.frequencies)
         self._asked, self._from_logits = from_logits, from_logits is not False
 
     @property
@@ -37,15 +37,26 @@ class Probabilistic(TaskExtras):
         self._from_logits = ending in (None, "rectifier") if self._asked is None else self._asked
 
     def _raw_logits(self, outputs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
-        if self._from_logits:
-            return outputs
-        if (logits := cached_logits(outputs)) is not None:  # Their gradient does not saturate.
-            return tf.cast(logits, tf.float32)
-        logs = tf.math.log(outputs + _TINY)
-        return logs - tf.math.log(1 - outputs + _TINY) if are_independent else logs
+        return outputs if self._from_logits else logits_of(outputs, are_independent=are_independent)
+
+    def _notes(self, loss: str, smoothing: float) -> list[str]:
+        parts = [f"{loss} on {'logits' if self._from_logits else 'probabilities'}"]
+        if smoothing:
+            parts.append(f"labels smoothed by {smoothing:g}")
+        if self._class_weights is not None:
+            parts.append("with class weights")
+        return [", ".join(parts)]
 
     def _probabilities(self, outputs: Array) -> Array:
         return probabilities(outputs, self.decoding)
+
+
+def logits_of(probs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
+    """What went into the sigmoid, or else the softmax, that made these probabilities."""
+    if (logits := cached_logits(probs)) is not None:  # Their gradient does not saturate.
+        return tf.cast(logits, tf.float32)
+    logs = tf.math.log(probs + _TINY)
+    return logs - tf.math.log(1 - probs + _TINY) if are_independent else logs
 
 
 def require_target(spec: Spec, kind: TargetKind) -> None:
@@ -60,7 +71,7 @@ def weighted(losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
     return losses * batch["weights"] if "weights" in batch else losses
 
 
-def _weights_for(
+def class_weights_for(
     given: ClassWeights, classes: Sequence[str], frequencies: Sequence[float]
 ) -> list[float] | None:
     if isinstance(given, str):

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from runner.core import RULES
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError
 from runner.serving.outputs import values
 from runner.tasks import keras_parts
-from runner.tasks.probabilistic import require_target, weighted
+from runner.tasks.probabilistic import logits_of, require_target, weighted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,8 +26,11 @@ class Regression(TaskExtras):
     target: ClassVar[TargetKind] = "value"
     terms: Sequence[str] = ("error",)
     metrics: Sequence[str] = ("mae", "rmse", "r2")
+    train_metrics: Sequence[str] = ("mae",)
 
-    def __init__(self, spec: Spec, *, loss: Any = None, metrics: Any = None) -> None:
+    def __init__(
+        self, spec: Spec, *, loss: Any = None, metrics: Any = None, rules: int = RULES
+    ) -> None:
         require_target(spec, self.target)
         self.output_shape = spec.output_shape
         self._names = spec.classes or tuple(map(str, range(spec.outputs)))
@@ -39,15 +43,33 @@ class Regression(TaskExtras):
         # Standardised targets are negative half of the time, which these losses cannot take.
         if any(word in self._loss.name for word in ("poisson", "logarithmic", "percentage")):
             self._mean = (0.0,)
+        self._compares_probabilities = rules >= 2 and any(
+            word in self._loss.name for word in ("crossentropy", "divergence")
+        )
+        self._ending: Ending = None
+
+    @property
+    def notes(self) -> list[str]:
+        changes = ["centred"] if any(self._mean) else []
+        if set(self._scale) != {1.0}:
+            changes.append("scaled to unit size")
+        targets = (
+            f"{' and '.join(changes)} (predictions are changed back)" if changes else "unscaled"
+        )
+        return [f"{self._loss.name}, on targets that are {targets}"]
 
     @property
     def decoding(self) -> dict[str, Any]:
-        return {"kind": "value", "names": self._names, "mean": self._mean, "scale": self._scale}
+        decoding = {"kind": "value", "names": self._names, "mean": self._mean, "scale": self._scale}
+        return decoding | {"ending": self._ending} if self._compares_probabilities else decoding
 
     def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
         self._mean, self._scale = (tuple(decoding[key]) for key in ("mean", "scale"))
+        self._ending = decoding.get("ending")
+        self._compares_probabilities = "ending" in decoding
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+        self._ending = ending
         if ending:  # It could not reach standardised targets, half of which are negative.
             self._mean, self._scale = (0.0,), self._scale if ending == "rectifier" else (1.0,)
         if ending == "softmax" and shape[-1] == 1:
@@ -55,7 +77,24 @@ class Regression(TaskExtras):
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         wanted = (batch["targets"] - tf.constant(self._mean)) / tf.constant(self._scale)
-        return {"error": weighted(self._loss.call(wanted, outputs), batch)}
+        return {"error": weighted(self._loss.call(wanted, self._for_loss(outputs)), batch)}
+
+    def _for_loss(self, outputs: tf.Tensor) -> tf.Tensor:
+        if not self._compares_probabilities:
+            return outputs
+        if self._ending not in ("sigmoid", "softmax"):
+            raise ConfigError(
+                f"task.loss={self._loss.name} compares probabilities, but these targets are "
+                "numbers to predict and the model does not end in a sigmoid or a softmax. End it "
+                "in one, or compile it with that loss."
+            )
+        if keras_parts.takes_logits(self._loss):
+            return logits_of(outputs, are_independent=self._ending == "sigmoid")
+        return outputs
+
+    def measure(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
+        y_pred = outputs * tf.constant(self._scale) + tf.constant(self._mean)
+        return {"mae": tf.reduce_mean(tf.abs(y_pred - batch["targets"]))}
 
     def _pairs(self, predictions: Iterable[Prediction]) -> tuple[Array, Array]:
         pairs = [

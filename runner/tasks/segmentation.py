@@ -30,6 +30,9 @@ class Segmentation(Classification):
     def _over_positions(self, losses: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.where(targets >= 0, losses, 0.0), [1, 2])
 
+    def _share_of(self, hits: tf.Tensor, y_true: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(hits) / tf.reduce_sum(tf.cast(y_true >= 0, tf.float32))
+
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         classes = len(self._classes)
         confusion = np.zeros(classes * classes, np.int64)

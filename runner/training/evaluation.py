@@ -1,18 +1,21 @@
 """Running a model forward over a whole split, and scoring it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.core.batch import nest, row_count
 from runner.core.hook import Report
 from runner.core.source import Array, Batch, Network, Source, Split, source_extras
 from runner.core.task import Prediction, Task, Tensors, task_extras
-from runner.nn.graphs import Graphs
+from runner.nn.graphs import Graphs, batch_shapes, network_of
+from runner.tasks.compiled import Compiled
 from runner.training.engine import Engine
+from runner.training.keras_scoring import KerasScoring
 from runner.utils.buffers import filled
 
 
@@ -25,45 +28,79 @@ class Evaluation:
     batch_size: int
     forward: Callable[[Batch, int], Prediction]
     """Predicts one batch. It is also given the size of the split's largest batch so far."""
+    keras_scoring: KerasScoring | None = None
+    """What scores a compiled model, whose losses and metrics need more than its outputs."""
 
     @classmethod
     def of_engine(cls, engine: Engine, backend: Backend, source: Source, batch_size: int) -> Self:
         """Uses the engine's evaluated weights, as they are at the time of each call."""
+        fast_paths = engine.step_config.fast_paths
+        if isinstance(task := engine.task, Compiled):
+            return cls._of_compiled(task, engine.evaluated, None, source, batch_size, fast_paths)
 
         def on_replica(share: Tensors) -> list[tf.Tensor]:
-            outputs = engine.predict(share["inputs"])
-            return [outputs, _data_loss(engine.task, share, outputs)]
+            outputs = engine.predict(nest(share, "inputs"))
+            return [outputs, _data_loss(task, share, outputs)]
 
         def on_all_replicas(batch: Tensors) -> list[tf.Tensor]:
             shares, _ = backend.shard_batch(batch)
             results = backend.strategy.run(on_replica, (shares,))
-            return [backend.strategy.gather(result, axis=0) for result in results]
+            return list(backend.strategy.gather(results, axis=0))
 
-        graphs = Graphs(on_all_replicas, fast_paths=engine.step_config.fast_paths)
+        graphs = Graphs(on_all_replicas, fast_paths=fast_paths, free=batch_shapes(source.spec, 1))
 
         def forward(batch: Batch, largest: int) -> Prediction:
             # A short batch is padded, so that it divides among replicas and needs no new graph.
             rows = min(batch_size, backend.replicas << (largest - 1).bit_length())
+            rows = max(rows, largest + -largest % backend.replicas)  # A pipeline has its own size.
             padded = {name: filled(values, rows) for name, values in batch.items()}
-            outputs, losses = (tensor.numpy()[: len(batch["inputs"])] for tensor in graphs(padded))
+            count = row_count(batch)
+            outputs, losses = tf.nest.map_structure(lambda x: x.numpy()[:count], graphs(padded))
             return Prediction(batch, outputs, losses)
 
         return cls(source, engine.task, batch_size, forward)
 
     @classmethod
-    def of_network(cls, network: Network, task: Task, source: Source, batch_size: int) -> Self:
-        """Uses a network that is not being trained, in any format."""
+    def of_network(
+        cls, network: Network | None, task: Task, source: Source, batch_size: int
+    ) -> Self:
+        """Uses a network that is not being trained, in any format.
+
+        Without one, a compiled model's task scores its own model.
+        """
+        if isinstance(task, Compiled):
+            return cls._of_compiled(task, task.model.weights, network, source, batch_size, True)
+        assert network is not None
         task_extras(task).score_with(network)
         source_extras(source).follow(network, network)
 
         def forward(batch: Batch, largest: int) -> Prediction:
-            outputs = network(batch["inputs"])
+            outputs = network(nest(batch, "inputs"))
             tensors = {name: tf.constant(values) for name, values in batch.items()}
-            return Prediction(
-                batch, outputs, _data_loss(task, tensors, tf.constant(outputs)).numpy()
-            )
+            losses = _data_loss(task, tensors, tf.nest.map_structure(tf.constant, outputs))
+            return Prediction(batch, outputs, losses.numpy())
 
         return cls(source, task, batch_size, forward)
+
+    @classmethod
+    def _of_compiled(
+        cls,
+        task: Compiled,
+        weights: Sequence[Any],
+        network: Network | None,
+        source: Source,
+        batch_size: int,
+        fast_paths: bool,
+    ) -> Self:
+        """No batch is padded or divided among replicas, since such a loss may compare rows."""
+        shapes = batch_shapes(source.spec, task.probe.rows)
+        scoring = KerasScoring(task, weights, shapes, network, fast_paths=fast_paths)
+        predict = network or network_of(task.model, weights, fast_paths=fast_paths, free=shapes)
+
+        def forward(batch: Batch, largest: int) -> Prediction:
+            return Prediction(batch, predict(nest(batch, "inputs")), np.zeros(0))
+
+        return cls(source, task, batch_size, forward, scoring)
 
     def __call__(self, report: Report) -> None:
         report.metrics |= self.metrics("val")
@@ -72,11 +109,13 @@ class Evaluation:
         """Every example comes exactly once."""
         largest = 0
         for batch in self.source.batches(split, self.batch_size):
-            largest = max(largest, len(batch["inputs"]))
+            largest = max(largest, row_count(batch))
             yield self.forward(batch, largest)
 
     def scores(self, split: Split) -> dict[str, float]:
         """The data loss and the task's metrics."""
+        if self.keras_scoring:
+            return self.keras_scoring(self.source.batches(split, self.batch_size))
         losses: list[Array] = []
 
         def noting_losses() -> Iterator[Prediction]:

@@ -7,10 +7,14 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from runner.core.batch import Nested, nest
 from runner.core.source import Augment
-from runner.core.task import Task, Tensors
+from runner.core.task import Task, Tensors, task_extras
 from runner.learners.learner import Learner
+from runner.nn.gradients import Gradient, added, is_sparse
 from runner.nn.rnn_state import RnnState
+from runner.nn.variables import in_float32
+from runner.tasks.compiled import DATA_LOSS, Compiled
 
 DISTILLATION = "distill_loss"
 
@@ -20,14 +24,14 @@ ROW = "step/row"
 
 @dataclass(frozen=True)
 class Distillation:
-    teacher: Callable[[tf.Tensor], tf.Tensor]
+    teacher: Callable[[Nested], tf.Tensor]
     """From inputs to logits."""
     student: Callable[[tf.Tensor], tf.Tensor]
     """From the model's outputs to logits."""
     weight: float
     temperature: float
 
-    def soft_targets(self, inputs: tf.Tensor) -> tf.Tensor:
+    def soft_targets(self, inputs: Nested) -> tf.Tensor:
         return tf.nn.softmax(self.teacher(inputs) / self.temperature)
 
     def loss(self, soft_targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -48,7 +52,8 @@ class ReplicaOutput(NamedTuple):
     """Summed over the replicas, all but the statistics are those of the whole batch."""
 
     losses: Tensors
-    gradients: list[tf.Tensor]
+    metrics: Tensors
+    gradients: list[Gradient]
     rnn_state: list[tf.Tensor]
     """The RNN state that this part's rows ended in, with zeros for the other rows."""
     statistics: dict[int, tf.Tensor]
@@ -59,6 +64,11 @@ class ReplicaOutput(NamedTuple):
         sums = self.statistics.items()
         means = {index: tf.cast(total / parts, total.dtype) for index, total in sums}
         return self._replace(statistics=means)
+
+    def plus(self, other: "ReplicaOutput") -> "ReplicaOutput":
+        """With a later micro-batch added, which began from this one's statistics."""
+        total = tf.nest.map_structure(lambda *parts: added(parts), self[:-1], other[:-1])
+        return ReplicaOutput._make([*total, other.statistics])
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,12 @@ class Replica:
     replicas: int
     seed_states: Sequence[keras.Variable]
     rnn_state: Sequence[tf.Variable]
+    keeps_sparse: bool = False
+    """Whether an embedding's gradient stays sparse, as under `fit`."""
+
+    @property
+    def parts(self) -> int:
+        return self.micro_batches * self.batch_shards * self.replicas
 
     def propose(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
@@ -93,36 +109,37 @@ class Replica:
             self._part(shard, key, tf.constant(index, tf.int64), scale, {})
             for index, shard in enumerate(shards)
         ]
-        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: tf.add_n(parts), *outputs)
+        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: added(parts), *outputs)
         return total.with_mean_statistics(count)
 
     def _in_micro_batches(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
     ) -> ReplicaOutput:
-        parts = {
-            name: tf.reshape(values, [self.micro_batches, -1, *values.shape[1:]])
-            for name, values in share.items()
-        }
+        parts = {name: _in_parts(values, self.micro_batches) for name, values in share.items()}
 
         def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> ReplicaOutput:
             part = {name: values[index] for name, values in parts.items()}
             return self._part(part, key, replica + index * self.replicas, scale, statistics)
 
         def accumulate(index: tf.Tensor, total: ReplicaOutput) -> tuple[tf.Tensor, ReplicaOutput]:
-            new = compute(index, total.statistics)
-            losses, gradients, rnn_state = tf.nest.map_structure(tf.add, total[:3], new[:3])
-            return index + 1, ReplicaOutput(losses, gradients, rnn_state, new.statistics)
+            return index + 1, total.plus(compute(index, total.statistics))
 
-        first = compute(tf.constant(0, tf.int64), {})
-        # Otherwise the first two would overlap, and save no memory.
-        with tf.control_dependencies(first.gradients):
-            second = tf.identity(tf.constant(1, tf.int64))
-        total: ReplicaOutput = tf.while_loop(
+        def after(total: ReplicaOutput, index: int) -> tf.Tensor:
+            # Otherwise two micro-batches would overlap, and save no memory.
+            with tf.control_dependencies(tf.nest.flatten(total.gradients, expand_composites=True)):
+                return tf.identity(tf.constant(index, tf.int64))
+
+        total = compute(tf.constant(0, tf.int64), {})
+        if any(map(is_sparse, total.gradients)):  # They grow, which a loop's variables may not.
+            for index in range(1, self.micro_batches):
+                _, total = accumulate(after(total, index), total)
+            return total
+        _, total = tf.while_loop(
             lambda index, _: index < self.micro_batches,
             accumulate,
-            (second, first),
+            (after(total, 1), total),
             parallel_iterations=1,
-        )[1]
+        )
         return total
 
     def _part(
@@ -135,21 +152,24 @@ class Replica:
     ) -> ReplicaOutput:
         weights, distillation = self.model.weights, self.method.distillation
         sources = [variable.value for variable in self.trainable]
-        soft_targets = distillation.soft_targets(batch["inputs"]) if distillation else None
+        soft_targets = distillation.soft_targets(nest(batch, "inputs")) if distillation else None
         initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
         with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
             values = self.method.learner.constrained(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
+            if isinstance(self.task, Compiled):
+                given += self.task.metric_state
             with keras.StatelessScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
-                losses = self._losses(batch, soft_targets)
+                losses, metrics = self._measured(batch, soft_targets)
             total = tf.add_n(list(losses.values()))
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
         return ReplicaOutput(
             losses,
-            [tf.convert_to_tensor(gradient) for gradient in gradients],
+            metrics,
+            gradients if self.keeps_sparse else list(map(tf.convert_to_tensor, gradients)),
             [
                 tf.scatter_nd(batch[ROW][:, None], state, whole.shape)
                 for state, whole in zip(final, self.rnn_state, strict=True)
@@ -157,16 +177,25 @@ class Replica:
             {index: value for index, value in after if value is not before[index]},
         )
 
-    def _losses(self, batch: Tensors, soft_targets: tf.Tensor | None) -> Tensors:
-        """This part's share of each mean loss over the global batch."""
-        outputs = tf.cast(self.model(batch["inputs"], training=True), tf.float32)
-        own = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self.model.losses]
-        terms = self.task.losses(batch, outputs)
+    def _measured(self, batch: Tensors, soft_targets: tf.Tensor | None) -> tuple[Tensors, Tensors]:
+        """This part's share of each mean loss and of each metric, over the global batch."""
+        outputs = self.model(nest(batch, "inputs"), training=True)
+        if isinstance(self.task, Compiled):  # It needs the masks, which a cast would drop.
+            loss, own, metrics = self.task.measured(batch, outputs, training=True, parts=self.parts)
+            terms, outputs = {DATA_LOSS: loss - own}, in_float32(outputs)
+        else:
+            outputs = in_float32(outputs)
+            sums = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self.model.losses]
+            own = tf.add_n(sums) if sums else tf.zeros([])
+            terms = self.task.losses(batch, outputs)
+            metrics = task_extras(self.task).measure(batch, outputs)
         if self.method.distillation:
             terms = terms | {DISTILLATION: self.method.distillation.loss(soft_targets, outputs)}
         means = {name: tf.reduce_mean(losses) for name, losses in terms.items()}
-        means[REGULARISATION] = tf.add_n(own) if own else tf.zeros([])
-        parts = self.micro_batches * self.batch_shards * self.replicas
+        return self._share(means | {REGULARISATION: own}), self._share(metrics)
+
+    def _share(self, means: Tensors) -> Tensors:
+        parts = self.parts
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
     def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
@@ -176,3 +205,9 @@ class Replica:
             (state, tf.cast(key + tf.stack([part * len(states) + index, 0]), state.dtype))
             for index, state in enumerate(states)
         ]
+
+
+def _in_parts(values: tf.Tensor, count: int) -> tf.Tensor:
+    """The rows in `count` equal parts, along a new first axis."""
+    sizes = keras.ops.shape(values)
+    return tf.reshape(values, [count, sizes[0] // count, *sizes[1:]])

@@ -15,6 +15,7 @@ from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
+from runner.tasks.compiled import Compiled
 from runner.training.replica import Method
 
 _FIRST_SCALE = 2.0**15
@@ -77,6 +78,7 @@ class StepConfig:
     ema: bool = False
     loss_scaling: bool = False
     xla: bool = False
+    sparse_gradients: bool = False
     rnn_state_rows: int = 0
     """The number of batch rows whose RNN state is kept from one step to the next."""
     steps_per_call: int = 50
@@ -95,7 +97,9 @@ class TrainingState:
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
         self.task, self.step_config, self.method = task, step_config, method
-        self._optimizer = optimizer
+        self.optimizer = optimizer
+        if isinstance(task, Compiled):
+            task.train_with(optimizer)
         rows, learner = step_config.rnn_state_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)
@@ -139,7 +143,13 @@ class TrainingState:
 
     @property
     def can_start_again(self) -> bool:
-        return self.method.learner.is_plain and not self._others["task"]
+        """A compiled model may bring another loss or optimizer each time that it is made."""
+        is_plain = self.method.learner.is_plain and not self._others["task"]
+        return is_plain and not (self.model.compiled or isinstance(self.task, Compiled))
+
+    @property
+    def optimizers(self) -> list[keras.Optimizer]:
+        return [self.optimizer]
 
     def start_again(self, weights: Sequence[Array]) -> None:
         """Reset to step 0 with these weights."""
@@ -163,7 +173,7 @@ class TrainingState:
     def _variables(self) -> dict[str, Sequence[Any]]:
         return {
             "weights": self.model.weights,
-            "optimizer": self._optimizer.variables,
+            "optimizer": self.optimizer.variables,
             "average": self._average.shadows if self._average else [],
             "loss_scale": self._scaling.variables if self._scaling else [],
         } | {group: variables for group, variables in self._others.items() if variables}

@@ -1,0 +1,200 @@
+"""Making the optimizer: the one of the settings, or a copy of a compiled model's."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from runner.config.settings import OptimizerSettings, Settings
+from runner.config.targets import as_config_error, instantiate
+from runner.errors import ConfigError, did_you_mean, raise_all
+from runner.nn.keras_internals import given_learning_rate
+from runner.utils.user_code import is_stock
+
+KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
+
+_DONE_BY_THE_ENGINE = {
+    "learning_rate": "optimizer.lr",
+    "use_ema": "train.ema",
+    "ema_momentum": "train.ema",
+    "ema_overwrite_frequency": "train.ema",
+    "gradient_accumulation_steps": "train.micro_batches",
+    "loss_scale_factor": "backend.precision",
+}
+_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+_SHOWN = ("momentum", "weight_decay", *_CLIPPING)
+_SAMPLED_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """The optimizer, and what the step does on its behalf."""
+
+    optimizer: keras.Optimizer
+    lr: float
+    ema: float | None
+    notes: list[str]
+    """Lines for the header."""
+    schedule: Any = None
+    """A compiled optimizer's Keras schedule, if it is followed."""
+    peak: float = 1.0
+    """The schedule's highest rate, which `lr` takes the place of."""
+    scales_loss: bool = False
+    used: dict[str, Any] = field(default_factory=dict)
+
+
+def chosen_optimization(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
+    """Call in the strategy's scope."""
+    compiled = model.optimizer if model.compiled and settings.pinned.rules >= 2 else None
+    if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
+        return _compiled(settings, compiled, replicas)
+    optimization = of_settings(settings, new_optimizer(settings.optimizer))
+    if compiled is not None:
+        optimization.notes.append(f"it replaces the compiled {type(compiled).__name__}")
+    return optimization
+
+
+def of_settings(settings: Settings, optimizer: keras.Optimizer) -> Optimization:
+    lr = settings.optimizer.lr
+    return Optimization(optimizer, lr, settings.train.ema, [_described(optimizer, lr)])
+
+
+def new_optimizer(settings: OptimizerSettings) -> keras.Optimizer:
+    _refuse_what_the_engine_does(settings.arguments)
+    # The step sets the learning rate. This is only for a user's function that asks for it.
+    offered = {} if is_stock(settings.target) else {"lr": settings.lr, "learning_rate": settings.lr}
+    optimizer = instantiate("optimizer", settings, **offered)
+    if not isinstance(getattr(optimizer, "learning_rate", None), keras.Variable):
+        raise ConfigError(
+            f"optimizer._target_ returned a {type(optimizer).__name__}. It must return a "
+            "keras.Optimizer with a plain number as its rate. A schedule goes in decay."
+        )
+    return optimizer
+
+
+def _refuse_what_the_engine_does(arguments: dict[str, Any]) -> None:
+    raise_all(
+        f"optimizer.{argument} would work against the training step, which does this itself. Use "
+        f"{setting}."
+        for argument, setting in _DONE_BY_THE_ENGINE.items()
+        if argument in arguments
+    )
+
+
+def _compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> Optimization:
+    given, notes, ema = settings.pinned.given, [], settings.train.ema
+    if scales_loss := isinstance(compiled, keras.optimizers.LossScaleOptimizer):
+        compiled = compiled.inner_optimizer
+    rate = given_learning_rate(compiled)
+    if not isinstance(rate, keras.Variable | KerasSchedule):
+        raise ConfigError(
+            "The compiled optimizer's learning_rate is a function, which cannot be resumed. Make "
+            "it a number or a LearningRateSchedule."
+        )
+    schedule = rate if isinstance(rate, KerasSchedule) else None
+    peak = _peak(schedule) if schedule else _as_typed(rate)
+    lr = settings.optimizer.lr if "optimizer.lr" in given else peak
+    optimizer = _changed(_fresh_copy(compiled), settings)
+    used = _used(optimizer, lr)
+    if schedule and {"decay", "decay._target_"} & {*given}:
+        notes.append(f"decay={settings.choices['decay']} replaces its {type(schedule).__name__}")
+        schedule = None
+    elif schedule:
+        used["decay"] = type(schedule).__name__
+        scaled = f", scaled by {lr / peak:.3g}" if lr != peak else ""
+        notes.append(f"the rate follows its {used['decay']}{scaled}")
+    if compiled.use_ema and ema is None:
+        used["train.ema"] = ema = compiled.ema_momentum
+    if compiled.use_ema:
+        notes.append(f"use_ema becomes train.ema={ema}: the average is what is scored and saved")
+    if steps := compiled.gradient_accumulation_steps:
+        if replicas > 1:
+            raise ConfigError(
+                "Keras's gradient_accumulation_steps does not work on several devices. Leave it "
+                f"out, and set train.micro_batches={steps} with a batch {steps} times as large."
+            )
+        notes.append(f"it updates the weights once in {steps} steps")
+    if int(compiled.iterations):
+        notes.append("it starts afresh, without the state of its earlier training")
+    notes.insert(0, f"{_described(optimizer, lr)}, as compiled")
+    used = {key: value for key, value in used.items() if key not in given}
+    return Optimization(optimizer, lr, ema, notes, schedule, peak, scales_loss, used)
+
+
+def _fresh_copy(compiled: keras.Optimizer) -> keras.Optimizer:
+    """With a plain rate, and without state. The model's own optimizer is left as it is.
+
+    A config would lose `exclude_from_weight_decay`, and whatever a subclass does not put in it.
+    """
+    kept = ("name", "weight_decay", *_CLIPPING, "gradient_accumulation_steps", "ema_momentum")
+    overwrites = compiled.ema_overwrite_frequency if compiled.use_ema else None
+    optimizer = object.__new__(type(compiled))
+    keras.Optimizer.__init__(
+        optimizer,
+        learning_rate=1.0,
+        use_ema=bool(overwrites),
+        ema_overwrite_frequency=overwrites,
+        **{name: getattr(compiled, name) for name in kept},
+    )
+    for name, value in vars(compiled).items():
+        vars(optimizer).setdefault(name, value)
+    return optimizer
+
+
+def _changed(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
+    """With the settings that were typed, and not the defaults of the optimizer that was not."""
+    typed = {
+        name: value
+        for name, value in settings.optimizer.arguments.items()
+        if f"optimizer.{name}" in settings.pinned.given
+    }
+    _refuse_what_the_engine_does(typed)
+    known = _config(optimizer)
+    raise_all(
+        f"The compiled {type(optimizer).__name__} has no optimizer.{name}. "
+        + did_you_mean(name, known, "optimizer.", otherwise="Choose another with optimizer=NAME.")
+        for name in typed
+        if name not in known
+    )
+    if any(typed.get(name) for name in _CLIPPING):  # Keras clips in only one way.
+        typed = dict.fromkeys(_CLIPPING) | typed
+    for name, value in typed.items():
+        setattr(optimizer, name, value)
+    return optimizer
+
+
+def _peak(schedule: Any) -> float:
+    """The rate that a schedule is written around: the one after its warm-up, or its highest."""
+    for name in ("warmup_target", "initial_learning_rate"):
+        if isinstance(rate := getattr(schedule, name, None), float) and rate > 0:
+            return rate
+    with as_config_error("The compiled optimizer's schedule cannot be called with a step"):
+        steps = [0, *(round(1.5**power) for power in range(_SAMPLED_STEPS))]
+        return max(_as_typed(schedule(keras.ops.convert_to_tensor(step))) for step in steps) or 1.0
+
+
+def _as_typed(rate: Any) -> float:
+    """0.001, and not the float32 that is nearest to it."""
+    return float(str(np.float32(keras.ops.convert_to_numpy(rate))))
+
+
+def _config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in optimizer.get_config().items()
+        if name not in ("name", *_DONE_BY_THE_ENGINE)
+        and isinstance(value, bool | int | float | str | None)
+    }
+
+
+def _used(optimizer: keras.Optimizer, lr: float) -> dict[str, Any]:
+    kind = type(optimizer)
+    module = "keras.optimizers" if kind.__module__.startswith("keras.") else kind.__module__
+    config = {"_target_": f"{module}.{kind.__name__}", "lr": lr} | _config(optimizer)
+    return {"optimizer": "compiled"} | {f"optimizer.{key}": value for key, value in config.items()}
+
+
+def _described(optimizer: keras.Optimizer, lr: float) -> str:
+    shown = [f"{name} {value:g}" for name in _SHOWN if (value := getattr(optimizer, name, None))]
+    return ", ".join([type(optimizer).__name__, f"lr {lr:g}", *shown])

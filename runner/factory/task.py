@@ -1,0 +1,114 @@
+"""Making the task, which for a compiled model is the model's own."""
+
+import inspect
+from functools import partial, update_wrapper
+from typing import Any
+
+import keras
+
+from runner.config.settings import Target
+from runner.config.targets import as_config_error, instantiate, locate
+from runner.core import RULES
+from runner.core.spec import GIVEN, Spec
+from runner.core.task import Task
+from runner.errors import ConfigError
+from runner.factory.validation import probed, require_fit
+from runner.nn.keras_internals import compile_arguments, overrides
+
+_AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
+# The other kinds need a task that knows their workload.
+_KINDS_FOR_KERAS = (GIVEN, "class", "value", "labels", "pixels")
+_OWN_METHODS = ("compute_loss", "compute_metrics", "train_step", "test_step")
+
+
+def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
+    task = instantiate("task", _with_functions(node), spec=spec, rules=rules)
+    if not isinstance(task, Task):
+        raise ConfigError(
+            f"task._target_ returned a {type(task).__name__}. A task has terms, metrics, "
+            "output_shape, losses(batch, outputs) and score(predictions)."
+        )
+    return task
+
+
+def has_own_loss(model: keras.Model) -> bool:
+    """Whether the model tells Keras how to train or score it."""
+    arguments = compile_arguments(model)
+    is_told = any(arguments.get(name) for name in ("loss", "metrics", "weighted_metrics"))
+    return is_told or any(overrides(model, method) for method in _OWN_METHODS)
+
+
+def follows_keras(node: Target, model: keras.Model, rules: int) -> bool:
+    """Whether the loss is to get the targets and the outputs as they are, as under `fit`."""
+    if rules < 2 or node.target != _AUTO:
+        return False
+    loss = _with_functions(node).arguments.get("loss")
+    return model.compiled or has_own_loss(model) or isinstance(loss, dict | partial)
+
+
+def is_keras_task(node: Target, spec: Spec, model: keras.Model, rules: int) -> bool:
+    is_given = node.target == _AUTO and spec.target == GIVEN
+    return is_given or (follows_keras(node, model, rules) and spec.target in _KINDS_FOR_KERAS)
+
+
+def fitted_task(
+    node: Target,
+    spec: Spec,
+    model: keras.Model,
+    rules: int,
+    *,
+    is_users: bool = True,
+    batch_size: int = 2,
+    original: keras.Model | None = None,
+) -> Task:
+    """The task, checked against the model and adapted to it.
+
+    If a learner has rebuilt the model, it is the `original` that was compiled.
+    """
+    original = original or model
+    if not is_keras_task(node, spec, original, rules):
+        task = new_task(node, spec, rules)
+        require_fit(model, spec, task, may_end_in_activation=is_users, batch_size=batch_size)
+        return task
+    compiled: Task = instantiate(
+        "task",
+        Target(_target_=_COMPILED, **_with_functions(node).arguments),
+        spec=spec,
+        model=model,
+        probe=probed(model, spec, batch_size),
+        compiled=compile_arguments(original),
+    )
+    return compiled
+
+
+def _with_functions(node: Target) -> Target:
+    arguments = node.arguments
+    for name in arguments.keys() & {"loss", "metrics"}:
+        arguments[name] = _made(f"task.{name}", arguments[name])
+    return Target(_target_=node.target, **arguments)
+
+
+def _made(key: str, value: Any) -> Any:
+    """A `_target_` that is a function of `y_true` and `y_pred` is not called, but passed on."""
+    if isinstance(value, list):
+        return [_made(f"{key}.{index}", item) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _made(f"{key}.{name}", item) for name, item in value.items()}
+    node = Target.model_validate(value)
+    function = locate(key, node.target)
+    if not inspect.isclass(function):
+        with as_config_error(f"{key} ({node.target}) does not take these arguments"):
+            signature = inspect.signature(function)
+            given = signature.bind_partial(**node.arguments).arguments
+        missing = [
+            name
+            for name, parameter in signature.parameters.items()
+            if name not in given
+            and parameter.default is parameter.empty
+            and parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        if len(missing) == 2:
+            return update_wrapper(partial(function, **node.arguments), function)
+    return instantiate(key, node)
