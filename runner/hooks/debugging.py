@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import tensorflow as tf
 
 from runner.config.settings import Settings
 from runner.core.hook import Report
-from runner.core.source import Batch, Source, Stream
+from runner.core.source import Source, Stream
 from runner.core.status import EXIT_DIVERGED, Status, Stop
 from runner.store.folder import TENSORBOARD, Folder
+from runner.training.interface import Batches
 from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
 from runner.utils.terminal import readable_path, say
@@ -90,10 +92,13 @@ def on_one_batch(source: Source) -> Source:
 
 @dataclass(frozen=True)
 class _Repeated:
-    batch: Batch
+    batch: Batches
 
-    def take(self, count: int) -> Batch:
-        return {name: values.repeat(count, axis=0) for name, values in self.batch.items()}
+    def take(self, count: int) -> dict[str, Any]:
+        return {
+            name: values * count if isinstance(values, list) else values.repeat(count, axis=0)
+            for name, values in self.batch.items()
+        }
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import psutil
 from runner.core.hook import Report
 from runner.core.state import State
 from runner.hooks.summary import loss_terms
-from runner.training.engine import GRADIENT_NORM
 from runner.training.inspection import Histogram
+from runner.training.interface import GRADIENT_NORM
 from runner.training.replica import REGULARISATION
 from runner.training.trainer import Trainer
 from runner.utils.terminal import say

@@ -9,22 +9,23 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.status import Stop
 from runner.nn.variables import values_of
-from runner.training.engine import Engine
+from runner.training.interface import AnyEngine
 from runner.utils.terminal import warn
 
 
 class BestWeights:
-    """Keeps the weights that scored best."""
+    """Keeps the weights that scored best, at a multiple of `every` or at the last step."""
 
-    def __init__(self, engine: Engine, objective: Objective) -> None:
-        self._engine, self._objective = engine, objective
+    def __init__(self, engine: AnyEngine, objective: Objective, every: int = 1) -> None:
+        self._engine, self._objective, self._every = engine, objective, every
         self._has_warned = False
         self.step: int | None = None
         self.value: float | None = None
         self.weights: list[Array] = []
 
     def __call__(self, report: Report) -> None:
-        if report.step < self._engine.method.learner.ready_at:
+        is_between = report.step % self._every and not report.is_last
+        if is_between or report.step < self._engine.method.learner.ready_at:
             return
         metric, cost = self._objective.metric, self._objective.cost
         value = report.metrics.get(metric)

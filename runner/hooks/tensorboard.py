@@ -16,10 +16,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from runner.core.batch import select
 from runner.core.hook import Report
+from runner.nn.graphs import input_specs
 from runner.store import journal
 from runner.store.folder import CONFIG, TENSORBOARD, Folder
 from runner.store.histograms import Stored
+from runner.training.own_step import OwnStepEngine
 from runner.training.trainer import Trainer
 
 # TensorBoard lays the series of one tag over each other when they come from different folders.
@@ -87,19 +90,23 @@ class TensorBoard:
     def _describe(self) -> None:
         """The graph, the config and the model as text, and some training examples."""
         model, source = self._trainer.engine.model, self._trainer.source
-        forward = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
-        inputs = tf.TensorSpec((None, *source.spec.input_shape), source.spec.input_dtype)
-        graph = forward.get_concrete_function(inputs).graph.as_graph_def()
-        self._add(0, graph_def=graph.SerializeToString())
+        if isinstance(self._trainer.engine, OwnStepEngine):  # It may have no `call`.
+            traced = self._trainer.trace()
+        else:
+            forward = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
+            traced = forward.get_concrete_function(input_specs(source.spec))
+        if traced:
+            self._add(0, graph_def=traced.graph.as_graph_def().SerializeToString())
         weights = "\n".join(f"{weight.path} {tuple(weight.shape)}" for weight in model.weights)
         config = (self._folder.path / CONFIG).read_text("utf-8")
         for tag, text in {"config": config, "model": weights}.items():
             self._add(0, summary=text_pb(tag, "    " + text.replace("\n", "\n    ")))
-        samples = next(source.batches("train", _SAMPLES))["inputs"]
-        if samples.ndim == 4 and samples.shape[-1] in (1, 3, 4):
-            row = np.nan_to_num(np.concatenate(samples, axis=1).astype(np.float32))
-            pixels = (255 * (row - row.min()) / (np.ptp(row) or 1)).astype(np.uint8)
-            self.add_images(0, {"examples": tf.io.encode_png(pixels).numpy()})
+        for key, samples in select(next(source.batches("train", _SAMPLES)), "inputs").items():
+            if samples.ndim == 4 and samples.shape[-1] in (1, 3, 4) and samples.dtype != object:
+                row = np.nan_to_num(np.concatenate(samples[:_SAMPLES], axis=1).astype(np.float32))
+                pixels = (255 * (row - row.min()) / (np.ptp(row) or 1)).astype(np.uint8)
+                tag = key.replace("inputs", "examples", 1)
+                self.add_images(0, {tag: tf.io.encode_png(pixels).numpy()})
 
     def _add(
         self, step: int, series: str = "train", when: float | None = None, **content: Any

@@ -1,6 +1,9 @@
 """The user's own hooks, from the `hooks` section."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import keras
 
 from runner.config.settings import HookSettings
 from runner.config.targets import as_config_error, instantiate
@@ -9,23 +12,26 @@ from runner.core.spec import Spec
 from runner.core.state import Stateful
 from runner.core.status import Stop
 from runner.errors import ConfigError
+from runner.hooks.callbacks import check_callback
 from runner.store.archive import encode
 
 
 @dataclass(frozen=True)
 class UserHook:
     key: str
-    hook: Hook
+    hook: Hook | keras.callbacks.Callback
     every: int | None
 
     @classmethod
     def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UserHook":
         key = f"hooks.{name}"
         hook = instantiate(key, settings, spec=spec, every=settings.every)
-        if not callable(hook):
+        if isinstance(hook, keras.callbacks.Callback):
+            check_callback(key, hook, settings.every)
+        elif not callable(hook):
             raise ConfigError(
                 f"{key}._target_ returned a {type(hook).__name__}. It must return a hook: "
-                "a function or an object that can be called with a report."
+                "a function or an object that can be called with a report, or a Keras callback."
             )
         if isinstance(hook, Stateful):
             # Now, and not at the first checkpoint, minutes into the run.
@@ -34,9 +40,16 @@ class UserHook:
         return cls(key, hook, settings.every or getattr(hook, "every", None))
 
     @property
+    def is_callback(self) -> bool:
+        return isinstance(self.hook, keras.callbacks.Callback)
+
+    @property
     def metrics(self) -> list[str]:
         """The metrics that the hook declares. Any of them may be the objective."""
-        return list(getattr(self.hook, "metrics", ()))
+        declared = getattr(self.hook, "metrics", ())
+        # A callback may use that name for something of its own.
+        is_listed = isinstance(declared, Iterable)
+        return [name for name in declared if isinstance(name, str)] if is_listed else []
 
     def __call__(self, report: Report) -> Stop | None:
         answer = self.hook(report)

@@ -17,6 +17,7 @@ _STATEFUL_RANDOM_OPS = {
 }
 _IN_WORDS = {
     "environment": "a setting that comes from the environment has changed",
+    "used": "the model's own optimizer, loss or default arguments have changed",
     "teacher_digest": "the teacher has changed",
 }
 
@@ -31,7 +32,7 @@ def environment_digest(config: Config) -> str | None:
 
 def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
     for name, old in before:
-        if old != (new := getattr(now, name)):
+        if name != "given" and old != (new := getattr(now, name)):
             yield _IN_WORDS.get(name, f"{name} was {old} and is {new}")
 
 

@@ -1,5 +1,6 @@
 """The plots that every run can have, whatever its task."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,13 @@ from runner.utils.plots import spans_decades, use_log_scale
 
 Curves = Mapping[str, Mapping[int, float]]
 
+_NOT_DRAWN = (
+    "train/reg_loss",
+    "train/steps_per_second",
+    "train/examples_per_second",
+    "train/input_wait",
+)
+_MOST_PANELS_IN_A_ROW = 4
 _TENSORS_PER_PAGE = 6
 _MOST_NAMED_LINES = 20
 # Everything, and the shares of a normal distribution within 2, 1 and 1/2 standard deviations.
@@ -21,18 +29,13 @@ _BANDS = (1.0, 0.954, 0.683, 0.383)
 
 
 def curves(found: Curves) -> Iterator[tuple[str, Figure]]:
-    scores = [name for name in found if name.startswith("val/") and name != "val/loss"]
-    panels = {
-        "loss": ["train/data_loss", "val/loss"],
-        **{name.removeprefix("val/"): [name] for name in scores},
-        "learning rate": ["train/lr"],
-    }
-    if "train/loss" in found:
-        figure = Figure((3.7 * len(panels), 3), layout="constrained")
-        for axes, (title, names) in zip(
-            figure.subplots(1, len(panels)), panels.items(), strict=True
-        ):
-            _lines(axes, title, {name: found[name] for name in names if name in found})
+    if any(name.startswith("train/") for name in found) and (panels := _panels(list(found))):
+        rows = math.ceil(len(panels) / _MOST_PANELS_IN_A_ROW)
+        columns = math.ceil(len(panels) / rows)
+        figure = Figure((3.7 * columns, 3 * rows), layout="constrained")
+        for number, (title, names) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number)
+            _lines(axes, title, {name: found[name] for name in names})
             axes.legend()
         yield "curves", figure
     sections = {
@@ -45,6 +48,19 @@ def curves(found: Curves) -> Iterator[tuple[str, Figure]]:
     }
     if any(sections.values()):
         yield "updates", _per_tensor({name: lines for name, lines in sections.items() if lines})
+
+
+def _panels(names: Sequence[str]) -> dict[str, list[str]]:
+    """A panel for each metric, in which training's curve and validation's lie side by side."""
+    panels: dict[str, list[str]] = {"loss": []}
+    rates = [name for name in names if f"{name}/".startswith("train/lr/")]
+    # `val/loss` leaves out the regularisation, so it is compared with the loss that does too.
+    hidden = {*rates, *_NOT_DRAWN, *(["train/loss"] if "train/data_loss" in names else [])}
+    for name in sorted(names, key=lambda name: not name.startswith("train/")):
+        section, _, title = name.partition("/")
+        if section in ("train", "val") and name not in hidden and not name.endswith("_average"):
+            panels.setdefault("loss" if title == "data_loss" else title, []).append(name)
+    return {title: lines for title, lines in (panels | {"learning rate": rates}).items() if lines}
 
 
 def _per_tensor(sections: Mapping[str, Curves]) -> Figure:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from runner.artifacts.networks import load_with_classes_of
+from runner.artifacts.loading import load
+from runner.artifacts.references import InRun
 from runner.config.settings import Pinned
 from runner.core.hook import Hook
 from runner.core.signals import Signals
+from runner.core.source import source_extras
 from runner.core.status import Status, Stop
 from runner.core.task import task_extras
 from runner.errors import ConfigError
@@ -18,23 +20,25 @@ from runner.hooks.debugging import catching_numerics, profiling
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in, samples
 from runner.hooks.stopping import agreed, pause
+from runner.hooks.summary import Summary
 from runner.hooks.tensorboard import TensorBoard
 from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
 from runner.run.exactness import changed_pins, raw_random_ops
-from runner.run.finishing import draw_plots, save_model, weights_digest
+from runner.run.finishing import draw_plots, keep_adapted, save_model, weights_digest
 from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
 from runner.run.multi_worker import translate_worker_errors
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
-from runner.store.folder import MODEL, SAMPLES, SIGNATURE, Folder
+from runner.store.folder import SAMPLES, SIGNATURE, Folder
 from runner.store.histograms import Stored
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.training.loop import Scheduled, train
+from runner.training.own_test_step import TestStep
 from runner.utils import user_code
 from runner.utils.files import write_text
 from runner.utils.terminal import say, say_rows, warn
@@ -46,7 +50,10 @@ class Session:
         self._folder, self._build, self._settings = folder, build, build.config.settings
         self._trainer, self._collective = build.trainer, build.backend.collective
         self._diagnostics = self._settings.diagnostics.settled(in_sweep=folder.sweep is not None)
-        self._default_hooks = DefaultHooks(build, self._diagnostics, self._keep_histograms)
+        self._default_hooks = DefaultHooks(
+            build, self._diagnostics, self._keep_histograms, may_write=True
+        )
+        self._callbacks = self._default_hooks.callbacks
         self._selection = self._default_hooks.selection
         self._notes: list[Note] = []
         self._ending: Stop | None = None
@@ -59,6 +66,7 @@ class Session:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._default_hooks.state.set_state(checkpoint.state)
+        self.inexact_because += self._callbacks.inexact_because if self._callbacks else []
         self._selection.weights, self._notes = checkpoint.best_weights, checkpoint.notes
         ending, step, length = ending_in(checkpoint), self._trainer.step, self._build.length
         if self._selection.step is not None and not checkpoint.best_weights:
@@ -78,11 +86,14 @@ class Session:
     def run(self, signals: Signals, *watchers: Hook) -> Result:
         """`watchers` are called after each graph call, once what it measured is in the journal."""
         self._warn_if_inexact()
+        if self._callbacks:
+            self._callbacks.check(self._score_names())
         progress = self._recorder.progress(self._trainer.step)
         # In this order, or a kill in between would leave a longer run that says it has finished.
         self._folder.begin(steps=self._build.length, weights_sha256=None, **progress)
         self._folder.write_config(self._build.config)
         write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
+        keep_adapted(self._folder, self._build)
         if self._build.start.metrics and not self._trainer.step:
             self._journal.append(0, self._build.start.metrics)
         with ExitStack() as stack:
@@ -90,6 +101,8 @@ class Session:
             # Here as well as around the build, so that the folder records these reasons.
             stack.enter_context(translate_worker_errors(self._build.config))
             stack.enter_context(translate_kernel_errors())
+            if self._callbacks:
+                stack.callback(self._callbacks.close)
             if self._collective.size > 1:
                 state = self._default_hooks.state.get_state()
                 self._collective.broadcast(encode(state | {"is_over": bool(self._ending)}))
@@ -101,18 +114,31 @@ class Session:
             self._collective.barrier()
         return result
 
+    def _score_names(self) -> Sequence[str]:
+        build = self._build
+        if not build.trainer.source.size("val"):
+            return []
+        if isinstance(build.evaluation, TestStep):
+            return build.evaluation.names
+        terms = build.task.terms if len(build.task.terms) > 1 else []
+        return ["loss", *terms, *build.task.metrics]
+
     def _warn_if_inexact(self) -> None:
         """Warn of anything that makes this start differ from an unbroken run."""
         settings, pinned = self._settings, self._settings.pinned
         has_users_code = user_code.is_named_in(self._build.config.tree)
-        is_traced = not settings.debugs("eager")
-        if has_users_code and is_traced and (ops := raw_random_ops(self._trainer.trace())):
+        traced = self._trainer.trace() if has_users_code and not settings.debugs("eager") else None
+        if traced and (ops := raw_random_ops(traced)):
             warn(
                 f"the model draws from tf.random ({', '.join(ops)}), so no resume can be exact. "
                 "Use keras.random."
             )
             self.inexact_because.append("tf.random starts afresh")
+        of_the_data = list(source_extras(self._trainer.source).inexact)
+        self.inexact_because += of_the_data
         if not self._trainer.step:
+            if of_the_data:
+                warn(f"no resume of this run can be exact: {'; '.join(of_the_data)}.")
             return
         if pinned.schedule_steps != self._build.length and settings.choices["decay"] != "constant":
             say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
@@ -139,7 +165,9 @@ class Session:
             self._journal,
             self._notes,
         )
-        shown = ["train/loss", settings.objective.first.metric]
+        losses = [name for name in Summary.names(trainer.engine) if name.endswith("loss")]
+        shown = ["train/loss"] if "train/loss" in losses else losses[:2]
+        shown.append(settings.objective.first.metric)
         with (
             ProgressDisplay(trainer.step, length, shown, bar=not settings.debugs("eager")) as bar,
             profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler,
@@ -208,7 +236,7 @@ def try_quickly(built: Build) -> Result:
             say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold red")
             return result
         Session(folder, built)  # This loads the checkpoint.
-        load_with_classes_of(built.trainer.engine.model, folder.path / MODEL)
+        load(InRun(folder))
     say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
     say_rows(**scores(result))
     return result

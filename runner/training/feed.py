@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Array, Batch
+from runner.core.spec import Field
 from runner.core.task import Tensors
 from runner.errors import ConfigError, DataError
 from runner.nn.tensorflow_internals import call_traced
@@ -74,14 +75,18 @@ class Feed:
         steps_per_call: int,
         xla: bool = False,
         fast_paths: bool = True,
+        eager: bool = False,
     ) -> None:
         self._function, self._steps_per_call = function, steps_per_call
-        self._xla, self._fast_paths = xla, fast_paths
-        self.example_shapes: Mapping[str, Shape] = {}
-        """What the data declares for one example, so that the first trace fits every batch."""
+        self._xla, self._fast_paths, self._is_eager = xla, fast_paths, eager
+        self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
         self._graphs: dict[tuple[Any, ...], Any] = {}
+
+    def expect(self, fields: Mapping[str, Field]) -> None:
+        """Learn which sizes of an example vary, so that the first trace fits every batch."""
+        self._declared = {name: tuple(field.shape) for name, field in fields.items()}
 
     def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""
@@ -91,12 +96,13 @@ class Feed:
     def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins."""
         layout = self.layout(batches)
-        return self._graph(layout, self._arrays(layout, batches, step_inputs))
+        arrays = self._arrays(layout, batches, step_inputs)
+        return None if self._is_eager else self._graph(layout, arrays)
 
     def __call__(self, batches: Batches, step_inputs: StepInputs) -> Any:
         layout = self.layout(batches)
         arrays = self._arrays(layout, batches, step_inputs)
-        if tf.config.functions_run_eagerly():
+        if self._is_eager or tf.config.functions_run_eagerly():
             tensors = {name: tf.constant(values) for name, values in arrays.items()}
             return self._function(Steps(tensors, layout))
         graph = self._graph(layout, arrays)
@@ -122,7 +128,7 @@ class Feed:
 
     def _fitting_shape(self, name: str, arrays: Any) -> Shape:
         dtype, first = self._first[name]
-        declared = self.example_shapes.get(name)
+        declared = self._declared.get(name)
         if declared is None or len(declared) + 1 != len(first):
             declared = first[1:]
         shape = self._varying.get(name, (None, *declared))

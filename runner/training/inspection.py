@@ -29,7 +29,7 @@ class Inspection:
     before: list[tf.Tensor]
     after: list[tf.Tensor]
     gradients: list[tf.Tensor]
-    """The gradients of the total loss, before any clipping."""
+    """The gradients of the total loss, before any clipping. A model's own step shows none."""
 
     @classmethod
     def of(
@@ -38,7 +38,8 @@ class Inspection:
         before: list[tf.Tensor],
         gradients: list[tf.Tensor],
     ) -> "Inspection":
-        return cls(unique_names(variables), before, snapshot(variables), gradients)
+        dense = list(map(tf.convert_to_tensor, gradients))
+        return cls(unique_names(variables), before, snapshot(variables), dense)
 
     def gradient_norms(self) -> dict[str, float]:
         return dict(zip(self.names, map(_norm, self.gradients), strict=True))
@@ -52,7 +53,7 @@ class Inspection:
         return {
             f"{kind}/{name}": _histogram(tensor)
             for kind, tensors in {"weights": self.after, "gradients": self.gradients}.items()
-            for name, tensor in zip(self.names, tensors, strict=True)
+            for name, tensor in zip(self.names, tensors, strict=False)
             if tf.reduce_all(tf.math.is_finite(tensor))
         }
 

@@ -1,6 +1,6 @@
 """The one training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.core.hook import Hook, Report
@@ -31,6 +31,8 @@ class Hooks:
     judge: Sequence[Scheduled]
     """These see all that was measured at a step."""
     record: Sequence[Scheduled] = ()
+    before: Sequence[Callable[[int], None]] = ()
+    """These are given the step before every graph call."""
 
     def next_due(self, step: int, length: int) -> int:
         hooks = (*self.measure, *self.judge, *self.record)
@@ -42,6 +44,8 @@ class Hooks:
 def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
     """Train to step `length`, or until a hook or a non-finite step ends the run."""
     while True:
+        for prepare in hooks.before:
+            prepare(trainer.step)
         results = trainer.advance(until=hooks.next_due(trainer.step, length))
         report = Report(trainer.step, trainer.engine.model)
         if results.non_finite:

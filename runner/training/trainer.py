@@ -2,15 +2,16 @@
 
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from runner.core.source import Batch, Source, Stream
+from runner.core.batch import select
+from runner.core.source import Array, Batch, Source, Stream
 from runner.core.state import State
-from runner.training.engine import GRADIENT_NORM, Engine, StepInputs, StepResults
 from runner.training.inspection import Inspection, snapshot
+from runner.training.interface import GRADIENT_NORM, AnyEngine, StepInputs, StepResults
 from runner.training.schedules import Schedule
 from runner.training.state import warmed_up_ema
 from runner.utils.randomness import step_keys
@@ -51,10 +52,12 @@ class Hyperparams:
 class Trainer:
     latest: StepResults
     """The results of the latest graph call."""
+    latest_rows: Array
+    """The number of examples in each of its steps."""
     inspection: Inspection | None = None
     """What that call did to each tensor, if it was an inspected step."""
 
-    def __init__(self, engine: Engine, source: Source, hyperparams: Hyperparams) -> None:
+    def __init__(self, engine: AnyEngine, source: Source, hyperparams: Hyperparams) -> None:
         self.engine, self.source, self.hyperparams = engine, source, hyperparams
         self.step = 0
         self.inspect_every: int | None = None
@@ -62,14 +65,16 @@ class Trainer:
         self.seconds = self.seconds_waiting = self.latest_seconds = 0.0
         self._stream: Stream | None = None
         self._sample = self._open_stream().take(1)
-        self._capacity = engine.capacity({name: values[0] for name, values in self._sample.items()})
+        self._first_lr = hyperparams.lr
+        engine.feed.expect(source.spec.fields)
+        self._capacity = engine.feed.capacity({key: rows[0] for key, rows in self._sample.items()})
 
     def next_batch(self) -> Batch:
         """The batch of the coming step, without consuming it."""
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
     def trace(self) -> Any:
-        return self.engine.trace(self._sample, self.hyperparams.step_inputs(self.step, 1))
+        return self.engine.feed.trace(self._sample, self.hyperparams.step_inputs(self.step, 1))
 
     def advance(self, until: int) -> StepResults:
         """Make one graph call towards step `until`. How steps fall into calls changes no result."""
@@ -94,12 +99,21 @@ class Trainer:
         self.engine.steps_per_second = count / self.latest_seconds
 
         self.step += results.steps
+        inputs = next(iter(select(batches, "inputs").values()))
+        is_stacked = isinstance(inputs, np.ndarray)
+        rows = np.full(count, inputs.shape[1]) if is_stacked else [len(batch) for batch in inputs]
+        self.latest_rows = np.array(rows[: results.steps], np.float32)
         self.inspection = None
         # Under loss scaling, a step whose gradients overflowed has been skipped.
-        if before and results.steps and np.isfinite(results.values[GRADIENT_NORM][0]):
+        if before and results.steps and np.isfinite(results.values.get(GRADIENT_NORM, 0)).all():
             self.inspection = Inspection.of(self.engine.trainable, before, results.gradients)
         self.latest = results._replace(gradients=[])  # Frees their memory for the next call.
         return self.latest
+
+    def set_rate(self, rate: float) -> None:
+        """Make this the coming step's learning rate. The schedule goes on from there."""
+        if multiple := float(self.hyperparams.schedule(self.step)):
+            self.hyperparams = replace(self.hyperparams, lr=rate / multiple)
 
     def _next_inspected_step(self) -> int:
         if self.inspect_every is None:
@@ -107,11 +121,15 @@ class Trainer:
         return 1 if self.step == 0 else (self.step // self.inspect_every + 1) * self.inspect_every
 
     def get_state(self) -> State:
-        return {"step": self.step, "engine": self.engine.get_state()}
+        state = {"step": self.step, "engine": self.engine.get_state()}
+        return (
+            state if self.hyperparams.lr == self._first_lr else state | {"lr": self.hyperparams.lr}
+        )
 
     def set_state(self, state: State) -> None:
         self.engine.set_state(state["engine"])
         self.step, self._stream = state["step"], None
+        self.hyperparams = replace(self.hyperparams, lr=state.get("lr", self._first_lr))
 
     def _open_stream(self) -> Stream:
         return self.source.stream(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from runner.core.spec import Field
 from runner.errors import ConfigError, DataError
 from runner.training.feed import Feed
 from runner.training.interface import StepInputs
@@ -45,7 +46,7 @@ def test_stacked_batches_share_one_static_trace_whatever_their_count():
 
 def test_batches_of_many_shapes_share_one_trace():
     summing = Summing()
-    summing.feed.example_shapes = {"inputs": (None,)}
+    summing.feed.expect({"inputs": Field((None,), "float32")})
     assert summing([counting(2, 3)]) == [7]
     assert summing([counting(1, 5), counting(3, 2), counting(2, 1)]) == [4, 9.5, 2]
     assert summing.traces == [(None, None)]

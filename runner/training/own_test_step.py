@@ -1,0 +1,128 @@
+"""Scoring a model with its `test_step`, as `model.evaluate` does."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.core.batch import nest, row_count
+from runner.core.hook import Report
+from runner.core.source import SPLITS, Batch, Source, Split
+from runner.core.task import Tensors
+from runner.errors import ConfigError
+from runner.nn.keras_internals import overrides, seed_states
+
+
+def as_data(batch: Tensors) -> Any:
+    """A batch as `fit` hands it to a step: `x`, `(x, y)` or `(x, y, sample_weight)`."""
+    parts = (nest(batch, part) for part in ("inputs", "targets", "weights"))
+    return keras.utils.pack_x_y_sample_weight(*parts)
+
+
+def scalars(logs: object, method: str) -> Tensors:
+    """What a step returned, as one number for each name."""
+    if not isinstance(logs, Mapping | None):
+        raise ConfigError(
+            f"The model's {method} returned a {type(logs).__name__}. It must return a dictionary, "
+            'such as {"loss": loss}.'
+        )
+    found: Tensors = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, Mapping):
+            found |= scalars(value, method)
+        elif value is not None:
+            found[str(name)] = tf.reduce_mean(tf.cast(value, tf.float32))
+    return found
+
+
+def can_test(model: keras.Model) -> bool:
+    """Whether the model has its own `test_step`, or the call and the loss that Keras's needs."""
+    has_loss = bool(getattr(model, "loss", None)) or overrides(model, "compute_loss")
+    return overrides(model, "test_step") or (
+        overrides(model, "call") and model.compiled and has_loss
+    )
+
+
+class TestStep:
+    """Scores a split, and leaves training as it was. As a hook, it reports the validation metrics.
+
+    A value that comes from one of `model.metrics` is already a result over the batches so far.
+    Any other is averaged over the examples, where Keras would report only the last batch's.
+    """
+
+    __test__ = False
+
+    def __init__(
+        self, model: keras.Model, source: Source, batch_size: int, *, eager: bool = False
+    ) -> None:
+        self.model, self.source, self.batch_size = model, source, batch_size
+        self.names: list[str] = []
+        """The names of the scores. There are none if the model cannot be tested."""
+        self._step: Any = lambda batch: scalars(model.test_step(as_data(batch)), "test_step")
+        self._seeds = seed_states(model)
+        self._untracked: set[str] = set()
+        self._touched: list[tf.Variable] = []
+        split = next((split for split in SPLITS[1:] if source.size(split)), None)
+        if split is None or not can_test(model):
+            return
+        sample = _tensors(next(source.batches(split, batch_size)))
+        if eager or model.run_eagerly:
+            with self._leaving_no_trace():
+                self.names = list(self._step(sample))
+            return
+        self._step = tf.function(self._step, autograph=False, reduce_retracing=True)
+        traced = self._step.get_concrete_function(sample)
+        self.names = list(traced.structured_outputs)
+        self._untracked = _not_from_metrics(traced.graph, model)
+        weights = {id(weight.value) for weight in model.weights}
+        self._touched = [variable for variable in traced.variables if id(variable) not in weights]
+
+    def __call__(self, report: Report) -> None:
+        report.metrics |= self.metrics("val")
+
+    def scores(self, split: Split) -> dict[str, float]:
+        rows, logs = [], []
+        with self._leaving_no_trace():
+            self.model.reset_metrics()
+            for index, state in enumerate(self._seeds):  # The same draws at each evaluation.
+                state.assign([index, 0])
+            for batch in self.source.batches(split, self.batch_size):
+                rows.append(row_count(batch))
+                logs.append(self._step(_tensors(batch)))
+        return {name: float(logs[-1][name]) for name in self.names} | {
+            name: float(np.average([float(log[name]) for log in logs], weights=rows))
+            for name in self._untracked
+        }
+
+    def metrics(self, split: Split) -> dict[str, float]:
+        """The scores under their logged names, such as `val/loss`. An empty split has none."""
+        scores = self.scores(split) if self.names and self.source.size(split) else {}
+        return {f"{split}/{name}": value for name, value in scores.items()}
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """Training shares its trackers and seed generators, and may be in mid-epoch."""
+        shared = [*self.model.metrics_variables, *self._seeds, *self._touched]
+        before = [tf.identity(tf.convert_to_tensor(variable)) for variable in shared]
+        try:
+            yield
+        finally:
+            for variable, value in zip(shared, before, strict=True):
+                variable.assign(value)
+
+
+def _tensors(batch: Batch) -> Tensors:
+    return {name: tf.constant(values) for name, values in batch.items() if name != "index"}
+
+
+def _not_from_metrics(graph: Any, model: keras.Model) -> set[str]:
+    """The names of a traced step's outputs that depend on no variable of the model's metrics."""
+    handles = {id(variable.value.handle) for variable in model.metrics_variables}
+    reached = {inner.op for outer, inner in graph.captures if id(outer) in handles}
+    for op in graph.get_operations():
+        if any(tensor.op in reached for tensor in op.inputs):
+            reached.add(op)
+    return {name for name, tensor in graph.structured_outputs.items() if tensor.op not in reached}
