@@ -1,39 +1,40 @@
-"""The functions and classes behind `import trialrun`."""
+"""`trialrun.run`, `sweep` and `load`."""
 
 import shlex
 import signal
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.references import find_model
+from runner.artifacts.model import Model
+from runner.artifacts.references import InRun, find_model
 from runner.config.compose import Composer
 from runner.config.config import single_run
-from runner.config.overrides import spell
-from runner.core.source import Split
+from runner.config.overrides import key_of, spell
 from runner.core.status import Status
 from runner.errors import ConfigError
 from runner.run import launch as runs
+from runner.store import journal
 from runner.store.folder import Folder
 from runner.store.home import Home
 from runner.store.result import Best, Result
 from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
-from runner.utils import user_code
-from runner.utils.environment import default_home, prepare_environment
+from runner.utils import from_python, user_code
+from runner.utils.caller import leaving_no_trace
+from runner.utils.environment import default_home
 from runner.utils.files import explaining_the_disk
+from runner.utils.terminal import warn
 
 if TYPE_CHECKING:
-    import keras
     import pandas
 
-    from runner.artifacts.loading import Trained
-
 Overrides = str | Sequence[str] | Mapping[str, Any]
+Hooks = Sequence[Any] | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,14 @@ class RunResult:
     """The last value of each metric. One that is not finite is None."""
     best: Best
     weights_sha256: str | None
+
+    @property
+    def history(self) -> "pandas.DataFrame":
+        """A row for each step at which something was logged, and a column for each metric."""
+        import pandas
+
+        entries = journal.read(Folder(self.folder).journal) if self.folder else ()
+        return pandas.DataFrame(journal.curves(entries)).sort_index().rename_axis("step")
 
 
 def _run_result(folder: Folder | None, result: Result) -> RunResult:
@@ -76,32 +85,56 @@ class SweepResult:
 
 
 @explaining_the_disk()
-def run(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> RunResult:
+@leaving_no_trace()
+def run(
+    overrides: Overrides = (),
+    *,
+    model: Any = None,
+    data: Any = None,
+    hooks: Hooks = (),
+    config_dir: str | Path | None = None,
+) -> RunResult:
     """Train one run in this process, as `trialrun OVERRIDES` would.
+
+    `model` is a function that makes a Keras model, or a model, which is trained in place. `data` is
+    a function, or what it would return. `hooks` are Keras callbacks or hooks.
 
     A bad setting raises a `TrialrunError`. A run that diverges or pauses returns with that status.
     """
-    prepare_environment()
-    words = _words(overrides)
-    config = single_run(Composer(config_dir), words).without_batch_shards()
-    folder, result = runs.start(config, words, print_id=False)
+    with _passing(_words(overrides), model, data, hooks) as words:
+        config = single_run(Composer(config_dir), words).without_batch_shards()
+        folder, result = runs.start(config, words, print_id=False)
+        if folder and _is_built(model) and result.status.is_success and result.best.step:
+            _give_weights(model, folder)
     _pass_on_interruption(result)
     return _run_result(folder, result)
 
 
 @explaining_the_disk()
-def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> SweepResult:
+@leaving_no_trace()
+def sweep(
+    overrides: Overrides = (),
+    *,
+    model: Any = None,
+    data: Any = None,
+    hooks: Hooks = (),
+    config_dir: str | Path | None = None,
+) -> SweepResult:
     """Run a sweep in worker processes, as `trialrun -m OVERRIDES` would.
+
+    `model`, `data` and `hooks` are as for `run`, except that `model` must be a function.
 
     A bad setting raises a `TrialrunError`. Trials that fail are in the result with their reasons.
     """
     import pandas
 
-    prepare_environment()
-    words = _words(overrides, sweeping=True)
-    if "sweep.dry_run=true" in map(str.lower, words):
+    typed = _words(overrides, sweeping=True)
+    if "sweep.dry_run=true" in map(str.lower, typed):
         raise ConfigError("A dry run has no result to return. Use trialrun -m on the command line.")
-    folder = sweeps.start(Composer(config_dir), words, print_id=False)
+    if _is_built(model):
+        raise ConfigError("Each trial needs a model of its own. Pass a function that builds one.")
+    with _passing(typed, model, data, hooks) as words:
+        folder = sweeps.start(Composer(config_dir), words, print_id=False)
     assert folder
     state = folder.state()
     _pass_on_interruption(state)
@@ -118,6 +151,16 @@ def sweep(overrides: Overrides = (), *, config_dir: str | Path | None = None) ->
     )
 
 
+@leaving_no_trace()
+def load(ref: str | Path, *, home: str | Path | None = None, trust: bool = False) -> Model:
+    """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`."""
+    root = Path(home).expanduser().absolute() if home else default_home()
+    location = find_model(Home(root), str(ref), trust=trust)
+    from runner.artifacts import loading
+
+    return Model(loading.load(location), trust=trust)
+
+
 def _words(overrides: Overrides, *, sweeping: bool = False) -> list[str]:
     if not isinstance(overrides, Mapping):
         return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
@@ -128,64 +171,58 @@ def _words(overrides: Overrides, *, sweeping: bool = False) -> list[str]:
     ]
 
 
+@contextmanager
+def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[list[str]]:
+    """Give each object a `_target_`, and yield the overrides with those that name them."""
+    if not (model is None or callable(model)):
+        raise ConfigError(
+            f"model is a {type(model).__name__}. Pass a Keras model or a function that builds one, "
+            "or choose a model in the overrides."
+        )
+    if isinstance(data, str | Path):
+        raise ConfigError("data takes a function or arrays. For a file, see data=csv or data=npz.")
+    passed, words = from_python.Passed(), []
+    for group, given in {"model": model, "data": data}.items():
+        if given is None:
+            continue
+        if clash := [word for word in typed if key_of(word) in (group, f"{group}._target_")]:
+            raise ConfigError(f"{clash[0]} and the argument {group} both choose it. Drop one.")
+        is_function = callable(given) and not _is_built(given)
+        target = (passed.add_function if is_function else passed.add_value)(group, given)
+        user_code.hand_over(target.rpartition(".")[0])
+        words += [f"{group}=custom", f"{group}._target_={spell(target)}"]
+    for name, hook in _named(hooks).items():
+        words.append(f"hooks.{name}._target_={passed.add_value(f'hooks.{name}', hook)}")
+    with passed.importable():
+        yield [*words, *typed]
+
+
+def _named(hooks: Hooks) -> Mapping[str, Any]:
+    if isinstance(hooks, Mapping):
+        return hooks
+    named: dict[str, Any] = {}
+    for hook in hooks if isinstance(hooks, Sequence) else [hooks]:
+        name = getattr(hook, "__name__", type(hook).__name__).strip("<>")
+        named[f"{name}_{len(named)}" if name in named else name] = hook
+    return named
+
+
+def _is_built(model: Any) -> bool:
+    return "keras" in sys.modules and isinstance(model, sys.modules["keras"].Layer)
+
+
+def _give_weights(model: Any, folder: Folder) -> None:
+    """The run may have ended in an earlier call, or have trained a moving average."""
+    from runner.artifacts.tensors import checkpointed
+
+    values = checkpointed(InRun(folder))[1]
+    if [value.shape for value in values] == [tuple(weight.shape) for weight in model.weights]:
+        model.set_weights(values)
+    else:
+        warn("the run's weights do not fit the model that was passed. Get them with trialrun.load.")
+
+
 def _pass_on_interruption(result: Result) -> None:
     """The signal was held back until all was saved. A loop over runs must still end at Ctrl-C."""
     if result.status is Status.INTERRUPTED and result.exit_code:
         signal.raise_signal(result.exit_code - 128)
-
-
-class Model:
-    """A network with its preprocessing and its class names. `trialrun.load` makes one."""
-
-    def __init__(self, trained: "Trained", *, trust: bool = False) -> None:
-        self._trained, self._trust = trained, trust
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self._trained.signature.classes)
-
-    @property
-    def network(self) -> "keras.Model | None":
-        """Without the preprocessing. A SavedModel or a LiteRT file has none."""
-        return self._trained.model
-
-    def predict(self, data: Any, *, keep: Sequence[str] = ()) -> "pandas.DataFrame":
-        """Predict from a data frame, an array, or the path of a table, arrays or images."""
-        import pandas
-
-        from runner.serving.predicting import predict
-
-        trained, kept = self._trained, [keep] if isinstance(keep, str) else keep
-        with self._with_code():
-            frames = list(predict(trained.network, trained.signature, data, kept, warnings.warn))
-        whole = pandas.concat(frames, ignore_index=True)
-        return whole.set_axis(data.index) if isinstance(data, pandas.DataFrame) else whole
-
-    def evaluate(
-        self, split: Split | None = None, *, data: str | Path | None = None
-    ) -> dict[str, float]:
-        """The loss and the metrics on a split, or on all of other labelled `data`.
-
-        The split is by default the test split, or the validation split if there is none.
-        """
-        from runner.artifacts.scoring import Evaluator
-
-        if split and data:
-            raise ConfigError("data is scored whole. Leave out the split.")
-        with self._with_code():
-            other = Path(data) if data else None
-            evaluator = Evaluator.of(self._trained, other=other, trust=self._trust)
-            return evaluator.score(self._trained, split or evaluator.held_out)
-
-    def _with_code(self) -> AbstractContextManager[None]:
-        return user_code.importable(self._trained.folder.code if self._trained.folder else None)
-
-
-def load(ref: str | Path, *, home: str | Path | None = None, trust: bool = False) -> Model:
-    """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`."""
-    prepare_environment()
-    root = Path(home).expanduser().absolute() if home else default_home()
-    location = find_model(Home(root), str(ref), trust=trust)
-    from runner.artifacts import loading
-
-    return Model(loading.load(location), trust=trust)

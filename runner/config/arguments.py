@@ -12,6 +12,8 @@ from runner.config.marks import Decides, Mark, OtherUnit
 _DataFiles = Annotated[Any, Mark.PATH, Mark.TEXT_OR_LIST, Mark.RESUMABLE]
 _Names = Annotated[Any, Mark.TEXT_OR_LIST]
 _Mapping = Annotated[Any, Mark.OPEN_MAPPING]
+# These are in no option's YAML, since a user's function may have its own default for the name.
+_ForAnyData = Annotated[Any, Mark.OPEN_MAPPING]
 
 
 class DataArguments:
@@ -32,6 +34,10 @@ class DataArguments:
     types: _Mapping
     features: _Mapping
     options: _Mapping
+    live: _ForAnyData
+    scale: _ForAnyData
+    steps_per_epoch: _ForAnyData
+    augment: _Mapping
     env: Annotated[Any, Mark.NAMES_A_MODULE]
 
 

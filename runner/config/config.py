@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from runner.config.compose import Composer
+from runner.config.given import as_used, without_undecided
 from runner.config.marks import Mark
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
@@ -23,8 +24,9 @@ from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.core import RULES
 from runner.errors import ConfigError, raise_all
 from runner.utils.environment import default_home
-from runner.utils.redaction import MASK, remember_secrets
+from runner.utils.redaction import is_masked, remember_secrets
 from runner.utils.terminal import say
+from runner.utils.user_code import is_named_in
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")
@@ -91,18 +93,26 @@ class Config:
         """A config for a process that builds other runs, which shards would limit to one thread."""
         return self.updated({"pinned.lanes": 1})
 
+    @property
+    def awaits_users_code(self) -> bool:
+        """Whether the user's code, not yet run, may still supply some of the settings."""
+        is_built = "steps_per_epoch" in self.tree.get("pinned", {})
+        return not is_built and is_named_in(self.tree)
+
     def parameters(self) -> Tree:
         """Each group's choice under the group's name, and each setting under its dotted name.
 
-        For a sweep, what varies is given as it was typed.
+        For a sweep, what varies is given as it was typed. What the user's code supplied, such as
+        a compiled optimizer, stands in place of the settings that it replaced.
         """
         chosen = {group: option for group, option in self.tree["choices"].items() if option}
         space: Tree = self.tree.get("sweep", {}).get("space", {})
         left_out = ("choices", "pinned", "id", "home", "tracking", "sweep.space", *space)
         settings = flatten(self.tree).items()
-        return (
-            chosen | {key: value for key, value in settings if not is_under(key, *left_out)} | space
-        )
+        typed = chosen | {key: value for key, value in settings if not is_under(key, *left_out)}
+        if self.awaits_users_code:  # MLflow's parameters can be added to, but never changed.
+            return without_undecided(typed, self.tree) | space
+        return as_used(typed, self.tree) | space
 
     def require_secrets(self) -> None:
         """Raise if a setting holds the mask that replaced a secret when the config was stored."""
@@ -110,7 +120,7 @@ class Config:
             f"{key} holds a secret, which is never stored. Type it again, or better, keep it in "
             f"the environment: '{key}=${{oc.env:NAME}}'."
             for key, value in flatten(self.tree).items()
-            if isinstance(value, str) and MASK in value and not is_under(key, "tracking")
+            if is_masked(key, value) and not is_under(key, "tracking")
         )
 
 

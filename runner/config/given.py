@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from runner.config.marks import Mark
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, Tree, assign, is_under
+from runner.config.tree import ABSENT, Tree, assign, flatten, is_under
 from runner.errors import ConfigError
 
 GIVEN = "pinned.given"
@@ -16,6 +16,46 @@ GIVEN = "pinned.given"
 
 def given_in(tree: Tree) -> list[str]:
     return list(tree.get("pinned", {}).get("given", []))
+
+
+def used_in(tree: Tree) -> Tree:
+    return dict(tree.get("pinned", {}).get("used", {}))
+
+
+def as_used(parameters: Tree, tree: Tree) -> Tree:
+    """Flat settings, with what the user's code supplied in place of those that it replaced."""
+    used, given = used_in(tree), given_in(tree)
+    kept = {
+        key: value
+        for key, value in parameters.items()
+        if key in given or not is_under(key, *used) or key.startswith("decay.warmup")
+    }
+    return kept | {key: value for key, value in used.items() if key not in given}
+
+
+def without_undecided(parameters: Tree, tree: Tree) -> Tree:
+    """Flat settings, less those that the user's code may yet supply."""
+    undecided = keys_with(Mark.YIELDS_TO_USERS_CODE)
+    given = given_in(tree)
+    return {
+        key: value
+        for key, value in parameters.items()
+        if key in given or not is_under(key, *undecided)
+    }
+
+
+def only_given(tree: Tree) -> Tree:
+    """The tree without the defaults that, in a preset, would replace what the code supplied."""
+    if not used_in(tree):
+        return tree
+    given, bare = given_in(tree), tree
+    for key in keys_with(Mark.YIELDS_TO_USERS_CODE):
+        if key.removeprefix("choices.") not in given:
+            bare = assign(bare, key, ABSENT)
+    for key, value in flatten(tree).items():
+        if is_under(key, *given):
+            bare = assign(bare, key, value)
+    return bare
 
 
 def with_given(tree: Tree, keys: Iterable[str]) -> Tree:

@@ -1,13 +1,13 @@
 """What a resume may change, and what a rerun must work out again."""
 
 from runner.config.config import Config
-from runner.config.given import given_in, require_same_given
+from runner.config.given import given_in, require_same_given, used_in
 from runner.config.marks import Decides, Mark, NamesWeights
 from runner.config.overrides import spell
 from runner.config.settings import keys_with
-from runner.config.tree import differences, is_under
+from runner.config.tree import ABSENT, differences, is_under
 from runner.errors import ConfigError
-from runner.utils.redaction import redact_values
+from runner.utils.redaction import is_masked, redact_values
 
 LENGTHS = ("train.steps", "train.epochs")
 FREE = keys_with(Mark.RESUMABLE)
@@ -16,13 +16,18 @@ FREE = keys_with(Mark.RESUMABLE)
 
 def changed_keys(stored: Config, wanted: Config) -> list[str]:
     """The settings that a resume changes. Raises if one would make it another run."""
-    changes = list(differences(stored.tree, redact_values(wanted.tree)))
+    changes = [
+        (key, old, new)
+        for key, old, new in differences(stored.tree, redact_values(wanted.tree))
+        # An earlier release may have masked what is no secret by today's rules.
+        if new is ABSENT or not (is_masked(key, old) and "token" in key.lower())
+    ]
     free = set(FREE)
     if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
         free.remove("train.log_every")
     forbidden = [change for change in changes if not is_under(change[0], *free)]
     if not forbidden:
-        require_same_given(stored.tree, wanted.tree, stored.tree.get("pinned", {}).get("used", {}))
+        require_same_given(stored.tree, wanted.tree, used_in(stored.tree))
         return [key for key, _, _ in changes]
     # A changed choice is reported alone, without the settings that come with it.
     groups = [key.removeprefix("choices.") for key, _, _ in forbidden if is_under(key, "choices")]

@@ -1,19 +1,21 @@
 """Configs that were written earlier or elsewhere: upgrading them, and telling if they run code."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from runner.config.marks import Mark
 from runner.config.problems import OUR_CONF, defaults
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, Tree, assign, from_yaml, merge
+from runner.config.tree import ABSENT, Tree, assign, from_yaml, is_under, merge
 from runner.utils.user_code import targets_in
 
 # The groups whose options have gained settings. Every such setting's default changes nothing.
 _GROWN = ("data", "task", "backend")
 
 _PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
+_DOTTED_NAME = re.compile(r"\w\.[^\W\d]")
 _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")
 
 
@@ -49,9 +51,21 @@ def foreign_code(stored: list[Any]) -> list[str]:
     foreign = sorted(target for target in unknown if not _KERAS_PART.fullmatch(target))
     if any("._target_" in str(node) for node in stored):
         foreign.append("a _target_ given as an override")
+    if any(map(_DOTTED_NAME.search, _loss_overrides(stored))):
+        foreign.append("a function given as task.loss or task.metrics")
     if "${" in _PLAIN_REFERENCE.sub("", str(stored)):  # A resolver could spell out a target.
         foreign.append("a resolver")
     for key in keys_with(Mark.NAMES_A_MODULE):
         if re.search(rf"['.]{key.rpartition('.')[2]}': '[^']*:", str(stored)):
             foreign.append(f"the module in {key}")
     return foreign
+
+
+def _loss_overrides(stored: list[Any]) -> Iterator[str]:
+    """What a sweep's plan lays over `task.loss`, which may name a function without `_target_`."""
+    for plan in (node for node in stored if isinstance(node, dict)):
+        values = [item for fixed in plan.get("fixed", []) for item in fixed.items()]
+        values += [(axis["key"], axis["dimension"]) for axis in plan.get("axes", [])]
+        for key, value in values:
+            if (name := key.lstrip("+")) == "task" or is_under(name, "task.loss", "task.metrics"):
+                yield _KERAS_PART.sub("", str(value))

@@ -3,10 +3,11 @@
 import inspect
 import pkgutil
 import re
+import sys
 import traceback
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from runner.config.problems import describe
 from runner.config.settings import Target
 from runner.errors import ConfigError, TrialrunError, did_you_mean, raise_all
-from runner.utils.user_code import is_user_file
+from runner.utils import from_python, user_files
+from runner.utils.user_code import is_ours, is_user_file
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -34,8 +36,16 @@ def instantiate(key: str, node: Target, **offered: Any) -> Any:
             except ValidationError as error:
                 problems += describe(error, given[name], f"{key}.{name}")
     raise_all(problems)
-    with as_config_error(f"{key} ({node.target}) cannot be built"):
+    # Data is never frozen with the code: a resume compares it, and a rerun reads it anew.
+    with (
+        as_config_error(f"{key} ({node.target}) cannot be built"),
+        _kept_files(node.target, only_missing=key == "data"),
+    ):
         return function(**given | taken)
+
+
+def _kept_files(target: str, *, only_missing: bool = False) -> AbstractContextManager[None]:
+    return nullcontext() if is_ours(target) else user_files.in_view(only_missing=only_missing)
 
 
 @contextmanager
@@ -57,11 +67,12 @@ def _cause(error: BaseException) -> str:
 
 
 def locate(key: str, target: str) -> Callable[..., Any]:
+    module, _, name = target.rpartition(".")
     try:
         # The module by name first, or its own failure to import would pass for its absence.
-        module, _, name = target.rpartition(".")
         try:
-            function = pkgutil.resolve_name(f"{module}:{name}")
+            with nullcontext() if module in sys.modules else _kept_files(target):
+                function = pkgutil.resolve_name(f"{module}:{name}")
         except ModuleNotFoundError as error:
             if error.name != module or "." not in module:
                 raise
@@ -69,6 +80,8 @@ def locate(key: str, target: str) -> Callable[..., Any]:
     except TrialrunError:
         raise
     except Exception as error:
+        if isinstance(error, AttributeError) and module == from_python.MODULE:
+            raise from_python.not_stored(key) from error
         raise ConfigError(
             f"{key}._target_={target} cannot be imported: {_cause(error)}. Give MODULE.FUNCTION, "
             "for a module that is installed or in the working folder."

@@ -6,7 +6,8 @@ from runner.core.status import Status
 from runner.store.folder import Folder
 from runner.store.home import typed_command
 from runner.store.result import Result
-from runner.utils.terminal import duration, number, readable_path, say, say_rows
+from runner.utils import from_python
+from runner.utils.terminal import duration, number, readable_path, say, say_rows, warn
 
 STYLES = {
     Status.RUNNING: "cyan",
@@ -41,6 +42,16 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     say_next(folder, commands)
 
 
+def say_edited(files: list[str], *, is_over: bool) -> None:
+    """A run goes by its stored copy of the user's code, which they may not expect."""
+    own = f"{from_python.MODULE}.py"
+    names = ", ".join("what was passed from Python" if file == own else file for file in files)
+    if files and is_over:
+        warn(f"this result is from before a change to {names}. To train anew, choose another id.")
+    elif files:
+        say(f"The run keeps its own copy of {names}. To take up your changes, use --current-code.")
+
+
 def scores(result: Result) -> dict[str, str]:
     rows = {}
     if result.best.value is not None:
@@ -66,4 +77,7 @@ def before_and_after(result: Result) -> list[str]:
 
 def say_next(folder: Folder, commands: list[str]) -> None:
     for index, command in enumerate(commands):
-        say(f"  {'' if index else 'next':<8}{typed_command(folder, command)}")
+        line = typed_command(folder, command)
+        if from_python.is_live() and command == f"resume {shlex.quote(folder.ref)}":
+            line = f"repeat the call with id={folder.ref}"
+        say(f"  {'' if index else 'next':<8}{line}")

@@ -15,6 +15,7 @@ from runner.backends.cluster import membership, tf_config
 from runner.config.config import Config
 from runner.errors import ConfigError
 from runner.store.provenance import processor
+from runner.utils import from_python
 from runner.utils.environment import available_cores, python_command
 from runner.utils.terminal import log
 
@@ -49,6 +50,7 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
         return
     if type(size) is not int or size < 2:
         raise ConfigError(f"backend.local_workers={size} is not allowed. Give 2 or more.")
+    from_python.require_source("backend.local_workers")
     if config.settings.pinned.threads is None:
         shared = max(1, available_cores() // size)
         config = config.updated({"pinned.threads": shared, "pinned.processor": processor()})

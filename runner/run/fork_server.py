@@ -22,7 +22,7 @@ from runner.utils.importing import import_tensorflow
 
 def main() -> NoReturn:
     control, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
-    sys.path[:], modules = control.recv()
+    sys.path[:], modules, passed = control.recv()
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Submitit's warning of a timeout is for the job.
     gc.disable()  # Until all that the imports leave behind is frozen.
     import_tensorflow()
@@ -40,7 +40,7 @@ def main() -> NoReturn:
                 channel = recv_handle(control)
                 if not (pid := os.fork()):
                     control.close()
-                    _work(Connection(channel), lifeline, argument)
+                    _work(Connection(channel), lifeline, argument, passed)
                 os.close(channel)
                 os.setpgid(pid, pid)
                 workers.add(pid)
@@ -60,7 +60,9 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _work(parent: Connection, lifeline: int, environment: dict[str, str]) -> NoReturn:
+def _work(
+    parent: Connection, lifeline: int, environment: dict[str, str], passed: bytes
+) -> NoReturn:
     from runner.run.worker import serve
 
     def die_with_parent() -> None:
@@ -73,6 +75,6 @@ def _work(parent: Connection, lifeline: int, environment: dict[str, str]) -> NoR
         threading.Thread(target=die_with_parent, daemon=True).start()
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1, chain=True)  # Show where it hangs, and die.
-        serve(parent)
+        serve(parent, passed)
     finally:
         os._exit(1)

@@ -13,13 +13,14 @@ from runner.artifacts.formats import export_if_asked, require_exportable
 from runner.artifacts.packages import require_known_kind, signature_in
 from runner.artifacts.references import with_references_pinned
 from runner.config.config import Config
+from runner.config.given import require_same_given, used_in
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
 from runner.core.signals import Signals
 from runner.core.status import Status
 from runner.errors import ConfigError, DataError
 from runner.run import cluster
-from runner.run.announcements import say_ending
+from runner.run.announcements import say_edited, say_ending
 from runner.run.early_data import check_data_early
 from runner.run.surroundings import Surroundings, surroundings
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
@@ -28,7 +29,7 @@ from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.utils import user_code
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import capture_noise, say
+from runner.utils.terminal import capture_noise, say, warn
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -52,8 +53,11 @@ def start(
             raise ConfigError(
                 f"{folder.ref} is a sweep. Add -m to continue it, or choose another id."
             )
-        pinned = folder.config().tree.get("pinned", {})
-        return folder, resume(folder, config.updated({"pinned": pinned}), print_id=print_id)
+        stored = folder.config().tree
+        require_same_given(stored, config.tree, used_in(stored))
+        config = config.updated({"pinned": stored.get("pinned", {})})
+        is_current = user_code.is_bypassed(folder.code)
+        return folder, resume(folder, config, current_code=is_current, print_id=print_id)
     if cluster.is_non_chief(config):
         return None, _run_non_chief(config, code)
     home.require_writable(settings.name)
@@ -88,6 +92,7 @@ def resume(
     require_exportable(config.settings.train)
     folder.repair_result()
     quiet = not config.settings.debugs("eager")
+    edited = user_code.edited_since(config.tree, folder.code)
     with (
         surroundings(config.settings, print_id=print_id, quiet=quiet) as around,
         user_code.importable(code),
@@ -97,8 +102,10 @@ def resume(
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
             around.attach(folder, result.id)
             say("There is nothing left to train.")
+            say_edited(edited, is_over=True)
             say_ending(folder, result)
         else:
+            say_edited([] if current_code else edited, is_over=False)
             with _built(config, code, folder) as built, Signals() as signals:
                 result = _train(around, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
@@ -155,7 +162,8 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
         import_tensorflow()
         from runner.run.build import ready
 
-        with ready(config, is_at_start=not (folder and folder.checkpoints.has_one)) as built:
+        is_at_start = not (folder and folder.checkpoints.has_one)
+        with ready(config, is_at_start=is_at_start, folder=folder and folder.path) as built:
             yield built
 
 
@@ -172,8 +180,15 @@ def _train(
 
     started = time.monotonic()
     session = Session(folder, built)
-    if current_code and folder.replace_code(built.config):
+    is_replaced = current_code and folder.replace_code(built.config)
+    if is_replaced or folder.has_other_modules(built.config):
         session.inexact_because.append("the code has changed")
+    for module in user_code.edited_after_import(folder.code):
+        warn(
+            f"{module} was edited after it was imported, so the run stores other code than it "
+            "trains, and cannot be resumed exactly. Reload the module, or restart Python."
+        )
+        folder.update(exact=False)
     with around.recording(folder, folder.result().id):
         say_header(built)
         result = session.run(signals)

@@ -1,9 +1,10 @@
 """A sweep's worker: it takes jobs from its parent, and keeps its engine between them."""
 
 import pkgutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from runner.config.config import Config
 from runner.core.hook import Hook, Report
@@ -19,11 +20,13 @@ from runner.run.header import say_header
 from runner.run.jobs import Check, Done, Evaluated, Train
 from runner.run.session import Session
 from runner.store.folder import LOG, Folder
-from runner.utils import user_code
+from runner.utils import from_python, user_code
 from runner.utils.terminal import capture_everything
 
 
-def serve(parent: Connection) -> None:
+def serve(parent: Connection, passed: bytes) -> None:
+    """`passed` has the objects that the sweep was given from Python."""
+
     def await_verdict() -> None:
         parent.send(Evaluated())
         parent.recv()
@@ -32,38 +35,52 @@ def serve(parent: Connection) -> None:
     while True:
         job: Train | Check = parent.recv()
         if isinstance(job, Check):
-            parent.send(_check(job))
+            parent.send(_check(job, passed))
             continue
         try:
             on_evaluation = await_verdict if job.waits_for_verdicts else None
-            warm = _train(Folder(job.folder), warm, on_evaluation)
+            warm = _train(Folder(job.folder), passed, warm, on_evaluation)
         except BaseException as error:
             parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
             return
         parent.send(Done(is_reusable=_is_reusable(warm)))
 
 
-def _train(folder: Folder, warm: Build | None, on_evaluation: Callable[[], None] | None) -> Build:
+def _train(
+    folder: Folder, passed: bytes, warm: Build | None, on_evaluation: Callable[[], None] | None
+) -> Build:
     place = folder.provenance().place
     with (
         Signals() as signals,
         folder.held(),
         capture_everything(folder.path / LOG),
         recording_failure(folder),
-        user_code.importable(folder.code),
+        _with_code(folder.code, passed),
         local_workers(folder.config(), folder.code) as config,
         ready(
             config,
             is_at_start=not folder.checkpoints.has_one,
             warm=warm,
+            folder=folder.path,
             sharing=place.sharing if place else 1,
         ) as built,
     ):
+        if config.awaits_users_code:
+            folder.write_provenance(folder.provenance(), built.config)
         session = Session(folder, built)
+        if folder.has_other_modules(config):
+            session.inexact_because.append("the code has changed")
         say_header(built)
         watcher = _obeying(folder, config.settings.objective.first.metric, on_evaluation)
         session.run(signals, watcher)
     return built
+
+
+@contextmanager
+def _with_code(code: Path | None, passed: bytes) -> Iterator[None]:
+    with user_code.importable(code):
+        from_python.unpack(passed)
+        yield
 
 
 def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | None) -> Hook:
@@ -79,10 +96,10 @@ def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | No
     return hook
 
 
-def _check(job: Check) -> Done:
+def _check(job: Check, passed: bytes) -> Done:
     config = in_one_process(Config(job.tree)).without_batch_shards()
     try:
-        with user_code.importable(job.code):
+        with _with_code(job.code, passed):
             built = build(config, is_at_start=job.is_new)
             if user_code.is_named_in(job.tree):
                 built.trace()

@@ -26,7 +26,7 @@ from runner.store.histograms import Histograms
 from runner.store.lock import RunLock, is_held
 from runner.store.provenance import Provenance, uncommitted_diff
 from runner.store.result import Result, SweepState
-from runner.utils import user_code
+from runner.utils import user_code, user_files
 from runner.utils.files import PARTIAL, remove, to_json, write_text
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import warn
@@ -43,6 +43,7 @@ LOG = "run.log"
 MODEL = "model.keras"
 SAVED_MODEL = "saved_model"
 SIGNATURE = "signature.json"
+ADAPTED = "adapted.json"
 JOURNAL = "metrics.jsonl"
 PLAN = "plan.json"
 PLOTS = "pictures"
@@ -83,8 +84,7 @@ class Folder:
         self, id: str, config: Config, overrides: Sequence[str], provenance: Provenance
     ) -> None:
         self.write_config(config)
-        first = {"uuid": uuid.uuid4().hex, "parameters": redact_values(config.parameters())}
-        self._write(PROVENANCE, provenance.model_copy(update=first))
+        self.write_provenance(provenance.model_copy(update={"uuid": uuid.uuid4().hex}), config)
         self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
 
     def keep_source(self, *configs: Config) -> None:
@@ -95,7 +95,8 @@ class Folder:
 
     def replace_code(self, *configs: Config) -> bool:
         """Take the user's code as it is now, keep what it replaces, and say whether they differ."""
-        earlier = {file: file.read_bytes() for file in self.code.rglob("*.py")}
+        files = [*self.code.rglob("*.py"), *user_files.kept_in(self.code)]
+        earlier = {file: file.read_bytes() for file in files}
         user_code.snapshot([config.tree for config in configs], self.code, overwrite=True)
         changed = [file for file, content in earlier.items() if file.read_bytes() != content]
         archive = self.path / f"code-until-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -105,6 +106,15 @@ class Folder:
             )
             kept.write_bytes(earlier[file])
         return bool(changed)
+
+    def has_other_modules(self, config: Config) -> bool:
+        """Whether a module that is not kept, such as an installed one, has changed."""
+        first, now = self.provenance().modules, user_code.installed_digests(config.tree)
+        kept = {entry.stem for entry in self.code.glob("*")}
+        return any(
+            first.get(module, digest) != digest and module.partition(".")[0] not in kept
+            for module, digest in now.items()
+        )
 
     @property
     def sweep(self) -> "SweepFolder | None":
@@ -179,6 +189,14 @@ class Folder:
 
     def write_config(self, config: Config) -> None:
         self.write_checksummed(CONFIG, to_yaml(redact_values(config.tree)))
+
+    def write_provenance(self, provenance: Provenance, config: Config) -> None:
+        """A trial does it again once it is built, and so knows what its code supplies."""
+        first = {
+            "parameters": redact_values(config.parameters()),
+            "modules": user_code.installed_digests(config.tree),
+        }
+        self._write(PROVENANCE, provenance.model_copy(update=first))
 
     def provenance(self) -> Provenance:
         return self._read(PROVENANCE, Provenance)

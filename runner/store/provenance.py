@@ -43,6 +43,8 @@ class Provenance(BaseModel):
     """What the mirror finds its MLflow run by."""
     parameters: dict[str, Any] = {}
     """The settings as they first were. MLflow's parameters cannot change."""
+    modules: dict[str, str] = {}
+    """A digest of each of the user's modules that the config names."""
     command: str
     user: str
     host: str

@@ -11,6 +11,7 @@ from pathlib import Path
 from runner.artifacts.formats import export_if_asked
 from runner.config.compose import Composer
 from runner.config.config import Config
+from runner.config.given import require_same_given, used_in
 from runner.config.overrides import Override, key_of, merged_words, parse_overrides
 from runner.config.resuming import changed_keys
 from runner.core.signals import Signals
@@ -28,7 +29,7 @@ from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
-from runner.utils import user_code
+from runner.utils import from_python, user_code
 from runner.utils.terminal import print_result, say, warn
 
 
@@ -38,7 +39,8 @@ def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) ->
     if preflight.config.settings.id and (folder := folder_at(_path_of(preflight))):
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
-        return resume(folder, composer, words, print_id=print_id)
+        is_current = user_code.is_bypassed(folder.code)
+        return resume(folder, composer, words, current_code=is_current, print_id=print_id)
     return _start(preflight, words, code=None, print_id=print_id)
 
 
@@ -93,6 +95,9 @@ def resume(
     print_id: bool = True,
 ) -> SweepFolder | None:
     preflight = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    for number in folder.trial_numbers()[:1]:
+        used = used_in(folder.trial(number).config().tree)
+        require_same_given(folder.config().tree, preflight.config.tree, used)
     if not preflight.settings.dry_run:
         for stored in (folder, *map(folder.trial, folder.trial_numbers())):
             stored.repair_result()
@@ -117,6 +122,9 @@ def resume(
                         "earlier ones."
                     )
                     folder.update(exact=False)
+                    for trial in trial_table.trials:
+                        if trial.step and not trial.is_settled:
+                            trial.folder.update(exact=False)
                 user_code.snapshot([config.tree for config in configs], folder.code)
             write_plan(folder, preflight.plan)
             folder.write_config(preflight.config)
@@ -159,6 +167,8 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
 @contextmanager
 def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
     """The pool that checks the trials, and the launcher that runs them, which may be that pool."""
+    if not preflight.plan.launcher.is_ours:
+        from_python.require_source(f"hydra/launcher={preflight.plan.launcher.name}")
     with ExitStack() as stack:
         launcher: Launcher
         launcher = pool = stack.enter_context(preflight.pool())

@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from runner.errors import TrialrunError
 from runner.run.jobs import Answer, Died, Done, Job
+from runner.utils import from_python
 from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
 
@@ -46,9 +47,10 @@ class ForkServer:
 
     @classmethod
     def importing(cls, modules: Iterable[str]) -> "ForkServer":
+        passed = from_python.packed()
         server = _started_early.pop() if _started_early else cls()
         path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
-        server.control.send((path, list(modules)))
+        server.control.send((path, list(modules), passed))
         return server
 
     def call(self, request: str, argument: Any, channel: Connection | None = None) -> int:

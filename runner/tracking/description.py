@@ -11,6 +11,7 @@ from runner.config.overrides import plain
 from runner.config.tree import flatten
 from runner.core.status import Status
 from runner.store.folder import (
+    ADAPTED,
     CONFIG,
     DIFF,
     JOURNAL,
@@ -25,6 +26,7 @@ from runner.store.folder import (
 )
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
+from runner.utils import user_files
 
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
@@ -82,7 +84,11 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
     if isinstance(result, SweepState) and result.winner:
         best = result.winner.settings | {"trial": result.winner.trial}
         facts |= {f"{BEST_TAG}{key}": value for key, value in best.items()}
-    pinned = {key: value for key, value in config.tree.get("pinned", {}).items() if key != "plan"}
+    pinned = {
+        key: value
+        for key, value in config.tree.get("pinned", {}).items()
+        if key not in ("plan", "used")
+    }
     known = {"trialrun": pinned, "trialrun.version": provenance.versions}
     return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
 
@@ -93,6 +99,7 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
         CONFIG,
         PROVENANCE,
         SIGNATURE,
+        ADAPTED,
         folder.result_name,
         DIFF,
         LOG,
@@ -106,6 +113,8 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
         if pattern.partition("/")[0] in present:
             found = filter(Path.is_file, folder.path.glob(pattern))
             files |= {str(file.relative_to(folder.path)): file for file in found}
+    kept = user_files.kept_in(folder.path / "code")
+    files |= {str(file.relative_to(folder.path)): file for file in kept}
     for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
         for step in folder.checkpoints.steps(kind)[-1:]:
             files[f"checkpoints/{name}.npz"] = folder.checkpoints.file(kind, step)

@@ -10,7 +10,14 @@ from typing import Any
 MASK = "***"
 
 # A tokenizer's special tokens are settings, not secrets.
-_TOKEN = r"(?<!pad_)(?<!unk_)(?<!bos_)(?<!eos_)(?<!sep_)(?<!cls_)(?<!mask_)token"
+_SPECIAL = (
+    *("pad", "padding", "unk", "unknown", "oov", "mask", "blank", "empty", "null", "missing"),
+    *("bos", "sos", "start", "begin", "go", "eos", "eot", "eod", "end", "stop", "cls", "class"),
+    *("sep", "separator", "split", "delimiter", "newline", "special", "reserved"),
+    *("placeholder", "prefix", "suffix", "prompt", "first", "last", "per"),
+)
+_TOKEN = "".join(rf"(?<!(?<![a-z]){word}_)" for word in _SPECIAL) + "token"
+_BRACKETED = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
 _KEY = r"(?:api|access|secret|private)_?keys?"
 _NAME = rf"(?:passwords?|passwd|secrets?|credentials?|authorization|{_KEY}|{_TOKEN})"
 _SECRET_NAME = re.compile(rf"{_NAME}($|\.)", re.IGNORECASE)
@@ -68,8 +75,34 @@ def redact_values(value: Any, key: str = "") -> Any:
 def _is_secret(key: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or str(value).startswith("${"):
         return False
-    is_token_id = not isinstance(value, str) and key.lower().endswith("token")
-    return _is_secrets_name(key) and not is_token_id
+    is_from_a_vocabulary = not isinstance(value, str) or _BRACKETED.fullmatch(value)
+    return _is_secrets_name(key) and not (is_from_a_vocabulary and key.lower().endswith("token"))
+
+
+def is_masked(key: str, value: Any) -> bool:
+    """Whether any part of a stored setting has the mask where a secret was."""
+    if isinstance(value, dict):
+        return any(is_masked(f"{key}.{name}", item) for name, item in value.items())
+    if isinstance(value, list):
+        return any(is_masked(key, item) for item in value)
+    if not isinstance(value, str) or MASK not in value:
+        return False
+    # Earlier releases took more tokens for secrets. Elsewhere, three stars are just text.
+    return _is_secrets_name(key) or "token" in key.lower() or bool(set(value) & set(":="))
+
+
+def holds_credentials(text: str) -> bool:
+    """Whether a file's text has a private key, or a password or the like that is not a number."""
+    values = (found[0].removeprefix(found[1]).strip("'\",") for found in _ASSIGNMENT.finditer(text))
+    return (
+        "PRIVATE KEY" in text
+        or bool(_URL_PASSWORD.search(text))
+        or any(len(value) >= _SHORTEST_SECRET and not _is_word_id(value) for value in values)
+    )
+
+
+def _is_word_id(value: str) -> bool:
+    return bool(_BRACKETED.fullmatch(value) or re.match(r"\d+[,}]", f"{value},"))
 
 
 @lru_cache(4096)

@@ -31,6 +31,10 @@ class _Console(Console):
     """A console that shows text as it is: nothing in it is markup, or a command to the terminal."""
 
     def __init__(self, **options: Any) -> None:
+        # A notebook gets plain lines. Rich would make each a block of HTML, and Jupyter's kernel
+        # asks for colours, which Rich takes for a terminal that can redraw a progress bar.
+        if "ipykernel" in sys.modules:
+            options |= {"force_jupyter": False, "force_terminal": False}
         super().__init__(highlight=False, markup=False, emoji=False, **options)
 
     def render_str(self, text: str, **options: Any) -> Text:

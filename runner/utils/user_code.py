@@ -1,16 +1,23 @@
 """The user's own Python: importing it, and keeping it as it was when a run began."""
 
 import ast
+import filecmp
+import hashlib
 import importlib
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from runner.utils import from_python, user_files
 from runner.utils.files import replacing
+from runner.utils.live_source import code_in, nested_code
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
@@ -32,14 +39,17 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     before = set(sys.modules)
     sys.path[:0] = folders
     importlib.invalidate_caches()
+    wrote_bytecode = not sys.dont_write_bytecode
+    sys.dont_write_bytecode = bool(snapshot) or not wrote_bytecode  # Reading a run changes nothing.
     try:
-        yield
+        with user_files.using(snapshot):
+            yield
     finally:
+        sys.dont_write_bytecode = not wrote_bytecode
         for folder in folders:
             sys.path.remove(folder)
         for name in sys.modules.keys() - before:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.startswith(tuple(folders)) and is_user_file(file):
+            if (file := _file_of(name)) and file.startswith(tuple(folders)) and is_user_file(file):
                 with suppress(OSError):
                     _imported[name] = Path(file), Path(file).stat().st_mtime_ns
 
@@ -51,9 +61,75 @@ def _forget_if_stale(folders: list[str]) -> None:
     )
     if is_edited or folders != _imported_from:
         for name in _imported:
-            sys.modules.pop(name, None)
+            if not (name == from_python.MODULE and from_python.is_live()):
+                sys.modules.pop(name, None)
         _imported.clear()
     _imported_from[:] = folders
+
+
+def hand_over(module: str) -> None:
+    """The caller has passed in something from this module, so it stays as it was imported."""
+    _imported.pop(module, None)
+
+
+def is_bypassed(snapshot: Path) -> bool:
+    """Whether the caller has imported its own copy of a stored module, which would be what runs."""
+    names = {entry.stem for entry in snapshot.glob("*") if entry.is_dir() or entry.suffix == ".py"}
+    ours = _imported.keys() - {from_python.MODULE}
+    return from_python.is_live() or any(
+        is_user_file(_file_of(name) or "<none>")
+        for name in list(sys.modules)
+        if name.partition(".")[0] in names and name not in ours
+    )
+
+
+def _file_of(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def edited_since(config: Any, stored: Path) -> list[str]:
+    """The stored files that differ from the user's present ones."""
+    with tempfile.TemporaryDirectory() as scratch, _on_path(str(Path.cwd())):
+        snapshot(config, present := Path(scratch))
+        files = [file.relative_to(present) for file in present.rglob("*") if file.is_file()]
+        return sorted(
+            str(file)
+            for file in files
+            if (stored / file).is_file() and not filecmp.cmp(present / file, stored / file, False)
+        )
+
+
+@contextmanager
+def _on_path(folder: str) -> Iterator[None]:
+    before, sys.path[:] = list(sys.path), [folder, *sys.path]
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def edited_after_import(stored: Path) -> Iterator[str]:
+    """The stored modules whose functions, as this process has them, are not those in the file."""
+    for copy in stored.rglob("*.py"):
+        name = ".".join(copy.relative_to(stored).with_suffix("").parts).removesuffix(".__init__")
+        file = _file_of(name)
+        with suppress(OSError, SyntaxError, ValueError):
+            if file and Path(file).stat().st_mtime > psutil.Process().create_time():
+                written = set(nested_code(compile(copy.read_bytes(), file, "exec", 0, True)))
+                running = [code for code in code_in(sys.modules[name]) if code.co_filename == file]
+                if not written.issuperset(running):
+                    yield name
+
+
+def installed_digests(config: Any) -> dict[str, str]:
+    """A digest of each imported module that a config names. An installed one is not copied."""
+    modules = {target.rpartition(".")[0] for target in targets_in(config) if not is_stock(target)}
+    return {
+        module: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+        for module in sorted(modules)
+        if (file := _file_of(module)) and Path(file).is_file()
+    }
 
 
 def is_user_file(filename: str) -> bool:
@@ -79,14 +155,38 @@ def is_named_in(config: Any) -> bool:
 def targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and isinstance(value.get("_target_"), str):
         yield value["_target_"]
+        if value["_target_"].startswith("runner.tasks."):  # Keras's names for losses have no dot.
+            names = _strings_in([value.get("loss"), value.get("metrics")], "_target_")
+            yield from (name for name in names if "." in name)
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from targets_in(item)
 
 
+def _strings_in(value: Any, unless: str = "") -> Iterator[str]:
+    """Every string, except those in a dictionary that has the key `unless`."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list) or (isinstance(value, dict) and unless not in value):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item, unless)
+
+
+def _users_arguments(value: Any) -> Iterator[str]:
+    """The strings that a config passes to the user's code, other than to their data function."""
+    if isinstance(value, dict) and not is_stock(str(value.get("_target_", "runner."))):
+        yield from _strings_in(value)
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if key not in ("data", "pinned"):
+                yield from _users_arguments(item)
+
+
 def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
-    """Copy the user's modules that a config names, and those they import. Nothing is run."""
+    """Copy the user's modules that a config names, those they import, and the small files that
+    they name. Nothing is run."""
     wanted = [target.partition(".")[0] for target in targets_in(config)]
+    named, folders = set(_users_arguments(config)), {}
     seen = set(_OURS)
     while wanted:
         name = wanted.pop()
@@ -100,7 +200,13 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(copy) as scratch:
                     shutil.copyfile(source, scratch)
-            wanted += _imports(copy)
+            module = _parsed(copy)
+            wanted += _imports(module)
+            named.update(user_files.paths_in(module))
+            folders |= {source.parent: copy.parent, source.parents[len(relative.parts) - 1]: into}
+    # Where a rerun takes its modules from an earlier run's copy, that has the right files too.
+    for source, copy in [*folders.items(), (Path.cwd(), into)]:
+        user_files.keep(named, source, copy, into, overwrite=overwrite)
 
 
 def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
@@ -114,12 +220,15 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
                     yield file.relative_to(place.parent), file
 
 
-def _imports(file: Path) -> Iterator[str]:
+def _parsed(file: Path) -> ast.Module:
     try:
-        tree = ast.parse(file.read_bytes())
+        return ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
-        return
-    for node in ast.walk(tree):
+        return ast.parse("")
+
+
+def _imports(module: ast.Module) -> Iterator[str]:
+    for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
