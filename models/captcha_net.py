@@ -20,7 +20,7 @@ def captcha_net(
     require_target(spec, "captcha_net", "characters")
     if len(filters) != len(kernel_sizes):
         raise ConfigError("Give one of model.kernel_sizes for each of model.filters.")
-    inputs = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = keras.Input(spec.input_shape)
     x = keras.layers.LayerNormalization([1, 2, 3], 1e-5, center=False, scale=False)(inputs)
     for channels, kernel_size in zip(filters, kernel_sizes, strict=True):
         x = keras.layers.MaxPooling2D(3, 2, "same")(convolution(x, channels, kernel_size))

@@ -6,7 +6,18 @@ from runner.core.spec import Spec, TargetKind
 from runner.errors import ConfigError, did_you_mean
 
 
+def require_numbers(spec: Spec, model: str) -> None:
+    fields = spec.input_fields
+    if "inputs" not in fields or spec.input_dtype == "string" or None in fields["inputs"].shape:
+        found = ", ".join(f"{key} ({dtype} {shape})" for key, (shape, dtype) in fields.items())
+        raise ConfigError(
+            f"model={model} takes one array of numbers with a fixed shape, but the data has "
+            f"{found}. Give a model of your own, with model=custom."
+        )
+
+
 def require_images(spec: Spec, model: str) -> None:
+    require_numbers(spec, model)
     if len(spec.input_shape) != 3:
         raise ConfigError(
             f"model={model} needs images (height, width, channels), but each example has the "

@@ -21,7 +21,7 @@ def convnet(
     require_images(spec, "convnet")
     require_activation(activation)
     _require_room_to_pool(spec, len(filters))
-    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = x = keras.Input(spec.input_shape)
     for channels in filters:
         x = keras.layers.Conv2D(channels, kernel_size, padding="same", use_bias=not batch_norm)(x)
         if batch_norm:

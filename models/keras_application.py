@@ -1,5 +1,5 @@
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -10,6 +10,8 @@ from runner.errors import ConfigError, DataError, did_you_mean
 from .checks import require_images
 
 _SMALLEST_SIDE = 32
+# These begin by scaling pixels from 0 to 255 down, with or without pretrained weights.
+_WITH_OWN_SCALING = ("MobileNetV3", "EfficientNet", "ConvNeXt")
 
 
 def keras_application(
@@ -17,7 +19,7 @@ def keras_application(
     *,
     name: str,
     weights: str | None,
-    preprocess: bool | None,
+    preprocess: bool | Literal["auto"] | None,
     size: Count | None,
     dropout: Fraction,
     options: dict[str, Any],
@@ -29,11 +31,14 @@ def keras_application(
         raise ConfigError(
             f"model.name={name} is not a Keras application. {did_you_mean(name, known)}"
         )
-    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = x = keras.Input(spec.input_shape)
     if side := size or (_SMALLEST_SIDE if min(spec.input_shape[:2]) < _SMALLEST_SIDE else None):
         x = keras.layers.Resizing(side, side)(x)
     if spec.input_shape[2] == 1:
         x = keras.layers.Concatenate()([x, x, x])
+    if preprocess == "auto":
+        preprocess = bool(weights) or name.startswith(_WITH_OWN_SCALING)
+        preprocess &= bool(weights) or options.get("include_preprocessing", True)
     if preprocess or (preprocess is None and weights):
         module: Any = inspect.getmodule(known[name])
         x = module.preprocess_input(keras.layers.Rescaling(255.0)(x))  # It expects 0 to 255.

@@ -8,7 +8,7 @@ def q_net(
     spec: Spec, *, convolutions: list[tuple[Count, Count, Count]], widths: list[Count]
 ) -> keras.Model:
     """A value for each action. The convolutions are used only where the observations are images."""
-    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = x = keras.Input(spec.input_shape)
     for filters, kernel_size, stride in convolutions if len(spec.input_shape) == 3 else ():
         # Unpadded, a stride that does not fit would hide the last rows and columns from it.
         fits = all(

@@ -17,7 +17,7 @@ def resnet(spec: Spec, *, depth: Count, width: Count, dropout: Fraction) -> kera
             f"model.depth={depth} is not of the form 6n+2. Try "
             f"model.depth={6 * max(blocks, 1) + 2}."
         )
-    inputs = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = keras.Input(spec.input_shape)
     x = convolution(inputs, width, 3)
     for stage in range(3):
         for block in range(blocks):

@@ -16,7 +16,7 @@ def unet(spec: Spec, *, filters: list[Count], convolutions: Count) -> keras.Mode
             x = convolution(x, channels, 3)
         return x
 
-    inputs = x = keras.Input(spec.input_shape, dtype=spec.input_dtype)
+    inputs = x = keras.Input(spec.input_shape)
     across: list[keras.KerasTensor] = []
     for channels in filters:
         across.append(

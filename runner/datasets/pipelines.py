@@ -187,7 +187,7 @@ class _Dataset(Pipeline):
             for element in elements:
                 yield {key: leaf.numpy() for key, leaf in zip(self._specs, element, strict=True)}
         except tf.errors.OpError as error:
-            if "different shapes" in error.message:
+            if "Cannot batch" in error.message or "to the batch" in error.message:
                 raise DataError(
                     "The dataset's examples differ in shape. Batch them with padded_batch."
                 ) from error

@@ -10,8 +10,7 @@ import keras
 from runner.config.settings import Settings, Target
 from runner.config.targets import as_config_error, instantiate, locate
 from runner.core.source import Context, Source, source_extras
-from runner.core.spec import Spec, TargetKind
-from runner.core.task import Task
+from runner.core.spec import TargetKind
 from runner.datasets.adjusted import Augmented, Pixels, UserAugment
 from runner.datasets.input_plan import WHITE
 from runner.datasets.planned import Planned
@@ -118,13 +117,3 @@ def _splitting(**settings: Unpack[Splitting]) -> Splitting:
 
 def _reading(**settings: Unpack[Reading]) -> Reading:
     return settings
-
-
-def new_task(node: Target, spec: Spec) -> Task:
-    task = instantiate("task", node, spec=spec)
-    if not isinstance(task, Task):
-        raise ConfigError(
-            f"task._target_ returned a {type(task).__name__}. A task has terms, metrics, "
-            "output_shape, losses(batch, outputs) and score(predictions)."
-        )
-    return task

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from runner.core.source import Context
+from runner.core.source import Context, ModelNeeds
 from runner.datasets import tfrecords
 from runner.datasets.augmentation import Augmentation
 from runner.datasets.users import as_source
@@ -61,7 +61,7 @@ def test_the_latest_arrays_are_held_out(tmp_path, kind):
 def test_unusable_arrays_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **{"x": X, "y": Y} | arrays)
     with pytest.raises(DataError, match=message):
-        source_of("npz", tmp_path)
+        source_of("npz", tmp_path).for_model(ModelNeeds())
 
 
 def test_images_of_any_size_mode_and_format_come_out_alike(tmp_path):
@@ -223,6 +223,6 @@ def test_a_users_function_may_return_arrays_or_datasets():
     assert {opened(each).digest for each in alike} == {opened((X, Y)).digest}
     assert opened(((X, Y), (X[:5], Y[:5]))).size("test") == 5
     assert opened({"train": dataset, "validation": dataset.take(4)}).size("val") == 4
-    for given, message in [(dataset.repeat(), "never ends"), (X, "returned a ndarray")]:
+    for given, message in [(dataset.repeat(), "never ends"), (7, "returned a int")]:
         with pytest.raises(ConfigError, match=message):
             opened(given)

@@ -1,0 +1,222 @@
+"""Pipelines that are read once, and those that stream with fresh draws and an exact resume."""
+
+import itertools
+import random
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from runner.core.source import Context, ModelNeeds
+from runner.datasets import users
+from runner.datasets.live import LiveSource
+from runner.errors import ConfigError, DataError
+from runner.nn.tensorflow_internals import disable_op_determinism
+
+WHOLE = {"val_fraction": 0, "test_fraction": 0}
+X = np.arange(20, dtype="float32")[:, None].repeat(2, 1)
+Y = np.arange(20) % 2
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
+    tf.config.experimental.enable_op_determinism()  # As in a run.
+    yield
+    disable_op_determinism()
+
+
+def opened(function, splitting=WHOLE, context=None, **reading):
+    context = context or Context(batch_size=8)
+    return users.as_source(function(), context, splitting, reading, function).for_model(
+        ModelNeeds()
+    )
+
+
+def inputs_of(source, step, count, seed=0):
+    batches = source.stream(step=step, batch_size=8, seed=seed).take(count)["inputs"]
+    return np.concatenate(list(batches))
+
+
+def examples():
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+def with_tf_random():
+    noisy = examples().cache().shuffle(20).map(lambda x, y: (x + tf.random.uniform([], 0, 0.5), y))
+    return noisy.batch(8).prefetch(2)
+
+
+def with_keras_layer():
+    noise = keras.layers.GaussianNoise(0.01)
+    return examples().shuffle(20).map(lambda x, y: (noise(x + 0.25, training=True), y))
+
+
+def with_numpy_in_a_dataset():
+    def rows():
+        return ((x + np.random.rand() / 2, y) for x, y in zip(X, Y, strict=True))
+
+    specs = tf.TensorSpec([2]), tf.TensorSpec([], tf.int64)
+    return tf.data.Dataset.from_generator(rows, output_signature=specs).batch(8).prefetch(2)
+
+
+def generated():
+    for start in range(0, 20, 8):
+        yield X[start : start + 8] + random.random() / 2, Y[start : start + 8]
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(20)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        rows = self.order[8 * index : 8 * index + 8]
+        return X[rows] + np.random.rand() / 2, Y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+@pytest.mark.parametrize(
+    "function", [with_tf_random, with_keras_layer, with_numpy_in_a_dataset, generated, Batches]
+)
+def test_a_random_pipeline_draws_afresh_each_epoch_and_resumes_exactly(function):
+    source = opened(function)
+    assert (source.steps_per_epoch(8), source.size("train"), source.inexact) == (3, 20, [])
+    states = random.getstate(), np.random.get_state()[1].tolist()
+    whole = inputs_of(source, 0, 9)
+    assert states == (random.getstate(), np.random.get_state()[1].tolist())
+    epochs = np.sort(whole[:, 0].reshape(3, 20))
+    assert (epochs.astype(int) == np.arange(20)).all()
+    assert (epochs[0] != epochs[1]).all()
+    assert (epochs[1] != epochs[2]).all()
+    assert (inputs_of(source, 0, 3, seed=1) != whole[:20]).any()
+    assert (inputs_of(source, 0, 9) == whole).all()
+
+    keras.utils.set_random_seed(0)
+    resumed = opened(function, context=Context(batch_size=8, pinned=source.pins))
+    tail = inputs_of(resumed, 4, 5)
+    assert (tail == whole[-len(tail) :]).all()
+    assert resumed.digest == source.digest
+
+
+def test_a_split_made_by_a_fixed_shuffle_stays_apart_in_every_epoch():
+    def parts():
+        mixed = examples().shuffle(20, reshuffle_each_iteration=False)
+        train = mixed.skip(4).shuffle(16).map(lambda x, y: (x + tf.random.uniform([], 0, 0.5), y))
+        return {"train": train.batch(8), "val": mixed.take(4)}
+
+    source = opened(parts)
+    held_out = set(next(source.batches("val", 8))["inputs"][:, 0])
+    assert len(held_out) == 4
+    assert set(inputs_of(source, 0, 8)[:, 0].astype(int)) == set(range(20)) - held_out
+
+
+def test_draws_with_the_same_seed_stay_in_step():
+    def twins():
+        noisy = lambda x: x + tf.random.uniform([], seed=7)  # noqa: E731
+        each = [examples().shuffle(20, seed=3).map(lambda x, y: noisy(x)) for _ in range(2)]
+        return tf.data.Dataset.zip(*each).batch(8)
+
+    batches = opened(twins).stream(step=0, batch_size=8, seed=0).take(6)
+    assert (np.concatenate(batches["inputs"]) == np.concatenate(batches["targets"])).all()
+
+
+def test_large_arrays_and_lookup_tables_survive_being_made_afresh():
+    wide = np.arange(20, dtype="float32")[:, None].repeat(2000, 1)
+    lookup = keras.layers.StringLookup(vocabulary=["a", "b"], num_oov_indices=0)
+    data = tf.data.Dataset.from_tensor_slices((wide, ["a", "b"] * 10)).shuffle(20)
+    source = opened(lambda: data.map(lambda x, y: (x, lookup(y))).batch(4, True), live=True)
+    assert (source.batch_size, source.has_varying_shapes) == (4, False)
+    batches = source.stream(step=3, batch_size=4, seed=0).take(7)
+    assert (batches["inputs"][..., -1] % 2 == batches["targets"]).all()
+
+
+def test_a_shuffle_alone_is_read_once_and_a_frozen_augmentation_is_warned_of():
+    shuffled = opened(lambda: examples().shuffle(20).batch(4))
+    assert not isinstance(shuffled, LiveSource)
+    assert not shuffled.warnings
+    for function in (with_tf_random, with_numpy_in_a_dataset):
+        frozen = opened(function, {})
+        assert (frozen.size("train"), frozen.size("val")) == (14, 3)
+        assert "data.live=true" in frozen.warnings[0]
+    assert not isinstance(opened(with_tf_random, live=False), LiveSource)
+    old = opened(with_tf_random, context=Context(rules=1))
+    assert not isinstance(old, LiveSource)
+
+
+def test_a_live_pipeline_is_never_split():
+    source = opened(with_tf_random, {}, live=True)
+    assert (source.size("train"), source.size("val"), source.size("test")) == (20, 0, 0)
+    assert "never split" in source.warnings[0]
+    with pytest.raises(ConfigError, match=r"data\.folds"):
+        opened(with_tf_random, {"folds": 2}, live=True)
+
+
+def test_a_pipeline_that_is_too_large_to_copy_streams(monkeypatch):
+    monkeypatch.setattr(users, "_MOST_BYTES_WORTH_COPYING", 100)
+    assert "too large" in " ".join(opened(lambda: examples().batch(4)).notes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: examples().repeat().batch(8),
+        lambda: examples().repeat().filter(lambda x, y: y >= 0).batch(8),
+    ],
+)
+def test_an_endless_pipeline_needs_a_length_and_goes_on_across_epochs(function):
+    with pytest.raises(ConfigError, match=r"data\.steps_per_epoch=N.*train\.steps=N"):
+        opened(function)
+    assert opened(function, context=Context(steps=7)).steps_per_epoch(8) == 7
+    source = opened(function, steps_per_epoch=2)
+    assert (inputs_of(source, 3, 3)[:, 0] == np.arange(24, 48) % 20).all()
+
+
+def test_an_endless_generator_resumes_exactly_unless_it_cannot_be_started_again():
+    def endless():
+        while True:
+            yield from generated()
+
+    source = opened(endless, context=Context(steps=6))
+    assert (inputs_of(source, 0, 6)[-12:] == inputs_of(source, 4, 2)).all()
+    same = endless()
+    assert "cannot be started again" in opened(lambda: same, steps_per_epoch=3).inexact[0]
+
+
+def test_draws_that_cannot_be_seeded_are_called_inexact():
+    class Unseeded(Batches):
+        def __getitem__(self, index):
+            return X + np.random.default_rng().random(), Y
+
+    source = opened(Unseeded)
+    assert "cannot be seeded" in source.inexact[0]
+    assert opened(Unseeded).digest == source.digest
+
+
+def test_padded_batches_keep_their_own_lengths():
+    def padded():
+        rows = tf.data.Dataset.range(1, 13).map(lambda n: (tf.range(n), n % 2))
+        return {"train": rows.padded_batch(4), "val": rows.padded_batch(6)}
+
+    source = opened(padded)
+    assert (source.spec.input_shape, source.spec.input_dtype) == ((None,), "int64")
+    batches = source.stream(step=0, batch_size=4, seed=0).take(3)
+    assert [batch.shape for batch in batches["inputs"]] == [(4, 4), (4, 8), (4, 12)]
+    assert [batch["inputs"].shape for batch in source.batches("val", 16)] == [(6, 6), (6, 12)]
+    with pytest.raises(DataError, match="padded_batch"):
+        opened(lambda: padded()["val"].unbatch().map(lambda x, y: (x[x > 0], y)))
+
+
+def test_validation_is_the_same_each_time_and_must_end():
+    source = opened(lambda: {"train": with_tf_random(), "val": with_tf_random(), "test": (X, Y)})
+    first, second = ([batch["inputs"] for batch in source.batches("val", 8)] for _ in range(2))
+    assert all(itertools.starmap(np.array_equal, zip(first, second, strict=True)))
+    assert (next(source.batches("test", 20))["inputs"] == X).all()
+    with pytest.raises(ConfigError, match="val data never ends"):
+        opened(lambda: {"train": with_tf_random(), "val": examples().repeat()})
