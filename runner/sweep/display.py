@@ -11,8 +11,7 @@ from rich.table import Table
 
 from runner.core.status import Status
 from runner.store import journal
-from runner.sweep import ranking
-from runner.sweep.space import label_of
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact
 from runner.utils.terminal import console, duration, log, number, say
@@ -23,9 +22,9 @@ _JOURNAL_TAIL_BYTES = 4096
 
 
 class SweepDisplay:
-    def __init__(self, trial_table: TrialTable, total: int | None) -> None:
-        self._trial_table, self._total = trial_table, total
-        self._done = self._done_before = sum(trial.is_settled for trial in trial_table.trials)
+    def __init__(self, table: TrialTable, total: int | None) -> None:
+        self._table, self._total = table, total
+        self._done = self._done_before = sum(trial.is_settled for trial in table.trials)
         self._started = time.monotonic()
         self._drawn = 0.0
         self._live = Live(console=console, transient=True, auto_refresh=False)
@@ -40,7 +39,7 @@ class SweepDisplay:
 
     def note(self, trial: Trial) -> None:
         self._done += trial.is_settled
-        score = f"{self._trial_table.objectives[0].metric} {number(trial.scores[0])}"
+        score = f"{self._table.objective.metric} {number(trial.scores[0])}"
         outcome = score if trial.status.is_success else f"at step {trial.step}: {trial.reason}"
         line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
         (log if console.is_terminal and trial.status is not Status.FAILED else say)(line)
@@ -52,7 +51,7 @@ class SweepDisplay:
             progress = Table.grid(padding=(0, 2))
             progress.add_row(ProgressBar(self._total, self._done, width=40), self._progress())
             active = [redact(f"{_name(trial)}  step {_step_of(trial):,}") for trial in running]
-            best = ranking.table(self._trial_table, _ROWS)
+            best = Leaderboard(self._table).for_terminal(_ROWS)
             self._live.update(Group(best, "", *active, progress), refresh=True)
 
     def _progress(self) -> str:
@@ -66,7 +65,7 @@ class SweepDisplay:
 
 
 def _name(trial: Trial) -> str:
-    return f"trial {trial.number}  {label_of(trial.candidate.point | trial.repeat.settings)}"
+    return f"trial {trial.number}  {trial.label}"
 
 
 def _step_of(trial: Trial) -> int:

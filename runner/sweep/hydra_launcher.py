@@ -74,21 +74,13 @@ class HydraLauncher:
         """Whether a job of the latest batch has started. If not, the launcher is at fault."""
         self._is_stopping = False
         # A job is unpickled in a process that knows nothing of a checkout.
-        os.environ["PYTHONPATH"] = os.pathsep.join(
-            dict.fromkeys(
-                [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(our_root())]
-            )
-        )
+        paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(our_root())]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
 
         version.setbase(HYDRA_VERSION)  # The launcher reads it for as long as it runs.
         composer = Composer()
-        where = [
-            Override("hydra.sweep.dir", str(self._scratch)),
-            Override("hydra.sweep.subdir", "."),
-        ]
-        config = composer.loader.load_configuration(
-            composer.config_name, list(map(str, where)), RunMode.MULTIRUN
-        )
+        where = [str(Override("hydra.sweep.dir", str(self._scratch))), "hydra.sweep.subdir=."]
+        config = composer.loader.load_configuration(composer.config_name, where, RunMode.MULTIRUN)
         with open_dict(config):
             config.hydra.launcher = OmegaConf.create(choice.settings)
         try:
@@ -124,9 +116,8 @@ class HydraLauncher:
         self._sent.append(sent)
 
     def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
-        waiting = [
-            sent for sent in self._sent if sent.is_waiting and not sent.folder.is_requested("pause")
-        ]
+        waiting = [sent for sent in self._sent if sent.is_waiting]
+        waiting = [sent for sent in waiting if not sent.folder.is_requested("pause")]
         if waiting and self._idle.is_set():
             self._launch(waiting)
         time.sleep(timeout)
@@ -174,9 +165,8 @@ class HydraLauncher:
             sent.checkpoints = sent.folder.checkpoints.steps()
         self._any_has_started = False
         self._idle.clear()
-        self._batches.put(
-            [[str(Override(FOLDER_KEY, str(sent.job.folder), "+"))] for sent in batch]
-        )
+        folders = (str(sent.job.folder) for sent in batch)
+        self._batches.put([[str(Override(FOLDER_KEY, folder, "+"))] for folder in folders])
 
     def _launch_batches(self) -> None:
         launched = 0
@@ -193,17 +183,15 @@ class HydraLauncher:
 
 
 def job(config: DictConfig) -> None:
-    """Safe to run twice, as a requeued job or a resumed sweep may."""
+    """Run one trial. A requeued job or a resumed sweep may do so twice, which is safe."""
     folder = Folder(Path(config[FOLDER_KEY]))
     sweep, is_wanted = folder.sweep, folder.result().status in (Status.RUNNING, Status.INTERRUPTED)
     if sweep is None or not is_wanted or folder.is_held or folder.is_requested("pause"):
         return
     prepare_environment()
     _pin_threads(folder)
-    pool = _pool()
-    pool.submit(
-        Train(folder.path), engine_key(folder.config()), sweep.config().value("sweep.trial_minutes")
-    )
+    pool, minutes = _pool(), sweep.config().value("sweep.trial_minutes")
+    pool.submit(Train(folder.path), engine_key(folder.config()), minutes)
     answer = pool.answer()
     # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
     if isinstance(answer, Died) and answer.signal != signal.SIGTERM and not folder.is_held:
@@ -216,10 +204,9 @@ def _pool() -> Pool:
 
 
 def _pin_threads(folder: Folder) -> None:
-    """Ray and Joblib give a job its share of a machine through this variable."""
+    """Pin the job's share of the machine, which Ray and Joblib give in $OMP_NUM_THREADS."""
     share, config = os.environ.get("OMP_NUM_THREADS", ""), folder.config()
     if config.tree.get("pinned", {}).get("threads") is None:
         threads = int(share) if share.isdigit() else available_cores()
-        folder.write_config(
-            config.updated({"pinned.threads": threads, "pinned.processor": processor()})
-        )
+        pins = {"pinned.threads": threads, "pinned.processor": processor()}
+        folder.write_config(config.updated(pins))

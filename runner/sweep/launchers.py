@@ -42,21 +42,15 @@ class LauncherChoice:
     def compose(
         cls, composer: Composer, choices: Sequence[Override], overrides: Sequence[Override]
     ) -> "LauncherChoice":
-        typed = [
-            override
-            for override in overrides
-            if override.key == GROUP or override.key.startswith(_SETTINGS)
-        ]
+        typed = [word for word in overrides if word.key == GROUP or word.key.startswith(_SETTINGS)]
         hydra = composer.hydras_own([*choices, *typed])
         return cls(hydra["runtime"]["choices"][GROUP], hydra["launcher"])
 
     def amended(self, composer: Composer, overrides: Sequence[Override]) -> "LauncherChoice":
         if any(override.key == GROUP and override.value != self.name for override in overrides):
             return self.compose(composer, [], overrides)
-        tree = {"hydra": {"launcher": self.settings}, "choices": {}}
-        tree = apply_values(
-            tree, [override for override in overrides if override.key.startswith(_SETTINGS)]
-        )
+        typed = [override for override in overrides if override.key.startswith(_SETTINGS)]
+        tree = apply_values({"hydra": {"launcher": self.settings}, "choices": {}}, typed)
         return LauncherChoice(self.name, tree["hydra"]["launcher"])
 
     @property

@@ -7,6 +7,8 @@ The scheduler calls `Pruner.prune_if_behind` whenever a trial has been evaluated
 from dataclasses import dataclass
 
 import optuna
+from optuna.pruners import BasePruner, MedianPruner, SuccessiveHalvingPruner
+from optuna.samplers import RandomSampler
 from optuna.trial import TrialState
 
 from runner.config.settings import SweepSettings
@@ -30,18 +32,16 @@ class _Progress:
 class Pruner:
     """Judges each config by its first seed, so that more seeds do not make pruning harsher."""
 
-    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
-        rule: optuna.pruners.BasePruner
+    def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
+        rule: BasePruner
         if settings.prune == "asha":
-            rule = optuna.pruners.SuccessiveHalvingPruner(settings.prune_after, _REDUCTION_FACTOR)
+            rule = SuccessiveHalvingPruner(settings.prune_after, _REDUCTION_FACTOR)
         else:
-            rule = optuna.pruners.MedianPruner(_STARTUP_TRIALS, settings.prune_after)
-        self._objective = trial_table.objectives[0]
-        self._study = new_study(
-            [self._objective], pruner=rule, sampler=optuna.samplers.RandomSampler()
-        )
+            rule = MedianPruner(_STARTUP_TRIALS, settings.prune_after)
+        self._metric = table.objective.metric
+        self._study = new_study([table.objective], pruner=rule, sampler=RandomSampler())
         self._progress: dict[Trial, _Progress] = {}
-        for trial in trial_table.trials:
+        for trial in table.trials:
             self.is_behind(trial)
             if trial.is_settled:
                 self.close(trial)
@@ -63,9 +63,9 @@ class Pruner:
         lines = journal.whole_lines(trial.folder.journal, progress.read)
         progress.read += len(lines)
         for entry in journal.parse(lines):
-            if self._objective.metric in entry.metrics and entry.step > progress.step:
+            if self._metric in entry.metrics and entry.step > progress.step:
                 progress.step, progress.evaluations = entry.step, progress.evaluations + 1
-                progress.trial.report(entry.metrics[self._objective.metric], progress.evaluations)
+                progress.trial.report(entry.metrics[self._metric], progress.evaluations)
                 is_behind = progress.trial.should_prune() or is_behind
         return is_behind
 

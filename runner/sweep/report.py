@@ -4,7 +4,9 @@ import base64
 import itertools
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,91 +20,69 @@ from runner.config.overrides import spell
 from runner.core.status import Status
 from runner.store import journal
 from runner.store.result import Result
-from runner.sweep import ranking
-from runner.sweep.ranking import pareto_front, ranked, verdict
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of, short
-from runner.sweep.trial_table import Candidate, TrialTable
+from runner.sweep.trial_table import TrialTable
 from runner.utils.plots import house_style, rendered, spans_decades, use_log_scale
 from runner.utils.redaction import redact
 
-_FEWEST_CONFIGS = 4
+Chart = tuple[Figure, Axes]
 
+_FEWEST_CONFIGS = 4
 _MOST_CURVES = 8
 _MOST_POINTS_ON_A_CURVE = 400
 _LONGEST_LABEL = 70
-
 _MOST_ROWS = 200
 
 
-def importances(trial_table: TrialTable) -> dict[str, float]:
-    """Shares that sum to 1, by Optuna's PED-ANOVA. Empty where there is too little to compare."""
-    scored = [
-        candidate for candidate in trial_table.candidates.values() if candidate.mean() is not None
-    ]
-    seen = {
-        key: list(
-            {
-                spell(candidate.point[key]): candidate.point[key]
-                for candidate in scored
-                if key in candidate.point
-            }.values()
-        )
-        for key in trial_table.plan.varied
-    }
-    keys = [key for key, values in seen.items() if len(values) > 1]
-    if len(keys) == 1:
-        return {keys[0]: 1.0}
-    if len(scored) < _FEWEST_CONFIGS or not keys:
+def importances(table: TrialTable) -> dict[str, float]:
+    """Each setting's share of the effect, by Optuna's PED-ANOVA. Too few configs give none."""
+    scored = [config for config in table.candidates.values() if config.mean() is not None]
+    # A grid's values may have changed since it began, so it goes by those that were tried.
+    axes, is_grid = {}, table.plan.bases[0]["sweep"]["method"] == "grid"
+    for key in table.plan.varied:
+        axis = table.plan.axes[key]
+        tried = [config.point[key] for config in scored if key in config.point]
+        if len(set(map(spell, tried))) > 1:
+            axes[key] = replace(axis, dimension=Choice(tried)) if is_grid else axis
+    if len(axes) == 1:
+        return dict.fromkeys(axes, 1.0)
+    if len(scored) < _FEWEST_CONFIGS or not axes:
         return {}
     import optuna
 
     from runner.sweep.search import distribution_of, new_study, to_optuna
 
-    # A grid's values may have changed since it began, so it goes by those that were tried.
-    is_grid = trial_table.plan.bases[0]["sweep"]["method"] == "grid"
-    dimensions = {
-        key: Choice(seen[key]) if is_grid else trial_table.plan.axes[key].dimension for key in keys
-    }
-    distributions = {key: distribution_of(dimension) for key, dimension in dimensions.items()}
-    study = new_study([trial_table.objectives[0]], sampler=optuna.samplers.RandomSampler())
-    for candidate in scored:
-        point = {key: value for key, value in candidate.point.items() if key in keys}
-        study.add_trial(
-            optuna.create_trial(
-                params={key: to_optuna(dimensions[key], value) for key, value in point.items()},
-                distributions={key: distributions[key] for key in point},
-                value=candidate.mean(),
-            )
-        )
+    distributions = {key: distribution_of(axis.dimension) for key, axis in axes.items()}
+    study = new_study([table.objective], sampler=optuna.samplers.RandomSampler())
+    for config in scored:
+        params = to_optuna(config.point, axes)
+        used = {key: distributions[key] for key in params}
+        study.add_trial(optuna.create_trial(params=params, distributions=used, value=config.mean()))
     with warnings.catch_warnings(action="ignore"):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(
-            target_quantile=max(0.2, 2 / len(scored))
-        )
+        quantile = max(0.2, 2 / len(scored))
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=quantile)
         return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def _chart(width: float, height: float = 3.0, **margins: float) -> tuple[Figure, Axes]:
+def _chart(width: float, height: float, right: float = 0.15, bottom: float = 0.55) -> Chart:
     # Fixed margins, in inches: Matplotlib's layout engines draw everything twice.
-    figure = Figure((width, height))
-    left, right, bottom = (
-        margins.get(side, inches)
-        for side, inches in (("left", 0.75), ("right", 0.15), ("bottom", 0.55))
-    )
-    box = (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + 0.15) / height)
+    figure, left, top = Figure((width, height)), 0.75, 0.15
+    box = (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height)
     return figure, figure.add_axes(box)
 
 
-def curves(trial_table: TrialTable) -> Figure:
+def curves(board: Leaderboard) -> Figure:
     """The objective over training for the best configs: the mean, in a band from seed to seed."""
-    metric = trial_table.objectives[0].metric
+    metric = board.table.objective.metric
     figure, axes = _chart(10.5, 3.8, right=4.2)
     drawn = []
-    for rank, candidate in enumerate(ranked(trial_table)[:_MOST_CURVES], 1):
-        by_step: dict[int, list[float]] = {}
+    for rank, candidate in enumerate(board.ranked[:_MOST_CURVES], 1):
+        by_step = defaultdict(list)
         for trial in candidate.successes or candidate.trials:
             curve = journal.curves(journal.read(trial.folder.journal)).get(metric, {})
             for step, value in curve.items():
-                by_step.setdefault(step, []).append(value)
+                by_step[step].append(value)
         steps = sorted(by_step)[:: 1 + len(by_step) // _MOST_POINTS_ON_A_CURVE]
         spans = [by_step[step] for step in steps]
         low, high = [min(span) for span in spans], [max(span) for span in spans]
@@ -118,14 +98,11 @@ def curves(trial_table: TrialTable) -> Figure:
     return figure
 
 
-def against_settings(trial_table: TrialTable) -> Iterator[Figure]:
+def against_settings(table: TrialTable) -> Iterator[Figure]:
     """A plot for each swept key, of every trial's objective against its value."""
-    for key in trial_table.plan.varied:
-        trials = [
-            trial
-            for trial in trial_table.trials
-            if key in trial.candidate.point and trial.scores[0] is not None
-        ]
+    scored = [trial for trial in table.trials if trial.scores[0] is not None]
+    for key in table.plan.varied:
+        trials = [trial for trial in scored if key in trial.candidate.point]
         if not trials:
             continue
         figure, axes = _chart(3.5, 2.8, bottom=0.75)
@@ -135,7 +112,7 @@ def against_settings(trial_table: TrialTable) -> Iterator[Figure]:
         axes.scatter(positions, scores, s=16, c=colours, alpha=0.7, linewidths=0)
         if spans_decades(scores):
             use_log_scale(axes, "y")
-        axes.set(xlabel=key, ylabel=trial_table.objectives[0].metric)
+        axes.set(xlabel=key, ylabel=table.objective.metric)
         yield figure
 
 
@@ -152,27 +129,21 @@ def _x_positions(axes: Axes, values: list[Any]) -> list[float]:
     return [names.index(short(value)) for value in values]
 
 
-def pareto(trial_table: TrialTable) -> Iterator[Figure]:
-    front = pareto_front(trial_table)
-    others = [
-        candidate
-        for candidate in trial_table.candidates.values()
-        if candidate.successes and candidate not in front
-    ]
-    for (x, across), (y, up) in itertools.combinations(enumerate(trial_table.objectives), 2):
+def pareto(board: Leaderboard) -> Iterator[Figure]:
+    others = [candidate for candidate in board.successful if candidate not in board.front]
+    groups = ((others, "0.7", "others"), (board.front, "C3", "Pareto front"))
+    for (x, across), (y, up) in itertools.combinations(enumerate(board.table.objectives), 2):
         figure, axes = _chart(5, 3.5)
-        for candidates, colour, label in ((others, "0.7", "others"), (front, "C3", "Pareto front")):
-            axes.scatter(_means(candidates, x), _means(candidates, y), c=colour, label=label)
+        for candidates, colour, label in groups:
+            means = [[candidate.mean(index) for candidate in candidates] for index in (x, y)]
+            xs, ys = np.array(means, float)
+            axes.scatter(xs, ys, c=colour, label=label)
         axes.set(xlabel=across.metric, ylabel=up.metric)
         axes.legend()
         yield figure
 
 
-def _means(candidates: list[Candidate], objective: int) -> Any:
-    return np.array([candidate.mean(objective) for candidate in candidates], float)
-
-
-def report(trial_table: TrialTable, result: Result, summary: dict[str, str]) -> str:
+def report(board: Leaderboard, result: Result, summary: dict[str, str]) -> str:
     template: jinja2.Template = jinja2.Template(
         Path(__file__).with_suffix(".html").read_text("utf-8"),
         autoescape=True,
@@ -182,26 +153,21 @@ def report(trial_table: TrialTable, result: Result, summary: dict[str, str]) -> 
             redact(value) if isinstance(value, str) and not value.startswith("data:") else value
         ),
     )
-    has_scores = any(trial.scores[0] is not None for trial in trial_table.trials)
-    troubled = [
-        trial for trial in trial_table.trials if trial.status in (Status.FAILED, Status.DIVERGED)
-    ]
+    table, failures = board.table, (Status.FAILED, Status.DIVERGED)
+    has_scores = any(trial.scores[0] is not None for trial in table.trials)
     with house_style():
         return template.render(
             result=result,
             summary=summary,
-            verdict=verdict(trial_table),
-            headings=ranking.headings(trial_table),
-            rows=[ranking.cells(trial_table, row) for row in ranking.rows(trial_table, _MOST_ROWS)],
-            configs=len(trial_table.candidates),
-            curves=_image(curves(trial_table)) if has_scores else None,
-            settings=list(map(_image, against_settings(trial_table))),
-            pareto=list(map(_image, pareto(trial_table))),
-            importances=importances(trial_table),
-            troubled=[
-                (trial, label_of(trial.candidate.point | trial.repeat.settings))
-                for trial in troubled
-            ],
+            verdict=board.verdict(),
+            headings=board.headings(),
+            rows=list(map(board.cells, board.rows(_MOST_ROWS))),
+            configs=len(table.candidates),
+            curves=_image(curves(board)) if has_scores else None,
+            settings=list(map(_image, against_settings(table))),
+            pareto=list(map(_image, pareto(board))),
+            importances=importances(table),
+            failures=[trial for trial in table.trials if trial.status in failures],
         )
 
 

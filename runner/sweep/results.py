@@ -15,22 +15,12 @@ from runner.store import journal
 from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
 from runner.store.result import Result
-from runner.sweep import ranking
-from runner.sweep.ranking import best_trial, leader, verdict
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import TrialTable
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
-from runner.utils.terminal import (
-    console,
-    counted,
-    duration,
-    number,
-    readable_path,
-    say,
-    say_rows,
-    show,
-)
+from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show
 
 _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
@@ -38,14 +28,14 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _ROWS = 10
 
 
-def trial_records(trial_table: TrialTable) -> list[dict[str, Any]]:
-    tested = dict.fromkeys(name for trial in trial_table.trials for name in trial.tested)
-    metrics = [objective.metric for objective in trial_table.objectives]
+def trial_records(table: TrialTable) -> list[dict[str, Any]]:
+    tested = dict.fromkeys(name for trial in table.trials for name in trial.tested)
+    metrics = [objective.metric for objective in table.objectives]
     return [
         {
             "trial": trial.number,
             "status": str(trial.status),
-            **{key: trial.candidate.point.get(key) for key in trial_table.plan.varied},
+            **{key: trial.candidate.point.get(key) for key in table.plan.varied},
             **trial.repeat.settings,
             **dict(itertools.zip_longest(metrics, trial.scores)),
             "best_step": trial.best_step,
@@ -54,12 +44,12 @@ def trial_records(trial_table: TrialTable) -> list[dict[str, Any]]:
             "weights_sha256": trial.weights_sha256,
             "reason": trial.reason,
         }
-        for trial in trial_table.trials
+        for trial in table.trials
     ]
 
 
-def trials_csv(trial_table: TrialTable) -> str:
-    records = redact_values(trial_records(trial_table))
+def trials_csv(table: TrialTable) -> str:
+    records = redact_values(trial_records(table))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows(map(_cell, record) for record in records[:1])
@@ -75,12 +65,8 @@ def _cell(value: Any) -> str:
 
 
 def preset(config: Config, ref: str) -> str:
-    choices = config.tree["choices"].items()
-    defaults = [
-        {f"override /{group}": option}
-        for group, option in choices
-        if option and group != "experiment"
-    ]
+    chosen = [(group, option) for group, option in config.tree["choices"].items() if option]
+    defaults = [{f"override /{group}": option} for group, option in chosen if group != "experiment"]
     settings = {key: value for key, value in config.tree.items() if key not in _NOT_FOR_A_PRESET}
     return (
         "# @package _global_\n"
@@ -89,18 +75,18 @@ def preset(config: Config, ref: str) -> str:
     )
 
 
-def close(folder: SweepFolder, trial_table: TrialTable, stop: Stop | None) -> Result:
-    """Safe to repeat. The status is written last."""
-    stop, winner = stop or _natural_end(trial_table), leader(trial_table)
+def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
+    """Write the result files, and then the status. It is safe to repeat."""
+    board = Leaderboard(table)
+    stop = stop or _natural_end(table, has_winner=board.leader is not None)
     standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
     for outdated in (PRESET, REPORT):
         (folder.path / outdated).unlink(missing_ok=True)
-    write_text(folder.path / TABLE, trials_csv(trial_table))
-    if winner:
-        trial, (row, *_) = best_trial(trial_table, winner), ranking.rows(trial_table, 1)
-        metrics = {
-            f"best/{name}": mean for name, mean in row.mean.items() if mean is not None
-        } | row.test
+    write_text(folder.path / TABLE, trials_csv(table))
+    if winner := board.leader:
+        trial, row = board.best_trial(winner), board.rows(1)[0]
+        means = {f"best/{name}": mean for name, mean in row.mean.items() if mean is not None}
+        metrics = means | row.test
         _record_best(folder, metrics)
         write_text(folder.path / PRESET, preset(trial.folder.config(), trial.folder.ref))
         standing = {
@@ -111,25 +97,21 @@ def close(folder: SweepFolder, trial_table: TrialTable, stop: Stop | None) -> Re
     if stop.status is not Status.INTERRUPTED:  # Ctrl-C should not wait for charts.
         from runner.sweep.report import report
 
-        write_text(
-            folder.path / REPORT, report(trial_table, folder.result(), summary(folder, trial_table))
-        )
-    return folder.end(stop, **trial_table.progress(), **standing)
+        write_text(folder.path / REPORT, report(board, folder.result(), summary(folder, board)))
+    return folder.end(stop, **table.progress(), **standing)
 
 
-def _natural_end(trial_table: TrialTable) -> Stop:
-    counts = trial_table.counts()
-    if paused := [trial for trial in trial_table.trials if not trial.is_settled]:
+def _natural_end(table: TrialTable, *, has_winner: bool) -> Stop:
+    counts = table.counts()
+    if paused := [trial for trial in table.trials if not trial.is_settled]:
         code = max(trial.exit_code for trial in paused)
         return Stop(f"{counted(len(paused), 'trial')} paused", Status.PAUSED, code)
     if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
-    if leader(trial_table) is None:
+    if not has_winner:
         return Stop("no trial gave a result", Status.FAILED, EXIT_FAILED)
     if failed := counts[Status.FAILED]:
-        return Stop(
-            f"{failed} of {len(trial_table.trials)} trials failed", Status.FINISHED, EXIT_FAILED
-        )
+        return Stop(f"{failed} of {len(table.trials)} trials failed", Status.FINISHED, EXIT_FAILED)
     return Stop("ran every trial", Status.FINISHED)
 
 
@@ -140,40 +122,35 @@ def _record_best(folder: SweepFolder, metrics: dict[str, float]) -> None:
         journal.Journal(folder.journal, len(entries)).append(len(entries), metrics)
 
 
-def summary(folder: SweepFolder, trial_table: TrialTable) -> dict[str, str]:
-    rows = {
-        "trials": ", ".join(f"{count} {status}" for status, count in trial_table.counts().items())
-    }
-    if winner := leader(trial_table):
-        score = f"{trial_table.objectives[0].metric} {number(winner.mean())}"
+def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
+    counts = board.table.counts().items()
+    rows = {"trials": ", ".join(f"{count} {status}" for status, count in counts)}
+    if winner := board.leader:
+        score = f"{board.table.objective.metric} {number(winner.mean())}"
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
-        if tested := ranking.rows(trial_table, 1)[0].test:
-            rows["test"] = ", ".join(
-                f"{name[5:]} {number(value)}" for name, value in tested.items()
-            )
-        rows["repeat"] = typed_command(
-            folder, f"rerun {shlex.quote(best_trial(trial_table, winner).folder.ref)}"
-        )
+        if tested := board.rows(1)[0].test.items():
+            rows["test"] = ", ".join(f"{name[5:]} {number(value)}" for name, value in tested)
+        ref = shlex.quote(board.best_trial(winner).folder.ref)
+        rows["repeat"] = typed_command(folder, f"rerun {ref}")
     return rows
 
 
-def say_closing(
-    folder: SweepFolder, trial_table: TrialTable, result: Result, seconds: float
-) -> None:
-    if trial_table.trials:
-        show(ranking.table(trial_table, _ROWS), console)
-    if judgement := verdict(trial_table):
-        say(judgement)
+def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds: float) -> None:
+    board = Leaderboard(table)
+    if table.trials:
+        show(board.for_terminal(_ROWS))
+    if verdict := board.verdict():
+        say(verdict)
     is_clean = result.status is Status.FINISHED and not result.exit_code
     headline = f"{result.status.capitalize()} after {duration(seconds)}"
     say(headline if is_clean else f"{headline}: {result.reason}", f"bold {STYLES[result.status]}")
     report = folder.path / REPORT
-    say_rows(**summary(folder, trial_table), folder=readable_path(folder.path))
+    say_rows(**summary(folder, board), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
     ref = shlex.quote(result.id)
     commands = [f"show {ref}", "ui"]
-    if trial_table.counts()[Status.FAILED]:
+    if table.counts()[Status.FAILED]:
         commands.insert(0, f"resume {ref} --retry-failed")
     elif not result.status.is_final:
         commands.insert(0, f"resume {ref}")

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,14 +20,15 @@ from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
 from runner.sweep.plan import engine_key, expected_sharing
 from runner.sweep.preflight import Preflight
-from runner.sweep.ranking import leader
-from runner.sweep.trial_folders import TrialFolders, WeightsCleaner
+from runner.sweep.ranking import Leaderboard
+from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
 from runner.utils.terminal import counted, say, say_rows
 
 if TYPE_CHECKING:
     from runner.sweep.pruning import Pruner
+    from runner.sweep.search import Search
 
 _POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_SAVES = 2
@@ -39,12 +40,11 @@ _GUESSED_TRIALS = 100
 @dataclass
 class Scheduler:
     settings: SweepSettings
-    trial_table: TrialTable
+    table: TrialTable
     folders: TrialFolders
     launcher: Launcher
+    search: "Search | None"
     pruner: "Pruner | None"
-    on_settled: Callable[[Candidate], None]
-    cleaner: WeightsCleaner
     display: SweepDisplay
     signals: Signals
 
@@ -54,20 +54,20 @@ class Scheduler:
     _failures: int = 0
     _stop: Stop | None = None
 
-    def run(self, unfinished: Sequence[Trial], candidates: Iterable[Candidate]) -> Stop | None:
+    def run(self, unfinished: Sequence[Trial]) -> Stop | None:
         """Run earlier trials to their end, then every seed of every candidate, then the test.
 
         Returns what stopped the sweep short, if anything did.
         """
-        self._work_through(itertools.chain(unfinished, self._new_trials(candidates)))
+        self._work_through(itertools.chain(unfinished, self._new_trials()))
         # A trial that was still running from an earlier start has not been given a new length yet.
         finished = (trial for trial in unfinished if trial.status is Status.FINISHED)
         self._work_through(
             trial for trial in finished if self.folders.bring_up_to_date(trial, retry_failed=False)
         )
-        if self._stop is None and (winner := leader(self.trial_table)):
+        if self._stop is None and (winner := Leaderboard(self.table).leader):
             self._work_through(self._for_testing(winner))
-        self.cleaner.tidy(self.trial_table.trials)
+        self.folders.tidy(self.table.trials)
         return self._stop
 
     def _work_through(self, trials: Iterator[Trial]) -> None:
@@ -87,9 +87,10 @@ class Scheduler:
                     self._record_end(self._running.pop(job.folder), answer)
             self._show_progress()
 
-    def _new_trials(self, candidates: Iterable[Candidate]) -> Iterator[Trial]:
-        for candidate in candidates:
-            for repeat in self.trial_table.missing_repeats(candidate):
+    def _new_trials(self) -> Iterator[Trial]:
+        known = list(self.table.candidates.values())
+        for candidate in itertools.chain(known, self.search or ()):
+            for repeat in self.table.missing_repeats(candidate):
                 yield self.folders.create(candidate, repeat)
             if self.settings.is_open_ended and self._is_late:
                 return
@@ -121,18 +122,19 @@ class Scheduler:
         if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        trial.refresh(self.trial_table.objectives)
+        trial.refresh(self.table.objectives)
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
             self._record_loss(trial, answer)
-            trial.refresh(self.trial_table.objectives)
+            trial.refresh(self.table.objectives)
         self._failures += trial.status is Status.FAILED
         if was_only_tested and trial.status.is_success:
             return
         if trial.is_settled and not was_only_tested:
             if self.pruner:
                 self.pruner.close(trial)
-            self.on_settled(trial.candidate)
-            self.cleaner.tidy([trial])
+            if self.search:
+                self.search.tell(trial.candidate)
+            self.folders.tidy([trial])
         self.display.note(trial)
 
     def _record_loss(self, trial: Trial, answer: Done | Died) -> None:
@@ -147,7 +149,7 @@ class Scheduler:
         self.display.refresh(self._running.values())
         if time.monotonic() - self._saved >= _SECONDS_BETWEEN_SAVES:
             self._saved = time.monotonic()
-            self.folders.sweep.update(**self.trial_table.progress())
+            self.folders.sweep.update(**self.table.progress())
 
     @property
     def _is_late(self) -> bool:
@@ -163,75 +165,58 @@ class Scheduler:
                 trial.folder.request("pause")
 
     def _limit_reached(self) -> Stop | None:
-        settings = self.settings
-        if self._failures >= (settings.max_failures or math.inf):
-            return Stop(
-                f"reached sweep.max_failures={settings.max_failures}", Status.FAILED, EXIT_FAILED
-            )
-        if self._is_late and not settings.is_open_ended:
-            return Stop(
-                f"used sweep.max_minutes={settings.max_minutes:g}", Status.PAUSED, EXIT_RUN_AGAIN
-            )
+        failures, minutes = self.settings.max_failures, self.settings.max_minutes
+        if self._failures >= (failures or math.inf):
+            return Stop(f"reached sweep.max_failures={failures}", Status.FAILED, EXIT_FAILED)
+        if self._is_late and not self.settings.is_open_ended:
+            return Stop(f"used sweep.max_minutes={minutes:g}", Status.PAUSED, EXIT_RUN_AGAIN)
         return None
 
 
 def run_trials(
     folder: SweepFolder,
     preflight: Preflight,
-    trial_table: TrialTable,
+    table: TrialTable,
     launcher: Launcher,
     signals: Signals,
     *,
     retry_failed: bool,
 ) -> Stop | None:
     """Run all that the sweep still lacks. Returns what stopped it short, if anything did."""
-    settings, shares = preflight.settings, preflight.shares
+    settings, shares, plan = preflight.settings, preflight.shares, preflight.plan
     pins, sharing = {}, 1
-    if preflight.plan.launcher.is_ours:
+    if plan.launcher.is_ours:
         pins = {"pinned.threads": shares.threads, "pinned.processor": processor()}
-        sharing = expected_sharing(
-            preflight.plan, preflight.trials or _GUESSED_TRIALS, shares.workers
-        )
-    folders = TrialFolders(folder, trial_table, observe_provenance(), pins, sharing)
+        sharing = expected_sharing(plan, preflight.trials or _GUESSED_TRIALS, shares.workers)
+    folders = TrialFolders(folder, table, observe_provenance(), pins, sharing, settings.keep_top)
     unfinished = [
         trial
-        for trial in trial_table.trials
+        for trial in table.trials
         if folders.bring_up_to_date(trial, retry_failed=retry_failed)
     ]
-    candidates, on_settled = _proposer(preflight, trial_table)
-    total = preflight.trials_with(len(trial_table.candidates))
-    _say_header(preflight, trial_table, total)
+    search = pruner = None
+    if preflight.is_grid:
+        for point in preflight.points:
+            table.candidate_at(point)
+    else:
+        from runner.sweep.search import Search
+
+        search = Search(table, settings)
+    total = preflight.trials_with(len(table.candidates))
+    _say_header(preflight, table, total)
     folder.begin(steps=total)
-    pruner = None
     if settings.prune:
         from runner.sweep.pruning import Pruner
 
-        pruner = Pruner(trial_table, settings)
-    with SweepDisplay(trial_table, total) as display:
-        cleaner = WeightsCleaner(trial_table, settings.keep_top)
-        scheduler = Scheduler(
-            settings, trial_table, folders, launcher, pruner, on_settled, cleaner, display, signals
-        )
-        return scheduler.run(unfinished, candidates)
+        pruner = Pruner(table, settings)
+    with SweepDisplay(table, total) as display:
+        scheduler = Scheduler(settings, table, folders, launcher, search, pruner, display, signals)
+        return scheduler.run(unfinished)
 
 
-def _proposer(
-    preflight: Preflight, trial_table: TrialTable
-) -> tuple[Iterable[Candidate], Callable[[Candidate], None]]:
-    """The configs to try, those already begun first, and whom to tell when one has a result."""
-    if preflight.is_grid:
-        for point in preflight.points:
-            trial_table.candidate_at(point)
-        return list(trial_table.candidates.values()), lambda candidate: None
-    from runner.sweep.search import Search
-
-    search = Search(trial_table, preflight.settings)
-    return itertools.chain(list(trial_table.candidates.values()), search), search.tell
-
-
-def _say_header(preflight: Preflight, trial_table: TrialTable, total: int | None) -> None:
+def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
     settings, shares = preflight.config.settings, preflight.shares
-    done = sum(trial.is_settled for trial in trial_table.trials)
+    done = sum(trial.is_settled for trial in table.trials)
     say(f"{settings.name}/{settings.id}", "bold")
     say_rows(
         sweep=f"{preflight.settings.method} over {', '.join(preflight.plan.axes) or 'nothing'}"

@@ -1,7 +1,7 @@
 """Random and TPE search: drawing points with Optuna, from a study rebuilt from the folders."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
@@ -29,7 +29,7 @@ _REDRAWS_BY_THE_MODEL = 3
 _MOST_REDRAWS = 500
 
 
-def new_study(objectives: list[Objective], **options: Any) -> optuna.Study:
+def new_study(objectives: Sequence[Objective], **options: Any) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ways = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
     directions = [ways[objective.mode] for objective in objectives]
@@ -46,28 +46,28 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(low, high, dimension.log, step)
 
 
-def to_optuna(dimension: Dimension, value: Any) -> Any:
-    return spell(value) if isinstance(dimension, Choice) else value
+def to_optuna(point: Point, axes: Mapping[str, Axis]) -> dict[str, Any]:
+    """A point's values on these axes, as `distribution_of` lists them."""
+    return {
+        key: spell(value) if isinstance(axes[key].dimension, Choice) else value
+        for key, value in point.items()
+        if key in axes
+    }
 
 
 class Search:
-    def __init__(self, trial_table: TrialTable, settings: SweepSettings) -> None:
-        self._trial_table, self._plan, self._settings = trial_table, trial_table.plan, settings
-        self._study = new_study(list(trial_table.objectives))
+    def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
+        self._table, self._plan, self._settings = table, table.plan, settings
+        self._study = new_study(table.objectives)
         self._asked: dict[Candidate, optuna.Trial] = {}
-        for candidate in trial_table.candidates.values():
-            self._study.enqueue_trial(
-                {
-                    key: to_optuna(self._plan.axes[key].dimension, value)
-                    for key, value in candidate.point.items()
-                }
-            )
+        for candidate in table.candidates.values():
+            self._study.enqueue_trial(to_optuna(candidate.point, self._plan.axes))
             self._asked[candidate], _ = self._ask()
             self.tell(candidate)
 
     def __iter__(self) -> Iterator[Candidate]:
         """New configs until the budget is spent. Each is drawn only when it is needed."""
-        while len(self._trial_table.candidates) < (self._settings.trials or math.inf):
+        while len(self._table.candidates) < (self._settings.trials or math.inf):
             if candidate := self._draw():
                 yield candidate
             else:
@@ -76,10 +76,10 @@ class Search:
 
     def tell(self, candidate: Candidate) -> None:
         """Pass on a config's score, if all its seeds are done."""
-        if candidate not in self._asked or not self._trial_table.is_complete(candidate):
+        if candidate not in self._asked or not self._table.is_complete(candidate):
             return
         trial = self._asked.pop(candidate)
-        means = [candidate.mean(index) for index in range(len(self._trial_table.objectives))]
+        means = [candidate.mean(index) for index in range(len(self._table.objectives))]
         scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
         if len(candidate.successes) == len(candidate.trials) and len(scores) == len(means):
             self._study.tell(trial, scores)
@@ -90,13 +90,13 @@ class Search:
         self._study.tell(trial, state=TrialState.PRUNED)
 
     def _draw(self) -> Candidate | None:
-        known, refusal = len(self._trial_table.candidates), None
+        known, refusal = len(self._table.candidates), None
         for attempt in range(_MOST_REDRAWS):
             self._study.sampler = self._sampler(known, attempt)
             trial, point = self._ask()
             try:
-                candidate = self._trial_table.candidate_at(point)
-                if len(self._trial_table.candidates) > known:
+                candidate = self._table.candidate_at(point)
+                if len(self._table.candidates) > known:
                     self._asked[candidate] = trial
                     return candidate
             except ConfigError as error:  # Values that are each allowed may not be so together.
@@ -129,18 +129,15 @@ class Search:
 
 
 def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
-    dimension, distribution = axis.dimension, distribution_of(axis.dimension)
+    key, dimension = axis.key, axis.dimension
     if isinstance(dimension, Choice):
         by_spelling = {spell(value): value for value in dimension}
-        return by_spelling[trial.suggest_categorical(axis.key, list(by_spelling))]
-    if isinstance(distribution, IntDistribution):
-        return trial.suggest_int(
-            axis.key, distribution.low, distribution.high, step=distribution.step, log=dimension.log
-        )
-    assert isinstance(distribution, FloatDistribution)
-    drawn = trial.suggest_float(
-        axis.key, distribution.low, distribution.high, step=distribution.step, log=dimension.log
-    )
+        return by_spelling[trial.suggest_categorical(key, list(by_spelling))]
+    span = distribution_of(dimension)
+    if isinstance(span, IntDistribution):
+        return trial.suggest_int(key, span.low, span.high, step=span.step, log=span.log)
+    assert isinstance(span, FloatDistribution)
+    drawn = trial.suggest_float(key, span.low, span.high, step=span.step, log=span.log)
     if isinstance(dimension, Range):  # The listed number, without Optuna's rounding error.
         return dimension[round((drawn - dimension.start) / dimension.step)]
     return drawn

@@ -27,7 +27,7 @@ class Repeat(NamedTuple):
 
     seed: Any
     fold: Any = None
-    """None unless the folds are swept."""
+    """The fold's number, or None unless the folds are swept."""
 
     @property
     def settings(self) -> Point:
@@ -49,18 +49,16 @@ class Axis:
 def split(
     composer: Composer, overrides: Sequence[Override]
 ) -> tuple[list[Override], dict[str, Axis]]:
-    """The fixed overrides, and the axes by key. The last word on a key is the one that counts."""
+    """The fixed overrides, and the axes by key. Of two overrides of one key, the last counts."""
     last = {override.key: override for override in overrides if not is_for_hydra(override)}
-    fixed = [override for override in last.values() if not isinstance(override.value, Swept)]
-    axes = {
-        key: _axis(composer, override)
-        for key, override in last.items()
-        if isinstance(override.value, Swept)
-    }
+    fixed, axes = [], {}
+    for key, override in last.items():
+        if isinstance(override.value, Swept):
+            axes[key] = _axis(composer, override)
+        else:
+            fixed.append(replace(override, value=anchored(key, override.value)))
     raise_all(problem for axis in axes.values() for problem in _problems(composer, axis))
-    return [
-        replace(override, value=anchored(override.key, override.value)) for override in fixed
-    ], axes
+    return fixed, axes
 
 
 def from_preset(space: Tree) -> list[Override]:

@@ -1,8 +1,7 @@
 """Making a trial's folder ready for a worker, and deleting weights that are no longer needed."""
 
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config.compose import accepts
@@ -15,7 +14,7 @@ from runner.errors import ConfigError
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
 from runner.sweep.plan import engine_key
-from runner.sweep.ranking import pareto_front, ranked
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full, remove
@@ -24,31 +23,31 @@ from runner.utils.files import is_disk_full, remove
 @dataclass(frozen=True)
 class TrialFolders:
     sweep: SweepFolder
-    trial_table: TrialTable
+    table: TrialTable
     provenance: Provenance
     pins: Mapping[str, Any]
     """What the sweep decides for its trials, as opposed to what each works out for itself."""
     sharing: int
+    keep_top: int | None
+    _emptied: set[Trial] = field(default_factory=set)
 
     def create(self, candidate: Candidate, repeat: Repeat) -> Trial:
-        plan, number = self.trial_table.plan, self.trial_table.next_number
+        plan, number = self.table.plan, self.table.next_number
         config = plan.trial_config(candidate.point, repeat).updated(self.pins)
-        varied = candidate.point | {
-            key: value for key, value in repeat.settings.items() if key in plan.axes
-        }
-        place = Place(
-            point=candidate.point, label=label_of(varied) or f"trial {number}", sharing=self.sharing
-        )
+        swept = {key: value for key, value in repeat.settings.items() if key in plan.axes}
+        varied = candidate.point | swept
+        label = label_of(varied) or f"trial {number}"
+        place = Place(point=candidate.point, label=label, sharing=self.sharing)
         overrides = [*self._fixed_words(config), *words_for(varied)]
         provenance = self.provenance.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, provenance) as folder:
-            trial = self.trial_table.add(number, folder, repeat, candidate)
+            trial = self.table.add(number, folder, repeat, candidate)
         trial.engine = engine_key(config)
         return trial
 
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
-        swept = self.trial_table.plan.axes
+        swept = self.table.plan.axes
         return [
             word
             for word in self.sweep.result().overrides
@@ -63,7 +62,7 @@ class TrialFolders:
         folder.withdraw("pause")
         if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
             return True
-        stored, wanted = folder.config(), _wanted(self.trial_table, trial)
+        stored, wanted = folder.config(), _wanted(self.table, trial)
         changes = {
             key: new
             for key, _, new in differences(stored.tree, wanted.tree)
@@ -78,14 +77,31 @@ class TrialFolders:
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
             folder.write_config(stored.updated(changes))
-        trial.refresh(self.trial_table.objectives)
+        trial.refresh(self.table.objectives)
         return not trial.is_settled
 
+    def tidy(self, trials: Iterable[Trial]) -> None:
+        """Thin out these trials' checkpoints, and delete the weights of all outside the top."""
+        for trial in trials:
+            # A post-mortem starts from a checkpoint before the last.
+            if trial.status.is_final and trial.status is not Status.DIVERGED:
+                trial.folder.checkpoints.keep_only(trial.step, trial.best_step)
+        if self.keep_top is None:
+            return
+        board = Leaderboard(self.table)
+        for candidate in list(filter(self.table.is_complete, board.ranked))[self.keep_top :]:
+            for trial in () if candidate in board.front else set(candidate.trials) - self._emptied:
+                # If they are ever wanted again, the trial is retrained, with identical results.
+                remove(trial.folder.checkpoints.folder)
+                for name in (MODEL, SAVED_MODEL):
+                    remove(trial.folder.path / name)
+                self._emptied.add(trial)
 
-def require_room_to_go_on(trial_table: TrialTable) -> None:
+
+def require_room_to_go_on(table: TrialTable) -> None:
     """Raise if the sweep is given a length that some trial has already passed."""
-    for trial in trial_table.trials:
-        length = _length(trial, _wanted(trial_table, trial))
+    for trial in table.trials:
+        length = _length(trial, _wanted(table, trial))
         if length is not None and length < trial.step:
             raise ConfigError(
                 f"{trial.folder.ref} is already at step {trial.step}, so it cannot end at step "
@@ -93,38 +109,11 @@ def require_room_to_go_on(trial_table: TrialTable) -> None:
             )
 
 
-def _wanted(trial_table: TrialTable, trial: Trial) -> Config:
-    return trial_table.plan.trial_config(trial.candidate.point, trial.repeat)
+def _wanted(table: TrialTable, trial: Trial) -> Config:
+    return table.plan.trial_config(trial.candidate.point, trial.repeat)
 
 
 def _length(trial: Trial, config: Config) -> int | None:
     """A trial's length in steps, or None if it has never started and so not read its data."""
     epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
     return config.settings.train.length(epoch) if epoch else None
-
-
-class WeightsCleaner:
-    def __init__(self, trial_table: TrialTable, keep_top: int | None) -> None:
-        self._trial_table, self._keep_top = trial_table, keep_top
-        self._emptied: set[Trial] = set()
-
-    def tidy(self, trials: Iterable[Trial]) -> None:
-        """Thin out these trials' checkpoints, and empty all that are out of the top."""
-        for trial in trials:
-            # A post-mortem starts from a checkpoint before the last.
-            if trial.status.is_final and trial.status is not Status.DIVERGED:
-                trial.folder.checkpoints.keep_only(trial.step, trial.best_step)
-        if self._keep_top is None:
-            return
-        trial_table = self._trial_table
-        spared = pareto_front(trial_table) if len(trial_table.objectives) > 1 else []
-        complete = [
-            candidate for candidate in ranked(trial_table) if trial_table.is_complete(candidate)
-        ]
-        for candidate in complete[self._keep_top :]:
-            for trial in () if candidate in spared else set(candidate.trials) - self._emptied:
-                # If they are ever wanted again, the trial is retrained, with identical results.
-                shutil.rmtree(trial.folder.checkpoints.folder, ignore_errors=True)
-                for name in (MODEL, SAVED_MODEL):
-                    remove(trial.folder.path / name)
-                self._emptied.add(trial)

@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.config.config import Config
@@ -17,10 +17,12 @@ from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
 from runner.sweep.launchers import LauncherChoice
 from runner.sweep.plan import Plan
-from runner.sweep.space import Axis, Point, Repeat
+from runner.sweep.space import Axis, Point, Repeat, label_of
 from runner.utils.redaction import redact_values
 
-_IF_ANY = ("data_pins", "earlier_folds", "references")
+# The fields of a plan that are stored as they are. The optional ones are left out when empty.
+_REQUIRED = ("earlier_points", "earlier_seeds", "data_digests")
+_OPTIONAL = ("data_pins", "earlier_folds", "references")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,29 +37,30 @@ class Trial:
     step: int = 0
     best_step: int | None = None
     scores: Sequence[float | None] = (None,)
-    """Each objective, at the best step."""
+    """The value of each objective at the best step."""
     tested: dict[str, float | None] = field(default_factory=dict)
     weights_sha256: str | None = None
     engine: str | None = None
-    """Its `engine_key`, from its making until its first launch, so that no file is read back."""
+    """Its `engine_key`, kept until its first launch so that its config is not read back."""
 
     @property
     def is_settled(self) -> bool:
         return self.status.is_final or self.status is Status.FAILED
 
+    @property
+    def label(self) -> str:
+        return label_of(self.candidate.point | self.repeat.settings)
+
     def refresh(self, objectives: Sequence[Objective]) -> None:
         result = self.folder.result()
         self.status, self.reason, self.exit_code = result.status, result.reason, result.exit_code
         self.step, self.best_step = result.step, result.best.step
-        self.weights_sha256 = result.weights_sha256
-        self.tested = {
-            key: value for key, value in result.metrics.items() if key.startswith("test/")
-        }
+        self.weights_sha256, final = result.weights_sha256, result.metrics
+        self.tested = {name: score for name, score in final.items() if name.startswith("test/")}
         others = [objective.metric for objective in objectives[1:]]
         curves = journal.curves(journal.read(self.folder.journal)) if others else {}
         at_best = [
-            curves.get(name, {}).get(result.best.step or -1, result.metrics.get(name))
-            for name in others
+            curves.get(name, {}).get(self.best_step or -1, final.get(name)) for name in others
         ]
         self.scores = [result.best.value, *at_best]
 
@@ -71,11 +74,8 @@ class Candidate:
 
     @property
     def successes(self) -> list[Trial]:
-        return [
-            trial
-            for trial in self.trials
-            if trial.status.is_success and trial.scores[0] is not None
-        ]
+        scored = (trial for trial in self.trials if trial.scores[0] is not None)
+        return [trial for trial in scored if trial.status.is_success]
 
     def values(self, objective: int = 0) -> list[float]:
         """The scores of its successful seeds or, if there are none, how far the others came."""
@@ -93,22 +93,20 @@ class Candidate:
 class TrialTable:
     def __init__(self, folder: SweepFolder, plan: Plan, objectives: Sequence[Objective]) -> None:
         self.plan, self.objectives = plan, objectives
+        self.objective = objectives[0]
+        """The objective that ranks the configs."""
         self.trials: list[Trial] = []
         self.candidates: dict[str, Candidate] = {}
         """The configs so far, keyed by their digest."""
         for number in folder.trial_numbers():
-            self._read(number, folder.trial(number))
-
-    def _read(self, number: int, folder: Folder) -> None:
-        place = folder.provenance().place
-        assert place
-        candidate = self.candidate_at(self.plan.completed(place.point))
-        self.add(number, folder, self.plan.repeat_of(folder.config()), candidate).refresh(
-            self.objectives
-        )
+            stored = folder.trial(number)
+            place, repeat = stored.provenance().place, plan.repeat_of(stored.config())
+            assert place
+            candidate = self.candidate_at(plan.completed(place.point))
+            self.add(number, stored, repeat, candidate).refresh(objectives)
 
     def candidate_at(self, point: Point) -> Candidate:
-        """The one whose config this point has, which is made if there is none yet."""
+        """The candidate with this point's config. It is added if there is none yet."""
         return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
 
     def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
@@ -128,13 +126,13 @@ class TrialTable:
         """The sweep's progress, as `sweep.json` stores it."""
         return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
 
-    def missing_repeats(self, candidate: Candidate) -> Iterator[Repeat]:
+    def missing_repeats(self, candidate: Candidate) -> list[Repeat]:
         tried = {trial.repeat for trial in candidate.trials}
-        return (repeat for repeat in self.plan.repeats if repeat not in tried)
+        return [repeat for repeat in self.plan.repeats if repeat not in tried]
 
     def is_complete(self, candidate: Candidate) -> bool:
-        has_all = next(self.missing_repeats(candidate), None) is None
-        return has_all and all(trial.is_settled for trial in candidate.trials)
+        is_settled = all(trial.is_settled for trial in candidate.trials)
+        return is_settled and not self.missing_repeats(candidate)
 
 
 def write_plan(folder: SweepFolder, plan: Plan) -> None:
@@ -147,10 +145,8 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "fixed": [{override.prefix + override.key: override.value} for override in plan.fixed],
         "bases": plan.bases,
         "launcher": vars(plan.launcher),
-        "earlier_points": plan.earlier_points,
-        "earlier_seeds": plan.earlier_seeds,
-        "data_digests": plan.data_digests,
-        **{name: getattr(plan, name) for name in _IF_ANY if getattr(plan, name)},
+        **{name: getattr(plan, name) for name in _REQUIRED},
+        **{name: getattr(plan, name) for name in _OPTIONAL if getattr(plan, name)},
     }
     folder.write_checksummed(PLAN, json.dumps(redact_values(stored), indent=2))
 
@@ -162,8 +158,7 @@ def read_plan(folder: SweepFolder) -> Plan:
         pinned = stored.get("references", {})
         stored["references"] = {ref: folder.after_a_move(pinned[ref]) for ref in pinned}
         axes = [
-            Axis(**stored_axis | {"dimension": from_stored(stored_axis["dimension"])})
-            for stored_axis in stored["axes"]
+            Axis(**axis | {"dimension": from_stored(axis["dimension"])}) for axis in stored["axes"]
         ]
         return Plan(
             axes={axis.key: axis for axis in axes},
@@ -174,10 +169,8 @@ def read_plan(folder: SweepFolder) -> Plan:
             ],
             bases=[Config.stored(base).tree for base in stored["bases"]],
             launcher=LauncherChoice(**stored["launcher"]),
-            earlier_points=stored["earlier_points"],
-            earlier_seeds=stored["earlier_seeds"],
-            data_digests=stored["data_digests"],
-            **{name: stored[name] for name in _IF_ANY if name in stored},
+            **{name: stored[name] for name in _REQUIRED},
+            **{name: stored[name] for name in _OPTIONAL if name in stored},
         )
 
 

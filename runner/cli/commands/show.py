@@ -1,17 +1,15 @@
 """Summarise a run, with its scores and variables, or a sweep, with its leaderboard."""
 
-import math
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from collections.abc import Sequence
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from runner.cli.commands.common import add_json, add_ref, described, folder_of
 from runner.run.announcements import scores
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
-from runner.sweep import ranking
-from runner.sweep.ranking import verdict
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.results import summary, trial_records
 from runner.sweep.trial_table import read_trial_table
 from runner.utils.files import to_json
@@ -34,17 +32,16 @@ def execute(arguments: Namespace) -> int:
 
 
 def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
-    result, trial_table = folder.result(), read_trial_table(folder)
+    result, board = folder.result(), Leaderboard(read_trial_table(folder))
     if as_json:
-        rows = [vars(row) for row in ranking.rows(trial_table)]
-        more = {"leaderboard": rows, "trials": trial_records(trial_table)}
+        more = {"leaderboard": list(map(vars, board.rows())), "trials": trial_records(board.table)}
         print(to_json(redact_values(described(folder, result) | more), 2))
         return
-    _print(None, [*_identity(folder, result), *summary(folder, trial_table).items()])
+    _print(None, [*_identity(folder, result), *summary(folder, board).items()])
     print()
-    show(ranking.table(trial_table), results)
-    if judgement := verdict(trial_table):
-        print_result(judgement)
+    show(board.for_terminal(), results)
+    if verdict := board.verdict():
+        print_result(verdict)
 
 
 def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:
@@ -57,8 +54,10 @@ def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:
 
 
 def _show_run(folder: Folder, *, as_json: bool) -> None:
-    result, steps, variables = folder.result(), folder.checkpoints.steps(), _variables(folder)
+    result, steps = folder.result(), folder.checkpoints.steps()
+    weights = folder.checkpoints.variables().items()
     if as_json:
+        variables = [{"name": name, "shape": w.shape, "dtype": w.dtype} for name, w in weights]
         more = {"checkpoints": steps, "variables": variables, "config": folder.config().tree}
         print(to_json(described(folder, result) | more, 2))
         return
@@ -69,30 +68,17 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
         "weights": result.weights_sha256 or "-",
     }
     _print(None, [*_identity(folder, result), *standing.items()])
-    _print(
-        ["metric", "last value"],
-        [(name, number(value)) for name, value in sorted(result.metrics.items())],
-    )
-    _print(
-        ["variable", "shape", "size"],
-        [
-            (variable["name"], str(variable["shape"]), f"{math.prod(variable['shape']):,}")
-            for variable in variables
-        ],
-    )
+    metrics = [(name, number(value)) for name, value in sorted(result.metrics.items())]
+    _print(["metric", "last value"], metrics)
+    sizes = [(name, str(array.shape), f"{array.size:,}") for name, array in weights]
+    _print(["variable", "shape", "size"], sizes)
 
 
-def _variables(folder: Folder) -> list[dict[str, Any]]:
-    weights = folder.checkpoints.variables().items()
-    return [{"name": name, "shape": array.shape, "dtype": array.dtype} for name, array in weights]
-
-
-def _print(headings: list[str] | None, rows: list[tuple[str, ...]]) -> None:
+def _print(headings: list[str] | None, rows: Sequence[Sequence[str]]) -> None:
     if not rows:
         return
-    table = Table(box=None, pad_edge=False, show_header=bool(headings))
-    for heading in headings or ["", ""]:
-        table.add_column(heading, overflow="fold")
+    columns = (Column(heading, overflow="fold") for heading in headings or ["", ""])
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headings))
     for row in rows:
         table.add_row(*row)
     if headings:
