@@ -44,10 +44,8 @@ class Address:
 
     @property
     def sqlite_file(self) -> Path | None:
-        is_sqlite = self.uri.startswith(_SQLITE)
-        return (
-            Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])) if is_sqlite else None
-        )
+        path = self.uri.removeprefix(_SQLITE).partition("?")[0]
+        return Path(unquote(path)) if self.uri.startswith(_SQLITE) else None
 
     @property
     def is_embedded(self) -> bool:
@@ -57,7 +55,7 @@ class Address:
 
     @property
     def exists(self) -> bool:
-        """False only where opening the store would create it."""
+        """Whether the store is there. Only an SQLite file can be known to be missing."""
         return self.sqlite_file is None or self.sqlite_file.exists()
 
     @property

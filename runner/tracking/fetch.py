@@ -40,7 +40,7 @@ from runner.utils.terminal import readable_path, say, warn
 
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
-    """A trial comes back as part of its sweep."""
+    """Download a run's folder into a home. A trial comes back as part of its sweep."""
     client = mirror.client
     top = client.get_run(run.data.tags[PARENT_TAG]) if PARENT_TAG in run.data.tags else run
     home.require_writable("")
@@ -51,16 +51,12 @@ def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
             _download(client, child, draft.path / TRIALS / str(number))
         if not trust:
             _require_only_our_code(draft, run.info.run_id)
-        config = draft.config()
-        name, id = (
-            TypeAdapter(FolderName).validate_python(config.tree[key]) for key in ("name", "id")
-        )
-        place = home.path / name / id
+        config, folder_name = draft.config(), TypeAdapter(FolderName).validate_python
+        place = home.path / folder_name(config.tree["name"]) / folder_name(config.tree["id"])
         if place.exists():
             raise ConfigError(f"{place} is another run than {run.info.run_id}. Use another --home.")
         # Its record stays where it was found, whatever address its config once had.
-        is_embedded = mirror.address == Address.embedded(home)
-        uri = None if is_embedded else mirror.address.uri
+        uri = None if mirror.address == Address.embedded(home) else mirror.address.uri
         draft.write_config(config.updated({"home": str(home.path), "tracking.uri": uri}))
         if draft.result().status is Status.INTERRUPTED and top.info.status == "RUNNING":
             warn("MLflow shows this run as running. If it is, stop it before you resume it here.")
@@ -82,18 +78,17 @@ def _trials(client: MlflowClient, parent: Run) -> Iterator[tuple[int, Run]]:
 
 def _download(client: MlflowClient, run: Run, path: Path) -> Folder:
     path.mkdir(parents=True)
-    client.download_artifacts(run.info.run_id, "", str(path))
+    id = run.info.run_id
+    client.download_artifacts(id, "", str(path))
     folder = folder_at(path)
     if folder is None:
-        raise DataError(f"The MLflow run {run.info.run_id} has none of trialrun's artifacts.")
+        raise DataError(f"The MLflow run {id} has none of trialrun's artifacts.")
     last, best = (folder.checkpoints.folder / name for name in ("last.npz", "best.npz"))
     if last.exists():
         try:
             note = Note(*read_state(last)["notes"][-1])
         except DamagedError as error:
-            raise DataError(
-                f"The checkpoint of the MLflow run {run.info.run_id}: {error}."
-            ) from error
+            raise DataError(f"The checkpoint of the MLflow run {id}: {error}.") from error
         last.rename(folder.checkpoints.file("step", note.step))
         if note.best_step is not None and best.exists():
             best.rename(folder.checkpoints.file("best", note.best_step))

@@ -36,20 +36,20 @@ def main() -> None:
     gc.freeze()
     gc.enable()
 
-    def show_life() -> None:
+    def heartbeat() -> None:
         if not messages.empty():  # Until then nobody reads, and the pipe would fill.
             _answer()
 
-    mirrors, request = Mirrors(show_life), messages.get()
+    mirrors, request = Mirrors(heartbeat), messages.get()
     folder, uri = folder_at(Path(request["folder"])), request["uri"]
     assert folder
     wait, revive = 0.0, True
     while not _is_told_to_finish(messages, wait):
         started = time.process_time()
-        # A pass that fails is made good by the next. What is deleted from here on stays deleted.
+        # The next pass repeats a failed one. After the first success, a deleted run stays deleted.
         revive &= bool(mirrors.sync(folder, uri, revive=revive))
         owed = (time.process_time() - started) / _SHARE_OF_A_CORE
-        # A sweep's work would only pile up, and a first pass is dear just once.
+        # A sweep's work would only pile up, and the first pass is the only slow one.
         is_paced = wait and not isinstance(folder, SweepFolder)
         wait = max(_SECONDS_BETWEEN_SYNCS, min(owed, _LONGEST_WAIT_SECONDS) if is_paced else 0)
     problem, view = mirrors.sync(folder, uri, revive=revive), None

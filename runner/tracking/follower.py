@@ -25,14 +25,12 @@ from runner.utils.terminal import say, say_rows, warn
 
 NO_DATABASE_YET = "--no-database-yet"
 
-_PATIENCE_SECONDS = 120
-_PATIENCE_AFTER_A_SIGNAL_SECONDS = 6
+_TIMEOUT_SECONDS = 120
+_TIMEOUT_AFTER_A_SIGNAL_SECONDS = 6
 
 
 class Follower:
-    def __init__(
-        self, settings: TrackingSettings, process: "subprocess.Popen[bytes] | None"
-    ) -> None:
+    def __init__(self, settings: TrackingSettings, process: subprocess.Popen[bytes] | None) -> None:
         self._uri = settings.uri
         self._requests = process.stdin if process else None
         self._answers = process.stdout if process else None
@@ -54,9 +52,9 @@ class Follower:
 
     def _last_sync(self, folder: Folder, answers: IO[bytes]) -> str | None:
         is_hurried = folder.result().status is Status.INTERRUPTED
-        patience = _PATIENCE_AFTER_A_SIGNAL_SECONDS if is_hurried else _PATIENCE_SECONDS
+        timeout = _TIMEOUT_AFTER_A_SIGNAL_SECONDS if is_hurried else _TIMEOUT_SECONDS
         self._send("finish")
-        while select.select([answers], [], [], patience)[0]:
+        while select.select([answers], [], [], timeout)[0]:
             line = answers.readline()
             if not line:
                 return "the process that updates MLflow died."
@@ -65,7 +63,7 @@ class Follower:
                     _say_link(Address.of(folder, self._uri), view)
                 problem: str | None = message["problem"]
                 return problem
-        return f"MLflow at {Address.of(folder, self._uri)} was not updated within {patience} s."
+        return f"MLflow at {Address.of(folder, self._uri)} was not updated within {timeout} s."
 
     def _send(self, message: Any) -> None:
         if self._requests:

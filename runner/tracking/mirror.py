@@ -33,7 +33,7 @@ class Mirror:
         self.address, self._on_progress = address, on_progress
         self._runs = fastest_runs(connect(address), address.sqlite_file)
         self._settled: dict[str, tuple[object, ...]] = {}
-        """What each trial's result was like when it was last synced, if it had ended by then."""
+        """A stamp of each trial's result at its last sync, if the trial had ended by then."""
 
     @property
     def client(self) -> MlflowClient:
@@ -48,8 +48,8 @@ class Mirror:
         state = top.state()
         parent = self._sync_one(top, experiment, revive=revive)
         if revive or not parent.is_deleted:
-            has_winner = state.status is not Status.RUNNING and state.winner
-            self._sync_trials(top, parent, has_winner.trial if has_winner else None, revive=revive)
+            winner = state.winner if state.status is not Status.RUNNING else None
+            self._sync_trials(top, parent, winner.trial if winner else None, revive=revive)
         return parent
 
     def _sync_trials(
@@ -57,14 +57,14 @@ class Mirror:
     ) -> None:
         damage: list[str] = []
         for number in sweep.trial_numbers():
-            # Each pass looks at every trial, so the look is one call on a plain string.
+            # Each pass checks every trial, so the check is one call on a plain string.
             file = f"{sweep.path}/{TRIALS}/{number}/{Folder.result_name}"
             try:
                 stat = os.stat(file)
-                look = (stat.st_size, stat.st_mtime_ns, number == winner, parent.id)
+                stamp = (stat.st_size, stat.st_mtime_ns, number == winner, parent.id)
             except FileNotFoundError:
-                look = None
-            if look and self._settled.get(file) == look:
+                stamp = None
+            if stamp and self._settled.get(file) == stamp:
                 continue
             trial = sweep.trial(number)
             try:
@@ -75,8 +75,8 @@ class Mirror:
             except DataError as error:  # It must not keep the other trials out of MLflow.
                 damage += error.problems
                 continue
-            if look and has_ended:
-                self._settled[file] = look
+            if stamp and has_ended:
+                self._settled[file] = stamp
             self._on_progress()
         raise_all(damage, DataError)
 
@@ -86,8 +86,8 @@ class Mirror:
         if experiment is None or experiment.lifecycle_stage != "active":
             return
 
-        def discard(each: Folder) -> None:
-            if run := self._runs.find(experiment.experiment_id, each.provenance().uuid):
+        def discard(owner: Folder) -> None:
+            if run := self._runs.find(experiment.experiment_id, owner.provenance().uuid):
                 self._discard(run)
 
         if isinstance(folder, SweepFolder):
@@ -125,9 +125,8 @@ class Mirror:
                 name = provenance.place.label if provenance.place else result.id
                 tags = links | {"mlflow.user": provenance.user}
                 run = self._runs.create(experiment, name, milliseconds(result.created), tags)
-            Transfer(self._runs, run, folder, result, provenance).send(
-                lines, links, weights=weights
-            )
+            transfer = Transfer(self._runs, run, folder, result, provenance)
+            transfer.send(lines, links, weights=weights)
             return run
 
     def _discard(self, run: Record) -> None:
@@ -157,16 +156,15 @@ class Mirrors:
             raise TrialrunError(explain(error, address)) from error
 
     def sync(self, folder: Folder, uri: str | None = None, *, revive: bool = True) -> str | None:
-        """The problem, if there was one."""
+        """Sync a folder, with retries. Returns what went wrong, if anything did."""
         deadline, problem = time.monotonic() + _SECONDS_TO_RETRY, None
         for _ in range(_ATTEMPTS):
             try:
                 with self.at(Address.of(folder, uri)) as mirror:
                     mirror.sync(folder, revive=revive)
+                return None
             except TrialrunError as error:
                 problem = str(error)
-            else:
-                return None
             if time.monotonic() > deadline:
                 break
         return problem

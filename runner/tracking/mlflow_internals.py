@@ -14,7 +14,6 @@ _LOCATIONS = {
     "verify_schema": "store.db.utils:_verify_schema",
     "sql_store": "store.tracking.sqlalchemy_store:SqlAlchemyStore",
     "open_engines": "store.tracking.sqlalchemy_store:SqlAlchemyStore._engine_map",
-    "uri_to_path": "utils.file_utils:local_file_uri_to_path",
     "join_uri": "utils.uri:append_to_uri_path",
 }
 
@@ -54,10 +53,6 @@ def close_connections(uri: str) -> None:
     """Close the connections that MLflow keeps to a database for all its clients."""
     if engine := probe()["open_engines"].get(uri):
         engine.dispose()
-
-
-def uri_to_path(uri: str) -> str:
-    return str(probe()["uri_to_path"](uri))
 
 
 def join_uri(uri: str, *parts: str) -> str:

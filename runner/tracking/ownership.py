@@ -13,7 +13,7 @@ from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.sqlite import BUSY_SECONDS
 
 OWNER_TAG = "trialrun.owned"
-"""On the experiments and logged models that trialrun creates. Those of older releases lack it."""
+"""Marks the experiments and logged models that trialrun creates. Older releases did not."""
 REGISTERED_TAG = "trialrun.registered"
 KIND_TAG = "mlflow.experimentKind"
 
@@ -39,7 +39,7 @@ def is_our_model(tags: Mapping[str, str], location: str, tracking_uri: str | Non
     if OWNER_TAG in tags:
         return True
     code = artifact_repository(location, tracking_uri=tracking_uri).list_artifacts("code")
-    return any(package.path == "code/trialrun_model" for package in code)  # Of an older release.
+    return any(package.path == "code/trialrun_model" for package in code)  # From an older release.
 
 
 def follow_move(file: Path, artifacts: str) -> None:
@@ -55,16 +55,13 @@ def follow_move(file: Path, artifacts: str) -> None:
                     [f"{artifacts}/{name}", id],
                 )
         for root in old_roots:
-            _move_runs(database, f"{root}/", f"{artifacts}/")
-            _move_models(database, f"{root}/", f"{artifacts}/")
-
-
-def _move_runs(database: sqlite3.Connection, old: str, new: str) -> None:
-    database.execute(
-        "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
-        f"WHERE instr(artifact_uri, :old) = 1 AND run_uuid IN ({_OUR_RUNS})",
-        {"old": old, "new": new},
-    )
+            old, new = f"{root}/", f"{artifacts}/"
+            database.execute(
+                "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
+                f"WHERE instr(artifact_uri, :old) = 1 AND run_uuid IN ({_OUR_RUNS})",
+                {"old": old, "new": new},
+            )
+            _move_models(database, old, new)
 
 
 def _move_models(database: sqlite3.Connection, old: str, new: str) -> None:

@@ -1,11 +1,11 @@
 """The few things that the mirror does to every MLflow run, through MLflow's client."""
 
+import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
@@ -14,13 +14,6 @@ from runner.tracking.description import UUID_TAG
 
 Files = Mapping[str, Path | str]
 """Artifacts by name. Each is a file to copy, or the text itself."""
-
-
-class Value(NamedTuple):
-    key: str
-    value: float
-    timestamp: int
-    step: int
 
 
 @dataclass(frozen=True)
@@ -62,10 +55,9 @@ class Runs:
         """MLflow's client, for every other call. It sees what has been written so far."""
         return self._client
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[object]:
         """Write only while this is entered. A store may then make several writes as one."""
-        yield
+        return nullcontext()
 
     def find(self, experiment: str, uuid: str) -> Record | None:
         query = f"tags.`{UUID_TAG}` = '{uuid}'"
@@ -78,19 +70,14 @@ class Runs:
     def add_dataset(self, run: Record, name: str, digest: str, source: str) -> None:
         self.client.log_inputs(run.id, [DatasetInput(Dataset(name, digest, "local", source))])
 
-    def add_values(self, run: Record, values: Sequence[Value], parameters: dict[str, str]) -> None:
-        """Sent again after a crash, a value with its stored timestamp is still stored once."""
-        self.client.log_batch(
-            run.id,
-            [Metric(*fields) for fields in values],
-            [Param(*pair) for pair in parameters.items()],
-            synchronous=True,
-        )
+    def add_values(self, run: Record, metrics: list[Metric], parameters: dict[str, str]) -> None:
+        """Sent again after a crash, a metric with its stored timestamp is still stored once."""
+        params = [Param(*pair) for pair in parameters.items()]
+        self.client.log_batch(run.id, metrics, params, synchronous=True)
 
     def set_tags(self, run: Record, tags: dict[str, str]) -> None:
-        self.client.log_batch(
-            run.id, tags=[RunTag(*pair) for pair in tags.items()], synchronous=True
-        )
+        run_tags = [RunTag(*pair) for pair in tags.items()]
+        self.client.log_batch(run.id, tags=run_tags, synchronous=True)
 
     def set_status(self, run: Record, status: str, ended: int | None) -> None:
         if ended is None:
@@ -100,10 +87,14 @@ class Runs:
 
     def upload(self, run: Record, files: Files) -> None:
         with tempfile.TemporaryDirectory() as staging:
-            for name, content in files.items():
-                (link := Path(staging, name)).parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, str):
-                    link.write_text(content, "utf-8")
-                else:
-                    link.symlink_to(content)
+            put_files(files, Path(staging), os.symlink)
             self.client.log_artifacts(run.id, staging)
+
+
+def put_files(files: Files, folder: Path, copy: Callable[[Path, Path], object]) -> None:
+    for name, content in files.items():
+        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            file.write_text(content, "utf-8")
+        else:
+            copy(content, file)

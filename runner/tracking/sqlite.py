@@ -8,16 +8,17 @@ import math
 import shutil
 import sqlite3
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 from uuid import uuid4
 
 from mlflow import MlflowClient
+from mlflow.entities import Metric
 
 from runner.tracking.description import UUID_TAG
-from runner.tracking.mlflow_internals import join_uri, uri_to_path
-from runner.tracking.runs import Files, Record, Runs, Value
+from runner.tracking.mlflow_internals import join_uri
+from runner.tracking.runs import Files, Record, Runs, put_files
 
 BUSY_SECONDS = 20
 _NAME_TAG = "mlflow.runName"
@@ -36,23 +37,22 @@ _COLUMNS = {
 
 def fastest_runs(client: MlflowClient, file: Path | None) -> Runs:
     """`file` is the client's store, if that is SQLite."""
-    if file is None:
-        return Runs(client)
-    database = sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level="IMMEDIATE")
-    if all(
-        [row[1] for row in database.execute(f"PRAGMA table_info({table})")] == columns.split()
-        for table, columns in _COLUMNS.items()
-    ):
-        return SqliteRuns(client, database)
-    database.close()
+    if file is not None:
+        database = sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level="IMMEDIATE")
+        if all(
+            [row[1] for row in database.execute(f"PRAGMA table_info({table})")] == columns.split()
+            for table, columns in _COLUMNS.items()
+        ):
+            return SqliteRuns(client, database)
+        database.close()
     return Runs(client)
 
 
 class SqliteRuns(Runs):
     def __init__(self, client: MlflowClient, database: sqlite3.Connection) -> None:
         super().__init__(client)
-        self._database, self._run = database, database.execute
-        self._run("PRAGMA foreign_keys = ON")
+        self._database, self._execute = database, database.execute
+        self._execute("PRAGMA foreign_keys = ON")
 
     def __del__(self) -> None:
         self._database.close()
@@ -62,13 +62,11 @@ class SqliteRuns(Runs):
         self._database.commit()  # Or the client, with its own connection, would wait for ours.
         return super().client
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        with self._database:
-            yield
+    def together(self) -> sqlite3.Connection:
+        return self._database  # A `with` block on a connection is one transaction.
 
     def find(self, experiment: str, uuid: str) -> Record | None:
-        found = self._run(
+        found = self._execute(
             "SELECT run_uuid, artifact_uri, status, end_time, lifecycle_stage FROM tags "
             "JOIN runs USING (run_uuid) WHERE key = ? AND value = ? AND experiment_id = ? "
             "ORDER BY start_time DESC",
@@ -78,10 +76,10 @@ class SqliteRuns(Runs):
             return None
         id, artifacts, status, ended, stage = found[0]
         parameters, tags = (
-            dict(self._run(f"SELECT key, value FROM {table} WHERE run_uuid = ?", [id]))
+            dict(self._execute(f"SELECT key, value FROM {table} WHERE run_uuid = ?", [id]))
             for table in ("params", "tags")
         )
-        datasets = self._run(
+        datasets = self._execute(
             "SELECT 1 FROM inputs WHERE destination_type = 'RUN' AND destination_id = ? "
             "AND source_type = 'DATASET'",
             [id],
@@ -93,9 +91,9 @@ class SqliteRuns(Runs):
 
     def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
-        id, ((location,),) = uuid4().hex, self._run(query, [experiment])
+        id, ((location,),) = uuid4().hex, self._execute(query, [experiment])
         artifacts, tags = join_uri(location, id, "artifacts"), tags | {_NAME_TAG: name}
-        self._run(
+        self._execute(
             "INSERT INTO runs VALUES "
             "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
             [id, name, tags["mlflow.user"], started, artifacts, experiment],
@@ -104,18 +102,18 @@ class SqliteRuns(Runs):
         return Record(id, experiment, artifacts, "RUNNING", tags=tags)
 
     def add_dataset(self, run: Record, name: str, digest: str, source: str) -> None:
-        self._run(
+        self._execute(
             "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?, 'local', ?, NULL, NULL)",
             [uuid4().hex, run.experiment, name, digest, source],
         )
-        self._run(
+        self._execute(
             "INSERT OR IGNORE INTO inputs SELECT ?, 'DATASET', dataset_uuid, 'RUN', ?, 0 "
             "FROM datasets WHERE experiment_id = ? AND name = ? AND digest = ?",
             [uuid4().hex, run.id, run.experiment, name, digest],
         )
 
-    def add_values(self, run: Record, values: Sequence[Value], parameters: dict[str, str]) -> None:
-        rows = [(step, time, *_storable(value), key, run.id) for key, value, time, step in values]
+    def add_values(self, run: Record, metrics: list[Metric], parameters: dict[str, str]) -> None:
+        rows = [(m.step, m.timestamp, *_storable(m.value), m.key, run.id) for m in metrics]
         latest = {row[4]: row for row in sorted(rows)}
         into = "(step, timestamp, value, is_nan, key, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
         self._put("params", run.id, parameters)
@@ -132,26 +130,20 @@ class SqliteRuns(Runs):
     def set_tags(self, run: Record, tags: dict[str, str]) -> None:
         self._put("tags", run.id, tags)
         if name := tags.get(_NAME_TAG):
-            self._run("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
+            self._execute("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
 
     def set_status(self, run: Record, status: str, ended: int | None) -> None:
-        self._run(
+        self._execute(
             "UPDATE runs SET status = ?, end_time = coalesce(?, end_time) WHERE run_uuid = ?",
             [status, ended, run.id],
         )
 
     def upload(self, run: Record, files: Files) -> None:
         self._database.commit()  # Other writers must not wait for a large file.
-        if not run.artifacts.startswith("file:"):
+        if (uri := urlparse(run.artifacts)).scheme == "file":
+            put_files(files, Path(url2pathname(uri.path)), shutil.copyfile)
+        else:
             super().upload(run, files)
-            return
-        folder = Path(uri_to_path(run.artifacts))
-        for name, content in files.items():
-            (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, str):
-                copy.write_text(content, "utf-8")
-            else:
-                shutil.copyfile(content, copy)
 
     def _put(self, table: str, id: str, pairs: dict[str, str]) -> None:
         rows = [(key, value, id) for key, value in pairs.items()]

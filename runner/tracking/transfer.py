@@ -5,9 +5,12 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 
 import json
 import zlib
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from mlflow.entities import Metric
 
 from runner.core.status import Status
 from runner.errors import TrialrunError
@@ -18,7 +21,7 @@ from runner.store.result import Result
 from runner.tracking import description
 from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
 from runner.tracking.model import delete_models, log_model, register_model
-from runner.tracking.runs import Record, Runs, Value
+from runner.tracking.runs import Record, Runs
 from runner.utils.redaction import redact_message
 
 _CURSOR_TAG = "trialrun.sync"
@@ -32,7 +35,7 @@ class Cursor:
     checksum: int = 0
     """The checksum of those bytes. If it no longer matches, the journal was cut back."""
     sent: int = 0
-    """Bytes that surely were."""
+    """Bytes of the journal that surely have been sent."""
     files: dict[str, int] = field(default_factory=dict)
     """A stamp for each group of artifacts."""
 
@@ -50,7 +53,7 @@ class Transfer:
         self, runs: Runs, run: Record, folder: Folder, result: Result, provenance: Provenance
     ) -> None:
         self._runs, self._run = runs, run
-        self._folder, self._result, self._origin = folder, result, provenance
+        self._folder, self._result, self._provenance = folder, result, provenance
         self._config = folder.config()
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.
@@ -61,8 +64,8 @@ class Transfer:
         self._send_dataset()
         self._send_values(lines)
         self._send_files(description.artifacts(self._folder, with_weights=weights))
-        self._send_model(wanted=weights)
-        tags = description.tags(self._config, self._origin, self._result)
+        self._send_model(wanted=weights and self._result.status.is_final)
+        tags = description.tags(self._config, self._provenance, self._result)
         for key in self._tags.keys() - tags:
             if key.startswith((CHANGED_TAG, BEST_TAG)):
                 self._runs.client.delete_tag(self._run.id, key)
@@ -73,16 +76,15 @@ class Transfer:
         tree = self._config.tree
         digest = tree.get("pinned", {}).get("data_digest")
         if digest and not self._run.has_dataset:
-            source = json.dumps({"uri": str(tree["data"].get("path") or tree["data"]["_target_"])})
-            self._runs.add_dataset(
-                self._run, tree["choices"]["data"], digest[:_LONGEST_DIGEST], source
-            )
+            name, data = tree["choices"]["data"], tree["data"]
+            source = json.dumps({"uri": str(data.get("path") or data["_target_"])})
+            self._runs.add_dataset(self._run, name, digest[:_LONGEST_DIGEST], source)
 
     def _send_values(self, lines: bytes) -> None:
         cursor = self._cursor
-        missing = description.parameters(self._origin).items() - self._run.parameters.items()
+        missing = description.parameters(self._provenance).items() - self._run.parameters.items()
         metrics = [
-            Value(safe_key(name), value, milliseconds(entry.time), entry.step)
+            Metric(safe_key(name), value, milliseconds(entry.time), entry.step)
             for entry in journal.parse(lines[cursor.sent :])
             for name, value in entry.metrics.items()
         ]
@@ -95,17 +97,16 @@ class Transfer:
 
     def _send_files(self, files: dict[str, Path]) -> None:
         # A tag has no room for a stamp on every file, so only the large ones have their own.
-        groups: dict[str, dict[str, Path]] = {}
+        groups = defaultdict[str, dict[str, Path]](dict)
         for name, file in files.items():
-            group = name if name.endswith(".npz") else name[: max(0, name.find("/"))]
-            groups.setdefault(group, {})[name] = file
+            groups[name if name.endswith(".npz") else name[: max(0, name.find("/"))]][name] = file
         stamps = {group: stamp(*members.values()) for group, members in groups.items()}
-        if changed := [group for group, _ in stamps.items() - self._cursor.files.items()]:
-            sent: dict[str, Path | str] = {
-                name: file for group in changed for name, file in groups[group].items()
-            }
-            if LOG in sent:
-                sent[LOG] = redact_message(files[LOG].read_text("utf-8", "replace"))
+        sent: dict[str, Path | str] = {}
+        for group, _ in stamps.items() - self._cursor.files.items():
+            sent |= groups[group]
+        if LOG in sent:
+            sent[LOG] = redact_message(files[LOG].read_text("utf-8", "replace"))
+        if sent:
             self._runs.upload(self._run, sent)
         self._cursor.files |= stamps
 
@@ -114,16 +115,9 @@ class Transfer:
         if not wanted and MODEL in stamps:
             del stamps[MODEL]
             delete_models(client, client.get_run(self._run.id))
-        if (
-            wanted
-            and self._result.status.is_final
-            and file.exists()
-            and stamp(file) != stamps.get(MODEL)
-        ):
-            stamps[MODEL] = stamp(file)
-            log_model(
-                client, client.get_run(self._run.id), self._folder, self._result.best.step or 0
-            )
+        if wanted and file.exists() and stamp(file) != stamps.get(MODEL):
+            stamps[MODEL], step = stamp(file), self._result.best.step or 0
+            log_model(client, client.get_run(self._run.id), self._folder, step)
         name = self._config.tree["tracking"]["register"]
         if name and MODEL in stamps and self._result.status.is_success:
             key = f"registered as {name}"
@@ -149,6 +143,6 @@ def milliseconds(seconds: float) -> int:
 
 
 def stamp(*files: Path) -> int:
-    """Changes when any of the files is written."""
+    """A number that changes when any of the files is written."""
     facts = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in sorted(files)]
     return zlib.crc32(repr(facts).encode())

@@ -1,9 +1,8 @@
 """Links that open MLflow's runs table with useful columns. Left alone, it shows none."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-
-from mlflow import MlflowClient
 
 from runner.config.objective import Objective
 from runner.config.overrides import spell
@@ -22,10 +21,9 @@ def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) ->
     newest = members[-1][1]
     experiment = experiment_id(mirror.client, mirror.address, newest.name)
     settings = _differing([folder.provenance().parameters for folder, _ in members])
-    tested = dict.fromkeys(
-        key for _, result in members for key in result.metrics if key.startswith("test/")
-    )
-    return _save_view(mirror.client, experiment, "trialrun", newest.objective, settings, tested)
+    metrics = dict.fromkeys(name for _, result in members for name in result.metrics)
+    tested = [name for name in metrics if name.startswith("test/")]
+    return _save_view(mirror, experiment, "trialrun", newest.objective, settings, tested)
 
 
 def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
@@ -33,25 +31,20 @@ def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
     parent, config = mirror.sync(folder, revive=False), folder.config()
     search = f"tags.`{PARENT_TAG}` = '{parent.id}'"
     settings, objective = list(config.tree["sweep"]["space"]), folder.result().objective
-    return _save_view(
-        mirror.client, parent.experiment, parent.id, objective, settings, search=search
-    )
+    return _save_view(mirror, parent.experiment, parent.id, objective, settings, search=search)
 
 
 def _differing(parameters: Sequence[Tree]) -> list[str]:
-    """A setting that only some runs have is not listed, since its group tells them apart."""
-    keys = dict.fromkeys(
-        key for settings in parameters for key in settings if not key.endswith("_target_")
-    )
-    return [
-        key
-        for key in keys
-        if len({spell(settings[key]) for settings in parameters if key in settings}) > 1
-    ]
+    """The settings that take several values. One that some runs lack shows by its group."""
+    values = defaultdict(set)
+    for settings in parameters:
+        for key, value in settings.items():
+            values[key].add(spell(value))
+    return [key for key in values if len(values[key]) > 1 and not key.endswith("_target_")]
 
 
 def _save_view(
-    client: MlflowClient,
+    mirror: Mirror,
     experiment: str,
     key: str,
     objective: Objective,
@@ -73,5 +66,5 @@ def _save_view(
         "orderByAsc": objective.mode == "min",
         "searchFilter": search,
     }
-    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
+    mirror.client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={key}"

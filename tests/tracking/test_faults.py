@@ -34,6 +34,19 @@ def test_a_damaged_trial_or_database_costs_only_itself(old_home):
     assert "too damaged" in old_home("delete", "swept", "--yes").err
 
 
+def test_a_run_that_is_extended_loses_its_logged_model(tracked):
+    shutil.copytree(STORED, tracked.home / "digits")
+    mirror, run = (
+        Mirror(Address.embedded(Home(tracked.home))),
+        Folder(tracked.home / "digits/finished"),
+    )
+    experiment = mirror.sync(run).experiment
+    assert len(mirror.client.search_logged_models([experiment])) == 1
+    run.update(status="paused")
+    mirror.sync(run)
+    assert not mirror.client.search_logged_models([experiment])
+
+
 @pytest.mark.slow
 def test_a_database_deleted_under_a_running_mirror_is_built_again(project):
     words = ("model.widths=[16]", "train.steps=10000000", "backend.xla=false", "id=long")
