@@ -14,7 +14,7 @@ from runner.utils.importing import optional
 
 
 class Player:
-    """An episode is its seed and the actions so far."""
+    """Plays one environment. An episode can be replayed from its seed and its actions."""
 
     def __init__(
         self,
@@ -49,16 +49,14 @@ class Player:
     def begin(self, seed: int) -> None:
         self.actions: list[int] = []
         self.total_reward = 0.0
-        self._frames.extend(
-            [self._preprocessed(self._env.reset(seed=seed)[0])] * (self._frames.maxlen or 1)
-        )
+        first = self._preprocessed(self._env.reset(seed=seed)[0])
+        self._frames.extend([first] * (self._frames.maxlen or 1))
 
     def step(self, action: int) -> dict[str, Any]:
         """One transition. At a time limit, `next_inputs` is the episode's last observation."""
         before = self.observation
-        observation, reward, terminated, truncated, _ = self._env.step(
-            self._env.action_space.start + action
-        )
+        outcome = self._env.step(self._env.action_space.start + action)
+        observation, reward, terminated, truncated, _ = outcome
         self._frames.append(self._preprocessed(observation))
         self.actions.append(action)
         self.total_reward += float(reward)
@@ -78,7 +76,6 @@ class Player:
         if space.dtype != np.uint8:
             return np.atleast_3d(np.array(observation, np.float32))
         if self._size:
-            return images.fitted(
-                Image.fromarray(np.squeeze(observation)), (self._size[0], self._size[-1], 1)
-            )
+            image = Image.fromarray(np.squeeze(observation))
+            return images.fitted(image, (self._size[0], self._size[-1], 1))
         return np.atleast_3d(np.array(observation))

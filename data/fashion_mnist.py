@@ -16,7 +16,7 @@ from runner.errors import ConfigError, DataError
 from runner.utils.downloads import cache_folder, download
 
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
-# Of the unpacked contents, because distributors compress them differently.
+# The hashes are of the unpacked contents, because distributors compress them differently.
 SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",

@@ -1,6 +1,7 @@
 """What the two sources of Go positions share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,25 +12,23 @@ from runner.datasets.records import RecordSource, Shard, membership_of
 from runner.datasets.splits import Splitting, split_rows
 
 
+class Sampling(NamedTuple):
+    shuffle_buffer: int
+    keep: float
+    symmetries: bool
+
+
 def split_by_game(games: dict[Split, int], splitting: Splitting) -> Array:
     """Each game's split. Positions of one game are too alike to be on both sides."""
     return membership_of(split_rows(games, splitting))
 
 
 def go_source(
-    size: int,
-    digest: str,
-    shards: Sequence[Shard],
-    membership: Array,
-    *,
-    shuffle_buffer: int,
-    keep: float,
-    symmetries: bool,
+    size: int, digest: str, shards: Sequence[Shard], membership: Array, sampling: Sampling
 ) -> RecordSource:
-    digest = digest_of(np.array(digest), membership)
-    source = RecordSource(
-        examples.spec_for(size), digest, shards, membership, examples.parsed, shuffle_buffer, keep
-    )
+    spec, digest = examples.spec_for(size), digest_of(np.array(digest), membership)
+    shuffle_buffer, keep, symmetries = sampling
+    source = RecordSource(spec, digest, shards, membership, examples.parsed, shuffle_buffer, keep)
     source.encoding = {"kind": "go"}
     source.augment = examples.random_symmetry if symmetries else None
     return source

@@ -19,7 +19,7 @@ from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import DataError
 from runner.utils.terminal import counted, log, say
 
-from .games import go_source, split_by_game
+from .games import Sampling, go_source, split_by_game
 
 _RECORDS_AT_A_TIME = 1024
 _SKIPPED_GAMES_SHOWN = 5
@@ -62,16 +62,9 @@ def go(
         for split, part in parts.items()
     }
     membership = np.repeat(split_by_game(games, splitting), list(itertools.chain(*by_file)))
-    source = go_source(
-        facts["size"],
-        facts["digest"],
-        shards_of(files, counts),
-        membership,
-        shuffle_buffer=shuffle_buffer,
-        keep=keep,
-        symmetries=symmetries,
-    )
-    source.notes = [f"{counted(sum(games.values()), 'game')} of {facts['size']}x{facts['size']}"]
+    size, sampling = facts["size"], Sampling(shuffle_buffer, keep, symmetries)
+    source = go_source(size, facts["digest"], shards_of(files, counts), membership, sampling)
+    source.notes = [f"{counted(sum(games.values()), 'game')} of {size}x{size}"]
     source.warnings = warnings
     return source
 
@@ -88,12 +81,10 @@ def _records(paths: Sequence[Path], size: int | None, warnings: list[str]) -> li
     folder, facts = cached("sgf", [stamps(games), size], make)
     if skipped := (tally := Tally(**facts)).skipped:
         log("\n".join(skipped))
-        warnings.append(
-            "\n  ".join([f"of the SGF files, {tally}.", *skipped[:_SKIPPED_GAMES_SHOWN]])
-        )
-    return sorted(folder.glob(f"*{SUFFIX}")) + [
-        file for file in files if file.suffix.lower() != ".sgf"
-    ]
+        lines = [f"of the SGF files, {tally}.", *skipped[:_SKIPPED_GAMES_SHOWN]]
+        warnings.append("\n  ".join(lines))
+    records = [file for file in files if file.suffix.lower() != ".sgf"]
+    return [*sorted(folder.glob(f"*{SUFFIX}")), *records]
 
 
 def _scan(files: Sequence[Path]) -> Facts:

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import starmap
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,7 +15,7 @@ from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
 from runner.utils.importing import optional
 
-from .games import go_source, split_by_game
+from .games import Sampling, go_source, split_by_game
 
 _GAMES_IN_A_SHARD = 64
 
@@ -52,9 +53,7 @@ def go_bigtable(
         digest_of(np.array([games, lengths]), np.frombuffer(b"".join(opening), np.uint8)),
         [partial(shard, first) for first in range(0, len(games), _GAMES_IN_A_SHARD)],
         np.repeat(splits, lengths),
-        shuffle_buffer=shuffle_buffer,
-        keep=keep,
-        symmetries=symmetries,
+        Sampling(shuffle_buffer, keep, symmetries),
     )
     source.notes = [f"{len(games):,} games, from {games[0]:,} to {games[-1]:,}"]
     source.pins = {"end": end}
@@ -65,14 +64,14 @@ class _Table:
     def __init__(self, project: str, instance: str, table: str) -> None:
         self._name = f"{project}/{instance}/{table}"
         self._api = optional("google.cloud.bigtable.data", "bigtable")
-        with self._asking():
+        with self._translating_errors():
             self._table = self._api.BigtableDataClient(project=project).get_table(instance, table)
 
     def __str__(self) -> str:
         return f"The table {self._name}"
 
     def game_counter(self) -> int:
-        with self._asking():
+        with self._translating_errors():
             row = self._table.read_row(b"table_state")
         has_counter = row is not None and ("metadata", b"game_counter") in row
         stored = row["metadata", b"game_counter"][0].value if has_counter else b""
@@ -96,17 +95,15 @@ class _Table:
             yield int(game), int(move), row["tfexample", b"example"][0].value
 
     def _rows(self, ranges: list[tuple[str, str]]) -> list[Any]:
-        """Whole, since a stream left open while training goes on would time out."""
+        """All the rows at once, since a stream left open during training would time out."""
         if not ranges:  # Bigtable would take that for the whole table.
             return []
-        query = self._api.ReadRowsQuery(
-            row_ranges=[self._api.RowRange(*bounds) for bounds in ranges]
-        )
-        with self._asking():
+        query = self._api.ReadRowsQuery(row_ranges=list(starmap(self._api.RowRange, ranges)))
+        with self._translating_errors():
             return list(self._table.read_rows(query))
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         from google.api_core.exceptions import GoogleAPIError
         from google.auth.exceptions import GoogleAuthError
 

@@ -115,9 +115,7 @@ class Replay(SourceExtras):
         return self._as_batch({name: values[rows] for name, values in self._memory.items()}, rows)
 
     def _as_batch(self, transitions: Batch, index: Array) -> Batch:
-        seen = {
-            name: scaled(transitions[name], self.encoding) for name in ("inputs", "next_inputs")
-        }
+        seen = {key: scaled(transitions[key], self.encoding) for key in ("inputs", "next_inputs")}
         return transitions | seen | {"index": index}
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
@@ -131,19 +129,16 @@ class Replay(SourceExtras):
         count = _EPISODES_AT_A_TIME if split == "train" else self._sizes[split]
         seeds = generator(0, split).integers(2**31, size=count).tolist()
         wanted = min(count, _EPISODES_AT_A_TIME)
-        self._scoring_players += [
-            self._new_player() for _ in range(wanted - len(self._scoring_players))
-        ]
+        while len(self._scoring_players) < wanted:
+            self._scoring_players.append(self._new_player())
         players = self._scoring_players[:wanted]
         for first in range(0, count, _EPISODES_AT_A_TIME):
             playing = dict(zip(range(len(players)), seeds[first:], strict=False))
             for index, seed in playing.items():
                 players[index].begin(seed)
             while playing:
-                observations = scaled(
-                    np.stack([player.observation for player in players]), self.encoding
-                )
-                actions = self._evaluated(observations).argmax(-1)
+                observations = np.stack([player.observation for player in players])
+                actions = self._evaluated(scaled(observations, self.encoding)).argmax(-1)
                 for index in list(playing):
                     yield (transition := players[index].step(int(actions[index])))
                     if transition["ended"]:
@@ -171,7 +166,7 @@ class Replay(SourceExtras):
 
 
 class _Sampling:
-    """It reads nothing ahead, since the memory changes between graph calls."""
+    """A stream that reads nothing ahead, since the memory changes between graph calls."""
 
     def __init__(self, sample: Callable[[range, int], Batch], step: int, batch_size: int) -> None:
         self._sample, self._step, self._batch_size = sample, step, batch_size

@@ -80,7 +80,7 @@ def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
     if flags.cfg or flags.info or flags.help:
         shown = assign(composer.compose(fixed), "pinned", ABSENT)
         for key, _, value in differences(plain, redact_values(shown)):
-            # Hydra cannot remove a key whose value is null.
-            yield from (
-                [f"++{key}=0", f"~{key}"] if value is ABSENT else [str(Override(key, value, "++"))]
-            )
+            if value is ABSENT:  # Hydra cannot remove a key whose value is null.
+                yield from (f"++{key}=0", f"~{key}")
+            else:
+                yield str(Override(key, value, "++"))

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,27 +50,25 @@ def free_port(asked: int | None, default: int) -> int:
 def serving_mlflow(address: Address, port: int) -> AbstractContextManager[Server]:
     command = ["mlflow", "server", "--backend-store-uri", address.uri, "--workers", "1"]
     command += ["--default-artifact-root", address.artifacts, "--no-serve-artifacts"]
-    light = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return _serving(command, port, address.home / "ui.log", light)
+    return _serving(command, port, address.home, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
 
 
 def serving_tensorboard(home: Path, port: int) -> AbstractContextManager[Server]:
     # The fast loader is a separate program that listens on a port of its own choice.
     command = ["tensorboard.main", "--logdir", str(home), "--load_fast", "false"]
-    return _serving(command, port, home / "ui.log", {})
+    return _serving(command, port, home)
 
 
 @contextmanager
-def _serving(
-    command: Sequence[str], port: int, log: Path, environment: Mapping[str, str]
-) -> Iterator[Server]:
+def _serving(command: Sequence[str], port: int, home: Path, **environment: str) -> Iterator[Server]:
+    log = home / "ui.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", *command, "--host", HOST, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            cwd=log.parent,
+            cwd=home,
             env={**os.environ, **environment},
         )
     try:

@@ -11,6 +11,7 @@ from runner.learners.learner import Sample
 from runner.nn.graphs import network_of
 
 _SETTING = "learner.activation_bits"
+_RELUS = (keras.activations.relu, keras.activations.relu6)
 _PERCENTILE = 99.99
 _UNTRAINED_CEILING = 6.0  # As in ReLU6. A network that starts from scratch learns to fit under it.
 
@@ -18,10 +19,7 @@ _UNTRAINED_CEILING = 6.0  # As in ReLU6. A network that starts from scratch lear
 def _is_relu(operation: keras.Operation) -> bool:
     if type(operation) is keras.layers.ReLU:
         return not operation.negative_slope
-    return getattr(operation, "activation", None) in (
-        keras.activations.relu,
-        keras.activations.relu6,
-    )
+    return getattr(operation, "activation", None) in _RELUS
 
 
 def ceilings(model: keras.Model, sample: Sample) -> dict[str, float]:

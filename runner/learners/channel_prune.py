@@ -42,11 +42,8 @@ class _Ranking:
         return 1 - saved / self._whole_flops
 
     def _saved(self, call: Call, kept: Array) -> float:
-        channels = self._channels
-        inputs, outputs = (
-            kept[channels.of(tensors[0])].mean() for tensors in (call.inputs, call.outputs)
-        )
-        is_producer = any(call is producer for producer in channels.producers)
+        inputs, outputs = (mask.mean() for mask in self._channels.masks_at(call, kept))
+        is_producer = any(call is producer for producer in self._channels.producers)
         return float(call.flops * (1 - outputs * (inputs if is_producer else 1)))
 
 
@@ -60,13 +57,13 @@ class ChannelPrune(Learner):
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
         channels = Channels(model := functional(model, _SETTING))
-        importance = (
-            _effects(model, channels, sample) if self._by == "loss" else _magnitudes(channels)
-        )
+        if self._by == "loss":
+            importance = _effects(model, channels, sample)
+        else:
+            importance = _magnitudes(channels)
         ranking = _Ranking(channels, importance, flops(model, sample.spec))
-        left_whole = (
-            [f"left whole: {', '.join(channels.left_whole)}"] if channels.left_whole else []
-        )
+        whole = ", ".join(channels.left_whole)
+        left_whole = [f"left whole: {whole}"] if whole else []
         if (least := ranking.share_left([1] * len(ranking.widths))) > self._budget:
             raise ConfigError(
                 f"learner.flops={self._budget} is too low, since {least:.2%} of the FLOPs must "
@@ -112,15 +109,14 @@ class ChannelPrune(Learner):
 
     def prepare(self, model: keras.Model, plan: Plan) -> keras.Model:
         channels = Channels(functional(model, _SETTING))
-        if [producer.outputs[0].shape[-1] for producer in channels.producers] != list(
-            map(len, plan["kept"])
-        ):
+        outputs = [call.outputs[0] for call in channels.producers]
+        if [tensor.shape[-1] for tensor in outputs] != list(map(len, plan["kept"])):
             raise WeightsError(
                 "This is not the model that was pruned. Restore its code, or start a new run."
             )
         kept = np.ones(len(channels), bool)
-        for call, mask in zip(channels.producers, plan["kept"], strict=True):
-            kept[channels.of(call.outputs[0])] = np.array(list(mask)) == "x"
+        for tensor, mask in zip(outputs, plan["kept"], strict=True):
+            kept[channels.of(tensor)] = np.array(list(mask)) == "x"
         return channels.rebuilt(kept)
 
 

@@ -58,13 +58,17 @@ class Channels:
             else:
                 self._numbers[id(call.outputs[0])], self.followed[operation.name] = numbers, call
         self._keep(model.outputs)
-        self.producers = self.makers = [
+        self.producers = [
             call for call in self.followed.values() if type(call.operation) in _PRODUCERS
         ]
 
     def of(self, tensor: keras.KerasTensor) -> Array:
         width = (tensor.shape[-1] if tensor.shape else None) or 1
         return self._numbers.get(id(tensor), np.full(width, _FIXED))
+
+    def masks_at(self, call: Call, kept: Array) -> tuple[Array, Array]:
+        """Which of a call's input channels are kept, and which of its output channels."""
+        return kept[self.of(call.inputs[0])], kept[self.of(call.outputs[0])]
 
     def _keep(self, tensors: Sequence[keras.KerasTensor]) -> None:
         for tensor in tensors:
@@ -100,10 +104,9 @@ class Channels:
             for index, call in enumerate(self.producers)
             for number in self.of(call.outputs[0]).tolist()
         }
+        removable = (sorted(tied) for tied in self._ties.subsets() if _FIXED not in tied)
         grouped = defaultdict(list)
-        for tied in sorted(
-            sorted(subset) for subset in self._ties.subsets() if _FIXED not in subset
-        ):
+        for tied in sorted(removable):
             grouped[frozenset(map(producer_of.get, tied))].append(tied)
         return list(grouped.values())
 
@@ -112,12 +115,8 @@ class Channels:
 
     def rebuilt(self, kept: Array) -> keras.Model:
         """The model with only the channels whose numbers are true in `kept`."""
-
-        followed = {
-            name: call
-            for name, call in self.followed.items()
-            if isinstance(call.operation, keras.Layer)
-        }
+        calls = self.followed.items()
+        followed = {name: call for name, call in calls if isinstance(call.operation, keras.Layer)}
 
         def narrower(operation: keras.Operation) -> keras.Operation:
             if (call := followed.get(operation.name)) is None:
@@ -128,22 +127,17 @@ class Channels:
 
         model = keras.models.clone_model(self._model, clone_function=narrower)
         for name, call in followed.items():
-            inputs, outputs = (kept[self.of(tensors[0])] for tensors in (call.inputs, call.outputs))
-            values = values_of(call.operation.weights)
-            model.get_layer(name).set_weights(
-                [_narrowed(call.operation, array, inputs, outputs) for array in values]
-            )
+            layer, masks = call.operation, self.masks_at(call, kept)
+            values = [_narrowed(layer, array, *masks) for array in values_of(layer.weights)]
+            model.get_layer(name).set_weights(values)
         return model
 
 
 def _narrowed(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) -> Array:
     axis = output_axis(layer, values)
     values = values.compress(outputs, axis)
-    return (
-        values.compress(inputs, -3 - axis)
-        if values.ndim > 1 and type(layer) in _PRODUCERS
-        else values
-    )
+    mixes_channels = values.ndim > 1 and type(layer) in _PRODUCERS
+    return values.compress(inputs, -3 - axis) if mixes_channels else values
 
 
 def _is_last(axis: int, call: Call) -> bool:

@@ -45,9 +45,8 @@ class Cluster(Learner):
         ]
 
     def update(self, step: int) -> None:
-        for codebook, values in zip(
-            self._codebooks.values(), values_of(self._kernels), strict=True
-        ):
+        kernels = values_of(self._kernels)
+        for codebook, values in zip(self._codebooks.values(), kernels, strict=True):
             codebook.assign(refitted(values_of([codebook])[0], values))
 
 

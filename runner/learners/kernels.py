@@ -21,15 +21,11 @@ _HALVINGS = 60
 
 
 def kernels_of(model: keras.Model, *, spare_ends: bool) -> Kernels:
-    found = [
-        (index, weight)
-        for index, weight in enumerate(model.weights)
-        if weight.name.endswith("kernel")
-    ]
+    found = [index for index, weight in enumerate(model.weights) if weight.name.endswith("kernel")]
     if not (chosen := found[1:-1] if spare_ends else found):
         fix = "Add learner.spare_ends=false." if found else "Try learner=plain."
         raise ConfigError(f"The model has no kernel for the learner to work on. {fix}")
-    return dict(chosen)
+    return {index: model.weights[index] for index in chosen}
 
 
 def output_axis(layer: keras.Layer, weight: Any) -> int:
@@ -41,9 +37,8 @@ def bits_for(model: keras.Model, bits: BitsByLayer, *, spare_ends: bool) -> dict
 
 
 def listed(model: keras.Model, values: Mapping[int, object], form: str = "") -> str:
-    return ", ".join(
-        f"{model.weights[index].path} {value:{form}}" for index, value in values.items()
-    )
+    paths = [weight.path for weight in model.weights]
+    return ", ".join(f"{paths[index]} {value:{form}}" for index, value in values.items())
 
 
 def for_each(

@@ -79,9 +79,8 @@ class Prune(Learner):
     def attach(self, model: keras.Model) -> list[tf.Variable]:
         self._targets = self._targets_for(model)
         self._kernels = [model.weights[index] for index in self._targets]
-        self._masks = variables_like(
-            [np.ones(kernel.shape, np.float32) for kernel in self._kernels]
-        )
+        ones = [np.ones(kernel.shape, np.float32) for kernel in self._kernels]
+        self._masks = variables_like(ones)
         return self._masks
 
     def constrained(self, weights: list[Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,12 +110,9 @@ class Checkpoints:
 
 def thin(notes: list[Note], keep: int, keep_every_hours: float | None) -> list[Note]:
     """The newest `keep`, and before them one for each span of `keep_every_hours`."""
-    return [*_spaced(notes[:-keep], keep_every_hours or math.inf), *notes[-keep:]]
-
-
-def _spaced(notes: list[Note], hours: float) -> Iterator[Note]:
-    previous = 0.0
-    for note in notes:
-        if note.hours - previous >= hours:
+    spaced, previous = [], 0.0
+    for note in notes[:-keep]:
+        if note.hours - previous >= (keep_every_hours or math.inf):
+            spaced.append(note)
             previous = note.hours
-            yield note
+    return [*spaced, *notes[-keep:]]

@@ -20,14 +20,12 @@ class Histograms:
 
     def write(self, step: int, histograms: Stored) -> None:
         self.folder.mkdir(exist_ok=True)
-        write_text(
-            self.folder / f"{step:08}.json", json.dumps({"format": FORMAT, "tensors": histograms})
-        )
+        text = json.dumps({"format": FORMAT, "tensors": histograms})
+        write_text(self.folder / f"{step:08}.json", text)
 
     def read(self, up_to: int) -> Iterator[tuple[int, Stored]]:
-        for step, file in sorted(
-            (int(file.stem), file) for file in self.folder.glob("[0-9]*.json")
-        ):
+        files = {int(file.stem): file for file in self.folder.glob("[0-9]*.json")}
+        for step, file in sorted(files.items()):
             if step <= up_to:
                 with suppress(ValueError, KeyError):  # A damaged file costs only its own step.
                     yield step, json.loads(file.read_bytes())["tensors"]

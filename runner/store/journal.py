@@ -118,14 +118,12 @@ class Journal:
 
     def _cut_back(self) -> None:
         """Keep what the checkpoint vouches for, and what this start has measured since."""
-        again = {(entry.step, name) for entry in self._replayed for name in entry.metrics}
-        kept = []
+        replayed, kept = curves(self._replayed), []
         for entry in read(self._file):
-            rest = {
-                key: value for key, value in entry.metrics.items() if (entry.step, key) not in again
-            }
-            if entry.step <= self._checkpoint and rest:
-                kept.append(Entry(entry.step, entry.time, rest))
+            step, values = entry.step, entry.metrics.items()
+            rest = {name: value for name, value in values if step not in replayed.get(name, ())}
+            if step <= self._checkpoint and rest:
+                kept.append(Entry(step, entry.time, rest))
         write_text(self._file, "".join(entry.line for entry in [*kept, *self._replayed]))
         self._earlier, self._replayed, self._horizon = {}, [], -1
 

@@ -18,14 +18,14 @@ from runner.errors import ConfigError
 _LOCK = ".lock"
 _HEARTBEAT_SECONDS = 10
 _STALLED_SECONDS = 90
-# Long enough to outlast a look by `is_held`.
-_PATIENCE_SECONDS = 0.5
+# Long enough to outlast the brief lock that `is_held` takes.
+_WAIT_SECONDS = 0.5
 
 
 class RunLock:
     def __init__(self, folder: Path) -> None:
         self._descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while _beats_elsewhere(folder) or not _try_lock(self._descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 os.close(self._descriptor)
@@ -40,12 +40,12 @@ class RunLock:
         with suppress(OSError):  # On a full disk, `delete` must still work.
             os.write(self._descriptor, json.dumps(owner).encode())
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         os.ftruncate(self._descriptor, 0)
         # Explicitly, since a child forked meanwhile has a copy of the descriptor.
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)

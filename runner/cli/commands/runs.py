@@ -42,11 +42,7 @@ def execute(arguments: Namespace) -> int:
 
 
 def _cells(result: Result) -> tuple[str, ...]:
-    return (
-        result.id,
-        result.name,
-        result.status,
-        f"{result.step}/{result.steps or '?'}" + " trials" * isinstance(result, SweepState),
-        f"{result.objective.metric} {number(result.best.value)}",
-        " ".join(result.overrides),
-    )
+    unit = " trials" if isinstance(result, SweepState) else ""
+    progress = f"{result.step}/{result.steps or '?'}{unit}"
+    objective = f"{result.objective.metric} {number(result.best.value)}"
+    return result.id, result.name, result.status, progress, objective, " ".join(result.overrides)

@@ -14,10 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> int:
     from runner.tracking.mirror import Mirrors
 
-    is_named = arguments.ref is not None
-    folders = (
-        [folder_of(arguments)] if is_named else [folder for folder, _ in arguments.home.results()]
-    )
+    if is_named := arguments.ref is not None:
+        folders = [folder_of(arguments)]
+    else:
+        folders = [folder for folder, _ in arguments.home.results()]
     problems = list(Mirrors().sync_all(folders, revive=is_named))
     tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
     if problems:

@@ -2,7 +2,7 @@
 
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -109,16 +109,16 @@ def _print_links(server: Server, mirror: "Mirror", results: list[tuple[Folder, R
     """A link for each experiment, the most recently used first, and one for the newest sweep."""
     from runner.tracking.views import experiment_view, sweep_view
 
-    def link(title: str, view: Callable[[], str]) -> None:
+    if not results:
+        print(server.url, flush=True)
+    views = {}
+    for name in dict.fromkeys(result.name for _, result in reversed(results)):
+        members = [(folder, result) for folder, result in results if result.name == name]
+        views[name] = partial(experiment_view, mirror, members)
+    for sweep in [folder for folder, _ in results if isinstance(folder, SweepFolder)][-1:]:
+        views[f"the trials of {sweep.ref}"] = partial(sweep_view, mirror, sweep)
+    for title, view in views.items():
         with suppress(TrialrunError):  # A deleted experiment has had its warning.
             url = server.url + view()
             say(f"{title}:")
             print(url, flush=True)
-
-    if not results:
-        print(server.url, flush=True)
-    for name in dict.fromkeys(result.name for _, result in reversed(results)):
-        members = [(folder, result) for folder, result in results if result.name == name]
-        link(name, partial(experiment_view, mirror, members))
-    for sweep in [folder for folder, _ in results if isinstance(folder, SweepFolder)][-1:]:
-        link(f"the trials of {sweep.ref}", partial(sweep_view, mirror, sweep))

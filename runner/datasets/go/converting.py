@@ -68,12 +68,12 @@ def _valid_games(files: Sequence[Path], tally: Tally) -> Iterator[sgf.Game]:
     unreadable = [f"it cannot be read, or is larger than {sgf.LARGEST_FILE >> 20} MB"]
     for file in files:
         content = _content(file)
-        for number, game in enumerate(
-            unreadable if content is None else sgf.games(content, tally.size), 1
-        ):
+        games = unreadable if content is None else sgf.games(content, tally.size)
+        for number, game in enumerate(games, 1):
             if isinstance(game, str) or not game.moves:
+                where = f"{file}, game {number}" if number > 1 else file
                 reason = game if isinstance(game, str) else "it has no moves"
-                tally.skipped.append(f"{file}{f', game {number}' * (number > 1)}: {reason}.")
+                tally.skipped.append(f"{where}: {reason}.")
                 continue
             tally.games += 1
             tally.positions += len(game.moves)

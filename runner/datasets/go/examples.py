@@ -36,12 +36,10 @@ def serialised(game: Game) -> Iterator[bytes]:
 
 def parsed(records: Sequence[bytes], index: Array | None = None) -> Batch:
     try:
-        found = {
-            name: values.numpy()
-            for name, values in tf.io.parse_example(list(records), _FEATURES).items()
-        }
+        features = tf.io.parse_example(list(records), _FEATURES)
     except tf.errors.InvalidArgumentError as error:
         raise DataError("these are not Minigo's examples, with x, pi and outcome") from error
+    found = {name: values.numpy() for name, values in features.items()}
     size = math.isqrt(len(found["x"][0]) // PLANES)
     lengths = {(len(x), len(pi)) for x, pi in zip(found["x"], found["pi"], strict=True)}
     if lengths != {(size * size * PLANES, 4 * (size * size + 1))} or not size:
@@ -62,17 +60,14 @@ def continues(earlier: Array, later: Array) -> Array:
 
 
 def random_symmetry(batch: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:
-    """One of the eight for each example, on its planes and its policy alike."""
+    """Rotate or flip each example at random, its planes and its policy alike."""
     count, size = batch["inputs"].shape[:2]
     grid = np.arange(size * size).reshape(size, size)
     orders = [np.rot90(side, turns).ravel() for side in (grid, grid.T) for turns in range(4)]
     with_pass = np.column_stack([orders, np.full(len(orders), size * size)]).astype(np.int32)
-    order = tf.gather(
-        with_pass, tf.random.stateless_uniform([count], seed, 0, len(orders), tf.int32)
-    )
-    planes = tf.gather(
-        tf.reshape(batch["inputs"], [count, -1, PLANES]), order[:, :-1], batch_dims=1
-    )
+    drawn = tf.random.stateless_uniform([count], seed, 0, len(orders), tf.int32)
+    order, points = tf.gather(with_pass, drawn), tf.reshape(batch["inputs"], [count, -1, PLANES])
+    planes = tf.gather(points, order[:, :-1], batch_dims=1)
     return batch | {
         "inputs": tf.reshape(planes, batch["inputs"].shape),
         "targets": tf.gather(batch["targets"], order, batch_dims=1),
