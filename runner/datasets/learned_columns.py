@@ -117,7 +117,10 @@ def respelt(source: Field, values: Coded, rules: int) -> tuple[Coded, list[str]]
     """The values with each rare spelling of a category made the usual one, and what to warn of."""
     if source.declared and rules > 1:
         return values, []
-    names, counts = values.names.to_pylist(), values.counts()
+    names = values.names.to_pylist()
+    if len({spelling_key(name, rules) for name in names}) == len(names):
+        return values, []
+    counts = values.counts()
     in_order = [names[code] for code in pd.unique(values.codes) if code >= 0]
     alike: dict[str, list[str]] = {}
     for name in sorted(in_order, key=lambda name: -counts[name]):

@@ -69,9 +69,11 @@ class Cells:
 
     @cached_property
     def spread(self) -> "Cells":
-        """A sample from all over the column, without missing cells. A short column is its own."""
-        rows = np.flatnonzero(self.present)
-        if len(rows) <= _SAMPLE_ROWS:
+        """A sample from all over the column, without missing cells. Few cells are their own."""
+        is_coded = not self.is_plain and self._iso_dates is None
+        if is_coded and len(self.distinct[1]) <= _SAMPLE_ROWS:
+            return self
+        if len(rows := np.flatnonzero(self.present)) <= _SAMPLE_ROWS:
             return self
         chosen = np.random.default_rng(0).choice(rows, _SAMPLE_ROWS)
         return Cells(self.array.take(chosen), (), self.rules)
@@ -113,7 +115,7 @@ class Cells:
         found = ~_mask(self._is_any_of(words))
         if self.rules > 1 and self._missing:
             found &= ~np.isin(self._parse_numbers("."), spellings.numbers_in(self._missing))
-        return found[self.distinct[0]]
+        return self._for_rows(found)
 
     @cached_property
     def _plain(self) -> Array | None:
@@ -150,7 +152,7 @@ class Cells:
         if self._plain is not None and (decimal == "." or self.is_numeric):
             values = self._plain
         else:
-            values = np.where(self.present, self._parse_numbers(decimal)[self.distinct[0]], np.nan)
+            values = np.where(self.present, self._for_rows(self._parse_numbers(decimal)), np.nan)
         return (
             np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
         )
@@ -179,17 +181,15 @@ class Cells:
 
     def dates(self, day_first: bool) -> Array:
         """Days since 1970. NaN where a cell is missing, or is not a date in this order."""
-        if self.is_plain:
-            return np.full(len(self.array), np.nan)
         if self._iso_dates is not None:
             return self._iso_dates
-        codes, texts = self.distinct
+        texts = self.distinct[1]
         if day_first not in self._parsed:
             is_date = pc.match_substring_regex(texts, spellings.date(self.rules))
             self._parsed[day_first] = days = np.full(len(texts), np.nan)
             if is_date.true_count:
                 days[_mask(is_date)] = _days(texts.filter(is_date), day_first)
-        return np.where(self.present, self._parsed[day_first][codes], np.nan)
+        return np.where(self.present, self._for_rows(self._parsed[day_first]), np.nan)
 
     def year_last_dates(self) -> list[str]:
         """The distinct cells such as 01/02/2024."""
@@ -202,7 +202,12 @@ class Cells:
             return np.zeros(len(self.array), bool)
         if self.is_plain:
             return _mask(pc.match_substring_regex(self.array, pattern).fill_null(False))
-        return _mask(pc.match_substring_regex(self.distinct[1], pattern))[self.distinct[0]]
+        return self._for_rows(_mask(pc.match_substring_regex(self.distinct[1], pattern)))
+
+    def _for_rows(self, values: Array) -> Array:
+        """From a value for each distinct cell."""
+        is_uniform = len(values) and np.array_equal(values[1:], values[:-1], equal_nan=True)
+        return np.full(len(self.array), values[0]) if is_uniform else values[self.distinct[0]]
 
     def distinct_matching(self, pattern: str) -> list[str]:
         texts = self.distinct[1]
@@ -239,8 +244,12 @@ class Cells:
 
 def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:
     """None unless Arrow can read every cell."""
+    # Failing is slow, so fail early.
+    first = texts[0].as_py() if len(texts) else None
+    if first and first[0].isalpha() and first.lower() not in spellings.MISSING:
+        return None
     if len(texts) > 100 * _CELLS_TO_TRY and _cast(texts[:_CELLS_TO_TRY], to) is None:
-        return None  # Failing is slow, so fail early.
+        return None
     is_missing = pc.is_in(texts, _COMMONLY_MISSING)
     try:
         return (pc.if_else(is_missing, _NO_TEXT, texts) if is_missing.true_count else texts).cast(

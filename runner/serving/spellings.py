@@ -82,6 +82,7 @@ def date(rules: int) -> str:
         forms.append(rf"\d{{4}}{mark}\d\d?{mark}\d\d?(?:\D|$)")
         forms.append(rf"\d\d?{mark}\d\d?{mark}\d\d(?:\d\d)?(?: |$)")
     if rules > 1:
+        forms.append(rf"{_YEAR}\d{{4}}$")  # A number, unless it is declared a date.
         forms.append(rf"(?:{_YEAR}[/m-]\d\d|\d\d?[/-]{_YEAR}|{_MONTH_NAME}[ -]{_YEAR})$")
     return f"(?i)^(?:{'|'.join(forms)})"
 

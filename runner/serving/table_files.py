@@ -169,6 +169,8 @@ def _encoding(path: Path, reading: Reading) -> str:
         while (sample := stream.read(_SAMPLE)) and sample.isascii() and b"\0" not in sample:
             lines += sample.count(b"\n")
         sample += stream.read(4)
+    # chardet takes colour codes and padding for signs of a binary file.
+    sample = sample.replace(b"\x1b", b" ").replace(b"\0" * 4, b" " * 4)
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLE)["encoding"]
     found = codecs.lookup(found or "utf-8").name
     if found in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.

@@ -68,11 +68,12 @@ SAVED = {
     "bzip2": bz2.compress(TEXT.encode()),
     "xz": lzma.compress(TEXT.encode()),
     "utf-16 without a mark": TEXT.encode("utf-16-be"),
+    "padding and colours": TEXT.replace("pear", "\x1b[31mpear\x1b[0m\0\0\0\0").encode("cp1252"),
     "a workbook": workbook(notes=NOTES, data=TABLE.astype({"picked": "datetime64[s]"})),
     "a named index": TABLE.set_index("picked").to_parquet(),
     "lists": TABLE.assign(tags=[["a"]] * 60, box=[{"w": 1}] * 60).to_parquet(),
     **{
-        money: TABLE.assign(grams=TABLE["grams"].map(money.format))
+        money: TABLE.assign(grams=TABLE["grams"].map(money.format)).to_csv(index=False)
         for money in ("₹{:,}", "R$ {}", "{} zł", "CHF {}", "{}€")
     },
 }
@@ -189,6 +190,11 @@ def test_codes_keep_their_zeros_and_months_are_dates(read):
     assert column(read(table, types={"area": "number"}), "area")["kind"] == "number"
 
 
+def test_compact_dates_can_be_declared(read):
+    table = TABLE.assign(picked=TABLE["picked"].str.replace("-", ""))
+    assert read(table, types={"picked": "date"}).digest == read(TEXT).digest
+
+
 def test_na_is_a_class_among_codes_or_when_it_is_kept(read):
     assert read(TABLE.assign(fruit=["EU", "NA", "AS"] * 20)).spec.classes == ("AS", "EU", "NA")
     table = TABLE.assign(fruit=["high", "NA", "low"] * 20)
@@ -273,7 +279,14 @@ def test_a_sweep_of_six_widths_parses_its_table_once(project):
     widths = "model.widths=[2],[3],[4],[5],[6],[7]"
     env = {"XDG_CACHE_HOME": str(project.path / "cache")}
     done = project(
-        "-m", "id=swept", *data, widths, "train.steps=2", "tracking.mode=offline", env=env
+        "-m",
+        "id=swept",
+        *data,
+        widths,
+        "train.steps=2",
+        "train.batch_size=8",
+        "tracking.mode=offline",
+        env=env,
     )
     logs = [log.read_text() for log in project.swept().path.glob("trials/*/run.log")]
     assert (project.swept().statuses, len(logs)) == (["finished"] * 6, 6)
