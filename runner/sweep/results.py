@@ -7,6 +7,7 @@ import shlex
 from typing import Any
 
 from runner.config.config import Config
+from runner.config.given import only_given
 from runner.config.overrides import plain
 from runner.config.tree import to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
@@ -65,9 +66,10 @@ def _cell(value: Any) -> str:
 
 
 def preset(config: Config, ref: str) -> str:
-    chosen = [(group, option) for group, option in config.tree["choices"].items() if option]
+    tree = only_given(config.tree)  # Or a default would replace what the user's code supplied.
+    chosen = [(group, option) for group, option in tree["choices"].items() if option]
     defaults = [{f"override /{group}": option} for group, option in chosen if group != "experiment"]
-    settings = {key: value for key, value in config.tree.items() if key not in _NOT_FOR_A_PRESET}
+    settings = {key: value for key, value in tree.items() if key not in _NOT_FOR_A_PRESET}
     return (
         "# @package _global_\n"
         f"# The settings of {ref}. Copied to conf/experiment/NAME.yaml, they are experiment=NAME.\n"

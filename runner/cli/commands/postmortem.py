@@ -41,11 +41,8 @@ def execute(arguments: Namespace) -> int:
 
         findings = examine(folder)
     if arguments.json:
-        print(
-            to_json(
-                asdict(findings) | {"lead_up": [entry._asdict() for entry in findings.lead_up]}, 2
-            )
-        )
+        lead_up = [entry._asdict() for entry in findings.lead_up]
+        print(to_json(asdict(findings) | {"lead_up": lead_up}, 2))
     else:
         _print(folder, findings)
     return 0
@@ -57,23 +54,25 @@ def _print(folder: Folder, findings: "Findings") -> None:
     for step, *values in findings.lead_up:
         table.add_row(str(step), *map(number, values))
     show(table, results)
+    if findings.has_own_step:
+        print(
+            "The model has its own train_step, so its gradients cannot be shown, and the loss is "
+            "the one that it returns."
+        )
     print_result(
         f"\nbatch  {_batch(findings)}\nlayer  {_layer(findings)}\ncause  {_cause(folder, findings)}"
     )
 
 
 def _batch(findings: "Findings") -> str:
-    parts = [
-        f"the {name} of example{'s' if len(indices) > 1 else ''} "
-        f"{', '.join(map(str, indices[:_MOST_EXAMPLES]))}"
-        + (f" and {len(indices) - _MOST_EXAMPLES} more" if len(indices) > _MOST_EXAMPLES else "")
-        for name, indices in findings.bad_examples.items()
-    ]
-    return (
-        f"NaN or infinity in {' and in '.join(parts)} (counted from 0)"
-        if parts
-        else "all its values are finite"
-    )
+    parts = []
+    for name, indices in findings.bad_examples.items():
+        shown, rest = ", ".join(map(str, indices[:_MOST_EXAMPLES])), indices[_MOST_EXAMPLES:]
+        noun = "examples" if len(indices) > 1 else "example"
+        parts.append(f"the {name} of {noun} {shown}" + (f" and {len(rest)} more" if rest else ""))
+    if not parts:
+        return "all its values are finite"
+    return f"NaN or infinity in {' and in '.join(parts)} (counted from 0)"
 
 
 def _layer(findings: "Findings") -> str:
@@ -93,12 +92,15 @@ def _cause(folder: Folder, findings: "Findings") -> str:
         case "data":
             return "The data. Fix or remove those examples."
         case "rate":
-            lower = min(float(folder.config().value("optimizer.lr")) / 10, _ORDINARY_RATE)
-            return (
-                "The learning rate is too high: the largest weight blew up to "
-                f"{number(findings.largest_weight)}. Lower the rate, warm it up, or set "
-                f"train.clip_norm:{rerun(f'optimizer.lr={lower:.2g}')}"
-            )
+            weight = number(findings.largest_weight)
+            text = f"The learning rate is too high: the largest weight blew up to {weight}."
+            if findings.lr is None:
+                return f"{text} Lower the rates of the model's optimizers."
+            fix = ", warm it up, or set train.clip_norm"
+            if findings.has_own_step:  # Its gradients cannot be clipped from outside.
+                fix = " or warm it up"
+            lower = min(findings.lr / 10, _ORDINARY_RATE)
+            return f"{text} Lower the rate{fix}:{rerun(f'optimizer.lr={lower:.2g}')}"
         case "layer":
             return (
                 "That layer. Look for a log, a root or a division that these inputs do not suit. "
