@@ -190,10 +190,10 @@ def _loaded_again(file: Path, format: Format, original: Trained) -> Trained:
 
 def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[Any, ...]:
     """The objective's name, and its value before and after. A model's own step takes no export."""
-    if evaluator.own_step:
+    if evaluator.task is None:
         return ()
     split: Split = "val" if evaluator.source.size("val") else "train"
-    old, new = evaluator.score(before, split), evaluator.score(after, split)
+    old, new = (evaluator.score(form, split, by_outputs=True) for form in (before, after))
     name = evaluator.objective.metric.removeprefix("val/")
     name = name if name in old else "loss"
     return f"{split}/{name}", old[name], new[name]

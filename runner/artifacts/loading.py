@@ -13,17 +13,28 @@ import tensorflow as tf
 from runner.artifacts import adapted, networks, packages
 from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
-from runner.artifacts.signature import foreign_signature, input_specs, signature_of, spec_of
+from runner.artifacts.signature import (
+    first_spec_of,
+    foreign_signature,
+    input_specs,
+    signature_of,
+    spec_of,
+)
 from runner.artifacts.tensors import checkpointed
 from runner.core.batch import Nested
 from runner.core.spec import Spec
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
-from runner.factory.parts import context_of, new_task, open_source
+from runner.factory.parts import context_of, open_source
+from runner.factory.task import new_task
 from runner.factory.validation import ending_of, require_fit, require_usable
 from runner.nn.graphs import Graphs
+from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
+from runner.tasks.compile_arguments import batch_fields
+from runner.training.own_state import optimizers_of
+from runner.training.own_test_step import as_data
 from runner.utils import user_code
 from runner.utils.user_code import is_ours
 
@@ -54,6 +65,10 @@ class Trained:
     def spec(self) -> Spec:
         return spec_of(self.signature)
 
+    @property
+    def first_spec(self) -> Spec:
+        return first_spec_of(self.signature)
+
     @cached_property
     def model(self) -> keras.Model | None:
         """The Keras model. One with the user's own layers is built only now, by the run's code."""
@@ -66,7 +81,7 @@ class Trained:
     def rebuilt(self) -> keras.Model:
         """The model as the run's own function makes and compiles it, with these weights."""
         if self.run is None:
-            raise WeightsError("That needs the code of the model. Name its run instead of a file.")
+            raise WeightsError("That needs the model's code, so name its run instead of a file.")
         return _rebuilt(self.run)[1]
 
     @cached_property
@@ -177,7 +192,9 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
     with user_code.importable(folder.code):
         if (folder.path / SIGNATURE).is_file():
             signature = _read_signature(folder.path)
-            model = float32_model(settings, spec_of(signature))
+            model = float32_model(settings, first_spec_of(signature))
+            if signature.settings.get("own_step"):
+                _build_as_its_step_does(model, spec_of(signature))
         else:  # A run of the first release has no signature, so only its data can tell.
             source = open_source(settings.data, context_of(settings, settings.pinned.data))
             require_usable(settings, source)
@@ -189,6 +206,21 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
     adapted.make_portable(model)
     _set_weights(model, run)
     return signature, model
+
+
+def _build_as_its_step_does(model: keras.Model, spec: Spec) -> None:
+    """Some layers get their weights only when the step first calls them."""
+    if all(layer.built for layer in all_layers(model)):
+        return
+    if not optimizers_of(model):
+        model.optimizer = keras.optimizers.SGD()
+    batch = {
+        key: tf.TensorSpec([None, *field.shape], field.dtype)
+        for key, field in batch_fields(spec).items()
+    }
+    step = tf.function(lambda batch: model.train_step(as_data(batch)), autograph=False)
+    with suppress(Exception):  # If its layers are still not built, the weights will not fit.
+        step.get_concrete_function(batch)
 
 
 def _bare_signature(model: keras.Model, file: Path) -> Signature:

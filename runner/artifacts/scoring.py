@@ -4,17 +4,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from runner.artifacts.keras_scores import compiled_task, with_own_code
 from runner.artifacts.loading import Trained
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
 from runner.config.stored import foreign_code
 from runner.config.targets import locate
+from runner.core.batch import name_of
 from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError
-from runner.factory.parts import new_task, open_source, wanted_by
+from runner.factory.parts import open_source, wanted_by
+from runner.factory.task import new_task
 from runner.training.evaluation import Evaluation
+from runner.training.own_test_step import TestStep
 from runner.utils.terminal import warn
 
 _FOR_OTHER_DATA = "runner.data.other_data.settings_for"
@@ -23,10 +27,10 @@ _FOR_OTHER_DATA = "runner.data.other_data.settings_for"
 @dataclass(frozen=True)
 class Evaluator:
     source: Source
-    task: Task
+    task: Task | None
+    """None for a model with its own `train_step`, which its `test_step` scores."""
     objective: Objective
     batch_size: int
-    own_step: bool = False
 
     @classmethod
     def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Evaluator":
@@ -46,9 +50,14 @@ class Evaluator:
             source = _other(Target.model_validate(settings), context, trained)
         else:
             source = _own(data, context, stored["data_digest"])
-        made = new_task(task, trained.spec)
-        signature = trained.signature
-        task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
+        signature, made = trained.signature, None
+        if signature.settings.get("own_step"):
+            with_own_code(trained)
+        elif signature.decoding.get("compiled"):
+            made = compiled_task(trained, task, context.rules, stored["batch_size"])
+        else:
+            made = new_task(task, trained.spec, context.rules)
+            task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
         objective = ObjectiveSettings.model_validate(stored["objective"]).first
         return cls(source, made, objective, stored["batch_size"])
 
@@ -56,10 +65,23 @@ class Evaluator:
     def held_out(self) -> Split:
         return "test" if self.source.size("test") else "val"
 
-    def score(self, trained: Trained, split: Split) -> dict[str, float]:
+    def score(
+        self, trained: Trained, split: Split, *, by_outputs: bool = False
+    ) -> dict[str, float]:
+        """A compiled model scores itself, unless `by_outputs`, which compares two forms of it."""
         if not self.source.size(split):
             raise ConfigError(f"The data has no {split} examples. Choose another --split.")
-        evaluation = Evaluation.of_network(trained.network, self.task, self.source, self.batch_size)
+        if self.task is None:
+            test_step = TestStep(trained.rebuilt, self.source, self.batch_size)
+            if not test_step.names:
+                raise ConfigError(
+                    "This model cannot be scored: it needs a test_step, and the data a validation "
+                    "or a test split."
+                )
+            return test_step.scores(split)
+        is_own = trained.signature.decoding.get("compiled") and not by_outputs
+        network = None if is_own else trained.network
+        evaluation = Evaluation.of_network(network, self.task, self.source, self.batch_size)
         return evaluation.scores(split)
 
 
@@ -69,7 +91,9 @@ def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
         tree = trained.folder.config().tree
         pinned = tree.get("pinned", {})
         stored = tree | {
-            "batch_size": tree["train"]["batch_size"],
+            "batch_size": pinned.get("used", {}).get(
+                "train.batch_size", tree["train"]["batch_size"]
+            ),
             "data_digest": pinned.get("data_digest"),
             "data_pins": pinned.get("data"),
             "rules": pinned["rules"],
@@ -100,7 +124,14 @@ def _own(data: Target, context: Context, digest: str | None) -> Source:
 def _other(data: Target, context: Context, trained: Trained) -> Source:
     known = replace(context, spec=trained.spec, encoding=trained.signature.encoding, pinned={})
     source = open_source(data, known)
-    if source.spec.input_shape != trained.spec.input_shape:
+    found, wanted = source.spec.input_fields, trained.spec.input_fields
+    if found.keys() != wanted.keys():
+        raise DataError(
+            f"The model takes {', '.join(map(name_of, wanted))}, and this data has "
+            f"{', '.join(map(name_of, found))}."
+        )
+    has_fields = "fields" in trained.signature.inputs
+    if not has_fields and source.spec.input_shape != trained.spec.input_shape:
         raise DataError(
             f"The model takes examples of shape {trained.spec.input_shape}, and these are "
             f"{source.spec.input_shape}."

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 import keras
@@ -14,6 +14,7 @@ from runner.core.batch import Nested, flatten, name_of, nest
 from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
+from runner.nn.keras_internals import overrides
 from runner.serving.signature import FORMAT, Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
@@ -40,10 +41,15 @@ def signature_of(
         outputs: Json = {"dtype": "float32", "shape": task.output_shape}
     else:
         outputs = _outputs(model, inputs)
-    compiled = _compiled(model) if model and decoding.get("compiled") else None
+    settings = redact_values(settings)
+    if model and config.settings.pinned.rules > 1 and overrides(model, "train_step"):
+        settings["own_step"] = True
+    elif model and decoding.get("compiled") and tree["choices"].get("learner") == "plain":
+        settings["compiled"] = _compiled(model)
+    if (first := source_extras(source).first_spec) and first != spec:
+        settings["first_spec"] = _stored(first)
     has_fields = "fields" in inputs or "fields" in outputs
     is_unscaled = encoding["kind"] == "images" and "scale" in encoding
-    stored_spec = {name: value for name, value in asdict(spec).items() if name != "fields"}
     signature = Signature(
         format=FORMAT if has_fields or is_unscaled or decoding.get("compiled") else 1,
         inputs=inputs,
@@ -51,10 +57,14 @@ def signature_of(
         classes=list(spec.classes or map(str, range(spec.outputs))),
         encoding=encoding,
         decoding=decoding,
-        spec=stored_spec | ({"fields": dict(spec.fields)} if spec.fields else {}),
-        settings=redact_values(settings) | ({"compiled": compiled} if compiled else {}),
+        spec=_stored(spec),
+        settings=settings,
     )
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
+
+
+def _stored(spec: Spec) -> Json:
+    return {name: value for name, value in vars(spec).items() if name != "fields" or value}
 
 
 def foreign_signature(model: keras.Model) -> Signature:
@@ -141,8 +151,10 @@ def _outputs(model: keras.Model | None, inputs: Json) -> Json:
 
 def _compiled(model: keras.Model) -> Json | None:
     """The loss and the metrics, if they are Keras's own, so that scoring needs no code."""
-    if type(model).compute_loss is not keras.Model.compute_loss:
+    if any(overrides(model, method) for method in ("compute_loss", "compute_metrics", "test_step")):
         return None
+    if not model.compiled:
+        return {}
     try:
         config = model.get_compile_config()
         wanted = json.loads(json.dumps({key: config[key] for key in _COMPILED_FOR_SCORING}))
@@ -153,12 +165,22 @@ def _compiled(model: keras.Model) -> Json | None:
 
 def spec_of(signature: Signature) -> Spec:
     first = next(iter(signature.input_fields.values()))
-    stored = signature.spec or {
+    implied = {
         "input_shape": first["shape"],
         "input_dtype": first["dtype"],
         "outputs": len(signature.classes),
         "classes": signature.classes,
     }
+    return _spec(signature.spec or implied)
+
+
+def first_spec_of(signature: Signature) -> Spec:
+    """What the model's function was given, before the data was fitted to the model."""
+    stored = signature.settings.get("first_spec")
+    return _spec(stored) if stored else spec_of(signature)
+
+
+def _spec(stored: Json) -> Spec:
     known = {field.name for field in fields(Spec)} & stored.keys()
     values: dict[str, Any] = {
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]

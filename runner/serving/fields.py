@@ -12,7 +12,7 @@ import pandas as pd
 
 from ..core.batch import name_of, nest
 from ..errors import ConfigError, DataError, did_you_mean
-from .examples import Array, Inputs, Warn, read_array
+from .examples import Array, Inputs, Warn, read_array, scaled
 from .signature import Json, Signature
 from .spellings import as_text
 from .table_files import read_table
@@ -44,11 +44,11 @@ def batches(
     examples = {key: _examples(given[key], field, warn) for key, field in fields.items()}
     count = _common_length({fields[key]["name"]: len(value) for key, value in examples.items()})
     beside = pd.DataFrame(_kept(columns, keep), pd.RangeIndex(count))
-    scales = signature.encoding.get("scale", {})
+    scalings = signature.encoding.get("fields", {})
 
     def batch(rows: list[int]) -> Inputs:
         arrays = {key: np.stack([values[row] for row in rows]) for key, values in examples.items()}
-        arrays |= {key: arrays[key] / np.float32(scale) for key, scale in scales.items()}
+        arrays |= {key: scaled(arrays[key], scaling) for key, scaling in scalings.items()}
         return Inputs(nest(arrays, "inputs"), beside.iloc[rows])
 
     for start in range(0, count, _ROWS_AT_A_TIME):
