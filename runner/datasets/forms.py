@@ -102,7 +102,8 @@ def made_alike(split: Split, arrays: Batch, fields: Mapping[str, Field]) -> Batc
         array = arrays.get(key)
         if array is None and key.startswith("weights"):
             like = arrays.get(key.replace("weights", "targets", 1))
-            array = np.ones((rows, *shape) if like is None else like.shape[: 1 + len(shape)], dtype)
+            sizes: Any = (rows, *shape) if like is None else like.shape[: 1 + len(shape)]
+            array = np.ones(sizes, dtype)
         if array is None:
             raise DataError(f"The {split} split has no {describe(key)}, which the others have.")
         if key == "targets" and _are_numbers_of_rows(array, shape):

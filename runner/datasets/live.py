@@ -127,7 +127,7 @@ def live_source(
     pipelines: Mapping[Split, Pipeline], context: Context, options: Options, stated: int | None
 ) -> LiveSource:
     """`stated` is `data.steps_per_epoch`."""
-    surveys = {
+    surveys: dict[Split, Survey] = {
         split: _held_out(split, pipeline, context.batch_size)
         for split, pipeline in pipelines.items()
         if split != "train"
@@ -142,7 +142,7 @@ def live_source(
         is_whole = sample.batches == lengths.one_pass
         sizes["train"] = sample.examples if is_whole else (lengths.one_pass or lengths.epoch) * rows
         inexact = list(train.inexact) or _why_inexact(train, sample, context.batch_size)
-        surveys = {"train": sample} | surveys
+        surveys = {"train": sample, **surveys}
     found = _fields(surveys)
     digest = _digest(pipelines, surveys, found, lengths, is_repeatable=not inexact)
 

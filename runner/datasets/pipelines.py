@@ -131,7 +131,8 @@ class _Dataset(Pipeline):
             if self.is_batched
             else self.is_endless or (count >= 0 and count % batch_size == 0)
         )
-        self._graph, self.runs_python = None, False
+        self._graph: DatasetGraph | None = None
+        self.runs_python = False
         if is_analysed:
             self._analyse(is_length_known=count >= 0)
 
