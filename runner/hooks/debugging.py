@@ -75,7 +75,10 @@ def _culprit(message: str) -> str:
         for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))
         if place
     )
-    return f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
+    culprit = f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
+    if op and op[1] == "Const" and "SparseSoftmaxCrossEntropy" in where:
+        return f"{culprit}, as it does if deterministic. Add backend.deterministic=false"
+    return culprit
 
 
 def on_one_batch(source: Source) -> Source:

@@ -65,7 +65,7 @@ class Summary:
         self._pending = state["pending"].reshape(-1, self._pending.shape[1])
         # Older checkpoints have no metrics, and their batches were all of one size.
         unknown = [*(np.nan for _ in self._metrics), self._trainer.hyperparams.batch_size]
-        self._scores = state.get("scores", np.tile(np.float32(unknown), (len(self._pending), 1)))
+        self._scores = state.get("scores", np.tile(unknown, (len(self._pending), 1)))
 
 
 class OwnStepSummary:
@@ -108,7 +108,7 @@ class EpochLogs:
         results, terms = self._trainer.latest, self._trainer.engine.terms
         columns = {**results.values, **results.metrics}
         if not self._is_own:
-            columns["loss"] = sum(results.values[name] for name in (*terms, REGULARISATION))
+            columns["loss"] = sum((columns[name] for name in terms), columns[REGULARISATION])
         table = np.array([columns[name] for name in self.names], np.float64)
         # A step at a time, so that how steps fall into graph calls changes no bit.
         for values, rows in zip(table.T, self._trainer.latest_rows, strict=False):

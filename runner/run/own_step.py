@@ -61,6 +61,11 @@ def parts(
             evaluation = TestStep(model, source, batch_size, eager=eager)
     if type(model).build is keras.Model.build:
         model.built = True  # Its step has built its layers, and it may have no `call` to do so.
+    if not can_test(model) and (source.size("val") or source.size("test")):
+        warn(
+            "the model has no test_step, so the examples that are held out are never scored. To "
+            "train on all that were split off, set data.val_fraction=0 data.test_fraction=0."
+        )
     _apply_rates(settings, engine, decay, is_ours=is_ours)
     engine.notes["loss"] = (
         f"its own train_step, which returns {', '.join(engine.metrics) or 'nothing'}"

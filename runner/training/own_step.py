@@ -66,7 +66,9 @@ class OwnStepEngine:
         )
         self.feed.expect(fields)
         self._shared_seed = seed_states(model)[-1]
-        self._step = self.train_step if eager else tf.function(self.train_step, autograph=False)
+        self._step: Any = (
+            self.train_step if eager else tf.function(self.train_step, autograph=False)
+        )
         self.metrics: list[str] = []
         key = tf.zeros([2], tf.int64)
         if eager:

@@ -23,6 +23,7 @@ def test_a_gan_resumes_exactly_in_the_middle_of_an_epoch(project):
     broken = project.train(*words("gan", "train.stop_at=8", "train.log_every=5"))
     said = project("resume", broken.id).err
     assert "the model has no test_step: the last weights are kept" in " ".join(said.split())
+    assert "held out are never scored" in " ".join(said.split())
     assert (broken.digest, broken.result["exact"]) == (whole.digest, True)
     assert [step for step, _ in whole.curve("train/g_loss")] == [6, 12, 18]
     assert set(whole.curve("train/g_loss")) < set(broken.curve("train/g_loss"))
