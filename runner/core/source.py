@@ -141,6 +141,8 @@ class Context:
     rules: int = RULES
     steps: int | None = None
     """`train.steps`, if that is how the run's length is given."""
+    is_batch_size_given: bool = False
+    """Whether the user chose `train.batch_size`, rather than leaving its default."""
 
     def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
         return {"test": parts["train"]} if self.spec else dict(parts)

@@ -67,9 +67,12 @@ def from_arrays(
             batch = inputs({key: joined[key][rows] for key in inputs.inputs})
             return batch | targets.at(joined, rows)
 
-        return LabelledSource(spec, digest, rows, fetch)
+        source = LabelledSource(spec, digest, rows, fetch)
+        source.batch_size = own_size
+        return source
 
-    if spare := -len(rows["train"]) % context.batch_size:
+    own_size = min(options.batch_size or 0, len(rows["train"])) or None
+    if spare := -len(rows["train"]) % (own_size or context.batch_size):
         note = f"each epoch's last batch is filled up with {spare} of its first examples"
         options = replace(options, notes=[*options.notes, note])
     if "val" in sizes and "test" not in sizes and len(rows["test"]):

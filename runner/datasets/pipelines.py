@@ -39,6 +39,8 @@ class Pipeline:
     runs_python = True
     """If so, only reading it can tell whether it is random."""
     has_full_batches = False
+    largest_batch = 0
+    """Known once the pipeline has been copied."""
     look_ahead: int | None = None
     """The number of batches that can be read again, if there is a limit."""
     checksum: str | None = None

@@ -17,6 +17,8 @@ class Options:
     scale: Switch = "auto"
     classes: Sequence[str] = ()
     standardize: bool = False
+    batch_size: int | None = None
+    """The size of the batches that the data came in, if training is to keep it."""
     encoding: Mapping[str, Any] = field(default_factory=dict)
     pins: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()

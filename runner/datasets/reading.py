@@ -36,6 +36,7 @@ def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int 
     with ExitStack() as stack:
         for count, batch in enumerate(_with_hint(split, pipeline, pipeline.once()), 1):
             require_batch(split, batch)
+            pipeline.largest_batch = max(pipeline.largest_batch, row_count(batch))
             fields = fields or {key: field_of(array) for key, array in batch.items()}
             if any(key not in batch or batch[key].shape[1:] != fields[key].shape for key in fields):
                 raise NotCopiedError("its batches differ in shape")

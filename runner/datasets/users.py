@@ -194,10 +194,12 @@ def _as_read_once(
     drawn: list[Split],
     is_frozen: bool,
 ) -> Options:
-    notes, warnings = [], []
+    notes, warnings, own_size = [], [], None
     if train and is_pipeline(named["train"]):
-        again = "shuffled and batched anew by" if train.is_batched else "shuffled and batched by"
-        notes.append(f"read once, then {again} train.batch_size (data.live=true streams it)")
+        if train.is_batched and context.rules >= 2 and not context.is_batch_size_given:
+            own_size = context.pinned.get("batch_size", train.largest_batch)
+        size = "its own size" if own_size else "train.batch_size"
+        notes.append(f"read once, and shuffled into batches of {size} (data.live=true streams it)")
     if is_frozen and drawn:
         settings = " ".join(f"data.{split}_fraction=0" for split in drawn)
         warnings.append(
@@ -205,8 +207,8 @@ def _as_read_once(
             "can be split off it. Its augmentation is frozen after that pass. To make it live, "
             f"return those splits as well, in a dictionary, or set {settings} or data.live=true."
         )
-    pins = {"live": False} if context.rules >= 2 else {}
-    return replace(options, notes=notes, warnings=warnings, pins=pins)
+    pins = {"live": False, "batch_size": own_size} if context.rules >= 2 else {}
+    return replace(options, notes=notes, warnings=warnings, pins=pins, batch_size=own_size)
 
 
 def _as_live(options: Options, reason: str, drawn: list[Split], train: Pipeline | None) -> Options:

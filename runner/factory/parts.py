@@ -25,10 +25,14 @@ def wanted_by(task: Target) -> TargetKind | None:
 
 
 def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
-    train, rules = settings.train, settings.pinned.rules
-    wanted = wanted_by(settings.task)
     return Context(
-        wanted, settings.seed, train.batch_size, pins or {}, rules=rules, steps=train.steps
+        wanted_by(settings.task),
+        settings.seed,
+        settings.train.batch_size,
+        pins or {},
+        rules=settings.pinned.rules,
+        steps=settings.train.steps,
+        is_batch_size_given="train.batch_size" in settings.pinned.given,
     )
 
 

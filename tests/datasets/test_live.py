@@ -220,3 +220,14 @@ def test_validation_is_the_same_each_time_and_must_end():
     assert (next(source.batches("test", 20))["inputs"] == X).all()
     with pytest.raises(ConfigError, match="val data never ends"):
         opened(lambda: {"train": with_tf_random(), "val": examples().repeat()})
+
+
+@pytest.mark.parametrize(
+    ("context", "size"),
+    [(Context(), 5), (Context(is_batch_size_given=True), None), (Context(rules=1), None)],
+    ids=["by default", "unless another is given", "nor in an old run"],
+)
+def test_a_dataset_that_is_read_once_keeps_its_batch_size(context, size):
+    source = opened(lambda: examples().batch(5), context=context)
+    assert not isinstance(source, LiveSource)
+    assert source.batch_size == size
