@@ -25,7 +25,7 @@ CELLS = [
             x = x / 100
         return x
 
-    @keras.saving.register_keras_serializable()
+    @keras.utils.register_keras_serializable()
     class Squash(keras.layers.Layer):
         def call(self, x):
             return squash(x)
@@ -113,7 +113,7 @@ def test_a_run_a_sweep_and_an_interrupted_run(project, notebook):
     assert project.run("broken").result["exact"]
 
     notebook.output("""
-        words = quiet + "train.steps=300 model.width=2,8 sweep.workers=1 id=swept"
+        words = quiet + "train.steps=300 model.width=2,8 sweep.workers=1 name=digits id=swept"
         swept = trialrun.sweep(words, model=build, data=load)
     """)
     assert [trial.result["status"] for trial in project.swept().trials] == ["finished"] * 2

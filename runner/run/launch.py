@@ -163,7 +163,9 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
         from runner.run.build import ready
 
         is_at_start = not (folder and folder.checkpoints.has_one)
-        with ready(config, is_at_start=is_at_start, folder=folder and folder.path) as built:
+        with ready(
+            config, is_at_start=is_at_start, folder=folder.path if folder else None
+        ) as built:
             yield built
 
 

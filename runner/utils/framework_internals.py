@@ -27,8 +27,8 @@ def keeping_keras_state() -> Iterator[None]:
     try:
         yield
     finally:
-        if state := sys.modules.get(_KERAS_STATE):
-            state.GLOBAL_STATE_TRACKER = before
+        if loaded := sys.modules.get(_KERAS_STATE):
+            vars(loaded)["GLOBAL_STATE_TRACKER"] = before
 
 
 @contextmanager

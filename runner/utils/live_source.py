@@ -74,7 +74,7 @@ def _methods(owner: type) -> Iterator[FunctionType]:
         is_function = isinstance(function, FunctionType)
         # A dataclass's methods are generated, and so are named otherwise in their code.
         if is_function and f"{owner.__name__}." in function.__code__.co_qualname:
-            yield function  # type: ignore[misc]
+            yield function
 
 
 def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -92,7 +92,9 @@ def _function_node(code: CodeType) -> _Node | None:
     found: list[_Node] = []
     for node in _nodes(code.co_filename):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(line.lineno for line in (node, *node.decorator_list)) == code.co_firstlineno:
+            if (
+                node.decorator_list[0] if node.decorator_list else node
+            ).lineno == code.co_firstlineno:
                 return node
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             body = node.body

@@ -28,6 +28,7 @@ from runner.utils.redaction import redact_values
 
 _LONGEST_LITERAL = 100_000
 _DEEPEST_VALUE = 8
+_BRACKETS: dict[type, str] = {list: "[{}]", tuple: "({})"}
 # Keras numbers its layers' names, and a model that is built twice is still the same model.
 _NUMBERING = re.compile(r'_\d+(?=")|"shared_object_id": \d+')
 
@@ -153,7 +154,7 @@ class Transcript:
             items = [self._expression(item, depth) for item in value]
             ordered = items if isinstance(value, list | tuple) else sorted(items)
             text = "".join(f"{text}, " for text, _ in ordered).removesuffix(" ")
-            text = {list: "[{}]", tuple: "({})"}.get(kind, f"{kind.__name__}([{{}}])").format(text)
+            text = _BRACKETS.get(kind, f"{kind.__name__}([{{}}])").format(text)
             return text, kind.__module__ == "builtins" and all(is_source for _, is_source in items)
         return f"<{self._description(value, depth)}>", False
 

@@ -186,7 +186,8 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     """Copy the user's modules that a config names, those they import, and the small files that
     they name. Nothing is run."""
     wanted = [target.partition(".")[0] for target in targets_in(config)]
-    named, folders = set(_users_arguments(config)), {}
+    named = set(_users_arguments(config))
+    folders: dict[Path, Path] = {}
     seen = set(_OURS)
     while wanted:
         name = wanted.pop()
