@@ -10,7 +10,8 @@ def pretrained_base():
     x, y = load_digits(n_class=5, return_X_y=True)
     normalize = layers.BatchNormalization(momentum=0.8)
     base = keras.Sequential(
-        [keras.Input((64,)), layers.Dense(32), normalize, layers.ReLU()], name="base"
+        [keras.Input((64,)), layers.Dense(32, use_bias=False), normalize, layers.ReLU()],
+        name="base",
     )
     whole = keras.Sequential([base, layers.Dense(5, "softmax")])
     whole.compile("adam", "sparse_categorical_crossentropy")
