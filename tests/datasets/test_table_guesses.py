@@ -281,6 +281,7 @@ def test_a_sweep_of_six_widths_parses_its_table_once(project):
     done = project(
         "-m",
         "id=swept",
+        "name=digits",
         *data,
         widths,
         "train.steps=2",
