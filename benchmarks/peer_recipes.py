@@ -4,6 +4,7 @@ import importlib
 import json
 import sys
 import time
+from contextlib import redirect_stdout
 from typing import Any
 
 import keras
@@ -50,7 +51,9 @@ def main() -> None:
     (within_ops, between_ops), seconds, fits = json.loads(sys.argv[1])
     tf.config.threading.set_intra_op_parallelism_threads(within_ops)
     tf.config.threading.set_inter_op_parallelism_threads(between_ops)
-    print(json.dumps([steps_per_second(RECIPES[name], seconds, *tuning) for name, *tuning in fits]))
+    with redirect_stdout(sys.stderr):  # `adapt` shows a progress bar.
+        rates = [steps_per_second(RECIPES[name], seconds, *tuning) for name, *tuning in fits]
+    print(json.dumps(rates))
 
 
 if __name__ == "__main__":
