@@ -1,10 +1,11 @@
 """Arithmetic on gradients. An embedding's is sparse: a row for each id that the batch holds."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
-Gradient = tf.Tensor | tf.IndexedSlices
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def is_sparse(gradient: Gradient) -> bool:

@@ -115,7 +115,7 @@ class Engines:
         engine = new_engine(
             settings, backend, start.model, task, optimization.optimizer, method, step_config
         )
-        used = task.used if isinstance(task, Compiled) else {}
+        used: dict[str, Any] = task.used if isinstance(task, Compiled) else {}
         return Setup(
             engine,
             Evaluation.of_engine(engine, backend, source, self._evaluation_rows(task)),
@@ -134,6 +134,8 @@ class Engines:
         optimizer: Callable[[], keras.Optimizer] = partial(new_optimizer, settings.optimizer)
         if self.resumed:
             adapted.restore(model, adapted.in_folder(self.resumed))
+        elif self.is_at_start and any(adapted.layers_of(model)):
+            warm_started(model, settings, self.learner)  # A vocabulary becomes part of the graph.
         # Tracing the step is what builds its layers, so this comes before any use of the weights.
         with in_precision(settings.backend.precision):
             engine, evaluation = own_step.parts(

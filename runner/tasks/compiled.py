@@ -68,7 +68,8 @@ class Compiled(TaskExtras):
         )
         self.model: keras.Model = model
         self.probe: Probe = probe
-        self.output_shape = probe.fields["outputs"].shape if "outputs" in probe.fields else ()
+        single = probe.fields.get("outputs")
+        self.output_shape: tuple[Any, ...] = single.shape if single else ()
         self._spec, self._outputs = spec, Outputs(model, probe)
         self._arguments = chosen_arguments(self._outputs, spec, compiled, loss, metrics)
         self._attributes = as_if_compiled(model, **self._arguments)
@@ -221,7 +222,7 @@ class Compiled(TaskExtras):
     def _in_force(self) -> AbstractContextManager[None]:
         return swapping(self.model, self._attributes)
 
-    def _build(self) -> tuple[list[str], list[str]]:
+    def _build(self) -> tuple[Sequence[str], Sequence[str]]:
         """Keras makes its metrics on first use. Return their names in training and in testing."""
         names: list[list[str]] = []
 
@@ -255,7 +256,7 @@ class Compiled(TaskExtras):
             y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, -1)
         table = tf.constant(self._class_weights, tf.float32)
         classes = tf.cast(tf.round(y) if y.dtype.is_floating else y, tf.int32)
-        is_known = (classes >= 0) & (classes < len(table))
+        is_known = (classes >= 0) & (classes < table.shape[0])
         found = tf.where(is_known, tf.gather(table, tf.where(is_known, classes, 0)), 1.0)
         if weights is None:
             return found
@@ -274,7 +275,7 @@ def _scalar(loss: Any, parts: int) -> tf.Tensor:
 
 def _numbers(logs: dict[str, Any]) -> Tensors:
     """A number for each metric. One with a value for each class gives their mean."""
-    numbers = {}
+    numbers: Tensors = {}
     for name, value in logs.items():
         if isinstance(value, dict):
             numbers |= _numbers(value)

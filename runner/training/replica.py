@@ -129,18 +129,18 @@ class Replica:
             with tf.control_dependencies(tf.nest.flatten(total.gradients, expand_composites=True)):
                 return tf.identity(tf.constant(index, tf.int64))
 
-        total = compute(tf.constant(0, tf.int64), {})
+        total: ReplicaOutput = compute(tf.constant(0, tf.int64), {})
         if any(map(is_sparse, total.gradients)):  # They grow, which a loop's variables may not.
             for index in range(1, self.micro_batches):
                 _, total = accumulate(after(total, index), total)
             return total
-        _, total = tf.while_loop(
+        accumulated: ReplicaOutput = tf.while_loop(
             lambda index, _: index < self.micro_batches,
             accumulate,
             (after(total, 1), total),
             parallel_iterations=1,
-        )
-        return total
+        )[1]
+        return accumulated
 
     def _part(
         self,
