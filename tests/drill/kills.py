@@ -16,31 +16,13 @@ from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.store import connect
 from tests.drill.instrumented import BROKEN, InstrumentedProject, count_writes
+from tests.drill.subjects import BUDGET, SUBJECTS, TURNS, WITHOUT_EXPORTS, write_files
 from tests.harness import Run, assert_mirrored, mlflow_runs, wait_for
-from tests.workloads import LEARNERS, WORKLOADS, write_data
 
 ANY_TIME, DATABASE, EXPORT = "any time", "the first database", "an export"
 MOMENTS = (ANY_TIME, ANY_TIME, "a checkpoint", "a sync", "another write")
-BUDGET = 5
 MOST_KILLS_IN_A_ROW = 5
 _MOST_BROKEN = 10
-
-_MLP = ("model.widths=[16]", "train.steps=120", "train.eval_every=30", "train.log_every=10")
-_SWEEP = ("-m", *_MLP, "sweep.workers=2", "checkpoint.every=50")
-_SEARCH = (*_SWEEP, f"sweep.trials={BUDGET}", "optimizer.lr=tag(log,interval(1e-4,1e-1))")
-SUBJECTS = {
-    "run": {
-        "mlp": (*_MLP, "model.dropout=0.1", "train.ema=0.9", "decay=cosine", "checkpoint.every=13"),
-        "plateau": (*_MLP, "decay=plateau", "optimizer.lr=0.2", "checkpoint.every=17"),
-    },
-    "grid": {"grid": (*_SWEEP, "optimizer.lr=0.01,0.03", "seed=0,1")},
-    "search": {
-        "tpe": (*_SEARCH, "sweep=tpe", "sweep.random_trials=2"),
-        "asha": (*_SEARCH, "sweep=random", "sweep.prune=asha"),
-    },
-    "workload": {name: (*words, "checkpoint.every=5") for name, words in WORKLOADS.items()},
-    "learner": {name: (*words, "checkpoint.every=5") for name, words in LEARNERS.items()},
-}
 _COMMON = ("name=digits", "id=hit", "backend.threads=1", "diagnostics.pictures=false")
 
 
@@ -55,7 +37,7 @@ class Drill:
     def __init__(self, folder, seed, report=print):
         self.folder, self.draws, self.report = folder, random.Random(seed), report
         self.project, self.tallies = InstrumentedProject(folder / "project"), folder / "tallies"
-        write_data(self.project.path)
+        write_files(self.project.path)
         self.unbroken = {}
         self.kills, self.endings = Counter(), Counter()
         """By subject, moment and whether it was in a resume, and by subject."""
@@ -63,14 +45,13 @@ class Drill:
 
     def run(self, kills):
         names = {kind: itertools.cycle(each) for kind, each in SUBJECTS.items()}
-        order = ("run", "workload", "grid", "learner", "workload", "search")
-        for number, kind in enumerate(itertools.cycle(order)):
+        for number, kind in enumerate(itertools.cycle(TURNS)):
             if (left := kills - self.kills.total()) <= 0:
                 return
             moments = self.draws.choices(MOMENTS, k=MOST_KILLS_IN_A_ROW)
             if number % 5 == 0:
                 moments[0] = DATABASE
-            elif number % 5 == 2:
+            elif number % 5 == 2 and kind not in WITHOUT_EXPORTS:
                 moments[-1] = EXPORT
             try:
                 self.episode(kind, next(names[kind]), moments[:left])
