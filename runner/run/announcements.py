@@ -68,7 +68,8 @@ def before_and_after(result: Result) -> list[str]:
     metrics, lines = result.metrics, []
     if result.best.value is not None and (score := metrics.get(f"start/{result.objective.metric}")):
         change = f"{number(score)} → {number(result.best.value)}"
-        lines.append(f"{result.objective.metric} {change} ({result.best.value - score:+.2g})")
+        gain = number(result.best.value - score, 2, "+")
+        lines.append(f"{result.objective.metric} {change} ({gain})")
     for name, value in metrics.items():
         if value and name.startswith("model/") and (start := metrics.get(f"start/{name}")):
             lines.append(f"{name} {start:,.0f} → {value:,.0f} ({value / start:.1%})")

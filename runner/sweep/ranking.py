@@ -90,7 +90,8 @@ class Leaderboard:
     def cells(self, row: Row) -> list[str]:
         settings = [redact(short(row.settings.get(key, "-"))) for key in self.table.plan.varied]
         scores = [
-            number(mean) + ("" if (spread := row.spread[metric]) is None else f" ± {spread:.2g}")
+            number(mean)
+            + ("" if (spread := row.spread[metric]) is None else f" ± {number(spread, 2)}")
             for metric, mean in row.mean.items()
         ]
         pareto = ["yes" if row.pareto else ""] if self._has_front else []

@@ -18,6 +18,7 @@ from rich.text import Text
 from runner.utils.redaction import redact_message
 
 _STDERR = 2
+_LARGEST_IN_FULL = 1e15
 # Control characters, the marks that reverse text, and a file name's bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -96,8 +97,13 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {whole_seconds} s" if minutes else f"{seconds:.1f} s"
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+def number(value: float | None, digits: int = 4, sign: str = "") -> str:
+    """A score to some significant digits, or whole if it is large. `sign="+"` is for a change."""
+    if value is None:
+        return "-"
+    rounded = abs(float(f"{value:.{digits}g}"))
+    is_large = 10 ** (digits - 1) <= rounded < _LARGEST_IN_FULL
+    return f"{value:{sign},.0f}" if is_large else f"{value:{sign}.{digits}g}"
 
 
 def counted(count: float, noun: str) -> str:

@@ -36,6 +36,6 @@ def execute(arguments: Namespace) -> int:
     if done.latency_ms is not None:
         print(f"  latency  {number(done.latency_ms)} ms for one example")
     if done.before is not None and done.after is not None:
-        change = f"{done.after - done.before:+.2g} from {number(done.before)}"
+        change = f"{number(done.after - done.before, 2, '+')} from {number(done.before)}"
         print_result(f"  score    {done.metric} {number(done.after)} ({change})")
     return 0
