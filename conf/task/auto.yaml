@@ -5,3 +5,7 @@ metrics: []           # Keras metrics to add, such as [auc,f1]
 label_smoothing: 0.0  # the fraction of each label's probability to spread over all classes
 class_weights: null   # a list in class order, {CLASS: WEIGHT}, balanced or median
 from_logits: null     # false: the model outputs probabilities; null: infer from its last activation
+positive: null        # the class that precision and recall are about; null: the second of two
+auc: null             # log the AUC if there are two classes; null: only with model=tabular
+target_transform: null  # log: learn the logarithm of a skewed target, and predict in its own units
+non_negative: null      # never predict below 0 if no target was; null: only with model=tabular

@@ -12,6 +12,7 @@ from runner.serving.schema import Field
 from runner.serving.signature import Signature
 from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading
+from runner.tasks.regression import in_own_units
 
 
 def raw_endpoint(
@@ -89,7 +90,7 @@ def _looked_up(texts: tf.Tensor, indices: dict[str, int], otherwise: Any) -> tf.
 def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     decoding = signature.decoding
     if decoding["kind"] == "value":
-        return {"prediction": outputs * decoding["scale"] + decoding["mean"]}
+        return {"prediction": in_own_units(outputs, decoding)}
     if decoding["kind"] not in ("class", "labels"):
         return {"outputs": outputs}
     is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1

@@ -50,8 +50,9 @@ def signature_of(
         settings["first_spec"] = _stored(first)
     has_fields = "fields" in inputs or "fields" in outputs
     is_unscaled = encoding["kind"] == "images" and "scale" in encoding
+    is_decoded_anew = any(map(decoding.get, ("compiled", "log_shift", "non_negative")))
     signature = Signature(
-        format=FORMAT if has_fields or is_unscaled or decoding.get("compiled") else 1,
+        format=FORMAT if has_fields or is_unscaled or is_decoded_anew else 1,
         inputs=inputs,
         outputs=outputs,
         classes=list(spec.classes or map(str, range(spec.outputs))),

@@ -49,6 +49,7 @@ class ModelArguments:
 class TaskArguments:
     _target_: Annotated[Any, Decides("data_digest")]  # A task can change how targets are read.
     class_weights: _Mapping
+    positive: _Names
     loss: _Mapping
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.core.batch import select
 
@@ -40,6 +40,13 @@ class Spec:
     target_mean: tuple[float, ...] = ()
     target_scale: tuple[float, ...] = ()
     """The mean and the scale of each numeric target in the training split."""
+    target_min: tuple[float, ...] = ()
+    log_shift: tuple[float, ...] = ()
+    log_mean: tuple[float, ...] = ()
+    log_scale: tuple[float, ...] = ()
+    """The same of log(target + `log_shift`), if no target in the training split is negative."""
+    columns: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
+    """What each part of the inputs holds, if a table is read for a model that embeds it."""
     fields: Mapping[str, Field] = field(default_factory=dict, hash=False)
     """Each array of a batch, by its key. It may be empty if there is one input and one target."""
 

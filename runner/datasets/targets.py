@@ -85,9 +85,7 @@ class Targets:
         if not len(seen):
             return spec
         if self.kind == "value":
-            mean, spread = seen.mean(0, np.float64), seen.std(0, np.float64)
-            scale = spread + (spread == 0)
-            return replace(spec, target_mean=_floats(mean), target_scale=_floats(scale))
+            return with_statistics(spec, seen)
         counts = np.bincount(seen, minlength=count) if self.kind == "class" else seen.sum(0)
         return replace(spec, frequencies=_floats(counts / len(seen)))
 
@@ -96,6 +94,29 @@ class Targets:
         if self.kind == "value":
             return "a number" if len(self.names) == 1 else f"{len(self.names)} numbers"
         return f"{'one' if self.kind == 'class' else 'any'} of {len(self.names)} classes ({shown})"
+
+
+def with_statistics(spec: Spec, seen: Array) -> Spec:
+    """`seen` has a row of numeric targets for each training example."""
+    mean, scale = _mean_and_scale(seen)
+    spec = replace(spec, target_mean=mean, target_scale=scale, target_min=_floats(seen.min(0)))
+    if seen.min() < 0:
+        return spec
+    shift = np.array([_log_shift(column) for column in seen.T])
+    mean, scale = _mean_and_scale(np.log(seen + shift))
+    return replace(spec, log_shift=_floats(shift), log_mean=mean, log_scale=scale)
+
+
+def _mean_and_scale(values: Array) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    spread = values.std(0, np.float64)
+    return _floats(values.mean(0, np.float64)), _floats(spread + (spread == 0))
+
+
+def _log_shift(values: Array) -> float:
+    """Zero has no logarithm. One of the smallest values is added, which for counts is 1."""
+    if values.all():
+        return 0.0
+    return float(np.quantile(values[values > 0], 0.01, method="lower")) if values.any() else 1.0
 
 
 def _floats(values: Array) -> tuple[float, ...]:

@@ -11,7 +11,7 @@ from runner.config.targets import as_config_error, instantiate, locate
 from runner.core import RULES
 from runner.core.spec import GIVEN, Spec
 from runner.core.task import Task
-from runner.errors import ConfigError
+from runner.errors import ConfigError, raise_all
 from runner.factory.validation import probed, require_fit
 from runner.nn.keras_internals import compile_arguments, overrides
 
@@ -72,13 +72,25 @@ def fitted_task(
         return task
     compiled: Task = instantiate(
         "task",
-        Target(_target_=_COMPILED, **_with_functions(node).arguments),
+        Target(_target_=_COMPILED, **_for_compiled(_with_functions(node).arguments)),
         spec=spec,
         model=model,
         probe=probed(model, spec, batch_size),
         compiled=compile_arguments(original),
     )
     return compiled
+
+
+def _for_compiled(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that only our own tasks have, none of which may be on."""
+    own = arguments.keys() - inspect.signature(locate("task", _COMPILED)).parameters
+    raise_all(
+        f"task.{name} does not reach into a model's own loss and metrics. Set it to null, or "
+        "choose task=classification or task=regression."
+        for name in sorted(own)
+        if arguments[name] is not None and arguments[name] is not False
+    )
+    return {name: value for name, value in arguments.items() if name not in own}
 
 
 def _with_functions(node: Target) -> Target:

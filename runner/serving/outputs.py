@@ -14,6 +14,8 @@ from .signature import Json, Signature
 
 Array = NDArray[Any]
 
+LARGEST_LOG = 88.0  # A little more overflows float32.
+
 
 def probabilities(outputs: Array, decoding: Json) -> Array:
     """Probabilities along the last axis. A single output stands for the second of two classes."""
@@ -33,7 +35,12 @@ def probabilities(outputs: Array, decoding: Json) -> Array:
 def values(outputs: Array, decoding: Json) -> Array:
     """A regression's outputs in the targets' own units."""
     scale, mean = np.float32(decoding.get("scale", 1)), np.float32(decoding.get("mean", 0))
-    return np.asarray(outputs * scale + mean)
+    found = outputs * scale + mean
+    if "log_shift" in decoding:
+        found = np.exp(np.minimum(found, LARGEST_LOG)) - np.float32(decoding["log_shift"])
+    if "non_negative" in decoding:
+        found = np.where(decoding["non_negative"], np.maximum(found, 0), found)
+    return np.asarray(found)
 
 
 def predictions(outputs: Nested, signature: Signature) -> pd.DataFrame:

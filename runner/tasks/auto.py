@@ -3,11 +3,12 @@ import pkgutil
 from typing import Any
 
 from runner.core import RULES
-from runner.core.constraints import Fraction
+from runner.core.constraints import Fraction, Name
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
 from runner.errors import raise_all
 from runner.tasks.probabilistic import ClassWeights
+from runner.tasks.regression import TargetTransform
 
 _TASKS: dict[TargetKind, str] = {
     "class": "classification:Classification",
@@ -29,6 +30,10 @@ def auto(
     loss: Any = None,
     metrics: Any = None,
     from_logits: bool | None = None,
+    positive: Name | None = None,
+    auc: bool | None = None,
+    target_transform: TargetTransform = None,
+    non_negative: bool | None = None,
     rules: int = RULES,
 ) -> Task:
     """The task that fits the data's kind of target."""
@@ -39,12 +44,16 @@ def auto(
         "loss": loss,
         "metrics": metrics or None,
         "from_logits": from_logits,
+        "positive": positive,
+        "target_transform": target_transform,
     }
+    parameters = inspect.signature(task).parameters
     given = {name: value for name, value in settings.items() if value is not None}
     raise_all(
         f"task.{name} means nothing for targets of the kind {spec.target}. Leave it out."
-        for name in sorted(given.keys() - inspect.signature(task).parameters)
+        for name in sorted(given.keys() - parameters)
     )
-    offered = {"rules": rules} if "rules" in inspect.signature(task).parameters else {}
-    made: Task = task(spec, **given, **offered)
+    # A preset sets these before the kind of target is known.
+    offered = {"rules": rules, "auc": auc, "non_negative": non_negative}
+    made: Task = task(spec, **given, **{key: offered[key] for key in offered.keys() & parameters})
     return made

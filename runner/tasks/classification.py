@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from runner.core.constraints import Fraction
+from runner.core.constraints import Fraction, Name
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, Prediction, Tensors
-from runner.errors import ConfigError
+from runner.errors import ConfigError, did_you_mean
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
 
@@ -36,23 +36,47 @@ class Classification(Probabilistic):
         loss: Any = None,
         metrics: Any = None,
         from_logits: bool | None = None,
+        positive: Name | None = None,
+        auc: bool | None = None,
     ) -> None:
         super().__init__(spec, class_weights, from_logits)
         self._smoothing, self._has_several_sigmoids = label_smoothing, False
         self._loss = None if loss is None else keras_parts.keras_loss(loss)
         if self._loss and label_smoothing and keras_parts.takes_class_numbers(self._loss):
             raise ConfigError("A sparse task.loss cannot smooth labels. Name its dense form.")
+        chosen = None if positive is None else _index_of(positive, self._classes)
         self._more = keras_parts.KerasMetrics(
-            metrics, self.metrics, columns=spec.outputs, is_exclusive=True
+            metrics or (None if chosen is None else ["precision", "recall"]),
+            self.metrics,
+            columns=spec.outputs,
+            is_exclusive=True,
+            positive=chosen,
         )
-        self.metrics = (*self.metrics, *self._more.names, *self._metrics_by_class())
+        self.positive = self._more.positive
+        """The index of the class that precision and recall are about. None for a mean over all."""
+        self._has_auc = (
+            (bool(spec.columns) if auc is None else auc)
+            and (self.target, spec.outputs) == ("class", 2)
+            and "auc" not in self._more.names
+        )
+        own = (*self.metrics, "auc") if self._has_auc else self.metrics
+        self.metrics = (*own, *self._more.names, *self._metrics_by_class())
 
     def _metrics_by_class(self) -> list[str]:
         return []
 
     @property
     def notes(self) -> list[str]:
-        return self._notes(self._loss.name if self._loss else "cross-entropy", self._smoothing)
+        notes = self._notes(self._loss.name if self._loss else "cross-entropy", self._smoothing)
+        if name := self.decoding.get("positive"):
+            notes.append(f"the positive class is {name} (task.positive chooses it)")
+        return notes
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        if self.positive is None or not (self._has_auc or self._more.about_positive):
+            return super().decoding
+        return super().decoding | {"positive": self._classes[self.positive]}
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         super().adapt(shape, ending)
@@ -128,9 +152,16 @@ class Classification(Probabilistic):
         return losses
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        numbered = map(self._numbered, predictions)
-        hits = [self._predicted_classes(scored) == scored.batch["targets"] for scored in numbered]
-        return {"accuracy": float(np.concatenate(hits).mean())} | self._more.finish()
+        hits, probs, y_true = [], [], []
+        for scored in map(self._numbered, predictions):
+            hits.append(self._predicted_classes(scored) == scored.batch["targets"])
+            if self._has_auc:  # In float32, confident predictions would all tie at 1.
+                probs.append(self._probabilities(scored.outputs.astype(np.float64))[..., 1])
+                y_true.append(scored.batch["targets"])
+        own = {"accuracy": float(np.concatenate(hits).mean())}
+        if self._has_auc:
+            own |= _auc(np.concatenate(y_true), np.concatenate(probs))
+        return own | self._more.finish()
 
     def _predicted_classes(self, prediction: Prediction) -> Array:
         """The likeliest class at each position. This also updates Keras's metrics."""
@@ -150,3 +181,20 @@ class Classification(Probabilistic):
             for scored in map(self._numbered, predictions)
         )
         return pictures(probs, self._classes)
+
+
+def _index_of(positive: str, classes: Sequence[str]) -> int:
+    alike = [name for name in classes if name.lower() == positive.lower()]
+    if positive not in classes and len(alike) != 1:
+        hint = did_you_mean(positive, classes)
+        raise ConfigError(f"task.positive={positive} is not one of the classes. {hint}")
+    return classes.index(positive if positive in classes else alike[0])
+
+
+def _auc(y_true: Array, probs: Array) -> dict[str, float]:
+    """The exact area, where Keras's is by thresholds. A split with one class has none."""
+    negatives, positives = np.sort(probs[y_true == 0]), probs[y_true == 1]
+    if not (len(negatives) and len(positives)):
+        return {}
+    below, up_to = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
+    return {"auc": float((below + up_to).mean() / 2 / len(negatives))}

@@ -90,12 +90,33 @@ class _MeanRecall(keras.metrics.F1Score):  # type: ignore[misc]
         return keras.ops.divide_no_nan(self.true_positives, present)
 
 
-class KerasMetrics:
-    """Keras metrics over rows of y_true and y_pred, averaged over the classes that occur."""
+def _decided(metric: keras.Metric, probs: Array) -> Array:
+    """Of many classes, the one that is predicted need not reach Keras's threshold of 0.5."""
+    config = metric.get_config()
+    threshold = config.get("thresholds", config.get("threshold", "a curve"))
+    if probs.shape[1] == 2 or threshold not in (None, 0.5):
+        return probs
+    return np.asarray(probs.argmax(1)[:, None] == np.arange(probs.shape[1]), np.float32)
 
-    def __init__(self, given: Any, own: Sequence[str], *, columns: int, is_exclusive: bool) -> None:
+
+class KerasMetrics:
+    """Keras metrics over rows of y_true and y_pred, averaged over the classes that occur.
+
+    If there is a `positive` class, those that are made for two classes are about it instead.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        own: Sequence[str],
+        *,
+        columns: int,
+        is_exclusive: bool,
+        positive: int | None = None,
+    ) -> None:
         self._is_exclusive = is_exclusive
-        self._is_binary = is_exclusive and columns == 2
+        self.positive = 1 if positive is None and is_exclusive and columns == 2 else positive
+        self._is_binary = self.positive is not None
         self._positives, self._rows = np.zeros(columns, np.int64), 0
         listed = [] if given is None else given if isinstance(given, list) else [given]
         by_name = {self._name(metric): metric for metric in listed}
@@ -110,6 +131,12 @@ class KerasMetrics:
         except Exception as error:
             raise ConfigError(f"task.metrics does not fit these targets: {error}") from error
         self.finish()
+
+    @property
+    def about_positive(self) -> list[str]:
+        """The names of the metrics that are about the positive class."""
+        metrics = self._metrics.items() if self._is_binary else ()
+        return [name for name, metric in metrics if is_for_two_classes(metric)]
 
     @staticmethod
     def _name(given: Any) -> str:
@@ -146,7 +173,8 @@ class KerasMetrics:
             if takes_class_numbers(metric):
                 metric.update_state(y_true.argmax(-1), y_pred)
             elif self._is_binary and is_for_two_classes(metric):
-                metric.update_state(y_true[:, 1:], y_pred[:, 1:])
+                column = [self.positive]
+                metric.update_state(y_true[:, column], _decided(metric, y_pred)[:, column])
             else:
                 metric.update_state(y_true, y_pred)
 
