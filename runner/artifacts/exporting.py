@@ -167,7 +167,7 @@ def _calibration(evaluator: Evaluator, specs: Nested, folder: Path) -> Path:
     source, wanted = evaluator.source, flatten("inputs", specs)
     rows = source_extras(source).batch_size or evaluator.batch_size
     taken = source.stream(step=0, batch_size=rows, seed=0).take(-(-_CALIBRATION_EXAMPLES // rows))
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for key, spec in wanted.items():
         if not spec.shape[1:].is_fully_defined():
             raise ConfigError("int8 needs inputs of a fixed length. Use --format litert.")
@@ -203,7 +203,7 @@ def _example(signature: Signature, evaluator: Evaluator | None) -> Nested:
     if evaluator and "fields" in signature.inputs:
         batch = next(evaluator.source.batches("train", 1))
         return nest({key: values[:1] for key, values in batch.items()}, "inputs")
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for key, field in signature.input_fields.items():
         shape = [1, *(size or _TIMED_LENGTH for size in field["shape"])]
         is_text = field["dtype"] == "string"

@@ -18,8 +18,8 @@ _MOST_NAMES = 6
 def warm_start(model: keras.Model, location: Location) -> list[str]:
     """Load the weights that fit. Returns lines that say what was loaded and what was not."""
     unused: dict[str, list[Tensor]] = defaultdict(list)
-    for tensor in tensors_at(location):
-        unused[tensor.layers[-1] if tensor.layers else ""].append(tensor)
+    for stored in tensors_at(location):
+        unused[stored.layers[-1] if stored.layers else ""].append(stored)
     loaded, left, has_all_embeddings = 0, [], True
     for layer, index, variable in _slots(model):
         candidates = unused["" if layer is model else layer.name] or unused[layer.name]

@@ -176,7 +176,7 @@ def _columns(
     """The block's examples by column, and their lines."""
     width, is_kept = len(layout.names), block.lines >= layout.first_line
     header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
-    for index in np.flatnonzero(is_kept & _are_odd(block, width, header)):
+    for index in np.flatnonzero(is_kept & _are_odd(block, width, header)).tolist():
         row = block.row(index)
         if _is_blank(row) or (rules > 1 and _repeats(row, header)):
             is_kept[index] = False

@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -180,7 +180,7 @@ def _common_length(lengths: dict[str, int]) -> int:
 
 
 def _is_one_example(values: Any, field: Json) -> bool:
-    if isinstance(values, str | bytes) or not np.iterable(values):
+    if isinstance(values, str | bytes) or not np.iterable(values) or not isinstance(values, Sized):
         return True
     if isinstance(values, pd.Series) or not len(values):
         return False

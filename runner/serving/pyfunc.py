@@ -2,6 +2,7 @@
 
 import base64
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -89,6 +90,7 @@ def _load_pyfunc(path: str) -> _Served:
 
     folder = Path(path)
     signature = Signature.from_json((folder / NAME).read_bytes(), folder)
+    graph: Callable[[Nested], Nested]
     if (folder / "saved_model").is_dir():
         saved = tf.saved_model.load(str(folder / "saved_model"))
         graph = lambda tensors: nested_outputs(saved.serve(tensors), signature)  # noqa: E731

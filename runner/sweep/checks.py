@@ -128,7 +128,8 @@ def check_builds(
     `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack.
     """
     passed: set[str] = set()
-    built, found = [], {}
+    built = []
+    found: dict[str, Done] = {}
     for point, config in checked:
         if (aspects := _aspects(config.tree)) <= passed:
             continue

@@ -66,9 +66,8 @@ class OwnStepEngine:
         )
         self.feed.expect(fields)
         self._shared_seed = seed_states(model)[-1]
-        self._step: Any = (
-            self.train_step if eager else tf.function(self.train_step, autograph=False)
-        )
+        traced = tf.function(self.train_step, autograph=False)
+        self._step: Any = self.train_step if eager else traced
         self.metrics: list[str] = []
         key = tf.zeros([2], tf.int64)
         if eager:
@@ -77,7 +76,7 @@ class OwnStepEngine:
         else:
             shapes = self.feed.layout(sample).shapes
             specs = {name: tf.TensorSpec(shapes[name], sample[name][0].dtype) for name in shapes}
-            graph = self._step.get_concrete_function(specs, tf.TensorSpec.from_tensor(key))
+            graph = traced.get_concrete_function(specs, tf.TensorSpec.from_tensor(key))
             self._state = OwnState.of_graph(model, graph)
         self.named_optimizers = self._state.optimizers
         self.trainable = list(model.trainable_variables)
