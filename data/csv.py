@@ -1,5 +1,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -8,11 +9,13 @@ import numpy as np
 from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
 from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.leaks import leak_warnings
 from runner.datasets.learned_columns import Learned, learn_columns
 from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.datasets.table_cache import parsed_table
+from runner.datasets.table_rows import shown_rows
 from runner.datasets.table_targets import check_classes, table_targets
 from runner.errors import DataError
 from runner.serving.cells import Coded
@@ -116,7 +119,10 @@ def csv(
     source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
     source.encoding = context.encoding if known else _encoding(table, learned.columns, reading)
     source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
-    source.warnings = [*_passed_over(path), *warnings, *table.warnings, *learned.warnings]
+    used = [] if known else [column.name for column in learned.columns]
+    leaks = leak_warnings(table, used, targets, examples, rows["train"])
+    source.warnings = [*_passed_over(path), *warnings, *table.warnings, *learned.warnings, *leaks]
+    source.show_rows = partial(shown_rows, table, examples)
     return source
 
 

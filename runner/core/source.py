@@ -19,6 +19,8 @@ Augment = Callable[[dict[str, Any], Any], dict[str, Any]]
 """Changes a training batch of tensors in the graph, by a seed for TensorFlow's stateless ops."""
 Network = Callable[[Any], Any]
 """A model as a function from a batch of inputs to its outputs."""
+ShowRows = Callable[[Array], list[dict[str, str]]]
+"""For each `index`, named cells by which a person can find that example in their file."""
 
 Part = TypeVar("Part")
 
@@ -67,6 +69,7 @@ class SourceExtras:
     encoding: dict[str, Any] | None = None
     """How raw input becomes `inputs`, as `serving.inputs` reads it."""
     augment: Augment | None = None
+    show_rows: ShowRows | None = None
     notes: Sequence[str] = ()
     """Lines for the run's header."""
     warnings: Sequence[str] = ()

@@ -45,6 +45,8 @@ class TaskExtras:
     update_every: int | None = None
     train_metrics: Sequence[str] = ()
     """The names of what `measure` returns. They are logged as `train/NAME`."""
+    baseline_name: str | None = None
+    """What `baseline` predicts, such as "the last value". None if the task does not define it."""
 
     @property
     def notes(self) -> list[str]:
@@ -54,6 +56,10 @@ class TaskExtras:
     def measure(self, batch: Tensors, outputs: "tf.Tensor") -> Tensors:
         """A number for each of `train_metrics`, from one training batch. It changes no weight."""
         return {}
+
+    def baseline(self, batch: Batch) -> Array:
+        """Outputs that take no model, whose scores a model should beat."""
+        raise NotImplementedError
 
     @property
     def decoding(self) -> dict[str, Any]:

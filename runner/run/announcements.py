@@ -33,6 +33,12 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     for index, line in enumerate(before_and_after(result)):
         say_rows(**{"" if index else "learner": line})
     say_rows(folder=readable_path(folder.path))
+    if (baseline := result.baseline) and baseline.unbeaten:
+        warn(
+            f"the model does not beat the baseline, {baseline.name}, by more than chance on "
+            f"{' or '.join(baseline.unbeaten)}. Check that the inputs can predict the target, and "
+            "that the run is long enough to learn it."
+        )
     ref = shlex.quote(result.id)
     commands = [f"show {ref}", "ui"]
     if result.status is Status.DIVERGED:
@@ -53,13 +59,20 @@ def say_edited(files: list[str], *, is_over: bool) -> None:
 
 
 def scores(result: Result) -> dict[str, str]:
-    rows = {}
+    def beside(metric: str, *more: str) -> str:
+        if not result.baseline or (key := f"baseline/{metric}") not in result.metrics:
+            return ""
+        return f" (baseline {', '.join([number(result.metrics[key]), *more])})"
+
+    rows, metric = {}, result.objective.metric
     if result.best.value is not None:
-        value = number(result.best.value)
-        rows["best"] = f"{result.objective.metric} {value} at step {result.best.step:,}"
+        rows["best"] = f"{metric} {number(result.best.value)} at step {result.best.step:,}"
+        rows["best"] += beside(metric, f"from {result.baseline.name}") if result.baseline else ""
     tested = [name for name in result.metrics if name.startswith("test/")]
     if tested and result.status.is_success:
-        rows["test"] = ", ".join(f"{name[5:]} {number(result.metrics[name])}" for name in tested)
+        rows["test"] = ", ".join(
+            f"{name[5:]} {number(result.metrics[name])}{beside(name)}" for name in tested
+        )
     return rows
 
 

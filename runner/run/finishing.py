@@ -2,23 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from matplotlib.figure import Figure
 
 from runner.artifacts import adapted
 from runner.artifacts.saving import measures, write_folder
 from runner.config.settings import DiagnosticsSettings
-from runner.core.source import Split
+from runner.core.source import Split, source_extras
 from runner.core.status import Stop
 from runner.factory.network import float32_model
 from runner.nn.variables import values_of
-from runner.run import plots
+from runner.run import mistakes, plots
 from runner.run.build import Build
 from runner.store import journal
-from runner.store.folder import MODEL, PLOTS, Folder
+from runner.store.folder import MISTAKES, MODEL, PLOTS, Folder
+from runner.store.result import BaselineVerdict
+from runner.training.baselines import Baseline, is_beaten
 from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
+from runner.utils.spreadsheets import to_csv
 from runner.utils.terminal import warn
 
 
@@ -50,6 +53,26 @@ def save_model(folder: Folder, build: Build) -> dict[str, float]:
     return measures(model, spec, (folder.path / MODEL).stat().st_size)
 
 
+def against_baseline(
+    folder: Folder, build: Build, best_step: int | None, tested: Mapping[str, float]
+) -> tuple[dict[str, float], BaselineVerdict | None]:
+    """The baseline's metrics, and how the best weights compare. `tested` are their test scores."""
+    source = build.trainer.source
+    splits: list[Split] = ["val", "test"] if tested else ["val"]
+    try:
+        if not (baseline := Baseline.of(source, build.task, build.evaluation.batch_size)):
+            return {}, None
+        guessed = {key: score for split in splits for key, score in baseline.metrics(split).items()}
+    except Exception as error:  # A finished run is worth more than its baseline.
+        warn(f"the baseline could not be scored: {type(error).__name__}: {error}")
+        return {}, None
+    at_best = (entry for entry in journal.read(folder.journal) if entry.step == best_step)
+    scores = {key: score for entry in at_best for key, score in entry.metrics.items()}
+    scores |= {**tested, **guessed}
+    unbeaten = [split for split in splits if is_beaten(scores, split, source.size(split)) is False]
+    return guessed, BaselineVerdict(name=baseline.name, unbeaten=unbeaten) if guessed else None
+
+
 def draw_plots(
     folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
 ) -> dict[str, bytes]:
@@ -77,10 +100,23 @@ def _figures(
     if not settings.pictures:
         return
     yield from plots.curves(journal.curves(journal.read(folder.journal)))
-    if stop.status.is_success and hasattr(build.task, "pictures"):
-        source = build.trainer.source
+    if stop.status.is_success:
         # Looking at mistakes shapes the next model, so the test split is kept out of it.
-        split: Split = "val" if source.size("val") else "train"
-        for name, figure in build.task.pictures(build.chief_evaluation().predict(split)).items():
+        split: Split = "val" if build.trainer.source.size("val") else "train"
+        for name, figure in _of_predictions(folder, build, split).items():
             figure.suptitle(f"{figure.get_suptitle()} ({split} split, best weights)")
             yield name, figure
+
+
+def _of_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Figure]:
+    """The task's plots and, for a table, its worst rows, which are also written out in full."""
+    if not hasattr(build.task, "pictures"):
+        return {}
+    predict, pictures = build.chief_evaluation().predict, build.task.pictures
+    show_rows = source_extras(build.trainer.source).show_rows
+    figures = dict(pictures(predict(split)))
+    if show_rows and mistakes.can_judge(build.signature):
+        rows = mistakes.worst_rows(predict(split), build.signature, show_rows)
+        write_text(folder.path / MISTAKES, to_csv(rows, header=True, verbatim=False))
+        figures |= {"worst_mistakes": mistakes.drawn(rows)} if len(rows) else {}
+    return figures

@@ -26,7 +26,13 @@ from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
 from runner.run.exactness import changed_pins, raw_random_ops
-from runner.run.finishing import draw_plots, keep_adapted, save_model, weights_digest
+from runner.run.finishing import (
+    against_baseline,
+    draw_plots,
+    keep_adapted,
+    save_model,
+    weights_digest,
+)
 from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
 from runner.run.multi_worker import translate_worker_errors
@@ -90,7 +96,7 @@ class Session:
             self._callbacks.check(self._score_names())
         progress = self._recorder.progress(self._trainer.step)
         # In this order, or a kill in between would leave a longer run that says it has finished.
-        self._folder.begin(steps=self._build.length, weights_sha256=None, **progress)
+        self._folder.begin(steps=self._build.length, weights_sha256=None, baseline=None, **progress)
         self._folder.write_config(self._build.config)
         write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
         keep_adapted(self._folder, self._build)
@@ -200,7 +206,7 @@ class Session:
     def _finish(self, stop: Stop) -> Result:
         """Safe to repeat, and the status is written last, so a kill in here loses nothing."""
         folder, build, step = self._folder, self._build, self._trainer.step
-        digest = weights_digest(build)
+        digest, verdict = weights_digest(build), None
         if stop.status.is_final:
             self._journal.end_at(step)
             if self._selection.weights:
@@ -210,9 +216,10 @@ class Session:
                 warn("the run ended before its learner reached its target, so it has no model.")
             # In a sweep, only the winner may see the test split.
             may_test = folder.sweep is None or folder.is_requested("test")
-            if stop.status.is_success and self._selection.weights and may_test:
-                scores = build.chief_evaluation().metrics("test")
-                self._journal.append(step, scores)
+            if stop.status.is_success and self._selection.weights:
+                scores = build.chief_evaluation().metrics("test") if may_test else {}
+                guessed, verdict = against_baseline(folder, build, self._selection.step, scores)
+                self._journal.append(step, scores := scores | guessed)
                 if self._board:
                     self._board.add_scalars(step, scores)
             self._journal.commit()
@@ -220,7 +227,8 @@ class Session:
             pngs = draw_plots(folder, build, self._diagnostics, stop)
             if self._board:
                 self._board.add_images(step, pngs)
-        return folder.end(stop, weights_sha256=digest, **self._recorder.progress(step))
+        progress = self._recorder.progress(step)
+        return folder.end(stop, weights_sha256=digest, baseline=verdict, **progress)
 
 
 def try_quickly(built: Build) -> Result:

@@ -21,6 +21,15 @@ class Best(BaseModel):
     value: float | None = None
 
 
+class BaselineVerdict(BaseModel):
+    """What the `baseline/…` metrics are the scores of, and where the model is no better."""
+
+    model_config = ConfigDict(frozen=True)
+    name: str
+    unbeaten: list[str]
+    """The splits on which the model does not beat it by more than chance."""
+
+
 class Result(BaseModel):
     """The contents of `result.json`."""
 
@@ -40,6 +49,7 @@ class Result(BaseModel):
     metrics: dict[str, float | None] = {}
     """The last value of each metric. One that is not finite is None."""
     best: Best = Best()
+    baseline: BaselineVerdict | None = None
     weights_sha256: str | None = None
     exact: bool = True
     """False once a resume could not promise results identical to an unbroken run's."""

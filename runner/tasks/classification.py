@@ -107,6 +107,12 @@ class Classification(Probabilistic):
                 loss *= tf.gather(table, tf.maximum(targets, 0))
         return {"cross_entropy": weighted(self._over_positions(loss, targets), batch)}
 
+    def safest(self, shares: Array) -> Array:
+        """The probabilities with the lowest loss, if all that is known is each class's share."""
+        weighted_shares = shares * np.array(self._class_weights or 1.0)
+        probs = weighted_shares / weighted_shares.sum()
+        return np.asarray(probs * (1 - self._smoothing) + self._smoothing / len(probs))
+
     def measure(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         targets = batch["targets"]
         y_true = tf.argmax(targets, -1) if self._are_soft(targets) else targets

@@ -16,6 +16,7 @@ from runner.store.folder import (
     DIFF,
     JOURNAL,
     LOG,
+    MISTAKES,
     PLAN,
     PLOTS,
     PROVENANCE,
@@ -104,6 +105,7 @@ def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
         DIFF,
         LOG,
         JOURNAL,
+        MISTAKES,
         PLAN,
         *SWEEP_OUTPUTS,
     )

@@ -225,7 +225,7 @@ def train(project, model, data, *words, id=None, **options):
 
 def recorded(run):
     metrics = run.result["metrics"].items()
-    return {name.removeprefix("test/"): value for name, value in metrics if "test/" in name}
+    return {name.removeprefix("test/"): value for name, value in metrics if name[:5] == "test/"}
 
 
 def by_keras(run, inputs):

@@ -227,7 +227,7 @@ def test_diagnostics_are_off_in_a_sweep_unless_asked_for(project):
     ]
     assert (
         sections[0]
-        == {"train", "val", "best", "system", "model"}
+        == {"train", "val", "best", "baseline", "system", "model"}
         == sections[1] - {"update_ratio"}
         != sections[1]
     )
