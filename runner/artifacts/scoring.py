@@ -1,6 +1,7 @@
 """Scoring a trained model on one of its run's splits, or on other data."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
-from runner.factory.task import new_task
+from runner.factory.task import new_task, with_objectives
 from runner.training.evaluation import Evaluation
 from runner.training.own_test_step import TestStep
 from runner.utils.terminal import warn
@@ -50,16 +51,20 @@ class Evaluator:
             source = _other(Target.model_validate(settings), context, trained)
         else:
             source = _own(data, context, stored["data_digest"])
-        signature, made = trained.signature, None
+        signature, spec, made = trained.signature, trained.spec, None
+        objective = ObjectiveSettings.model_validate(stored["objective"])
         if signature.settings.get("own_step"):
             with_own_code(trained)
         elif signature.decoding.get("compiled"):
-            made = compiled_task(trained, task, context.rules, stored["batch_size"])
+            make = partial(
+                compiled_task, trained, rules=context.rules, batch_size=stored["batch_size"]
+            )
+            made = with_objectives(make, task, spec, objective.metric)
         else:
-            made = new_task(task, trained.spec, context.rules)
+            make = partial(new_task, spec=spec, rules=context.rules)
+            made = with_objectives(make, task, spec, objective.metric)
             task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
-        objective = ObjectiveSettings.model_validate(stored["objective"]).first
-        return cls(source, made, objective, stored["batch_size"])
+        return cls(source, made, objective.first, stored["batch_size"])
 
     @property
     def held_out(self) -> Split:

@@ -1,6 +1,7 @@
 """Making the task, which for a compiled model is the model's own."""
 
 import inspect
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -14,6 +15,8 @@ from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
 from runner.factory.validation import probed, require_fit
 from runner.nn.keras_internals import compile_arguments, overrides
+from runner.tasks.keras_parts import find_class
+from runner.utils.user_code import is_ours
 
 _AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
 # The other kinds need a task that knows their workload.
@@ -29,6 +32,26 @@ def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
             "output_shape, losses(batch, outputs) and score(predictions)."
         )
     return task
+
+
+def with_objectives(
+    make: Callable[[Target], Task], node: Target, spec: Spec, objectives: Iterable[str]
+) -> Task:
+    """The task that `make` gives, with any Keras metric that an objective names and it lacks."""
+    task, given = make(node), node.arguments.get("metrics") or []
+    names = [metric.removeprefix("val/") for metric in objectives if metric.startswith("val/")]
+    missing = [name for name in names if name not in task.metrics and _suits(name, spec)]
+    takes_a_list = "metrics" in node.arguments and not isinstance(given, dict)
+    if not (missing and takes_a_list and is_ours(node.target)):
+        return task
+    metrics = [*(given if isinstance(given, list) else [given]), *missing]
+    return make(Target(_target_=node.target, **node.arguments | {"metrics": metrics}))
+
+
+def _suits(metric: str, spec: Spec) -> bool:
+    """Keras would compute an AUC of a regression's outputs without complaint."""
+    kind = find_class(keras.metrics, metric)
+    return kind is not None and (spec.target != "value" or "regression" in kind.__module__)
 
 
 def has_own_loss(model: keras.Model) -> bool:

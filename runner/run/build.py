@@ -148,10 +148,11 @@ def build(
     hooks = [UserHook.build(name, hook, source.spec) for name, hook in settings.hooks.items()]
     logged = [name for hook in hooks for name in hook.metrics]
     decay, resumed = _decay(settings, timeline), None if is_at_start else folder
+    steps = length * sharing
     engines = Engines(
-        config, hardware, source, learner, decay, teacher, length * sharing, is_at_start, resumed
+        config, hardware, source, learner, decay, teacher, steps, is_at_start, resumed, logged
     )
-    setup = engines.set_up(model, warm.setup if warm else None, logged)
+    setup = engines.set_up(model, warm.setup if warm else None)
     if isinstance(setup.engine, Engine):
         _check_objective(settings, source, setup, logged)
     trainer = _trainer(settings, setup, source, timeline)

@@ -69,14 +69,16 @@ class Engines:
     """The steps of every run that will share the engine."""
     is_at_start: bool
     resumed: Path | None
+    logged: Sequence[str]
+    """The metrics of the user's hooks."""
 
-    def set_up(self, model: keras.Model | None, warm: Setup | None, logged: Sequence[str]) -> Setup:
-        """There is a `model` or a `warm` setup. `logged` are the metrics of the user's hooks."""
+    def set_up(self, model: keras.Model | None, warm: Setup | None) -> Setup:
+        """There is a `model` or a `warm` setup."""
         if warm and (reused := self._reused(warm)):
             return reused
         model = model or self._new_model()
         if self.config.settings.pinned.rules >= 2 and overrides(model, "train_step"):
-            return self._for_own_step(model, logged)
+            return self._for_own_step(model)
         return self._for_our_step(model)
 
     def _reused(self, warm: Setup) -> Setup | None:
@@ -129,7 +131,7 @@ class Engines:
             EngineReuse(engine),
         )
 
-    def _for_own_step(self, model: keras.Model, logged: Sequence[str]) -> Setup:
+    def _for_own_step(self, model: keras.Model) -> Setup:
         settings, source, task = self.config.settings, self.source, NoTask()
         optimizer: Callable[[], keras.Optimizer] = partial(new_optimizer, settings.optimizer)
         if self.resumed:
@@ -147,7 +149,7 @@ class Engines:
                 self._step_config(model, task),
                 self.decay,
                 optimizer,
-                logged,
+                self.logged,
             )
         storage = storable.prepare(model, settings, source.spec, None)
         notes = warm_started(model, settings, self.learner) if self.is_at_start else []
@@ -176,6 +178,7 @@ class Engines:
             self.learner,
             is_at_start=self.is_at_start,
             resumed=self.resumed,
+            logged=self.logged,
         )
 
     def _step_config(self, model: keras.Model, task: Task) -> StepConfig:

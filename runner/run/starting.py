@@ -1,6 +1,6 @@
 """The model as it is at step 0: warm-started, and then prepared by the learner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from runner.core.task import Task
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, WeightsError
 from runner.factory.network import in_precision
-from runner.factory.task import fitted_task
+from runner.factory.task import fitted_task, with_objectives
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
 from runner.tasks.compiled import Compiled
@@ -53,19 +53,27 @@ def starting_model(
     *,
     is_at_start: bool,
     resumed: Path | None = None,
+    logged: Sequence[str] = (),
 ) -> Start:
     """Unless `is_at_start`, a checkpoint will fill the model, so `train.init_from` may be gone.
 
-    `resumed` is then the run's folder, which holds what its layers were adapted to.
+    `resumed` is then the run's folder, which holds what its layers were adapted to. `logged`
+    are the metrics of the user's hooks.
     """
-    task_for = partial(
-        fitted_task,
-        settings.task,
-        source.spec,
-        rules=settings.pinned.rules,
-        is_users=not is_ours(settings.model.target),
-        batch_size=settings.train.batch_size,
-    )
+    objectives = [metric for metric in settings.objective.metric if metric not in logged]
+
+    def task_for(model: keras.Model, original: keras.Model | None = None) -> Task:
+        make = partial(
+            fitted_task,
+            spec=source.spec,
+            model=model,
+            rules=settings.pinned.rules,
+            is_users=not is_ours(settings.model.target),
+            batch_size=settings.train.batch_size,
+            original=original,
+        )
+        return with_objectives(make, settings.task, source.spec, objectives)
+
     metrics, plan = {}, settings.pinned.plan
     storage = storable.prepare(model, settings, source.spec, resumed)
     with in_precision(settings.backend.precision):

@@ -25,11 +25,16 @@ _FOR_TWO_CLASSES = re.compile(
 )
 
 
+def find_class(module: Any, name: str) -> type[Any] | None:
+    classes = inspect.getmembers(module, inspect.isclass)
+    by_letters = {known.lower(): kind for known, kind in classes}
+    return by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", ""))
+
+
 def named(module: Any, name: str, setting: str) -> type[Any]:
-    classes = dict(inspect.getmembers(module, inspect.isclass))
-    by_letters = {known.lower(): kind for known, kind in classes.items()}
-    if found := by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", "")):
+    if found := find_class(module, name):
         return found
+    classes = dict(inspect.getmembers(module, inspect.isclass))
     hint = did_you_mean(name, classes, otherwise=f"Name a class in {module.__name__}.")
     raise ConfigError(f"Keras has no {name}, which {setting} names. {hint}")
 

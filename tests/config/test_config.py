@@ -54,7 +54,7 @@ def composed(project, *words):
         ("model=resnet model.depth=21", "Try model.depth=20"),
         ("model=convnet model.filters=[2,2,2,2]", "at most 3"),
         ("model._target_=nets.absent", "No module named 'nets'"),
-        ("objective.metric=val/auc", "is not a metric of this run"),
+        ("objective.metric=val/mean_auc", "is not a metric of this run"),
         ("train.trainable=[head]", "logits/kernel"),
         ("decay=piecewise decay.boundaries=[5]", "Give 2 factors"),
         ("decay=plateau data.val_fraction=0", "no validation examples"),
