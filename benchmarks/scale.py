@@ -7,6 +7,7 @@ Every start has an empty home and a live MLflow mirror. Memory is each process's
 
 import compileall
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from runner.utils.environment import our_root
 TRIALRUN = [sys.executable, str(our_root() / "run.py")]
 MLP = ["model.widths=[64]", "id=measured"]
 LISTED_RUNS = 5000
+QUERY = ["--where", "optimizer.lr=0.001", "--sort", "val/accuracy"]
 
 
 @dataclass
@@ -76,6 +78,7 @@ def answers() -> None:
             ("a mistyped key", ["optimizer.lrr=1"], 2),
             ("runs", ["runs", f"--home={empty}"], 0),
             (f"runs, with {LISTED_RUNS:,}", ["runs", f"--home={full}"], 0),
+            ("and --where, --sort", ["runs", f"--home={full}", *QUERY], 0),
         ):
             seconds, cpu = zip(*(_answer(words, code) for _ in range(5)), strict=True)
             print(
@@ -98,6 +101,8 @@ def _fill(home: Path) -> None:
     result = json.loads((home / "digits/measured/result.json").read_text())
     for id in (f"copy-{number}" for number in range(1, LISTED_RUNS)):
         (home / "digits" / id).mkdir()
+        for name in ("config.yaml", "origin.json", "metrics.jsonl"):
+            shutil.copy(home / "digits/measured" / name, home / "digits" / id)
         (home / "digits" / id / "result.json").write_text(json.dumps(result | {"id": id}, indent=2))
 
 

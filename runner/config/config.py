@@ -47,7 +47,7 @@ class Config:
         tree = _resolve(_escape_environment(composed))
         choices = tree["choices"]
         implied = {
-            "name": choices.get("experiment") or _data_name(tree),
+            "name": choices.get("experiment") or file_name(tree) or choices.get("data"),
             "home": str(default_home()),
             "tracking.uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
         }
@@ -124,15 +124,27 @@ class Config:
         )
 
 
-def _data_name(tree: Tree) -> Any:
-    """The name of the data's file if the option requires a path, and otherwise of the option."""
-    choice, path = tree["choices"].get("data"), select(tree, "data.path")
+def data_path(tree: Tree) -> Path | None:
+    """The data's first file or folder, without any part that is a pattern or a variable."""
+    path = select(tree, "data.path")
     path = path[0] if isinstance(path, list) and path else path
-    if shipped_option("data", str(choice)).get("path") != "???" or not isinstance(path, str):
-        return choice
-    parts = [part for part in Path(os.path.abspath(path)).parts[1:] if not set(part) & set("*?$")]
-    stem = re.sub(r"[^\w .()-]", "_", parts[-1] if parts else "").lstrip(".- ").partition(".")[0]
-    return choice if (name := stem.strip()[:60].strip()) in ("", *RESERVED_NAMES) else name
+    if not isinstance(path, str):
+        return None
+    return Path(*(part for part in Path(os.path.abspath(path)).parts if not set(part) & set("*?$")))
+
+
+def as_name(text: str) -> str:
+    """The text as the name of an experiment's folder."""
+    return re.sub(r"[^\w .()-]", "_", text).lstrip(".- ")[:60].strip()
+
+
+def file_name(tree: Tree) -> str | None:
+    """The name that the data's file gives a run, if the data's option requires a path."""
+    option, path = shipped_option("data", str(tree["choices"].get("data"))), data_path(tree)
+    if option.get("path") != "???" or path is None:
+        return None
+    name = as_name(path.name).partition(".")[0].strip()
+    return None if name in ("", *RESERVED_NAMES) else name
 
 
 def with_rules(tree: Tree) -> Tree:

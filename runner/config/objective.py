@@ -30,7 +30,13 @@ class Objective:
                 f"objective.metric={metric} would let the test split choose the model, and its "
                 f"score would no longer be fair. Try objective.metric=val/{metric[5:]}."
             )
-        return cls(metric, _mode_of(metric) if mode == "auto" else mode)
+        if (found := mode_of(metric) if mode == "auto" else mode) is None:
+            raise ConfigError(
+                f"The name objective.metric={metric} does not tell whether lower or higher is "
+                "better. Check its spelling (val/loss, val/accuracy), or add objective.mode=min or "
+                "objective.mode=max."
+            )
+        return cls(metric, found)
 
     def cost(self, value: float | None) -> float:
         """Lower is better, and a missing or non-finite value is the worst."""
@@ -39,12 +45,9 @@ class Objective:
         return value if self.mode == "min" else -value
 
 
-def _mode_of(metric: str) -> Mode:
+def mode_of(metric: str) -> Mode | None:
+    """Which way is better, if the metric's name tells."""
     for mode, words in _WORDS.items():
         if re.search(rf"(^|[/_])({words})($|[/_])", metric):
             return mode
-    raise ConfigError(
-        f"The name objective.metric={metric} does not tell whether lower or higher is better. "
-        "Check its spelling (val/loss, val/accuracy), or add objective.mode=min or "
-        "objective.mode=max."
-    )
+    return None

@@ -25,6 +25,7 @@ from runner.run.early_data import check_data_early
 from runner.run.surroundings import Surroundings, surroundings
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
+from runner.store.naming import experiment_name
 from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.utils import user_code
@@ -46,8 +47,9 @@ def start(
     if settings.debug and settings.debugs("quick"):
         return None, _quick(config, settings.debug.steps or 1, code)
     home = Home(Path(settings.home).absolute())
-    config = config.updated({"id": settings.id or fresh_id()})
-    path = home.path / settings.name / config.tree["id"]
+    name = experiment_name(config, overrides)
+    config = config.updated({"name": name, "id": settings.id or fresh_id()})
+    path = home.path / name / config.tree["id"]
     if folder := folder_at(path):
         if isinstance(folder, SweepFolder):
             raise ConfigError(
@@ -60,7 +62,7 @@ def start(
         return folder, resume(folder, config, current_code=is_current, print_id=print_id)
     if cluster.is_non_chief(config):
         return None, _run_non_chief(config, code)
-    home.require_writable(settings.name)
+    home.require_writable(name)
     require_exportable(settings.train)
     config = with_references_pinned(config)
     with (

@@ -48,7 +48,7 @@ def require_same_run(config: Config, data_digest: str, collective: Collective) -
     settings = {
         key: value
         for key, value in flatten(config.tree).items()
-        if is_under(key, *LENGTHS) or not is_under(key, "id", *FREE)
+        if is_under(key, *LENGTHS) or not is_under(key, "id", "name", *FREE)
     }
     ours = hashlib.sha256(json.dumps([settings, data_digest], sort_keys=True).encode()).digest()
     if any(differs := collective.gather(collective.broadcast(ours) != ours)):

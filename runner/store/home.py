@@ -66,8 +66,10 @@ class Home:
                 "another with home=FOLDER or $TRIALRUN_HOME."
             ) from error
 
-    def folders(self) -> Iterator[Folder]:
-        for experiment in (path for path in _visible(self.path) if path.name != ARTIFACTS):
+    def folders(self, name: str | None = None) -> Iterator[Folder]:
+        """The runs and sweeps of the experiment `name`, or of every experiment."""
+        experiments = [self.path / name] if name else _visible(self.path)
+        for experiment in (path for path in experiments if path.name != ARTIFACTS):
             yield from filter(None, map(folder_at, _visible(experiment)))
 
     def results(self) -> list[tuple[Folder, Result]]:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -55,6 +56,12 @@ def parse(content: bytes) -> Iterator[Entry]:
 
 def read(file: Path) -> Iterator[Entry]:
     return parse(whole_lines(file))
+
+
+def at(file: Path, step: int | None) -> dict[str, float]:
+    """The metrics of one step. Only its own lines are parsed."""
+    lines = re.findall(rb'\{"step": %d,.*\n' % step, whole_lines(file)) if step is not None else []
+    return {name: v for entry in parse(b"".join(lines)) for name, v in entry.metrics.items()}
 
 
 def curves(entries: Iterable[Entry]) -> dict[str, dict[int, float]]:

@@ -19,6 +19,7 @@ from runner.errors import ConfigError
 from runner.run.surroundings import Surroundings, surroundings
 from runner.store.folder import SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
+from runner.store.naming import experiment_name
 from runner.store.provenance import observe_provenance
 from runner.sweep.launchers import Launcher
 from runner.sweep.plan import Plan, data_key
@@ -36,6 +37,7 @@ from runner.utils.terminal import print_result, say, warn
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
     """Run a new sweep, or continue the one that its `id` names. A dry run has no folder."""
     preflight = Preflight.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
+    preflight = _named(preflight, words)
     if preflight.config.settings.id and (folder := folder_at(_path_of(preflight))):
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
@@ -53,7 +55,13 @@ def rerun(
         plan = replace(plan, earlier_points=[], earlier_seeds=[])
     inherited = [word for word in original.result().overrides if key_of(word) != "id"]
     code = None if current_code else original.code
-    return _start(Preflight.of(plan), merged_words(inherited, words), code=code, print_id=True)
+    words = merged_words(inherited, words)
+    return _start(_named(Preflight.of(plan), words), words, code=code, print_id=True)
+
+
+def _named(preflight: Preflight, words: Sequence[str]) -> Preflight:
+    name = experiment_name(preflight.config, words)
+    return replace(preflight, plan=preflight.plan.fixing({"name": name}))
 
 
 def _start(

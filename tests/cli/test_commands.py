@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -17,8 +18,11 @@ def three(shared_project):
 
 def test_runs_lists_each_with_its_overrides(three):
     lines = three("runs").out.splitlines()
-    assert lines[0].split() == ["id", "name", "status", "step", "objective", "overrides"]
-    assert lines[3].split()[:5] == ["alpha", "other", "finished", "60/60", "val/loss"]
+    assert " ".join(lines[0].split()) == "id name status step date objective test overrides"
+    result = three.run("alpha", "other").result
+    date = time.strftime("%Y-%m-%d", time.localtime(result["created"]))
+    assert lines[3].split()[:5] == ["alpha", "other", "finished", "60/60", date]
+    assert f"accuracy {result['metrics']['test/accuracy']:.4g}" in lines[3]
     assert lines[3].endswith("seed=1")
     assert [each["id"] for each in three("runs", "--json").json] == ["alpha", "alpine", "alpha"]
 

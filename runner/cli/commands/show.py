@@ -9,6 +9,7 @@ from runner.cli.commands.common import add_json, add_ref, described, folder_of
 from runner.run.announcements import scores
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
+from runner.store.scores import Scores, tested_scores, validation_scores
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.results import summary, trial_records
 from runner.sweep.trial_table import read_trial_table
@@ -56,10 +57,11 @@ def _identity(folder: Folder, result: Result) -> list[tuple[str, ...]]:
 def _show_run(folder: Folder, *, as_json: bool) -> None:
     result, steps = folder.result(), folder.checkpoints.steps()
     weights = folder.checkpoints.variables().items()
+    of_best = validation_scores(folder, result) | tested_scores(result)
     if as_json:
         variables = [{"name": name, "shape": w.shape, "dtype": w.dtype} for name, w in weights]
         more = {"checkpoints": steps, "variables": variables, "config": folder.config().tree}
-        print(to_json(described(folder, result) | more, 2))
+        print(to_json(described(folder, result) | {"scores": of_best} | more, 2))
         return
     standing = {
         "step": f"{result.step:,} of {result.steps or 0:,}",
@@ -68,10 +70,17 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
         "weights": result.weights_sha256 or "-",
     }
     _print(None, [*_identity(folder, result), *standing.items()])
-    metrics = [(name, number(value)) for name, value in sorted(result.metrics.items())]
-    _print(["metric", "last value"], metrics)
+    _print_metrics(result, of_best)
     sizes = [(name, str(array.shape), f"{array.size:,}") for name, array in weights]
     _print(["variable", "shape", "size"], sizes)
+
+
+def _print_metrics(result: Result, of_best: Scores) -> None:
+    last = {name: value for name, value in result.metrics.items() if not name.startswith("test/")}
+    best = "best weights" + ("" if result.best.step is None else f" (step {result.best.step:,})")
+    rows = [(name, number(value), number(last.pop(name, None))) for name, value in of_best.items()]
+    _print(["score", best, f"last weights (step {result.step:,})"], rows)
+    _print(["metric", "last value"], [(name, number(last[name])) for name in sorted(last)])
 
 
 def _print(headings: list[str] | None, rows: Sequence[Sequence[str]]) -> None:

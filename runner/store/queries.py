@@ -1,0 +1,93 @@
+"""Choosing among a home's runs, fast enough for thousands of them."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from runner.config.dimensions import Choice, Swept
+from runner.config.marks import Mark
+from runner.config.objective import Objective, mode_of
+from runner.config.overrides import Override, plain
+from runner.config.settings import keys_with
+from runner.config.tree import ABSENT, Tree, from_yaml, is_under, select
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.store.folder import CONFIG, Folder
+from runner.store.result import Result, SweepState
+from runner.store.scores import score_of
+from runner.utils.terminal import warn
+
+Listed = Sequence[tuple[Folder, Result]]
+
+_IN_THE_RESULT = ("id", "name", "status")
+
+
+def where(listed: Listed, conditions: Sequence[Override]) -> Listed:
+    """The runs that meet every condition. A condition with several values takes any of them."""
+    wanted = [(condition.key, _alternatives(condition)) for condition in conditions]
+    keys, kept, seen = [key for key, _ in wanted], [], set()
+    for folder, result in listed:
+        try:
+            values = _settings(folder, result, keys)
+        except DataError as error:
+            warn(str(error))
+            continue
+        seen.update(values)
+        if all(key in values and _is_among(values[key], allowed) for key, allowed in wanted):
+            kept.append((folder, result))
+    if listed and (unknown := [key for key in keys if key not in seen]):
+        hint = did_you_mean(unknown[0], seen, otherwise="show REF --json has a run's settings.")
+        raise ConfigError(f"None of these runs has the setting {unknown[0]}. {hint}")
+    return kept
+
+
+def _alternatives(condition: Override) -> list[Any]:
+    if isinstance(condition.value, Choice):
+        return list(condition.value)
+    if condition.prefix or isinstance(condition.value, Swept):
+        raise ConfigError(f"--where takes KEY=VALUE or KEY=A,B, and not {condition}.")
+    return [condition.value]
+
+
+def _is_among(value: Any, allowed: list[Any]) -> bool:
+    """By its text too, since a tag or a name may be a number on the command line."""
+    return value in allowed or plain(value) in map(plain, allowed)
+
+
+def _settings(folder: Folder, result: Result, keys: Sequence[str]) -> Tree:
+    """A run's settings by dotted name. A sweep has those of its winner."""
+    values: Tree = {}
+    if not set(keys) <= set(_IN_THE_RESULT):
+        # These are JSON, which is read twenty times as fast as the config's YAML.
+        values |= folder.provenance().parameters or folder.config().parameters()
+    for key in keys:
+        place = key if "." in key else f"choices.{key}"
+        may_have_changed = is_under(place, *keys_with(Mark.RESUMABLE))
+        if may_have_changed and (value := _present_value(folder, place)) is not ABSENT:
+            values[key] = value
+    if isinstance(result, SweepState) and result.winner:
+        values |= result.winner.settings
+    return values | {key: getattr(result, key) for key in _IN_THE_RESULT}
+
+
+def _present_value(folder: Folder, key: str) -> Any:
+    """Parses only the setting's section of the config, which many runs have word for word."""
+    section = re.escape(key.partition(".")[0])
+    with folder.reading(CONFIG) as text:
+        found = re.search(rf"^{section}:.*\n(?: .*\n|\n)*", text, re.MULTILINE)
+        return select(_parsed(found[0]), key) if found else ABSENT
+
+
+_parsed = lru_cache(256)(from_yaml)
+
+
+def best_first(listed: Listed, metric: str) -> list[tuple[Folder, Result, float | None]]:
+    """The runs with their scores. Those that have none come last."""
+    scored = [(folder, result, score_of(folder, result, metric)) for folder, result in listed]
+    if scored and all(score is None for _, _, score in scored):
+        known = {name for _, result in listed for name in result.metrics}
+        hint = did_you_mean(metric, known - {metric}, otherwise="show REF lists a run's metrics.")
+        raise ConfigError(f"None of these runs has a value for {metric}. {hint}")
+    modes = {result.objective.metric: result.objective.mode for _, result in listed}
+    order = Objective(metric, modes.get(metric) or mode_of(metric) or "max")
+    return sorted(scored, key=lambda row: order.cost(row[2]))
