@@ -75,6 +75,8 @@ hooks: {}  # your own hooks: hooks.NAME._target_=MODULE.FUNCTION, plus hooks.NAM
 
 sweep:                 # these apply with -m
   space: {}            # for presets: the keys to sweep and their values, in override syntax
+  when: {}             # {KEY: {OTHER: [VALUES]}}: sweep KEY only where OTHER has one of the values
+  from: null           # the REF of an earlier sweep, whose results a search starts from
   workers: null        # trials at once (per batch on a cluster). null: one per GPU, else per core
   max_minutes: null    # pause after this long; the clock restarts on each resume
   trial_minutes: null  # stop a trial that takes longer than this, and count it as failed
@@ -99,6 +101,7 @@ hydra:
 
         trialrun [GROUP=OPTION]... [KEY=VALUE]...   train; with no arguments, an MLP on digits
         trialrun -m KEY=A,B [KEY=VALUE]...          sweep; add sweep=tpe to search intervals
+        trialrun -m sweep=tpe                       search the model's and optimizer's own ranges
         trialrun ui                                 open the results in MLflow
         trialrun runs                               list the runs and sweeps
         trialrun show REF                           summarise one

@@ -5,3 +5,6 @@ patience: 3  # evaluations without improvement before a drop
 end_factor: 0.001  # the learning rate never goes below end_factor * optimizer.lr
 warmup_steps: 0  # first raise the learning rate linearly to optimizer.lr over this many steps
 warmup_epochs: null  # or over this many epochs
+_space_:  # what a search tries if it is given no ranges
+  factor: interval(0.1, 0.8)
+  patience: int(interval(1, 6))

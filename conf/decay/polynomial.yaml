@@ -7,3 +7,5 @@ steps: null  # the period, in steps
 epochs: null  # or in epochs. With neither: the run after warm-up (a third of it with cycle)
 warmup_steps: 0  # first raise the learning rate linearly to optimizer.lr over this many steps
 warmup_epochs: null  # or over this many epochs
+_space_:  # what a search tries if it is given no ranges
+  power: tag(log, interval(0.5, 3))

@@ -7,3 +7,5 @@ preprocess: auto  # apply the network's ImageNet preprocessing; auto: if weights
 size: null        # resize images to this side first; null: only enlarge those below 32 pixels
 dropout: 0.2      # before the logits
 options: {}       # more arguments for Keras, such as alpha
+_space_:  # what a search tries if it is given no ranges
+  dropout: interval(0, 0.5)

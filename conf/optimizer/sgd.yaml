@@ -5,3 +5,5 @@ weight_decay: null  # decoupled weight decay; for an L2 term in the loss, use tr
 clipnorm: null  # clip each tensor's gradient by its own norm; train.clip_norm uses the global norm
 clipvalue: null  # clip each element of the gradient
 global_clipnorm: null  # Keras's equivalent of train.clip_norm
+_space_:  # what a search tries if it is given no ranges
+  lr: tag(log, interval(3e-3, 1))

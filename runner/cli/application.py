@@ -14,7 +14,7 @@ from runner.config.config import Config, single_run
 from runner.config.dimensions import Swept
 from runner.config.hydra_internals import get_args_parser, patch_for_command_line
 from runner.config.overrides import Override, parse_overrides
-from runner.config.tree import ABSENT, assign, differences
+from runner.config.tree import ABSENT, SPACE, assign, differences, select, without_spaces
 from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError
 from runner.utils.exits import exiting
@@ -79,7 +79,10 @@ def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
     yield from map(str, [*choices, *hydras])
     if flags.cfg or flags.info or flags.help:
         shown = assign(composer.compose(fixed), "pinned", ABSENT)
-        for key, _, value in differences(plain, redact_values(shown)):
+        yield from (
+            f"~{key}.{SPACE}" for key in plain if isinstance(select(plain[key], SPACE), dict)
+        )
+        for key, _, value in differences(without_spaces(plain), redact_values(shown)):
             if value is ABSENT:  # Hydra cannot remove a key whose value is null.
                 yield from (f"++{key}=0", f"~{key}")
             else:

@@ -17,10 +17,20 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.given import with_given, without_given
 from runner.config.hydra_internals import composed_files, config_loader, version_base
 from runner.config.marks import Mark, OtherUnit
-from runner.config.overrides import Override, plain
+from runner.config.overrides import Override, plain, spell
 from runner.config.problems import OUR_CONF
 from runner.config.settings import keys_with, marks_of_type
-from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, merge, select
+from runner.config.tree import (
+    ABSENT,
+    SPACE,
+    Tree,
+    assign,
+    flatten,
+    is_under,
+    merge,
+    select,
+    without_spaces,
+)
 from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
 
@@ -76,7 +86,7 @@ class Composer:
             if choice.value == tree["choices"].get(choice.key):
                 tree = with_given(tree, [choice.key])
                 continue
-            node = self.as_hydra_composes([choice]).get(choice.key, ABSENT)
+            node = without_spaces(self.as_hydra_composes([choice])).get(choice.key, ABSENT)
             if node is ABSENT and choice.key not in tree:  # A preset, which could change anything.
                 raise ConfigError(f"{choice} cannot be laid over a stored config. Start a new run.")
             tree = assign(without_given(tree, choice.key), choice.key, node)
@@ -91,7 +101,21 @@ class Composer:
         return choices, [override for override in ours if override.key not in self.groups]
 
     def base(self, choices: list[Override]) -> Tree:
-        tree = with_given(self.as_hydra_composes(choices), self._given_by(choices))
+        return without_spaces(self._with_spaces(choices))
+
+    def default_space(self, choices: list[Override]) -> Tree:
+        """What the chosen options offer to a search that is given no ranges, by dotted key."""
+        space: Tree = {}
+        for section, node in self._with_spaces(choices).items():
+            own = select(node, SPACE)
+            if isinstance(own, dict):
+                space |= flatten(own, f"{section}.")
+            elif own not in (ABSENT, None):
+                raise ConfigError(f"{section}.{SPACE} should map each setting to its values.")
+        return {key: values for key, values in space.items() if values is not None}
+
+    def _with_spaces(self, choices: list[Override]) -> Tree:
+        tree = with_given(self.as_hydra_composes(choices), self.given_by(choices))
         presets = [choice for choice in choices if choice.key == PRESET]
         if not presets:
             return tree
@@ -104,14 +128,15 @@ class Composer:
             if choice.key in without_preset and choice.value != preset_choices.get(choice.key):
                 tree = assign(tree, choice.key, without_preset[choice.key])
                 tree = with_given(without_given(tree, choice.key), self._given_for(choice))
-        tree = assign(tree, "sweep.space", self.as_hydra_composes(choices)["sweep"]["space"])
+        for key in ("sweep.space", "sweep.when"):
+            tree = assign(tree, key, select(self.as_hydra_composes(choices), key))
         if None not in (tree["train"]["steps"], tree["train"]["epochs"]) and (
             tree["train"]["epochs"] == without_preset["train"]["epochs"]
         ):
             tree = assign(tree, "train.epochs", None)  # The preset gave its length in steps.
         return tree
 
-    def _given_by(self, choices: Sequence[Override]) -> list[str]:
+    def given_by(self, choices: Sequence[Override]) -> list[str]:
         """The groups and keys that are set by these choices, by a preset or by the user's YAML."""
         keys = [choice.key for choice in choices]
         if not (self.user_folders or PRESET in keys):
@@ -125,11 +150,11 @@ class Composer:
                     content = cast(Tree, OmegaConf.to_container(file.config))
                     keys += flatten(content, f"{place.package}." if place.package else "")
                     keys += [str(getattr(item, "group", "")) for item in file.defaults_list or []]
-            self._given[words] = [key.lstrip("/") for key in keys]
+            self._given[words] = [key.lstrip("/") for key in keys if SPACE not in key.split(".")]
         return self._given[words]
 
     def _given_for(self, choice: Override) -> list[str]:
-        return [key for key in self._given_by([choice]) if is_under(key, choice.key)]
+        return [key for key in self.given_by([choice]) if is_under(key, choice.key)]
 
     def as_hydra_composes(self, choices: Sequence[Override]) -> Tree:
         tree = self._load(choices, checked=choices)
@@ -199,15 +224,33 @@ def apply_values(tree: Tree, overrides: Sequence[Override]) -> Tree:
 def accepts(tree: Tree, override: Override) -> bool:
     if is_under(override.key, "choices", "pinned"):
         return False
-    adds = override.prefix.startswith("+") or is_under(override.key, *keys_with(Mark.OPEN_MAPPING))
+    is_open = is_under(override.key, *keys_with(Mark.OPEN_MAPPING))
+    if not is_open and _is_missing_element(tree, override.key):
+        return False
+    adds = is_open or override.prefix.startswith("+")
     is_custom = (
         "." in override.key and tree["choices"].get(override.key.partition(".")[0]) == "custom"
     )
     return adds or is_custom or select(tree, override.key) is not ABSENT
 
 
+def _is_missing_element(tree: Tree, key: str) -> bool:
+    """Whether a key is an index that its list lacks. Adding it would make a mapping of the list."""
+    section, _, leaf = key.rpartition(".")
+    parent = select(tree, section)
+    is_element = isinstance(parent, list) or (leaf.isdigit() and parent is ABSENT)
+    return is_element and select(tree, key) is ABSENT
+
+
 def unknown_key(tree: Tree, key: str) -> str:
     section, _, leaf = key.rpartition(".")
+    if isinstance(items := select(tree, section), list):
+        return (
+            f"{section}={spell(items)} has no element {leaf}. Elements are counted from 0, and "
+            f"for more of them, give a longer {section}."
+        )
+    if _is_missing_element(tree, key):
+        return f"There is no list {section} for {key} to change. Give it too: '{section}=[…]'."
     known = [name for name in flatten(tree) if not is_under(name, "choices", "pinned")]
     if elsewhere := [name for name in known if name.endswith(f".{leaf}")]:
         return f"There is no setting {key}. Did you mean {' or '.join(elsewhere)}?"

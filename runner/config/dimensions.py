@@ -24,6 +24,9 @@ class Choice:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.values)
 
+    def __contains__(self, value: Any) -> bool:
+        return value in self.values
+
     @property
     def bounds(self) -> list[Any]:
         return self.values
@@ -46,6 +49,13 @@ class Range:
     def __iter__(self) -> Iterator[float]:
         return map(self.__getitem__, range(self.size))
 
+    def __contains__(self, value: Any) -> bool:
+        low, high = self.bounds
+        return is_number(value) and low <= value <= high and value == self.nearest(value)
+
+    def nearest(self, value: float) -> float:
+        return self[min(max(round((value - self.start) / self.step), 0), self.size - 1)]
+
     @property
     def bounds(self) -> list[float]:
         return sorted([self[0], self[self.size - 1]])
@@ -67,10 +77,21 @@ class Interval:
     def bounds(self) -> list[float]:
         return [self.low, self.high]
 
+    def __contains__(self, value: Any) -> bool:
+        return is_number(value) and value == self.nearest(value)
+
+    def nearest(self, value: float) -> float:
+        inside = min(max(value, self.low), self.high)
+        return float(inside) if math.isinf(self.size) else round(inside)
+
 
 Dimension = Choice | Range | Interval
 Swept = Dimension | Glob
 """A glob becomes a choice once the options of its group are known."""
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def from_hydra(parsed: hydra.Override, word: str) -> Swept:

@@ -203,6 +203,8 @@ class ObjectiveSettings(Section):
 class SweepSettings(Section):
     method: Literal["grid", "random", "tpe"]
     space: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.RESUMABLE]
+    when: Annotated[dict[str, Any], Mark.OPEN_MAPPING]
+    earlier: Annotated[str | None, Mark.TEXT] = Field(alias="from")
     workers: Annotated[Count | None, Mark.RESUMABLE]
     max_minutes: Annotated[Positive | None, Mark.RESUMABLE]
     trial_minutes: Annotated[Positive | None, Mark.RESUMABLE]

@@ -8,7 +8,7 @@ from typing import Any
 from runner.config.marks import Mark
 from runner.config.problems import OUR_CONF, defaults
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, Tree, assign, from_yaml, is_under, merge
+from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml, is_under, merge
 from runner.utils.user_code import targets_in
 
 # The groups whose options have gained settings. Every such setting's default changes nothing.
@@ -41,7 +41,7 @@ def shipped_option(group: str, option: str) -> Tree:
     """The YAML of one of our own options, or an empty tree if we have none of that name."""
     file = OUR_CONF / group / f"{option}.yaml"
     is_shipped = option.isidentifier() and file.is_file()
-    return dict(from_yaml(file.read_text("utf-8"))) if is_shipped else {}
+    return assign(from_yaml(file.read_text("utf-8")), SPACE, ABSENT) if is_shipped else {}
 
 
 def foreign_code(stored: list[Any]) -> list[str]:

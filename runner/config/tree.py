@@ -9,6 +9,8 @@ import yaml
 Tree = dict[str, Any]
 ABSENT: Any = object()
 DEEPEST_NESTING = 50
+SPACE = "_space_"
+"""The key under which a section of the YAML gives its default search space."""
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
@@ -57,6 +59,14 @@ def merge(base: Any, overlay: Any) -> Any:
     if isinstance(base, dict) and isinstance(overlay, dict):
         return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
     return overlay
+
+
+def without_spaces(tree: Tree) -> Tree:
+    """The settings alone. A default search space is not one, and is never stored."""
+    for section, node in tree.items():
+        if select(node, SPACE) is not ABSENT:
+            tree = assign(tree, f"{section}.{SPACE}", ABSENT)
+    return tree
 
 
 def differences(old: Tree, new: Tree) -> Iterator[tuple[str, Any, Any]]:

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.tree import Tree
+from runner.core.status import Status, Stop
+
+AT_A_RUNG = Stop("it waits to be promoted", Status.PAUSED)
+NEVER_PROMOTED = Stop("it was behind the other trials, and was never promoted", Status.PRUNED)
 
 
 @dataclass(frozen=True)

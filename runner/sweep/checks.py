@@ -25,6 +25,8 @@ _SOMEWHERE_INSIDE = 0.381966
 
 def probe_points(plan: Plan) -> Iterator[Point]:
     """The points that check a search: every setting's bounds, under every choice of groups."""
+    if plan.baseline is not None:
+        yield plan.baseline
     groups = plan.group_axes
     for options in itertools.product(*(axis.dimension.bounds for axis in groups)):
         first = {axis.key: axis.dimension.bounds[0] for axis in plan.settings_axes}
@@ -34,8 +36,9 @@ def probe_points(plan: Plan) -> Iterator[Point]:
             low, *others = axis.dimension.bounds
             if math.isinf(axis.dimension.size):  # Its bounds may be whole, but its draws are not.
                 others.append(low + _SOMEWHERE_INSIDE * (others[0] - low))
-            for value in others:
-                yield plan.applicable(first | {axis.key: value})
+            enabling = plan.enabling(axis.key)
+            for value in [low, *others] if enabling else others:
+                yield plan.applicable(first | enabling | {axis.key: value})
 
 
 class Problems:

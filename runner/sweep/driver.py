@@ -25,6 +25,7 @@ from runner.sweep.launchers import Launcher
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
 from runner.sweep.preflight import Preflight
+from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
 from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
@@ -68,7 +69,9 @@ def _start(
     preflight: Preflight, words: Sequence[str], *, code: Path | None, print_id: bool
 ) -> SweepFolder | None:
     identity = preflight.config.updated({"id": preflight.config.settings.id or fresh_id()})
-    preflight = replace(preflight, plan=preflight.plan.identified(identity))
+    preflight = replace(
+        preflight, plan=with_prior(preflight.plan.identified(identity), identity.settings)
+    )
     if preflight.settings.dry_run:
         _dry_run(preflight, code, None)
         return None

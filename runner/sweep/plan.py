@@ -11,14 +11,15 @@ from typing import Any
 
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
 from runner.config.config import Config, with_anchored_paths, with_rules, without_sweep
-from runner.config.dimensions import Interval, Swept
-from runner.config.given import given_in
+from runner.config.dimensions import Dimension, Interval, Swept
+from runner.config.given import given_in, without_undecided
 from runner.config.marks import Mark
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
 from runner.config.settings import REFERENCES, keys_with
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
+from runner.sweep.conditions import Conditions, read_conditions, setting_in
 from runner.sweep.launchers import LauncherChoice
 from runner.sweep.space import (
     FOLD,
@@ -28,10 +29,15 @@ from runner.sweep.space import (
     Axis,
     Point,
     Repeat,
+    default_axes,
     from_preset,
+    is_fixed,
     one_value,
     split,
 )
+from runner.utils.user_code import is_named_in
+
+_AUTO = Override("sweep", "auto")
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,10 @@ class Plan:
     earlier_folds: list[Any] = field(default_factory=list)
     references: Mapping[str, str] = field(default_factory=dict)
     """What each REF meant when it was first checked."""
+    has_default_space: bool = False
+    """Whether the axes come from the options' YAML, because none were given."""
+    prior: Tree = field(default_factory=dict)
+    """The results that `sweep.from` named, as `prior.read_prior` returns them."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
@@ -58,26 +68,47 @@ class Plan:
         preset_space = from_preset(composer.base(typed_choices)["sweep"]["space"])
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
+        base, default = composer.base(choices), {}
+        if base["choices"]["sweep"] == _AUTO.value and set(axes) - {
+            word.key for word in preset_space
+        }:
+            choices = [
+                *(word for word in choices if word.key != "sweep"),
+                Override("sweep", "grid"),
+            ]
+        elif base["sweep"]["method"] != "grid" and set(axes) <= set(REPEATED):
+            default = default_axes(composer, choices, values)
+            axes = default | axes
+            if "sweep.trials" not in composer.given_by(choices):
+                values = _timed(base, values)
         bases = [
             with_rules(_frozen(composer.base([*choices, *combination])))
             for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
-        return cls(axes, values, bases, launcher).with_known_keys()
+        plan = cls(axes, values, bases, launcher, has_default_space=bool(default))
+        return plan.with_known_keys().with_possible_conditions()
 
     def amended(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
+        before = self.bases[0]["choices"]
+        kept_axes = {
+            key: axis
+            for key, axis in self.axes.items()
+            if key in REPEATED or not self.has_default_space
+        }
         overrides = [
             one_value(override)
-            if override.key in self.axes and not isinstance(override.value, Swept)
+            if override.key in kept_axes and not isinstance(override.value, Swept)
             else override
             for override in overrides
+            if (override.key, override.value) != (_AUTO.key, _AUTO.value)  # It has been decided.
         ]
         fixed, new_axes = split(composer, overrides)
         choices, values = composer.partition(fixed)
-        before = self.bases[0]["choices"]
+        changed = [override for override in choices if override.value != before.get(override.key)]
         replaced = [
-            *(override.key for override in choices if override.value != before.get(override.key)),
+            *(override.key for override in changed),
             *(
                 key
                 for override in values
@@ -86,7 +117,10 @@ class Plan:
             ),
         ]
         kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
-        axes = self.axes | new_axes
+        default = {}
+        if self.has_default_space and set(new_axes) <= set(REPEATED):
+            default = self._default_axes_after(composer, changed, [*kept, *values])
+        axes = default | kept_axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
         for combination in _combinations(composer, axes):
             nearest = max(bases, key=partial(_agreement, combination))
@@ -94,8 +128,25 @@ class Plan:
                 bases.append(_frozen(composer.amend(nearest, combination)))
         launcher = self.launcher.amended(composer, overrides)
         return replace(
-            self, axes=axes, fixed=[*kept, *values], bases=bases, launcher=launcher
+            self,
+            axes=axes,
+            fixed=[*kept, *values],
+            bases=bases,
+            launcher=launcher,
+            has_default_space=bool(default),
         ).with_known_keys()
+
+    def _default_axes_after(
+        self, composer: Composer, changed: list[Override], values: Sequence[Override]
+    ) -> dict[str, Axis]:
+        """The default space once these choices have changed, and these values are fixed."""
+        groups = [choice.key for choice in changed]
+        new = default_axes(composer, changed, values) if changed else {}
+        return {
+            key: axis
+            for key, axis in self.axes.items()
+            if not is_under(key, *groups, *REPEATED) and not is_fixed(key, values)
+        } | {key: axis for key, axis in new.items() if is_under(key, *groups)}
 
     def fixing(self, values: dict[str, Any]) -> "Plan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
@@ -107,12 +158,59 @@ class Plan:
 
     def with_known_keys(self) -> "Plan":
         probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
+        # A swept list may have an element that the YAML's list lacks.
+        trees = [
+            *self.bases,
+            *self._trees,
+            *(
+                assign(self._trees[0], parent, value)
+                for parent in self._parents.values()
+                for value in self.axes[parent].dimension.bounds
+            ),
+        ]
         raise_all(
-            unknown_key(self.bases[0], probe.key)
+            unknown_key(self._trees[0], probe.key)
             for probe in probes
-            if not any(accepts(tree, probe) for tree in (*self.bases, *self._trees))
+            if not any(accepts(tree, probe) for tree in trees)
         )
         return self
+
+    def with_possible_conditions(self) -> "Plan":
+        raise_all(
+            f"sweep.when leaves {key} out of every trial, since {other} never has such a value. "
+            f"Check the values, or sweep {other} over them."
+            for key, wanted in self.conditions.items()
+            for other in wanted
+            if not self._values_that_meet(other, wanted[other])
+        )
+        return self
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return read_conditions(self.varied, self._trees)
+
+    def _values_that_meet(self, key: str, wanted: Dimension) -> list[Any]:
+        """Some values of a setting, swept or not, that are among those wanted."""
+        if axis := self.axes.get(key):
+            ends = (*axis.dimension.bounds, *wanted.bounds)
+            return [value for value in ends if value in axis.dimension and value in wanted]
+        return [value for tree in self._trees if (value := setting_in(tree, key)) in wanted]
+
+    def enabling(self, key: str) -> Point:
+        """Values of other swept keys with which `sweep.when` lets this one apply."""
+        point: Point = {}
+        for other, wanted in self.conditions.get(key, {}).items():
+            if other in self.axes and (values := self._values_that_meet(other, wanted)):
+                point |= self.enabling(other) | {other: values[0]}
+        return point
+
+    @cached_property
+    def _parents(self) -> dict[str, str]:
+        """For a swept element of a list that is swept too, the list's key."""
+        keys = [axis.key for axis in self.settings_axes]
+        return {
+            key: other for key, other in itertools.permutations(keys, 2) if is_under(key, other)
+        }
 
     @cached_property
     def _trees(self) -> list[Tree]:
@@ -173,23 +271,51 @@ class Plan:
         )
 
     def applicable(self, point: Point) -> Point:
-        """The point without the settings that its choices lack, in the order of the axes."""
+        """The point without what its choices lack or `sweep.when` rules out, in the axes' order."""
         tree, groups = self.tree_for(point), self.bases[0]["choices"]
-        return {
-            key: point[key]
-            for key, axis in self.axes.items()
-            if key in point and (key in groups or accepts(tree, axis.at(None)))
-        }
+        for parent in self._parents.values():
+            tree = assign(tree, parent, point[parent]) if parent in point else tree
+
+        def value_of(key: str) -> Any:
+            if key not in self.axes:
+                return setting_in(tree, key)
+            return point[key] if applies(key) else ABSENT
+
+        def applies(key: str) -> bool:
+            conditions = self.conditions.get(key, {}).items()
+            return (
+                key in point
+                and (key in groups or accepts(tree, self.axes[key].at(None)))
+                and all(value_of(other) in wanted for other, wanted in conditions)
+            )
+
+        return {key: point[key] for key in self.axes if applies(key)}
+
+    @cached_property
+    def baseline(self) -> Point | None:
+        """The config as it stands, which a search of the default space tries first."""
+        if not self.has_default_space:
+            return None
+        tree = self._trees[0]
+        values = {key: select(tree, key) for key in self.varied}
+        # Naming a default would make it replace what the user's code supplies.
+        return without_undecided(values, tree) if is_named_in(tree) else values
 
     def completed(self, point: Point) -> Point:
         """An earlier point, with the values that it had for the keys that are swept by now."""
+        if self.has_default_space:  # Its keys never change, and the baseline may lack some.
+            return point
         tree = self.tree_for(point)
-        values = {key: tree["choices"].get(key, select(tree, key)) for key in self.varied} | point
-        return {key: value for key, value in values.items() if value is not ABSENT}
+        values = {key: setting_in(tree, key) for key in self.varied if key not in self._parents}
+        known = {key: value for key, value in values.items() if value is not ABSENT}
+        return self.applicable(known | point)
 
     def sweep_config(self, point: Point, repeat: Repeat) -> Config:
         """A point's config, with the `sweep` section that describes the whole."""
         values = [axis.at(point[axis.key]) for axis in self.settings_axes if axis.key in point]
+        values.sort(
+            key=lambda override: override.key in self._parents
+        )  # A list, then its elements.
         values += [Override(*item) for item in repeat.settings.items()]
         tree = apply_values(self.tree_for(point), values)
         space = {key: axis.text for key, axis in self.axes.items()}
@@ -218,6 +344,14 @@ def data_key(config: Config) -> str:
     """A key shared by configs with the same data. A task can change how targets are read."""
     data, task = config.tree["data"], config.tree["task"]["_target_"]
     return json.dumps(data if task == "runner.tasks.auto.auto" else [data, task], sort_keys=True)
+
+
+def _timed(base: Tree, values: list[Override]) -> list[Override]:
+    """The values, with time as a search's whole budget if that is the only budget given."""
+    typed = {override.key: override.value for override in values}
+    if "sweep.trials" in typed or not typed.get("sweep.max_minutes", base["sweep"]["max_minutes"]):
+        return values
+    return [*values, Override("sweep.trials", None)]
 
 
 def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:

@@ -16,6 +16,7 @@ from runner.store import journal
 from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
 from runner.store.result import Result
+from runner.sweep.findings import findings
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import TrialTable
@@ -132,6 +133,7 @@ def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
         if tested := board.rows(1)[0].test.items():
             rows["test"] = ", ".join(f"{name[5:]} {number(value)}" for name, value in tested)
+        rows |= findings(board)
         ref = shlex.quote(board.best_trial(winner).folder.ref)
         rows["repeat"] = typed_command(folder, f"rerun {ref}")
     return rows

@@ -132,8 +132,6 @@ class Scheduler:
         if trial.is_settled and not was_only_tested:
             if self.pruner:
                 self.pruner.close(trial)
-            if self.search:
-                self.search.tell(trial.candidate)
             self.folders.tidy([trial])
         self.display.note(trial)
 
@@ -218,9 +216,18 @@ def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> N
     settings, shares = preflight.config.settings, preflight.shares
     done = sum(trial.is_settled for trial in table.trials)
     say(f"{settings.name}/{settings.id}", "bold")
+    plan = preflight.plan
+    over = "the default space" if plan.has_default_space else ", ".join(plan.axes) or "nothing"
     say_rows(
-        sweep=f"{preflight.settings.method} over {', '.join(preflight.plan.axes) or 'nothing'}"
-        + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else ""),
+        sweep=f"{preflight.settings.method} over {over}"
+        + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")
+    )
+    for index, axis in enumerate(plan.axes.values() if plan.has_default_space else ()):
+        say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
+    if plan.prior:
+        known = counted(len(plan.prior["results"]), "result")
+        say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
+    say_rows(
         trials=(f"{total:,}" if total else "as many as time allows")
         + (f", of which {done:,} are done" if done else ""),
         workers=f"{shares.workers}, with {counted(shares.threads, 'thread')} each"

@@ -1,7 +1,7 @@
-"""Random and TPE search: drawing points with Optuna, from a study rebuilt from the folders."""
+"""Random and TPE search: drawing points with Optuna, from a study made of the trials so far."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
@@ -12,9 +12,8 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from runner.config.compose import accepts
 from runner.config.dimensions import Choice, Dimension, Range
 from runner.config.objective import Objective
 from runner.config.overrides import spell
@@ -48,22 +47,26 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
 
 def to_optuna(point: Point, axes: Mapping[str, Axis]) -> dict[str, Any]:
     """A point's values on these axes, as `distribution_of` lists them."""
-    return {
-        key: spell(value) if isinstance(axes[key].dimension, Choice) else value
-        for key, value in point.items()
-        if key in axes
-    }
+    params = {}
+    for key, value in point.items():
+        dimension = axes[key].dimension if key in axes else None
+        # The config as it stands may lie outside the space.
+        if dimension is None or value not in dimension:
+            continue
+        if isinstance(dimension, Choice):  # 0 and 0.0 are one value, with two spellings.
+            value = spell(dimension.values[dimension.values.index(value)])
+        params[key] = value
+    return params
 
 
 class Search:
+    """Draws configs. It remembers nothing, so what it draws follows from the trials alone."""
+
     def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
         self._table, self._plan, self._settings = table, table.plan, settings
-        self._study = new_study(table.objectives)
-        self._asked: dict[Candidate, optuna.Trial] = {}
-        for candidate in table.candidates.values():
-            self._study.enqueue_trial(to_optuna(candidate.point, self._plan.axes))
-            self._asked[candidate], _ = self._ask()
-            self.tell(candidate)
+        axes = [*self._plan.group_axes, *self._plan.settings_axes]
+        self._distributions = {axis.key: distribution_of(axis.dimension) for axis in axes}
+        self._earlier = self._plan.prior.get("results", [])
 
     def __iter__(self) -> Iterator[Candidate]:
         """New configs until the budget is spent. Each is drawn only when it is needed."""
@@ -74,37 +77,66 @@ class Search:
                 say("The search has tried every config that it can find.")
                 return
 
-    def tell(self, candidate: Candidate) -> None:
-        """Pass on a config's score, if all its seeds are done."""
-        if candidate not in self._asked or not self._table.is_complete(candidate):
-            return
-        trial = self._asked.pop(candidate)
-        means = [candidate.mean(index) for index in range(len(self._table.objectives))]
-        scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
-        if len(candidate.successes) == len(candidate.trials) and len(scores) == len(means):
-            self._study.tell(trial, scores)
-            return
-        if len(means) == len(scores) == 1:
-            trial.report(scores[0], min(seed.step for seed in candidate.trials))
-        # TPE ignores a failed trial, and would come back to its region. A pruned one counts as bad.
-        self._study.tell(trial, state=TrialState.PRUNED)
-
     def _draw(self) -> Candidate | None:
         known, refusal = len(self._table.candidates), None
-        for attempt in range(_MOST_REDRAWS):
-            self._study.sampler = self._sampler(known, attempt)
-            trial, point = self._ask()
+        for point, unwanted in self._proposals(known):
             try:
-                candidate = self._table.candidate_at(point)
-                if len(self._table.candidates) > known:
-                    self._asked[candidate] = trial
-                    return candidate
+                digest = self._plan.digest(point)
             except ConfigError as error:  # Values that are each allowed may not be so together.
                 refusal = error
-            self._study.tell(trial, state=TrialState.FAIL)
+                continue
+            if digest not in self._table.candidates and digest not in unwanted:
+                return self._table.candidates.setdefault(digest, Candidate(point))
         if refusal and not known:
             raise refusal
         return None
+
+    def _proposals(self, number: int) -> Iterator[tuple[Point, Collection[str]]]:
+        """Points in order of preference, each with the digests that would make it a repeat."""
+        if number == 0 and self._plan.baseline is not None:
+            yield self._plan.baseline, ()
+        study = self._study()
+        if self._plan.prior and number == int(self._plan.has_default_space):
+            # It is trained again, so that this sweep has a model at least as good.
+            yield self._plan.applicable(self._ask(study, number, 0) | self._plan.prior["best"]), ()
+        tried = {result["digest"] for result in self._earlier}
+        for attempt in range(_MOST_REDRAWS):
+            yield self._plan.applicable(self._ask(study, number, attempt)), tried
+
+    def _study(self) -> optuna.Study:
+        study, table = new_study(self._table.objectives), self._table
+        if self._settings.method == "random":
+            return study
+        for result in self._earlier:
+            study.add_trial(self._observed(result["point"], result["scores"]))
+        for candidate in table.candidates.values():
+            is_running = not all(trial.is_settled or trial.is_waiting for trial in candidate.trials)
+            scores = None if is_running else table.scores(candidate)
+            study.add_trial(self._observed(candidate.point, scores, is_running=is_running))
+        return study
+
+    def _observed(
+        self, point: Point, scores: Sequence[float] | None, *, is_running: bool = False
+    ) -> FrozenTrial:
+        params = to_optuna(point, self._plan.axes)
+        # TPE ignores a failed trial, and would come back to its region. A pruned one counts as bad.
+        unscored = TrialState.RUNNING if is_running else TrialState.PRUNED
+        return optuna.create_trial(
+            state=TrialState.COMPLETE if scores else unscored,
+            values=scores,
+            params=params,
+            distributions={key: self._distributions[key] for key in params},
+        )
+
+    def _ask(self, study: optuna.Study, number: int, attempt: int) -> Point:
+        """A value for every axis, including those that turn out not to apply."""
+        study.sampler = self._sampler(number, attempt)
+        trial = study.ask(self._distributions)
+        study.tell(trial, state=TrialState.FAIL)  # So that a redraw takes no account of it.
+        axes = self._plan.axes
+        return {
+            key: _from_optuna(value, axes[key].dimension) for key, value in trial.params.items()
+        }
 
     def _sampler(self, number: int, attempt: int) -> optuna.samplers.BaseSampler:
         # A sampler with one seed would repeat its first draws after a resume.
@@ -118,26 +150,9 @@ class Search:
             multivariate=True,
         )
 
-    def _ask(self) -> tuple[optuna.Trial, Point]:
-        trial = self._study.ask()
-        point = {axis.key: _suggest(trial, axis) for axis in self._plan.group_axes}
-        tree = self._plan.tree_for(point)
-        for axis in self._plan.settings_axes:
-            if accepts(tree, axis.at(None)):
-                point[axis.key] = _suggest(trial, axis)
-        return trial, self._plan.applicable(point)
 
-
-def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
-    key, dimension = axis.key, axis.dimension
+def _from_optuna(drawn: Any, dimension: Dimension) -> Any:
     if isinstance(dimension, Choice):
-        by_spelling = {spell(value): value for value in dimension}
-        return by_spelling[trial.suggest_categorical(key, list(by_spelling))]
-    span = distribution_of(dimension)
-    if isinstance(span, IntDistribution):
-        return trial.suggest_int(key, span.low, span.high, step=span.step, log=span.log)
-    assert isinstance(span, FloatDistribution)
-    drawn = trial.suggest_float(key, span.low, span.high, step=span.step, log=span.log)
-    if isinstance(dimension, Range):  # The listed number, without Optuna's rounding error.
-        return dimension[round((drawn - dimension.start) / dimension.step)]
-    return drawn
+        return next(value for value in dimension if spell(value) == drawn)
+    # A range's listed number, without Optuna's rounding error.
+    return dimension.nearest(drawn) if isinstance(dimension, Range) else drawn

@@ -1,6 +1,7 @@
 """What a sweep's folder holds: its plan, and a table of its trials without their curves."""
 
 import json
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from runner.config.objective import Objective
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
 from runner.core.status import Status
+from runner.run.jobs import AT_A_RUNG, NEVER_PROMOTED
 from runner.store import journal
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
@@ -22,7 +24,7 @@ from runner.utils.redaction import redact_values
 
 # The fields of a plan that are stored as they are. The optional ones are left out when empty.
 _REQUIRED = ("earlier_points", "earlier_seeds", "data_digests")
-_OPTIONAL = ("data_pins", "earlier_folds", "references")
+_OPTIONAL = ("data_pins", "earlier_folds", "references", "has_default_space", "prior")
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +48,11 @@ class Trial:
     @property
     def is_settled(self) -> bool:
         return self.status.is_final or self.status is Status.FAILED
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has stopped at a rung, from which ASHA may yet promote it."""
+        return self.reason in (AT_A_RUNG.reason, NEVER_PROMOTED.reason)
 
     @property
     def label(self) -> str:
@@ -109,6 +116,12 @@ class TrialTable:
         """The candidate with this point's config. It is added if there is none yet."""
         return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
 
+    @property
+    def baseline(self) -> Candidate | None:
+        """The config as it stands, if the search began with that."""
+        first = next(iter(self.candidates.values()), None)
+        return first if self.plan.has_default_space else None
+
     def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
         trial = Trial(number, folder, repeat, candidate)
         self.trials.append(trial)
@@ -129,6 +142,14 @@ class TrialTable:
     def missing_repeats(self, candidate: Candidate) -> list[Repeat]:
         tried = {trial.repeat for trial in candidate.trials}
         return [repeat for repeat in self.plan.repeats if repeat not in tried]
+
+    def scores(self, candidate: Candidate) -> list[float] | None:
+        """A config's best value so far of each objective, unless one of its trials went wrong."""
+        if any(trial.status in (Status.FAILED, Status.DIVERGED) for trial in candidate.trials):
+            return None
+        means = [candidate.mean(index) for index in range(len(self.objectives))]
+        scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
+        return scores if len(scores) == len(means) else None
 
     def is_complete(self, candidate: Candidate) -> bool:
         is_settled = all(trial.is_settled for trial in candidate.trials)

@@ -106,7 +106,11 @@ def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
         ("-m optimizer.lr=glob(*)", "matches nothing"),
         ("-m sweep=random train.batch_size=interval(8,64)", "write int(interval("),
         ("-m seed=0,1 hydra/launcher=rya", "Did you mean ray?"),
-        ("-m sweep=tpe", "nothing to search"),
+        ("-m sweep=tpe model=custom model._target_=a.b optimizer.lr=0.1", "nothing to search"),
+        ("-m model.widths.2=8,16", "model.widths=[128,64] has no element 2"),
+        ("-m model=custom model._target_=a.b model.sizes.0=8,16", "There is no list model.sizes"),
+        ("-m seed=0,1 sweep.from=last", "Add sweep=tpe"),
+        ("-m sweep=tpe sweep.from=gone", "sweep.from: There are no runs"),
         ("-m task.label_smoothing=0,0.1", "Try objective.metric=val/accuracy"),
         (
             "-m seed=0,1 sweep.prune=asha objective.metric=[val/loss,val/accuracy]",

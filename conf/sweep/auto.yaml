@@ -1,0 +1,3 @@
+# For presets: a TPE search of the default space, or a grid if any values are swept.
+defaults:
+  - tpe

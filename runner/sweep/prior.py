@@ -1,0 +1,84 @@
+"""`sweep.from`: an earlier sweep's results, restated in the space of a new search."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from runner.artifacts.references import find_folder
+from runner.config.config import Config
+from runner.config.dimensions import Choice, is_number
+from runner.config.settings import Settings
+from runner.config.tree import ABSENT, Tree
+from runner.errors import ConfigError, TrialrunError
+from runner.store.folder import SweepFolder
+from runner.store.home import Home
+from runner.sweep.conditions import setting_in
+from runner.sweep.plan import Plan
+from runner.sweep.ranking import Leaderboard
+from runner.sweep.space import Point
+from runner.sweep.trial_table import TrialTable, read_trial_table
+
+
+def with_prior(plan: Plan, settings: Settings) -> Plan:
+    """The plan with what it needs of the earlier sweep, which may then be deleted."""
+    assert settings.sweep
+    ref = settings.sweep.earlier
+    if ref is None:
+        return replace(plan, prior={})
+    if settings.sweep.method == "grid":
+        raise ConfigError(f"sweep.from={ref} is for a search. Add sweep=tpe.")
+    # A rerun means the same sweep by `last` as the original did.
+    meant = plan.prior["sweep"] if plan.prior.get("typed") == ref else ref
+    try:
+        folder = find_folder(Home(Path(settings.home)), meant, uri=settings.tracking.uri)
+        if not isinstance(folder, SweepFolder):
+            raise ConfigError(f"{folder.ref} is a single run. Name a sweep.")
+        prior = _restated(read_trial_table(folder), plan, settings)
+    except TrialrunError as error:
+        raise type(error)(f"sweep.from: {error}") from error
+    return replace(plan, prior={"typed": ref, "sweep": str(folder.path), **prior})
+
+
+def _restated(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
+    """`best` is the point to try first, and `results` are what the sampler learns from."""
+    if list(earlier.objectives) != settings.objective.all:
+        goals = earlier.objectives
+        raise ConfigError(
+            "that sweep had another objective, so its scores do not compare. Use "
+            f"'objective.metric=[{','.join(goal.metric for goal in goals)}]' "
+            f"'objective.mode=[{','.join(goal.mode for goal in goals)}]'."
+        )
+    board = Leaderboard(earlier)
+    if board.leader is None:
+        raise ConfigError("that sweep has no result yet. Resume it first.")
+    results = []
+    for digest, candidate in earlier.candidates.items():
+        if not any(trial.is_settled or trial.is_waiting for trial in candidate.trials):
+            continue
+        values = _values(candidate.trials[0].folder.config(), plan)
+        inside = {key: value for key, value in values.items() if value in plan.axes[key].dimension}
+        # A score is of no use if it may be owed to a value that is now out of range.
+        if all(key in inside or key not in candidate.point for key in values):
+            point = plan.applicable(inside)
+            results.append({"point": point, "scores": earlier.scores(candidate), "digest": digest})
+    best = _values(board.leader.trials[0].folder.config(), plan)
+    return {"best": _moved_inside(best, plan), "results": results}
+
+
+def _values(config: Config, plan: Plan) -> Point:
+    """What a trial had for the keys that are swept now, whether or not they were then."""
+    values = {key: setting_in(config.tree, key) for key in plan.varied}
+    return {key: value for key, value in values.items() if value is not ABSENT}
+
+
+def _moved_inside(values: Point, plan: Plan) -> Point:
+    """The nearest values in the space. One that has no nearest is left for the search to draw."""
+    point = {}
+    for key, value in values.items():
+        dimension = plan.axes[key].dimension
+        if value in dimension:
+            point[key] = value
+        elif is_number(value) and not isinstance(dimension, Choice):
+            point[key] = dimension.nearest(value)
+        elif is_number(value) and all(map(is_number, dimension.bounds)):
+            point[key] = min((abs(other - value), other) for other in dimension.bounds)[1]
+    return point
