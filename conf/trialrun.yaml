@@ -22,7 +22,7 @@ home: null  # the folder that all output goes into. null: $TRIALRUN_HOME, else r
 
 train:
   steps: null        # set steps or epochs; with neither, training makes one pass
-  epochs: 30
+  epochs: 30         # auto: from 100 for a small data set, down to 4 for a very large one
   stop_at: null      # pause once at this step; the learning rate schedule keeps its full length
   max_minutes: null  # pause after this long; the clock restarts on each resume
   batch_size: 64     # the global batch size, across all devices

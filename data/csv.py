@@ -6,8 +6,11 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from runner.core.batch import flatten, select
 from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
+from runner.core.spec import Field as ArrayField
+from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.leaks import leak_warnings
 from runner.datasets.learned_columns import Learned, learn_columns
@@ -19,7 +22,8 @@ from runner.datasets.table_rows import shown_rows
 from runner.datasets.table_targets import check_classes, table_targets
 from runner.errors import DataError
 from runner.serving.cells import Coded
-from runner.serving.columns import Column, Encoded
+from runner.serving.columns import Column
+from runner.serving.embedded import VERSION, Embedded, EmbeddedColumn
 from runner.serving.files import files_in
 from runner.serving.schema import Field
 from runner.serving.table_files import OTHER_SUFFIXES, SUFFIXES
@@ -29,6 +33,7 @@ from runner.utils.buffers import taken
 from runner.utils.terminal import counted
 
 _MOST_NAMES_SHOWN = 30
+_LARGEST_BATCH = 256
 # A matrix up to this size is expanded once, and a larger one a batch at a time.
 _MOST_VALUES_TO_EXPAND = 1 << 24
 
@@ -101,29 +106,42 @@ def csv(
         arrays["weights"] = weights.astype(np.float32)
 
     train = examples[rows["train"]]
-    learned = Learned(known.columns) if known else learn_columns(table, train, rules)
-    inputs = Encoded(learned.columns, table.schema, table.values, len(table.lines), rules)
+    embeds = context.embeds_columns
+    learned = Learned(known.columns) if known else learn_columns(table, train, rules, embeds=embeds)
+    encoder = TableEncoding(learned.columns, table.schema, reading)
+    inputs = encoder.encoded(table.values, len(table.lines))
     is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
-    if is_small or rules == 1:
-        arrays = {"inputs": inputs[examples], **arrays}
+    expanded = flatten("inputs", inputs[examples]) if is_small or rules == 1 else {}
 
     def fetch(rows: Array) -> Batch:
-        batch = {name: taken(values, rows) for name, values in arrays.items()}
-        return batch if "inputs" in batch else {"inputs": inputs[examples[rows]], **batch}
+        batch = {name: taken(values, rows) for name, values in (expanded | arrays).items()}
+        return batch if expanded else flatten("inputs", inputs[examples[rows]]) | batch
 
-    digested = list(arrays.values())
-    if rules > 1:
-        rest = (values for name, values in arrays.items() if name != "inputs")
-        digested = [inputs.numbers[examples], inputs.ones[examples], *rest]
-    digest = digest_of(*digested, *rows.values(), np.array(targets.names))
+    digested = expanded.values() if rules == 1 else inputs.contents(examples)
+    digest = digest_of(*digested, *arrays.values(), *rows.values(), np.array(targets.names))
     source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
+    if isinstance(inputs, Embedded):
+        source.spec = _with_embedded(source.spec, inputs, fetch(np.arange(1)), len(train))
+        source.default_batch_size = _batch_size_for(len(train))
     source.encoding = context.encoding if known else _encoding(table, learned.columns, reading)
     source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
-    used = [] if known else [column.name for column in learned.columns]
+    used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
     leaks = leak_warnings(table, used, targets, examples, rows["train"])
     source.warnings = [*_passed_over(path), *warnings, *table.warnings, *learned.warnings, *leaks]
     source.show_rows = partial(shown_rows, table, examples)
     return source
+
+
+def _with_embedded(spec: Spec, inputs: Embedded, batch: Batch, rows: int) -> Spec:
+    fields = {key: ArrayField(array.shape[1:], array.dtype.name) for key, array in batch.items()}
+    shape, dtype = next(iter(select(fields, "inputs").values()))
+    table = inputs.sizes | {"rows": rows}
+    return replace(spec, input_shape=shape, input_dtype=dtype, fields=fields, table=table)
+
+
+def _batch_size_for(rows: int) -> int:
+    """A power of two that gives an epoch of about 16 steps, or more on a large table."""
+    return min(_LARGEST_BATCH, 1 << (rows // 16).bit_length())
 
 
 def _known(context: Context, target: Sequence[str]) -> TableEncoding | None:
@@ -176,6 +194,8 @@ def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -
         "reading": stated,
         "target_is_text": any(table.schema[name].is_coded for name in table.targets),
     }
+    if isinstance(columns[0], EmbeddedColumn):
+        encoding["embedded"] = VERSION
     if reading.rules == 1:
         orders = {table.schema[c.name].day_first for c in columns if c.kind == "date"} - {None}
         stated["day_first"] = orders.pop() if len(orders) == 1 else None
@@ -190,11 +210,13 @@ def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -
 def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
     columns = learned.columns
     fields = [table.schema[column.name] for column in columns]
+    embedded = [column for column in columns if isinstance(column, EmbeddedColumn)]
     lists = {
         "read with": table.notes,
         "numbers": [column.name for column in columns if column.kind == "number"],
         "dates": [column.name for column in columns if column.kind == "date"],
         "categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.kind == "category"],
+        "text": [f"{c.name} ({len(c.terms):,} terms)" for c in embedded if c.terms],
         "true or false": [f.name for f in fields if f.booleans and f.is_coded],
         "decimal comma": [field.name for field in fields if field.decimal == ","],
         "day first": [field.name for field in fields if field.day_first],
@@ -207,3 +229,5 @@ def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
         if names:
             more = f" and {hidden} more" if hidden > 0 else ""
             yield f"{heading}: {', '.join(names[:_MOST_NAMES_SHOWN])}{more}"
+    if not embedded:
+        yield "experiment=table usually gives a better model, and can use text"

@@ -35,6 +35,27 @@ def fruit(rows=120, seed=0):
     return table
 
 
+def reviews(rows=240, seed=0):
+    """The stars follow from a word in the review, and the price from the shop and the weekday."""
+    random = np.random.default_rng(seed)
+    liked, shop = np.arange(rows) % 2, random.integers(3, size=rows)
+    days = np.datetime64("2023-01-02") + random.integers(700, size=rows)
+    filler = random.choice(["the", "box", "came", "today", "Süß", "and", "it's", "so"], (rows, 5))
+    verdicts = np.array(["awful!", "lovely."])[liked]
+    table = pd.DataFrame(
+        {
+            "review": [" ".join(words) for words in np.column_stack([filler, verdicts])],
+            "shop": np.array(["north", "south", "web"])[shop],
+            "bought": days.astype(str),
+            "items": random.integers(1, 6, rows).astype(float),
+            "price": (10.0 * shop + 5 * ~np.is_busday(days) * random.random(rows)).round(2),
+            "stars": np.array(["few", "many"])[liked],
+        }
+    )
+    table.loc[3::10, "items"] = table.loc[5::40, "review"] = np.nan
+    return table
+
+
 def write_images(folder, count=12, side=8):
     """A folder for each of two colours."""
     random = np.random.default_rng(0)
@@ -47,10 +68,13 @@ def write_images(folder, count=12, side=8):
     return folder
 
 
-def source_of(kind, path, wanted=None, **settings):
+def source_of(kind, path, wanted=None, embeds=False, **settings):
     """What `data=KIND data.path=PATH` opens."""
     shipped = from_yaml((ROOT / f"conf/data/{kind}.yaml").read_text())
-    return open_source(Target(**shipped | {"path": path and str(path)} | settings), Context(wanted))
+    return open_source(
+        Target(**shipped | {"path": path and str(path)} | settings),
+        Context(wanted, embeds_columns=embeds),
+    )
 
 
 def whole(source, split):

@@ -1,4 +1,5 @@
 # A table: CSV, TSV, Excel, JSON Lines or Parquet. The run's header shows each column's type.
+# For a stronger model, which also uses text, try experiment=table.
 _target_: runner.data.csv.csv
 path: ???        # a file, a folder, a glob or a list of them
 target: ???      # the column to predict, or a list of them

@@ -1,22 +1,28 @@
 """A SavedModel's `raw` endpoint: a table's columns in and predictions out, all in the graph."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from runner.serving import spellings
+from runner.artifacts.raw_text import bags, looked_up, normalised, single_spaced
+from runner.core.batch import Nested
+from runner.serving import embedded, spellings
 from runner.serving.columns import MISSING, UNSEEN, Column
+from runner.serving.embedded import EmbeddedColumn
 from runner.serving.schema import Field
 from runner.serving.signature import Signature
 from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading
 from runner.tasks.regression import in_own_units
 
+_CODED = ("category", "text")
+
 
 def raw_endpoint(
-    serve: Callable[[tf.Tensor], tf.Tensor], signature: Signature
+    serve: Callable[[Nested], tf.Tensor], signature: Signature
 ) -> tuple[Callable[..., Any], list[Any]]:
     """For servers without Python. A missing number is NaN, and a date is its days since 1970."""
     model = TableEncoding.of(signature.encoding)
@@ -27,14 +33,17 @@ def raw_endpoint(
     }
 
     def raw(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        values = {column.name: given[name] for name, column in columns.items()}
+        if model.embedded:
+            return _decoded(serve(_embedded(values, model)), signature)
         parts = [
-            _encoded(given[name], column, model.schema[column.name], model.trained)
-            for name, column in columns.items()
+            _encoded(values[column.name], column, model.schema[column.name], model.trained)
+            for column in model.columns
         ]
         return _decoded(serve(tf.concat(parts, 1)), signature)
 
     specs = {
-        name: tf.TensorSpec([None], tf.string if column.kind == "category" else tf.float64, name)
+        name: tf.TensorSpec([None], tf.string if column.kind in _CODED else tf.float64, name)
         for name, column in columns.items()
     }
     return raw, [specs]
@@ -44,23 +53,83 @@ def _encoded(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
     if column.kind == "category":
         if reading.rules == 1:
             exact = {name: index for index, name in enumerate(column.categories)}
-            indices = _looked_up(values, exact | {"": MISSING}, UNSEEN)
+            indices = looked_up(values, exact | {"": MISSING}, UNSEEN)
         else:
             indices = _indices(values, column, field, reading)
         is_missing, encoded = indices == MISSING, tf.one_hot(indices, len(column.categories))
     else:
-        is_missing = tf.math.is_nan(values)
-        for marker in spellings.numbers_in(reading.missing) if reading.rules > 1 else ():
-            is_missing |= values == tf.constant(marker, tf.float64)
+        is_missing = _is_missing(values, reading)
         scaled = (values - column.mean) / column.scale
         encoded = tf.where(is_missing, tf.zeros_like(values), scaled)[:, None]
     parts = [encoded, is_missing[:, None]] if column.has_gaps else [encoded]
     return tf.concat([tf.cast(part, tf.float32) for part in parts], 1)
 
 
+def _is_missing(numbers: tf.Tensor, reading: Reading) -> tf.Tensor:
+    is_missing = tf.math.is_nan(numbers)
+    for marker in spellings.numbers_in(reading.missing) if reading.rules > 1 else ():
+        is_missing |= numbers == tf.constant(marker, tf.float64)
+    return is_missing
+
+
+def _embedded(given: dict[str, tf.Tensor], model: TableEncoding) -> dict[str, tf.Tensor]:
+    """What `embedded.Embedded` gives."""
+    columns, reading = model.embedded, model.trained
+    numbers, codes, texts = [], [], []
+    for column, start in zip(columns, embedded.first_terms(columns).tolist(), strict=False):
+        values, field = given[column.name], model.schema[column.name]
+        if column.kind == "text":
+            values = normalised(values)
+            blanks = dict.fromkeys(_missing_words(field, reading), "")
+            texts.append(
+                bags(looked_up(tf.strings.lower(values, "utf-8"), blanks, values), column, start)
+            )
+        elif column.kind == "category":
+            indices = _indices(normalised(values), column, field, reading)
+            is_own = (indices >= 0) & (indices < len(column.categories) - column.rare)
+            codes.append(_code(column, indices, is_own, indices == MISSING))
+        else:
+            is_missing = _is_missing(values, reading)
+            values = tf.where(is_missing, tf.constant(column.median, tf.float64), values)
+            numbers.append(tf.cast(column.scaled(values), tf.float32))
+            codes += _codes_of_numbers(values, is_missing, column)
+    inputs = {"numbers": tf.stack(numbers, 1)} if numbers else {}
+    if codes:
+        inputs["codes"] = tf.stack(codes, 1) + embedded.first_codes(columns)[:-1].tolist()
+    if texts:
+        terms, weights = zip(*texts, strict=True)
+        inputs |= {"terms": tf.concat(terms, 1), "term_weights": tf.concat(weights, 1)}
+    return inputs
+
+
+def _codes_of_numbers(
+    values: tf.Tensor, is_missing: tf.Tensor, column: EmbeddedColumn
+) -> Iterator[tf.Tensor]:
+    if column.has_own_code:
+        common = tf.constant([*column.common, math.inf], tf.float64)
+        indices = tf.searchsorted(common, values)
+        is_own = (tf.gather(common, indices) == values) & ~is_missing
+        yield _code(column, indices, is_own, is_missing)
+    parts = embedded.calendar_parts(values) if column.calendar else {}
+    for name in column.calendar:
+        yield _code(column, tf.cast(parts[name], tf.int32), ~is_missing, is_missing)
+
+
+def _code(
+    column: Column, indices: tf.Tensor, is_own: tf.Tensor, is_missing: tf.Tensor
+) -> tf.Tensor:
+    others = tf.where(is_missing & column.has_gaps, embedded.MISSING_CODE, embedded.OTHER_CODE)
+    return tf.where(is_own, embedded.FIRST_CODE + indices, others)
+
+
+def _missing_words(field: Field, reading: Reading) -> list[str]:
+    words = [*([""] if field.declared else sorted(spellings.MISSING)), *reading.missing]
+    return [spellings.cleaned(word).lower() for word in words]
+
+
 def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
     """What the schema and `Column.indices` do with a cell. Each lookup overrules the one before."""
-    values = tf.strings.strip(tf.strings.regex_replace(values, r"[\s\pZ]+", " "))
+    values = single_spaced(values)
     lower = tf.strings.lower(values, "utf-8")
     if field.declared:
         key = tf.where((lower == "true") | (lower == "false"), lower, values)
@@ -68,23 +137,14 @@ def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
         key = tf.strings.regex_replace(lower, r"\.+$", "")
     for pattern, replacement in spellings.NUMBER_KEY:
         key = tf.strings.regex_replace(key, pattern, replacement)
-    indices = _looked_up(key, column.spellings(field, reading.rules), UNSEEN)
+    indices = looked_up(key, column.spellings(field, reading.rules), UNSEEN)
     exact = {name: index for index, name in enumerate(column.categories)}
-    indices = _looked_up(values, dict.fromkeys(spellings.PANDAS_MISSING, MISSING) | exact, indices)
+    indices = looked_up(values, dict.fromkeys(spellings.PANDAS_MISSING, MISSING) | exact, indices)
     if field.booleans:
         usual = {word: field.booleans[truth] for word, truth in spellings.BOOLEANS.items()}
-        indices = _looked_up(lower, {w: exact.get(n, UNSEEN) for w, n in usual.items()}, indices)
-    words = [*([""] if field.declared else sorted(spellings.MISSING)), *reading.missing]
-    indices = _looked_up(lower, {spellings.cleaned(w).lower(): MISSING for w in words}, indices)
-    return _looked_up(values, {word: exact[word] for word in field.keep if word in exact}, indices)
-
-
-def _looked_up(texts: tf.Tensor, indices: dict[str, int], otherwise: Any) -> tf.Tensor:
-    if not indices:
-        return otherwise
-    matches = texts[:, None] == tf.constant(list(indices))
-    found = tf.gather(list(indices.values()), tf.argmax(matches, 1))
-    return tf.where(tf.reduce_any(matches, 1), found, otherwise)
+        indices = looked_up(lower, {w: exact.get(n, UNSEEN) for w, n in usual.items()}, indices)
+    indices = looked_up(lower, dict.fromkeys(_missing_words(field, reading), MISSING), indices)
+    return looked_up(values, {word: exact[word] for word in field.keep if word in exact}, indices)
 
 
 def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:

@@ -44,6 +44,7 @@ class Evaluator:
             stored["batch_size"],
             stored["data_pins"] or {},
             rules=stored.get("rules", 1),
+            embeds_columns=bool(trained.spec.table),
         )
         if other:
             choice, path = stored["choices"]["data"], other.expanduser().absolute()

@@ -35,7 +35,7 @@ def signature_of(
         "data_pins": source_extras(source).pins,
     }
     inputs: Json = {"dtype": spec.input_dtype, "shape": spec.input_shape}
-    if encoding["kind"] == "fields":
+    if encoding["kind"] == "fields" or spec.table:
         inputs = _side(_input_fields(spec, model))
     if task and task.output_shape and "fields" not in inputs and not decoding.get("compiled"):
         outputs: Json = {"dtype": "float32", "shape": task.output_shape}
@@ -65,7 +65,7 @@ def signature_of(
 
 
 def _stored(spec: Spec) -> Json:
-    return {name: value for name, value in vars(spec).items() if name != "fields" or value}
+    return {name: value for name, value in vars(spec).items() if value != {}}
 
 
 def foreign_signature(model: keras.Model) -> Signature:

@@ -65,6 +65,11 @@ def _in_order(span: tuple[int, int]) -> tuple[int, int]:
     return span
 
 
+def _auto_epochs(steps_per_epoch: int) -> int:
+    """Four times the data gets twice the steps."""
+    return min(max(round(400 / math.sqrt(steps_per_epoch)), 4), 100)
+
+
 def _by_name(given: object) -> object:
     return (
         {str(index): hook for index, hook in enumerate(given)} if isinstance(given, list) else given
@@ -104,6 +109,10 @@ class Target(Section):
         return dict(self.model_extra or {})
 
 
+class ModelSettings(Target):
+    embeds_columns: Annotated[bool, Decides("data_digest"), Decides("schedule_steps")] = False
+
+
 class OptimizerSettings(Target):
     lr: Annotated[Positive, Mark.GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
     # Keras takes nonsense for these, and then trains to NaN or not at all.
@@ -141,7 +150,7 @@ class BackendSettings(Target):
 
 class TrainSettings(Section):
     steps: Annotated[RunLength[Count | None], OtherUnit("epochs")]
-    epochs: RunLength[Positive | None]
+    epochs: RunLength[Positive | Literal["auto"] | None]
     stop_at: Annotated[Count | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
     max_minutes: Annotated[Positive | None, Mark.RESUMABLE, Mark.OUTSIDE_GRAPH]
     batch_size: Annotated[
@@ -168,7 +177,8 @@ class TrainSettings(Section):
     ]
 
     def length(self, steps_per_epoch: int) -> int:
-        return self.steps or math.ceil(round((self.epochs or 1) * steps_per_epoch, 6))
+        epochs = _auto_epochs(steps_per_epoch) if self.epochs == "auto" else self.epochs
+        return self.steps or math.ceil(round((epochs or 1) * steps_per_epoch, 6))
 
 
 class DistillSettings(Section):
@@ -321,7 +331,7 @@ class Settings(Section):
         Decides("plan"),
         Decides("schedule_steps"),
     ]
-    model: Annotated[StepPart[Target], Arguments(arguments.ModelArguments), Decides("plan")]
+    model: Annotated[StepPart[ModelSettings], Arguments(arguments.ModelArguments), Decides("plan")]
     task: Annotated[StepPart[Target], Arguments(arguments.TaskArguments), Mark.YIELDS_TO_USERS_CODE]
     learner: Annotated[StepPart[Target], Arguments(arguments.LearnerArguments), Decides("plan")]
     distill: StepPart[DistillSettings]

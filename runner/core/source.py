@@ -85,6 +85,8 @@ class SourceExtras:
     """Whether training batches differ in shape, so that `Stream.take` gives lists of arrays."""
     batch_size: int | None = None
     """The size of the source's own batches, which then replaces `train.batch_size`."""
+    default_batch_size: int | None = None
+    """A batch size that suits the data, for a run that does not set `train.batch_size`."""
     inexact: Sequence[str] = ()
     """The reasons why a resumed run would not get the same batches as an unbroken one."""
     first_spec: Spec | None = None
@@ -146,6 +148,8 @@ class Context:
     """`train.steps`, if that is how the run's length is given."""
     is_batch_size_given: bool = False
     """Whether the user chose `train.batch_size`, rather than leaving its default."""
+    embeds_columns: bool = False
+    """Whether the model takes a table as `serving.embedded` describes it, and not one-hot."""
 
     def parts(self, parts: Mapping[Split, Part]) -> dict[Split, Part]:
         return {"test": parts["train"]} if self.spec else dict(parts)

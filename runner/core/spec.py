@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.core.batch import select
 
@@ -45,8 +45,8 @@ class Spec:
     log_mean: tuple[float, ...] = ()
     log_scale: tuple[float, ...] = ()
     """The same of log(target + `log_shift`), if no target in the training split is negative."""
-    columns: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
-    """What each part of the inputs holds, if a table is read for a model that embeds it."""
+    table: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """For a model that embeds a table's columns: how many `codes`, `terms` and training `rows`."""
     fields: Mapping[str, Field] = field(default_factory=dict, hash=False)
     """Each array of a batch, by its key. It may be empty if there is one input and one target."""
 

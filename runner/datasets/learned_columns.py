@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.core.source import Array
+from runner.datasets.embedded_columns import embedded, is_text, often_repeat, text_column
 from runner.datasets.inference import declaring
 from runner.datasets.parsed_tables import ParsedTable
 from runner.errors import ConfigError
@@ -36,18 +37,23 @@ class Learned:
     warnings: list[str] = field(default_factory=list)
 
 
-def learn_columns(table: ParsedTable, train: Array, rules: int) -> Learned:
+def learn_columns(table: ParsedTable, train: Array, rules: int, *, embeds: bool = False) -> Learned:
     """For every column that has no other role. `train` are the training rows."""
     learned, aside = Learned(left_out=[*table.left_out]), {*table.targets, *table.roles.values()}
     # Sorted, so that their order in the file changes nothing.
     for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
         source, seen = table.schema[name], table.values[name].take(train)
-        if source.kind == "text":
-            learned.left_out.append(f"{name} (text, which data=csv does not use)")
-        elif what := _why_unusable(source, seen, name == table.first_column, rules):
-            learned.left_out.append(f"{name} ({what})")
+        unusable = _why_unusable(source, seen, name == table.first_column, rules)
+        if isinstance(seen, Coded) and (embeds or unusable or source.kind == "text"):
+            if source.kind == "text" or (not source.declared and is_text(seen)):
+                _add_text(learned, source, seen, embeds)
+                continue
+            if embeds and often_repeat(seen):
+                unusable = None
+        if unusable:
+            learned.left_out.append(f"{name} ({unusable})")
             learned.warnings.append(
-                f"{name} looks like {what}, and is left out. "
+                f"{name} looks like {unusable}, and is left out. "
                 f"{declaring(name, source.kind)} keeps it."
             )
         else:
@@ -55,15 +61,32 @@ def learn_columns(table: ParsedTable, train: Array, rules: int) -> Learned:
                 seen, warnings = respelt(source, seen, rules)
                 learned.warnings += warnings
             if column := _learn(source, seen):
-                learned.columns.append(column)
+                learned.columns.append(embedded(column, seen) if embeds else column)
             else:
                 learned.left_out.append(f"{name} (never varies)")
     if not learned.columns:
+        has_text = any(reason.endswith("(free text)") for reason in learned.left_out)
+        fix = " To learn from text, use experiment=table." if has_text else ""
         raise ConfigError(
             f"{table.files[0][0]} has no column left to learn from. Left out: "
-            f"{', '.join([*learned.left_out, *sorted(aside)])}."
+            f"{', '.join([*learned.left_out, *sorted(aside)])}.{fix}"
         )
     return learned
+
+
+def _add_text(learned: Learned, source: Field, values: Coded, embeds: bool) -> None:
+    name = source.name
+    if not embeds:
+        learned.left_out.append(f"{name} (free text)")
+        if not source.declared:
+            learned.warnings.append(
+                f"{name} looks like free text, and is left out. To learn from its words, use "
+                "experiment=table."
+            )
+    elif column := text_column(name, values):
+        learned.columns.append(column)
+    else:
+        learned.left_out.append(f"{name} (text, in which no word recurs)")
 
 
 def _why_unusable(source: Field, values: Values, is_first: bool, rules: int) -> str | None:

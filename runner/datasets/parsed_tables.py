@@ -92,7 +92,8 @@ def parse(
     if known:
         for table in tables:
             known.require_columns(table)
-        fields = {name: one for name, one in known.schema.items() if one.kind != "text"}
+        used = {column.name for column in known.columns}
+        fields = {n: one for n, one in known.schema.items() if one.kind != "text" or n in used}
         targets = [next((n for n in fields if first.find(n) == name), name) for name in targets]
     for name in [*targets, *roles.values()] if known else first.columns:
         if name not in fields and (kind := types.get(name)) != "ignore":

@@ -33,6 +33,7 @@ def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
         rules=settings.pinned.rules,
         steps=settings.train.steps,
         is_batch_size_given="train.batch_size" in settings.pinned.given,
+        embeds_columns=settings.model.embeds_columns,
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from runner.core.batch import nest
 from runner.errors import ConfigError
 from runner.learners.graphs import calls_in, functional
 from runner.learners.learner import Sample
@@ -36,9 +37,9 @@ def ceilings(model: keras.Model, sample: Sample) -> dict[str, float]:
         keras.ops.quantile(keras.ops.cast(tensor, "float32"), _PERCENTILE / 100)
         for tensor in outputs.values()
     ]
-    probe = keras.Model(model.inputs[0], keras.ops.stack(highest))
+    probe = keras.Model(model.input, keras.ops.stack(highest))
     measure = network_of(probe, probe.weights)
-    found = np.max([measure(batch["inputs"]) for batch in sample.batches], axis=0)
+    found = np.max([measure(nest(batch, "inputs")) for batch in sample.batches], axis=0)
     return {
         name: float(f"{ceiling:.4g}") or 1.0 for name, ceiling in zip(outputs, found, strict=True)
     }

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.core.batch import nest
 from runner.core.constraints import Count, Factor
 from runner.core.source import Array
 from runner.core.task import Tensors, task_extras
@@ -144,7 +145,7 @@ def _effects(model: keras.Model, channels: Channels, sample: Sample) -> Array:
         kernels = [weights[indices[id(call.operation.kernel)]] for call in channels.producers]
         with tf.GradientTape() as tape:
             tape.watch(kernels)
-            losses = sample.task.losses(batch, forward(model, weights, batch["inputs"]))
+            losses = sample.task.losses(batch, forward(model, weights, nest(batch, "inputs")))
             loss = tf.add_n(list(losses.values()))
         gradients = tape.gradient(loss, kernels, unconnected_gradients="zero")
         return list(map(tf.multiply, kernels, gradients))

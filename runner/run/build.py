@@ -162,6 +162,8 @@ def build(
 
 def _with_batch_size_of(source: Source, config: Config) -> Config:
     settings, own = config.settings, source_extras(source).batch_size
+    if own is None and "train.batch_size" not in settings.pinned.given:
+        own = source_extras(source).default_batch_size
     if own in (None, settings.train.batch_size):
         return config
     if "train.batch_size" in settings.pinned.given:

@@ -24,5 +24,10 @@ def check_data_early(settings: Settings) -> None:
         return
     paths = (value for key, value in data.arguments.items() if key.endswith("path"))
     if not any(Path(path).is_fifo() for path in paths if isinstance(path, str)):  # Read only once.
-        context = Context(_WANTED[task], pinned=pinned.data or {}, rules=pinned.rules)
+        context = Context(
+            _WANTED[task],
+            pinned=pinned.data or {},
+            rules=pinned.rules,
+            embeds_columns=settings.model.embeds_columns,
+        )
         instantiate("data", data, context=context)

@@ -111,6 +111,10 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def contents(self, rows: Array) -> list[Array]:
+        """Arrays that change whenever the inputs of these rows do."""
+        return [self.numbers[rows], self.ones[rows]]
+
     def __getitem__(self, rows: Array | slice) -> Array:
         numbers, ones = self.numbers[rows], self.ones[rows]
         if not ones.shape[-1]:

@@ -34,7 +34,7 @@ def predict(
             frame = pd.DataFrame({"prediction": list(masks)})
         return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
 
-    if "fields" in signature.inputs:
+    if "fields" in signature.inputs and signature.encoding["kind"] != "table":
         for batches in fields.batches(raw, signature, keep, warn, stated):
             yield pd.concat(map(predicted, batches)).sort_index().reset_index(drop=True)
     else:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from ..errors import ConfigError, DataError
 from .cells import Cells
 from .columns import Column, Encoded
+from .embedded import VERSION, Embedded, EmbeddedColumn
 from .files import files_in
 from .formats import day_first_of, shown_day_first
 from .schema import Field, Problems, Report, Values, apply_schema
@@ -39,12 +40,26 @@ class TableEncoding:
 
     @classmethod
     def of(cls, encoding: Json) -> "TableEncoding":
-        columns = [Column(**column) for column in encoding["columns"]]
+        if encoding.get("embedded", VERSION) > VERSION:
+            raise ConfigError("This model was written by a newer trialrun. Upgrade trialrun.")
+        kind = EmbeddedColumn if "embedded" in encoding else Column
+        columns = [kind(**column) for column in encoding["columns"]]
         # The first rules stored no schema.
         implied = [{"name": c.name, "kind": c.kind, "keep": c.categories} for c in columns]
         schema = [Field(**field) for field in encoding.get("schema", implied)]
         trained = Reading(**encoding["reading"], rules=encoding.get("rules", 1))
         return cls(columns, {field.name: field for field in schema}, trained)
+
+    @property
+    def embedded(self) -> list[EmbeddedColumn]:
+        """The columns, if the model embeds them. Empty if it takes them one-hot."""
+        return [column for column in self.columns if isinstance(column, EmbeddedColumn)]
+
+    def encoded(self, values: Mapping[str, Values], count: int) -> Encoded | Embedded:
+        """The model's inputs for `count` rows."""
+        if self.embedded:
+            return Embedded(self.embedded, self.schema, values, count, self.trained.rules)
+        return Encoded(self.columns, self.schema, values, count, self.trained.rules)
 
     def reading(self, stated: Mapping[str, Any]) -> Reading:
         """For a new file, of which the user may have stated something."""
@@ -75,7 +90,7 @@ class TableEncoding:
 
 def encoded_pieces(
     raw: Any, encoding: Json, keep: Sequence[str], warn: Warn, stated: Mapping[str, Any]
-) -> Iterator[tuple[Encoded, pd.DataFrame]]:
+) -> Iterator[tuple[Encoded | Embedded, pd.DataFrame]]:
     """The inputs a piece of the table at a time, each with the columns to `keep` beside it."""
     model, problems = TableEncoding.of(encoding), Problems()
     reading, names = model.reading(stated), [column.name for column in model.columns]
@@ -91,8 +106,7 @@ def encoded_pieces(
                 schema = [with_date_order(field, table, read, problems) for field in schema]
                 values = apply_schema(table, schema, problems)
                 model.report_unfamiliar(table, values, problems)
-                inputs = Encoded(model.columns, model.schema, values, len(table), reading.rules)
-                yield inputs, _kept(table, keep, source)
+                yield model.encoded(values, len(table)), _kept(table, keep, source)
             _report_totals(table, model, problems)
     for warning in problems.warnings():
         warn(warning)

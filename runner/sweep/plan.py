@@ -341,8 +341,10 @@ class Plan:
 
 
 def data_key(config: Config) -> str:
-    """A key shared by configs with the same data. A task can change how targets are read."""
+    """A key shared by configs with the same data. A task or a model can change how it is read."""
     data, task = config.tree["data"], config.tree["task"]["_target_"]
+    if config.tree["model"].get("embeds_columns"):
+        data = [data, "embedded"]
     return json.dumps(data if task == "runner.tasks.auto.auto" else [data, task], sort_keys=True)
 
 

@@ -55,7 +55,7 @@ class Classification(Probabilistic):
         self.positive = self._more.positive
         """The index of the class that precision and recall are about. None for a mean over all."""
         self._has_auc = (
-            (bool(spec.columns) if auc is None else auc)
+            (bool(spec.table) if auc is None else auc)
             and (self.target, spec.outputs) == ("class", 2)
             and "auc" not in self._more.names
         )

@@ -50,7 +50,7 @@ class Regression(TaskExtras):
             self._log_shift, self._mean, self._scale = spec.log_shift, spec.log_mean, spec.log_scale
             # A held-out target may be zero or less, although none was in training.
             self._smallest = np.float32(np.add(spec.target_min, spec.log_shift) / 2)
-        is_bounded = bool(spec.columns) if non_negative is None else non_negative
+        is_bounded = bool(spec.table) if non_negative is None else non_negative
         self._non_negative = [is_bounded and low >= 0 for low in spec.target_min]
         self._loss = keras_parts.keras_loss(loss or "mse")
         self._more = keras_parts.KerasMetrics(

@@ -117,7 +117,7 @@ def test_lines_are_counted_across_blocks_and_cells_with_line_breaks(read, monkey
 def test_what_is_not_read_is_named(read):
     with pytest.raises(DataError, match="an ARFF file"):
         read("% Fruit\n@relation fruit\n@attribute width numeric\n@data\n1\n")
-    assert "box (lists or structs), tags (lists or structs)" in read(SAVED["lists"]).notes[-1]
+    assert "box (lists or structs), tags (lists or structs)" in read(SAVED["lists"]).notes[-2]
     with pytest.raises(DataError, match=r"column tags, .* holds lists"):
         read(SAVED["lists"], target="tags")
 
@@ -158,7 +158,7 @@ def test_a_file_without_a_header_loses_no_row(read):
 
 def test_years_can_be_the_names_of_columns(read):
     table = pd.DataFrame({"farm": TABLE["farm"], 2019: TABLE["width"], 2020: TABLE["grams"]})
-    assert read(table, target=2020).notes[1:] == ["numbers: 2019", "categories: farm (2)"]
+    assert read(table, target=2020).notes[1:-1] == ["numbers: 2019", "categories: farm (2)"]
 
 
 def test_types_come_from_all_the_training_files(tmp_path):
@@ -213,7 +213,7 @@ def test_declared_classes_are_taken_as_written(read):
 def test_text_is_kept_in_the_schema_and_is_not_an_input(read):
     source = read(TEXT, types={"farm": "text", "sugar": "ignore"})
     assert {"name": "farm", "kind": "text", "declared": True} in source.encoding["schema"]
-    assert source.notes[-1] == "left out: farm (text, which data=csv does not use)"
+    assert source.notes[-2] == "left out: farm (free text)"
     assert source.digest == read(TEXT, drop=["farm", "sugar"]).digest
 
 

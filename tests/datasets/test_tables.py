@@ -159,9 +159,11 @@ def test_it_says_what_each_column_was_taken_for(read):
         "categories: farm (2), shelf (2)",
         "with missing values: sugar",
         "left out: lot (an id), remark (free text), row (an id), year (never varies)",
+        "experiment=table usually gives a better model, and can use text",
     ]
     assert "rows with no fruit are left out: 2" in source.warnings[0]
     assert "remark looks like free text" in source.warnings[2]
+    assert source.warnings[2].endswith("use experiment=table.")
     mixed = read(TABLE.assign(age=[3, 4, "unknown"] * 40))
     assert "line 4, column age: unknown is not a number" in mixed.warnings[0]
     with pytest.raises(ConfigError, match="Did you mean fruit"):

@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 from sgfmill.boards import Board
 
+from tests.samples import reviews
+
 STEPS = 24
 SHORT = (f"train.steps={STEPS}", "train.batch_size=4", "train.eval_every=12", "train.log_every=6")
 _GO = ("data.path=games", "data.size=9", "data.shuffle_buffer=50", "data.val_fraction=0.2")
@@ -38,6 +40,7 @@ WORKLOADS = {
             *("segnet", "segmentation", "data.path=cells", "data.size=[15,18]"),
             *("model=segnet", "model.filters=[4]"),
         ),
+        ("table", "table", "data.path=reviews.csv", "data.target=stars", "model.width=8"),
         ("cartpole", "cartpole", *_Q, "task.target_every=5", "model.widths=[8]"),
         ("catch", "catch", *_Q, "task.target_every=5", "model.convolutions=[[2,3,2]]"),
     ]
@@ -68,6 +71,7 @@ def write_data(folder):
     draws = np.random.default_rng(0)
     for each in ("games", "corpus", "cells/images", "cells/masks"):
         (folder / each).mkdir(parents=True, exist_ok=True)
+    reviews().to_csv(folder / "reviews.csv", index=False)
     for number in range(14):
         (folder / f"games/{number:02}.sgf").write_text(random_game(number))
         (folder / f"corpus/{number:02}").write_bytes(b'{"n": %d}\xff' % 7**number)
