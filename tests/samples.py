@@ -80,3 +80,19 @@ def source_of(kind, path, wanted=None, embeds=False, **settings):
 def whole(source, split):
     batches = list(source.batches(split, 50))
     return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+
+
+ON_CHURN = ("data=csv", "data.path=churn.csv", "data.target=left", "data.drop=spent")
+
+
+def churn(rows=600, seed=0):
+    """One in five leaves, mostly for the `fee` and a little for the `plan`. The rest is noise."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(rows, 3)).round(3), columns=["age", "fee", "calls"])
+    table["plan"] = random.choice(["basic", "family", "pro"], rows)
+    table["town"] = random.choice(["Ayr", "Bath", "Cork", "Deal"], rows)
+    table.loc[[1, 2, 3], "town"] = ["Ely", "Fife", "Gort"]  # Some folds never train on these.
+    risk = 1.5 * table.fee + (table.plan == "basic") - 2.2
+    table["left"] = np.where(random.logistic(size=rows) < risk, "yes", "no")
+    table["spent"] = np.exp(3 + table.fee / 2 + random.normal(0, 0.1, rows)).round(2)
+    return table

@@ -4,4 +4,5 @@ loss: null            # a Keras loss, by name or as {_target_: …}; null: binar
 metrics: []           # Keras metrics to add, such as [auc,f1]
 label_smoothing: 0.0  # the fraction of each label's probability to spread over all classes
 class_weights: null   # a list in class order, {CLASS: WEIGHT}, balanced or median
+threshold: null       # predict a label above this probability, or a metric to maximise, such as f1
 from_logits: null     # false: the model outputs probabilities; null: infer from its last activation

@@ -157,9 +157,11 @@ def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     if decoding["from_logits"]:
         outputs = tf.sigmoid(outputs) if is_independent else tf.nn.softmax(outputs)
     if decoding["kind"] == "labels":
-        return {"probabilities": outputs}
+        labels = {"prediction": outputs > decoding["threshold"]} if "threshold" in decoding else {}
+        return labels | {"probabilities": outputs}
     probs = tf.concat([1 - outputs, outputs], 1) if is_independent else outputs
-    return {
-        "prediction": tf.gather(signature.classes, tf.argmax(probs, 1)),
-        "probabilities": probs / tf.reduce_sum(probs, 1, keepdims=True),
-    }
+    ranks = probs = probs / tf.reduce_sum(probs, 1, keepdims=True)
+    if "threshold" in decoding:
+        is_its_class = tf.range(probs.shape[1]) == decoding["threshold_class"]
+        ranks = tf.where(is_its_class, tf.where(probs > decoding["threshold"], 2.0, -1.0), probs)
+    return {"prediction": tf.gather(signature.classes, tf.argmax(ranks, 1)), "probabilities": probs}

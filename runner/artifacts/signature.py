@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
 from runner.nn.keras_internals import overrides
-from runner.serving.signature import FORMAT, Json, Signature, endpoint_names
+from runner.serving.signature import FORMAT, NEWEST_FORMAT, Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
 _FOR_SCORING = ("choices", "data", "task", "objective")
@@ -61,6 +61,8 @@ def signature_of(
         spec=_stored(spec),
         settings=settings,
     )
+    if "threshold" in decoding:
+        signature = replace(signature, format=NEWEST_FORMAT)
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
 
 

@@ -19,6 +19,7 @@ from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
 from runner.nn.probing import ending_of as ending_of
+from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule
 
 
@@ -84,6 +85,14 @@ def require_validation(settings: Settings, source: Source, decay: Schedule) -> N
         raise ConfigError(
             f"{follower} follows {metric}, but there are no validation examples. Raise "
             "data.val_fraction, or set objective.metric=train/loss."
+        )
+
+
+def require_examples_to_tune_on(task: Task, source: Source) -> None:
+    if (threshold := threshold_of(task)) and threshold.metric and not source.size("val"):
+        raise ConfigError(
+            f"task.threshold={threshold.metric} is chosen on validation examples, and there are "
+            "none. Raise data.val_fraction, or give the threshold as a number."
         )
 
 

@@ -21,6 +21,7 @@ from runner.factory.network import default_arguments, model_and_source
 from runner.factory.parts import context_of, open_source
 from runner.factory.validation import (
     require_even_shares,
+    require_examples_to_tune_on,
     require_objectives,
     require_time_to_learn,
     require_usable,
@@ -208,6 +209,7 @@ def _check_objective(settings: Settings, source: Source, setup: Setup, logged: l
     scores = [f"val/{name}" for name in ("loss", *setup.start.task.metrics)]
     require_objectives(settings, [*Summary.names(setup.engine), *scores, *logged])
     require_validation(settings, source, setup.decay)
+    require_examples_to_tune_on(setup.start.task, source)
     if warning := source_extras(source).objective_warnings.get(settings.objective.first.metric):
         warn(warning)
 

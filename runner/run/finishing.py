@@ -3,11 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
 from matplotlib.figure import Figure
 
 from runner.artifacts import adapted
 from runner.artifacts.saving import measures, write_folder
+from runner.artifacts.tuning import Tuned
 from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split, source_extras
 from runner.core.status import Stop
@@ -16,13 +19,14 @@ from runner.nn.variables import values_of
 from runner.run import mistakes, plots
 from runner.run.build import Build
 from runner.store import journal
-from runner.store.folder import MISTAKES, MODEL, PLOTS, Folder
+from runner.store.folder import MISTAKES, MODEL, PLOTS, SIGNATURE, Folder
 from runner.store.result import BaselineVerdict
+from runner.tasks.thresholds import deciding_at, threshold_of
 from runner.training.baselines import Baseline, is_beaten
 from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
 from runner.utils.spreadsheets import to_csv
-from runner.utils.terminal import warn
+from runner.utils.terminal import say, warn
 
 
 def weights_digest(build: Build) -> str:
@@ -38,6 +42,21 @@ def keep_adapted(folder: Folder, build: Build) -> None:
         return
     if state := adapted.state_of(build.trainer.engine.model):
         write_text(folder.path / adapted.NAME, json.dumps(state))
+
+
+@contextmanager
+def with_tuned_threshold(folder: Folder, build: Build) -> Iterator[tuple[Build, dict[str, float]]]:
+    """The build, deciding by the best threshold for its present weights, and metrics of that."""
+    if not ((threshold := threshold_of(build.task)) and threshold.metric):
+        yield build, {}
+        return
+    predictions = build.chief_evaluation().predict("val")
+    pairs = ((batch["targets"], outputs) for batch, outputs, _ in predictions)
+    tuned = Tuned.of(threshold, build.signature, pairs)
+    write_text(folder.path / SIGNATURE, tuned.signature.to_json())
+    say(f"Threshold: {tuned}.")
+    with deciding_at(build.task, tuned.threshold.value):
+        yield replace(build, setup=replace(build.setup, signature=tuned.signature)), tuned.metrics
 
 
 def save_model(folder: Folder, build: Build) -> dict[str, float]:

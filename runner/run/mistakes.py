@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from runner.core.source import Array, ShowRows
 from runner.core.task import Prediction
-from runner.serving.outputs import probabilities, values
+from runner.serving.outputs import decisions, probabilities, values
 from runner.serving.signature import Signature
 from runner.utils.terminal import printable
 
@@ -34,9 +34,9 @@ def worst_rows(
     if decoding["kind"] == "class":
         y_true = y_true.argmax(1) if y_true.shape[1] > 1 else y_true[:, 0].astype(int)
         true_probs = np.maximum(y_pred[np.arange(len(index)), y_true], np.finfo(float).tiny)
-        errors = -np.log(true_probs) * (y_pred.argmax(1) != y_true)
+        errors = -np.log(true_probs) * (decisions(y_pred, decoding).argmax(1) != y_true)
     elif decoding["kind"] == "labels":
-        errors = (np.abs(y_pred - y_true) * ((y_pred > 0.5) != y_true)).sum(1)
+        errors = (np.abs(y_pred - y_true) * (decisions(y_pred, decoding) != y_true)).sum(1)
     else:
         errors = np.square((y_pred - y_true) / (y_true.std(0) + np.finfo(np.float32).eps)).sum(1)
     worst = np.argsort(-errors, kind="stable")[: min(_ROWS_KEPT, np.count_nonzero(errors))]
@@ -48,15 +48,17 @@ def worst_rows(
 def _written(y_true: Array, y_pred: Array, signature: Signature) -> dict[str, list[str]]:
     kind, classes = signature.decoding["kind"], np.array(signature.classes, object)
     if kind == "class":
+        chosen = decisions(y_pred, signature.decoding)
         return {
             "true": list(classes[y_true]),
-            "predicted": list(classes[y_pred.argmax(1)]),
-            "probability": [f"{prob:.0%}" for prob in y_pred.max(1)],
+            "predicted": list(classes[chosen.argmax(1)]),
+            "probability": [f"{prob:.0%}" for prob in y_pred[chosen]],
         }
 
     def cell(row: Array) -> str:
         return "|".join(classes[row > 0.5] if kind == "labels" else (f"{x:.7g}" for x in row))
 
+    y_pred = decisions(y_pred, signature.decoding) if kind == "labels" else y_pred
     return {"true": list(map(cell, y_true)), "predicted": list(map(cell, y_pred))}
 
 

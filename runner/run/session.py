@@ -32,6 +32,7 @@ from runner.run.finishing import (
     keep_adapted,
     save_model,
     weights_digest,
+    with_tuned_threshold,
 )
 from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
@@ -115,7 +116,7 @@ class Session:
             if self._diagnostics.tensorboard:
                 self._board = stack.enter_context(TensorBoard(self._folder, self._trainer))
                 watchers = (self._board, *watchers)
-            result = self._finish(self._ending or self._train(signals, watchers))
+            result = self._finish(self._ending or self._train(signals, watchers), stack)
         with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
             self._collective.barrier()
         return result
@@ -203,7 +204,7 @@ class Session:
         if self._board:
             self._board.add_histograms(step, histograms)
 
-    def _finish(self, stop: Stop) -> Result:
+    def _finish(self, stop: Stop, stack: ExitStack) -> Result:
         """Safe to repeat, and the status is written last, so a kill in here loses nothing."""
         folder, build, step = self._folder, self._build, self._trainer.step
         digest, verdict = weights_digest(build), None
@@ -211,7 +212,8 @@ class Session:
             self._journal.end_at(step)
             if self._selection.weights:
                 self._trainer.engine.set_evaluated(self._selection.weights)
-                self._journal.append(step, save_model(folder, build))
+                build, tuned = stack.enter_context(with_tuned_threshold(folder, build))
+                self._journal.append(step, save_model(folder, build) | tuned)
             elif stop.status.is_success:
                 warn("the run ended before its learner reached its target, so it has no model.")
             # In a sweep, only the winner may see the test split.

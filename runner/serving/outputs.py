@@ -32,6 +32,20 @@ def probabilities(outputs: Array, decoding: Json) -> Array:
     return np.asarray(outputs / outputs.sum(-1, keepdims=True))
 
 
+def decisions(probs: Array, decoding: Json) -> Array:
+    """Whether each class is predicted, in the shape of `probs`.
+
+    A class with a threshold is predicted above it. Otherwise the likeliest of the rest is.
+    """
+    if decoding["kind"] == "labels":
+        return np.asarray(probs > np.array(decoding.get("threshold", 0.5)))
+    classes = np.arange(probs.shape[-1])
+    if "threshold" in decoding:
+        is_above = probs > np.array(decoding["threshold"])
+        probs = np.where(classes == decoding["threshold_class"], np.where(is_above, 2, -1), probs)
+    return np.asarray(probs.argmax(-1)[..., None] == classes)
+
+
 def values(outputs: Array, decoding: Json) -> Array:
     """A regression's outputs in the targets' own units."""
     scale, mean = np.float32(decoding.get("scale", 1)), np.float32(decoding.get("mean", 0))
@@ -98,9 +112,10 @@ def _of_classes(probs: Array, decoding: Json, names: Array) -> pd.DataFrame:
     numbers = np.arange(probs.shape[-1]).astype(str).astype(object)
     names = names if len(names) == len(numbers) else numbers
     if probs.ndim == 2 and decoding["kind"] == "class":
-        return _frame(names[probs.argmax(-1)], "prob", names, probs)
+        return _frame(names[decisions(probs, decoding).argmax(-1)], "prob", names, probs)
     if probs.ndim == 2:
-        return _frame(["|".join(names[row > 0.5]) for row in probs], "prob", names, probs)
+        labels = ["|".join(names[row]) for row in decisions(probs, decoding)]
+        return _frame(labels, "prob", names, probs)
     if decoding["kind"] == "labels":
         return pd.DataFrame({"prediction": probs.tolist()})
     # A class for each token or pixel.

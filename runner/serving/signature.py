@@ -9,7 +9,9 @@ from ..errors import ConfigError, DataError
 
 NAME = "signature.json"
 FORMAT = 2
-"""The newest that can be read. Only a signature with `fields` or unscaled images needs it."""
+"""Only a signature with `fields` or unscaled images needs it."""
+NEWEST_FORMAT = 3
+"""Only one with a threshold or with `views` needs it, which an earlier reader would pass over."""
 
 Json = dict[str, Any]
 
@@ -53,7 +55,7 @@ class Signature:
     def from_json(cls, text: str | bytes, origin: object) -> Self:
         try:
             stored = json.loads(text)
-            if stored.get("format", FORMAT) > FORMAT:
+            if stored.get("format", FORMAT) > NEWEST_FORMAT:
                 raise ConfigError(f"{origin} was written by a newer trialrun. Upgrade trialrun.")
             known = {each.name for each in fields(cls)}
             return cls(**{name: value for name, value in stored.items() if name in known})

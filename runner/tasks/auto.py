@@ -32,6 +32,7 @@ def auto(
     from_logits: bool | None = None,
     positive: Name | None = None,
     auc: bool | None = None,
+    threshold: Any = None,
     target_transform: TargetTransform = None,
     non_negative: bool | None = None,
     rules: int = RULES,
@@ -45,6 +46,7 @@ def auto(
         "metrics": metrics or None,
         "from_logits": from_logits,
         "positive": positive,
+        "threshold": threshold,
         "target_transform": target_transform,
     }
     parameters = inspect.signature(task).parameters

@@ -9,8 +9,10 @@ from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, Prediction, Tensors
 from runner.errors import ConfigError, did_you_mean
+from runner.serving.outputs import decisions
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.thresholds import Threshold
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,6 +40,7 @@ class Classification(Probabilistic):
         from_logits: bool | None = None,
         positive: Name | None = None,
         auc: bool | None = None,
+        threshold: Any = None,
     ) -> None:
         super().__init__(spec, class_weights, from_logits)
         self._smoothing, self._has_several_sigmoids = label_smoothing, False
@@ -45,8 +48,9 @@ class Classification(Probabilistic):
         if self._loss and label_smoothing and keras_parts.takes_class_numbers(self._loss):
             raise ConfigError("A sparse task.loss cannot smooth labels. Name its dense form.")
         chosen = None if positive is None else _index_of(positive, self._classes)
+        metrics = metrics or (None if chosen is None else ["precision", "recall"])
         self._more = keras_parts.KerasMetrics(
-            metrics or (None if chosen is None else ["precision", "recall"]),
+            keras_parts.with_f1(metrics, threshold),
             self.metrics,
             columns=spec.outputs,
             is_exclusive=True,
@@ -54,6 +58,7 @@ class Classification(Probabilistic):
         )
         self.positive = self._more.positive
         """The index of the class that precision and recall are about. None for a mean over all."""
+        self.threshold = Threshold.of(threshold, self.target, self._classes, self.positive)
         self._has_auc = (
             (bool(spec.table) if auc is None else auc)
             and (self.target, spec.outputs) == ("class", 2)
@@ -170,8 +175,16 @@ class Classification(Probabilistic):
         return own | self._more.finish()
 
     def _predicted_classes(self, prediction: Prediction) -> Array:
-        """The likeliest class at each position. This also updates Keras's metrics."""
+        """The class at each position. This also updates Keras's metrics."""
         outputs, targets = prediction.outputs, prediction.batch["targets"]
+        if "threshold" in self.decoding:
+            probs = self._probabilities(outputs)
+            y_true, y_pred = (
+                np.eye(probs.shape[1], dtype=np.float32)[targets],
+                decisions(probs, self.decoding),
+            )
+            self._more.update(y_true, probs, y_pred)
+            return np.asarray(y_pred.argmax(-1))
         if self._more.names:
             scored = targets >= 0
             y_true = targets[scored][:, None] == np.arange(len(self._classes))
@@ -186,7 +199,7 @@ class Classification(Probabilistic):
             scored._replace(outputs=self._probabilities(scored.outputs))
             for scored in map(self._numbered, predictions)
         )
-        return pictures(probs, self._classes)
+        return pictures(probs, self._classes, self.decoding)
 
 
 def _index_of(positive: str, classes: Sequence[str]) -> int:

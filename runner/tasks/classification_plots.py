@@ -3,12 +3,14 @@
 import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from runner.core.source import Array
 from runner.core.task import Prediction
+from runner.serving.outputs import decisions
 from runner.utils.terminal import printable
 
 _MISTAKES_ACROSS, _MISTAKES_DOWN = 6, 3
@@ -24,17 +26,24 @@ class _Mistake:
     caption: str = field(compare=False)
 
 
-def pictures(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[str, Figure]:
+def pictures(
+    predictions: Iterable[Prediction],
+    classes: Sequence[str],
+    decoding: dict[str, Any] | None = None,
+) -> dict[str, Figure]:
     """The outputs are probabilities."""
     classes = list(map(printable, classes))
     confusion = np.zeros((len(classes), len(classes)), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
-        y_true, y_pred = batch["targets"], outputs.argmax(-1)
+        y_true, y_pred = (
+            batch["targets"],
+            decisions(outputs, decoding or {"kind": "class"}).argmax(-1),
+        )
         np.add.at(confusion, (y_true, y_pred), 1)
         can_be_drawn = "inputs" in batch and batch["inputs"].dtype != object
         for row in np.flatnonzero((y_true != y_pred) & can_be_drawn):
-            confidence, index = outputs[row].max(), int(batch["index"][row])
+            confidence, index = outputs[row, y_pred[row]], int(batch["index"][row])
             actual, predicted = classes[y_true[row]], classes[y_pred[row]]
             caption = f"#{index}: {actual}\ntaken for {predicted} ({confidence:.0%})"
             worst.append(_Mistake(losses[row], index, batch["inputs"][row], caption))

@@ -25,6 +25,7 @@ from runner.nn.variables import values_of
 from runner.serving.outputs import probabilities
 from runner.tasks.compile_arguments import Outputs, batch_fields, chosen_arguments, described
 from runner.tasks.probabilistic import ClassWeights, class_weights_for
+from runner.tasks.thresholds import Threshold
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,6 +58,7 @@ class Compiled(TaskExtras):
         class_weights: ClassWeights = None,
         label_smoothing: float = 0.0,
         from_logits: bool | None = None,
+        threshold: Any = None,
     ) -> None:
         """`compiled` is what `compile` was given."""
         unused = {"label_smoothing": label_smoothing or None, "from_logits": from_logits}
@@ -75,6 +77,8 @@ class Compiled(TaskExtras):
         self._attributes = as_if_compiled(model, **self._arguments)
         self._class_weights = self._checked_class_weights(class_weights)
         self._restored: dict[str, Any] = {}
+        self.threshold: Threshold | None = None
+        self.threshold = self._checked_threshold(threshold)
         self.is_from_compile = loss is None and compiled.get("loss") is not None
         self.train_metrics, self.metrics = self._build()
         with self._in_force():
@@ -159,6 +163,8 @@ class Compiled(TaskExtras):
             notes.append(f"weighted by {described(weights)}")
         if self._class_weights is not None:
             notes.append("class weights count in training and not in validation, as under fit")
+        if self.threshold:
+            notes.append(f"{self.threshold.note}; the compiled metrics keep their own thresholds")
         return notes
 
     @property
@@ -174,7 +180,10 @@ class Compiled(TaskExtras):
     def decoding(self) -> dict[str, Any]:
         losses = self._outputs.spread(self._arguments["loss"])
         kinds = {key: self._decoding(key, loss) for key, loss in losses.items()}
-        return (kinds.get("outputs") or {"kind": "fields", "fields": kinds}) | {"compiled": True}
+        decoding = (kinds.get("outputs") or {"kind": "fields", "fields": kinds}) | {
+            "compiled": True
+        }
+        return decoding | (self.threshold.decoding if self.threshold else {})
 
     def _decoding(self, key: str, loss: Any) -> dict[str, Any]:
         name, shape = described(loss).lower(), self.probe.fields[key].shape
@@ -217,7 +226,7 @@ class Compiled(TaskExtras):
             losses = -np.log(probs[np.arange(len(probs)), y_true] + _TINY)
             return Prediction(scored.batch | {"targets": y_true}, probs, losses)
 
-        return pictures(map(as_classes, predictions), classes)
+        return pictures(map(as_classes, predictions), classes, self.decoding)
 
     def _in_force(self) -> AbstractContextManager[None]:
         return swapping(self.model, self._attributes)
@@ -238,6 +247,21 @@ class Compiled(TaskExtras):
         }
         tf.function(trace, autograph=False).get_concrete_function(specs)
         return names[-2], names[-1]
+
+    def _checked_threshold(self, asked: Any) -> Threshold | None:
+        if asked is None:
+            return None
+        is_flat = len(self.output_shape) == 1 and self.output_shape[0]
+        kind = self.decoding["kind"] if is_flat else "outputs"
+        count = max(2 if kind == "class" else 1, self.output_shape[0] if is_flat else 0)
+        if kind == "class" and count > 2:
+            raise ConfigError(
+                f"task.threshold is about one class, and there are {count}. Choose it with "
+                "task=classification task.positive=CLASS, or leave the threshold out."
+            )
+        named = self._spec.classes
+        classes = named if len(named) == count else tuple(map(str, range(count)))
+        return Threshold.of(asked, kind, classes, 1 if kind == "class" else None)
 
     def _checked_class_weights(self, given: ClassWeights) -> list[float] | None:
         if given is None:

@@ -95,13 +95,24 @@ class _MeanRecall(keras.metrics.F1Score):  # type: ignore[misc]
         return keras.ops.divide_no_nan(self.true_positives, present)
 
 
+def _counts_decisions(metric: keras.Metric) -> bool:
+    """Whether it is about what is predicted, and has no threshold of the user's choosing."""
+    config = metric.get_config()
+    return config.get("thresholds", config.get("threshold", "a curve")) in (None, 0.5)
+
+
 def _decided(metric: keras.Metric, probs: Array) -> Array:
     """Of many classes, the one that is predicted need not reach Keras's threshold of 0.5."""
-    config = metric.get_config()
-    threshold = config.get("thresholds", config.get("threshold", "a curve"))
-    if probs.shape[1] == 2 or threshold not in (None, 0.5):
+    if probs.shape[1] == 2 or not _counts_decisions(metric):
         return probs
     return np.asarray(probs.argmax(1)[:, None] == np.arange(probs.shape[1]), np.float32)
+
+
+def with_f1(given: Any, threshold: Any) -> Any:
+    """`task.metrics`, with the F1 score if there is a `task.threshold`, to show what that does."""
+    listed = [] if given is None else given if isinstance(given, list) else [given]
+    names = [str(getattr(metric, "name", metric)).lower() for metric in listed]
+    return [*listed, "f1"] if threshold is not None and "f1" not in names else given
 
 
 class KerasMetrics:
@@ -170,11 +181,15 @@ class KerasMetrics:
             return kind(threshold=None if self._is_exclusive and not self._is_binary else 0.5)
         return kind()
 
-    def update(self, y_true: Array, y_pred: Array) -> None:
+    def update(self, y_true: Array, scores: Array, decisions: Array | None = None) -> None:
+        """`decisions` are the classes that are predicted, if a threshold has a say in that."""
         if self._metrics:
             self._positives += np.count_nonzero(y_true, axis=0)
             self._rows += len(y_true)
         for metric in self._metrics.values():
+            y_pred = scores
+            if decisions is not None and _counts_decisions(metric):
+                y_pred = decisions.astype(np.float32)
             if takes_class_numbers(metric):
                 metric.update_state(y_true.argmax(-1), y_pred)
             elif self._is_binary and is_for_two_classes(metric):

@@ -8,8 +8,10 @@ from runner.core.constraints import Fraction
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, Prediction, Tensors
 from runner.errors import ConfigError
+from runner.serving.outputs import decisions
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.thresholds import Threshold
 
 
 class Multilabel(Probabilistic):
@@ -29,12 +31,17 @@ class Multilabel(Probabilistic):
         loss: Any = None,
         metrics: Any = None,
         from_logits: bool | None = None,
+        threshold: Any = None,
     ) -> None:
         super().__init__(spec, class_weights, from_logits)
         self._smoothing = label_smoothing
+        self.threshold = Threshold.of(threshold, self.target, self._classes)
         self._loss = keras_parts.keras_loss(loss or "BinaryCrossentropy")
         self._more = keras_parts.KerasMetrics(
-            metrics, self.metrics, columns=spec.outputs, is_exclusive=False
+            keras_parts.with_f1(metrics, threshold),
+            self.metrics,
+            columns=spec.outputs,
+            is_exclusive=False,
         )
         self.metrics = (*self.metrics, *self._more.names)
 
@@ -69,8 +76,9 @@ class Multilabel(Probabilistic):
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         parts = []
         for batch, outputs, _ in predictions:
-            self._more.update(batch["targets"], probs := self._probabilities(outputs))
-            parts.append((probs > 0.5) == batch["targets"])
+            y_pred = decisions(probs := self._probabilities(outputs), self.decoding)
+            self._more.update(batch["targets"], probs, y_pred if self.threshold else None)
+            parts.append(y_pred == batch["targets"])
         hits = np.concatenate(parts)
         own = {"accuracy": float(hits.mean()), "subset_accuracy": float(hits.all(1).mean())}
         return own | self._more.finish()

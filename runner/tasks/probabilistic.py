@@ -13,6 +13,7 @@ from runner.core.task import Ending, TaskExtras, Tensors
 from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.nn.keras_internals import cached_logits
 from runner.serving.outputs import probabilities
+from runner.tasks.thresholds import Threshold
 
 ClassWeights = list[NonNegative] | dict[Name, NonNegative] | Literal["balanced", "median"] | None
 
@@ -21,6 +22,7 @@ _TINY = 1e-30
 
 class Probabilistic(TaskExtras):
     target: ClassVar[TargetKind]
+    threshold: Threshold | None = None
 
     def __init__(self, spec: Spec, class_weights: ClassWeights, from_logits: bool | None) -> None:
         require_target(spec, self.target)
@@ -31,7 +33,13 @@ class Probabilistic(TaskExtras):
 
     @property
     def decoding(self) -> dict[str, Any]:
-        return {"kind": self.target, "from_logits": self._from_logits}
+        decided = self.threshold.decoding if self.threshold else {}
+        return {"kind": self.target, "from_logits": self._from_logits} | decided
+
+    def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
+        super().restore(shape, decoding)
+        if self.threshold:
+            self.threshold.value = decoding.get("threshold")
 
     def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
         self._from_logits = ending in (None, "rectifier") if self._asked is None else self._asked
@@ -45,7 +53,7 @@ class Probabilistic(TaskExtras):
             parts.append(f"labels smoothed by {smoothing:g}")
         if self._class_weights is not None:
             parts.append("with class weights")
-        return [", ".join(parts)]
+        return [", ".join(parts), *([self.threshold.note] if self.threshold else [])]
 
     def _probabilities(self, outputs: Array) -> Array:
         return probabilities(outputs, self.decoding)

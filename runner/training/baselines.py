@@ -17,6 +17,7 @@ from runner.tasks.classification import Classification
 from runner.tasks.compiled import Compiled
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression
+from runner.tasks.thresholds import deciding_at
 from runner.training.evaluation import Evaluation
 
 Scores = dict[str, float]
@@ -72,7 +73,8 @@ class Baseline:
             scores = self._compiled_scores(self.task, split)
         else:
             evaluation = Evaluation(self.source, self.task, self.batch_size, self._predict)
-            scores = evaluation.scores(split)
+            with deciding_at(self.task, None):  # The model's threshold is no part of the guess.
+                scores = evaluation.scores(split)
         return {f"baseline/{split}/{name}": value for name, value in scores.items()}
 
     def _predict(self, batch: Batch, largest: int) -> Prediction:
