@@ -105,6 +105,7 @@ hydra:
         trialrun ui                                 open the results in MLflow
         trialrun runs                               list the runs and sweeps
         trialrun show REF                           summarise one
+        trialrun compare REF REF...                 show what differs, and whether it matters
         trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
         trialrun rerun REF [KEY=VALUE]...           start a new one from its config
         trialrun postmortem REF                     say why a run diverged

@@ -73,10 +73,11 @@ def locate(ref: str, find_folder: Callable[[str], Folder], archive: str | None =
     if (path / "saved_model.pb").is_file():
         return path
     ref, moment = found.groups() if (found := _MOMENT.fullmatch(ref)) else (ref, "best")
-    return InRun(_best_run(find_folder(ref)), moment)
+    return InRun(best_run(find_folder(ref)), moment)
 
 
-def _best_run(folder: Folder) -> Folder:
+def best_run(folder: Folder) -> Folder:
+    """A run itself, or a sweep's best trial."""
     if not isinstance(folder, SweepFolder):
         return folder
     if winner := folder.state().winner:

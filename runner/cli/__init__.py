@@ -21,7 +21,7 @@ from runner.utils.environment import (
 from runner.utils.exits import exiting
 
 COMMANDS = (
-    *("ui", "runs", "show", "resume", "rerun", "sync", "delete", "postmortem"),
+    *("ui", "runs", "show", "compare", "resume", "rerun", "sync", "delete", "postmortem"),
     *("evaluate", "predict", "generate", "export", "convert"),
 )
 

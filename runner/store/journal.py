@@ -64,6 +64,14 @@ def at(file: Path, step: int | None) -> dict[str, float]:
     return {name: v for entry in parse(b"".join(lines)) for name, v in entry.metrics.items()}
 
 
+def span(file: Path) -> tuple[float, float] | None:
+    """When training first logged something, and when it last did."""
+    lines = whole_lines(file).splitlines(keepends=True)
+    lines = [line for line in lines if b'"train/' in line or b'"val/' in line]
+    times = [entry.time for entry in parse(b"".join(lines[:1] + lines[-1:]))]
+    return (times[0], times[-1]) if times else None
+
+
 def curves(entries: Iterable[Entry]) -> dict[str, dict[int, float]]:
     """Each metric's values by step, in the order of the steps."""
     found: dict[str, dict[int, float]] = {}

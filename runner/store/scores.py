@@ -1,5 +1,7 @@
 """What the best weights scored. A result has only the last value of each metric."""
 
+from collections.abc import Collection
+
 from runner.store import journal
 from runner.store.folder import Folder
 from runner.store.result import Result, SweepState
@@ -35,3 +37,24 @@ def score_of(folder: Folder, result: Result, metric: str) -> float | None:
         return tested_scores(result).get(metric)
     at_best = validation_scores(folder, result) if metric.startswith("val/") else {}
     return at_best.get(metric, result.metrics.get(metric))
+
+
+def training_counterpart(metric: str, logged: Collection[str]) -> str | None:
+    """The metric in training that a `val/…` metric is to be compared with."""
+    name = metric.removeprefix("val/")
+    # `val/loss` leaves out the regularisation, so it is compared with the loss that does too.
+    candidates = [*(["train/data_loss"] if name == "loss" else []), f"train/{name}"]
+    return next((candidate for candidate in candidates if candidate in logged), None)
+
+
+def main_curves(logged: Collection[str], objective: str) -> list[list[str]]:
+    """The curves to look at first, each as training's beside validation's: the objective's, and
+    then the loss's or another metric's."""
+    validated = [name for name in logged if name.startswith("val/")]
+    rows = [
+        list(filter(None, (training_counterpart(name, logged), name)))
+        for name in sorted(validated, key=lambda name: (name != objective, name != "val/loss"))
+    ]
+    if objective in logged and not any(objective in row for row in rows):
+        rows.insert(0, [objective])
+    return rows[:2] or [[name] for name in logged if name.endswith("loss")][:1]

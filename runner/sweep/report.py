@@ -1,101 +1,81 @@
-"""`report.html`, with its charts: one file, with no script and nothing to fetch."""
+"""`report.html`, with its charts."""
 
-import base64
 import itertools
-import statistics
-import warnings
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runner.config.dimensions import Choice
-from runner.config.overrides import spell
 from runner.core.status import Status
+from runner.reports.curves import Curves, overlaid
+from runner.reports.pages import chart, image, page
 from runner.store import journal
 from runner.store.result import Result
+from runner.sweep.importances import importances
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of, short
-from runner.sweep.trial_table import TrialTable
-from runner.utils.plots import house_style, rendered, spans_decades, use_log_scale
-from runner.utils.redaction import redact
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
+from runner.utils.plots import house_style, spans_decades, use_log_scale
 
-Chart = tuple[Figure, Axes]
-
-_FEWEST_CONFIGS = 4
 _MOST_CURVES = 8
-_MOST_POINTS_ON_A_CURVE = 400
-_LONGEST_LABEL = 70
 _MOST_ROWS = 200
+_LONGEST_GAP_SECONDS = 300
+_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-def importances(table: TrialTable) -> dict[str, float]:
-    """Each setting's share of the effect, by Optuna's PED-ANOVA. Too few configs give none."""
-    scored = [config for config in table.candidates.values() if config.mean() is not None]
-    # A grid's values may have changed since it began, so it goes by those that were tried.
-    axes, is_grid = {}, table.plan.bases[0]["sweep"]["method"] == "grid"
-    for key in table.plan.varied:
-        axis = table.plan.axes[key]
-        tried = [config.point[key] for config in scored if key in config.point]
-        if len(set(map(spell, tried))) > 1:
-            axes[key] = replace(axis, dimension=Choice(tried)) if is_grid else axis
-    if len(axes) == 1:
-        return dict.fromkeys(axes, 1.0)
-    if len(scored) < _FEWEST_CONFIGS or not axes:
-        return {}
-    import optuna
-
-    from runner.sweep.search import distribution_of, new_study, to_optuna
-
-    distributions = {key: distribution_of(axis.dimension) for key, axis in axes.items()}
-    study = new_study([table.objective], sampler=optuna.samplers.RandomSampler())
-    for config in scored:
-        params = to_optuna(config.point, axes)
-        used = {key: distributions[key] for key in params}
-        study.add_trial(optuna.create_trial(params=params, distributions=used, value=config.mean()))
-    with warnings.catch_warnings(action="ignore"):
-        quantile = max(0.2, 2 / len(scored))
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=quantile)
-        return optuna.importance.get_param_importances(study, evaluator=evaluator)
+def curves(board: Leaderboard) -> dict[str, Any]:
+    lines = [
+        (
+            f"{rank}. {label_of(config.point)}",
+            [Curves.of(one.folder, one.best_step) for one in config.successes or config.trials],
+        )
+        for rank, config in enumerate(board.ranked[:_MOST_CURVES], 1)
+    ]
+    return overlaid(lines, board.table.objective.metric)
 
 
-def _chart(width: float, height: float, right: float = 0.15, bottom: float = 0.55) -> Chart:
-    # Fixed margins, in inches: Matplotlib's layout engines draw everything twice.
-    figure, left, top = Figure((width, height)), 0.75, 0.15
-    box = (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height)
-    return figure, figure.add_axes(box)
+def best_over_time(table: TrialTable) -> Figure | None:
+    ends = _seconds_until_each_ends(table.trials)
+    timed = {
+        config: max(ends[trial] for trial in config.trials if trial in ends)
+        for config in table.candidates.values()
+        if config.mean() is not None and any(trial in ends for trial in config.trials)
+    }
+    if len(timed) < 2:
+        return None
+    configs = sorted(timed, key=timed.__getitem__)
+    unit, size = next((each for each in _UNITS if timed[configs[-1]] >= 3 * each[1]), _UNITS[-1])
+    figure, (axes,) = chart(10.5, 2.8)
+    finished = [config for config in configs if len(config.successes) == len(config.trials)]
+    for group, colour in ((set(configs) - set(finished), "0.7"), (finished, "C0")):
+        points = [(timed[config] / size, config.mean()) for config in group]
+        axes.scatter(*np.reshape(points, (-1, 2)).T, s=16, color=colour, linewidths=0)
 
+    def better(leader: Candidate, other: Candidate) -> Candidate:
+        return min(leader, other, key=lambda config: table.objective.cost(config.mean()))
 
-def curves(board: Leaderboard) -> Figure:
-    """The objective over training for the best configs: the mean, in a band from seed to seed."""
-    metric = board.table.objective.metric
-    figure, axes = _chart(10.5, 3.8, right=4.2)
-    drawn = []
-    for rank, candidate in enumerate(board.ranked[:_MOST_CURVES], 1):
-        by_step = defaultdict(list)
-        for trial in candidate.successes or candidate.trials:
-            curve = journal.curves(journal.read(trial.folder.journal)).get(metric, {})
-            for step, value in curve.items():
-                by_step[step].append(value)
-        steps = sorted(by_step)[:: 1 + len(by_step) // _MOST_POINTS_ON_A_CURVE]
-        spans = [by_step[step] for step in steps]
-        low, high = [min(span) for span in spans], [max(span) for span in spans]
-        mean = [statistics.fmean(span) for span in spans]
-        label = f"{rank}. {label_of(candidate.point):.{_LONGEST_LABEL}}"
-        (line,) = axes.plot(steps, mean, label=label, marker="o" if len(steps) == 1 else None)
-        axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        drawn += mean
-    if spans_decades(drawn):
+    best = [leader.mean() or 0.0 for leader in itertools.accumulate(finished, better)]
+    times = [timed[config] / size for config in (*finished, configs[-1])]
+    if best:
+        axes.step(times, [*best, best[-1]], where="post", color="C3")
+    if spans_decades(config.mean() or 0.0 for config in configs):
         use_log_scale(axes, "y")
-    axes.set(xlabel="step", ylabel=metric)
-    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=8)
+    axes.set(xlabel=unit, ylabel=table.objective.metric, xlim=(0, None))
     return figure
+
+
+def _seconds_until_each_ends(trials: list[Trial]) -> dict[Trial, float]:
+    """Counted from the first record, and without long gaps in which no trial had begun."""
+    spans = {trial: span for trial in trials if (span := journal.span(trial.folder.journal))}
+    ends, idle, reached = {}, 0.0, 0.0
+    for trial in sorted(spans, key=spans.__getitem__):
+        start, end = spans[trial]
+        if start - reached > _LONGEST_GAP_SECONDS:
+            idle += start - reached
+        ends[trial], reached = end - idle, max(reached, end)
+    return ends
 
 
 def against_settings(table: TrialTable) -> Iterator[Figure]:
@@ -105,7 +85,7 @@ def against_settings(table: TrialTable) -> Iterator[Figure]:
         trials = [trial for trial in scored if key in trial.candidate.point]
         if not trials:
             continue
-        figure, axes = _chart(3.5, 2.8, bottom=0.75)
+        figure, (axes,) = chart(3.5, 2.9, bottom=0.75)
         positions = _x_positions(axes, [trial.candidate.point[key] for trial in trials])
         colours = ["C0" if trial.status.is_success else "0.7" for trial in trials]
         scores = [trial.scores[0] or 0.0 for trial in trials]
@@ -133,7 +113,7 @@ def pareto(board: Leaderboard) -> Iterator[Figure]:
     others = [candidate for candidate in board.successful if candidate not in board.front]
     groups = ((others, "0.7", "others"), (board.front, "C3", "Pareto front"))
     for (x, across), (y, up) in itertools.combinations(enumerate(board.table.objectives), 2):
-        figure, axes = _chart(5, 3.5)
+        figure, (axes,) = chart(5, 3.5)
         for candidates, colour, label in groups:
             means = [[candidate.mean(index) for candidate in candidates] for index in (x, y)]
             xs, ys = np.array(means, float)
@@ -144,32 +124,22 @@ def pareto(board: Leaderboard) -> Iterator[Figure]:
 
 
 def report(board: Leaderboard, result: Result, summary: dict[str, str]) -> str:
-    template: jinja2.Template = jinja2.Template(
-        Path(__file__).with_suffix(".html").read_text("utf-8"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: (
-            redact(value) if isinstance(value, str) and not value.startswith("data:") else value
-        ),
-    )
     table, failures = board.table, (Status.FAILED, Status.DIVERGED)
-    has_scores = any(trial.scores[0] is not None for trial in table.trials)
     with house_style():
-        return template.render(
+        progress = best_over_time(table)
+        return page(
+            "sweep.html",
+            title=f"{result.name}/{result.id}",
             result=result,
             summary=summary,
             verdict=board.verdict(),
             headings=board.headings(),
             rows=list(map(board.cells, board.rows(_MOST_ROWS))),
             configs=len(table.candidates),
-            curves=_image(curves(board)) if has_scores else None,
-            settings=list(map(_image, against_settings(table))),
-            pareto=list(map(_image, pareto(board))),
+            curves=curves(board),
+            progress=progress and image(progress),
+            settings=list(map(image, against_settings(table))),
+            pareto=list(map(image, pareto(board))),
             importances=importances(table),
             failures=[trial for trial in table.trials if trial.status in failures],
         )
-
-
-def _image(figure: Figure) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(rendered(figure, 'svg')).decode()}"

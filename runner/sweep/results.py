@@ -3,7 +3,10 @@
 import csv
 import io
 import itertools
+import math
 import shlex
+import statistics
+from collections import defaultdict
 from typing import Any
 
 from runner.config.config import Config
@@ -16,10 +19,12 @@ from runner.store import journal
 from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
 from runner.store.result import Result
+from runner.store.scores import Scores, under
+from runner.store.standings import Standing, Standings
 from runner.sweep.findings import findings
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
-from runner.sweep.trial_table import TrialTable
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show
@@ -33,6 +38,8 @@ _ROWS = 10
 def trial_records(table: TrialTable) -> list[dict[str, Any]]:
     tested = dict.fromkeys(name for trial in table.trials for name in trial.tested)
     metrics = [objective.metric for objective in table.objectives]
+    validated = {trial: _at_best_step(trial) for trial in table.trials}
+    others = {name: None for scores in validated.values() for name in scores if name not in metrics}
     return [
         {
             "trial": trial.number,
@@ -40,6 +47,7 @@ def trial_records(table: TrialTable) -> list[dict[str, Any]]:
             **{key: trial.candidate.point.get(key) for key in table.plan.varied},
             **trial.repeat.settings,
             **dict(itertools.zip_longest(metrics, trial.scores)),
+            **{name: validated[trial].get(name) for name in others},
             "best_step": trial.best_step,
             "step": trial.step,
             **{name: trial.tested.get(name) for name in tested},
@@ -48,6 +56,10 @@ def trial_records(table: TrialTable) -> list[dict[str, Any]]:
         }
         for trial in table.trials
     ]
+
+
+def _at_best_step(trial: Trial) -> Scores:
+    return under("val", dict(journal.at(trial.folder.journal, trial.best_step)))
 
 
 def trials_csv(table: TrialTable) -> str:
@@ -82,26 +94,55 @@ def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
     """Write the result files, and then the status. It is safe to repeat."""
     board = Leaderboard(table)
     stop = stop or _natural_end(table, has_winner=board.leader is not None)
-    standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}}
+    standing: dict[str, object] = {"best": {}, "winner": None, "metrics": {}, "baseline": None}
     for outdated in (PRESET, REPORT):
         (folder.path / outdated).unlink(missing_ok=True)
     write_text(folder.path / TABLE, trials_csv(table))
+    _standings(board).write(folder)
     if winner := board.leader:
         trial, row = board.best_trial(winner), board.rows(1)[0]
         means = {f"best/{name}": mean for name, mean in row.mean.items() if mean is not None}
-        metrics = means | row.test
+        metrics = _more_means(winner) | means | row.test
         _record_best(folder, metrics)
         write_text(folder.path / PRESET, preset(trial.folder.config(), trial.folder.ref))
         standing = {
             "best": {"step": trial.best_step, "value": winner.mean()},
             "winner": {"trial": trial.number, "settings": winner.point},
             "metrics": metrics,
+            "baseline": trial.folder.result().baseline,
         }
     if stop.status is not Status.INTERRUPTED:  # Ctrl-C should not wait for charts.
         from runner.sweep.report import report
 
         write_text(folder.path / REPORT, report(board, folder.result(), summary(folder, board)))
     return folder.end(stop, **table.progress(), **standing)
+
+
+def _more_means(winner: Candidate) -> dict[str, float]:
+    """Every validation metric at the best step, and the baseline's, as means over the seeds."""
+    values = defaultdict(list)
+    for trial in winner.successes:
+        at_best = {f"best/{name}": value for name, value in _at_best_step(trial).items()}
+        for name, value in (at_best | under("baseline", trial.folder.result().metrics)).items():
+            if value is not None and math.isfinite(value):
+                values[name].append(value)
+    return {name: statistics.fmean(found) for name, found in values.items()}
+
+
+def _standings(board: Leaderboard) -> Standings:
+    def place(trial: Trial) -> tuple[bool, float]:
+        return not trial.status.is_success, board.table.objective.cost(trial.scores[0])
+
+    configs = [
+        Standing(
+            cells=board.cells(row),
+            mean=config.mean(),
+            spread=config.spread(),
+            trials=[trial.number for trial in sorted(config.trials, key=place)],
+        )
+        for config, row in zip(board.ranked, board.rows(), strict=True)
+    ]
+    return Standings(headings=board.headings(), configs=configs, verdict=board.verdict())
 
 
 def _natural_end(table: TrialTable, *, has_winner: bool) -> Stop:
@@ -133,6 +174,11 @@ def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
         if tested := board.rows(1)[0].test.items():
             rows["test"] = ", ".join(f"{name[5:]} {number(value)}" for name, value in tested)
+        if len(winner.successes) > 1:
+            rows["best"] += f" (the mean of {len(winner.successes)} trials)"
+            if tested:
+                count = sum(bool(trial.tested) for trial in winner.successes)
+                rows["test"] += f" (the mean of the best config's {counted(count, 'trial')})"
         rows |= findings(board)
         ref = shlex.quote(board.best_trial(winner).folder.ref)
         rows["repeat"] = typed_command(folder, f"rerun {ref}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Glob
@@ -20,6 +21,7 @@ Point = dict[str, Any]
 
 REPEATED = SEED, FOLD = "seed", "data.fold"
 THE_SWEEPS_OWN = keys_with(Mark.SWEEP_WIDE)
+_LONGEST_NAME = 48
 
 
 class Repeat(NamedTuple):
@@ -140,3 +142,15 @@ def short(value: Any) -> str:
 
 def label_of(point: Point) -> str:
     return " ".join(f"{key}={short(value)}" for key, value in point.items())
+
+
+def trial_name(number: int, point: Point) -> str:
+    """Its number first, so that it differs from the others even where it is cut off."""
+    ends = [key.rpartition(".")[2] for key in point]
+    words = [str(number)]
+    for (key, value), end in zip(point.items(), ends, strict=True):
+        is_clear = ends.count(end) == 1 and end[:1].isalpha()
+        text = PurePath(value).name if str(value).startswith("/") else short(value)
+        words.append(f"{end if is_clear else key}={text}")
+    name = " ".join(words)
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"

@@ -15,7 +15,7 @@ from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
 from runner.sweep.plan import engine_key
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.space import THE_SWEEPS_OWN, Repeat, label_of, words_for
+from runner.sweep.space import THE_SWEEPS_OWN, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full, remove
 
@@ -36,7 +36,7 @@ class TrialFolders:
         config = plan.trial_config(candidate.point, repeat).updated(self.pins)
         swept = {key: value for key, value in repeat.settings.items() if key in plan.axes}
         varied = candidate.point | swept
-        label = label_of(varied) or f"trial {number}"
+        label = trial_name(number, varied)
         place = Place(point=candidate.point, label=label, sharing=self.sharing)
         overrides = [*self._fixed_words(config), *words_for(varied)]
         provenance = self.provenance.model_copy(update={"place": place})

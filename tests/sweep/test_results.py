@@ -52,6 +52,12 @@ def test_only_the_winner_sees_the_test_split(grid):
     assert tested == [("adam", "0.01")] * 2
 
 
+def test_the_table_has_every_validation_metric_at_the_best_step(grid):
+    for row, trial in zip(grid.table, grid.trials, strict=True):
+        assert (int(row["best_step"]), float(row["val/accuracy"])) in trial.curve("val/accuracy")
+    assert "(the mean of the best config's 2 trials)" in grid.done.err
+
+
 def test_a_trial_keeps_its_last_and_best_checkpoints(grid):
     for trial in grid.trials:
         assert sorted(file.name[:4] for file in (trial.path / "checkpoints").iterdir()) == [
@@ -95,7 +101,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(grid, shared_project):
     (parent,) = mlflow_runs(client, id="swept")
     children = [assert_mirrored(client, trial) for trial in grid.trials]
     assert {child.data.tags["mlflow.parentRunId"] for child in children} == {parent.info.run_id}
-    assert children[1].info.run_name == "optimizer=adam optimizer.lr=0.01 seed=1"
+    assert children[1].info.run_name == "1 optimizer=adam lr=0.01 seed=1"
     assert parent.data.params["optimizer.lr"] == "0.01,0.001"
     assert parent.data.metrics["best/val/loss"] == grid.state["best"]["value"]
     assert parent.data.tags["trialrun.best.optimizer"] == "adam"
@@ -132,7 +138,8 @@ def test_the_report_stands_alone(grid, page):
     page.goto((grid.path / "report.html").as_uri())
     assert page.locator(".ranking tbody tr").count() == 4
     assert page.locator(".bar").count() == 2
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    assert page.locator(".legend li").first.inner_text() == "1. optimizer=adam optimizer.lr=0.01"
     assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 

@@ -1,12 +1,14 @@
 """Arguments that the subcommands share."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.references import InRun, find_folder, find_model
+from rich.table import Column, Table
+
+from runner.artifacts.references import InRun, Location, find_folder, find_model
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
@@ -16,7 +18,7 @@ from runner.store.result import Result
 from runner.utils import user_code
 from runner.utils.files import remove_abandoned
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import capture_noise
+from runner.utils.terminal import capture_noise, results, show
 
 if TYPE_CHECKING:
     from runner.artifacts.loading import Trained
@@ -41,10 +43,13 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
+def trained_model(arguments: Namespace) -> AbstractContextManager["Trained"]:
+    return loaded(find_model(arguments.home, arguments.ref, trust=arguments.trust))
+
+
 @contextmanager
-def trained_model(arguments: Namespace) -> Iterator["Trained"]:
+def loaded(location: Location) -> Iterator["Trained"]:
     """While it is entered, a run's own code can be imported and the libraries are kept quiet."""
-    location = find_model(arguments.home, arguments.ref, trust=arguments.trust)
     with (
         capture_noise(),
         user_code.importable(location.folder.code if isinstance(location, InRun) else None),
@@ -94,6 +99,15 @@ def described(folder: Folder, result: Result) -> dict[str, Any]:
     """What `--json` prints for a run or a sweep."""
     kind = "sweep" if isinstance(folder, SweepFolder) else "run"
     return result.model_dump() | {"kind": kind, "folder": folder.path}
+
+
+def print_table(headings: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
+    """Without headings, each row is a label and its value."""
+    columns = (Column(heading, overflow="fold") for heading in headings or ["", ""])
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headings))
+    for row in rows:
+        table.add_row(*row)
+    show(table, results)
 
 
 def exit_code_of(folder: Folder | None) -> int:

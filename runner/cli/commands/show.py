@@ -3,9 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
-from rich.table import Column, Table
-
-from runner.cli.commands.common import add_json, add_ref, described, folder_of
+from runner.cli.commands.common import add_json, add_ref, described, folder_of, print_table
 from runner.run.announcements import scores
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
@@ -38,7 +36,7 @@ def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
         more = {"leaderboard": list(map(vars, board.rows())), "trials": trial_records(board.table)}
         print(to_json(redact_values(described(folder, result) | more), 2))
         return
-    _print(None, [*_identity(folder, result), *summary(folder, board).items()])
+    print_table(None, [*_identity(folder, result), *summary(folder, board).items()])
     print()
     show(board.for_terminal(), results)
     if verdict := board.verdict():
@@ -69,7 +67,7 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
         "checkpoints": ", ".join(map(str, steps)) or "none",
         "weights": result.weights_sha256 or "-",
     }
-    _print(None, [*_identity(folder, result), *standing.items()])
+    print_table(None, [*_identity(folder, result), *standing.items()])
     _print_metrics(result, of_best)
     sizes = [(name, str(array.shape), f"{array.size:,}") for name, array in weights]
     _print(["variable", "shape", "size"], sizes)
@@ -83,13 +81,7 @@ def _print_metrics(result: Result, of_best: Scores) -> None:
     _print(["metric", "last value"], [(name, number(last[name])) for name in sorted(last)])
 
 
-def _print(headings: list[str] | None, rows: Sequence[Sequence[str]]) -> None:
-    if not rows:
-        return
-    columns = (Column(heading, overflow="fold") for heading in headings or ["", ""])
-    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headings))
-    for row in rows:
-        table.add_row(*row)
-    if headings:
+def _print(headings: list[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
         print()
-    show(table, results)
+        print_table(headings, rows)
