@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from benchmarks.turns import output_of
 from runner.store import journal
-from runner.utils.environment import available_cores, our_root, prepare_environment
+from runner.utils.environment import our_root, prepare_environment
+from runner.utils.machine import available_cores
 
 
 class Recipe(NamedTuple):

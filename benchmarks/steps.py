@@ -11,7 +11,8 @@ from typing import Any
 from benchmarks.turns import Outcome, Side, one_round, output_of, report
 from benchmarks.works import PARTS, WORKS
 from runner.store import journal
-from runner.utils.environment import available_cores, our_root
+from runner.utils.environment import our_root
+from runner.utils.machine import available_cores
 from tests.workloads import random_game
 
 _RANDOM_GAMES = 400

@@ -34,7 +34,7 @@ def _join_namespaces(holder):
             assert setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
 
 
-def _child(words, cwd, environment, streams, file_size_limit, network):
+def _child(words, cwd, environment, streams, file_size_limit, network, before):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -46,6 +46,8 @@ def _child(words, cwd, environment, streams, file_size_limit, network):
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
     if network:
         _join_namespaces(network)
+    if before:
+        before()
     sys.argv = ["trialrun", *words]
     from runner.cli import main
     from tests.warmth import ForkingPopen
@@ -75,14 +77,17 @@ class Done:
 
 
 class Running:
-    def __init__(self, words, cwd, env=None, stdin="", file_size_limit=None, network=None):
+    def __init__(
+        self, words, cwd, env=None, stdin="", file_size_limit=None, network=None, before=None
+    ):
+        """`before` is an importable function, which the new process calls first."""
         self._scratch = tempfile.TemporaryDirectory()
         self._streams = Path(self._scratch.name)
         for name, text in {"in": stdin, "out": "", "err": ""}.items():
             (self._streams / name).write_text(text)
         environment = dict(os.environ) | (env or {})
         arguments = ([*map(str, words)], cwd, environment, self._streams, file_size_limit, network)
-        self._process = _warm.Process(target=_child, args=arguments)
+        self._process = _warm.Process(target=_child, args=(*arguments, before))
         self._process.start()
         self.pid = self._process.pid
 

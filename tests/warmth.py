@@ -63,6 +63,8 @@ def _become(args, options):
                 os.dup2(nothing.fileno(), descriptor)
         sys.stdin, sys.stdout, sys.stderr = open(0), open(1, "w"), open(2, "w")  # noqa: SIM115
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ.update(options.get("env") or {})
         for name in [name for name in sys.modules if name.partition(".")[0] == "runner"]:

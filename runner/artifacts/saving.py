@@ -90,7 +90,7 @@ def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> di
         file_size = len(file.getvalue())
     weights, operations = model.get_weights(), None
     # A model without `call`, or with inputs of free length, has no count of operations.
-    with suppress(Exception):
+    with suppress(Exception), _without_cudnn(list(all_layers(model))):
         operations = flops(model, spec)
     parameters = sum(math.prod(array.shape) for array in weights)
     values = parameters, sum(map(np.count_nonzero, weights)), operations, file_size

@@ -17,6 +17,7 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.errors import ConfigError, DataError, WeightsError
 from runner.store.archive import DamagedError, read_state
+from runner.store.checkpoints import evaluated
 from runner.store.folder import MODEL
 
 
@@ -47,7 +48,7 @@ def tensors_at(location: Location) -> list[Tensor]:
                 return _from_hdf5(location)
             case "checkpoint":
                 engine = _state(location)["trainer"]["engine"]
-                return _named(engine["names"], _evaluated(engine))
+                return _named(engine["names"], evaluated(engine))
     raise WeightsError(f"{location} has no weights by name. Export it as keras or as an archive.")
 
 
@@ -64,7 +65,7 @@ def checkpointed(run: InRun) -> tuple[list[str], list[Array]]:
     if step not in steps:
         kept = ", ".join(map(str, sorted({*steps, best or steps[-1]})))
         raise ConfigError(f"{run.folder.ref} has no weights of step {step}. It has: {kept}.")
-    return engine["names"], _evaluated(engine)
+    return engine["names"], evaluated(engine)
 
 
 def _state(file: Path) -> State:
@@ -72,10 +73,6 @@ def _state(file: Path) -> State:
         return read_state(file)
     except DamagedError as error:
         raise DataError(f"In {file.parent}, {error}. Name another step with REF@STEP.") from error
-
-
-def _evaluated(engine: State) -> list[Array]:
-    return list(engine.get("constrained") or engine["average"] or engine["weights"])
 
 
 def _named(names: list[str], values: list[Array]) -> list[Tensor]:

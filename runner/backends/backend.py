@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,13 @@ class Backend:
         if self.collective.size == 1:
             return self
         return Backend(tf.distribute.get_strategy(), self.device_kind, self.devices)
+
+    def on_first_replica(self) -> AbstractContextManager[Any]:
+        """Place the ops that follow a sum over replicas where that sum is."""
+        if self.replicas == 1 or self.device_kind == "TPU":
+            return nullcontext()
+        scope: AbstractContextManager[Any] = tf.device(self.strategy.extended.worker_devices[0])
+        return scope
 
     def shard_batch(self, batch: dict[str, tf.Tensor]) -> tuple[Any, Any]:
         """Each replica's rows of a global batch, and its number, to pass to `strategy.run`."""
@@ -65,7 +73,7 @@ class Backend:
         joined = iter(sparse)
         parts = {}
         for dtype, tensors in _by_dtype(like).items():
-            total = self.strategy.reduce("SUM", vectors[dtype], axis=None)
+            total = self._all_reduced(vectors[dtype])
             parts[dtype] = iter(tf.split(total, [math.prod(tensor.shape) for tensor in tensors]))
 
         def unpacked(tensor: Any) -> Any:
@@ -75,6 +83,13 @@ class Backend:
             return tf.IndexedSlices(values, indices, tensor.dense_shape)
 
         return tf.nest.map_structure(unpacked, like)
+
+    def _all_reduced(self, vectors: Any) -> tf.Tensor:
+        """The sum, made on the replicas' own devices. `strategy.reduce` makes it on the host."""
+        total = self.strategy.extended.reduce_to("SUM", vectors, destinations=vectors)
+        copies = self.strategy.experimental_local_results(total)
+        with tf.control_dependencies(copies):  # A collective hangs unless every device takes part.
+            return tf.identity(copies[0])
 
 
 def _by_dtype(structure: Any) -> dict[str, list[tf.Tensor]]:

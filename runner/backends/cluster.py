@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 
 from runner.errors import ConfigError
 
 _JOBS = ("chief", "worker")
+_SLURM_TASK_COUNTS = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # As in 4(x2),3.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,31 @@ def membership() -> Membership:
         "backend=multi_worker found neither $TF_CONFIG nor a Slurm step. Set $TF_CONFIG on each "
         "worker, start them with srun, or try it here with backend.local_workers=2."
     )
+
+
+def place_on_node() -> tuple[int, int]:
+    """This Slurm task's index among those that see the same GPUs, and how many those are."""
+    variable = os.environ.get
+    counts = [
+        int(tasks)
+        for tasks, nodes in _SLURM_TASK_COUNTS.findall(variable("SLURM_STEP_TASKS_PER_NODE", ""))
+        for _ in range(int(nodes or 1))
+    ]
+    node = int(variable("SLURM_NODEID", 0))
+    if node >= len(counts) or _slurm_binds_gpus():
+        return 0, 1
+    return int(variable("SLURM_LOCALID", variable("SLURM_PROCID", 0))) % counts[node], counts[node]
+
+
+def _slurm_binds_gpus() -> bool:
+    """Whether Slurm itself shows each task only its own GPUs."""
+    variable = os.environ.get
+    if (
+        binding := variable("SLURM_GPU_BIND")
+        or variable("SLURM_TRES_BIND", "").partition("gpu:")[2]
+    ):
+        return "none" not in binding
+    return "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in variable("SLURM_TRES_PER_TASK", "")
 
 
 def _from_tf_config(text: str) -> Membership:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.backends.cluster import place_on_node
 from runner.core.constraints import Count, CountOrZero
 from runner.errors import ConfigError
 
@@ -15,6 +16,8 @@ _LOGICAL_CPUS = 2
 
 def auto() -> Backend:
     gpus = tf.config.get_visible_devices("GPU")
+    if gpus == tf.config.list_physical_devices("GPU"):  # Otherwise a choice has been made.
+        gpus = share_of(gpus, *place_on_node())
     if len(gpus) > 1:
         return _mirrored_gpus(gpus)
     return _one_gpu(gpus[0]) if gpus else cpu()
@@ -46,6 +49,20 @@ def mirrored(*, devices: Count | list[CountOrZero] | None) -> Backend:
         [f"CPU:{index}" for index in indices], tf.distribute.ReductionToOneDevice()
     )
     return Backend(strategy, "CPU", f"{len(indices)} logical CPUs")
+
+
+def share_of(
+    gpus: Sequence[tf.config.PhysicalDevice], index: int, count: int
+) -> Sequence[tf.config.PhysicalDevice]:
+    """The GPUs of one of `count` processes. If there are too few, the processes take turns."""
+    if each := len(gpus) // count:
+        return gpus[index * each : (index + 1) * each]
+    return [gpus[index % len(gpus)]] if gpus else []
+
+
+def use_first_gpu() -> None:
+    """For a command that only runs a model. TensorFlow takes some memory of each GPU it sees."""
+    use_gpus(tf.config.get_visible_devices("GPU")[:1])
 
 
 def _one_gpu(device: tf.config.PhysicalDevice) -> Backend:

@@ -10,21 +10,26 @@ from typing import Any
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.backends.cluster import Membership, membership
+from runner.backends.cluster import Membership, membership, place_on_node
 from runner.backends.collective import Collective
-from runner.backends.local import before_first_op, use_gpus
+from runner.backends.local import before_first_op, share_of, use_gpus
 from runner.core.constraints import Count, Positive
+from runner.core.signals import terminations
 from runner.nn.tensorflow_internals import slurm_tasks_by_host
 from runner.utils.terminal import duration, say
 
 resolvers = tf.distribute.cluster_resolver
+methods = tf.distribute.experimental.CommunicationImplementation
 
 
 def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Positive) -> Backend:
     """By now, any `local_workers` have been started and are named in the environment."""
-    worker, gpus = membership(), tf.config.list_physical_devices("GPU")
-    if local_workers and (share := len(gpus) // local_workers):
-        gpus = gpus[worker.rank * share : (worker.rank + 1) * share]
+    worker, present = membership(), tf.config.list_physical_devices("GPU")
+    index, count = (worker.rank, local_workers) if local_workers else place_on_node()
+    gpus = share_of(present, index, count)
+    # TensorFlow's default is a ring through the hosts. NCCL refuses two workers on one GPU.
+    method = methods.NCCL if len(present) >= count else methods.AUTO
+    options = tf.distribute.experimental.CommunicationOptions(implementation=method)
     names = use_gpus(gpus) or "CPU"
     resolver = (
         _from_slurm(worker, port, len(gpus))
@@ -34,7 +39,7 @@ def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Posi
     # Workers that were started together, here, have died if they take longer than a minute.
     minutes = min(join_minutes, 1) if local_workers else join_minutes
     with before_first_op(), _waiting_at_most(minutes):
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     collective = Collective(strategy, worker.rank, worker.size)
     return Backend(
         strategy, "GPU" if gpus else "CPU", f"{worker.size} workers with {names}", collective
@@ -60,6 +65,6 @@ def _waiting_at_most(minutes: float) -> Iterator[None]:
     with ExitStack() as stack:
         faulthandler.dump_traceback_later(60 * minutes, exit=True)
         stack.callback(faulthandler.cancel_dump_traceback_later)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, *terminations()):
             stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
         yield

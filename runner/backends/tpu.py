@@ -18,8 +18,8 @@ def tpu(*, address: str | None) -> Backend:
             sorted({device.device_type for device in tf.config.list_physical_devices()})
         )
         raise ConfigError(
-            f"backend=tpu needs a TPU, but TensorFlow found only: {found}. On a TPU VM, install "
-            "tensorflow-tpu. Otherwise use backend=auto."
+            f"backend=tpu needs a TPU, but TensorFlow found only: {found}. A TPU VM needs a "
+            f"build of TensorFlow {tf.__version__} with TPU support. Otherwise use backend=auto."
         )
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=address)
     try:

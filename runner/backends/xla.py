@@ -3,6 +3,7 @@
 import keras
 
 from runner.backends.backend import Backend
+from runner.nn.keras_internals import all_layers
 
 # On a CPU, XLA speeds up these layers alone. It slows down dropout, and convolutions far more.
 _FASTER_ON_CPU = (
@@ -27,6 +28,12 @@ def pays_off(model: keras.Model, backend: Backend, steps: int) -> bool:
         and isinstance(model, keras.Function | keras.Sequential)
         and all(type(layer) in _FASTER_ON_CPU for layer in model.layers)
     )
+
+
+def suits_a_gpu(model: keras.Model, backend: Backend) -> bool:
+    """The rule of `fit`. It leaves out recurrent layers that cuDNN runs, and lookups of text."""
+    is_on_one_gpu = backend.device_kind == "GPU" and backend.replicas == 1
+    return is_on_one_gpu and all(layer.supports_jit for layer in (model, *all_layers(model)))
 
 
 def is_small_on_one_cpu(model: keras.Model, backend: Backend) -> bool:

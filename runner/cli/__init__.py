@@ -10,6 +10,7 @@ from argparse import ArgumentParser
 from contextlib import nullcontext
 from pathlib import Path
 
+from runner.core.signals import terminations
 from runner.errors import ConfigError, did_you_mean
 from runner.sweep.pool import head_start
 from runner.utils.environment import (
@@ -33,7 +34,8 @@ def main() -> None:
     keep_freed_memory()
     prepare_environment()
     # An orderly exit, so that no child is left behind. Training has a handler of its own.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for termination in terminations():
+        signal.signal(termination, lambda number, _: sys.exit(128 + number))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
     words = sys.argv[1:]
     with exiting():

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM as requests to stop, honoured once stopping loses nothing."""
+"""SIGINT, SIGTERM and SIGHUP as requests to stop, honoured once stopping loses nothing."""
 
 import signal
 import threading
@@ -6,6 +6,12 @@ from types import FrameType
 from typing import Any, Self
 
 from runner.core.status import Status, Stop
+
+
+def terminations() -> list[signal.Signals]:
+    """SIGTERM, and a terminal's hang-up unless that is ignored, as it is under `nohup`."""
+    is_ignored = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGTERM] if is_ignored else [signal.SIGTERM, signal.SIGHUP]
 
 
 class Signals:
@@ -17,7 +23,7 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *terminations()):
                 self._previous[number] = signal.signal(number, self._receive)
         return self
 

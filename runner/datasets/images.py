@@ -19,7 +19,7 @@ from runner.serving import image_files, images
 from runner.serving.files import listed
 from runner.serving.images import Ranges
 from runner.serving.pixel_ranges import Extent, extent_of, learn_ranges, misfit
-from runner.utils.environment import available_cores
+from runner.utils.machine import available_cores
 from runner.utils.terminal import say
 
 _FILES_TO_SAMPLE = 200

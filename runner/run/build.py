@@ -35,6 +35,7 @@ from runner.nn.graphs import network_of
 from runner.run.engines import Engines, Setup
 from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
+from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.starting import Start
 from runner.run.teacher import Teacher
@@ -108,7 +109,10 @@ def ready(
     folder: Path | None = None,
 ) -> Iterator[Build]:
     """A traced build, to be trained while this is entered."""
-    with translate_worker_errors(config):
+    with (
+        translate_worker_errors(config),
+        translate_memory_errors(config.settings, is_training=False),
+    ):
         built = build(config, is_at_start=is_at_start, warm=warm, sharing=sharing, folder=folder)
         with debugging(config.settings), translate_kernel_errors():
             built.trace()
@@ -134,11 +138,13 @@ def build(
     backend = hardware.backend
     require_even_shares(settings.train, backend)
     source = warm.trainer.source if warm else _source(settings, backend.collective)
-    teacher = Teacher.load(settings) if settings.distill.teacher else None
+    teacher = Teacher.load(settings, backend) if settings.distill.teacher else None
     model, source = (None, source) if warm else model_and_source(settings, backend, source)
     config = _with_batch_size_of(source, config)
     settings = config.settings
     require_usable(settings, source)
+    if model is not None:
+        require_memory(settings, backend, model)
     require_same_run(asked, source.digest, backend.collective)
     if settings.debugs("overfit") and not warm:
         source = on_one_batch(source)
@@ -154,6 +160,7 @@ def build(
         config, hardware, source, learner, decay, teacher, steps, is_at_start, resumed, logged
     )
     setup = engines.set_up(model, warm.setup if warm else None)
+    require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
     if isinstance(setup.engine, Engine):
         _check_objective(settings, source, setup, logged)
     trainer = _trainer(settings, setup, source, timeline)

@@ -16,7 +16,8 @@ from runner.config.config import Config
 from runner.errors import ConfigError
 from runner.store.provenance import processor
 from runner.utils import from_python
-from runner.utils.environment import available_cores, python_command
+from runner.utils.environment import python_command
+from runner.utils.machine import available_cores
 from runner.utils.terminal import log
 
 _MULTI_WORKER = "runner.backends.multi_worker.multi_worker"

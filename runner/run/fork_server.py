@@ -45,6 +45,8 @@ def main() -> NoReturn:
                 os.setpgid(pid, pid)
                 workers.add(pid)
                 control.send(pid)
+            elif request == "count GPUs":
+                control.send(_count_gpus(argument))
             else:
                 workers.remove(argument)
                 control.send(_end(argument))
@@ -58,6 +60,18 @@ def _end(pid: int) -> int:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _count_gpus(environment: dict[str, str]) -> int:
+    """In a child, since a process looks for its devices only once."""
+    if not (pid := os.fork()):
+        count = 0
+        try:
+            os.environ.update(environment)
+            count = len(importlib.import_module("tensorflow").config.list_physical_devices("GPU"))
+        finally:
+            os._exit(count)
+    return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def _work(

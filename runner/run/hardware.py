@@ -23,7 +23,7 @@ from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
 from runner.tasks.compiled import Compiled
 from runner.training.state import StepConfig
-from runner.utils.environment import available_cores
+from runner.utils.machine import available_cores
 from runner.utils.terminal import counted
 from runner.utils.user_code import is_stock
 
@@ -102,7 +102,12 @@ class Hardware:
         has_text = any(field.dtype == "string" for field in source.spec.fields.values())
         # A user's loss may compare a batch's rows, or have ops that XLA lacks.
         is_plain = not (is_compiled or has_text or extras.has_varying_shapes or extras.batch_size)
-        uses_xla = self._uses_xla(settings, model, learner, steps if is_plain else 0)
+        # XLA lacks deterministic kernels for some ops, so `fit` too leaves it off then.
+        may_compile = not (has_text or extras.has_varying_shapes or self.is_deterministic)
+        is_faster = (may_compile and xla.suits_a_gpu(model, self.backend)) or (
+            is_plain and xla.pays_off(model, self.backend, steps)
+        )
+        uses_xla = self._uses_xla(settings, learner, is_faster=is_faster)
         return StepConfig(
             micro_batches=train.micro_batches,
             batch_shards=self.batch_shards if is_plain else 1,
@@ -119,9 +124,7 @@ class Hardware:
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
         )
 
-    def _uses_xla(
-        self, settings: Settings, model: keras.Model, learner: Learner, steps: int
-    ) -> bool:
+    def _uses_xla(self, settings: Settings, learner: Learner, *, is_faster: bool) -> bool:
         pinned = settings.pinned
         if settings.debugs("eager", "numerics"):
             return False
@@ -134,9 +137,7 @@ class Hardware:
             return pinned.xla
         # A teacher, a learner or a task of the user's may have ops that XLA lacks or slows down.
         is_plain = learner.is_plain and is_stock(settings.task.target)
-        return (
-            is_plain and not settings.distill.teacher and xla.pays_off(model, self.backend, steps)
-        )
+        return is_faster and is_plain and not settings.distill.teacher
 
     @property
     def description(self) -> str:

@@ -40,6 +40,8 @@ class Done:
     data_digest: str | None = None
     data_pins: Tree | None = None
     warnings: tuple[str, ...] = ()
+    bytes: int = 0
+    """The memory that a worker should need to train the config that was checked."""
     problems: tuple[str, ...] = ()
     exit_code: int = 0
 

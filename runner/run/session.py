@@ -36,6 +36,7 @@ from runner.run.finishing import (
 )
 from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
+from runner.run.memory import translate_memory_errors
 from runner.run.multi_worker import translate_worker_errors
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
@@ -108,6 +109,7 @@ class Session:
             # Here as well as around the build, so that the folder records these reasons.
             stack.enter_context(translate_worker_errors(self._build.config))
             stack.enter_context(translate_kernel_errors())
+            stack.enter_context(translate_memory_errors(self._settings, is_training=True))
             if self._callbacks:
                 stack.callback(self._callbacks.close)
             if self._collective.size > 1:

@@ -12,6 +12,7 @@ from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import Location, located
 from runner.artifacts.signature import accepted_shape
 from runner.artifacts.tensors import tensors_at
+from runner.backends.backend import Backend
 from runner.config.settings import DistillSettings, Settings
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, WeightsError
@@ -26,10 +27,11 @@ class Teacher:
     trained: Trained
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
+    def load(cls, settings: Settings, backend: Backend) -> Self:
         location = located(settings, "distill.teacher")
         warn_of_other_split(location, settings)
-        return cls(location, load(location, may_build=False))
+        with backend.strategy.scope():  # XLA cannot read a variable of another device.
+            return cls(location, load(location, may_build=False))
 
     @property
     def digest(self) -> str:

@@ -18,6 +18,7 @@ from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.jobs import Check, Done, Evaluated, Train
+from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.session import Session
 from runner.store.folder import LOG, Folder
 from runner.utils import from_python, user_code
@@ -99,14 +100,19 @@ def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | No
 def _check(job: Check, passed: bytes) -> Done:
     config = in_one_process(Config(job.tree)).without_batch_shards()
     try:
-        with _with_code(job.code, passed):
+        with (
+            _with_code(job.code, passed),
+            translate_memory_errors(config.settings, is_training=False),
+        ):
             built = build(config, is_at_start=job.is_new)
             if user_code.is_named_in(job.tree):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
+    engine = built.trainer.engine
     return Done(
         is_reusable=True,
+        bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
         data_digest=built.trainer.source.digest,
         data_pins=built.config.settings.pinned.data,
         warnings=tuple(source_extras(built.trainer.source).warnings),

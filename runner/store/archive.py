@@ -8,6 +8,7 @@ import io
 import json
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,6 +44,11 @@ def read_state(file: Path) -> State:
     return _read(file, file.name)
 
 
+def read_checksums(file: Path) -> State:
+    """The state with each array's checksum and size in its place. No array is read."""
+    return _read(file, file.name, _checksum)
+
+
 def encode(state: State) -> bytes:
     _write(stream := io.BytesIO(), state)
     return stream.getvalue()
@@ -71,15 +77,23 @@ def _write(stream: IO[bytes], state: State) -> None:
         archive.writestr(_INDEX, json.dumps({"format": FORMAT, "state": state}, default=store))
 
 
-def _read(source: Path | IO[bytes], name: str) -> State:
+def _array(archive: zipfile.ZipFile, member: str) -> Any:
+    # Reading a member to its end is what makes zipfile check it.
+    return np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
+
+
+def _checksum(archive: zipfile.ZipFile, member: str) -> Any:
+    return (entry := archive.getinfo(member)).CRC, entry.file_size
+
+
+def _read(
+    source: Path | IO[bytes], name: str, read: Callable[[zipfile.ZipFile, str], Any] = _array
+) -> State:
     try:
         with zipfile.ZipFile(source) as archive:
 
             def fetch(node: dict[str, Any]) -> Any:
-                if _ARRAY not in node:
-                    return node
-                # Reading a member to its end is what makes zipfile check it.
-                return np.load(io.BytesIO(archive.read(node[_ARRAY])), allow_pickle=False)
+                return read(archive, node[_ARRAY]) if _ARRAY in node else node
 
             index = json.loads(archive.read(_INDEX), object_hook=fetch)
     except _SIGNS_OF_DAMAGE as error:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runner.core.source import Array
 from runner.core.state import State
-from runner.store.archive import DamagedError, read_state, write_state
+from runner.store.archive import DamagedError, read_checksums, read_state, write_state
 from runner.utils.files import flush_to_disk
 from runner.utils.terminal import warn
 
@@ -48,19 +48,23 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Write a checkpoint after the best weights it names, then delete what it does not name."""
         self.folder.mkdir(exist_ok=True)
-        step, _, best_step = checkpoint.note
-        if best_step is not None and not self.file("best", best_step).exists():
-            write_state(self.file("best", best_step), {"weights": checkpoint.best_weights})
-        write_state(self.file("step", step), checkpoint.state | {"notes": checkpoint.notes})
+        self._write_best(checkpoint)
+        state = checkpoint.state | {"notes": checkpoint.notes}
+        write_state(self.file("step", checkpoint.note.step), state)
         flush_to_disk(self.folder)
         self._delete_all_but(checkpoint.notes)
+        self._delete_copies(checkpoint.notes)
 
     def load(self, step: int, *, with_best: bool = True) -> Checkpoint:
         state = read_state(self.file("step", step))
         notes = [Note(*note) for note in state.pop("notes")]
         best_step = notes[-1].best_step if with_best else None
-        best = [] if best_step is None else read_state(self.file("best", best_step))["weights"]
-        return Checkpoint(state, best, notes)
+        if best_step is None:
+            return Checkpoint(state, [], notes)
+        file = self.file("best", best_step)
+        if best_step == step and step < self.steps()[-1] and not file.exists():
+            return Checkpoint(state, evaluated(state["trainer"]["engine"]), notes)
+        return Checkpoint(state, read_state(file)["weights"], notes)
 
     def recover(self) -> Checkpoint | None:
         """The newest valid checkpoint. Whatever is newer is set aside, to be made again.
@@ -76,6 +80,8 @@ class Checkpoints:
             except DamagedError as error:
                 damage[str(error)] = None
         reached = found.note.step if found else 0
+        if found and found.best_weights:
+            self._write_best(found)
         if damage:
             warn(f"{'; '.join(damage)}. Going on from step {reached}.")
         for step in (step for step in self.steps() if step > reached):
@@ -101,11 +107,32 @@ class Checkpoints:
     def keep_only(self, step: int, best_step: int | None) -> None:
         self._delete_all_but([Note(step, 0, best_step)])
 
+    def _write_best(self, checkpoint: Checkpoint) -> None:
+        """The newest checkpoint's best weights always have a file of their own."""
+        best_step = checkpoint.note.best_step
+        if best_step is not None and not self.file("best", best_step).exists():
+            write_state(self.file("best", best_step), {"weights": checkpoint.best_weights})
+
+    def _delete_copies(self, notes: list[Note]) -> None:
+        """Delete earlier best weights that only one checkpoint names, if it holds the same."""
+        for note, later in itertools.pairwise(notes):
+            file = self.file("best", note.step)
+            if note.best_step == note.step != later.best_step and file.exists():
+                with suppress(DamagedError, KeyError):
+                    engine = read_checksums(self.file("step", note.step))["trainer"]["engine"]
+                    if evaluated(engine) == read_checksums(file)["weights"]:
+                        file.unlink()
+
     def _delete_all_but(self, notes: list[Note]) -> None:
         for step in set(self.steps("step")) - {note.step for note in notes}:
             self.file("step", step).unlink()
         for step in set(self.steps("best")) - {note.best_step for note in notes}:
             self.file("best", step).unlink()
+
+
+def evaluated(engine: State) -> list[Array]:
+    """Of an engine's state, the weights that are scored and exported."""
+    return list(engine.get("constrained") or engine["average"] or engine["weights"])
 
 
 def thin(notes: list[Note], keep: int, keep_every_hours: float | None) -> list[Note]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runner.errors import ConfigError, TrialrunError, did_you_mean
 from runner.store.folder import Folder, SweepFolder, folder_at
+from runner.store.provenance import current_user
 from runner.store.result import Result
 from runner.utils.environment import default_home, program_name
 from runner.utils.terminal import readable_path, warn
@@ -36,6 +37,13 @@ def _visible(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
     except OSError:  # Not there yet, not a folder, or not ours to read.
         return []
+
+
+def _is_own(folder: Folder) -> bool:
+    try:
+        return folder.provenance().user == current_user()
+    except TrialrunError:  # Damage must not make `last` pass over it in silence.
+        return folder.path.stat().st_uid == os.getuid()
 
 
 @dataclass(frozen=True)
@@ -83,9 +91,12 @@ class Home:
         return sorted(found, key=lambda pair: pair[1].created)
 
     def find(self, ref: str) -> Folder | None:
-        """What an id or its start, `name/id`, `sweep/17`, a path or `last` names."""
+        """What an id or its start, `name/id`, `sweep/17`, a path or `last` names.
+
+        A home may be shared, so `last` is the newest that this user started.
+        """
         if ref == "last":
-            return next((folder for folder, _ in reversed(self.results())), None)
+            return next(filter(_is_own, (folder for folder, _ in reversed(self.results()))), None)
         for path in (Path(ref).expanduser(), self.path / ref):
             if folder := folder_at(Path(os.path.abspath(path))):
                 return folder
@@ -105,6 +116,11 @@ class Home:
         ids = [folder.path.name for folder in self.folders()]
         if not ids:
             return ConfigError(f"There are no runs in {self.path}. Name their home with --home.")
+        if ref == "last":
+            return ConfigError(
+                f"last means your own last run, and {current_user()} has none in {self.path}. "
+                "Name a run by its id: the runs command lists them."
+            )
         hint = did_you_mean(ref, ids, otherwise="The runs command lists them.")
         return ConfigError(f"There is no run {ref} in {self.path}. {hint}")
 

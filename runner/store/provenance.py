@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import uuid
+import zlib
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,9 +21,16 @@ from runner.store.formats import FORMAT
 from runner.utils.redaction import redact, redact_override
 
 _LIBRARIES = ("trialrun", "tensorflow", "keras", "numpy", "hydra-core", "mlflow")
+_OTHER_BUILDS = {
+    "tensorflow": (
+        *("tensorflow-cpu", "tensorflow-aarch64", "tensorflow-cpu-aws", "tensorflow-intel"),
+        *("tensorflow-macos", "tensorflow-rocm", "tensorflow-tpu"),
+    )
+}
+_ARM_MODEL = ("CPU implementer", "CPU part", "CPU variant", "Features")
 _CODE = (":/*.py", ":/*.toml", ":/*requirements*.txt")
 _CONFIGS = (":/*.yaml", ":/*.yml")
-_GIT_SECONDS = 20
+_COMMAND_SECONDS = 20
 
 
 class Place(BaseModel):
@@ -56,7 +65,7 @@ class Provenance(BaseModel):
 def observe_provenance() -> Provenance:
     return Provenance(
         command=shlex.join(map(redact_override, sys.argv)),
-        user=_user(),
+        user=current_user(),
         host=socket.gethostname(),
         versions=versions(),
         git_commit=_git("rev-parse", "HEAD").strip() or None,
@@ -73,8 +82,10 @@ def uncommitted_diff() -> str:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for library in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[library] = importlib.metadata.version(library)
+        for name in (library, *_OTHER_BUILDS.get(library, ())):
+            with suppress(importlib.metadata.PackageNotFoundError):
+                found[library] = importlib.metadata.version(name)
+                break
     return found
 
 
@@ -82,13 +93,23 @@ def versions() -> dict[str, str]:
 def processor() -> str:
     """The CPU's model, which decides the instructions that TensorFlow uses, and so rounding."""
     with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+        return processor_in(Path("/proc/cpuinfo").read_text()) or platform.machine()
+    return _output("sysctl", "-n", "machdep.cpu.brand_string").strip() or platform.machine()
 
 
-def _user() -> str:
+def processor_in(cpuinfo: str) -> str | None:
+    """An ARM processor has no name there, or one that many share, so its numbers name it."""
+    fields = defaultdict[str, set[str]](set)
+    for line in cpuinfo.splitlines():
+        key, _, value = line.partition(":")
+        fields[key.strip()].add(value.strip())
+    if "CPU part" not in fields:
+        return min(fields["model name"], default=None)
+    maker, part, variant, features = ("+".join(sorted(fields[key])) for key in _ARM_MODEL)
+    return f"ARM {maker} {part} {variant} (features {zlib.crc32(features.encode()):08x})"
+
+
+def current_user() -> str:
     try:
         return getpass.getuser()
     except (OSError, KeyError):  # A container's user may have no name.
@@ -96,13 +117,12 @@ def _user() -> str:
 
 
 def _git(*arguments: str) -> str:
+    return _output("git", "--no-optional-locks", *arguments)
+
+
+def _output(*command: str) -> str:
     try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            capture_output=True,
-            timeout=_GIT_SECONDS,
-            check=True,
-        )
+        done = subprocess.run(command, capture_output=True, timeout=_COMMAND_SECONDS, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.decode(errors="replace")

@@ -32,7 +32,8 @@ from runner.store.provenance import processor
 from runner.sweep.launchers import LauncherChoice
 from runner.sweep.plan import engine_key
 from runner.sweep.pool import Pool
-from runner.utils.environment import available_cores, our_root, prepare_environment
+from runner.utils.environment import our_root, prepare_environment
+from runner.utils.machine import available_cores
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
 

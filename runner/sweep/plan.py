@@ -61,6 +61,8 @@ class Plan:
     """Whether the axes come from the options' YAML, because none were given."""
     prior: Tree = field(default_factory=dict)
     """The results that `sweep.from` named, as `prior.read_prior` returns them."""
+    worker_bytes: int = 0
+    """The memory that a worker should need. It is kept, so a resume has the same threads."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":

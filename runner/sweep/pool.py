@@ -21,12 +21,17 @@ from runner.run.jobs import Answer, Died, Done, Job
 from runner.utils import from_python
 from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
+from runner.utils.machine import out_of_memory_kills
 
 _SERVER = "runner.run.fork_server"
 
 _started_early: list["ForkServer"] = []
 
 _SECONDS_TO_SHOW_A_HANG = 2
+_OUT_OF_MEMORY = (
+    "the kernel killed it for lack of memory. Try fewer sweep.workers, more train.micro_batches, "
+    "a smaller train.batch_size, or a smaller model"
+)
 
 
 class ForkServer:
@@ -105,6 +110,8 @@ class _Worker:
     job: Job | None = None
     deadline: float | None = None
     overdue: str | None = None
+    earlier_kills: int = 0
+    """How many processes the kernel had killed for memory when its job began."""
 
 
 class Pool:
@@ -128,6 +135,16 @@ class Pool:
         self._server.close(has_workers=bool(self._workers))
         self._workers.clear()
 
+    def count_gpus(self, among: Sequence[str]) -> int:
+        """How many of these GPUs TensorFlow can use."""
+        return self._server.call("count GPUs", {"CUDA_VISIBLE_DEVICES": ",".join(among)})
+
+    def resize(self, size: int, gpus: Sequence[str]) -> None:
+        """Call while no job is running."""
+        for worker in [one for one in self._workers if one.slot >= size or gpus != self._gpus]:
+            self._retire(worker)
+        self.size, self._gpus = size, gpus
+
     @property
     def running(self) -> int:
         return sum(worker.job is not None for worker in self._workers)
@@ -148,7 +165,7 @@ class Pool:
                 self._retire(idle[0])
             found = self._fork(key)
         found.job, found.deadline = job, minutes and time.monotonic() + 60 * minutes
-        found.overdue = None
+        found.overdue, found.earlier_kills = None, out_of_memory_kills()
         with suppress(OSError):  # Its death is found by `answers`.
             found.connection.send(job)
 
@@ -185,7 +202,10 @@ class Pool:
             answer: Answer = worker.connection.recv()
         except (EOFError, OSError):
             exit_code = self._retire(worker)
-            return Died(_describe(exit_code, worker.overdue), -exit_code if exit_code < 0 else None)
+            return Died(
+                worker.overdue or _describe(exit_code, worker),
+                -exit_code if exit_code < 0 else None,
+            )
         if isinstance(answer, Done):
             worker.job = None
             if not answer.is_reusable or worker.overdue:
@@ -212,7 +232,9 @@ class Pool:
         return self._server.call("end", worker.pid)
 
 
-def _describe(exit_code: int, overdue: str | None) -> str:
+def _describe(exit_code: int, worker: _Worker) -> str:
+    if exit_code == -signal.SIGKILL and out_of_memory_kills() > worker.earlier_kills:
+        return _OUT_OF_MEMORY
     if exit_code < 0:
-        return overdue or f"its process was killed by {signal.Signals(-exit_code).name}"
-    return overdue or f"its process exited with code {exit_code}"
+        return f"its process was killed by {signal.Signals(-exit_code).name}"
+    return f"its process exited with code {exit_code}"

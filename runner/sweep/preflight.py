@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,57 +12,18 @@ from runner.artifacts.references import with_references_pinned
 from runner.config.config import Config
 from runner.config.dimensions import Interval
 from runner.config.overrides import spell
-from runner.config.settings import REFERENCES, Settings, SweepSettings
+from runner.config.settings import REFERENCES, SweepSettings
 from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, did_you_mean
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
 from runner.sweep.plan import Plan, shapes_the_graph
 from runner.sweep.pool import Pool
+from runner.sweep.shares import Shares, listed_gpus, share_machine, usable_gpus
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.utils import user_code
-from runner.utils.environment import available_cores
 from runner.utils.terminal import warn
 
-_NVIDIA_SMI_SECONDS = 20
-
 MOST_TRIALS = 100_000
-
-
-@dataclass(frozen=True)
-class Shares:
-    workers: int
-    threads: int
-    gpus: list[str]
-    """The GPUs to hand out, one for each worker."""
-
-
-def share_machine(settings: Settings, asked: int | None, trials: int | None) -> Shares:
-    gpus = [] if settings.choices.get("backend") == "cpu" else _visible_gpus()
-    if gpus and _picks_its_own_gpus(settings):
-        gpus, asked = [], asked or 1
-    cores = available_cores()
-    workers = asked or len(gpus) or max(1, cores // (settings.backend.threads or 1))
-    workers = min(workers, trials or workers)
-    return Shares(workers, max(1, cores // workers), gpus)
-
-
-def _picks_its_own_gpus(settings: Settings) -> bool:
-    uses_several = settings.choices.get("backend") in ("mirrored", "multi_worker")
-    return uses_several or bool(settings.backend.arguments.get("device"))
-
-
-def _visible_gpus() -> list[str]:
-    """Without TensorFlow, which the parent never imports."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        done = subprocess.run(
-            query, capture_output=True, text=True, check=True, timeout=_NVIDIA_SMI_SECONDS
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.split()
 
 
 def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
@@ -121,6 +80,8 @@ class Preflight:
     plan: Plan
     points: list[Point]
     """All of a grid's, or those that stand for a search's space."""
+    gpus: list[str] | None = None
+    """Those that the trials can use, once that has been checked."""
 
     @classmethod
     def of(cls, plan: Plan) -> "Preflight":
@@ -162,7 +123,10 @@ class Preflight:
 
     @cached_property
     def shares(self) -> Shares:
-        return share_machine(self.config.settings, self.settings.workers, self.trials)
+        settings = self.config.settings
+        gpus = listed_gpus(settings) if self.gpus is None else self.gpus
+        bytes_each = self.plan.worker_bytes if self.plan.launcher.is_ours else 0
+        return share_machine(settings, self.settings.workers, self.trials, gpus, bytes_each)
 
     def pool(self) -> Pool:
         ours = (
@@ -182,6 +146,10 @@ class Preflight:
         plan, problems = self.plan, Problems()
         check_sweep(plan, self.config.settings, problems)
         plan = replace(plan, references=self._references())
+        gpus = listed_gpus(self.config.settings)
+        if plan.launcher.is_ours:
+            gpus = usable_gpus(gpus, pool)
+            pool.resize(pool.size, replace(self, gpus=gpus).shares.gpus)
         in_range = check_settings(plan, self.points, problems)
         built, found = check_builds(
             in_range,
@@ -201,8 +169,11 @@ class Preflight:
             plan,
             data_digests={**plan.data_digests, **digests},
             data_pins={**plan.data_pins, **pins},
+            worker_bytes=plan.worker_bytes or max([0, *(done.bytes for done in found.values())]),
         )
-        return replace(self, plan=plan), built
+        checked = replace(self, plan=plan, gpus=gpus)
+        pool.resize(checked.shares.workers, checked.shares.gpus)
+        return checked, built
 
     def _references(self) -> dict[str, str]:
         """What each REF among the settings means now, before `last` is this sweep."""

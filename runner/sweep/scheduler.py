@@ -215,6 +215,11 @@ def run_trials(
 def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
     settings, shares = preflight.config.settings, preflight.shares
     done = sum(trial.is_settled for trial in table.trials)
+    workers = shares.description
+    if not preflight.plan.launcher.is_ours:
+        workers = f"{preflight.plan.launcher.name}, in batches of {shares.workers}"
+    elif "backend.threads" in preflight.plan.axes:
+        workers = f"{shares.workers}, each with its trial's backend.threads"
     say(f"{settings.name}/{settings.id}", "bold")
     plan = preflight.plan
     over = "the default space" if plan.has_default_space else ", ".join(plan.axes) or "nothing"
@@ -230,7 +235,5 @@ def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> N
     say_rows(
         trials=(f"{total:,}" if total else "as many as time allows")
         + (f", of which {done:,} are done" if done else ""),
-        workers=f"{shares.workers}, with {counted(shares.threads, 'thread')} each"
-        if preflight.plan.launcher.is_ours
-        else f"{preflight.plan.launcher.name}, in batches of {shares.workers}",
+        workers=workers,
     )

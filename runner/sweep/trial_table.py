@@ -24,7 +24,14 @@ from runner.utils.redaction import redact_values
 
 # The fields of a plan that are stored as they are. The optional ones are left out when empty.
 _REQUIRED = ("earlier_points", "earlier_seeds", "data_digests")
-_OPTIONAL = ("data_pins", "earlier_folds", "references", "has_default_space", "prior")
+_OPTIONAL = (
+    "data_pins",
+    "earlier_folds",
+    "references",
+    "has_default_space",
+    "prior",
+    "worker_bytes",
+)
 
 
 @dataclass(eq=False, slots=True)

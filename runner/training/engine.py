@@ -131,7 +131,7 @@ class Engine(TrainingState):
 
         table = tf.zeros([steps.capacity, len(self._columns) + len(self.metrics)])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
-        with self._fast_paths():
+        with self._fast_paths(), self.backend.on_first_replica():
             return tf.while_loop(
                 lambda index, finite, *_: tf.logical_and(index < steps.count, finite),
                 body,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -42,10 +43,10 @@ class Evaluation:
             outputs = engine.predict(nest(share, "inputs"))
             return [outputs, _data_loss(task, share, outputs)]
 
-        def on_all_replicas(batch: Tensors) -> list[tf.Tensor]:
+        def on_all_replicas(batch: Tensors) -> Any:
             shares, _ = backend.shard_batch(batch)
             results = backend.strategy.run(on_replica, (shares,))
-            return list(backend.strategy.gather(results, axis=0))
+            return tf.nest.map_structure(partial(backend.strategy.gather, axis=0), results)
 
         graphs = Graphs(on_all_replicas, fast_paths=fast_paths, free=batch_shapes(source.spec, 1))
 

@@ -2,16 +2,18 @@
 
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from runner.core.batch import select
-from runner.core.source import Array, Batch, Source, Stream
-from runner.core.state import State
+from runner.core.source import Array, Batch, Source, Stream, source_extras
+from runner.core.state import State, Stateful
 from runner.training.inspection import Inspection, snapshot
 from runner.training.interface import GRADIENT_NORM, AnyEngine, StepInputs, StepResults
+from runner.training.read_ahead import ReadAhead
 from runner.training.schedules import Schedule
 from runner.training.state import warmed_up_ema
 from runner.utils.randomness import step_keys
@@ -89,11 +91,14 @@ class Trainer:
         )
         step_inputs = self.hyperparams.step_inputs(self.step, count)
         fetching = time.perf_counter()
-        self._stream = self._stream or self._open_stream()
-        batches = self._stream.take(count)
+        stream = self._stream = self._stream or self._training_stream()
+        batches = stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
-        results = self.engine.run(batches, step_inputs)
+        with stream.reading(count) if isinstance(stream, ReadAhead) else nullcontext():
+            results = self.engine.run(batches, step_inputs)
+            fetching = time.perf_counter()
+        self.seconds_waiting += time.perf_counter() - fetching
         self.latest_seconds = time.perf_counter() - started
         self.seconds += self.latest_seconds
         self.engine.steps_per_second = count / self.latest_seconds
@@ -130,6 +135,13 @@ class Trainer:
         self.engine.set_state(state["engine"])
         self.step, self._stream = state["step"], None
         self.hyperparams = replace(self.hyperparams, lr=state.get("lr", self._first_lr))
+
+    def _training_stream(self) -> Stream:
+        """On a CPU, reading ahead would only take cores from the step."""
+        source, stream = self.source, self._open_stream()
+        changes_in_training = isinstance(source, Stateful) or source_extras(source).act_every
+        is_on_cpu = self.engine.backend.device_kind == "CPU"
+        return stream if is_on_cpu or changes_in_training else ReadAhead(stream)
 
     def _open_stream(self) -> Stream:
         return self.source.stream(

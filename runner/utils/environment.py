@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from runner.utils.machine import available_cores, visible_cores
+
 _REQUIRED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "KERAS_BACKEND": "tensorflow",
@@ -19,13 +21,18 @@ _DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # Otherwise oneDNN sets up the kernels of a convolution's gradients anew at each step.
     "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE": "0",
+    # Otherwise a process that only loads a model takes all the memory of every GPU.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+_THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_environment() -> None:
     """Call before TensorFlow or MLflow is imported. Child processes inherit the result."""
-    os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED)
+    cores = available_cores()
+    threads = dict.fromkeys(_THREADS, str(cores)) if cores < visible_cores() else {}
+    os.environ.update(_DEFAULTS | threads | dict(os.environ) | _REQUIRED)
 
 
 def keep_freed_memory() -> None:
@@ -54,9 +61,3 @@ def python_command(module: str) -> list[str]:
 def program_name() -> str:
     """What this user types to start trialrun."""
     return f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "run.py" else "trialrun"
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

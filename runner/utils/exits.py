@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from runner.errors import TrialrunError
 from runner.utils.files import explaining_the_disk
-from runner.utils.terminal import say
+from runner.utils.terminal import discard_output, say
 
 
 @contextmanager
@@ -22,6 +22,7 @@ def exiting() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # Whoever read the output, such as `head`, has had enough.
+        discard_output(sys.stdout)
         sys.exit(128 + signal.SIGPIPE)
     except Exception:
         say(traceback.format_exc().rstrip())

@@ -1,5 +1,6 @@
 """What the user sees. Results go to stdout, messages to stderr, and libraries' noise to a log."""
 
+import errno
 import logging
 import os
 import re
@@ -7,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +29,45 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class _Screen:
+    """A text stream whose reader may leave, as `head` or a dropped SSH connection does.
+
+    From then on all that is written to it is thrown away, so that training goes on.
+    """
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with _unless_unread(self._stream):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with _unless_unread(self._stream):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _unless_unread(stream: IO[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+            raise
+        discard_output(stream)
+
+
+def discard_output(stream: IO[str]) -> None:
+    """Otherwise Python fails to flush it at exit, and changes the exit code."""
+    if (descriptor := _descriptor(stream)) is not None:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 class _Console(Console):
     """A console that shows text as it is: nothing in it is markup, or a command to the terminal."""
 
@@ -37,6 +77,10 @@ class _Console(Console):
         if "ipykernel" in sys.modules:
             options |= {"force_jupyter": False, "force_terminal": False}
         super().__init__(highlight=False, markup=False, emoji=False, **options)
+
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. Whether that is right is for the caller to decide."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
@@ -62,7 +106,7 @@ def say(message: str, style: str = "") -> None:
     if console.quiet:
         return
     # A closed terminal or a full disk must not end a run that could still save itself.
-    with suppress(OSError):
+    with suppress(OSError), _unless_unread(console.file):
         console.print(Text(message, style), soft_wrap=True)
 
 
@@ -154,7 +198,8 @@ class Capture:
                 self._path.write_text(clean, "utf-8")
 
     def announce(self, result: str) -> None:
-        print(result, file=self.stdout, flush=True)
+        with _unless_unread(self.stdout):
+            print(result, file=self.stdout, flush=True)
 
     def _redirect(self) -> None:
         # TensorFlow's C++ writes straight to the descriptor, past `sys.stderr` and `logging`.
@@ -166,9 +211,12 @@ class Capture:
 def capture_noise(*, quiet: bool = True) -> Iterator[Capture]:
     """Send stderr to a log, while `console` and the user's prints still reach the screen."""
     with ExitStack() as stack:
-        screen = stack.enter_context(
-            open(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace")
+        screen: Any = _Screen(
+            stack.enter_context(
+                open(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace")
+            )
         )
+        stack.callback(screen.flush)
         stack.callback(os.dup2, screen.fileno(), _STDERR)
         capture = Capture(stack, quiet=quiet)
         handler = _LogHandler(capture)
@@ -178,6 +226,11 @@ def capture_noise(*, quiet: bool = True) -> Iterator[Capture]:
             console.file = screen
             stack.callback(setattr, console, "file", None)
             stack.enter_context(redirect_stdout(screen))
+        elif _descriptor(sys.stderr) == _STDERR:
+            streams: Any = _Screen(sys.stdout), _Screen(sys.stderr)
+            stack.enter_context(redirect_stdout(streams[0]))
+            stack.enter_context(redirect_stderr(streams[1]))
+            stack.callback(streams[0].flush)
         yield capture
 
 

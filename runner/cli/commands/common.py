@@ -56,7 +56,9 @@ def loaded(location: Location) -> Iterator["Trained"]:
     ):
         import_tensorflow()
         from runner.artifacts.loading import load
+        from runner.backends.local import use_first_gpu
 
+        use_first_gpu()
         yield load(location)
 
 
