@@ -30,7 +30,7 @@ def test_mistakes_raise_and_divergence_returns(project, monkeypatch):
 
 
 def test_the_docs_list_exactly_what_is_public():
-    listed = re.findall(r"^\| `(\w+)", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(trialrun.__all__)
 
 

@@ -103,11 +103,18 @@ def make_portable(model: keras.Model) -> None:
             _put_in_config(layer, state)
 
 
+def at_start_of(run: Path) -> Adapted:
+    """What a resume needs. It must not depend on the saved model, which it may have to replace."""
+    if not (run / NAME).is_file():
+        return []
+    with packages.reading(run / NAME):
+        return list(json.loads((run / NAME).read_bytes()))
+
+
 def in_folder(folder: Path) -> Adapted:
-    if (folder / NAME).is_file():
-        with packages.reading(folder / NAME):
-            return list(json.loads((folder / NAME).read_bytes()))
-    return _in_keras_file(folder / MODEL) if (folder / MODEL).is_file() else []
+    if (folder / NAME).is_file() or not (folder / MODEL).is_file():
+        return at_start_of(folder)
+    return _in_keras_file(folder / MODEL)
 
 
 def _in_keras_file(file: Path) -> Adapted:

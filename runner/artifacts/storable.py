@@ -25,7 +25,7 @@ def prepare(model: keras.Model, settings: Settings, spec: Spec, resumed: Path | 
     Returns lines for the header, if the model will not be stored as a plain `.keras` file.
     """
     if resumed:
-        adapted.restore(model, adapted.in_folder(resumed))
+        adapted.restore(model, adapted.at_start_of(resumed))
     adapted.make_portable(model)
     if is_ours(settings.model.target):
         return []

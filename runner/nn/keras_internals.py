@@ -53,6 +53,11 @@ def as_if_compiled(
     }
 
 
+def output_losses(attributes: dict[str, Any]) -> list[keras.Metric]:
+    """The metrics in which the loss from `as_if_compiled` reports on each output."""
+    return list(loss.metrics) if (loss := attributes["_compile_loss"]) is not None else []
+
+
 def compute_loss(
     model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool
 ) -> Any:

@@ -135,7 +135,7 @@ class Engines:
         settings, source, task = self.config.settings, self.source, NoTask()
         optimizer: Callable[[], keras.Optimizer] = partial(new_optimizer, settings.optimizer)
         if self.resumed:
-            adapted.restore(model, adapted.in_folder(self.resumed))
+            adapted.restore(model, adapted.at_start_of(self.resumed))
         elif self.is_at_start and any(adapted.layers_of(model)):
             warm_started(model, settings, self.learner)  # A vocabulary becomes part of the graph.
         # Tracing the step is what builds its layers, so this comes before any use of the weights.

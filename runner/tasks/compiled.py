@@ -17,6 +17,7 @@ from runner.nn.keras_internals import (
     as_if_compiled,
     compute_loss,
     losses_of_a_part,
+    output_losses,
     overrides,
     with_mask_of,
 )
@@ -130,9 +131,14 @@ class Compiled(TaskExtras):
                     loss = _scalar(compute_loss(self.model, x, y, y_pred, weights, False), 1)
             else:
                 loss, _, logs = self.measured(batch, y_pred, training=False)
-                summed = logs
+                summed = dict(logs)
             logs = {"loss": loss} | logs
         return logs, summed
+
+    @property
+    def output_losses(self) -> list[keras.Metric]:
+        """The running means of each output's loss, if there are several outputs."""
+        return output_losses(self._attributes)
 
     def losses(self, batch: Tensors, outputs: Nested) -> Tensors:
         """The batch's loss, for a caller that has run the model itself."""

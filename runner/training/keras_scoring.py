@@ -64,5 +64,10 @@ class KerasScoring:
             *zip(variables, nest(arrays, "state"), strict=True),
         ]
         with keras.StatelessScope(given, collect_losses=True) as scope:
+            # Keras would give a short batch the weight of a full one in each output's loss.
+            for metric in (by_output := self._task.output_losses):
+                metric.reset_state()
             logs, summed = self._task.tested(arrays, nest(arrays, "outputs"))
+        for metric in by_output:
+            summed.pop(metric.name, None)
         return logs, summed, list(map(scope.get_current_value, variables))

@@ -39,7 +39,7 @@ def trained_on(file, **settings):
     source = source_of("csv", file, target="y", val_fraction=0, test_fraction=0, **settings)
     return Signature(
         inputs={"shape": source.spec.input_shape},
-        outputs={},
+        outputs={"shape": source.spec.input_shape},
         classes=[],
         encoding=json.loads(json.dumps(source.encoding)),
         decoding={"kind": "outputs"},

@@ -77,7 +77,8 @@ def test_a_table_as_people_save_it_equals_the_clean_one(read, how):
 def inputs_to_predict(source, file, content):
     file.write_bytes(content.encode() if isinstance(content, str) else content)
     shapes = {"inputs": {"shape": source.spec.input_shape}, "outputs": {}, "classes": []}
-    return next(batches(file, Signature(**shapes, encoding=source.encoding), (), print)).values
+    signature = Signature(**shapes, encoding=source.encoding)
+    return next(batches(file, signature, (), print, {})).values
 
 
 @pytest.mark.parametrize("how", SAVED)

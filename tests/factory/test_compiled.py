@@ -63,6 +63,8 @@ def assert_as_in_keras(run, twin, data, **options):
     size = {} if data == "ragged_sentences" else {"batch_size": BATCH}
     x, y, weights = keras.utils.unpack_x_y_sample_weight(val)
     theirs = twin.evaluate(x, y, sample_weight=weights, verbose=0, return_dict=True, **size)
+    if isinstance(y, dict):  # Keras's loss for each output is true only if the batches are equal.
+        theirs = twin.evaluate(x, y, len(y["kind"]), 0, weights, return_dict=True)
     assert run.evaluation.scores("val") == pytest.approx(theirs, rel=1e-4)
 
 

@@ -45,7 +45,7 @@ def trained(**step_config):
     inputs = Hyperparams(0, BATCH, 0.01, lambda step: 1, 0, None, None).step_inputs(0, STEPS)
     before = model.get_weights()
     losses = engine.run(batches, inputs).values["cross_entropy"]
-    functions = engine.trace(batches, inputs).graph.as_graph_def().library.function
+    functions = engine.feed.trace(batches, inputs).graph.as_graph_def().library.function
     ops = {node.op for function in functions for node in function.node_def}
     return before, model.get_weights(), losses, ops
 
