@@ -84,7 +84,7 @@ def csv(
     declared = Declarations(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
-    files = context.parts(read_parts(_table_files, path, val_path, test_path))
+    files = context.parts(read_parts(table_files, path, val_path, test_path))
     table = parsed_table(
         files, known.reading({}) if known and rules > 1 else reading, declared, known
     )
@@ -127,7 +127,7 @@ def csv(
     source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
     used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
     leaks = leak_warnings(table, used, targets, examples, rows["train"])
-    source.warnings = [*_passed_over(path), *warnings, *table.warnings, *learned.warnings, *leaks]
+    source.warnings = [*passed_over(path), *warnings, *table.warnings, *learned.warnings, *leaks]
     source.show_rows = partial(shown_rows, table, examples)
     return source
 
@@ -155,7 +155,7 @@ def _known(context: Context, target: Sequence[str]) -> TableEncoding | None:
     return known
 
 
-def _table_files(paths: Sequence[Path]) -> list[Path]:
+def table_files(paths: Sequence[Path]) -> list[Path]:
     def of(path: Path) -> list[Path]:
         is_other = path.is_dir() and not files_in(path, SUFFIXES) and files_in(path, OTHER_SUFFIXES)
         return data_files([path], OTHER_SUFFIXES if is_other else SUFFIXES)
@@ -163,7 +163,7 @@ def _table_files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file for path in paths for file in of(path)))
 
 
-def _passed_over(paths: Sequence[Path]) -> Iterator[str]:
+def passed_over(paths: Sequence[Path]) -> Iterator[str]:
     """A workbook beside a CSV file is most often the same table again."""
     for folder in filter(Path.is_dir, paths):
         if (others := files_in(folder, OTHER_SUFFIXES)) and files_in(folder, SUFFIXES):

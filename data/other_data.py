@@ -18,5 +18,6 @@ def settings_for(choice: str, target: str, arguments: dict[str, Any], path: Path
     if choice in _NOT_READERS or "path" not in arguments:
         name = "npz" if path.suffix == ".npz" or any(path.glob("*.npy")) else "image_folder"
         return {"_target_": f"runner.data.{name}.{name}", "path": str(path)}
-    unsplit = dict.fromkeys(arguments.keys() & {"val_path", "test_path", "group", "time"})
+    splitting = set() if choice == "series" else {"val_path", "test_path", "group", "time"}
+    unsplit = dict.fromkeys(arguments.keys() & splitting)
     return arguments | unsplit | {"_target_": target, "path": str(path)}

@@ -36,5 +36,6 @@ def require_activation(name: str) -> None:
 
 def require_target(spec: Spec, model: str, kind: TargetKind) -> None:
     if spec.target != kind:
-        data = {"go": "go", "bytes": "text", "characters": "captcha", "pixels": "masks"}[kind]
+        sources = {"bytes": "text", "characters": "captcha", "pixels": "masks", "future": "series"}
+        data = sources.get(kind, kind)
         raise ConfigError(f"model={model} does not fit this data's targets. It is for data={data}.")

@@ -46,6 +46,7 @@ class Model:
             frames = list(predict(trained.network, trained.signature, data, kept, warnings.warn))
         whole = pandas.concat(frames, ignore_index=True)
         has_index = isinstance(data, pandas.DataFrame | pandas.Series) and len(data) == len(whole)
+        has_index &= trained.signature.encoding["kind"] != "series"  # Its rows are new times.
         return whole.set_axis(data.index) if has_index else whole
 
     @leaving_no_trace()

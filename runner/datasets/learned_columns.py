@@ -37,7 +37,9 @@ class Learned:
     warnings: list[str] = field(default_factory=list)
 
 
-def learn_columns(table: ParsedTable, train: Array, rules: int, *, embeds: bool = False) -> Learned:
+def learn_columns(
+    table: ParsedTable, train: Array, rules: int, *, embeds: bool = False, may_be_none: bool = False
+) -> Learned:
     """For every column that has no other role. `train` are the training rows."""
     learned, aside = Learned(left_out=[*table.left_out]), {*table.targets, *table.roles.values()}
     # Sorted, so that their order in the file changes nothing.
@@ -64,7 +66,7 @@ def learn_columns(table: ParsedTable, train: Array, rules: int, *, embeds: bool 
                 learned.columns.append(embedded(column, seen) if embeds else column)
             else:
                 learned.left_out.append(f"{name} (never varies)")
-    if not learned.columns:
+    if not learned.columns and not may_be_none:
         has_text = any(reason.endswith("(free text)") for reason in learned.left_out)
         fix = " To learn from text, use experiment=table." if has_text else ""
         raise ConfigError(

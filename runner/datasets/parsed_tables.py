@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from runner.core.source import Array, Split
 from runner.datasets.inference import Inference
 from runner.errors import ConfigError
-from runner.serving.cells import Coded
 from runner.serving.formats import day_first_of
-from runner.serving.schema import Field, Kind, Problems, Values, apply_schema, by_own_format
+from runner.serving.schema import Field, Kind, Problems, Values, apply_schema, by_own_format, joined
 from runner.serving.table_files import read_table
 from runner.serving.table_inputs import TableEncoding, with_date_order
 from runner.serving.tables import Reading, Table
@@ -112,7 +110,7 @@ def parse(
     notes = dict.fromkeys(note for table in training for note in table.notes)
     return ParsedTable(
         {one.name: one for one in schema},
-        {name: _joined([piece.pop(name) for piece in pieces]) for name in fields},
+        {name: joined([piece.pop(name) for piece in pieces]) for name in fields},
         np.concatenate([table.lines for table in tables]),
         [(table.name, split, len(table)) for split, part in parts.items() for table in part],
         targets,
@@ -172,15 +170,6 @@ def _with_first_order(one: Field, table: Table) -> Field:
     if one.kind != "date" or one.stated:
         return one
     return replace(one, day_first=day_first_of(table, table.column(one.name, "the model"), None))
-
-
-def _joined(pieces: Sequence[Values]) -> Values:
-    coded = [piece for piece in pieces if isinstance(piece, Coded)]
-    if len(pieces) == 1 or not coded:
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    starts = np.cumsum([0, *(len(piece.names) for piece in coded)])
-    codes = [np.where(p.codes < 0, -1, p.codes + s) for p, s in zip(coded, starts, strict=False)]
-    return Coded.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))
 
 
 def _refuse_totals(

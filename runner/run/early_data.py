@@ -8,13 +8,14 @@ from runner.core.source import Context
 from runner.core.spec import TargetKind
 
 # These need no TensorFlow, and cache what they read, so that opening them again is quick.
-_SOURCES = ("runner.data.csv.csv",)
+_SOURCES = ("runner.data.csv.csv", "runner.data.series.series")
 # The `target` of each of these tasks, which takes TensorFlow to look up.
 _WANTED: dict[str, TargetKind | None] = {
     "runner.tasks.auto.auto": None,
     "runner.tasks.classification.Classification": "class",
     "runner.tasks.regression.Regression": "value",
     "runner.tasks.multilabel.Multilabel": "labels",
+    "runner.tasks.forecast.Forecast": "future",
 }
 
 

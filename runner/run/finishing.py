@@ -1,6 +1,7 @@
 """What a run leaves in its folder when it ends, besides its checkpoints."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -133,7 +134,8 @@ def _of_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Fig
         return {}
     predict, pictures = build.chief_evaluation().predict, build.task.pictures
     show_rows = source_extras(build.trainer.source).show_rows
-    figures = dict(pictures(predict(split)))
+    takes_rows = "show_rows" in inspect.signature(pictures).parameters
+    figures = dict(pictures(predict(split), **({"show_rows": show_rows} if takes_rows else {})))
     if show_rows and mistakes.can_judge(build.signature):
         rows = mistakes.worst_rows(predict(split), build.signature, show_rows)
         write_text(folder.path / MISTAKES, to_csv(rows, header=True, verbatim=False))

@@ -8,7 +8,7 @@ import pandas as pd
 from PIL import Image
 
 from ..core.batch import Nested
-from . import fields, inputs, outputs
+from . import fields, forecasts, inputs, outputs
 from .examples import Array, Inputs
 from .signature import Signature
 from .table_inputs import Warn
@@ -34,7 +34,9 @@ def predict(
             frame = pd.DataFrame({"prediction": list(masks)})
         return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
 
-    if "fields" in signature.inputs and signature.encoding["kind"] != "table":
+    if signature.encoding["kind"] == "series":
+        yield forecasts.forecast(network, signature, raw, keep, warn, stated)
+    elif "fields" in signature.inputs and signature.encoding["kind"] != "table":
         for batches in fields.batches(raw, signature, keep, warn, stated):
             yield pd.concat(map(predicted, batches)).sort_index().reset_index(drop=True)
     else:

@@ -25,16 +25,16 @@ class _Served:
     signature: Signature
 
     def predict(self, data: Any, params: Any = None) -> Any:
-        kind = self.signature.encoding["kind"]
+        encoding, kind = self.signature.encoding, self.signature.encoding["kind"]
         if kind in ("tensors", "go", "bytes"):
             outputs = self.network(np.asarray(data, self.signature.inputs["dtype"]))
             return named_outputs(outputs, self.signature)
         if kind == "fields":  # Text is never a path, or a client could read the server's files.
             raw = [data] if isinstance(data, str | bytes) else _without_scalars(data)
-        elif kind == "table" or (kind == "arrays" and _is_by_name(data, self.signature.encoding)):
+        elif kind in ("table", "series") or (kind == "arrays" and _is_by_name(data, encoding)):
             raw = _frame(data)
         else:
-            raw = _files_or_numbers(data, self.signature.encoding)
+            raw = _files_or_numbers(data, encoding)
         frames = predict(self.network, self.signature, raw, (), warnings.warn)
         return pd.concat(frames, ignore_index=True)
 

@@ -170,6 +170,16 @@ def _require_all_read(table: Table, field: Field, cells: Cells, values: Array) -
     raise table.error(field.name, rows[0], problem)
 
 
+def joined(pieces: Sequence[Values]) -> Values:
+    """One column's values, from those of several tables."""
+    coded = [piece for piece in pieces if isinstance(piece, Coded)]
+    if len(pieces) == 1 or not coded:
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    starts = np.cumsum([0, *(len(piece.names) for piece in coded)])
+    codes = [np.where(p.codes < 0, -1, p.codes + s) for p, s in zip(coded, starts, strict=False)]
+    return Coded.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))
+
+
 class Problems:
     """A `Report` that keeps one warning for each column and kind of problem, with a count."""
 

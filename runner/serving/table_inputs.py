@@ -92,7 +92,16 @@ def encoded_pieces(
     raw: Any, encoding: Json, keep: Sequence[str], warn: Warn, stated: Mapping[str, Any]
 ) -> Iterator[tuple[Encoded | Embedded, pd.DataFrame]]:
     """The inputs a piece of the table at a time, each with the columns to `keep` beside it."""
-    model, problems = TableEncoding.of(encoding), Problems()
+    model = TableEncoding.of(encoding)
+    for table, values in typed_pieces(raw, model, warn, stated):
+        yield model.encoded(values, len(table)), _kept(table, keep, raw)
+
+
+def typed_pieces(
+    raw: Any, model: TableEncoding, warn: Warn, stated: Mapping[str, Any]
+) -> Iterator[tuple[Table, dict[str, Values]]]:
+    """Each piece of a file or a data frame, with the values of the model's columns."""
+    problems = Problems()
     reading, names = model.reading(stated), [column.name for column in model.columns]
     for source in _files(Path(raw).expanduser()) if isinstance(raw, str | Path) else [raw]:
         with ExitStack() as stack:
@@ -106,7 +115,7 @@ def encoded_pieces(
                 schema = [with_date_order(field, table, read, problems) for field in schema]
                 values = apply_schema(table, schema, problems)
                 model.report_unfamiliar(table, values, problems)
-                yield model.encoded(values, len(table)), _kept(table, keep, source)
+                yield table, values
             _report_totals(table, model, problems)
     for warning in problems.warnings():
         warn(warning)

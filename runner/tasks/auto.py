@@ -13,6 +13,7 @@ from runner.tasks.regression import TargetTransform
 _TASKS: dict[TargetKind, str] = {
     "class": "classification:Classification",
     "value": "regression:Regression",
+    "future": "forecast:Forecast",
     "labels": "multilabel:Multilabel",
     "characters": "characters:Characters",
     "pixels": "segmentation:Segmentation",

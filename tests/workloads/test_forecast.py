@@ -1,0 +1,91 @@
+"""experiment=forecast, from a file to a served model."""
+
+import io
+import shlex
+import shutil
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.artifacts.test_using_models import serving
+
+WORDS = shlex.split(
+    "experiment=forecast data.path=sales.csv data.time=month data.target=sold data.group=shop "
+    "data.horizon=6 train.steps=300 train.eval_every=100 optimizer.lr=0.02"
+)
+MONTH = np.arange(78)
+WHOLE = pd.concat(
+    pd.DataFrame(
+        {
+            "shop": shop,
+            "month": pd.date_range("2015-01-01", periods=78, freq="MS").strftime("%Y-%m-%d"),
+            "sold": size * (10 + 0.1 * MONTH + np.sin(MONTH * np.pi / 6)),
+            "sky": np.where(MONTH % 5, "sun", "rain"),
+        }
+    )
+    for shop, size in {"east": 1, "west": 1000}.items()
+)
+PAST, FUTURE = WHOLE[WHOLE.index < 72], WHOLE[WHOLE.index >= 72]
+
+
+@pytest.fixture(scope="module")
+def shops(shared_project, empty_database):
+    shared_project.home.mkdir()
+    shutil.copy(empty_database, shared_project.home)
+    PAST.to_csv(shared_project.path / "sales.csv", index=False)
+    shared_project.done = shared_project(
+        *WORDS, "id=whole", "tracking.mode=offline", "tracking.register=sales"
+    )
+    return shared_project
+
+
+def assert_foretold(found):
+    assert list(found.columns) == ["shop", "month", "prediction"]
+    assert list(found["shop"]) == list(FUTURE["shop"])
+    assert list(found["month"].astype(str).str[:10]) == list(FUTURE["month"])
+    assert list(found["prediction"]) == pytest.approx(list(FUTURE["sold"]), rel=0.02)
+
+
+def test_it_follows_a_trend_and_a_season_in_series_of_any_size(shops):
+    run = shops.run("whole")
+    metrics = run.result["metrics"]
+    assert metrics["test/loss"] < 0.05 * metrics["baseline/test/loss"]
+    sold = PAST["sold"].to_numpy().reshape(2, 72)
+    errors = [sold[:, end + 1 : end + 7] - sold[:, end : end + 1] for end in range(60, 66)]
+    assert metrics["baseline/test/mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
+    assert "(baseline " in shops.done.err
+    assert "warning" not in shops.done.err.lower()
+    assert {"forecasts", "error_by_step"} <= {file.stem for file in run.path.glob("pictures/*")}
+    assert_foretold(pd.read_csv(io.StringIO(shops("predict", "whole", "sales.csv").out)))
+
+
+@pytest.mark.slow
+def test_it_resumes_exactly(shops):
+    shops.train(*WORDS, "id=parts", "train.stop_at=130")
+    shops("resume", "parts")
+    parts, whole = shops.run("parts"), shops.run("whole")
+    assert parts.digest == whole.digest
+    assert parts.curve("baseline/val/loss") == whole.curve("baseline/val/loss") != []
+
+
+@pytest.mark.slow
+def test_it_is_scored_again_and_exported(shops):
+    loss = shops.run("whole").result["metrics"]["test/loss"]
+    assert f"{loss:.4g}"[:-1] in shops("evaluate", "whole").out
+    WHOLE.to_csv(shops.path / "more.csv", index=False)
+    assert "rmse" in shops("evaluate", "whole", "--data", "more.csv").out
+    shops("export", "whole", "--format", "litert", "--output", "sales.tflite")
+    assert_foretold(pd.read_csv(io.StringIO(shops("predict", "sales.tflite", "sales.csv").out)))
+
+
+@pytest.mark.slow
+def test_mlflow_serves_it_from_raw_rows(shops, tmp_path):
+    shops("sync")
+    (version,) = shops.mlflow().search_model_versions("name = 'sales'")
+    assert_foretold(mlflow.pyfunc.load_model(version.source).predict(PAST))
+    with serving(shops, "models:/sales/1", tmp_path) as ask:
+        assert_foretold(ask(PAST.to_csv(index=False), "text/csv"))
+        body = f'{{"dataframe_records": {PAST.to_json(orient="records")}}}'
+        assert_foretold(ask(body, "application/json"))
