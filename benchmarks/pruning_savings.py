@@ -1,25 +1,72 @@
-"""The steps that ASHA saves, and the accuracy it gives up, on the same 40 random draws.
+"""The steps that ASHA saves, and what its pick gives up, over several searches.
 
-python -m benchmarks.pruning_savings [sweep.seed=N]
+python -m benchmarks.pruning_savings HOME ID [OVERRIDE]...
+
+It trains 40 configs of the default space in full, once, as the sweep HOME/pruning/ID. Each search
+then takes the config as it stands and 19 of the others, in an order drawn from its seed, and the
+real scheduler replays their curves. The noise is that of the best config over five seeds.
 """
 
+import contextlib
+import io
+import random
+import statistics
 import sys
 import tempfile
+from pathlib import Path
 
 import trialrun
+from benchmarks.replay import Curve, Replay
+from runner.config.compose import Composer
+from runner.config.overrides import parse_overrides
+from runner.store import journal
+from runner.store.folder import SweepFolder
+from runner.sweep.plan import Plan
+from runner.sweep.preflight import Preflight
+from runner.sweep.ranking import Leaderboard
+from runner.sweep.space import words_for
+from runner.sweep.trial_table import TrialTable, read_trial_table
 
-SEARCH = (
-    *("sweep=random", "sweep.trials=40", "optimizer.lr=tag(log,interval(1e-6,1))"),
-    *("objective.metric=val/accuracy", "tracking.mode=offline"),
-)
+RECORDED, CONFIGS, SEEDS = 40, 20, 5
+COMMON = ("sweep.workers=1", "backend.threads=1", "backend.xla=false", "tracking.mode=offline")
+
+
+def recorded(home: Path, id: str, words: list[str]) -> TrialTable:
+    folder = SweepFolder(home / "pruning" / id)
+    if not (folder.exists and folder.result().status.is_final):
+        trialrun.sweep([*COMMON, f"home={home}", "name=pruning", f"id={id}", *words])
+    return read_trial_table(folder)
+
+
+def replayed(curves: list[Curve], rule: str = "asha") -> TrialTable:
+    words = ("sweep=random", f"sweep.trials={len(curves)}", f"sweep.prune={rule}", *COMMON)
+    preflight = Preflight.of(Plan.compose(Composer(), parse_overrides(words, sweeping=True)))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+        launcher = Replay(lambda trial: curves[int(trial.path.name)])
+        return launcher.sweep(Path(scratch, "replayed"), preflight)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as home:
-        for rule in ("null", "asha"):
-            result = trialrun.sweep([*SEARCH, f"sweep.prune={rule}", f"home={home}", *sys.argv[1:]])
-            steps = result.trials["step"].sum()
-            print(f"sweep.prune={rule}: {steps:,} steps, best val/accuracy {result.best_value:.4f}")
+    home, id, words = Path(sys.argv[1]).absolute(), sys.argv[2], sys.argv[3:]
+    table = recorded(home, id, ["sweep=random", f"sweep.trials={RECORDED}", *words])
+    first, *others = (
+        journal.curves(journal.read(trial.folder.journal))["val/loss"] for trial in table.trials
+    )
+    shares, losses = [], []
+    for seed in range(SEEDS):
+        curves: list[Curve] = [first, *random.Random(seed).sample(others, CONFIGS - 1)]
+        pruned = replayed(curves)
+        pick, unpruned = Leaderboard(pruned).leader, min(min(one.values()) for one in curves)
+        assert pick
+        shares.append(sum(trial.step for trial in pruned.trials) / sum(map(max, curves)))
+        losses.append(pick.values()[0] - unpruned)
+        print(f"{seed}: {shares[-1]:.0%} of the steps, {pick.values()[0]:.4f} for {unpruned:.4f}")
+    best = Leaderboard(table).ranked[0]
+    seeds = recorded(home, f"{id}-seeds", [*words, *words_for(best.point), f"seed=range({SEEDS})"])
+    print(
+        f"On average {statistics.fmean(shares):.0%} of the steps, and val/loss higher by "
+        f"{statistics.fmean(losses):.4f}. Seeds vary by {seeds.trials[0].candidate.spread():.4f}."
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from runner.core.batch import name_of
 from runner.core.source import Source, source_extras
 from runner.core.spec import GIVEN, Spec
 from runner.core.task import Task, task_extras
-from runner.errors import ConfigError, DataError, did_you_mean
+from runner.errors import DATA_CHANGED, ConfigError, DataError, did_you_mean
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
@@ -38,7 +38,7 @@ def require_even_shares(train: TrainSettings, backend: Backend) -> None:
 def require_usable(settings: Settings, source: Source) -> None:
     if settings.pinned.data_digest not in (None, source.digest):
         raise ConfigError(
-            f"The data has changed: its digest was {settings.pinned.data_digest:.12} and is now "
+            f"{DATA_CHANGED}: its digest was {settings.pinned.data_digest:.12} and is now "
             f"{source.digest:.12}. Name the original with data.path, or start a new run."
         )
     if source_extras(source).batch_size:  # Its size may then be only an estimate.

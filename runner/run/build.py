@@ -16,7 +16,7 @@ from runner.config.settings import Pinned, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.core.source import Source, source_extras
 from runner.core.task import Task
-from runner.errors import ConfigError
+from runner.errors import DATA_LOST, ConfigError, TrialrunError
 from runner.factory.network import default_arguments, model_and_source
 from runner.factory.parts import context_of, open_source
 from runner.factory.validation import (
@@ -186,7 +186,12 @@ def _source(settings: Settings, collective: Collective) -> Source:
     """The chief goes first: it fills any cache, and decides what a source pins."""
 
     def opened(pins: dict[str, Any] | None) -> Source:
-        return open_source(settings.data, context_of(settings, pins))
+        try:
+            return open_source(settings.data, context_of(settings, pins))
+        except TrialrunError as error:
+            if settings.pinned.data_digest:
+                raise type(error)(f"{DATA_LOST}. {error}") from error
+            raise
 
     source = opened(settings.pinned.data) if collective.is_chief else None
     pins = collective.broadcast(json.dumps(source_extras(source).pins).encode() if source else b"")

@@ -91,8 +91,12 @@ class Session:
                 f"Give a length beyond that, such as train.steps={2 * step}."
             )
 
-    def run(self, signals: Signals, *watchers: Hook) -> Result:
-        """`watchers` are called after each graph call, once what it measured is in the journal."""
+    def run(self, signals: Signals, *watchers: Hook, stop: Stop | None = None) -> Result:
+        """`watchers` are called after each graph call, once what it measured is in the journal.
+
+        With `stop`, the run ends where its checkpoint stands.
+        """
+        self._ending = self._ending or stop
         self._warn_if_inexact()
         if self._callbacks:
             self._callbacks.check(self._score_names())

@@ -7,11 +7,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from runner.config.config import Config
-from runner.core.hook import Hook, Report
 from runner.core.signals import Signals
 from runner.core.source import source_extras
 from runner.core.state import Stateful
-from runner.core.status import EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import TrialrunError
 from runner.run.build import Build, build, ready
 from runner.run.cluster import in_one_process, is_multi_worker, local_workers
@@ -19,6 +17,7 @@ from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.jobs import Check, Done, Evaluated, Train
 from runner.run.memory import expected_bytes, translate_memory_errors
+from runner.run.requests import Requests
 from runner.run.session import Session
 from runner.store.folder import LOG, Folder
 from runner.utils import from_python, user_code
@@ -72,8 +71,9 @@ def _train(
         if folder.has_other_modules(config):
             session.inexact_because.append("the code has changed")
         say_header(built)
-        watcher = _obeying(folder, config.settings.objective.first.metric, on_evaluation)
-        session.run(signals, watcher)
+        requests = Requests(folder, config.settings.objective.first.metric, on_evaluation)
+        # It may have been killed between its checkpoint at a rung and its status.
+        session.run(signals, requests, stop=requests.at_a_rung(built.trainer.step))
     return built
 
 
@@ -82,19 +82,6 @@ def _with_code(code: Path | None, passed: bytes) -> Iterator[None]:
     with user_code.importable(code):
         from_python.unpack(passed)
         yield
-
-
-def _obeying(folder: Folder, metric: str, on_evaluation: Callable[[], None] | None) -> Hook:
-    def hook(report: Report) -> Stop | None:
-        if on_evaluation and metric in report.metrics and not report.stop:
-            on_evaluation()
-        if folder.is_requested("prune"):
-            return Stop("it fell behind the other trials", Status.PRUNED)
-        if folder.is_requested("pause"):
-            return Stop("its sweep paused", Status.PAUSED, EXIT_RUN_AGAIN)
-        return None
-
-    return hook
 
 
 def _check(job: Check, passed: bytes) -> Done:

@@ -33,7 +33,7 @@ from runner.utils.terminal import warn
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
-Request = Literal["prune", "pause", "test"]
+Request = Literal["prune", "pause", "wait", "test"]
 
 TRIALS = "trials"
 CONFIG = "config.yaml"
@@ -128,9 +128,21 @@ class Folder:
     def ref(self) -> str:
         return f"{sweep.ref}/{self.path.name}" if (sweep := self.sweep) else self.path.name
 
-    def request(self, what: Request) -> None:
-        """Ask something of whichever process runs this folder, now or later."""
-        (self.path / f"{what}.request").touch()
+    def request(self, what: Request, after: int = 0) -> None:
+        """Ask something of whichever process runs this folder, `after` so many evaluations."""
+        if not after:
+            (self.path / f"{what}.request").touch()
+        elif after != self.requested_after(what):
+            # Not by `write_text`, whose scratch file a worker that is starting would clear away.
+            (draft := self.path / f"{what}.draft").write_text(str(after))
+            draft.replace(self.path / f"{what}.request")
+
+    def requested_after(self, what: Request) -> int | None:
+        try:
+            text = (self.path / f"{what}.request").read_bytes()
+        except FileNotFoundError:
+            return None
+        return int(text) if text.isdigit() else 0
 
     def withdraw(self, what: Request) -> None:
         (self.path / f"{what}.request").unlink(missing_ok=True)

@@ -24,7 +24,8 @@ _JOURNAL_TAIL_BYTES = 4096
 class SweepDisplay:
     def __init__(self, table: TrialTable, total: int | None) -> None:
         self._table, self._total = table, total
-        self._done = self._done_before = sum(trial.is_settled for trial in table.trials)
+        self._at_rest = {trial for trial in table.trials if trial.is_at_rest}
+        self._done = self._done_before = len(self._at_rest)
         self._started = time.monotonic()
         self._drawn = 0.0
         self._live = Live(console=console, transient=True, auto_refresh=False)
@@ -38,9 +39,13 @@ class SweepDisplay:
         self._live.stop()
 
     def note(self, trial: Trial) -> None:
-        self._done += trial.is_settled
+        if trial.is_at_rest:  # One that is promoted comes to rest again.
+            self._at_rest.add(trial)
+        self._done = len(self._at_rest)
         score = f"{self._table.objective.metric} {number(trial.scores[0])}"
         outcome = score if trial.status.is_success else f"at step {trial.step}: {trial.reason}"
+        if trial.is_waiting:
+            outcome = f"{score} {outcome}"
         line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
         (log if console.is_terminal and trial.status is not Status.FAILED else say)(line)
 

@@ -60,9 +60,11 @@ class Plan:
     has_default_space: bool = False
     """Whether the axes come from the options' YAML, because none were given."""
     prior: Tree = field(default_factory=dict)
-    """The results that `sweep.from` named, as `prior.read_prior` returns them."""
+    """The results that `sweep.from` named, as `prior.with_prior` restates them."""
     worker_bytes: int = 0
     """The memory that a worker should need. It is kept, so a resume has the same threads."""
+    pruning_rule: int = 2
+    """Which version of the pruners it began with. Those of version 1 are in `first_pruning`."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":

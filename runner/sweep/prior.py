@@ -52,7 +52,7 @@ def _restated(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
         raise ConfigError("that sweep has no result yet. Resume it first.")
     results = []
     for digest, candidate in earlier.candidates.items():
-        if not any(trial.is_settled or trial.is_waiting for trial in candidate.trials):
+        if not any(trial.is_at_rest for trial in candidate.trials):
             continue
         values = _values(candidate.trials[0].folder.config(), plan)
         inside = {key: value for key, value in values.items() if value in plan.axes[key].dimension}

@@ -1,78 +1,88 @@
-"""Pruning: stopping the trials that fall behind, by one of Optuna's rules.
+"""Pruning: what the scheduler asks of a rule, and the median rule. `asha` has the other one.
 
-The scheduler calls `Pruner.prune_if_behind` whenever a trial has been evaluated. That leaves a
-`prune` request in the trial's folder, and the trial stops when it sees the request.
+A rule compares configs by their best value so far, which is what the leaderboard ranks them by.
+All that it decides is kept as requests in the trials' folders, so a resume decides the same.
 """
 
-from dataclasses import dataclass
-
-import optuna
-from optuna.pruners import BasePruner, MedianPruner, SuccessiveHalvingPruner
-from optuna.samplers import RandomSampler
-from optuna.trial import TrialState
+import math
+import statistics
+from collections.abc import Iterable
 
 from runner.config.settings import SweepSettings
-from runner.store import journal
-from runner.sweep.search import new_study
-from runner.sweep.trial_table import Trial, TrialTable
+from runner.store.evaluations import Evaluations
+from runner.sweep.trial_table import Candidate, Trial, TrialTable
 
-_REDUCTION_FACTOR = 3
-_STARTUP_TRIALS = 5
-
-
-@dataclass
-class _Progress:
-    trial: optuna.Trial
-    read: int = 0
-    """How many bytes of the journal have been read."""
-    evaluations: int = 0
-    step: int = 0
+STARTUP_CONFIGS = 5
 
 
 class Pruner:
-    """Judges each config by its first seed, so that more seeds do not make pruning harsher."""
+    """A rule that prunes nothing."""
+
+    def before_launch(self, trial: Trial) -> None:
+        pass
+
+    def after_evaluation(self, trial: Trial) -> None:
+        """A local trial waits until this has returned."""
+
+    def after_stop(self, trial: Trial) -> None:
+        pass
+
+    def promote(self, *, is_closing: bool) -> Trial | None:
+        """A waiting trial that should go on. `is_closing` says that no new config will come."""
+        return None
+
+
+class BestSoFar(Pruner):
+    """What the rules share: they follow every trial's evaluations."""
 
     def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
-        rule: BasePruner
-        if settings.prune == "asha":
-            rule = SuccessiveHalvingPruner(settings.prune_after, _REDUCTION_FACTOR)
-        else:
-            rule = MedianPruner(_STARTUP_TRIALS, settings.prune_after)
-        self._metric = table.objective.metric
-        self._study = new_study([table.objective], pruner=rule, sampler=RandomSampler())
-        self._progress: dict[Trial, _Progress] = {}
-        for trial in table.trials:
-            self.is_behind(trial)
-            if trial.is_settled:
-                self.close(trial)
+        self._table, self._first = table, settings.prune_after
+        self._evaluations: dict[Trial, Evaluations] = {}
 
-    def prune_if_behind(self, trial: Trial) -> None:
-        """If a trial has fallen behind, ask every unfinished seed of its config to stop."""
-        if not trial.is_settled and self.is_behind(trial):
-            for sibling in trial.candidate.trials:
-                if not sibling.is_settled:
-                    sibling.folder.request("prune")
+    def after_evaluation(self, trial: Trial) -> None:
+        self._of(trial).update()
+        # The config as it stands is trained in full, since the search's gain is measured from it.
+        if trial.candidate is not self._table.baseline:
+            self._judge(trial)
 
-    def is_behind(self, trial: Trial) -> bool:
-        """Report a trial's new evaluations to Optuna, and ask whether to prune it."""
-        if trial is not trial.candidate.trials[0]:
-            return False
-        if trial not in self._progress:
-            self._progress[trial] = _Progress(self._study.ask())
-        progress, is_behind = self._progress[trial], False
-        lines = journal.whole_lines(trial.folder.journal, progress.read)
-        progress.read += len(lines)
-        for entry in journal.parse(lines):
-            if self._metric in entry.metrics and entry.step > progress.step:
-                progress.step, progress.evaluations = entry.step, progress.evaluations + 1
-                progress.trial.report(entry.metrics[self._metric], progress.evaluations)
-                is_behind = progress.trial.should_prune() or is_behind
-        return is_behind
+    def after_stop(self, trial: Trial) -> None:
+        self._of(trial).update()
 
-    def close(self, trial: Trial) -> None:
-        self.is_behind(trial)
-        if progress := self._progress.pop(trial, None):
-            if trial in trial.candidate.successes:
-                self._study.tell(progress.trial, trial.scores[0])
-            else:
-                self._study.tell(progress.trial, state=TrialState.PRUNED)
+    def _judge(self, trial: Trial) -> None:
+        raise NotImplementedError
+
+    def _of(self, trial: Trial) -> Evaluations:
+        if trial not in self._evaluations:
+            self._evaluations[trial] = Evaluations(
+                trial.folder.journal, self._table.objective.metric
+            )
+            self._evaluations[trial].update()
+        return self._evaluations[trial]
+
+    def _cost(self, trials: Iterable[Trial], count: int) -> float:
+        """The trials' mean, of the best in each one's first `count` evaluations."""
+        cost = self._table.objective.cost
+        costs = [cost(self._of(trial).best_of_first(count)) for trial in trials]
+        return statistics.fmean(costs) if costs else math.inf
+
+
+class Median(BestSoFar):
+    """Stops a config that is behind the median of the finished ones, at the same evaluation."""
+
+    def _judge(self, trial: Trial) -> None:
+        count, siblings = len(self._of(trial)), trial.candidate.trials
+        finished = list(filter(self._has_finished, self._table.candidates.values()))
+        if count < self._first or len(finished) < STARTUP_CONFIGS:
+            return
+        ours = [one for one in siblings if one.status.is_success or len(self._of(one)) >= count]
+        # Like with like, since one fold may be harder than another.
+        repeats = {one.repeat for one in ours}
+        theirs = [[one for one in other.trials if one.repeat in repeats] for other in finished]
+        if self._cost(ours, count) <= statistics.median(self._cost(of, count) for of in theirs):
+            return
+        for one in (trial, *siblings):
+            if not (one.is_settled or one.folder.is_requested("prune")):
+                one.folder.request("prune", after=count if one is trial else 0)
+
+    def _has_finished(self, candidate: Candidate) -> bool:
+        return len(candidate.successes) == len(self._table.plan.repeats)

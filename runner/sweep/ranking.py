@@ -15,6 +15,7 @@ from runner.utils.redaction import redact
 from runner.utils.terminal import number
 
 _SIGNIFICANCE = 0.05
+_MOST_NOTES = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Row:
     trials: list[int]
     best_trial: int
     pareto: bool
+    note: str | None
+    """Why it ranks below the winner, if its score is better."""
 
 
 class Leaderboard:
@@ -53,7 +56,33 @@ class Leaderboard:
         trials = candidate.successes or candidate.trials
         return min(trials, key=lambda trial: self._cost(trial.scores[0]))
 
+    def _note(self, candidate: Candidate) -> str | None:
+        if not self.leader or self._cost(candidate.mean()) >= self._cost(self.leader.mean()):
+            return None
+        repeats = len(self.table.plan.repeats)
+        endings = Counter(
+            str(one.status) for one in candidate.trials if one not in candidate.successes
+        )
+        endings += Counter({"not started": repeats - len(candidate.trials)})
+        if repeats == 1:
+            cause = (
+                f"its trial is {candidate.trials[0].status} at step {candidate.trials[0].step:,}"
+            )
+        else:
+            cause = (
+                f"{endings.total()} of its {repeats} trials did not finish ({', '.join(endings)})"
+            )
+        return f"has a better score than the winner, but {cause}"
+
     def verdict(self) -> str | None:
+        """What a reader of the leaderboard should know before trusting its order."""
+        ranked = enumerate(map(self._note, self.ranked), 1)
+        notes = [f"#{rank} {note}." for rank, note in ranked if note]
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"The like holds for {len(notes) - _MOST_NOTES} more."]
+        return " ".join(filter(None, [self._significance(), *notes])) or None
+
+    def _significance(self) -> str | None:
         """Whether the leader is really ahead, by Welch's t-test on the scores of the seeds."""
         if len(self.successful) < 2 or self._has_front:
             return None
@@ -78,6 +107,7 @@ class Leaderboard:
                 trials=[trial.number for trial in candidate.trials],
                 best_trial=self.best_trial(candidate).number,
                 pareto=candidate in self.front,
+                note=self._note(candidate),
             )
             for rank, candidate in enumerate(self.ranked, 1)
             if most is None or rank <= most or candidate in self.front
@@ -96,6 +126,7 @@ class Leaderboard:
         ]
         pareto = ["yes" if row.pareto else ""] if self._has_front else []
         seeds = ", ".join(f"{count} {status}" for status, count in row.statuses.items())
+        seeds += " (so ranked lower)" if row.note else ""
         return [str(row.rank), *settings, *scores, *pareto, seeds, str(row.best_trial)]
 
     def for_terminal(self, most: int | None = None) -> Table:

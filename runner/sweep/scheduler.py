@@ -5,21 +5,25 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
-from runner.run.jobs import Died, Done, Evaluated, Train
+from runner.errors import blames_the_data
+from runner.run.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
 from runner.store.folder import SweepFolder
 from runner.store.provenance import observe_provenance, processor
+from runner.sweep.asha import Asha
 from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
 from runner.sweep.plan import engine_key, expected_sharing
 from runner.sweep.preflight import Preflight
+from runner.sweep.pruning import Median, Pruner
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -27,7 +31,6 @@ from runner.utils.files import is_disk_full
 from runner.utils.terminal import counted, say, say_rows
 
 if TYPE_CHECKING:
-    from runner.sweep.pruning import Pruner
     from runner.sweep.search import Search
 
 _POLL_SECONDS = 0.25
@@ -44,7 +47,7 @@ class Scheduler:
     folders: TrialFolders
     launcher: Launcher
     search: "Search | None"
-    pruner: "Pruner | None"
+    pruner: Pruner
     display: SweepDisplay
     signals: Signals
 
@@ -59,41 +62,60 @@ class Scheduler:
 
         Returns what stopped the sweep short, if anything did.
         """
-        self._work_through(itertools.chain(unfinished, self._new_trials()))
+        self._train(iter(unfinished))
         # A trial that was still running from an earlier start has not been given a new length yet.
         finished = (trial for trial in unfinished if trial.status is Status.FINISHED)
-        self._work_through(
+        self._train(
             trial for trial in finished if self.folders.bring_up_to_date(trial, retry_failed=False)
         )
+        if self._stop is None and all(trial.is_at_rest for trial in self.table.trials):
+            self._prune_the_waiting()
         if self._stop is None and (winner := Leaderboard(self.table).leader):
-            self._work_through(self._for_testing(winner))
+            untested = self._for_testing(winner)
+            self._work_through(lambda: next(untested, None))
         self.folders.tidy(self.table.trials)
         return self._stop
 
-    def _work_through(self, trials: Iterator[Trial]) -> None:
+    def _train(self, begun: Iterator[Trial]) -> None:
+        self._work_through(
+            lambda: (
+                next(begun, None)
+                or self.pruner.promote(is_closing=False)
+                or next(self._new, None)
+                or self.pruner.promote(is_closing=True)
+            )
+        )
+
+    def _work_through(self, next_trial: Callable[[], Trial | None]) -> None:
         while True:
             self._stop_if_due()
-            while not self._stop and self.launcher.has_room and (trial := next(trials, None)):
+            while not self._stop and self.launcher.has_room and (trial := next_trial()):
                 self._launch(trial)
             if not self._running:
                 return
             for job, answer in self.launcher.answers(_POLL_SECONDS):
                 assert isinstance(job, Train)
                 if isinstance(answer, Evaluated):
-                    if self.pruner:
-                        self.pruner.prune_if_behind(self._running[job.folder])
+                    self.pruner.after_evaluation(self._running[job.folder])
                     self.launcher.release(job)
                 else:
                     self._record_end(self._running.pop(job.folder), answer)
             self._show_progress()
 
-    def _new_trials(self) -> Iterator[Trial]:
+    @cached_property
+    def _new(self) -> Iterator[Trial]:
         known = list(self.table.candidates.values())
         for candidate in itertools.chain(known, self.search or ()):
             for repeat in self.table.missing_repeats(candidate):
                 yield self.folders.create(candidate, repeat)
             if self.settings.is_open_ended and self._is_late:
                 return
+
+    def _prune_the_waiting(self) -> None:
+        for trial in self.table.trials:
+            if trial.is_waiting and not trial.is_settled:
+                trial.folder.end(NEVER_PROMOTED)
+                trial.refresh(self.table.objectives)
 
     def _for_testing(self, winner: Candidate) -> Iterator[Trial]:
         for trial in winner.successes:
@@ -103,22 +125,27 @@ class Scheduler:
 
     def _launch(self, trial: Trial) -> None:
         folder, is_tested = trial.folder, trial.status.is_success
-        if trial.candidate.trials[0].folder.is_requested("prune") and not is_tested:
+        if not is_tested and any(
+            one.folder.is_requested("prune") for one in trial.candidate.trials
+        ):
             if not folder.journal.exists():
-                folder.end(Stop("its first seed fell behind the other trials", Status.PRUNED))
+                folder.end(Stop("its config fell behind with other seeds or folds", Status.PRUNED))
                 self._record_end(trial, Done())
                 return
             folder.request("prune")
+        if not is_tested:
+            trial.status, trial.reason = Status.RUNNING, ""
+            self.pruner.before_launch(trial)
         if not (trial.engine or folder.is_held):
             # From here on, a folder that still says so when its job has ended has lost its process.
             folder.begin()
-        job = Train(folder.path, waits_for_verdicts=self.pruner is not None and not is_tested)
+        job = Train(folder.path, waits_for_verdicts=bool(self.settings.prune) and not is_tested)
         engine, trial.engine = trial.engine or engine_key(folder.config()), None
         self.launcher.submit(job, engine, self.settings.trial_minutes)
         self._running[job.folder] = trial
 
     def _record_end(self, trial: Trial, answer: Done | Died) -> None:
-        was_only_tested = trial.status.is_success
+        was_only_tested, earlier = trial.status.is_success, Stop(trial.reason, trial.status)
         if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -126,14 +153,28 @@ class Scheduler:
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
             self._record_loss(trial, answer)
             trial.refresh(self.table.objectives)
+        if trial.status is Status.FAILED and blames_the_data(trial.reason):
+            self._stop_for_the_data(trial, earlier if was_only_tested else None)
+            return
         self._failures += trial.status is Status.FAILED
         if was_only_tested and trial.status.is_success:
             return
+        self.pruner.after_stop(trial)
         if trial.is_settled and not was_only_tested:
-            if self.pruner:
-                self.pruner.close(trial)
             self.folders.tidy([trial])
         self.display.note(trial)
+
+    def _stop_for_the_data(self, trial: Trial, earlier: Stop | None) -> None:
+        """It is no fault of this trial's, and every later one would fail in the same way."""
+        stop = Stop(trial.reason, Status.PAUSED, trial.exit_code)
+        trial.folder.end(earlier or stop)
+        trial.refresh(self.table.objectives)
+        self._pause(stop)
+
+    def _pause(self, stop: Stop) -> None:
+        self._stop = self._stop or stop
+        for trial in self._running.values():
+            trial.folder.request("pause")
 
     def _record_loss(self, trial: Trial, answer: Done | Died) -> None:
         """A trial whose process died, or was stopped by someone else, cannot say that it failed."""
@@ -158,9 +199,7 @@ class Scheduler:
             self._stop = self.signals.stop
             self.launcher.interrupt(self._stop.exit_code - 128)
         elif self._stop is None and (stop := self._limit_reached()):
-            self._stop = stop
-            for trial in self._running.values():
-                trial.folder.request("pause")
+            self._pause(stop)
 
     def _limit_reached(self) -> Stop | None:
         failures, minutes = self.settings.max_failures, self.settings.max_minutes
@@ -192,7 +231,7 @@ def run_trials(
         for trial in table.trials
         if folders.bring_up_to_date(trial, retry_failed=retry_failed)
     ]
-    search = pruner = None
+    search = None
     if preflight.is_grid:
         for point in preflight.points:
             table.candidate_at(point)
@@ -203,18 +242,25 @@ def run_trials(
     total = preflight.trials_with(len(table.candidates))
     _say_header(preflight, table, total)
     folder.begin(steps=total)
-    if settings.prune:
-        from runner.sweep.pruning import Pruner
-
-        pruner = Pruner(table, settings)
+    pruner = _pruner(table, settings)
     with SweepDisplay(table, total) as display:
         scheduler = Scheduler(settings, table, folders, launcher, search, pruner, display, signals)
         return scheduler.run(unfinished)
 
 
+def _pruner(table: TrialTable, settings: SweepSettings) -> Pruner:
+    if settings.prune is None:
+        return Pruner()
+    if table.plan.pruning_rule == 1:
+        from runner.sweep.first_pruning import OptunaPruner
+
+        return OptunaPruner(table, settings)
+    return Asha(table, settings) if settings.prune == "asha" else Median(table, settings)
+
+
 def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
     settings, shares = preflight.config.settings, preflight.shares
-    done = sum(trial.is_settled for trial in table.trials)
+    done = sum(trial.is_at_rest for trial in table.trials)
     workers = shares.description
     if not preflight.plan.launcher.is_ours:
         workers = f"{preflight.plan.launcher.name}, in batches of {shares.workers}"

@@ -110,7 +110,7 @@ class Search:
         for result in self._earlier:
             study.add_trial(self._observed(result["point"], result["scores"]))
         for candidate in table.candidates.values():
-            is_running = not all(trial.is_settled or trial.is_waiting for trial in candidate.trials)
+            is_running = not all(trial.is_at_rest for trial in candidate.trials)
             scores = None if is_running else table.scores(candidate)
             study.add_trial(self._observed(candidate.point, scores, is_running=is_running))
         return study

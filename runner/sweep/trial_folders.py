@@ -10,7 +10,7 @@ from runner.config.overrides import Override, key_of
 from runner.config.resuming import FREE
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
-from runner.errors import ConfigError
+from runner.errors import ConfigError, blames_the_data
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
 from runner.sweep.plan import engine_key
@@ -68,17 +68,18 @@ class TrialFolders:
             for key, _, new in differences(stored.tree, wanted.tree)
             if is_under(key, *FREE) and not is_under(key, "pinned")
         }
-        if trial.status is Status.FINISHED and _length(trial, wanted) != trial.step:
+        if trial.status is Status.FINISHED and _length(trial, wanted) not in (None, trial.step):
             folder.withdraw("test")
             folder.update(status=Status.PAUSED, reason="its sweep was made longer")
         elif trial.status is Status.RUNNING or (
-            trial.status is Status.FAILED and (retry_failed or is_disk_full(trial.reason))
+            trial.status is Status.FAILED
+            and (retry_failed or is_disk_full(trial.reason) or blames_the_data(trial.reason))
         ):
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
             folder.write_config(stored.updated(changes))
         trial.refresh(self.table.objectives)
-        return not trial.is_settled
+        return not trial.is_at_rest
 
     def tidy(self, trials: Iterable[Trial]) -> None:
         """Thin out these trials' checkpoints, and delete the weights of all outside the top."""

@@ -62,6 +62,14 @@ class Trial:
         return self.reason in (AT_A_RUNG.reason, NEVER_PROMOTED.reason)
 
     @property
+    def is_at_rest(self) -> bool:
+        return self.is_settled or self.is_waiting
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.status in (Status.FAILED, Status.DIVERGED)
+
+    @property
     def label(self) -> str:
         return label_of(self.candidate.point | self.repeat.settings)
 
@@ -144,7 +152,7 @@ class TrialTable:
 
     def progress(self) -> dict[str, object]:
         """The sweep's progress, as `sweep.json` stores it."""
-        return {"step": sum(trial.is_settled for trial in self.trials), "counts": self.counts()}
+        return {"step": sum(trial.is_at_rest for trial in self.trials), "counts": self.counts()}
 
     def missing_repeats(self, candidate: Candidate) -> list[Repeat]:
         tried = {trial.repeat for trial in candidate.trials}
@@ -152,7 +160,7 @@ class TrialTable:
 
     def scores(self, candidate: Candidate) -> list[float] | None:
         """A config's best value so far of each objective, unless one of its trials went wrong."""
-        if any(trial.status in (Status.FAILED, Status.DIVERGED) for trial in candidate.trials):
+        if any(trial.went_wrong for trial in candidate.trials):
             return None
         means = [candidate.mean(index) for index in range(len(self.objectives))]
         scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
@@ -173,6 +181,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "fixed": [{override.prefix + override.key: override.value} for override in plan.fixed],
         "bases": plan.bases,
         "launcher": vars(plan.launcher),
+        "pruning_rule": plan.pruning_rule,
         **{name: getattr(plan, name) for name in _REQUIRED},
         **{name: getattr(plan, name) for name in _OPTIONAL if getattr(plan, name)},
     }
@@ -197,6 +206,7 @@ def read_plan(folder: SweepFolder) -> Plan:
             ],
             bases=[Config.stored(base).tree for base in stored["bases"]],
             launcher=LauncherChoice(**stored["launcher"]),
+            pruning_rule=stored.get("pruning_rule", 1),
             **{name: stored[name] for name in _REQUIRED},
             **{name: stored[name] for name in _OPTIONAL if name in stored},
         )

@@ -10,6 +10,11 @@ BUDGET = 5
 _MLP = ("model.widths=[16]", "train.steps=120", "train.eval_every=30", "train.log_every=10")
 _SWEEP = ("-m", *_MLP, "sweep.workers=2", "checkpoint.every=50")
 _SEARCH = (*_SWEEP, f"sweep.trials={BUDGET}", "optimizer.lr=tag(log,interval(1e-4,1e-1))")
+# With one worker, a search draws, pauses and promotes the same trials however it is killed.
+_PROMOTING = (
+    *("-m", *_MLP, "train.eval_every=15", "checkpoint.every=20", "sweep.workers=1"),
+    *("sweep=tpe", "sweep.random_trials=3", "sweep.prune=asha", "model.dropout=0.1"),
+)
 _OWN_DATA = ("data=custom", "data.test_fraction=0", "train.epochs=6", "checkpoint.every=5")
 _OWN_STEP = (*_OWN_DATA, "data._target_=own_steps.unlabelled", "train.batch_size=8", "model=custom")
 
@@ -26,6 +31,10 @@ SUBJECTS = {
     },
     "learner": {name: (*words, "checkpoint.every=5") for name, words in LEARNERS.items()},
     "own step": {name: (*_OWN_STEP, f"model._target_=own_steps.{name}") for name in ("gan", "vae")},
+    "promotions": {
+        "promoted": (*_PROMOTING, "sweep.trials=7"),
+        "promoted with seeds": (*_PROMOTING, "sweep.trials=4", "seed=0,1"),
+    },
     "search": {
         "tpe": (*_SEARCH, "sweep=tpe", "sweep.random_trials=2"),
         "asha": (*_SEARCH, "sweep=random", "sweep.prune=asha"),

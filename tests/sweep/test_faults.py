@@ -239,3 +239,41 @@ def test_a_lucky_seed_does_not_win_for_a_config_whose_other_seed_died(project):
     sweep = project.sweep(*TINY, *words, "optimizer.lr=0.001,0.03", "seed=0,1", code=1)
     assert sweep.table[3]["reason"] == "its process exited with code 7"
     assert sweep.state["winner"]["settings"] == {"optimizer.lr": 0.001}
+
+
+CHANGING = """
+    from pathlib import Path
+
+    def after(victim, name):
+        def hook(report):
+            if report.is_last and victim and not Path("changed").exists():
+                Path("changed").touch()
+                Path("t.csv").rename("original.csv")
+                if name:
+                    Path(name).rename("t.csv")
+        return hook
+"""
+
+
+@pytest.mark.parametrize(
+    ("victims", "replacement", "expected", "statuses"),
+    [
+        ("0,1,2,3", "other.csv", "The data has changed", ["finished", "finished", "paused"]),
+        ("0,1", "null", "can no longer be read", ["finished", "finished"]),
+    ],
+)
+@pytest.mark.slow
+def test_data_that_changes_stops_the_sweep_once(project, victims, replacement, expected, statuses):
+    project.write("changing.py", CHANGING)
+    for name, rows in (("t.csv", 200), ("other.csv", 201)):
+        project.write(name, "x,y\n" + "".join(f"{n / 7},{'ab'[n % 2]}\n" for n in range(rows)))
+    data = ("data=csv", "data.path=t.csv", "data.target=y", "name=digits", "sweep.workers=1")
+    hook = ("hooks.h._target_=changing.after", f"hooks.h.name={replacement}")
+    sweep = project.sweep(*TINY, *data, *hook, f"hooks.h.victim={victims}", code=2)
+    assert (sweep.state["status"], sweep.statuses) == ("paused", statuses)
+    assert sweep.done.err.count(expected) == 1
+
+    (project.path / "original.csv").replace(project.path / "t.csv")
+    project("resume", "swept")
+    assert set(sweep.statuses) == {"finished"}
+    assert "test/loss" in sweep.state["metrics"]

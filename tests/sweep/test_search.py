@@ -80,17 +80,17 @@ def test_pruning_ends_the_hopeless_under_every_seed(project, rule):
     sweep = project.sweep(*words, f"sweep.prune={rule}")
     assert [(row["status"], row["step"]) for row in sweep.table[-2:]] == [
         ("pruned", "40"),
-        ("pruned", "0"),
+        ("pruned", "40" if rule == "asha" else "0"),
     ]
     assert sweep.state["winner"]["settings"] == {"optimizer.lr": 0.02}
     project("resume", "swept", "optimizer.lr=2e-6")
     assert (sweep.table[12]["status"], sweep.table[12]["step"]) == ("pruned", "40")
 
 
-@pytest.mark.parametrize(
-    ("rule", "second"),
-    [("asha", "pruned"), pytest.param("median", "finished", marks=pytest.mark.slow)],
-)
-def test_only_asha_prunes_before_five_trials_have_finished(project, rule, second):
-    words = (*TINY, "optimizer.lr=0.01,1e-6", "sweep.workers=1", f"sweep.prune={rule}")
-    assert project.sweep(*words).statuses == ["finished", second]
+def test_a_promoted_trial_has_the_bits_of_one_that_never_paused(project):
+    words = ("model.widths=[16]", "train.epochs=3", "backend.threads=1", "backend.xla=false")
+    sweep = project.sweep(*words, "optimizer.lr=0.01,1e-6", "sweep.workers=1", "sweep.prune=asha")
+    assert sweep.statuses == ["finished", "pruned"]
+    promoted, alone = sweep.trials[0], project.train(*words, "optimizer.lr=0.01")
+    assert "resuming from step 40" in (promoted.path / "run.log").read_text()
+    assert (promoted.digest, promoted.curve("val/loss")) == (alone.digest, alone.curve("val/loss"))
