@@ -4,10 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.artifacts.references import find_folder
-from runner.config.config import Config
 from runner.config.dimensions import Choice, is_number
 from runner.config.settings import Settings
-from runner.config.tree import ABSENT, Tree
+from runner.config.tree import Tree
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import SweepFolder
 from runner.store.home import Home
@@ -52,22 +51,15 @@ def _restated(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
         raise ConfigError("that sweep has no result yet. Resume it first.")
     results = []
     for digest, candidate in earlier.candidates.items():
-        if not any(trial.is_at_rest for trial in candidate.trials):
-            continue
-        values = _values(candidate.trials[0].folder.config(), plan)
-        inside = {key: value for key, value in values.items() if value in plan.axes[key].dimension}
+        # A key that was fixed then is left out, or the sampler would flee from its one value.
+        point = {key: value for key, value in candidate.point.items() if key in plan.varied}
         # A score is of no use if it may be owed to a value that is now out of range.
-        if all(key in inside or key not in candidate.point for key in values):
-            point = plan.applicable(inside)
+        is_inside = all(value in plan.axes[key].dimension for key, value in point.items())
+        if point and is_inside and any(trial.is_at_rest for trial in candidate.trials):
             results.append({"point": point, "scores": earlier.scores(candidate), "digest": digest})
-    best = _values(board.leader.trials[0].folder.config(), plan)
+    tree = board.leader.trials[0].folder.config().tree
+    best = {key: setting_in(tree, key) for key in plan.varied}
     return {"best": _moved_inside(best, plan), "results": results}
-
-
-def _values(config: Config, plan: Plan) -> Point:
-    """What a trial had for the keys that are swept now, whether or not they were then."""
-    values = {key: setting_in(config.tree, key) for key in plan.varied}
-    return {key: value for key, value in values.items() if value is not ABSENT}
 
 
 def _moved_inside(values: Point, plan: Plan) -> Point:

@@ -100,8 +100,12 @@ class Search:
             # It is trained again, so that this sweep has a model at least as good.
             yield self._plan.applicable(self._ask(study, number, 0) | self._plan.prior["best"]), ()
         tried = {result["digest"] for result in self._earlier}
+        seen = set()
         for attempt in range(_MOST_REDRAWS):
-            yield self._plan.applicable(self._ask(study, number, attempt)), tried
+            point = self._plan.applicable(self._ask(study, number, attempt))
+            if (spelt := spell(point)) not in seen:
+                seen.add(spelt)
+                yield point, tried
 
     def _study(self) -> optuna.Study:
         study, table = new_study(self._table.objectives), self._table

@@ -165,7 +165,7 @@ def test_the_config_as_it_stands_comes_first_and_is_never_pruned(tmp_path):
     [("1e-4,1e-3,3e-3", "high"), ("1e-3,1e-2,1", None), ("range(0.03,9,3)", "low"), ("1,3", None)],
 )
 def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(tmp_path, rates, edge):
-    search = preflight(f"sweep=random sweep.trials=3 optimizer.lr={rates}")
+    search = preflight(f"sweep=random sweep.trials={rates.count(',') + 1} optimizer.lr={rates}")
     found = findings(Leaderboard(Replay(bowl).sweep(tmp_path / "sweep", search)))
     assert f"at the {edge} edge of {rates}" in found["edge"] if edge else "edge" not in found
 
@@ -195,6 +195,7 @@ def test_a_search_starts_from_an_earlier_ones_results_in_a_changed_space(tmp_pat
     assert [one.point["optimizer.lr"] for one in tried] == [0.01, 0.5]
 
 
+@pytest.mark.slow
 def test_a_search_never_draws_what_its_conditions_make_the_same(tmp_path):
     when = "sweep.when={model.width2:{model.depth:[2,3]}}"
     search = preflight(f"sweep=tpe sweep.random_trials=2 +model.depth=1,2 +model.width2=8,9 {when}")
