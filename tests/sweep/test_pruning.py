@@ -3,6 +3,7 @@
 import math
 import random
 import shutil
+import statistics
 from contextlib import suppress
 from dataclasses import replace
 
@@ -178,7 +179,7 @@ def continued(home, words):
 def test_a_search_starts_from_an_earlier_ones_results_in_a_changed_space(tmp_path):
     rates = "optimizer.lr=1e-6,1e-5,3e-5,1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,0.1,0.3,1,3"
     Replay(bowl).sweep(tmp_path / "digits/earlier", preflight(rates))
-    space = "optimizer.lr=tag(log,interval(1e-5,1e3)) model.dropout=interval(0,0.5)"
+    space = "optimizer.lr=tag(log,interval(1e-5,3)) model.dropout=interval(0,0.5)"
     search, above = continued(tmp_path, f"sweep.trials=7 {space}"), "optimizer.lr=interval(0.2,9)"
     assert len(search.plan.prior["results"]) == 12
     assert continued(tmp_path, above).plan.prior["best"] == {"optimizer.lr": 0.2}
@@ -189,8 +190,8 @@ def test_a_search_starts_from_an_earlier_ones_results_in_a_changed_space(tmp_pat
 
     first, *drawn = Replay(bowl).sweep(tmp_path / "later", search).candidates.values()
     assert first.point == {"optimizer.lr": 0.01, "model.dropout": 0}
-    # Random draws would be 2.1 decades off on average.
-    assert sum(abs(math.log10(one.point["optimizer.lr"]) + 2) for one in drawn) / len(drawn) < 1
+    misses = [abs(math.log10(one.point["optimizer.lr"]) + 2) for one in drawn]
+    assert statistics.median(misses) < 0.7  # For random draws, it would be 1.4 decades.
     tried = Replay(bowl).sweep(tmp_path / "few", few).candidates.values()
     assert [one.point["optimizer.lr"] for one in tried] == [0.01, 0.5]
 
