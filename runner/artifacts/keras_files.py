@@ -1,6 +1,7 @@
 """Writing a `.keras` file that holds what prediction and a warm start need, and nothing else."""
 
 import inspect
+import io
 import json
 import re
 import tempfile
@@ -45,21 +46,33 @@ def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[
             keras.saving.save_model(model, scratch / MODEL)
     else:
         keras.saving.save_model(model, scratch / MODEL)
-    # The date and the addresses of shared objects would make equal models differ in size.
-    normalizers: dict[str, Callable[[bytes], bytes]] = {
-        "metadata.json": _undated,
-        "config.json": (lambda _: _NO_ARCHITECTURE) if only_weights else _renumbered,
-    }
-    with zipfile.ZipFile(scratch / MODEL) as source:
-        for name in source.namelist():
-            yield name, normalizers.get(name, bytes)(source.read(name))
+    for name, content in _normalized(scratch / MODEL):
+        yield name, _NO_ARCHITECTURE if only_weights and name == "config.json" else content
     if state := adapted.state_of(model):
         yield adapted.NAME, json.dumps(state).encode()
     for name, part in vars(model).items() if not can_be_called(model) else ():
         if isinstance(part, keras.Model) and part.built:
             keras.saving.save_model(part, scratch / MODEL)
             if not networks.needs_code(scratch / MODEL):
-                yield f"{_PARTS}{name}.keras", (scratch / MODEL).read_bytes()
+                yield f"{_PARTS}{name}.keras", _zipped(_normalized(scratch / MODEL))
+
+
+def _normalized(file: Path) -> Iterator[tuple[str, bytes]]:
+    """The date and the addresses of shared objects would make equal models differ in size."""
+    normalizers: dict[str, Callable[[bytes], bytes]] = {
+        "metadata.json": _undated,
+        "config.json": _renumbered,
+    }
+    with zipfile.ZipFile(file) as source:
+        for name in source.namelist():
+            yield name, normalizers.get(name, bytes)(source.read(name))
+
+
+def _zipped(members: Iterator[tuple[str, bytes]]) -> bytes:
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as packed:
+        for name, content in members:
+            packed.writestr(zipfile.ZipInfo(name), content)
+    return stream.getvalue()
 
 
 def load_parts(file: Path) -> keras.Model | None:
