@@ -15,10 +15,10 @@ test: .venv/.requirements-dev bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # The browser, servers, launchers, several workers, the wheel, a short drill and long variations.
-test-slow: .venv/.requirements-dev bytecode
+test-slow: .venv/.requirements-dev .venv/mlflow-2/.installed bytecode
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.requirements-dev bytecode
+test-all: .venv/.requirements-dev .venv/mlflow-2/.installed bytecode
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.requirements-dev
@@ -46,6 +46,12 @@ $(BIN)/uv:
 		{ echo "trialrun needs Python 3.11 to 3.13. Try: make PYTHON=python3.12" >&2; exit 2; }
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+# An old server to test against. It does not import with the newest SQLAlchemy or setuptools.
+.venv/mlflow-2/.installed: | $(BIN)/uv
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	@$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'mlflow==2.22.*' 'sqlalchemy<2.1' 'setuptools<80'
+	@touch $@
 
 .venv/.requirements-dev: requirements.txt
 .venv/.%: %.txt | $(BIN)/uv

@@ -26,7 +26,7 @@ from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
 from runner.utils import from_python, user_code
 from runner.utils.caller import leaving_no_trace
-from runner.utils.environment import default_home
+from runner.utils.environment import default_home, local_path
 from runner.utils.files import explaining_the_disk
 from runner.utils.terminal import warn
 
@@ -154,7 +154,7 @@ def sweep(
 @leaving_no_trace()
 def load(ref: str | Path, *, home: str | Path | None = None, trust: bool = False) -> Model:
     """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`."""
-    root = Path(home).expanduser().absolute() if home else default_home()
+    root = local_path("home", str(home)) if home else default_home()
     location = find_model(Home(root), str(ref), trust=trust)
     from runner.artifacts import loading
 

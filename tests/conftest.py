@@ -2,19 +2,16 @@ import glob
 import multiprocessing.forkserver
 import os
 import shutil
-import socket
 import subprocess
-import sys
-import urllib.request
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
 from runner.utils.environment import prepare_environment
-from tests.harness import ROOT, STORED, Project, wait_for
+from tests.harness import ROOT, STORED, Project
+from tests.servers import TrackingServer, unused_port  # noqa: F401 (Tests import it from here.)
 
 prepare_environment()
 for ambient in ("TRIALRUN_HOME", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
@@ -123,48 +120,6 @@ def loopback_only(program):
 def isolated(tracked, loopback_only):
     tracked.network = loopback_only
     return tracked
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-class TrackingServer:
-    """A real `mlflow server` that proxies artifacts."""
-
-    def __init__(self, folder, store):
-        self._folder, self._store, self._port = folder, store, unused_port()
-        self.uri = f"http://127.0.0.1:{self._port}"
-
-    def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={self._port}"]
-        with (self._folder / "server.log").open("a") as log:
-            self._process = subprocess.Popen(
-                [*command, f"--backend-store-uri={self._store}"],
-                cwd=self._folder,
-                env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-                stdout=log,
-                stderr=log,
-            )
-        wait_for(self._answers)
-
-    def _answers(self):
-        assert self._process.poll() is None, (self._folder / "server.log").read_text()
-        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health"):
-            return True
-        return False
-
-    def stop(self):
-        if self._process.poll() is None:
-            for process in [*psutil.Process(self._process.pid).children(True), self._process]:
-                process.kill()
-            self._process.wait()
-
-    def client(self):
-        from mlflow import MlflowClient
-
-        return MlflowClient(self.uri)
 
 
 @pytest.fixture

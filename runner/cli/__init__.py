@@ -16,6 +16,7 @@ from runner.sweep.pool import head_start
 from runner.utils.environment import (
     default_home,
     keep_freed_memory,
+    local_path,
     prepare_environment,
     program_name,
 )
@@ -58,7 +59,7 @@ def _subcommand(name: str, words: list[str]) -> int:
     command.add_arguments(parser)
     parser.add_argument(
         "--home",
-        type=lambda text: Home(Path(os.path.abspath(os.path.expanduser(text)))),
+        type=lambda text: Home(Path(os.path.abspath(local_path("--home", text)))),
         default=str(default_home()),
         help="the folder that holds the runs (default: $TRIALRUN_HOME, else runs)",
     )

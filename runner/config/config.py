@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 from urllib.parse import quote
@@ -18,14 +18,14 @@ from runner.config.given import as_used, without_undecided
 from runner.config.marks import Mark
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
-from runner.config.settings import RESERVED_NAMES, Settings, keys_with
+from runner.config.settings import RESERVED_NAMES, Settings, keys_with, tracking_uri
 from runner.config.stored import shipped_option, upgraded
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.core import RULES
 from runner.errors import ConfigError, raise_all
-from runner.utils.environment import default_home
-from runner.utils.redaction import is_masked, remember_secrets
-from runner.utils.terminal import say
+from runner.utils.environment import default_home, url_problem
+from runner.utils.redaction import is_masked, redact, remember_secrets
+from runner.utils.terminal import say, warn
 from runner.utils.user_code import is_named_in
 
 _ENVIRONMENT = "${oc.env:"
@@ -49,8 +49,10 @@ class Config:
         implied = {
             "name": choices.get("experiment") or file_name(tree) or choices.get("data"),
             "home": str(default_home()),
-            "tracking.uri": os.environ.get("MLFLOW_TRACKING_URI") or None,
         }
+        if select(tree, "tracking.uri") is None:
+            is_offline = select(tree, "tracking.mode") == "offline"
+            implied["tracking.uri"] = ambient_tracking_uri(is_needed=not is_offline)
         for key, value in implied.items():
             if select(tree, key) is None:
                 tree = assign(tree, key, value)
@@ -124,6 +126,23 @@ class Config:
         )
 
 
+def ambient_tracking_uri(*, is_needed: bool = True) -> str | None:
+    """`$MLFLOW_TRACKING_URI`, which may have been set for other programs."""
+    return _usable_uri(os.environ.get("MLFLOW_TRACKING_URI") or None, is_needed)
+
+
+@cache  # A sweep makes many configs, and warns once.
+def _usable_uri(uri: str | None, is_needed: bool) -> str | None:
+    try:
+        return uri and tracking_uri(uri)
+    except ValueError as error:
+        problem = f"$MLFLOW_TRACKING_URI={redact(str(uri))} cannot be used: {error}."
+        if is_needed:
+            raise ConfigError(f"{problem} Unset it, or override it with tracking.uri=.") from None
+        warn(f"{problem} An offline run does not need it.")
+        return None
+
+
 def data_path(tree: Tree) -> Path | None:
     """The data's first file or folder, without any part that is a pattern or a variable."""
     path = select(tree, "data.path")
@@ -174,6 +193,9 @@ def anchored(key: str, value: Any) -> Any:
 
 def _conflicts(settings: Settings) -> Iterator[str]:
     train = settings.train
+    for key, path in {"home": settings.home, "train.export_to": train.export_to}.items():
+        if problem := url_problem(key, path):
+            yield problem
     if train.steps and train.epochs:
         yield "train.steps and train.epochs are both set. Set one of them to null."
     if spare := train.batch_size % train.micro_batches:

@@ -43,7 +43,7 @@ def _folder_name(text: str) -> str:
     return text
 
 
-def _tracking_uri(uri: str) -> str:
+def tracking_uri(uri: str) -> str:
     scheme = re.split("[:+]", uri)[0]
     if scheme not in _TRACKING_SCHEMES or (scheme == "sqlite" and not uri.startswith("sqlite:///")):
         raise ValueError(
@@ -54,8 +54,12 @@ def _tracking_uri(uri: str) -> str:
 
 
 def _registered_name(name: str) -> str:
-    if not name.strip() or set(name) & set("/:") or name in (".", ".."):
-        raise ValueError("MLflow takes a name that is not empty and has neither / nor :")
+    if (
+        not 0 < len(name.strip()) <= len(name) <= 256
+        or set(name) & set("/:")
+        or name in (".", "..")
+    ):
+        raise ValueError("MLflow takes a name of 1 to 256 characters that has neither / nor :")
     return name
 
 
@@ -270,7 +274,7 @@ class HookSettings(Target):
 
 
 class TrackingSettings(Section):
-    uri: Annotated[Annotated[str, AfterValidator(_tracking_uri)] | None, Mark.TEXT]
+    uri: Annotated[Annotated[str, AfterValidator(tracking_uri)] | None, Mark.TEXT]
     mode: Literal["live", "offline"]
     tags: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.TEXT]
     registered: Annotated[Annotated[str, AfterValidator(_registered_name)] | None, Mark.TEXT] = (

@@ -5,7 +5,7 @@ TensorFlow is imported late, after every check that can do without it.
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,11 +18,12 @@ from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
 from runner.core.signals import Signals
 from runner.core.status import Status
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
 from runner.run.early_data import check_data_early
 from runner.run.surroundings import Surroundings, surroundings
+from runner.run.takeover import Fetched, Takeover, continued, looking_for
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
@@ -64,19 +65,19 @@ def start(
         return None, _run_non_chief(config, code)
     home.require_writable(name)
     require_exportable(settings.train)
-    config = with_references_pinned(config)
+
+    def fill(draft: Folder) -> None:
+        if fetched:
+            fetched.move_into(draft)
+        draft.keep_source(config)
+
     with (
         surroundings(settings, print_id=print_id, quiet=not settings.debugs("eager")) as around,
+        looking_for(around.follower, path, is_named=bool(settings.id)) as takeover,
         user_code.importable(code),
-        _built(config, code) as built,
+        _first_built(config, code, takeover) as (built, fetched),
         Signals() as signals,
-        Folder.create(
-            path,
-            built.config,
-            overrides,
-            observe_provenance(),
-            lambda draft: draft.keep_source(config),
-        ) as folder,
+        Folder.create(path, built.config, overrides, observe_provenance(), fill) as folder,
     ):
         result = _train(around, folder, built, signals)
     export_if_asked(folder, settings.train)
@@ -109,6 +110,7 @@ def resume(
         else:
             say_edited([] if current_code else edited, is_over=False)
             with _built(config, code, folder) as built, Signals() as signals:
+                around.follower.require_not_elsewhere(folder)
                 result = _train(around, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
     return result
@@ -154,6 +156,41 @@ def _run_non_chief(config: Config, code: Path | None) -> Result:
 
         stop = run_non_chief(config, code)
     return Result.new(config.settings, "", []).model_copy(update=vars(stop))
+
+
+@contextmanager
+def _first_built(
+    config: Config, code: Path | None, takeover: Takeover | None
+) -> Iterator[tuple["Build", Fetched | None]]:
+    """The build of a new run, or of a lost machine's run that the server has."""
+    with ExitStack() as stack:
+        built = fetched = None
+        if takeover:
+            config.require_secrets()
+            check_data_early(config.settings)
+            import_tensorflow()  # Meanwhile, the server is asked.
+            fetched = takeover.fetch(config, [config])
+        if takeover and fetched:
+            try:
+                built = stack.enter_context(_built_on(fetched.folder, config, code))
+            except TrialrunError as error:  # Only a build tells whether the data is the same.
+                takeover.pass_over(fetched.run_id, error)
+                fetched = None
+        yield built or stack.enter_context(_built(with_references_pinned(config), code)), fetched
+
+
+@contextmanager
+def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["Build"]:
+    with suppress(TrialrunError):  # The weights that it began with may be lost, and not needed.
+        config = with_references_pinned(config)
+    fetched.write_config(config := continued(fetched, config))
+    with _built(config, code, fetched) as built:
+        before, now = config.settings.pinned, built.config.settings.pinned
+        if before.teacher_digest != now.teacher_digest:
+            raise ConfigError("its teacher differs")
+        if before.environment != now.environment:
+            raise ConfigError("a setting that comes from the environment differs")
+        yield built
 
 
 @contextmanager

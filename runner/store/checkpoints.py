@@ -104,6 +104,22 @@ class Checkpoints:
                 return dict(zip(engine["names"], engine["weights"], strict=True))
         return {}
 
+    def newest_files(self) -> dict[str, Path]:
+        """The newest checkpoint's file as `last`, and the `best` weights that it names."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedError):
+                best_step = _note_in(last := self.file("step", step)).best_step
+                best = {} if best_step is None else {"best": self.file("best", best_step)}
+                return {"last": last} | {name: file for name, file in best.items() if file.exists()}
+        return {}
+
+    def adopt(self, last: Path, best: Path | None) -> None:
+        """Give `newest_files` that come from elsewhere their names in this folder."""
+        step, _, best_step = _note_in(last)
+        last.rename(self.file("step", step))
+        if best and best_step is not None:
+            best.rename(self.file("best", best_step))
+
     def keep_only(self, step: int, best_step: int | None) -> None:
         self._delete_all_but([Note(step, 0, best_step)])
 
@@ -133,6 +149,14 @@ class Checkpoints:
 def evaluated(engine: State) -> list[Array]:
     """Of an engine's state, the weights that are scored and exported."""
     return list(engine.get("constrained") or engine["average"] or engine["weights"])
+
+
+def _note_in(file: Path) -> Note:
+    try:
+        step, hours, best_step = read_checksums(file)["notes"][-1]
+        return Note(int(step), hours, None if best_step is None else int(best_step))
+    except (LookupError, TypeError, ValueError) as error:
+        raise DamagedError(f"{file.name} is no checkpoint") from error
 
 
 def thin(notes: list[Note], keep: int, keep_every_hours: float | None) -> list[Note]:

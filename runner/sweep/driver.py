@@ -17,6 +17,7 @@ from runner.config.resuming import changed_keys
 from runner.core.signals import Signals
 from runner.errors import ConfigError
 from runner.run.surroundings import Surroundings, surroundings
+from runner.run.takeover import looking_for
 from runner.store.folder import SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
@@ -29,6 +30,7 @@ from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
 from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
+from runner.sweep.takeover import fetch_sweep
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
 from runner.utils import from_python, user_code
@@ -68,6 +70,7 @@ def _named(preflight: Preflight, words: Sequence[str]) -> Preflight:
 def _start(
     preflight: Preflight, words: Sequence[str], *, code: Path | None, print_id: bool
 ) -> SweepFolder | None:
+    is_named = bool(preflight.config.settings.id)
     identity = preflight.config.updated({"id": preflight.config.settings.id or fresh_id()})
     preflight = replace(
         preflight, plan=with_prior(preflight.plan.identified(identity), identity.settings)
@@ -79,11 +82,17 @@ def _start(
     path, started = _path_of(preflight), time.monotonic()
     with (
         surroundings(preflight.config.settings, print_id=print_id) as around,
+        looking_for(around.follower, path, is_named=is_named) as takeover,
         _launchers(preflight, path) as (pool, launcher),
     ):
         preflight, configs = _checked(preflight, pool, launcher, code)
+        with user_code.importable(code):
+            fetched = takeover and fetch_sweep(takeover, preflight, configs)
 
         def fill(draft: SweepFolder) -> None:
+            if fetched:
+                fetched.move_into(draft)
+                draft.update(overrides=words)
             write_plan(draft, preflight.plan)
             with user_code.importable(code):
                 draft.keep_source(*configs)
@@ -125,6 +134,7 @@ def resume(
         folder.held(),
     ):
         preflight, configs = _checked(preflight, pool, launcher, code)
+        around.follower.require_not_elsewhere(folder)
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and folder.replace_code(*configs):

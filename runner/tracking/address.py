@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
+from runner.config.config import ambient_tracking_uri
 from runner.errors import ConfigError
 from runner.store.folder import Folder
 from runner.store.home import ARTIFACTS, DATABASE, Home
@@ -27,20 +28,31 @@ class Address:
     @classmethod
     def of(cls, folder: Folder, given: str | None = None) -> "Address":
         """`given` is the URI as typed for this start, with any credentials still in it."""
-        home, ambient = Home.of(folder), os.environ.get("MLFLOW_TRACKING_URI")
-        uri = given or folder.config().value("tracking.uri") or ambient
-        if uri and MASK in uri:
-            if not ambient or redact(ambient) != uri:
-                raise ConfigError(
-                    f"The credentials for {uri} are never stored. Put the whole URI in "
-                    "$MLFLOW_TRACKING_URI."
-                )
-            uri = ambient
-        return cls(uri, home.path) if uri else cls.embedded(home)
+        uri = given or folder.config().value("tracking.uri") or ambient_tracking_uri()
+        home = Home.of(folder)
+        return cls.named(uri, home.path) if uri else cls.embedded(home)
+
+    @classmethod
+    def named(cls, uri: str, home: Path) -> "Address":
+        """A URI that was stored has a mask in place of its credentials."""
+        if MASK not in uri:
+            return cls(uri, home)
+        if redact(ambient := os.environ.get("MLFLOW_TRACKING_URI", "")) != uri:
+            raise ConfigError(
+                f"The credentials for {uri} are never stored. Put the whole URI in "
+                "$MLFLOW_TRACKING_URI."
+            )
+        return cls(ambient, home)
 
     @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http", "databricks"))
+
+    @property
+    def login(self) -> str | None:
+        """The account on a server with basic auth. A name without a password may be a token."""
+        parts = urlsplit(self.uri)
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or (parts.password and parts.username)
 
     @property
     def sqlite_file(self) -> Path | None:

@@ -1,5 +1,7 @@
 """What MLflow should say about a folder, in the names and limits that MLflow allows."""
 
+import hashlib
+import json
 import os
 import re
 import zlib
@@ -24,6 +26,7 @@ from runner.store.folder import (
     SIGNATURE,
     SWEEP_OUTPUTS,
     Folder,
+    SweepFolder,
 )
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
@@ -32,7 +35,9 @@ from runner.utils import user_files
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
 BEST_TAG = "trialrun.best."
+KEY_TAG = "trialrun.key"
 PARENT_TAG = "mlflow.parentRunId"
+NAME_TAG = "mlflow.runName"
 
 NEAREST_STATUS = {
     Status.RUNNING: "RUNNING",
@@ -44,8 +49,14 @@ NEAREST_STATUS = {
     Status.DIVERGED: "FAILED",
     Status.FAILED: "FAILED",
 }
+_FILES = (
+    *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, Folder.result_name, SweepFolder.result_name),
+    *(DIFF, LOG, JOURNAL, MISTAKES, PLAN, *SWEEP_OUTPUTS),
+)
+_PATTERNS = ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt")
 _LONGEST_KEY = 240
 _LONGEST_VALUE = 5000
+_LONGEST_NAME = 250
 
 
 @lru_cache(4096)
@@ -54,6 +65,17 @@ def safe_key(key: str) -> str:
     parts = re.sub(r"[^\w\-. :/]", "_", key).split("/")
     safe = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:_LONGEST_KEY]
     return key if safe == key else f"{safe}_{zlib.crc32(key.encode()):08x}"
+
+
+def run_name(name: str) -> str:
+    """PostgreSQL refuses a long name. One that is cut gets a checksum, to keep it distinct."""
+    checksum = f"...{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - len(checksum)] + checksum
+
+
+def run_key(id: str, user: str, login: str | None) -> str:
+    """What the same command finds its run by, on another machine."""
+    return hashlib.sha256(json.dumps([id, user, login]).encode()).hexdigest()[:32]
 
 
 def parameters(provenance: Provenance) -> dict[str, str]:
@@ -91,36 +113,26 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         if key not in ("plan", "used")
     }
     known = {"trialrun": pinned, "trialrun.version": provenance.versions}
-    return _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
+    found = _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
+    return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
 
 
-def artifacts(folder: Folder, *, with_weights: bool) -> dict[str, Path]:
-    """Files by their fixed names there, because not every artifact store can delete."""
-    names = (
-        CONFIG,
-        PROVENANCE,
-        SIGNATURE,
-        ADAPTED,
-        folder.result_name,
-        DIFF,
-        LOG,
-        JOURNAL,
-        MISTAKES,
-        PLAN,
-        *SWEEP_OUTPUTS,
-    )
+def artifacts(folder: Folder) -> dict[str, Path]:
+    """The small files, by their fixed names there, because not every artifact store can delete."""
     present = set(os.listdir(folder.path))
-    files = {name: folder.path / name for name in names if name in present}
-    for pattern in ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt"):
+    files = {name: folder.path / name for name in _FILES if name in present}
+    for pattern in _PATTERNS:
         if pattern.partition("/")[0] in present:
             found = filter(Path.is_file, folder.path.glob(pattern))
             files |= {str(file.relative_to(folder.path)): file for file in found}
     kept = user_files.kept_in(folder.path / "code")
     files |= {str(file.relative_to(folder.path)): file for file in kept}
-    for name, kind in {"last": "step", "best": "best"}.items() if with_weights else ():
-        for step in folder.checkpoints.steps(kind)[-1:]:
-            files[f"checkpoints/{name}.npz"] = folder.checkpoints.file(kind, step)
     return files
+
+
+def is_artifact(name: str) -> bool:
+    """Whether `artifacts` can have a file or a folder of this name."""
+    return name in _FILES or any(pattern.partition("/")[0] == name for pattern in _PATTERNS)
 
 
 def _as_text(values: dict[str, object]) -> dict[str, str]:

@@ -5,18 +5,20 @@ call that hangs on a silent server could not be abandoned.
 """
 
 import json
+import math
 import re
 import select
 import shlex
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from runner.config.settings import Settings, TrackingSettings
 from runner.core.status import Status
-from runner.errors import TrialrunError
+from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import Folder
 from runner.store.home import DATABASE, Home, typed_command
 from runner.tracking.address import UI_PORT, Address
@@ -27,6 +29,8 @@ NO_DATABASE_YET = "--no-database-yet"
 
 _TIMEOUT_SECONDS = 120
 _TIMEOUT_AFTER_A_SIGNAL_SECONDS = 6
+_SECONDS_TO_CHECK = 5
+_SECONDS_BEFORE_A_NOTICE = 5
 
 
 class Follower:
@@ -36,9 +40,60 @@ class Follower:
         self._answers = process.stdout if process else None
         self._folder: Folder | None = None
 
+    @property
+    def has_server(self) -> bool:
+        with suppress(ConfigError):  # Missing credentials are reported at the end.
+            return bool(self._answers and self._uri and Address.named(self._uri, Path()).is_server)
+        return False
+
+    def look_for(self, path: Path, user: str) -> None:
+        """Start to look for a user's unfinished runs that would have the folder `path`."""
+        self._send("find", path=str(path), user=user)
+
+    def found(self) -> list[str]:
+        """The MLflow ids of those runs, the newest first."""
+        try:
+            return list(self._answer("find"))
+        except ConfigError:
+            raise
+        except TrialrunError as error:
+            warn(f"{error} So this starts as a new run, even if MLflow has an unfinished one.")
+            return []
+
+    def fetch_snapshot(self, path: Path, run_id: str, into: Path) -> None:
+        self._download("snapshot", path, run_id, into)
+
+    def fetch(self, path: Path, run_id: str, into: Path) -> None:
+        """Download what it takes to continue one of them. Raises if it is still alive."""
+        self._download("fetch", path, run_id, into)
+
+    def _download(self, request: str, path: Path, run_id: str, into: Path) -> None:
+        self._send(request, path=str(path), run_id=run_id, into=str(into))
+        try:
+            self._answer(request)
+        except ConfigError:
+            raise
+        except TrialrunError as error:  # A new run would repeat the work that is there.
+            raise TrialrunError(
+                f"The unfinished MLflow run {run_id} has this id, but could not be fetched. "
+                f"{error} Try again, or choose another id."
+            ) from error
+
+    def require_not_elsewhere(self, folder: Folder) -> None:
+        """Raise if another machine has taken over a folder's run, and is still at it."""
+        if not self.has_server:
+            return
+        self._send("check", path=str(folder.path))
+        try:
+            self._answer("check", _SECONDS_TO_CHECK)
+        except ConfigError:
+            raise
+        except (TimeoutError, TrialrunError):  # A server that is away must not hold up training.
+            pass
+
     def follow(self, folder: Folder) -> None:
         self._folder = folder
-        self._send({"folder": str(folder.path), "uri": self._uri})
+        self._send("follow", path=str(folder.path))
 
     def finish(self) -> None:
         """Wait for one last sync. Whatever becomes of it, the run's ending stays what it was."""
@@ -47,28 +102,54 @@ class Follower:
         sync = typed_command(self._folder, f"sync {shlex.quote(self._folder.path.name)}")
         if self._answers is None:
             say(f"Tracking is offline. To put this in MLflow: {sync}")
-        elif problem := self._last_sync(self._folder, self._answers):
+        elif problem := self._last_sync(self._folder):
             warn(f"{problem} Nothing is lost. To catch up: {sync}")
 
-    def _last_sync(self, folder: Folder, answers: IO[bytes]) -> str | None:
+    def _last_sync(self, folder: Folder) -> str | None:
         is_hurried = folder.result().status is Status.INTERRUPTED
         timeout = _TIMEOUT_AFTER_A_SIGNAL_SECONDS if is_hurried else _TIMEOUT_SECONDS
         self._send("finish")
-        while select.select([answers], [], [], timeout)[0]:
-            line = answers.readline()
-            if not line:
-                return "the process that updates MLflow died."
-            if "problem" in (message := json.loads(line)):
-                if view := message["view"]:
-                    _say_link(Address.of(folder, self._uri), view)
-                problem: str | None = message["problem"]
-                return problem
-        return f"MLflow at {Address.of(folder, self._uri)} was not updated within {timeout} s."
+        try:
+            answer = self._answer("follow", timeout)
+        except TimeoutError:
+            return f"MLflow at {Address.of(folder, self._uri)} was not updated within {timeout} s."
+        except KeyboardInterrupt:
+            return "MLflow was not waited for."
+        except TrialrunError as error:
+            return str(error)
+        for warning in answer["warnings"]:
+            warn(warning)
+        if view := answer["view"]:
+            _say_link(Address.of(folder, self._uri), view)
+        problem: str | None = answer["problem"]
+        return problem
 
-    def _send(self, message: Any) -> None:
+    def _send(self, request: str, **arguments: str) -> None:
         if self._requests:
-            with suppress(BrokenPipeError):  # Its death is reported at the end.
+            with suppress(BrokenPipeError):  # Its death is reported with the answer.
+                message = [request, arguments | {"uri": self._uri}]
                 self._requests.write(json.dumps(message).encode() + b"\n")
+
+    def _answer(self, request: str, timeout: float | None = None) -> Any:
+        """Wait for an answer. `timeout` is how long the process may give no sign of progress."""
+        assert self._answers
+        notice_due = time.monotonic() + _SECONDS_BEFORE_A_NOTICE
+        while select.select([self._answers], [], [], timeout)[0]:
+            if not (line := self._answers.readline()):
+                raise TrialrunError("the process that updates MLflow died.")
+            message = json.loads(line)
+            if "say" in message:
+                say(message["say"])
+                timeout = timeout and _TIMEOUT_SECONDS
+            elif "is_uploading" in message and time.monotonic() > notice_due:
+                say("Waiting for the uploads to MLflow. Ctrl-C leaves them to a later sync.")
+                notice_due = math.inf
+            elif message.get("to") == request:
+                if "problem" not in message:
+                    return message["answer"]
+                is_refusal = message["exit_code"] == ConfigError.exit_code
+                raise (ConfigError if is_refusal else TrialrunError)(message["problem"])
+        raise TimeoutError
 
 
 def _say_link(address: Address, view: str) -> None:

@@ -1,14 +1,21 @@
 """Every use of MLflow's private API, except for its tables, which `sqlite.py` probes and writes."""
 
+import os
 import pkgutil
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import mlflow
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from runner.errors import TrialrunError
 
+_SECONDS_TO_ANSWER = 60
+_SLOWEST_BYTES_PER_SECOND = 1e6
+_SECONDS_TO_DOWNLOAD = 600
 _LOCATIONS = {
+    "over_http": "store.artifact.http_artifact_repo:",
+    "http_request": "utils.rest_utils:http_request",
     "repository": "store.artifact.artifact_repository_registry:get_artifact_repository",
     "create_engine": "store.db.utils:create_sqlalchemy_engine",
     "verify_schema": "store.db.utils:_verify_schema",
@@ -30,8 +37,24 @@ def probe() -> dict[str, Any]:
         ) from error
 
 
+@lru_cache(64)
 def artifact_repository(location: str, tracking_uri: str | None) -> Any:
+    probe()["over_http"].http_request = _patient_request
     return probe()["repository"](location, tracking_uri=tracking_uri)
+
+
+def seconds_to_upload(size: int) -> float:
+    """How long a server may be silent. It may answer only once it has passed the file on."""
+    return _SECONDS_TO_ANSWER + size / _SLOWEST_BYTES_PER_SECOND
+
+
+def _patient_request(credentials: Any, endpoint: str, method: str, **options: Any) -> Any:
+    """MLflow has one timeout for all requests, and ours is too short for a file."""
+    seconds: float = _SECONDS_TO_ANSWER if method == "DELETE" else _SECONDS_TO_DOWNLOAD
+    if hasattr(file := options.get("data"), "fileno") and file:
+        seconds = seconds_to_upload(os.fstat(file.fileno()).st_size)
+    seconds = max(seconds, MLFLOW_HTTP_REQUEST_TIMEOUT.get())
+    return probe()["http_request"](credentials, endpoint, method, **{"timeout": seconds} | options)
 
 
 def create_engine(uri: str) -> Any:

@@ -1,13 +1,13 @@
 """Logging a run's model for MLflow, without importing TensorFlow as `mlflow.keras` does."""
 
 import hashlib
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from mlflow import MlflowClient
-from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.entities import LoggedModel, LoggedModelOutput
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
@@ -17,61 +17,103 @@ from runner.config.tree import to_yaml
 from runner.core import batch
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
+from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
+from runner.tracking.runs import Record, Runs
 from runner.tracking.store import delete_artifacts
 
+_ARTIFACT, _ARTIFACT_NAME = "model", re.compile(r"model(-\d+)?")
 _SERVING_NEEDS = ("chardet>=7.8", "pandas", "pillow", "pyarrow", "python-calamine", "zstandard")
 
 
-def log_model(client: MlflowClient, run: Run, folder: Folder, step: int) -> None:
-    """Log the folder's model for a run, in place of any logged for it before."""
-    run_id, experiment = run.info.run_id, run.info.experiment_id
-    delete_models(client, run)
-    logged = client.create_logged_model(
-        experiment, "model", source_run_id=run_id, tags={OWNER_TAG: "true"}
-    )
-    with tempfile.TemporaryDirectory() as staging:
-        _write_package(Path(staging), folder, Model(run_id=run_id, model_id=logged.model_id))
-        client.log_model_artifacts(logged.model_id, staging)
-    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
-    client.finalize_logged_model(logged.model_id, "READY")
+class Models:
+    """The models of one store. A server older than MLflow 3 keeps each as its run's artifact."""
 
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self.artifact: str | None = None
+        """The name of the last model that had to be logged as an artifact."""
 
-def delete_models(client: MlflowClient, run: Run) -> None:
-    """Delete the models that we logged for a run, except any that someone may be serving."""
-    for model in models_of(client, run):
-        if REGISTERED_TAG not in model.tags and not _registered_names(client, model):
-            delete_artifacts(client, model.artifact_location)
-            client.delete_logged_model(model.model_id)
+    def log(self, run: Record, folder: Folder, step: int) -> None:
+        """Log the folder's model for a run, in place of any logged for it before."""
+        client = self._runs.client
+        self.delete(run)
+        if self._logged(run) is None:
+            # A registered model keeps its files, so a later one goes beside it.
+            name = f"{_ARTIFACT}-{len(kept) + 1}" if (kept := self._artifacts(run)) else _ARTIFACT
+            self._upload(f"{run.artifacts}/{name}", folder, Model(name, run.id))
+            self.artifact = name
+            return
+        logged = client.create_logged_model(
+            run.experiment, "model", source_run_id=run.id, tags={OWNER_TAG: "true"}
+        )
+        self._upload(
+            logged.artifact_location, folder, Model(None, run.id, model_id=logged.model_id)
+        )
+        client.log_outputs(run.id, [LoggedModelOutput(logged.model_id, step)])
+        client.finalize_logged_model(logged.model_id, "READY")
 
+    def delete(self, run: Record) -> None:
+        """Delete the models that we logged for a run, except any that someone may be serving."""
+        client, logged = self._runs.client, self._logged(run)
+        for name in self._artifacts(run)[-1:] if logged is None else ():
+            if not self._versions(run, name):
+                delete_artifacts(client, run.artifacts, name)
+        for model in logged or ():
+            if REGISTERED_TAG not in model.tags and not self._versions(run, model.model_id):
+                delete_artifacts(client, model.artifact_location)
+                client.delete_logged_model(model.model_id)
 
-def register_model(client: MlflowClient, run: Run, name: str) -> None:
-    """Make the run's newest model a version of `name`, unless it is one."""
-    if not (models := models_of(client, run)):  # Someone has deleted it in MLflow.
-        return
-    model, run_id = models[0], run.info.run_id
-    client.set_logged_model_tags(model.model_id, {REGISTERED_TAG: name})
-    try:
-        client.create_registered_model(name)
-    except MlflowException:
-        client.get_registered_model(name)  # Any failure but that it exists comes up again here.
-    if name not in _registered_names(client, model):
+    def register(self, run: Record, name: str) -> None:
+        """Make the run's newest model a version of `name`, unless it is one."""
+        client, logged = self._runs.client, self._logged(run)
         # Not `models:/ID`, which MLflow looks up in the process's default store, not the client's.
-        client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
+        if (source := self.location(run)) is None:  # Someone has deleted it in MLflow.
+            return
+        if id := logged[0].model_id if logged else None:
+            client.set_logged_model_tags(id, {REGISTERED_TAG: name})
+        try:
+            client.create_registered_model(name)
+        except MlflowException:
+            client.get_registered_model(name)  # Any failure but that it exists comes up again here.
+        if name not in self._versions(run, id or source.rpartition("/")[2]):
+            client.create_model_version(name, source, run.id, model_id=id)
 
+    def location(self, run: Record) -> str | None:
+        """Where the files of the run's newest model are, if it has one."""
+        if logged := self._logged(run):
+            return str(logged[0].artifact_location)
+        return next((f"{run.artifacts}/{name}" for name in self._artifacts(run)[-1:]), None)
 
-def _registered_names(client: MlflowClient, model: LoggedModel) -> set[str]:
-    versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
-    return {version.name for version in versions if model.model_id in str(version.source)}
+    def _artifacts(self, run: Record) -> list[str]:
+        """The names of the models among a run's artifacts, the oldest first."""
+        listed = artifact_repository(run.artifacts, self._runs.client.tracking_uri).list_artifacts()
+        names = (entry.path for entry in listed if _ARTIFACT_NAME.fullmatch(entry.path))
+        return sorted(names, key=lambda name: (len(name), name))
 
+    def _logged(self, run: Record) -> list[LoggedModel] | None:
+        """The models that trialrun logged for a run, newest first. None if the server has none."""
+        client, query = self._runs.client, f"source_run_id = '{run.id}'"
+        try:
+            found = client.search_logged_models([run.experiment], query)
+        except MlflowException as error:
+            if error.error_code == "ENDPOINT_NOT_FOUND":
+                return None
+            raise
+        uri = client.tracking_uri
+        ours = [model for model in found if is_our_model(model.tags, model.artifact_location, uri)]
+        return sorted(ours, key=lambda model: -model.creation_timestamp)
 
-def models_of(client: MlflowClient, run: Run) -> list[LoggedModel]:
-    """The models that trialrun logged for a run, newest first."""
-    query = f"source_run_id = '{run.info.run_id}'"
-    found = client.search_logged_models([run.info.experiment_id], query)
-    uri = client.tracking_uri
-    ours = [model for model in found if is_our_model(model.tags, model.artifact_location, uri)]
-    return sorted(ours, key=lambda model: -model.creation_timestamp)
+    def _versions(self, run: Record, model: str) -> set[str]:
+        """The registered names of a model, which is given by its id or its artifact's name."""
+        versions = self._runs.client.search_model_versions(f"run_id = '{run.id}'")
+        return {version.name for version in versions if model in str(version.source).split("/")}
+
+    def _upload(self, location: str, folder: Folder, model: Model) -> None:
+        with tempfile.TemporaryDirectory() as staging:
+            _write_package(package := Path(staging), folder, model)
+            files = filter(Path.is_file, package.rglob("*"))
+            self._runs.upload(location, {str(file.relative_to(package)): file for file in files})
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:

@@ -1,9 +1,12 @@
 """The few things that the mirror does to every MLflow run, through MLflow's client."""
 
 import os
+import posixpath
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +14,29 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
 
 from runner.tracking.description import UUID_TAG
+from runner.tracking.mlflow_internals import artifact_repository, seconds_to_upload
 
-Files = Mapping[str, Path | str]
-"""Artifacts by name. Each is a file to copy, or the text itself."""
+Files = Mapping[str, Path | bytes]
+"""Artifacts by name. Each is a file to copy, or the content itself."""
+
+_UPLOADS_AT_ONCE = 8
+_SECONDS_WORTH_A_WARNING = 10
+
+
+class UploadError(Exception):
+    """An artifact store's failure, as opposed to the tracking store's. It has a `__cause__`."""
+
+    def __init__(self, location: str, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.location = location
+
+
+@contextmanager
+def storing_in(location: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UploadError(location, error) from error
 
 
 @dataclass(frozen=True)
@@ -45,10 +68,18 @@ class Record:
             tags=run.data.tags,
         )
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.parameters or self.has_dataset)
+
 
 class Runs:
     def __init__(self, client: MlflowClient) -> None:
         self._client = client
+        self.uploads_due = 0.0
+        """When every upload so far will have ended or been given up, on the monotonic clock."""
+        self.longest_delay = 0.0
+        """The seconds that the slowest upload took, if that was much for its size."""
 
     @property
     def client(self) -> MlflowClient:
@@ -85,16 +116,29 @@ class Runs:
         else:
             self.client.set_terminated(run.id, status, ended)
 
-    def upload(self, run: Record, files: Files) -> None:
-        with tempfile.TemporaryDirectory() as staging:
+    def upload(self, location: str, files: Files) -> None:
+        repository = artifact_repository(location, self.client.tracking_uri)
+
+        def send(name: str) -> None:
+            size, started = (file := Path(staging, name)).stat().st_size, time.monotonic()
+            self.uploads_due = max(self.uploads_due, started + seconds_to_upload(size))
+            with storing_in(location):
+                repository.log_artifact(str(file), posixpath.dirname(name) or None)
+            seconds = time.monotonic() - started
+            if seconds > _SECONDS_WORTH_A_WARNING + seconds_to_upload(size) - seconds_to_upload(0):
+                self.longest_delay = max(self.longest_delay, seconds)
+
+        # The libraries of other stores, such as boto3, may not be set up by several threads.
+        threads = _UPLOADS_AT_ONCE if location.startswith(("mlflow-artifacts:", "http")) else 1
+        with tempfile.TemporaryDirectory() as staging, ThreadPoolExecutor(threads) as pool:
             put_files(files, Path(staging), os.symlink)
-            self.client.log_artifacts(run.id, staging)
+            list(pool.map(send, files))
 
 
 def put_files(files: Files, folder: Path, copy: Callable[[Path, Path], object]) -> None:
     for name, content in files.items():
         (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, str):
-            file.write_text(content, "utf-8")
+        if isinstance(content, bytes):
+            file.write_bytes(content)
         else:
             copy(content, file)

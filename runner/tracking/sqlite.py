@@ -16,12 +16,11 @@ from uuid import uuid4
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from runner.tracking.description import UUID_TAG
+from runner.tracking.description import NAME_TAG, UUID_TAG
 from runner.tracking.mlflow_internals import join_uri
-from runner.tracking.runs import Files, Record, Runs, put_files
+from runner.tracking.runs import Files, Record, Runs, put_files, storing_in
 
 BUSY_SECONDS = 20
-_NAME_TAG = "mlflow.runName"
 _COLUMNS = {
     "runs": "run_uuid name source_type source_name entry_point_name user_id status start_time "
     "end_time source_version lifecycle_stage artifact_uri experiment_id deleted_time",
@@ -92,7 +91,7 @@ class SqliteRuns(Runs):
     def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
         id, ((location,),) = uuid4().hex, self._execute(query, [experiment])
-        artifacts, tags = join_uri(location, id, "artifacts"), tags | {_NAME_TAG: name}
+        artifacts, tags = join_uri(location, id, "artifacts"), tags | {NAME_TAG: name}
         self._execute(
             "INSERT INTO runs VALUES "
             "(?, ?, 'UNKNOWN', '', '', ?, 'RUNNING', ?, NULL, '', 'active', ?, ?, NULL)",
@@ -129,7 +128,7 @@ class SqliteRuns(Runs):
 
     def set_tags(self, run: Record, tags: dict[str, str]) -> None:
         self._put("tags", run.id, tags)
-        if name := tags.get(_NAME_TAG):
+        if name := tags.get(NAME_TAG):
             self._execute("UPDATE runs SET name = ? WHERE run_uuid = ?", [name, run.id])
 
     def set_status(self, run: Record, status: str, ended: int | None) -> None:
@@ -138,12 +137,13 @@ class SqliteRuns(Runs):
             [status, ended, run.id],
         )
 
-    def upload(self, run: Record, files: Files) -> None:
+    def upload(self, location: str, files: Files) -> None:
         self._database.commit()  # Other writers must not wait for a large file.
-        if (uri := urlparse(run.artifacts)).scheme == "file":
-            put_files(files, Path(url2pathname(uri.path)), shutil.copyfile)
+        if (uri := urlparse(location)).scheme == "file":
+            with storing_in(location):
+                put_files(files, Path(url2pathname(uri.path)), shutil.copyfile)
         else:
-            super().upload(run, files)
+            super().upload(location, files)
 
     def _put(self, table: str, id: str, pairs: dict[str, str]) -> None:
         rows = [(key, value, id) for key, value in pairs.items()]

@@ -3,6 +3,8 @@
 import logging
 import re
 import sqlite3
+import zlib
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -13,13 +15,19 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from sqlalchemy import inspect
 
-from runner.errors import TrialrunError
+from runner.errors import DataError, TrialrunError, raise_all
 from runner.tracking import mlflow_internals
 from runner.tracking.address import Address
 from runner.tracking.ownership import KIND_TAG, OWNER_TAG, follow_move
+from runner.tracking.runs import UploadError
 from runner.utils.files import PARTIAL
+from runner.utils.redaction import redact
 
 SILENT = "it does not answer"
+_REFUSING = "it does not take connections"
+
+# What is left of the 200 characters of a run's `artifact_uri`, after `/RUN_ID/artifacts`.
+_LONGEST_LOCATION = 157
 
 # Errors that do not mean that the file is damaged.
 _NO_DAMAGE = re.compile("locked|full|No space|too large|read-?only|denied|unable to open|I/O", re.I)
@@ -92,7 +100,7 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
     """The experiment of this name, made if need be."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        location = None if address.is_server else f"{address.artifacts}/{quote(name)}"
+        location = None if address.is_server else _location(address, name)
         try:
             return client.create_experiment(name, location, _EXPERIMENT_TAGS)
         except MlflowException:  # Another run may have made it in the meantime.
@@ -106,25 +114,76 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
     return str(experiment.experiment_id)
 
 
-def delete_artifacts(client: MlflowClient, location: str) -> None:
+def _location(address: Address, name: str) -> str:
+    location = f"{address.artifacts}/{quote(name)}"
+    if address.sqlite_file or len(location) <= _LONGEST_LOCATION:
+        return location
+    return f"{address.artifacts}/{zlib.crc32(name.encode()):08x}"
+
+
+def delete_artifacts(client: MlflowClient, location: str, path: str | None = None) -> None:
     with suppress(NotImplementedError):  # Not every kind of artifact store can.
-        mlflow_internals.artifact_repository(location, client.tracking_uri).delete_artifacts()
+        mlflow_internals.artifact_repository(location, client.tracking_uri).delete_artifacts(path)
+
+
+def attempt_all(steps: Iterable[Callable[[], object]]) -> None:
+    """Take each step even if an earlier one fails, unless the server is away. Then raise."""
+    errors: list[Exception] = []
+    for step in steps:
+        try:
+            step()
+        except Exception as error:
+            if is_away(_cause(error)):
+                raise
+            errors.append(error)
+    for failure in errors:
+        if not isinstance(failure, DataError):
+            raise failure
+    raise_all((problem for error in errors for problem in error.args), DataError)
 
 
 def _outage(error: Exception) -> str | None:
     """What is wrong with a server, if it would be the same for any request."""
     text = str(error)
     if "Connection refused" in text or "Connection aborted" in text:
-        return "it does not take connections"
+        return _REFUSING
     if "timed out" in text:
         return SILENT
+    if re.search(r"error code 401|401 Client Error|UNAUTHENTICATED", text):
+        return (
+            "it asks for a valid login (error 401). Set $MLFLOW_TRACKING_USERNAME and "
+            "$MLFLOW_TRACKING_PASSWORD"
+        )
+    if re.search(r"error code 403|403 Client Error|PERMISSION_DENIED", text):
+        return (
+            "this login lacks a permission (error 403). Ask for the right to edit the experiment, "
+            "or choose another with name="
+        )
     status = re.search(r"(?:error code|too many) (5\d\d)", text)
     return status and f"it answers with error {status[1]}"
 
 
+def is_away(problem: str) -> bool:
+    """Whether a problem is that the server cannot be reached at all."""
+    return SILENT in problem or _REFUSING in problem
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("boto3", "botocore"):
+        return "S3 needs boto3. Install it with trialrun's extra: pip install '.[s3]'"
+    return (_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
+
+
 def explain(error: Exception, address: Address) -> str:
     """Why a store could not be used, in one line."""
-    text = (_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
+    if isinstance(error, UploadError):
+        cause = error.__cause__
+        assert isinstance(cause, Exception)
+        return (
+            f"MLflow at {address} could not store the files in {redact(error.location)}: "
+            f"{_cause(cause)}."
+        )
+    text = _cause(error)
     may_be_damage = not (isinstance(error, TrialrunError | OSError) or _NO_DAMAGE.search(text))
     if address.is_embedded and may_be_damage:
         text += (

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import re
 import sys
 from pathlib import Path
 
+from runner.errors import ConfigError
 from runner.utils.machine import available_cores, visible_cores
+from runner.utils.redaction import redact
 
 _REQUIRED = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,7 +46,26 @@ def keep_freed_memory() -> None:
 
 
 def default_home() -> Path:
-    return Path(os.environ.get("TRIALRUN_HOME") or "runs").expanduser().absolute()
+    return local_path("$TRIALRUN_HOME", os.environ.get("TRIALRUN_HOME") or "runs")
+
+
+def local_path(name: str, text: str) -> Path:
+    """The absolute path that a flag or a variable gives."""
+    if problem := url_problem(name, text):
+        raise ConfigError(problem)
+    return Path(text).expanduser().absolute()
+
+
+def url_problem(name: str, path: str | None) -> str | None:
+    """As a path, `s3://bucket` would be a local folder called `s3:`."""
+    if not (path and re.match(r"[a-zA-Z][\w+.-]*://", path)):
+        return None
+    return (
+        f"{name}={redact(path)} is a URL, but it must be a path on this machine. To keep runs and "
+        "models in S3 or the like, log to an MLflow server that stores its artifacts there, with "
+        "tracking.uri=http://HOST:PORT. A run then survives the loss of its machine "
+        "(see docs/servers.md)."
+    )
 
 
 def our_root() -> Path:

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import tests.conftest  # noqa: F401 (It prepares the environment.)
-from tests.drill import damage, disks
+from tests.drill import damage, disks, machines
 from tests.drill.instrumented import BROKEN
 from tests.drill.kills import Drill
 
-PARTS = ("kills", "damage", "disks")
+PARTS = ("kills", "damage", "disks", "machines")
 
 
 def main():
@@ -41,6 +41,8 @@ def main():
         found["Damaged files"] = damage.drill(folder, seed, report)
     if "disks" in parts:
         found["Full disks"] = disks.drill(folder, seed, 10, report)
+    if "machines" in parts:
+        found["Lost machines"] = machines.drill(folder, seed, 10, report)
     for title, counts in found.items():
         print(f"{title}: {', '.join(f'{key} {count}' for key, count in counts.most_common())}")
     if any(counts[BROKEN] for counts in found.values()):

@@ -133,7 +133,7 @@ def comparable_rows(home):
             text = str(row)
             for id, name in names.items():
                 text = text.replace(id, name)
-            return re.sub(r"[0-9a-f]{32}|(?<=\"files\": ).*", "", text)
+            return re.sub(r"[0-9a-f]{32}|(?<=\"stamps\":).*", "", text)
 
         tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
         rows = {

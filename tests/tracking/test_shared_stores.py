@@ -14,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.conftest import TrackingServer, unused_port
-from tests.harness import ROOT, TINY, assert_mirrored, mlflow_runs
+from tests.harness import ROOT, TINY, Sweep, assert_mirrored, mlflow_runs
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +132,26 @@ def test_a_databases_password_goes_nowhere(project, shared_server, postgres):
     wrong = {"MLFLOW_TRACKING_URI": postgres.replace("word", "wrong")}
     refused = project("sync", "direct", env=wrong, code=1).err
     assert ("authentication failed" in refused, "s3cr3t" in refused) == (True, False)
+
+
+@pytest.mark.slow
+def test_postgresql_takes_trials_and_experiments_with_long_names(project, postgres):
+    swept = [f"+model.a_setting_with_a_long_name_{number}=choice(1)" for number in range(10)]
+    project.write(
+        "nets.py",
+        """
+        from runner.models.mlp import mlp
+
+        def net(spec, **given):
+            return mlp(spec, **{key: given[key] for key in given if "long_name" not in key})
+        """,
+    )
+    words = ("-m", *TINY, "model._target_=nets.net", *swept, "optimizer.lr=0.1,0.2", "id=long")
+    env = {"MLFLOW_TRACKING_URI": postgres}
+    assert "Warning" not in project(*words, f"name={'n' * 190}", "sweep.workers=1", env=env).err
+    trials = Sweep(project.run("long").path).trials
+    names = {assert_mirrored(MlflowClient(postgres), trial).info.run_name for trial in trials}
+    assert [len(name) for name in names] == [250, 250]
 
 
 def execute(file, statement, *values):

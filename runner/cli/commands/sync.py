@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from runner.cli.commands.common import add_ref, folder_of
 from runner.errors import TrialrunError
-from runner.utils.terminal import say
+from runner.utils.terminal import say, warn
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +18,10 @@ def execute(arguments: Namespace) -> int:
         folders = [folder_of(arguments)]
     else:
         folders = [folder for folder, _ in arguments.home.results()]
-    problems = list(Mirrors().sync_all(folders, revive=is_named))
+    mirrors = Mirrors()
+    problems = list(mirrors.sync_all(folders, revive=is_named))
+    for warning in mirrors.warnings:
+        warn(warning)
     tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
     if problems:
         raise TrialrunError("\n".join([*dict.fromkeys(problems), tally]))

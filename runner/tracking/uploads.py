@@ -1,0 +1,241 @@
+"""Sending one MLflow run the files that it lacks.
+
+On a server, a checkpoint and the folder's snapshot each have two places. An upload goes to the one
+that is not in use, and a tag then names both at once. So one that is cut off replaces nothing.
+"""
+
+import os
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from mlflow.exceptions import MlflowException
+from pydantic import BaseModel
+
+from runner.core.status import Status
+from runner.store import journal, snapshots
+from runner.store.folder import JOURNAL, LOG, MODEL, Folder
+from runner.store.formats import FORMAT, require_known_format
+from runner.tracking import description
+from runner.tracking.model import Models
+from runner.tracking.runs import Files, Record, Runs
+from runner.tracking.store import attempt_all, delete_artifacts
+from runner.tracking.transfer import Cursor
+from runner.utils.redaction import redact_message
+
+REPLACES_TAG = "trialrun.replaces"
+"""The id of a deleted run whose checkpoint is kept until this run has one."""
+_UPLOADED_TAG = "trialrun.files"
+
+Part = Literal["last", "best", "snapshot"]
+_WEIGHTS: tuple[Part, ...] = ("last", "best")
+_SPARE_WEIGHTS, _SNAPSHOTS = "checkpoints/spare", "resume"
+
+
+class Uploaded(BaseModel):
+    format: int = FORMAT
+    stamps: dict[str, int] = {}
+    """A stamp for each file or folder of artifacts."""
+    is_spare: dict[Part, bool] = {}
+    """The parts that are whole, and for each, whether it is in its second place."""
+    has_spares: bool = False
+
+    @classmethod
+    def of(cls, run: Record) -> "Uploaded":
+        if _UPLOADED_TAG in run.tags:
+            uploaded = cls.model_validate_json(run.tags[_UPLOADED_TAG])
+            require_known_format(uploaded.format, f"The MLflow run {run.id}")
+            return uploaded
+        stamps = Cursor.of(run).files
+        whole = {part: False for part in _WEIGHTS if place_of(part) in stamps}
+        return cls(stamps=stamps, is_spare=whole)
+
+    @property
+    def places(self) -> dict[Part, str]:
+        return {part: place_of(part, is_spare=spare) for part, spare in self.is_spare.items()}
+
+
+def place_of(part: Part, *, is_spare: bool = False) -> str:
+    if part == "snapshot":
+        return f"{_SNAPSHOTS}/{int(is_spare)}.npz"
+    return f"{_SPARE_WEIGHTS if is_spare else 'checkpoints'}/{part}.npz"
+
+
+class Uploads:
+    def __init__(
+        self, runs: Runs, models: Models, run: Record, folder: Folder, *, is_remote: bool
+    ) -> None:
+        self._runs, self._models, self._run = runs, models, run
+        self._folder, self._is_remote = folder, is_remote
+        self._result = folder.result()  # First: once it has ended, its files are complete.
+        self._uploaded = Uploaded.of(run)
+        self._committed = self._uploaded.model_dump_json()
+
+    def send_snapshot(self) -> None:
+        self._send_parts({}, self._snapshot_stamp(self._folder.checkpoints.newest_files().values()))
+
+    def send(self, *, weights: bool, model: bool, snapshot: bool) -> None:
+        """Without `weights` or `model`, any that were sent before are deleted."""
+        try:
+            attempt_all(
+                [
+                    partial(self._send_state, weights=weights, snapshot=snapshot),
+                    self._send_files,
+                    partial(self._send_model, wanted=model and self._result.status.is_final),
+                ]
+            )
+        finally:
+            self._commit()
+
+    def drop_snapshot(self) -> None:
+        """The run is over and all of it is in MLflow, so no other machine has to continue it."""
+        if self._uploaded.is_spare.pop("snapshot", None) is not None:
+            self._uploaded.stamps.pop(place_of("snapshot"), None)
+            self._commit()
+            self._delete(_SNAPSHOTS)
+
+    def register(self) -> None:
+        stamps = self._uploaded.stamps
+        if MODEL not in stamps or not self._result.status.is_success:
+            return
+        name = self._folder.config().tree["tracking"]["register"]
+        if name and stamps.get(key := f"registered as {name}") != stamps[MODEL]:
+            self._models.register(self._run, name)
+            stamps[key] = stamps[MODEL]
+            self._commit()
+
+    def _send_state(self, *, weights: bool, snapshot: bool) -> None:
+        uploaded = self._uploaded
+        is_at_rest = self._result.status.is_final or self._result.status is Status.PAUSED
+        with self._checkpoint(wanted=weights) as files:
+            self._send_parts(files, self._snapshot_stamp(files.values()) if snapshot else None)
+            if is_at_rest:  # People look for them in their first places.
+                self._put_parts({part: files[part] for part in files if uploaded.is_spare[part]})
+        if not weights and "last" in uploaded.is_spare:
+            for part in _WEIGHTS:
+                uploaded.is_spare.pop(part, None)
+                uploaded.stamps.pop(place_of(part), None)
+            uploaded.has_spares = False
+            self._commit()
+            self._delete("checkpoints")
+        if is_at_rest and uploaded.has_spares and not any(map(uploaded.is_spare.get, _WEIGHTS)):
+            uploaded.has_spares = False
+            self._delete(_SPARE_WEIGHTS)
+        if REPLACES_TAG in self._run.tags and (files or self._result.status.is_final):
+            self._delete_replaced()
+
+    @contextmanager
+    def _checkpoint(self, *, wanted: bool) -> Iterator[dict[Part, Path]]:
+        """The newest checkpoint's files, which training may delete while a server takes them."""
+        found = self._folder.checkpoints.newest_files() if wanted else {}
+        files: dict[Part, Path] = {part: found[part] for part in _WEIGHTS if part in found}
+        if not (self._is_remote and files):
+            yield files
+            return
+        shutil.rmtree(links := self._folder.path / ".uploading", ignore_errors=True)
+        links.mkdir()
+        try:
+            for part, file in files.items():
+                with suppress(OSError):  # Not every file system has hard links.
+                    os.link(file, links / file.name)
+                    files[part] = links / file.name
+            yield files
+        finally:
+            shutil.rmtree(links, ignore_errors=True)
+
+    def _snapshot_stamp(self, checkpoint: Iterable[Path]) -> int:
+        """While training goes on, the snapshot changes only with the checkpoint or the settings."""
+        files = snapshots.files_of(self._folder)
+        if self._result.status is not Status.RUNNING:
+            return stamp(*(file for file in files if file.name != LOG))
+        growing = (LOG, JOURNAL, self._folder.result_name)
+        return stamp(*(file for file in files if file.name not in growing), *checkpoint)
+
+    def _send_parts(self, files: dict[Part, Path], snapshot_stamp: int | None) -> None:
+        stamps = {part: stamp(file) for part, file in files.items()}
+        if snapshot_stamp is not None:
+            stamps["snapshot"] = snapshot_stamp
+        known = self._uploaded.stamps
+        changed: dict[Part, Path | bytes] = {
+            # The snapshot is taken after the checkpoint, so that its journal reaches that far.
+            part: files.get(part) or snapshots.take(self._folder)
+            for part in stamps
+            if stamps[part] != known.get(place_of(part))
+        }
+        self._put_parts(changed, {place_of(part): value for part, value in stamps.items()})
+
+    def _put_parts(
+        self, parts: Mapping[Part, Path | bytes], stamps: dict[str, int] | None = None
+    ) -> None:
+        if not parts:
+            return
+        uploaded = self._uploaded
+        is_spare = {
+            part: self._is_remote and uploaded.is_spare.get(part) is False for part in parts
+        }
+        self._upload({place_of(part, is_spare=is_spare[part]): parts[part] for part in parts})
+        uploaded.is_spare |= is_spare
+        uploaded.stamps |= stamps or {}
+        uploaded.has_spares |= any(map(is_spare.get, _WEIGHTS))
+        if self._is_remote:
+            self._commit()
+
+    def _send_files(self) -> None:
+        # A tag has no room for a stamp on every file, so those in a folder share one.
+        groups = defaultdict[str, dict[str, Path]](dict)
+        for name, file in description.artifacts(self._folder).items():
+            groups[name.partition("/")[0]][name] = file
+        stamps = {group: stamp(*members.values()) for group, members in groups.items()}
+        sent: dict[str, Path | bytes] = {}
+        for group, _ in stamps.items() - self._uploaded.stamps.items():
+            sent |= groups[group]
+        if LOG in sent:
+            sent[LOG] = redact_message(groups[LOG][LOG].read_text("utf-8", "replace")).encode()
+        if JOURNAL in sent:  # It may grow while it is sent.
+            sent[JOURNAL] = journal.whole_lines(self._folder.journal)
+        self._upload(sent)
+        self._uploaded.stamps |= stamps
+
+    def _send_model(self, *, wanted: bool) -> None:
+        stamps, file = self._uploaded.stamps, self._folder.path / MODEL
+        if not wanted and MODEL in stamps:
+            self._models.delete(self._run)
+            del stamps[MODEL]
+        if wanted and file.exists() and (current := stamp(file)) != stamps.get(MODEL):
+            self._models.log(self._run, self._folder, self._result.best.step or 0)
+            stamps[MODEL] = current
+
+    def _delete_replaced(self) -> None:
+        client = self._runs.client
+        with suppress(MlflowException):  # `mlflow gc` may have removed it.
+            if (replaced := Record.of(client.get_run(self._run.tags[REPLACES_TAG]))).is_deleted:
+                delete_artifacts(client, replaced.artifacts)
+        client.delete_tag(self._run.id, REPLACES_TAG)
+        tags = {key: value for key, value in self._run.tags.items() if key != REPLACES_TAG}
+        self._run = replace(self._run, tags=tags)
+
+    def _upload(self, files: Files) -> None:
+        if files:
+            self._runs.upload(self._run.artifacts, files)
+
+    def _delete(self, path: str) -> None:
+        with suppress(Exception):  # What is left over does no harm, and not everyone may delete.
+            delete_artifacts(self._runs.client, self._run.artifacts, path)
+
+    def _commit(self) -> None:
+        if (text := self._uploaded.model_dump_json()) != self._committed:
+            with self._runs.together():
+                self._runs.set_tags(self._run, {_UPLOADED_TAG: text})
+            self._committed = text
+
+
+def stamp(*files: Path) -> int:
+    """A number that changes when any of the files is written."""
+    facts = sorted((file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files)
+    return zlib.crc32(repr(facts).encode())

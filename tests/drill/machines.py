@@ -1,0 +1,152 @@
+"""Machines that are lost with their disk: SIGKILL, an empty home, and the same command again.
+
+The record is on a real MLflow server, and the files are in an S3-compatible store.
+"""
+
+import itertools
+import random
+import re
+import shutil
+import time
+import traceback
+from collections import Counter
+from contextlib import contextmanager, suppress
+
+import psutil
+from mlflow.entities import ViewType
+
+from runner.store.home import Home
+from runner.tracking.address import Address
+from runner.tracking.store import connect
+from tests.drill.instrumented import BROKEN
+from tests.harness import Project, Run, Sweep, assert_mirrored
+from tests.servers import S3, TrackingServer
+
+_MLP = ("model.widths=[16]", "backend.xla=false", "backend.threads=1", "diagnostics.pictures=false")
+_LONG = ("train.steps=6000", "train.eval_every=500", "train.log_every=100", "checkpoint.every=250")
+SUBJECTS = {
+    "run": (*_MLP, *_LONG, "model.dropout=0.1", "train.ema=0.9"),
+    "grid": ("-m", *_MLP, *_LONG, "train.steps=2500", "optimizer.lr=0.01,0.03", "seed=0,1"),
+}
+# Through the server, and from the machine straight to the store.
+_ROUTES = {"proxied": None, "direct": f"{S3.BUCKET}/direct"}
+_MOST_KILLS_IN_A_ROW = 5
+
+
+@contextmanager
+def servers(folder):
+    """A tracking server whose artifacts are in S3, and the environment to use it in."""
+    connect(store := Address.embedded(Home(folder / "mlflow")))
+    with (
+        S3(folder / "s3") as s3,
+        TrackingServer(
+            folder / "mlflow", store.uri, f"--artifacts-destination={S3.BUCKET}/proxied", env=s3.env
+        ) as server,
+    ):
+        for name, location in _ROUTES.items():
+            server.client().create_experiment(name, location)
+        yield server, s3.env | {"MLFLOW_TRACKING_URI": server.uri}
+
+
+class Drill:
+    def __init__(self, project, server, env, seed, report):
+        self.project, self.client, self.env = project, server.client(), env
+        self.draws, self.report, self.found = random.Random(seed), report, Counter()
+        self._ids = (f"lost-{number}" for number in itertools.count())
+
+    def run(self, subject, kills):
+        started, words = time.monotonic(), (*SUBJECTS[subject], "name=proxied")
+        self.project(*words, f"id=unbroken-{subject}", env=self.env)
+        seconds, expected = time.monotonic() - started, self._outcome(f"unbroken-{subject}")
+        routes = itertools.cycle(self.draws.sample(list(_ROUTES), 2))
+        while kills > 0:
+            name, id = next(routes), next(self._ids)
+            try:
+                kills -= self._episode(subject, name, id, min(kills, _MOST_KILLS_IN_A_ROW), seconds)
+                assert self._outcome(id) == expected, f"{id} differs"
+            except AssertionError:
+                self.report(traceback.format_exc())
+                self.found[BROKEN] += 1
+                return
+
+    def _episode(self, subject, name, id, most, seconds):
+        """Returns the number of kills."""
+        words, seen = (*SUBJECTS[subject], f"name={name}", f"id={id}"), set()
+        kills = 0
+        while True:
+            shutil.rmtree(self.project.home, ignore_errors=True)
+            running = self.project.start(*words, env=self.env)
+            # A later start has less left to do. One that outlives its moment has finished.
+            moment = seconds * self.draws.random() / (1 + kills / 4) if kills < most else 400
+            running._process.join(moment)
+            _pull_the_plug(running)
+            done, tops = running.wait(), self._tops(name, id)
+            assert done.code in (0, -9), done.err
+            assert "Warning" not in done.err, done.err
+            if kills and (start := _start_in(done.err)):
+                self.found[f"a {subject} went on {start}"] += 1
+            seen |= {top.info.run_id for top in tops}
+            assert len(seen) <= 1, f"{id} has the MLflow runs {seen}"
+            if done.code == 0:
+                return kills
+            kills += 1
+            self.found[f"a {subject} was killed"] += 1
+            self.report(f"{subject} {name}/{id}: killed after {moment:.1f} s")
+            if tops and tops[0].info.status == "FINISHED" and _is_complete(tops[0]):
+                shutil.rmtree(self.project.home)  # It had nothing left to do but exit.
+                self.project("show", tops[0].info.run_id, env=self.env)
+                return kills
+
+    def _tops(self, name, id):
+        experiment = self.client.get_experiment_by_name(name).experiment_id
+        return self.client.search_runs([experiment], f"tags.`trialrun.id` = '{id}'", ViewType.ALL)
+
+    def _outcome(self, id):
+        """The results, once MLflow is known to have one run for each folder and each step once."""
+        (path,) = self.project.home.glob(f"*/{id}")
+        (top,), runs = self._tops(path.parent.name, id), Sweep(path).trials or [Run(path)]
+        query = f"tags.`mlflow.parentRunId` = '{top.info.run_id}'"
+        trials = self.client.search_runs([top.info.experiment_id], query, ViewType.ALL)
+        assert len(trials) == len(Sweep(path).trials)
+        found = [assert_mirrored(self.client, run) for run in runs]
+        assert {run.info.status for run in (top, *found)} == {"FINISHED"}
+        assert _is_complete(top)
+        assert all(run.result["exact"] for run in runs)
+        models = self.client.search_logged_models([top.info.experiment_id])
+        ours = [model for model in models if model.source_run_id in {r.info.run_id for r in found}]
+        assert [str(model.status) for model in ours] == ["READY"]
+        return [(run.digest, run.result["best"], run.results_of_training) for run in runs]
+
+
+def _pull_the_plug(running):
+    with suppress(psutil.NoSuchProcess):
+        (main := psutil.Process(running.pid)).suspend()  # So that it sees no helper die.
+        for process in [*main.children(recursive=True), main]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _is_complete(top):
+    files = top.data.tags.get("trialrun.files", "")
+    return bool(files) and '"snapshot"' not in files
+
+
+def _start_in(output):
+    """How far along a start found its run or sweep, if it came as far as saying so."""
+    if re.search(r"resuming from step|of which \d+ are done", output):
+        return "from earlier work"
+    return "from its beginning" if re.search(r"^\w+/lost-", output, re.MULTILINE) else None
+
+
+def drill(folder, seed, kills, report=print):
+    """Kills a run and a grid so many times each. Counts those, and how they went on."""
+    (folder / "machine").mkdir(parents=True)
+    project = Project(folder / "machine")
+    with servers(folder / "servers") as (server, env):
+        machines = Drill(project, server, env, seed, report)
+        try:
+            for subject in SUBJECTS:
+                machines.run(subject, kills)
+        finally:
+            project.close()
+    return machines.found
