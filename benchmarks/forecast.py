@@ -109,6 +109,7 @@ def ours(words: list[str], home: Path, seed: int) -> str:
         ROOT / "run.py",
         *words,
         f"home={home}",
+        "name=forecast",
         f"seed={seed}",
         f"id=s{seed}",
     ]

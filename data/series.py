@@ -246,8 +246,8 @@ def _faults(
         start, end = map(data.frequency.written, data.times[first : first + 2])
         of = f" in {layout.describe(data.keys[data.series[first]])}" if layout.groups else ""
         yield (
-            f"no window crosses the {counted(len(data.gaps), 'gap')} of more than data.max_gap="
-            f"{layout.max_gap} steps, such as from {start} to {end}{of}."
+            f"there is a gap from {start} to {end}{of}. No window crosses a gap of more than "
+            f"data.max_gap={layout.max_gap} steps (gaps in all: {len(data.gaps):,})."
         )
     if unfilled := np.isnan(data.targets).any(1).sum():
         yield f"no window holds the {counted(unfilled, 'step')} at which a target is long missing."

@@ -11,7 +11,7 @@ import numpy as np
 from runner.serving.cells import Array, Cells
 from runner.serving.formats import day_first_of, decimal_of, shown_day_first, shown_decimal
 from runner.serving.schema import Field, Kind
-from runner.serving.spellings import BOOLEAN_PAIRS, BOOLEANS, Mark
+from runner.serving.spellings import BOOLEAN_PAIRS, BOOLEANS, PERIOD, Mark
 from runner.serving.tables import Table
 
 Format = TypeVar("Format")
@@ -41,6 +41,12 @@ class Inference:
         if field.kind == "date":
             return self._date(field, columns)
         return field if declared else self.category(name)
+
+    def time(self, name: str) -> Field:
+        """The field for a column of times that does not look like numbers or dates throughout."""
+        columns = (table.columns[key] for table, key in self._columns(name))
+        has_numbers = self._is_old or any(self._are_numbers(cells).any() for cells in columns)
+        return self.field(name, "number" if has_numbers else "date")
 
     def with_usual_decimal(self, fields: Sequence[Field]) -> list[Field]:
         """A column of whole numbers shows no decimal mark, and takes that of the others."""
@@ -165,7 +171,7 @@ def _count_dates(cells: Cells) -> int:
     is_date = ~np.isnan(cells.dates(day_first=False))
     if is_date.sum() < cells.present.sum():
         is_date |= ~np.isnan(cells.dates(day_first=True))
-    return int(is_date.sum())
+    return int((is_date & ~cells.matching(PERIOD)).sum()) if is_date.any() else 0
 
 
 def _are_two_letter_codes(cells: Sequence[Cells]) -> bool:

@@ -149,7 +149,7 @@ def _field(inference: Inference, name: str, kind: Kind | None, role: str | None)
         return inference.category(name)
     found = inference.field(name, kind)
     if role == "time" and found.is_coded:
-        return inference.field(name, "number")
+        return inference.time(name)
     if role == "target" and found.kind in ("date", "text"):
         return inference.field(name, "category") if kind else inference.category(name)
     return found

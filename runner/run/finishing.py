@@ -86,9 +86,7 @@ def against_baseline(
     except Exception as error:  # A finished run is worth more than its baseline.
         warn(f"the baseline could not be scored: {type(error).__name__}: {error}")
         return {}, None
-    at_best = (entry for entry in journal.read(folder.journal) if entry.step == best_step)
-    scores = {key: score for entry in at_best for key, score in entry.metrics.items()}
-    scores |= {**tested, **guessed}
+    scores = {**journal.at(folder.journal, best_step), **tested, **guessed}
     unbeaten = [split for split in splits if is_beaten(scores, split, source.size(split)) is False]
     return guessed, BaselineVerdict(name=baseline.name, unbeaten=unbeaten) if guessed else None
 

@@ -275,6 +275,8 @@ def _seconds(text: str) -> float:
     month = re.match(r"(?:\d{4}-)?(\d\d?)[/-]\d", text)
     if not (month and int(month[1]) > 12):  # dateutil would swap them.
         with suppress(ValueError, OverflowError):
+            if "-W" in text:
+                return datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp()
             moment: datetime = parser.parse(text, default=datetime(1970, 1, 1))
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return np.nan

@@ -81,7 +81,8 @@ class Frequency:
         cycles, slots = np.divmod(self.steps(times, series)[0][-1] + ahead, len(self.slots))
         phase = _phases(times / self.step, series)[-1]
         found = (cycles * self.cycle + np.array(self.slots)[slots]) * self.step + phase * self.step
-        return np.asarray(found.round(9 if self.unit == "number" else 0))
+        are_whole = self.unit != "number" or not (self.step % 1 or (times % 1).any())
+        return np.asarray(found.round(0 if are_whole else 9))
 
     @property
     def season(self) -> int:
@@ -125,8 +126,8 @@ def _phases(exact: Array, series: Array) -> Array:
     """For each row, how far into a step the times of its series usually are."""
     first = pd.Series(exact).groupby(series).transform("first")
     drift = (exact - first + 0.5) % 1 - 0.5
-    # Just before a step counts as at it, or jitter would decide which step a series starts at.
-    return np.asarray((first + drift.groupby(series).transform("median") + 0.01) % 1 - 0.01)
+    # A little before a step counts as at it, or jitter or summer time would decide the step.
+    return np.asarray((first + drift.groupby(series).transform("median") + 0.2) % 1 - 0.2)
 
 
 def _months(times: Array) -> Array:

@@ -14,6 +14,7 @@ from .columns import Encoded
 from .frequency import DAY, Frequency
 from .schema import Values
 from .signature import Json
+from .spellings import spelling_key
 
 Repeated = Literal["error", "mean", "sum", "last"]
 Where = Callable[[int], str]
@@ -146,9 +147,10 @@ class Series:
     def moments_as_trained(self, chosen: Array, encoding: Json) -> tuple[Array, Array]:
         """Those of training, and `moments` for a series that training did not have."""
         mean, scale = map(np.array, self.moments(chosen))
-        trained = {tuple(key): index for index, key in enumerate(encoding["series"])}
+        exact = {tuple(key): index for index, key in enumerate(encoding["series"])}
+        loose = {_loosely(key): index for key, index in exact.items()}
         for index, key in enumerate(self.keys):
-            if (found := trained.get(key)) is not None:
+            if (found := exact.get(key, loose.get(_loosely(key)))) is not None:
                 mean[index], scale[index] = encoding["mean"][found], encoding["scale"][found]
         return mean, scale
 
@@ -194,6 +196,11 @@ def _keys(
     firsts = rows[np.unique(series, return_index=True)[1]]
     names = [column.names.take(column.codes[firsts]).to_pylist() for column in columns]
     return list(zip(*names, strict=True)) or [()], series
+
+
+def _loosely(key: Sequence[str]) -> tuple[str, ...]:
+    """Equal for the shop 007 and for the 7 that pandas makes of it."""
+    return tuple(spelling_key(name, as_written=True) for name in key)
 
 
 def _run_lengths(is_usable: Array, stretch: Array) -> Array:

@@ -32,6 +32,8 @@ BOOLEANS = {word: truth for pair in BOOLEAN_PAIRS for truth, word in enumerate(p
 
 YEAR_LAST = r"^(\d\d?)[./-](\d\d?)[./-]\d\d(\d\d)?( |$)"
 _YEAR = r"(?:1[6-9]|2[01])\d\d"
+PERIOD = rf"(?i:^(?:{_YEAR}[ -]?(?:q[1-4]|w\d\d)|q[1-4][ -]?{_YEAR})$)"
+"""A quarter or an ISO week. It is a category, unless it is declared a date."""
 _MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _CURRENCY_CODES = (
     "AED|ARS|AUD|BDT|BGN|BHD|BRL|BTC|CAD|CHF|CLP|CNY|COP|CZK|DKK|DZD|EGP|ETB|EUR|GBP|GEL|GHS|HKD|"
@@ -84,6 +86,7 @@ def date(rules: int) -> str:
     if rules > 1:
         forms.append(rf"{_YEAR}\d{{4}}$")  # A number, unless it is declared a date.
         forms.append(rf"(?:{_YEAR}[/m-]\d\d|\d\d?[/-]{_YEAR}|{_MONTH_NAME}[ -]{_YEAR})$")
+        forms.append(PERIOD)
     return f"(?i)^(?:{'|'.join(forms)})"
 
 
@@ -94,6 +97,11 @@ def date_rewrites(day_first: bool) -> Rewrites:
         (r"^(\d\d?)[./-](\d\d?)[./-](\d{4})\b", rf"\3-{month}-{day}"),
         (r"^(\d\d?)[./-](\d\d?)[./-](\d\d)\b", rf"{month}/{day}/\3"),
         (r"^(\d{4})[/Mm-](\d\d)$|^(\d\d?)[/-](\d{4})$", r"\1\4-\2\3-01"),
+        *(
+            (rf"(?i)^(?:(\d{{4}})[ -]?q{quarter}|q{quarter}[ -]?(\d{{4}}))$", rf"\1\2-{start}-01")
+            for quarter, start in enumerate(("01", "04", "07", "10"), 1)
+        ),
+        (r"(?i)^(\d{4})[ -]?w(\d\d)$", r"\1-W\2"),
     ]
 
 

@@ -44,15 +44,16 @@ def _forecasts(
     names = names[:_MOST_TARGETS]
     figure = Figure((3 + 4 * len(names), 0.8 + 2 * len(examples)), layout="constrained")
     figure.suptitle("Forecasts against the truth")
-    figure.supxlabel("steps ahead", fontsize="medium")
+    figure.supxlabel("steps after the time in the title", fontsize="medium")
     grid = figure.subplots(len(examples), len(names), sharex=True, squeeze=False)
     for row, example in zip(grid, examples, strict=True):
         cells = show_rows(example["index"][None])[0] if show_rows else {}
         origin = ", ".join(f"{name} {value}" for name, value in cells.items())
         for column, (axes, name) in enumerate(zip(row, names, strict=True)):
             _draw(axes, example, column)
-            axes.set(title=printable(f"from {origin}") if origin else "", ylabel=printable(name))
+            axes.set(title=printable(origin), ylabel=printable(name))
     grid[0, 0].legend()
+    grid[0, 0].locator_params("x", integer=True)
     return figure
 
 
@@ -79,4 +80,5 @@ def _error_by_step(errors: Array) -> Figure:
         axes.plot(np.arange(1, len(curve) + 1), curve, ".-", color=colour, label=label)
     axes.set(xlabel="steps ahead", ylabel="mean squared error, standardised", ylim=(0, None))
     axes.legend()
+    axes.locator_params("x", integer=True)
     return figure

@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 
 from runner.core.source import SPLITS
+from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
 from runner.serving.predicting import predict
 from runner.serving.signature import Signature
+from runner.tasks.forecast import Forecast
 from tests.samples import source_of
 
 DAYS = pd.DataFrame({"when": pd.date_range("2024-01-01", periods=100), "y": np.arange(100.0)})
@@ -33,13 +35,16 @@ def unscaled(source, split):
     return x, y, batch["observed"][..., 0] == 1
 
 
-def forecast(source, history, warn=pytest.fail):
-    """By a network that repeats the last value."""
+def forecast(source, history, warn=pytest.fail, network=np.asarray):
+    """The network is given the last value, repeated."""
     (horizon, targets), shape = source.spec.output_shape, source.spec.input_shape
     encoding = json.loads(json.dumps(source.encoding))
-    signature = Signature(inputs={"shape": shape}, outputs={}, classes=[], encoding=encoding)
+    decoding = Forecast(source.spec).decoding
+    signature = Signature(
+        inputs={"shape": shape}, outputs={}, classes=[], encoding=encoding, decoding=decoding
+    )
     (frame,) = predict(
-        lambda x: x[:, -1:, :targets].repeat(horizon, 1), signature, history, (), warn
+        lambda x: network(x[:, -1:, :targets].repeat(horizon, 1)), signature, history, (), warn
     )
     return frame
 
@@ -58,6 +63,7 @@ TIMES = {
     "every quarter": pd.date_range("1990-01-01", periods=103, freq="QS"),
     "every year": pd.date_range("1900-01-01", periods=103, freq="YS"),
     "in steps of 1": pd.Index(range(1900, 2003)),
+    "in steps of 3600": pd.Index(1_700_000_000 + 3600 * np.arange(103)),
     "in steps of 0.1": pd.Index(np.arange(103) / 10),
     "every month   ": pd.date_range("2010-08", periods=103, freq="MS").strftime("%Y%m").astype(int),
 }
@@ -80,6 +86,37 @@ def test_dates_written_as_one_number_are_dates(read):
     assert (
         "time: when, every day" in read(DAYS.assign(when=DAYS["when"].dt.strftime("%Y%m%d"))).notes
     )
+
+
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        (pd.period_range("2000Q1", periods=80, freq="Q").strftime("%YQ%q"), "2020-01-01"),
+        (pd.period_range("2000Q2", periods=80, freq="Q").strftime("Q%q %Y"), "2020-04-01"),
+        (pd.date_range("2020-01-06", periods=80, freq="7D").strftime("%G-W%V"), "2021-07-19"),
+    ],
+)
+def test_quarters_and_weeks_are_times_and_otherwise_categories(read, times, following):
+    table = pd.DataFrame({"when": times, "y": range(80), "again": times[:4].repeat(20)})
+    source = read(table)
+    assert forecast(source, table, lambda text: None)["when"][0] == pd.Timestamp(following)
+    assert [column["kind"] for column in source.encoding["columns"]] == ["category"]
+
+
+def test_business_days_trained_in_summer_time_are_continued_in_winter(read):
+    times = pd.bdate_range("2024-04-01", "2024-12-20", tz="Europe/London")
+    table = pd.DataFrame({"when": times, "y": range(len(times))})
+    assert forecast(read(table[:120]), table[-30:])["when"][0] == pd.Timestamp(
+        "2024-12-23", tz="UTC"
+    )
+
+
+def test_a_series_keeps_its_scale_when_pandas_respells_its_name(read, tmp_path):
+    source = read(
+        pd.concat([DAYS.assign(shop="007"), DAYS.assign(shop="8", y=-DAYS["y"])]), group="shop"
+    )
+    found = forecast(source, pd.read_csv(tmp_path / "t.csv"), network=np.zeros_like)
+    assert found.groupby("shop")["prediction"].last().to_dict() == {7: 34.5, 8: -34.5}
 
 
 def test_jitter_is_tolerated_and_an_irregular_time_is_named(read):
@@ -166,6 +203,16 @@ def test_other_columns_follow_the_targets_and_are_needed_to_forecast(read):
         forecast(source, table.drop(columns="sky"))
 
 
+@pytest.mark.parametrize(("lowest", "mae"), [(0, 92), (-1, 1000)])
+def test_a_target_that_is_never_negative_is_not_scored_or_forecast_so(read, lowest, mae):
+    source = read(table := DAYS.assign(y=DAYS["y"].replace(0, lowest)))
+    task, batch = Forecast(source.spec), next(source.batches("test", 100))
+    outputs = batch["targets"] - 1000 / batch["scale"][:, None]
+    assert task.score([Prediction(batch, outputs, None)])["mae"] == pytest.approx(mae, rel=1e-4)
+    found = forecast(source, table, network=lambda x: x - 100)["prediction"]
+    assert (np.sign(found) == lowest).all()
+
+
 def test_memory_does_not_grow_with_the_window(read):
     table, peaks = pd.DataFrame({"when": range(5000), "y": np.sin(np.arange(5000))}), []
     for window in (10, 1000):
@@ -182,6 +229,7 @@ def test_memory_does_not_grow_with_the_window(read):
         (DAYS, {"window": 90}, "no train example.*Lower data.window"),
         (DAYS, {"horizon": 60}, "no train example.*data.horizon"),
         (DAYS, {"group": "when"}, "different columns"),
+        (DAYS.assign(when="soon"), {}, "soon is not a date"),
         (DAYS.assign(y=1), {}, "y never varies"),
         (DAYS.assign(y="high"), {}, "high is not a number"),
         (DAYS.assign(when=DAYS["when"].mask(DAYS["y"] == 3)), {}, "line 5: when is empty"),

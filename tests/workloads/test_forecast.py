@@ -11,6 +11,8 @@ import pytest
 
 from tests.artifacts.test_using_models import serving
 
+pytestmark = pytest.mark.slow
+
 WORDS = shlex.split(
     "experiment=forecast data.path=sales.csv data.time=month data.target=sold data.group=shop "
     "data.horizon=6 train.steps=300 train.eval_every=100 optimizer.lr=0.02"
@@ -61,7 +63,6 @@ def test_it_follows_a_trend_and_a_season_in_series_of_any_size(shops):
     assert_foretold(pd.read_csv(io.StringIO(shops("predict", "whole", "sales.csv").out)))
 
 
-@pytest.mark.slow
 def test_it_resumes_exactly(shops):
     shops.train(*WORDS, "id=parts", "train.stop_at=130")
     shops("resume", "parts")
@@ -70,7 +71,6 @@ def test_it_resumes_exactly(shops):
     assert parts.curve("baseline/val/loss") == whole.curve("baseline/val/loss") != []
 
 
-@pytest.mark.slow
 def test_it_is_scored_again_and_exported(shops):
     loss = shops.run("whole").result["metrics"]["test/loss"]
     assert f"{loss:.4g}"[:-1] in shops("evaluate", "whole").out
@@ -80,7 +80,6 @@ def test_it_is_scored_again_and_exported(shops):
     assert_foretold(pd.read_csv(io.StringIO(shops("predict", "sales.tflite", "sales.csv").out)))
 
 
-@pytest.mark.slow
 def test_mlflow_serves_it_from_raw_rows(shops, tmp_path):
     shops("sync")
     (version,) = shops.mlflow().search_model_versions("name = 'sales'")
@@ -89,3 +88,21 @@ def test_mlflow_serves_it_from_raw_rows(shops, tmp_path):
         assert_foretold(ask(PAST.to_csv(index=False), "text/csv"))
         body = f'{{"dataframe_records": {PAST.to_json(orient="records")}}}'
         assert_foretold(ask(body, "application/json"))
+
+
+def test_a_compiled_model_of_ones_own_forecasts_in_the_targets_units(shops):
+    shops.write(
+        "nets.py",
+        """
+        import keras
+
+        def linear(spec):
+            layers = [keras.layers.Flatten(), keras.layers.Dense(6), keras.layers.Reshape((6, 1))]
+            model = keras.Sequential([keras.Input(spec.input_shape), *layers])
+            model.compile(loss="mse")
+            return model
+        """,
+    )
+    run = shops.train(*WORDS, "model=custom", "model._target_=nets.linear", "data.drop=sky")
+    found = pd.read_csv(io.StringIO(shops("predict", run.id, "sales.csv").out))
+    assert list(found["prediction"]) == pytest.approx(list(FUTURE["sold"]), rel=0.1)
