@@ -81,7 +81,7 @@ sweep:                 # these apply with -m
   max_minutes: null    # pause after this long; the clock restarts on each resume
   trial_minutes: null  # stop a trial that takes longer than this, and count it as failed
   max_failures: null   # stop once this many trials have failed
-  prune: null          # asha or median: stop trials that fall behind
+  prune: null          # asha: train on only the best third at each rung; median: stop those behind
   prune_after: 2       # how many evaluations a trial gets before it can be pruned
   keep_top: null       # keep the weights of only this many best configs; null: keep all
   dry_run: false       # check and list the trials, and write nothing

@@ -252,6 +252,11 @@ def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) ->
                 f"The space of a search cannot change, but {key}={plan.axes[key].text} is new. "
                 "For a new search with it, use rerun."
             )
+    for key in earlier.axes.keys() - plan.axes.keys():
+        raise ConfigError(
+            f"The space of a search cannot change, but {key} would leave it. For a new search "
+            "without it, use rerun."
+        )
     digests = dict(earlier.data_digests)
     for point in before.points:
         old, new = earlier.sweep_config(point, repeat), plan.sweep_config(point, repeat)

@@ -20,6 +20,7 @@ from runner.config.settings import REFERENCES, keys_with
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
 from runner.sweep.conditions import Conditions, read_conditions, setting_in
+from runner.sweep.default_space import AUTO, amended_axes, default_axes, with_budget
 from runner.sweep.launchers import LauncherChoice
 from runner.sweep.space import (
     FOLD,
@@ -29,15 +30,11 @@ from runner.sweep.space import (
     Axis,
     Point,
     Repeat,
-    default_axes,
     from_preset,
-    is_fixed,
     one_value,
     split,
 )
 from runner.utils.user_code import is_named_in
-
-_AUTO = Override("sweep", "auto")
 
 
 @dataclass(frozen=True)
@@ -73,18 +70,13 @@ class Plan:
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
         base, default = composer.base(choices), {}
-        if base["choices"]["sweep"] == _AUTO.value and set(axes) - {
-            word.key for word in preset_space
-        }:
-            choices = [
-                *(word for word in choices if word.key != "sweep"),
-                Override("sweep", "grid"),
-            ]
+        has_typed_axes = any(isinstance(override.value, Swept) for override in overrides)
+        if base["choices"]["sweep"] == AUTO and has_typed_axes:
+            choices = [choice for choice in choices if choice.key != "sweep"]
+            choices.append(Override("sweep", "grid"))
         elif base["sweep"]["method"] != "grid" and set(axes) <= set(REPEATED):
             default = default_axes(composer, choices, values)
-            axes = default | axes
-            if "sweep.trials" not in composer.given_by(choices):
-                values = _timed(base, values)
+            axes, values = default | axes, with_budget(composer, choices, values)
         bases = [
             with_rules(_frozen(composer.base([*choices, *combination])))
             for combination in _combinations(composer, axes)
@@ -106,7 +98,7 @@ class Plan:
             if override.key in kept_axes and not isinstance(override.value, Swept)
             else override
             for override in overrides
-            if (override.key, override.value) != (_AUTO.key, _AUTO.value)  # It has been decided.
+            if (override.key, override.value) != ("sweep", AUTO)  # It has been decided.
         ]
         fixed, new_axes = split(composer, overrides)
         choices, values = composer.partition(fixed)
@@ -123,7 +115,7 @@ class Plan:
         kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
         default = {}
         if self.has_default_space and set(new_axes) <= set(REPEATED):
-            default = self._default_axes_after(composer, changed, [*kept, *values])
+            default = amended_axes(composer, self.axes, changed, [*kept, *values])
         axes = default | kept_axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
         for combination in _combinations(composer, axes):
@@ -139,18 +131,6 @@ class Plan:
             launcher=launcher,
             has_default_space=bool(default),
         ).with_known_keys()
-
-    def _default_axes_after(
-        self, composer: Composer, changed: list[Override], values: Sequence[Override]
-    ) -> dict[str, Axis]:
-        """The default space once these choices have changed, and these values are fixed."""
-        groups = [choice.key for choice in changed]
-        new = default_axes(composer, changed, values) if changed else {}
-        return {
-            key: axis
-            for key, axis in self.axes.items()
-            if not is_under(key, *groups, *REPEATED) and not is_fixed(key, values)
-        } | {key: axis for key, axis in new.items() if is_under(key, *groups)}
 
     def fixing(self, values: dict[str, Any]) -> "Plan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
@@ -350,14 +330,6 @@ def data_key(config: Config) -> str:
     if config.tree["model"].get("embeds_columns"):
         data = [data, "embedded"]
     return json.dumps(data if task == "runner.tasks.auto.auto" else [data, task], sort_keys=True)
-
-
-def _timed(base: Tree, values: list[Override]) -> list[Override]:
-    """The values, with time as a search's whole budget if that is the only budget given."""
-    typed = {override.key: override.value for override in values}
-    if "sweep.trials" in typed or not typed.get("sweep.max_minutes", base["sweep"]["max_minutes"]):
-        return values
-    return [*values, Override("sweep.trials", None)]
 
 
 def _combinations(composer: Composer, axes: dict[str, Axis]) -> Iterator[Sequence[Override]]:

@@ -268,7 +268,8 @@ def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> N
         workers = f"{shares.workers}, each with its trial's backend.threads"
     say(f"{settings.name}/{settings.id}", "bold")
     plan = preflight.plan
-    over = "the default space" if plan.has_default_space else ", ".join(plan.axes) or "nothing"
+    over = ", ".join(plan.axes) or "nothing (sweep=tpe would search the default space)"
+    over = "the default space" if plan.has_default_space else over
     say_rows(
         sweep=f"{preflight.settings.method} over {over}"
         + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Glob
 
-from runner.config.compose import OTHER_UNIT, Composer, is_for_hydra, unknown_key
+from runner.config.compose import Composer, is_for_hydra
 from runner.config.config import anchored
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
 from runner.config.marks import Mark
 from runner.config.overrides import Override, parse_overrides, plain, spell
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, SPACE, Tree, flatten, is_under, select
+from runner.config.tree import Tree, flatten, is_under
 from runner.errors import raise_all
 
 Point = dict[str, Any]
@@ -70,40 +70,6 @@ def from_preset(space: Tree) -> list[Override]:
         for key, value in flatten(space).items()
     ]
     return parse_overrides(words, sweeping=True)
-
-
-def default_axes(
-    composer: Composer, choices: list[Override], values: Sequence[Override]
-) -> dict[str, Axis]:
-    """The default space of these choices, without the settings that `values` fix."""
-    base, space = composer.base(choices), composer.default_space(choices)
-    raise_all(
-        f"A {SPACE} in the YAML lists {key}. {unknown_key(base, key)}"
-        for key in space
-        if select(base, key) is ABSENT and not key.rpartition(".")[2].isdigit()
-    )
-    typed = {override.key: override.value for override in values}
-    # The weights of a warm start fit only the model as it is.
-    is_warm = typed.get("train.init_from", base["train"]["init_from"])
-    free = {
-        key: dimension
-        for key, dimension in space.items()
-        if select(base, key) is not ABSENT
-        and not is_fixed(key, values)
-        and not (is_warm and is_under(key, "model"))
-    }
-    words = [
-        word if isinstance(word.value, Swept) else one_value(word) for word in from_preset(free)
-    ]
-    return split(composer, words)[1]
-
-
-def is_fixed(key: str, values: Sequence[Override]) -> bool:
-    """Whether one of the values sets this key, a part of it, or its length in another unit."""
-    return any(
-        is_under(key, value.key) or is_under(value.key, key) or OTHER_UNIT.get(key) == value.key
-        for value in values
-    )
 
 
 def one_value(override: Override) -> Override:
