@@ -30,7 +30,8 @@ class _Served:
             outputs = self.network(np.asarray(data, self.signature.inputs["dtype"]))
             return named_outputs(outputs, self.signature)
         if kind == "fields":  # Text is never a path, or a client could read the server's files.
-            raw = [data] if isinstance(data, str | bytes) else _without_scalars(data)
+            given = _without_scalars(data)
+            raw = [given] if isinstance(given, str | bytes) else given
         elif kind in ("table", "series") or (kind == "arrays" and _is_by_name(data, encoding)):
             raw = _frame(data)
         else:
@@ -46,7 +47,7 @@ def _without_scalars(data: Any) -> Any:
     if isinstance(data, list) and data and isinstance(data[0], dict):
         return list(map(_without_scalars, data))
     if isinstance(data, np.ndarray) and not data.ndim:
-        return [data.item()] if isinstance(data.item(), str | bytes) else data.item()
+        return data.item()
     return data
 
 
