@@ -108,6 +108,8 @@ hydra:
         trialrun compare REF REF...                 show what differs, and whether it matters
         trialrun resume REF [KEY=VALUE]...          continue one, or make it longer
         trialrun rerun REF [KEY=VALUE]...           start a new one from its config
+        trialrun ensemble SWEEP                     average a sweep's best trials in a new run
+        trialrun refit REF                          train again, on the validation data too
         trialrun postmortem REF                     say why a run diverged
         trialrun evaluate REF [--split S]           score its model, or on other data with --data
         trialrun predict REF INPUT                  predict from a table, images or arrays

@@ -32,8 +32,10 @@ def compiled_task(trained: Trained, node: Target, rules: int, batch_size: int) -
     if stored is None or not is_stock(stored):
         model = compiled = with_own_code(trained)
         assert trained.folder
-        if (settings := trained.folder.config().settings).choices["learner"] != "plain":
-            with building(settings.seed, "float32"):  # A learner's copy is not compiled.
+        config = trained.folder.config()
+        # Neither a learner's copy nor an average is compiled.
+        if (settings := config.settings).choices["learner"] != "plain" or config.is_ensemble:
+            with building(settings.seed, "float32"):
                 compiled = new_model(settings, trained.first_spec)
     else:
         model, compiled = trained.model or _StandIn(trained), keras.Model()

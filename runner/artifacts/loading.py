@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts import adapted, networks, packages
+from runner.artifacts.averaging import Part, averaged
 from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import (
@@ -32,6 +33,7 @@ from runner.nn.graphs import Graphs
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
+from runner.store.members import read_members
 from runner.tasks.compile_arguments import batch_fields
 from runner.training.own_state import optimizers_of
 from runner.training.own_test_step import as_data
@@ -150,6 +152,10 @@ def _from_folder(folder: Path, run: InRun | None = None) -> Trained:
 
 def _from_run(run: InRun, may_build: bool) -> Trained:
     path = run.folder.path
+    if run.moment != "best" and run.folder.config().is_ensemble:
+        raise WeightsError(
+            f"{run.folder.ref} is an ensemble, which has no steps. Drop @{run.moment}."
+        )
     if (path / MODEL).is_file() and not networks.needs_code(path / MODEL):
         model = networks.load_keras(path / MODEL)
         if not run.is_stored:
@@ -190,6 +196,8 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
     folder, config = run.folder, run.folder.config()
     settings = config.settings
     with user_code.importable(folder.code):
+        if config.is_ensemble:
+            return _rebuilt_ensemble(run)
         if (folder.path / SIGNATURE).is_file():
             signature = _read_signature(folder.path)
             model = float32_model(settings, first_spec_of(signature))
@@ -205,6 +213,20 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
     adapted.restore(model, adapted.in_folder(folder.path))
     adapted.make_portable(model)
     _set_weights(model, run)
+    return signature, model
+
+
+def _rebuilt_ensemble(run: InRun) -> tuple[Signature, keras.Model]:
+    path, parts = run.folder.path, []
+    for member in read_members(run.folder):
+        own = Signature.from_json(member.signature, path)
+        model = float32_model(member.config.settings, first_spec_of(own))
+        parts.append(Part(f"trial_{member.trial}", model, own, member.weight))
+    model = averaged(parts, signature := _read_signature(path))
+    adapted.restore(model, adapted.in_folder(path))
+    adapted.make_portable(model)
+    with packages.reading(path / MODEL):
+        model.load_weights(path / MODEL)
     return signature, model
 
 

@@ -43,6 +43,12 @@ class Predictions:
         terms = self.evaluation.task.losses(tensors, nest(tensors, "outputs"))
         return np.asarray(tf.add_n(list(terms.values())))
 
+    @property
+    def loss(self) -> float:
+        """Quicker than all the `scores`."""
+        losses = self.losses
+        return self.scores()["loss"] if losses is None else float(losses.mean(dtype=np.float64))
+
     def scores(self) -> dict[str, float]:
         """The loss and the task's metrics."""
         if scoring := self.evaluation.keras_scoring:

@@ -25,28 +25,33 @@ def raw_endpoint(
     serve: Callable[[Nested], tf.Tensor], signature: Signature
 ) -> tuple[Callable[..., Any], list[Any]]:
     """For servers without Python. A missing number is NaN, and a date is its days since 1970."""
-    model = TableEncoding.of(signature.encoding)
-    names = [re.sub(r"\W+", "_", c.name, flags=re.ASCII).strip("_").lower() for c in model.columns]
+    views = [TableEncoding.of(view.encoding) for view in signature.views or [signature]]
+    read = {column.name: column for view in views for column in view.columns}.values()
+    names = [re.sub(r"\W+", "_", c.name, flags=re.ASCII).strip("_").lower() for c in read]
     columns = {
         name if name[:1].isalpha() and names.count(name) == 1 else f"column_{index}": column
-        for index, (name, column) in enumerate(zip(names, model.columns, strict=True))
+        for index, (name, column) in enumerate(zip(names, read, strict=True))
     }
 
     def raw(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         values = {column.name: given[name] for name, column in columns.items()}
-        if model.embedded:
-            return _decoded(serve(_embedded(values, model)), signature)
-        parts = [
-            _encoded(values[column.name], column, model.schema[column.name], model.trained)
-            for column in model.columns
-        ]
-        return _decoded(serve(tf.concat(parts, 1)), signature)
+        inputs = tuple((_embedded if view.embedded else _one_hot)(values, view) for view in views)
+        return _decoded(serve(inputs if len(views) > 1 else inputs[0]), signature)
 
     specs = {
         name: tf.TensorSpec([None], tf.string if column.kind in _CODED else tf.float64, name)
         for name, column in columns.items()
     }
     return raw, [specs]
+
+
+def _one_hot(given: dict[str, tf.Tensor], model: TableEncoding) -> tf.Tensor:
+    """What `columns.Encoded` gives."""
+    parts = [
+        _encoded(given[column.name], column, model.schema[column.name], model.trained)
+        for column in model.columns
+    ]
+    return tf.concat(parts, 1)
 
 
 def _encoded(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:

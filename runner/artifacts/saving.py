@@ -1,5 +1,6 @@
 """Writing a model's files, and measuring its size."""
 
+import hashlib
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from runner.core.spec import Spec
 from runner.errors import ConfigError
 from runner.nn.flops import flops
 from runner.nn.keras_internals import all_layers
+from runner.nn.variables import values_of
 from runner.serving.endpoints import named_outputs
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
@@ -81,6 +83,13 @@ def _without_cudnn(layers: Sequence[keras.Layer]) -> Iterator[None]:
     finally:
         for layer, choice in chosen:
             layer.use_cudnn = choice
+
+
+def weights_digest(model: keras.Model) -> str:
+    digest = hashlib.sha256()
+    for values in values_of(model.weights):
+        digest.update(values.tobytes())
+    return digest.hexdigest()
 
 
 def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from runner.artifacts.keras_scores import compiled_task, with_own_code
 from runner.artifacts.loading import Trained
@@ -15,9 +15,11 @@ from runner.config.targets import locate
 from runner.core.batch import name_of
 from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import Task, task_extras
+from runner.datasets.views import WithoutValidation, side_by_side
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
 from runner.factory.task import new_task, with_objectives
+from runner.serving.signature import Signature
 from runner.training.evaluation import Evaluation
 from runner.training.own_test_step import TestStep
 from runner.utils.terminal import warn
@@ -37,32 +39,26 @@ class Evaluator:
     def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
         stored = _settings(trained, trust)
-        data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
-        context = Context(
-            wanted_by(task),
-            0,
-            stored["batch_size"],
-            stored["data_pins"] or {},
-            rules=stored.get("rules", 1),
-            embeds_columns=bool(trained.spec.table),
-        )
-        if other:
-            choice, path = stored["choices"]["data"], other.expanduser().absolute()
-            settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
-            source = _other(Target.model_validate(settings), context, trained)
+        task, rules = Target.model_validate(stored["task"]), stored.get("rules", 1)
+        if views := trained.signature.views:
+            sources = [
+                _source(Trained(view), _for_view(stored, views[0], view, trust), other)
+                for view in views
+            ]
+            source: Source = side_by_side(sources, trained.spec)
         else:
-            source = _own(data, context, stored["data_digest"])
+            source = _source(trained, stored, other)
+        if trained.signature.settings.get("has_all_folds"):
+            source = cast(Source, WithoutValidation(source))
         signature, spec, made = trained.signature, trained.spec, None
         objective = ObjectiveSettings.model_validate(stored["objective"])
         if signature.settings.get("own_step"):
             with_own_code(trained)
         elif signature.decoding.get("compiled"):
-            make = partial(
-                compiled_task, trained, rules=context.rules, batch_size=stored["batch_size"]
-            )
+            make = partial(compiled_task, trained, rules=rules, batch_size=stored["batch_size"])
             made = with_objectives(make, task, spec, objective.metric)
         else:
-            make = partial(new_task, spec=spec, rules=context.rules)
+            make = partial(new_task, spec=spec, rules=rules)
             made = with_objectives(make, task, spec, objective.metric)
             task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
         return cls(source, made, objective.first, stored["batch_size"])
@@ -75,6 +71,11 @@ class Evaluator:
         self, trained: Trained, split: Split, *, by_outputs: bool = False
     ) -> dict[str, float]:
         """A compiled model scores itself, unless `by_outputs`, which compares two forms of it."""
+        if split == "val" and isinstance(self.source, WithoutValidation):
+            raise ConfigError(
+                "This ensemble has members from every fold, so it has trained on all validation "
+                "examples. Its out-of-fold scores are in its run. Name test data with --data."
+            )
         if not self.source.size(split):
             raise ConfigError(f"The data has no {split} examples. Choose another --split.")
         if self.task is None:
@@ -106,12 +107,46 @@ def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
         }
     elif "data" not in stored:
         raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")
-    elif not trust and (foreign := foreign_code([stored["data"], stored["task"]])):
+    elif not trust:
+        _require_our_code(stored["data"], stored["task"])
+    return stored | {key: Config(stored).value(key) for key in ("data", "task")}
+
+
+def _require_our_code(*sections: Any) -> None:
+    if foreign := foreign_code(list(sections)):
         raise ConfigError(
             f"Scoring this file would run code that is not trialrun's: {', '.join(foreign)}. "
             "If you trust whoever made it, add --trust."
         )
-    return stored | {key: Config(stored).value(key) for key in ("data", "task")}
+
+
+def _for_view(
+    stored: dict[str, Any], first: Signature, view: Signature, trust: bool
+) -> dict[str, Any]:
+    """An ensemble's settings, changed as one of its views differs from the first."""
+    own, usual = view.settings["data"], first.settings["data"]
+    changes = {key: value for key, value in own.items() if value != usual.get(key)}
+    if not trust:
+        _require_our_code(changes)
+    kept = {key: view.settings[key] for key in ("data_digest", "data_pins")}
+    return stored | kept | {"data": stored["data"] | Config({"data": changes}).value("data")}
+
+
+def _source(trained: Trained, stored: dict[str, Any], other: Path | None) -> Source:
+    data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
+    context = Context(
+        wanted_by(task),
+        0,
+        stored["batch_size"],
+        stored["data_pins"] or {},
+        rules=stored.get("rules", 1),
+        embeds_columns=bool(trained.spec.table),
+    )
+    if other:
+        choice, path = stored["choices"]["data"], other.expanduser().absolute()
+        settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
+        return _other(Target.model_validate(settings), context, trained)
+    return _own(data, context, stored["data_digest"])
 
 
 def _own(data: Target, context: Context, digest: str | None) -> Source:

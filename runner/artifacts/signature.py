@@ -47,7 +47,7 @@ def signature_of(
     elif model and decoding.get("compiled") and tree["choices"].get("learner") == "plain":
         settings["compiled"] = _compiled(model)
     if (first := source_extras(source).first_spec) and first != spec:
-        settings["first_spec"] = _stored(first)
+        settings["first_spec"] = stored_spec(first)
     has_fields = "fields" in inputs or "fields" in outputs
     is_unscaled = encoding["kind"] == "images" and "scale" in encoding
     is_decoded_anew = any(map(decoding.get, ("compiled", "log_shift", "non_negative")))
@@ -58,7 +58,7 @@ def signature_of(
         classes=list(spec.classes or map(str, range(spec.outputs))),
         encoding=encoding,
         decoding=decoding,
-        spec=_stored(spec),
+        spec=stored_spec(spec),
         settings=settings,
     )
     if "threshold" in decoding:
@@ -66,7 +66,7 @@ def signature_of(
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
 
 
-def _stored(spec: Spec) -> Json:
+def stored_spec(spec: Spec) -> Json:
     return {name: value for name, value in vars(spec).items() if value != {}}
 
 

@@ -34,6 +34,7 @@ class DataArguments:
     types: _Mapping
     features: _Mapping
     options: _Mapping
+    train_on_val: _ForAnyData
     live: _ForAnyData
     scale: _ForAnyData
     steps_per_epoch: _ForAnyData

@@ -112,9 +112,24 @@ class Config:
         left_out = ("choices", "pinned", "id", "home", "tracking", "sweep.space", *space)
         settings = flatten(self.tree).items()
         typed = chosen | {key: value for key, value in settings if not is_under(key, *left_out)}
+        if self.is_ensemble:  # How its first member was trained does not describe it.
+            shared = ("name", "data", "task", "objective")
+            typed = {key: value for key, value in typed.items() if is_under(key, *shared)}
+            return typed | {"model": chosen["model"]}
         if self.awaits_users_code:  # MLflow's parameters can be added to, but never changed.
             return without_undecided(typed, self.tree) | space
         return as_used(typed, self.tree) | space
+
+    @property
+    def is_ensemble(self) -> bool:
+        return "members" in self.tree.get("pinned", {})
+
+    def require_trainable(self) -> None:
+        if self.is_ensemble:
+            raise ConfigError(
+                "This run is an ensemble, which is not trained. Resume, rerun or refit its sweep, "
+                "or make another with the ensemble command."
+            )
 
     def require_secrets(self) -> None:
         """Raise if a setting holds the mask that replaced a secret when the config was stored."""

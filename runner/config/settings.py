@@ -311,6 +311,8 @@ class Pinned(Section):
     init_from: str | None = None
     teacher: str | None = None
     teacher_digest: str | None = None
+    members: int | None = None
+    """How many trials an ensemble averages. Its other settings are those of the first."""
 
     def stored(self) -> dict[str, Any]:
         empty = {name for name in ("given", "used") if not getattr(self, name)}

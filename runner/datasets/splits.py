@@ -29,6 +29,7 @@ class Splitting(TypedDict, total=False):
     split_seed: Seed
     folds: Count | None
     fold: CountOrZero
+    train_on_val: bool
 
 
 def read_parts(
@@ -104,10 +105,13 @@ def split_rows(
         edges = _between_groups(edges, cuts, may_move=not folds)
     test_rows, before, val_rows, after = np.split(order, edges)
     drawn: Rows = {"train": np.concatenate([before, after]), "val": val_rows, "test": test_rows}
-    return {
+    rows = {
         split: parts[split] if split in parts and split != "train" else np.sort(drawn[split])
         for split in SPLITS
     }
+    if settings.get("train_on_val"):
+        rows |= {"train": np.union1d(rows["train"], rows["val"]), "val": rows["val"][:0]}
+    return rows
 
 
 def _folds(settings: Splitting, sizes: dict[Split, int], times: Array | None) -> int | None:

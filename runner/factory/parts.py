@@ -57,6 +57,12 @@ def open_source(data: Target, context: Context) -> Source:
         source = _our_source(Target(_target_=data.target, **theirs), context, reading)
     else:
         source = _users_source(data.target, theirs, parameters.keys(), context, reading)
+    if data.arguments.get("train_on_val") and source.size("val"):
+        raise ConfigError(
+            "This data is a live pipeline or a Source of your own, so its validation examples "
+            "cannot be moved into training. Have its function return them as training data, and "
+            "start a new run."
+        )
     if augment is None or context.spec:
         return source
     return cast(Source, Augmented(source, _user_augment(augment), context))

@@ -19,10 +19,11 @@ _WANTED: dict[str, TargetKind | None] = {
 }
 
 
-def check_data_early(settings: Settings) -> None:
+def check_data_early(settings: Settings) -> str | None:
+    """The data's digest, if it is of a kind that can be opened now."""
     data, task, pinned = settings.data, settings.task.target, settings.pinned
     if data.target not in _SOURCES or task not in _WANTED:
-        return
+        return None
     paths = (value for key, value in data.arguments.items() if key.endswith("path"))
     if not any(Path(path).is_fifo() for path in paths if isinstance(path, str)):  # Read only once.
         context = Context(
@@ -31,4 +32,5 @@ def check_data_early(settings: Settings) -> None:
             rules=pinned.rules,
             embeds_columns=settings.model.embeds_columns,
         )
-        instantiate("data", data, context=context)
+        return str(instantiate("data", data, context=context).digest)
+    return None

@@ -1,6 +1,5 @@
 """What a run leaves in its folder when it ends, besides its checkpoints."""
 
-import hashlib
 import inspect
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,6 @@ from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split, source_extras
 from runner.core.status import Stop
 from runner.factory.network import float32_model
-from runner.nn.variables import values_of
 from runner.run import mistakes, plots
 from runner.run.build import Build
 from runner.store import journal
@@ -28,13 +26,6 @@ from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
 from runner.utils.spreadsheets import to_csv
 from runner.utils.terminal import say, warn
-
-
-def weights_digest(build: Build) -> str:
-    digest = hashlib.sha256()
-    for values in values_of(build.trainer.engine.model.weights):
-        digest.update(values.tobytes())
-    return digest.hexdigest()
 
 
 def keep_adapted(folder: Folder, build: Build) -> None:

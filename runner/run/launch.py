@@ -27,7 +27,7 @@ from runner.run.takeover import Fetched, Takeover, continued, looking_for
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
-from runner.store.provenance import observe_provenance
+from runner.store.provenance import Parent, observe_provenance
 from runner.store.result import Result
 from runner.utils import user_code
 from runner.utils.importing import import_tensorflow
@@ -38,7 +38,12 @@ if TYPE_CHECKING:
 
 
 def start(
-    config: Config, overrides: Sequence[str], *, code: Path | None = None, print_id: bool = True
+    config: Config,
+    overrides: Sequence[str],
+    *,
+    code: Path | None = None,
+    print_id: bool = True,
+    source: Parent | None = None,
 ) -> tuple[Folder | None, Result]:
     """Train a new run, or continue the one that its `id` names. `code` is an earlier run's.
 
@@ -195,6 +200,7 @@ def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["B
 
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
+    config.require_trainable()
     config.require_secrets()
     check_data_early(config.settings)
     with cluster.local_workers(config, code) as config:

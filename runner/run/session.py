@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from runner.artifacts.loading import load
 from runner.artifacts.references import InRun
+from runner.artifacts.saving import weights_digest
 from runner.config.settings import Pinned
 from runner.core.hook import Hook
 from runner.core.signals import Signals
@@ -31,7 +32,6 @@ from runner.run.finishing import (
     draw_plots,
     keep_adapted,
     save_model,
-    weights_digest,
     with_tuned_threshold,
 )
 from runner.run.hardware import translate_kernel_errors
@@ -213,7 +213,7 @@ class Session:
     def _finish(self, stop: Stop, stack: ExitStack) -> Result:
         """Safe to repeat, and the status is written last, so a kill in here loses nothing."""
         folder, build, step = self._folder, self._build, self._trainer.step
-        digest, verdict = weights_digest(build), None
+        digest, verdict = weights_digest(self._trainer.engine.model), None
         if stop.status.is_final:
             self._journal.end_at(step)
             if self._selection.weights:

@@ -1,12 +1,17 @@
 """Raw input of any kind as batches for a network, by its signature's encoding."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from ..core.batch import Nested
 from ..errors import ConfigError
 from . import examples
 from .examples import Inputs
 from .signature import Signature
+from .table_files import rereadable
 from .table_inputs import Warn, encoded_pieces
 
 _MOST_ROWS_IN_A_BATCH = 8192
@@ -24,14 +29,29 @@ def batches(
 
     `stated` is what the user says of a table's format.
     """
+    views = signature.views or [signature]
+    # Each view finds much the same to warn of.
+    warns: list[Warn] = [warn, *(lambda _: None for _ in views[1:])]
+
+    def together(values: Sequence[Nested]) -> Nested:
+        return tuple(values) if len(views) > 1 else values[0]
+
     if signature.encoding["kind"] == "table":
-        for encoded, kept in encoded_pieces(raw, signature.encoding, keep, warn, stated):
-            rows = min(_MOST_ROWS_IN_A_BATCH, 1 + _MOST_VALUES_IN_A_BATCH // encoded.width)
-            for start in range(0, len(encoded), rows):
-                yield Inputs(encoded[start : start + rows], kept[start : start + rows])
+        is_read_again = len(views) > 1 and isinstance(raw, str | Path)
+        with rereadable(Path(raw).expanduser()) if is_read_again else nullcontext(raw) as table:
+            readers = (
+                encoded_pieces(table, view.encoding, keep, own, stated)
+                for view, own in zip(views, warns, strict=True)
+            )
+            for pieces in zip(*readers, strict=True):
+                kept, width = pieces[0][1], sum(encoded.width for encoded, _ in pieces)
+                size = min(_MOST_ROWS_IN_A_BATCH, 1 + _MOST_VALUES_IN_A_BATCH // width)
+                for rows in (slice(start, start + size) for start in range(0, len(kept), size)):
+                    yield Inputs(together([encoded[rows] for encoded, _ in pieces]), kept[rows])
     elif keep:
         raise ConfigError("--keep names columns of a table, and this model does not read tables.")
     elif stated:
         raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
     else:
-        yield from examples.batches(raw, signature, warn)
+        for parts in zip(*map(partial(examples.batches, raw), views, warns), strict=True):
+            yield parts[0]._replace(values=together([part.values for part in parts]))

@@ -34,9 +34,10 @@ def predict(
             frame = pd.DataFrame({"prediction": list(masks)})
         return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
 
-    if signature.encoding["kind"] == "series":
+    kind = signature.encoding["kind"]
+    if kind == "series":
         yield forecasts.forecast(network, signature, raw, keep, warn, stated)
-    elif "fields" in signature.inputs and signature.encoding["kind"] != "table":
+    elif "fields" in signature.inputs and kind != "table" and not signature.views:
         for batches in fields.batches(raw, signature, keep, warn, stated):
             yield pd.concat(map(predicted, batches)).sort_index().reset_index(drop=True)
     else:

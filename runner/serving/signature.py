@@ -48,6 +48,14 @@ class Signature:
         """Empty for a model that cannot be called, such as a GAN."""
         return dict(self.outputs.get("fields", {"outputs": self.outputs | {"name": "outputs"}}))
 
+    @property
+    def views(self) -> list[Self]:
+        """If an ensemble's members encode their inputs in different ways, a signature for each.
+
+        The network then takes a tuple, of the same examples in each of those ways.
+        """
+        return [type(self)(**view) for view in self.encoding.get("views", [])]
+
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=1)
 

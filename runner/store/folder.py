@@ -24,7 +24,7 @@ from runner.store.checkpoints import Checkpoints
 from runner.store.formats import require_known_format, with_checksum, without_checksum
 from runner.store.histograms import Histograms
 from runner.store.lock import RunLock, is_held
-from runner.store.provenance import Provenance, uncommitted_diff
+from runner.store.provenance import Parent, Provenance, uncommitted_diff
 from runner.store.result import Result, SweepState
 from runner.utils import user_code, user_files
 from runner.utils.files import PARTIAL, remove, to_json, write_text
@@ -44,6 +44,8 @@ MODEL = "model.keras"
 SAVED_MODEL = "saved_model"
 SIGNATURE = "signature.json"
 ADAPTED = "adapted.json"
+ENSEMBLE = "ensemble.json"
+MEMBERS = "members"
 JOURNAL = "metrics.jsonl"
 PLAN = "plan.json"
 STANDINGS = "leaderboard.json"
@@ -214,6 +216,10 @@ class Folder:
 
     def provenance(self) -> Provenance:
         return self._read(PROVENANCE, Provenance)
+
+    def as_source_of(self, made_by: Literal["ensemble", "refit"]) -> Parent:
+        uuid = self.provenance().uuid
+        return Parent(made_by=made_by, name=self.result().name, id=self.ref, uuid=uuid)
 
     def result(self) -> Result:
         """The result as it truly is: a run that says it is running, but has no process, is not."""

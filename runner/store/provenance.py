@@ -13,7 +13,7 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -44,6 +44,16 @@ class Place(BaseModel):
     """About how many trials will share its compiled engine."""
 
 
+class Parent(BaseModel):
+    """The run or the sweep that an ensemble or a refit was made from."""
+
+    model_config = ConfigDict(frozen=True)
+    made_by: Literal["ensemble", "refit"]
+    name: str
+    id: str
+    uuid: str
+
+
 class Provenance(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -60,6 +70,7 @@ class Provenance(BaseModel):
     versions: dict[str, str]
     git_commit: str | None
     place: Place | None = None
+    source: Parent | None = None
 
 
 def observe_provenance() -> Provenance:

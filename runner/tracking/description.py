@@ -16,8 +16,10 @@ from runner.store.folder import (
     ADAPTED,
     CONFIG,
     DIFF,
+    ENSEMBLE,
     JOURNAL,
     LOG,
+    MEMBERS,
     MISTAKES,
     PLAN,
     PLOTS,
@@ -102,6 +104,8 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         "mlflow.source.name": "trialrun",
         "mlflow.source.type": "LOCAL",
     }
+    if source := provenance.source:
+        facts |= {"trialrun.source": source.id, "trialrun.made_by": source.made_by}
     if provenance.git_commit:
         facts["mlflow.source.git.commit"] = provenance.git_commit
     if isinstance(result, SweepState) and result.winner:

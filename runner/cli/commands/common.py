@@ -1,6 +1,6 @@
 """Arguments that the subcommands share."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,6 +14,7 @@ from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
 from runner.errors import ConfigError
 from runner.store.folder import Folder, SweepFolder
+from runner.store.home import Home
 from runner.store.result import Result
 from runner.utils import user_code
 from runner.utils.files import remove_abandoned
@@ -88,6 +89,12 @@ def add_changes(parser: ArgumentParser) -> None:
     )
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text} is not a whole number of 1 or more")
+    return int(text)
+
+
 def folder_of(arguments: Namespace) -> Folder:
     typed = parse_overrides(
         word for word in getattr(arguments, "overrides", []) if key_of(word) == "tracking.uri"
@@ -114,6 +121,12 @@ def print_table(headings: Sequence[str] | None, rows: Sequence[Sequence[str]]) -
 
 def exit_code_of(folder: Folder | None) -> int:
     return folder.result().exit_code if folder else 0
+
+
+def config_for_new_run(source: Folder) -> Config:
+    """Its config, less what would pause a run that is made from it, or overwrite its export."""
+    unset = dict.fromkeys(("id", "train.stop_at", "train.export_to"))
+    return source.config().updated(unset | {"home": str(Home.of(source).path)})
 
 
 def amended(stored: Config, arguments: Namespace) -> Config:

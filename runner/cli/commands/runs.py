@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from rich.cells import cell_len
 from rich.style import Style
 
-from runner.cli.commands.common import add_json, described
+from runner.cli.commands.common import add_json, count, described
 from runner.config.config import anchored
 from runner.config.dimensions import Choice
 from runner.config.overrides import Override, parse_overrides
@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--sort", metavar="METRIC", help="the best first, such as by val/accuracy")
     parser.add_argument(
-        "--limit", type=_count, metavar="N", help="only the newest N, or with --sort the best N"
+        "--limit", type=count, metavar="N", help="only the newest N, or with --sort the best N"
     )
     add_json(parser)
 
@@ -59,12 +59,6 @@ def _moment(text: str) -> float:
             f"{text} is neither a date, such as 2026-03-01 or '2026-03-01 14:00', nor a time ago, "
             "such as 30m, 12h, 3d or 2w"
         ) from None
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise ArgumentTypeError(f"{text} is not a whole number of 1 or more")
-    return int(text)
 
 
 def _conditions(words: Sequence[str]) -> list[Override]:
