@@ -112,6 +112,7 @@ hydra:
         trialrun refit REF                          train again, on the validation data too
         trialrun postmortem REF                     say why a run diverged
         trialrun evaluate REF [--split S]           score its model, or on other data with --data
+        trialrun explain REF                        show which columns matter, and how it errs
         trialrun predict REF INPUT                  predict from a table, images or arrays
         trialrun export REF --format F              write it for serving or sharing
         trialrun generate REF                       write files with a model of bytes

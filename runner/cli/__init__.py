@@ -24,7 +24,7 @@ from runner.utils.exits import exiting
 
 COMMANDS = (
     *("ui", "runs", "show", "compare", "resume", "rerun", "sync", "delete", "postmortem"),
-    *("evaluate", "predict", "generate", "export", "convert", "ensemble", "refit"),
+    *("evaluate", "predict", "generate", "export", "convert", "explain", "ensemble", "refit"),
 )
 
 

@@ -53,8 +53,7 @@ def make_ensemble(
 
             ensemble = Ensemble.chosen(candidates, config, rounds)
             config = config.updated({"pinned.members": len(ensemble.members)})
-            provenance = observe_provenance().model_copy(update={"source": source})
-            furnish = partial(ensemble.write, sweep)
+            provenance, furnish = observe_provenance(source), partial(ensemble.write, sweep)
             with (
                 explaining_the_disk(),
                 Folder.create(path, config, overrides, provenance, furnish) as folder,

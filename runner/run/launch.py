@@ -82,7 +82,7 @@ def start(
         user_code.importable(code),
         _first_built(config, code, takeover) as (built, fetched),
         Signals() as signals,
-        Folder.create(path, built.config, overrides, observe_provenance(), fill) as folder,
+        Folder.create(path, built.config, overrides, observe_provenance(source), fill) as folder,
     ):
         result = _train(around, folder, built, signals)
     export_if_asked(folder, settings.train)

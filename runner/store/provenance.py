@@ -73,8 +73,9 @@ class Provenance(BaseModel):
     source: Parent | None = None
 
 
-def observe_provenance() -> Provenance:
+def observe_provenance(source: Parent | None = None) -> Provenance:
     return Provenance(
+        source=source,
         command=shlex.join(map(redact_override, sys.argv)),
         user=current_user(),
         host=socket.gethostname(),

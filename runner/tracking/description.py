@@ -17,6 +17,7 @@ from runner.store.folder import (
     CONFIG,
     DIFF,
     ENSEMBLE,
+    EXPLANATION,
     JOURNAL,
     LOG,
     MEMBERS,
@@ -38,6 +39,7 @@ UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
 BEST_TAG = "trialrun.best."
 KEY_TAG = "trialrun.key"
+SOURCE_RUN_TAG = "trialrun.source_run_id"
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
 
@@ -53,9 +55,9 @@ NEAREST_STATUS = {
 }
 _FILES = (
     *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, Folder.result_name, SweepFolder.result_name),
-    *(DIFF, LOG, JOURNAL, MISTAKES, PLAN, *SWEEP_OUTPUTS),
+    *(DIFF, LOG, JOURNAL, MISTAKES, EXPLANATION, ENSEMBLE, PLAN, *SWEEP_OUTPUTS),
 )
-_PATTERNS = ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt")
+_PATTERNS = ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt", f"{MEMBERS}/*/*")
 _LONGEST_KEY = 240
 _LONGEST_VALUE = 5000
 _LONGEST_NAME = 250

@@ -19,11 +19,19 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError, raise_all
 from runner.store import journal
 from runner.store.folder import TRIALS, Folder, SweepFolder
-from runner.store.provenance import Provenance
+from runner.store.provenance import Parent, Provenance
 from runner.store.result import Result
 from runner.tracking.address import Address
 from runner.tracking.copies import Copy
-from runner.tracking.description import KEY_TAG, NAME_TAG, PARENT_TAG, UUID_TAG, run_key, run_name
+from runner.tracking.description import (
+    KEY_TAG,
+    NAME_TAG,
+    PARENT_TAG,
+    SOURCE_RUN_TAG,
+    UUID_TAG,
+    run_key,
+    run_name,
+)
 from runner.tracking.heartbeat import Heartbeat, require_not_alive
 from runner.tracking.model import Models
 from runner.tracking.runs import Record
@@ -196,6 +204,8 @@ class Mirror:
             if run and not self._claim(run, folder, copy, is_top=not parent, revive=revive):
                 return run, False
             links = {UUID_TAG: provenance.uuid} | ({PARENT_TAG: parent} if parent else {})
+            if provenance.source and not (run and SOURCE_RUN_TAG in run.tags):
+                links |= self._link_to(provenance.source)
             if self.address.is_server and not parent and not (run and KEY_TAG in run.tags):
                 links[KEY_TAG] = run_key(result.id, provenance.user, self.address.login)
             cursor = copy.claimed(Cursor.of(run)) if run else Cursor(copy=copy.token)
@@ -211,6 +221,12 @@ class Mirror:
                 self._snapshot_first(folder, experiment)
             Transfer(self._runs, run, folder, result, provenance).send(lines, cursor, links)
             return run, True
+
+    def _link_to(self, source: Parent) -> dict[str, str]:
+        """Empty until the source itself is in MLflow."""
+        experiment = self.client.get_experiment_by_name(source.name)
+        run = experiment and self._runs.find(experiment.experiment_id, source.uuid)
+        return {SOURCE_RUN_TAG: run.id} if run else {}
 
     def _claim(
         self, run: Record, folder: Folder, copy: Copy, *, is_top: bool, revive: bool

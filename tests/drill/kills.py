@@ -16,14 +16,22 @@ from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.store import connect
 from tests.drill.instrumented import BROKEN, InstrumentedProject, count_writes
-from tests.drill.subjects import BUDGET, SUBJECTS, TURNS, WITHOUT_EXPORTS, write_files
+from tests.drill.subjects import (
+    BUDGET,
+    FROM_A_SWEEP,
+    SOURCE,
+    SUBJECTS,
+    TURNS,
+    WITHOUT_EXPORTS,
+    write_files,
+)
 from tests.harness import Run, assert_mirrored, mlflow_runs, wait_for
 
 ANY_TIME, DATABASE, EXPORT = "any time", "the first database", "an export"
 MOMENTS = (ANY_TIME, ANY_TIME, "a checkpoint", "a sync", "another write")
 MOST_KILLS_IN_A_ROW = 5
 _MOST_BROKEN = 10
-_COMMON = ("name=digits", "id=hit", "backend.threads=1", "diagnostics.pictures=false")
+_NAME, _QUIET = ("name=digits", "id=hit"), ("backend.threads=1", "diagnostics.pictures=false")
 
 
 @dataclass
@@ -64,13 +72,15 @@ class Drill:
                     return
 
     def episode(self, kind, name, moments):
-        words, project = (*SUBJECTS[kind][name], *_COMMON), self.project
+        # What is made from a sweep has the sweep's settings.
+        words = (*SUBJECTS[kind][name], *_NAME, *(() if kind in FROM_A_SWEEP else _QUIET))
+        project = self.project
         if name not in self.unbroken:
-            self._new_home(with_database=False)
+            self._new_home(kind, with_database=False)
             seconds, writes = self._measure(words)
             self.unbroken[name] = Unbroken(self._outcome(kind), seconds, writes)
         unbroken = self.unbroken[name]
-        self._new_home(with_database=DATABASE not in moments)
+        self._new_home(kind, with_database=DATABASE not in moments)
         for start, moment in enumerate(each for each in moments if each != EXPORT):
             # A later start has less left to do. One that outlives its moment has finished.
             share = self.draws.random() / (1 if moment == DATABASE else 1 + start / 2)
@@ -88,12 +98,20 @@ class Drill:
             self._kill_an_export(kind, name)
         self.endings[kind] += 1
 
-    def _new_home(self, *, with_database):
+    def _new_home(self, kind, *, with_database):
         shutil.rmtree(self.project.home, ignore_errors=True)
         self.project.home = self.project.path / f"home{next(self._homes)}"
         self._environment = {"TRIALRUN_HOME": str(self.project.home)}
+        if kind in FROM_A_SWEEP:
+            self._copy_of_source()
         if with_database:
             connect(Address.embedded(Home(self.project.home)))
+
+    def _copy_of_source(self):
+        if not (kept := self.folder / "source").exists():
+            self.project.prepare = None
+            self.project(*SOURCE, *_QUIET, env={"TRIALRUN_HOME": str(kept)})
+        shutil.copytree(kept, self.project.home)
 
     def _again(self, words):
         is_there = (self.project.home / "digits/hit").exists()

@@ -35,12 +35,18 @@ SUBJECTS = {
         "promoted": (*_PROMOTING, "sweep.trials=7"),
         "promoted with seeds": (*_PROMOTING, "sweep.trials=4", "seed=0,1"),
     },
+    "ensemble": {"ensemble": ("ensemble", "swept", "tracking.mode=live")},
+    "refit": {"refit": ("refit", "swept", "tracking.mode=live", "checkpoint.every=13")},
     "search": {
         "tpe": (*_SEARCH, "sweep=tpe", "sweep.random_trials=2"),
         "asha": (*_SEARCH, "sweep=random", "sweep.prune=asha"),
     },
 }
 """Commands by kind and name. A `search` must keep its budget, and any other its bits."""
+
+FROM_A_SWEEP = {"ensemble", "refit"}
+SOURCE = (*_SWEEP, "id=swept", "tracking.mode=offline", "optimizer.lr=0.03,0.1", "decay=cosine")
+"""The sweep that those kinds find in their home. It is not killed."""
 
 TURNS = (*SUBJECTS, "workload")
 """The kinds take turns in this order. The workloads are many, so they get two."""

@@ -28,7 +28,7 @@ OWN_CODE = """
             return inputs * self.gain
 
     def absolute(y_true, y_pred):
-        return keras.ops.abs(keras.ops.reshape(y_true, (-1, 1)) - y_pred)
+        return keras.ops.abs(keras.ops.cast(keras.ops.reshape(y_true, (-1, 1)), "float32") - y_pred)
 
     def net(spec):
         last = keras.layers.Dense(1, "sigmoid", kernel_regularizer="l2")
@@ -61,7 +61,14 @@ def assert_scores_repeat(run, model, split):
 
 
 def test_an_ensemble_is_a_run_that_outlives_its_sweep(tracked):
-    sweep = swept(tracked, *ON_CHURN, "model.widths=[8]", "seed=0,1,2", "tracking.mode=live")
+    sweep = swept(
+        tracked,
+        *ON_CHURN,
+        "model.widths=[64]",
+        "optimizer.lr=0.1",
+        "seed=0,1,2",
+        "tracking.mode=live",
+    )
     done = tracked("ensemble", "swept", "id=mean")
     run, tested = tracked.run("mean"), sweep.state["metrics"]["test/loss"]
     metrics = run.result["metrics"]
