@@ -152,6 +152,23 @@ def test_last_is_ones_own_last_run(project):
     assert "cat has none" in project("resume", "last", env=cat, code=2).err
 
 
+@pytest.mark.slow
+def test_the_homes_store_shares_its_large_files_with_the_run(tracked):
+    def shared(run):
+        stored = {file.stat().st_ino for file in (tracked.home / "artifacts").rglob("*")}
+        return {file.name for file in run.path.rglob("*") if file.stat().st_ino in stored}
+
+    run = tracked.train(*TINY, "tracking.mode=live", "train.stop_at=20")
+    assert shared(run) == {"step-00000020.npz", "best-00000020.npz"}
+    first = (run.path / "checkpoints/step-00000020.npz").read_bytes()
+    tracked("resume", run.id)
+    assert shared(run) == {"step-00000060.npz", "best-00000060.npz", "model.keras"}
+    assert (run.path / "checkpoints/step-00000020.npz").read_bytes() == first
+    assert not (run.path / "checkpoints/best-00000020.npz").exists()
+    tracked("resume", run.id, "tracking.register=served")
+    assert shared(run) == {"step-00000060.npz", "best-00000060.npz"}
+
+
 def test_best_weights_that_an_earlier_checkpoint_holds_are_not_stored_again(tmp_path):
     checkpoints, notes = Checkpoints(tmp_path), []
     # At step 2, something changed the weights after they were scored. Step 4 was no better.

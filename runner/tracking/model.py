@@ -16,11 +16,13 @@ from runner import errors, serving
 from runner.config.tree import to_yaml
 from runner.core import batch
 from runner.serving.signature import Signature
+from runner.store import provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
-from runner.tracking.runs import Record, Runs
+from runner.tracking.runs import Record, Runs, local_folder
 from runner.tracking.store import delete_artifacts
+from runner.utils.files import replacing
 
 _ARTIFACT, _ARTIFACT_NAME = "model", re.compile(r"model(-\d+)?")
 _SERVING_NEEDS = ("chardet>=7.8", "pandas", "pillow", "pyarrow", "python-calamine", "zstandard")
@@ -77,6 +79,9 @@ class Models:
         except MlflowException:
             client.get_registered_model(name)  # Any failure but that it exists comes up again here.
         if name not in self._versions(run, id or source.rpartition("/")[2]):
+            if package := local_folder(source):  # Saving over the run's file must not change it.
+                with replacing(file := package / "data" / MODEL) as own:
+                    shutil.copyfile(file, own)
             client.create_model_version(name, source, run.id, model_id=id)
 
     def location(self, run: Record) -> str | None:
@@ -117,10 +122,10 @@ class Models:
 
 
 def _write_package(package: Path, folder: Folder, model: Model) -> None:
-    versions = folder.provenance().versions
+    versions = provenance.versions() | folder.provenance().versions
     (package / "data").mkdir()
-    for name in (MODEL, SIGNATURE):
-        shutil.copyfile(folder.path / name, package / "data" / name)
+    (package / "data" / MODEL).symlink_to((folder.path / MODEL).absolute())
+    shutil.copyfile(folder.path / SIGNATURE, package / "data" / SIGNATURE)
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
     code_package = _copy_serving_code(package / "code")

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,12 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
 
 from runner.tracking.description import UUID_TAG
 from runner.tracking.mlflow_internals import artifact_repository, seconds_to_upload
+from runner.utils.files import link_or_copy
 
 Files = Mapping[str, Path | bytes]
 """Artifacts by name. Each is a file to copy, or the content itself."""
@@ -117,6 +121,9 @@ class Runs:
             self.client.set_terminated(run.id, status, ended)
 
     def upload(self, location: str, files: Files) -> None:
+        if folder := local_folder(location):
+            with storing_in(location):
+                return put_files(files, folder, _store_locally)
         repository = artifact_repository(location, self.client.tracking_uri)
 
         def send(name: str) -> None:
@@ -133,6 +140,19 @@ class Runs:
         with tempfile.TemporaryDirectory() as staging, ThreadPoolExecutor(threads) as pool:
             put_files(files, Path(staging), os.symlink)
             list(pool.map(send, files))
+        return None
+
+
+def local_folder(location: str) -> Path | None:
+    uri = urlparse(location)
+    if uri.scheme == "file" and uri.netloc in ("", "localhost"):
+        return Path(url2pathname(uri.path))
+    return None if uri.scheme else Path(location)
+
+
+def _store_locally(source: Path, file: Path) -> None:
+    """Checkpoints and models are large, and only ever replaced whole, so they can be shared."""
+    (link_or_copy if file.suffix in (".npz", ".keras") else shutil.copyfile)(source, file)
 
 
 def put_files(files: Files, folder: Path, copy: Callable[[Path, Path], object]) -> None:

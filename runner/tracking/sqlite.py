@@ -5,12 +5,9 @@ tenth of that. It is used only on tables that have exactly the columns known her
 """
 
 import math
-import shutil
 import sqlite3
 import sys
 from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 from uuid import uuid4
 
 from mlflow import MlflowClient
@@ -18,7 +15,7 @@ from mlflow.entities import Metric
 
 from runner.tracking.description import NAME_TAG, UUID_TAG
 from runner.tracking.mlflow_internals import join_uri
-from runner.tracking.runs import Files, Record, Runs, put_files, storing_in
+from runner.tracking.runs import Files, Record, Runs
 
 BUSY_SECONDS = 20
 _COLUMNS = {
@@ -139,11 +136,7 @@ class SqliteRuns(Runs):
 
     def upload(self, location: str, files: Files) -> None:
         self._database.commit()  # Other writers must not wait for a large file.
-        if (uri := urlparse(location)).scheme == "file":
-            with storing_in(location):
-                put_files(files, Path(url2pathname(uri.path)), shutil.copyfile)
-        else:
-            super().upload(location, files)
+        super().upload(location, files)
 
     def _put(self, table: str, id: str, pairs: dict[str, str]) -> None:
         rows = [(key, value, id) for key, value in pairs.items()]

@@ -36,6 +36,18 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
 
 
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give a file a second name, or copy it if the file system will not."""
+    if path.exists() and path.samefile(source):
+        return
+    remove_abandoned(path)
+    with replacing(path) as scratch:  # Never in place, as the old file may have another name too.
+        try:
+            scratch.hardlink_to(source.resolve())
+        except OSError:
+            shutil.copyfile(source, scratch)
+
+
 def remove_abandoned(path: Path) -> None:
     """Remove what killed processes left of their attempts at `replacing` this path."""
     for leftover in path.parent.glob(f"{PARTIAL}[0-9]*-{glob.escape(path.name)}*"):
