@@ -106,7 +106,7 @@ def peers(words: list[str]) -> dict[str, float]:
 def ours(words: list[str], home: Path, seed: int) -> str:
     command = [
         sys.executable,
-        ROOT / "run.py",
+        str(ROOT / "run.py"),
         *words,
         f"home={home}",
         "name=forecast",

@@ -78,7 +78,9 @@ def against_baseline(
         warn(f"the baseline could not be scored: {type(error).__name__}: {error}")
         return {}, None
     scores = {**journal.at(folder.journal, best_step), **tested, **guessed}
-    unbeaten = [split for split in splits if is_beaten(scores, split, source.size(split)) is False]
+    unbeaten: list[str] = [
+        split for split in splits if is_beaten(scores, split, source.size(split)) is False
+    ]
     return guessed, BaselineVerdict(name=baseline.name, unbeaten=unbeaten) if guessed else None
 
 

@@ -1,6 +1,7 @@
 """A table's worst mistakes, as rows that can be looked up in the file."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -76,7 +77,7 @@ def drawn(rows: pd.DataFrame) -> Figure:
     figure.suptitle("The worst mistakes")
     for start, texts in columns:
         x, top = (2 + start) / (2 + across), 1 - 2.5 / lines
-        style = {"family": "monospace", "fontsize": 8, "va": "top"}
+        style: dict[str, Any] = {"family": "monospace", "fontsize": 8, "va": "top"}
         figure.text(x, top, texts[0], weight="bold", **style)
         figure.text(x, top - 1 / lines, "\n".join(texts[1:]), linespacing=1.6, **style)
     if hidden := rows.shape[1] - len(columns):

@@ -36,7 +36,7 @@ def forecast(
     layout = Layout(**encoding["layout"])
     series, others, is_utc = _read(raw, encoding, layout, warn, stated)
     ends = _with_enough_history(series, layout, window, warn)
-    if filled := np.count_nonzero(~windows(series.observed.all(1), ends, window)):
+    if filled := np.count_nonzero(~windows(series.observed, ends, window).all(2)):
         warn(f"missing steps in the latest history are filled with the value before: {filled:,}.")
     is_recent = np.arange(len(series.series)) > series.ends[series.series] - window
     mean, scale = series.moments_as_trained(is_recent, encoding)

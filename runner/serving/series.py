@@ -125,7 +125,7 @@ class Series:
             times=times[source],
             targets=carried,
             observed=~np.isnan(known),
-            history=_run_lengths(~np.isnan(carried).any(1), stretch),
+            history=_run_lengths(np.isnan(carried).sum(1) == 0, stretch),
             filled=int((np.isnan(known) & ~np.isnan(carried)).any(1).sum()),
             gaps=(np.cumsum(spans) - 1)[:-1][is_gap],
             merged=merged,

@@ -62,7 +62,8 @@ class Baseline:
         if isinstance(source, ArraySource) and source.spec.target != "given":
             shapes = [task.output_shape, *(one.shape for one in source.spec.input_fields.values())]
             if all(None not in shape for shape in shapes):  # No model runs, so they can be large.
-                batch_size = max(batch_size, _VALUES_IN_A_BATCH // sum(map(math.prod, shapes)))
+                values = sum(math.prod(size or 1 for size in shape) for shape in shapes)
+                batch_size = max(batch_size, _VALUES_IN_A_BATCH // values)
         return cls(name, kind, source, task, batch_size)
 
     def metrics(self, split: Split) -> Scores:

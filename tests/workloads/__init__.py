@@ -41,6 +41,10 @@ WORKLOADS = {
             *("model=segnet", "model.filters=[4]"),
         ),
         ("table", "table", "data.path=reviews.csv", "data.target=stars", "model.width=8"),
+        (
+            *("forecast", "forecast", "data.path=series.csv", "data.time=t", "data.target=y"),
+            *("data.horizon=3", "model.widths=[4]"),
+        ),
         ("cartpole", "cartpole", *_Q, "task.target_every=5", "model.widths=[8]"),
         ("catch", "catch", *_Q, "task.target_every=5", "model.convolutions=[[2,3,2]]"),
     ]
@@ -72,6 +76,8 @@ def write_data(folder):
     for each in ("games", "corpus", "cells/images", "cells/masks"):
         (folder / each).mkdir(parents=True, exist_ok=True)
     reviews().to_csv(folder / "reviews.csv", index=False)
+    steps = (f"{t},{t % 7 + t / 10},{t % 3}\n" for t in range(80))
+    (folder / "series.csv").write_text("t,y,x\n" + "".join(steps))
     for number in range(14):
         (folder / f"games/{number:02}.sgf").write_text(random_game(number))
         (folder / f"corpus/{number:02}").write_bytes(b'{"n": %d}\xff' % 7**number)

@@ -63,21 +63,24 @@ def test_it_follows_a_trend_and_a_season_in_series_of_any_size(shops):
     assert_foretold(pd.read_csv(io.StringIO(shops("predict", "whole", "sales.csv").out)))
 
 
-def test_it_resumes_exactly(shops):
-    shops.train(*WORDS, "id=parts", "train.stop_at=130")
-    shops("resume", "parts")
-    parts, whole = shops.run("parts"), shops.run("whole")
-    assert parts.digest == whole.digest
-    assert parts.curve("baseline/val/loss") == whole.curve("baseline/val/loss") != []
-
-
-def test_it_is_scored_again_and_exported(shops):
+def test_it_is_scored_again(shops):
     loss = shops.run("whole").result["metrics"]["test/loss"]
     assert f"{loss:.4g}"[:-1] in shops("evaluate", "whole").out
     WHOLE.to_csv(shops.path / "more.csv", index=False)
     assert "rmse" in shops("evaluate", "whole", "--data", "more.csv").out
-    shops("export", "whole", "--format", "litert", "--output", "sales.tflite")
-    assert_foretold(pd.read_csv(io.StringIO(shops("predict", "sales.tflite", "sales.csv").out)))
+
+
+@pytest.mark.parametrize(("form", "name"), [("litert", "sales.tflite"), ("saved_model", "saved")])
+def test_an_exported_file_forecasts_from_raw_rows(shops, form, name):
+    shops("export", "whole", "--format", form, "--output", name)
+    assert_foretold(pd.read_csv(io.StringIO(shops("predict", name, "sales.csv").out)))
+
+
+def test_a_search_needs_no_ranges(shops):
+    words = ("train.steps=100", "sweep.trials=2", "sweep.workers=1", "tracking.mode=offline")
+    shops("-m", *WORDS[:-3], *words, "id=search")
+    trials = pd.read_csv(shops.run("search").path / "trials.csv")
+    assert trials["model.lasso"].nunique() == trials["optimizer.lr"].nunique() == 2
 
 
 def test_mlflow_serves_it_from_raw_rows(shops, tmp_path):
