@@ -23,8 +23,13 @@ _COMPILED_FOR_SCORING = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 def signature_of(
-    config: Config, source: Source, task: Task | None, model: keras.Model | None = None
+    config: Config,
+    source: Source,
+    task: Task | None,
+    model: keras.Model | None = None,
+    outputs: Json | None = None,
 ) -> Signature:
+    """`outputs` are those of an earlier signature of the same structure, which saves a trace."""
     spec, tree = source.spec, config.tree
     encoding = source_extras(source).encoding or {"kind": "tensors"}
     decoding = task_extras(task).decoding if task else {"kind": "outputs"}
@@ -38,9 +43,9 @@ def signature_of(
     if encoding["kind"] == "fields" or spec.table:
         inputs = _side(_input_fields(spec, model))
     if task and task.output_shape and "fields" not in inputs and not decoding.get("compiled"):
-        outputs: Json = {"dtype": "float32", "shape": task.output_shape}
+        outputs = {"dtype": "float32", "shape": task.output_shape}
     else:
-        outputs = _outputs(model, inputs)
+        outputs = outputs or _outputs(model, inputs)
     settings = redact_values(settings)
     if model and config.settings.pinned.rules > 1 and overrides(model, "train_step"):
         settings["own_step"] = True

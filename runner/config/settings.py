@@ -303,6 +303,8 @@ class Pinned(Section):
     """The number of batch shards."""
     deterministic: bool | None = None
     xla: bool | None = None
+    graph_inputs: bool | None = None
+    """Whether numbers such as dropout rates may be inputs of the graph, rather than constants."""
     environment: str | None = None
     data: dict[str, Any] | None = None
     """What the data source has pinned."""
@@ -313,6 +315,11 @@ class Pinned(Section):
     teacher_digest: str | None = None
     members: int | None = None
     """How many trials an ensemble averages. Its other settings are those of the first."""
+
+    @property
+    def has_graph_inputs(self) -> bool:
+        """A run that began with constants keeps them, since two of them may be folded into one."""
+        return bool(self.graph_inputs) or self.steps_per_epoch is None
 
     def stored(self) -> dict[str, Any]:
         empty = {name for name in ("given", "used") if not getattr(self, name)}

@@ -90,6 +90,11 @@ def as_source(
         raise DataError(f"{error} {TWO_PAIRS}") from error
 
 
+def are_arrays(given: Any) -> bool:
+    """Whether `as_source` leaves what it was given as it was, so that it can be used again."""
+    return not (isinstance(given, Source) or any(map(is_pipeline, by_split(given).values())))
+
+
 def _copied_source(
     parts: Mapping[Split, Labelled], context: Context, splitting: Splitting, options: Options
 ) -> Source:

@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from runner.core.task import Task
 from runner.factory.task import follows_keras, has_own_loss
 from runner.factory.validation import require_callable, require_model, require_stateless
 from runner.learners.learner import Learner
+from runner.nn.graph_inputs import GraphInputs
 from runner.nn.raw_inputs import raw_inputs
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.nn.variables import select_trainable
@@ -55,18 +56,17 @@ def new_model(settings: Settings, spec: Spec) -> keras.Model:
 
 
 def model_and_source(
-    settings: Settings, backend: Backend, source: Source, *, is_told: bool = False
+    settings: Settings, backend: Backend, source: Source, for_model: Callable[[ModelNeeds], Source]
 ) -> tuple[keras.Model, Source]:
-    """The built model, and the source as that model needs it, unless it `is_told` already."""
+    """The built model, and the source as that model needs it."""
     extras = source_extras(source)
     with building(settings.seed, settings.backend.precision):
         with backend.strategy.scope():
             spec = extras.first_spec or source.spec
             model = require_model(instantiate("model", settings.model, spec=spec))
             needs = _needs(settings, model, spec)
-        if not is_told:
-            with _drawing_aside(), in_precision("float32"):
-                source = extras.for_model(needs)
+        with _drawing_aside(), in_precision("float32"):
+            source = for_model(needs)
         batch_size = source_extras(source).batch_size or settings.train.batch_size
         with backend.strategy.scope():
             require_callable(model, source.spec, batch_size)
@@ -131,8 +131,9 @@ def new_engine(
     optimizer: keras.Optimizer,
     method: Method,
     step_config: StepConfig,
+    inputs: GraphInputs | None = None,
 ) -> Engine:
     if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
         run_xla_kernels_in_order()
     trainable = select_trainable(model, settings.train.trainable)
-    return Engine(backend, model, trainable, task, optimizer, step_config, method)
+    return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)

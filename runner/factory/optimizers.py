@@ -49,15 +49,11 @@ def chosen_optimization(settings: Settings, model: keras.Model, replicas: int) -
     compiled = model.optimizer if model.compiled and settings.pinned.rules >= 2 else None
     if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
         return _compiled(settings, compiled, replicas)
-    optimization = of_settings(settings, new_optimizer(settings.optimizer))
+    optimizer, lr = new_optimizer(settings.optimizer), settings.optimizer.lr
+    notes = [_described(optimizer, lr)]
     if compiled is not None:
-        optimization.notes.append(f"it replaces the compiled {type(compiled).__name__}")
-    return optimization
-
-
-def of_settings(settings: Settings, optimizer: keras.Optimizer) -> Optimization:
-    lr = settings.optimizer.lr
-    return Optimization(optimizer, lr, settings.train.ema, [_described(optimizer, lr)])
+        notes.append(f"it replaces the compiled {type(compiled).__name__}")
+    return Optimization(optimizer, lr, settings.train.ema, notes)
 
 
 def new_optimizer(settings: OptimizerSettings) -> keras.Optimizer:

@@ -15,7 +15,7 @@ from runner.datasets.adjusted import Augmented, Pixels, UserAugment
 from runner.datasets.input_plan import WHITE
 from runner.datasets.planned import Planned
 from runner.datasets.splits import Splitting
-from runner.datasets.users import Reading, as_source
+from runner.datasets.users import Reading, are_arrays, as_source
 from runner.errors import ConfigError
 from runner.utils.user_code import is_ours
 
@@ -37,7 +37,8 @@ def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
     )
 
 
-def open_source(data: Target, context: Context) -> Source:
+def open_source(data: Target, context: Context, returned: dict[str, Any] | None = None) -> Source:
+    """`returned` keeps the arrays of a user's function, for later calls with its arguments."""
     parameters = inspect.signature(locate("data", data.target)).parameters
     takes_any = not is_ours(data.target) and any(
         parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
@@ -56,7 +57,7 @@ def open_source(data: Target, context: Context) -> Source:
     if is_ours(data.target):
         source = _our_source(Target(_target_=data.target, **theirs), context, reading)
     else:
-        source = _users_source(data.target, theirs, parameters.keys(), context, reading)
+        source = _users_source(data.target, theirs, parameters.keys(), context, reading, returned)
     if data.arguments.get("train_on_val") and source.size("val"):
         raise ConfigError(
             "This data is a live pipeline or a Source of your own, so its validation examples "
@@ -84,18 +85,29 @@ def _our_source(data: Target, context: Context, reading: Reading) -> Source:
 
 
 def _users_source(
-    target: str, given: dict[str, Any], taken: Collection[str], context: Context, reading: Reading
+    target: str,
+    given: dict[str, Any],
+    taken: Collection[str],
+    context: Context,
+    reading: Reading,
+    kept: dict[str, Any] | None,
 ) -> Source:
     # The split is ours to make, even if the user's function asks for its settings too.
     ours = {key: given[key] for key in Splitting.__annotations__ if key in given}
     theirs = {key: value for key, value in given.items() if key in taken or key not in ours}
     splitting = _checked(_splitting, ours)
     # For a dataset that shuffles itself.
-    keras.utils.set_random_seed(splitting.get("split_seed", 0))
+    keras.utils.set_random_seed(seed := splitting.get("split_seed", 0))
     call = partial(instantiate, "data", Target(_target_=target, **theirs))
-    returned = call()
+    kept, key = {} if kept is None else kept, repr((target, theirs, seed))
+    if (returned := kept.get(key)) is None:
+        kept.clear()
+        returned = call()
     with as_config_error(f"What {target} returned cannot be used"):
-        return as_source(returned, context, splitting, reading, call)
+        source = as_source(returned, context, splitting, reading, call)
+    if are_arrays(returned):
+        kept[key] = returned
+    return source
 
 
 def _names_a_function(value: Any) -> bool:

@@ -104,15 +104,16 @@ def _adam(
     if not is_plain or not (moments := adam_moments(adam, variable)):
         return stock(gradient, variable, rate)
     step = tf.cast(adam.iterations + 1, tf.float32)
+    beta_1, beta_2 = (tf.convert_to_tensor(beta, tf.float32) for beta in (adam.beta_1, adam.beta_2))
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
         m=moments[0].handle,
         v=moments[1].handle,
-        beta1_power=tf.pow(float(adam.beta_1), step),
-        beta2_power=tf.pow(float(adam.beta_2), step),
+        beta1_power=tf.pow(beta_1, step),
+        beta2_power=tf.pow(beta_2, step),
         lr=tf.cast(rate, tf.float32),
-        beta1=float(adam.beta_1),
-        beta2=float(adam.beta_2),
+        beta1=beta_1,
+        beta2=beta_2,
         epsilon=float(adam.epsilon),
         grad=gradient,
     )

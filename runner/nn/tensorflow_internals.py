@@ -1,10 +1,10 @@
 """Every use of TensorFlow's private API. Each has a public fallback, or raises a clear error."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,8 @@ from runner.core.source import Array
 from runner.nn.internals import find, overriding, require, unsupported, warn_of_fallback
 
 _SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
+_SEEDS = "tensorflow.python.framework.random_seed"
+_EAGER, _DROP_KERNELS = "tensorflow.python.pywrap_tfe", "TFE_ContextClearCaches"
 _IN_ORDER = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 _KNOWN_TO_HAVE_THAT_FLAG = ("2.22.",)  # XLA ends the process at a flag that it does not know.
 
@@ -45,21 +47,38 @@ def never_inlined(function: Callable[..., Any]) -> Any:
         raise unsupported(tf, "the function attribute _noinline") from error
 
 
-@contextmanager
-def keeping_kernels() -> Iterator[None]:
-    """Keep compiled kernels through a change of seed. Only for code that never uses `tf.random`.
+class RandomOps:
+    """Counts the stateful random ops that this process makes, so that kernels can be kept.
 
-    TensorFlow drops them to reseed its random ops, and rebuilding takes a fifth of a small trial.
+    At each change of seed TensorFlow drops all its compiled kernels, which takes a fifth of a small
+    trial to undo. But only the kernels of these ops hold anything that depends on the seed.
     """
-    context = find("tensorflow.python.eager.context:context")
-    methods = "clear_kernel_cache", "_set_global_seed"
-    with ExitStack() as stack:
-        if context and all(find(method, context()) for method in methods):
-            for method in methods:
-                stack.enter_context(overriding(context(), method, lambda *_: None))
-        else:
-            warn_of_fallback(tf, " or ".join(methods), "trials start more slowly")
-        yield
+
+    def __init__(self) -> None:
+        self.made = self.seedings = self._made_at_last_drop = 0
+
+    @classmethod
+    def watched(cls) -> Self | None:
+        """For the rest of the process's life. Call it before the first op."""
+        seeds, watcher = find(_SEEDS), cls()
+        if not (seeds and find("get_seed", seeds) and find(f"{_EAGER}:{_DROP_KERNELS}")):
+            warn_of_fallback(tf, f"get_seed or {_DROP_KERNELS}", "trials start more slowly")
+            return None
+        seeds.get_seed = partial(watcher._count, seeds.get_seed)
+        return watcher
+
+    def _count(self, get_seed: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self.made += 1
+        return get_seed(*arguments, **options)
+
+    def keeping_kernels(self) -> AbstractContextManager[None]:
+        def drop(stock: Callable[..., None], context: object) -> None:
+            self.seedings += 1
+            if self.made != self._made_at_last_drop:
+                self._made_at_last_drop = self.made
+                stock(context)
+
+        return overriding(find(_EAGER), _DROP_KERNELS, drop)
 
 
 def disable_op_determinism() -> None:

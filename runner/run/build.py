@@ -18,7 +18,6 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import DATA_LOST, ConfigError, TrialrunError
 from runner.factory.network import default_arguments, model_and_source
-from runner.factory.parts import context_of, open_source
 from runner.factory.validation import (
     require_even_shares,
     require_examples_to_tune_on,
@@ -32,6 +31,7 @@ from runner.hooks.summary import Summary
 from runner.hooks.users import UserHook
 from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
+from runner.run.data_reuse import KeptData, OpenedData
 from runner.run.engines import Engines, Setup
 from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
@@ -39,6 +39,7 @@ from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.starting import Start
 from runner.run.teacher import Teacher
+from runner.run.warm import Warm
 from runner.serving.signature import Signature
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
@@ -104,7 +105,7 @@ def ready(
     config: Config,
     *,
     is_at_start: bool,
-    warm: Build | None = None,
+    warm: Warm | None = None,
     sharing: int = 1,
     folder: Path | None = None,
 ) -> Iterator[Build]:
@@ -123,30 +124,31 @@ def build(
     config: Config,
     *,
     is_at_start: bool,
-    warm: Build | None = None,
+    warm: Warm | None = None,
     sharing: int = 1,
     folder: Path | None = None,
 ) -> Build:
     """Make every part of a run. Unless `is_at_start`, a checkpoint in `folder` is to fill it.
 
-    `warm` is an earlier build that differed only in the graph's inputs, whose data and compiled
-    graphs are taken over. `sharing` is how many runs are expected to do so.
+    `warm` has the data and the engines of earlier builds, and gets this one's. `sharing` is how
+    many runs are expected to use the same engine.
     """
     asked = config = with_references_pinned(config, is_at_start=is_at_start)
-    settings = config.settings
-    hardware = warm.hardware if warm else Hardware.claim(settings)
+    settings, warm = config.settings, warm or Warm()
+    hardware = warm.claim(settings)
     backend = hardware.backend
     require_even_shares(settings.train, backend)
-    source = warm.trainer.source if warm else _source(settings, backend.collective)
+    data = _data(settings, backend.collective, warm.data)
+    warm.engines.forget_all_but([each.in_use for each in warm.data.opened])
     teacher = Teacher.load(settings, backend) if settings.distill.teacher else None
-    model, source = (None, source) if warm else model_and_source(settings, backend, source)
+    with warm.keeping_kernels(settings):
+        model, source = model_and_source(settings, backend, data.source, data.for_model)
     config = _with_batch_size_of(source, config)
     settings = config.settings
     require_usable(settings, source)
-    if model is not None:
-        require_memory(settings, backend, model)
+    require_memory(settings, backend, model)
     require_same_run(asked, source.digest, backend.collective)
-    if settings.debugs("overfit") and not warm:
+    if settings.debugs("overfit"):
         source = on_one_batch(source)
 
     length, timeline = _timeline(settings, source, backend.collective)
@@ -157,9 +159,19 @@ def build(
     decay, resumed = _decay(settings, timeline), None if is_at_start else folder
     steps = length * sharing
     engines = Engines(
-        config, hardware, source, learner, decay, teacher, steps, is_at_start, resumed, logged
+        config,
+        hardware,
+        source,
+        learner,
+        decay,
+        teacher,
+        steps,
+        is_at_start,
+        resumed,
+        logged,
+        warm.engines,
     )
-    setup = engines.set_up(model, warm.setup if warm else None)
+    setup = engines.set_up(model)
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
     if isinstance(setup.engine, Engine):
         _check_objective(settings, source, setup, logged)
@@ -182,20 +194,21 @@ def _with_batch_size_of(source: Source, config: Config) -> Config:
     return config.updated({"train.batch_size": own})
 
 
-def _source(settings: Settings, collective: Collective) -> Source:
+def _data(settings: Settings, collective: Collective, kept: KeptData) -> OpenedData:
     """The chief goes first: it fills any cache, and decides what a source pins."""
 
-    def opened(pins: dict[str, Any] | None) -> Source:
+    def opened(pins: dict[str, Any] | None) -> OpenedData:
         try:
-            return open_source(settings.data, context_of(settings, pins))
+            return kept.open(settings, pins)
         except TrialrunError as error:
             if settings.pinned.data_digest:
                 raise type(error)(f"{DATA_LOST}. {error}") from error
             raise
 
-    source = opened(settings.pinned.data) if collective.is_chief else None
-    pins = collective.broadcast(json.dumps(source_extras(source).pins).encode() if source else b"")
-    return source or opened(json.loads(pins))
+    data = opened(settings.pinned.data) if collective.is_chief else None
+    pins = json.dumps(source_extras(data.source).pins).encode() if data else b""
+    pins = collective.broadcast(pins)
+    return data or opened(json.loads(pins))
 
 
 def _decay(settings: Settings, timeline: Timeline) -> Schedule:
@@ -266,6 +279,7 @@ def _pinned(
         **hardware.pins,
         environment=environment_digest(config),
         xla=trainer.engine.step_config.xla,
+        graph_inputs=settings.pinned.has_graph_inputs or None,
         data=source_extras(trainer.source).pins,
         plan=setup.start.plan,
         init_from=settings.pinned.init_from,

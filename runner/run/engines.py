@@ -1,4 +1,4 @@
-"""Choosing a run's engine: a warm one, a new one for our step, or one for the model's own."""
+"""Choosing a run's engine: a kept one, a new one for our step, or one for the model's own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,19 @@ from runner.artifacts.signature import signature_of
 from runner.config.config import Config
 from runner.core.source import Source, source_extras
 from runner.core.task import NoTask, Task, task_extras
-from runner.factory.network import in_precision, model_and_source, new_engine
-from runner.factory.optimizers import Optimization, chosen_optimization, new_optimizer, of_settings
-from runner.factory.task import has_own_loss
+from runner.factory.network import in_precision, new_engine
+from runner.factory.optimizers import Optimization, chosen_optimization, new_optimizer
+from runner.factory.task import has_own_loss, new_task
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import compile_arguments, overrides
+from runner.nn.structure import structure_of
 from runner.run import own_step
-from runner.run.engine_reuse import EngineReuse
+from runner.run.engine_reuse import Blueprint, KeptEngine, KeptEngines, graph_inputs
 from runner.run.hardware import Hardware
 from runner.run.starting import Start, starting_model, warm_started
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
+from runner.tasks.compile_arguments import loss_weights_in
 from runner.tasks.compiled import Compiled
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
@@ -54,7 +56,8 @@ class Setup:
     """Lines for the header, by their label."""
     used: dict[str, Any] = field(default_factory=dict)
     """What the user's code supplied in place of a setting."""
-    reuse: EngineReuse | None = None
+    is_stock: bool = False
+    """Whether its graph is known to hold nothing of the user's own code."""
 
 
 @dataclass(frozen=True)
@@ -71,64 +74,118 @@ class Engines:
     resumed: Path | None
     logged: Sequence[str]
     """The metrics of the user's hooks."""
+    kept: KeptEngines
 
-    def set_up(self, model: keras.Model | None, warm: Setup | None) -> Setup:
-        """There is a `model` or a `warm` setup."""
-        if warm and (reused := self._reused(warm)):
-            return reused
-        model = model or self._new_model()
-        if self.config.settings.pinned.rules >= 2 and overrides(model, "train_step"):
+    def set_up(self, model: keras.Model) -> Setup:
+        settings, backend = self.config.settings, self.hardware.backend
+        if settings.pinned.rules >= 2 and overrides(model, "train_step"):
+            self.kept.make_room(model)
             return self._for_own_step(model)
-        return self._for_our_step(model)
+        with backend.strategy.scope():
+            optimization = chosen_optimization(settings, model, backend.replicas)
+        blueprint = self._blueprint(model, optimization)
+        setup = blueprint and self._on_any_kept_engine(blueprint, model, optimization)
+        setup = setup or self._on_new_engine(blueprint, model, optimization)
+        return replace(setup, is_stock=bool(blueprint and blueprint.structure))
 
-    def _reused(self, warm: Setup) -> Setup | None:
-        engine = warm.engine
-        if not (warm.reuse and isinstance(engine, Engine) and engine.can_start_again):
+    def _blueprint(self, model: keras.Model, optimization: Optimization) -> Blueprint | None:
+        if not self.learner.is_plain:
             return None
-        if engine.step_config != self._step_config(engine.model, engine.task):
-            return None
-        start = warm.reuse.restart(self.config, lambda: self._start(self._new_model()))
-        optimization = of_settings(self.config.settings, engine.optimizer)
-        return replace(
-            warm,
-            start=start,
-            signature=signature_of(self.config, self.source, start.task, engine.model),
-            lr=optimization.lr,
-            ema=optimization.ema,
-            decay=self.decay,
-            notes=warm.notes | {"optimizer": optimization.notes},
+        also: list[Any] = [self.logged, self.teacher and self.teacher.digest]
+        if any(adapted.layers_of(model)):  # What they take from there becomes part of the graph.
+            also += [self.config.settings.pinned.init_from, self.config.settings.train.init_from]
+            also.append(self.resumed and adapted.in_folder(self.resumed))
+        structure = structure_of(model, optimization.optimizer)
+        return Blueprint.of(self.config, self.source, structure, also)
+
+    def _has_inputs(self, step_config: StepConfig) -> bool:
+        """On a CPU, XLA folds a step's constants together, and would round otherwise without."""
+        backend = self.hardware.backend
+        is_suited = backend.device_kind == "GPU" or (backend.device_kind, step_config.xla) == (
+            "CPU",
+            False,
         )
+        may_have = self.config.settings.pinned.has_graph_inputs and step_config.fast_paths
+        return may_have and is_suited and backend.replicas == 1
 
-    def _for_our_step(self, model: keras.Model) -> Setup:
+    def _on_any_kept_engine(
+        self, blueprint: Blueprint, model: keras.Model, optimization: Optimization
+    ) -> Setup | None:
+        for kept in self.kept:
+            engine, task = kept.engine, kept.engine.task
+            values = kept.values_for(blueprint, partial(self._task_numbers, model, task))
+            if values is None or engine.step_config != self._config_of(model, task, optimization):
+                continue
+            self.kept.use(kept)
+            start = replace(self._start(model, task), model=engine.model)
+            kept.start_as(blueprint, model, optimization.optimizer, values)
+            signature = signature_of(self.config, self.source, task, model, kept.outputs)
+            return self._setup(engine, kept.evaluation, start, signature, model, optimization)
+        return None
+
+    def _task_numbers(self, model: keras.Model, like: Task) -> dict[str, float]:
+        if isinstance(like, Compiled):
+            return loss_weights_in(compile_arguments(model))
+        settings = self.config.settings
+        return task_extras(new_task(settings.task, self.source.spec, settings.pinned.rules)).numbers
+
+    def _on_new_engine(
+        self, blueprint: Blueprint | None, model: keras.Model, optimization: Optimization
+    ) -> Setup:
         settings, backend, source = self.config.settings, self.hardware.backend, self.source
+        self.kept.make_room(model)
         start = self._start(model)
         task, teacher = start.task, self.teacher
         signature = signature_of(self.config, source, task, start.model)
         distillation = teacher.teaching(settings.distill, signature, task) if teacher else None
         method = Method(source_extras(source).augment or None, self.learner, distillation)
-        with backend.strategy.scope():
-            optimization = chosen_optimization(settings, model, backend.replicas)
-        step_config = self._step_config(start.model, task)
-        step_config = replace(
-            step_config,
-            ema=optimization.ema is not None,
-            loss_scaling=step_config.loss_scaling or optimization.scales_loss,
-        )
+        step_config = self._config_of(start.model, task, optimization)
+        structure = blueprint.structure if blueprint and self._has_inputs(step_config) else None
+        inputs = graph_inputs(structure, task) if structure else None
         engine = new_engine(
-            settings, backend, start.model, task, optimization.optimizer, method, step_config
+            settings,
+            backend,
+            start.model,
+            task,
+            optimization.optimizer,
+            method,
+            step_config,
+            inputs,
         )
-        used: dict[str, Any] = task.used if isinstance(task, Compiled) else {}
+        evaluation = Evaluation.of_engine(engine, backend, source, self._evaluation_rows(task))
+        if blueprint and engine.can_start_again:
+            self.kept.use(KeptEngine(blueprint, engine, evaluation, signature.outputs))
+        return self._setup(engine, evaluation, start, signature, model, optimization)
+
+    def _setup(
+        self,
+        engine: Engine,
+        evaluation: Evaluation,
+        start: Start,
+        signature: Signature,
+        model: keras.Model,
+        optimization: Optimization,
+    ) -> Setup:
+        """`model` is as the user's function made it."""
+        task = start.task
         return Setup(
             engine,
-            Evaluation.of_engine(engine, backend, source, self._evaluation_rows(task)),
+            evaluation,
             start,
             signature,
             optimization.lr,
             optimization.ema,
             self._decay(optimization),
             {"loss": self._loss_notes(model, task), "optimizer": optimization.notes},
-            optimization.used | used,
-            EngineReuse(engine),
+            optimization.used | (task.used if isinstance(task, Compiled) else {}),
+        )
+
+    def _config_of(self, model: keras.Model, task: Task, optimization: Optimization) -> StepConfig:
+        step_config = self._step_config(model, task)
+        return replace(
+            step_config,
+            ema=optimization.ema is not None,
+            loss_scaling=step_config.loss_scaling or optimization.scales_loss,
         )
 
     def _for_own_step(self, model: keras.Model) -> Setup:
@@ -165,11 +222,7 @@ class Engines:
             engine.used,
         )
 
-    def _new_model(self) -> keras.Model:
-        settings, backend = self.config.settings, self.hardware.backend
-        return model_and_source(settings, backend, self.source, is_told=True)[0]
-
-    def _start(self, model: keras.Model) -> Start:
+    def _start(self, model: keras.Model, task: Task | None = None) -> Start:
         return starting_model(
             self.config.settings,
             self.hardware.backend,
@@ -179,6 +232,7 @@ class Engines:
             is_at_start=self.is_at_start,
             resumed=self.resumed,
             logged=self.logged,
+            task=task,
         )
 
     def _step_config(self, model: keras.Model, task: Task) -> StepConfig:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from runner.config.config import Config
 from runner.config.resuming import FREE
@@ -20,6 +21,8 @@ _IN_WORDS = {
     "used": "the model's own optimizer, loss or default arguments have changed",
     "teacher_digest": "the teacher has changed",
 }
+
+_found: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def environment_digest(config: Config) -> str | None:
@@ -38,7 +41,8 @@ def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
 
 def raw_random_ops(traced: Any) -> list[str]:
     """The stateful random ops in a graph. Their state is in no checkpoint."""
-    functions = traced.graph.as_graph_def().library.function
-    return sorted(
-        {node.op for function in functions for node in function.node_def} & _STATEFUL_RANDOM_OPS
-    )
+    if traced not in _found:
+        functions = traced.graph.as_graph_def().library.function
+        ops = {node.op for function in functions for node in function.node_def}
+        _found[traced] = sorted(ops & _STATEFUL_RANDOM_OPS)
+    return _found[traced]

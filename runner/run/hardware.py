@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from runner.backends import xla
 from runner.backends.backend import Backend
-from runner.config.settings import Settings, Switch
+from runner.config.settings import BackendSettings, Settings, Switch
 from runner.config.targets import instantiate, locate
 from runner.core.source import Source, source_extras
 from runner.core.task import Task, task_extras
@@ -75,6 +75,7 @@ class Hardware:
     """1, or the number of threads, if each thread computes its own part of every batch."""
     is_deterministic: bool
     fast_paths: bool
+    asked: BackendSettings
 
     @classmethod
     def claim(cls, settings: Settings) -> Self:
@@ -84,7 +85,20 @@ class Hardware:
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
         is_sharded = _wants_batch_shards(settings, backend, threads) and _use_one_thread_per_op()
         shards = threads if is_sharded else 1
-        return cls(backend, threads, shards, is_deterministic, settings.backend.fast_paths)
+        return cls(
+            backend,
+            threads,
+            shards,
+            is_deterministic,
+            settings.backend.fast_paths,
+            settings.backend,
+        )
+
+    def suits(self, settings: Settings) -> bool:
+        """Whether `claim` would choose the same for these settings, in a new process."""
+        is_same = (settings.backend, _wanted_threads(settings)) == (self.asked, self.threads)
+        is_sharded = self.batch_shards > 1
+        return is_same and is_sharded == _wants_batch_shards(settings, self.backend, self.threads)
 
     def step_config(
         self,
@@ -167,10 +181,13 @@ def _has_large_table(model: keras.Model) -> bool:
     )
 
 
+def _wanted_threads(settings: Settings) -> int:
+    earlier = settings.pinned.threads if settings.pinned.processor == processor() else None
+    return settings.backend.threads or earlier or available_cores()
+
+
 def _threads(settings: Settings) -> int:
-    asked, pinned = settings.backend.threads, settings.pinned
-    earlier = pinned.threads if pinned.processor == processor() else None
-    wanted = asked or earlier or available_cores()
+    asked, wanted = settings.backend.threads, _wanted_threads(settings)
     with suppress(RuntimeError):  # TensorFlow fixes the threads at a process's first op.
         tf.config.threading.set_intra_op_parallelism_threads(wanted)
         tf.config.threading.set_inter_op_parallelism_threads(wanted)

@@ -21,12 +21,14 @@ class Train:
 
 @dataclass(frozen=True)
 class Check:
-    """Build a config, and write nothing."""
+    """Build a config, and write nothing. The worker keeps what it has built."""
 
     tree: Tree
     code: Path | None
     is_new: bool
     """A sweep that is resumed may no longer need its `train.init_from`."""
+    sharing: int = 1
+    """As for its trial, so that the engine that is built here is the one that the trial needs."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Done:
     """The memory that a worker should need to train the config that was checked."""
     problems: tuple[str, ...] = ()
     exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class Declined:
+    """The job needs a new process. It has not been touched."""
 
 
 @dataclass(frozen=True)

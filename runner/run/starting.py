@@ -54,11 +54,12 @@ def starting_model(
     is_at_start: bool,
     resumed: Path | None = None,
     logged: Sequence[str] = (),
+    task: Task | None = None,
 ) -> Start:
     """Unless `is_at_start`, a checkpoint will fill the model, so `train.init_from` may be gone.
 
     `resumed` is then the run's folder, which holds what its layers were adapted to. `logged`
-    are the metrics of the user's hooks.
+    are the metrics of the user's hooks. `task` is one that is known to fit the model.
     """
     objectives = [metric for metric in settings.objective.metric if metric not in logged]
 
@@ -77,7 +78,7 @@ def starting_model(
     metrics, plan = {}, settings.pinned.plan
     storage = storable.prepare(model, settings, source.spec, resumed)
     with in_precision(settings.backend.precision):
-        task = task_for(model)
+        task = task or task_for(model)
         notes = warm_started(model, settings, learner) if is_at_start else []
         if not learner.is_plain:
             _require_one_input(settings, source.spec)

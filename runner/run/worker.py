@@ -1,6 +1,5 @@
-"""A sweep's worker: it takes jobs from its parent, and keeps its engine between them."""
+"""A sweep's worker: it takes jobs from its parent, and keeps its data and engines between them."""
 
-import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -11,14 +10,15 @@ from runner.core.signals import Signals
 from runner.core.source import source_extras
 from runner.core.state import Stateful
 from runner.errors import TrialrunError
-from runner.run.build import Build, build, ready
+from runner.run.build import build, ready
 from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
-from runner.run.jobs import Check, Done, Evaluated, Train
+from runner.run.jobs import Check, Declined, Done, Evaluated, Train
 from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.requests import Requests
 from runner.run.session import Session
+from runner.run.warm import WorkerProcess
 from runner.store.folder import LOG, Folder
 from runner.utils import from_python, user_code
 from runner.utils.terminal import capture_everything
@@ -31,24 +31,40 @@ def serve(parent: Connection, passed: bytes) -> None:
         parent.send(Evaluated())
         parent.recv()
 
-    warm = None
+    process = WorkerProcess()
     while True:
         job: Train | Check = parent.recv()
+        if process.is_used and not _can_take(job, passed, process):
+            parent.send(Declined())
+            return
         if isinstance(job, Check):
-            parent.send(_check(job, passed))
+            parent.send(_check(job, passed, process))
             continue
         try:
             on_evaluation = await_verdict if job.waits_for_verdicts else None
-            warm = _train(Folder(job.folder), passed, warm, on_evaluation)
+            done = _train(Folder(job.folder), passed, process, on_evaluation)
         except BaseException as error:
             parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
             return
-        parent.send(Done(is_reusable=_is_reusable(warm)))
+        parent.send(done)
+
+
+def _can_take(job: Train | Check, passed: bytes, process: WorkerProcess) -> bool:
+    """Any error is left for a new process to report."""
+    with suppress(Exception):
+        if isinstance(job, Check):
+            with _with_code(job.code, passed):
+                return process.suits(_as_checked(job))
+        folder = Folder(job.folder)
+        with _with_code(folder.code, passed):
+            config = folder.config()
+            return process.suits(config) and process.is_as_new_for(config)
+    return False
 
 
 def _train(
-    folder: Folder, passed: bytes, warm: Build | None, on_evaluation: Callable[[], None] | None
-) -> Build:
+    folder: Folder, passed: bytes, process: WorkerProcess, on_evaluation: Callable[[], None] | None
+) -> Done:
     place = folder.provenance().place
     with (
         Signals() as signals,
@@ -60,7 +76,7 @@ def _train(
         ready(
             config,
             is_at_start=not folder.checkpoints.has_one,
-            warm=warm,
+            warm=process.warm_for(config),
             folder=folder.path,
             sharing=place.sharing if place else 1,
         ) as built,
@@ -74,7 +90,8 @@ def _train(
         requests = Requests(folder, config.settings.objective.first.metric, on_evaluation)
         # It may have been killed between its checkpoint at a rung and its status.
         session.run(signals, requests, stop=requests.at_a_rung(built.trainer.step))
-    return built
+    needs_own_process = is_multi_worker(config) or isinstance(built.trainer.source, Stateful)
+    return Done(is_reusable=not (needs_own_process or process.is_worn_out))
 
 
 @contextmanager
@@ -84,36 +101,29 @@ def _with_code(code: Path | None, passed: bytes) -> Iterator[None]:
         yield
 
 
-def _check(job: Check, passed: bytes) -> Done:
-    config = in_one_process(Config(job.tree)).without_batch_shards()
+def _as_checked(job: Check) -> Config:
+    return in_one_process(Config(job.tree))
+
+
+def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
+    config = _as_checked(job)
     try:
         with (
             _with_code(job.code, passed),
             translate_memory_errors(config.settings, is_training=False),
         ):
-            built = build(config, is_at_start=job.is_new)
-            if user_code.is_named_in(job.tree):
+            is_first, warm = not process.is_used, process.warm_for(config)
+            built = build(config, is_at_start=job.is_new, warm=warm, sharing=job.sharing)
+            # Stock layers that can be called can be trained, so one trace speaks for them all.
+            if user_code.is_named_in(job.tree) and (is_first or not built.setup.is_stock):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
     engine = built.trainer.engine
     return Done(
-        is_reusable=True,
+        is_reusable=not process.is_worn_out,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
         data_digest=built.trainer.source.digest,
         data_pins=built.config.settings.pinned.data,
         warnings=tuple(source_extras(built.trainer.source).warnings),
     )
-
-
-def _is_reusable(built: Build) -> bool:
-    """A constant or a raw random op in a user's code would carry over to the next trial."""
-    config, engine = built.config, built.trainer.engine
-    if isinstance(built.trainer.source, Stateful) or not engine.can_start_again:
-        return False
-    with suppress(ImportError, AttributeError):
-        return not is_multi_worker(config) and all(
-            user_code.is_stock(target) or getattr(pkgutil.resolve_name(target), "reusable", False)
-            for target in user_code.targets_in(config.tree)
-        )
-    return False

@@ -3,8 +3,9 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from runner.artifacts.formats import require_exportable
 from runner.config.config import Config
@@ -125,10 +126,13 @@ def check_builds(
     *,
     on_cpu: bool,
     is_new: bool,
+    pins: Mapping[str, Any],
+    sharing: int,
 ) -> tuple[list[Config], dict[str, Done]]:
     """Have a worker build each config with anything new. Return those, and the findings.
 
-    `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack.
+    `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack. `pins`
+    and `sharing` are the trials', so that they find their data and engines ready.
     """
     passed: set[str] = set()
     built = []
@@ -145,8 +149,10 @@ def check_builds(
                 problems.add(message, point, error.exit_code)
             continue
         sweep = config.settings.sweep
-        job = Check((_on_cpu(config) if on_cpu else config).tree, code, is_new)
-        pool.submit(job, f"check {job.tree['backend']}", sweep.trial_minutes if sweep else None)
+        job = Check(
+            (_on_cpu(config) if on_cpu else config.updated(pins)).tree, code, is_new, sharing
+        )
+        pool.submit(job, "check", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
         if isinstance(done := pool.answer(), Done):
             for message in done.problems:

@@ -19,7 +19,7 @@ class Launcher(Protocol):
     def has_room(self) -> bool: ...
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
-        """Jobs with the same `key` may share a process. After `minutes`, a job is ended."""
+        """Jobs with the same `key` may share an engine. After `minutes`, a job is ended."""
 
     def answers(self, timeout: float) -> Sequence[tuple[Job, Answer]]:
         """Wait for news of the jobs."""

@@ -10,14 +10,14 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from typing import Any, Self
 
 from runner.errors import TrialrunError
-from runner.run.jobs import Answer, Died, Done, Job
+from runner.run.jobs import Answer, Declined, Died, Done, Job
 from runner.utils import from_python
 from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
@@ -27,6 +27,7 @@ _SERVER = "runner.run.fork_server"
 
 _started_early: list["ForkServer"] = []
 
+_MOST_KEYS = 16
 _SECONDS_TO_SHOW_A_HANG = 2
 _OUT_OF_MEMORY = (
     "the kernel killed it for lack of memory. Try fewer sweep.workers, more train.micro_batches, "
@@ -106,7 +107,8 @@ class _Worker:
     pid: int
     connection: Connection
     slot: int
-    key: str
+    keys: list[str] = field(default_factory=list)
+    """Those of its latest jobs."""
     job: Job | None = None
     deadline: float | None = None
     overdue: str | None = None
@@ -154,27 +156,32 @@ class Pool:
         return self.running < self.size
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
-        """Only a worker whose last job had the same `key` is used again."""
+        """A worker that has had a job with the same `key` comes first, and then a new one."""
         idle = [worker for worker in self._workers if worker.job is None]
         for worker in [worker for worker in idle if worker.connection.poll()]:  # Killed while idle.
             idle.remove(worker)
             self._retire(worker)
-        found = next((worker for worker in idle if worker.key == key), None)
-        if found is None:
-            if len(self._workers) == self.size:
-                self._retire(idle[0])
-            found = self._fork(key)
-        found.job, found.deadline = job, minutes and time.monotonic() + 60 * minutes
-        found.overdue, found.earlier_kills = None, out_of_memory_kills()
+        found = next((worker for worker in idle if key in worker.keys), None)
+        found = found or (idle[0] if len(self._workers) == self.size else self._fork())
+        self._send(found, job, key, minutes and time.monotonic() + 60 * minutes)
+
+    def _send(self, worker: _Worker, job: Job, key: str, deadline: float | None) -> None:
+        worker.job, worker.deadline = job, deadline
+        worker.keys = [*(other for other in worker.keys if other != key), key][-_MOST_KEYS:]
+        worker.overdue, worker.earlier_kills = None, out_of_memory_kills()
         with suppress(OSError):  # Its death is found by `answers`.
-            found.connection.send(job)
+            worker.connection.send(job)
 
     def answers(self, timeout: float) -> list[tuple[Job, Answer]]:
         busy = {worker.connection: (worker, worker.job) for worker in self._workers if worker.job}
         ready, news = wait(list(busy), timeout), []
         for connection, (worker, job) in busy.items():
             if connection in ready:
-                news.append((job, self._receive(worker)))
+                if isinstance(answer := self._receive(worker), Declined):
+                    self._retire(worker)
+                    self._send(self._fork(), job, worker.keys[-1], worker.deadline)
+                else:
+                    news.append((job, answer))
             elif worker.deadline and time.monotonic() > worker.deadline:
                 self._end_overdue(worker)
         return news
@@ -197,9 +204,9 @@ class Pool:
                 with suppress(ProcessLookupError):
                     os.kill(worker.pid, number)
 
-    def _receive(self, worker: _Worker) -> Answer:
+    def _receive(self, worker: _Worker) -> Answer | Declined:
         try:
-            answer: Answer = worker.connection.recv()
+            answer: Answer | Declined = worker.connection.recv()
         except (EOFError, OSError):
             exit_code = self._retire(worker)
             return Died(
@@ -217,13 +224,13 @@ class Pool:
         worker.overdue = "it ran past sweep.trial_minutes"
         worker.deadline = time.monotonic() + _SECONDS_TO_SHOW_A_HANG
 
-    def _fork(self, key: str) -> _Worker:
+    def _fork(self) -> _Worker:
         slot = min(set(range(self.size)) - {worker.slot for worker in self._workers})
         gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[slot % len(self._gpus)]} if self._gpus else {}
         ours, theirs = Pipe()
         with theirs:
             pid = self._server.call("fork", gpu, theirs)
-        self._workers.append(_Worker(pid, ours, slot, key))
+        self._workers.append(_Worker(pid, ours, slot))
         return self._workers[-1]
 
     def _retire(self, worker: _Worker) -> int:

@@ -15,8 +15,9 @@ from runner.config.overrides import spell
 from runner.config.settings import REFERENCES, SweepSettings
 from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, did_you_mean
+from runner.store.provenance import processor
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
-from runner.sweep.plan import Plan, shapes_the_graph
+from runner.sweep.plan import Plan, expected_sharing, shapes_the_graph
 from runner.sweep.pool import Pool
 from runner.sweep.shares import Shares, listed_gpus, share_machine, usable_gpus
 from runner.sweep.space import REPEATED, Axis, Point, words_for
@@ -24,6 +25,8 @@ from runner.utils import user_code
 from runner.utils.terminal import warn
 
 MOST_TRIALS = 100_000
+# Assumed for a search without a number of trials, to decide whether XLA will save time.
+_GUESSED_TRIALS = 100
 
 
 def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
@@ -128,6 +131,17 @@ class Preflight:
         bytes_each = self.plan.worker_bytes if self.plan.launcher.is_ours else 0
         return share_machine(settings, self.settings.workers, self.trials, gpus, bytes_each)
 
+    @property
+    def pins(self) -> dict[str, Any]:
+        """What the sweep decides for its trials. Elsewhere, each decides for itself."""
+        pins = {"pinned.threads": self.shares.threads, "pinned.processor": processor()}
+        return pins if self.plan.launcher.is_ours else {}
+
+    @property
+    def sharing(self) -> int:
+        trials, is_ours = self.trials or _GUESSED_TRIALS, self.plan.launcher.is_ours
+        return expected_sharing(self.plan, trials, self.shares.workers) if is_ours else 1
+
     def pool(self) -> Pool:
         ours = (
             target
@@ -158,6 +172,8 @@ class Preflight:
             problems,
             on_cpu=not plan.launcher.is_ours,
             is_new=not plan.data_digests,
+            pins=self.pins,
+            sharing=self.sharing,
         )
         if problems:
             raise problems.error()

@@ -17,11 +17,11 @@ from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import blames_the_data
 from runner.run.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
 from runner.store.folder import SweepFolder
-from runner.store.provenance import observe_provenance, processor
+from runner.store.provenance import observe_provenance
 from runner.sweep.asha import Asha
 from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
-from runner.sweep.plan import engine_key, expected_sharing
+from runner.sweep.plan import engine_key
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Median, Pruner
 from runner.sweep.ranking import Leaderboard
@@ -35,9 +35,6 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_SAVES = 2
-
-# Assumed for a search without a number of trials, to decide whether XLA will save time.
-_GUESSED_TRIALS = 100
 
 
 @dataclass
@@ -220,11 +217,7 @@ def run_trials(
     retry_failed: bool,
 ) -> Stop | None:
     """Run all that the sweep still lacks. Returns what stopped it short, if anything did."""
-    settings, shares, plan = preflight.settings, preflight.shares, preflight.plan
-    pins, sharing = {}, 1
-    if plan.launcher.is_ours:
-        pins = {"pinned.threads": shares.threads, "pinned.processor": processor()}
-        sharing = expected_sharing(plan, preflight.trials or _GUESSED_TRIALS, shares.workers)
+    settings, pins, sharing = preflight.settings, preflight.pins, preflight.sharing
     folders = TrialFolders(folder, table, observe_provenance(), pins, sharing, settings.keep_top)
     unfinished = [
         trial

@@ -9,6 +9,7 @@ import keras
 from runner.core.batch import name_of, nest, select
 from runner.core.spec import Field, Spec
 from runner.errors import ConfigError, did_you_mean, raise_all
+from runner.nn.graph_inputs import is_number, map_weights
 from runner.nn.keras_internals import overrides
 from runner.nn.probing import Probe
 from runner.tasks.keras_parts import named
@@ -53,6 +54,35 @@ class Outputs:
         if isinstance(nest(fields, "targets"), dict):
             return self.spread(by_name)
         return self.spread([*fields.values()] if len(fields) == len(self.names) else None)
+
+
+class NamedWeight(float):
+    """A loss weight that can be told from an equal one, wherever Keras has put it."""
+
+    name: str
+    dtype = float  # Keras would otherwise go by its class.
+
+
+def loss_weights_in(compiled: dict[str, Any]) -> dict[str, float]:
+    """Those of `compile`'s loss weights that are plain numbers, each under a name."""
+    weights: list[Any] = []
+    map_weights(weights.append, compiled.get("loss_weights"))
+    numbers = [weight for weight in weights if is_number(weight)]
+    return {f"loss weight {index}": weight for index, weight in enumerate(numbers)}
+
+
+def with_named_weights(compiled: dict[str, Any]) -> dict[str, Any]:
+    if not (numbers := loss_weights_in(compiled)):
+        return compiled
+    names = iter(numbers)
+
+    def name(weight: Any) -> Any:
+        if is_number(weight):
+            weight = NamedWeight(weight)
+            weight.name = next(names)
+        return weight
+
+    return compiled | {"loss_weights": map_weights(name, compiled["loss_weights"])}
 
 
 def chosen_arguments(

@@ -1,7 +1,7 @@
 """The task of a model that says for itself what its loss is, as it does to `fit`."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
@@ -12,6 +12,7 @@ from runner.core.batch import Nested, flatten, nest
 from runner.core.spec import GIVEN, Spec, TargetKind
 from runner.core.task import Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError, raise_all
+from runner.nn.graph_inputs import map_weights
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import (
     as_if_compiled,
@@ -19,12 +20,21 @@ from runner.nn.keras_internals import (
     losses_of_a_part,
     output_losses,
     overrides,
+    reweighting,
     with_mask_of,
 )
 from runner.nn.probing import Probe
 from runner.nn.variables import values_of
 from runner.serving.outputs import probabilities
-from runner.tasks.compile_arguments import Outputs, batch_fields, chosen_arguments, described
+from runner.tasks.compile_arguments import (
+    NamedWeight,
+    Outputs,
+    batch_fields,
+    chosen_arguments,
+    described,
+    loss_weights_in,
+    with_named_weights,
+)
 from runner.tasks.probabilistic import ClassWeights, class_weights_for
 from runner.tasks.thresholds import Threshold
 
@@ -74,6 +84,8 @@ class Compiled(TaskExtras):
         single = probe.fields.get("outputs")
         self.output_shape: tuple[Any, ...] = single.shape if single else ()
         self._spec, self._outputs = spec, Outputs(model, probe)
+        self.numbers.update(loss_weights_in(compiled))
+        compiled = with_named_weights(compiled)
         self._arguments = chosen_arguments(self._outputs, spec, compiled, loss, metrics)
         self._attributes = as_if_compiled(model, **self._arguments)
         self._class_weights = self._checked_class_weights(class_weights)
@@ -165,8 +177,8 @@ class Compiled(TaskExtras):
     @property
     def notes(self) -> list[str]:
         notes = [f"{self.loss_name}, as compiled" if self.is_from_compile else self.loss_name]
-        if (weights := self._arguments["loss_weights"]) is not None:
-            notes.append(f"weighted by {described(weights)}")
+        if self._loss_weights is not None:
+            notes.append(f"weighted by {described(self._loss_weights)}")
         if self._class_weights is not None:
             notes.append("class weights count in training and not in validation, as under fit")
         if self.threshold:
@@ -177,9 +189,10 @@ class Compiled(TaskExtras):
     def used(self) -> dict[str, str]:
         """What was used, by the name of its setting."""
         found = {"task.loss": self.loss_name}
+        arguments = self._arguments | {"loss_weights": self._loss_weights}
         for name in ("loss_weights", "metrics", "weighted_metrics"):
-            if self._arguments[name]:
-                found[f"task.{name}"] = described(self._arguments[name])
+            if arguments[name]:
+                found[f"task.{name}"] = described(arguments[name])
         return found
 
     @property
@@ -234,8 +247,17 @@ class Compiled(TaskExtras):
 
         return pictures(map(as_classes, predictions), classes, self.decoding)
 
-    def _in_force(self) -> AbstractContextManager[None]:
-        return swapping(self.model, self._attributes)
+    @property
+    def _loss_weights(self) -> Any:
+        return map_weights(self._current, self._arguments["loss_weights"])
+
+    def _current(self, weight: Any) -> Any:
+        return self.numbers[weight.name] if isinstance(weight, NamedWeight) else weight
+
+    @contextmanager
+    def _in_force(self) -> Iterator[None]:
+        with swapping(self.model, self._attributes), reweighting(self.model, self._current):
+            yield
 
     def _build(self) -> tuple[Sequence[str], Sequence[str]]:
         """Keras makes its metrics on first use. Return their names in training and in testing."""

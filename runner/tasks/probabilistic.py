@@ -32,6 +32,10 @@ class Probabilistic(TaskExtras):
         self._asked, self._from_logits = from_logits, from_logits is not False
 
     @property
+    def _smoothing(self) -> float:
+        return self.numbers["label_smoothing"]
+
+    @property
     def decoding(self) -> dict[str, Any]:
         decided = self.threshold.decoding if self.threshold else {}
         return {"kind": self.target, "from_logits": self._from_logits} | decided

@@ -12,6 +12,7 @@ from runner.core.batch import Nested, select
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
 from runner.nn.gradients import Gradient, divided, is_sparse
+from runner.nn.graph_inputs import GraphInputs
 from runner.nn.keras_internals import all_layers, seed_states
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
@@ -40,8 +41,9 @@ class Engine(TrainingState):
         optimizer: keras.Optimizer,
         step_config: StepConfig,
         method: Method | None = None,
+        inputs: GraphInputs | None = None,
     ) -> None:
-        method = method or Method()
+        method, self.inputs = method or Method(), inputs or GraphInputs()
         super().__init__(backend, model, trainable, task, optimizer, step_config, method)
         self.terms = [*task.terms, DISTILLATION] if method.distillation else [*task.terms]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
@@ -141,9 +143,10 @@ class Engine(TrainingState):
 
     @contextmanager
     def _fast_paths(self) -> Iterator[None]:
-        """Swap in faster layers and a fused optimizer while the step is traced."""
+        """Swap in the graph's inputs, faster layers and a fused optimizer, for the trace."""
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
+            stack.enter_context(self.inputs.in_place())
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
                 if self.backend.replicas == 1:

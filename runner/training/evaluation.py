@@ -1,7 +1,7 @@
 """Running a model forward over a whole split, and scoring it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ class Evaluation:
     batch_size: int
     forward: Callable[[Batch, int], Prediction]
     """Predicts one batch. It is also given the size of the split's largest batch so far."""
-    keras_scoring: KerasScoring | None = None
+    keras_scoring: Callable[[Iterable[Batch]], dict[str, float]] | None = None
     """What scores a compiled model, whose losses and metrics need more than its outputs."""
 
     @classmethod
@@ -37,12 +37,18 @@ class Evaluation:
         """Uses the engine's evaluated weights, as they are at the time of each call."""
         fast_paths = engine.step_config.fast_paths
         if isinstance(task := engine.task, Compiled):
-            return cls._of_compiled(task, engine.evaluated, None, source, batch_size, fast_paths)
+            plain = cls._of_compiled(task, engine.evaluated, None, source, batch_size, fast_paths)
+            assert plain.keras_scoring
+            fed = engine.inputs.in_place()
+            return replace(
+                plain, forward=fed(plain.forward), keras_scoring=fed(plain.keras_scoring)
+            )
 
         def on_replica(share: Tensors) -> list[tf.Tensor]:
             outputs = engine.predict(nest(share, "inputs"))
             return [outputs, _data_loss(task, share, outputs)]
 
+        @engine.inputs.in_place()
         def on_all_replicas(batch: Tensors) -> Any:
             shares, _ = backend.shard_batch(batch)
             results = backend.strategy.run(on_replica, (shares,))

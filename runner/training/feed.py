@@ -87,6 +87,11 @@ class Feed:
     def expect(self, fields: Mapping[str, Field]) -> None:
         """Learn which sizes of an example vary, so that the first trace fits every batch."""
         self._declared = {name: tuple(field.shape) for name, field in fields.items()}
+        self._varying = {}  # An earlier run's batches must not choose this run's graph.
+
+    @property
+    def graphs(self) -> list[Any]:
+        return list(self._graphs.values())
 
     def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""

@@ -80,9 +80,6 @@ class AnyEngine(Protocol):
     def optimizers(self) -> list[keras.Optimizer]:
         """Those that make updates."""
 
-    @property
-    def can_start_again(self) -> bool: ...
-
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         """Make a step for each batch. The state afterwards is that of the last finite one."""
 

@@ -32,8 +32,6 @@ _AUGMENTATION = (1 << 30, 0)  # Added to a step's key, it gives a seed that the 
 
 
 class OwnStepEngine:
-    can_start_again = False
-
     def __init__(
         self,
         backend: Backend,

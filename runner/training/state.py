@@ -143,9 +143,7 @@ class TrainingState:
 
     @property
     def can_start_again(self) -> bool:
-        """A compiled model may bring another loss or optimizer each time that it is made."""
-        is_plain = self.method.learner.is_plain and not self._others["task"]
-        return is_plain and not (self.model.compiled or isinstance(self.task, Compiled))
+        return self.method.learner.is_plain and not self._others["task"]
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:

@@ -123,7 +123,6 @@ def test_the_record_and_the_header_tell_what_was_used():
         "loss": ["mae + the layers' own losses, as compiled"],
         "optimizer": ["SGD, lr 0.05, momentum 0.5, as compiled"],
     }
-    assert not run.trainer.engine.can_start_again
 
 
 def test_a_chosen_optimizer_or_task_replaces_the_compiled_one():

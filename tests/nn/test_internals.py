@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.eager.context import Context, context
 from tensorflow.python.eager.polymorphic_function import attributes
 
 from runner.core.spec import Spec
@@ -148,14 +147,9 @@ def test_losing_the_cached_logits_is_reported(hide, warnings):
     assert keras.__version__ in warnings[0]
 
 
-def test_kernels_are_kept_only_if_both_methods_are_there(hide, warnings):
-    def is_overridden():
-        with tensorflow_internals.keeping_kernels():
-            return "clear_kernel_cache" in vars(context())
-
-    assert is_overridden()
-    hide(Context._set_global_seed.__name__)
-    assert not is_overridden()
+def test_kernels_are_kept_only_if_random_ops_can_be_counted(hide, warnings):
+    hide("get_seed")
+    assert tensorflow_internals.RandomOps.watched() is None
     assert tf.__version__ in warnings[0]
 
 

@@ -82,15 +82,14 @@ def test_a_sweep_in_which_all_diverge_is_exit_5(project):
     )
 
 
-@pytest.mark.parametrize(("mark", "processes"), [("", 4), ("net.reusable = True", 2)])
 @pytest.mark.slow
-def test_a_users_model_gets_a_fresh_process_and_each_worker_its_own_gpu(project, mark, processes):
-    project.write("nets.py", f"{FAULTY}\n    {mark}")
+def test_each_worker_keeps_its_process_and_its_own_gpu(project):
+    project.write("nets.py", FAULTY)
     words = ("model._target_=nets.net", "+model.fault=none", "optimizer.lr=range(0.01,0.05,0.01)")
     sweep = project.sweep(*TINY, *words, env={"CUDA_VISIBLE_DEVICES": "3,5"})
     logs = [(trial.path / "run.log").read_text() for trial in sweep.trials]
     places = {tuple(log.partition("on GPU ")[2].split()[:4]) for log in logs}
-    assert (len(places), {place[0] for place in places}) == (processes, {"3", "5"})
+    assert (len(places), {place[0] for place in places}) == (2, {"3", "5"})
 
 
 @pytest.mark.parametrize(

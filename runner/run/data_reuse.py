@@ -1,0 +1,84 @@
+"""The data that a sweep's worker keeps from one trial to the next."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from runner.config.settings import Settings
+from runner.core.source import ModelNeeds, Source, source_extras
+from runner.core.state import Stateful
+from runner.factory.parts import context_of, open_source
+from runner.utils.user_code import is_ours
+
+Pins = dict[str, Any] | None
+
+_MOST_SOURCES = 10
+_MOST_BYTES_IN_USE = 2 << 30
+
+
+@dataclass
+class OpenedData:
+    source: Source
+    key: str
+    pins: set[str]
+    """Each `pinned.data` under which the data would be opened as it was here."""
+    _latest: tuple[ModelNeeds, Source] | None = None
+
+    def for_model(self, needs: ModelNeeds) -> Source:
+        """The same object for the same needs, so that an engine can tell that it has this data."""
+        if not self._latest or self._latest[0] != needs:
+            self._latest = needs, source_extras(self.source).for_model(needs)
+            if _spelt(None) in self.pins:
+                self.pins.add(_spelt(source_extras(self._latest[1]).pins))
+        return self._latest[1]
+
+    @property
+    def in_use(self) -> Source:
+        return self._latest[1] if self._latest else self.source
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run would get from it what the first did."""
+        return not (isinstance(self.source, Stateful) or source_extras(self.in_use).inexact)
+
+
+@dataclass
+class KeptData:
+    while_opening: Callable[[], AbstractContextManager[None]] = nullcontext
+    opened: list[OpenedData] = field(default_factory=list)
+    times_opened: int = 0
+    _returned: dict[str, Any] = field(default_factory=dict)
+    """What the user's function last returned, which serves every fold and batch size."""
+
+    def find(self, settings: Settings, pins: Pins) -> OpenedData | None:
+        key = _key(settings)
+        fitting = (data for data in self.opened if data.key == key and _spelt(pins) in data.pins)
+        return next((data for data in fitting if data.is_repeatable), None)
+
+    def open(self, settings: Settings, pins: Pins) -> OpenedData:
+        if found := self.find(settings, pins):
+            return found
+        has_room = psutil.Process().memory_info().rss < _MOST_BYTES_IN_USE
+        self.opened = [data for data in self.opened if has_room and data.is_repeatable]
+        del self.opened[: 1 - _MOST_SOURCES]
+        self.times_opened += 1
+        with self.while_opening():
+            source = open_source(settings.data, context_of(settings, pins), self._returned)
+        self.opened.append(OpenedData(source, _key(settings), {_spelt(pins)}))
+        return self.opened[-1]
+
+
+def _key(settings: Settings) -> str:
+    """Only a source that has state reads the seed, and only a user's pipeline the run's length."""
+    context = replace(context_of(settings, None), seed=0)
+    if is_ours(settings.data.target):
+        context = replace(context, steps=None)
+    return repr((settings.data.target, settings.data.arguments, context))
+
+
+def _spelt(pins: Pins) -> str:
+    return json.dumps(pins or None, sort_keys=True)

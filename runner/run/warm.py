@@ -1,0 +1,92 @@
+"""What a sweep's worker keeps between its jobs, and whether it is fit for the next one."""
+
+import random
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from runner.config.config import Config
+from runner.config.settings import Settings
+from runner.nn.tensorflow_internals import RandomOps
+from runner.run.data_reuse import KeptData
+from runner.run.engine_reuse import KeptEngines, is_vouched_for
+from runner.run.hardware import Hardware
+from runner.utils import from_python
+from runner.utils.user_code import is_stock, targets_in
+from runner.utils.user_state import UserState
+
+# TensorFlow never gives back all the memory of a graph.
+_MOST_ENGINES_IN_A_PROCESS = 200
+
+
+@dataclass
+class Warm:
+    """A run that is on its own gets an empty one, so that both are built by the same steps."""
+
+    hardware: Hardware | None = None
+    data: KeptData = field(default_factory=KeptData)
+    engines: KeptEngines = field(default_factory=KeptEngines)
+    random_ops: RandomOps | None = None
+
+    def claim(self, settings: Settings) -> Hardware:
+        self.hardware = self.hardware or Hardware.claim(settings)
+        return self.hardware
+
+    def keeping_kernels(self, settings: Settings) -> AbstractContextManager[None]:
+        may_keep = settings.backend.fast_paths
+        return self.random_ops.keeping_kernels() if may_keep and self.random_ops else nullcontext()
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self._random_ops = RandomOps.watched()
+        self._user_state = UserState(_library_settings, self._seeded_state)
+        self._user_state.install()
+        self.is_used = False
+        self._warm = Warm(data=KeptData(self._user_state.reading_data), random_ops=self._random_ops)
+
+    def warm_for(self, config: Config) -> Warm:
+        """Call once the job's code can be imported, and before it is."""
+        self.is_used = True
+        own = (target for target in targets_in(config.tree) if not is_stock(target))
+        self._user_state.installed |= {target.rpartition(".")[0] for target in own}
+        if from_python.is_live():
+            self._user_state.watch(sys.modules[from_python.MODULE])
+        return self._warm
+
+    def suits(self, config: Config) -> bool:
+        """TensorFlow fixes its devices and threads at a process's first op."""
+        with self._warm.keeping_kernels(config.settings):
+            return not self._warm.hardware or self._warm.hardware.suits(config.settings)
+
+    def is_as_new_for(self, config: Config) -> bool:
+        """Whether a trial would find the user's modules as they would be in a new process."""
+        data, settings = self._warm.data, config.settings
+        if self._user_state.holds_data and not (
+            data.times_opened == 1 and data.find(settings, settings.pinned.data)
+        ):
+            return False
+        return not self._user_state.has_changed() or is_vouched_for(config.tree)
+
+    @property
+    def is_worn_out(self) -> bool:
+        return self._warm.engines.built >= _MOST_ENGINES_IN_A_PROCESS
+
+    def _seeded_state(self) -> object:
+        numpy = np.random.get_state(legacy=False)["state"]
+        draws = self._random_ops and (self._random_ops.made, self._random_ops.seedings)
+        policy = keras.config.dtype_policy().name
+        return random.getstate(), numpy["key"].tobytes(), numpy["pos"], draws, policy
+
+
+def _library_settings() -> object:
+    return (
+        *(keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()),
+        *(tf.config.optimizer.get_jit(), tf.config.optimizer.get_experimental_options()),
+        tf.config.functions_run_eagerly(),
+        tf.config.experimental.tensor_float_32_execution_enabled(),
+    )
