@@ -4,10 +4,9 @@ import os
 from argparse import ArgumentParser
 
 from benchmarks import steps, sweeps
+from benchmarks.sweep_works import SWEEPS
 from benchmarks.works import WORKS
 from runner.utils.environment import prepare_environment
-
-SWEEPS = {"sweep32": 32, "sweep256": 256}
 
 
 def main() -> None:
@@ -33,7 +32,7 @@ def main() -> None:
     }
     for name in arguments.names or names:
         if name in SWEEPS:
-            sweeps.compare(SWEEPS[name], arguments.rounds, arguments.peer or sweeps.PEERS)
+            sweeps.compare(name, arguments.rounds, arguments.peer or sweeps.PEERS)
         else:
             steps.compare(name, paths.get(name), arguments.rounds)
 

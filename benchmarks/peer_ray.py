@@ -7,23 +7,23 @@ from typing import Any
 import ray
 from ray import tune
 
-from benchmarks.peer_sweep import Settings, create_store, train
+from benchmarks.peer_sweep import train
+from benchmarks.sweep_works import SWEEPS, WORKERS
 
 
 def trial(config: dict[str, Any]) -> None:
-    train(Settings(os.environ["PEER_HOME"], **config))
+    train(config["work"], config["number"])
 
 
 if __name__ == "__main__":
-    rates, seeds = (each.split(",") for each in sys.argv[1:])
-    grid = {"lr": list(map(float, rates)), "seed": list(map(int, seeds))}
+    work = sys.argv[1]
     os.environ |= {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "PYTHONPATH": os.getcwd()}
-    create_store()
-    ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    ray.init(num_cpus=WORKERS, include_dashboard=False, _node_ip_address="127.0.0.1")
+    numbers = tune.grid_search(list(range(len(SWEEPS[work].points))))
     results = tune.Tuner(
         trial,
-        param_space={name: tune.grid_search(values) for name, values in grid.items()},
-        tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=2),
+        param_space={"work": work, "number": numbers},
+        tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=WORKERS),
         run_config=tune.RunConfig(storage_path=os.environ["PEER_HOME"], verbose=0),
     ).fit()
     sys.exit(str(results.errors[0]) if results.errors else 0)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from benchmarks.sweep_works import EVAL_EVERY, STEPS, SWEEPS, WORKERS
 from benchmarks.turns import Outcome, one_round, output_of, report
 
-RATES = "0.0003,0.001,0.002,0.003,0.005,0.01,0.02,0.03"
 # Ray looks towards a public address to find its own.
 _ON_LOOPBACK_ONLY = [
     "unshare",
@@ -24,28 +24,26 @@ _ON_LOOPBACK_ONLY = [
 ]
 
 
-def _ours(seeds: str, home: str) -> list[str]:
-    work = ["model.widths=[64]", "train.steps=2000", "train.eval_every=200", "sweep.workers=2"]
-    work.append("train.log_every=200")  # As often as the peers record.
-    return [
-        sys.executable,
-        "run.py",
-        "-m",
-        f"home={home}",
-        *work,
-        f"optimizer.lr={RATES}",
-        f"seed={seeds}",
-    ]
+def _ours(work: str, home: str) -> list[str]:
+    lengths = f"train.steps={STEPS}", f"train.eval_every={EVAL_EVERY}"
+    logging = f"train.log_every={EVAL_EVERY}"  # As often as the peers record.
+    words = f"home={home}", f"sweep.workers={WORKERS}", *lengths, logging, *SWEEPS[work].words
+    return [sys.executable, "run.py", "-m", *words]
 
 
-def _joblib(seeds: str, home: str, *, xla: bool) -> list[str]:
-    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"hydra.sweep.dir={home}"]
-    grid = [f"lr={RATES}", f"seed={seeds}", f"xla={xla}"]
-    return [sys.executable, "-m", "benchmarks.peer_sweep", "-m", *launcher, *grid]
+def _joblib(work: str, home: str, *, xla: bool) -> list[str]:
+    launcher = ["hydra/launcher=joblib", f"hydra.launcher.n_jobs={WORKERS}"]
+    quiet = ["hydra/job_logging=none", "hydra.output_subdir=null", f"hydra.sweep.dir={home}"]
+    grid = [f"work={work}", f"number=range({len(SWEEPS[work].points)})", f"xla={xla}"]
+    return [sys.executable, "-m", "benchmarks.peer_sweep", "-m", *launcher, *quiet, *grid]
 
 
-def _ray(seeds: str, home: str) -> list[str]:
-    return [*_ON_LOOPBACK_ONLY, sys.executable, "-m", "benchmarks.peer_ray", RATES, seeds]
+def _ray(work: str, home: str) -> list[str]:
+    return [*_ON_LOOPBACK_ONLY, sys.executable, "-m", "benchmarks.peer_ray", work]
+
+
+def _keras_tuner(work: str, home: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.peer_keras_tuner", work]
 
 
 _SIDES: dict[str, Callable[[str, str], list[str]]] = {
@@ -53,15 +51,16 @@ _SIDES: dict[str, Callable[[str, str], list[str]]] = {
     "joblib": partial(_joblib, xla=False),
     "joblib_xla": partial(_joblib, xla=True),
     "ray": _ray,
+    "keras_tuner": _keras_tuner,
 }
 PEERS = list(_SIDES)[1:]
 
 
-def _timed(command: Callable[[str, str], list[str]], trials: int) -> Outcome:
-    seeds = ",".join(map(str, range(trials // len(RATES.split(",")))))
+def _timed(command: Callable[[str, str], list[str]], work: str) -> Outcome:
+    trials = len(SWEEPS[work].points)
     with tempfile.TemporaryDirectory() as home:
         started = time.perf_counter()
-        output_of(command(seeds, home), env=os.environ | {"PEER_HOME": home})
+        output_of(command(work, home), env=os.environ | {"PEER_HOME": home})
         seconds = time.perf_counter() - started
         losses = [float(file.read_text()) for file in Path(home).glob("*.loss")]
         for table in Path(home).glob("*/*/trials.csv"):
@@ -72,10 +71,10 @@ def _timed(command: Callable[[str, str], list[str]], trials: int) -> Outcome:
     return Outcome(seconds, sum(losses) / trials)
 
 
-def compare(trials: int, rounds: int, peers: Sequence[str]) -> None:
+def compare(work: str, rounds: int, peers: Sequence[str]) -> None:
     """After a first round, only the fastest peer goes on."""
     sides = {
-        name: partial(_timed, command, trials)
+        name: partial(_timed, command, work)
         for name, command in _SIDES.items()
         if name == "trialrun" or name in peers
     }
@@ -84,4 +83,4 @@ def compare(trials: int, rounds: int, peers: Sequence[str]) -> None:
     later = [
         one_round({name: sides[name] for name in ("trialrun", fastest)}) for _ in range(rounds - 1)
     ]
-    report(f"{trials} trials: seconds", [first, *later], is_time=True)
+    report(f"{work}, {len(SWEEPS[work].points)} trials: seconds", [first, *later], is_time=True)
