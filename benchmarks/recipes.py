@@ -73,7 +73,7 @@ def _time_fit(names: Sequence[str], seconds: float) -> dict[str, dict[Tuning, fl
     return rates
 
 
-def _ours(recipe: Recipe, steps: int, home: Path) -> tuple[float, float]:
+def _ours(recipe: Recipe, steps: int, home: Path, *settings: str) -> tuple[float, float]:
     """Steps per second and peak megabytes, with MLflow on and the diagnostics of a long run."""
     id = f"run{len(list(home.glob('*/run*')))}"
     words = [
@@ -84,6 +84,8 @@ def _ours(recipe: Recipe, steps: int, home: Path) -> tuple[float, float]:
         # The start of a long run, so that no time goes into validating and exporting.
         *("train.steps=1000000", "train.eval_every=1000000", f"train.stop_at={steps}"),
         *(f"train.log_every={recipe.stretch}", f"home={home}", "name=recipes", f"id={id}"),
+        *(["data.live=true", "data.test_fraction=0"] if recipe.is_live else []),
+        *settings,
     ]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, "run.py", *words], stdout=log, stderr=log)
@@ -117,10 +119,14 @@ def main() -> None:
             recipe, best = RECIPES[name], max(found, key=found.__getitem__)
             plain, tuned = found[Tuning()], found[best]
             stretches = max(round(3 * arguments.seconds * tuned / recipe.stretch), 8)
-            ours, _ = _ours(recipe, stretches * recipe.stretch, Path(home))
+            steps = stretches * recipe.stretch
+            ours, _ = _ours(recipe, steps, Path(home))
+            setting = "backend.xla=true" if recipe.tries_xla else "backend.threads=1"
+            ours_tuned, _ = _ours(recipe, steps, Path(home), setting)
             print(
                 f"  {name:<12}{ours:>9,.1f}{plain:>9,.1f} ({ours / plain:.2f}x)"
-                f"{tuned:>9,.1f} ({ours / tuned:.2f}x)  {best}",
+                f"{tuned:>9,.1f} ({ours / tuned:.2f}x)  {best}\n"
+                f"  {'':<12}{ours_tuned:>9,.1f} with {setting}",
                 flush=True,
             )
         if "memory" in chosen:

@@ -1,5 +1,7 @@
 """Whether compiling the training loop with XLA pays for itself."""
 
+import math
+
 import keras
 
 from runner.backends.backend import Backend
@@ -38,4 +40,5 @@ def suits_a_gpu(model: keras.Model, backend: Backend) -> bool:
 
 def is_small_on_one_cpu(model: keras.Model, backend: Backend) -> bool:
     is_on_one_cpu = backend.device_kind == "CPU" and backend.replicas == 1
-    return is_on_one_cpu and model.count_params() <= _LARGEST_MODEL_ON_CPU
+    # `count_params` would refuse a model that has only its own step, and so is never built.
+    return is_on_one_cpu and sum(math.prod(w.shape) for w in model.weights) <= _LARGEST_MODEL_ON_CPU

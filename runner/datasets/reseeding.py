@@ -209,7 +209,7 @@ def _move_out_large_constants(graph: Any) -> list[tf.Tensor]:
             if not dtype.is_numpy_compatible:
                 continue
             with tf.device("CPU"):
-                value = tf.constant(_value(node), dtype)
+                value = tf.io.parse_tensor(node.attr["value"].tensor.SerializeToString(), dtype)
                 handles.append(_handle(name, dtype, value.shape))
                 tf.raw_ops.AssignVariableOp(resource=handles[-1], value=value)
             variable = graph.node.add(name=f"{node.name}_variable", op="VarHandleOp")

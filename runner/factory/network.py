@@ -123,6 +123,11 @@ def float32_model(settings: Settings, spec: Spec) -> keras.Model:
         return learner.prepare(new_model(settings, spec), settings.pinned.plan or {})
 
 
+def prepare_xla(model: keras.Model, backend: Backend, step_config: StepConfig) -> None:
+    if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
+        run_xla_kernels_in_order()
+
+
 def new_engine(
     settings: Settings,
     backend: Backend,
@@ -133,7 +138,6 @@ def new_engine(
     step_config: StepConfig,
     inputs: GraphInputs | None = None,
 ) -> Engine:
-    if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
-        run_xla_kernels_in_order()
+    prepare_xla(model, backend, step_config)
     trainable = select_trainable(model, settings.train.trainable)
     return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)

@@ -13,6 +13,7 @@ from runner.config.tree import is_under
 from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
+from runner.factory.network import prepare_xla
 from runner.factory.validation import require_objectives, require_validation
 from runner.hooks.debugging import debugging
 from runner.hooks.summary import Summary
@@ -49,6 +50,7 @@ def parts(
     eager = settings.debugs("eager") or model.run_eagerly
     xla = settings.backend.xla is True and not (eager or settings.debugs("numerics"))
     step_config = replace(step_config, xla=xla, batch_shards=1)
+    prepare_xla(model, backend, step_config)
     batch_size = settings.train.batch_size
     sample = source.stream(step=0, batch_size=batch_size, seed=settings.seed).take(1)
     method = Method(source_extras(source).augment or None)

@@ -137,6 +137,15 @@ def test_large_arrays_and_lookup_tables_survive_being_made_afresh():
     assert (batches["inputs"][..., -1] % 2 == batches["targets"]).all()
 
 
+def test_a_long_list_of_paths_is_made_afresh_too():
+    paths = [f"recordings/speaker/{number:06}.wav" for number in range(4000)]
+    data = tf.data.Dataset.from_tensor_slices((paths, np.arange(4000) % 2))
+    noisy = data.map(lambda path, y: (tf.random.uniform([2]), y)).batch(8)
+    source = opened(lambda: noisy.prefetch(tf.data.AUTOTUNE))
+    assert not source.inexact
+    np.testing.assert_array_equal(inputs_of(source, 1, 2), inputs_of(source, 0, 3)[8:])
+
+
 def test_a_shuffle_alone_is_read_once_and_a_frozen_augmentation_is_warned_of():
     shuffled = opened(lambda: examples().shuffle(20).batch(4))
     assert not isinstance(shuffled, LiveSource)
