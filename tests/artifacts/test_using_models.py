@@ -2,19 +2,13 @@
 
 import base64
 import io
-import json
-import os
 import shutil
-import subprocess
 import sys
-import urllib.request
 import zipfile
-from contextlib import contextmanager, suppress
 
 import mlflow
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -23,9 +17,9 @@ import trialrun
 from runner import serving as serving_code
 from runner.store.folder import folder_at
 from runner.tracking.model import log_model
-from tests.conftest import unused_port
-from tests.harness import ROOT, Project, mlflow_runs, slow_except, wait_for
+from tests.harness import ROOT, Project, mlflow_runs, slow_except
 from tests.samples import BRIEFLY, FRUITS, ON_FRUIT, fruit, write_images
+from tests.served import serving
 
 COLUMNS = ["prediction", *(f"prob_{each}" for each in FRUITS)]
 NEW = fruit(12, seed=1)
@@ -160,45 +154,6 @@ def test_the_archive_made_at_the_end_is_all_that_a_colleague_needs(orchard, expe
     shutil.copy(orchard.path / "out/fruit.tar.gz", project.path)
     done = project("predict", "fruit.tar.gz", orchard.path / "new.csv")
     assert_agree(pd.read_csv(io.StringIO(done.out)), expected)
-
-
-@contextmanager
-def serving(project, uri, tmp_path):
-    """A real `mlflow models serve`, in a folder that has none of the user's code."""
-    port, log = unused_port(), tmp_path / "server.log"
-    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", uri, f"--port={port}"]
-    environment = os.environ | {
-        "MLFLOW_TRACKING_URI": f"sqlite:///{project.home}/mlflow.db",
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
-    }
-
-    def answers():
-        assert server.poll() is None, log.read_text()
-        with suppress(OSError):
-            return urllib.request.urlopen(f"http://127.0.0.1:{port}/ping").read()
-
-    def ask(body, kind):
-        address = f"http://127.0.0.1:{port}/invocations"
-        request = urllib.request.Request(address, body.encode(), {"Content-Type": kind})
-        with urllib.request.urlopen(request) as response:
-            return pd.DataFrame(json.load(response)["predictions"])
-
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*command, "--host=127.0.0.1", "--env-manager=local"],
-            cwd=tmp_path,
-            env=environment,
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        wait_for(answers)
-        yield ask
-    finally:
-        if server.poll() is None:
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.kill()
-        server.wait()
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.artifacts.test_using_models import serving
+from tests.served import serving
 
 pytestmark = pytest.mark.slow
 
