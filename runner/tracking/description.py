@@ -27,6 +27,7 @@ from runner.store.folder import (
     PROVENANCE,
     SAMPLES,
     SIGNATURE,
+    STANDINGS,
     SWEEP_OUTPUTS,
     Folder,
     SweepFolder,
@@ -34,12 +35,16 @@ from runner.store.folder import (
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
 from runner.utils import user_files
+from runner.utils.terminal import number
 
+FOLDED = "mlflow.trialrun."
+"""What bookkeeping tags begin with. MLflow's UI hides those that begin with `mlflow.`."""
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
 BEST_TAG = "trialrun.best."
-KEY_TAG = "trialrun.key"
 SOURCE_RUN_TAG = "trialrun.source_run_id"
+SCORE_TAG = "trialrun.score"
+KEY_TAG = f"{FOLDED}key"
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
 
@@ -55,7 +60,7 @@ NEAREST_STATUS = {
 }
 _FILES = (
     *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, Folder.result_name, SweepFolder.result_name),
-    *(DIFF, LOG, JOURNAL, MISTAKES, EXPLANATION, ENSEMBLE, PLAN, *SWEEP_OUTPUTS),
+    *(DIFF, LOG, JOURNAL, MISTAKES, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
 )
 _PATTERNS = ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt", f"{MEMBERS}/*/*")
 _LONGEST_KEY = 240
@@ -98,16 +103,18 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         "trialrun.status": result.status,
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
-        "trialrun.overrides": " ".join(result.overrides),
-        "trialrun.command": provenance.command,
-        "trialrun.host": provenance.host,
-        "trialrun.weights_sha256": result.weights_sha256 or "",
+        f"{FOLDED}overrides": " ".join(result.overrides),
+        f"{FOLDED}command": provenance.command,
+        f"{FOLDED}host": provenance.host,
+        f"{FOLDED}weights_sha256": result.weights_sha256 or "",
         "mlflow.user": provenance.user,
         "mlflow.source.name": "trialrun",
         "mlflow.source.type": "LOCAL",
     }
     if source := provenance.source:
         facts |= {"trialrun.source": source.id, "trialrun.made_by": source.made_by}
+    if result.best.value is not None:
+        facts[SCORE_TAG] = f"{result.objective.metric} {number(result.best.value)}"
     if provenance.git_commit:
         facts["mlflow.source.git.commit"] = provenance.git_commit
     if isinstance(result, SweepState) and result.winner:
@@ -118,9 +125,25 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         for key, value in config.tree.get("pinned", {}).items()
         if key not in ("plan", "used")
     }
-    known = {"trialrun": pinned, "trialrun.version": provenance.versions}
-    found = _as_text(flatten(config.tree["tracking"]["tags"]) | flatten(known) | changed | facts)
+    known = flatten(pinned | {"version": provenance.versions}, FOLDED)
+    found = _as_text(flatten(config.tree["tracking"]["tags"]) | known | changed | facts)
     return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
+
+
+def is_outdated(key: str, wanted: dict[str, str]) -> bool:
+    """Whether a tag of ours no longer holds, or is one that an earlier release left unfolded."""
+    is_unfolded = key.startswith("trialrun.") and f"mlflow.{key}" in wanted
+    return key not in wanted and (is_unfolded or key.startswith((CHANGED_TAG, BEST_TAG, SCORE_TAG)))
+
+
+def dataset_name(config: Config) -> str:
+    """The data's file or folder, or else its option."""
+    path = config.tree["data"].get("path")
+    paths = [each for each in (path if isinstance(path, list) else [path]) if isinstance(each, str)]
+    if not paths:
+        return str(config.tree["choices"]["data"])
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return run_name((Path(paths[0]).name or paths[0]) + more)
 
 
 def artifacts(folder: Folder) -> dict[str, Path]:

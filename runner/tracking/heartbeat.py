@@ -13,8 +13,9 @@ from mlflow import MlflowClient
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import ConfigError
+from runner.tracking.description import FOLDED
 
-HEARTBEAT_TAG = "trialrun.heartbeat"
+HEARTBEAT_TAG = f"{FOLDED}heartbeat"
 WATCH_SECONDS = 30
 """A heartbeat that is seen to stand still for this long has stopped."""
 _BEAT_SECONDS = 5

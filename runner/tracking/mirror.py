@@ -5,6 +5,7 @@ second, and on a server the two may run side by side.
 """
 
 import fcntl
+import itertools
 import os
 import threading
 import time
@@ -33,7 +34,9 @@ from runner.tracking.description import (
     run_name,
 )
 from runner.tracking.heartbeat import Heartbeat, require_not_alive
+from runner.tracking.links import table
 from runner.tracking.model import Models
+from runner.tracking.notes import NOTE_TAG
 from runner.tracking.runs import Record
 from runner.tracking.sqlite import fastest_runs
 from runner.tracking.store import (
@@ -46,6 +49,7 @@ from runner.tracking.store import (
 )
 from runner.tracking.transfer import Cursor, Transfer, milliseconds
 from runner.tracking.uploads import REPLACES_TAG, Uploaded, Uploads
+from runner.tracking.views import arrange_trials
 from runner.utils.terminal import say, warn
 
 # Runs that start together race to create what they share, such as a dataset, and the losers fail.
@@ -119,10 +123,12 @@ class Mirror:
         experiment = experiment_id(self.client, self.address, (result := top.result()).name)
         parent, is_ours = self._record_one(top, experiment, revive=revive)
         if isinstance(top, SweepFolder) and is_ours:
-            attempt_all(
+            trials = (
                 partial(self._record_trial, trial, parent, done, revive=revive)
                 for trial, done in self._trials(top, self._recorded, lambda _: parent.id)
             )
+            arrange = partial(arrange_trials, self._runs, parent, top, self._on_progress)
+            attempt_all(itertools.chain(trials, [arrange]))
         self._is_over[top] = result.status.is_final
         return parent
 
@@ -140,6 +146,11 @@ class Mirror:
             if is_over:
                 uploads.drop_snapshot()
             uploads.register()
+
+    def table_of(self, sweep: SweepFolder) -> str:
+        """The link to a sweep's trials, from the `#` on."""
+        parent = self.record(sweep, revive=False)
+        return table(parent.experiment, parent.id)
 
     def require_not_elsewhere(self, folder: Folder, on_watch: Callable[[str], None]) -> None:
         """Raise if another copy of the folder has taken over its run, and is alive."""
@@ -262,7 +273,7 @@ class Mirror:
                 return replace(leftover, tags=leftover.tags | tags)
             self._discard(leftover)
         if replaced:
-            tags |= {key: replaced.tags[key] for key in replaced.tags.keys() & {KEY_TAG}}
+            tags |= {key: replaced.tags[key] for key in replaced.tags.keys() & {KEY_TAG, NOTE_TAG}}
             # Until the new run has a checkpoint, a lost machine goes on from the old run's.
             keeps_files = self.address.is_server and "last" in Uploaded.of(replaced).is_spare
             if earlier := replaced.id if keeps_files else replaced.tags.get(REPLACES_TAG):

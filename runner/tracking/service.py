@@ -16,7 +16,6 @@ from runner.tracking.address import Address
 from runner.tracking.heartbeat import Heartbeat
 from runner.tracking.mirror import Mirror, Mirrors
 from runner.tracking.store import is_away
-from runner.tracking.views import sweep_view
 
 _SECONDS_BETWEEN_SYNCS = 2
 _LONGEST_WAIT_SECONDS = 15
@@ -96,7 +95,7 @@ class Service:
             problem = uploader.finish(problem, self._tell)
         if isinstance(folder, SweepFolder) and not problem:
             with suppress(TrialrunError), mirrors.at(Address.of(folder, uri)) as mirror:
-                view = sweep_view(mirror, folder)
+                view = f"/{mirror.table_of(folder)}"
         return {"problem": problem, "view": view, "warnings": mirrors.warnings}
 
     def _is_told_to_finish(self, seconds: float) -> bool:

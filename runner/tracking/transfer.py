@@ -12,6 +12,7 @@ from typing import Any
 
 from mlflow.entities import Metric
 
+from runner.config.tree import flatten
 from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.store import journal
@@ -19,13 +20,14 @@ from runner.store.folder import Folder
 from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
-from runner.tracking.description import BEST_TAG, CHANGED_TAG, NEAREST_STATUS, safe_key
+from runner.tracking.description import FOLDED, NEAREST_STATUS, safe_key
+from runner.tracking.notes import NOTE_TAG, note
 from runner.tracking.runs import Record, Runs
 from runner.tracking.store import attempt_all
 
-RENAMED_TAG = "trialrun.renamed."
+RENAMED_TAG = f"{FOLDED}renamed."
 """Followed by a checksum. It holds the true name of a metric that MLflow knows by another."""
-_CURSOR_TAG = "trialrun.sync"
+_CURSOR_TAG, _EARLIER_CURSOR_TAG = f"{FOLDED}sync", "trialrun.sync"
 _LONGEST_DIGEST = 32
 
 
@@ -44,7 +46,9 @@ class Cursor:
 
     @classmethod
     def of(cls, run: Record) -> "Cursor":
-        return cls(**json.loads(run.tags.get(_CURSOR_TAG, "{}")))
+        return cls(
+            **json.loads(run.tags.get(_CURSOR_TAG) or run.tags.get(_EARLIER_CURSOR_TAG, "{}"))
+        )
 
     def matches(self, lines: bytes) -> bool:
         return zlib.crc32(lines[: self.begun]) == self.checksum
@@ -58,7 +62,7 @@ class Transfer:
     def __init__(
         self, runs: Runs, run: Record, folder: Folder, result: Result, provenance: Provenance
     ) -> None:
-        self._runs, self._run = runs, run
+        self._runs, self._run, self._folder = runs, run, folder
         self._result, self._provenance = result, provenance
         self._config = folder.config()
         with suppress(TrialrunError):
@@ -69,6 +73,7 @@ class Transfer:
         """`lines` is the journal. Whatever the store refuses, the rest is still sent."""
         attempt_all(
             [
+                self._send_note,
                 self._send_dataset,
                 partial(self._send_values, lines, cursor),
                 partial(self._send_description, cursor, links),
@@ -76,11 +81,16 @@ class Transfer:
             ]
         )
 
+    def _send_note(self) -> None:
+        """This goes first, so that a user has the least time to edit it after it was read."""
+        if NOTE_TAG not in flatten(self._config.tree["tracking"]["tags"]):
+            self._send_tags(note(self._run, self._folder, self._config, self._result))
+
     def _send_dataset(self) -> None:
         tree = self._config.tree
         digest = tree.get("pinned", {}).get("data_digest")
         if digest and not self._run.has_dataset:
-            name, data = tree["choices"]["data"], tree["data"]
+            name, data = description.dataset_name(self._config), tree["data"]
             source = json.dumps({"uri": str(data.get("path") or data["_target_"])})
             self._runs.add_dataset(self._run, name, digest[:_LONGEST_DIGEST], source)
 
@@ -106,10 +116,10 @@ class Transfer:
 
     def _send_description(self, cursor: Cursor, links: dict[str, str]) -> None:
         tags = description.tags(self._config, self._provenance, self._result)
-        for key in self._tags.keys() - tags:
-            if key.startswith((CHANGED_TAG, BEST_TAG)):
+        self._send_tags(tags := tags | links | cursor.tag)
+        for key in self._run.tags:
+            if description.is_outdated(key, tags):
                 self._runs.client.delete_tag(self._run.id, key)
-        self._send_tags(tags | links | cursor.tag)
 
     def _send_tags(self, wanted: dict[str, str]) -> None:
         if missing := dict(wanted.items() - self._tags.items()):

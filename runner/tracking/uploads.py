@@ -23,15 +23,16 @@ from runner.store import journal, snapshots
 from runner.store.folder import JOURNAL, LOG, MODEL, Folder
 from runner.store.formats import FORMAT, require_known_format
 from runner.tracking import description
+from runner.tracking.description import FOLDED
 from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
 from runner.tracking.transfer import Cursor
 from runner.utils.redaction import redact_message
 
-REPLACES_TAG = "trialrun.replaces"
+REPLACES_TAG = f"{FOLDED}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
-_UPLOADED_TAG = "trialrun.files"
+_UPLOADED_TAG = f"{FOLDED}files"
 
 Part = Literal["last", "best", "snapshot"]
 _WEIGHTS: tuple[Part, ...] = ("last", "best")

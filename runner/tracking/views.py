@@ -1,37 +1,115 @@
-"""Links that open MLflow's runs table with useful columns. Left alone, it shows none."""
+"""Saved views, which give MLflow's runs table useful columns and its charts useful curves.
+
+Their format is internal to MLflow's UI, so the tests open them in a browser.
+"""
 
 import json
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mlflow import MlflowClient
 
 from runner.config.objective import Objective
 from runner.config.overrides import spell
 from runner.config.tree import Tree
+from runner.core.status import Status
+from runner.errors import DataError
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
-from runner.tracking.description import PARENT_TAG, safe_key
-from runner.tracking.mirror import Mirror
-from runner.tracking.store import experiment_id
+from runner.store.scores import Scores, main_curves, under
+from runner.store.standings import Standings
+from runner.tracking import links
+from runner.tracking.description import FOLDED, PARENT_TAG, safe_key
+from runner.tracking.runs import Record, Runs
+from runner.utils.terminal import number
 
+RANK_TAG = "trialrun.rank"
+MEAN_TAG = "trialrun.mean"
+_ARRANGED_TAG = f"{FOLDED}arranged"
+
+_NAME, _CREATED, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"
 _MOST_SETTINGS = 8
+_MOST_TEST_SCORES = 4
+# In pixels. The room is what a window of 1,400 leaves between MLflow's menu and its side panel,
+# less the checkboxes and the status icon.
+_ROOM, _ICON, _SCORE, _LETTER, _PADDING = 675, 40, 125, 7, 30
+_NARROWEST_SETTING, _WIDEST_SETTING, _WIDEST_NAME = 60, 150, 260
+_NUMBER_ONLY, _WHOLE_ID = 80, 165
 
 
-def experiment_view(mirror: Mirror, members: Sequence[tuple[Folder, Result]]) -> str:
-    """The runs of one experiment, with the settings in which they differ."""
-    newest = members[-1][1]
-    experiment = experiment_id(mirror.client, mirror.address, newest.name)
+def experiment_view(
+    client: MlflowClient, experiment: str, members: Sequence[tuple[Folder, Result]]
+) -> str:
+    """Save a view of an experiment's runs, with the settings that differ, and return its link."""
+    objective = members[-1][1].objective
     settings = _differing([folder.provenance().parameters for folder, _ in members])
-    metrics = dict.fromkeys(name for _, result in members for name in result.metrics)
-    tested = [name for name in metrics if name.startswith("test/")]
-    return _save_view(mirror, experiment, "trialrun", newest.objective, settings, tested)
+    metrics = {name: value for _, result in members for name, value in result.metrics.items()}
+    tested = list(map(_metric, under("test", metrics)))[:_MOST_TEST_SCORES]
+    more = [*tested, "tags.`trialrun.status`"]
+    view = _columns(_best(objective), settings, more, _WHOLE_ID) | _sorted_by(objective)
+    _save(client, experiment, "trialrun", view | _charts(metrics, objective))
+    return links.table(experiment, "trialrun")
 
 
-def sweep_view(mirror: Mirror, folder: SweepFolder) -> str:
-    """The trials of one sweep, with what varied."""
-    parent, config = mirror.sync(folder, revive=False), folder.config()
-    search = f"tags.`{PARENT_TAG}` = '{parent.id}'"
-    settings, objective = list(config.tree["sweep"]["space"]), folder.result().objective
-    return _save_view(mirror, parent.experiment, parent.id, objective, settings, search=search)
+def arrange_trials(
+    runs: Runs, parent: Record, folder: SweepFolder, on_progress: Callable[[], None]
+) -> None:
+    """Save the view of a sweep's trials, under its run's id. With repeats, rank the trials too."""
+    state, space = folder.state(), folder.config().tree["sweep"]["space"]
+    objective, metrics = state.objective, _logged(folder)
+    standings = None if state.status is Status.RUNNING else Standings.read(folder)
+    ranks = _ranks(standings) if standings and standings.has_repeats else {}
+    settings = sorted(space, key=lambda key: key in ("seed", "data.fold"))
+    curves = [_metric(name) for row in main_curves(metrics, objective.metric)[:1] for name in row]
+    more = [*reversed(curves), "tags.`trialrun.status`"]
+    if ranks:
+        rank, mean = f"tags.`{RANK_TAG}`", f"tags.`{MEAN_TAG}`"
+        view = _columns(mean, settings, [_best(objective), *more, rank], _NUMBER_ONLY)
+        view |= {"orderByKey": rank, "orderByAsc": True}
+    else:
+        view = _columns(_best(objective), settings, more, _NUMBER_ONLY) | _sorted_by(objective)
+    view |= _charts(metrics, objective) | {"searchFilter": f"tags.`{PARENT_TAG}` = '{parent.id}'"}
+    stamp = str(zlib.crc32(json.dumps([view, ranks, ranks and state.updated]).encode()))
+    if parent.tags.get(_ARRANGED_TAG) == stamp:
+        return
+    _save(runs.client, parent.experiment, parent.id, view)
+    with runs.together():
+        for trial, tags in ranks.items():
+            with suppress(DataError):  # Recording the trial reports it.
+                run = runs.find(parent.experiment, folder.trial(trial).provenance().uuid)
+                if run and not run.is_deleted and not tags.items() <= run.tags.items():
+                    runs.set_tags(run, tags)
+            on_progress()
+        runs.set_tags(parent, {_ARRANGED_TAG: stamp})
+
+
+def _logged(folder: SweepFolder) -> Scores:
+    """The metrics of the first trial that has a score."""
+    for trial in map(folder.trial, folder.trial_numbers()):
+        with suppress(DataError):
+            if (result := trial.result()).best.value is not None:
+                return result.metrics
+    return {}
+
+
+def _ranks(standings: Standings) -> dict[int, dict[str, str]]:
+    """Each trial's tags. They are not metrics, since more seeds change them.
+
+    A rank of 02.1 is the best trial of the second config. MLflow sorts tags as text.
+    """
+    configs, tags = standings.configs, {}
+    digits = len(str(len(configs))), len(str(max(len(config.trials) for config in configs)))
+    for rank, config in enumerate(configs, 1):
+        spread = "" if config.spread is None else f" ± {number(config.spread, 2)}"
+        for place, trial in enumerate(config.trials, 1):
+            tags[trial] = {
+                RANK_TAG: f"{rank:0{digits[0]}}.{place:0{digits[1]}}",
+                MEAN_TAG: number(config.mean) + spread,
+            }
+    return tags
 
 
 def _differing(parameters: Sequence[Tree]) -> list[str]:
@@ -43,28 +121,64 @@ def _differing(parameters: Sequence[Tree]) -> list[str]:
     return [key for key in values if len(values[key]) > 1 and not key.endswith("_target_")]
 
 
-def _save_view(
-    mirror: Mirror,
-    experiment: str,
-    key: str,
-    objective: Objective,
-    settings: Sequence[str],
-    more_metrics: Iterable[str] = (),
-    search: str = "",
-) -> str:
-    """Store a table sorted by the objective, and return the part of its link after the host."""
-    best = f"metrics.`{safe_key(f'best/{objective.metric}')}`"
-    view = {
-        "selectedColumns": [
-            "attributes.`Models`",
-            "tags.`trialrun.status`",
-            best,
-            *(f"metrics.`{safe_key(name)}`" for name in more_metrics),
-            *(f"params.`{safe_key(name)}`" for name in settings[:_MOST_SETTINGS]),
-        ],
-        "orderByKey": best,
-        "orderByAsc": objective.mode == "min",
-        "searchFilter": search,
+def _metric(name: str) -> str:
+    return f"metrics.`{safe_key(name)}`"
+
+
+def _best(objective: Objective) -> str:
+    return _metric(f"best/{objective.metric}")
+
+
+def _sorted_by(objective: Objective) -> dict[str, Any]:
+    return {"orderByKey": _best(objective), "orderByAsc": objective.mode == "min"}
+
+
+def _columns(
+    score: str, settings: Sequence[str], more: Sequence[str], narrowest_name: int
+) -> dict[str, Any]:
+    """The score and the settings get the room that is seen without scrolling. `more` follows."""
+    wanted = {
+        f"params.`{safe_key(key)}`": min(_WIDEST_SETTING, _PADDING + _LETTER * max(len(key), 6))
+        for key in settings[:_MOST_SETTINGS]
     }
-    mirror.client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
-    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={key}"
+    share = min(1, (_ROOM - _SCORE - narrowest_name) / max(1, sum(wanted.values())))
+    widths = {key: max(_NARROWEST_SETTING, int(share * width)) for key, width in wanted.items()}
+    spare = _ROOM - _SCORE - sum(widths.values())
+    name = max(narrowest_name, min(_WIDEST_NAME, spare - _SCORE))
+    selected = [score, *widths, *more, "attributes.`Models`"]
+    return {
+        "selectedColumns": selected,
+        "columnOrder": [_NAME, _CREATED, *selected, _DURATION],
+        "columnWidths": {_NAME: name, _CREATED: _ICON, score: _SCORE} | widths,
+    }
+
+
+def _charts(metrics: Scores, objective: Objective) -> dict[str, Any]:
+    """A first section of charts. MLflow adds its own for the other metrics."""
+    section = {"uuid": "curves", "name": "Training and validation", "columns": 2, "cardHeight": 300}
+    charts = []
+    for row in main_curves(metrics, objective.metric):
+        # On a linear scale, a loss's first steps flatten the rest, where overfitting shows.
+        is_log = all(name.endswith("loss") and (metrics[name] or 0) > 0 for name in row)
+        charts += [
+            {
+                "uuid": f"curve-{safe_key(name)}",
+                "type": "LINE",
+                "metricKey": safe_key(name),
+                "metricSectionId": section["uuid"],
+                "xAxisKey": "step",
+                "scaleType": "log" if is_log else "linear",
+                "lineSmoothness": 0,
+                "displayPoints": False,
+            }
+            for name in row
+        ]
+    return {
+        "compareRunCharts": charts,
+        "compareRunSections": [section | {"display": True, "isReordered": True}],
+        "isAccordionReordered": True,
+    }
+
+
+def _save(client: MlflowClient, experiment: str, key: str, view: dict[str, Any]) -> None:
+    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))

@@ -127,7 +127,7 @@ def _pull_the_plug(running):
 
 
 def _is_complete(top):
-    files = top.data.tags.get("trialrun.files", "")
+    files = top.data.tags.get("mlflow.trialrun.files", "")
     return bool(files) and '"snapshot"' not in files
 
 

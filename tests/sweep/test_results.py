@@ -30,6 +30,20 @@ def digests(sweep):
     }
 
 
+def by_mean(sweep):
+    """The trials' numbers, by their config's mean and then by their own score."""
+
+    def place(row):
+        same = [
+            float(other["val/loss"])
+            for other in sweep.table
+            if all(other[key] == row[key] for key in ("optimizer", "optimizer.lr"))
+        ]
+        return statistics.mean(same), float(row["val/loss"])
+
+    return [row["trial"] for row in sorted(sweep.table, key=place)]
+
+
 def test_configs_are_ranked_by_their_mean_over_seeds(grid, shared_project):
     assert grid.done.out == "swept\n"
     scores = {}
@@ -107,27 +121,40 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(grid, shared_project):
     assert parent.data.tags["trialrun.best.optimizer"] == "adam"
     names = {each.path for each in client.list_artifacts(parent.info.run_id)}
     assert {"report.html", "trials.csv", "best.yaml"} <= names
+    ranked = sorted(children, key=lambda child: child.data.tags["trialrun.rank"])
+    assert [child.info.run_name.split()[0] for child in ranked] == by_mean(grid)
+    for text in (ranked[-1].data.tags["trialrun.mean"], "runner-up", "test/accuracy"):
+        assert text in parent.data.tags["mlflow.note.content"]
     (model,) = client.search_logged_models([parent.info.experiment_id])
     assert model.source_run_id == children[grid.state["winner"]["trial"]].info.run_id
     assert shared_project("show", children[3].info.run_id, "--json").json["id"] == "swept/3"
 
 
 @pytest.mark.slow
-def test_the_closing_link_opens_the_trials_in_order(grid, shared_project, page):
+def test_the_closing_link_shows_the_winner_its_margin_and_its_curves(grid, shared_project, page):
     port = unused_port()
     running = shared_project.start("ui", "--port", port)
     running.until(lambda: "Ctrl-C" in running.read("err"))
+    page.set_viewport_size({"width": 1400, "height": 900})
     page.goto(re.search(r"http://\S+", grid.done.err)[0].replace(":5000", f":{port}"))
-    links = page.get_by_role("link", name=re.compile("^optimizer="))
+    links = page.get_by_role("link", name=re.compile(r"^\d optimizer="))
     links.nth(7).wait_for()
-    shown = [
-        link.inner_text() for link in sorted(links.all(), key=lambda link: link.bounding_box()["y"])
-    ]
-    ranked = sorted(grid.table, key=lambda row: float(row["val/loss"]))
-    assert shown == [
-        f"optimizer={row['optimizer']} optimizer.lr={row['optimizer.lr']} seed={row['seed']}"
-        for row in ranked
-    ]
+    rows = sorted(links.all(), key=lambda link: link.bounding_box()["y"])
+    assert [link.inner_text().split()[0] for link in rows] == by_mean(grid)
+    table = page.locator(".ag-root").bounding_box()
+    for column in ("tags.`trialrun.mean`", "params.`optimizer.lr`", "params.`seed`"):
+        box = page.locator(f'.ag-header-cell[col-id="{column}"]').bounding_box()
+        assert box["x"] + box["width"] <= table["x"] + table["width"]
+
+    page.locator("label:has(input[value=CHART])").click()
+    page.locator(".js-plotly-plot path.js-line").first.wait_for(state="attached")
+    titles = page.get_by_role("heading", name=re.compile("/")).all_inner_texts()
+    assert titles[:2] == ["train/data_loss", "val/loss"]
+
+    page.get_by_role("link", name=re.compile(f"^{grid.state['winner']['trial']} ")).click()
+    curves = page.get_by_role("link", name="train/data_loss and val/loss")
+    page.goto(f"http://127.0.0.1:{port}/{curves.get_attribute('href')}")
+    page.locator(".js-plotly-plot .scatterlayer .trace").nth(1).wait_for(state="attached")
     running.signal(signal.SIGINT)
 
 

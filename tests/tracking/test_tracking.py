@@ -56,8 +56,8 @@ def test_everything_about_a_run_is_recorded(tracked):
         "me",
         git(tracked, "rev-parse", "HEAD"),
     )
-    assert "optimizer=momentum" in tags["trialrun.command"]
-    assert tags["trialrun.version.mlflow"] == mlflow.__version__
+    assert "optimizer=momentum" in tags["mlflow.trialrun.command"]
+    assert tags["mlflow.trialrun.version.mlflow"] == mlflow.__version__
     assert found.data.metrics["best/val/loss"] == run.result["best"]["value"]
     assert found.data.metrics["system/memory_megabytes"] > 100
     source = digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)

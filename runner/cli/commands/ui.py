@@ -107,18 +107,23 @@ def _recorded_at(address: Address, home: Home) -> list[tuple[Folder, Result]]:
 
 def _print_links(server: Server, mirror: "Mirror", results: list[tuple[Folder, Result]]) -> None:
     """A link for each experiment, the most recently used first, and one for the newest sweep."""
-    from runner.tracking.views import experiment_view, sweep_view
+    from runner.tracking.store import experiment_id
+    from runner.tracking.views import experiment_view
+
+    def table_of(name: str) -> str:
+        members = [(folder, result) for folder, result in results if result.name == name]
+        experiment = experiment_id(mirror.client, mirror.address, name)
+        return experiment_view(mirror.client, experiment, members)
 
     if not results:
         print(server.url, flush=True)
     views = {}
     for name in dict.fromkeys(result.name for _, result in reversed(results)):
-        members = [(folder, result) for folder, result in results if result.name == name]
-        views[name] = partial(experiment_view, mirror, members)
+        views[name] = partial(table_of, name)
     for sweep in [folder for folder, _ in results if isinstance(folder, SweepFolder)][-1:]:
-        views[f"the trials of {sweep.ref}"] = partial(sweep_view, mirror, sweep)
+        views[f"the trials of {sweep.ref}"] = partial(mirror.table_of, sweep)
     for title, view in views.items():
         with suppress(TrialrunError):  # A deleted experiment has had its warning.
-            url = server.url + view()
+            url = f"{server.url}/{view()}"
             say(f"{title}:")
             print(url, flush=True)

@@ -1,0 +1,193 @@
+"""The description at the top of a run's page in MLflow, in Markdown.
+
+Ours lies between two comments, the second with its checksum. Text around them is a user's and is
+kept. If they have changed or removed our part, the whole description is theirs from then on.
+"""
+
+import re
+import shlex
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from runner.config.config import Config
+from runner.config.overrides import key_of
+from runner.core.status import Status
+from runner.errors import TrialrunError
+from runner.store.folder import MODEL, PLOTS, REPORT, Folder, SweepFolder
+from runner.store.result import Result, SweepState
+from runner.store.scores import main_curves, tested_scores, validation_scores
+from runner.store.standings import Standings
+from runner.tracking import links
+from runner.tracking.runs import Record
+from runner.utils.terminal import number, printable
+
+NOTE_TAG = "mlflow.note.content"
+
+_OPENING = "<!-- Written by trialrun. Add your own text above or below. -->\n\n"
+_OURS = re.compile(rf"{re.escape(_OPENING)}(.*)\n\n<!-- trialrun ([0-9a-f]{{8}}) -->", re.DOTALL)
+# MLflow 2 cuts a tag at 5,000 characters. Ours leaves room for a user's text.
+_LONGEST_NOTE = 5000
+_LONGEST_OWN_PART = 3800
+_LONGEST_LINE = 600
+_MOST_CONFIGS = 8
+_MOST_SCORES = 16
+_MARKDOWN = re.compile(r"[<&|*`\\\n]|(?<=\])\(")
+
+
+def note(run: Record, folder: Folder, config: Config, result: Result) -> dict[str, str]:
+    """The tag with an up-to-date description, unless that would change what a user wrote."""
+    present = run.tags.get(NOTE_TAG, "")
+    found = _OURS.search(present)
+    if present.strip() and not (found and _checksum(found[1]) == found[2]):
+        return {}
+    before, after = (present[: found.start()], present[found.end() :]) if found else ("", "")
+    text = ""
+    for part in filter(None, _parts(run, folder, config, result)):
+        if len(longer := f"{text}\n\n{part}".lstrip()) <= _LONGEST_OWN_PART:
+            text = longer
+    whole = f"{before}{_OPENING}{text}\n\n<!-- trialrun {_checksum(text)} -->{after}"
+    return {NOTE_TAG: whole} if len(whole) <= _LONGEST_NOTE else {}
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Iterator[str]:
+    """The paragraphs. MLflow shows only the first few lines until it is asked for more."""
+    if isinstance(folder, SweepFolder) and isinstance(result, SweepState):
+        yield from _of_a_sweep(run, folder, result)
+    else:
+        yield from _of_a_run(run, folder, result)
+    source = folder.provenance().source
+    origin = f"The {source.made_by} of {_text(source.id)}, started" if source else "Started"
+    yield f"{origin} with:\n\n{_code([shlex.join(result.overrides) or 'no overrides'])}"
+    yield f"To use it:\n\n{_code(_commands(folder, config, result, may_rerun=not source))}"
+    if (folder.path / PLOTS / "curves.png").exists():
+        yield f"![Curves](get-artifact?path={PLOTS}/curves.png&run_uuid={run.id})"
+
+
+def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
+    best, rows = result.best, main_curves(result.metrics, result.objective.metric)
+    last = {name: value for name, value in result.metrics.items() if not name.startswith("test/")}
+    reached = f" at step {result.step:,}" if result.step else ""
+    headline = [f"{_status(result)}{reached}{_reason(result)}"]
+    if best.value is not None:
+        moment = f" at the best step, {best.step:,}" if best.step else ""
+        headline.insert(0, f"{_score(result)}{moment}.")
+    if rows and result.step:
+        values = " and ".join(f"{_text(name)} {number(last[name])}" for name in rows[0])
+        pages = (f"[{_text(' and '.join(row))}]({links.curves(run, row)})" for row in rows)
+        headline.append(f"The last values are {values}.\nCurves: {', '.join(pages)}")
+    yield " ".join(headline)
+    yield _warning(result)
+    at_best = validation_scores(folder, result) | tested_scores(result)
+    names = [*at_best, *(name for row in rows for name in row if name not in at_best)]
+    columns = {"best weights": at_best} | ({"last step": last} if result.step else {})
+    yield _scores(result, names, columns)
+
+
+def _of_a_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator[str]:
+    pages = {
+        "Table of trials": links.table(run.experiment, run.id),
+        "Curves": links.charts(run.experiment, run.id),
+        **({"Report": links.artifact(run, REPORT)} if (folder.path / REPORT).exists() else {}),
+    }
+    counts = ", ".join(f"{count} {status}" for status, count in state.counts.items())
+    progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}. "
+    progress += " · ".join(f"[{title}]({link})" for title, link in pages.items())
+    if state.status is Status.RUNNING or not state.winner:
+        yield progress
+        return
+    standings = None
+    with suppress(TrialrunError):
+        standings = Standings.read(folder)
+    step = "" if state.best.step is None else f", whose best step is {state.best.step:,}"
+    headline = f"{_score(state)} for the config of trial {state.winner.trial}{step}."
+    yield f"{' '.join([headline, *_margin(standings)])}\n{progress}"
+    yield _warning(state)
+    if standings:
+        rows = [config.cells for config in standings.configs[:_MOST_CONFIGS]]
+        yield _table(standings.headings, rows)
+    scores = validation_scores(folder, state) | tested_scores(state)
+    yield _scores(state, list(scores), {"mean of the best config": scores})
+
+
+def _margin(standings: Standings | None) -> Iterator[str]:
+    if standings and standings.verdict:  # It has one if there is a runner-up to speak of.
+        first, second = (config.mean or 0.0 for config in standings.configs[:2])
+        yield f"The runner-up has {number(second)} ({number(second - first, 2, '+')})."
+        yield standings.verdict
+
+
+def _score(result: Result) -> str:
+    metric = result.objective.metric
+    score, guessed = f"**{_text(metric)} {number(result.best.value)}**", f"baseline/{metric}"
+    has_baseline = result.baseline and guessed in result.metrics
+    return f"{score} (baseline {number(result.metrics[guessed])})" if has_baseline else score
+
+
+def _warning(result: Result) -> str:
+    splits = " or ".join(result.baseline.unbeaten) if result.baseline else ""
+    return splits and f"**The model does not beat the baseline by more than chance on {splits}.**"
+
+
+def _status(result: Result) -> str:
+    return result.status.replace("_", " ").capitalize()
+
+
+def _reason(result: Result) -> str:
+    is_plain = not result.reason or (result.status is Status.FINISHED and not result.exit_code)
+    return "." if is_plain else f": {_text(result.reason).rstrip('.')}."
+
+
+def _scores(
+    result: Result, names: Sequence[str], columns: dict[str, dict[str, float | None]]
+) -> str:
+    if result.baseline:
+        keys = {name: f"baseline/{name}" for name in names}
+        guessed = {name: result.metrics[key] for name, key in keys.items() if key in result.metrics}
+        columns = columns | {f"baseline: {result.baseline.name}": guessed}
+    rows = [
+        [name, *(number(column[name]) if name in column else "" for column in columns.values())]
+        for name in names[:_MOST_SCORES]
+    ]
+    return _table(["metric", *columns], rows)
+
+
+def _commands(folder: Folder, config: Config, result: Result, *, may_rerun: bool) -> list[str]:
+    ref = shlex.quote(f"{result.name}/{result.id}")
+    commands = [f"show {ref}"]
+    if result.status is Status.DIVERGED and not isinstance(result, SweepState):
+        commands.append(f"postmortem {ref}")
+    elif not (result.status.is_final or result.status is Status.RUNNING or folder.sweep):
+        commands.append(f"resume {ref}")
+    if (folder.path / MODEL).exists() or getattr(result, "winner", None):
+        commands += [f"evaluate {ref}", f"predict {ref} INPUT"]
+    if may_rerun:
+        commands.append(f"rerun {ref}")
+    typed = (folder.sweep.result() if folder.sweep else result).overrides
+    home = f" --home {shlex.quote(config.tree['home'])}" if "home" in map(key_of, typed) else ""
+    return [f"trialrun {command}{home}" for command in commands]
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    # MLflow leaves no space between columns.
+    lines = [[f"{_text(cell)} &emsp;" for cell in row] for row in (headings, *rows)]
+    lines.insert(1, ["---"] * len(headings))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _code(lines: Sequence[str]) -> str:
+    return "\n".join("    " + _cut(line).replace("\n", " ") for line in lines)
+
+
+def _text(text: str) -> str:
+    """A name or a value, in which nothing is taken for Markdown or HTML."""
+    return _MARKDOWN.sub(lambda match: f"&#{ord(match[0])};", _cut(text))
+
+
+def _cut(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
