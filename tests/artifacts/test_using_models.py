@@ -16,7 +16,8 @@ from PIL import Image
 import trialrun
 from runner import serving as serving_code
 from runner.store.folder import folder_at
-from runner.tracking.model import log_model
+from runner.tracking.model import Models
+from runner.tracking.runs import Record, Runs
 from tests.harness import ROOT, Project, mlflow_runs, slow_except
 from tests.samples import BRIEFLY, FRUITS, ON_FRUIT, fruit, write_images
 from tests.served import serving
@@ -256,7 +257,7 @@ def test_logged_models_with_different_serving_code_each_run_their_own(tracked, m
 
     def log_and_load():
         run = client.create_run(experiment)
-        log_model(client, run, folder, 0)
+        Models(Runs(client)).log(Record.of(run), folder, 0)
         (output,) = client.get_run(run.info.run_id).outputs.model_outputs
         return mlflow.pyfunc.load_model(client.get_logged_model(output.model_id).artifact_location)
 
