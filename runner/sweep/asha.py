@@ -48,17 +48,18 @@ class Asha(BestSoFar):
         if is_closing:
             # Rounding up gives every rung a leader, so that some config is trained in full. A
             # rung is closed only once everything that is bound for it has arrived.
-            awaited = self._lowest_awaited()
-            rungs = [rung for rung in rungs if rung < awaited]
+            rungs = list(filter(self._is_full, rungs))
         for rung in rungs if is_closing else reversed(rungs):
             for candidate in self._leaders(rung, math.ceil if is_closing else math.floor):
                 if candidate in waiting and self._rung_of(candidate) == rung:
                     yield candidate
 
-    def _lowest_awaited(self) -> float:
-        rungs = {config: self._rung_of(config) for config in self._table.candidates.values()}
-        awaited = (rung for config, rung in rungs.items() if not self._has_reached(config, rung))
-        return min(awaited, default=math.inf)
+    def _is_full(self, rung: int) -> bool:
+        baseline = self._table.baseline
+        return all(
+            self._has_reached(one, rung if one is baseline else min(rung, self._rung_of(one)))
+            for one in self._table.candidates.values()
+        )
 
     def _leaders(self, rung: int, rounded: Callable[[float], int]) -> list[Candidate]:
         def standing(candidate: Candidate) -> tuple[bool, float]:

@@ -17,7 +17,7 @@ from runner.run.early_data import check_data_early
 from runner.run.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
-from runner.sweep.space import Point, label_of
+from runner.sweep.space import Axis, Point, label_of
 from runner.utils.redaction import redact_values
 
 _PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWith)).values())]
@@ -28,18 +28,27 @@ def probe_points(plan: Plan) -> Iterator[Point]:
     """The points that check a search: every setting's bounds, under every choice of groups."""
     if plan.baseline is not None:
         yield plan.baseline
+        # A default space has many keys. Moving them all at once takes far fewer builds.
+        probes = {axis.key: _probes(axis) for axis in plan.settings_axes}
+        for index in range(max(map(len, probes.values()))):
+            yield plan.applicable({key: of[index % len(of)] for key, of in probes.items()})
+        return
     groups = plan.group_axes
     for options in itertools.product(*(axis.dimension.bounds for axis in groups)):
         first = {axis.key: axis.dimension.bounds[0] for axis in plan.settings_axes}
         first |= {axis.key: option for axis, option in zip(groups, options, strict=True)}
         yield plan.applicable(first)
         for axis in plan.settings_axes:
-            low, *others = axis.dimension.bounds
-            if math.isinf(axis.dimension.size):  # Its bounds may be whole, but its draws are not.
-                others.append(low + _SOMEWHERE_INSIDE * (others[0] - low))
             enabling = plan.enabling(axis.key)
-            for value in [low, *others] if enabling else others:
+            for value in _probes(axis)[0 if enabling else 1 :]:
                 yield plan.applicable(first | enabling | {axis.key: value})
+
+
+def _probes(axis: Axis) -> list[Any]:
+    bounds = axis.dimension.bounds
+    if math.isinf(axis.dimension.size):  # Its bounds may be whole, but its draws are not.
+        return [*bounds, bounds[0] + _SOMEWHERE_INSIDE * (bounds[1] - bounds[0])]
+    return bounds
 
 
 class Problems:
