@@ -13,7 +13,7 @@ _LAYOUT = {"workflowType": "machine_learning"}
 
 def table(experiment: str, view: str) -> str:
     """The runs table, as a saved view arranges it."""
-    return _link(f"experiments/{experiment}/runs", viewStateShareKey=view)
+    return _link(f"experiments/{experiment}/runs", **_LAYOUT, viewStateShareKey=view)
 
 
 def charts(experiment: str, view: str) -> str:
@@ -24,12 +24,13 @@ def curves(run: Record, metrics: Sequence[str]) -> str:
     """Several metrics of a run in one chart."""
     keys = list(map(safe_key, metrics))
     query = {
-        "runs": [run.id],
+        "runs": [run.id],  # The page finds this only if it comes first.
         "metric": keys[-1],
         "experiments": [run.experiment],
         "plot_metric_keys": keys,
     }
-    return _link("metric", **{name: json.dumps(value) for name, value in query.items()})
+    as_json = {name: json.dumps(value) for name, value in query.items()}
+    return _link("metric", **as_json, x_axis="step")
 
 
 def artifact(run: Record, path: str) -> str:
@@ -37,4 +38,4 @@ def artifact(run: Record, path: str) -> str:
 
 
 def _link(page: str, **query: str) -> str:
-    return f"#/{page}?{urlencode(_LAYOUT | query, quote_via=quote)}"
+    return f"#/{page}?{urlencode(query | _LAYOUT, quote_via=quote)}"

@@ -14,7 +14,7 @@ from runner.config.config import Config
 from runner.config.overrides import key_of
 from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.store.folder import MODEL, PLOTS, REPORT, Folder, SweepFolder
+from runner.store.folder import MODEL, REPORT, Folder, SweepFolder
 from runner.store.result import Result, SweepState
 from runner.store.scores import main_curves, tested_scores, validation_scores
 from runner.store.standings import Standings
@@ -55,32 +55,34 @@ def _checksum(text: str) -> str:
 
 
 def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Iterator[str]:
-    """The paragraphs. MLflow shows only the first few lines until it is asked for more."""
+    """The paragraphs. Until it is unfolded, MLflow shows four lines, and links work in two."""
     if isinstance(folder, SweepFolder) and isinstance(result, SweepState):
         yield from _of_a_sweep(run, folder, result)
     else:
         yield from _of_a_run(run, folder, result)
     source = folder.provenance().source
     origin = f"The {source.made_by} of {_text(source.id)}, started" if source else "Started"
-    yield f"{origin} with:\n\n{_code([shlex.join(result.overrides) or 'no overrides'])}"
-    yield f"To use it:\n\n{_code(_commands(folder, config, result, may_rerun=not source))}"
-    if (folder.path / PLOTS / "curves.png").exists():
-        yield f"![Curves](get-artifact?path={PLOTS}/curves.png&run_uuid={run.id})"
+    # Not as a block of code, which does not wrap and would widen the whole page.
+    typed = re.sub(r"[`\n]", " ", _cut(shlex.join(result.overrides)))
+    yield f"{origin} with `{typed}`" if typed else f"{origin} with no overrides."
+    commands = _commands(folder, config, result, may_rerun=not source)
+    yield "To use it:\n\n" + "\n".join(f"    {printable(command)}" for command in commands)
 
 
 def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     best, rows = result.best, main_curves(result.metrics, result.objective.metric)
     last = {name: value for name, value in result.metrics.items() if not name.startswith("test/")}
     reached = f" at step {result.step:,}" if result.step else ""
-    headline = [f"{_status(result)}{reached}{_reason(result)}"]
+    headline, ending = [], f"{_status(result)}{reached}{_reason(result)}"
     if best.value is not None:
         moment = f" at the best step, {best.step:,}" if best.step else ""
-        headline.insert(0, f"{_score(result)}{moment}.")
+        headline.append(f"{_score(result)}{moment}.")
     if rows and result.step:
+        pages = (f"[{_text(row[-1].partition('/')[2])}]({links.curves(run, row)})" for row in rows)
+        headline.append(f"Curves: {', '.join(pages)}")
         values = " and ".join(f"{_text(name)} {number(last[name])}" for name in rows[0])
-        pages = (f"[{_text(' and '.join(row))}]({links.curves(run, row)})" for row in rows)
-        headline.append(f"The last values are {values}.\nCurves: {', '.join(pages)}")
-    yield " ".join(headline)
+        ending += f" Last values: {values}."
+    yield f"{' '.join(headline)}\n{ending}".lstrip()
     yield _warning(result)
     at_best = validation_scores(folder, result) | tested_scores(result)
     names = [*at_best, *(name for row in rows for name in row if name not in at_best)]
@@ -95,17 +97,17 @@ def _of_a_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator
         **({"Report": links.artifact(run, REPORT)} if (folder.path / REPORT).exists() else {}),
     }
     counts = ", ".join(f"{count} {status}" for status, count in state.counts.items())
-    progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}. "
-    progress += " · ".join(f"[{title}]({link})" for title, link in pages.items())
+    progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}."
+    menu = " · ".join(f"[{title}]({link})" for title, link in pages.items())
     if state.status is Status.RUNNING or not state.winner:
-        yield progress
+        yield f"{progress} {menu}"
         return
     standings = None
     with suppress(TrialrunError):
         standings = Standings.read(folder)
-    step = "" if state.best.step is None else f", whose best step is {state.best.step:,}"
-    headline = f"{_score(state)} for the config of trial {state.winner.trial}{step}."
-    yield f"{' '.join([headline, *_margin(standings)])}\n{progress}"
+    step = f" The best step of trial {state.winner.trial} is {number(state.best.step)}."
+    headline = f"{_score(state)} for the config of trial {state.winner.trial}. {menu}"
+    yield f"{headline}\n{' '.join([*_margin(standings), progress])}{step}"
     yield _warning(state)
     if standings:
         rows = [config.cells for config in standings.configs[:_MOST_CONFIGS]]
@@ -177,10 +179,6 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[f"{_text(cell)} &emsp;" for cell in row] for row in (headings, *rows)]
     lines.insert(1, ["---"] * len(headings))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
-
-
-def _code(lines: Sequence[str]) -> str:
-    return "\n".join("    " + _cut(line).replace("\n", " ") for line in lines)
 
 
 def _text(text: str) -> str:

@@ -50,6 +50,8 @@ def experiment_view(
     tested = list(map(_metric, under("test", metrics)))[:_MOST_TEST_SCORES]
     more = [*tested, "tags.`trialrun.status`"]
     view = _columns(_best(objective), settings, more, _WHOLE_ID) | _sorted_by(objective)
+    # A sweep stands there with its mean, and its luckiest seed must not stand above it.
+    view["searchFilter"] = f"tags.`{PARENT_TAG}` IS NULL"
     _save(client, experiment, "trialrun", view | _charts(metrics, objective))
     return links.table(experiment, "trialrun")
 

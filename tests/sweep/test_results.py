@@ -148,13 +148,15 @@ def test_the_closing_link_shows_the_winner_its_margin_and_its_curves(grid, share
 
     page.locator("label:has(input[value=CHART])").click()
     page.locator(".js-plotly-plot path.js-line").first.wait_for(state="attached")
-    titles = page.get_by_role("heading", name=re.compile("/")).all_inner_texts()
+    titles = page.get_by_role("heading", name=re.compile("loss|step")).all_inner_texts()
     assert titles[:2] == ["train/data_loss", "val/loss"]
 
     page.get_by_role("link", name=re.compile(f"^{grid.state['winner']['trial']} ")).click()
-    curves = page.get_by_role("link", name="train/data_loss and val/loss")
-    page.goto(f"http://127.0.0.1:{port}/{curves.get_attribute('href')}")
-    page.locator(".js-plotly-plot .scatterlayer .trace").nth(1).wait_for(state="attached")
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="loss", exact=True).click()
+    opened.value.locator(".js-plotly-plot .scatterlayer .trace").nth(1).wait_for(
+        state="attached", timeout=90_000
+    )
     running.signal(signal.SIGINT)
 
 
