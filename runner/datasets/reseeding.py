@@ -31,6 +31,7 @@ _SEED_INPUT = {
     "RandomDatasetV2": 0,
 }
 _WITH_SEED_GENERATOR = ("ShuffleDatasetV3", "ShuffleAndRepeatDatasetV2", "RandomDatasetV2")
+_ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
 
 
 class DatasetGraph:
@@ -53,17 +54,17 @@ class DatasetGraph:
         self._graph = tf.compat.v1.GraphDef.FromString(graph.SerializeToString())
         top = {node.name: node for node in self._graph.node}
         # What a cache holds must be the same whichever epoch fills it.
-        caches = [node for node in top.values() if node.op.startswith("CacheDataset")]
+        caches = [name for name, node in top.items() if node.op.startswith("CacheDataset")]
         self._cached = _upstream(self._graph, caches)
         fresh = [node for owner, node in _nodes(self._graph) if owner not in self._cached]
-        seeds = {node.name for node in _variable_values(self._graph) if _is_seed_state(node)}
+        self._seeds = seeds = _seed_states(self._graph)
         self.is_random = bool(seeds - self._cached) or any(map(_draws, fresh))
         self.runs_python = any("PyFunc" in node.op for node in fresh)
         self.copies_variables = any(
             node.name not in seeds for node in _variable_values(self._graph)
         )
         repeats = [node for node in top.values() if node.op == "RepeatDataset"]
-        cut = _upstream(self._graph, [node for node in top.values() if "Take" in node.op])
+        cut = _upstream(self._graph, [name for name, node in top.items() if "Take" in node.op])
         self.is_endless = any(
             _value(top[node.input[1]]) < 0 for node in repeats if node.name not in cut
         )
@@ -115,9 +116,11 @@ class DatasetGraph:
                     # The original's generator counts its passes, so this one gets its own.
                     own = nodes.add(name=f"{node.name}_generator", op="DummySeedGenerator")
                     node.input[-1] = own.name
-        for node in filter(_is_seed_state, _variable_values(graph)):
+        for node in (node for node in graph.node if node.name in self._seeds):
             state = _value(node)
-            _set_value(node, np.array([mixed(node.name, state[0]), 0], state.dtype))
+            new = mixed(node.name, state[0])
+            # Keras keeps a seed and a counter. TensorFlow keeps a counter of two words, and a key.
+            _set_value(node, np.array([new, 0] if len(state) == 2 else [0, 0, new], state.dtype))
         # Two passes that overlap must not share the state of a random layer.
         assigned = {node.input[0] for node in graph.node if node.op == "AssignVariableOp"}
         names = []
@@ -140,16 +143,19 @@ def _nodes(graph: Any) -> Iterator[tuple[str, Node]]:
     return ((owner or node.name, node) for nodes, owner in _bodies(graph) for node in nodes)
 
 
-def _upstream(graph: Any, ends: Iterable[Node]) -> set[str]:
-    """The names of the nodes and functions that these nodes depend on."""
+def _called(node: Node) -> set[str]:
+    return {f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name}
+
+
+def _upstream(graph: Any, ends: Iterable[str]) -> set[str]:
+    """These names of nodes and functions, and those of all that they depend on."""
     needs: dict[str, set[str]] = {}
     for nodes, function in _bodies(graph):
         for node in nodes:
-            called = {f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func)}
             inputs = () if function else (name.lstrip("^").partition(":")[0] for name in node.input)
-            needs.setdefault(function or node.name, set()).update(called, inputs)
+            needs.setdefault(function or node.name, set()).update(_called(node), inputs)
     found: set[str] = set()
-    waiting = {node.name for node in ends}
+    waiting = set(ends)
     while waiting:
         found |= waiting
         waiting = {name for each in waiting for name in needs.get(each, ())} - found
@@ -172,13 +178,24 @@ def _variable_values(graph: Any) -> list[Node]:
     return [node for node in graph.node if node.name in values]
 
 
-def _is_seed_state(node: Node) -> bool:
-    """Whether it is the value of a `keras.random.SeedGenerator` or a `tf.random.Generator`."""
+def _seed_states(graph: Any) -> set[str]:
+    """The names of the values of each `keras.random.SeedGenerator` and `tf.random.Generator`.
+
+    A user's variable may have the same shape, so it must also reach a step that advances a seed.
+    """
+    advancing = {owner for owner, node in _nodes(graph) if node.op in _ADVANCE_A_SEED}
+    steps = (n for n in graph.node if _called(n) and advancing & _upstream(graph, _called(n)))
+    datasets = {node.name for node in graph.node if "Dataset" in node.op}
+    captured = _upstream(graph, {name for step in steps for name in step.input} - datasets)
+    return {node.name for node in _variable_values(graph) if _could_be_seed(node)} & captured
+
+
+def _could_be_seed(node: Node) -> bool:
     if node.op != "Const":
         return False
     tensor = node.attr["value"].tensor
     shape = [dim.size for dim in tensor.tensor_shape.dim]
-    return tf.as_dtype(tensor.dtype).is_integer and shape in ([2], [3])
+    return tf.as_dtype(tensor.dtype) == tf.int64 and shape in ([2], [3])
 
 
 def _value(node: Node) -> Array:

@@ -53,6 +53,11 @@ def with_keras_layer():
     return examples().shuffle(20).map(lambda x, y: (noise(x + 0.25, training=True), y))
 
 
+def with_tf_generator():
+    draws = tf.random.Generator.from_seed(1)
+    return examples().shuffle(20).map(lambda x, y: (x + draws.uniform([], 0, 0.5), y))
+
+
 def with_numpy_in_a_dataset():
     def rows():
         return ((x + np.random.rand() / 2, y) for x, y in zip(X, Y, strict=True))
@@ -83,7 +88,15 @@ class Batches(keras.utils.PyDataset):
 
 
 @pytest.mark.parametrize(
-    "function", [with_tf_random, with_keras_layer, with_numpy_in_a_dataset, generated, Batches]
+    "function",
+    [
+        with_tf_random,
+        with_keras_layer,
+        with_tf_generator,
+        with_numpy_in_a_dataset,
+        generated,
+        Batches,
+    ],
 )
 def test_a_random_pipeline_draws_afresh_each_epoch_and_resumes_exactly(function):
     source = opened(function)
@@ -125,6 +138,18 @@ def test_draws_with_the_same_seed_stay_in_step():
 
     batches = opened(twins).stream(step=0, batch_size=8, seed=0).take(6)
     assert (np.concatenate(batches["inputs"]) == np.concatenate(batches["targets"])).all()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_variable_of_two_integers_is_not_taken_for_a_seed(dtype):
+    def function():
+        shift, noise = tf.Variable([100, 200], dtype=dtype), keras.layers.GaussianNoise(0.01)
+        shifted = examples().map(lambda x, y: (x + tf.cast(shift, tf.float32), y))
+        return shifted.map(lambda x, y: (noise(x, training=True), y))
+
+    first, second = np.split(inputs_of(opened(function), 0, 6), 2)
+    np.testing.assert_allclose(first, X + np.array([100, 200]), atol=0.1)
+    assert not np.array_equal(first, second)
 
 
 def test_large_arrays_and_lookup_tables_survive_being_made_afresh():
