@@ -138,6 +138,7 @@ def input_shape(
             image = image_files.read(file, legacy=is_legacy(context))
             sizes[image.height, image.width] += 1
             has_colour |= not image.mode.startswith(("1", "L", "I", "F"))
+            has_colour |= image.mode == "LAB" and not is_legacy(context)
     if not size:
         usual = max(sizes, key=sizes.__getitem__, default=(1, 1))
         size = [max(1, round(side * min(1, _LONGEST_DEFAULT_SIDE / max(usual)))) for side in usual]

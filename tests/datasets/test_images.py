@@ -152,6 +152,13 @@ def test_every_format_is_read_and_other_files_are_named(tmp_path, monkeypatch):
         served(source, [(tmp_path / "c/drawing.eps").read_bytes()])
 
 
+def test_lab_images_keep_their_colour(tmp_path):
+    for name, colour in {"red": (128, 200, 128), "green": (128, 50, 128)}.items():
+        (tmp_path / name).mkdir()
+        Image.new("LAB", (8, 8), colour).save(tmp_path / name / "0.tif")
+    assert opened(tmp_path, Context(), **UNSPLIT).spec.input_shape == (8, 8, 3)
+
+
 def test_an_odd_exif_tag_does_not_stop_an_image(tmp_path):
     # The orientation, and a resolution that is text where a fraction belongs.
     tags = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
