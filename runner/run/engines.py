@@ -18,7 +18,7 @@ from runner.factory.optimizers import Optimization, chosen_optimization, new_opt
 from runner.factory.task import has_own_loss, new_task
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import compile_arguments, overrides
-from runner.nn.structure import structure_of
+from runner.nn.structure import Structure, structure_of
 from runner.run import own_step
 from runner.run.engine_reuse import Blueprint, KeptEngine, KeptEngines, graph_inputs
 from runner.run.hardware import Hardware
@@ -56,8 +56,8 @@ class Setup:
     """Lines for the header, by their label."""
     used: dict[str, Any] = field(default_factory=dict)
     """What the user's code supplied in place of a setting."""
-    is_stock: bool = False
-    """Whether its graph is known to hold nothing of the user's own code."""
+    structure: Structure | None = None
+    """That of the model and the optimizer, if they and the task are known to be stock."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Engines:
         blueprint = self._blueprint(model, optimization)
         setup = blueprint and self._on_any_kept_engine(blueprint, model, optimization)
         setup = setup or self._on_new_engine(blueprint, model, optimization)
-        return replace(setup, is_stock=bool(blueprint and blueprint.structure))
+        return replace(setup, structure=blueprint.structure if blueprint else None)
 
     def _blueprint(self, model: keras.Model, optimization: Optimization) -> Blueprint | None:
         if not self.learner.is_plain:

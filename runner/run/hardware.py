@@ -75,7 +75,7 @@ class Hardware:
     """1, or the number of threads, if each thread computes its own part of every batch."""
     is_deterministic: bool
     fast_paths: bool
-    asked: BackendSettings
+    asked: BackendSettings | None = None
 
     @classmethod
     def claim(cls, settings: Settings) -> Self:

@@ -44,6 +44,8 @@ class Done:
     warnings: tuple[str, ...] = ()
     bytes: int = 0
     """The memory that a worker should need to train the config that was checked."""
+    structure: str | None = None
+    """A digest of what the checked model is made of, if that is known."""
     problems: tuple[str, ...] = ()
     exit_code: int = 0
 

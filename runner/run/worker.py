@@ -115,14 +115,15 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
             is_first, warm = not process.is_used, process.warm_for(config)
             built = build(config, is_at_start=job.is_new, warm=warm, sharing=job.sharing)
             # Stock layers that can be called can be trained, so one trace speaks for them all.
-            if user_code.is_named_in(job.tree) and (is_first or not built.setup.is_stock):
+            if user_code.is_named_in(job.tree) and (is_first or not built.setup.structure):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
-    engine = built.trainer.engine
+    engine, structure = built.trainer.engine, built.setup.structure
     return Done(
         is_reusable=not process.is_worn_out,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
+        structure=structure.digest if structure else None,
         data_digest=built.trainer.source.digest,
         data_pins=built.config.settings.pinned.data,
         warnings=tuple(source_extras(built.trainer.source).warnings),

@@ -17,6 +17,7 @@ from runner.run.early_data import check_data_early
 from runner.run.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
 from runner.sweep.pool import Pool
+from runner.sweep.routing import Routes
 from runner.sweep.space import Axis, Point, label_of
 from runner.utils.redaction import redact_values
 
@@ -137,6 +138,7 @@ def check_builds(
     is_new: bool,
     pins: Mapping[str, Any],
     sharing: int,
+    routes: Routes,
 ) -> tuple[list[Config], dict[str, Done]]:
     """Have a worker build each config with anything new. Return those, and the findings.
 
@@ -166,6 +168,8 @@ def check_builds(
         if isinstance(done := pool.answer(), Done):
             for message in done.problems:
                 problems.add(message, point, done.exit_code)
+            if done.structure:
+                routes.learn(point, done.structure)
             if done.data_digest:
                 passed |= aspects
                 found[data_key(config)] = done

@@ -30,8 +30,8 @@ from runner.run.jobs import Answer, Died, Done, Evaluated, Job, Train
 from runner.store.folder import Folder
 from runner.store.provenance import processor
 from runner.sweep.launchers import LauncherChoice
-from runner.sweep.plan import engine_key
 from runner.sweep.pool import Pool
+from runner.sweep.routing import Warmth
 from runner.utils.environment import our_root, prepare_environment
 from runner.utils.machine import available_cores
 from runner.utils.redaction import redact_values
@@ -109,8 +109,12 @@ class HydraLauncher:
         is_between = self._idle.is_set() or all(sent.is_waiting for sent in self._sent)
         return is_between and len(self._sent) < self._size
 
+    def warmth(self, key: str) -> Warmth:
+        """Only Hydra's launcher knows where a job will land."""
+        return Warmth.NONE
+
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
-        """The job reads both `key` and `minutes` from the folders."""
+        """The job reads `minutes` from the folders."""
         assert isinstance(job, Train)
         sent = _Sent(job)
         sent.is_waiting = not sent.folder.is_held  # Or else an earlier parent's job is adopted.
@@ -192,7 +196,7 @@ def job(config: DictConfig) -> None:
     prepare_environment()
     _pin_threads(folder)
     pool, minutes = _pool(), sweep.config().value("sweep.trial_minutes")
-    pool.submit(Train(folder.path), engine_key(folder.config()), minutes)
+    pool.submit(Train(folder.path), "trial", minutes)
     answer = pool.answer()
     # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
     if isinstance(answer, Died) and answer.signal != signal.SIGTERM and not folder.is_held:

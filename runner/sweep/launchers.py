@@ -8,6 +8,7 @@ from runner.config.compose import Composer, apply_values
 from runner.config.overrides import Override
 from runner.config.tree import Tree
 from runner.run.jobs import Answer, Job
+from runner.sweep.routing import Warmth
 
 GROUP = "hydra/launcher"
 _SETTINGS = "hydra.launcher."
@@ -17,6 +18,8 @@ _OUR_POOL = "warm"
 class Launcher(Protocol):
     @property
     def has_room(self) -> bool: ...
+
+    def warmth(self, key: str) -> Warmth: ...
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """Jobs with the same `key` may share an engine. After `minutes`, a job is ended."""

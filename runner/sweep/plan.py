@@ -12,16 +12,16 @@ from typing import Any
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
 from runner.config.config import Config, with_anchored_paths, with_rules, without_sweep
 from runner.config.dimensions import Dimension, Interval, Swept
-from runner.config.given import given_in, without_undecided
-from runner.config.marks import Mark
+from runner.config.given import without_undecided
 from runner.config.overrides import Override
 from runner.config.resuming import FREE
-from runner.config.settings import REFERENCES, keys_with
+from runner.config.settings import REFERENCES
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
 from runner.sweep.conditions import Conditions, read_conditions, setting_in
 from runner.sweep.default_space import AUTO, amended_axes, default_axes, with_budget
 from runner.sweep.launchers import LauncherChoice
+from runner.sweep.routing import shapes_the_graph
 from runner.sweep.space import (
     FOLD,
     REPEATED,
@@ -344,21 +344,6 @@ def _agreement(choices: Sequence[Override], base: Tree) -> int:
 
 def _frozen(tree: Tree) -> Tree:
     return with_anchored_paths(assign(tree, "sweep.space", {}))
-
-
-def shapes_the_graph(key: str) -> bool:
-    """Whether two values of a setting need two compiled graphs."""
-    shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
-    return not is_under(key, *shared)
-
-
-def engine_key(config: Config) -> str:
-    """A key shared by configs that can use the same compiled graph."""
-    settings = flatten(config.tree)
-    shaping = {key: value for key, value in settings.items() if shapes_the_graph(key)}
-    switches = [bool(settings[key]) for key in keys_with(Mark.OPTIONAL_GRAPH_INPUT)]
-    cores = [settings.get("pinned.threads"), settings.get("pinned.lanes") == 1]
-    return json.dumps([shaping, switches, cores, given_in(config.tree)], sort_keys=True)
 
 
 def expected_sharing(plan: Plan, trials: int, workers: int) -> int:

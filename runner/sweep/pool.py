@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from runner.errors import TrialrunError
 from runner.run.jobs import Answer, Declined, Died, Done, Job
+from runner.sweep.routing import Warmth
 from runner.utils import from_python
 from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
@@ -155,14 +156,18 @@ class Pool:
     def has_room(self) -> bool:
         return self.running < self.size
 
+    def warmth(self, key: str) -> Warmth:
+        are_idle = [worker.job is None for worker in self._workers if key in worker.keys]
+        return Warmth.IDLE if any(are_idle) else Warmth.ONLY_BUSY if are_idle else Warmth.NONE
+
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
-        """A worker that has had a job with the same `key` comes first, and then a new one."""
+        """A worker that has had a job with the same `key` comes first."""
         idle = [worker for worker in self._workers if worker.job is None]
         for worker in [worker for worker in idle if worker.connection.poll()]:  # Killed while idle.
             idle.remove(worker)
             self._retire(worker)
         found = next((worker for worker in idle if key in worker.keys), None)
-        found = found or (idle[0] if len(self._workers) == self.size else self._fork())
+        found = found or (idle[0] if idle else self._fork())
         self._send(found, job, key, minutes and time.monotonic() + 60 * minutes)
 
     def _send(self, worker: _Worker, job: Job, key: str, deadline: float | None) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, did_you_mean
 from runner.store.provenance import processor
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
-from runner.sweep.plan import Plan, expected_sharing, shapes_the_graph
+from runner.sweep.plan import Plan, expected_sharing
 from runner.sweep.pool import Pool
+from runner.sweep.routing import Routes, shapes_the_graph
 from runner.sweep.shares import Shares, listed_gpus, share_machine, usable_gpus
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.utils import user_code
@@ -85,6 +86,7 @@ class Preflight:
     """All of a grid's, or those that stand for a search's space."""
     gpus: list[str] | None = None
     """Those that the trials can use, once that has been checked."""
+    routes: Routes = field(default_factory=Routes)
 
     @classmethod
     def of(cls, plan: Plan) -> "Preflight":
@@ -174,6 +176,7 @@ class Preflight:
             is_new=not plan.data_digests,
             pins=self.pins,
             sharing=self.sharing,
+            routes=self.routes,
         )
         if problems:
             raise problems.error()

@@ -21,10 +21,10 @@ from runner.store.provenance import observe_provenance
 from runner.sweep.asha import Asha
 from runner.sweep.display import SweepDisplay
 from runner.sweep.launchers import Launcher
-from runner.sweep.plan import engine_key
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Median, Pruner
 from runner.sweep.ranking import Leaderboard
+from runner.sweep.routing import Routes, routed
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
@@ -47,6 +47,9 @@ class Scheduler:
     pruner: Pruner
     display: SweepDisplay
     signals: Signals
+    routes: Routes
+    grid: Sequence[Candidate]
+    """In its order. A search has none."""
 
     _running: dict[Path, Trial] = field(default_factory=dict)
     _started: float = field(default_factory=time.monotonic)
@@ -101,12 +104,24 @@ class Scheduler:
 
     @cached_property
     def _new(self) -> Iterator[Trial]:
+        yield from self._of_the_grid()
         known = list(self.table.candidates.values())
         for candidate in itertools.chain(known, self.search or ()):
             for repeat in self.table.missing_repeats(candidate):
-                yield self.folders.create(candidate, repeat)
+                yield self.folders.create(candidate, repeat, self.table.next_number)
             if self.settings.is_open_ended and self._is_late:
                 return
+
+    def _of_the_grid(self) -> Iterator[Trial]:
+        """They are numbered in the grid's order, whichever order suits the workers."""
+        table = self.table
+        missing = [(each, repeat) for each in self.grid for repeat in table.missing_repeats(each)]
+        keyed = (
+            # A pruner's verdicts depend on the order, so then that is kept.
+            ("" if self.settings.prune else self.routes.key(each.point), (each, repeat, number))
+            for (each, repeat), number in zip(missing, table.free_numbers(), strict=False)
+        )
+        return itertools.starmap(self.folders.create, routed(keyed, self.launcher.warmth))
 
     def _prune_the_waiting(self) -> None:
         for trial in self.table.trials:
@@ -133,12 +148,14 @@ class Scheduler:
         if not is_tested:
             trial.status, trial.reason = Status.RUNNING, ""
             self.pruner.before_launch(trial)
-        if not (trial.engine or folder.is_held):
+        if not (trial.is_new or folder.is_held):
             # From here on, a folder that still says so when its job has ended has lost its process.
             folder.begin()
         job = Train(folder.path, waits_for_verdicts=bool(self.settings.prune) and not is_tested)
-        engine, trial.engine = trial.engine or engine_key(folder.config()), None
-        self.launcher.submit(job, engine, self.settings.trial_minutes)
+        trial.is_new = False
+        self.launcher.submit(
+            job, self.routes.key(trial.candidate.point), self.settings.trial_minutes
+        )
         self._running[job.folder] = trial
 
     def _record_end(self, trial: Trial, answer: Done | Died) -> None:
@@ -224,10 +241,9 @@ def run_trials(
         for trial in table.trials
         if folders.bring_up_to_date(trial, retry_failed=retry_failed)
     ]
-    search = None
+    search, grid = None, []
     if preflight.is_grid:
-        for point in preflight.points:
-            table.candidate_at(point)
+        grid = list(dict.fromkeys(map(table.candidate_at, preflight.points)))
     else:
         from runner.sweep.search import Search
 
@@ -237,7 +253,18 @@ def run_trials(
     folder.begin(steps=total)
     pruner = _pruner(table, settings)
     with SweepDisplay(table, total) as display:
-        scheduler = Scheduler(settings, table, folders, launcher, search, pruner, display, signals)
+        scheduler = Scheduler(
+            settings,
+            table,
+            folders,
+            launcher,
+            search,
+            pruner,
+            display,
+            signals,
+            preflight.routes,
+            grid,
+        )
         return scheduler.run(unfinished)
 
 

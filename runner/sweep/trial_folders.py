@@ -13,7 +13,6 @@ from runner.core.status import Status
 from runner.errors import ConfigError, blames_the_data
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
-from runner.sweep.plan import engine_key
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import THE_SWEEPS_OWN, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -31,8 +30,8 @@ class TrialFolders:
     keep_top: int | None
     _emptied: set[Trial] = field(default_factory=set)
 
-    def create(self, candidate: Candidate, repeat: Repeat) -> Trial:
-        plan, number = self.table.plan, self.table.next_number
+    def create(self, candidate: Candidate, repeat: Repeat, number: int) -> Trial:
+        plan = self.table.plan
         config = plan.trial_config(candidate.point, repeat).updated(self.pins)
         swept = {key: value for key, value in repeat.settings.items() if key in plan.axes}
         varied = candidate.point | swept
@@ -42,7 +41,7 @@ class TrialFolders:
         provenance = self.provenance.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, provenance) as folder:
             trial = self.table.add(number, folder, repeat, candidate)
-        trial.engine = engine_key(config)
+        trial.is_new = True
         return trial
 
     def _fixed_words(self, config: Config) -> Sequence[str]:

@@ -1,10 +1,12 @@
 """What a sweep's folder holds: its plan, and a table of its trials without their curves."""
 
+import bisect
+import itertools
 import json
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from runner.config.config import Config
@@ -49,8 +51,8 @@ class Trial:
     """The value of each objective at the best step."""
     tested: dict[str, float | None] = field(default_factory=dict)
     weights_sha256: str | None = None
-    engine: str | None = None
-    """Its `engine_key`, kept until its first launch so that its config is not read back."""
+    is_new: bool = False
+    """Whether its folder has just been made, and so already says that it is running."""
 
     @property
     def is_settled(self) -> bool:
@@ -139,13 +141,18 @@ class TrialTable:
 
     def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
         trial = Trial(number, folder, repeat, candidate)
-        self.trials.append(trial)
-        candidate.trials.append(trial)
+        for trials in (self.trials, candidate.trials):
+            bisect.insort(trials, trial, key=lambda each: each.number)
         return trial
 
     @property
     def next_number(self) -> int:
         return self.trials[-1].number + 1 if self.trials else 0
+
+    def free_numbers(self) -> Iterator[int]:
+        """A grid's trials may start out of order, so one that was stopped can have gaps."""
+        taken = {trial.number for trial in self.trials}
+        return (number for number in itertools.count() if number not in taken)
 
     def counts(self) -> Counter[Status]:
         return Counter(trial.status for trial in self.trials)

@@ -32,7 +32,7 @@ FAULTY = """
             time.sleep(1000)
         if in_a_trial and fault.startswith("="):
             raise RuntimeError("<script>alert(1)</script> $x^$")
-        print("on GPU", os.environ.get("CUDA_VISIBLE_DEVICES"), "in process", os.getpid())
+        print("in process", os.getpid())
         return mlp(spec, **settings)
 """
 
@@ -83,13 +83,12 @@ def test_a_sweep_in_which_all_diverge_is_exit_5(project):
 
 
 @pytest.mark.slow
-def test_each_worker_keeps_its_process_and_its_own_gpu(project):
+def test_each_worker_keeps_its_process(project):
     project.write("nets.py", FAULTY)
     words = ("model._target_=nets.net", "+model.fault=none", "optimizer.lr=range(0.01,0.05,0.01)")
-    sweep = project.sweep(*TINY, *words, env={"CUDA_VISIBLE_DEVICES": "3,5"})
+    sweep = project.sweep(*TINY, *words)
     logs = [(trial.path / "run.log").read_text() for trial in sweep.trials]
-    places = {tuple(log.partition("on GPU ")[2].split()[:4]) for log in logs}
-    assert (len(places), {place[0] for place in places}) == (2, {"3", "5"})
+    assert len({log.partition("in process ")[2].split()[0] for log in logs}) == 2
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import pytest
 
+from runner.sweep.routing import Routes, Warmth, routed
+
 NETS = """
     import os
     import keras, numpy as np, tensorflow as tf
@@ -73,3 +75,31 @@ def test_trials_have_the_digests_of_runs_alone(project, case):
         assert (project.path / "calls").read_text() == "called "
 
     assert sweep.trials[1].digest == project.train(*WORDS, "model.number=0.4").digest
+
+
+def test_each_worker_stays_with_a_structure_until_it_must_help_another():
+    routes = Routes()
+    points = [{"model.rate": rate, "model.width": width} for rate in (0.1, 0.2) for width in "abc"]
+    for point in points:
+        routes.learn(point, point["model.width"])
+    had, order = [set(), set()], []
+
+    def warmth(key):
+        if key in had[len(order) % 2]:
+            return Warmth.IDLE
+        return Warmth.ONLY_BUSY if key in set.union(*had) else Warmth.NONE
+
+    for point in routed(((routes.key(point), point) for point in points), warmth):
+        had[len(order) % 2].add(routes.key(point))
+        order.append(point["model.width"])
+    assert "".join(order) == "ababcc"
+
+
+@pytest.mark.slow
+def test_routed_trials_are_numbered_in_the_grids_order(project):
+    sweep = project.sweep(
+        "model.dropout=0.1,0.2", "model.widths=[4],[5]", "train.steps=4", "sweep.workers=2"
+    )
+    rows = [(row["model.dropout"], row["model.widths"]) for row in sweep.table]
+    assert rows == [("0.1", "[4]"), ("0.1", "[5]"), ("0.2", "[4]"), ("0.2", "[5]")]
+    assert [trial.id for trial in sweep.trials] == list("0123")

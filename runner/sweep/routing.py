@@ -1,0 +1,71 @@
+"""Giving each trial to a worker that has its graph. This saves time, and changes no result."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TypeVar
+
+from runner.config.marks import Mark
+from runner.config.overrides import spell
+from runner.config.settings import keys_with
+from runner.config.tree import is_under
+from runner.sweep.space import Point
+
+_Item = TypeVar("_Item")
+
+_KEYS_LOOKED_AT = 64
+
+
+class Warmth(IntEnum):
+    """Which workers have had a job with some key, from the worst case to the best."""
+
+    ONLY_BUSY = 0
+    NONE = 1
+    IDLE = 2
+
+
+def shapes_the_graph(key: str) -> bool:
+    """Whether two values of a setting may need two compiled graphs."""
+    shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
+    return not is_under(key, *shared)
+
+
+@dataclass(frozen=True)
+class Routes:
+    structures: dict[str, str] = field(default_factory=dict)
+    """What the preflight found each of the swept models to be made of."""
+
+    def learn(self, point: Point, structure: str) -> None:
+        self.structures.setdefault(_of_the_model(point), structure)
+
+    def key(self, point: Point) -> str:
+        """It is shared by points that probably share a graph. Only a worker can tell for sure."""
+        model = _of_the_model(point)
+        others = {
+            key: bool(value) if _is_likely_an_input(key, value) else value
+            for key, value in point.items()
+            if shapes_the_graph(key) and not is_under(key, "model")
+        }
+        return f"{self.structures.get(model, model)} {spell(others)}"
+
+
+def _of_the_model(point: Mapping[str, object]) -> str:
+    return spell({key: value for key, value in point.items() if is_under(key, "model")})
+
+
+def _is_likely_an_input(key: str, value: object) -> bool:
+    return isinstance(value, float) and is_under(key, "optimizer", "task")
+
+
+def routed(keyed: Iterable[tuple[str, _Item]], warmth: Callable[[str], Warmth]) -> Iterator[_Item]:
+    """Each time, the earliest of the items that suit the idle workers best."""
+    queues: dict[str, deque[_Item]] = {}
+    for key, item in keyed:
+        queues.setdefault(key, deque()).append(item)
+    while queues:
+        key = max(itertools.islice(queues, _KEYS_LOOKED_AT), key=warmth)
+        yield queues[key].popleft()
+        if not queues[key]:
+            del queues[key]
