@@ -28,8 +28,12 @@ def pays_off(model: keras.Model, backend: Backend, steps: int) -> bool:
         is_small_on_one_cpu(model, backend)
         and steps >= _BREAK_EVEN_STEPS
         and isinstance(model, keras.Function | keras.Sequential)
-        and all(type(layer) in _FASTER_ON_CPU for layer in model.layers)
+        and all(type(layer) in _FASTER_ON_CPU or _does_nothing(layer) for layer in model.layers)
     )
+
+
+def _does_nothing(layer: keras.Layer) -> bool:
+    return type(layer) is keras.layers.Dropout and layer.rate == 0
 
 
 def suits_a_gpu(model: keras.Model, backend: Backend) -> bool:

@@ -150,6 +150,7 @@ class BackendSettings(Target):
     threads: Count | None
     deterministic: Switch
     fast_paths: bool = True
+    batch_shards: Switch = "auto"
 
 
 class TrainSettings(Section):

@@ -115,7 +115,9 @@ class Hardware:
         extras, is_compiled = source_extras(source), isinstance(task, Compiled)
         has_text = any(field.dtype == "string" for field in source.spec.fields.values())
         # A user's loss may compare a batch's rows, or have ops that XLA lacks.
-        is_plain = not (is_compiled or has_text or extras.has_varying_shapes or extras.batch_size)
+        is_regular = not (has_text or extras.has_varying_shapes or extras.batch_size)
+        is_plain = is_regular and not is_compiled
+        may_shard = is_plain or (is_regular and settings.backend.batch_shards is True)
         # XLA lacks deterministic kernels for some ops, so `fit` too leaves it off then.
         may_compile = not (has_text or extras.has_varying_shapes or self.is_deterministic)
         is_faster = (may_compile and xla.suits_a_gpu(model, self.backend)) or (
@@ -124,7 +126,7 @@ class Hardware:
         uses_xla = self._uses_xla(settings, learner, is_faster=is_faster)
         return StepConfig(
             micro_batches=train.micro_batches,
-            batch_shards=self.batch_shards if is_plain else 1,
+            batch_shards=self.batch_shards if may_shard else 1,
             fast_paths=self.fast_paths,
             l2=train.l2 > 0,
             clip=train.clip_norm is not None,
@@ -208,7 +210,7 @@ def _use_one_thread_per_op() -> bool:
 
 
 def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> bool:
-    pinned, train = settings.pinned, settings.train
+    pinned, train, asked = settings.pinned, settings.train, settings.backend.batch_shards
     rows, spare = divmod(train.batch_size, threads)
     return (
         settings.backend.fast_paths
@@ -221,7 +223,8 @@ def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> b
         and not settings.distill.teacher  # It might be left with a single thread.
         and rows >= _FEWEST_ROWS_IN_A_SHARD
         and not spare
-        and 1 < threads <= _max_batch_shards(settings)
+        and threads > 1
+        and (threads <= _max_batch_shards(settings) if asked == "auto" else asked)
     )
 
 

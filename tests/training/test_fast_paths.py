@@ -85,3 +85,28 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
     assert "without fast paths" in project("resume", run.id, "backend.fast_paths=false").err
     assert folder.config().settings.pinned.lanes == 1
     assert (folder.result().step, folder.result().exact) == (4, False)
+
+
+@pytest.mark.slow
+def test_a_users_copy_of_convnet_gets_the_same_shards_from_a_setting(project):
+    project.write(
+        "nets.py",
+        """
+        from runner.models.convnet import convnet
+
+        def net(spec, **settings):
+            return convnet(spec, **settings)
+
+        def compiled(spec, **settings):
+            model = convnet(spec, **settings)
+            model.compile("adam")
+            return model
+        """,
+    )
+    words = ("model=convnet", "model.filters=[2]", "backend.threads=2", "train.steps=2")
+    copy = project.train(*words, "model._target_=nets.net", "backend.batch_shards=true")
+    assert copy.digest == project.train(*words).digest
+    assert copy.digest != project.train(*words, "backend.batch_shards=false").digest
+
+    compiled = project.train(*words, "model._target_=nets.compiled", "backend.batch_shards=true")
+    assert "batch_shards=true has no effect" not in (compiled.path / "run.log").read_text()
