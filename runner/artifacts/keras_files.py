@@ -17,7 +17,7 @@ import keras
 from runner.artifacts import adapted, networks
 from runner.artifacts.signature import can_be_called
 from runner.nn.internals import overriding
-from runner.nn.keras_internals import all_layers
+from runner.nn.keras_internals import all_layers, remembering_what_to_save
 from runner.store.folder import MODEL
 
 _PARTS = "parts/"
@@ -33,6 +33,7 @@ def write_keras(
     with (
         tempfile.TemporaryDirectory() as scratch,
         _for_prediction(model),
+        remembering_what_to_save(),
         zipfile.ZipFile(output, "w") as packed,
     ):
         for name, content in _members(model, Path(scratch), only_weights):

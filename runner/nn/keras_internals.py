@@ -224,6 +224,19 @@ def spared_from_decay(optimizer: keras.Optimizer, variables: list[keras.Variable
     return [require(keras, "_var_key", optimizer)(variable) in keys for variable in variables]
 
 
+def remembering_what_to_save() -> AbstractContextManager[None]:
+    """Which attributes to skip takes Keras half of a small save to find, after each new session."""
+    module, name = find("keras.src.saving:saving_lib"), "get_attr_skipset"
+    if not (module and find(name, module)):
+        return nullcontext()
+    return overriding(module, name, _remembered)
+
+
+@cache
+def _remembered(function: Callable[[str], set[str]], kind: str) -> set[str]:
+    return function(kind)
+
+
 def start_names(owner: object) -> list[str]:
     """The attributes that are read only when a variable is made."""
     if isinstance(owner, keras.random.SeedGenerator):

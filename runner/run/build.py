@@ -17,7 +17,7 @@ from runner.config.targets import as_config_error, instantiate
 from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import DATA_LOST, ConfigError, TrialrunError
-from runner.factory.network import default_arguments, model_and_source
+from runner.factory.network import default_arguments
 from runner.factory.validation import (
     require_even_shares,
     require_examples_to_tune_on,
@@ -139,10 +139,8 @@ def build(
     backend = hardware.backend
     require_even_shares(settings.train, backend)
     data = _data(settings, backend.collective, warm.data)
-    warm.engines.forget_all_but([each.in_use for each in warm.data.opened])
     teacher = Teacher.load(settings, backend) if settings.distill.teacher else None
-    with warm.keeping_kernels(settings):
-        model, source = model_and_source(settings, backend, data.source, data.for_model)
+    model, source = warm.model_and_source(settings, data)
     config = _with_batch_size_of(source, config)
     settings = config.settings
     require_usable(settings, source)
@@ -172,6 +170,8 @@ def build(
         warm.engines,
     )
     setup = engines.set_up(model)
+    if is_at_start and learner.is_plain and setup.engine.model is not model:
+        warm.spare(settings, model, source)
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
     if isinstance(setup.engine, Engine):
         _check_objective(settings, source, setup, logged)

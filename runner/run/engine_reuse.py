@@ -8,7 +8,7 @@ import gc
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import keras
@@ -27,6 +27,9 @@ from runner.serving.signature import Json
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
 from runner.utils.user_code import is_stock, targets_in
+
+Baselines = dict[tuple[object, ...], dict[str, float]]
+"""The baseline's scores, by the split and the task's numbers."""
 
 _MOST_ENGINES = 16
 _MOST_PARAMETERS = 10_000_000
@@ -102,6 +105,7 @@ class KeptEngine:
     evaluation: Evaluation
     outputs: Json
     """Those of its signature, which it may take a trace to find."""
+    baselines: Baselines = field(default_factory=dict)
 
     def values_for(
         self, blueprint: Blueprint, task_numbers: Callable[[], Mapping[str, float]]

@@ -20,7 +20,7 @@ from runner.learners.learner import Learner
 from runner.nn.keras_internals import compile_arguments, overrides
 from runner.nn.structure import Structure, structure_of
 from runner.run import own_step
-from runner.run.engine_reuse import Blueprint, KeptEngine, KeptEngines, graph_inputs
+from runner.run.engine_reuse import Baselines, Blueprint, KeptEngine, KeptEngines, graph_inputs
 from runner.run.hardware import Hardware
 from runner.run.starting import Start, starting_model, warm_started
 from runner.run.teacher import Teacher
@@ -58,6 +58,8 @@ class Setup:
     """What the user's code supplied in place of a setting."""
     structure: Structure | None = None
     """That of the model and the optimizer, if they and the task are known to be stock."""
+    baselines: Baselines = field(default_factory=dict)
+    """Those that earlier runs on this engine have found."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,8 @@ class Engines:
             start = replace(self._start(model, task), model=engine.model)
             kept.start_as(blueprint, model, optimization.optimizer, values)
             signature = signature_of(self.config, self.source, task, model, kept.outputs)
-            return self._setup(engine, kept.evaluation, start, signature, model, optimization)
+            setup = self._setup(engine, kept.evaluation, start, signature, model, optimization)
+            return replace(setup, baselines=kept.baselines)
         return None
 
     def _task_numbers(self, model: keras.Model, like: Task) -> dict[str, float]:

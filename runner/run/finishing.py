@@ -14,6 +14,7 @@ from runner.artifacts.tuning import Tuned
 from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split, source_extras
 from runner.core.status import Stop
+from runner.core.task import task_extras
 from runner.factory.network import float32_model
 from runner.run import mistakes, plots
 from runner.run.build import Build
@@ -73,7 +74,12 @@ def against_baseline(
     try:
         if not (baseline := Baseline.of(source, build.task, build.evaluation.batch_size)):
             return {}, None
-        guessed = {key: score for split in splits for key, score in baseline.metrics(split).items()}
+        guessed: dict[str, float] = {}
+        known = build.setup.baselines
+        for split in splits:
+            if (key := (split, *task_extras(build.task).numbers.values())) not in known:
+                known[key] = baseline.metrics(split)
+            guessed |= known[key]
     except Exception as error:  # A finished run is worth more than its baseline.
         warn(f"the baseline could not be scored: {type(error).__name__}: {error}")
         return {}, None

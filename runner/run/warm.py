@@ -11,16 +11,19 @@ import tensorflow as tf
 
 from runner.config.config import Config
 from runner.config.settings import Settings
+from runner.core.source import Source
+from runner.factory.network import building, model_and_source
 from runner.nn.tensorflow_internals import RandomOps
-from runner.run.data_reuse import KeptData
+from runner.run.data_reuse import KeptData, OpenedData
 from runner.run.engine_reuse import KeptEngines, is_vouched_for
 from runner.run.hardware import Hardware
 from runner.utils import from_python
-from runner.utils.user_code import is_stock, targets_in
+from runner.utils.user_code import is_ours, is_stock, targets_in
 from runner.utils.user_state import UserState
 
 # TensorFlow never gives back all the memory of a graph.
 _MOST_ENGINES_IN_A_PROCESS = 200
+_MOST_SPARE_MODELS, _LARGEST_SPARE_MODEL = 64, 100_000
 
 
 @dataclass
@@ -31,10 +34,36 @@ class Warm:
     data: KeptData = field(default_factory=KeptData)
     engines: KeptEngines = field(default_factory=KeptEngines)
     random_ops: RandomOps | None = None
+    _spare_models: dict[str, tuple[keras.Model, Source]] = field(default_factory=dict)
 
     def claim(self, settings: Settings) -> Hardware:
         self.hardware = self.hardware or Hardware.claim(settings)
         return self.hardware
+
+    def model_and_source(self, settings: Settings, data: OpenedData) -> tuple[keras.Model, Source]:
+        self._forget_closed_data()
+        model, source = self._spare_models.pop(_model_key(settings), (None, None))
+        with self.keeping_kernels(settings):
+            if model is None or source is not data.in_use:
+                return model_and_source(
+                    settings, self.claim(settings).backend, data.source, data.for_model
+                )
+            with building(settings.seed, settings.backend.precision):
+                return model, data.in_use
+
+    def spare(self, settings: Settings, model: keras.Model, source: Source) -> None:
+        """Keep a model that was only read. Building a small one takes a tenth of its trial."""
+        is_as_built = is_ours(settings.model.target) and not settings.train.init_from
+        has_room = len(self._spare_models) < _MOST_SPARE_MODELS
+        if is_as_built and has_room and model.count_params() <= _LARGEST_SPARE_MODEL:
+            self._spare_models[_model_key(settings)] = model, source
+
+    def _forget_closed_data(self) -> None:
+        sources = [data.in_use for data in self.data.opened]
+        self.engines.forget_all_but(sources)
+        for key, (_, source) in list(self._spare_models.items()):
+            if id(source) not in map(id, sources):
+                del self._spare_models[key]
 
     def keeping_kernels(self, settings: Settings) -> AbstractContextManager[None]:
         may_keep = settings.backend.fast_paths
@@ -81,6 +110,10 @@ class WorkerProcess:
         draws = self._random_ops and (self._random_ops.made, self._random_ops.seedings)
         policy = keras.config.dtype_policy().name
         return random.getstate(), numpy["key"].tobytes(), numpy["pos"], draws, policy
+
+
+def _model_key(settings: Settings) -> str:
+    return repr((settings.model, settings.seed, settings.pinned.rules))
 
 
 def _library_settings() -> object:

@@ -80,7 +80,8 @@ marked.reusable = True
 def built(words, warm=None, **pins):
     words = [word.replace("@", f"{__name__}.") for word in f"data._target_=@rows {words}".split()]
     words = dict(word.split("=") for word in words)
-    words = ["data=custom", "model=custom", "train.batch_size=12", *map("=".join, words.items())]
+    words = {"data": "custom", "model": "custom", "train.batch_size": "12"} | words
+    words = list(map("=".join, words.items()))
     config = single_run(Composer(), words).without_batch_shards()
     config = config.updated({f"pinned.{name}": value for name, value in pins.items()})
     return build(config, is_at_start=True, warm=warm)
@@ -157,6 +158,13 @@ def test_a_worker_keeps_several_engines_and_calls_a_data_function_once_for_all_f
     ]
     assert engines[0] is engines[2] is not engines[1]
     assert calls == [96]
+
+
+def test_a_built_in_model_starts_from_its_seed_however_often_that_comes():
+    warm, words = Warm(), "model=mlp model.widths=[4] model.dropout=0.2 seed="
+    first, other, again, third = (outcome(built(f"{words}{seed}", warm)) for seed in (1, 2, 2, 1))
+    assert first == third != other == again
+    assert warm.engines.built == 1
 
 
 def digest(change):
