@@ -25,7 +25,7 @@ def search(work: str, worker: int) -> None:
     space = keras_tuner.HyperParameters()
     space.Choice("number", list(range(worker, len(SWEEPS[work].points), WORKERS)))
     home = os.environ["PEER_HOME"]
-    Tuner(hyperparameters=space, directory=home, project_name=str(worker)).search(verbose=0)
+    Tuner(hyperparameters=space, directory=home, project_name=str(worker)).search()
 
 
 if __name__ == "__main__":
