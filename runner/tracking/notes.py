@@ -175,10 +175,11 @@ def _commands(folder: Folder, config: Config, result: Result, *, may_rerun: bool
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    # MLflow leaves no space between columns.
+    # MLflow leaves no space between columns, or after a table.
     lines = [[f"{_text(cell)} &emsp;" for cell in row] for row in (headings, *rows)]
     lines.insert(1, ["---"] * len(headings))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{table}\n\n&nbsp;" if rows else ""
 
 
 def _text(text: str) -> str:
