@@ -11,8 +11,10 @@ import psutil
 from runner.config.settings import Settings
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.state import Stateful
+from runner.datasets.adjusted import Augmented
 from runner.factory.parts import context_of, open_source
-from runner.utils.user_code import is_ours
+from runner.utils.user_code import is_ours, is_vouched_for
+from runner.utils.user_state import checksum
 
 Pins = dict[str, Any] | None
 
@@ -26,6 +28,9 @@ class OpenedData:
     key: str
     pins: set[str]
     """Each `pinned.data` under which the data would be opened as it was here."""
+    may_have_state: bool = False
+    """Whether it holds an object of the user's, such as a `Source` or an augmentation."""
+    _state: int | None = None
     _latest: tuple[ModelNeeds, Source] | None = None
 
     def for_model(self, needs: ModelNeeds) -> Source:
@@ -34,6 +39,7 @@ class OpenedData:
             self._latest = needs, source_extras(self.source).for_model(needs)
             if _spelt(None) in self.pins:
                 self.pins.add(_spelt(source_extras(self._latest[1]).pins))
+            self._state = self._checksum()
         return self._latest[1]
 
     @property
@@ -43,7 +49,12 @@ class OpenedData:
     @property
     def is_repeatable(self) -> bool:
         """Whether a second run would get from it what the first did."""
-        return not (isinstance(self.source, Stateful) or source_extras(self.in_use).inexact)
+        if isinstance(self.source, Stateful) or source_extras(self.in_use).inexact:
+            return False
+        return self._state is not None and self._state == self._checksum()
+
+    def _checksum(self) -> int | None:
+        return checksum({"source": self.in_use}) if self.may_have_state else 0
 
 
 @dataclass
@@ -68,7 +79,11 @@ class KeptData:
         self.times_opened += 1
         with self.while_opening():
             source = open_source(settings.data, context_of(settings, pins), self._returned)
-        self.opened.append(OpenedData(source, _key(settings), {_spelt(pins)}))
+        is_users = isinstance(source, Augmented) or not type(source).__module__.startswith(
+            "runner."
+        )
+        may_have_state = is_users and not is_vouched_for(settings.data.model_dump(by_alias=True))
+        self.opened.append(OpenedData(source, _key(settings), {_spelt(pins)}, may_have_state))
         return self.opened[-1]
 
 

@@ -6,7 +6,6 @@ the trial's own would have been traced to the same graph.
 
 import gc
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -26,7 +25,7 @@ from runner.run.exactness import raw_random_ops
 from runner.serving.signature import Json
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
-from runner.utils.user_code import is_stock, targets_in
+from runner.utils.user_code import is_vouched_for
 
 Baselines = dict[tuple[object, ...], dict[str, float]]
 """The baseline's scores, by the split and the task's numbers."""
@@ -35,16 +34,6 @@ _MOST_ENGINES = 16
 _MOST_PARAMETERS = 10_000_000
 
 _TOLD_BY_STRUCTURE = ("model", "optimizer")
-
-
-def is_vouched_for(settings: Any) -> bool:
-    """Whether all the code that these settings name is stock, or is marked `reusable`."""
-    return all(is_stock(target) or _is_marked(target) for target in targets_in(settings))
-
-
-def _is_marked(target: str) -> bool:
-    module, _, name = target.rpartition(".")
-    return bool(getattr(getattr(sys.modules.get(module), name, None), "reusable", False))
 
 
 @dataclass(frozen=True)

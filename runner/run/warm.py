@@ -15,10 +15,10 @@ from runner.core.source import Source
 from runner.factory.network import building, model_and_source
 from runner.nn.tensorflow_internals import RandomOps
 from runner.run.data_reuse import KeptData, OpenedData
-from runner.run.engine_reuse import KeptEngines, is_vouched_for
+from runner.run.engine_reuse import KeptEngines
 from runner.run.hardware import Hardware
 from runner.utils import from_python
-from runner.utils.user_code import is_ours, is_stock, targets_in
+from runner.utils.user_code import is_ours, is_stock, is_vouched_for, targets_in
 from runner.utils.user_state import UserState
 
 # TensorFlow never gives back all the memory of a graph.

@@ -60,7 +60,7 @@ class UserState(MetaPathFinder):
 
     def watch(self, module: ModuleType) -> None:
         if module not in self._modules:
-            self._modules[module] = _checksum(vars(module))
+            self._modules[module] = checksum(vars(module))
 
     @contextmanager
     def reading_data(self) -> Iterator[None]:
@@ -71,7 +71,7 @@ class UserState(MetaPathFinder):
             yield
         finally:
             self._is_reading_data = False
-        now = {module: _checksum(vars(module)) for module in self._modules}
+        now = {module: checksum(vars(module)) for module in self._modules}
         self.holds_data |= now != self._modules or self._settings != self._lasting()
         self._modules, self._settings = now, self._lasting()
 
@@ -83,14 +83,15 @@ class UserState(MetaPathFinder):
             or (self.holds_data and not are_imported)
             or self._settings != self._lasting()
             or any(
-                first is None or first != _checksum(vars(module))
+                first is None or first != checksum(vars(module))
                 for module, first in self._modules.items()
             )
         )
         return self._has_changed
 
 
-def _checksum(namespace: Mapping[str, Any]) -> int | None:
+def checksum(namespace: Mapping[str, Any]) -> int | None:
+    """Of all that these objects hold. None if some of that cannot be read."""
     summer = _Summer()
     pickler = _StatePickler(summer, protocol=5, buffer_callback=summer.add_buffer)
     pickler.waiting, pickler.seen = [_public(namespace)], {}

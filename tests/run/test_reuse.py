@@ -77,6 +77,26 @@ def marked(factor=2.0):
 marked.reusable = True
 
 
+def shifted(x, rng):
+    return x + rng.normal()
+
+
+class Growing:
+    """It repeats itself on a first batch, and so looks exact."""
+
+    count = 0
+
+    def __call__(self, x):
+        self.count += 1
+        return x * (1 + self.count // 5)
+
+
+def pipeline():
+    examples = tf.data.Dataset.from_tensor_slices(rows())
+    noisy = examples.shuffle(96).map(lambda x, y: (x + tf.random.normal([4, 3]), y))
+    return {"train": noisy, "val": examples}
+
+
 def built(words, warm=None, **pins):
     words = [word.replace("@", f"{__name__}.") for word in f"data._target_=@rows {words}".split()]
     words = dict(word.split("=") for word in words)
@@ -116,6 +136,8 @@ SHARED = {
         "model._target_=@compiled data._target_=@rows_with_two_targets model.number=0.1",
         "model.number=0.3",
     ),
+    "augmented": (f"{PLAIN} data.augment._target_=@shifted", "seed=1"),
+    "live": (f"{PLAIN} data._target_=@pipeline", "seed=1"),
     "marked": ("model._target_=@marked optimizer.lr=0.2", "optimizer.lr=0.1 seed=1"),
 }
 APART = {
@@ -124,6 +146,7 @@ APART = {
     "no smoothing": (f"{PLAIN} task.label_smoothing=0.1", "task.label_smoothing=0.0"),
     "under XLA": (f"{PLAIN} backend.xla=true", "model.rate=0.3"),
     "other data": (PLAIN, "data.size=80"),
+    "data with state": (f"{PLAIN} data.augment._target_=@Growing", "seed=1"),
     "unmarked": ("model._target_=@custom", "optimizer.lr=0.1"),
     "marked, but another": ("model._target_=@marked", "model.factor=3.0"),
 }
