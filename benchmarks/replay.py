@@ -15,6 +15,7 @@ from runner.store.folder import Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
 from runner.sweep.preflight import Preflight
+from runner.sweep.routing import Warmth
 from runner.sweep.scheduler import run_trials
 from runner.sweep.trial_table import TrialTable, write_plan
 
@@ -44,6 +45,9 @@ class Replay:
     @property
     def has_room(self) -> bool:
         return len(self._running) < self._workers
+
+    def warmth(self, key: str) -> Warmth:
+        return Warmth.NONE
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         assert isinstance(job, Train)
