@@ -17,6 +17,7 @@ from tests.harness import ROOT, Project, Sweep, assert_mirrored, slow_except
 FIXTURES = ROOT / "tests/fixtures"
 RELEASES = sorted(path.name for path in FIXTURES.glob("release-*"))
 PROJECTS = sorted(path.parent.name for path in FIXTURES.glob("release-*/project"))
+SLOW = pytest.mark.slow
 # For each kind of run: where its data now lies, and what it predicts from.
 RUNS = {
     "table": (["data.path=orders.csv"], "new_orders.csv"),
@@ -24,7 +25,25 @@ RUNS = {
     "own": ([], "waves.npy"),
     "pixels": ([], "pixels.npy"),
     "pruned": (["data.path=orders.csv"], "new_orders.csv"),
+    "tabular": (["data.path=notes.csv"], "notes.csv"),
+    "forecast": (["data.path=sales.csv"], "sales.csv"),
+    "compiled": ([], "tickets.csv"),
+    "stepping": ([], "waves.npy"),
+    "ensemble": ([], "new_orders.csv"),
+    "refit": ([], "new_orders.csv"),
 }
+
+
+def stored_runs(id, *quick):
+    """Each release's runs with this id. `make test` takes the quick kinds of the oldest."""
+    return [
+        pytest.param(
+            release, name, marks=() if (release == PROJECTS[0] and name in quick) else SLOW
+        )
+        for release in PROJECTS
+        for name in RUNS
+        if (FIXTURES / release / "project/runs" / name / id).is_dir()
+    ]
 
 
 @pytest.fixture(scope="module", params=slow_except(RELEASES, RELEASES[0]))
@@ -75,7 +94,7 @@ def test_its_run_and_its_sweep_go_on_to_the_finished_ones_result(old):
     assert old.swept().statuses == ["finished"] * 2
 
 
-@pytest.fixture(params=PROJECTS)
+@pytest.fixture(params=slow_except(PROJECTS, PROJECTS[0]))
 def stored(request, project):
     """A working folder that has moved since a release wrote it."""
     shutil.copytree(FIXTURES / request.param / "project", project.path, dirs_exist_ok=True)
@@ -111,17 +130,20 @@ def assert_ends_as(stored, run, then):
 
 def test_every_run_of_a_project_is_listed(stored):
     listed = [(each["name"], each["id"], each["status"]) for each in stored("runs", "--json").json]
-    runs = [(name, state, state) for name in RUNS for state in ("finished", "paused")]
-    assert sorted(listed) == sorted([*runs, ("search", "paused", "paused")])
+    folders = [path for path in stored.home.glob("*/*") if path.name in ("finished", "paused")]
+    assert len(folders) > 10
+    assert sorted(listed) == sorted((path.parent.name, path.name, path.name) for path in folders)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("stored", "name"), stored_runs("finished", *RUNS), indirect=["stored"])
 def test_a_finished_run_predicts_what_it_did(stored, name):
     _, inputs = RUNS[name]
     assert_predicts(stored, name, predict(stored, f"{name}/finished", inputs))
 
 
-@pytest.mark.parametrize("name", slow_except(RUNS, "table", "own"))
+@pytest.mark.parametrize(
+    ("stored", "name"), stored_runs("paused", "table", "own"), indirect=["stored"]
+)
 def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
     moved, _ = RUNS[name]
     run = stored.run("paused", name)
