@@ -1,6 +1,7 @@
 """Carrying a Keras callback's attributes through a checkpoint, which Keras has no protocol for."""
 
 import hashlib
+import inspect
 import io
 import os
 import pickle
@@ -89,7 +90,7 @@ class CallbackState:
         if hasattr(callback, "monitor_op"):  # Keras flips its sign whenever it chooses the op.
             skipped |= {"monitor_op", "min_delta"}
         for name, value in vars(callback).items():
-            is_code = callable(value) and not isinstance(value, _HOLD_VARIABLES)
+            is_code = inspect.isroutine(value) or inspect.isclass(value)
             if not (name in skipped or is_code or isinstance(value, _HOLD_NO_STATE)):
                 yield name, value
 

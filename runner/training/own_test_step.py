@@ -64,12 +64,13 @@ class TestStep:
         self._step: Any = lambda batch: scalars(model.test_step(as_data(batch)), "test_step")
         self._seeds = seed_states(model)
         self._untracked: set[str] = set()
+        self._is_eager = eager or model.run_eagerly
         self._touched: list[tf.Variable] = []
         split = next((split for split in SPLITS[1:] if source.size(split)), None)
         if split is None or not can_test(model):
             return
         sample = _tensors(next(source.batches(split, batch_size)))
-        if eager or model.run_eagerly:
+        if self._is_eager:
             with self._leaving_no_trace():
                 self.names = list(self._step(sample))
             return
@@ -84,7 +85,7 @@ class TestStep:
         report.metrics |= self.metrics("val")
 
     def scores(self, split: Split) -> dict[str, float]:
-        rows, logs = [], []
+        rows, logs, untracked = [], [], set(self._untracked)
         with self._leaving_no_trace():
             self.model.reset_metrics()
             for index, state in enumerate(self._seeds):  # The same draws at each evaluation.
@@ -92,9 +93,13 @@ class TestStep:
             for batch in self.source.batches(split, self.batch_size):
                 rows.append(row_count(batch))
                 logs.append(self._step(_tensors(batch)))
+                if self._is_eager:  # There is no graph to tell where a value comes from.
+                    tracked = scalars(self.model.get_metrics_result(), "metrics").values()
+                    results = set(map(float, tracked))
+                    untracked |= {n for n, value in logs[-1].items() if float(value) not in results}
         return {name: float(logs[-1][name]) for name in self.names} | {
             name: float(np.average([float(log[name]) for log in logs], weights=rows))
-            for name in self._untracked
+            for name in untracked
         }
 
     def metrics(self, split: Split) -> dict[str, float]:

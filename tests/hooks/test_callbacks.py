@@ -131,6 +131,25 @@ def test_only_changed_attributes_are_stored_and_they_keep_their_types():
     assert repr(second.seen) == repr(first.seen)
 
 
+class Tally:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+
+
+def test_a_callable_that_has_changed_is_reported_as_lost():
+    class Own(keras.callbacks.Callback):
+        pass
+
+    callback = Own()
+    callback.tally = Tally()
+    state = CallbackState(callback, keras.Model())
+    assert state.get()["lost"] == []
+    callback.tally()
+    assert state.get()["lost"] == ["tally (a Tally)"]
+
+
 def test_a_keras_schedule_gives_the_rate_itself_except_in_old_runs():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 2000, 0.5)
     new, old = (settled(schedule, lr=0.001, rules=rules, is_lr_given=False) for rules in (2, 1))

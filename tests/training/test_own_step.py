@@ -73,11 +73,12 @@ def test_decay_scales_each_optimizers_own_rate():
     assert float(engine.optimizers[0].learning_rate) == pytest.approx(0.01)
 
 
-def test_an_evaluation_covers_the_split_and_leaves_training_alone():
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_evaluation_covers_the_split_and_leaves_training_alone(eager):
     engine, held_out = engine_of(own_steps.vae), own_steps.rows(12)
     batches = [{"inputs": held_out[:8]}, {"inputs": held_out[8:]}]
     source = SimpleNamespace(size=lambda split: 12, batches=lambda split, size: iter(batches))
-    evaluation = own_test_step.TestStep(engine.model, source, 8)
+    evaluation = own_test_step.TestStep(engine.model, source, 8, eager=eager)
     run(engine, 0, 2)
     before = engine.get_state()
     scores = evaluation.scores("val")
