@@ -12,6 +12,7 @@ from runner.core.source import Array, Batch, Context
 from runner.core.spec import Field as ArrayField
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.embedded_columns import outcomes_of
 from runner.datasets.leaks import leak_warnings
 from runner.datasets.learned_columns import Learned, learn_columns
 from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
@@ -106,8 +107,10 @@ def csv(
         arrays["weights"] = weights.astype(np.float32)
 
     train = examples[rows["train"]]
-    embeds = context.embeds_columns
-    learned = Learned(known.columns) if known else learn_columns(table, train, rules, embeds=embeds)
+    outcomes = outcomes_of(targets, rows["train"]) if context.embeds_columns else None
+    learned = (
+        Learned(known.columns) if known else learn_columns(table, train, rules, outcomes=outcomes)
+    )
     encoder = TableEncoding(learned.columns, table.schema, reading)
     inputs = encoder.encoded(table.values, len(table.lines))
     is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND

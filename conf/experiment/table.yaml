@@ -11,9 +11,13 @@ task:
   auc: true
   non_negative: true
 optimizer:
-  lr: 3.0e-3
+  lr: 5.0e-3
   beta_2: 0.95
+  weight_decay: 0.3
+  _space_:
+    lr: tag(log, interval(1e-3, 2e-2))
+    weight_decay: tag(log, interval(0.03, 3))
 train:
   epochs: auto
   ema: 0.99
-  patience: 16
+  patience: 12

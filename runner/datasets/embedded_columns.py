@@ -4,22 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.core.source import Array
+from runner.datasets.targets import Targets
 from runner.serving.cells import Coded
 from runner.serving.columns import Column
 from runner.serving.embedded import EmbeddedColumn, calendar_parts
 from runner.serving.schema import Values
-from runner.serving.terms import UNSPACED, distinct_terms, terms_of
+from runner.serving.terms import UNSPACED, distinct_terms, once_each, terms_of
 
 # With fewer rows than these, an embedding would only learn those rows by heart.
 _FEWEST_ROWS_OF_A_CATEGORY = 5
-_FEWEST_ROWS_OF_A_NUMBER = 10
 _FEWEST_TEXTS_OF_A_TERM = 2
 _ALWAYS_EMBEDDED = 32
-_MOST_COMMON_NUMBERS = 256
+_MOST_COMMON_NUMBERS, _MOST_OUTCOMES = 1024, 8
+_UNEVEN = 3  # A chi-squared for each value, which chance would make 1.
 _CYCLE_DAYS = {"month": 365, "day": 31, "weekday": 7, "hour": 1}
 
 _WORDS_IN_A_SENTENCE, _WORDS_IN_A_TITLE = 4, 2
@@ -54,7 +56,7 @@ def often_repeat(values: Coded) -> bool:
     return bool(counts[counts >= _FEWEST_ROWS_OF_A_CATEGORY].sum() > counts.sum() / 10)
 
 
-def embedded(column: Column, values: Values) -> EmbeddedColumn:
+def embedded(column: Column, values: Values, outcomes: Array) -> EmbeddedColumn:
     """`column` has what every encoding needs to know of numbers, dates or categories."""
     column = EmbeddedColumn(**vars(column))
     if isinstance(values, Coded):
@@ -70,15 +72,40 @@ def embedded(column: Column, values: Values) -> EmbeddedColumn:
     column = replace(column, median=median, spread=spread)
     if column.kind == "date":
         return replace(column, calendar=_cycles(present))
-    return replace(column, common=_common(present))
+    return replace(column, common=_common(values, outcomes))
 
 
-def _common(numbers: Array) -> list[float]:
-    """A value that recurs, such as a price or an hour, may mean more than its size."""
-    distinct, counts = np.unique(numbers, return_counts=True)
+def outcomes_of(targets: Targets, train: Array) -> Array:
+    """A row for each of a few targets, or of the commonest classes, with no outliers."""
+    values = targets.values[train]
+    if targets.kind == "class":
+        return np.asarray(values == np.argsort(-np.bincount(values))[:_MOST_OUTCOMES, None])
+    return pd.DataFrame(values).iloc[:, :_MOST_OUTCOMES].rank().to_numpy().T
+
+
+def _common(numbers: Array, outcomes: Array) -> list[float]:
+    """The values that recur, if they mean more than their size, as an hour or a product's id does.
+
+    That shows as a mean outcome which is off the line between those of the neighbouring values by
+    far more than chance. Where it is not, a code for each value would only learn noise.
+    """
+    codes, distinct = pd.factorize(numbers, sort=True, use_na_sentinel=False)
+    counts = np.bincount(codes) * ~np.isnan(distinct)
     commonest = np.argsort(-counts, kind="stable")[:_MOST_COMMON_NUMBERS]
-    common = distinct[np.sort(commonest[counts[commonest] >= _FEWEST_ROWS_OF_A_NUMBER])]
-    return common.tolist() if len(distinct) > 2 else []
+    common = np.sort(commonest[counts[commonest] >= _FEWEST_ROWS_OF_A_CATEGORY])
+    if len(common) < 3:
+        return []
+    x, rows = distinct[common], counts[common]
+    share = (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+    chance = 1 / rows[1:-1] + (1 - share) ** 2 / rows[:-2] + share**2 / rows[2:]
+    enough = max(_UNEVEN, 1 + 6 * np.sqrt(2 / len(share)))
+    for outcome in outcomes.astype(float):
+        mean, square = (np.bincount(codes, y)[common] / rows for y in (outcome, outcome**2))
+        variance = np.average(square - mean**2, weights=rows)
+        off = mean[1:-1] - (1 - share) * mean[:-2] - share * mean[2:]
+        if np.mean(off**2 / chance) > enough * variance:
+            return list(x.tolist())
+    return []
 
 
 def _cycles(days: Array) -> list[str]:
@@ -101,7 +128,7 @@ def text_column(name: str, values: Coded) -> EmbeddedColumn | None:
     if not terms:
         return None
     idf = 1 + np.log(len(texts) / np.array([counts[term] for term in terms]))
-    found = distinct_terms(texts, pa.array(terms), letters=letters)
+    found = distinct_terms(texts[:: 1 + len(texts) // 2000], pa.array(terms), letters=letters)
     sizes = np.concatenate([np.unique(owners, return_counts=True)[1] for owners, _ in found])
     return EmbeddedColumn(
         name=name,
@@ -119,7 +146,7 @@ def _texts_with_each_term(texts: pa.Array, letters: bool) -> dict[str, int]:
     for owners, terms in terms_of(texts, letters=letters):
         coded = pc.dictionary_encode(terms)
         size = len(coded.dictionary)
-        counts = np.bincount(np.unique(owners * size + coded.indices.to_numpy()) % size)
+        counts = np.bincount(once_each(owners * size + coded.indices.to_numpy()) % size)
         pieces.append(pa.table({"term": coded.dictionary, "texts": counts}))
     totals = pa.concat_tables(pieces).group_by("term").aggregate([("texts", "sum")])
     totals = totals.filter(pc.field("texts_sum") >= _FEWEST_TEXTS_OF_A_TERM)

@@ -38,10 +38,19 @@ class Learned:
 
 
 def learn_columns(
-    table: ParsedTable, train: Array, rules: int, *, embeds: bool = False, may_be_none: bool = False
+    table: ParsedTable,
+    train: Array,
+    rules: int,
+    *,
+    outcomes: Array | None = None,
+    may_be_none: bool = False,
 ) -> Learned:
-    """For every column that has no other role. `train` are the training rows."""
+    """For every column that has no other role. `train` are the training rows.
+
+    Given their `outcomes`, the columns are for a model that embeds them.
+    """
     learned, aside = Learned(left_out=[*table.left_out]), {*table.targets, *table.roles.values()}
+    embeds = outcomes is not None
     # Sorted, so that their order in the file changes nothing.
     for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
         source, seen = table.schema[name], table.values[name].take(train)
@@ -63,7 +72,9 @@ def learn_columns(
                 seen, warnings = respelt(source, seen, rules)
                 learned.warnings += warnings
             if column := _learn(source, seen):
-                learned.columns.append(embedded(column, seen) if embeds else column)
+                learned.columns.append(
+                    column if outcomes is None else embedded(column, seen, outcomes)
+                )
             else:
                 learned.left_out.append(f"{name} (never varies)")
     if not learned.columns and not may_be_none:

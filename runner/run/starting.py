@@ -99,7 +99,8 @@ def _require_one_input(settings: Settings, spec: Spec) -> None:
     """Masking or rounding weights fits any model. Rebuilding one does not."""
     learner = settings.learner
     rebuilds = learner.target.endswith("ChannelPrune") or learner.arguments.get("activation_bits")
-    if rebuilds and ("inputs" not in spec.input_fields or None in spec.input_shape):
+    is_one_array = "inputs" in spec.input_fields and None not in spec.input_shape
+    if rebuilds and not (is_one_array or spec.table):
         raise ConfigError(
             f"learner={settings.choices['learner']} rebuilds the model, which needs one input of "
             "a fixed shape. Try learner=prune, or learner=quantize without activation_bits."

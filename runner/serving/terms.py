@@ -41,13 +41,12 @@ def terms_of(texts: pa.Array, *, letters: bool) -> Iterator[tuple[Array, pa.Arra
 def _runs(owners: Array, words: pa.Array) -> Iterator[tuple[Array, pa.Array]]:
     """These are what a misspelt or inflected word has in common with its usual form."""
     words = pc.binary_join_element_wise("<", words, ">", "")
+    sizes = pc.utf8_length(words).to_numpy()
     for start in range(LONGEST_WORD):
         for length in RUN_LENGTHS:
-            fits = pc.utf8_length(words).to_numpy() >= start + length
+            fits = sizes >= start + length
             runs = pc.utf8_slice_codeunits(words.filter(fits), start, start + length)
             yield owners[fits], pc.binary_join_element_wise(RUN_MARK, runs, "")
-        is_left = pc.utf8_length(words).to_numpy() > start + min(RUN_LENGTHS)
-        owners, words = owners[is_left], words.filter(is_left)
 
 
 def distinct_terms(
@@ -56,5 +55,11 @@ def distinct_terms(
     """Each text's known terms, once each and in order: indices of texts, and of terms."""
     for owners, terms in terms_of(texts, letters=letters):
         indices = pc.index_in(terms, vocabulary).fill_null(-1).to_numpy()
-        keys = np.unique((owners * len(vocabulary) + indices)[indices >= 0])
+        keys = once_each((owners * len(vocabulary) + indices)[indices >= 0])
         yield np.divmod(keys, len(vocabulary))
+
+
+def once_each(keys: Array) -> Array:
+    """`np.unique` of numbers that are not negative. That hashes them, which is far slower."""
+    keys = np.sort(keys)
+    return np.asarray(keys[np.diff(keys, prepend=-1) != 0])

@@ -102,6 +102,16 @@ def test_categories_have_no_limit_and_the_rare_ones_share_a_code(read):
     assert len(set(codes[300:])) == 1
 
 
+def test_only_a_number_whose_values_mean_more_than_their_size_gets_codes(read):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"age": random.integers(40, size=900), "hour": random.integers(24, size=900)}
+    )
+    table["sales"] = table["age"] + 30 * table["hour"].isin([8, 17]) + random.normal(0, 5, 900)
+    source = read(table, target="sales")
+    assert [column(source, name)["common"] for name in ("age", "hour")] == [[], [*range(24)]]
+
+
 def test_the_calendar_is_that_of_pandas():
     times = pd.date_range("1890-01-01", "2110-01-01", freq="4111min")
     parts = calendar_parts(((times - pd.Timestamp(0)) / pd.Timedelta(days=1)).to_numpy())
