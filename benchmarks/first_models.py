@@ -159,7 +159,7 @@ def main() -> None:
         print(
             f"{name:10} {case.metric:8} ours {statistics.mean(scores):.4f} "
             f"({', '.join(f'{score:.4f}' for score in scores)}), peer {theirs:.4f}, "
-            f"ratio of errors {ratio:.3f}, slowest run {max(seconds):.0f} s ({max(cpu):.0f} s of CPU)",
+            f"ratio of errors {ratio:.3f}, at most {max(seconds):.0f} s ({max(cpu):.0f} of CPU)",
             flush=True,
         )
     if ratios:

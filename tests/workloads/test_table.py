@@ -35,7 +35,10 @@ def test_it_learns_from_the_text_and_logs_the_auc(project, expected):
     assert run.result["metrics"]["val/auc"] > 0.95
     assert run.result["metrics"]["test/auc"] > 0.95
     assert (expected["prediction"] == NEW["stars"])[NEW["review"].notna()].all()
-    assert project("evaluate", "stars", "--data", "new.csv", "--json").json["metrics"]["auc"] > 0.95
+    assert (
+        project("evaluate", "stars", "--data", "new.csv", "--json").json["metrics"]["test/auc"]
+        > 0.95
+    )
 
 
 def test_mlflow_serves_it_from_raw_rows(project, expected):
