@@ -25,7 +25,7 @@ _IN_THE_RESULT = ("id", "name", "status")
 def where(listed: Listed, conditions: Sequence[Override]) -> Listed:
     """The runs that meet every condition. A condition with several values takes any of them."""
     wanted = [(condition.key, _alternatives(condition)) for condition in conditions]
-    keys, kept, seen = [key for key, _ in wanted], [], set()
+    keys, kept, seen = [key for key, _ in wanted], [], set[str]()
     for folder, result in listed:
         try:
             values = _settings(folder, result, keys)

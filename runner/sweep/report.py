@@ -50,8 +50,8 @@ def best_over_time(table: TrialTable) -> Figure | None:
     figure, (axes,) = chart(10.5, 2.8)
     finished = [config for config in configs if len(config.successes) == len(config.trials)]
     for group, colour in ((set(configs) - set(finished), "0.7"), (finished, "C0")):
-        points = [(timed[config] / size, config.mean()) for config in group]
-        axes.scatter(*np.reshape(points, (-1, 2)).T, s=16, color=colour, linewidths=0)
+        means = [config.mean() or 0.0 for config in group]
+        axes.scatter([timed[config] / size for config in group], means, s=16, color=colour)
 
     def better(leader: Candidate, other: Candidate) -> Candidate:
         return min(leader, other, key=lambda config: table.objective.cost(config.mean()))
