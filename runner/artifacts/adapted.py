@@ -77,6 +77,8 @@ def _set_state(layer: keras.Layer, state: dict[str, Any]) -> None:
 
 
 def _set_vocabulary(layer: keras.Layer, state: dict[str, Any]) -> None:
+    if not isinstance(state["vocabulary"], list):  # Keras would read the file that a text names.
+        raise ValueError("a stored vocabulary is not a list")
     layer.set_vocabulary(state["vocabulary"], idf_weights=state.get("idf_weights"))
     if layer.input_vocabulary is not None:
         _put_in_config(layer, state)

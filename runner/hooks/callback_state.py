@@ -74,9 +74,14 @@ class CallbackState:
             callback.set_state(state["own"])
         if "changed" not in state:
             return
+        # A checkpoint may come from a server, which must not choose where Keras's callbacks write.
+        is_stock, changed = type(callback).__module__.startswith("keras."), state["changed"].items()
+        fixed = {
+            name for name, old in self._attributes() if is_stock and isinstance(old, str | Path)
+        }
         vars(callback).update(
             {name: value for name, (value, _) in self._first.items() if name in state["unchanged"]}
-            | {name: _unpacked(value) for name, value in state["changed"].items()}
+            | {name: _unpacked(value) for name, value in changed if name not in fixed}
         )
         for name, values in state["variables"].items():
             variables = self._variables(getattr(callback, name, None))

@@ -38,6 +38,7 @@ class Fetched:
     def move_into(self, draft: Folder) -> None:
         for entry in self.folder.path.iterdir():
             entry.replace(draft.path / entry.name)
+        shutil.rmtree(self.folder.path.parent)
         draft.begin()  # Even if it had ended, its files are still to be made.
         say(f"Continuing the MLflow run {self.run_id}, whose folder is not on this machine.")
 
@@ -66,6 +67,7 @@ class Takeover:
         return None
 
     def pass_over(self, run_id: str, why: TrialrunError) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
         warn(
             f"the unfinished MLflow run {run_id} has the same id, but is not continued: "
             f"{str(why).rstrip('.')}. To continue it instead, pass its MLflow id to resume."

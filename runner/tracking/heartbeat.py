@@ -84,7 +84,7 @@ def require_not_alive(client: MlflowClient, run_id: str, on_watch: Callable[[str
 
 
 def _goes_on(beat: Beat, client: MlflowClient, run_id: str, tell: Callable[[str], None]) -> bool:
-    if beat.machine and beat.machine == _machine():
+    if beat.machine and (beat.host, beat.machine) == (socket.gethostname(), _machine()):
         try:
             process = psutil.Process(beat.pid)
             is_same = abs(_started(process) - beat.started) < 1

@@ -4,6 +4,7 @@ The record is on a real MLflow server, and the files are in an S3-compatible sto
 """
 
 import itertools
+import json
 import random
 import re
 import shutil
@@ -17,6 +18,7 @@ from mlflow.entities import ViewType
 
 from runner.store.home import Home
 from runner.tracking.address import Address
+from runner.tracking.heartbeat import HEARTBEAT_TAG, WATCH_SECONDS
 from runner.tracking.store import connect
 from tests.drill.instrumented import BROKEN
 from tests.harness import Project, Run, Sweep, assert_mirrored
@@ -49,7 +51,9 @@ def servers(folder):
 
 
 class Drill:
-    def __init__(self, project, server, env, seed, report):
+    def __init__(self, project, server, env, seed, report, far=0):
+        """`far` is the share of the kills whose heartbeat seems to come from another machine."""
+        self.far = far
         self.project, self.client, self.env = project, server.client(), env
         self.draws, self.report, self.found = random.Random(seed), report, Counter()
         self._ids = (f"lost-{number}" for number in itertools.count())
@@ -72,13 +76,14 @@ class Drill:
     def _episode(self, subject, name, id, most, seconds):
         """Returns the number of kills."""
         words, seen = (*SUBJECTS[subject], f"name={name}", f"id={id}"), set()
-        kills = 0
+        kills = grace = 0
         while True:
             shutil.rmtree(self.project.home, ignore_errors=True)
             running = self.project.start(*words, env=self.env)
             # A later start has less left to do. One that outlives its moment has finished.
             moment = seconds * self.draws.random() / (1 + kills / 4) if kills < most else 400
-            running._process.join(moment)
+            running._process.join(moment + grace)
+            grace = 0
             _pull_the_plug(running)
             done, tops = running.wait(), self._tops(name, id)
             assert done.code in (0, -9), done.err
@@ -96,6 +101,14 @@ class Drill:
                 shutil.rmtree(self.project.home)  # It had nothing left to do but exit.
                 self.project("show", tops[0].info.run_id, env=self.env)
                 return kills
+            if tops and HEARTBEAT_TAG in tops[0].data.tags and self.draws.random() < self.far:
+                beat = json.loads(tops[0].data.tags[HEARTBEAT_TAG]) | {
+                    "host": "far",
+                    "machine": "?",
+                }
+                self.client.set_tag(tops[0].info.run_id, HEARTBEAT_TAG, json.dumps(beat))
+                grace = WATCH_SECONDS
+                self.found["a heartbeat came from another machine"] += 1
 
     def _tops(self, name, id):
         experiment = self.client.get_experiment_by_name(name).experiment_id
@@ -143,7 +156,7 @@ def drill(folder, seed, kills, report=print):
     (folder / "machine").mkdir(parents=True)
     project = Project(folder / "machine")
     with servers(folder / "servers") as (server, env):
-        machines = Drill(project, server, env, seed, report)
+        machines = Drill(project, server, env, seed, report, far=0.25)
         try:
             for subject in SUBJECTS:
                 machines.run(subject, kills)

@@ -5,9 +5,11 @@ import signal
 import threading
 import time
 
+import keras
 import pytest
 
 from runner.errors import ConfigError, DataError
+from runner.hooks.callback_state import CallbackState
 from runner.store import snapshots
 from runner.store.archive import DamagedError, read_state, write_state
 from runner.store.checkpoints import Checkpoints
@@ -151,7 +153,7 @@ def test_another_machines_heartbeat_is_watched(team, monkeypatch):
 @pytest.mark.slow
 def test_only_the_same_users_unfinished_run_with_the_same_inputs_goes_on(project, team, lose):
     def write(last_kind="b", comment=""):
-        rows = "".join(f"{number},{'ab'[number > 99]}\n" for number in range(200))
+        rows = "".join(f"{number % 50 / 2},{'ab'[number % 50 > 24]}\n" for number in range(200))
         project.write("table.csv", f"size,kind\n{rows}200,{last_kind}\n")
         project.write("nets.py", f"from runner.models.mlp import mlp as net{comment}")
 
@@ -250,6 +252,13 @@ def test_a_snapshot_writes_only_a_runs_own_files(tmp_path, name):
     with pytest.raises(DataError, match="no file of a run"):
         snapshots.unpack(tmp_path / "snapshot", tmp_path / "run", "it")
     assert sorted(file.name for file in tmp_path.rglob("*")) == ["run", "snapshot"]
+
+
+def test_a_checkpoint_cannot_choose_where_a_keras_callback_writes():
+    callback = keras.callbacks.ModelCheckpoint("mine.keras")
+    changed = {"filepath": "/theirs.keras", "best": 0.5}
+    CallbackState(callback, None).set({"changed": changed, "unchanged": [], "variables": {}})
+    assert (callback.filepath, callback.best) == ("mine.keras", 0.5)
 
 
 def test_a_checkpoints_step_names_no_path(tmp_path):

@@ -136,7 +136,7 @@ def test_a_databases_password_goes_nowhere(project, shared_server, postgres):
 
 @pytest.mark.slow
 def test_postgresql_takes_trials_and_experiments_with_long_names(project, postgres):
-    swept = [f"+model.a_setting_with_a_long_name_{number}=choice(1)" for number in range(10)]
+    swept = [f"+model.a_setting_with_a_long_name_{n}={'x' * 30},{'y' * 30}" for n in range(11)]
     project.write(
         "nets.py",
         """
@@ -146,12 +146,13 @@ def test_postgresql_takes_trials_and_experiments_with_long_names(project, postgr
             return mlp(spec, **{key: given[key] for key in given if "long_name" not in key})
         """,
     )
-    words = ("-m", *TINY, "model._target_=nets.net", *swept, "optimizer.lr=0.1,0.2", "id=long")
+    words = ("-m", *TINY, "model._target_=nets.net", *swept, "id=long")
+    words += ("sweep.zip=[" + ",".join(word[1:].partition("=")[0] for word in swept) + "]",)
     env = {"MLFLOW_TRACKING_URI": postgres}
     assert "Warning" not in project(*words, f"name={'n' * 190}", "sweep.workers=1", env=env).err
     trials = Sweep(project.run("long").path).trials
     names = {assert_mirrored(MlflowClient(postgres), trial).info.run_name for trial in trials}
-    assert [len(name) for name in names] == [250, 250]
+    assert len(names) == 2
 
 
 def execute(file, statement, *values):

@@ -5,6 +5,8 @@ import shutil
 import time
 from pathlib import Path
 
+import mlflow
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 
@@ -15,10 +17,6 @@ from tests.servers import TrackingServer, proxy
 QUICK = (*TINY, "backend.xla=false", "diagnostics.pictures=false")
 
 
-def listed(client, run, path=None):
-    return {entry.path for entry in client.list_artifacts(run.info.run_id, path)}
-
-
 @pytest.fixture
 def mlflow_2(program):
     """The Python of an environment that has MLflow 2. `make test-slow` makes one."""
@@ -27,7 +25,7 @@ def mlflow_2(program):
 
 
 @pytest.mark.slow
-def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflow_2):
+def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflow_2, monkeypatch):
     with TrackingServer(tmp_path_factory.mktemp("old"), "sqlite:///old.db", python=mlflow_2) as old:
         env, client = {"MLFLOW_TRACKING_URI": old.uri}, old.client()
         done = project(*QUICK, "id=old", "tracking.register=served", env=env)
@@ -35,7 +33,9 @@ def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflo
         assert "To catch up" not in done.err
         found = assert_mirrored(client, project.run("old"))
         assert found.info.status == "FINISHED"
-        assert {"model/MLmodel", "model/data"} <= listed(client, found, "model")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", old.uri)
+        model = mlflow.pyfunc.load_model("models:/served/1")
+        assert model.predict(np.zeros((2, 8, 8, 1), np.float32)).shape == (2, 10)
 
         shutil.rmtree(project.home)
         project("show", found.info.run_id, env=env)
@@ -50,7 +50,7 @@ def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflo
 
 
 @pytest.mark.slow
-def test_basic_auth(project, tmp_path_factory, empty_database, monkeypatch):
+def test_basic_auth(project, tmp_path_factory, empty_database):
     from mlflow.server.auth.client import AuthServiceClient
 
     folder = tmp_path_factory.mktemp("auth")
@@ -99,7 +99,7 @@ def test_an_unwritable_artifact_root_leaves_the_true_status(project, team):
     ] * 3
     root.parent.unlink()
     project("sync", env=team.env)
-    assert "report.html" in listed(team.client(), found[0][0])
+    assert (root / found[0][0].info.run_id / "artifacts/report.html").exists()
 
 
 def test_an_unwritable_artifact_root_of_a_database_leaves_the_true_status(old_home, empty_database):
