@@ -8,7 +8,6 @@ import json
 import random
 import re
 import shutil
-import time
 import traceback
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -18,10 +17,10 @@ from mlflow.entities import ViewType
 
 from runner.store.home import Home
 from runner.tracking.address import Address
-from runner.tracking.heartbeat import HEARTBEAT_TAG, WATCH_SECONDS
+from runner.tracking.heartbeat import HEARTBEAT_TAG
 from runner.tracking.store import connect
 from tests.drill.instrumented import BROKEN
-from tests.harness import Project, Run, Sweep, assert_mirrored
+from tests.harness import Project, Run, Sweep, assert_mirrored, wait_for
 from tests.servers import S3, TrackingServer
 
 _MLP = ("model.widths=[16]", "backend.xla=false", "backend.threads=1", "diagnostics.pictures=false")
@@ -55,36 +54,38 @@ class Drill:
         """`far` is the share of the kills whose heartbeat seems to come from another machine."""
         self.far = far
         self.project, self.client, self.env = project, server.client(), env
+        self._logs = list(server.folder.parent.glob("*/server.log"))
         self.draws, self.report, self.found = random.Random(seed), report, Counter()
         self._ids = (f"lost-{number}" for number in itertools.count())
 
     def run(self, subject, kills):
-        started, words = time.monotonic(), (*SUBJECTS[subject], "name=proxied")
+        before, words = self._requests(), (*SUBJECTS[subject], "name=proxied")
         self.project(*words, f"id=unbroken-{subject}", env=self.env)
-        seconds, expected = time.monotonic() - started, self._outcome(f"unbroken-{subject}")
+        requests, expected = self._requests() - before, self._outcome(f"unbroken-{subject}")
         routes = itertools.cycle(self.draws.sample(list(_ROUTES), 2))
         while kills > 0:
             name, id = next(routes), next(self._ids)
             try:
-                kills -= self._episode(subject, name, id, min(kills, _MOST_KILLS_IN_A_ROW), seconds)
+                kills -= self._episode(
+                    subject, name, id, min(kills, _MOST_KILLS_IN_A_ROW), requests
+                )
                 assert self._outcome(id) == expected, f"{id} differs"
             except AssertionError:
                 self.report(traceback.format_exc())
                 self.found[BROKEN] += 1
                 return
 
-    def _episode(self, subject, name, id, most, seconds):
+    def _episode(self, subject, name, id, most, requests):
         """Returns the number of kills."""
         words, seen = (*SUBJECTS[subject], f"name={name}", f"id={id}"), set()
-        kills = grace = 0
+        kills = 0
         while True:
             shutil.rmtree(self.project.home, ignore_errors=True)
             running = self.project.start(*words, env=self.env)
             # A later start has less left to do. One that outlives its moment has finished.
-            moment = seconds * self.draws.random() / (1 + kills / 4) if kills < most else 400
-            running._process.join(moment + grace)
-            grace = 0
-            _pull_the_plug(running)
+            moment = self.draws.randrange(int(requests / (1.5 + kills / 4)))
+            if kills < most:
+                self._kill_after(running, moment)
             done, tops = running.wait(), self._tops(name, id)
             assert done.code in (0, -9), done.err
             assert "Warning" not in done.err, done.err
@@ -96,7 +97,7 @@ class Drill:
                 return kills
             kills += 1
             self.found[f"a {subject} was killed"] += 1
-            self.report(f"{subject} {name}/{id}: killed after {moment:.1f} s")
+            self.report(f"{subject} {name}/{id}: killed after {moment} requests")
             if tops and tops[0].info.status == "FINISHED" and _is_complete(tops[0]):
                 shutil.rmtree(self.project.home)  # It had nothing left to do but exit.
                 self.project("show", tops[0].info.run_id, env=self.env)
@@ -107,8 +108,16 @@ class Drill:
                     "machine": "?",
                 }
                 self.client.set_tag(tops[0].info.run_id, HEARTBEAT_TAG, json.dumps(beat))
-                grace = WATCH_SECONDS
                 self.found["a heartbeat came from another machine"] += 1
+
+    def _kill_after(self, running, requests):
+        """The servers' requests are the clock, which a busy machine does not put out of step."""
+        due = self._requests() + requests
+        wait_for(lambda: self._requests() >= due or not running._process.is_alive(), 600)
+        _pull_the_plug(running)
+
+    def _requests(self):
+        return sum(log.read_bytes().count(b" HTTP/1.1") for log in self._logs)
 
     def _tops(self, name, id):
         experiment = self.client.get_experiment_by_name(name).experiment_id
