@@ -56,7 +56,7 @@ class Drill:
         self.project, self.client, self.env = project, server.client(), env
         self._logs = list(server.folder.parent.glob("*/server.log"))
         self.draws, self.report, self.found = random.Random(seed), report, Counter()
-        self._ids = (f"lost-{number}" for number in itertools.count())
+        self._numbers = itertools.count()
 
     def run(self, subject, kills):
         before, words = self._requests(), (*SUBJECTS[subject], "name=proxied")
@@ -64,7 +64,7 @@ class Drill:
         requests, expected = self._requests() - before, self._outcome(f"unbroken-{subject}")
         routes = itertools.cycle(self.draws.sample(list(_ROUTES), 2))
         while kills > 0:
-            name, id = next(routes), next(self._ids)
+            name, id = next(routes), f"lost-{subject}-{next(self._numbers)}"
             try:
                 kills -= self._episode(
                     subject, name, id, min(kills, _MOST_KILLS_IN_A_ROW), requests
