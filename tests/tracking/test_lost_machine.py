@@ -10,10 +10,15 @@ import pytest
 
 from runner.errors import ConfigError, DataError
 from runner.hooks.callback_state import CallbackState
-from runner.store import snapshots
+from runner.store import journal, snapshots
 from runner.store.archive import DamagedError, read_state, write_state
 from runner.store.checkpoints import Checkpoints
+from runner.store.folder import Folder
+from runner.store.home import Home
 from runner.tracking import heartbeat
+from runner.tracking.address import Address
+from runner.tracking.fetch import _complete_journal
+from runner.tracking.mirror import Mirror
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.runs import Record
 from runner.tracking.uploads import Uploaded
@@ -252,6 +257,19 @@ def test_a_snapshot_writes_only_a_runs_own_files(tmp_path, name):
     with pytest.raises(DataError, match="no file of a run"):
         snapshots.unpack(tmp_path / "snapshot", tmp_path / "run", "it")
     assert sorted(file.name for file in tmp_path.rglob("*")) == ["run", "snapshot"]
+
+
+def test_metrics_that_only_mlflow_got_return_under_their_own_names(old_home, empty_database):
+    shutil.copy(empty_database, old_home.home)
+    folder = Folder(old_home.home / "digits/paused")
+    sent = folder.journal.read_bytes()
+    whole = sent + journal.Entry(1000, 1.5, {"top@1": 0.25}).line.encode()
+    folder.journal.write_bytes(whole)
+    mirror = Mirror(Address.embedded(Home(old_home.home)))
+    run = mirror.client.get_run(mirror.record(folder).id)
+    folder.journal.write_bytes(sent)
+    assert _complete_journal(mirror.client, run, folder).matches(whole)
+    assert folder.journal.read_bytes() == whole
 
 
 def test_a_checkpoint_cannot_choose_where_a_keras_callback_writes():
