@@ -23,7 +23,7 @@ from runner.store.scores import under
 from runner.utils import user_code
 from runner.utils.files import PARTIAL, explaining_the_disk
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import counted, number, readable_path, say, say_rows
+from runner.utils.terminal import counted, number, readable_path, say, say_rows, warn
 
 
 def make_ensemble(
@@ -89,9 +89,13 @@ def _say_summary(folder: Folder, sweep: SweepFolder) -> None:
     say_rows(trials=", ".join(f"{member.trial} ({member.weight:.0%})" for member in members))
     has_folds = len({member.config.tree["data"].get("fold") for member in members}) > 1
     how = "out of fold; " if has_folds else ""
-    say_rows(val=f"{beside_winners('val')} ({how}too good, since it chose the trials)")
-    say_rows(
-        test=beside_winners("test") or "there is no test split", folder=readable_path(folder.path)
-    )
+    say_rows(val=f"{beside_winners('val')} ({how}optimistic, since it chose the trials)")
+    say_rows(test=beside_winners("test") or "there is no test split")
+    if (baseline := result.baseline) and (guessed := under("baseline/test", result.metrics)):
+        scores = (f"{name.split('/', 2)[2]} {number(value)}" for name, value in guessed.items())
+        say_rows(**{"": f"the baseline, {baseline.name}: {', '.join(scores)}"})
+        if baseline.unbeaten:
+            warn("the ensemble does not beat the baseline by more than chance on test.")
+    say_rows(folder=readable_path(folder.path))
     ref = shlex.quote(result.id)
     say_next(folder, [f"predict {ref} INPUT", f"export {ref}"])
