@@ -1,9 +1,12 @@
 """The data that a sweep's worker keeps from one trial to the next."""
 
+import glob
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,6 +15,7 @@ from runner.config.settings import Settings
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.state import Stateful
 from runner.datasets.adjusted import Augmented
+from runner.datasets.cache import stamps
 from runner.factory.parts import context_of, open_source
 from runner.utils.user_code import is_ours, is_vouched_for
 from runner.utils.user_state import checksum
@@ -92,7 +96,19 @@ def _key(settings: Settings) -> str:
     context = replace(context_of(settings, None), seed=0)
     if is_ours(settings.data.target):
         context = replace(context, steps=None)
-    return repr((settings.data.target, settings.data.arguments, context))
+    # Files that were touched are opened again, and their digest then tells if they have changed.
+    files = stamps(_named_files(settings.data.arguments))
+    return repr((settings.data.target, settings.data.arguments, context, files))
+
+
+def _named_files(arguments: dict[str, Any]) -> Iterator[Path]:
+    """What the path settings name. A folder gives its own entries, since more could take long."""
+    for value in (value for key, value in arguments.items() if key.endswith("path") and value):
+        for pattern in map(str, value if isinstance(value, list) else [value]):
+            matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+            for path in map(Path, sorted(matches)):
+                # A pipe is left out, as it can be read only once.
+                yield from sorted(path.iterdir()) if path.is_dir() else filter(Path.is_file, [path])
 
 
 def _spelt(pins: Pins) -> str:

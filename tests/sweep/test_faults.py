@@ -242,11 +242,8 @@ def test_a_lucky_seed_does_not_win_for_a_config_whose_other_seed_died(project):
 CHANGING = """
     from pathlib import Path
 
-    seen = []  # This gives each trial a new process, which reads the data again.
-
     def after(victim, name):
         def hook(report):
-            seen.append(1)
             if report.is_last and victim and not Path("changed").exists():
                 Path("changed").touch()
                 Path("t.csv").rename("original.csv")
