@@ -6,10 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from runner.config.dimensions import Choice, Swept
-from runner.config.marks import Mark
 from runner.config.objective import Objective, mode_of
 from runner.config.overrides import Override, plain
-from runner.config.settings import keys_with
+from runner.config.resuming import FREE
 from runner.config.tree import ABSENT, Tree, from_yaml, is_under, select
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.store.folder import CONFIG, Folder
@@ -56,25 +55,25 @@ def _is_among(value: Any, allowed: list[Any]) -> bool:
 
 def _settings(folder: Folder, result: Result, keys: Sequence[str]) -> Tree:
     """A run's settings by dotted name. A sweep has those of its winner."""
-    values: Tree = {}
-    if not set(keys) <= set(_IN_THE_RESULT):
-        # These are JSON, which is read twenty times as fast as the config's YAML.
-        values |= folder.provenance().parameters or folder.config().parameters()
-    for key in keys:
+    values: Tree = {key: getattr(result, key) for key in _IN_THE_RESULT}
+    for key in set(keys) - values.keys():
         place = key if "." in key else f"choices.{key}"
-        may_have_changed = is_under(place, *keys_with(Mark.RESUMABLE))
+        may_have_changed = is_under(place, *FREE)
         if may_have_changed and (value := _present_value(folder, place)) is not ABSENT:
             values[key] = value
+    if not set(keys) <= values.keys():
+        # These are JSON, which is read twenty times as fast as the config's YAML.
+        values = (folder.provenance().parameters or folder.config().parameters()) | values
     if isinstance(result, SweepState) and result.winner:
         values |= result.winner.settings
-    return values | {key: getattr(result, key) for key in _IN_THE_RESULT}
+    return values
 
 
 def _present_value(folder: Folder, key: str) -> Any:
     """Parses only the setting's section of the config, which many runs have word for word."""
     section = re.escape(key.partition(".")[0])
     with folder.reading(CONFIG) as text:
-        found = re.search(rf"^{section}:.*\n(?: .*\n|\n)*", text, re.MULTILINE)
+        found = re.search(rf"\n{section}:.*\n(?: .*\n|\n)*", f"\n{text}")
         return select(_parsed(found[0]), key) if found else ABSENT
 
 
