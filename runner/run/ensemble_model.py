@@ -56,7 +56,7 @@ class Ensemble:
             for index, weight in weights.items()
             for trial in selection.candidates[index]
         ]
-        if len(weights) == 1:
+        if len(weights) == 1 < len(selection.candidates):
             say("No other trial improves on the winner's validation score.")
         signature = joint_signature(list(map(_signature_of, members)))
         if len(candidates[0]) > 1:

@@ -33,6 +33,10 @@ def curves(run: Record, metrics: Sequence[str]) -> str:
     return _link("metric", **as_json, x_axis="step")
 
 
+def run_page(experiment: str, run_id: str) -> str:
+    return _link(f"experiments/{experiment}/runs/{run_id}")
+
+
 def artifact(run: Record, path: str) -> str:
     return _link(f"experiments/{run.experiment}/runs/{run.id}/artifacts/{path}")
 

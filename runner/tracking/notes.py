@@ -15,10 +15,12 @@ from runner.config.overrides import key_of
 from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.store.folder import MODEL, REPORT, Folder, SweepFolder
+from runner.store.provenance import Parent
 from runner.store.result import Result, SweepState
-from runner.store.scores import main_curves, tested_scores, validation_scores
+from runner.store.scores import main_curves, tested_scores, under, validation_scores
 from runner.store.standings import Standings
 from runner.tracking import links
+from runner.tracking.description import SOURCE_RUN_TAG
 from runner.tracking.runs import Record
 from runner.utils.terminal import number, printable
 
@@ -61,12 +63,17 @@ def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Itera
     else:
         yield from _of_a_run(run, folder, result)
     source = folder.provenance().source
-    origin = f"The {source.made_by} of {_text(source.id)}, started" if source else "Started"
+    origin = f"The {source.made_by} of {_linked(run, source)}, started" if source else "Started"
     # Not as a block of code, which does not wrap and would widen the whole page.
     typed = re.sub(r"[`\n]", " ", _cut(shlex.join(result.overrides)))
     yield f"{origin} with `{typed}`" if typed else f"{origin} with no overrides."
     commands = _commands(folder, config, result, may_rerun=not source)
     yield "To use it:\n\n" + "\n".join(f"    {printable(command)}" for command in commands)
+
+
+def _linked(run: Record, source: Parent) -> str:
+    name, run_id = _text(source.id), run.tags.get(SOURCE_RUN_TAG)
+    return f"[{name}]({links.run_page(run.experiment, run_id)})" if run_id else name
 
 
 def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
@@ -87,6 +94,9 @@ def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     at_best = validation_scores(folder, result) | tested_scores(result)
     names = [*at_best, *(name for row in rows for name in row if name not in at_best)]
     columns = {"best weights": at_best} | ({"last step": last} if result.step else {})
+    if winners := under("winner", result.metrics):
+        own = {name.removeprefix("winner/"): value for name, value in winners.items()}
+        columns = {"ensemble": at_best, "the sweep's winner": own}
     yield _scores(result, names, columns)
 
 

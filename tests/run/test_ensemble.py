@@ -82,7 +82,8 @@ def test_an_ensemble_is_a_run_that_outlives_its_sweep(tracked):
         mlflow_runs(client, id="swept"),
     )
     assert record.data.tags["trialrun.source"] == "swept"
-    assert parent.info.run_id in record.data.tags.values()
+    assert record.data.tags["trialrun.source_run_id"] == parent.info.run_id
+    assert f"/runs/{parent.info.run_id}" in record.data.tags["mlflow.note.content"]
 
     assert tracked("ensemble", "swept", "id=mean", "tracking.mode=offline").id == "mean"
     for words in (("rerun",), ("refit",), ("resume", "train.steps=90")):

@@ -50,7 +50,7 @@ def test_a_sweeps_best_is_trained_for_its_best_epochs_on_more_data(tracked):
     record = assert_mirrored(client := tracked.mlflow(), run)
     (parent,) = mlflow_runs(client, id=best.result["id"])
     assert record.data.tags["trialrun.source"] == best.result["id"]
-    assert parent.info.run_id in record.data.tags.values()
+    assert record.data.tags["trialrun.source_run_id"] == parent.info.run_id
     assert "no validation" in tracked("refit", run.id, code=2).err
 
 
