@@ -130,6 +130,10 @@ class GraphInputs:
         values = [float(place.value) for place in places]
         self._values = tf.Variable(values, dtype=tf.float64, trainable=False) if places else None
 
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [] if self._values is None else [self._values]
+
     def assign(self, values: Sequence[float]) -> None:
         """Give each place another value, both in Python and in the graphs that were traced."""
         for place, value in zip(self.places, values, strict=True):

@@ -180,6 +180,7 @@ class Findings:
 
 def examine(folder: Folder) -> Findings:
     built = build(in_one_process(folder.config()), is_at_start=True)
+    built.trace()  # Only the graph knows all the variables that a checkpoint fills.
     lead_up = _replay(folder, built)
     trainer, engine = built.trainer, built.trainer.engine
     batch, key = trainer.next_batch(), trainer.hyperparams.step_inputs(trainer.step, 1).key[0]

@@ -72,6 +72,7 @@ class Engine(TrainingState):
             steps_per_call=step_config.steps_per_call,
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
+            on_first_trace=lambda graph: self.capture(graph, besides=self.inputs.variables),
         )
         self._propose = self.replica.propose
         self.steps_per_second = 0.0

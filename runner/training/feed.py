@@ -76,9 +76,11 @@ class Feed:
         xla: bool = False,
         fast_paths: bool = True,
         eager: bool = False,
+        on_first_trace: Callable[[Any], None] | None = None,
     ) -> None:
         self._function, self._steps_per_call = function, steps_per_call
         self._xla, self._fast_paths, self._is_eager = xla, fast_paths, eager
+        self._on_first_trace = on_first_trace
         self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
@@ -182,6 +184,8 @@ class Feed:
                 for name, values in arrays.items()
             ]
             self._graphs[key] = function.get_concrete_function(*specs)
+            if self._on_first_trace and len(self._graphs) == 1:
+                self._on_first_trace(self._graphs[key])
         return self._graphs[key]
 
 

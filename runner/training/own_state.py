@@ -12,6 +12,7 @@ import tensorflow as tf
 from runner.core.state import State
 from runner.errors import WeightsError
 from runner.nn.internals import overriding
+from runner.training.captured import variables_of
 
 
 class OwnState:
@@ -52,7 +53,7 @@ class OwnState:
             for name, optimizer in optimizers_of(model).items()
             if any(id(variable.value) in touched for variable in optimizer.variables)
         }
-        return cls(model, optimizers, step.variables)
+        return cls(model, optimizers, variables_of(step))
 
     @classmethod
     def of_trial(cls, model: keras.Model, step: Callable[[], object]) -> Self:

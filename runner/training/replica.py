@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -15,6 +16,7 @@ from runner.nn.gradients import Gradient, added, is_sparse
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import in_float32
 from runner.tasks.compiled import DATA_LOSS, Compiled
+from runner.utils.terminal import warn
 
 DISTILLATION = "distill_loss"
 
@@ -160,10 +162,13 @@ class Replica:
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
             if isinstance(self.task, Compiled):
                 given += self.task.metric_state
-            with keras.StatelessScope(given, collect_losses=True) as scope:
+            with _StepScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
                 losses, metrics = self._measured(batch, soft_targets)
             total = tf.add_n(list(losses.values()))
+        kept = [*(variable for variable, _ in given), *self.model.metrics_variables]
+        for dropped in scope.assigned.keys() - set(map(id, kept)):
+            _warn_of_dropped(scope.assigned[dropped].path)
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
         after = enumerate(map(scope.get_current_value, weights))
         return ReplicaOutput(
@@ -205,6 +210,24 @@ class Replica:
             (state, tf.cast(key + tf.stack([part * len(states) + index, 0]), state.dtype))
             for index, state in enumerate(states)
         ]
+
+
+class _StepScope(keras.StatelessScope):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.assigned: dict[int, keras.Variable] = {}
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        self.assigned[id(update[0])] = update[0]
+        super().add_update(update)
+
+
+@cache
+def _warn_of_dropped(path: str) -> None:
+    warn(
+        f"the step assigns to {path}, which no layer of the model holds, so the new value is "
+        "dropped. Make it a weight of a layer, or a tf.Variable."
+    )
 
 
 def _in_parts(values: tf.Tensor, count: int) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from runner.errors import WeightsError
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
 from runner.tasks.compiled import Compiled
+from runner.training.captured import CapturedVariables, variables_of
 from runner.training.replica import Method
 
 _FIRST_SCALE = 2.0**15
@@ -122,8 +124,17 @@ class TrainingState:
         self._at_start = {
             group: values_of(self._variables()[group]) for group in ("optimizer", "loss_scale")
         }
+        self._captured = CapturedVariables()
         self._constrain = tf.function(self._assign_constrained, autograph=False)
         self.refresh_evaluated()
+
+    def capture(self, graph: Any, besides: Sequence[tf.Variable]) -> None:
+        """Add to the state whatever other variables the traced step uses."""
+        held = chain(besides, self.model.variables, *self._variables().values())
+        known = {id(one.value if isinstance(one, keras.Variable) else one) for one in held}
+        used = map(self.backend.strategy.extended.value_container, variables_of(graph))
+        others = {id(variable): variable for variable in used if id(variable) not in known}
+        self._captured = CapturedVariables(others.values())
 
     def refresh_evaluated(self) -> None:
         if self.method.learner.constrains:
@@ -158,7 +169,8 @@ class TrainingState:
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.
         values = {group: values_of(variables) for group, variables in self._variables().items()}
-        return values | {"names": unique_names(self.model.weights)}
+        state = values | {"names": unique_names(self.model.weights)}
+        return state | {"captured": changed} if (changed := self._captured.get_state()) else state
 
     def set_state(self, state: State) -> None:
         for group, variables in self._variables().items():
@@ -167,6 +179,7 @@ class TrainingState:
             _require_same_shapes(group, variables, state[group])
             for variable, value in zip(variables, state[group], strict=True):
                 variable.assign(value)
+        self._captured.set_state(state.get("captured", {}))
 
     def _variables(self) -> dict[str, Sequence[Any]]:
         return {
