@@ -58,7 +58,7 @@ def planned(
         source.encoding = inputs.encoding | dict(options.encoding)
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
-        source.pins = dict(options.pins) | needs_as_pins(needs) or None
+        source.pins = dict(options.pins) | needs_as_pins(needs) | inputs.pins or None
         source.replanned = for_model
         return source
 

@@ -127,6 +127,16 @@ def test_pixels_are_scaled_only_as_the_header_says(needs, scale, rules, divisor,
     assert (everything(other, "test")["inputs"] == expected).all()
 
 
+def test_float64_reaches_a_model_that_declares_it():
+    given, needs = (1.7e9 + X, Y), ModelNeeds(True, inputs=(Field((3,), "float64"),))
+    source = opened(given, needs)
+    assert (everything(source)["inputs"] == given[0]).all()
+    assert opened(given, needs, Context(pinned=source.pins)).spec == source.spec
+    began_in_float32 = {key: pin for key, pin in source.pins.items() if key != "float64"}
+    resumed = opened(given, needs, Context(pinned=began_in_float32))
+    assert (resumed.spec.input_dtype, resumed.pins) == ("float32", began_in_float32)
+
+
 def test_class_numbers_are_renumbered_aloud_and_never_for_a_compiled_model():
     plain, compiled = opened((X, Y + 1)), opened((X, Y + 1), COMPILED)
     assert (everything(plain)["targets"] == Y).all()
