@@ -17,6 +17,7 @@ from runner.nn.internals import swapping
 from runner.nn.keras_internals import (
     as_if_compiled,
     compute_loss,
+    holders_of_numbers,
     losses_of_a_part,
     output_losses,
     overrides,
@@ -173,6 +174,18 @@ class Compiled(TaskExtras):
         if self.probe.adds_losses:
             parts.append("the layers' own losses")
         return " + ".join(parts)
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether the loss is a mean over all the examples, with no factor."""
+        losses = self._outputs.spread(self._arguments["loss"]).values()
+        objects = [loss for loss in losses if isinstance(loss, keras.losses.Loss)]
+        is_weighted = any(w not in (None, 1) for w in keras.tree.flatten(self._loss_weights))
+        return not is_weighted and all(
+            arguments.get("reduction") != "sum" and arguments.get("ignore_class") is None
+            for loss in objects
+            for arguments in holders_of_numbers(loss)
+        )
 
     @property
     def notes(self) -> list[str]:

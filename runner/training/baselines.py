@@ -177,7 +177,7 @@ def _kind_of_target(source: Source, task: Task) -> str:
     output = task.probe.fields.get("outputs")
     if not output or len(output.shape) > 1 or None in output.shape:
         return ""
-    if spec.fields and "targets" not in spec.fields:
+    if (spec.fields and "targets" not in spec.fields) or not task.is_plain_mean:
         return ""
     if (kind := task.decoding["kind"]) in ("class", "value"):
         return str(kind)

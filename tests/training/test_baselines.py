@@ -72,6 +72,22 @@ def test_numbers_get_the_training_mean_also_in_a_compiled_model(source):
 
 
 @pytest.mark.parametrize(
+    ("target", "arguments"),
+    [
+        ("price", {"loss": keras.losses.MeanSquaredError(reduction="sum")}),
+        ("price", {"loss": "mse", "loss_weights": [10.0]}),
+        ("kind", {"loss": keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0)}),
+    ],
+)
+def test_a_compiled_loss_that_is_no_plain_mean_has_no_baseline(source, target, arguments):
+    data = source(target)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(data.spec.outputs)])
+    model.compile(**arguments)
+    task = fitted_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model, rules=2)
+    assert Baseline.of(data, task, 16) is None
+
+
+@pytest.mark.parametrize(
     ("loss", "accuracy", "examples", "verdict"),
     [(0.95, 0.52, 50, False), (0.95, 0.5, 5000, True), (1.2, 0.8, 50, True), (0.5, 0.5, 4, True)],
 )
