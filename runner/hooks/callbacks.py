@@ -17,6 +17,7 @@ from runner.errors import ConfigError, did_you_mean
 from runner.hooks.callback_state import CallbackState
 from runner.hooks.summary import EpochLogs
 from runner.nn.internals import swapping
+from runner.nn.keras_internals import compilation
 from runner.training.own_step import OwnStepEngine
 from runner.training.trainer import Trainer
 from runner.utils.terminal import warn
@@ -69,6 +70,7 @@ class KerasCallbacks:
         """The callbacks' state, before they have been started and after they have been ended."""
         self._stopped_by: str | None = None
         self._reported: set[str] = set()
+        self._without_effect: set[str] = set()
 
     def check(self, scores: Sequence[str]) -> None:
         """`scores` are the names of the validation metrics."""
@@ -186,10 +188,29 @@ class KerasCallbacks:
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
         with self._lending():
             for key in self._callbacks if only is None else only:
+                before = self._traced_for(method)
                 getattr(self._callbacks[key], method)(*arguments)
+                if self._traced_for(method) != before:
+                    self._warn_of_no_effect(key)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = f"{key} ({type(self._callbacks[key]).__name__})"
         self._trainer.engine.refresh_evaluated()
+
+    def _traced_for(self, method: str) -> list[object]:
+        """What the step was traced for. Around each batch, the layers are too many to look at."""
+        if method == "on_train_end":
+            return []
+        trainable = [] if method in _BATCH_METHODS else self._model.trainable_variables
+        return [compilation(self._model), *map(id, trainable)]
+
+    def _warn_of_no_effect(self, key: str) -> None:
+        if key not in self._without_effect:
+            self._without_effect.add(key)
+            warn(
+                f"{key} compiled the model or changed which layers are trainable, and that has no "
+                "effect: the step stays as it began. Train each stage as a run of its own, with "
+                "train.init_from."
+            )
 
     def _stop(self) -> Stop | None:
         return Stop(f"{self._stopped_by} stopped training") if self._model.stop_training else None

@@ -49,6 +49,11 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(require(keras, "config", require(keras, "_compile_config", model)))
 
 
+def compilation(model: keras.Model) -> object:
+    """An object that each call to `compile` replaces."""
+    return find("_compile_config", model)
+
+
 def take_compile_arguments(model: keras.Model, other: keras.Model) -> None:
     """Have a model save what `other` was compiled with."""
     names = vars(other).keys() & {"optimizer", "_compile_config"}
