@@ -1,7 +1,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -16,24 +15,27 @@ from runner.datasets.embedded_columns import outcomes_of
 from runner.datasets.leaks import leak_warnings
 from runner.datasets.learned_columns import Learned, learn_columns
 from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
-from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.datasets.table_cache import parsed_table
 from runner.datasets.table_rows import shown_rows
+from runner.datasets.table_sources import (
+    decimal_mark,
+    first_names,
+    skipped_files,
+    stored_reading,
+    table_files,
+)
 from runner.datasets.table_targets import check_classes, table_targets
 from runner.errors import DataError
 from runner.serving.cells import Coded
 from runner.serving.columns import Column
 from runner.serving.embedded import VERSION, Embedded, EmbeddedColumn
-from runner.serving.files import files_in
 from runner.serving.schema import Field
-from runner.serving.table_files import OTHER_SUFFIXES, SUFFIXES
 from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading
 from runner.utils.buffers import taken
 from runner.utils.terminal import counted
 
-_MOST_NAMES_SHOWN = 30
 _LARGEST_BATCH = 256
 # A matrix up to this size is expanded once, and a larger one a batch at a time.
 _MOST_VALUES_TO_EXPAND = 1 << 24
@@ -68,7 +70,7 @@ def csv(
     rules = known.trained.rules if known else context.rules
     reading = Reading(
         encoding=encoding,
-        decimal=decimal and ("." if decimal == "point" else ","),
+        decimal=decimal_mark(decimal),
         day_first=day_first,
         header=header,
         names=names or (),
@@ -86,9 +88,9 @@ def csv(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
     files = context.parts(read_parts(table_files, path, val_path, test_path))
-    table = parsed_table(
-        files, known.reading({}) if known and rules > 1 else reading, declared, known
-    )
+    if known and (rules > 1 or context.table_format):
+        reading = known.reading(context.table_format)
+    table = parsed_table(files, reading, declared, known)
 
     targets, examples, warnings = table_targets(table, context, rules)
     rows = split_rows(
@@ -130,7 +132,8 @@ def csv(
     source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
     used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
     leaks = leak_warnings(table, used, targets, examples, rows["train"])
-    source.warnings = [*passed_over(path), *warnings, *table.warnings, *learned.warnings, *leaks]
+    source.warnings = [*skipped_files(path, val_path, test_path), *warnings, *table.warnings]
+    source.warnings += [*learned.warnings, *leaks]
     source.show_rows = partial(shown_rows, table, examples)
     return source
 
@@ -158,24 +161,6 @@ def _known(context: Context, target: Sequence[str]) -> TableEncoding | None:
     return known
 
 
-def table_files(paths: Sequence[Path]) -> list[Path]:
-    def of(path: Path) -> list[Path]:
-        is_other = path.is_dir() and not files_in(path, SUFFIXES) and files_in(path, OTHER_SUFFIXES)
-        return data_files([path], OTHER_SUFFIXES if is_other else SUFFIXES)
-
-    return list(dict.fromkeys(file for path in paths for file in of(path)))
-
-
-def passed_over(paths: Sequence[Path]) -> Iterator[str]:
-    """A workbook beside a CSV file is most often the same table again."""
-    for folder in filter(Path.is_dir, paths):
-        if (others := files_in(folder, OTHER_SUFFIXES)) and files_in(folder, SUFFIXES):
-            yield (
-                f"{counted(len(others), 'file')} of another format in {folder.name}, such as "
-                f"{others[0].name}, is not read. To read all, list them in data.path."
-            )
-
-
 def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
     """The column that has this role, which must have a value in every row."""
     if (name := table.roles.get(role)) is None:
@@ -190,7 +175,7 @@ def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
 
 def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -> dict[str, Any]:
     """What `TableEncoding` reads."""
-    stated = {key: getattr(reading, key) for key in ("missing", "encoding", "decimal", "day_first")}
+    stated = stored_reading(reading, table)
     encoding = {
         "kind": "table",
         "columns": [dict(vars(column)) for column in columns],
@@ -203,8 +188,7 @@ def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -
         orders = {table.schema[c.name].day_first for c in columns if c.kind == "date"} - {None}
         stated["day_first"] = orders.pop() if len(orders) == 1 else None
         return encoding
-    stated |= {"sheet": reading.sheet, "header": False if table.is_headless else None}
-    stated |= {"names": table.names, "targets": table.targets}
+    stated["targets"] = table.targets
     used = {*(column.name for column in columns), *table.targets}
     fields = [field for name, field in table.schema.items() if name in used or field.kind == "text"]
     return encoding | {"rules": reading.rules, "schema": [field.stored() for field in fields]}
@@ -228,9 +212,7 @@ def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
         "left out": learned.left_out,
     }
     for heading, names in lists.items():
-        hidden = len(names) - _MOST_NAMES_SHOWN
         if names:
-            more = f" and {hidden} more" if hidden > 0 else ""
-            yield f"{heading}: {', '.join(names[:_MOST_NAMES_SHOWN])}{more}"
+            yield f"{heading}: {first_names(names)}"
     if not embedded:
         yield "experiment=table usually gives a better model, and can use text"

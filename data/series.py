@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,13 @@ from runner.datasets.arrays import ArraySource, digest_of
 from runner.datasets.learned_columns import Learned, learn_columns
 from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
 from runner.datasets.table_cache import parsed_table
+from runner.datasets.table_sources import (
+    decimal_mark,
+    first_names,
+    skipped_files,
+    stored_reading,
+    table_files,
+)
 from runner.datasets.windows import default_window, periods, window_ends
 from runner.errors import ConfigError, DataError
 from runner.serving.columns import Encoded
@@ -23,9 +30,6 @@ from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading, find_name
 from runner.utils.terminal import counted
 
-from .csv import passed_over, table_files
-
-_MOST_NAMES_SHOWN = 30
 _MUCH_FILLED = 0.1
 
 
@@ -58,7 +62,7 @@ def series(
         raise ConfigError("data.time, data.target and data.group must name different columns.")
     reading = Reading(
         encoding=encoding,
-        decimal=decimal and ("." if decimal == "point" else ","),
+        decimal=decimal_mark(decimal),
         day_first=day_first,
         header=header,
         names=names,
@@ -72,7 +76,9 @@ def series(
         *((name, "category", "data.group") for name in groups),
     ]
     declared = Declarations(targets=target, types=declarations, time=time)
-    table = _table(path, known.reading({}) if known else reading, declared, known)
+    if known:
+        reading = known.reading(context.table_format)
+    table = _table(path, reading, declared, known)
     time, *groups = (find_name(name, table.schema) or name for name in (time, *groups))
     layout = Layout(
         time=time,
@@ -148,7 +154,7 @@ def series(
     }
     source.show_rows = show_rows
     source.notes = list(_described(table, data, layout, learned, period, spec))
-    source.warnings = [*passed_over(path), *table.warnings, *learned.warnings]
+    source.warnings = [*skipped_files(path), *table.warnings, *learned.warnings]
     source.warnings += _faults(data, layout, ends, window + horizon)
     return source
 
@@ -198,15 +204,11 @@ def _encoding(
     table: ParsedTable, learned: Learned, reading: Reading, layout: Layout
 ) -> dict[str, Any]:
     """What `TableEncoding` and `serving.forecasts` read."""
-    stated = {
-        key: getattr(reading, key)
-        for key in ("missing", "encoding", "decimal", "day_first", "sheet")
-    }
     used = [layout.time, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
     return {
         "kind": "series",
         "rules": reading.rules,
-        "reading": stated | {"header": False if table.is_headless else None, "names": table.names},
+        "reading": stored_reading(reading, table),
         "schema": [table.schema[name].stored() for name in used],
         "columns": [dict(vars(column)) for column in learned.columns],
         "layout": asdict(layout),
@@ -217,10 +219,10 @@ def _described(
     table: ParsedTable, data: Series, layout: Layout, learned: Learned, period: Array, spec: Spec
 ) -> Iterator[str]:
     if table.notes:
-        yield f"read with: {_listed(table.notes)}"
+        yield f"read with: {first_names(table.notes)}"
     steps, window = counted(spec.target_shape[0], "step"), spec.input_shape[0]
-    yield f"target: {_listed(layout.targets)}, {steps} ahead from a window of {window:,}"
-    by = f", in {len(data.keys):,} series by {_listed(layout.groups)}" if layout.groups else ""
+    yield f"target: {first_names(layout.targets)}, {steps} ahead from a window of {window:,}"
+    by = f", in {len(data.keys):,} series by {first_names(layout.groups)}" if layout.groups else ""
     yield f"time: {layout.time}, {data.frequency}{by}"
     times = {
         split: data.times[(period == index) & data.observed.any(1)]
@@ -229,9 +231,9 @@ def _described(
     written = data.frequency.written
     yield ", ".join(f"{split} from {written(at.min())}" for split, at in times.items() if len(at))
     if learned.columns:
-        yield f"other inputs: {_listed([column.name for column in learned.columns])}"
+        yield f"other inputs: {first_names([column.name for column in learned.columns])}"
     if learned.left_out:
-        yield f"left out: {_listed(learned.left_out)}"
+        yield f"left out: {first_names(learned.left_out)}"
     if data.filled:
         yield f"{counted(data.filled, 'missing step')} filled with the value before, and not scored"
     if data.merged:
@@ -263,8 +265,3 @@ def _faults(
             f"{layout.describe(data.keys[unused[0]])}, are left out, since an example needs "
             f"{needed:,} steps. A shorter data.window may keep them."
         )
-
-
-def _listed(names: Sequence[str]) -> str:
-    hidden = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

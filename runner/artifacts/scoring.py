@@ -1,5 +1,6 @@
 """Scoring a trained model on one of its run's splits, or on other data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,18 +37,25 @@ class Evaluator:
     batch_size: int
 
     @classmethod
-    def of(cls, trained: Trained, *, other: Path | None = None, trust: bool = False) -> "Evaluator":
+    def of(
+        cls,
+        trained: Trained,
+        *,
+        other: Path | None = None,
+        table_format: Mapping[str, Any] | None = None,
+        trust: bool = False,
+    ) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
-        stored = _settings(trained, trust)
+        stored, stated = _settings(trained, trust), table_format or {}
         task, rules = Target.model_validate(stored["task"]), stored.get("rules", 1)
         if views := trained.signature.views:
             sources = [
-                _source(Trained(view), _for_view(stored, views[0], view, trust), other)
+                _source(Trained(view), _for_view(stored, views[0], view, trust), other, stated)
                 for view in views
             ]
             source: Source = side_by_side(sources, trained.spec)
         else:
-            source = _source(trained, stored, other)
+            source = _source(trained, stored, other, stated)
         if trained.signature.settings.get("has_all_folds"):
             source = cast(Source, WithoutValidation(source))
         signature, spec, made = trained.signature, trained.spec, None
@@ -132,13 +140,18 @@ def _for_view(
     return stored | kept | {"data": stored["data"] | Config({"data": changes}).value("data")}
 
 
-def _source(trained: Trained, stored: dict[str, Any], other: Path | None) -> Source:
+def _source(
+    trained: Trained, stored: dict[str, Any], other: Path | None, stated: Mapping[str, Any]
+) -> Source:
+    if stated and trained.signature.encoding["kind"] not in ("table", "series"):
+        raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
     data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
     context = Context(
         wanted_by(task),
         0,
         stored["batch_size"],
         stored["data_pins"] or {},
+        table_format=stated,
         rules=stored.get("rules", 1),
         embeds_columns=bool(trained.spec.table),
     )

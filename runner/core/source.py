@@ -143,6 +143,8 @@ class Context:
     spec: Spec | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
     """It and `spec` come from a trained model, when the data is opened only to score that model."""
+    table_format: Mapping[str, Any] = field(default_factory=dict)
+    """What the user states of the files to score, such as their `decimal` mark."""
     rules: int = RULES
     steps: int | None = None
     """`train.steps`, if that is how the run's length is given."""

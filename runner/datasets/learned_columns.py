@@ -76,7 +76,8 @@ def learn_columns(
                     column if outcomes is None else embedded(column, seen, outcomes)
                 )
             else:
-                learned.left_out.append(f"{name} (never varies)")
+                is_empty = (seen.codes < 0 if isinstance(seen, Coded) else np.isnan(seen)).all()
+                learned.left_out.append(f"{name} ({'empty' if is_empty else 'never varies'})")
     if not learned.columns and not may_be_none:
         has_text = any(reason.endswith("(free text)") for reason in learned.left_out)
         fix = " To learn from text, use experiment=table." if has_text else ""

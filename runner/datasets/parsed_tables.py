@@ -120,7 +120,12 @@ def parse(
         first_column=next(iter(first.columns)),
         left_out=[f"{name} (lists or structs)" for name in nested],
         notes=list(notes),
-        warnings=[*_file_warnings(training, nested), *inference.warnings, *problems.warnings()],
+        warnings=[
+            *(warning for table in tables for warning in table.warnings),
+            *_file_warnings(training, nested),
+            *inference.warnings,
+            *problems.warnings(),
+        ],
     )
 
 

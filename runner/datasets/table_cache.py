@@ -22,7 +22,7 @@ from runner.utils.downloads import file_sha256
 from runner.utils.terminal import console, say
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 2
+_VERSION = 3
 _SLOW_BYTES = 10 << 20
 
 

@@ -92,6 +92,8 @@ def _from_file(
     mark: Any = {"point": ".", "comma": ","}.get(stated.get("decimal", ""))
     reading = Reading(**{**stated, "decimal": mark}, trained=Reading())
     table = read_table(file, reading, [*names, *keep])
+    for warning in table.warnings:
+        warn(warning)
     first = next(iter(table.columns))
     if len(table.columns) == 1 and not (table.is_headless or table.find(names[0])):
         warn(f"the first line of {file}, {first!r}, is its header. If not, add --header false.")

@@ -49,7 +49,8 @@ def forecast(
 
     chosen, horizon = series.series[ends], outputs.shape[1]
     values = outputs * scale[chosen, None] + mean[chosen, None]
-    has_floor = signature.decoding.get("non_negative", False) & ~(series.targets < 0).any(0)
+    was_negative = pd.DataFrame(series.targets < 0).groupby(series.series).any().loc[chosen]
+    has_floor = signature.decoding.get("non_negative", False) & ~was_negative.to_numpy()[:, None]
     values = np.where(has_floor, np.maximum(values, 0), values)
     keys = np.array(series.keys, object).reshape(len(series.keys), -1)
     frame = pd.DataFrame(keys[chosen.repeat(horizon)], columns=list(layout.groups))

@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -27,16 +27,18 @@ from python_calamine import CalamineError
 
 from ..errors import ConfigError, DataError, did_you_mean
 from .delimited import read_delimited
+from .files import files_in, listed
 from .headers import ROWS_TO_LOOK_AT, Row, find_layout, names_any
 from .spellings import as_text
 from .tables import Reading, Table, from_frame
 
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
-"""What is read of a folder. `OTHER_SUFFIXES` count in a folder that has none of these."""
-OTHER_SUFFIXES = (
+_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
+"""What is read of a folder. `_OTHER_SUFFIXES` count in a folder that has none of these."""
+_OTHER_SUFFIXES = (
     *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".jsonl", ".ndjson", ".jsonl.gz", ".pq"),
     *(f".{a}.{b}" for a in ("csv", "tsv", "jsonl") for b in ("bz2", "xz", "zst", "zip")),
 )
+TABLES_HINT = "A folder's tables end in .csv, .tsv, .parquet, .xlsx, .jsonl or the like."
 
 _SAMPLE = 1 << 20
 _COMPRESSIONS = {
@@ -69,6 +71,25 @@ _DAMAGE = (
     *(OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
     *(tarfile.TarError, zstandard.ZstdError, CalamineError),
 )
+
+
+def tables_in(path: Path) -> list[Path]:
+    """A folder's tables, or the file itself. A workbook beside a CSV file is most often a copy."""
+    if not path.is_dir():
+        return [path]
+    return files_in(path, _SUFFIXES) or _other_tables(path)
+
+
+def skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
+    """A warning, if the path is a folder with tables other than those that are `read`."""
+    if path.is_dir() and (skipped := sorted({*_other_tables(path)} - {*read})):
+        heading = f"{path.name} has tables of another format, which are read only if you name them:"
+        yield listed(heading, [file.relative_to(path) for file in skipped])
+
+
+def _other_tables(folder: Path) -> list[Path]:
+    """Without the lock file that Excel keeps beside an open workbook."""
+    return [file for file in files_in(folder, _OTHER_SUFFIXES) if not file.name.startswith("~$")]
 
 
 def read_table(
@@ -213,10 +234,12 @@ def _parquet(content: bytes, file: Path, reading: Reading) -> Table:
 def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[str]) -> Table:
     """The sheet that is asked for, or else the first that has an `expected` name."""
     options: Any = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
-    sheets = pd.read_excel(io.BytesIO(content), None, engine="calamine", **options)
+    book = pd.ExcelFile(io.BytesIO(content), engine="calamine")
+    sheets = pd.read_excel(book, None, **options)
     count = ROWS_TO_LOOK_AT + (reading.header or 0)
     sheets = {title: sheet.dropna(how="all") for title, sheet in sheets.items()}
     heads = {title: _first_rows(sheet[:count]) for title, sheet in sheets.items()}
+    usual = reading.trained.sheet if reading.trained else None
     if reading.sheet is not None:
         numbered = {str(number): title for number, title in enumerate(sheets, 1)}
         title = reading.sheet if reading.sheet in sheets else numbered.get(reading.sheet)
@@ -224,20 +247,39 @@ def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[st
             hint = did_you_mean(reading.sheet, sheets)
             raise ConfigError(f"{name} has no sheet {reading.sheet}. {hint}")
     else:
-        usual = reading.trained.sheet if reading.trained else None
         fits = {key: any(names_any(row, expected) for row in heads[key]) for key in heads}
         title = max(sheets, key=lambda key: (key == usual, fits[key], len(heads[key]) > 1))
     layout = find_layout(heads[title], name, reading, expected)
     sheet, width = sheets[title], len(layout.names)
     if sheet.loc[layout.first_line - 1 :].iloc[:, width:].notna().any(axis=None):
         raise DataError(f"{name}, sheet {title}: the last column has no name. Name or delete it.")
+    if sheet.loc[layout.first_line - 1 :].isna().any(axis=None):
+        merged = book.book.get_sheet_by_name(title).merged_cell_ranges
+        _fill_merged(sheet, merged or (), layout.first_line - 1)
     sheet = sheet.iloc[:, :width].set_axis(layout.names, axis=1)
     body = sheet.loc[layout.first_line - 1 :]
     if layout.header:  # Sheets that were pasted together each bring theirs.
         body = body[(body.to_numpy() != sheet.loc[layout.header.line - 1].to_numpy()).any(axis=1)]
     notes = [f"sheet {title}", *layout.notes] if len(sheets) > 1 else layout.notes
     lines = body.index.to_numpy() + 1
-    return from_frame(body, name, reading, lines, notes=notes, is_headless=not layout.header)
+    table = from_frame(body, name, reading, lines, notes=notes, is_headless=not layout.header)
+    if reading.sheet is None and layout.header and title != usual:
+        names = {*layout.header.cells} - {""}
+        alike = [key for key in heads if any(names <= {*row.cells} for row in heads[key])]
+        if others := [key for key in alike if key != title]:
+            warning = (
+                f"only the sheet {title} of {name} is read, and not {', '.join(others)}, with the "
+                f"same columns. Choose one with {reading.setting('sheet')}, or join them."
+            )
+            return replace(table, warnings=[warning])
+    return table
+
+
+def _fill_merged(sheet: pd.DataFrame, ranges: Iterable[Any], first_row: int) -> None:
+    """A cell that is merged down several rows is stored in the first, and is meant for all."""
+    for (top, left), (bottom, _) in ranges:
+        if bottom > top >= first_row and top in sheet.index and left in sheet.columns:
+            sheet.loc[top:bottom, left] = sheet.loc[top, left]
 
 
 def _first_rows(sheet: pd.DataFrame) -> list[Row]:

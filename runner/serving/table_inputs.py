@@ -15,12 +15,11 @@ from ..errors import ConfigError, DataError
 from .cells import Cells
 from .columns import Column, Encoded
 from .embedded import VERSION, Embedded, EmbeddedColumn
-from .files import files_in
 from .formats import day_first_of, shown_day_first
 from .schema import Field, Problems, Report, Values, apply_schema
 from .signature import Json
 from .spellings import PANDAS_MISSING, YEAR_LAST, as_text, numbers_in, spelling_key
-from .table_files import OTHER_SUFFIXES, SUFFIXES, read_pieces, read_table, rereadable
+from .table_files import TABLES_HINT, read_pieces, read_table, rereadable, skipped_tables, tables_in
 from .tables import Reading, Table, from_frame
 
 Warn = Callable[[str], None]
@@ -103,7 +102,7 @@ def typed_pieces(
     """Each piece of a file or a data frame, with the values of the model's columns."""
     problems = Problems()
     reading, names = model.reading(stated), [column.name for column in model.columns]
-    for source in _files(Path(raw).expanduser()) if isinstance(raw, str | Path) else [raw]:
+    for source in _files(Path(raw).expanduser(), warn) if isinstance(raw, str | Path) else [raw]:
         with ExitStack() as stack:
             if isinstance(source, Path):
                 read = partial(_read, stack.enter_context(rereadable(source)), reading, names)
@@ -112,6 +111,8 @@ def typed_pieces(
             schema = [model.schema[name] for name in names]
             for table in read():
                 model.require_columns(table)
+                for warning in table.warnings:
+                    warn(warning)
                 schema = [with_date_order(field, table, read, problems) for field in schema]
                 values = apply_schema(table, schema, problems)
                 model.report_unfamiliar(table, values, problems)
@@ -121,11 +122,11 @@ def typed_pieces(
         warn(warning)
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if not (files := files_in(path, SUFFIXES) or files_in(path, OTHER_SUFFIXES)):
-        raise DataError(f"There is no table in {path}.")
+def _files(path: Path, warn: Warn) -> list[Path]:
+    if not (files := tables_in(path)):
+        raise DataError(f"There is no table in {path}. {TABLES_HINT}")
+    for warning in skipped_tables(path, files):
+        warn(warning)
     return files
 
 

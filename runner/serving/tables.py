@@ -54,6 +54,8 @@ class Table:
     """Columns of lists or structs, which are not among `columns`."""
     notes: Sequence[str] = ()
     """What was guessed about the file."""
+    warnings: Sequence[str] = ()
+    """What of the file was not read."""
     is_headless: bool = False
     votes: dict[str, int] = field(default_factory=dict)
     """Kept by `formats`, so that a wide table is searched for its decimal mark only once."""

@@ -112,6 +112,15 @@ def test_evaluate_repeats_the_runs_scores_and_takes_other_data(orchard):
     assert (shown[:2], shown[-2:]) == (["examples", "8"], ["test/accuracy", "0.875"])
 
 
+def test_evaluate_reads_other_data_in_the_stated_format(orchard):
+    with pd.ExcelWriter(orchard.path / "book.xlsx", engine="openpyxl") as writer:
+        NEW.to_excel(writer, sheet_name="all", index=False)
+        NEW[:5].to_excel(writer, sheet_name="few", index=False)
+    found = orchard("evaluate", "fruit", "--data", "book.xlsx", "--sheet", "few", "--json").json
+    assert found["examples"] == 5
+    assert "only for --data" in orchard("evaluate", "fruit", "--sheet", "few", code=2).err
+
+
 def test_load_gives_the_same_from_python(orchard, expected):
     model = trialrun.load("fruit", home=orchard.home)
     found = model.predict(NEW.set_index("lot"))

@@ -213,6 +213,14 @@ def test_a_target_that_is_never_negative_is_not_scored_or_forecast_so(read, lowe
     assert (np.sign(found) == lowest).all()
 
 
+def test_a_negative_history_lifts_the_floor_only_for_its_own_series(read):
+    table = pd.concat([DAYS.assign(shop=shop) for shop in "ab"], ignore_index=True)
+    source = read(table, group="shop")
+    table.loc[190, "y"] = -1
+    found = forecast(source, table, network=lambda x: x - 100)["prediction"]
+    assert list(np.sign(found)) == [0, 0, 0, -1, -1, -1]
+
+
 def test_memory_does_not_grow_with_the_window(read):
     table, peaks = pd.DataFrame({"when": range(5000), "y": np.sin(np.arange(5000))}), []
     for window in (10, 1000):

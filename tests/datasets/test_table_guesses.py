@@ -130,6 +130,24 @@ def test_a_sheet_can_be_chosen(read):
         read(book, sheet="lat")
 
 
+def test_sheets_with_the_same_columns_are_not_left_out_in_silence(read):
+    book = workbook(notes=NOTES, early=TABLE[:30], late=TABLE[30:])
+    assert "only the sheet early of t.csv is read, and not late," in warned(read(book))
+    assert "sheet" not in warned(read(book, sheet="early"))
+    assert "sheet" not in warned(read(workbook(notes=NOTES, all=TABLE)))
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(read):
+    table = TABLE.sort_values(["farm", "fruit"])
+    merged = table.set_index(["farm", "fruit", "picked"])
+    merged.to_excel(book := io.BytesIO(), engine="openpyxl", startrow=2, startcol=1)
+    assert read(book.getvalue()).digest == read(table).digest
+
+
+def test_an_empty_column_is_called_so(read):
+    assert "left out: total (empty)" in read(TABLE.assign(total=None)).notes
+
+
 def test_a_workbooks_numbers_have_no_decimal_mark(read):
     table = pd.DataFrame({"a": [1.125, "N/A", "2,5", 2.375], "fruit": list("xyxy")})
     source = read(workbook(data=table), decimal="comma", val_fraction=0, test_fraction=0)

@@ -126,6 +126,23 @@ def test_a_file_without_a_header_or_a_target_is_read_by_position(tmp_path):
     assert inputs(signature, file)[0].tolist() == [[1, -1], [-1, 1]]
 
 
+def test_no_route_skips_a_table_in_silence(tmp_path):
+    rows = [("oak", 1, "2024-01-01", 1.5), ("ash", 2, "2024-01-02", 2.5)]
+    signature = trained_on(file := write(tmp_path / "t.csv", rows))
+    (folder := tmp_path / "new").mkdir()
+    with pd.ExcelWriter(folder / "b.xlsx", engine="openpyxl") as writer:
+        for sheet in ("May", "June"):
+            pd.read_csv(file).to_excel(writer, sheet_name=sheet, index=False)
+    (folder / "~$b.xlsx").write_bytes(b"\x05Excel")
+    assert "and not June, with the same columns" in inputs(signature, folder)[1]
+
+    write(folder / "a.csv", rows)
+    assert inputs(signature, folder)[1].endswith("name them:\n  b.xlsx")
+    for setting, other in (("val_path", "test_fraction"), ("test_path", "val_fraction")):
+        source = source_of("csv", file, target="y", **{setting: f"{tmp_path}/n*", other: 0})
+        assert source.warnings[0].endswith("name them:\n  b.xlsx")
+
+
 def test_predictions_begin_before_the_file_has_been_read(cars, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK", 200)
     rows = [("None", "1", "01/02/1970")] * 50 + [("None", "far", "01/02/1970")]

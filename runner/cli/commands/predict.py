@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from runner.cli.commands.common import add_model, trained_model, writing_to
+from runner.cli.commands.table_format import add_table_format, table_format
 from runner.errors import ConfigError, TrialrunError
 from runner.utils.files import replacing
 from runner.utils.spreadsheets import to_csv
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 _CHARACTERS_HELD_BACK = 1 << 20
 _SECONDS_BETWEEN_MESSAGES = 5
-_TABLE_FORMAT = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,33 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="do not put an apostrophe before text that a spreadsheet would run as a formula",
     )
-    table = parser.add_argument_group("the format of a table, where it is not to be guessed")
-    table.add_argument("--encoding", help="such as cp1251")
-    table.add_argument("--decimal", choices=("point", "comma"), help="the decimal mark")
-    order = table.add_mutually_exclusive_group()
-    for flag, is_day_first, meaning in (("day", True, "1 February"), ("month", False, "2 January")):
-        order.add_argument(
-            f"--{flag}-first",
-            dest="day_first",
-            action="store_const",
-            const=is_day_first,
-            help=f"01/02 is {meaning}",
-        )
-    table.add_argument("--header", type=_header, metavar="LINE", help="the header's line, or false")
-    table.add_argument("--names", type=_names, metavar="A,B,C", help="names for the columns")
-    table.add_argument("--sheet", help="the sheet of a workbook")
-
-
-def _header(text: str) -> int:
-    if text.lower() == "false":
-        return False
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError("give a line's number, counted from 1, or false")
-    return int(text)
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+    add_table_format(parser)
 
 
 def execute(arguments: Namespace) -> int:
@@ -84,7 +58,7 @@ def execute(arguments: Namespace) -> int:
     with trained_model(arguments) as trained:
         from runner.serving.predicting import predict
 
-        stated = {key: getattr(arguments, key) for key in _TABLE_FORMAT}
+        stated = table_format(arguments)
         frames = _with_progress(
             frame
             for path in arguments.input
