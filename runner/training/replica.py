@@ -212,7 +212,7 @@ class Replica:
         ]
 
 
-class _StepScope(keras.StatelessScope):
+class _StepScope(keras.StatelessScope):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.assigned: dict[int, keras.Variable] = {}
