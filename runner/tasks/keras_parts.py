@@ -192,7 +192,7 @@ class KerasMetrics:
                 y_pred = decisions.astype(np.float32)
             if takes_class_numbers(metric):
                 metric.update_state(y_true.argmax(-1), y_pred)
-            elif self._is_binary and is_for_two_classes(metric):
+            elif self.positive is not None and is_for_two_classes(metric):
                 column = [self.positive]
                 metric.update_state(y_true[:, column], _decided(metric, y_pred)[:, column])
             else:

@@ -132,7 +132,7 @@ class Regression(TaskExtras):
     def standardised(self, targets: tf.Tensor) -> tf.Tensor:
         """The outputs that would predict these targets."""
         if self._log_shift:
-            targets = tf.math.log(tf.maximum(targets + np.float32(self._log_shift), self._smallest))
+            targets = tf.math.log(tf.maximum(targets + self._log_shift, self._smallest))
         return (targets - tf.constant(self._mean)) / tf.constant(self._scale)
 
     def _for_loss(self, outputs: tf.Tensor) -> tf.Tensor:
