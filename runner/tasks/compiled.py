@@ -178,14 +178,23 @@ class Compiled(TaskExtras):
     @property
     def is_plain_mean(self) -> bool:
         """Whether the loss is a mean over all the examples, with no factor."""
-        losses = self._outputs.spread(self._arguments["loss"]).values()
-        objects = [loss for loss in losses if isinstance(loss, keras.losses.Loss)]
         is_weighted = any(w not in (None, 1) for w in keras.tree.flatten(self._loss_weights))
-        return not is_weighted and all(
-            arguments.get("reduction") != "sum" and arguments.get("ignore_class") is None
-            for loss in objects
+        is_mean = not {"sum", "mean_with_sample_weight"} & {*self._loss_argument("reduction")}
+        return is_mean and not is_weighted and not self._loss_argument("ignore_class")
+
+    @property
+    def label_smoothing(self) -> float:
+        return float(max(self._loss_argument("label_smoothing"), default=0))
+
+    def _loss_argument(self, name: str) -> list[Any]:
+        """Its value in each of the compiled losses that has one."""
+        return [
+            arguments[name]
+            for loss in self._outputs.spread(self._arguments["loss"]).values()
+            if isinstance(loss, keras.losses.Loss)
             for arguments in holders_of_numbers(loss)
-        )
+            if arguments.get(name) is not None
+        ]
 
     @property
     def notes(self) -> list[str]:

@@ -153,19 +153,28 @@ class Baseline:
         for batch in self.source.batches(split, self.batch_size):
             y_true = self._as_rows(batch["targets"])
             if self.kind == "class":
-                entropy = -y_true @ np.log(np.maximum(usual, _TINY))
+                entropy = _cross_entropy(y_true, usual)
                 found = {"accuracy": y_true.argmax(1) == usual.argmax(), "entropy": entropy}
             else:
                 errors = y_true - usual
                 found = {"mae": np.abs(errors).mean(1), "mse": np.square(errors).mean(1)}
             if (loss := _plain(task.loss_name)) in found:
-                found["loss"] = found[loss] * np.ravel(batch.get("weights", 1))
+                losses = found[loss]
+                if loss == "entropy":
+                    losses = _cross_entropy(y_true, usual, task.label_smoothing)
+                found["loss"] = losses * np.ravel(batch.get("weights", 1))
             totals = {name: totals.get(name, 0) + float(x.sum()) for name, x in found.items()}
             count += len(y_true)
         means = {name: total / count for name, total in totals.items()}
         means |= {"rmse": math.sqrt(means["mse"])} if "mse" in means else {}
         names = ["loss", *(task.metrics or ("accuracy", "mae", "rmse"))]
         return {name: means[_plain(name)] for name in names if _plain(name) in means}
+
+
+def _cross_entropy(y_true: Array, usual: Array, smoothing: float = 0.0) -> Array:
+    """Under label smoothing, the best constant guess is smoothed as the labels are."""
+    y_true, guess = ((1 - smoothing) * probs + smoothing / len(usual) for probs in (y_true, usual))
+    return np.asarray(-y_true @ np.log(np.maximum(guess, _TINY)))
 
 
 def _kind_of_target(source: Source, task: Task) -> str:
