@@ -155,9 +155,11 @@ def _is_complete(top):
 
 def _start_in(output):
     """How far along a start found its run or sweep, if it came as far as saying so."""
-    if re.search(r"resuming from step|of which \d+ are done", output):
-        return "from earlier work"
-    return "from its beginning" if re.search(r"^\w+/lost-", output, re.MULTILINE) else None
+    if "resuming from step" in output:
+        return "from a checkpoint"
+    if re.search(r"^ +sweep ", output, re.MULTILINE):
+        return "with finished trials" if " are done" in output else "with no finished trial"
+    return "from step 0" if re.search(r"^\w+/lost-", output, re.MULTILINE) else None
 
 
 def drill(folder, seed, kills, report=print):

@@ -234,3 +234,13 @@ def test_keys_that_mlflow_would_refuse_stay_distinct(tracked):
         client.log_metric(run_id, safe_key(key), 1)
     found = client.get_run(run_id).data.metrics
     assert (len(found), "val/loss" in found) == (len(keys), True)
+
+
+def test_a_folder_is_fetched_from_the_homes_own_store(old_home, empty_database):
+    shutil.copy(empty_database, old_home.home)
+    old_home("sync", "finished")
+    run = old_home.run("finished")
+    run_id, steps = assert_mirrored(old_home.mlflow(), run).info.run_id, run.checkpoints
+    shutil.rmtree(run.path)
+    assert old_home("show", run_id, "--json").json["status"] == "finished"
+    assert (run.checkpoints, (run.path / "model.keras").exists()) == (steps[-1:], True)
