@@ -25,9 +25,11 @@ _BOOKKEEPING = (
     *("name", "checkpoint", "diagnostics"),
     *("train.log_every", "train.export_to", "train.export_format"),
 )
-_DEFINE_THE_LOSS = (
-    *("task._target_", "task.loss", "task.loss_weights"),
-    *("task.label_smoothing", "task.class_weights", "data.weight"),
+# Any other setting of a task may change its loss, as may those of a user's own task.
+_LEAVE_THE_LOSS = (
+    *("task.metrics", "task.weighted_metrics", "task.auc", "task.positive", "task.threshold"),
+    *("task.from_logits", "task.non_negative", "task.target_every"),
+    *("task.sample_length", "task.sample_top", "task.beside_truth"),
 )
 
 
@@ -63,10 +65,14 @@ class Comparison:
 
     def has_same_loss(self, index: int) -> bool:
         """Whether a run's loss measures what the first run's does."""
-        columns = (
-            values for key, values in self.settings.items() if is_under(key, *_DEFINE_THE_LOSS)
+        pairs = (
+            # An older run, or another task, lacks a setting that is off in this one.
+            [None if value is ABSENT else value or None for value in (values[0], values[index])]
+            for key, values in self.settings.items()
+            if (key.startswith("task.") or key == "data.weight")
+            and not is_under(key, *_LEAVE_THE_LOSS)
         )
-        return all(values[0] == values[index] for values in columns)
+        return all(first == other for first, other in pairs)
 
 
 def _labels(folders: Sequence[Folder]) -> list[str]:

@@ -9,6 +9,8 @@ import pytest
 from scipy import stats
 
 from runner.artifacts.intervals import Jackknife
+from runner.reports.comparison import Comparison
+from runner.store.folder import Folder
 
 NET = """
 import keras
@@ -74,6 +76,19 @@ def test_runs_that_a_release_stored_are_compared(old_home):
     found = old_home("compare", "finished", "paused", "--no-interval", "--json").json
     assert "train.stop_at" in found["settings"]
     assert found["scores"]["val/loss"][0] == old_home.run("finished").result["best"]["value"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_same"),
+    [
+        ({"task.target_transform": "log"}, False),
+        ({"task.target_transform": None, "task.metrics": ["auc"], "task.threshold": 0.3}, True),
+    ],
+)
+def test_losses_are_compared_only_if_they_measure_the_same(old_home, changes, is_same):
+    first, other = (Folder(old_home.home / "digits" / id) for id in ("finished", "paused"))
+    other.write_config(other.config().updated(changes))
+    assert Comparison([first, other]).has_same_loss(1) == is_same
 
 
 @dataclass
