@@ -17,7 +17,7 @@ from functools import partial
 from mlflow import MlflowClient
 
 from runner.core.status import Status
-from runner.errors import ConfigError, DataError, TrialrunError, raise_all
+from runner.errors import ConfigError, DataError, TrialrunError
 from runner.store import journal
 from runner.store.folder import TRIALS, Folder, SweepFolder
 from runner.store.provenance import Parent, Provenance
@@ -303,33 +303,31 @@ class Mirror:
         state, is_remote = sweep.state(), self.address.is_server
         leader = state.winner.trial if state.winner else None
         winner = leader if state.status is not Status.RUNNING else None
-        may_be_lost, damage = is_remote and not state.status.is_final, list[str]()
+        may_be_lost = is_remote and not state.status.is_final
 
         def also(number: int) -> object:
             is_due = self._with_weights and sweep.trial(number) in self._with_weights
             return experiment, number == winner, bool(is_due) and not may_be_lost
 
-        for trial, settle in self._trials(sweep, self._uploaded, also):
-            try:
-                result, is_winner = trial.result(), trial.path.name == str(winner)
-                is_costly = result.updated - result.created >= _SECONDS_WORTH_ITS_WEIGHTS
-                is_needed = may_be_lost and (is_costly or not result.status.is_final)
-                weights = is_needed or trial.path.name == str(leader)
-                with self._uploads(trial, experiment) as uploads:
-                    if uploads is None:
-                        continue
-                    uploads.send(weights=weights, model=is_winner, snapshot=is_remote)
-                    uploads.register()
-            except DataError as error:  # It must not keep the other trials out of MLflow.
-                damage += error.problems
-                continue
+        def upload(trial: Folder, settle: Callable[[], None]) -> None:
+            result, is_winner = trial.result(), trial.path.name == str(winner)
+            is_costly = result.updated - result.created >= _SECONDS_WORTH_ITS_WEIGHTS
+            is_needed = may_be_lost and (is_costly or not result.status.is_final)
+            weights = is_needed or trial.path.name == str(leader)
+            with self._uploads(trial, experiment) as uploads:
+                if uploads is None:
+                    return
+                uploads.send(weights=weights, model=is_winner, snapshot=is_remote)
+                uploads.register()
             if is_needed:
                 self._with_weights.add(trial)
             elif may_be_lost:
                 self._with_weights.discard(trial)
             if result.status is not Status.RUNNING:
                 settle()
-        raise_all(damage, DataError)
+
+        # A trial that is damaged, or too large for the store, must not hold up the others.
+        attempt_all(partial(upload, *due) for due in self._trials(sweep, self._uploaded, also))
 
     @contextmanager
     def _uploads(self, folder: Folder, experiment: str) -> Iterator[Uploads | None]:

@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
+from runner.store.folder import SweepFolder
 from runner.tracking.description import run_name
+from runner.tracking.mirror import Mirrors
+from runner.tracking.runs import local_folder
 from tests.harness import ROOT, TINY, assert_mirrored, mlflow_runs
 from tests.servers import TrackingServer, proxy
 
@@ -107,6 +110,17 @@ def test_an_unwritable_artifact_root_of_a_database_leaves_the_true_status(old_ho
     (old_home.home / "artifacts").touch()
     assert "could not store the files" in old_home("sync", "finished", code=1).err
     assert assert_mirrored(old_home.mlflow(), old_home.run("finished")).info.status == "FINISHED"
+
+
+def test_a_trial_whose_files_are_refused_does_not_hold_up_the_others(tracked, old_home):
+    sweep, mirrors = SweepFolder(tracked.home / "digits/swept"), Mirrors()
+    assert mirrors.attempt(sweep, None, lambda mirror: mirror.record(sweep)) is None
+    found = (mlflow_runs(tracked.mlflow(), id=f"swept/{number}")[0] for number in (0, 1))
+    first, second = (local_folder(run.info.artifact_uri) for run in found)
+    first.parent.mkdir(parents=True, exist_ok=True)
+    first.touch()
+    assert "could not store the files" in mirrors.sync(sweep)
+    assert (second / "config.yaml").exists()
 
 
 @pytest.mark.slow
