@@ -9,6 +9,7 @@ from runner.errors import ConfigError
 from runner.store.folder import MODEL, Folder, SweepFolder
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, read_trial_table
+from runner.utils.terminal import warn
 
 _UNSOUND = (Status.RUNNING, Status.FAILED, Status.DIVERGED)
 
@@ -26,7 +27,11 @@ def candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
     best = board.best_trial(board.leader)
     folds = list(dict.fromkeys([best.repeat.fold, *(each.fold for each in table.plan.repeats)]))
     groups: dict[tuple[Any, ...], dict[Any, Trial]] = defaultdict(dict)
-    for trial in filter(_has_weights, table.trials):
+    scored = [
+        one for one in table.trials if one.status not in _UNSOUND and one.scores[0] is not None
+    ]
+    kept = list(filter(_has_weights, scored))
+    for trial in kept:
         groups[trial.candidate, trial.repeat.seed][trial.repeat.fold] = trial
     whole = [
         [group[fold] for fold in folds] for group in groups.values() if group.keys() >= set(folds)
@@ -43,10 +48,15 @@ def candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
             f"The winner of {sweep.ref} lacks its weights, or has not run on every fold. Resume "
             "the sweep."
         )
+    if len(kept) < len(scored) and len(whole) < most:
+        warn(
+            f"the ensemble cannot use {len(scored) - len(kept)} of the {len(scored)} trials, for "
+            "lack of weights. sweep.keep_top deletes those of the worst trials, and a sweep from "
+            "MLflow comes with few. To have them all, rerun it with sweep.keep_top=null."
+        )
     return [[trial.folder for trial in trials] for trials in whole[:most]]
 
 
 def _has_weights(trial: Trial) -> bool:
     """A pruned or paused trial has its best weights so far, unless `sweep.keep_top` took them."""
-    is_kept = (trial.folder.path / MODEL).is_file() or trial.folder.checkpoints.has_one
-    return trial.status not in _UNSOUND and trial.scores[0] is not None and is_kept
+    return (trial.folder.path / MODEL).is_file() or trial.folder.checkpoints.has_one
