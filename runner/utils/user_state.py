@@ -5,6 +5,7 @@ a used process differ from one in a new process. Whatever cannot be compared cou
 """
 
 import pickle
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from runner.utils import from_python
 from runner.utils.user_code import is_user_file
 
 _WITH_HIDDEN_STATE = ("keras", "tensorflow", "tf_keras")
+_PYTHONS_OWN = re.compile(r"__\w+__|_abc_\w+")
 
 
 class UserState(MetaPathFinder):
@@ -94,7 +96,7 @@ def checksum(namespace: Mapping[str, Any]) -> int | None:
     """Of all that these objects hold. None if some of that cannot be read."""
     summer = _Summer()
     pickler = _StatePickler(summer, protocol=5, buffer_callback=summer.add_buffer)
-    pickler.waiting, pickler.seen = [_public(namespace)], {}
+    pickler.waiting, pickler.seen = [_state_in(namespace)], {}
     try:
         for state in pickler.waiting:
             pickler.dump(state)
@@ -136,7 +138,7 @@ def _state_of_code(value: Any) -> list[Any] | None:
     if isinstance(value, ModuleType):
         return []
     if isinstance(value, type):
-        return [_public(vars(value)), value.__bases__] if _is_users(value.__module__) else []
+        return [_state_in(vars(value)), value.__bases__] if _is_users(value.__module__) else []
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, property):
@@ -151,7 +153,7 @@ def _state_of_code(value: Any) -> list[Any] | None:
         return []
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     # A function that was passed from Python has globals of its own, which are no module's.
-    own = {} if "__spec__" in value.__globals__ else _public(value.__globals__)
+    own = {} if "__spec__" in value.__globals__ else _state_in(value.__globals__)
     return [value.__defaults__, value.__kwdefaults__, vars(value), cells, own]
 
 
@@ -161,5 +163,5 @@ def _is_users(module: str) -> bool:
     return is_user_file(vars(sys.modules[module]).get("__file__") or "<built in>")
 
 
-def _public(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in namespace.items() if not name.startswith(("__", "_abc"))}
+def _state_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if not _PYTHONS_OWN.fullmatch(name)}

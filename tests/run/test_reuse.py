@@ -13,6 +13,7 @@ from runner.config.config import single_run
 from runner.nn.structure import structure_of
 from runner.run.build import build
 from runner.run.warm import Warm
+from runner.utils.user_state import checksum
 from tests.harness import slow_except
 
 STEPS = 6
@@ -221,3 +222,10 @@ def test_a_structure_holds_what_a_config_leaves_out(change):
 @pytest.mark.parametrize("name", ["call", "activation"])
 def test_a_users_function_on_a_stock_layer_has_no_structure(name):
     assert digest(lambda model, _: setattr(model.layers[1], name, lambda x: x)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "is_seen"), [("calls", True), ("__calls", True), ("__warningregistry__", False)]
+)
+def test_a_modules_state_is_seen_under_any_name_but_pythons_own(name, is_seen):
+    assert (checksum({name: [0]}) != checksum({name: [1]})) == is_seen
