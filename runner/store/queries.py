@@ -11,7 +11,7 @@ from runner.config.overrides import Override, plain
 from runner.config.resuming import FREE
 from runner.config.tree import ABSENT, Tree, from_yaml, is_under, select
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.store.folder import CONFIG, Folder
+from runner.store.folder import CONFIG, Folder, SweepFolder
 from runner.store.result import Result, SweepState
 from runner.store.scores import score_of
 from runner.utils.terminal import warn
@@ -61,12 +61,19 @@ def _settings(folder: Folder, result: Result, keys: Sequence[str]) -> Tree:
         may_have_changed = is_under(place, *FREE)
         if may_have_changed and (value := _present_value(folder, place)) is not ABSENT:
             values[key] = value
+    winner = result.winner if isinstance(result, SweepState) else None
     if not set(keys) <= values.keys():
-        # These are JSON, which is read twenty times as fast as the config's YAML.
-        values = (folder.provenance().parameters or folder.config().parameters()) | values
-    if isinstance(result, SweepState) and result.winner:
-        values |= result.winner.settings
-    return values
+        stored = _parameters(folder)
+        # Only a trial knows the defaults of its model, and what that was compiled with.
+        if winner and (trial := SweepFolder(folder.path).trial(winner.trial)).exists:
+            stored |= _parameters(trial)
+        values = stored | values
+    return values | (winner.settings if winner else {})
+
+
+def _parameters(folder: Folder) -> Tree:
+    """These are JSON, which is read twenty times as fast as the config's YAML."""
+    return dict(folder.provenance().parameters or folder.config().parameters())
 
 
 def _present_value(folder: Folder, key: str) -> Any:

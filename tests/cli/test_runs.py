@@ -8,9 +8,10 @@ import pytest
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.core.status import Status, Stop
-from runner.store.folder import Folder
+from runner.store.folder import Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
+from runner.store.result import Winner
 
 DAY = 86_400
 
@@ -79,6 +80,21 @@ def test_filters_and_orders(listed, words, ids):
 )
 def test_mistakes_are_named(listed, words, message):
     assert message in listed("runs", *words.split(), code=2).err
+
+
+def test_a_sweep_has_the_settings_that_only_its_best_trial_records(project):
+    def created(kind, path, *words):
+        config = single_run(Composer(), [f"home={project.home}", "model=custom", *words])
+        return kind.create(path, config, words, observe_provenance())
+
+    target = "model._target_=nets.mine"
+    with (
+        created(SweepFolder, project.home / "digits" / "search", target) as sweep,
+        created(Folder, sweep.trial(0).path, target, "model.width=8"),
+    ):
+        sweep.end(Stop("", Status.FINISHED), winner=Winner(trial=0, settings={}))
+    found = project("runs", "--json", "--where", "model.width=8").json
+    assert [each["id"] for each in found] == ["search"]
 
 
 def test_the_sorted_metric_gets_a_column(listed):
