@@ -9,6 +9,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ _SEED_INPUT = {
 }
 _WITH_SEED_GENERATOR = ("ShuffleDatasetV3", "ShuffleAndRepeatDatasetV2", "RandomDatasetV2")
 _ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
+_UNUSED: list[tf.Tensor] = []
+"""The handles of variables that wait to be destroyed."""
 
 
 class DatasetGraph:
@@ -245,5 +248,8 @@ def _handle(name: str, dtype: tf.DType, shape: Any) -> tf.Tensor:
 
 
 def _destroy(handles: Sequence[tf.Tensor]) -> None:
-    for handle in handles:
-        tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)
+    """The garbage collector may call this in mid-trace, where an op would deadlock the graph."""
+    _UNUSED.extend(handles)
+    with suppress(IndexError):  # None are left.
+        while tf.executing_eagerly():
+            tf.raw_ops.DestroyResourceOp(resource=_UNUSED.pop(), ignore_lookup_error=True)

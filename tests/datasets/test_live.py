@@ -11,6 +11,7 @@ import tensorflow as tf
 from runner.core.source import Context, ModelNeeds
 from runner.datasets import users
 from runner.datasets.live import LiveSource
+from runner.datasets.reseeding import DatasetGraph
 from runner.errors import ConfigError, DataError
 from runner.nn.tensorflow_internals import disable_op_determinism
 
@@ -169,6 +170,13 @@ def test_a_long_list_of_paths_is_made_afresh_too():
     source = opened(lambda: noisy.prefetch(tf.data.AUTOTUNE))
     assert not source.inexact
     np.testing.assert_array_equal(inputs_of(source, 1, 2), inputs_of(source, 0, 3)[8:])
+
+
+def test_a_pipeline_that_is_dropped_during_a_trace_adds_no_op_to_it():
+    held = [DatasetGraph(tf.data.Dataset.from_tensor_slices(np.zeros(20_000, "float32")))]
+    traced = tf.function(held.clear, autograph=False).get_concrete_function()
+    assert not held
+    assert "DestroyResourceOp" not in {op.type for op in traced.graph.get_operations()}
 
 
 def test_a_shuffle_alone_is_read_once_and_a_frozen_augmentation_is_warned_of():
