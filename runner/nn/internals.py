@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
 from types import ModuleType
 from typing import Any
 
@@ -41,8 +41,9 @@ def warn_of_fallback(library: ModuleType, name: str, effect: str) -> None:
 @contextmanager
 def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
     """Replace one object's method with `function`, which gets the original as first argument."""
-    own = vars(owner)
-    earlier, own[method] = own.get(method), partial(function, getattr(owner, method))
+    own, original = vars(owner), getattr(owner, method)
+    # Keras marks its default methods, and they behave differently once the mark is gone.
+    earlier, own[method] = own.get(method), update_wrapper(partial(function, original), original)
     try:
         yield
     finally:
