@@ -111,7 +111,7 @@ def _compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> O
                 f"out, and set train.micro_batches={steps} with a batch {steps} times as large."
             )
         notes.append(f"it updates the weights once in {steps} steps")
-    if int(compiled.iterations):
+    if compiled.iterations.numpy():
         notes.append("it starts afresh, without the state of its earlier training")
     notes.insert(0, f"{_described(optimizer, lr)}, as compiled")
     used = {key: value for key, value in used.items() if key not in given}
