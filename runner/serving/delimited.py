@@ -92,7 +92,7 @@ def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
     best = max(_SEPARATORS, key=regularity)
     top = sample.lstrip().partition("\n")[0]
     # Spaces are everywhere, so they separate only where nothing else could.
-    is_one_name = folded(top.strip('"')) in map(folded, expected)
+    is_one_name = " " not in top.strip() or folded(top.strip('"')) in map(folded, expected)
     if reading.rules == 1 or is_one_name or best in top or f"{best} " in sample:
         return best
     return " " if regularity(" ")[0] > regularity(best)[0] else best
