@@ -22,16 +22,25 @@ _AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
 # The other kinds need a task that knows their workload.
 _KINDS_FOR_KERAS = (GIVEN, "class", "value", "labels", "pixels")
 _OWN_METHODS = ("compute_loss", "compute_metrics", "train_step", "test_step")
+# While they are null, a user's task in one of our groups need not take these. Older ones do not.
+_OPTIONAL = {"positive", "threshold", "auc", "target_transform", "non_negative"}
 
 
 def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
-    task = instantiate("task", _with_functions(node), spec=spec, rules=rules)
+    task = instantiate("task", _with_functions(_without_unused(node)), spec=spec, rules=rules)
     if not isinstance(task, Task):
         raise ConfigError(
             f"task._target_ returned a {type(task).__name__}. A task has terms, metrics, "
             "output_shape, losses(batch, outputs) and score(predictions)."
         )
     return task
+
+
+def _without_unused(node: Target) -> Target:
+    taken = inspect.signature(locate("task", node.target)).parameters
+    unused = () if is_ours(node.target) else _OPTIONAL - taken.keys()
+    kept = {k: v for k, v in node.arguments.items() if v is not None or k not in unused}
+    return Target(_target_=node.target, **kept)
 
 
 def with_objectives(
