@@ -24,7 +24,7 @@ WORKLOADS = {
         ("text", "text", *_BYTES, "task.sample_length=20", "task.beside_truth=true"),
         ("fuzz_corpus", "fuzz_corpus", *_BYTES, "model.layers=2", "task.sample_length=0"),
         (
-            *("captcha", "captcha", "data.count=40", "data.size=[12,30]", "decay.epochs=1"),
+            *("captcha", "captcha", "data.count=80", "data.size=[12,30]", "decay.epochs=1"),
             *("model.filters=[4]", "model.kernel_sizes=[3]", "model.widths=[8]"),
         ),
         (
