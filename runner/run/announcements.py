@@ -94,4 +94,4 @@ def say_next(folder: Folder, commands: list[str]) -> None:
         line = typed_command(folder, command)
         if from_python.is_live() and command == f"resume {shlex.quote(folder.ref)}":
             line = f"repeat the call with id={folder.ref}"
-        say(f"  {'' if index else 'next':<8}{line}")
+        say_rows(**{"" if index else "next": line})

@@ -256,4 +256,4 @@ def capture_everything(path: Path) -> Iterator[None]:
 
 def say_rows(**rows: str) -> None:
     for label, text in rows.items():
-        say(f"  {label:<7} {text}")
+        say(f"  {label:<9} {text}")
