@@ -85,7 +85,7 @@ def test_a_run_follows_a_cpu_quota(project):
 def test_a_sweep_follows_its_container(project, files, words, header, threads):
     before = in_container(project, {"cpu.max": "200000 100000"} | files)
     sweep = project.sweep(*TINY, "seed=0,1,2", *words, before=before)
-    assert f"workers {header}" in sweep.done.err
+    assert f"workers   {header}" in sweep.done.err
     assert list(map(threads_of, sweep.trials)) == [threads] * 3
 
 

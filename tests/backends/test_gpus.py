@@ -22,6 +22,7 @@ from runner.errors import DataError
 from runner.learners.learner import Learner
 from runner.run.hardware import Hardware
 from runner.store import provenance
+from runner.sweep.pool import Pool
 from runner.sweep.shares import usable_gpus
 from runner.training.read_ahead import ReadAhead
 from runner.training.trainer import Hyperparams, Trainer
@@ -166,12 +167,22 @@ def test_a_sweep_leaves_out_a_gpu_that_tensorflow_cannot_use(project, monkeypatc
     sweep = project.sweep(*TINY, "seed=0,1")
     assert "TensorFlow can use none" in sweep.done.err
     assert "'.[gpu]'" in sweep.done.err
-    assert f"workers {min(2, len(os.sched_getaffinity(0)))}, with" in sweep.done.err
+    assert f"workers   {min(2, len(os.sched_getaffinity(0)))}, with" in sweep.done.err
 
 
 def test_a_sweep_keeps_the_gpus_that_tensorflow_can_use():
     pool = SimpleNamespace(count_gpus=lambda among: len(set(among) - {"old"}))
     assert usable_gpus(["a", "old", "b"], pool) == ["a", "b"]
+
+
+def test_each_worker_starts_with_a_gpu_of_its_own(monkeypatch):
+    given = []
+    server = SimpleNamespace(call=lambda what, environment, pipe: given.append(environment))
+    monkeypatch.setattr("runner.sweep.pool.ForkServer.importing", lambda modules: server)
+    pool = Pool(3, ["3", "5"], [])
+    for _ in range(pool.size):
+        pool._fork().connection.close()
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in given] == ["3", "5", "3"]
 
 
 @pytest.fixture
