@@ -61,6 +61,7 @@ def batches(raw: Any, signature: Signature, warn: Warn) -> Iterator[Inputs]:
             values = _ENDING_OF[kind](content, signature, file)
             yield Inputs(values[None].astype(signature.inputs["dtype"]), _names([file]))
     else:
+        _require_takes_images(signature, warn)
         for start in range(0, len(files), rows):
             yield _images(files[start : start + rows], signature, warn)
 
@@ -116,14 +117,23 @@ def _names(files: Sequence[File]) -> pd.DataFrame:
     return pd.DataFrame(names, range(len(files)), dtype=object)
 
 
-def _images(files: Sequence[File], signature: Signature, warn: Warn) -> Inputs:
-    shape = signature.input_shape
-    is_scaled = signature.encoding["kind"] == "arrays"
-    if len(shape) != 3 or shape[2] not in (1, 3) or (is_scaled and not _is_of_pixels(signature)):
+def _require_takes_images(signature: Signature, warn: Warn) -> None:
+    shape, encoding = signature.input_shape, signature.encoding
+    is_unknown = encoding["kind"] == "arrays" and not _is_of_pixels(signature)
+    if len(shape) != 3 or shape[2] not in (1, 3) or (is_unknown and "rescales" not in encoding):
         raise DataError(
             f"This model takes arrays of shape {shape}, scaled as its training data was. Give a "
             ".npy or .npz file."
         )
+    if is_unknown:
+        warn(
+            "the images are resized, and given as pixels from 0 to 255, which is what the model's "
+            "Rescaling layer expects. If your data function does more to them, give arrays instead."
+        )
+
+
+def _images(files: Sequence[File], signature: Signature, warn: Warn) -> Inputs:
+    is_scaled = signature.encoding["kind"] == "arrays"
     pixels, sizes = [], []
     for file in files:
         image = image_files.read_full_depth(file)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import trialrun
 from runner.errors import ConfigError, DataError, WeightsError
@@ -480,3 +481,40 @@ def test_a_run_that_was_made_longer_and_paused_gives_its_newer_weights(project):
     assert not np.allclose(stale[0], newer[0])
     warm = project.train(*usual, "train.steps=1", "optimizer.lr=1e-12", "train.init_from=first")
     assert np.allclose(trialrun.load(warm.path).network.get_weights()[0], newer[0])
+
+
+@pytest.mark.slow
+def test_a_model_that_rescales_float_pixels_takes_image_files(project):
+    project.write(
+        "photos.py",
+        """
+        import keras
+        from keras import layers
+
+        def model(scale):
+            first = [keras.Input((4, 4, 3)), layers.Rescaling(scale), layers.Flatten()]
+            model = keras.Sequential([*first, layers.Dense(2, activation="softmax")])
+            model.compile("adam", "sparse_categorical_crossentropy")
+            return model
+
+        def data():
+            return keras.utils.image_dataset_from_directory("pictures", image_size=(4, 4))
+        """,
+    )
+    pixels = np.random.default_rng(0).integers(0, 256, (24, 4, 4, 3), np.uint8)
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(project.write(f"pictures/{index % 2}/{index}.png", ""))
+    own = (
+        "model=custom",
+        "data=custom",
+        "model._target_=photos.model",
+        "data._target_=photos.data",
+    )
+    run, other = (project.train(*own, "train.steps=2", f"model.scale={s}") for s in (1 / 255, 0.01))
+    done = project("predict", run.id, "pictures/0/0.png")
+    expected = by_keras(run, pixels[:1].astype("float32"))[:, 1]
+    assert pd.read_csv(io.StringIO(done.out))["prob_1"].tolist() == pytest.approx(
+        expected, abs=1e-6
+    )
+    assert "pixels from 0 to 255" in done.err
+    assert ".npy" in project("predict", other.id, "pictures/0/0.png", code=3).err
