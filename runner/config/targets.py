@@ -17,7 +17,7 @@ from runner.config.problems import describe
 from runner.config.settings import Target
 from runner.errors import ConfigError, TrialrunError, did_you_mean, raise_all
 from runner.utils import from_python, user_files
-from runner.utils.user_code import is_ours, is_user_file
+from runner.utils.user_code import is_stock, is_user_file
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -45,7 +45,7 @@ def instantiate(key: str, node: Target, **offered: Any) -> Any:
 
 
 def _kept_files(target: str, *, only_missing: bool = False) -> AbstractContextManager[None]:
-    return nullcontext() if is_ours(target) else user_files.in_view(only_missing=only_missing)
+    return nullcontext() if is_stock(target) else user_files.in_view(only_missing=only_missing)
 
 
 @contextmanager

@@ -215,9 +215,10 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
             wanted += _imports(module)
             named.update(user_files.paths_in(module))
             folders |= {source.parent: copy.parent, source.parents[len(relative.parts) - 1]: into}
+    names = user_files.named_in(named)
     # Where a rerun takes its modules from an earlier run's copy, that has the right files too.
     for source, copy in [*folders.items(), (Path.cwd(), into)]:
-        user_files.keep(named, source, copy, into, overwrite=overwrite)
+        user_files.keep(names, source, copy, into, overwrite=overwrite)
 
 
 def _files_of(name: str) -> Iterator[tuple[Path, Path]]:

@@ -16,6 +16,10 @@ from runner.utils.redaction import holds_credentials
 LARGEST_FILE = 1 << 20
 MOST_BYTES = 10 << 20
 
+Names = dict[str, list[Path]]
+"""Relative paths, by their first part."""
+
+_MOST_JOINED = 3
 _PATH = re.compile(r"[\w./ +-]{1,200}")
 _CODE = (".py", ".pyc")
 _SECRET_FILE = re.compile(
@@ -45,25 +49,42 @@ def _does_not_read(call: ast.Call) -> bool:
     return any(re.fullmatch(r"'[wax][bt+]*'", ast.unparse(mode)) for mode in modes)
 
 
-def keep(
-    strings: Iterable[str], source: Path, into: Path, snapshot: Path, *, overwrite: bool
-) -> None:
-    """Copy the files in `source` that the strings name, alone or joined, to `into`."""
-    parts = {Path(text.lstrip("/")) for text in strings if _PATH.fullmatch(text)}
-    parts = {part for part in parts if part.parts and not _is_hidden(part)}
+def named_in(strings: Iterable[str]) -> Names:
+    names: Names = {}
+    for part in {Path(text.lstrip("/")) for text in strings if _PATH.fullmatch(text)}:
+        if part.parts and not _is_hidden(part):
+            names.setdefault(part.parts[0], []).append(part)
+    return names
+
+
+def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: bool) -> None:
+    """Copy the files in `source` that are named, alone or by several names joined, to `into`."""
+    found: set[Path] = set()
     folders = {Path()}
-    for _ in range(2):
-        folders |= {
-            at / part for at in folders for part in parts if os.path.isdir(source / at / part)
+    for _ in range(_MOST_JOINED):
+        # By listing, since a package has thousands of strings to try in each of its folders.
+        paths = {
+            at / part
+            for at in folders
+            for entry in _entries(source / at)
+            for part in names.get(entry, ())
         }
-    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot))
-    for relative in sorted({at / part for at in folders for part in parts}):
+        folders, found = paths - found, found | paths
+    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot)) if found else 0
+    for relative in sorted(found):
         file, copy = source / relative, into / relative
         if (overwrite or not copy.exists()) and _may_be_kept(file, room):
             copy.parent.mkdir(parents=True, exist_ok=True)
             with replacing(copy) as scratch:
                 shutil.copyfile(file, scratch)
             room -= copy.stat().st_size
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:  # Mostly, it is no folder.
+        return []
 
 
 def _is_hidden(path: Path) -> bool:
@@ -82,13 +103,13 @@ def _may_be_kept(file: Path, room: int) -> bool:
 
 
 def kept_in(snapshot: Path) -> list[Path]:
-    return [
-        file
-        for file in sorted(snapshot.rglob("*"))
-        if file.is_file()
-        and file.suffix not in _CODE
-        and not _is_hidden(file.relative_to(snapshot))
-    ]
+    files = (
+        Path(folder, name)
+        for folder, _, names in os.walk(snapshot)
+        for name in names
+        if not name.endswith(_CODE)
+    )
+    return sorted(file for file in files if not _is_hidden(file.relative_to(snapshot)))
 
 
 @contextmanager
