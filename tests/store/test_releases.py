@@ -153,9 +153,11 @@ def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
 
 
 @pytest.mark.slow
-def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
+def test_a_paused_search_keeps_its_trials_and_draws_more(stored, request):
     search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
-    assert "paused" in search.statuses
+    # In later releases, a trial waits at its rung until the search ends.
+    prunes_at_once = request.node.callspec.params["stored"] == "release-4"
+    assert set(search.statuses) == ({"paused", "pruned"} if prunes_at_once else {"paused"})
     assert {ending["status"] for ending in then} == {"finished", "pruned"}
     one_more = (f"sweep.trials={len(then) + 1}", "train.stop_at=null")
     stored("resume", "search/paused", "data.path=orders.csv", *one_more)
