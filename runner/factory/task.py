@@ -22,7 +22,7 @@ _AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
 # The other kinds need a task that knows their workload.
 _KINDS_FOR_KERAS = (GIVEN, "class", "value", "labels", "pixels")
 _OWN_METHODS = ("compute_loss", "compute_metrics", "train_step", "test_step")
-# While they are null, a user's task in one of our groups need not take these. Older ones do not.
+# A user's task that was written before our groups had these need not take them while they are null.
 _OPTIONAL = {"positive", "threshold", "auc", "target_transform", "non_negative"}
 
 
@@ -37,8 +37,9 @@ def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
 
 
 def _without_unused(node: Target) -> Target:
-    taken = inspect.signature(locate("task", node.target)).parameters
-    unused = () if is_ours(node.target) else _OPTIONAL - taken.keys()
+    if is_ours(node.target):
+        return node
+    unused = _OPTIONAL - inspect.signature(locate("task", node.target)).parameters.keys()
     kept = {k: v for k, v in node.arguments.items() if v is not None or k not in unused}
     return Target(_target_=node.target, **kept)
 
