@@ -76,10 +76,10 @@ def _column(
         codes, distinct = pd.factorize(values)
         values = Coded.of(codes, pa.array(map(as_text, distinct.tolist()), pa.string()))
     elif field.booleans and (not is_single or context.wanted in ("value", "labels")):
-        truths = dict(zip(field.booleans, (0.0, 1.0), strict=True))
-        if others := values.counts().keys() - truths.keys():
+        booleans = dict(zip(field.booleans, (0.0, 1.0), strict=True))
+        if others := values.counts().keys() - booleans.keys():
             raise DataError(f"The target {field.name} is true or false, and not {min(others)}.")
-        return np.array([*(truths.get(n, np.nan) for n in values.names.to_pylist()), np.nan])[
+        return np.array([*(booleans.get(n, np.nan) for n in values.names.to_pylist()), np.nan])[
             values.codes
         ]
     if rules == 1:

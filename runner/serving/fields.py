@@ -271,8 +271,8 @@ def _numbers(array: Array, field: Json, warn: Warn) -> Array:
     name, dtype = field["name"], np.dtype(field["dtype"])
     if array.dtype.kind not in "biuf":
         cells = pd.Series(array.ravel(), dtype=object)
-        truths = cells.astype(str).str.strip().str.lower().map({"true": 1, "false": 0})
-        numbers = pd.to_numeric(cells.where(truths.isna(), truths), errors="coerce")
+        booleans = cells.astype(str).str.strip().str.lower().map({"true": 1, "false": 0})
+        numbers = pd.to_numeric(cells.where(booleans.isna(), booleans), errors="coerce")
         if len(bad := np.flatnonzero(numbers.isna())):
             where = f" in example {bad[0] + 1}" if array.ndim == 1 else ""
             raise DataError(

@@ -141,8 +141,8 @@ def _read(cells: Cells, field: Field) -> Values:
         numbers = cells.numbers(field.decimal)
         if field.booleans and not cells.is_plain:
             codes, texts = cells.distinct
-            truths = np.array([BOOLEANS.get(text.lower(), np.nan) for text in texts.to_pylist()])
-            return np.where(np.isnan(numbers) & cells.present, truths[codes], numbers)
+            booleans = np.array([BOOLEANS.get(text.lower(), np.nan) for text in texts.to_pylist()])
+            return np.where(np.isnan(numbers) & cells.present, booleans[codes], numbers)
         return numbers
     coded = cells.categories(field.keep, as_written=field.declared and cells.rules > 1)
     if not field.booleans:
