@@ -44,8 +44,18 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
+def add_force(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--force", action="store_true", help="replace files that are in the output folder"
+    )
+
+
+def model_of(arguments: Namespace) -> Location:
+    return find_model(arguments.home, arguments.ref, trust=arguments.trust)
+
+
 def trained_model(arguments: Namespace) -> AbstractContextManager["Trained"]:
-    return loaded(find_model(arguments.home, arguments.ref, trust=arguments.trust))
+    return loaded(model_of(arguments))
 
 
 @contextmanager

@@ -1,0 +1,117 @@
+"""The files that no command's output may replace. Nothing here imports TensorFlow."""
+
+import ast
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from runner.artifacts.references import InRun, Location
+from runner.config.config import Config
+from runner.config.settings import REFERENCES
+from runner.config.tree import flatten, select
+from runner.errors import ConfigError, TrialrunError
+from runner.store.folder import MODEL, PROVENANCE, SAVED_MODEL, Folder, folder_at
+from runner.store.home import ARTIFACTS, DATABASE
+from runner.utils.user_code import is_ours
+
+_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
+
+
+def require_harmless(
+    outputs: Iterable[Path], used: Iterable[Location | Folder | Config], *, force: bool = True
+) -> None:
+    """Raise if writing the outputs would spoil what the command uses, or any run's own files.
+
+    A path in `used` is an input. A run or a config stands for its training data and the weights
+    that it began from. Without `force`, no other file may be replaced either.
+    """
+    outputs, used = list(outputs), list(used)
+    places = {output: Path(os.path.realpath(output)) for output in outputs}
+    existing = {_identity(place): output for output, place in places.items() if place.is_file()}
+    for output, place in places.items():
+        if problem := _problem_with(place):
+            raise _refusal(output, problem)
+    inputs = [source for source in used if isinstance(source, Path)]
+    data = [path for source in used if not isinstance(source, Path) for path in _read_by(source)]
+    for what, paths in (("the input", inputs), ("a file that the run is trained from,", data)):
+        for file in _files(paths) if existing else ():
+            if found := existing.get(_identity(file)):
+                raise _refusal(found, f"it would overwrite {what} {file}")
+    folders = [path.resolve() for path in data if os.path.isdir(path)]
+    for parent, suffix in {(place.parent, place.suffix) for place in places.values()}:
+        if suffix and any(map(parent.is_relative_to, folders)) and any(parent.glob(f"*{suffix}")):
+            raise _refusal(parent, f"new {suffix} files there would join the run's training data")
+    if existing and not force:
+        first, *others = existing.values()
+        more = f" and {len(others):,} more" if others else ""
+        raise ConfigError(f"This would replace {first}{more}. Add --force, or name a new folder.")
+
+
+def _refusal(output: Path, problem: str) -> ConfigError:
+    return ConfigError(f"Nothing is written to {output}, since {problem}. Choose another path.")
+
+
+def _problem_with(place: Path) -> str | None:
+    exists = os.path.exists(place)
+    if exists and not (place.is_file() or place.is_dir()):
+        return "it is a device or a pipe"
+    for parent in place.parents:
+        top = place.relative_to(parent).parts[0]
+        is_run = folder_at(parent) and os.path.exists(parent / PROVENANCE)
+        if is_run and (exists or top in (MODEL, SAVED_MODEL)):
+            return f"it is one of the files of the run in {parent}"
+        if exists and top in (DATABASE, ARTIFACTS) and _is_in_store(place, parent):
+            return f"it is part of the MLflow store in {parent}"
+    return None
+
+
+def _is_in_store(place: Path, home: Path) -> bool:
+    """MLflow keeps files at least two folders down, in a run's or a model's own `artifacts`."""
+    parts = place.relative_to(home).parts
+    return os.path.isfile(home / DATABASE) and (parts == (DATABASE,) or ARTIFACTS in parts[2:])
+
+
+def _identity(file: Path) -> tuple[int, int] | None:
+    """The same for every link to a file, and every spelling of its path."""
+    try:
+        stat = file.stat()
+    except (OSError, ValueError):
+        return None
+    return stat.st_dev, stat.st_ino
+
+
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Each path is a file, a folder or a glob."""
+    for path in map(str, paths):
+        for match in [path] if os.path.exists(path) else glob.glob(path, recursive=True):
+            yield Path(match)
+            yield from map(Path, glob.iglob(f"{glob.escape(match)}/**/*", recursive=True))
+
+
+def _read_by(source: InRun | Folder | Config) -> Iterator[Path]:
+    run = source.folder if isinstance(source, InRun) else source
+    config = run.config() if isinstance(run, Folder) else run
+    for key in flatten({"data": config.tree["data"]}):
+        with suppress(TrialrunError):  # It may need a variable that is not set here.
+            value = config.value(key)
+            for text in value if isinstance(value, list) else [value]:
+                is_path = key.endswith(("path", ".labels"))
+                if isinstance(text, str) and text and (is_path or os.path.isfile(text)):
+                    yield Path(text)
+    for pin in REFERENCES.values():
+        if isinstance(ref := select(config.tree, pin), str):
+            yield Path(ref)
+    if isinstance(run, Folder) and not is_ours(config.tree["data"]["_target_"]):
+        yield from _data_named_in(run.code)
+
+
+def _data_named_in(code: Path) -> Iterator[Path]:
+    """The tables and arrays that a user's own data function may read."""
+    for module in code.rglob("*.py"):
+        with suppress(SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(module.read_bytes())):
+                text = node.value if isinstance(node, ast.Constant) else None
+                if isinstance(text, str) and text.endswith(_DATA_SUFFIXES):
+                    yield Path(text)
