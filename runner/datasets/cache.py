@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,7 @@ from filelock import FileLock
 
 from runner.errors import ConfigError
 from runner.utils.downloads import cache_folder
-from runner.utils.files import replacing, write_text
+from runner.utils.files import PARTIAL, remove, replacing, write_text
 
 _FORMAT = 1
 _FACTS = "facts.json"
@@ -22,24 +25,53 @@ class CacheError(ConfigError):
     """The cache cannot be written to."""
 
 
+def private_cache(kind: str) -> Path:
+    """A folder that only this user can enter, since others may have no right to read the data."""
+    folder = cache_folder() / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise _unusable(folder, error) from error
+    return folder
+
+
+def _unusable(folder: Path, error: OSError) -> CacheError:
+    return CacheError(
+        f"The cache {folder} cannot be filled: {error}. Choose another place for it with "
+        "$XDG_CACHE_HOME."
+    )
+
+
 def cached(kind: str, key: Any, make: Callable[[Path], Facts]) -> tuple[Path, Facts]:
     """The folder that `make` filled for this key, and what it returned. It appears only whole."""
     name = hashlib.sha256(json.dumps([_FORMAT, key], default=str).encode()).hexdigest()[:24]
-    folder = cache_folder() / kind / name
+    folder = private_cache(kind) / name
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{name}.lock")):
             if (facts := _facts_if_whole(folder)) is None:
                 with replacing(folder) as draft:
                     draft.mkdir()
                     facts = make(draft)
                     write_text(draft / _FACTS, json.dumps([facts, _sizes(draft)]))
+            os.utime(folder)  # `trim` goes by this.
     except OSError as error:
-        raise CacheError(
-            f"The cache {folder.parent} cannot be filled: {error}. Choose another place for it "
-            "with $XDG_CACHE_HOME."
-        ) from error
+        raise _unusable(folder.parent, error) from error
     return folder, facts
+
+
+def trim(used: Path, most_bytes: int, most_days: int) -> None:
+    """Remove the folders beside `used` that are stale or have no room, the longest unused first."""
+    with suppress(OSError):  # Another process is changing the cache, and will trim it.
+        times = {folder: folder.stat().st_mtime for folder in used.parent.glob("*/")}
+        total = 0
+        for folder in sorted(times, key=times.__getitem__, reverse=True):
+            total += sum(_sizes(folder).values())
+            unused_days = (time.time() - times[folder]) / 86400
+            is_in_use = folder == used or (folder.name.startswith(PARTIAL) and unused_days < 1)
+            if (total > most_bytes or unused_days > most_days) and not is_in_use:
+                remove(folder)
+                remove(folder.with_name(f".{folder.name}.lock"))
 
 
 def _facts_if_whole(folder: Path) -> Facts | None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from runner.core.source import Split
-from runner.datasets.cache import CacheError, Facts, cached
+from runner.datasets.cache import CacheError, Facts, cached, trim
 from runner.datasets.parsed_tables import Declarations, ParsedTable, parse
 from runner.errors import ConfigError
 from runner.serving.cells import Coded
@@ -23,6 +23,7 @@ from runner.utils.terminal import console, say
 
 # Raise it whenever the same files and settings would be parsed differently.
 _VERSION = 3
+_MOST_BYTES, _MOST_DAYS = 2 << 30, 30
 _SLOW_BYTES = 10 << 20
 
 
@@ -45,8 +46,10 @@ def parsed_table(
         contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
         key = [_VERSION, contents, asdict(reading), asdict(declared), known and asdict(known)]
         try:
-            return _load(*cached("tables", key, lambda folder: _save(parsed(), folder)))
-        except CacheError:
+            folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft))
+            trim(folder, _MOST_BYTES, _MOST_DAYS)
+            return _load(folder, facts)
+        except (CacheError, FileNotFoundError):  # Another process may have trimmed it.
             return parsed()
 
 
