@@ -13,11 +13,13 @@ from runner.artifacts.packages import require_known_kind
 from runner.config.config import Config
 from runner.config.settings import REFERENCES, Settings
 from runner.config.tree import ABSENT, select
+from runner.datasets.cache import private_cache
 from runner.errors import ConfigError, DataError, TrialrunError
+from runner.store.dependents import note_use
 from runner.store.folder import MODEL, Folder, SweepFolder
 from runner.store.home import Home
 from runner.tracking.address import Address
-from runner.utils.downloads import cache_folder, download, file_sha256
+from runner.utils.downloads import download, file_sha256
 
 _CHECKSUM = re.compile(r"(.*)#sha256=(\w*)", re.DOTALL)
 _MOMENT = re.compile(r"(.+)@(best|last|\d+)", re.DOTALL)
@@ -91,13 +93,16 @@ def _downloaded(url: str, sha256: str | None, archive: str | None) -> Path:
     url += archive if archive and url.endswith("/") else ""
     name = Path(unquote(urlsplit(url).path)).name or "model"
     key = hashlib.sha256((sha256 or url).encode()).hexdigest()[:24]
-    download(url, file := cache_folder() / "models" / key / name, sha256, check=require_known_kind)
+    file = private_cache("models") / key / name
+    download(url, file, sha256, check=require_known_kind)
     return file
 
 
-def find_folder(home: Home, ref: str, *, uri: str | None = None, trust: bool = False) -> Folder:
+def find_folder(
+    home: Home, ref: str, *, uri: str | None = None, trust: bool = False, by_prefix: bool = True
+) -> Folder:
     """An MLflow run whose folder is gone is fetched. `uri` is one more store to look for it in."""
-    if folder := home.find(ref):
+    if folder := home.find(ref, by_prefix=by_prefix):
         return folder
     if not _MLFLOW_RUN_ID.fullmatch(ref):
         raise home.not_found(ref)
@@ -149,6 +154,8 @@ def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Confi
             found = located(config.settings, key)
             fixed = f"{found.folder.path}@{found.moment}" if isinstance(found, InRun) else found
             config = config.updated({pin: str(fixed)})
+            if isinstance(found, InRun):
+                note_use(found.folder, Home(Path(config.settings.home)))
     return config
 
 

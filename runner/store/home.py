@@ -46,6 +46,13 @@ def _is_own(folder: Folder) -> bool:
         return folder.path.stat().st_uid == os.getuid()
 
 
+def _uuid_of(folder: Folder) -> str | None:
+    try:
+        return folder.provenance().uuid
+    except TrialrunError:
+        return None
+
+
 @dataclass(frozen=True)
 class Home:
     path: Path
@@ -90,7 +97,7 @@ class Home:
                 warn(str(error))
         return sorted(found, key=lambda pair: pair[1].created)
 
-    def find(self, ref: str) -> Folder | None:
+    def find(self, ref: str, *, by_prefix: bool = True) -> Folder | None:
         """What an id or its start, `name/id`, `sweep/17`, a path or `last` names.
 
         A home may be shared, so `last` is the newest that this user started.
@@ -105,12 +112,20 @@ class Home:
             return folder_at(sweep.trial(int(start)).path)
         named = [folder for folder in self.folders() if name in ("", folder.path.parent.name)]
         matches = [folder for folder in named if folder.path.name == start] or [
-            folder for folder in named if start and folder.path.name.startswith(start)
+            folder for folder in named if by_prefix and start and folder.path.name.startswith(start)
         ]
         if len(matches) > 1:
             listed = ", ".join(str(folder.path.relative_to(self.path)) for folder in matches[:10])
             raise ConfigError(f"{ref} could mean any of: {listed}. Give more of it.")
         return matches[0] if matches else None
+
+    def holds_original(self, folder: Folder) -> bool:
+        """Whether a folder is the run that this home has, and not a copy of it."""
+        result, uuid = folder.result(), folder.provenance().uuid
+        if (own := folder_at(self.path / result.name / result.id)) and _uuid_of(own) == uuid:
+            return own.path.samefile(folder.path)
+        renamed = [each.path for each in self.folders(result.name) if _uuid_of(each) == uuid]
+        return len(renamed) == 1 and renamed[0].samefile(folder.path)
 
     def not_found(self, ref: str) -> ConfigError:
         ids = [folder.path.name for folder in self.folders()]

@@ -154,18 +154,20 @@ class Mirror:
 
     def require_not_elsewhere(self, folder: Folder, on_watch: Callable[[str], None]) -> None:
         """Raise if another copy of the folder has taken over its run, and is alive."""
+        if run := self.run_of_another_copy(folder):
+            require_not_alive(self.client, run.id, on_watch)
+
+    def run_of_another_copy(self, folder: Folder) -> Record | None:
+        """The folder's run, if that is recorded from another copy of it."""
         experiment = self.client.get_experiment_by_name(folder.result().name)
         run = experiment and self._runs.find(experiment.experiment_id, folder.provenance().uuid)
-        if run and Cursor.of(run).copy != Copy.of(folder).token:
-            require_not_alive(self.client, run.id, on_watch)
+        return run if run and Cursor.of(run).copy != Copy.of(folder).token else None
 
     def delete(self, folder: Folder) -> None:
         """Delete a folder's record, and those of its trials."""
         experiment = self.client.get_experiment_by_name(folder.result().name)
         if experiment is None or experiment.lifecycle_stage != "active":
             return
-        if self.address.is_server:
-            self.require_not_elsewhere(folder, say)
 
         def discard(owner: Folder) -> None:
             if run := self._runs.find(experiment.experiment_id, owner.provenance().uuid):
@@ -307,7 +309,7 @@ class Mirror:
 
         def also(number: int) -> object:
             is_due = self._with_weights and sweep.trial(number) in self._with_weights
-            return experiment, number == winner, bool(is_due) and not may_be_lost
+            return experiment, number == winner and state.status, bool(is_due) and not may_be_lost
 
         def upload(trial: Folder, settle: Callable[[], None]) -> None:
             result, is_winner = trial.result(), trial.path.name == str(winner)
@@ -318,7 +320,8 @@ class Mirror:
                 if uploads is None:
                     return
                 uploads.send(weights=weights, model=is_winner, snapshot=is_remote)
-                uploads.register()
+                if state.status.is_success:  # Until then, the best trial is only the best so far.
+                    uploads.register()
             if is_needed:
                 self._with_weights.add(trial)
             elif may_be_lost:

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 REF_HELP = "an id or the start of one, NAME/ID, SWEEP/17, a folder, an MLflow run id, or last"
 
 
-def add_ref(parser: ArgumentParser, *, optional: bool = False) -> None:
-    parser.add_argument("ref", metavar="REF", nargs="?" if optional else None, help=REF_HELP)
+def add_ref(parser: ArgumentParser, *, optional: bool = False, help: str = REF_HELP) -> None:
+    parser.add_argument("ref", metavar="REF", nargs="?" if optional else None, help=help)
     parser.add_argument(
         "--trust",
         action="store_true",
