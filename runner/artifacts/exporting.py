@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from runner.artifacts import networks, packages
-from runner.artifacts.formats import SUFFIXES, Format, require_free
+from runner.artifacts.formats import GRAPH_FILE, SUFFIXES, Format
 from runner.artifacts.litert import convert
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
@@ -27,7 +27,7 @@ from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
-from runner.utils.files import replacing
+from runner.utils.files import replacing, replacing_files
 from runner.utils.terminal import warn
 
 _CALIBRATION_EXAMPLES = 512
@@ -51,7 +51,6 @@ class Exported:
 def export(trained: Trained, format: Format, output: Path, *, trust: bool = False) -> Exported:
     """Export the model. `output` is replaced only after the export has been loaded and scored."""
     _require_possible(trained, format)
-    require_free(output, format)
     try:
         evaluator = Evaluator.of(trained, trust=trust)
     except (ConfigError, WeightsError) as error:
@@ -59,7 +58,8 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
             raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
         evaluator = None
         warn(f"the export cannot be scored. {error}")
-    with replacing(output) as scratch:
+    is_folder = format == "saved_model" and output.is_dir()
+    with replacing_files(output, last=GRAPH_FILE) if is_folder else replacing(output) as scratch:
         _write(trained, format, scratch, evaluator)
         again = _loaded_again(scratch, format, trained)
         size = sum(

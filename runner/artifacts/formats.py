@@ -4,6 +4,9 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+from runner.artifacts.outputs import require_harmless
+from runner.artifacts.references import Location
+from runner.config.config import Config
 from runner.config.settings import TrainSettings
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import Folder
@@ -11,6 +14,8 @@ from runner.utils.environment import python_command
 from runner.utils.terminal import say
 
 Format = Literal["keras", "saved_model", "litert", "litert_int8", "archive"]
+
+GRAPH_FILE = "saved_model.pb"
 
 SUFFIXES: dict[Format, str] = {
     "keras": ".keras",
@@ -30,21 +35,26 @@ def format_of(output: Path) -> Format:
     return next(format for format, suffix in SUFFIXES.items() if name.endswith(suffix))
 
 
-def require_free(output: Path, format: Format) -> None:
+def require_free(output: Path, format: Format, *used: Location | Config) -> None:
     """Check that the export would replace nothing but an earlier export."""
     if format == "keras" and output.suffix != ".keras" and not output.is_dir():
         raise ConfigError(f"Keras loads only files that end in .keras. Try {output}.keras.")
     nearest = next(parent for parent in output.absolute().parents if parent.exists())
     if not nearest.is_dir():
         raise ConfigError(f"{output} cannot be written, since {nearest} is not a folder.")
-    is_taken = output.is_file() or any(output.glob("*"))
-    if format == "saved_model" and is_taken and not (output / "saved_model.pb").exists():
+    if format != "saved_model":
+        return require_harmless([output], used)
+    # An export that was killed while it replaced another has its variables, but no graph.
+    own = [output / GRAPH_FILE, output / "variables/variables.index"]
+    if (output.is_file() or any(output.glob("[!.]*"))) and not any(map(Path.exists, own)):
         raise ConfigError(f"{output} exists and is not a SavedModel. Name a new folder.")
+    return require_harmless(own, used)
 
 
-def require_exportable(train: TrainSettings) -> None:
+def require_exportable(config: Config | TrainSettings) -> None:
+    train, used = (config.settings.train, [config]) if isinstance(config, Config) else (config, [])
     if train.export_to:
-        require_free(path := Path(train.export_to), train.export_format or format_of(path))
+        require_free(path := Path(train.export_to), train.export_format or format_of(path), *used)
 
 
 def export_if_asked(folder: Folder, train: TrainSettings) -> None:

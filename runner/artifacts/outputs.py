@@ -17,6 +17,8 @@ from runner.store.home import ARTIFACTS, DATABASE
 from runner.utils.user_code import is_ours
 
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
+# The sources that read only some parts of their folder.
+_PARTS_READ = {"runner.data.masks.masks": ["**/images", "**/masks"]}
 
 
 def require_harmless(
@@ -39,7 +41,7 @@ def require_harmless(
         for file in _files(paths) if existing else ():
             if found := existing.get(_identity(file)):
                 raise _refusal(found, f"it would overwrite {what} {file}")
-    folders = [path.resolve() for path in data if os.path.isdir(path)]
+    folders = [Path(match).resolve() for match in _matches(data) if os.path.isdir(match)]
     for parent, suffix in {(place.parent, place.suffix) for place in places.values()}:
         if suffix and any(map(parent.is_relative_to, folders)) and any(parent.glob(f"*{suffix}")):
             raise _refusal(parent, f"new {suffix} files there would join the run's training data")
@@ -82,28 +84,33 @@ def _identity(file: Path) -> tuple[int, int] | None:
     return stat.st_dev, stat.st_ino
 
 
-def _files(paths: Iterable[Path]) -> Iterator[Path]:
+def _matches(paths: Iterable[Path]) -> Iterator[str]:
     """Each path is a file, a folder or a glob."""
     for path in map(str, paths):
-        for match in [path] if os.path.exists(path) else glob.glob(path, recursive=True):
-            yield Path(match)
-            yield from map(Path, glob.iglob(f"{glob.escape(match)}/**/*", recursive=True))
+        yield from [path] if os.path.exists(path) else glob.iglob(path, recursive=True)
+
+
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    for match in _matches(paths):
+        yield Path(match)
+        yield from map(Path, glob.iglob(f"{glob.escape(match)}/**/*", recursive=True))
 
 
 def _read_by(source: InRun | Folder | Config) -> Iterator[Path]:
     run = source.folder if isinstance(source, InRun) else source
     config = run.config() if isinstance(run, Folder) else run
+    target = config.tree["data"]["_target_"]
     for key in flatten({"data": config.tree["data"]}):
         with suppress(TrialrunError):  # It may need a variable that is not set here.
             value = config.value(key)
             for text in value if isinstance(value, list) else [value]:
                 is_path = key.endswith(("path", ".labels"))
                 if isinstance(text, str) and text and (is_path or os.path.isfile(text)):
-                    yield Path(text)
-    for pin in REFERENCES.values():
-        if isinstance(ref := select(config.tree, pin), str):
+                    yield from (Path(text, part) for part in _PARTS_READ.get(target, [""]))
+    for key in (*REFERENCES, *REFERENCES.values()):
+        if isinstance(ref := select(config.tree, key), str) and ref:
             yield Path(ref)
-    if isinstance(run, Folder) and not is_ours(config.tree["data"]["_target_"]):
+    if isinstance(run, Folder) and not is_ours(target):
         yield from _data_named_in(run.code)
 
 

@@ -41,7 +41,7 @@ def make_ensemble(
     if (folder := folder_at(path)) and folder.provenance().source != source:
         raise ConfigError(f"{folder.ref} is not an ensemble of {sweep.ref}. Choose another id.")
     home.require_writable(settings.name)
-    require_exportable(settings.train)
+    require_exportable(config)
     config.require_secrets()
     with surroundings(settings, print_id=True) as around, user_code.importable(sweep.code):
         if folder:

@@ -152,7 +152,11 @@ def local_folder(location: str) -> Path | None:
 
 def _store_locally(source: Path, file: Path) -> None:
     """Checkpoints and models are large, and only ever replaced whole, so they can be shared."""
-    (link_or_copy if file.suffix in (".npz", ".keras") else shutil.copyfile)(source, file)
+    if file.suffix in (".npz", ".keras"):
+        link_or_copy(source, file)
+    else:
+        file.unlink(missing_ok=True)  # The copy has its source's mode, which may be read-only.
+        shutil.copy(source, file)
 
 
 def put_files(files: Files, folder: Path, copy: Callable[[Path, Path], object]) -> None:

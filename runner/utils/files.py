@@ -36,6 +36,29 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
 
 
+@contextmanager
+def replacing_files(folder: Path, *, last: str) -> Iterator[Path]:
+    """Yield a scratch path for a folder, whose files then move into `folder`. Its others stay.
+
+    The file `last` is missing until all have moved, so that old and new are never read as one.
+    """
+    remove_abandoned(folder / last)
+    scratch = folder / f"{PARTIAL}{os.getpid()}-{last}"
+    try:
+        yield scratch
+        written = sorted(scratch.rglob("*"), key=lambda path: (path == scratch / last, path))
+        for path in written:
+            flush_to_disk(path)
+        (folder / last).unlink(missing_ok=True)
+        for path in written:
+            if path.is_dir():
+                (folder / path.relative_to(scratch)).mkdir(exist_ok=True)
+            else:
+                path.replace(folder / path.relative_to(scratch))
+    finally:
+        remove(scratch)
+
+
 def link_or_copy(source: Path, path: Path) -> None:
     """Give a file a second name, or copy it if the file system will not."""
     if path.exists() and path.samefile(source):
@@ -45,7 +68,7 @@ def link_or_copy(source: Path, path: Path) -> None:
         try:
             scratch.hardlink_to(source.resolve())
         except OSError:
-            shutil.copyfile(source, scratch)
+            shutil.copy(source, scratch)
 
 
 def remove_abandoned(path: Path) -> None:

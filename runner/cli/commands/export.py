@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from runner.artifacts.formats import SUFFIXES, format_of
-from runner.cli.commands.common import add_json, add_model, trained_model, writing_to
+from runner.artifacts.formats import SUFFIXES, format_of, require_free
+from runner.cli.commands.common import add_json, add_model, loaded, model_of, writing_to
 from runner.utils.files import to_json
 from runner.utils.terminal import number, print_result, readable_path
 
@@ -22,10 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     format = arguments.format or (format_of(output) if output else "archive")
-    with trained_model(arguments) as trained:
+    with loaded(location := model_of(arguments)) as trained:
         from runner.artifacts.exporting import destination, export
 
         output = destination(trained, format, output)
+        require_free(output, format, location)
         with writing_to(output):
             done = export(trained, format, output, trust=arguments.trust)
     if arguments.json:

@@ -1,16 +1,20 @@
 """Predict from a table, texts, images or arrays, and write CSV in the input's order."""
 
 import json
+import shutil
 import sys
+import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from runner.cli.commands.common import add_model, trained_model, writing_to
+from runner.artifacts.outputs import require_harmless
+from runner.cli.commands.common import add_force, add_model, loaded, model_of, writing_to
 from runner.cli.commands.table_format import add_table_format, table_format
 from runner.errors import ConfigError, TrialrunError
 from runner.utils.files import replacing
@@ -35,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, help="a file, or a folder for masks (default: stdout)"
     )
+    add_force(parser)
     parser.add_argument(
         "--keep",
         action="append",
@@ -52,10 +57,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
-    if output and any(Path(path).resolve() == output.resolve() for path in arguments.input):
-        raise ConfigError(f"--output {output} would overwrite the input. Choose another.")
+    location = model_of(arguments)
+    used = [location, *(Path(path).expanduser() for path in arguments.input)]
+    if output:
+        require_harmless([output], used)
     stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
-    with trained_model(arguments) as trained:
+    with loaded(location) as trained:
         from runner.serving.predicting import predict
 
         stated = table_format(arguments)
@@ -67,7 +74,8 @@ def execute(arguments: Namespace) -> int:
             )
         )
         if trained.signature.decoding["kind"] == "pixels":
-            return _write_masks(frames, output, len(trained.signature.classes))
+            check = partial(require_harmless, used=used, force=arguments.force)
+            return _write_masks(frames, output, len(trained.signature.classes), check)
         chunks = (
             to_csv(_with_lists_as_json(frame), header=index == 0, verbatim=arguments.verbatim)
             for index, frame in enumerate(frames)
@@ -119,19 +127,30 @@ def _write(chunks: Iterable[str], file: IO[bytes]) -> None:
         file.flush()
 
 
-def _write_masks(frames: Iterable["pandas.DataFrame"], folder: Path | None, classes: int) -> int:
+def _write_masks(
+    frames: Iterable["pandas.DataFrame"],
+    folder: Path | None,
+    classes: int,
+    check: Callable[[Iterable[Path]], None],
+) -> int:
+    """No mask enters the folder until `check` has passed the paths of them all."""
     from runner.datasets.masks import as_image
 
     if folder is None:
         raise ConfigError("This model predicts masks. Name a folder for them with --output.")
-    written: set[Path] = set()
-    for row in (row for frame in frames for row in frame.to_dict("records")):
-        source = Path(row.get("file", str(len(written))))
-        file = folder / f"{source.stem}.png"
-        if file in written or file.resolve() == source.resolve():
-            raise ConfigError(f"The mask of {source} would overwrite {file}. Rename one of them.")
-        with writing_to(file), replacing(file) as scratch:
-            as_image(row["prediction"], classes).save(scratch, "PNG")
-        written.add(file)
-    say(f"Wrote {counted(len(written), 'mask')} to {folder}.")
+    with tempfile.TemporaryDirectory() as name:
+        drafts: dict[Path, Path] = {}
+        for row in (row for frame in frames for row in frame.to_dict("records")):
+            source = Path(row.get("file", str(len(drafts))))
+            if (file := folder / f"{source.stem}.png") in drafts:
+                raise ConfigError(
+                    f"The mask of {source} would overwrite {file}. Rename one of them."
+                )
+            drafts[file] = Path(name, file.name)
+            as_image(row["prediction"], classes).save(drafts[file], "PNG")
+        check(drafts)
+        for file, draft in drafts.items():
+            with writing_to(file), replacing(file) as scratch:
+                shutil.copyfile(draft, scratch)
+    say(f"Wrote {counted(len(drafts), 'mask')} to {folder}.")
     return 0
