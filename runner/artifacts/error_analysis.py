@@ -1,16 +1,16 @@
 """How a model errs: a classifier class by class, and a regression by its residuals."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from runner.artifacts.predictions import Predictions
-from runner.core.source import Array
+from runner.artifacts.predictions import Predictions, joined, without
+from runner.core.source import Array, Batch
 from runner.serving.outputs import decisions, probabilities, values
 from runner.serving.signature import Json, Signature
-from runner.tasks.thresholds import Counts, indicators, operating_points
+from runner.tasks.thresholds import Counts, indicators
 
 _BINS = 10
 _THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
@@ -26,35 +26,61 @@ class Curve(NamedTuple):
         return float(np.diff(self.recall, prepend=0) @ self.precision)
 
 
-@dataclass(frozen=True)
-class Classified:
-    classes: Sequence[str]
+class Decided(NamedTuple):
+    """Each has a row for each example of a chunk, and a column for each class."""
+
     y_true: Array
     probs: Array
     y_pred: Array
-    """Each has a row for each example, and a column for each class."""
+
+
+@dataclass(frozen=True)
+class Classified:
+    classes: Sequence[str]
     positive: int | None
     """The class that matters, if one does."""
     is_exclusive: bool
+    counts: Counts
+    curves: dict[int, Curve]
+    """Precision against recall for each class that occurs, at each of its examples."""
+    bins: Array
+    """For each bin of probabilities: how many there are, their sum, and how many came true."""
+    above: Array
+    """For each threshold: how many probabilities are above it, and how many of those came true."""
+
+    @classmethod
+    def of(
+        cls,
+        classes: Sequence[str],
+        chunks: Callable[[], Iterable[Decided]],
+        positive: int | None,
+        is_exclusive: bool,
+    ) -> Self:
+        """The chunks are read twice, so that no examples by classes are held."""
+        cells, members = np.zeros((4, len(classes))), []
+        bins, above = np.zeros((_BINS, 3)), np.zeros((len(_THRESHOLDS), 2))
+        for chunk in chunks():
+            counts = Counts.of(chunk.y_true, chunk.y_pred)
+            cells += counts.tp, counts.fp, counts.fn, counts.tn
+            members.append((chunk.y_true.nonzero()[1], chunk.probs[chunk.y_true]))
+            probs, hits = _claims(chunk, positive, is_exclusive)
+            places = np.minimum(probs * _BINS, _BINS - 1).astype(int).clip(0)
+            bins += np.transpose([np.bincount(places, by, _BINS) for by in (None, probs, hits)])
+            above += [((probs > at).sum(), hits[probs > at].sum()) for at in _THRESHOLDS]
+        curves = _curves(*map(np.concatenate, zip(*members, strict=True)), chunks=chunks())
+        return cls(classes, positive, is_exclusive, Counts(*cells), curves, bins, above)
 
     @property
-    def counts(self) -> Counts:
-        return Counts.of(self.y_true, self.y_pred)
-
-    def curves(self) -> dict[int, Curve]:
-        """Precision against recall for each class that occurs."""
-        found = {}
-        for index in np.flatnonzero(self.y_true.any(0)).tolist():
-            _, counts = operating_points(self.y_true[:, index], self.probs[:, index])
-            found[index] = Curve(counts.precision, counts.recall)
-        return found
+    def sizes(self) -> Array:
+        """How many examples each class has."""
+        return np.asarray(self.counts.tp + self.counts.fn, int)
 
     def by_class(self) -> dict[str, dict[str, Any]]:
-        counts, curves = self.counts, self.curves()
+        counts, curves, sizes = self.counts, self.curves, self.sizes
         columns = zip(self.classes, counts.precision, counts.recall, counts.f_score(), strict=True)
         return {
             name: {
-                "examples": int(self.y_true[:, index].sum()),
+                "examples": int(sizes[index]),
                 "precision": float(precision),
                 "recall": float(recall) if index in curves else None,
                 "f1": float(f1) if index in curves else None,
@@ -63,43 +89,35 @@ class Classified:
             for index, (name, precision, recall, f1) in enumerate(columns)
         }
 
-    def _claims(self) -> tuple[str, Array, Array]:
-        """What the probabilities to calibrate are of, those probabilities, and what came true."""
+    @property
+    def _subject(self) -> str:
+        """What the probabilities to calibrate are of."""
         if self.positive is not None:
-            index = self.positive
-            return self.classes[index], self.probs[:, index], self.y_true[:, index]
-        if self.is_exclusive:
-            likeliest = np.arange(len(self.probs)), self.probs.argmax(1)
-            return "the likeliest class", self.probs[likeliest], self.y_true[likeliest]
-        return "each label", self.probs.ravel(), self.y_true.ravel()
+            return self.classes[self.positive]
+        return "the likeliest class" if self.is_exclusive else "each label"
 
     def calibration(self) -> Json:
         """`error` is the expected calibration error, over ten bins of equal width."""
-        subject, probs, hits = self._claims()
-        places = np.minimum(probs * _BINS, _BINS - 1).astype(int)
         bins = [
-            {
-                "probability": float(probs[inside].mean()),
-                "frequency": float(hits[inside].mean()),
-                "examples": int(inside.sum()),
-            }
-            for inside in (places == place for place in np.unique(places))
+            {"probability": claimed / size, "frequency": hits / size, "examples": int(size)}
+            for size, claimed, hits in self.bins.tolist()
+            if size
         ]
-        gaps = sum(abs(one["probability"] - one["frequency"]) * one["examples"] for one in bins)
-        return {"of": subject, "error": gaps / len(probs), "bins": bins}
+        sizes, claimed, hits = self.bins.T
+        error = float(np.abs(claimed - hits).sum() / sizes.sum())
+        return {"of": self._subject, "error": error, "bins": bins}
 
     def trade(self) -> Json:
         """Precision and recall if a prediction were made only above each of a few thresholds."""
-        subject, probs, hits = self._claims()
+        claims, _, all_hits = self.bins.sum(0).tolist()
         # Of many classes, an example whose likeliest one is wrong is missed at any threshold.
-        wanted = len(hits) if self.is_exclusive and self.positive is None else hits.sum()
-        points = []
-        for threshold in _THRESHOLDS:
-            if (is_above := probs > threshold).any() and wanted:
-                precision, recall = hits[is_above].mean(), hits[is_above].sum() / wanted
-                scores = {"precision": float(precision), "recall": float(recall)}
-                points.append({"threshold": threshold, **scores})
-        return {"of": subject, "points": points}
+        wanted = claims if self.is_exclusive and self.positive is None else all_hits
+        points = [
+            {"threshold": threshold, "precision": hits / size, "recall": hits / wanted}
+            for threshold, (size, hits) in zip(_THRESHOLDS, self.above.tolist(), strict=True)
+            if size and wanted
+        ]
+        return {"of": self._subject, "points": points}
 
     def summary(self) -> Json:
         return {
@@ -107,6 +125,34 @@ class Classified:
             "calibration": self.calibration(),
             "precision_recall": self.trade(),
         }
+
+
+def _claims(chunk: Decided, positive: int | None, is_exclusive: bool) -> tuple[Array, Array]:
+    """The probabilities to calibrate, and what came true."""
+    y_true, probs, _ = chunk
+    if positive is not None:
+        return probs[:, positive], y_true[:, positive]
+    if is_exclusive:
+        likeliest = np.arange(len(probs)), probs.argmax(1)
+        return probs[likeliest], y_true[likeliest]
+    return probs.ravel(), y_true.ravel()
+
+
+def _curves(labels: Array, probs: Array, chunks: Iterable[Decided]) -> dict[int, Curve]:
+    """`probs` are those of the true `labels`, which are the only thresholds that change recall."""
+    order = np.argsort(labels)
+    present, starts = np.unique(labels[order], return_index=True)
+    groups = zip(present.tolist(), np.split(probs[order], starts)[1:], strict=True)
+    # Negated, so that the highest comes first.
+    levels = {index: np.unique(-own, return_counts=True) for index, own in groups}
+    predicted = {index: np.zeros(len(ranks)) for index, (ranks, _) in levels.items()}
+    for chunk in chunks:
+        for index, (ranks, _) in levels.items():
+            predicted[index] += np.sort(-chunk.probs[:, index]).searchsorted(ranks, "right")
+    return {
+        index: Curve(hits.cumsum() / predicted[index], hits.cumsum() / hits.sum())
+        for index, (_, hits) in levels.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -129,38 +175,45 @@ def _described(errors: Array) -> dict[str, float]:
 
 def analysed(found: Predictions, signature: Signature) -> Classified | Residuals | None:
     """None unless each example has one output, of classes, labels or a fixed row of numbers."""
-    decoding, targets, outputs = signature.decoding, found.targets, found.outputs
-    if not (isinstance(targets, np.ndarray) and isinstance(outputs, np.ndarray)):
+    first = next(found.chunks())
+    targets, outputs = first.get("targets"), first.get("outputs")
+    if targets is None or outputs is None:
         return None
-    kind, is_flat = decoding["kind"], outputs.ndim <= 2
+    kind, is_flat = signature.decoding["kind"], outputs.ndim <= 2
     if kind in ("class", "labels") and is_flat:
-        return _classified(targets, outputs.reshape(len(outputs), -1), signature)
+        return _classified(found, signature)
     is_row = kind in ("value", "outputs") and is_flat and targets.size == outputs.size
-    return Residuals(dict(_residuals(found, signature))) if is_row or kind == "future" else None
+    if not (is_row or kind == "future"):
+        return None
+    whole = joined(without(chunk, "inputs") for chunk in found.chunks())
+    return Residuals(dict(_residuals(whole, signature)))
 
 
-def _classified(targets: Array, outputs: Array, signature: Signature) -> Classified:
-    decoding, probs = signature.decoding, probabilities(outputs, signature.decoding)
-    count, is_exclusive = probs.shape[1], decoding["kind"] == "class"
+def _classified(found: Predictions, signature: Signature) -> Classified:
+    decoding = signature.decoding
+
+    def chunks() -> Iterator[Decided]:
+        for chunk in found.chunks():
+            probs = probabilities(chunk["outputs"].reshape(len(chunk["outputs"]), -1), decoding)
+            y_true = indicators(chunk["targets"], probs, decoding["kind"])
+            yield Decided(y_true, probs.astype(float), decisions(probs, decoding))
+
+    count, is_exclusive = next(chunks()).probs.shape[1], decoding["kind"] == "class"
     classes = _names(signature, count)
     usual = 1 if is_exclusive and count == 2 else None
     named = classes.index(decoding["positive"]) if "positive" in decoding else usual
-    y_true, y_pred = indicators(targets, probs, decoding["kind"]), decisions(probs, decoding)
-    positive = decoding.get("threshold_class", named)
-    return Classified(classes, y_true, probs.astype(float), y_pred, positive, is_exclusive)
+    return Classified.of(classes, chunks, decoding.get("threshold_class", named), is_exclusive)
 
 
-def _residuals(
-    found: Predictions, signature: Signature
-) -> Iterator[tuple[str, tuple[Array, Array]]]:
-    batch, decoding = found.examples, signature.decoding
+def _residuals(batch: Batch, signature: Signature) -> Iterator[tuple[str, tuple[Array, Array]]]:
+    targets, outputs, decoding = batch["targets"], batch["outputs"], signature.decoding
     if decoding["kind"] == "future":
         scale, mean = batch["scale"][:, None].astype(float), batch["mean"][:, None]
-        y_true, y_pred = (part * scale + mean for part in (found.targets, found.outputs))
+        y_true, y_pred = (part * scale + mean for part in (targets, outputs))
         y_pred = np.where(decoding.get("non_negative", False), np.maximum(y_pred, 0), y_pred)
     else:
-        y_pred = values(found.outputs.reshape(len(found), -1), decoding).astype(float)
-        y_true = found.targets.reshape(y_pred.shape)
+        y_pred = values(outputs.reshape(len(outputs), -1), decoding).astype(float)
+        y_true = targets.reshape(y_pred.shape)
     is_known = batch.get("observed", np.ones(y_true.shape)) > 0
     for index, name in enumerate(_names(signature, y_true.shape[-1])):
         if (known := is_known[..., index]).any():

@@ -50,7 +50,7 @@ def _label(name: str) -> str:
 
 def _worst_first(errors: Classified) -> list[int]:
     order = np.argsort(errors.counts.f_score(), kind="stable")
-    return [int(index) for index in order if errors.y_true[:, index].any()]
+    return [int(index) for index in order if index in errors.curves]
 
 
 def _by_class(errors: Classified) -> Figure:
@@ -60,7 +60,7 @@ def _by_class(errors: Classified) -> Figure:
     axes, rows = figure.subplots(), np.arange(len(shown))
     axes.barh(rows - 0.2, counts.precision[shown], 0.4, label="precision")
     axes.barh(rows + 0.2, counts.recall[shown], 0.4, label="recall")
-    sizes = errors.y_true.sum(0)
+    sizes = errors.sizes
     axes.set_yticks(rows, [f"{_label(errors.classes[i])} ({sizes[i]:,})" for i in shown])
     axes.set_xlim(0, 1)
     axes.invert_yaxis()
@@ -83,7 +83,7 @@ def _calibration(errors: Classified) -> Figure:
 
 
 def _precision_recall(errors: Classified) -> Figure:
-    curves, counts, present = errors.curves(), errors.counts, _worst_first(errors)
+    curves, counts, present = errors.curves, errors.counts, _worst_first(errors)
     shown = [errors.positive] if errors.positive in curves else present[:_MOST_CURVES]
     figure = Figure((7.5, 5), layout="constrained")
     figure.suptitle("Precision and recall")
@@ -91,7 +91,8 @@ def _precision_recall(errors: Classified) -> Figure:
     for index in (index for index in shown if index is not None):
         curve = curves[index]
         label = f"{_label(errors.classes[index])} (AP {curve.average_precision:.2f})"
-        (line,) = axes.step(curve.recall, curve.precision, where="pre", label=label)
+        recall, precision = np.r_[0, curve.recall], np.r_[curve.precision[0], curve.precision]
+        (line,) = axes.step(recall, precision, where="pre", label=label)
         axes.plot(counts.recall[index], counts.precision[index], "o", color=line.get_color())
     worst = f"the {len(shown)} worst classes; " if 1 < len(shown) < len(present) else ""
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))

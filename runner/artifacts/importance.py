@@ -1,17 +1,18 @@
 """Permutation importance: how much a score suffers when one column is shuffled among the rows."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from runner.artifacts.predictions import Predictions
+from runner.artifacts.predictions import Predictions, in_chunks, joined, length_of, with_outputs
 from runner.config.objective import Objective
 from runner.core.source import Array, Batch, Network
 from runner.serving.signature import Signature
 from runner.serving.table_inputs import TableEncoding
+from runner.training.evaluation import Evaluation
 from runner.utils.randomness import generator
+from runner.utils.spool import Spool
 
 Place = tuple[str, slice | None]
 """The key of an input, and the part of its last axis. None is all of the input."""
@@ -63,29 +64,43 @@ def _widths(signature: Signature) -> Iterator[tuple[str, str, int]]:
 
 
 def losses_from_shuffling(
-    found: Predictions,
+    examples: Iterable[Batch],
+    evaluation: Evaluation,
     network: Network,
     columns: dict[str, list[Place]],
     objective: Objective,
     repeats: int,
 ) -> Iterator[tuple[str, Array]]:
     """For each column, how much worse the objective is after each of the same shuffles."""
+    if not columns:
+        return
+    sample = Spool(in_chunks(examples))
 
-    def cost(predictions: Predictions) -> float:
+    def cost(chunks: Iterable[Batch]) -> float:
+        found = Predictions.of(with_outputs(chunks, network, evaluation.batch_size), evaluation)
         name = objective.metric
-        return objective.cost(predictions.loss if name == "loss" else predictions.scores()[name])
+        return objective.cost(found.loss if name == "loss" else found.scores()[name])
 
-    orders = [generator(0, "shuffle", turn).permutation(len(found)) for turn in range(repeats)]
-    intact = cost(found)
+    count, intact = sum(map(length_of, sample)), cost(sample)
+    orders = [generator(0, "shuffle", turn).permutation(count) for turn in range(repeats)]
     for name, places in columns.items():
-        shuffled = (_shuffled(found.examples, places, order) for order in orders)
-        outputs = (replace(found, examples=batch).by(network).outputs for batch in shuffled)
-        yield name, np.array([cost(replace(found, outputs=one)) for one in outputs]) - intact
+        # Copies, since a view would keep all of its chunk.
+        column = joined(
+            {key: view.copy() for key, view in _views(chunk, places).items()} for chunk in sample
+        )
+        costs = [cost(_shuffled(sample, places, column, order)) for order in orders]
+        yield name, np.array(costs) - intact
 
 
-def _shuffled(examples: Batch, places: list[Place], order: Array) -> Batch:
-    changed = {key: examples[key].copy() for key, _ in places}
-    for key, part in places:
-        within = (...,) if part is None else (..., part)
-        changed[key][within] = examples[key][within][order]
-    return examples | changed
+def _views(chunk: Batch, places: list[Place]) -> Batch:
+    return {key: chunk[key] if part is None else chunk[key][..., part] for key, part in places}
+
+
+def _shuffled(
+    sample: Spool[Batch], places: list[Place], column: Batch, order: Array
+) -> Iterator[Batch]:
+    for chunk in sample:
+        rows, order = np.split(order, [length_of(chunk)])
+        for key, view in _views(chunk, places).items():
+            view[...] = column[key][rows]
+        yield chunk

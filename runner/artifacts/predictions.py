@@ -1,6 +1,11 @@
-"""A trained model's outputs on a whole split, kept so that they can be scored again and again."""
+"""A trained model's outputs on a whole split, kept so that they can be scored again and again.
 
-from collections.abc import Iterable, Iterator
+Only a chunk of examples is in memory at a time, since a split's windows, images or probabilities
+can be thousands of times the size of its file.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,83 +14,82 @@ import tensorflow as tf
 
 from runner.artifacts.loading import Trained
 from runner.artifacts.scoring import Evaluator
-from runner.core.batch import Nested, flatten, nest, row_count, select
+from runner.core.batch import flatten, nest, select
 from runner.core.source import Array, Batch, Network, Split
 from runner.core.task import Prediction
 from runner.errors import ConfigError
 from runner.training.evaluation import Evaluation
+from runner.utils.spool import Spool
+
+_BYTES_IN_A_CHUNK = 1 << 24
+_LOSSES = "example_losses"
 
 
 @dataclass(frozen=True)
 class Predictions:
-    examples: Batch
-    """The split as one batch, with its inputs, its targets and each example's `index`."""
-    outputs: Nested
-    """As the network gives them. `serving.outputs` turns them into probabilities or values."""
+    chunks: Callable[[], Iterator[Batch]]
+    """The examples with the network's `outputs`, and with `inputs` if scoring may read them."""
+    size: int
     evaluation: Evaluation
 
+    @classmethod
+    def of(cls, batches: Iterable[Batch], evaluation: Evaluation) -> Self:
+        """Keep batches that have their outputs."""
+        # Of our own tasks, only a compiled model's reads the inputs.
+        is_ours = type(evaluation.task).__module__.startswith("runner.tasks.")
+        if is_ours and not evaluation.keras_scoring:
+            batches = (without(batch, "inputs") for batch in batches)
+        sizes = []
+
+        def counted() -> Iterator[Batch]:
+            for chunk in in_chunks(batches):
+                sizes.append(length_of(chunk))
+                yield _with_losses(chunk, evaluation)
+
+        kept = Spool(counted())
+        return cls(kept.__iter__, sum(sizes), evaluation)
+
     def __len__(self) -> int:
-        return row_count(self.examples)
-
-    @property
-    def targets(self) -> Nested:
-        return nest(self.examples, "targets")
-
-    @property
-    def losses(self) -> Array | None:
-        """Each example's loss. None for a compiled model, whose loss is about whole batches."""
-        if self.evaluation.keras_scoring:
-            return None
-        tensors = {
-            key: tf.constant(values)
-            for key, values in (self.examples | flatten("outputs", self.outputs)).items()
-        }
-        terms = self.evaluation.task.losses(tensors, nest(tensors, "outputs"))
-        return np.asarray(tf.add_n(list(terms.values())))
+        return self.size
 
     @property
     def loss(self) -> float:
         """Quicker than all the `scores`."""
-        losses = self.losses
-        return self.scores()["loss"] if losses is None else float(losses.mean(dtype=np.float64))
+        if self.evaluation.keras_scoring:
+            return self.scores()["loss"]
+        losses = [chunk[_LOSSES] for chunk in self.chunks()]
+        return float(np.concatenate(losses).mean(dtype=np.float64))
 
     def scores(self) -> dict[str, float]:
         """The loss and the task's metrics."""
         if scoring := self.evaluation.keras_scoring:
-            return scoring(self._in_batches(self.examples | flatten("outputs", self.outputs)))
-        losses = self.losses
-        assert losses is not None
-        scores = self.evaluation.task.score([Prediction(self.examples, self.outputs, losses)])
-        loss = losses.mean(dtype=np.float64)
-        return {name: float(value) for name, value in {"loss": loss, **scores}.items()}
+            return scoring(rebatched(self.chunks(), self.evaluation.batch_size))
+        return self.evaluation.score(
+            Prediction(without(chunk, "outputs", _LOSSES), nest(chunk, "outputs"), chunk[_LOSSES])
+            for chunk in self.chunks()
+        )
 
     def take(self, rows: Array) -> Self:
-        """Those of some examples, by position. A bootstrap may name one several times."""
-        examples, outputs = tf.nest.map_structure(
-            lambda values: values[rows], (self.examples, self.outputs)
-        )
-        return replace(self, examples=examples, outputs=outputs)
+        """Those of the examples at some rising positions."""
+        return replace(self, chunks=lambda: rows_of(self.chunks(), rows), size=len(rows))
 
-    def by(self, network: Network) -> Self:
-        """What a network gives for these examples."""
-        parts = (network(nest(batch, "inputs")) for batch in self._in_batches(self.examples))
-        outputs = _joined(flatten("outputs", part) for part in parts)
-        return replace(self, outputs=nest(outputs, "outputs"))
+    def with_chunks(self, chunks: Callable[[], Iterable[Batch]]) -> Self:
+        """Other outputs for as many examples. They are made anew whenever they are scored."""
+        return replace(self, chunks=lambda: (_with_losses(c, self.evaluation) for c in chunks()))
 
     def has_same_examples(self, other: "Predictions") -> bool:
         """Whether both have the same rows and targets. Each may encode the inputs its own way."""
         ours, theirs = (
-            select(each.examples, "index") | select(each.examples, "targets")
+            rebatched(
+                (select(chunk, "index") | select(chunk, "targets") for chunk in each.chunks()),
+                self.evaluation.batch_size,
+            )
             for each in (self, other)
         )
-        return ours.keys() == theirs.keys() and all(
-            np.array_equal(ours[key], theirs[key]) for key in ours
+        return len(self) == len(other) and all(
+            a.keys() == b.keys() and all(np.array_equal(a[key], b[key]) for key in a)
+            for a, b in zip(ours, theirs, strict=True)
         )
-
-    def _in_batches(self, arrays: Batch) -> Iterator[Batch]:
-        size = self.evaluation.batch_size
-        for start in range(0, len(self), size):
-            yield {key: values[start : start + size] for key, values in arrays.items()}
 
 
 def predictions_of(
@@ -101,11 +105,66 @@ def predictions_of(
     assert task
     network = None if trained.signature.decoding.get("compiled") else trained.network
     evaluation = Evaluation.of_network(network, task, source, size)
-    examples = _joined(source.batches(split, size))
-    return Predictions(examples, None, evaluation).by(trained.network)
+    batches = with_outputs(source.batches(split, size), trained.network, size)
+    return Predictions.of(batches, evaluation)
 
 
-def _joined(batches: Iterable[Batch]) -> Batch:
+def with_outputs(examples: Iterable[Batch], network: Network, batch_size: int) -> Iterator[Batch]:
+    for batch in rebatched(examples, batch_size):
+        yield batch | flatten("outputs", network(nest(batch, "inputs")))
+
+
+def _with_losses(chunk: Batch, evaluation: Evaluation) -> Batch:
+    if evaluation.keras_scoring:  # A compiled model's loss is about whole batches.
+        return chunk
+    tensors = {key: tf.constant(values) for key, values in without(chunk, _LOSSES).items()}
+    terms = evaluation.task.losses(tensors, nest(tensors, "outputs"))
+    return chunk | {_LOSSES: np.asarray(tf.add_n(list(terms.values())))}
+
+
+def length_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def without(batch: Batch, *parts: str) -> Batch:
+    return {key: values for key, values in batch.items() if key.partition("/")[0] not in parts}
+
+
+def rows_of(batches: Iterable[Batch], rows: Array) -> Iterator[Batch]:
+    """The examples at some rising positions."""
+    start = 0
+    for batch in batches:
+        end = start + length_of(batch)
+        if len(inside := rows[rows.searchsorted(start) : rows.searchsorted(end)] - start):
+            yield {key: values[inside] for key, values in batch.items()}
+        start = end
+
+
+def in_chunks(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The examples in batches that are large enough to be quick, and small enough for memory."""
+    rest = iter(batches)
+    first = next(rest)
+    size = sum(values.nbytes for values in first.values())
+    rows = length_of(first) * max(1, _BYTES_IN_A_CHUNK // size)
+    return rebatched(itertools.chain([first], rest), rows)
+
+
+def rebatched(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """The examples in batches of so many rows. The last may be short."""
+    parts, room = [], rows
+    for batch in batches:
+        start, end = 0, length_of(batch)
+        while start < end:
+            parts.append({key: values[start : start + room] for key, values in batch.items()})
+            start, room = start + room, room - (end - start)
+            if room <= 0:
+                whole, parts, room = joined(parts), [], rows
+                yield whole
+    if parts:
+        yield joined(parts)
+
+
+def joined(batches: Iterable[Batch]) -> Batch:
     parts = list(batches)
     try:
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

@@ -2,27 +2,36 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from runner.artifacts.averaging import as_outputs, decoded, meaning_of, require_averageable, view_of
 from runner.artifacts.loading import Trained, load
-from runner.artifacts.predictions import Predictions, predictions_of
+from runner.artifacts.predictions import (
+    Predictions,
+    length_of,
+    predictions_of,
+    rebatched,
+    with_outputs,
+    without,
+)
 from runner.artifacts.references import InRun
 from runner.artifacts.scoring import Evaluator
 from runner.config.objective import Objective
-from runner.core.batch import select
-from runner.core.source import Array, Batch, Source
+from runner.core.batch import flatten, nest, select
+from runner.core.source import Batch, Source, Split
 from runner.datasets.arrays import ArraySource, digest_of
 from runner.errors import ConfigError
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.tasks.thresholds import threshold_of
+from runner.utils.spool import Spool
 
-Means = list[dict[str, Array]]
+Means = list[Spool[Batch]]
 """For each fold, the predictions in the form that is averaged."""
 
 _ENCODED_IN_SEVERAL_WAYS = ("table", "arrays")
@@ -79,17 +88,12 @@ class Selection:
 
     def predictions(self, weights: dict[int, float]) -> list[Predictions]:
         """For each fold, those of this weighted mean of the candidates."""
-        found = []
-        for number, fold in enumerate(self._folds):
-            means = {
-                key: sum(
-                    self._means[index][number][key] * weight for index, weight in weights.items()
-                )
-                for key in fold.own
-            }
-            outputs = tf.nest.map_structure(np.asarray, as_outputs(means, fold.signature))
-            found.append(replace(fold.predictions, outputs=outputs))
-        return found
+        return [
+            fold.predictions.with_chunks(
+                partial(fold.averaged, {self._means[i][number]: w for i, w in weights.items()})
+            )
+            for number, fold in enumerate(self._folds)
+        ]
 
 
 def mean_scores(folds: Sequence[Predictions]) -> dict[str, float]:
@@ -111,37 +115,60 @@ class _Fold:
         if (threshold := threshold_of(self.evaluator.task)) and threshold.metric:
             threshold.value = None  # The ensemble will get one of its own.
         self.predictions = predictions_of(winner, "val", self.evaluator)
-        self.own = _decoded(self.predictions, winner.signature)
-        self._forms = {_form(winner): self.predictions}
+        self._rows = length_of(next(self.predictions.chunks()))
+        self.own = self._decoded(self.predictions.chunks(), winner.signature)
+        self._forms = {_form(winner): self.evaluator}
 
-    def predicted(self, trained: Trained) -> dict[str, Array]:
+    def averaged(self, weights: dict[Spool[Batch], float]) -> Iterator[Batch]:
+        """The examples, with the outputs of a weighted mean of candidates."""
+        readers = [(iter(spool), weight) for spool, weight in weights.items()]
+        for chunk in self.predictions.chunks():
+            means: dict[str, Any] = {}
+            for reader, weight in readers:
+                for key, values in next(reader).items():
+                    means[key] = means.get(key, 0) + values * weight
+            outputs = tf.nest.map_structure(np.asarray, as_outputs(means, self.signature))
+            yield without(chunk, "outputs") | flatten("outputs", outputs)
+
+    def _decoded(self, batches: Iterable[Batch], signature: Signature) -> Spool[Batch]:
+        """In the winner's chunks, so that they can be read side by side."""
+        chunks = rebatched((select(batch, "outputs") for batch in batches), self._rows)
+        means = (decoded(nest(chunk, "outputs"), signature) for chunk in chunks)
+        return Spool(tf.nest.map_structure(np.asarray, chunk) for chunk in means)
+
+    def predicted(self, trained: Trained) -> Spool[Batch]:
         signature = trained.signature
         assert trained.folder
         if meaning_of(signature) != meaning_of(self.signature):
             raise ConfigError(f"{trained.folder.ref} predicts something else than the winner.")
         if known := self._forms.get(_form(trained)):
-            found = known.by(trained.network)
+            size = known.batch_size
+            batches = with_outputs(known.source.batches("val", size), trained.network, size)
         else:
             evaluator = Evaluator.of(trained)
             found = predictions_of(trained, "val", evaluator)
             if not found.has_same_examples(self.predictions):
                 raise ConfigError(f"{trained.folder.ref} has other validation examples.")
-            self.require_same_test(signature, evaluator.source, trained.folder, found.examples)
-            self._forms[_form(trained)] = found
-        means = _decoded(found, signature)
-        if not all(np.isfinite(array).all() for array in means.values()):
+            self.require_same_test(signature, evaluator.source, trained.folder, "val")
+            self._forms[_form(trained)], batches = evaluator, found.chunks()
+        means = self._decoded(batches, signature)
+        if not all(np.isfinite(array).all() for chunk in means for array in chunk.values()):
             raise ConfigError(f"{trained.folder.ref} has predictions that are not finite.")
         return means
 
     def require_same_test(
-        self, signature: Signature, source: Source, trial: Folder, validation: Batch | None = None
+        self, signature: Signature, source: Source, trial: Folder, *others: Split
     ) -> None:
         """Raise unless one example can be given to both models, and the test split is the same."""
         own = self.evaluator.source
         if view_of(signature) == view_of(self.signature):
-            pairs = [(validation, self.predictions.examples)] if validation else []
-            is_same = all(_digest(a, "inputs") == _digest(b, "inputs") for a, b in pairs)
-            is_same &= _test_digests(source) == _test_digests(own)
+            is_same = all(
+                _digests(source, split, "inputs") == _digests(own, split, "inputs")
+                for split in others
+            )
+            is_same &= _digests(source, "test", "inputs", "targets") == _digests(
+                own, "test", "inputs", "targets"
+            )
         else:
             kinds = {signature.encoding["kind"], self.signature.encoding["kind"]}
             is_known = len(kinds) == 1 and kinds <= set(_ENCODED_IN_SEVERAL_WAYS)
@@ -161,14 +188,9 @@ def _form(trained: Trained) -> tuple[str, str]:
     return trained.folder.config().tree["pinned"]["data_digest"], view_of(trained.signature)
 
 
-def _decoded(found: Predictions, signature: Signature) -> dict[str, Array]:
-    return {key: np.asarray(array) for key, array in decoded(found.outputs, signature).items()}
-
-
-def _digest(batch: Batch, *parts: str) -> str:
-    return digest_of(*(array for part in parts for array in select(batch, part).values()))
-
-
-def _test_digests(source: Source) -> list[str]:
-    batches = source.batches("test", 256) if source.size("test") else ()
-    return [_digest(batch, "inputs", "targets") for batch in batches]
+def _digests(source: Source, split: Split, *parts: str) -> list[str]:
+    batches = source.batches(split, 256) if source.size(split) else ()
+    return [
+        digest_of(*(array for part in parts for array in select(batch, part).values()))
+        for batch in batches
+    ]

@@ -27,15 +27,20 @@ class Tuned:
     ) -> Self:
         """Each of the `batches` is targets and outputs."""
         decoding = {key: value for key, value in signature.decoding.items() if key != "threshold"}
-        targets, outputs = map(np.concatenate, zip(*batches, strict=True))
-        probs = probabilities(outputs.reshape(len(outputs), -1), decoding)
-        y_true = indicators(targets, probs, decoding["kind"])
+        # A threshold about one class needs only that column.
+        columns: slice | list[int] = (
+            slice(None) if threshold.positive is None else [threshold.positive]
+        )
+        parts = []
+        for targets, outputs in batches:
+            probs = probabilities(outputs.reshape(len(outputs), -1), decoding)
+            found = indicators(targets, probs, decoding["kind"]), probs, decisions(probs, decoding)
+            parts.append([array[:, columns] for array in found])
+        y_true, probs, before = map(np.concatenate, zip(*parts, strict=True))
         threshold = replace(threshold, value=threshold.best(y_true, probs))
         tuned = replace(signature, format=NEWEST_FORMAT, decoding=decoding | threshold.decoding)
-        scores = (
-            threshold.score(y_true, decisions(probs, way)) for way in (decoding, tuned.decoding)
-        )
-        return cls(threshold, tuned, *scores)
+        after = probs > np.array(threshold.value)
+        return cls(threshold, tuned, *(threshold.score(y_true, way) for way in (before, after)))
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -154,7 +154,9 @@ def _validated(
     tuned, threshold = None, threshold_of(folds[0].evaluation.task)
     with ExitStack() as stack:
         if threshold and threshold.metric:
-            tuned = Tuned.of(threshold, signature, ((fold.targets, fold.outputs) for fold in folds))
+            chunks = (chunk for fold in folds for chunk in fold.chunks())
+            pairs = ((chunk["targets"], chunk["outputs"]) for chunk in chunks)
+            tuned = Tuned.of(threshold, signature, pairs)
             for fold in folds:
                 stack.enter_context(deciding_at(fold.evaluation.task, tuned.threshold.value))
         return {f"val/{name}": value for name, value in mean_scores(folds).items()}, tuned

@@ -179,10 +179,8 @@ class Classification(Probabilistic):
         outputs, targets = prediction.outputs, prediction.batch["targets"]
         if "threshold" in self.decoding:
             probs = self._probabilities(outputs)
-            y_true, y_pred = (
-                np.eye(probs.shape[1], dtype=np.float32)[targets],
-                decisions(probs, self.decoding),
-            )
+            y_true = (targets[..., None] == np.arange(probs.shape[1])).astype(np.float32)
+            y_pred = decisions(probs, self.decoding)
             self._more.update(y_true, probs, y_pred)
             return np.asarray(y_pred.argmax(-1))
         if self._more.names:

@@ -16,6 +16,7 @@ from runner.utils.terminal import printable
 _MISTAKES_ACROSS, _MISTAKES_DOWN = 6, 3
 _MOST_CLASSES_WITH_COUNTS = 20
 _MOST_CLASSES_WITH_NAMES = 50
+_MOST_CELLS_ACROSS = 1000  # About one for each pixel.
 
 
 @dataclass(frozen=True, order=True)
@@ -33,14 +34,16 @@ def pictures(
 ) -> dict[str, Figure]:
     """The outputs are probabilities."""
     classes = list(map(printable, classes))
-    confusion = np.zeros((len(classes), len(classes)), np.int64)
+    classes_in_a_cell = -(-len(classes) // _MOST_CELLS_ACROSS)
+    cells = -(-len(classes) // classes_in_a_cell)
+    confusion = np.zeros((cells, cells), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
         y_true, y_pred = (
             batch["targets"],
             decisions(outputs, decoding or {"kind": "class"}).argmax(-1),
         )
-        np.add.at(confusion, (y_true, y_pred), 1)
+        np.add.at(confusion, (y_true // classes_in_a_cell, y_pred // classes_in_a_cell), 1)
         can_be_drawn = "inputs" in batch and batch["inputs"].dtype != object
         for row in np.flatnonzero((y_true != y_pred) & can_be_drawn):
             confidence, index = outputs[row, y_pred[row]], int(batch["index"][row])
@@ -58,7 +61,11 @@ def _confusion_matrix(confusion: Array, classes: Sequence[str]) -> Figure:
     figure.suptitle("Confusion matrix")
     axes = figure.subplots()
     shares = confusion / np.maximum(1, confusion.sum(axis=1, keepdims=True))
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)  # The root lets rare mistakes show.
+    end = len(classes) - 0.5
+    # The root lets rare mistakes show.
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, extent=(-0.5, end, end, -0.5))
+    if len(confusion) < len(classes):
+        axes.set_title("each cell sums neighbouring classes")
     axes.set(xlabel="predicted", ylabel="true")
     if len(classes) <= _MOST_CLASSES_WITH_NAMES:
         rotation = 90 if max(map(len, classes)) > 2 else 0

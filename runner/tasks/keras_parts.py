@@ -143,7 +143,8 @@ class KerasMetrics:
         }
         self.names = tuple(self._metrics)
         try:  # Now, and not at the first evaluation.
-            self.update(np.eye(columns, dtype=np.float32), np.eye(columns, dtype=np.float32))
+            rows = np.eye(min(columns, 16), columns, dtype=np.float32)
+            self.update(rows, rows)
         except Exception as error:
             raise ConfigError(f"task.metrics does not fit these targets: {error}") from error
         self.finish()

@@ -78,7 +78,10 @@ class Multilabel(Probabilistic):
         for batch, outputs, _ in predictions:
             y_pred = decisions(probs := self._probabilities(outputs), self.decoding)
             self._more.update(batch["targets"], probs, y_pred if self.threshold else None)
-            parts.append(y_pred == batch["targets"])
-        hits = np.concatenate(parts)
-        own = {"accuracy": float(hits.mean()), "subset_accuracy": float(hits.all(1).mean())}
+            parts.append((y_pred == batch["targets"]).sum(1))
+        hits, labels = np.concatenate(parts), len(self._classes)
+        own = {
+            "accuracy": float(hits.sum() / (len(hits) * labels)),
+            "subset_accuracy": float((hits == labels).mean()),
+        }
         return own | self._more.finish()

@@ -34,25 +34,27 @@ class Segmentation(Classification):
         return tf.reduce_sum(hits) / tf.reduce_sum(tf.cast(y_true >= 0, tf.float32))
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        classes = len(self._classes)
-        confusion = np.zeros(classes * classes, np.int64)
+        counts = np.zeros((3, len(self._classes)), np.int64)
         for prediction in predictions:
-            y_true = prediction.batch["targets"]
-            pairs = (y_true * classes + self._predicted_classes(prediction))[y_true >= 0]
-            confusion += np.bincount(pairs, minlength=len(confusion))
-        table = confusion.reshape(classes, classes)
-        hits = table.diagonal()
-        unions = table.sum(0) + table.sum(1) - hits
+            targets = prediction.batch["targets"]
+            y_true, y_pred = (
+                targets[targets >= 0],
+                self._predicted_classes(prediction)[targets >= 0],
+            )
+            for row, found in zip(counts, (y_true, y_pred, y_true[y_true == y_pred]), strict=True):
+                row += np.bincount(found, minlength=len(row))
+        present, predicted, hits = counts
+        unions = present + predicted - hits
         # A class that is in neither the truth nor the prediction has no IoU.
         ious = {
             name: hit / union
             for name, hit, union in zip(self._metrics_by_class(), hits, unions, strict=True)
             if union
         }
-        occurs = table.sum(1) > 0
+        occurs = present > 0
         own = {
             "mean_iou": float(np.mean(hits[occurs] / unions[occurs])),
-            "accuracy": hits.sum() / max(1, table.sum()),
+            "accuracy": hits.sum() / max(1, present.sum()),
         }
         return own | ious | self._more.finish()
 

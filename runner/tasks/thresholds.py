@@ -147,17 +147,17 @@ class Threshold:
         return f"{self.subject} is predicted above {tuned if self.metric else self.value}"
 
     def best(self, y_true: Array, probs: Array) -> Value:
+        """The arrays have a column for each label, or only that of the positive class."""
         assert self.metric
-        if self.positive is not None:
-            return best_threshold(y_true[:, self.positive], probs[:, self.positive], self.metric)
-        return [best_threshold(*pair, self.metric) for pair in zip(y_true.T, probs.T, strict=True)]
+        found = [best_threshold(*pair, self.metric) for pair in zip(y_true.T, probs.T, strict=True)]
+        return found if self.positive is None else found[0]
 
     def score(self, y_true: Array, y_pred: Array) -> float:
         """Its metric for these decisions. With several labels, the mean over those that occur."""
         assert self.metric
         scores = METRICS[self.metric](Counts.of(y_true, y_pred))
         if self.positive is not None:
-            return float(scores[self.positive])
+            return float(scores[0])
         return float(scores[y_true.any(0)].mean()) if y_true.any() else 0.0
 
 

@@ -123,10 +123,13 @@ class Evaluation:
         """The data loss and the task's metrics."""
         if self.keras_scoring:
             return self.keras_scoring(self.source.batches(split, self.batch_size))
+        return self.score(self.predict(split))
+
+    def score(self, predicted: Iterable[Prediction]) -> dict[str, float]:
         losses: list[Array] = []
 
         def noting_losses() -> Iterator[Prediction]:
-            for prediction in self.predict(split):
+            for prediction in predicted:
                 losses.append(prediction.losses)
                 yield prediction
 

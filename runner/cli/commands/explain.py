@@ -85,7 +85,7 @@ def _explained(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str
     from runner.artifacts import explanation_plots
     from runner.artifacts.error_analysis import analysed
     from runner.artifacts.importance import losses_from_shuffling, places_of_columns
-    from runner.artifacts.predictions import predictions_of
+    from runner.artifacts.predictions import predictions_of, rows_of
     from runner.artifacts.scoring import Evaluator
 
     evaluator = Evaluator.of(trained, trust=arguments.trust)
@@ -106,8 +106,10 @@ def _explained(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str
         known = [name for name in scores if mode_of(name)]
         raise ConfigError(f"--metric {metric} cannot be used here. {did_you_mean(metric, known)}")
     rows = np.sort(generator(0, "sample").permutation(len(found))[: arguments.examples])
+    sample = rows_of(evaluator.source.batches(split, evaluator.batch_size), rows)
+    objective = Objective(metric, mode)
     shuffles = losses_from_shuffling(
-        found.take(rows), trained.network, columns, Objective(metric, mode), arguments.repeats
+        sample, found.evaluation, trained.network, columns, objective, arguments.repeats
     )
     losses = dict(sorted(_with_progress(shuffles, len(columns)), key=lambda one: -one[1].mean()))
     report = {
