@@ -22,8 +22,14 @@ resolvers = tf.distribute.cluster_resolver
 methods = tf.distribute.experimental.CommunicationImplementation
 
 
-def multi_worker(*, local_workers: Count | None, port: Count, join_minutes: Positive) -> Backend:
-    """By now, any `local_workers` have been started and are named in the environment."""
+def multi_worker(
+    *,
+    local_workers: Count | None,
+    port: Count,
+    join_minutes: Positive,
+    trusted_network: bool = False,
+) -> Backend:
+    """By now, any `local_workers` are running, as `trusted_network` allowed, and in $TF_CONFIG."""
     worker, present = membership(), tf.config.list_physical_devices("GPU")
     index, count = (worker.rank, local_workers) if local_workers else place_on_node()
     gpus = share_of(present, index, count)

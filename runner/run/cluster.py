@@ -1,7 +1,7 @@
 """Starting the non-chief workers of a `multi_worker` run, and telling which worker this is."""
 
-import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -51,7 +51,15 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
         return
     if type(size) is not int or size < 2:
         raise ConfigError(f"backend.local_workers={size} is not allowed. Give 2 or more.")
-    from_python.require_source("backend.local_workers")
+    # TensorFlow binds its servers to 0.0.0.0, whatever addresses the cluster has.
+    if config.settings.backend.arguments.get("trusted_network") is not True:
+        raise ConfigError(
+            "backend.local_workers would let anyone who can reach this machine run code as you: "
+            "TensorFlow's workers listen on every network interface, without authentication. Use "
+            f"backend=mirrored backend.devices={size}, which opens no port. Or, if you trust the "
+            "network and this machine's users, add backend.trusted_network=true."
+        )
+    passed = from_python.packed()
     if config.settings.pinned.threads is None:
         shared = max(1, available_cores() // size)
         config = config.updated({"pinned.threads": shared, "pinned.processor": processor()})
@@ -70,9 +78,7 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
             )
             stack.callback(_stop_worker, process, rank, output)
             assert process.stdin
-            process.stdin.write(
-                json.dumps([config.tree, code and str(code), sys.path]).encode() + b"\n"
-            )
+            pickle.dump((config.tree, code, sys.path, passed), process.stdin)
             process.stdin.flush()
         yield config
 

@@ -1,9 +1,10 @@
 """The side of a `Session` that a worker other than the chief takes part in."""
 
-import json
 import os
+import pickle
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 from runner.backends.cluster import membership
@@ -16,19 +17,19 @@ from runner.run.build import ready
 from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import decode
 from runner.training.loop import Scheduled, train
-from runner.utils import user_code
+from runner.utils import from_python, user_code
 from runner.utils.exits import exiting
 from runner.utils.terminal import say
 
 
-def run_non_chief(config: Config, code: Path | None) -> Stop:
+def run_non_chief(config: Config, code: Path | None, passed: bytes = b"") -> Stop:
     """Train in step with the chief, from the state that it sends."""
     is_at_start = config.settings.pinned.steps_per_epoch is None
-    with (
-        user_code.importable(code),
-        ready(config, is_at_start=is_at_start) as built,
-        Signals() as signals,
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(user_code.importable(code))
+        from_python.unpack(passed)
+        built = stack.enter_context(ready(config, is_at_start=is_at_start))
+        signals = stack.enter_context(Signals())
         collective = built.backend.collective
         default_hooks = DefaultHooks(built, DiagnosticsSettings.all_off())
         start = decode(collective.broadcast(b""), "the chief's state")
@@ -49,7 +50,7 @@ def main() -> None:
         sys.stdin.read()
         os._exit(EXIT_FAILED)
 
-    tree, code, sys.path[:] = json.loads(sys.stdin.readline())
+    tree, code, sys.path[:], passed = pickle.load(sys.stdin.buffer)
     threading.Thread(target=die_with_chief, daemon=True).start()
     with exiting():
-        sys.exit(run_non_chief(Config(tree), code and Path(code)).exit_code)
+        sys.exit(run_non_chief(Config(tree), code, passed).exit_code)

@@ -45,6 +45,7 @@ def batches(
             )
             for pieces in zip(*readers, strict=True):
                 kept, width = pieces[0][1], sum(encoded.width for encoded, _ in pieces)
+                width = max(width, len(signature.classes))  # Each gets a column of the answer.
                 size = min(_MOST_ROWS_IN_A_BATCH, 1 + _MOST_VALUES_IN_A_BATCH // width)
                 for rows in (slice(start, start + size) for start in range(0, len(kept), size)):
                     yield Inputs(together([encoded[rows] for encoded, _ in pieces]), kept[rows])

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from runner.artifacts.error_analysis import Classified
+from runner.artifacts.error_analysis import Classified, Decided
 from runner.artifacts.importance import places_of_columns
 from runner.config.settings import Target
 from runner.config.tree import from_yaml
@@ -57,7 +57,8 @@ def test_shuffling_a_columns_places_is_shuffling_the_column(tmp_path, embeds):
 def test_scores_by_class_and_calibration_are_the_usual_ones():
     second, truth = np.array([0.95, 0.85, 0.65, 0.15, 0.15]), np.array([1, 0, 1, 1, 0], bool)
     probs, y_true = np.stack([1 - second, second], 1), np.stack([~truth, truth], 1)
-    found = Classified(["no", "yes"], y_true, probs, probs > 0.5, 1, True).summary()
+    chunks = [Decided(y_true[part], probs[part], probs[part] > 0.5) for part in np.s_[:4, 4:]]
+    found = Classified.of(["no", "yes"], lambda: chunks, 1, True).summary()
     usual = {"examples": 3, "precision": 2 / 3, "recall": 2 / 3, "f1": 2 / 3}
     area = (1 + 2 / 3 + 3 / 5) / 3
     assert found["classes"]["yes"] == pytest.approx(usual | {"average_precision": area})

@@ -59,7 +59,7 @@ def single(shared_project):
     [
         MIRRORED,
         (*MIRRORED, "backend.xla=true"),
-        ("backend=multi_worker", "backend.local_workers=2"),
+        ("backend=multi_worker", "backend.local_workers=2", "backend.trusted_network=true"),
     ],
     ids=["mirrored", "mirrored in XLA", "multi_worker"],
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.artifacts.intervals import CONFIDENCE, Interval, Jackknife
+from runner.artifacts.outputs import require_harmless
 from runner.artifacts.references import InRun, best_run, find_folder
 from runner.cli.commands.common import REF_HELP, add_json, loaded, print_table, writing_to
 from runner.config.objective import mode_of
@@ -48,6 +49,9 @@ def execute(arguments: Namespace) -> int:
     refs = [arguments.first, *arguments.others]
     folders = [find_folder(arguments.home, ref, trust=arguments.trust) for ref in refs]
     comparison = Comparison(list(map(best_run, folders)))
+    if arguments.output:
+        arguments.output = arguments.output.expanduser()
+        require_harmless([arguments.output], map(best_run, folders))
     tables, notes = _tables(comparison), _what_is_the_same(comparison)
     if not arguments.json:  # Now, since the intervals take seconds.
         _print(tables, [edit.diff for edit in comparison.code], notes)

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from runner.artifacts.outputs import require_harmless
 from runner.cli.commands.common import (
+    add_force,
     add_json,
     add_model,
     count,
+    loaded,
+    model_of,
     print_table,
-    trained_model,
     writing_to,
 )
 from runner.config.objective import Objective, mode_of
@@ -51,11 +54,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="FOLDER", help="for the plots (default: the run's folder)"
     )
+    add_force(parser)
     add_json(parser)
 
 
 def execute(arguments: Namespace) -> int:
-    with trained_model(arguments) as trained:
+    with loaded(location := model_of(arguments)) as trained:
         from runner.utils.plots import house_style, rendered
 
         with house_style():
@@ -64,7 +68,10 @@ def execute(arguments: Namespace) -> int:
     # A run's own plots are of its best weights.
     run = trained.folder if trained.run and trained.run.moment == "best" else None
     if arguments.output:
-        report["plots"] = _write(pngs, arguments.output.expanduser().absolute())
+        folder = arguments.output.expanduser().absolute()
+        files = [folder / f"{name}.png" for name in pngs]
+        require_harmless(files, [location], force=arguments.force)
+        report["plots"] = _write(pngs, folder)
     elif run:
         report["plots"] = _write(pngs, run.path / PLOTS)
         write_text(run.path / EXPLANATION, to_json(report, 2) + "\n")
