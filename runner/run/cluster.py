@@ -42,6 +42,18 @@ def in_one_process(config: Config) -> Config:
     return config.on_backend("runner.backends.local.mirrored", devices=replicas)
 
 
+def require_trusted_network(config: Config) -> None:
+    """TensorFlow binds its servers to 0.0.0.0, whatever addresses the cluster has."""
+    size = config.value("backend.local_workers") if is_multi_worker(config) else None
+    if size and config.settings.backend.arguments.get("trusted_network") is not True:
+        raise ConfigError(
+            "backend.local_workers would let anyone who can reach this machine run code as you: "
+            "TensorFlow's workers listen on every network interface, without authentication. Use "
+            f"backend=mirrored backend.devices={size}, which opens no port. Or, if you trust the "
+            "network and this machine's users, add backend.trusted_network=true."
+        )
+
+
 @contextmanager
 def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
     """Start the other `backend.local_workers`, if any, and yield the config for their chief."""
@@ -51,14 +63,7 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
         return
     if type(size) is not int or size < 2:
         raise ConfigError(f"backend.local_workers={size} is not allowed. Give 2 or more.")
-    # TensorFlow binds its servers to 0.0.0.0, whatever addresses the cluster has.
-    if config.settings.backend.arguments.get("trusted_network") is not True:
-        raise ConfigError(
-            "backend.local_workers would let anyone who can reach this machine run code as you: "
-            "TensorFlow's workers listen on every network interface, without authentication. Use "
-            f"backend=mirrored backend.devices={size}, which opens no port. Or, if you trust the "
-            "network and this machine's users, add backend.trusted_network=true."
-        )
+    require_trusted_network(config)
     passed = from_python.packed()
     if config.settings.pinned.threads is None:
         shared = max(1, available_cores() // size)

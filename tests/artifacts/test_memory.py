@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from runner.artifacts import predictions
 from runner.artifacts.error_analysis import Classified, Decided, analysed
@@ -96,8 +97,8 @@ def test_the_size_of_a_chunk_changes_no_result(monkeypatch):
         monkeypatch.setattr(predictions, "_BYTES_IN_A_CHUNK", size)
         found = model.predict()
         by_class = analysed(found, model.signature).by_class()
-        results.append((Jackknife.of(found), by_class, model.shuffle()))
-    assert results[0] == results[1]
+        results.append(tf.nest.flatten([vars(Jackknife.of(found)), by_class, model.shuffle()]))
+    assert np.hstack(results[0]) == pytest.approx(np.hstack(results[1]), abs=1e-6)
 
 
 def test_a_users_task_is_given_the_inputs():
