@@ -58,6 +58,7 @@ tracking:
   uri: null   # null: $MLFLOW_TRACKING_URI, else <home>/mlflow.db
   mode: live  # offline: write only the run folder, and run `trialrun sync` later
   tags: {}    # tracking.tags.KEY=VALUE adds one
+  files: []   # data and records stay on this machine, except these: [vocab.txt,run.log]
   register: null  # register the run's model, or the sweep's best, in MLflow under this name
 
 diagnostics:             # auto: on in a single run, off in a sweep

@@ -2,6 +2,7 @@
 
 import gzip
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Container, Iterator
@@ -12,6 +13,7 @@ from typing import Literal
 from runner.datasets.cache import Facts, cached
 from runner.errors import DataError
 from runner.serving.signature import NAME, Signature
+from runner.store.outgoing import screen_model
 from runner.utils.downloads import cache_folder, file_sha256
 from runner.utils.files import PARTIAL
 
@@ -111,10 +113,10 @@ def sign(path: Path, signature: Signature) -> None:
 
 
 def pack(folder: Path, file: Path, only: Container[str] | None = None) -> None:
-    with tarfile.open(file, "w:gz") as archive:
+    with tarfile.open(file, "w:gz") as archive, tempfile.TemporaryDirectory() as scratch:
         for member in sorted(folder.iterdir()):
             if only is None or member.name in only:
-                archive.add(member, member.name, filter=_anonymous)
+                archive.add(screen_model(member, Path(scratch)), member.name, filter=_anonymous)
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -18,7 +18,7 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
     """The settings that a resume changes. Raises if one would make it another run."""
     changes = [
         (key, old, new)
-        for key, old, new in differences(stored.tree, redact_values(wanted.tree))
+        for key, old, new in differences(redact_values(stored.tree), redact_values(wanted.tree))
         # An earlier release may have masked what is no secret by today's rules.
         if new is ABSENT or not (is_masked(key, old) and "token" in key.lower())
     ]

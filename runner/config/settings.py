@@ -6,6 +6,7 @@ To add a setting, declare its field here and give it a line in the YAML. `marks.
 import math
 import re
 from functools import cache
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -274,10 +275,19 @@ class HookSettings(Target):
     every: Count | None = None
 
 
+def _inner_path(pattern: str) -> str:
+    parts = PurePosixPath(pattern).parts
+    is_malformed = any("**" in part and part != "**" for part in parts)
+    if not parts or is_malformed or any(part.startswith(("/", ".", "~")) for part in parts):
+        raise ValueError("must be a path inside the working folder or the run's, and not hidden")
+    return pattern
+
+
 class TrackingSettings(Section):
     uri: Annotated[Annotated[str, AfterValidator(tracking_uri)] | None, Mark.TEXT]
     mode: Literal["live", "offline"]
     tags: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.TEXT]
+    files: list[Annotated[str, AfterValidator(_inner_path)]]
     registered: Annotated[Annotated[str, AfterValidator(_registered_name)] | None, Mark.TEXT] = (
         Field(alias="register")
     )

@@ -80,7 +80,7 @@ def locate(key: str, target: str) -> Callable[..., Any]:
     except TrialrunError:
         raise
     except Exception as error:
-        if isinstance(error, AttributeError) and module == from_python.MODULE:
+        if module == from_python.MODULE and getattr(error, "name", None) in (module, name):
             raise from_python.not_stored(key) from error
         raise ConfigError(
             f"{key}._target_={target} cannot be imported: {_cause(error)}. Give MODULE.FUNCTION, "

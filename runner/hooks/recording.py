@@ -92,7 +92,7 @@ def samples(sample: Callable[[int], str], folder: Path) -> Hook:
     """A file for each step, so that a replay just overwrites."""
 
     def hook(report: Report) -> None:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)  # A sample may repeat the data.
         write_text(folder / f"{report.step:08}.txt", text := sample(report.step))
         say("\n  | ".join([f"A sample at step {report.step:,}:", *text.splitlines()]))
 

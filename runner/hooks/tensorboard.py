@@ -112,6 +112,7 @@ class TensorBoard:
         self, step: int, series: str = "train", when: float | None = None, **content: Any
     ) -> None:
         if series not in self._writers:
+            (self._folder.path / TENSORBOARD).mkdir(0o700, exist_ok=True)  # It shows examples.
             directory = str(self._folder.path / TENSORBOARD / series)
             self._writers[series] = EventFileWriter(directory, flush_secs=_SECONDS_BETWEEN_FLUSHES)
             self._stack.callback(self._writers[series].close)

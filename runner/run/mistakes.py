@@ -27,13 +27,33 @@ def worst_rows(
 ) -> pd.DataFrame:
     """The worst first: the line, the truth, the prediction, and then the row's cells."""
     decoding = signature.decoding
+    parts: list[tuple[Array, ...]] = []
+    for batch, outputs, _ in predictions:
+        rows = len(outputs)
+        parts.append(
+            (batch["index"], batch["targets"].reshape(rows, -1), outputs.reshape(rows, -1))
+        )
+        # There may be thousands of classes. An error in a value depends on all the targets' spread.
+        if decoding["kind"] != "value" and len(parts) > 2:
+            parts = [_worst(parts, decoding)]
+    index, y_true, outputs = _worst(parts, decoding)
+    cells = pd.DataFrame(show_rows(index))
+    written = pd.DataFrame(_written(*_decoded(y_true, outputs, decoding), signature))
+    return pd.concat([cells.iloc[:, :1], written, cells.iloc[:, 1:]], axis=1)
+
+
+def _decoded(y_true: Array, outputs: Array, decoding: dict[str, Any]) -> tuple[Array, Array]:
     decode = values if decoding["kind"] == "value" else probabilities
-    parts = [(batch["index"], batch["targets"], outputs) for batch, outputs, _ in predictions]
-    index, y_true, outputs = map(np.concatenate, zip(*parts, strict=True))
-    y_true = y_true.reshape(len(index), -1)
-    y_pred = decode(outputs.reshape(len(index), -1), decoding).astype(float)
     if decoding["kind"] == "class":
         y_true = y_true.argmax(1) if y_true.shape[1] > 1 else y_true[:, 0].astype(int)
+    return y_true, decode(outputs, decoding).astype(float)
+
+
+def _worst(parts: list[tuple[Array, ...]], decoding: dict[str, Any]) -> tuple[Array, ...]:
+    """Each part, like the result, is indices, targets and outputs."""
+    index, targets, outputs = map(np.concatenate, zip(*parts, strict=True))
+    y_true, y_pred = _decoded(targets, outputs, decoding)
+    if decoding["kind"] == "class":
         true_probs = np.maximum(y_pred[np.arange(len(index)), y_true], np.finfo(float).tiny)
         errors = -np.log(true_probs) * (decisions(y_pred, decoding).argmax(1) != y_true)
     elif decoding["kind"] == "labels":
@@ -41,9 +61,7 @@ def worst_rows(
     else:
         errors = np.square((y_pred - y_true) / (y_true.std(0) + np.finfo(np.float32).eps)).sum(1)
     worst = np.argsort(-errors, kind="stable")[: min(_ROWS_KEPT, np.count_nonzero(errors))]
-    cells = pd.DataFrame(show_rows(index[worst]))
-    written = pd.DataFrame(_written(y_true[worst], y_pred[worst], signature))
-    return pd.concat([cells.iloc[:, :1], written, cells.iloc[:, 1:]], axis=1)
+    return index[worst], targets[worst], outputs[worst]
 
 
 def _written(y_true: Array, y_pred: Array, signature: Signature) -> dict[str, list[str]]:

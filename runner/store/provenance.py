@@ -1,5 +1,6 @@
 """Where a run came from: the contents of `origin.json`, written once."""
 
+import difflib
 import getpass
 import importlib.metadata
 import platform
@@ -10,6 +11,7 @@ import sys
 import uuid
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,7 +20,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from runner.store.formats import FORMAT
-from runner.utils.redaction import redact, redact_override
+from runner.utils.redaction import redact_command, screen
 
 _LIBRARIES = ("trialrun", "tensorflow", "keras", "numpy", "hydra-core", "mlflow")
 _OTHER_BUILDS = {
@@ -28,8 +30,6 @@ _OTHER_BUILDS = {
     )
 }
 _ARM_MODEL = ("CPU implementer", "CPU part", "CPU variant", "Features")
-_CODE = (":/*.py", ":/*.toml", ":/*requirements*.txt")
-_CONFIGS = (":/*.yaml", ":/*.yml")
 _COMMAND_SECONDS = 20
 
 
@@ -76,7 +76,7 @@ class Provenance(BaseModel):
 def observe_provenance(source: Parent | None = None) -> Provenance:
     return Provenance(
         source=source,
-        command=shlex.join(map(redact_override, sys.argv)),
+        command=shlex.join(redact_command(sys.argv)),
         user=current_user(),
         host=socket.gethostname(),
         versions=versions(),
@@ -84,10 +84,34 @@ def observe_provenance(source: Parent | None = None) -> Provenance:
     )
 
 
-def uncommitted_diff() -> str:
-    """The changes to tracked source files in the working folder's repository."""
-    diff = ("diff", "--no-ext-diff", "--no-color", "HEAD", "--")
-    return redact(_git(*diff, *_CODE), is_code=True) + redact(_git(*diff, *_CONFIGS))
+def uncommitted_diff(code: Path, options: Iterable[str]) -> str:
+    """The changes in git to the files that a run uses, without their secrets.
+
+    Those are the modules that are kept in `code`, the script, and the YAML of options such as
+    `model/mine`.
+    """
+    root = Path(_git("rev-parse", "--show-toplevel").rstrip("\n"))
+    changed = _git("diff", "--name-only", "--no-relative", "--no-renames", "-z", "HEAD", "--")
+    kept = {f"/{file.relative_to(code)}": file for file in code.rglob("*.py")}
+    presets = tuple(f"/{option}.yaml" for option in options)
+    lines: list[str] = []
+    for name in filter(None, changed.split("\0")):
+        copies = [copy for ending, copy in kept.items() if f"/{name}".endswith(ending)]
+        is_used = f"/{name}".endswith(presets) or root / name == Path(sys.argv[0]).resolve()
+        if not ((is_used or copies) and (root / name).is_file()):
+            continue
+        now = (root / name).read_bytes()
+        if is_used or any(copy.read_bytes() == now for copy in copies):
+            # Each side is screened whole, since a hunk may begin in the middle of a secret.
+            old, new = (
+                [
+                    f"{line}\n"
+                    for line in screen(content, name).decode(errors="replace").splitlines()
+                ]
+                for content in (_git("show", f"HEAD:{name}").encode(), now)
+            )
+            lines += difflib.unified_diff(old, new, f"a/{name}", f"b/{name}")
+    return "".join(lines)
 
 
 @cache

@@ -11,9 +11,10 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import DataError
+from runner.store import outgoing
 from runner.store.archive import DamagedError, encode, read_state
-from runner.store.folder import LOG, Folder, folder_at
-from runner.utils.redaction import redact_message
+from runner.store.folder import Folder, folder_at
+from runner.utils.redaction import screen
 
 # A trial is asked again to pause or to test, since its model does not come along.
 _NAME = re.compile(r"\w[\w-]*\.(json|jsonl|yaml|log)|(?!pause\.|test\.)\w+\.request")
@@ -26,22 +27,29 @@ class _Snapshot(BaseModel):
 
 
 def files_of(folder: Folder) -> list[Path]:
-    return [folder.path / name for name in os.listdir(folder.path) if _NAME.fullmatch(name)]
+    names = filter(_NAME.fullmatch, os.listdir(folder.path))
+    return [folder.path / one for one in names if one in outgoing.FILES or one.endswith(".request")]
 
 
 def code_digests(code: Path) -> dict[str, str]:
-    files = (file for file in code.rglob("*") if file.is_file() and file.suffix != ".pyc")
-    return {
-        str(file.relative_to(code)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files
-    }
+    """A module's digest is of its screened text, or a secret in it could be guessed."""
+    digests = {}
+    for file in code.rglob("*"):
+        if file.is_file() and file.suffix != ".pyc":
+            content = file.read_bytes()
+            content = screen(content, file.name) if file.suffix == ".py" else content
+            digests[str(file.relative_to(code))] = hashlib.sha256(content).hexdigest()
+    return digests
 
 
 def take(folder: Folder) -> bytes:
     # The result first: once it says that the run has ended, the rest is complete.
     files = sorted(files_of(folder), key=lambda file: file.name != folder.result_name)
-    texts = {file.name: file.read_text(**_BYTES_AS_TEXT) for file in files}
-    if LOG in texts:
-        texts[LOG] = redact_message(texts[LOG])
+    texts = {}
+    for file in files:
+        content = outgoing.content_of(folder, file.name)
+        content = content if isinstance(content, bytes) else content.read_bytes()
+        texts[file.name] = content.decode(**_BYTES_AS_TEXT)
     return encode({"files": texts, "code": {} if folder.sweep else code_digests(folder.code)})
 
 

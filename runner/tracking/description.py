@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 import re
+import shlex
 import zlib
 from functools import lru_cache
 from pathlib import Path
@@ -12,29 +12,9 @@ from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
 from runner.core.status import Status
-from runner.store.folder import (
-    ADAPTED,
-    CONFIG,
-    DIFF,
-    ENSEMBLE,
-    EXPLANATION,
-    JOURNAL,
-    LOG,
-    MEMBERS,
-    MISTAKES,
-    PLAN,
-    PLOTS,
-    PROVENANCE,
-    SAMPLES,
-    SIGNATURE,
-    STANDINGS,
-    SWEEP_OUTPUTS,
-    Folder,
-    SweepFolder,
-)
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
-from runner.utils import user_files
+from runner.utils.redaction import masking_known, redact_command, redact_message, redact_values
 from runner.utils.terminal import number
 
 FOLDED = "mlflow.trialrun."
@@ -58,11 +38,6 @@ NEAREST_STATUS = {
     Status.DIVERGED: "FAILED",
     Status.FAILED: "FAILED",
 }
-_FILES = (
-    *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, Folder.result_name, SweepFolder.result_name),
-    *(DIFF, LOG, JOURNAL, MISTAKES, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
-)
-_PATTERNS = ("code/**/*.py", f"{PLOTS}/[!.]*.png", f"{SAMPLES}/[!.]*.txt", f"{MEMBERS}/*/*")
 _LONGEST_KEY = 240
 _LONGEST_VALUE = 5000
 _LONGEST_NAME = 250
@@ -78,6 +53,7 @@ def safe_key(key: str) -> str:
 
 def run_name(name: str) -> str:
     """PostgreSQL refuses a long name. One that is cut gets a checksum, to keep it distinct."""
+    name = redact_message(name)
     checksum = f"...{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - len(checksum)] + checksum
 
@@ -88,14 +64,15 @@ def run_key(id: str, user: str, login: str | None) -> str:
 
 
 def parameters(provenance: Provenance) -> dict[str, str]:
-    return _as_text(provenance.parameters)
+    return _as_text(redact_values(provenance.parameters))
 
 
 def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, str]:
+    first = redact_values(provenance.parameters)
     changed = {
         f"{CHANGED_TAG}{key}": value
-        for key, value in config.parameters().items()
-        if value != provenance.parameters.get(key, value)
+        for key, value in redact_values(config.parameters()).items()
+        if value != first.get(key, value)
     }
     facts = {
         "trialrun.id": result.id,
@@ -104,7 +81,7 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
         f"{FOLDED}overrides": " ".join(result.overrides),
-        f"{FOLDED}command": provenance.command,
+        f"{FOLDED}command": _screened(provenance.command),
         f"{FOLDED}host": provenance.host,
         f"{FOLDED}weights_sha256": result.weights_sha256 or "",
         "mlflow.user": provenance.user,
@@ -118,7 +95,7 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
     if provenance.git_commit:
         facts["mlflow.source.git.commit"] = provenance.git_commit
     if isinstance(result, SweepState) and result.winner:
-        best = result.winner.settings | {"trial": result.winner.trial}
+        best = redact_values(result.winner.settings) | {"trial": result.winner.trial}
         facts |= {f"{BEST_TAG}{key}": value for key, value in best.items()}
     pinned = {
         key: value
@@ -126,7 +103,9 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         if key not in ("plan", "used")
     }
     known = flatten(pinned | {"version": provenance.versions}, FOLDED)
-    found = _as_text(flatten(config.tree["tracking"]["tags"]) | known | changed | facts)
+    found = _as_text(
+        flatten(redact_values(config.tree["tracking"]["tags"])) | known | changed | facts
+    )
     return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
 
 
@@ -146,23 +125,11 @@ def dataset_name(config: Config) -> str:
     return run_name((Path(paths[0]).name or paths[0]) + more)
 
 
-def artifacts(folder: Folder) -> dict[str, Path]:
-    """The small files, by their fixed names there, because not every artifact store can delete."""
-    present = set(os.listdir(folder.path))
-    files = {name: folder.path / name for name in _FILES if name in present}
-    for pattern in _PATTERNS:
-        if pattern.partition("/")[0] in present:
-            found = filter(Path.is_file, folder.path.glob(pattern))
-            files |= {str(file.relative_to(folder.path)): file for file in found}
-    kept = user_files.kept_in(folder.path / "code")
-    files |= {str(file.relative_to(folder.path)): file for file in kept}
-    return files
-
-
-def is_artifact(name: str) -> bool:
-    """Whether `artifacts` can have a file or a folder of this name."""
-    return name in _FILES or any(pattern.partition("/")[0] == name for pattern in _PATTERNS)
+def _screened(command: str) -> str:
+    """An earlier release stored it with fewer secrets masked."""
+    return shlex.join(redact_command(shlex.split(command)))
 
 
 def _as_text(values: dict[str, object]) -> dict[str, str]:
-    return {safe_key(key): str(plain(value))[:_LONGEST_VALUE] for key, value in values.items()}
+    screen = masking_known()
+    return {safe_key(key): screen(str(plain(one)))[:_LONGEST_VALUE] for key, one in values.items()}

@@ -21,12 +21,14 @@ from runner.config.settings import FolderName
 from runner.config.stored import foreign_code
 from runner.config.tree import from_yaml, is_under
 from runner.errors import ConfigError, DataError
-from runner.store import journal, snapshots
+from runner.store import journal, outgoing, snapshots
 from runner.store.archive import DamagedError
 from runner.store.folder import (
     CONFIG,
+    MEMBERS,
     MODEL,
     PLAN,
+    RECORDS,
     SAVED_MODEL,
     SIGNATURE,
     TRIALS,
@@ -37,7 +39,7 @@ from runner.store.folder import (
 from runner.store.home import Home
 from runner.tracking.address import Address
 from runner.tracking.copies import Copy
-from runner.tracking.description import KEY_TAG, PARENT_TAG, is_artifact, run_key, safe_key
+from runner.tracking.description import KEY_TAG, PARENT_TAG, run_key, safe_key
 from runner.tracking.heartbeat import require_not_alive
 from runner.tracking.mirror import Mirror
 from runner.tracking.mlflow_internals import artifact_repository
@@ -47,8 +49,10 @@ from runner.tracking.uploads import REPLACES_TAG, Uploaded
 from runner.utils.files import PARTIAL
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import readable_path, say
+from runner.utils.user_files import WITHHELD
 
 _EXPORT = "train.export_to"
+_FETCHED = (*outgoing.FILES, *RECORDS, WITHHELD, MEMBERS, "code")
 
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
@@ -154,7 +158,7 @@ def _download(client: MlflowClient, location: str, name: str, to: Path) -> Path:
 def _download_all(mirror: Mirror, run: Run, path: Path) -> Folder:
     client, record = mirror.client, Record.of(run)
     for entry in artifact_repository(record.artifacts, client.tracking_uri).list_artifacts():
-        if is_artifact(entry.path):
+        if entry.path in _FETCHED:
             _download(client, record.artifacts, entry.path, path / entry.path)
     folder = _restore(mirror, run, path)
     if location := mirror.models.location(record):
@@ -188,7 +192,7 @@ def _restore(mirror: Mirror, run: Run, path: Path) -> Folder:
             folder.checkpoints.adopt(files["last"], files.get("best"))
     except DamagedError as error:
         raise DataError(f"The checkpoint of the MLflow run {record.id}: {error}.") from error
-    if mirror.address.is_server:
+    if not mirror.address.is_embedded:
         Copy.mark(folder, Cursor.of(Record.of(run)), _complete_journal(client, run, folder))
     return folder
 

@@ -22,6 +22,7 @@ from runner.store.standings import Standings
 from runner.tracking import links
 from runner.tracking.description import SOURCE_RUN_TAG
 from runner.tracking.runs import Record
+from runner.utils.redaction import masking_known
 from runner.utils.terminal import number, printable
 
 NOTE_TAG = "mlflow.note.content"
@@ -45,7 +46,7 @@ def note(run: Record, folder: Folder, config: Config, result: Result) -> dict[st
         return {}
     before, after = (present[: found.start()], present[found.end() :]) if found else ("", "")
     text = ""
-    for part in filter(None, _parts(run, folder, config, result)):
+    for part in map(masking_known(), filter(None, _parts(run, folder, config, result))):
         if len(longer := f"{text}\n\n{part}".lstrip()) <= _LONGEST_OWN_PART:
             text = longer
     whole = f"{before}{_OPENING}{text}\n\n<!-- trialrun {_checksum(text)} -->{after}"

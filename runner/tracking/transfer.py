@@ -15,7 +15,7 @@ from mlflow.entities import Metric
 from runner.config.tree import flatten
 from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.store import journal
+from runner.store import journal, outgoing
 from runner.store.folder import Folder
 from runner.store.provenance import Provenance
 from runner.store.result import Result
@@ -24,6 +24,7 @@ from runner.tracking.description import FOLDED, NEAREST_STATUS, safe_key
 from runner.tracking.notes import NOTE_TAG, note
 from runner.tracking.runs import Record, Runs
 from runner.tracking.store import attempt_all
+from runner.utils.redaction import redact_values
 
 RENAMED_TAG = f"{FOLDED}renamed."
 """Followed by a checksum. It holds the true name of a metric that MLflow knows by another."""
@@ -63,7 +64,7 @@ class Transfer:
         self, runs: Runs, run: Record, folder: Folder, result: Result, provenance: Provenance
     ) -> None:
         self._runs, self._run, self._folder = runs, run, folder
-        self._result, self._provenance = result, provenance
+        self._result, self._provenance = outgoing.result_of(result), provenance
         self._config = folder.config()
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.
@@ -90,12 +91,13 @@ class Transfer:
         tree = self._config.tree
         digest = tree.get("pinned", {}).get("data_digest")
         if digest and not self._run.has_dataset:
-            name, data = description.dataset_name(self._config), tree["data"]
+            name, data = description.dataset_name(self._config), redact_values(tree["data"])
             source = json.dumps({"uri": str(data.get("path") or data["_target_"])})
             self._runs.add_dataset(self._run, name, digest[:_LONGEST_DIGEST], source)
 
     def _send_values(self, lines: bytes, cursor: Cursor) -> None:
-        missing = description.parameters(self._provenance).items() - self._run.parameters.items()
+        parameters = description.parameters(self._provenance)
+        missing = {key: parameters[key] for key in parameters.keys() - self._run.parameters.keys()}
         entries = list(journal.parse(lines[cursor.sent :]))
         metrics = [
             Metric(safe_key(name), value, milliseconds(entry.time), entry.step)
@@ -111,7 +113,7 @@ class Transfer:
             }
             self._send_tags(cursor.tag | renamed)
         if metrics or missing:
-            self._runs.add_values(self._run, metrics, dict(missing))
+            self._runs.add_values(self._run, metrics, missing)
         cursor.sent = len(lines)
 
     def _send_description(self, cursor: Cursor, links: dict[str, str]) -> None:

@@ -19,16 +19,15 @@ from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 
 from runner.core.status import Status
-from runner.store import journal, snapshots
-from runner.store.folder import JOURNAL, LOG, MODEL, Folder
+from runner.store import outgoing, snapshots
+from runner.store.folder import JOURNAL, MODEL, Folder
 from runner.store.formats import FORMAT, require_known_format
-from runner.tracking import description
 from runner.tracking.description import FOLDED
 from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
 from runner.tracking.transfer import Cursor
-from runner.utils.redaction import redact_message
+from runner.utils.user_files import WITHHELD
 
 REPLACES_TAG = f"{FOLDED}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
@@ -154,8 +153,8 @@ class Uploads:
         """While training goes on, the snapshot changes only with the checkpoint or the settings."""
         files = snapshots.files_of(self._folder)
         if self._result.status is not Status.RUNNING:
-            return stamp(*(file for file in files if file.name != LOG))
-        growing = (LOG, JOURNAL, self._folder.result_name)
+            return stamp(*files)
+        growing = (JOURNAL, self._folder.result_name)
         return stamp(*(file for file in files if file.name not in growing), *checkpoint)
 
     def _send_parts(self, files: dict[Part, Path], snapshot_stamp: int | None) -> None:
@@ -190,16 +189,16 @@ class Uploads:
     def _send_files(self) -> None:
         # A tag has no room for a stamp on every file, so those in a folder share one.
         groups = defaultdict[str, dict[str, Path]](dict)
-        for name, file in description.artifacts(self._folder).items():
+        for name, file in outgoing.files_of(self._folder).items():
             groups[name.partition("/")[0]][name] = file
         stamps = {group: stamp(*members.values()) for group, members in groups.items()}
         sent: dict[str, Path | bytes] = {}
         for group, _ in stamps.items() - self._uploaded.stamps.items():
-            sent |= groups[group]
-        if LOG in sent:
-            sent[LOG] = redact_message(groups[LOG][LOG].read_text("utf-8", "replace")).encode()
-        if JOURNAL in sent:  # It may grow while it is sent.
-            sent[JOURNAL] = journal.whole_lines(self._folder.journal)
+            sent |= {name: outgoing.content_of(self._folder, name) for name in groups[group]}
+        withheld = outgoing.withheld(self._folder).model_dump_json(indent=2).encode()
+        stamps[WITHHELD] = zlib.crc32(withheld)
+        if stamps[WITHHELD] != self._uploaded.stamps.get(WITHHELD):
+            self._upload({WITHHELD: withheld})  # First, or masked code could pass as whole.
         self._upload(sent)
         self._uploaded.stamps |= stamps
 

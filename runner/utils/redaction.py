@@ -1,82 +1,128 @@
-"""The one redactor. Whatever is stored or printed passes through it."""
+"""The one redactor. Whatever is stored, printed or sent passes through it."""
 
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from runner.utils import secret_patterns
+from runner.utils.secret_patterns import SHORTEST_SECRET, Span, is_secret, kind_of_name
+
 MASK = "***"
 
-# A tokenizer's special tokens are settings, not secrets.
-_SPECIAL = (
-    *("pad", "padding", "unk", "unknown", "oov", "mask", "blank", "empty", "null", "missing"),
-    *("bos", "sos", "start", "begin", "go", "eos", "eot", "eod", "end", "stop", "cls", "class"),
-    *("sep", "separator", "split", "delimiter", "newline", "special", "reserved"),
-    *("placeholder", "prefix", "suffix", "prompt", "first", "last", "per"),
-)
-_TOKEN = "".join(rf"(?<!(?<![a-z]){word}_)" for word in _SPECIAL) + "token"
-_BRACKETED = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
-_KEY = r"(?:api|access|secret|private)_?keys?"
-_NAME = rf"(?:passwords?|passwd|secrets?|credentials?|authorization|{_KEY}|{_TOKEN})"
-_SECRET_NAME = re.compile(rf"{_NAME}($|\.)", re.IGNORECASE)
-_QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
-_BEFORE_A_VALUE = rf"""({_NAME}["']?(?: = |: ?|=))(?!["']?\$\{{)"""
-# In a web address, digits and a slash after the colon are a port and a path.
-_URL_PASSWORD = re.compile(r"((?!https?://[^\s/:]*:\d+/)\b[\w+]+://[^\s/:]*:)(?!\$\{)(\S+)(?=@)")
-_IN_URLS = (
-    _URL_PASSWORD,
-    re.compile(r"(https?://)[^\s/:@]+(?=@[^\s@]*(?!\S))"),
-    re.compile(r"([?&][\w-]*(?:sig|signature)=)[^\s&'\"]+", re.IGNORECASE),
-)
-_LITERAL = re.compile(_BEFORE_A_VALUE + _QUOTED, re.IGNORECASE)
-_ASSIGNMENT = re.compile(
-    _BEFORE_A_VALUE + rf"""(?:{_QUOTED}|(?:Bearer |Basic )?[^\s'"]+)""", re.IGNORECASE
-)
-_MEASUREMENT = re.compile(rf"{_TOKEN}\W+-?[\d.e+-]+\W*$", re.IGNORECASE)
-_SHORTEST_SECRET = 6
+_WAS_SECRET = "(a secret)"  # Where neither the name nor the rest of a setting shows that.
+_PLAIN_WORD = re.compile(r"[a-z]{,11}|[\d.]{,9}|True|False")
 
 _known_secrets: set[str] = set()
 
 
 def redact(text: str, *, is_code: bool = False) -> str:
-    """Mask credentials in URLs, and the values of `name=value` pairs whose name is a secret's.
+    """Mask what has the form of a secret, and the values that are given a secret's name."""
+    return _masked(text, (secret_patterns.in_python if is_code else secret_patterns.in_text)(text))
 
-    In code, only a quoted value can be one.
+
+def screen(content: bytes, name: str) -> bytes:
+    """A user's file as it may leave the machine: also without the environment's secrets."""
+    return _screen(content, name.endswith(".py"), tuple(_environment()))
+
+
+@lru_cache(256)
+def _screen(content: bytes, is_code: bool, secrets: tuple[str, ...]) -> bytes:
+    try:
+        text = content.decode(encoding := "utf-8")
+    except UnicodeError:
+        text = content.decode(encoding := "latin-1")
+    spans = [found.span() for one in secrets for found in re.finditer(re.escape(one), text)]
+    spans += (secret_patterns.in_python if is_code else secret_patterns.in_text)(text)
+    return _masked(text, spans).encode(encoding)
+
+
+def _masked(text: str, spans: Iterable[Span]) -> str:
+    """The text keeps its line numbers."""
+    parts, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            parts += [text[done:start], MASK]
+        parts.append("\n" * text.count("\n", max(start, done), end))
+        done = max(done, end)
+    return "".join(parts) + text[done:]
+
+
+def redact_override(word: str) -> str:
+    return _with_references(_redact_override(word), _environment())
+
+
+@lru_cache(4096)
+def _redact_override(word: str) -> str:
+    key, _, value = word.partition("=")
+    if "${" not in value and _is_secret(key.lstrip("+"), value) and redact(word) != word:
+        return f"{key}={MASK}"
+    return word if _names_a_column(key) else redact(word)
+
+
+def redact_command(words: Sequence[str]) -> list[str]:
+    """A command line, in which `--password` may be followed by its value."""
+    return [
+        MASK
+        if re.fullmatch(r"--[\w-]+", flag) and word[:1] != "-" and is_secret(flag, word)
+        else redact_override(word)
+        for flag, word in itertools.pairwise(["", *words])
+    ]
+
+
+def redact_values(value: Any, key: str = "") -> Any:
+    """A copy of nested settings without their secrets.
+
+    References such as `${oc.env:…}` stay, and the value of a secret variable becomes one.
     """
-    if "=" not in text and ":" not in text:
-        return text
-    for pattern in _IN_URLS:
-        text = pattern.sub(rf"\1{MASK}", text)
-    return (_LITERAL if is_code else _ASSIGNMENT).sub(
-        lambda found: found[0] if _MEASUREMENT.match(found[0]) else found[1] + MASK, text
+    environment = _environment()
+
+    def copy(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: copy(item, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(item, key) for item in value]
+        if _is_secret(key, value):
+            return MASK
+        if not isinstance(value, str):
+            return value
+        clean = _with_references(_redact_value(value), environment)
+        if clean == value:
+            return value
+        return clean if MASK not in clean or is_masked(key, clean) else f"{clean} {_WAS_SECRET}"
+
+    return copy(value, key)
+
+
+_redact_value = lru_cache(4096)(redact)
+
+
+def _with_references(text: str, environment: dict[str, str]) -> str:
+    for secret, name in environment.items():
+        text = text.replace(secret, f"${{oc.env:{name}}}" if name else MASK)
+    return text
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or not (name := _secret_name(key)):
+        return False
+    return (isinstance(value, str) or kind_of_name(name) == "password") and is_secret(
+        name, str(value)
     )
 
 
 @lru_cache(4096)
-def redact_override(word: str) -> str:
-    key, _, value = word.partition("=")
-    is_secret = _is_secrets_name(key) and "${" not in value and redact(word) != word
-    return f"{key}={MASK}" if is_secret else redact(word)
+def _secret_name(key: str) -> str:
+    """The part of a dotted key that suggests a secret. All that is under `credentials` is one."""
+    *groups, last = key.split(".")
+    names = [*(name for name in groups if kind_of_name(name) in ("password", "token")), last]
+    return "" if _names_a_column(key) else next(filter(kind_of_name, names), "")
 
 
-def redact_values(value: Any, key: str = "") -> Any:
-    """A copy of nested settings without their secrets. References such as `${oc.env:…}` stay."""
-    if isinstance(value, dict):
-        return {name: redact_values(item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [redact_values(item, key) for item in value]
-    if _is_secret(key, value):
-        return MASK
-    return redact(value) if isinstance(value, str) else value
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    if value is None or isinstance(value, bool) or str(value).startswith("${"):
-        return False
-    is_from_a_vocabulary = not isinstance(value, str) or _BRACKETED.fullmatch(value)
-    return _is_secrets_name(key) and not (is_from_a_vocabulary and key.lower().endswith("token"))
+def _names_a_column(key: str) -> bool:
+    return ".data.types." in f".{key.lstrip('+')}."
 
 
 def is_masked(key: str, value: Any) -> bool:
@@ -88,26 +134,14 @@ def is_masked(key: str, value: Any) -> bool:
     if not isinstance(value, str) or MASK not in value:
         return False
     # Earlier releases took more tokens for secrets. Elsewhere, three stars are just text.
-    return _is_secrets_name(key) or "token" in key.lower() or bool(set(value) & set(":="))
+    is_named = bool(_secret_name(key)) or "token" in key.lower()
+    return is_named or bool(set(value) & set(":=")) or value.endswith(_WAS_SECRET)
 
 
 def holds_credentials(text: str) -> bool:
-    """Whether a file's text has a private key, or a password or the like that is not a number."""
-    values = (found[0].removeprefix(found[1]).strip("'\",") for found in _ASSIGNMENT.finditer(text))
-    return (
-        "PRIVATE KEY" in text
-        or bool(_URL_PASSWORD.search(text))
-        or any(len(value) >= _SHORTEST_SECRET and not _is_word_id(value) for value in values)
-    )
-
-
-def _is_word_id(value: str) -> bool:
-    return bool(_BRACKETED.fullmatch(value) or re.match(r"\d+[,}]", f"{value},"))
-
-
-@lru_cache(4096)
-def _is_secrets_name(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key))
+    """Whether a file's text has a secret. A vocabulary may give the word password a number."""
+    values = (text[start:end].strip("'\",}") for start, end in secret_patterns.in_text(text))
+    return any(len(value) >= SHORTEST_SECRET and not value.isdecimal() for value in values)
 
 
 def remember_secrets(settings: Any) -> None:
@@ -117,25 +151,54 @@ def remember_secrets(settings: Any) -> None:
 
 def redact_message(text: str) -> str:
     """Mask secrets in text that is printed or logged, even where it does not name them."""
-    secrets = _known_secrets.union(*itertools.starmap(_secrets_of_variable, os.environ.items()))
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return redact(text)
+    variables = itertools.chain(*itertools.starmap(_secrets_of_variable, os.environ.items()))
+    return redact(_masking({*_known_secrets, *dict(variables)})(text))
+
+
+def masking_known() -> Callable[[str], str]:
+    """A function that masks the secrets of the environment and the settings, in any format."""
+    return _masking(
+        {*itertools.filterfalse(_PLAIN_WORD.fullmatch, _known_secrets), *_environment()}
+    )
+
+
+def _masking(known: set[str]) -> Callable[[str], str]:
+    secrets = sorted(known, key=len, reverse=True)
+
+    def mask(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, MASK)
+        return text
+
+    return mask
+
+
+def _environment() -> dict[str, str]:
+    """The secrets in environment variables, the longest first, each with its variable's name.
+
+    The name is empty for one that is only a part of its variable, such as the password in a URL.
+    """
+    found = dict(itertools.chain(*itertools.starmap(_secrets_of_variable, os.environ.items())))
+    # In code and settings, a password such as `postgres` cannot be told from the word.
+    secrets = itertools.filterfalse(_PLAIN_WORD.fullmatch, sorted(found, key=len, reverse=True))
+    return {secret: found[secret] for secret in secrets}
 
 
 @lru_cache(4096)
-def _secrets_of_variable(name: str, value: str) -> list[str]:
-    return list(_secrets_in(value, name))
+def _secrets_of_variable(name: str, value: str) -> list[tuple[str, str]]:
+    if name == "PWD" or (value.startswith("/") and os.path.exists(value)):
+        return []
+    is_named = kind_of_name(name) == "vague" and name.upper().endswith(("_KEY", "_PASS", "_PW"))
+    secrets = [value] if is_named and len(value) >= SHORTEST_SECRET else _secrets_in(value, name)
+    return [(one, name if one == value and name.isidentifier() else "") for one in secrets]
 
 
 def _secrets_in(value: Any, key: str) -> Iterator[str]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _secrets_in(item, f"{key}.{name}")
-    elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
-        found = (
-            [value]
-            if _is_secret(key, value)
-            else [match[1] for match in _URL_PASSWORD.findall(value)]
-        )
-        yield from (secret for secret in found if len(secret) >= _SHORTEST_SECRET)
+            yield from _secrets_in(item, f"{key}.{name}" if isinstance(value, dict) else key)
+    elif isinstance(value, str) and len(value) >= SHORTEST_SECRET:
+        spans = secret_patterns.in_text(value, is_code=True)
+        parts = (value[start:end].strip("'\";") for start, end in spans)
+        found = [value] if _is_secret(key, value) else parts
+        yield from (secret for secret in found if len(secret) >= SHORTEST_SECRET)

@@ -2,19 +2,26 @@
 
 import ast
 import filecmp
+import hashlib
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
+from pydantic import BaseModel, ValidationError
+
+from runner.errors import ConfigError, DataError
 from runner.utils.files import replacing
-from runner.utils.redaction import holds_credentials
+from runner.utils.redaction import MASK, holds_credentials, screen
 
 LARGEST_FILE = 1 << 20
 MOST_BYTES = 10 << 20
+WITHHELD = "withheld.json"
 
 Names = dict[str, list[Path]]
 """Relative paths, by their first part."""
@@ -30,6 +37,44 @@ _SECRET_FILE = re.compile(
 _DOES_NOT_READ = re.compile(r"exists|is_?file|touch|unlink|remove|(write|save|dump|to_)\w*")
 
 _snapshots: list[tuple[Path, ExitStack]] = []
+
+
+class Withheld(BaseModel):
+    """What the snapshot of a run's code lacks. It is stored beside the snapshot."""
+
+    is_copy: bool = False
+    """Whether this is MLflow's copy, or comes from that."""
+    files: dict[str, str | None] = {}
+    """The files that the code reads, each with its SHA-256 unless it holds a secret."""
+    secrets: dict[str, list[int]] = {}
+    """The files in which secrets are masked, each with the lines."""
+    records: list[str] = []
+    """The run's own files that can show its data."""
+
+    @classmethod
+    def read(cls, snapshot: Path) -> Self:
+        if not (file := snapshot.with_name(WITHHELD)).is_file():
+            return cls()
+        try:
+            found = cls.model_validate_json(file.read_bytes())
+        except ValidationError as error:
+            raise DataError(f"{file} is damaged. Restore it from MLflow, or remove it.") from error
+        for name in map(Path, (*found.files, *found.secrets)):
+            if name.is_absolute() or _is_hidden(name):
+                raise DataError(f"{file} names {name}, which is no file of a run.")
+        return found
+
+
+def digest(file: Path) -> str | None:
+    """None for a file with a secret, which could be guessed from its digest."""
+    if _has_secrets(file):
+        return None
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def masked_lines(content: bytes) -> list[int]:
+    return [at for at, line in enumerate(content.split(b"\n"), 1) if MASK.encode() in line]
 
 
 def paths_in(module: ast.AST) -> Iterator[str]:
@@ -58,7 +103,52 @@ def named_in(strings: Iterable[str]) -> Names:
 
 
 def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: bool) -> None:
-    """Copy the files in `source` that are named, alone or by several names joined, to `into`."""
+    """Copy the small files in `source` that are named to `into`."""
+    found = _find(names, source)
+    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot)) if found else 0
+    for relative in found:
+        file, kept = source / relative, into / relative
+        fits = 0 < file.stat().st_size <= min(LARGEST_FILE, room)
+        if (overwrite or not kept.exists()) and fits and not _has_secrets(file):
+            copy(file, kept)
+            room -= kept.stat().st_size
+
+
+def not_kept(snapshot: Path) -> dict[str, str | None]:
+    """The digests of the files that a snapshot's modules name, but that it does not hold."""
+    strings: set[str] = set()
+    for module in snapshot.rglob("*.py"):
+        with suppress(SyntaxError, ValueError):
+            strings.update(paths_in(ast.parse(module.read_bytes())))
+    found = _find(named_in(strings), Path())
+    return {str(file): digest(file) for file in found if not (snapshot / file).exists()}
+
+
+def copy(source: Path, path: Path) -> None:
+    """Copy a file, for nobody to read who cannot read the original."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        scratch.touch()
+        facts, own = source.stat(), scratch.stat()
+        mode = own.st_mode & (facts.st_mode | stat.S_IRWXU)
+        folders = [folder.stat().st_mode for folder in source.resolve().parents]
+        if not all(folder & stat.S_IXOTH for folder in folders):
+            mode &= ~stat.S_IRWXO
+        is_same_group = own.st_gid == facts.st_gid and all(one & stat.S_IXGRP for one in folders)
+        if not (is_same_group or mode & stat.S_IROTH):
+            mode &= ~stat.S_IRWXG
+        scratch.chmod(stat.S_IMODE(mode))
+        shutil.copyfile(source, scratch)
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """The files that a pattern names, or that are in the folders it names. None is hidden."""
+    found = (file for place in folder.glob(pattern) for file in (place, *place.glob("**/*")))
+    return [file for file in found if file.is_file() and not _is_hidden(file.relative_to(folder))]
+
+
+def _find(names: Names, source: Path) -> list[Path]:
+    """The files in `source` that are named, alone or by several names joined."""
     found: set[Path] = set()
     folders = {Path()}
     for _ in range(_MOST_JOINED):
@@ -70,14 +160,13 @@ def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: b
             for part in names.get(entry, ())
         }
         folders, found = paths - found, found | paths
-    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot)) if found else 0
-    for relative in sorted(found):
-        file, copy = source / relative, into / relative
-        if (overwrite or not copy.exists()) and _may_be_kept(file, room):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(copy) as scratch:
-                shutil.copyfile(file, scratch)
-            room -= copy.stat().st_size
+    return [
+        file
+        for file in sorted(found)
+        if os.path.isfile(source / file)
+        and os.access(source / file, os.R_OK)
+        and file.suffix not in ("", *_CODE)
+    ]
 
 
 def _entries(folder: Path) -> list[str]:
@@ -92,14 +181,12 @@ def _is_hidden(path: Path) -> bool:
     return any(part.startswith(".") for part in path.parts)
 
 
-def _may_be_kept(file: Path, room: int) -> bool:
-    if not (os.path.isfile(file) and os.access(file, os.R_OK)) or file.suffix in ("", *_CODE):
-        return False
+def _has_secrets(file: Path) -> bool:
     names = file.name, file.parent.name if "secret" in file.parent.name else "", file.resolve().name
     if any(name.startswith(".") or _SECRET_FILE.search(name) for name in names):
-        return False
-    fits = 0 < file.stat().st_size <= min(LARGEST_FILE, room)
-    return fits and not holds_credentials(file.read_bytes().decode(errors="replace"))
+        return True
+    is_small = file.stat().st_size <= LARGEST_FILE
+    return is_small and holds_credentials(file.read_bytes().decode(errors="replace"))
 
 
 def kept_in(snapshot: Path) -> list[Path]:
@@ -110,6 +197,45 @@ def kept_in(snapshot: Path) -> list[Path]:
         if not name.endswith(_CODE)
     )
     return sorted(file for file in files if not _is_hidden(file.relative_to(snapshot)))
+
+
+def require_whole(snapshot: Path) -> None:
+    """Complete MLflow's copy of a snapshot from the working folder, or say what it needs."""
+    _require(_complete(snapshot))
+
+
+def _complete(snapshot: Path) -> dict[Path, str]:
+    """Take what was withheld from the working folder. Returns what is not there, and why."""
+    if not (withheld := Withheld.read(snapshot)).is_copy:
+        return {}
+    needed = {}
+    for name, sha256 in withheld.files.items():
+        if (kept := snapshot / name).is_file():
+            continue
+        if not (file := Path(name)).is_file():
+            needed[file] = f"{name} (SHA-256 {sha256[:12]})" if sha256 else name
+        elif sha256 and sha256 != digest(file):
+            needed[file] = f"{name} (SHA-256 {sha256[:12]}; the one here differs)"
+        elif sha256 and file.stat().st_size <= LARGEST_FILE:
+            copy(file, kept)
+    for name, lines in withheld.secrets.items():
+        kept, file = snapshot / name, Path(name)
+        if not kept.is_file() or masked_lines(masked := kept.read_bytes()) != lines:
+            continue
+        if file.is_file() and (own := file.read_bytes()) != masked == screen(own, name):
+            copy(file, kept)
+        else:
+            needed[kept] = f"{name} (a secret is masked in line {', '.join(map(str, lines))})"
+    return needed
+
+
+def _require(needed: dict[Path, str]) -> None:
+    if needed:
+        raise ConfigError(
+            f"This run came from MLflow, which was not sent all that its code uses. It needs "
+            f"{', '.join(needed.values())}. Put the originals in the working folder, or use your "
+            "own code and files with --current-code."
+        )
 
 
 @contextmanager
@@ -132,6 +258,7 @@ def in_view(*, only_missing: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if _snapshots:
             snapshot, lasting = _snapshots[-1]
+            stack.enter_context(_completed(snapshot, is_data=only_missing))
             files = [
                 relative
                 for relative in (file.relative_to(snapshot) for file in kept_in(snapshot))
@@ -146,6 +273,19 @@ def in_view(*, only_missing: bool = False) -> Iterator[None]:
                 _link(Path.cwd(), view)
                 stack.enter_context(chdir(view))
         yield
+
+
+@contextmanager
+def _completed(snapshot: Path, *, is_data: bool) -> Iterator[None]:
+    """A model may be built without the files that only its data needs, and data may be newer."""
+    needed = _complete(snapshot)
+    masked = {file: why for file, why in needed.items() if file.is_relative_to(snapshot)}
+    _require(masked if is_data else {file: why for file, why in needed.items() if file.exists()})
+    try:
+        yield
+    except Exception:
+        _require({file: why for file, why in needed.items() if not file.exists()})
+        raise
 
 
 def _link(source: Path, view: Path) -> None:

@@ -184,7 +184,6 @@ def test_mlflow_gets_the_plots(watched, shared_project):
         "distributions_01",
         "distributions_02",
         "updates",
-        "worst_mistakes",
     )
     assert sorted(each.path for each in client.list_artifacts(run.info.run_id, "pictures")) == [
         f"pictures/{name}.png" for name in names

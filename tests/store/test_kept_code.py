@@ -1,12 +1,10 @@
 """What a run keeps of the user's code: source, small files, and never a secret."""
 
-import functools
 import json
 import sys
 from contextlib import chdir
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from runner.config.compose import Composer
@@ -18,7 +16,6 @@ from runner.config.targets import instantiate
 from runner.errors import ConfigError
 from runner.utils import user_code, user_files
 from runner.utils.redaction import redact_values
-from runner.utils.transcript import Transcript
 
 READER = """
 import os
@@ -65,46 +62,6 @@ def test_small_files_are_kept_and_found_from_another_folder(tmp_path):
     assert read("data", here) == ("edited", "c", True)
     with chdir(here):
         assert user_code.edited_since({"model": node}, kept) == ["vocab.txt"]
-
-
-def transcribed(function):
-    transcript = Transcript()
-    return transcript.bind("entry", function), transcript.text
-
-
-def maker(offset):
-    table = {"double": lambda x: 2 * x, "half": lambda x: x / 2}
-
-    class Settings:
-        scale = 1
-
-    Settings.scale = offset + 1
-
-    def apply(x, how, shift=offset):
-        return float(np.abs(table[how](x))) * Settings.scale + (shift + offset) / 2
-
-    return functools.partial(apply, how="half")
-
-
-def test_a_transcript_computes_what_the_objects_do():
-    is_source, text = transcribed(maker(2))
-    exec(text, scope := {})
-    assert is_source
-    assert scope["entry"](-8) == maker(2)(-8) == 14
-    assert text == transcribed(maker(2))[1] != transcribed(maker(3))[1]
-
-
-def test_arrays_secrets_and_code_without_source_are_only_described():
-    def closing_over(api_key, array):
-        return lambda: (api_key, array)
-
-    is_source, text = transcribed(closing_over("hunter22", np.zeros(3)))
-    assert not is_source
-    assert "hunter22" not in text
-    assert text != transcribed(closing_over("hunter22", np.ones(3)))[1]
-    exec(text, scope := {})
-    assert "entry" not in scope
-    assert transcribed(eval("lambda: 1"))[1] != transcribed(eval("lambda: 2"))[1]
 
 
 def test_a_changed_installed_module_is_noticed(tmp_path, monkeypatch):

@@ -63,10 +63,9 @@ def test_everything_about_a_run_is_recorded(tracked):
     source = digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)
     (used,) = found.inputs.dataset_inputs
     assert (used.dataset.name, used.dataset.digest) == ("digits", source.digest[:32])
-    names = {"config.yaml", "run.log", "checkpoints/last.npz", "checkpoints/best.npz"}
+    names = {"config.yaml", "checkpoints/last.npz", "checkpoints/best.npz"}
     assert names <= set(artifacts(client, found.info.run_id))
-    diff = client.download_artifacts(found.info.run_id, "uncommitted.diff", tracked.path)
-    assert "+NEW = 2" in (tracked.path / diff).read_text()
+    assert not (run.path / "uncommitted.diff").exists()  # The run does not use notes.py.
 
     (logged,) = client.search_logged_models([found.info.experiment_id])
     model = mlflow.pyfunc.load_model(logged.artifact_location)

@@ -10,6 +10,7 @@ from runner.run.launch import start
 from runner.store.folder import SweepFolder
 from runner.store.home import Home
 from runner.sweep import driver as sweeps
+from runner.utils import user_files
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     original = folder_of(arguments)
+    if not arguments.current_code:
+        user_files.require_whole(original.code)
     if isinstance(original, SweepFolder):
         composer, current_code = Composer(arguments.config_dir), arguments.current_code
         return exit_code_of(

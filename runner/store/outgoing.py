@@ -1,0 +1,227 @@
+"""What may leave the machine: which files of a folder, and each without secrets and records.
+
+A file goes only if it is listed here or in `tracking.files`. The log does not, and nor does the
+message of an error, since either can quote the data.
+"""
+
+import csv
+import html
+import io
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runner.config.tree import from_yaml, to_yaml
+from runner.core.status import Status
+from runner.store import journal
+from runner.store.folder import (
+    ADAPTED,
+    CONFIG,
+    DIFF,
+    ENSEMBLE,
+    EXPLANATION,
+    JOURNAL,
+    MEMBERS,
+    PLAN,
+    PLOTS,
+    PROVENANCE,
+    RECORDS,
+    REPORT,
+    SIGNATURE,
+    STANDINGS,
+    SWEEP_OUTPUTS,
+    TABLE,
+    Folder,
+    SweepFolder,
+    is_without_records,
+)
+from runner.store.formats import with_checksum, without_checksum
+from runner.store.result import Result
+from runner.utils import user_files
+from runner.utils.files import to_json
+from runner.utils.redaction import MASK, masking_known, redact, redact_values, screen
+from runner.utils.secret_patterns import is_secret
+from runner.utils.user_files import Withheld
+
+_RESULTS = (Folder.result_name, SweepFolder.result_name)
+FILES = (
+    *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, *_RESULTS),
+    *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
+)
+_PATTERNS = ("code/**/*.py", f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
+_LARGEST_SCREENED = 16 << 20
+_FIRST_SIGNAL_CODE = 128
+_UNSENT_MESSAGE = "(the message is in the run's folder)"
+_FAILURES = (Status.FAILED, Status.INTERRUPTED)
+_FAILURE_IN_REPORT = re.compile(rf"(<td>(?:{'|'.join(_FAILURES)})</td><td>)([^<]+)")
+
+
+def files_of(folder: Folder) -> dict[str, Path]:
+    """The files that go, other than the model and checkpoints, by their paths in the folder."""
+    path, present = folder.path, set(os.listdir(folder.path))
+    found = [path / name for name in FILES if name in present]
+    found += [file for file in path.glob(f"{PLOTS}/*.png") if is_without_records(file.stem)]
+    for pattern in (*_PATTERNS, *folder.config().tree["tracking"]["files"]):
+        found += user_files.matching(path, pattern) + user_files.matching(path / "code", pattern)
+    return {str(file.relative_to(path)): file for file in found if file.name != user_files.WITHHELD}
+
+
+def content_of(folder: Folder, name: str) -> bytes | Path:
+    """A file as it may leave. It is given as its path if that changes nothing."""
+    file = folder.path / name
+    if name == JOURNAL:  # It may grow while it is sent.
+        return journal.whole_lines(file)
+    if file.suffix == ".png" or name == ADAPTED:
+        return file
+    is_ours = name in FILES or name.startswith(f"{MEMBERS}/")
+    if not is_ours and file.suffix != ".py" and file.stat().st_size > _LARGEST_SCREENED:
+        return file  # Only `tracking.files` sends such a file.
+    content = file.read_bytes()
+    if is_ours and name != DIFF:
+        text = content.decode(errors="surrogateescape")
+        clean = _screen_ours(folder, file.name, text).encode(errors="surrogateescape")
+    else:
+        clean = content if name == DIFF or b"\0" in content else screen(content, name)
+    return file if clean == content and not is_ours else clean
+
+
+def withheld(folder: Folder) -> Withheld:
+    """What a copy of the folder that is made from `files_of` lacks."""
+    code, sent = folder.path / "code", files_of(folder)
+    known = Withheld.read(code)
+    files, secrets = dict(known.files), {}
+    for file in (*code.rglob("*.py"), *user_files.kept_in(code)):
+        name = str(file.relative_to(code))
+        if f"code/{name}" not in sent:
+            files[name] = user_files.digest(file)
+            continue
+        files.pop(name, None)
+        if isinstance(clean := content_of(folder, f"code/{name}"), bytes) or name in known.secrets:
+            text = clean if isinstance(clean, bytes) else file.read_bytes()
+            secrets[name] = user_files.masked_lines(text)
+    local = (file for name in RECORDS for file in user_files.matching(folder.path, name))
+    records = {str(file.relative_to(folder.path)) for file in local} - sent.keys()
+    secrets = {name: lines for name, lines in secrets.items() if lines}
+    return Withheld(is_copy=True, files=files, secrets=secrets, records=sorted(records))
+
+
+def result_of(result: Result) -> Result:
+    """The result without the message of an error, which a retried trial has while interrupted."""
+    is_retried = result.status is Status.INTERRUPTED and 0 < result.exit_code < _FIRST_SIGNAL_CODE
+    if result.status is Status.FAILED or is_retried:
+        return result.model_copy(update={"reason": _without_message(result.reason)})
+    return result
+
+
+def _without_message(reason: str) -> str:
+    kind = re.match(r"\w+(Error|Exception)\b", reason)
+    return reason and f"{kind[0] if kind else 'an error'} {_UNSENT_MESSAGE}"
+
+
+def _screen_ours(folder: Folder, name: str, text: str) -> str:
+    """Settings are masked as they are stored, but an earlier release knew fewer secrets."""
+    if name == SIGNATURE:
+        return _screen_signature(text)
+    if name == CONFIG:
+        return _rewritten(text, from_yaml, redact_values, to_yaml)
+    if name in (PROVENANCE, PLAN):
+        return _rewritten(text, json.loads, redact_values, _as_json)
+    if name in _RESULTS:
+        return _rewritten(text, json.loads, lambda raw: _screen_result(folder, raw), _as_json)
+    if name == TABLE:
+        return masking_known()(_table_without_messages(text))
+    if name == REPORT:
+        text = _FAILURE_IN_REPORT.sub(lambda found: found[1] + _without_message(found[2]), text)
+        own = folder.result()
+        if (reason := result_of(own).reason) != own.reason:
+            escaped = html.escape(own.reason).replace("&#x27;", "&#39;").replace("&quot;", "&#34;")
+            text = text.replace(escaped, reason)
+    return _rewritten(text, str, masking_known(), str)
+
+
+def _as_json(value: Any) -> str:
+    return to_json(value, indent=2) + "\n"
+
+
+def _rewritten(
+    text: str,
+    parse: Callable[[str], Any],
+    change: Callable[[Any], Any],
+    spell: Callable[[Any], str],
+) -> str:
+    stored = parse(body := without_checksum(text))
+    if (changed := change(stored)) == stored:
+        return text
+    return spell(changed) if body == text else with_checksum(spell(changed))
+
+
+def _screen_result(folder: Folder, raw: dict[str, Any]) -> dict[str, Any]:
+    result = result_of(folder.result_type.model_validate(raw))
+    return raw | {"reason": masking_known()(result.reason), "overrides": result.overrides}
+
+
+def _table_without_messages(text: str) -> str:
+    rows = list(csv.DictReader(io.StringIO(text)))
+    if not (failed := [row for row in rows if row["status"] in _FAILURES]):
+        return text
+    for row in failed:
+        row["reason"] = _without_message(row["reason"])
+    writer = csv.DictWriter(stream := io.StringIO(), list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return stream.getvalue()
+
+
+def _screen_signature(text: str) -> str:
+    stored = json.loads(text)
+    settings = redact_values(before := stored.get("settings", {}))
+    return text if settings == before else json.dumps(stored | {"settings": settings}, indent=1)
+
+
+def _screen_layers(mask: Callable[[str], str], value: Any, name: str = "") -> Any:
+    """A Keras config, in which a layer of the user's keeps whatever arguments it was given."""
+    if isinstance(value, dict):
+        return {
+            key: item if key == "vocabulary" else _screen_layers(mask, item, key)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_screen_layers(mask, item, name) for item in value]
+    if not isinstance(value, str):
+        return value
+    return MASK if is_secret(name, value, is_code=True) else redact(mask(value))
+
+
+def screen_model(file: Path, into: Path) -> Path:
+    """A model's file as it may leave: itself, or a copy without secrets in the folder `into`."""
+    copy = into / file.name
+    if file.name == SIGNATURE:
+        copy.write_text(_screen_signature(file.read_text("utf-8")), "utf-8")
+        return copy
+    if not (file.is_file() and zipfile.is_zipfile(file)):
+        return file
+    with zipfile.ZipFile(file) as archive:
+        names = {"config.json", SIGNATURE}.intersection(archive.namelist())
+        texts = {name: archive.read(name).decode() for name in names}
+        clean = {
+            name: _screen_signature(text)
+            if name == SIGNATURE
+            else _rewritten(text, json.loads, partial(_screen_layers, masking_known()), json.dumps)
+            for name, text in texts.items()
+        }
+        if clean == texts:
+            return file
+        with zipfile.ZipFile(copy, "w") as screened:
+            for member in archive.infolist():
+                if member.filename in clean:
+                    screened.writestr(member, clean[member.filename])
+                    continue
+                with archive.open(member) as source, screened.open(member, "w") as target:
+                    shutil.copyfileobj(source, target)
+    return copy
