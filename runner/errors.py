@@ -36,6 +36,12 @@ class WeightsError(TrialrunError):
     exit_code = 4
 
 
+class TemporaryError(TrialrunError):
+    """A failure that may pass, so that the same command is worth repeating."""
+
+    exit_code = 75
+
+
 DATA_CHANGED, DATA_LOST = "The data has changed", "The data can no longer be read"
 
 

@@ -48,13 +48,9 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     say_next(folder, commands)
 
 
-def say_edited(files: list[str], *, is_over: bool) -> None:
+def say_edited(files: list[str]) -> None:
     """A run goes by its stored copy of the user's code, which they may not expect."""
-    own = f"{from_python.MODULE}.py"
-    names = ", ".join("what was passed from Python" if file == own else file for file in files)
-    if files and is_over:
-        warn(f"this result is from before a change to {names}. To train anew, choose another id.")
-    elif files:
+    if names := ", ".join(files):
         say(f"The run keeps its own copy of {names}. To take up your changes, use --current-code.")
 
 

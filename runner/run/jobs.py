@@ -1,5 +1,7 @@
 """What the parent asks of a worker, and what comes back."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,23 @@ from runner.core.status import Status, Stop
 
 AT_A_RUNG = Stop("it waits to be promoted", Status.PAUSED)
 NEVER_PROMOTED = Stop("it was behind the other trials, and was never promoted", Status.PRUNED)
+
+# In the trial's folder, since that is all that a job on a cluster shares with its parent.
+_WARNINGS = "warnings.jsonl"
+
+
+def record_warning(folder: Path, message: str) -> None:
+    with suppress(OSError), (folder / _WARNINGS).open("a") as file:
+        file.write(json.dumps(message) + "\n")
+
+
+def read_warnings(folder: Path) -> list[str]:
+    messages = []
+    with suppress(OSError):
+        for line in (folder / _WARNINGS).read_bytes().splitlines():
+            with suppress(ValueError):  # It is still being written, or was cut short.
+                messages.append(str(json.loads(line)))
+    return messages
 
 
 @dataclass(frozen=True)

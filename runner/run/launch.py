@@ -3,6 +3,7 @@
 TensorFlow is imported late, after every check that can do without it.
 """
 
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,12 @@ from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
 from runner.run.early_data import check_data_early
+from runner.run.staleness import (
+    begin_inputs,
+    recording_inputs,
+    require_same_data,
+    require_same_inputs,
+)
 from runner.run.surroundings import Surroundings, surroundings
 from runner.run.takeover import Fetched, Takeover, continued, looking_for
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
@@ -31,7 +38,7 @@ from runner.store.provenance import Parent, observe_provenance
 from runner.store.result import Result
 from runner.utils import user_code
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import capture_noise, say, warn
+from runner.utils.terminal import capture_noise, say
 
 if TYPE_CHECKING:
     from runner.run.build import Build
@@ -64,6 +71,7 @@ def start(
         stored = folder.config().tree
         require_same_given(stored, config.tree, used_in(stored))
         config = config.updated({"pinned": stored.get("pinned", {})})
+        _require_not_stale(folder, config, code)
         is_current = user_code.is_bypassed(folder.code)
         return folder, resume(folder, config, current_code=is_current, print_id=print_id)
     if cluster.is_non_chief(config):
@@ -75,6 +83,8 @@ def start(
         if fetched:
             fetched.move_into(draft)
         draft.keep_source(config)
+        if settings.id:
+            begin_inputs(draft, [built.config])
 
     with (
         surroundings(settings, print_id=print_id, quiet=not settings.debugs("eager")) as around,
@@ -100,7 +110,7 @@ def resume(
     require_exportable(config.settings.train)
     folder.repair_result()
     quiet = not config.settings.debugs("eager")
-    edited = user_code.edited_since(config.tree, folder.code)
+    edited = [] if current_code else user_code.edited_since(config.tree, folder.code)
     with (
         surroundings(config.settings, print_id=print_id, quiet=quiet) as around,
         user_code.importable(code),
@@ -110,15 +120,31 @@ def resume(
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
             around.attach(folder, result.id)
             say("There is nothing left to train.")
-            say_edited(edited, is_over=True)
             say_ending(folder, result)
         else:
-            say_edited([] if current_code else edited, is_over=False)
+            say_edited(edited)
             with _built(config, code, folder) as built, Signals() as signals:
                 around.follower.require_not_elsewhere(folder)
                 result = _train(around, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
     return result
+
+
+def _require_not_stale(folder: Folder, config: Config, code: Path | None) -> None:
+    """Raise if the command would only repeat a result that came from other code or data."""
+    changes = changed_keys(folder.config(), config)
+    if cluster.is_non_chief(config):
+        return
+    folder.repair_result()
+    result = folder.result()
+    if not _is_over(result, [key for key in changes if not is_under(key, "diagnostics")]):
+        return
+    with capture_noise():
+        if code is None:  # A rerun takes an earlier run's code, whatever is here now.
+            require_same_inputs(folder, [config], [folder])
+        # Otherwise it is built again, which compares the data.
+        if _is_over(result, changes) and not _needs_model(folder, result):
+            require_same_data(folder, config, code)
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
@@ -201,6 +227,7 @@ def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["B
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_trainable()
+    _require_imported_as_written(config)
     config.require_secrets()
     check_data_early(config.settings)
     with cluster.local_workers(config, code) as config:
@@ -212,6 +239,17 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
             config, is_at_start=is_at_start, folder=folder.path if folder else None
         ) as built:
             yield built
+
+
+def _require_imported_as_written(config: Config) -> None:
+    """A run must store the code that it trains."""
+    with tempfile.TemporaryDirectory() as scratch:
+        user_code.snapshot(config.tree, Path(scratch))
+        if modules := list(user_code.edited_after_import(Path(scratch))):
+            raise ConfigError(
+                f"{', '.join(modules)} was edited after it was imported, so the run would store "
+                "other code than it trains. Reload it with importlib.reload, or restart Python."
+            )
 
 
 def _train(
@@ -230,13 +268,7 @@ def _train(
     is_replaced = current_code and folder.replace_code(built.config)
     if is_replaced or folder.has_other_modules(built.config):
         session.inexact_because.append("the code has changed")
-    for module in user_code.edited_after_import(folder.code):
-        warn(
-            f"{module} was edited after it was imported, so the run stores other code than it "
-            "trains, and cannot be resumed exactly. Reload the module, or restart Python."
-        )
-        folder.update(exact=False)
-    with around.recording(folder, folder.result().id):
+    with around.recording(folder, folder.result().id), recording_inputs(folder, [built.config]):
         say_header(built)
         result = session.run(signals)
     say_ending(folder, result, time.monotonic() - started)

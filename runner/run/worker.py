@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -14,14 +15,14 @@ from runner.run.build import build, ready
 from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
-from runner.run.jobs import Check, Declined, Done, Evaluated, Train
+from runner.run.jobs import Check, Declined, Done, Evaluated, Train, record_warning
 from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.requests import Requests
 from runner.run.session import Session
 from runner.run.warm import WorkerProcess
 from runner.store.folder import LOG, Folder
 from runner.utils import from_python, user_code
-from runner.utils.terminal import capture_everything
+from runner.utils.terminal import capture_everything, forwarding_warnings
 
 
 def serve(parent: Connection, passed: bytes) -> None:
@@ -70,6 +71,7 @@ def _train(
         Signals() as signals,
         folder.held(),
         capture_everything(folder.path / LOG),
+        forwarding_warnings(partial(record_warning, folder.path)),
         recording_failure(folder),
         _with_code(folder.code, passed),
         local_workers(folder.config(), folder.code) as config,
@@ -107,8 +109,10 @@ def _as_checked(job: Check) -> Config:
 
 def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
     config = _as_checked(job)
+    warnings: list[str] = []  # A trial that reuses this data or engine does not repeat them.
     try:
         with (
+            forwarding_warnings(warnings.append),
             _with_code(job.code, passed),
             translate_memory_errors(config.settings, is_training=False),
         ):
@@ -126,5 +130,5 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
         structure=structure.digest if structure else None,
         data_digest=built.trainer.source.digest,
         data_pins=built.config.settings.pinned.data,
-        warnings=tuple(source_extras(built.trainer.source).warnings),
+        warnings=(*warnings, *source_extras(built.trainer.source).warnings),
     )

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ def batches(raw: Any, signature: Signature, warn: Warn) -> Iterator[Inputs]:
             values = _ENDING_OF[kind](content, signature, file)
             yield Inputs(values[None].astype(signature.inputs["dtype"]), _names([file]))
     else:
-        _require_takes_images(signature, warn)
+        _require_takes_images(signature)
         for start in range(0, len(files), rows):
             yield _images(files[start : start + rows], signature, warn)
 
@@ -117,18 +118,26 @@ def _names(files: Sequence[File]) -> pd.DataFrame:
     return pd.DataFrame(names, range(len(files)), dtype=object)
 
 
-def _require_takes_images(signature: Signature, warn: Warn) -> None:
+def with_raw_pixels(signature: Signature) -> Signature:
+    """The signature of a model whose user says that its arrays were pixels from 0 to 255."""
+    encoding = signature.encoding | {"raw_pixels": True}
+    if signature.views:
+        encoding["views"] = [vars(with_raw_pixels(view)) for view in signature.views]
+    return replace(signature, encoding=encoding)
+
+
+def _require_takes_images(signature: Signature) -> None:
     shape, encoding = signature.input_shape, signature.encoding
-    is_unknown = encoding["kind"] == "arrays" and not _is_of_pixels(signature)
-    if len(shape) != 3 or shape[2] not in (1, 3) or (is_unknown and "rescales" not in encoding):
+    problem = (
+        f"This model takes arrays of shape {shape}, scaled as its training data was. Give a "
+        ".npy or .npz file."
+    )
+    if len(shape) != 3 or shape[2] not in (1, 3):
+        raise DataError(problem)
+    if encoding["kind"] == "arrays" and not (_is_of_pixels(signature) or "raw_pixels" in encoding):
         raise DataError(
-            f"This model takes arrays of shape {shape}, scaled as its training data was. Give a "
-            ".npy or .npz file."
-        )
-    if is_unknown:
-        warn(
-            "the images are resized, and given as pixels from 0 to 255, which is what the model's "
-            "Rescaling layer expects. If your data function does more to them, give arrays instead."
+            f"{problem} If that data was resized images, with pixels from 0 to 255 and nothing "
+            "else done to them, add --raw-pixels (in Python, raw_pixels=True)."
         )
 
 

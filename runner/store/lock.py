@@ -26,7 +26,7 @@ class RunLock:
     def __init__(self, folder: Path) -> None:
         self._descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + _WAIT_SECONDS
-        while _beats_elsewhere(folder) or not _try_lock(self._descriptor, fcntl.LOCK_EX):
+        while host_elsewhere(folder) or not _try_lock(self._descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 os.close(self._descriptor)
                 owner = _owner(folder)
@@ -61,7 +61,7 @@ def is_held(folder: Path) -> bool:
     """Whether a live process holds the folder. Nothing is written."""
     try:
         with (folder / _LOCK).open("rb") as file:
-            return _beats_elsewhere(folder) or not _try_lock(file.fileno(), fcntl.LOCK_SH)
+            return bool(host_elsewhere(folder)) or not _try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
@@ -81,7 +81,8 @@ def _owner(folder: Path) -> dict[str, object]:
         return {}
 
 
-def _beats_elsewhere(folder: Path) -> bool:
-    if _owner(folder).get("host") in (None, socket.gethostname()):
-        return False
-    return time.time() - (folder / _LOCK).stat().st_mtime < _STALLED_SECONDS
+def host_elsewhere(folder: Path) -> str | None:
+    """The other host that holds the folder, if its heartbeat is recent."""
+    if (host := _owner(folder).get("host")) in (None, socket.gethostname()):
+        return None
+    return str(host) if time.time() - (folder / _LOCK).stat().st_mtime < _STALLED_SECONDS else None

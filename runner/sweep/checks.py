@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -172,7 +173,8 @@ def check_builds(
                 routes.learn(point, done.structure)
             if done.data_digest:
                 passed |= aspects
-                found[data_key(config)] = done
+                earlier = found.get(key := data_key(config), Done()).warnings
+                found[key] = replace(done, warnings=(*earlier, *done.warnings))
     return built, found
 
 

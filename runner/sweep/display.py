@@ -1,7 +1,7 @@
 """A live table of a sweep on a terminal, and a line for each trial anywhere else."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Self
 
 from rich.console import Group
@@ -10,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from runner.core.status import Status
+from runner.run.jobs import read_warnings
 from runner.store import journal
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, TrialTable
@@ -22,8 +23,10 @@ _JOURNAL_TAIL_BYTES = 4096
 
 
 class SweepDisplay:
-    def __init__(self, table: TrialTable, total: int | None) -> None:
-        self._table, self._total = table, total
+    def __init__(
+        self, table: TrialTable, total: int | None, warn_once: Callable[[Iterable[str]], None]
+    ) -> None:
+        self._table, self._total, self._warn_once = table, total, warn_once
         self._at_rest = {trial for trial in table.trials if trial.is_at_rest}
         self._done = self._done_before = len(self._at_rest)
         self._started = time.monotonic()
@@ -38,6 +41,9 @@ class SweepDisplay:
     def __exit__(self, *exception: object) -> None:
         self._live.stop()
 
+    def show_warnings(self, trial: Trial) -> None:
+        self._warn_once(read_warnings(trial.folder.path))
+
     def note(self, trial: Trial) -> None:
         if trial.is_at_rest:  # One that is promoted comes to rest again.
             self._at_rest.add(trial)
@@ -49,7 +55,9 @@ class SweepDisplay:
         line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
         (log if console.is_terminal and trial.status is not Status.FAILED else say)(line)
 
-    def refresh(self, running: Iterable[Trial]) -> None:
+    def refresh(self, running: Collection[Trial]) -> None:
+        for trial in running:
+            self.show_warnings(trial)
         now = time.monotonic()
         if console.is_terminal and now - self._drawn >= _SECONDS_BETWEEN_FRAMES:
             self._drawn = now

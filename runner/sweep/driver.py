@@ -13,9 +13,11 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.given import require_same_given, used_in
 from runner.config.overrides import Override, key_of, merged_words, parse_overrides
-from runner.config.resuming import changed_keys
+from runner.config.resuming import LENGTHS, changed_keys
 from runner.core.signals import Signals
-from runner.errors import ConfigError
+from runner.errors import ConfigError, DataError
+from runner.run.announcements import say_edited
+from runner.run.staleness import begin_inputs, recording_inputs, require_same_inputs, stale_error
 from runner.run.surroundings import Surroundings, surroundings
 from runner.run.takeover import looking_for
 from runner.store.folder import SweepFolder, folder_at
@@ -45,7 +47,9 @@ def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) ->
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
         is_current = user_code.is_bypassed(folder.code)
-        return resume(folder, composer, words, current_code=is_current, print_id=print_id)
+        return resume(
+            folder, composer, words, current_code=is_current, print_id=print_id, is_repeat=True
+        )
     return _start(preflight, words, code=None, print_id=print_id)
 
 
@@ -96,6 +100,8 @@ def _start(
             write_plan(draft, preflight.plan)
             with user_code.importable(code):
                 draft.keep_source(*configs)
+            if is_named:
+                begin_inputs(draft, _configs(preflight))
 
         with (
             Signals() as signals,
@@ -113,7 +119,9 @@ def resume(
     retry_failed: bool = False,
     current_code: bool = False,
     print_id: bool = True,
+    is_repeat: bool = False,
 ) -> SweepFolder | None:
+    """`is_repeat` is for the sweep's own command, which names the code and data as they are now."""
     preflight = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
     for number in folder.trial_numbers()[:1]:
         used = used_in(folder.trial(number).config().tree)
@@ -128,12 +136,23 @@ def resume(
         _dry_run(preflight, code, trial_table)
         return None
     started = time.monotonic()
+    is_over = is_repeat and _is_over(folder, preflight, trial_table)
+    if is_over:
+        trials = [trial.folder for trial in trial_table.trials]
+        require_same_inputs(folder, _configs(preflight), trials)
+    elif not current_code:
+        say_edited(user_code.edited_since(preflight.config.tree, folder.code))
     with (
         surroundings(preflight.config.settings, print_id=print_id) as around,
         _launchers(preflight, folder.path) as (pool, launcher),
         folder.held(),
     ):
-        preflight, configs = _checked(preflight, pool, launcher, code)
+        try:
+            preflight, configs = _checked(preflight, pool, launcher, code)
+        except DataError as error:
+            if is_over:
+                raise stale_error(folder, str(error)) from error
+            raise
         around.follower.require_not_elsewhere(folder)
         with Signals() as signals:
             with user_code.importable(code):
@@ -160,6 +179,22 @@ def resume(
                 retry_failed=retry_failed,
             )
     return folder
+
+
+def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bool:
+    """Whether the sweep has finished, and is not given more trials or longer ones."""
+    for point in preflight.points if preflight.is_grid else ():
+        table.candidate_at(point)
+    total, before = preflight.trials_with(len(table.candidates)), folder.config()
+    # A search whose space ran out has fewer trials than it was asked for.
+    is_widened = total is None or total > max(len(table.trials), folder.result().steps or 0)
+    is_longer = any(before.value(key) != preflight.config.value(key) for key in LENGTHS)
+    return folder.result().status.is_success and not (is_widened or is_longer)
+
+
+def _configs(preflight: Preflight) -> list[Config]:
+    plan = preflight.plan
+    return [plan.trial_config(point, plan.repeats[0]) for point in preflight.points]
 
 
 def _path_of(preflight: Preflight) -> Path:
@@ -228,7 +263,7 @@ def _run(
 ) -> None:
     """Run the trials, and write and print the sweep's results."""
     settings = preflight.config.settings
-    with around.recording(folder, folder.ref):
+    with around.recording(folder, folder.ref), recording_inputs(folder, _configs(preflight)):
         trial_table = TrialTable(folder, preflight.plan, settings.objective.all)
         stop = run_trials(
             folder, preflight, trial_table, launcher, signals, retry_failed=retry_failed

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from runner.sweep.routing import Routes, shapes_the_graph
 from runner.sweep.shares import Shares, listed_gpus, share_machine, usable_gpus
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.utils import user_code
+from runner.utils.redaction import redact_message
 from runner.utils.terminal import warn
 
 MOST_TRIALS = 100_000
@@ -87,6 +88,7 @@ class Preflight:
     gpus: list[str] | None = None
     """Those that the trials can use, once that has been checked."""
     routes: Routes = field(default_factory=Routes)
+    warned: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, plan: Plan) -> "Preflight":
@@ -180,8 +182,7 @@ class Preflight:
         )
         if problems:
             raise problems.error()
-        for warning in dict.fromkeys(text for done in found.values() for text in done.warnings):
-            warn(warning)
+        self.warn_once(text for done in found.values() for text in done.warnings)
         digests = {key: done.data_digest for key, done in found.items() if done.data_digest}
         pins = {key: done.data_pins for key, done in found.items() if done.data_pins}
         plan = replace(
@@ -193,6 +194,13 @@ class Preflight:
         checked = replace(self, plan=plan, gpus=gpus)
         pool.resize(checked.shares.workers, checked.shares.gpus)
         return checked, built
+
+    def warn_once(self, warnings: Iterable[str]) -> None:
+        """Show those warnings of a check or a trial that this sweep has not shown yet."""
+        for warning in map(redact_message, warnings):
+            if warning not in self.warned:
+                self.warned.add(warning)
+                warn(warning)
 
     def _references(self) -> dict[str, str]:
         """What each REF among the settings means now, before `last` is this sweep."""

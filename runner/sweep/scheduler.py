@@ -159,6 +159,7 @@ class Scheduler:
         self._running[job.folder] = trial
 
     def _record_end(self, trial: Trial, answer: Done | Died) -> None:
+        self.display.show_warnings(trial)
         was_only_tested, earlier = trial.status.is_success, Stop(trial.reason, trial.status)
         if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
             # It is no fault of this trial's, and every later one would fail in the same way.
@@ -252,7 +253,7 @@ def run_trials(
     _say_header(preflight, table, total)
     folder.begin(steps=total)
     pruner = _pruner(table, settings)
-    with SweepDisplay(table, total) as display:
+    with SweepDisplay(table, total, preflight.warn_once) as display:
         scheduler = Scheduler(
             settings,
             table,

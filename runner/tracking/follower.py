@@ -18,9 +18,10 @@ from typing import Any
 
 from runner.config.settings import Settings, TrackingSettings
 from runner.core.status import Status
-from runner.errors import ConfigError, TrialrunError
-from runner.store.folder import Folder
+from runner.errors import ConfigError, TemporaryError, TrialrunError
+from runner.store.folder import Folder, folder_at
 from runner.store.home import DATABASE, Home, typed_command
+from runner.store.lock import host_elsewhere
 from runner.tracking.address import UI_PORT, Address
 from runner.utils.environment import python_command
 from runner.utils.terminal import say, say_rows, warn
@@ -57,8 +58,10 @@ class Follower:
         except ConfigError:
             raise
         except TrialrunError as error:
-            warn(f"{error} So this starts as a new run, even if MLflow has an unfinished one.")
-            return []
+            raise TemporaryError(
+                f"{error} It may have an unfinished run with this id, so nothing was started. Try "
+                "again, or start without the server with tracking.mode=offline."
+            ) from error
 
     def fetch_snapshot(self, path: Path, run_id: str, into: Path) -> None:
         self._download("snapshot", path, run_id, into)
@@ -74,7 +77,7 @@ class Follower:
         except ConfigError:
             raise
         except TrialrunError as error:  # A new run would repeat the work that is there.
-            raise TrialrunError(
+            raise TemporaryError(
                 f"The unfinished MLflow run {run_id} has this id, but could not be fetched. "
                 f"{error} Try again, or choose another id."
             ) from error
@@ -93,6 +96,13 @@ class Follower:
 
     def follow(self, folder: Folder) -> None:
         self._folder = folder
+        # The folder is held by now, so of two hosts that start at once, one sees the other.
+        if self._answers and (host := _other_host_on_sqlite(folder, self._uri)):
+            warn(
+                f"{host} is running in this home too, and its SQLite store works from only one "
+                "host at a time. So this run is offline. For several hosts, use a tracking server."
+            )
+            self._requests = self._answers = None
         self._send("follow", path=str(folder.path))
 
     def finish(self) -> None:
@@ -150,6 +160,20 @@ class Follower:
                 is_refusal = message["exit_code"] == ConfigError.exit_code
                 raise (ConfigError if is_refusal else TrialrunError)(message["problem"])
         raise TimeoutError
+
+
+def _other_host_on_sqlite(folder: Folder, uri: str | None) -> str | None:
+    """Another host that holds a run with the same SQLite store, whose locks may not reach it."""
+    with suppress(TrialrunError):
+        if not (file := Address.of(folder, uri).sqlite_file):
+            return None
+        for path in Home.of(folder).path.glob("*/*"):
+            if (host := host_elsewhere(path)) and (other := folder_at(path)):
+                theirs = Address.of(other).sqlite_file
+                is_live = other.config().value("tracking.mode") == "live"
+                if is_live and theirs and theirs.resolve() == file.resolve():
+                    return host
+    return None
 
 
 def _say_link(address: Address, view: str) -> None:

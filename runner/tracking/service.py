@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from runner.errors import TrialrunError
+from mlflow.exceptions import MlflowException
+
+from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import Folder, SweepFolder, folder_at
 from runner.tracking import fetch
 from runner.tracking.address import Address
@@ -45,8 +47,14 @@ class Service:
                 self._tell(to=name, problem=str(error), exit_code=error.exit_code)
 
     def _find(self, uri: str, path: str, user: str) -> list[str]:
-        with self._server(uri, Path(path)) as mirror:
-            return fetch.find_unfinished(mirror, Path(path), user, self._say)
+        try:
+            with self._server(uri, Path(path)) as mirror:
+                return fetch.find_unfinished(mirror, Path(path), user, self._say)
+        except TrialrunError as error:
+            cause = error.__cause__
+            if isinstance(cause, MlflowException) and cause.get_http_status_code() in (401, 403):
+                raise ConfigError(*error.args) from error  # Trying again would not help.
+            raise
 
     def _snapshot(self, uri: str, path: str, run_id: str, into: str) -> None:
         with self._server(uri, Path(path)) as mirror:

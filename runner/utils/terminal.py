@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -98,6 +98,7 @@ _logger = logging.getLogger("trialrun")
 _logger.setLevel(logging.INFO)
 _logger.propagate = False
 _logger.addHandler(logging.NullHandler())
+_warning_listeners: list[Callable[[str], None]] = []
 
 
 def say(message: str, style: str = "") -> None:
@@ -112,6 +113,18 @@ def say(message: str, style: str = "") -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", "yellow")
+    for listener in _warning_listeners:
+        listener(redact_message(message))
+
+
+@contextmanager
+def forwarding_warnings(listener: Callable[[str], None]) -> Iterator[None]:
+    """Also pass each warning to `listener`. It is for a worker, which has no screen."""
+    _warning_listeners.append(listener)
+    try:
+        yield
+    finally:
+        _warning_listeners.remove(listener)
 
 
 def log(message: str) -> None:

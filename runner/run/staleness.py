@@ -1,0 +1,213 @@
+"""Checking that a finished run or sweep still matches the code and data that its command names.
+
+The code is compared with the stored copy, and the data with its pinned digest. For what neither
+covers (starting weights, large files, a streamed pipeline's files), the folder has `inputs.json`.
+"""
+
+import ast
+import glob
+import hashlib
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from runner.artifacts.references import InRun, located
+from runner.config.config import Config
+from runner.config.settings import REFERENCES
+from runner.config.tree import flatten
+from runner.errors import ConfigError, TrialrunError
+from runner.run.early_data import check_data_early
+from runner.run.exactness import environment_digest
+from runner.serving.files import files_in
+from runner.store.folder import Folder
+from runner.utils import from_python, user_code, user_files
+from runner.utils.downloads import file_sha256
+from runner.utils.importing import import_tensorflow
+from runner.utils.redaction import redact
+
+_INPUTS = "inputs.json"
+_MOST_NESTED = 3
+
+Digests = dict[str, str | None]
+"""By a path or a setting. None marks a path that the run writes to, and so is no input."""
+
+
+def stale_error(folder: Folder, change: str) -> ConfigError:
+    return ConfigError(
+        f"{folder.ref} has already ended, and its result is out of date: {change.rstrip('.')}. "
+        f"To train again, choose another id. To see the old result: trialrun show {folder.ref}"
+    )
+
+
+def require_same_inputs(folder: Folder, configs: Sequence[Config], runs: Sequence[Folder]) -> None:
+    """Raise if the code, a file that it reads or the starting weights have changed.
+
+    `runs` are the folder itself, or a sweep's trials.
+    """
+    recorded, result = _recorded(folder), folder.result()
+    changed = [
+        "what was passed from Python" if name == f"{from_python.MODULE}.py" else name
+        for name in user_code.edited_since([config.tree for config in configs], folder.code)
+        # Such as a callback's log. Without a record, only its time tells that the run wrote it.
+        if recorded.get(name, "") is not None
+        and (recorded or not _is_written(name, result.created, result.updated))
+    ]
+    present = _weights_digests(configs)
+    for name, digest in recorded.items():
+        if digest and digest != _present_digest(name, present, digest):
+            changed.append(name)
+    if user_code.is_named_in([config.tree for config in configs]):
+        changed += _changed_packages(folder, runs)
+    for config in (run.config() for run in runs[:1]):
+        if config.settings.pinned.environment not in (None, environment_digest(config)):
+            changed.append("a setting that comes from the environment")
+    if names := list(dict.fromkeys(changed)):
+        verb = "has" if len(names) == 1 else "have"
+        raise stale_error(folder, f"{', '.join(names)} {verb} changed")
+
+
+def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
+    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
+    settings = config.settings
+    if not settings.pinned.data_digest:
+        return
+    try:
+        if not (digest := check_data_early(settings)):
+            import_tensorflow()
+            from runner.factory.parts import context_of, open_source
+
+            with user_code.importable(code or _unless_present(folder.code, config)):
+                context = context_of(settings, settings.pinned.data)
+                digest = open_source(settings.data, context).digest
+    except TrialrunError as error:
+        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
+    if digest != settings.pinned.data_digest:
+        paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
+        source = ", ".join(paths) or settings.data.target
+        raise stale_error(folder, f"the data from {source} has changed")
+
+
+def _unless_present(stored: Path, config: Config) -> Path | None:
+    """The user's own data module comes first, since it may read any file that lies beside it."""
+    module = config.settings.data.target.partition(".")[0]
+    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored
+
+
+def _changed_packages(folder: Folder, runs: Sequence[Folder]) -> Iterator[str]:
+    """The installed modules that a `_target_` names, of which a run keeps only a digest."""
+    kept = {entry.stem for entry in folder.code.glob("*")}
+    for module, digest in {item for run in runs for item in run.provenance().modules.items()}:
+        if module.partition(".")[0] not in kept:
+            with suppress(ImportError):
+                importlib.import_module(module)
+                now = user_code.installed_digests({"_target_": f"{module}._"})
+                if now.get(module, digest) != digest:
+                    yield module
+
+
+def begin_inputs(folder: Folder, configs: Sequence[Config]) -> None:
+    """Start the record. Digests take time, so only a run that was given its `id` has one."""
+    folder.write_checksummed(_INPUTS, json.dumps(_weights_digests(configs)))
+
+
+@contextmanager
+def recording_inputs(folder: Folder, configs: Sequence[Config]) -> Iterator[None]:
+    """Enter around training. Only afterwards is it known which files the code wrote itself."""
+    started = time.time()
+    yield
+    if not (folder.path / _INPUTS).exists():
+        return
+    recorded = _recorded(folder)
+    kept = [str(file.relative_to(folder.code)) for file in user_files.kept_in(folder.code)]
+    named = set() if not folder.result().status.is_final else _named_paths(folder, configs)
+    for name in [*kept, *sorted(named)]:
+        if _is_written(name, started, time.time()):
+            recorded[name] = None
+        elif name in named and name not in recorded:
+            recorded[name] = _digest(name)
+    folder.write_checksummed(_INPUTS, json.dumps(recorded))
+
+
+def _present_digest(name: str, weights: Digests, recorded: str) -> str | None:
+    """What is gone cannot be compared. If the data needs it, opening the data says so."""
+    return weights.get(name) or (_digest(name) if _files(name) else recorded)
+
+
+def _recorded(folder: Folder) -> Digests:
+    with suppress(TrialrunError), folder.reading(_INPUTS) as text:
+        return dict(json.loads(text))
+    return {}
+
+
+def _weights_digests(configs: Sequence[Config]) -> Digests:
+    """Of the teachers and the starting weights that can be found."""
+    named = {(key, config.value(key)): config for config in configs for key in REFERENCES}
+    digests: Digests = {}
+    for (key, ref), config in named.items():
+        with suppress(TrialrunError):
+            if ref:
+                found, name = located(config.settings, key), redact(f"{key}={ref}")
+                if isinstance(found, InRun):
+                    digests[name] = found.folder.result().weights_sha256
+                else:
+                    digests[name] = _digest(str(found))
+    return digests
+
+
+def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
+    """The paths that the user's code and its arguments name, and that nothing else covers."""
+    texts: set[str] = set()
+    for module in folder.code.rglob("*.py"):
+        with suppress(SyntaxError, ValueError):
+            texts.update(user_files.paths_in(ast.parse(module.read_bytes())))
+    for config in configs:
+        for part in (config.settings.data, config.settings.model, config.settings.task):
+            if not user_code.is_stock(part.target):
+                for value in flatten(part.arguments).values():
+                    texts.update(map(str, value if isinstance(value, list) else [value]))
+    texts = {text for text in texts if text.isprintable() and text.strip("./*")}
+    # A streamed pipeline's digest covers only a sample. Any other data's covers all of it.
+    if not any((config.settings.pinned.data or {}).get("live") for config in configs):
+        files = filter(os.path.isfile, texts)
+        return {file for file in files if os.path.getsize(file) > user_files.LARGEST_FILE}
+    around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents}
+    return {
+        path
+        for text in texts
+        for path in _narrowed(text, texts, _MOST_NESTED)
+        if Path(path).resolve() not in around and _files(path)
+    }
+
+
+def _narrowed(path: str, texts: set[str], depth: int) -> list[str]:
+    """For a folder, what the code names in it, as in `Path("/data") / "cats"`, or else itself."""
+    entries = texts.intersection(os.listdir(path)) if depth and os.path.isdir(path) else ()
+    inside = (_narrowed(os.path.join(path, entry), texts, depth - 1) for entry in entries)
+    return [found for paths in inside for found in paths] or [path]
+
+
+def _files(path: str) -> list[Path]:
+    """The files that a path or a pattern names, without hidden ones."""
+    is_pattern = "*" in path and "/" in path.strip("/") and not path.startswith(("/*", "*"))
+    matches = map(Path, sorted(glob.glob(path, recursive=True)) if is_pattern else [path])
+    files = (file for at in matches for file in (files_in(at) if os.path.isdir(at) else [at]))
+    return [file for file in files if os.path.isfile(file) and not file.name.startswith(".")]
+
+
+def _digest(path: str) -> str:
+    digest = hashlib.sha256()
+    for file in _files(path):
+        with suppress(OSError):
+            digest.update(os.fsencode(os.path.relpath(file, path)) + file_sha256(file).encode())
+    return digest.hexdigest()
+
+
+def _is_written(path: str, start: float, end: float) -> bool:
+    is_code = path.endswith(".py")
+    return not is_code and any(start <= file.stat().st_mtime <= end for file in _files(path))
