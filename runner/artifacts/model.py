@@ -35,15 +35,22 @@ class Model:
         return self._trained.model
 
     @leaving_no_trace()
-    def predict(self, data: Any, *, keep: Sequence[str] = ()) -> "pandas.DataFrame":
-        """Predict from a data frame, arrays by name or in order, a list of texts, or a path."""
+    def predict(
+        self, data: Any, *, keep: Sequence[str] = (), raw_pixels: bool = False
+    ) -> "pandas.DataFrame":
+        """Predict from a data frame, arrays by name or in order, a list of texts, or a path.
+
+        `raw_pixels` is `--raw-pixels`: it lets a model that was trained on arrays take image files.
+        """
         import pandas
 
+        from runner.serving.examples import with_raw_pixels
         from runner.serving.predicting import predict
 
         trained, kept = self._trained, [keep] if isinstance(keep, str) else keep
+        signature = with_raw_pixels(trained.signature) if raw_pixels else trained.signature
         with self._with_code():
-            frames = list(predict(trained.network, trained.signature, data, kept, warnings.warn))
+            frames = list(predict(trained.network, signature, data, kept, warnings.warn))
         whole = pandas.concat(frames, ignore_index=True)
         has_index = isinstance(data, pandas.DataFrame | pandas.Series) and len(data) == len(whole)
         has_index &= trained.signature.encoding["kind"] != "series"  # Its rows are new times.

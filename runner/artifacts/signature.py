@@ -15,7 +15,6 @@ from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
 from runner.nn.keras_internals import overrides
-from runner.nn.raw_inputs import rescales_pixels
 from runner.serving.signature import FORMAT, NEWEST_FORMAT, Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
@@ -33,8 +32,6 @@ def signature_of(
     """`outputs` are those of an earlier signature of the same structure, which saves a trace."""
     spec, tree = source.spec, config.tree
     encoding = source_extras(source).encoding or {"kind": "tensors"}
-    if model and encoding["kind"] == "arrays" and encoding["scale"] == 1 and rescales_pixels(model):
-        encoding = encoding | {"rescales": True}
     decoding = task_extras(task).decoding if task else {"kind": "outputs"}
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],

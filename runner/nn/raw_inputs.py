@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from runner.core.batch import Nested, flatten
@@ -23,12 +22,6 @@ _TAKING_RAW = (
     keras.layers.Hashing,
 )
 _SHAPE_OPS = ("Shape", "Size", "Rank")
-
-
-def rescales_pixels(model: keras.Model) -> bool:
-    """Whether a layer maps 0 to 255 onto 0 to 1, or onto -1 to 1."""
-    scales = (one.scale for one in all_layers(model) if isinstance(one, keras.layers.Rescaling))
-    return any(np.allclose(scale, usual) for scale in scales for usual in (1 / 255, 2 / 255))
 
 
 def raw_inputs(model: keras.Model, spec: Spec) -> frozenset[str]:

@@ -9,6 +9,8 @@ from runner.core.spec import TargetKind
 
 # These need no TensorFlow, and cache what they read, so that opening them again is quick.
 _SOURCES = ("runner.data.csv.csv", "runner.data.series.series")
+# These need none either, but would be read twice by a run that trains.
+_UNCACHED_SOURCES = ("runner.data.digits.digits", "runner.data.fashion_mnist.fashion_mnist")
 # The `target` of each of these tasks, which takes TensorFlow to look up.
 _WANTED: dict[str, TargetKind | None] = {
     "runner.tasks.auto.auto": None,
@@ -20,9 +22,16 @@ _WANTED: dict[str, TargetKind | None] = {
 
 
 def check_data_early(settings: Settings) -> str | None:
-    """The data's digest, if it is of a kind that can be opened now."""
+    """The data's digest, if it is of a kind that can be opened now, and quickly again."""
+    return early_digest(settings) if settings.data.target in _SOURCES else None
+
+
+def early_digest(settings: Settings) -> str | None:
+    """The data's digest, if it can be had without TensorFlow."""
     data, task, pinned = settings.data, settings.task.target, settings.pinned
-    if data.target not in _SOURCES or task not in _WANTED:
+    is_adjusted = {"scale", "augment", "live", "steps_per_epoch"} & data.arguments.keys()
+    is_plain = data.target in _UNCACHED_SOURCES and not is_adjusted
+    if not (data.target in _SOURCES or is_plain) or task not in _WANTED:
         return None
     paths = (value for key, value in data.arguments.items() if key.endswith("path"))
     if not any(Path(path).is_fifo() for path in paths if isinstance(path, str)):  # Read only once.

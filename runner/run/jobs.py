@@ -16,8 +16,10 @@ _WARNINGS = "warnings.jsonl"
 
 
 def record_warning(folder: Path, message: str) -> None:
-    with suppress(OSError), (folder / _WARNINGS).open("a") as file:
-        file.write(json.dumps(message) + "\n")
+    with suppress(OSError):
+        (folder / _WARNINGS).touch(0o600)  # They can quote the data.
+        with (folder / _WARNINGS).open("a") as file:
+            file.write(json.dumps(message) + "\n")
 
 
 def read_warnings(folder: Path) -> list[str]:

@@ -3,7 +3,6 @@
 TensorFlow is imported late, after every check that can do without it.
 """
 
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -77,7 +76,7 @@ def start(
     if cluster.is_non_chief(config):
         return None, _run_non_chief(config, code)
     home.require_writable(name)
-    require_exportable(settings.train)
+    require_exportable(config)
 
     def fill(draft: Folder) -> None:
         if fetched:
@@ -107,7 +106,7 @@ def resume(
     if cluster.is_non_chief(config):
         result = folder.result()
         return result if _is_over(result, changes) else _run_non_chief(config, code)
-    require_exportable(config.settings.train)
+    require_exportable(config)
     folder.repair_result()
     quiet = not config.settings.debugs("eager")
     edited = [] if current_code else user_code.edited_since(config.tree, folder.code)
@@ -227,7 +226,6 @@ def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["B
 @contextmanager
 def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_trainable()
-    _require_imported_as_written(config)
     config.require_secrets()
     check_data_early(config.settings)
     with cluster.local_workers(config, code) as config:
@@ -239,17 +237,6 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
             config, is_at_start=is_at_start, folder=folder.path if folder else None
         ) as built:
             yield built
-
-
-def _require_imported_as_written(config: Config) -> None:
-    """A run must store the code that it trains."""
-    with tempfile.TemporaryDirectory() as scratch:
-        user_code.snapshot(config.tree, Path(scratch))
-        if modules := list(user_code.edited_after_import(Path(scratch))):
-            raise ConfigError(
-                f"{', '.join(modules)} was edited after it was imported, so the run would store "
-                "other code than it trains. Reload it with importlib.reload, or restart Python."
-            )
 
 
 def _train(

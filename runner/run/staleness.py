@@ -22,11 +22,11 @@ from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.config.tree import flatten
 from runner.errors import ConfigError, TrialrunError
-from runner.run.early_data import check_data_early
+from runner.run.early_data import early_digest
 from runner.run.exactness import environment_digest
 from runner.serving.files import files_in
 from runner.store.folder import Folder
-from runner.utils import from_python, user_code, user_files
+from runner.utils import user_code, user_files
 from runner.utils.downloads import file_sha256
 from runner.utils.importing import import_tensorflow
 from runner.utils.redaction import redact
@@ -52,7 +52,7 @@ def require_same_inputs(folder: Folder, configs: Sequence[Config], runs: Sequenc
     """
     recorded, result = _recorded(folder), folder.result()
     changed = [
-        "what was passed from Python" if name == f"{from_python.MODULE}.py" else name
+        name
         for name in user_code.edited_since([config.tree for config in configs], folder.code)
         # Such as a callback's log. Without a record, only its time tells that the run wrote it.
         if recorded.get(name, "") is not None
@@ -78,7 +78,7 @@ def require_same_data(folder: Folder, config: Config, code: Path | None) -> None
     if not settings.pinned.data_digest:
         return
     try:
-        if not (digest := check_data_early(settings)):
+        if not (digest := early_digest(settings)):
             import_tensorflow()
             from runner.factory.parts import context_of, open_source
 
@@ -173,7 +173,7 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
                     texts.update(map(str, value if isinstance(value, list) else [value]))
     texts = {text for text in texts if text.isprintable() and text.strip("./*")}
     # A streamed pipeline's digest covers only a sample. Any other data's covers all of it.
-    if not any((config.settings.pinned.data or {}).get("live") for config in configs):
+    if not any("why_live" in (config.settings.pinned.data or {}) for config in configs):
         files = filter(os.path.isfile, texts)
         return {file for file in files if os.path.getsize(file) > user_files.LARGEST_FILE}
     around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents}

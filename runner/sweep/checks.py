@@ -11,9 +11,10 @@ from typing import Any
 from runner.artifacts.formats import require_exportable
 from runner.config.config import Config
 from runner.config.marks import CheckedWith, Mark
-from runner.config.settings import Settings, keys_with, marks_of_type
+from runner.config.settings import keys_with, marks_of_type
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
+from runner.run.cluster import require_trusted_network
 from runner.run.early_data import check_data_early
 from runner.run.jobs import Check, Done
 from runner.sweep.plan import Plan, data_key
@@ -92,6 +93,7 @@ def check_settings(
             for repeat in reversed(repeats):
                 config = plan.sweep_config(point, repeat)
             Config(redact_values(config.tree)).require_secrets()
+            require_trusted_network(config)
         except ConfigError as error:
             for message in error.problems:
                 problems.add(message, point)
@@ -100,8 +102,9 @@ def check_settings(
             yield point, config
 
 
-def check_sweep(plan: Plan, settings: Settings, problems: Problems) -> None:
-    require_exportable(settings.train)
+def check_sweep(plan: Plan, config: Config, problems: Problems) -> None:
+    require_exportable(config)
+    settings = config.settings
     folds = [repeat.fold for repeat in plan.repeats if repeat.fold is not None]
     if not set(folds) <= set(range(settings.data.arguments.get("folds") or 1)):
         problems.add("Each data.fold must be a whole number below data.folds. Set data.folds.", {})

@@ -35,7 +35,7 @@ from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.takeover import fetch_sweep
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
-from runner.utils import from_python, user_code
+from runner.utils import user_code
 from runner.utils.terminal import print_result, say, warn
 
 
@@ -223,8 +223,6 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
 @contextmanager
 def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
     """The pool that checks the trials, and the launcher that runs them, which may be that pool."""
-    if not preflight.plan.launcher.is_ours:
-        from_python.require_source(f"hydra/launcher={preflight.plan.launcher.name}")
     with ExitStack() as stack:
         launcher: Launcher
         launcher = pool = stack.enter_context(preflight.pool())

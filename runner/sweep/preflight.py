@@ -162,7 +162,7 @@ class Preflight:
         Returns a copy with the data's digests fixed, and configs that name all the user's code.
         """
         plan, problems = self.plan, Problems()
-        check_sweep(plan, self.config.settings, problems)
+        check_sweep(plan, self.config, problems)
         plan = replace(plan, references=self._references())
         gpus = listed_gpus(self.config.settings)
         if plan.launcher.is_ours:

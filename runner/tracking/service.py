@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,10 @@ class Service:
                 return fetch.find_unfinished(mirror, Path(path), user, self._say)
         except TrialrunError as error:
             cause = error.__cause__
-            if isinstance(cause, MlflowException) and cause.get_http_status_code() in (401, 403):
+            status = isinstance(cause, MlflowException) and cause.get_http_status_code()
+            if status == HTTPStatus.FORBIDDEN:  # Then no run in that experiment is this login's.
+                return []
+            if status == HTTPStatus.UNAUTHORIZED:
                 raise ConfigError(*error.args) from error  # Trying again would not help.
             raise
 

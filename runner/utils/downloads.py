@@ -20,7 +20,7 @@ from rich.progress import DownloadColumn, Progress
 
 from runner.errors import DataError
 from runner.utils.files import is_disk_full, replacing, write_text
-from runner.utils.terminal import console, say
+from runner.utils.terminal import console, say, warn
 
 _TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (0.5, 2)
@@ -70,8 +70,13 @@ def download(
     except (OSError, ValueError, http.client.HTTPException) as error:
         if isinstance(error, HTTPError) and error.code == HTTPStatus.NOT_MODIFIED:
             return
-        fix = f" To use the copy from before, name {file} instead." if file.exists() else ""
-        raise DataError(f"{url} could not be downloaded: {error}.{fix}") from error
+        if not file.exists() or _is_refusal(error):
+            raise DataError(f"{url} could not be downloaded: {error}.") from error
+        warn(f"{url} could not be checked for changes, so its earlier download is used: {error}.")
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, HTTPError) and error.code < 500 and error.code != 429
 
 
 def _fetch_with_retries(request: Request, file: Path) -> dict[str, str]:
@@ -79,8 +84,7 @@ def _fetch_with_retries(request: Request, file: Path) -> dict[str, str]:
         try:
             return _fetch(request, file)
         except (OSError, http.client.HTTPException) as error:
-            is_refusal = isinstance(error, HTTPError) and error.code < 500 and error.code != 429
-            if is_refusal or is_disk_full(error):
+            if _is_refusal(error) or is_disk_full(error):
                 raise
             say(f"Trying again, after: {error}")
             time.sleep(pause)

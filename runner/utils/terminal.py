@@ -194,6 +194,7 @@ class Capture:
         self._redirect()
 
     def move_to(self, path: Path) -> None:
+        path.touch(0o600)  # It can quote the data.
         earlier, self.file = self.file, self._stack.enter_context(path.open("ab", buffering=0))
         self._path = path
         self._stack.callback(self.scrub)

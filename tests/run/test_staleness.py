@@ -66,6 +66,7 @@ def write_streamed(project, seed):
 )
 def test_changed_data_is_refused_and_nothing_is_exported(project, write):
     words = (*write(project, 0), *QUIET, "id=nightly")
+    words += () if write is write_streamed else ("train.batch_size=8",)
     project(*words)
     write(project, 0)  # The same bytes, with a new time.
     assert "nothing left to train" in project(*words).err
@@ -96,7 +97,7 @@ def test_changed_code_and_its_files_are_named_but_not_what_it_writes(project, sw
     for name, text in (files | {"log.txt": "old", "where.txt": str(project.path)}).items():
         project.write(name, text)
     own = ("model=custom", "model._target_=own.model", "hooks.log._target_=own.hook")
-    words = (*sweep, *write_arrays(project, 0), *own, *QUIET, "id=nightly")
+    words = (*sweep, *write_arrays(project, 0), *own, *QUIET, "train.batch_size=8", "id=nightly")
     project(*words)
     project.write("log.txt", "another run's")
     project(*words)

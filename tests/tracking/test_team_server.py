@@ -71,8 +71,10 @@ def test_basic_auth(project, tmp_path_factory, empty_database):
         for name in ("alice", "bob"):
             AuthServiceClient(as_user("admin")).create_user(name, f"{name}s-password")
         client, env = MlflowClient(as_user("admin")), {"MLFLOW_TRACKING_URI": server.uri}
-        done = project(*QUICK, "id=auth", "train.stop_at=30", "tracking.register=served", env=env)
+        words = (*QUICK, "id=auth", "train.stop_at=30", "tracking.register=served")
+        done = project(*words, env=env, code=2)
         assert "valid login (error 401). Set $MLFLOW_TRACKING_USERNAME" in done.err
+        project(*words, "tracking.mode=offline", env=env)
         env |= {"MLFLOW_TRACKING_USERNAME": "alice", "MLFLOW_TRACKING_PASSWORD": "alices-password"}
         project("sync", env=env)
         paused = assert_mirrored(client, project.run("auth"))
