@@ -484,7 +484,7 @@ def test_a_run_that_was_made_longer_and_paused_gives_its_newer_weights(project):
 
 
 @pytest.mark.slow
-def test_a_model_that_rescales_float_pixels_takes_image_files(project):
+def test_a_model_of_float_pixels_takes_image_files_only_on_request(project):
     project.write(
         "photos.py",
         """
@@ -510,11 +510,10 @@ def test_a_model_that_rescales_float_pixels_takes_image_files(project):
         "model._target_=photos.model",
         "data._target_=photos.data",
     )
-    run, other = (project.train(*own, "train.steps=2", f"model.scale={s}") for s in (1 / 255, 0.01))
-    done = project("predict", run.id, "pictures/0/0.png")
+    run = project.train(*own, "train.steps=2", f"model.scale={1 / 255}")
+    assert "--raw-pixels" in project("predict", run.id, "pictures/0/0.png", code=3).err
+    done = project("predict", run.id, "pictures/0/0.png", "--raw-pixels")
     expected = by_keras(run, pixels[:1].astype("float32"))[:, 1]
     assert pd.read_csv(io.StringIO(done.out))["prob_1"].tolist() == pytest.approx(
         expected, abs=1e-6
     )
-    assert "pixels from 0 to 255" in done.err
-    assert ".npy" in project("predict", other.id, "pictures/0/0.png", code=3).err

@@ -102,7 +102,7 @@ def test_changed_code_and_its_files_are_named_but_not_what_it_writes(project, sw
     project.write("log.txt", "another run's")
     project(*words)
     for name, text in files.items():
-        project.write(name, text + "\n0")
+        project.write(name, text + "\n\n")
     assert "own.py, width.txt, large.bin have changed" in project(*words, code=2).err
     for name, text in files.items():
         project.write(name, text)
