@@ -67,9 +67,13 @@ def files_of(folder: Folder) -> dict[str, Path]:
     path, present = folder.path, set(os.listdir(folder.path))
     found = [path / name for name in FILES if name in present]
     found += [file for file in path.glob(f"{PLOTS}/*.png") if is_without_records(file.stem)]
-    for pattern in (*_PATTERNS, *folder.config().tree["tracking"]["files"]):
-        found += user_files.matching(path, pattern) + user_files.matching(path / "code", pattern)
-    return {str(file.relative_to(path)): file for file in found if file.name != user_files.WITHHELD}
+    for pattern in _PATTERNS:
+        found += user_files.matching(path, pattern)
+    for pattern in folder.config().tree["tracking"]["files"]:
+        # The run's own records go only by name, so that `*.csv` does not send its worst rows.
+        is_record = Path(pattern).parts[0] in RECORDS
+        found += user_files.matching(path if is_record else path / "code", pattern)
+    return {str(file.relative_to(path)): file for file in found}
 
 
 def content_of(folder: Folder, name: str) -> bytes | Path:

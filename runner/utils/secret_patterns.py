@@ -30,7 +30,9 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
     "vague": re.compile(rf"(?<![a-z])(?:key|pass|pw|auth|creds|pat|cookie|bearer){_VARIANT}$"),
 }
 _BRACKETED = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})\S+|(?=.*\d)(?=.*[!@#$])\S{8,}")
+_RANDOM = re.compile(
+    r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})\S+|(?=.*\d)(?=.*[!@#$])[\w!@#$%&*+.-]{8,}"
+)
 # What code has in a secret's place: a template's field, a call, or the name of a variable or file.
 _STAND_IN = re.compile(
     r"\{.*|%[s(].*|\$[{(A-Z_].*|[\w.]+[(\[].*|\*+|[A-Z]+(_[A-Z]+)+|.*\.(json|ya?ml|txt|pem|ini)"
@@ -129,7 +131,7 @@ def _named_literals(source: str) -> Iterator[Span]:
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(source.removeprefix("\ufeff"))
-    except (SyntaxError, ValueError):  # A diff, or a notebook's cell.
+    except (SyntaxError, ValueError, RecursionError):  # A diff, or a notebook's cell.
         for found in _PAIRS[0].finditer(source):
             if found[2][0] in "'\"" and is_secret(found[1], found[2][1:-1], is_code=True):
                 yield found.span(2)

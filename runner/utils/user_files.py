@@ -26,6 +26,7 @@ WITHHELD = "withheld.json"
 Names = dict[str, list[Path]]
 """Relative paths, by their first part."""
 
+_LARGEST_DIGESTED = 1 << 30
 _MOST_JOINED = 3
 _PATH = re.compile(r"[\w./ +-]{1,200}")
 _CODE = (".py", ".pyc")
@@ -45,7 +46,7 @@ class Withheld(BaseModel):
     is_copy: bool = False
     """Whether this is MLflow's copy, or comes from that."""
     files: dict[str, str | None] = {}
-    """The files that the code reads, each with its SHA-256 unless it holds a secret."""
+    """The files that the code reads, each with its SHA-256 if `digest` gives one."""
     secrets: dict[str, list[int]] = {}
     """The files in which secrets are masked, each with the lines."""
     records: list[str] = []
@@ -66,8 +67,8 @@ class Withheld(BaseModel):
 
 
 def digest(file: Path) -> str | None:
-    """None for a file with a secret, which could be guessed from its digest."""
-    if _has_secrets(file):
+    """None for a file with a secret, which could be guessed from it, or that takes long to read."""
+    if _has_secrets(file) or file.stat().st_size > _LARGEST_DIGESTED:
         return None
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
