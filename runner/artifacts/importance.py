@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from runner.artifacts.predictions import Predictions, in_chunks, joined, length_of, with_outputs
+from runner.artifacts.predictions import Predictions, in_chunks, length_of, with_outputs
 from runner.config.objective import Objective
 from runner.core.source import Array, Batch, Network
 from runner.serving.signature import Signature
@@ -81,14 +81,10 @@ def losses_from_shuffling(
         name = objective.metric
         return objective.cost(found.loss if name == "loss" else found.scores()[name])
 
-    count, intact = sum(map(length_of, sample)), cost(sample)
-    orders = [generator(0, "shuffle", turn).permutation(count) for turn in range(repeats)]
+    sizes, intact = list(map(length_of, sample)), cost(sample)
+    orders = [generator(0, "shuffle", turn).permutation(sum(sizes)) for turn in range(repeats)]
     for name, places in columns.items():
-        # Copies, since a view would keep all of its chunk.
-        column = joined(
-            {key: view.copy() for key, view in _views(chunk, places).items()} for chunk in sample
-        )
-        costs = [cost(_shuffled(sample, places, column, order)) for order in orders]
+        costs = [cost(_shuffled(sample, sizes, places, order)) for order in orders]
         yield name, np.array(costs) - intact
 
 
@@ -97,10 +93,22 @@ def _views(chunk: Batch, places: list[Place]) -> Batch:
 
 
 def _shuffled(
-    sample: Spool[Batch], places: list[Place], column: Batch, order: Array
+    sample: Spool[Batch], sizes: list[int], places: list[Place], order: Array
 ) -> Iterator[Batch]:
-    for chunk in sample:
-        rows, order = np.split(order, [length_of(chunk)])
-        for key, view in _views(chunk, places).items():
-            view[...] = column[key][rows]
+    """Even one column may not fit in memory, so each chunk sets aside a piece for each other."""
+    ends = np.cumsum(sizes)
+    homes = ends.searchsorted(order, "right")
+    rows = order - (ends - sizes)[homes]
+    # For each chunk: the chunk that each of its examples takes the column from, and the row in it.
+    wanted = list(zip(np.split(homes, ends[:-1]), np.split(rows, ends[:-1]), strict=True))
+    pieces = Spool(
+        {key: view[row[home == giver]] for key, view in _views(chunk, places).items()}
+        for giver, chunk in enumerate(sample)
+        for home, row in wanted
+    )
+    for taker, (chunk, (home, _)) in enumerate(zip(sample, wanted, strict=True)):
+        views = _views(chunk, places)
+        for giver in range(len(sizes)):
+            for key, piece in pieces[giver * len(sizes) + taker].items():
+                views[key][home == giver] = piece
         yield chunk

@@ -19,7 +19,7 @@ from runner.factory.network import float32_model
 from runner.run import mistakes, plots
 from runner.run.build import Build
 from runner.store import journal
-from runner.store.folder import MISTAKES, MODEL, PLOTS, SIGNATURE, Folder
+from runner.store.folder import MISTAKES, MODEL, PLOTS, SIGNATURE, Folder, is_without_records
 from runner.store.result import BaselineVerdict
 from runner.tasks.thresholds import deciding_at, threshold_of
 from runner.training.baselines import Baseline, is_beaten
@@ -106,6 +106,8 @@ def draw_plots(
     (folder.path / PLOTS).mkdir(exist_ok=True)
     for name, png in pngs.items():
         with replacing(folder.path / PLOTS / f"{name}.png") as scratch:
+            if not is_without_records(name):
+                scratch.touch(0o600)
             scratch.write_bytes(png)
     return pngs
 
@@ -135,6 +137,10 @@ def _of_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Fig
     figures = dict(pictures(predict(split), **({"show_rows": show_rows} if takes_rows else {})))
     if show_rows and mistakes.can_judge(build.signature):
         rows = mistakes.worst_rows(predict(split), build.signature, show_rows)
-        write_text(folder.path / MISTAKES, to_csv(rows, header=True, verbatim=False))
+        with replacing(folder.path / MISTAKES) as scratch:
+            scratch.touch(0o600)
+            scratch.write_text(
+                to_csv(rows, header=True, verbatim=False), "utf-8", "backslashreplace"
+            )
         figures |= {"worst_mistakes": mistakes.drawn(rows)} if len(rows) else {}
     return figures

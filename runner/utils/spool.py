@@ -25,7 +25,10 @@ class Spool(Generic[T]):
             with explaining_the_disk():
                 pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
 
+    def __getitem__(self, index: int) -> T:
+        self._file.seek(self._starts[index])
+        item: T = pickle.load(self._file)
+        return item
+
     def __iter__(self) -> Iterator[T]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+        return (self[index] for index in range(len(self._starts)))

@@ -71,7 +71,7 @@ def classifier(rows, width, classes, task=Classification, **settings):
                 batches(),
                 evaluation,
                 network,
-                {"first": [("inputs", slice(0, 1))], "second": [("inputs", slice(1, 2))]},
+                {"first": [("inputs", slice(0, 1))], "rest": [("inputs", slice(1, None))]},
                 Objective("loss", "min"),
                 1,
             )
@@ -79,6 +79,7 @@ def classifier(rows, width, classes, task=Classification, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "classes"), [(2000, 3), (2, 2000)], ids=["inputs", "classes"])
 def test_comparing_and_explaining_hold_no_whole_split(width, classes):
     model = classifier(2000, width, classes)
@@ -88,7 +89,7 @@ def test_comparing_and_explaining_hold_no_whole_split(width, classes):
         errors, losses = analysed(found, model.signature), model.shuffle()
     assert 0.4 < scores["accuracy"] < 0.8
     assert errors.sizes.sum() == len(found) == 2000
-    assert losses["first"] > 0 == losses["second"]
+    assert losses["first"] > 0 == losses["rest"]
 
 
 def test_the_size_of_a_chunk_changes_no_result(monkeypatch):

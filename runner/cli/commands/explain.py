@@ -23,7 +23,7 @@ from runner.cli.commands.common import (
 from runner.config.objective import Objective, mode_of
 from runner.core.source import SPLITS, Array, Split
 from runner.errors import ConfigError, did_you_mean
-from runner.store.folder import EXPLANATION, PLOTS, Folder
+from runner.store.folder import EXPLANATION, PLOTS, Folder, is_without_records
 from runner.store.home import typed_command
 from runner.utils.files import replacing, to_json, write_text
 from runner.utils.randomness import generator
@@ -151,6 +151,8 @@ def _write(pngs: dict[str, bytes], folder: Path) -> list[Path]:
     files = {folder / f"{name}.png": png for name, png in pngs.items()}
     for file, png in files.items():
         with writing_to(file), replacing(file) as scratch:
+            if not is_without_records(file.stem):
+                scratch.touch(0o600)
             scratch.write_bytes(png)
     return list(files)
 
