@@ -26,6 +26,7 @@ from runner.core.source import Split, source_extras
 from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
+from runner.store import outgoing
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
 from runner.utils.files import replacing, replacing_files
 from runner.utils.terminal import warn
@@ -61,6 +62,9 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
     is_folder = format == "saved_model" and output.is_dir()
     with replacing_files(output, last=GRAPH_FILE) if is_folder else replacing(output) as scratch:
         _write(trained, format, scratch, evaluator)
+        if format == "keras":
+            with tempfile.TemporaryDirectory() as folder:
+                shutil.move(outgoing.screen_model(scratch, Path(folder)), scratch)
         again = _loaded_again(scratch, format, trained)
         size = sum(
             path.stat().st_size for path in (scratch, *scratch.glob("**/*")) if path.is_file()

@@ -83,6 +83,22 @@ def test_export_spares_the_data_and_the_run(desk):
 
 
 @pytest.mark.slow
+def test_compare_and_explain_obey_the_same_rule(desk):
+    before = contents(desk.path)
+    desk("compare", "a", "a", "--no-interval", "--output", "alias/one.csv", code=2)
+    assert contents(desk.path) == before
+    mine = desk.write("plots/importance.png", "mine")
+    assert "--force" in desk("explain", "a", "--repeats=1", "--output", "plots", code=2).err
+    assert contents(mine.parent) == {mine: b"mine"}
+
+
+def test_an_export_over_the_data_is_refused_before_training(desk):
+    export = ("train.export_to=test.csv", "train.export_format=litert")
+    assert "trained from" in desk(*ON_THE_TABLE, "data.path=test.csv", *export, code=2).err
+    assert not (desk.home / "test").exists()
+
+
+@pytest.mark.slow
 def test_a_second_saved_model_keeps_the_other_files_in_its_folder(desk):
     desk("export", "a", "--output", "serve")
     names = ("NOTES.md", "labels/all.csv", "assets.extra/tf_serving_warmup_requests")
