@@ -99,8 +99,9 @@ def _files(paths: Iterable[Path]) -> Iterator[Path]:
 def _read_by(source: InRun | Folder | Config) -> Iterator[Path]:
     run = source.folder if isinstance(source, InRun) else source
     config = run.config() if isinstance(run, Folder) else run
-    target = config.tree["data"]["_target_"]
-    for key in flatten({"data": config.tree["data"]}):
+    data = config.tree.get("data", {})  # A model that trialrun did not train has none.
+    target = data.get("_target_", "")
+    for key in flatten({"data": data}):
         with suppress(TrialrunError):  # It may need a variable that is not set here.
             value = config.value(key)
             for text in value if isinstance(value, list) else [value]:

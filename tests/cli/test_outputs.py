@@ -109,6 +109,7 @@ def test_a_second_saved_model_keeps_the_other_files_in_its_folder(desk):
     assert contents(desk.path / "serve").keys() == files
     assert {file.read_text() for file in mine} == {"mine"}
     assert desk("predict", "serve", "in").out.startswith("prediction,")
+    assert "trained from" in desk("predict", "serve", "in", "--output", "test.csv", code=2).err
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runner.artifacts.formats import SUFFIXES, format_of, require_free
 from runner.cli.commands.common import add_json, add_model, loaded, model_of, writing_to
+from runner.config.config import Config
 from runner.utils.files import to_json
 from runner.utils.terminal import number, print_result, readable_path
 
@@ -26,7 +27,7 @@ def execute(arguments: Namespace) -> int:
         from runner.artifacts.exporting import destination, export
 
         output = destination(trained, format, output)
-        require_free(output, format, location)
+        require_free(output, format, location, Config(trained.signature.settings))
         with writing_to(output):
             done = export(trained, format, output, trust=arguments.trust)
     if arguments.json:

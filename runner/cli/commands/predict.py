@@ -14,8 +14,10 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from runner.artifacts.outputs import require_harmless
+from runner.artifacts.references import Location
 from runner.cli.commands.common import add_force, add_model, loaded, model_of, writing_to
 from runner.cli.commands.table_format import add_table_format, table_format
+from runner.config.config import Config
 from runner.errors import ConfigError, TrialrunError
 from runner.utils.files import replacing
 from runner.utils.spreadsheets import to_csv
@@ -57,14 +59,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
-    location = model_of(arguments)
-    used = [location, *(Path(path).expanduser() for path in arguments.input)]
-    if output:
-        require_harmless([output], used)
     stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
-    with loaded(location) as trained:
+    with loaded(location := model_of(arguments)) as trained:
         from runner.serving.predicting import predict
 
+        inputs = (Path(path).expanduser() for path in arguments.input)
+        used: list[Location | Config] = [location, Config(trained.signature.settings), *inputs]
+        if output:
+            require_harmless([output], used)
         stated = table_format(arguments)
         frames = _with_progress(
             frame
