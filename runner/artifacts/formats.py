@@ -51,10 +51,10 @@ def require_free(output: Path, format: Format, *used: Location | Config) -> None
     return require_harmless(own, used)
 
 
-def require_exportable(config: Config | TrainSettings) -> None:
-    train, used = (config.settings.train, [config]) if isinstance(config, Config) else (config, [])
+def require_exportable(config: Config) -> None:
+    train = config.settings.train
     if train.export_to:
-        require_free(path := Path(train.export_to), train.export_format or format_of(path), *used)
+        require_free(path := Path(train.export_to), train.export_format or format_of(path), config)
 
 
 def export_if_asked(folder: Folder, train: TrainSettings) -> None:

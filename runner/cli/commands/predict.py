@@ -54,6 +54,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="do not put an apostrophe before text that a spreadsheet would run as a formula",
     )
+    parser.add_argument(
+        "--raw-pixels",
+        action="store_true",
+        help="give image files to a model that was trained on arrays, resized and from 0 to 255",
+    )
     add_table_format(parser)
 
 
@@ -61,19 +66,21 @@ def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
     with loaded(location := model_of(arguments)) as trained:
+        from runner.serving.examples import with_raw_pixels
         from runner.serving.predicting import predict
 
         inputs = (Path(path).expanduser() for path in arguments.input)
         used: list[Location | Config] = [location, Config(trained.signature.settings), *inputs]
         if output:
             require_harmless([output], used)
+        signature = (
+            with_raw_pixels(trained.signature) if arguments.raw_pixels else trained.signature
+        )
         stated = table_format(arguments)
         frames = _with_progress(
             frame
             for path in arguments.input
-            for frame in predict(
-                trained.network, trained.signature, path, arguments.keep, warn, stated
-            )
+            for frame in predict(trained.network, signature, path, arguments.keep, warn, stated)
         )
         if trained.signature.decoding["kind"] == "pixels":
             check = partial(require_harmless, used=used, force=arguments.force)
