@@ -116,6 +116,8 @@ def resume(
         folder.held(),
     ):
         if _is_over(result := folder.result(), changes) and not _needs_model(folder, result):
+            if current_code:
+                require_same_inputs(folder, [config], [folder])
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
             around.attach(folder, result.id)
             say("There is nothing left to train.")

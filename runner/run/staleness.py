@@ -12,15 +12,17 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
+from tempfile import gettempdir
 
 from runner.artifacts.references import InRun, located
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.config.tree import flatten
+from runner.datasets.cache import stamps
 from runner.errors import ConfigError, TrialrunError
 from runner.run.early_data import early_digest
 from runner.run.exactness import environment_digest
@@ -58,9 +60,9 @@ def require_same_inputs(folder: Folder, configs: Sequence[Config], runs: Sequenc
         if recorded.get(name, "") is not None
         and (recorded or not _is_written(name, result.created, result.updated))
     ]
-    present = _weights_digests(configs)
+    weights = _weights_digests(configs)
     for name, digest in recorded.items():
-        if digest and digest != _present_digest(name, present, digest):
+        if digest and _has_changed(name, digest, weights):
             changed.append(name)
     if user_code.is_named_in([config.tree for config in configs]):
         changed += _changed_packages(folder, runs)
@@ -111,32 +113,33 @@ def _changed_packages(folder: Folder, runs: Sequence[Folder]) -> Iterator[str]:
                     yield module
 
 
-def begin_inputs(folder: Folder, configs: Sequence[Config]) -> None:
+def begin_inputs(folder: Folder, configs: Iterable[Config]) -> None:
     """Start the record. Digests take time, so only a run that was given its `id` has one."""
     folder.write_checksummed(_INPUTS, json.dumps(_weights_digests(configs)))
 
 
 @contextmanager
-def recording_inputs(folder: Folder, configs: Sequence[Config]) -> Iterator[None]:
+def recording_inputs(folder: Folder, configs: Iterable[Config]) -> Iterator[None]:
     """Enter around training. Only afterwards is it known which files the code wrote itself."""
     started = time.time()
     yield
     if not (folder.path / _INPUTS).exists():
         return
     recorded = _recorded(folder)
-    kept = [str(file.relative_to(folder.code)) for file in user_files.kept_in(folder.code)]
-    named = set() if not folder.result().status.is_final else _named_paths(folder, configs)
-    for name in [*kept, *sorted(named)]:
+    kept = {str(file.relative_to(folder.code)) for file in user_files.kept_in(folder.code)}
+    named = _named_paths(folder, list(configs)) if folder.result().status.is_final else set()
+    for name in sorted(kept | named):
         if _is_written(name, started, time.time()):
             recorded[name] = None
-        elif name in named and name not in recorded:
+        elif name not in kept and name not in recorded:
             recorded[name] = _digest(name)
     folder.write_checksummed(_INPUTS, json.dumps(recorded))
 
 
-def _present_digest(name: str, weights: Digests, recorded: str) -> str | None:
+def _has_changed(name: str, recorded: str, weights: Digests) -> bool:
     """What is gone cannot be compared. If the data needs it, opening the data says so."""
-    return weights.get(name) or (_digest(name) if _files(name) else recorded)
+    present = weights.get(name) or (_digest(name, recorded) if _files(name) else recorded)
+    return present.rpartition(":")[2] != recorded.rpartition(":")[2]
 
 
 def _recorded(folder: Folder) -> Digests:
@@ -145,7 +148,7 @@ def _recorded(folder: Folder) -> Digests:
     return {}
 
 
-def _weights_digests(configs: Sequence[Config]) -> Digests:
+def _weights_digests(configs: Iterable[Config]) -> Digests:
     """Of the teachers and the starting weights that can be found."""
     named = {(key, config.value(key)): config for config in configs for key in REFERENCES}
     digests: Digests = {}
@@ -161,7 +164,7 @@ def _weights_digests(configs: Sequence[Config]) -> Digests:
 
 
 def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
-    """The paths that the user's code and its arguments name, and that nothing else covers."""
+    """The paths that the user's code and its arguments name."""
     texts: set[str] = set()
     for module in folder.code.rglob("*.py"):
         with suppress(SyntaxError, ValueError):
@@ -171,12 +174,12 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
             if not user_code.is_stock(part.target):
                 for value in flatten(part.arguments).values():
                     texts.update(map(str, value if isinstance(value, list) else [value]))
-    texts = {text for text in texts if text.isprintable() and text.strip("./*")}
+    texts = {text for text in texts if text.isprintable() and text.strip("./*~")}
+    texts = {os.path.expanduser(text) for text in texts if not _is_code_or_secret(Path(text))}
     # A streamed pipeline's digest covers only a sample. Any other data's covers all of it.
     if not any("why_live" in (config.settings.pinned.data or {}) for config in configs):
-        files = filter(os.path.isfile, texts)
-        return {file for file in files if os.path.getsize(file) > user_files.LARGEST_FILE}
-    around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents}
+        return set(filter(os.path.isfile, texts))
+    around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents, Path(gettempdir())}
     return {
         path
         for text in texts
@@ -185,27 +188,43 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
     }
 
 
+def _is_code_or_secret(file: Path) -> bool:
+    """Modules are compared with their copies, and a new password changes no result."""
+    with suppress(OSError):
+        is_small = file.is_file() and file.stat().st_size <= user_files.LARGEST_FILE
+        return file.suffix == ".py" or (is_small and user_files.digest(file) is None)
+    return False
+
+
 def _narrowed(path: str, texts: set[str], depth: int) -> list[str]:
     """For a folder, what the code names in it, as in `Path("/data") / "cats"`, or else itself."""
-    entries = texts.intersection(os.listdir(path)) if depth and os.path.isdir(path) else ()
+    entries: set[str] = set()
+    with suppress(OSError):
+        entries = texts.intersection(os.listdir(path) if depth else ())
     inside = (_narrowed(os.path.join(path, entry), texts, depth - 1) for entry in entries)
     return [found for paths in inside for found in paths] or [path]
 
 
 def _files(path: str) -> list[Path]:
-    """The files that a path or a pattern names, without hidden ones."""
+    """The files that a path or a pattern names."""
     is_pattern = "*" in path and "/" in path.strip("/") and not path.startswith(("/*", "*"))
     matches = map(Path, sorted(glob.glob(path, recursive=True)) if is_pattern else [path])
-    files = (file for at in matches for file in (files_in(at) if os.path.isdir(at) else [at]))
-    return [file for file in files if os.path.isfile(file) and not file.name.startswith(".")]
+    with suppress(OSError):
+        files = (file for at in matches for file in (files_in(at) if at.is_dir() else [at]))
+        return [file for file in files if file.is_file() and file.suffix != ".pyc"]
+    return []
 
 
-def _digest(path: str) -> str:
-    digest = hashlib.sha256()
-    for file in _files(path):
+def _digest(path: str, earlier: str = "") -> str:
+    """`STAMP:CONTENTS`. Files whose sizes and times are those of `earlier` are not read again."""
+    files, contents = _files(path), hashlib.sha256()
+    stamp = hashlib.sha256(json.dumps(stamps(files)).encode()).hexdigest()[:16]
+    if earlier.startswith(stamp):
+        return earlier
+    for file in files:
         with suppress(OSError):
-            digest.update(os.fsencode(os.path.relpath(file, path)) + file_sha256(file).encode())
-    return digest.hexdigest()
+            contents.update(os.fsencode(os.path.relpath(file, path)) + file_sha256(file).encode())
+    return f"{stamp}:{contents.hexdigest()}"
 
 
 def _is_written(path: str, start: float, end: float) -> bool:

@@ -136,10 +136,11 @@ def resume(
         _dry_run(preflight, code, trial_table)
         return None
     started = time.monotonic()
-    is_over = is_repeat and _is_over(folder, preflight, trial_table)
+    is_compared = is_repeat or (current_code and not retry_failed)
+    is_over = is_compared and _is_over(folder, preflight, trial_table)
     if is_over:
         trials = [trial.folder for trial in trial_table.trials]
-        require_same_inputs(folder, _configs(preflight), trials)
+        require_same_inputs(folder, list(_configs(preflight)), trials)
     elif not current_code:
         say_edited(user_code.edited_since(preflight.config.tree, folder.code))
     with (
@@ -192,9 +193,9 @@ def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bo
     return folder.result().status.is_success and not (is_widened or is_longer)
 
 
-def _configs(preflight: Preflight) -> list[Config]:
+def _configs(preflight: Preflight) -> Iterator[Config]:
     plan = preflight.plan
-    return [plan.trial_config(point, plan.repeats[0]) for point in preflight.points]
+    return (plan.trial_config(point, plan.repeats[0]) for point in preflight.points)
 
 
 def _path_of(preflight: Preflight) -> Path:

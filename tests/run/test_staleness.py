@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import threading
@@ -104,10 +105,11 @@ def test_changed_code_and_its_files_are_named_but_not_what_it_writes(project, sw
     for name, text in files.items():
         project.write(name, text + "\n\n")
     assert "own.py, width.txt, large.bin have changed" in project(*words, code=2).err
+    assert "own.py" in project("resume", "nightly", "--current-code", code=2).err
     for name, text in files.items():
         project.write(name, text)
     write_arrays(project, 1)
-    assert "data" in project(*words, code=2).err.partition("out of date")[2]
+    assert re.search("data.* has changed", project(*words, code=2).err)
 
 
 @pytest.mark.slow
