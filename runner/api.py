@@ -24,10 +24,10 @@ from runner.store.result import Best, Result
 from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
-from runner.utils import from_python, user_code
 from runner.utils.caller import leaving_no_trace
 from runner.utils.environment import default_home, local_path
 from runner.utils.files import explaining_the_disk
+from runner.utils.passed import Passed
 from runner.utils.terminal import warn
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[
         )
     if isinstance(data, str | Path):
         raise ConfigError("data takes a function or arrays. For a file, see data=csv or data=npz.")
-    passed, words = from_python.Passed(), []
+    passed, words = Passed(), []
     for group, given in {"model": model, "data": data}.items():
         if given is None:
             continue
@@ -189,7 +189,6 @@ def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[
             raise ConfigError(f"{clash[0]} and the argument {group} both choose it. Drop one.")
         is_function = callable(given) and not _is_built(given)
         target = (passed.add_function if is_function else passed.add_value)(group, given)
-        user_code.hand_over(target.rpartition(".")[0])
         words += [f"{group}=custom", f"{group}._target_={spell(target)}"]
     for name, hook in _named(hooks).items():
         words.append(f"hooks.{name}._target_={passed.add_value(f'hooks.{name}', hook)}")

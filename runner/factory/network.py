@@ -1,7 +1,9 @@
 """Making the model, telling the source about it, and making the engine around it."""
 
+import ast
 import inspect
 import random
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -96,10 +98,14 @@ def _drawing_aside() -> Iterator[None]:
 
 
 def default_arguments(settings: Settings) -> dict[str, Any]:
-    """The arguments of a user's model function that no setting gave, by their settings' names."""
+    """The arguments of a user's model function that no setting gave, by their settings' names.
+
+    Text counts only if the function's source spells it out. Other text may be a secret.
+    """
     if is_ours(settings.model.target):
         return {}
-    parameters = inspect.signature(locate("model", settings.model.target)).parameters
+    function = locate("model", settings.model.target)
+    parameters, written = inspect.signature(function).parameters, _written_strings(function)
     defaults = {
         name: parameter.default
         for name, parameter in parameters.items()
@@ -108,12 +114,28 @@ def default_arguments(settings: Settings) -> dict[str, Any]:
     return {
         f"model.{name}": list(value) if isinstance(value, tuple) else value
         for name, value in defaults.items()
-        if all(map(_is_plain, value if isinstance(value, list | tuple) else [value]))
+        if all(
+            _is_plain(item, written)
+            for item in (value if isinstance(value, list | tuple) else [value])
+        )
     }
 
 
-def _is_plain(value: object) -> bool:
-    return value is None or type(value) in (bool, int, float, str)
+def _is_plain(value: object, written: set[str]) -> bool:
+    is_written = type(value) is str and value in written
+    return is_written or value is None or type(value) in (bool, int, float)
+
+
+def _written_strings(function: Any) -> set[str]:
+    defined = (
+        function.__init__ if inspect.isclass(function) else getattr(function, "func", function)
+    )
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(defined))))
+    except (OSError, TypeError, SyntaxError):  # It has no source of its own.
+        return set()
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return {value for value in constants if isinstance(value, str)}
 
 
 def float32_model(settings: Settings, spec: Spec) -> keras.Model:

@@ -4,6 +4,7 @@ Such a launcher takes a batch and blocks until all of it is done, and one lost j
 whole batch's results. So it runs in a thread, and what became of a trial is read from its folder.
 """
 
+import hashlib
 import os
 import queue
 import signal
@@ -11,7 +12,6 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -32,7 +32,9 @@ from runner.store.provenance import processor
 from runner.sweep.launchers import LauncherChoice
 from runner.sweep.pool import Pool
 from runner.sweep.routing import Warmth
+from runner.utils import from_python
 from runner.utils.environment import our_root, prepare_environment
+from runner.utils.files import PARTIAL, replacing
 from runner.utils.machine import available_cores
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
@@ -41,6 +43,10 @@ _MOST_STALLED_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30
 
 FOLDER_KEY = "trial_folder"
+_PASSED_KEY = "passed_file"
+
+_pools: dict[bytes, Pool] = {}
+"""A job's process keeps one worker for its next job, by the digest of the objects that it has."""
 
 
 @dataclass
@@ -66,6 +72,9 @@ class HydraLauncher:
                 "Let the jobs inherit it from the environment."
             )
         self._size, self._scratch = size, sweep / "launcher"
+        # Jobs share only the sweep's folder. By this name, a resume clears what a kill has left.
+        self._passed_file = self._scratch / f"{PARTIAL}passed"
+        self._passed = from_python.packed()
         self._sent: list[_Sent] = []
         self._batches: queue.Queue[list[list[str]]] = queue.Queue()
         self._idle = threading.Event()
@@ -99,6 +108,7 @@ class HydraLauncher:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._passed_file.unlink(missing_ok=True)
         if not self._is_stopping and self._idle.wait(_SECONDS_TO_RETURN):
             for pickle in self._scratch.rglob("*.pkl"):  # Submitit's messages to its jobs.
                 pickle.unlink(missing_ok=True)
@@ -170,8 +180,19 @@ class HydraLauncher:
             sent.checkpoints = sent.folder.checkpoints.steps()
         self._any_has_started = False
         self._idle.clear()
+        shared = []
+        if self._passed:
+            self._write_passed()
+            shared.append(str(Override(_PASSED_KEY, str(self._passed_file), "+")))
         folders = (str(sent.job.folder) for sent in batch)
-        self._batches.put([[str(Override(FOLDER_KEY, folder, "+"))] for folder in folders])
+        self._batches.put([[str(Override(FOLDER_KEY, folder, "+")), *shared] for folder in folders])
+
+    def _write_passed(self) -> None:
+        if not self._passed_file.exists():
+            self._scratch.mkdir(exist_ok=True)
+            with replacing(self._passed_file) as scratch:
+                scratch.touch(0o600, exist_ok=False)
+                scratch.write_bytes(self._passed)
 
     def _launch_batches(self) -> None:
         launched = 0
@@ -193,9 +214,13 @@ def job(config: DictConfig) -> None:
     sweep, is_wanted = folder.sweep, folder.result().status in (Status.RUNNING, Status.INTERRUPTED)
     if sweep is None or not is_wanted or folder.is_held or folder.is_requested("pause"):
         return
+    try:
+        passed = Path(config[_PASSED_KEY]).read_bytes() if _PASSED_KEY in config else b""
+    except FileNotFoundError:  # Its call has ended. The next one sends the trial again.
+        return
     prepare_environment()
     _pin_threads(folder)
-    pool, minutes = _pool(), sweep.config().value("sweep.trial_minutes")
+    pool, minutes = _pool(passed), sweep.config().value("sweep.trial_minutes")
     pool.submit(Train(folder.path), "trial", minutes)
     answer = pool.answer()
     # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
@@ -203,9 +228,12 @@ def job(config: DictConfig) -> None:
         folder.end(Stop(answer.reason, Status.FAILED, EXIT_FAILED))
 
 
-@cache
-def _pool() -> Pool:
-    return Pool(1, gpus=[], modules=[])
+def _pool(passed: bytes) -> Pool:
+    if (digest := hashlib.sha256(passed).digest()) not in _pools:
+        while _pools:
+            _pools.popitem()[1].close()
+        _pools[digest] = Pool(1, gpus=[], modules=[], passed=passed)
+    return _pools[digest]
 
 
 def _pin_threads(folder: Folder) -> None:

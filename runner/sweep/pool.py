@@ -53,8 +53,7 @@ class ForkServer:
         os.close(lifeline)
 
     @classmethod
-    def importing(cls, modules: Iterable[str]) -> "ForkServer":
-        passed = from_python.packed()
+    def importing(cls, modules: Iterable[str], passed: bytes) -> "ForkServer":
         server = _started_early.pop() if _started_early else cls()
         path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
         server.control.send((path, list(modules), passed))
@@ -118,11 +117,16 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, size: int, gpus: Sequence[str], modules: Iterable[str]) -> None:
-        """Start importing TensorFlow and `modules` at once. Workers take turns at the `gpus`."""
+    def __init__(
+        self, size: int, gpus: Sequence[str], modules: Iterable[str], passed: bytes = b""
+    ) -> None:
+        """Start importing TensorFlow and `modules` at once. Workers take turns at the `gpus`.
+
+        They get the `passed` objects, which by default are those of the current call from Python.
+        """
         self.size, self._gpus = size, gpus
         self._workers: list[_Worker] = []
-        self._server = ForkServer.importing(modules)
+        self._server = ForkServer.importing(modules, passed or from_python.packed())
 
     def __enter__(self) -> Self:
         return self

@@ -1,118 +1,130 @@
-"""The module `from_python`, which gives a `_target_` to what a script or a notebook passes in.
+"""The module `from_python`, which holds what a script or a notebook passes in, during its call.
 
-During the call it holds the objects themselves, and a sweep's workers get them pickled, in memory.
-The run stores it as source, which is what any later process imports.
+Workers get the objects pickled. A run stores the caller's source as it was written, to be read and
+never imported, and digests that tell whether a later call passes the same. It stores no value.
 """
 
+import json
 import linecache
 import pickle
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from runner.errors import ConfigError
+from runner.utils.files import replacing
 from runner.utils.pickling import pickled
-from runner.utils.transcript import Transcript, import_path
 
 MODULE = "from_python"
-_HEADER = '''"""What was passed to trialrun from a script or a notebook, with all that it uses.
-
-Whatever depends on a value that source cannot hold is commented out.
-"""
-
-'''
+FOLDER = "from-python"
+_DIGESTS = f"{FOLDER}/.digests.json"
 
 
-class Passed:
-    """The objects of one call."""
-
-    def __init__(self) -> None:
-        self._transcript = Transcript()
-        self._functions: dict[str, Callable[..., Any]] = {}
-        self._values: dict[str, Any] = {}
-        self._only_in_memory: list[str] = []
-        """The keys of the objects that the stored source cannot make again."""
-
-    def add_function(self, key: str, function: Callable[..., Any]) -> str:
-        """Return its `_target_`."""
-        if path := import_path(function):
-            return path
-        name = getattr(function, "__name__", "")
-        if not name.isidentifier() or self._functions.get(name, function) is not function:
-            name = _name_for(key)
-        self._functions[name] = function
-        return self._target(key, name, self._transcript.bind(name, function))
-
-    def add_value(self, key: str, value: Any) -> str:
-        """Return the `_target_` of a function that gives it."""
-        name, values = _name_for(key), self._values
-        values[name], self._functions[name] = value, lambda: values[name]
-        return self._target(key, name, self._transcript.bind_returning(name, value))
-
-    def _target(self, key: str, name: str, is_source: bool) -> str:
-        if not is_source:
-            self._only_in_memory.append(key)
-        return f"{MODULE}.{name}"
-
-    @contextmanager
-    def importable(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._functions:
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                Path(folder, f"{MODULE}.py").write_text(_HEADER + self._transcript.text, "utf-8")
-                sys.path.append(folder)
-                stack.callback(sys.path.remove, folder)
-                stack.callback(self._values.clear)  # The functions live on in caches.
-                stack.callback(sys.modules.pop, MODULE, None)
-                objects = self._transcript.definitions | self._functions
-                _install(objects, self._transcript.files, self._only_in_memory)
-            yield
+class Source(NamedTuple):
+    text: bytes
+    file: Path | None
+    """None for a notebook's cells."""
 
 
-def _name_for(key: str) -> str:
-    return "given_" + "".join(letter if letter.isalnum() else "_" for letter in key)
+class Digests(TypedDict):
+    code: dict[str, str]
+    """By the name of each function or class."""
+    values: str
 
 
-def _install(objects: dict[str, Any], files: set[str], only_in_memory: list[str]) -> None:
+@dataclass(frozen=True)
+class Record:
+    """What a run keeps of a call's objects."""
+
+    sources: dict[str, Source]
+    digests: dict[str, Digests]
+    """By each object's key, such as `model`."""
+    modules: set[str]
+    """The modules that they use."""
+    paths: set[str]
+    """Strings that may name the files that they read."""
+    cells: dict[str, Any]
+    """The entries of `linecache` for their cells."""
+
+    def write(self, code: Path, *, overwrite: bool) -> None:
+        if (code / _DIGESTS).exists() and not overwrite:
+            return
+        (code / FOLDER).mkdir(parents=True, exist_ok=True)
+        for name, source in self.sources.items():
+            with replacing(code / FOLDER / name) as scratch:
+                scratch.touch(source.file.stat().st_mode & 0o666 | 0o600 if source.file else 0o666)
+                scratch.write_bytes(source.text)
+        with replacing(code / _DIGESTS) as scratch:
+            scratch.write_text(json.dumps(self.digests, sort_keys=True))
+        (code / f"{MODULE}.py").unlink(missing_ok=True)  # An earlier release's, now out of date.
+
+    def changes_since(self, code: Path) -> Iterator[str]:
+        """A phrase for each object that differs from the one of a stored run."""
+        if not (code / _DIGESTS).is_file():
+            yield "perhaps what was passed from Python (the run has no digests to compare it with)"
+            return
+        stored: dict[str, Digests] = json.loads((code / _DIGESTS).read_text())
+        for key, now in self.digests.items():
+            if (before := stored.get(key, now)) != now:
+                names = {name for name, _ in before["code"].items() ^ now["code"].items()}
+                what = (
+                    f"the code of {', '.join(sorted(names))}" if names else "a value that it uses"
+                )
+                yield f"the {key.replace('hooks.', 'hook ')} passed from Python ({what})"
+
+
+def is_source(name: str) -> bool:
+    """Whether a stored file is the caller's source, which may change while its objects do not."""
+    return name.startswith(f"{FOLDER}/") and name != _DIGESTS
+
+
+@contextmanager
+def installed(objects: dict[str, Any], record: Record) -> Iterator[None]:
+    _install(objects, record)
+    try:
+        yield
+    finally:
+        sys.modules.pop(MODULE, None)
+
+
+def _install(objects: dict[str, Any], origin: Record | bytes) -> None:
+    """`origin` is the record in the caller's process, and the pickle in a worker's."""
     sys.modules[MODULE] = module = ModuleType(MODULE)
-    vars(module).update(objects, __passed__=(objects, files, only_in_memory))
+    vars(module).update(objects, __passed__=(objects, origin))
 
 
 def is_live() -> bool:
     return hasattr(sys.modules.get(MODULE), "__passed__")
 
 
+def current_record() -> Record | None:
+    origin = sys.modules[MODULE].__passed__[1] if is_live() else None
+    return origin if isinstance(origin, Record) else None
+
+
 def packed() -> bytes:
     """The objects of the current call for a worker, or nothing if there are none."""
     if not is_live():
         return b""
-    objects, files, only_in_memory = sys.modules[MODULE].__passed__
-    # AutoGraph reads a function's source, and a cell's is in no file.
-    cells = {file: linecache.cache[file] for file in files if file in linecache.cache}
+    objects, origin = sys.modules[MODULE].__passed__
+    if isinstance(origin, bytes):
+        return origin
     keras = sys.modules.get("keras")
     known = keras.saving.get_custom_objects() if keras else {}
     ours = set(map(id, objects.values()))
     registered = {name: value for name, value in known.items() if id(value) in ours}
     try:
-        return pickled((objects, only_in_memory, cells, registered))
+        # AutoGraph reads a function's source, and a cell's is in no file.
+        return pickled((objects, origin.cells, registered))
     except Exception as error:  # Each library refuses in its own way.
         raise ConfigError(
-            f"What was passed cannot be sent to the sweep's workers: {error}. Pass functions that "
-            "make any such dataset, generator or open file themselves."
+            f"What was passed cannot be sent to the workers: {error}. Pass functions that make any "
+            "such dataset, generator or open file themselves."
         ) from error
-
-
-def require_source(setting: str) -> None:
-    """For workers that get no objects, and import the stored source instead."""
-    if is_live() and (keys := sys.modules[MODULE].__passed__[2]):
-        raise ConfigError(
-            f"With {setting}, workers get only the source of what was passed, but the {keys[0]} "
-            "depends on values such as arrays. Pass a function that loads or makes them itself."
-        )
 
 
 def unpack(content: bytes) -> None:
@@ -120,7 +132,7 @@ def unpack(content: bytes) -> None:
     if not content or is_live():
         return
     try:
-        objects, only_in_memory, cells, registered = pickle.loads(content)
+        objects, cells, registered = pickle.loads(content)
     except Exception as error:
         raise ConfigError(
             f"A worker cannot rebuild what was passed: {error}. Pass functions that make it."
@@ -130,12 +142,12 @@ def unpack(content: bytes) -> None:
         package, _, own_name = name.rpartition(">")
         sys.modules["keras"].saving.register_keras_serializable(package, own_name)(value)
     vars(sys.modules["__main__"]).update(objects)  # Where a saved model says that they are.
-    _install(objects, set(), only_in_memory)
+    _install(objects, content)
 
 
 def not_stored(key: str) -> ConfigError:
     return ConfigError(
-        f"The {key} of this run was passed from Python, and depends on values that are not stored, "
-        "such as arrays or a built model. To continue the run, repeat that call with the run's id. "
-        "To score it, use the model's predict."
+        f"The {key.replace('hooks.', 'hook ')} of this run was passed from Python, so only that "
+        "script or notebook can make it. To continue the run, repeat that call with the run's id. "
+        "To train anew, repeat it with another id."
     )

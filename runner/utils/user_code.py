@@ -7,6 +7,7 @@ import importlib
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
@@ -15,9 +16,10 @@ from typing import Any
 
 import psutil
 
+from runner.errors import ConfigError
 from runner.utils import from_python, user_files
+from runner.utils.bytecode import functions_in, has_code, has_constants
 from runner.utils.files import replacing
-from runner.utils.live_source import code_in, nested_code
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
@@ -29,6 +31,10 @@ _OUR_FOLDERS = [
 _imported: dict[str, tuple[Path, int]] = {}
 """The user's modules that earlier runs in this process imported, with each file's time."""
 _imported_from: list[str] = []
+_entered: list[tuple[float, set[str]]] = []
+"""When each open `importable` was entered, and the modules that had been imported by then."""
+_unedited: set[tuple[str, float]] = set()
+"""The files that matched their imported modules, each with its time."""
 
 
 @contextmanager
@@ -41,10 +47,12 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     importlib.invalidate_caches()
     wrote_bytecode = not sys.dont_write_bytecode
     sys.dont_write_bytecode = bool(snapshot) or not wrote_bytecode  # Reading a run changes nothing.
+    _entered.append((time.time(), before))
     try:
         with user_files.using(snapshot):
             yield
     finally:
+        _entered.pop()
         sys.dont_write_bytecode = not wrote_bytecode
         for folder in folders:
             sys.path.remove(folder)
@@ -57,7 +65,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
 def _forget_if_stale(folders: list[str]) -> None:
     """A run must train the code that it stores, not what an earlier run in a notebook imported."""
     is_edited = any(
-        not file.exists() or file.stat().st_mtime_ns != time for file, time in _imported.values()
+        not file.exists() or file.stat().st_mtime_ns != then for file, then in _imported.values()
     )
     if is_edited or folders != _imported_from:
         for name in _imported:
@@ -89,15 +97,19 @@ def _file_of(module: str) -> str | None:
 
 
 def edited_since(config: Any, stored: Path) -> list[str]:
-    """The stored files that differ from the user's present ones."""
+    """The stored files, and the objects passed from Python, that differ from the present ones."""
     with tempfile.TemporaryDirectory() as scratch, _on_path(str(Path.cwd())):
         snapshot(config, present := Path(scratch))
         files = [file.relative_to(present) for file in present.rglob("*") if file.is_file()]
-        return sorted(
+        edited = sorted(
             str(file)
             for file in files
-            if (stored / file).is_file() and not filecmp.cmp(present / file, stored / file, False)
+            if (stored / file).is_file()
+            and file.parts[0] != from_python.FOLDER
+            and not filecmp.cmp(present / file, stored / file, False)
         )
+    record = from_python.current_record()
+    return [*edited, *record.changes_since(stored)] if record else edited
 
 
 @contextmanager
@@ -109,17 +121,27 @@ def _on_path(folder: str) -> Iterator[None]:
         sys.path[:] = before
 
 
-def edited_after_import(stored: Path) -> Iterator[str]:
-    """The stored modules whose functions, as this process has them, are not those in the file."""
-    for copy in stored.rglob("*.py"):
-        name = ".".join(copy.relative_to(stored).with_suffix("").parts).removesuffix(".__init__")
-        file = _file_of(name)
-        with suppress(OSError, SyntaxError, ValueError):
-            if file and Path(file).stat().st_mtime > psutil.Process().create_time():
-                written = set(nested_code(compile(copy.read_bytes(), file, "exec", 0, True)))
-                running = [code for code in code_in(sys.modules[name]) if code.co_filename == file]
-                if not written.issuperset(running):
-                    yield name
+def _require_as_imported(relative: Path, source: Path) -> None:
+    """Raise if this process has imported the module, and its file has been edited since."""
+    name = ".".join(relative.with_suffix("").parts).removesuffix(".__init__")
+    file = _file_of(name)
+    if not (file and Path(file).is_file()) or name in _imported:  # Those are imported anew.
+        return
+    module, edited_at = sys.modules[name], Path(file).stat().st_mtime
+    entries = (entered for entered, before in _entered if name not in before)
+    earliest_import = max(entries, default=psutil.Process().create_time())
+    if edited_at <= earliest_import or (file, edited_at) in _unedited:
+        return
+    text, cached = source.read_bytes(), Path(vars(module).get("__cached__") or "")
+    codes = [one.__code__ for one in functions_in(module) if one.__code__.co_filename == file]
+    # After an import of the present text, a constant that differs was set by the caller.
+    is_compiled = cached.is_file() and cached.stat().st_mtime >= edited_at
+    if not (has_code(text, codes) and (is_compiled or has_constants(text, module))):
+        raise ConfigError(
+            f"{name} was edited after it was imported, so the run would store other code than it "
+            f"trains. Start again, or in a notebook call importlib.reload({name})."
+        )
+    _unedited.add((file, edited_at))
 
 
 def installed_digests(config: Any) -> dict[str, str]:
@@ -138,6 +160,13 @@ def is_user_file(filename: str) -> bool:
     is_ours = any(path.is_relative_to(folder) for folder in _OUR_FOLDERS)
     is_python = path.is_relative_to(Path(ast.__file__).parent) or filename.startswith("<")
     return not (is_installed or is_ours or is_python)
+
+
+def is_user_module(name: str) -> bool:
+    """A script and a notebook count too."""
+    if name == "__main__" or name not in sys.modules:
+        return True
+    return is_user_file(_file_of(name) or "<built in>")
 
 
 def is_ours(target: str) -> bool:
@@ -199,6 +228,11 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     named = set(_users_arguments(config))
     folders: dict[Path, Path] = {}
     seen = set(_OURS)
+    if record := from_python.current_record():
+        record.write(into, overwrite=overwrite)
+        wanted += [module.partition(".")[0] for module in sorted(record.modules)]
+        named |= record.paths
+        seen.add(from_python.MODULE)
     while wanted:
         name = wanted.pop()
         if name in seen:
@@ -208,6 +242,7 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
         for relative, source in dict(reversed(list(_files_of(name)))).items():
             copy = into / relative
             if overwrite or not copy.exists():
+                _require_as_imported(relative, source)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(copy) as scratch:
                     shutil.copyfile(source, scratch)
