@@ -7,6 +7,7 @@ import random
 import signal
 import sys
 import textwrap
+from functools import partial
 
 import keras
 import numpy as np
@@ -15,6 +16,8 @@ import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 
 import trialrun
+from runner.utils import user_code
+from runner.utils.fingerprint import Fingerprint
 
 QUIET = "tracking.mode=offline diagnostics.pictures=false train.steps=8 "
 X = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
@@ -81,48 +84,175 @@ def test_a_scripts_functions_train_and_the_same_call_continues(script):
 
 
 @pytest.mark.slow
-def test_changed_code_is_never_exact(script, capfd):
-    main = script()
-    trialrun.run(QUIET + "id=a train.stop_at=4", model=main.build, data=main.load)
+def test_changed_code_is_never_exact_and_never_an_old_result(script, capfd):
+    def call(main, words=""):
+        return trialrun.run(QUIET + "id=a " + words, model=main.build, data=main.load)
+
+    call(main := script(), "train.stop_at=4")
     main.FACTOR = 3
-    result = trialrun.run(QUIET + "id=a", model=main.build, data=main.load)
+    result = call(main)
     assert not is_exact(result)
     assert "the code has changed" in capfd.readouterr().err
-    main.FACTOR = 4
-    trialrun.run(QUIET + "id=a", model=main.build, data=main.load)
-    assert "this result is from before a change" in capfd.readouterr().err
+    same = SCRIPT.replace("FACTOR = 2", "# More.\nFACTOR = 3\nunused = 1")
+    assert call(script(same)) == result
+    with pytest.raises(trialrun.ConfigError, match=r"model passed from Python \(a value in it"):
+        call(script())
+    with pytest.raises(trialrun.ConfigError, match="the code of Scale"):
+        call(script(same.replace("FACTOR * x", "FACTOR + x")))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_reloaded", [True, False])
-def test_a_module_that_the_caller_imported_and_edited_is_never_exact(
-    project, monkeypatch, is_reloaded
-):
+def test_a_finished_id_refuses_other_arrays_and_other_hooks():
+    def call(y, patience):
+        hooks = [keras.callbacks.EarlyStopping(patience=patience)]
+        return trialrun.run(QUIET + "id=a model.widths=[2]", data=(X, y), hooks=hooks)
+
+    assert call(Y, 9) == call(Y.copy(), 9)
+    with pytest.raises(trialrun.ConfigError, match=r"the data .* has changed"):
+        call(1 - Y, 9)
+    with pytest.raises(trialrun.ConfigError, match="the hook EarlyStopping"):
+        call(Y, 8)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def made(x, by={}): return x * by",
+        "def outer(by): return lambda: by\nmade = outer(np.full(3, {}))",
+        "import datetime\nDAY = datetime.date(2020, 1, {})\ndef made(): return DAY",
+        "import dataclasses\n@dataclasses.dataclass\nclass C: a: int = {}\nmade = C()",
+        "class C(keras.callbacks.Callback):\n def __init__(self, by): self.k = by\nmade = C({})",
+        "import tensorflow as tf\n@tf.function\ndef made(x): return x * {}",
+        "O = keras.optimizers.SGD({}.0)\ndef made(): return O",
+        "N = {}\nmade = keras.Sequential([keras.layers.Lambda(lambda x: x * N)])",
+        "made = build()\nFACTOR = {}",
+        "made = build({})",
+        "made = build()\nmade.compile('sgd', lambda y, p: {} * (y - p))",
+    ],
+)
+def test_digests_follow_what_an_object_does_and_not_where_it_is_written(script, text):
+    def digests(number, before=""):
+        found = Fingerprint(script(before + SCRIPT + text.format(number)).made)
+        return found.code, found.values
+
+    assert digests(1) == digests(1, "# Moved.\n") != digests(2)
+
+
+SECRETIVE = """
+import functools, os, types
+
+FIRST = os.environ["PLANTED_1"]
+settings = types.SimpleNamespace(db={"where": os.environ["PLANTED_2"]})
+client = functools.partial(lambda who: None, who=os.environ["PLANTED_3"])
+
+class Notify(keras.callbacks.Callback):
+    def __init__(self, address):
+        self.address = address
+
+def model(width=3, source=FIRST, kind="plain"):
+    return build(width)
+
+def data(source=os.environ["PLANTED_4"]):  # As written.
+    client(), settings.db
+    return load()
+
+def train(words):
+    import trialrun
+    return trialrun.run(words, model=model, data=data, hooks=[Notify(os.environ["PLANTED_5"])])
+"""
+
+
+@pytest.mark.slow
+def test_the_script_is_stored_as_written_and_no_value_is(project, script, monkeypatch):
+    for number in range(1, 6):  # No screen knows these for secrets.
+        monkeypatch.setenv(f"PLANTED_{number}", f"marmalade{number}")
+    main = script(SCRIPT + SECRETIVE)
+    os.chmod(main.__file__, 0o600)
+    result = main.train("id=a train.steps=8 diagnostics.pictures=false")
+    stored = result.folder / "code/from-python/script0.py"
+    assert stored.read_text() == SCRIPT + SECRETIVE
+    assert stored.stat().st_mode & 0o777 == 0o600
+    files = [file for file in project.home.rglob("*") if file.is_file()]
+    assert not [file for file in files if b"marmalade" in file.read_bytes()]
+    parameters = json.loads((result.folder / "origin.json").read_text())["parameters"]
+    assert (parameters["model.width"], parameters["model.kind"]) == (3, "plain")
+
+
+def test_a_renewed_token_is_no_change():
+    def digest(token, name):
+        return Fingerprint(partial(print, api_key=token, name=name)).values
+
+    assert digest("hunter22", "a") == digest("hunter33", "a") != digest("hunter22", "b")
+
+
+@pytest.fixture
+def mine(project, monkeypatch):
     monkeypatch.syspath_prepend(project.path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     project.write("mine.py", SCRIPT)
-    mine = importlib.import_module("mine")
-    try:
-        words = QUIET + "id=a model=custom model._target_=mine.build "
-        assert is_exact(trialrun.run(words + "train.stop_at=4", data=mine.load))
-        project.write("mine.py", SCRIPT.replace("FACTOR * x", "-FACTOR * x"))
-        if is_reloaded:
-            importlib.reload(mine)
-        assert not is_exact(trialrun.run(words, data=mine.load))
-    finally:
-        del sys.modules["mine"]
+    yield importlib.import_module("mine")
+    del sys.modules["mine"]
+
+
+@pytest.mark.parametrize(
+    "edit", [("FACTOR * x", "-FACTOR * x"), ("FACTOR = 2", "FACTOR = 3"), ("width=4", "width=5")]
+)
+def test_a_module_that_was_edited_after_its_import_is_not_stored(project, mine, edit):
+    project.write("mine.py", SCRIPT.replace(*edit))
+    with pytest.raises(trialrun.ConfigError, match="mine was edited after it was imported"):
+        user_code.snapshot({"_target_": "mine.build"}, project.path / "code")
+    importlib.reload(mine)
+    user_code.snapshot({"_target_": "mine.build"}, project.path / "code")
+    assert edit[1] in (project.path / "code/mine.py").read_text()
 
 
 @pytest.mark.slow
-def test_the_command_line_resumes_from_the_stored_source_or_says_what_to_do(project, script):
+def test_an_edited_module_starts_no_run_until_it_is_reloaded(project, mine):
+    words = QUIET + "model=custom model._target_=mine.build "
+    assert is_exact(trialrun.run(words + "id=a train.stop_at=4", data=mine.load))
+    project.write("mine.py", SCRIPT.replace("FACTOR * x", "-FACTOR * x"))
+    for id in "ab":
+        with pytest.raises(trialrun.ConfigError, match="edited after it was imported"):
+            trialrun.run(words + f"id={id}", data=mine.load)
+    assert [folder.name for folder in project.home.glob("*/*")] == ["a"]
+    importlib.reload(mine)
+    assert not is_exact(trialrun.run(words + "id=a", data=mine.load))
+
+
+@pytest.mark.slow
+def test_the_command_line_uses_the_model_and_says_how_to_continue(project, script):
     main = script()
-    whole = trialrun.run(QUIET, model=main.build, data=main.load)
-    trialrun.run(QUIET + "id=source train.stop_at=4", model=main.build, data=main.load)
-    trialrun.run(QUIET + "id=arrays train.stop_at=4", model=main.build, data=(X, Y))
-    project("resume", "source")
-    assert project.run("source").digest == whole.weights_sha256
-    assert project.run("source").result["exact"]
-    assert "repeat that call with the run's id" in project("resume", "arrays", code=2).err
+    trialrun.run(QUIET + "id=done", model=main.build, data=main.load)
+    trialrun.run(QUIET + "id=paused train.stop_at=4", model=main.build, data=main.load)
+    for command in ("resume", "rerun"):
+        assert "repeat that call with the run's id" in project(command, "paused", code=2).err
+    assert project.run("paused").result["status"] == "paused"
+    np.savez("other.npz", x=X, y=Y)
+    project("export", "done", "--output", "done.tar.gz")
+    model = trialrun.load("done")
+    predicted = model.predict(X)
+    assert trialrun.load("done.tar.gz").predict(X).equals(predicted)
+    accuracy = ((predicted["prob_1"] > 0.5) == Y).mean()
+    assert model.evaluate(data="other.npz")["accuracy"] == pytest.approx(accuracy)
+
+
+CHECK = """
+def check(report):
+    (file,) = HOME.glob("*/*/launcher/.*passed")
+    assert file.stat().st_mode & 0o777 == 0o600
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_a_launchers_workers_get_the_objects_and_leave_no_copy(project, script, launcher):
+    main = script(SCRIPT + CHECK)
+    main.HOME = project.home
+    words = QUIET + f"sweep.workers=1 seed=0 hydra/launcher={launcher}"
+    swept = trialrun.sweep(words, model=main.build, data=(X, Y), hooks=[main.check])
+    assert list(swept.trials["status"]) == ["finished"]
+    files = [file for file in project.home.rglob("*") if file.is_file()]
+    assert not [file for file in files if X[:4].tobytes() in file.read_bytes()]
 
 
 def test_a_built_model_is_trained_in_place_and_callbacks_are_called(script):
@@ -179,7 +309,6 @@ def test_a_sweep_sends_a_dataset_to_its_workers_and_stores_no_pickle(project, sc
         (trialrun.run, "", {"data": "table.csv"}, "data=csv"),
         (trialrun.sweep, "seed=0,1", {"model": keras.Sequential()}, "a model of its own"),
         (trialrun.sweep, "seed=0,1", {"data": (row for row in X)}, "cannot be sent"),
-        (trialrun.sweep, "seed=0,1 hydra/launcher=submitit_local", {"data": (X, Y)}, "only the"),
     ],
 )
 def test_what_cannot_work_is_refused(project, call, words, passed, message):

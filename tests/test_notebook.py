@@ -118,7 +118,10 @@ def test_a_run_a_sweep_and_an_interrupted_run(project, notebook):
     """)
     assert [trial.result["status"] for trial in project.swept().trials] == ["finished"] * 2
     assert project.swept().trials[1].digest == project.run("whole").digest
-    assert "class Squash" in (project.swept().path / "code/from_python.py").read_text()
+    cells = (project.swept().path / "code/from-python/notebook-cells.py").read_text()
+    assert "class Squash" in cells
+    assert "# AutoGraph needs this cell's source" in cells
+    assert "print(whole" not in cells
 
-    # A new process has the layer only from the stored source.
+    # A new process does not have the layer.
     assert project("export", "whole", "--format", "saved_model", "--output", "exported").code == 0

@@ -127,9 +127,8 @@ def _is_plain(value: object, written: set[str]) -> bool:
 
 
 def _written_strings(function: Any) -> set[str]:
-    defined = (
-        function.__init__ if inspect.isclass(function) else getattr(function, "func", function)
-    )
+    defined = getattr(function, "func", function)  # That of a partial.
+    defined = defined.__init__ if inspect.isclass(defined) else defined
     try:
         nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(defined))))
     except (OSError, TypeError, SyntaxError):  # It has no source of its own.

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypedDict
 
 from runner.errors import ConfigError
+from runner.utils import user_files
 from runner.utils.files import replacing
 from runner.utils.pickling import pickled
 
@@ -56,7 +57,10 @@ class Record:
         (code / FOLDER).mkdir(parents=True, exist_ok=True)
         for name, source in self.sources.items():
             with replacing(code / FOLDER / name) as scratch:
-                scratch.touch(source.file.stat().st_mode & 0o666 | 0o600 if source.file else 0o666)
+                if source.file:  # For its permissions. Its text may have been edited since.
+                    user_files.copy(source.file, scratch)
+                else:
+                    scratch.touch(0o600)
                 scratch.write_bytes(source.text)
         with replacing(code / _DIGESTS) as scratch:
             scratch.write_text(json.dumps(self.digests, sort_keys=True))
@@ -71,9 +75,7 @@ class Record:
         for key, now in self.digests.items():
             if (before := stored.get(key, now)) != now:
                 names = {name for name, _ in before["code"].items() ^ now["code"].items()}
-                what = (
-                    f"the code of {', '.join(sorted(names))}" if names else "a value that it uses"
-                )
+                what = f"the code of {', '.join(sorted(names))}" if names else "a value in it"
                 yield f"the {key.replace('hooks.', 'hook ')} passed from Python ({what})"
 
 

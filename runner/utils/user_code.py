@@ -4,7 +4,6 @@ import ast
 import filecmp
 import hashlib
 import importlib
-import shutil
 import sys
 import tempfile
 import time
@@ -19,7 +18,6 @@ import psutil
 from runner.errors import ConfigError
 from runner.utils import from_python, user_files
 from runner.utils.bytecode import functions_in, has_code, has_constants
-from runner.utils.files import replacing
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
@@ -243,9 +241,7 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
             copy = into / relative
             if overwrite or not copy.exists():
                 _require_as_imported(relative, source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(copy) as scratch:
-                    shutil.copyfile(source, scratch)
+                user_files.copy(source, copy)
             module = _parsed(copy)
             wanted += _imports(module)
             named.update(user_files.paths_in(module))
