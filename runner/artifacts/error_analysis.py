@@ -67,7 +67,8 @@ class Classified:
             places = np.minimum(probs * _BINS, _BINS - 1).astype(int).clip(0)
             bins += np.transpose([np.bincount(places, by, _BINS) for by in (None, probs, hits)])
             above += [((probs > at).sum(), hits[probs > at].sum()) for at in _THRESHOLDS]
-        curves = _curves(*map(np.concatenate, zip(*members, strict=True)), chunks=chunks())
+        labels, their_probs = map(np.concatenate, zip(*members, strict=True))
+        curves = _curves(labels, their_probs, chunks())
         return cls(classes, positive, is_exclusive, Counts(*cells), curves, bins, above)
 
     @property
