@@ -3,9 +3,12 @@
 TensorFlow is imported late, after every check that can do without it.
 """
 
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,12 +24,12 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
-from runner.run.early_data import check_data_early
+from runner.run.early_data import check_data_early, early_digest
 from runner.run.staleness import (
     begin_inputs,
     recording_inputs,
-    require_same_data,
     require_same_inputs,
+    stale_error,
 )
 from runner.run.surroundings import Surroundings, surroundings
 from runner.run.takeover import Fetched, Takeover, continued, looking_for
@@ -146,6 +149,33 @@ def _require_not_stale(folder: Folder, config: Config, code: Path | None) -> Non
         # Otherwise it is built again, which compares the data.
         if _is_over(result, changes) and not _needs_model(folder, result):
             require_same_data(folder, config, code)
+
+
+def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
+    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
+    settings = config.settings
+    if not settings.pinned.data_digest:
+        return
+    try:
+        if not (digest := early_digest(settings)):
+            import_tensorflow()
+            from runner.factory.parts import context_of, open_source
+
+            with user_code.importable(code or _unless_present(folder.code, config)):
+                context = context_of(settings, settings.pinned.data)
+                digest = open_source(settings.data, context).digest
+    except TrialrunError as error:
+        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
+    if digest != settings.pinned.data_digest:
+        paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
+        source = ", ".join(paths) or settings.data.target
+        raise stale_error(folder, f"the data from {source} has changed")
+
+
+def _unless_present(stored: Path, config: Config) -> Path | None:
+    """The user's own data module comes first, since it may read any file that lies beside it."""
+    module = config.settings.data.target.partition(".")[0]
+    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:

@@ -1,7 +1,7 @@
 """Checking that a finished run or sweep still matches the code and data that its command names.
 
-The code is compared with the stored copy, and the data with its pinned digest. For what neither
-covers (starting weights, large files, a streamed pipeline's files), the folder has `inputs.json`.
+The code is compared with the stored copy. Whoever opens the data compares its pinned digest. For
+the rest (starting weights, large files, a streamed pipeline's files), the folder has `inputs.json`.
 """
 
 import ast
@@ -10,11 +10,9 @@ import hashlib
 import importlib
 import json
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -24,13 +22,11 @@ from runner.config.settings import REFERENCES
 from runner.config.tree import flatten
 from runner.datasets.cache import stamps
 from runner.errors import ConfigError, TrialrunError
-from runner.run.early_data import early_digest
 from runner.run.exactness import environment_digest
 from runner.serving.files import files_in
 from runner.store.folder import Folder
-from runner.utils import user_code, user_files
+from runner.utils import from_python, user_code, user_files
 from runner.utils.downloads import file_sha256
-from runner.utils.importing import import_tensorflow
 from runner.utils.redaction import redact
 
 _INPUTS = "inputs.json"
@@ -72,33 +68,6 @@ def require_same_inputs(folder: Folder, configs: Sequence[Config], runs: Sequenc
     if names := list(dict.fromkeys(changed)):
         verb = "has" if len(names) == 1 else "have"
         raise stale_error(folder, f"{', '.join(names)} {verb} changed")
-
-
-def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
-    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
-    settings = config.settings
-    if not settings.pinned.data_digest:
-        return
-    try:
-        if not (digest := early_digest(settings)):
-            import_tensorflow()
-            from runner.factory.parts import context_of, open_source
-
-            with user_code.importable(code or _unless_present(folder.code, config)):
-                context = context_of(settings, settings.pinned.data)
-                digest = open_source(settings.data, context).digest
-    except TrialrunError as error:
-        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
-    if digest != settings.pinned.data_digest:
-        paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
-        source = ", ".join(paths) or settings.data.target
-        raise stale_error(folder, f"the data from {source} has changed")
-
-
-def _unless_present(stored: Path, config: Config) -> Path | None:
-    """The user's own data module comes first, since it may read any file that lies beside it."""
-    module = config.settings.data.target.partition(".")[0]
-    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored
 
 
 def _changed_packages(folder: Folder, runs: Sequence[Folder]) -> Iterator[str]:
@@ -168,7 +137,11 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
     texts: set[str] = set()
     for module in folder.code.rglob("*.py"):
         with suppress(SyntaxError, ValueError):
-            texts.update(user_files.paths_in(ast.parse(module.read_bytes())))
+            named = set(user_files.paths_in(ast.parse(module.read_bytes())))
+            # A calling script also names its own outputs. Those are seldom large.
+            if from_python.is_source(module.relative_to(folder.code).as_posix()):
+                named -= set(filter(_is_small_file, named))
+            texts |= named - {str(config.value("train.export_to")) for config in configs}
     for config in configs:
         for part in (config.settings.data, config.settings.model, config.settings.task):
             if not user_code.is_stock(part.target):
@@ -188,11 +161,14 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
     }
 
 
+def _is_small_file(path: str | Path) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) <= user_files.LARGEST_FILE
+
+
 def _is_code_or_secret(file: Path) -> bool:
     """Modules are compared with their copies, and a new password changes no result."""
     with suppress(OSError):
-        is_small = file.is_file() and file.stat().st_size <= user_files.LARGEST_FILE
-        return file.suffix == ".py" or (is_small and user_files.digest(file) is None)
+        return file.suffix == ".py" or (_is_small_file(file) and user_files.digest(file) is None)
     return False
 
 

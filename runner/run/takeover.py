@@ -21,7 +21,7 @@ from runner.store import snapshots
 from runner.store.folder import Folder, SweepFolder
 from runner.store.provenance import current_user
 from runner.tracking.follower import Follower
-from runner.utils import user_code
+from runner.utils import from_python, user_code
 from runner.utils.files import PARTIAL
 from runner.utils.terminal import say, warn
 
@@ -122,5 +122,7 @@ def _require_same_code(theirs: dict[str, str], sources: Sequence[Config]) -> Non
         ours = snapshots.code_digests(Path(scratch))
     # A small file that only one side has may be one that the code writes.
     compared = (name for name in sorted(ours) if name.endswith(".py") or name in theirs)
+    # A script is stored only as a record. The digests of what it passed are compared instead.
+    compared = (name for name in compared if not from_python.is_source(name))
     if changed := [name for name in compared if ours[name] != theirs.get(name)]:
         raise ConfigError(f"its code differs ({', '.join(changed)})")

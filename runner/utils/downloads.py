@@ -57,7 +57,7 @@ def download(
         with FileLock(file.with_name(f".{file.name}.lock")):
             if sha256 and file.exists():  # Another process fetched it while we waited.
                 return
-            conditions = {}
+            conditions: dict[str, str] = {}
             with suppress(OSError, ValueError):
                 conditions = json.loads(validators.read_bytes()) if file.exists() else {}
             with replacing(file) as scratch:
