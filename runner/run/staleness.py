@@ -140,7 +140,7 @@ def _named_paths(folder: Folder, configs: Sequence[Config]) -> set[str]:
             named = set(user_files.paths_in(ast.parse(module.read_bytes())))
             # A calling script also names its own outputs. Those are seldom large.
             if from_python.is_source(module.relative_to(folder.code).as_posix()):
-                named -= set(filter(_is_small_file, named))
+                named = {text for text in named if not _is_small_file(text)}
             texts |= named - {str(config.value("train.export_to")) for config in configs}
     for config in configs:
         for part in (config.settings.data, config.settings.model, config.settings.task):
