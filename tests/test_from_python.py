@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import random
+import runpy
 import signal
 import sys
 import textwrap
@@ -253,6 +254,22 @@ def test_a_launchers_workers_get_the_objects_and_leave_no_copy(project, script, 
     assert list(swept.trials["status"]) == ["finished"]
     files = [file for file in project.home.rglob("*") if file.is_file()]
     assert not [file for file in files if X[:4].tobytes() in file.read_bytes()]
+
+
+WITH_LOCAL_WORKERS = """
+import trialrun
+
+arrays = load()
+backend = "backend=multi_worker backend.local_workers=2 backend.trusted_network=true"
+trialrun.run(f"id=a train.steps=4 tracking.mode=offline {backend}", model=build, data=arrays)
+"""
+
+
+@pytest.mark.slow
+def test_local_workers_get_the_objects(isolated):
+    isolated.write("train.py", SCRIPT + WITH_LOCAL_WORKERS)
+    isolated("show", "a", before=partial(runpy.run_path, "train.py", run_name="__main__"))
+    assert isolated.run("a").result["status"] == "finished"
 
 
 def test_a_built_model_is_trained_in_place_and_callbacks_are_called(script):
