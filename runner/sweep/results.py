@@ -25,6 +25,7 @@ from runner.sweep.findings import findings
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
+from runner.utils import from_python
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show
@@ -180,8 +181,9 @@ def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
                 count = sum(bool(trial.tested) for trial in winner.successes)
                 rows["test"] += f" (the mean of the best config's {counted(count, 'trial')})"
         rows |= findings(board)
-        ref = shlex.quote(board.best_trial(winner).folder.ref)
-        rows["repeat"] = typed_command(folder, f"rerun {ref}")
+        if not from_python.is_live():  # Otherwise only the call can repeat it.
+            ref = shlex.quote(board.best_trial(winner).folder.ref)
+            rows["repeat"] = typed_command(folder, f"rerun {ref}")
     return rows
 
 
