@@ -5,6 +5,7 @@ import json
 import os
 import random
 import runpy
+import shutil
 import signal
 import sys
 import textwrap
@@ -19,8 +20,10 @@ from tensorflow.python.framework.config import disable_op_determinism, is_op_det
 import trialrun
 from runner.utils import user_code
 from runner.utils.fingerprint import Fingerprint
+from tests.harness import ROOT, Run
 
 QUIET = "tracking.mode=offline diagnostics.pictures=false train.steps=8 "
+OF_THE_CALL = ("model=", "model._target_", "data=", "data._target_", "home=", "train.stop_at")
 X = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
 Y = (X.sum(1) > 0).astype("int64")
 
@@ -270,6 +273,21 @@ def test_local_workers_get_the_objects(isolated):
     isolated.write("train.py", SCRIPT + WITH_LOCAL_WORKERS)
     isolated("show", "a", before=partial(runpy.run_path, "train.py", run_name="__main__"))
     assert isolated.run("a").result["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_the_call_continues_a_run_whose_source_was_regenerated(project):
+    kinds, folder = ROOT / "tests/fixtures/release-5/kinds", project.home / "functions/stored"
+    shutil.copytree(kinds / "paused/functions/stored", folder)
+    words = [word for word in Run(folder).result["overrides"] if not word.startswith(OF_THE_CALL)]
+    text = (kinds / "script.py").read_text().replace("sys.argv[1:]", repr(["functions", *words]))
+    project.write("script.py", text)
+    project("show", "stored", before=partial(runpy.run_path, "script.py", run_name="__main__"))
+    (then,) = json.loads((kinds / "expected/functions.json").read_text())["resumed"]
+    result = Run(folder).result
+    assert result["metrics"]["val/loss"] == pytest.approx(then["val/loss"], rel=1e-3)
+    assert (result["status"], result["exact"]) == ("finished", False)
+    assert [file.name for file in (folder / "code").rglob("*.py")] == ["script.py"]
 
 
 def test_a_built_model_is_trained_in_place_and_callbacks_are_called(script):
