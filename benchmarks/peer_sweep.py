@@ -38,12 +38,13 @@ def splits() -> tuple[Any, Any]:
     import tensorflow as tf
 
     from data.digits import digits
+    from runner.core.source import Context
 
     gc.freeze()
     gc.enable()
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    source = digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)
+    source = digits(Context(), val_fraction=0.15, test_fraction=0.15, split_seed=0)
     train, val = (source.examples(source.rows[split]) for split in ("train", "val"))
     return train, tf.data.Dataset.from_tensors((val["inputs"], val["targets"]))
 

@@ -10,15 +10,17 @@ import numpy as np
 from runner.core.constraints import Count, Fraction, Name, Paths, Size
 from runner.core.source import Array, Batch, Context
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.datasets.augmentation import Augmentation
 from runner.datasets.cache import Facts, cached
-from runner.datasets.image_listing import is_image, skipped_warnings
+from runner.datasets.image_listing import skipped_warnings
 from runner.datasets.images import PixelRange, decode_images, image_encoding, range_notes
 from runner.datasets.paths import data_files
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
 from runner.serving import images
+from runner.serving.image_files import is_image
+from runner.utils.digests import digest_of
 from runner.utils.importing import optional
 from runner.utils.terminal import say
 
@@ -47,10 +49,12 @@ def captcha(
             read_parts(lambda paths: _images_in(paths, context, skipped), path, val_path, test_path)
         )
         files = [file for part in parts.values() for file in part]
-        decoded, texts = decode_images(files, shape, context), _labels(files, context.spec)
+        decoded, texts = decode_images(files, shape), _labels(files, context.spec)
         valid = decoded.valid(skip_bad=skip_bad)
         rows = split_rows(
-            sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
+            context,
+            sizes_within({split: len(part) for split, part in parts.items()}, valid),
+            splitting,
         )
         decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
         pixels, digest = decoded.pixels, decoded.digest
@@ -58,7 +62,7 @@ def captcha(
         raise ConfigError("data.val_path and data.test_path need data.path too.")
     else:
         pixels, texts, digest = _drawn(alphabet, length, count, shape)
-        valid, rows = np.arange(count), split_rows({"train": count}, splitting)
+        valid, rows = np.arange(count), split_rows(context, {"train": count}, splitting)
     letters = context.spec.classes if context.spec else tuple(sorted(set("".join(texts))))
     labels = np.array([list(map(letters.index, texts[index])) for index in valid], np.int32)
 
@@ -90,7 +94,7 @@ def _images_in(paths: Sequence[Path], context: Context, skipped: list[str]) -> l
     """A file that a path or a glob names is always read. One in a folder must be an image."""
     found = []
     for file in data_files(paths):
-        if is_image(file, context) or not any(path in file.parents for path in paths):
+        if is_image(file) or not any(path in file.parents for path in paths):
             found.append(file)
         else:
             skipped.append(f"{file} is not in an image format that this run reads.")

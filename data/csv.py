@@ -10,7 +10,7 @@ from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
 from runner.core.spec import Field as ArrayField
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.datasets.embedded_columns import outcomes_of
 from runner.datasets.leaks import leak_warnings
 from runner.datasets.learned_columns import Learned, learn_columns
@@ -30,10 +30,10 @@ from runner.errors import DataError
 from runner.serving.cells import Coded
 from runner.serving.columns import Column
 from runner.serving.embedded import VERSION, Embedded, EmbeddedColumn
-from runner.serving.schema import Field
 from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading
 from runner.utils.buffers import taken
+from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
 
 _LARGEST_BATCH = 256
@@ -66,8 +66,7 @@ def csv(
     **splitting: Unpack[Splitting],
 ) -> ArraySource:
     """A table of numbers, dates and categories, from text, Excel, JSON Lines or Parquet files."""
-    known = _known(context, target)
-    rules = known.trained.rules if known else context.rules
+    known = TableEncoding.of(context.encoding) if context.spec else None
     reading = Reading(
         encoding=encoding,
         decimal=decimal_mark(decimal),
@@ -76,7 +75,6 @@ def csv(
         names=names or (),
         sheet=sheet,
         missing=missing,
-        rules=rules,
     )
     declarations: list[tuple[str, Type, str]] = [
         *((name, "category", "data.categories") for name in categories),
@@ -88,19 +86,20 @@ def csv(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
     files = context.parts(read_parts(table_files, path, val_path, test_path))
-    if known and (rules > 1 or context.table_format):
+    if known:
         reading = known.reading(context.table_format)
     table = parsed_table(files, reading, declared, known)
 
-    targets, examples, warnings = table_targets(table, context, rules)
+    targets, examples, warnings = table_targets(table, context)
     rows = split_rows(
+        context,
         sizes_within(table.sizes, examples),
         splitting,
         strata=strata_of(targets.values),
         groups=_complete(table, "group", examples),
         times=_complete(table, "time", examples),
     )
-    if targets.kind == "class" and rules > 1 and not known:
+    if targets.kind == "class" and not known:
         warnings += check_classes(" and ".join(table.targets), targets, rows, list(files))
     arrays = {"targets": targets.values}
     if (weights := _complete(table, "weight", examples)) is not None:
@@ -110,20 +109,18 @@ def csv(
 
     train = examples[rows["train"]]
     outcomes = outcomes_of(targets, rows["train"]) if context.embeds_columns else None
-    learned = (
-        Learned(known.columns) if known else learn_columns(table, train, rules, outcomes=outcomes)
-    )
+    learned = Learned(known.columns) if known else learn_columns(table, train, outcomes=outcomes)
     encoder = TableEncoding(learned.columns, table.schema, reading)
     inputs = encoder.encoded(table.values, len(table.lines))
     is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
-    expanded = flatten("inputs", inputs[examples]) if is_small or rules == 1 else {}
+    expanded = flatten("inputs", inputs[examples]) if is_small else {}
 
     def fetch(rows: Array) -> Batch:
         batch = {name: taken(values, rows) for name, values in (expanded | arrays).items()}
         return batch if expanded else flatten("inputs", inputs[examples[rows]]) | batch
 
-    digested = expanded.values() if rules == 1 else inputs.contents(examples)
-    digest = digest_of(*digested, *arrays.values(), *rows.values(), np.array(targets.names))
+    contents = inputs.contents(examples)
+    digest = digest_of(*contents, *arrays.values(), *rows.values(), np.array(targets.names))
     source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
     if isinstance(inputs, Embedded):
         source.spec = _with_embedded(source.spec, inputs, fetch(np.arange(1)), len(train))
@@ -150,17 +147,6 @@ def _batch_size_for(rows: int) -> int:
     return min(_LARGEST_BATCH, 1 << (rows // 16).bit_length())
 
 
-def _known(context: Context, target: Sequence[str]) -> TableEncoding | None:
-    """That of the trained model, if the data is only to score it."""
-    if not context.spec:
-        return None
-    known = TableEncoding.of(context.encoding)
-    if known.trained.rules == 1 and context.encoding["target_is_text"]:
-        fields = {name: Field(name=name, kind="category") for name in target}
-        return replace(known, schema=known.schema | fields)
-    return known
-
-
 def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
     """The column that has this role, which must have a value in every row."""
     if (name := table.roles.get(role)) is None:
@@ -176,22 +162,17 @@ def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
 def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -> dict[str, Any]:
     """What `TableEncoding` reads."""
     stated = stored_reading(reading, table)
-    encoding = {
+    encoding: dict[str, Any] = {
         "kind": "table",
         "columns": [dict(vars(column)) for column in columns],
         "reading": stated,
-        "target_is_text": any(table.schema[name].is_coded for name in table.targets),
     }
     if isinstance(columns[0], EmbeddedColumn):
         encoding["embedded"] = VERSION
-    if reading.rules == 1:
-        orders = {table.schema[c.name].day_first for c in columns if c.kind == "date"} - {None}
-        stated["day_first"] = orders.pop() if len(orders) == 1 else None
-        return encoding
     stated["targets"] = table.targets
     used = {*(column.name for column in columns), *table.targets}
     fields = [field for name, field in table.schema.items() if name in used or field.kind == "text"]
-    return encoding | {"rules": reading.rules, "schema": [field.stored() for field in fields]}
+    return encoding | {"schema": [field.stored() for field in fields]}
 
 
 def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:

@@ -4,20 +4,22 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.core.source import Context
+from runner.datasets.arrays import ArraySource
 from runner.datasets.splits import Splitting, split_rows
 from runner.datasets.targets import Targets
 from runner.utils.buffers import taken
+from runner.utils.digests import digest_of
 
 _WHITE = 16
 
 
-def digits(**splitting: Unpack[Splitting]) -> ArraySource:
+def digits(context: Context, **splitting: Unpack[Splitting]) -> ArraySource:
     """scikit-learn's handwritten digits, as 8x8x1 images with values from 0 to 1."""
     table = _table()
     images = (table[:, :-1].reshape(-1, 8, 8, 1) / _WHITE).astype(np.float32)
     labels = table[:, -1].astype(np.int32)
-    rows = split_rows({"train": len(labels)}, splitting, strata=labels)
+    rows = split_rows(context, {"train": len(labels)}, splitting, strata=labels)
     return ArraySource(
         spec=Targets("class", labels, tuple("0123456789")).spec((8, 8, 1), rows["train"]),
         digest=digest_of(images, labels),

@@ -8,11 +8,12 @@ from typing import Unpack
 
 import numpy as np
 
-from runner.core.source import Array
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.core.source import Array, Context
+from runner.datasets.arrays import ArraySource
 from runner.datasets.splits import Splitting, split_rows
 from runner.datasets.targets import Targets
 from runner.errors import ConfigError, DataError
+from runner.utils.digests import digest_of
 from runner.utils.downloads import cache_folder, download
 
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
@@ -33,7 +34,9 @@ _FIX = (
 )
 
 
-def fashion_mnist(*, path: Path | None, **splitting: Unpack[Splitting]) -> ArraySource:
+def fashion_mnist(
+    context: Context, *, path: Path | None, **splitting: Unpack[Splitting]
+) -> ArraySource:
     """Fashion-MNIST, as 28x28x1 images with values from 0 to 1."""
     folder = path or _downloaded()
     train_images, train_labels = _read_pair(folder, "train")
@@ -41,7 +44,7 @@ def fashion_mnist(*, path: Path | None, **splitting: Unpack[Splitting]) -> Array
     images = np.concatenate([train_images, test_images])[..., None]
     labels = np.concatenate([train_labels, test_labels]).astype(np.int32)
     rows = split_rows(
-        {"train": len(train_labels), "test": len(test_labels)}, splitting, strata=labels
+        context, {"train": len(train_labels), "test": len(test_labels)}, splitting, strata=labels
     )
     return ArraySource(
         spec=Targets("class", labels, CLASSES).spec((28, 28, 1), rows["train"]),

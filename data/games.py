@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.core.source import Array, Split
-from runner.datasets.arrays import digest_of
+from runner.core.source import Array, Context, Split
 from runner.datasets.go import examples
 from runner.datasets.records import RecordSource, Shard, membership_of
 from runner.datasets.splits import Splitting, split_rows
+from runner.utils.digests import digest_of
 
 
 class Sampling(NamedTuple):
@@ -18,9 +18,14 @@ class Sampling(NamedTuple):
     symmetries: bool
 
 
-def split_by_game(games: dict[Split, int], splitting: Splitting) -> Array:
+def split_by_game(
+    context: Context, games: dict[Split, int], lengths: Sequence[int], splitting: Splitting
+) -> Array:
     """Each game's split. Positions of one game are too alike to be on both sides."""
-    return membership_of(split_rows(games, splitting))
+    stored = context.split_codes
+    if stored is not None and len(stored) == sum(lengths):
+        return np.asarray(stored[np.cumsum([0, *lengths[:-1]])])
+    return membership_of(split_rows(Context(), games, splitting))
 
 
 def go_source(

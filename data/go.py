@@ -61,7 +61,8 @@ def go(
         split: sum(map(len, itertools.islice(each_file, len(part))))
         for split, part in parts.items()
     }
-    membership = np.repeat(split_by_game(games, splitting), list(itertools.chain(*by_file)))
+    lengths = list(itertools.chain(*by_file))
+    membership = np.repeat(split_by_game(context, games, lengths, splitting), lengths)
     size, sampling = facts["size"], Sampling(shuffle_buffer, keep, symmetries)
     source = go_source(size, facts["digest"], shards_of(files, counts), membership, sampling)
     source.notes = [f"{counted(sum(games.values()), 'game')} of {size}x{size}"]

@@ -8,11 +8,11 @@ import numpy as np
 
 from runner.core.constraints import Count, Factor
 from runner.core.source import SPLITS, Context, Split
-from runner.datasets.arrays import digest_of
 from runner.datasets.go import examples
 from runner.datasets.records import Record, RecordSource
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, DataError
+from runner.utils.digests import digest_of
 from runner.utils.importing import optional
 
 from .games import Sampling, go_source, split_by_game
@@ -36,7 +36,8 @@ def go_bigtable(
     store = _Table(project, instance, table)
     end = context.pinned.get("end") or store.game_counter()
     games, lengths = store.lengths(max(0, end - window), end)
-    starts, splits = np.cumsum([0, *lengths]), split_by_game({"train": len(games)}, splitting)
+    starts = np.cumsum([0, *lengths])
+    splits = split_by_game(context, {"train": len(games)}, lengths, splitting)
 
     def shard(first: int, split: Split) -> Iterator[Record]:
         indices = range(first, min(len(games), first + _GAMES_IN_A_SHARD))

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.core.constraints import Fraction, Names, Paths, Size
 from runner.core.source import Array, Batch, Context
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.datasets.augmentation import Augmentation, Flip
 from runner.datasets.image_labels import Labels, label_files, read_labels
 from runner.datasets.image_listing import Listing
@@ -17,6 +17,7 @@ from runner.datasets.splits import Splitting, sizes_within, split_rows, strata_o
 from runner.datasets.targets import Targets
 from runner.errors import ConfigError
 from runner.serving import images
+from runner.utils.digests import digest_of
 
 
 def image_folder(
@@ -56,13 +57,13 @@ def image_folder(
     files = [entry.file for part in parts.values() for entry in part]
     sizes = {split: len(part) for split, part in parts.items()}
     shape = input_shape(files[: next(iter(sizes.values()))], size, channels, context)
-    decoded = decode_images(files, shape, context)
+    decoded = decode_images(files, shape)
     valid = decoded.valid(skip_bad=skip_bad)
     raw = np.array([known.by_file[files[index]] for index in valid])
     targets = Targets.of(raw, context.wanted or known.kind, names=known.names, known=context.spec)
     groups = np.array([_group_of(files[index], group) for index in valid]) if group else None
     strata = strata_of(targets.values)
-    rows = split_rows(sizes_within(sizes, valid), splitting, strata=strata, groups=groups)
+    rows = split_rows(context, sizes_within(sizes, valid), splitting, strata=strata, groups=groups)
     decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:

@@ -10,7 +10,7 @@ from pydantic import Field
 from runner.core.constraints import Fraction, Names, Paths, Size
 from runner.core.source import Array, Batch, Context, Split
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.datasets.augmentation import Augmentation, Flip
 from runner.datasets.image_listing import Entry, Listing
 from runner.datasets.images import (
@@ -19,13 +19,13 @@ from runner.datasets.images import (
     decode_images,
     image_encoding,
     input_shape,
-    is_legacy,
 )
 from runner.datasets.masks import read_mask
 from runner.datasets.splits import Splitting, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
 from runner.serving import image_files, images
 from runner.serving.files import listed
+from runner.utils.digests import digest_of
 
 _WHITE = 255
 
@@ -52,15 +52,15 @@ def masks(
     listing = Listing(context, (path, val_path, test_path), holding="images/ and masks/")
     parts, unpaired = _pairs(listing, path[0], skip_bad)
     image_of = {mask: image for part in parts.values() for image, mask in part}
-    files, legacy = list(image_of.values()), is_legacy(context)
+    files = list(image_of.values())
     shape = input_shape(files, size, channels, context)
 
     def load_mask(file: Path) -> tuple[Array, None]:
-        image, mask = (image_files.read(path, legacy=legacy) for path in (image_of[file], file))
+        image, mask = image_files.read(image_of[file]), image_files.read(file)
         return read_mask(mask, file, shape, image.size), None
 
-    decoded = decode_images(files, shape, context)
-    key = ["masks", legacy, decoded.digest, sorted(decoded.bad)]
+    decoded = decode_images(files, shape)
+    key = ["masks", decoded.digest, sorted(decoded.bad)]
     labels = decode(list(image_of), shape[:2], load_mask, key)
     decoded = replace(decoded, bad=labels.bad | decoded.bad)
     valid = decoded.valid(skip_bad=skip_bad)
@@ -71,7 +71,7 @@ def masks(
         counts.sum(0), void, context.spec.classes if context.spec else classes
     )
     rows = split_rows(
-        sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
+        context, sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
     )
     decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
 

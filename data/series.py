@@ -6,11 +6,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from runner.core import RULES
 from runner.core.constraints import Count, CountOrZero, Fraction, Name, Names, Paths
 from runner.core.source import SPLITS, Array, Batch, Context, Split
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.datasets.learned_columns import Learned, learn_columns
 from runner.datasets.parsed_tables import Declarations, ParsedTable, Type
 from runner.datasets.table_cache import parsed_table
@@ -28,6 +27,7 @@ from runner.serving.frequency import Frequency
 from runner.serving.series import Layout, Repeated, Series, windows
 from runner.serving.table_inputs import TableEncoding
 from runner.serving.tables import Reading, find_name
+from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
 
 _MUCH_FILLED = 0.1
@@ -109,7 +109,7 @@ def series(
         learned = _other_columns(table, layout, np.unique(data.rows[period == 0]))
         mean, scale = data.moments((period == 0) | is_early)
     targets = data.standardised(mean, scale)
-    others = Encoded(learned.columns, table.schema, table.values, len(table.lines), reading.rules)
+    others = Encoded(learned.columns, table.schema, table.values, len(table.lines))
 
     def fetch(ends: Array) -> Batch:
         return {
@@ -181,7 +181,7 @@ def _other_columns(table: ParsedTable, layout: Layout, train: Array) -> Learned:
         if pd.Series(table.values[name].take(train)).nunique() < 2:
             raise DataError(f"{name} never varies in the training period. Check data.target.")
     roles = {name: name for name in (layout.time, *layout.groups)}
-    return learn_columns(replace(table, roles=roles), train, RULES, may_be_none=True)
+    return learn_columns(replace(table, roles=roles), train, may_be_none=True)
 
 
 def _require_examples(
@@ -207,7 +207,6 @@ def _encoding(
     used = [layout.time, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
     return {
         "kind": "series",
-        "rules": reading.rules,
         "reading": stored_reading(reading, table),
         "schema": [table.schema[name].stored() for name in used],
         "columns": [dict(vars(column)) for column in learned.columns],

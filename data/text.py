@@ -8,10 +8,10 @@ import numpy as np
 from runner.core.constraints import Count, Fraction, Paths
 from runner.core.source import SPLITS, Array, Batch, Context, SourceExtras, Split, Stream
 from runner.core.spec import Spec
-from runner.datasets.arrays import digest_of
 from runner.datasets.paths import data_files
 from runner.datasets.splits import read_parts
 from runner.errors import DataError
+from runner.utils.digests import digest_of
 
 _ROW_TO_SCORE = 1024
 _FILES_FOR_ONE_HELD_OUT = 5

@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict
 
 from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
-from runner.datasets.arrays import digest_of
 from runner.datasets.cache import Facts, cached, stamps
 from runner.datasets.images import (
     PixelRange,
@@ -30,6 +29,7 @@ from runner.serving import image_files, images
 from runner.serving.examples import scaled
 from runner.serving.images import Ranges
 from runner.serving.pixel_ranges import Extent, extent_of
+from runner.utils.digests import digest_of
 
 _RECORDS_AT_A_TIME = 256
 
@@ -93,6 +93,7 @@ def tfrecord(
     counts = iter(facts["counts"])
     sizes = {split: sum(itertools.islice(counts, len(part))) for split, part in parts.items()}
     rows = split_rows(
+        context,
         sizes,
         splitting,
         strata=strata_of(targets.values),

@@ -18,7 +18,7 @@ from runner.core.batch import Nested, flatten, nest, select
 from runner.errors import ConfigError
 from runner.nn.keras_internals import all_layers
 from runner.serving.outputs import LARGEST_LOG
-from runner.serving.signature import NEWEST_FORMAT, Json, Signature
+from runner.serving.signature import Json, Signature
 from runner.tasks.compile_arguments import batch_fields
 
 _OF_CLASSES = ("class", "pixels", "characters")
@@ -144,13 +144,12 @@ def joint_signature(signatures: Sequence[Signature]) -> Signature:
             fields[place] = spec_of(view).input_fields[key]
     joint = replace(
         first,
-        format=NEWEST_FORMAT,
         inputs={"fields": inputs},
         encoding=first.encoding | {"views": list(map(vars, views.values()))},
         spec=stored_spec(replace(spec, fields=fields)),
         settings=first.settings | {"first_spec": stored_spec(first_spec_of(first))},
     )
-    return Signature.from_json(joint.to_json(), "the ensemble")
+    return Signature(**json.loads(joint.to_json()))
 
 
 def _views(signatures: Sequence[Signature]) -> dict[str, Signature]:

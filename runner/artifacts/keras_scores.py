@@ -26,7 +26,7 @@ def with_own_code(trained: Trained) -> keras.Model:
         ) from error
 
 
-def compiled_task(trained: Trained, node: Target, rules: int, batch_size: int) -> Task:
+def compiled_task(trained: Trained, node: Target, batch_size: int) -> Task:
     """It needs none of the user's code if the loss and the metrics are Keras's own."""
     stored = trained.signature.settings.get("compiled")
     if stored is None or not is_stock(stored):
@@ -41,7 +41,7 @@ def compiled_task(trained: Trained, node: Target, rules: int, batch_size: int) -
         model, compiled = trained.model or _StandIn(trained), keras.Model()
         if stored:
             compiled.compile(None, **keras.saving.deserialize_keras_object(stored))
-    return fitted_task(node, trained.spec, model, rules, batch_size=batch_size, original=compiled)
+    return fitted_task(node, trained.spec, model, batch_size=batch_size, original=compiled)
 
 
 class _StandIn(keras.Model):  # type: ignore[misc]

@@ -32,6 +32,7 @@ from runner.factory.validation import ending_of, require_fit, require_usable
 from runner.nn.graphs import Graphs
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
+from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.store.members import read_members
 from runner.tasks.compile_arguments import batch_fields
@@ -136,7 +137,7 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
 
 
 def _read_signature(folder: Path) -> Signature:
-    return Signature.from_json((folder / SIGNATURE).read_bytes(), folder)
+    return migrate.signature((folder / SIGNATURE).read_bytes(), folder)
 
 
 def _from_folder(folder: Path, run: InRun | None = None) -> Trained:
@@ -168,8 +169,7 @@ def _from_run(run: InRun, may_build: bool) -> Trained:
             f"{run} has no stored network that loads without building its config. Export it as an "
             "archive first."
         )
-    # A SavedModel of the first rules may hold a kernel that only a GPU has.
-    if run.is_stored and (path / SAVED_MODEL).is_dir() and _rules(path) > 1:
+    if run.is_stored and (path / SAVED_MODEL).is_dir():
         with suppress(TrialrunError):  # Such as a graph that calls back into Python.
             return _from_folder(path, run)
     try:
@@ -178,10 +178,6 @@ def _from_run(run: InRun, may_build: bool) -> Trained:
         if run.is_stored and not _read_signature(path).output_fields:
             return _from_folder(path, run)
         raise
-
-
-def _rules(folder: Path) -> int:
-    return int(_read_signature(folder).settings.get("rules", 1))
 
 
 def _set_weights(model: keras.Model, run: InRun) -> None:
@@ -203,7 +199,7 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
             model = float32_model(settings, first_spec_of(signature))
             if signature.settings.get("own_step"):
                 _build_as_its_step_does(model, spec_of(signature))
-        else:  # A run of the first release has no signature, so only its data can tell.
+        else:  # Without a signature, only its data can tell.
             source = open_source(settings.data, context_of(settings, settings.pinned.data))
             require_usable(settings, source)
             model, task = float32_model(settings, source.spec), new_task(settings.task, source.spec)
@@ -219,7 +215,7 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
 def _rebuilt_ensemble(run: InRun) -> tuple[Signature, keras.Model]:
     path, parts = run.folder.path, []
     for member in read_members(run.folder):
-        own = Signature.from_json(member.signature, path)
+        own = migrate.signature(member.signature, path)
         model = float32_model(member.config.settings, first_spec_of(own))
         parts.append(Part(f"trial_{member.trial}", model, own, member.weight))
     model = averaged(parts, signature := _read_signature(path))

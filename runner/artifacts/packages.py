@@ -13,6 +13,7 @@ from typing import Literal
 from runner.datasets.cache import Facts, cached
 from runner.errors import DataError
 from runner.serving.signature import NAME, Signature
+from runner.store import migrate
 from runner.store.outgoing import screen_model
 from runner.utils.downloads import cache_folder, file_sha256
 from runner.utils.files import PARTIAL
@@ -92,12 +93,12 @@ def signature_in(path: Path) -> Signature | None:
     with reading(path):
         if path.is_dir():
             file = path / IN_A_SAVED_MODEL
-            return Signature.from_json(file.read_bytes(), path) if file.is_file() else None
+            return migrate.signature(file.read_bytes(), path) if file.is_file() else None
         if not zipfile.is_zipfile(path):
             return None
         with zipfile.ZipFile(path) as archive:
             is_signed = NAME in archive.namelist()
-            return Signature.from_json(archive.read(NAME), path) if is_signed else None
+            return migrate.signature(archive.read(NAME), path) if is_signed else None
 
 
 def sign(path: Path, signature: Signature) -> None:

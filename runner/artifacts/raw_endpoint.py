@@ -56,11 +56,7 @@ def _one_hot(given: dict[str, tf.Tensor], model: TableEncoding) -> tf.Tensor:
 
 def _encoded(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
     if column.kind == "category":
-        if reading.rules == 1:
-            exact = {name: index for index, name in enumerate(column.categories)}
-            indices = looked_up(values, exact | {"": MISSING}, UNSEEN)
-        else:
-            indices = _indices(values, column, field, reading)
+        indices = _indices(values, column, field, reading)
         is_missing, encoded = indices == MISSING, tf.one_hot(indices, len(column.categories))
     else:
         is_missing = _is_missing(values, reading)
@@ -72,7 +68,7 @@ def _encoded(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
 
 def _is_missing(numbers: tf.Tensor, reading: Reading) -> tf.Tensor:
     is_missing = tf.math.is_nan(numbers)
-    for marker in spellings.numbers_in(reading.missing) if reading.rules > 1 else ():
+    for marker in spellings.numbers_in(reading.missing):
         is_missing |= numbers == tf.constant(marker, tf.float64)
     return is_missing
 
@@ -142,7 +138,7 @@ def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
         key = tf.strings.regex_replace(lower, r"\.+$", "")
     for pattern, replacement in spellings.NUMBER_KEY:
         key = tf.strings.regex_replace(key, pattern, replacement)
-    indices = looked_up(key, column.spellings(field, reading.rules), UNSEEN)
+    indices = looked_up(key, column.spellings(field), UNSEEN)
     exact = {name: index for index, name in enumerate(column.categories)}
     indices = looked_up(values, dict.fromkeys(spellings.PANDAS_MISSING, MISSING) | exact, indices)
     if field.booleans:

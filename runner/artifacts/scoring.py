@@ -21,6 +21,7 @@ from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
 from runner.factory.task import new_task, with_objectives
 from runner.serving.signature import Signature
+from runner.store import migrate
 from runner.training.evaluation import Evaluation
 from runner.training.own_test_step import TestStep
 from runner.utils.terminal import warn
@@ -47,7 +48,7 @@ class Evaluator:
     ) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
         stored, stated = _settings(trained, trust), table_format or {}
-        task, rules = Target.model_validate(stored["task"]), stored.get("rules", 1)
+        task = Target.model_validate(stored["task"])
         if views := trained.signature.views:
             sources = [
                 _source(Trained(view), _for_view(stored, views[0], view, trust), other, stated)
@@ -63,10 +64,10 @@ class Evaluator:
         if signature.settings.get("own_step"):
             with_own_code(trained)
         elif signature.decoding.get("compiled"):
-            make = partial(compiled_task, trained, rules=rules, batch_size=stored["batch_size"])
+            make = partial(compiled_task, trained, batch_size=stored["batch_size"])
             made = with_objectives(make, task, spec, objective.metric)
         else:
-            make = partial(new_task, spec=spec, rules=rules)
+            make = partial(new_task, spec=spec)
             made = with_objectives(make, task, spec, objective.metric)
             task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
         return cls(source, made, objective.first, stored["batch_size"])
@@ -103,7 +104,7 @@ class Evaluator:
 def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
     stored = dict(trained.signature.settings)
     if trained.folder:  # A resume may have told its config where the data has moved.
-        tree = trained.folder.config().tree
+        tree = trained.folder.config().in_effect
         pinned = tree.get("pinned", {})
         stored = tree | {
             "batch_size": pinned.get("used", {}).get(
@@ -111,13 +112,13 @@ def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
             ),
             "data_digest": pinned.get("data_digest"),
             "data_pins": pinned.get("data"),
-            "rules": pinned["rules"],
+            "split_codes": trained.folder.split_codes(),
         }
     elif "data" not in stored:
         raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")
     elif not trust:
         _require_our_code(stored["data"], stored["task"])
-    return stored | {key: Config(stored).value(key) for key in ("data", "task")}
+    return stored | {key: Config({key: stored[key]}).value(key) for key in ("data", "task")}
 
 
 def _require_our_code(*sections: Any) -> None:
@@ -152,7 +153,7 @@ def _source(
         stored["batch_size"],
         stored["data_pins"] or {},
         table_format=stated,
-        rules=stored.get("rules", 1),
+        split_codes=stored.get("split_codes"),
         embeds_columns=bool(trained.spec.table),
     )
     if other:
@@ -170,13 +171,15 @@ def _own(data: Target, context: Context, digest: str | None) -> Source:
         raise ConfigError(
             f"The data that it was trained on cannot be read. {error} {fix}"
         ) from error
-    if digest not in (None, source.digest):
+    if not migrate.is_same_data(digest, source):
         raise ConfigError(f"The data has changed since training, and so have its splits. {fix}")
     return source
 
 
 def _other(data: Target, context: Context, trained: Trained) -> Source:
-    known = replace(context, spec=trained.spec, encoding=trained.signature.encoding, pinned={})
+    known = replace(
+        context, spec=trained.spec, encoding=trained.signature.encoding, pinned={}, split_codes=None
+    )
     source = open_source(data, known)
     found, wanted = source.spec.input_fields, trained.spec.input_fields
     if found.keys() != wanted.keys():

@@ -24,11 +24,12 @@ from runner.artifacts.scoring import Evaluator
 from runner.config.objective import Objective
 from runner.core.batch import flatten, nest, select
 from runner.core.source import Batch, Source, Split
-from runner.datasets.arrays import ArraySource, digest_of
+from runner.datasets.arrays import ArraySource
 from runner.errors import ConfigError
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.tasks.thresholds import threshold_of
+from runner.utils.digests import digest_of
 from runner.utils.spool import Spool
 
 Means = list[Spool[Batch]]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
 from runner.nn.keras_internals import overrides
-from runner.serving.signature import FORMAT, NEWEST_FORMAT, Json, Signature, endpoint_names
+from runner.serving.signature import Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
 _FOR_SCORING = ("choices", "data", "task", "objective")
@@ -30,13 +30,12 @@ def signature_of(
     outputs: Json | None = None,
 ) -> Signature:
     """`outputs` are those of an earlier signature of the same structure, which saves a trace."""
-    spec, tree = source.spec, config.tree
+    spec, tree = source.spec, config.in_effect
     encoding = source_extras(source).encoding or {"kind": "tensors"}
     decoding = task_extras(task).decoding if task else {"kind": "outputs"}
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],
-        "rules": config.settings.pinned.rules,
-        "data_digest": source.digest,
+        "data_digest": config.settings.pinned.data_digest or source.digest,
         "data_pins": source_extras(source).pins,
     }
     inputs: Json = {"dtype": spec.input_dtype, "shape": spec.input_shape}
@@ -47,17 +46,13 @@ def signature_of(
     else:
         outputs = outputs or _outputs(model, inputs)
     settings = redact_values(settings)
-    if model and config.settings.pinned.rules > 1 and overrides(model, "train_step"):
+    if model and overrides(model, "train_step"):
         settings["own_step"] = True
     elif model and decoding.get("compiled") and tree["choices"].get("learner") == "plain":
         settings["compiled"] = _compiled(model)
     if (first := source_extras(source).first_spec) and first != spec:
         settings["first_spec"] = stored_spec(first)
-    has_fields = "fields" in inputs or "fields" in outputs
-    is_unscaled = encoding["kind"] == "images" and "scale" in encoding
-    is_decoded_anew = any(map(decoding.get, ("compiled", "log_shift", "non_negative")))
     signature = Signature(
-        format=FORMAT if has_fields or is_unscaled or is_decoded_anew else 1,
         inputs=inputs,
         outputs=outputs,
         classes=list(spec.classes or map(str, range(spec.outputs))),
@@ -66,8 +61,6 @@ def signature_of(
         spec=stored_spec(spec),
         settings=settings,
     )
-    if "threshold" in decoding:
-        signature = replace(signature, format=NEWEST_FORMAT)
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
 
 
@@ -81,7 +74,6 @@ def foreign_signature(model: keras.Model) -> Signature:
     arrays = {key: Field(tuple(tensor.shape[1:]), tensor.dtype) for key, tensor in given.items()}
     inputs = _side(_input_fields(Spec(input_shape=(), outputs=0, fields=arrays), model))
     return Signature(
-        format=FORMAT,
         inputs=inputs,
         outputs=_outputs(model, inputs),
         classes=[],
@@ -203,9 +195,7 @@ def _spec(stored: Json) -> Spec:
 def accepted_shape(signature: Signature) -> list[int | None]:
     """The shape of one example of the first input, with None where the model takes any length."""
     shape, encoding = next(iter(signature.input_fields.values()))["shape"], signature.encoding
-    # A signature without this key keeps the rule that it was stored under.
-    has_any_length = encoding.get("any_length", encoding["kind"] == "bytes")
-    return [None, *shape[1:]] if has_any_length else [*shape]
+    return [None, *shape[1:]] if encoding.get("any_length") else [*shape]
 
 
 def input_specs(

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.core.source import Array
 from runner.serving.outputs import decisions, probabilities
-from runner.serving.signature import NEWEST_FORMAT, Signature
+from runner.serving.signature import Signature
 from runner.tasks.thresholds import Threshold, indicators
 from runner.utils.terminal import number
 
@@ -38,7 +38,7 @@ class Tuned:
             parts.append([array[:, columns] for array in found])
         y_true, probs, before = map(np.concatenate, zip(*parts, strict=True))
         threshold = replace(threshold, value=threshold.best(y_true, probs))
-        tuned = replace(signature, format=NEWEST_FORMAT, decoding=decoding | threshold.decoding)
+        tuned = replace(signature, decoding=decoding | threshold.decoding)
         after = probs > np.array(threshold.value)
         return cls(threshold, tuned, *(threshold.score(y_true, way) for way in (before, after)))
 

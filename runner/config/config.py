@@ -19,9 +19,8 @@ from runner.config.marks import Mark
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
 from runner.config.settings import RESERVED_NAMES, Settings, keys_with, tracking_uri
-from runner.config.stored import shipped_option, upgraded
+from runner.config.stored import shipped_option
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
-from runner.core import RULES
 from runner.errors import ConfigError, raise_all
 from runner.utils.environment import default_home, url_problem
 from runner.utils.redaction import is_masked, redact, remember_secrets
@@ -56,18 +55,19 @@ class Config:
         for key, value in implied.items():
             if select(tree, key) is None:
                 tree = assign(tree, key, value)
-        config = cls(with_rules(with_anchored_paths(tree)))
+        config = cls(with_anchored_paths(tree))
         raise_all(_conflicts(config.settings))
         return config
 
-    @classmethod
-    def stored(cls, tree: Tree) -> Self:
-        """A config read back. Settings that are newer than it take their defaults."""
-        return cls(upgraded(tree))
+    @cached_property
+    def in_effect(self) -> Tree:
+        """The tree, with `pinned.earlier_defaults` laid over it."""
+        earlier = self.tree.get("pinned", {}).get("earlier_defaults")
+        return self.updated(earlier).tree if earlier else self.tree
 
     @cached_property
     def settings(self) -> Settings:
-        resolved = _resolve(self.tree)
+        resolved = _resolve(self.in_effect)
         remember_secrets(resolved)
         try:
             return Settings.model_validate(resolved)
@@ -93,7 +93,7 @@ class Config:
 
     def without_batch_shards(self) -> Self:
         """A config for a process that builds other runs, which shards would limit to one thread."""
-        return self.updated({"pinned.lanes": 1})
+        return self.updated({"pinned.batch_shards": 1})
 
     @property
     def awaits_users_code(self) -> bool:
@@ -179,11 +179,6 @@ def file_name(tree: Tree) -> str | None:
         return None
     name = as_name(path.name).partition(".")[0].strip()
     return None if name in ("", *RESERVED_NAMES) else name
-
-
-def with_rules(tree: Tree) -> Tree:
-    """A tree that is about to be stored, with today's rules unless it already has its own."""
-    return assign(tree, "pinned.rules", tree.get("pinned", {}).get("rules", RULES))
 
 
 def without_sweep(tree: Tree) -> Tree:

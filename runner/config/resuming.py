@@ -5,9 +5,9 @@ from runner.config.given import given_in, require_same_given, used_in
 from runner.config.marks import Decides, Mark, NamesWeights
 from runner.config.overrides import spell
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, differences, is_under
+from runner.config.tree import ABSENT, Tree, differences, is_under
 from runner.errors import ConfigError
-from runner.utils.redaction import is_masked, redact_values
+from runner.utils.redaction import MASK, redact_values
 
 LENGTHS = ("train.steps", "train.epochs")
 FREE = keys_with(Mark.RESUMABLE)
@@ -19,8 +19,7 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
     changes = [
         (key, old, new)
         for key, old, new in differences(redact_values(stored.tree), redact_values(wanted.tree))
-        # An earlier release may have masked what is no secret by today's rules.
-        if new is ABSENT or not (is_masked(key, old) and "token" in key.lower())
+        if old != MASK or new is ABSENT  # Of a masked value, nothing is known to compare with.
     ]
     free = set(FREE)
     if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
@@ -48,14 +47,22 @@ def changed_keys(stored: Config, wanted: Config) -> list[str]:
     )
 
 
+def stale_under_new_defaults(tree: Tree) -> tuple[str, ...]:
+    """The pins that followed from an earlier release's defaults. A new run has today's."""
+    if "earlier_defaults" not in tree.get("pinned", {}):
+        return ()
+    return "earlier_defaults", "corrected", "data_digest", "data", "schedule_steps", "plan"
+
+
 def without_stale_pins(stored: Config, wanted: Config) -> Config:
     """A rerun's config, without the pins that follow from settings that it changes."""
     changed = [key for key, _, _ in differences(stored.tree, wanted.tree)]
     changed += set(given_in(stored.tree)) ^ set(given_in(wanted.tree))
+    stale = {"used", *stale_under_new_defaults(stored.tree)}
     pinned = {
         name: value
         for name, value in wanted.tree.get("pinned", {}).items()
-        if name != "used"
+        if name not in stale
         and not any(is_under(key, *keys_with(Decides(name), NamesWeights(name))) for key in changed)
     }
     return wanted.updated({"pinned": pinned})

@@ -22,7 +22,6 @@ from runner.config.marks import (
     declared_marks,
 )
 from runner.config.objective import Objective
-from runner.core import RULES
 from runner.core.constraints import Count, CountOrZero, Fraction, NonNegative, Positive, Seed
 from runner.errors import ConfigError
 
@@ -95,7 +94,7 @@ RunLength = Annotated[
     Decides("schedule_steps"),
     Decides("xla"),
 ]
-StepPart = Annotated[_T, Decides("lanes"), Decides("xla")]
+StepPart = Annotated[_T, Decides("batch_shards"), Decides("xla")]
 """A section that decides what the training step computes, and so how it is best run."""
 
 
@@ -164,9 +163,9 @@ class TrainSettings(Section):
         Mark.YIELDS_TO_USERS_CODE,
         Mark.AFFECTS_EVERY_CHECK,
         Decides("schedule_steps"),
-        Decides("lanes"),
+        Decides("batch_shards"),
     ]
-    micro_batches: Annotated[Count, Decides("lanes")]
+    micro_batches: Annotated[Count, Decides("batch_shards")]
     l2: Annotated[NonNegative, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
     clip_norm: Annotated[Positive | None, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
     ema: Annotated[Fraction | None, Mark.OPTIONAL_GRAPH_INPUT, Mark.CHECKED_WITHOUT_BUILD]
@@ -293,10 +292,13 @@ class TrackingSettings(Section):
     )
 
 
+# A config may come from a server, so its pins can reach no other setting.
+_Migrated = Literal["data.types", "data.scale", "task", "pinned.given"]
+
+
 class Pinned(Section):
     """What was worked out when the run began, and must hold for it to repeat or resume exactly."""
 
-    rules: int = RULES
     given: list[str] = Field(default_factory=list)
     """The groups and keys that were set on purpose, of those that the user's code may supply."""
     used: dict[str, Any] = Field(default_factory=dict)
@@ -310,12 +312,9 @@ class Pinned(Section):
     precision: str | None = None
     libraries: str | None = None
     threads: int | None = None
-    lanes: int | None = None
-    """The number of batch shards."""
+    batch_shards: int | None = None
     deterministic: bool | None = None
     xla: bool | None = None
-    graph_inputs: bool | None = None
-    """Whether numbers such as dropout rates may be inputs of the graph, rather than constants."""
     environment: str | None = None
     data: dict[str, Any] | None = None
     """What the data source has pinned."""
@@ -326,11 +325,10 @@ class Pinned(Section):
     teacher_digest: str | None = None
     members: int | None = None
     """How many trials an ensemble averages. Its other settings are those of the first."""
-
-    @property
-    def has_graph_inputs(self) -> bool:
-        """A run that began with constants keeps them, since two of them may be folded into one."""
-        return bool(self.graph_inputs) or self.steps_per_epoch is None
+    earlier_defaults: dict[_Migrated, Any] | None = None
+    """Set by `store.migrate`: the settings that say what an earlier release's defaults meant."""
+    corrected: str | None = None
+    """Set by `store.migrate`: why today's code cannot continue the run exactly."""
 
     def stored(self) -> dict[str, Any]:
         empty = {name for name in ("given", "used") if not getattr(self, name)}

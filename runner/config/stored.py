@@ -1,4 +1,4 @@
-"""Configs that were written earlier or elsewhere: upgrading them, and telling if they run code."""
+"""The options that trialrun ships, and whether a stored config would run any other code."""
 
 import re
 from collections.abc import Iterator
@@ -6,34 +6,14 @@ from functools import cache
 from typing import Any
 
 from runner.config.marks import Mark
-from runner.config.problems import OUR_CONF, defaults
+from runner.config.problems import OUR_CONF
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml, is_under, merge
+from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml, is_under
 from runner.utils.user_code import targets_in
-
-# The groups whose options have gained settings. Every such setting's default changes nothing.
-_GROWN = ("data", "task", "backend")
 
 _PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _DOTTED_NAME = re.compile(r"\w\.[^\W\d]")
 _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")
-
-
-def upgraded(tree: Tree) -> Tree:
-    """A stored config, with the defaults of the settings that are newer than it."""
-    known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
-    tree = merge(known | {"choices": {}, "pinned": {"rules": 1}}, tree)
-    if "learner" not in tree:
-        tree = assign(tree, "choices.learner", "plain") | {
-            "learner": shipped_option("learner", "plain")
-        }
-    if "libraries" in tree["pinned"]:  # A run from before batch shards has just one.
-        tree = merge(tree, {"pinned": {"lanes": tree["pinned"].get("lanes", 1)}})
-    for group in _GROWN:
-        shipped = shipped_option(group, str(tree["choices"].get(group)))
-        if shipped and shipped["_target_"] == tree[group].get("_target_"):
-            tree = tree | {group: shipped | tree[group]}
-    return tree
 
 
 @cache

@@ -7,7 +7,6 @@ from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
 
 from numpy.typing import NDArray
 
-from runner.core import RULES
 from runner.core.spec import Field, Spec, TargetKind
 
 Split = Literal["train", "val", "test"]
@@ -92,6 +91,11 @@ class SourceExtras:
     first_spec: Spec | None = None
     """The spec as it was before `for_model`, which is the one that a model's function gets."""
 
+    @property
+    def split_codes(self) -> Array | None:
+        """For each example, the index of its split in `SPLITS`. A run stores them."""
+        return None
+
     def for_model(self, needs: ModelNeeds) -> Source:
         """The source with its examples as this model needs them. A later call replaces this one."""
         return cast(Source, self)
@@ -120,6 +124,8 @@ class _WithDefaults:
         if found is not None:
             return found
         default = getattr(SourceExtras, name)
+        if isinstance(default, property):
+            return None
         return partial(default, self._source) if callable(default) else default
 
 
@@ -140,12 +146,13 @@ class Context:
     batch_size: int = 1
     pinned: Mapping[str, Any] = field(default_factory=dict)
     """The source's own `pins`, if the run has begun."""
+    split_codes: Array | None = field(default=None, repr=False, compare=False)
+    """The source's own `split_codes`, if the run has begun."""
     spec: Spec | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
     """It and `spec` come from a trained model, when the data is opened only to score that model."""
     table_format: Mapping[str, Any] = field(default_factory=dict)
     """What the user states of the files to score, such as their `decimal` mark."""
-    rules: int = RULES
     steps: int | None = None
     """`train.steps`, if that is how the run's length is given."""
     is_batch_size_given: bool = False

@@ -19,10 +19,10 @@ from runner.core.source import (
     Stream,
     source_extras,
 )
-from runner.datasets.arrays import digest_of
 from runner.datasets.forms import PARTS, arrays_of, describe
 from runner.datasets.input_plan import WHITE
 from runner.errors import ConfigError
+from runner.utils.digests import digest_of
 from runner.utils.randomness import generator
 
 _DRAWS = ("rng", "seed")
@@ -73,7 +73,7 @@ class Pixels(_Adjusted):
 
     def for_model(self, needs: ModelNeeds) -> Any:
         # Without an encoding, the pixels never were from 0 to 255.
-        if self._scale != "auto" or self._context.rules < 2 or not self._extras.encoding:
+        if self._scale != "auto" or not self._extras.encoding:
             return self
         is_raw = needs.is_compiled or bool(needs.raw_inputs)
         return Pixels(self._source, self._scale, self._context, is_raw=is_raw)

@@ -1,16 +1,13 @@
 """A source over examples that can be fetched by row number."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from runner.core.source import Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
+from runner.core.source import SPLITS, Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
 from runner.core.spec import Spec
 from runner.utils.randomness import generator
-
-_CHUNK_BYTES = 1 << 24
 
 
 @dataclass
@@ -20,6 +17,12 @@ class ArraySource(SourceExtras):
     rows: Mapping[Split, Array]
     fetch: Callable[[Array], Batch]
     """The inputs and targets for an array of row numbers, of any shape."""
+
+    @property
+    def split_codes(self) -> Array:
+        rows = [self.rows[split] for split in SPLITS]
+        codes = np.repeat(np.arange(len(SPLITS), dtype=np.uint8), list(map(len, rows)))
+        return np.asarray(codes[np.argsort(np.concatenate(rows), kind="stable")])
 
     def size(self, split: Split) -> int:
         return len(self.rows[split])
@@ -70,20 +73,3 @@ class Joined:
             inside = (start <= rows) & (rows < start + len(part))
             found[inside] = part[rows[inside] - start]
         return found
-
-
-def chunks(array: Array) -> Iterator[tuple[int, Array]]:
-    """Slices of rows that fit in memory, each with the number of its first."""
-    rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
-    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
-
-
-def digest_of(*arrays: Array) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        for _, chunk in chunks(np.atleast_1d(array)):
-            digest.update(
-                repr(chunk.tolist()).encode() if chunk.dtype == object else chunk.tobytes()
-            )
-    return digest.hexdigest()

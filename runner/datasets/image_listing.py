@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from runner.core.constraints import Paths
 from runner.core.source import SPLITS, Context, Split
-from runner.datasets.images import is_legacy
 from runner.datasets.paths import require_folder
 from runner.datasets.splits import read_parts
 from runner.errors import DataError
@@ -53,7 +52,7 @@ class Listing:
         for split, folders in roots.items():
             for root in folders:
                 inner = {}
-                if split == "train" and not is_legacy(context):
+                if split == "train":
                     classes = context.spec.classes if context.spec else ()
                     inner = _split_folders(root, classes, may_be_flat)
                 self._add(root, split, inner, replaced=roots.keys() - {"train"})
@@ -64,7 +63,7 @@ class Listing:
         self._split_folders |= inner
         for file in files_in(root):
             folders = [folder for folder in file.parents if folder in inner] if inner else []
-            if not is_image(file, self._context):
+            if not image_files.is_image(file):
                 self.other_files.append(file)
                 self.skip(file, "is not in an image format that this run reads")
             elif inner and not folders:
@@ -123,12 +122,6 @@ class Listing:
     @property
     def warnings(self) -> list[str]:
         return skipped_warnings(self._skipped_lines())
-
-
-def is_image(file: Path, context: Context) -> bool:
-    if is_legacy(context):
-        return file.name.lower().endswith(image_files.LEGACY_SUFFIXES)
-    return image_files.is_image(file)
 
 
 def skipped_warnings(lines: Sequence[str]) -> list[str]:

@@ -12,13 +12,13 @@ import numpy as np
 from pydantic import AfterValidator, Field, FiniteFloat
 
 from runner.core.source import Array, Context
-from runner.datasets.arrays import digest_of
 from runner.datasets.cache import Facts, cached, stamps
 from runner.errors import DataError
 from runner.serving import image_files, images
 from runner.serving.files import listed
 from runner.serving.images import Ranges
 from runner.serving.pixel_ranges import Extent, extent_of, learn_ranges, misfit
+from runner.utils.digests import digest_of
 from runner.utils.machine import available_cores
 from runner.utils.terminal import say
 
@@ -40,18 +40,13 @@ PixelRange = Annotated[
 Load = Callable[[Path], tuple[Array, Extent | None]]
 
 
-def is_legacy(context: Context) -> bool:
-    """Whether this is a run's own data, which it began to read under the first rules."""
-    return context.rules < 2 and not context.spec
-
-
 def choose_ranges(context: Context, given: PixelRange | None, train: Iterable[Extent]) -> Ranges:
     """A trained model's ranges, else `data.pixel_range`, else those of the training images."""
     if context.spec:
         return dict(context.encoding.get("ranges", {}))
     if given:
         return {"float": given, "integer": given}
-    return {} if is_legacy(context) else learn_ranges(train)
+    return learn_ranges(train)
 
 
 def image_encoding(ranges: Ranges) -> dict[str, Any]:
@@ -108,7 +103,7 @@ class Decoded:
         extents = (self.extents[index] for index in train.tolist() if index in self.extents)
         if not (ranges := choose_ranges(context, given, extents)):
             return self
-        scaled = decode_images(self.files, self.pixels.shape[1:], context, ranges)
+        scaled = decode_images(self.files, self.pixels.shape[1:], ranges)
         return replace(scaled, bad=self.bad)
 
     @property
@@ -135,10 +130,9 @@ def input_shape(
     has_colour = False
     for file in files[:: 1 + len(files) // _FILES_TO_SAMPLE] if not (size and channels) else ():
         with suppress(DataError):
-            image = image_files.read(file, legacy=is_legacy(context))
+            image = image_files.read(file)
             sizes[image.height, image.width] += 1
-            has_colour |= not image.mode.startswith(("1", "L", "I", "F"))
-            has_colour |= image.mode == "LAB" and not is_legacy(context)
+            has_colour |= image.mode == "LAB" or not image.mode.startswith(("1", "L", "I", "F"))
     if not size:
         usual = max(sizes, key=sizes.__getitem__, default=(1, 1))
         size = [max(1, round(side * min(1, _LONGEST_DEFAULT_SIDE / max(usual)))) for side in usual]
@@ -146,20 +140,13 @@ def input_shape(
 
 
 def decode_images(
-    files: Sequence[Path], shape: Sequence[int], context: Context, ranges: Ranges | None = None
+    files: Sequence[Path], shape: Sequence[int], ranges: Ranges | None = None
 ) -> Decoded:
-    legacy = is_legacy(context)
-
     def load(file: Path) -> tuple[Array, Extent | None]:
-        if legacy:
-            try:
-                return images.fitted(image_files.read(file, legacy=True), shape), None
-            except ValueError as error:
-                raise DataError(f"{file} cannot be read: {error}.") from error
         image = image_files.read_full_depth(file)
         return images.to_pixels(image, shape, ranges), extent_of(image)
 
-    return decode(files, shape, load, ["images", legacy], ranges)
+    return decode(files, shape, load, ["images"], ranges)
 
 
 def decode(

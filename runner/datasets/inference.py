@@ -26,16 +26,13 @@ class Inference:
 
     def __init__(self, tables: Sequence[Table], keep: Sequence[str] = ()) -> None:
         self._reading, self._keep = tables[0].reading, keep
-        self._is_old = self._reading.rules == 1
-        self._tables = tables[:1] if self._is_old else tables
+        self._tables = tables
         self._shown: dict[str, Mark | None] = {}
         self.warnings: list[str] = []
 
     def field(self, name: str, declared: Kind | None = None) -> Field:
         columns = self._columns(name)
         field = Field(name=name, kind=declared or self._kind(columns), declared=bool(declared))
-        if self._is_old:
-            return field.as_stated(self._reading)
         if field.kind == "number":
             return self._number(field, columns)
         if field.kind == "date":
@@ -45,7 +42,7 @@ class Inference:
     def time(self, name: str) -> Field:
         """The field for a column of times that does not look like numbers or dates throughout."""
         columns = (table.columns[key] for table, key in self._columns(name))
-        has_numbers = self._is_old or any(self._are_numbers(cells).any() for cells in columns)
+        has_numbers = any(self._are_numbers(cells).any() for cells in columns)
         return self.field(name, "number" if has_numbers else "date")
 
     def with_usual_decimal(self, fields: Sequence[Field]) -> list[Field]:
@@ -65,10 +62,10 @@ class Inference:
         needed = max(1, min(_SHARE_THAT_DECIDES * present, max(3, present - 2)))
         are_numbers = [self._are_numbers(one) for one in cells]
         numbers = sum(int(found.sum()) for found in are_numbers)
-        if not self._is_old and numbers < present and _booleans(cells):
+        if numbers < present and _booleans(cells):
             return "category"
         if numbers >= needed:
-            return "category" if not self._is_old and self._are_codes(columns) else "number"
+            return "category" if self._are_codes(columns) else "number"
         if sum(map(_count_dates, cells)) >= needed:
             return "date"
         for (table, key), found in zip(columns, are_numbers, strict=True):
@@ -87,13 +84,10 @@ class Inference:
         is_sampled = not cells.is_plain and cells.spread is not cells
         if is_sampled and not self._are_numbers(cells.spread).any():
             return np.zeros(len(cells.array), bool)
-        if self._is_old and self._reading.decimal:
-            return ~np.isnan(cells.numbers(self._reading.decimal))
         point = ~np.isnan(cells.numbers("."))
         if not cells.has_commas:
             return point
-        comma = ~np.isnan(cells.numbers(","))
-        return max(point, comma, key=np.sum) if self._is_old else point | comma
+        return point | ~np.isnan(cells.numbers(","))
 
     def _are_codes(self, columns: Sequence[tuple[Table, str]]) -> bool:
         """Whole numbers with leading zeros, which nobody would add up."""
@@ -134,8 +128,6 @@ class Inference:
         """The field for categories that were not declared."""
         field, keep = Field(name=name, kind="category"), list(self._keep)
         cells = [table.columns[key] for table, key in self._columns(name)]
-        if self._is_old:
-            return field
         if booleans := _booleans(cells):
             return replace(field, booleans=booleans, keep=keep)
         special = {word for one in cells for word in one.distinct_matching(r"^(\+|NA)$")}

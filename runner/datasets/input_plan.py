@@ -63,10 +63,8 @@ class InputPlan:
             raise ConfigError(
                 "data.scale=true divides uint8 inputs by 255, and this data has none. Leave it out."
             )
-        inputs = {
-            key: _planned(key, field, scale, needs, context.rules) for key, field in found.items()
-        }
-        if _takes_float64(needs, context):
+        inputs = {key: _planned(key, field, scale, needs) for key, field in found.items()}
+        if needs.is_compiled and any(field.dtype == "float64" for field in needs.inputs):
             inputs |= {
                 key: plan._replace(fed=Field(plan.fed.shape, "float64"))
                 for key, plan in inputs.items()
@@ -126,11 +124,6 @@ class InputPlan:
         return {"kind": "fields", "fields": fields}
 
     @property
-    def pins(self) -> dict[str, bool]:
-        is_fed = any(plan.fed.dtype == "float64" for plan in self.inputs.values())
-        return {"float64": True} if is_fed else {}
-
-    @property
     def notes(self) -> list[str]:
         said = [
             f"{describe(key).removeprefix('inputs').lstrip()} {each.found.dtype}, ".lstrip()
@@ -141,7 +134,7 @@ class InputPlan:
         return [f"inputs: {'; '.join(said)}"] if said else []
 
 
-def _planned(key: str, found: Field, scale: Switch, needs: ModelNeeds, rules: int) -> _Input:
+def _planned(key: str, found: Field, scale: Switch, needs: ModelNeeds) -> _Input:
     if found.dtype == "string":
         return _Input(found, found)
     is_single, is_raw = key == "inputs", needs.is_compiled or key in needs.raw_inputs
@@ -159,15 +152,8 @@ def _planned(key: str, found: Field, scale: Switch, needs: ModelNeeds, rules: in
     # float32 holds every smaller integer exactly, and any layer can take it.
     is_kept = dtype.itemsize >= 4 or not is_single
     is_kept |= is_raw and not (declared and declared.dtype.startswith("float"))
-    is_kept &= dtype.kind != "f" and rules >= 2
+    is_kept &= dtype.kind != "f"
     return _Input(found, Field(shape, found.dtype if is_kept else "float32"))
-
-
-def _takes_float64(needs: ModelNeeds, context: Context) -> bool:
-    """A stored run keeps the precision that it began with. Keras casts for the other inputs."""
-    may_take = "model" not in context.pinned or "float64" in context.pinned
-    is_declared = any(field.dtype == "float64" for field in needs.inputs)
-    return may_take and is_declared and needs.is_compiled
 
 
 def _are_pixels(field: Field) -> bool:

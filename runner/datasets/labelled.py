@@ -10,13 +10,14 @@ import numpy as np
 from runner.core.batch import select
 from runner.core.source import Array, Batch, Context, ModelNeeds, Split
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, Joined, chunks, digest_of
+from runner.datasets.arrays import ArraySource, Joined
 from runner.datasets.forms import describe, field_of, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.planned import Options, Planned, planned
 from runner.datasets.splits import Splitting, split_rows, strata_of
 from runner.datasets.target_plan import TargetPlan, is_plain
 from runner.errors import ConfigError, DataError
+from runner.utils.digests import chunks, digest_of
 
 
 class Labelled(NamedTuple):
@@ -36,7 +37,7 @@ def from_arrays(
     parts = context.parts(parts)
     for split, part in parts.items():
         require_valid(split, part)
-    arrays = _alike({split: part.arrays for split, part in parts.items()}, context.rules)
+    arrays = _alike({split: part.arrays for split, part in parts.items()})
     joined = {key: Joined([part[key] for part in arrays]) for key in arrays[0]}
     found = {key: field_of(np.empty((0, *each.shape), each.dtype)) for key, each in joined.items()}
     raw = np.concatenate(joined["targets"].parts) if is_plain(found) else None
@@ -48,7 +49,7 @@ def from_arrays(
     )
     sizes = {split: len(next(iter(part.arrays.values()))) for split, part in parts.items()}
     strata = None if first_targets.strata is None else strata_of(first_targets.strata)
-    rows = split_rows(sizes, splitting, strata=strata, groups=groups, times=times)
+    rows = split_rows(context, sizes, splitting, strata=strata, groups=groups, times=times)
     digest = digest_of(*_stored(joined, first_targets, rows))
 
     @cache
@@ -109,12 +110,7 @@ def require_valid(split: Split, part: Labelled) -> None:
                 )
 
 
-def _alike(parts: Mapping[Split, Batch], rules: int) -> list[Batch]:
-    if rules < 2 and not all("weights" in part for part in parts.values()):
-        parts = {
-            split: {key: array for key, array in part.items() if key != "weights"}
-            for split, part in parts.items()
-        }
+def _alike(parts: Mapping[Split, Batch]) -> list[Batch]:
     fields = {
         key: field_of(array) for part in reversed([*parts.values()]) for key, array in part.items()
     }

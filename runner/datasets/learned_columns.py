@@ -40,7 +40,6 @@ class Learned:
 def learn_columns(
     table: ParsedTable,
     train: Array,
-    rules: int,
     *,
     outcomes: Array | None = None,
     may_be_none: bool = False,
@@ -54,7 +53,7 @@ def learn_columns(
     # Sorted, so that their order in the file changes nothing.
     for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
         source, seen = table.schema[name], table.values[name].take(train)
-        unusable = _why_unusable(source, seen, name == table.first_column, rules)
+        unusable = _why_unusable(source, seen, name == table.first_column)
         if isinstance(seen, Coded) and (embeds or unusable or source.kind == "text"):
             if source.kind == "text" or (not source.declared and is_text(seen)):
                 _add_text(learned, source, seen, embeds)
@@ -69,7 +68,7 @@ def learn_columns(
             )
         else:
             if isinstance(seen, Coded):
-                seen, warnings = respelt(source, seen, rules)
+                seen, warnings = respelt(source, seen)
                 learned.warnings += warnings
             if column := _learn(source, seen):
                 learned.columns.append(
@@ -103,10 +102,10 @@ def _add_text(learned: Learned, source: Field, values: Coded, embeds: bool) -> N
         learned.left_out.append(f"{name} (text, in which no word recurs)")
 
 
-def _why_unusable(source: Field, values: Values, is_first: bool, rules: int) -> str | None:
+def _why_unusable(source: Field, values: Values, is_first: bool) -> str | None:
     if source.declared or source.kind == "date":
         return None
-    is_index = rules > 1 and bool(_INDEX_NAME.fullmatch(source.name))
+    is_index = bool(_INDEX_NAME.fullmatch(source.name))
     if isinstance(values, Coded):
         counts = values.counts()
         distinct, present = len(counts), sum(counts.values())
@@ -127,7 +126,7 @@ def _why_unusable(source: Field, values: Values, is_first: bool, rules: int) -> 
         return None
     # The training rows' share of a row counter. Measurements this dense would have repeats.
     # A first column may be the index of a sample, which is sparser.
-    density, least = distinct / np.ptp(numbers), 0 if is_first and rules > 1 else 0.25
+    density, least = distinct / np.ptp(numbers), 0 if is_first else 0.25
     counts_rows = present == distinct and density > max(least, 12 / distinct)
     is_named_so = (is_index or _ID_NAME.search(source.name)) and distinct > present / 4
     return "an id" if counts_rows or is_named_so else None
@@ -150,23 +149,23 @@ def _learn(source: Field, values: Values) -> Column | None:
     return Column(name=name, kind=kind, mean=mean, scale=scale or 1.0, has_gaps=has_gaps)
 
 
-def respelt(source: Field, values: Coded, rules: int) -> tuple[Coded, list[str]]:
+def respelt(source: Field, values: Coded) -> tuple[Coded, list[str]]:
     """The values with each rare spelling of a category made the usual one, and what to warn of."""
-    if source.declared and rules > 1:
+    if source.declared:
         return values, []
     names = values.names.to_pylist()
-    if len({spelling_key(name, rules) for name in names}) == len(names):
+    if len({spelling_key(name) for name in names}) == len(names):
         return values, []
     counts = values.counts()
     in_order = [names[code] for code in pd.unique(values.codes) if code >= 0]
     alike: dict[str, list[str]] = {}
     for name in sorted(in_order, key=lambda name: -counts[name]):
-        alike.setdefault(spelling_key(name, rules), []).append(name)
+        alike.setdefault(spelling_key(name), []).append(name)
     usual: dict[str, str] = {}
     warnings = []
     for first, *others in alike.values():
         rare = [name for name in others if counts[name] <= max(1, _RARE_SPELLING * counts[first])]
-        if rules > 1 and rare != others:
+        if rare != others:
             rare = []  # Beside AA and Aa, aa is no slip.
         usual |= dict.fromkeys(rare, first)
         warnings += [

@@ -13,7 +13,6 @@ import numpy as np
 from runner.core.batch import row_count
 from runner.core.source import SPLITS, Batch, Context, Split, Stream
 from runner.core.spec import Field, Spec
-from runner.datasets.arrays import digest_of
 from runner.datasets.forms import describe, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.pipelines import Pipeline
@@ -21,6 +20,7 @@ from runner.datasets.planned import Options, Planned, planned
 from runner.datasets.reading import Survey, merged, require_batch
 from runner.datasets.target_plan import TargetPlan, is_plain
 from runner.errors import ConfigError, DataError
+from runner.utils.digests import digest_of
 
 MOST_BATCHES = 100_000
 """A pipeline of unknown length that is any longer is taken not to end."""

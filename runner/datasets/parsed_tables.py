@@ -1,7 +1,7 @@
 """A data set's files as one table of typed columns, with the schema that they were read by."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,10 +10,9 @@ import numpy as np
 from runner.core.source import Array, Split
 from runner.datasets.inference import Inference
 from runner.errors import ConfigError
-from runner.serving.formats import day_first_of
 from runner.serving.schema import Field, Kind, Problems, Values, apply_schema, by_own_format, joined
 from runner.serving.table_files import read_table
-from runner.serving.table_inputs import TableEncoding, with_date_order
+from runner.serving.table_inputs import TableEncoding, with_open_format
 from runner.serving.tables import Reading, Table
 
 Type = Kind | Literal["ignore"]
@@ -104,8 +103,6 @@ def parse(
     if known:
         for table, piece in zip(tables, pieces, strict=True):
             known.report_unfamiliar(table, piece, problems)
-    if reading.rules == 1:
-        schema = [_with_first_order(one, first) for one in schema]
     nested = [] if known else [name for name in sorted(first.nested) if name not in types]
     notes = dict.fromkeys(note for table in training for note in table.notes)
     return ParsedTable(
@@ -163,18 +160,12 @@ def _field(inference: Inference, name: str, kind: Kind | None, role: str | None)
 def _values(
     table: Table, schema: Sequence[Field], is_training: bool, problems: Problems
 ) -> dict[str, Values]:
-    if not is_training or table.reading.rules == 1:
-        settled = [with_date_order(one, table, lambda: [table], problems) for one in schema]
+    if not is_training:
+        settled = [with_open_format(one, table, lambda: [table], problems) for one in schema]
         return apply_schema(table, settled, problems)
     # Training files that were saved by different programs each keep their own format.
-    guessed = {one.name: by_own_format(table, one, one) for one in schema if not one.stated}
+    guessed = {one.name: by_own_format(table, one) for one in schema if not one.stated}
     return guessed | apply_schema(table, [one for one in schema if one.stated], problems)
-
-
-def _with_first_order(one: Field, table: Table) -> Field:
-    if one.kind != "date" or one.stated:
-        return one
-    return replace(one, day_first=day_first_of(table, table.column(one.name, "the model"), None))
 
 
 def _refuse_totals(

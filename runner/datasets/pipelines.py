@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Batch
-from runner.datasets.arrays import digest_of
 from runner.datasets.forms import arrays_of, flat, parts_of, refuse_composite
 from runner.datasets.reseeding import DatasetGraph
 from runner.errors import ConfigError, DataError
 from runner.nn.tensorflow_internals import has_batch_step
+from runner.utils.digests import digest_of
 from runner.utils.randomness import generator
 
 Reopen = Callable[[], Any]
@@ -65,9 +65,9 @@ class Pipeline:
         return False
 
 
-def pipeline_of(given: Any, reopen: Reopen, batch_size: int, *, rules: int) -> Pipeline:
+def pipeline_of(given: Any, reopen: Reopen, batch_size: int) -> Pipeline:
     if isinstance(given, tf.data.Dataset):
-        return _Dataset(given, batch_size, is_analysed=rules >= 2)
+        return _Dataset(given, batch_size)
     if isinstance(given, keras.utils.PyDataset):
         return _PyDataset(given, reopen)
     if isinstance(given, Iterator):
@@ -111,7 +111,7 @@ def _seed(seed: int, stream: str, *position: int) -> int:
 
 
 class _Dataset(Pipeline):
-    def __init__(self, dataset: tf.data.Dataset, batch_size: int, *, is_analysed: bool) -> None:
+    def __init__(self, dataset: tf.data.Dataset, batch_size: int) -> None:
         self._dataset, leaves = dataset, tf.nest.flatten(dataset.element_spec)
         positions = tf.nest.pack_sequence_as(dataset.element_spec, range(len(leaves)))
         keys = {position: key for key, position in flat(parts_of(positions)).items()}
@@ -135,8 +135,7 @@ class _Dataset(Pipeline):
         )
         self._graph: DatasetGraph | None = None
         self.runs_python = False
-        if is_analysed:
-            self._analyse(is_length_known=count >= 0)
+        self._analyse(is_length_known=count >= 0)
 
     def _is_batched(self) -> bool:
         shapes = [spec.shape for spec in self._specs.values()]

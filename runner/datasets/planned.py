@@ -58,7 +58,7 @@ def planned(
         source.encoding = inputs.encoding | dict(options.encoding)
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
-        source.pins = dict(options.pins) | needs_as_pins(needs) | inputs.pins or None
+        source.pins = dict(options.pins) | needs_as_pins(needs) or None
         source.replanned = for_model
         return source
 
@@ -71,7 +71,7 @@ def planned(
         if first_targets.problem and not needs.is_compiled:
             problem = first_targets.problem
             raise type(problem)(" ".join(filter(None, (str(problem), options.hint))))
-        return under(needs, first.spec) if context.rules >= 2 else first
+        return under(needs, first.spec)
 
     first = under(ModelNeeds(), None)
     pinned = pinned_needs(context)

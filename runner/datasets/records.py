@@ -37,6 +37,10 @@ class RecordSource(SourceExtras):
     def __post_init__(self) -> None:
         self._counts = np.bincount(self.membership, minlength=len(SPLITS)).tolist()
 
+    @property
+    def split_codes(self) -> Array:
+        return self.membership
+
     def size(self, split: Split) -> int:
         count: int = self._counts[SPLITS.index(split)]
         return round(count * self.keep) if split == "train" else count

@@ -8,7 +8,7 @@ from typing import TypedDict, TypeVar
 import numpy as np
 
 from runner.core.constraints import Count, CountOrZero, Fraction, Paths, Seed
-from runner.core.source import SPLITS, Array, Split
+from runner.core.source import SPLITS, Array, Context, Split
 from runner.datasets.paths import data_files
 from runner.errors import ConfigError
 from runner.utils.randomness import generator
@@ -71,6 +71,7 @@ def drawn_splits(given: Collection[Split], settings: Splitting) -> list[Split]:
 
 
 def split_rows(
+    context: Context,
     sizes: dict[Split, int],
     settings: Splitting,
     *,
@@ -81,8 +82,10 @@ def split_rows(
     """Row numbers for each split, where the rows of all the parts in `sizes` follow each other.
 
     A split without a part of its own is taken from the training part. The test rows depend on
-    neither `val_fraction` nor the fold.
+    neither `val_fraction` nor the fold. A run that has begun keeps the split that it stored.
     """
+    if context.split_codes is not None and len(context.split_codes) == sum(sizes.values()):
+        return {one: np.flatnonzero(context.split_codes == code) for code, one in enumerate(SPLITS)}
     ends = np.cumsum([*sizes.values()])
     parts = dict(zip(sizes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     count, folds = sizes.get("train", 0), _folds(settings, sizes, times)

@@ -36,8 +36,6 @@ def stored_reading(reading: Reading, table: ParsedTable) -> dict[str, Any]:
     """The training files' format, as `TableEncoding` reads it."""
     keys = ("missing", "encoding", "decimal", "day_first")
     stated = {key: getattr(reading, key) for key in keys}
-    if reading.rules == 1:
-        return stated
     header = False if table.is_headless else None
     return stated | {"sheet": reading.sheet, "header": header, "names": table.names}
 

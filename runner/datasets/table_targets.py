@@ -31,9 +31,9 @@ class TableTargets(NamedTuple):
     warnings: list[str]
 
 
-def table_targets(table: ParsedTable, context: Context, rules: int) -> TableTargets:
+def table_targets(table: ParsedTable, context: Context) -> TableTargets:
     names, warnings = table.targets, list[str]()
-    columns = [_column(table, table.schema[name], context, rules, warnings) for name in names]
+    columns = [_column(table, table.schema[name], context, warnings) for name in names]
     lacks = np.any([c.codes < 0 if isinstance(c, Coded) else np.isnan(c) for c in columns], axis=0)
     if lacks.all():
         raise DataError(f"No row has a value for {' and '.join(names)}. Check data.target.")
@@ -49,14 +49,14 @@ def table_targets(table: ParsedTable, context: Context, rules: int) -> TableTarg
             Targets.of(raw, wanted, names=names, known=context.spec), rows, warnings
         )
     if not isinstance(first, Coded):
-        is_declared = rules > 1 and table.schema[names[0]].declared
+        is_declared = table.schema[names[0]].declared
         targets = Targets.of(
             first[rows], wanted or ("value" if is_declared else None), known=context.spec
         )
-        if rules > 1 and not (wanted or is_declared or context.spec) and targets.kind == "value":
+        if not (wanted or is_declared or context.spec) and targets.kind == "value":
             warnings += _may_be_classes(names[0], first[rows])
         return TableTargets(targets, rows, warnings)
-    if rules > 1 and context.spec:
+    if context.spec:
         rows = _with_known_classes(first, rows, context.spec.classes, names[0], warnings)
     used, codes = np.unique(first.codes[rows], return_inverse=True)
     distinct = _spelt_out(Coded(used, first.names))
@@ -65,13 +65,11 @@ def table_targets(table: ParsedTable, context: Context, rules: int) -> TableTarg
     return TableTargets(replace(targets, values=targets.values[codes]), rows, warnings)
 
 
-def _column(
-    table: ParsedTable, field: Field, context: Context, rules: int, warnings: list[str]
-) -> Values:
+def _column(table: ParsedTable, field: Field, context: Context, warnings: list[str]) -> Values:
     values, known = table.values[field.name], context.spec
     is_single = len(table.targets) == 1
     if not isinstance(values, Coded):
-        if rules == 1 or not (known and known.target == "class" and is_single):
+        if not (known and known.target == "class" and is_single):
             return values
         codes, distinct = pd.factorize(values)
         values = Coded.of(codes, pa.array(map(as_text, distinct.tolist()), pa.string()))
@@ -82,14 +80,10 @@ def _column(
         return np.array([*(booleans.get(n, np.nan) for n in values.names.to_pylist()), np.nan])[
             values.codes
         ]
-    if rules == 1:
-        values, found = respelt(field, values, rules)
-        warnings += found
-        return values
     if known:
         classes = list(known.classes)
     else:
-        training, found = respelt(field, values.take(np.arange(table.sizes["train"])), rules)
+        training, found = respelt(field, values.take(np.arange(table.sizes["train"])))
         classes = list(training.counts())
         warnings += found
     if field.declared and field.is_coded:

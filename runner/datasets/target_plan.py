@@ -59,7 +59,7 @@ class TargetPlan:
         try:
             read = _read(raw, context, classes, is_sample)
         except TrialrunError as error:
-            if wanted or context.rules < 2:
+            if wanted:
                 raise
             return replace(cls._given(found), problem=error)
         return cls(read, False, found, [f"target: {read}{_change(raw, read)}"])
@@ -168,7 +168,7 @@ def _read(raw: Array, context: Context, classes: Sequence[str], is_sample: bool)
     wanted = known.target if known else context.wanted
     # Rows that are one-hot in a sample may be mixed in the next batch.
     are_soft = _are_distributions(raw) and (is_sample or not np.isin(raw, (0, 1)).all())
-    if wanted in (None, "class") and context.rules >= 2 and are_soft:
+    if wanted in (None, "class") and are_soft:
         names = known.classes if known else classes or list(map(str, range(raw.shape[1])))
         if len(names) != raw.shape[1]:
             raise DataError(

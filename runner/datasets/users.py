@@ -1,7 +1,6 @@
 """A source from whatever a user's function returns, and the choice to copy it or to stream it."""
 
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -70,9 +69,7 @@ def as_source(
                 return context.parts(by_split(call_again() if call_again else given))[split]
 
         pipelines = {
-            split: pipeline_of(
-                part, partial(reopen, split), context.batch_size, rules=context.rules
-            )
+            split: pipeline_of(part, partial(reopen, split), context.batch_size)
             for split, part in named.items()
         }
         return _from_pipelines(named, pipelines, context, splitting, reading, options)
@@ -120,7 +117,7 @@ def _from_pipelines(
         train.is_endless = True  # If it does end, it is started again.
     reason = _why_live(train, context, asked, stated, must_split=bool(drawn))
     if reason is None:
-        is_settled = asked is False or context.rules < 2 or context.pinned.get("live") is False
+        is_settled = asked is False or context.pinned.get("live") is False
         try:
             copies = dict(_copies(named, pipelines, context, is_settled or bool(drawn)))
             is_random = bool(train and (train.is_random or _draws_in_python(train, copies)))
@@ -156,7 +153,7 @@ def _why_live(
     """The reason, if there is one before anything has been read."""
     if asked is True or (train and stated):
         return "data.live=true" if asked is True else "data.steps_per_epoch is set"
-    if train is None or asked is False or context.rules < 2 or context.pinned.get("live") is False:
+    if train is None or asked is False or context.pinned.get("live") is False:
         return None
     if train.is_endless:
         return ENDLESS
@@ -175,8 +172,6 @@ def _copies(
             raise NotCopiedError(ENDLESS if split == "train" else f"its {split} split does not end")
         if not is_pipeline(named[split]):
             yield split, arrays_of(named[split])
-        elif context.rules < 2:
-            yield split, copied(split, pipeline, sys.maxsize, None)
         else:
             longest = None if pipeline.length is not None else most_batches(context)
             yield split, copied(split, pipeline, room, longest)
@@ -201,7 +196,7 @@ def _as_read_once(
 ) -> Options:
     notes, warnings, own_size = [], [], None
     if train and is_pipeline(named["train"]):
-        if train.is_batched and context.rules >= 2 and not context.is_batch_size_given:
+        if train.is_batched and not context.is_batch_size_given:
             own_size = context.pinned.get("batch_size", train.largest_batch)
         size = "its own size" if own_size else "train.batch_size"
         notes.append(f"read once, and shuffled into batches of {size} (data.live=true streams it)")
@@ -212,7 +207,7 @@ def _as_read_once(
             "can be split off it. Its augmentation is frozen after that pass. To make it live, "
             f"return those splits as well, in a dictionary, or set {settings} or data.live=true."
         )
-    pins = {"live": False, "batch_size": own_size} if context.rules >= 2 else {}
+    pins = {"live": False, "batch_size": own_size}
     return replace(options, notes=notes, warnings=warnings, pins=pins, batch_size=own_size)
 
 

@@ -72,18 +72,16 @@ def model_and_source(
         batch_size = source_extras(source).batch_size or settings.train.batch_size
         with backend.strategy.scope():
             require_callable(model, source.spec, batch_size)
-    if settings.pinned.rules >= 2:
-        require_stateless(model)
+    require_stateless(model)
     return model, source
 
 
 def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
     tensors = keras.tree.flatten(getattr(model, "inputs", None) or [])
     inputs = tuple(Field(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors)
-    rules = settings.pinned.rules
-    if rules < 2 or is_ours(settings.model.target):
+    if is_ours(settings.model.target):
         return ModelNeeds(inputs=inputs)
-    if model.compiled or has_own_loss(model) or follows_keras(settings.task, model, rules):
+    if model.compiled or has_own_loss(model) or follows_keras(settings.task, model):
         return ModelNeeds(is_compiled=True, inputs=inputs)
     return ModelNeeds(raw_inputs=raw_inputs(model, spec), inputs=inputs)
 

@@ -46,7 +46,7 @@ class Optimization:
 
 def chosen_optimization(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
     """Call in the strategy's scope."""
-    compiled = model.optimizer if model.compiled and settings.pinned.rules >= 2 else None
+    compiled = model.optimizer if model.compiled else None
     if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
         return _compiled(settings, compiled, replicas)
     optimizer, lr = new_optimizer(settings.optimizer), settings.optimizer.lr

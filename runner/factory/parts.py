@@ -9,7 +9,7 @@ import keras
 
 from runner.config.settings import Settings, Target
 from runner.config.targets import as_config_error, instantiate, locate
-from runner.core.source import Context, Source, source_extras
+from runner.core.source import Array, Context, Source, source_extras
 from runner.core.spec import TargetKind
 from runner.datasets.adjusted import Augmented, Pixels, UserAugment
 from runner.datasets.input_plan import WHITE
@@ -24,13 +24,15 @@ def wanted_by(task: Target) -> TargetKind | None:
     return getattr(locate("task", task.target), "target", None)
 
 
-def context_of(settings: Settings, pins: dict[str, Any] | None) -> Context:
+def context_of(
+    settings: Settings, pins: dict[str, Any] | None, split_codes: Array | None = None
+) -> Context:
     return Context(
         wanted_by(settings.task),
         settings.seed,
         settings.train.batch_size,
         pins or {},
-        rules=settings.pinned.rules,
+        split_codes,
         steps=settings.train.steps,
         is_batch_size_given="train.batch_size" in settings.pinned.given,
         embeds_columns=settings.model.embeds_columns,

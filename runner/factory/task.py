@@ -9,7 +9,6 @@ import keras
 
 from runner.config.settings import Target
 from runner.config.targets import as_config_error, instantiate, locate
-from runner.core import RULES
 from runner.core.spec import GIVEN, Spec
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
@@ -22,12 +21,10 @@ _AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
 # The other kinds need a task that knows their workload.
 _KINDS_FOR_KERAS = (GIVEN, "class", "value", "labels", "pixels")
 _OWN_METHODS = ("compute_loss", "compute_metrics", "train_step", "test_step")
-# A user's task that was written before our groups had these need not take them while they are null.
-_OPTIONAL = {"positive", "threshold", "auc", "target_transform", "non_negative"}
 
 
-def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
-    task = instantiate("task", _with_functions(_without_unused(node)), spec=spec, rules=rules)
+def new_task(node: Target, spec: Spec) -> Task:
+    task = instantiate("task", _with_functions(_without_unused(node)), spec=spec)
     if not isinstance(task, Task):
         raise ConfigError(
             f"task._target_ returned a {type(task).__name__}. A task has terms, metrics, "
@@ -37,10 +34,9 @@ def new_task(node: Target, spec: Spec, rules: int = RULES) -> Task:
 
 
 def _without_unused(node: Target) -> Target:
-    if is_ours(node.target):
-        return node
-    unused = _OPTIONAL - inspect.signature(locate("task", node.target)).parameters.keys()
-    kept = {k: v for k, v in node.arguments.items() if v is not None or k not in unused}
+    """A setting that is null reaches a task only if the task has a parameter of that name."""
+    taken = inspect.signature(locate("task", node.target)).parameters
+    kept = {k: v for k, v in node.arguments.items() if v is not None or k in taken}
     return Target(_target_=node.target, **kept)
 
 
@@ -71,24 +67,23 @@ def has_own_loss(model: keras.Model) -> bool:
     return is_told or any(overrides(model, method) for method in _OWN_METHODS)
 
 
-def follows_keras(node: Target, model: keras.Model, rules: int) -> bool:
+def follows_keras(node: Target, model: keras.Model) -> bool:
     """Whether the loss is to get the targets and the outputs as they are, as under `fit`."""
-    if rules < 2 or node.target != _AUTO:
+    if node.target != _AUTO:
         return False
     loss = _with_functions(node).arguments.get("loss")
     return model.compiled or has_own_loss(model) or isinstance(loss, dict | partial)
 
 
-def is_keras_task(node: Target, spec: Spec, model: keras.Model, rules: int) -> bool:
+def is_keras_task(node: Target, spec: Spec, model: keras.Model) -> bool:
     is_given = node.target == _AUTO and spec.target == GIVEN
-    return is_given or (follows_keras(node, model, rules) and spec.target in _KINDS_FOR_KERAS)
+    return is_given or (follows_keras(node, model) and spec.target in _KINDS_FOR_KERAS)
 
 
 def fitted_task(
     node: Target,
     spec: Spec,
     model: keras.Model,
-    rules: int,
     *,
     is_users: bool = True,
     batch_size: int = 2,
@@ -99,8 +94,8 @@ def fitted_task(
     If a learner has rebuilt the model, it is the `original` that was compiled.
     """
     original = original or model
-    if not is_keras_task(node, spec, original, rules):
-        task = new_task(node, spec, rules)
+    if not is_keras_task(node, spec, original):
+        task = new_task(node, spec)
         require_fit(model, spec, task, may_end_in_activation=is_users, batch_size=batch_size)
         return task
     compiled: Task = instantiate(

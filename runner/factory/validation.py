@@ -19,6 +19,7 @@ from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
 from runner.nn.probing import ending_of as ending_of
+from runner.store import migrate
 from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule
 
@@ -36,7 +37,7 @@ def require_even_shares(train: TrainSettings, backend: Backend) -> None:
 
 
 def require_usable(settings: Settings, source: Source) -> None:
-    if settings.pinned.data_digest not in (None, source.digest):
+    if not migrate.is_same_data(settings.pinned.data_digest, source):
         raise ConfigError(
             f"{DATA_CHANGED}: its digest was {settings.pinned.data_digest:.12} and is now "
             f"{source.digest:.12}. Name the original with data.path, or start a new run."

@@ -63,7 +63,7 @@ class Summary:
 
     def set_state(self, state: State) -> None:
         self._pending = state["pending"].reshape(-1, self._pending.shape[1])
-        # Older checkpoints have no metrics, and their batches were all of one size.
+        # Without scores there are no metrics, and the batches were all of one size.
         unknown = [*(np.nan for _ in self._metrics), self._trainer.hyperparams.batch_size]
         self._scores = state.get("scores", np.tile(unknown, (len(self._pending), 1)))
 

@@ -9,7 +9,7 @@ from typing import Any
 from runner.config.config import Config
 from runner.config.tree import ABSENT, Tree, is_under
 from runner.errors import TrialrunError
-from runner.serving.signature import Signature
+from runner.store import migrate
 from runner.store.folder import SIGNATURE, Folder
 from runner.store.provenance import Provenance
 from runner.store.result import Result
@@ -112,7 +112,7 @@ def _without_implied(settings: Columns) -> Columns:
 def _data(run: Compared) -> Tree:
     facts = {"digest": run.config.tree["pinned"].get("data_digest")}
     with suppress(OSError, TrialrunError):  # A trial that never started has no signature.
-        signature = Signature.from_json((run.folder.path / SIGNATURE).read_bytes(), run.label)
+        signature = migrate.signature((run.folder.path / SIGNATURE).read_bytes(), run.label)
         columns = signature.encoding.get("columns", [])
         shapes = {field["name"]: field["shape"] for field in signature.input_fields.values()}
         return facts | {

@@ -8,10 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.artifacts.references import with_references_pinned
 from runner.backends.backend import Backend
 from runner.backends.collective import Collective
 from runner.config.config import Config
+from runner.config.given import given_in
 from runner.config.settings import Pinned, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.core.source import Source, source_extras
@@ -41,6 +44,7 @@ from runner.run.starting import Start
 from runner.run.teacher import Teacher
 from runner.run.warm import Warm
 from runner.serving.signature import Signature
+from runner.store.folder import Folder
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
 from runner.training.keras_schedule import settled
@@ -138,7 +142,7 @@ def build(
     hardware = warm.claim(settings)
     backend = hardware.backend
     require_even_shares(settings.train, backend)
-    data = _data(settings, backend.collective, warm.data)
+    data = _data(settings, backend.collective, warm.data, folder)
     teacher = Teacher.load(settings, backend) if settings.distill.teacher else None
     model, source = warm.model_and_source(settings, data)
     config = _with_batch_size_of(source, config)
@@ -194,12 +198,16 @@ def _with_batch_size_of(source: Source, config: Config) -> Config:
     return config.updated({"train.batch_size": own})
 
 
-def _data(settings: Settings, collective: Collective, kept: KeptData) -> OpenedData:
+def _data(
+    settings: Settings, collective: Collective, kept: KeptData, folder: Path | None
+) -> OpenedData:
     """The chief goes first: it fills any cache, and decides what a source pins."""
+    stored = Folder(folder).split_codes() if folder else None
+    codes = collective.broadcast(b"" if stored is None else stored.tobytes())
 
     def opened(pins: dict[str, Any] | None) -> OpenedData:
         try:
-            return kept.open(settings, pins)
+            return kept.open(settings, pins, np.frombuffer(codes, np.uint8) if codes else None)
         except TrialrunError as error:
             if settings.pinned.data_digest:
                 raise type(error)(f"{DATA_LOST}. {error}") from error
@@ -217,7 +225,7 @@ def _decay(settings: Settings, timeline: Timeline) -> Schedule:
     with as_config_error("decay._target_ must return a function from the step to a number"):
         float(decay(0))
     pinned, lr = settings.pinned, settings.optimizer.lr
-    return settled(decay, lr=lr, rules=pinned.rules, is_lr_given="optimizer.lr" in pinned.given)
+    return settled(decay, lr=lr, is_lr_given="optimizer.lr" in pinned.given)
 
 
 def _timeline(settings: Settings, source: Source, collective: Collective) -> tuple[int, Timeline]:
@@ -266,20 +274,18 @@ def _pinned(
     settings, used = config.settings, dict(setup.used)
     if trainer.hyperparams.batch_size != settings.train.batch_size:
         used["train.batch_size"] = trainer.hyperparams.batch_size
-    if settings.pinned.rules >= 2:
-        used |= default_arguments(settings)
+    used |= default_arguments(settings)
     pinned = Pinned(
-        rules=settings.pinned.rules,
-        given=settings.pinned.given,
+        earlier_defaults=settings.pinned.earlier_defaults,
+        given=given_in(config.tree),
         used={key: value for key, value in used.items() if key not in settings.pinned.given},
-        data_digest=trainer.source.digest,
+        data_digest=settings.pinned.data_digest or trainer.source.digest,
         steps_per_epoch=timeline.steps_per_epoch,
         schedule_steps=timeline.total,
         precision=settings.backend.precision,
         **hardware.pins,
         environment=environment_digest(config),
         xla=trainer.engine.step_config.xla,
-        graph_inputs=settings.pinned.has_graph_inputs or None,
         data=source_extras(trainer.source).pins,
         plan=setup.start.plan,
         init_from=settings.pinned.init_from,

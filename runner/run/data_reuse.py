@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from runner.config.settings import Settings
-from runner.core.source import ModelNeeds, Source, source_extras
+from runner.core.source import Array, ModelNeeds, Source, source_extras
 from runner.core.state import Stateful
 from runner.datasets.adjusted import Augmented
 from runner.datasets.cache import stamps
@@ -74,21 +75,28 @@ class KeptData:
         fitting = (data for data in self.opened if data.key == key and _spelt(pins) in data.pins)
         return next((data for data in fitting if data.is_repeatable), None)
 
-    def open(self, settings: Settings, pins: Pins) -> OpenedData:
-        if found := self.find(settings, pins):
+    def open(self, settings: Settings, pins: Pins, split_codes: Array | None = None) -> OpenedData:
+        found = self.find(settings, pins)
+        if found and _has_split(found.source, split_codes):
             return found
         has_room = psutil.Process().memory_info().rss < _MOST_BYTES_IN_USE
         self.opened = [data for data in self.opened if has_room and data.is_repeatable]
         del self.opened[: 1 - _MOST_SOURCES]
         self.times_opened += 1
         with self.while_opening():
-            source = open_source(settings.data, context_of(settings, pins), self._returned)
+            source = open_source(
+                settings.data, context_of(settings, pins, split_codes), self._returned
+            )
         is_users = isinstance(source, Augmented) or not type(source).__module__.startswith(
             "runner."
         )
         may_have_state = is_users and not is_vouched_for(settings.data.model_dump(by_alias=True))
         self.opened.append(OpenedData(source, _key(settings), {_spelt(pins)}, may_have_state))
         return self.opened[-1]
+
+
+def _has_split(source: Source, codes: Array | None) -> bool:
+    return codes is None or np.array_equal(codes, np.asarray(source_extras(source).split_codes))
 
 
 def _key(settings: Settings) -> str:

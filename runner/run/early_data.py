@@ -4,7 +4,7 @@ from pathlib import Path
 
 from runner.config.settings import Settings
 from runner.config.targets import instantiate
-from runner.core.source import Context
+from runner.core.source import Array, Context, Source
 from runner.core.spec import TargetKind
 
 # These need no TensorFlow, and cache what they read, so that opening them again is quick.
@@ -21,13 +21,13 @@ _WANTED: dict[str, TargetKind | None] = {
 }
 
 
-def check_data_early(settings: Settings) -> str | None:
-    """The data's digest, if it is of a kind that can be opened now, and quickly again."""
-    return early_digest(settings) if settings.data.target in _SOURCES else None
+def check_data_early(settings: Settings) -> Source | None:
+    """The data, if it is of a kind that can be opened now, and quickly again."""
+    return open_early(settings) if settings.data.target in _SOURCES else None
 
 
-def early_digest(settings: Settings) -> str | None:
-    """The data's digest, if it can be had without TensorFlow."""
+def open_early(settings: Settings, split_codes: Array | None = None) -> Source | None:
+    """The data, if it can be opened without TensorFlow."""
     data, task, pinned = settings.data, settings.task.target, settings.pinned
     is_adjusted = {"scale", "augment", "live", "steps_per_epoch"} & data.arguments.keys()
     is_plain = data.target in _UNCACHED_SOURCES and not is_adjusted
@@ -38,8 +38,9 @@ def early_digest(settings: Settings) -> str | None:
         context = Context(
             _WANTED[task],
             pinned=pinned.data or {},
-            rules=pinned.rules,
+            split_codes=split_codes,
             embeds_columns=settings.model.embeds_columns,
         )
-        return str(instantiate("data", data, context=context).digest)
+        source: Source = instantiate("data", data, context=context)
+        return source
     return None

@@ -65,9 +65,7 @@ class Blueprint:
         if structure is None:
             optimizer = tree["optimizer"] | {"lr": None}
             settings["made by"] = json.dumps([tree["model"], optimizer, pinned.given])
-        return cls(
-            source, structure, settings | {"also": [pinned.rules, pinned.has_graph_inputs, also]}
-        )
+        return cls(source, structure, settings | {"also": also})
 
     @property
     def places(self) -> list[Place]:

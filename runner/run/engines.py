@@ -80,7 +80,7 @@ class Engines:
 
     def set_up(self, model: keras.Model) -> Setup:
         settings, backend = self.config.settings, self.hardware.backend
-        if settings.pinned.rules >= 2 and overrides(model, "train_step"):
+        if overrides(model, "train_step"):
             self.kept.make_room(model)
             return self._for_own_step(model)
         with backend.strategy.scope():
@@ -107,8 +107,7 @@ class Engines:
             "CPU",
             False,
         )
-        may_have = self.config.settings.pinned.has_graph_inputs and step_config.fast_paths
-        return may_have and is_suited and backend.replicas == 1
+        return step_config.fast_paths and is_suited and backend.replicas == 1
 
     def _on_any_kept_engine(
         self, blueprint: Blueprint, model: keras.Model, optimization: Optimization
@@ -130,7 +129,7 @@ class Engines:
         if isinstance(like, Compiled):
             return loss_weights_in(compile_arguments(model))
         settings = self.config.settings
-        return task_extras(new_task(settings.task, self.source.spec, settings.pinned.rules)).numbers
+        return task_extras(new_task(settings.task, self.source.spec)).numbers
 
     def _on_new_engine(
         self, blueprint: Blueprint | None, model: keras.Model, optimization: Optimization

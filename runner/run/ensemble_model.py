@@ -22,6 +22,7 @@ from runner.core.status import Status, Stop
 from runner.errors import ConfigError, TrialrunError
 from runner.nn.keras_internals import overrides
 from runner.serving.signature import Signature
+from runner.store import migrate
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.members import Member, write_members
@@ -138,7 +139,7 @@ def _member(trial: Folder, signature: Signature, weight: float) -> Member:
 
 
 def _signature_of(member: Member) -> Signature:
-    return Signature.from_json(member.signature, f"trial {member.trial}")
+    return migrate.signature(member.signature, f"trial {member.trial}")
 
 
 def _part(sweep: SweepFolder, member: Member) -> Part:

@@ -34,6 +34,9 @@ def environment_digest(config: Config) -> str | None:
 
 
 def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
+    if before.corrected:  # Its other pins were made by other code.
+        yield before.corrected
+        return
     for name, old in before:
         if name != "given" and old != (new := getattr(now, name)):
             yield _IN_WORDS.get(name, f"{name} was {old} and is {new}")

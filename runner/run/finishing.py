@@ -31,7 +31,7 @@ from runner.utils.terminal import say, warn
 
 def keep_adapted(folder: Folder, build: Build) -> None:
     """Store the vocabularies and statistics that the run begins with, for every later build."""
-    if build.trainer.step or build.config.settings.pinned.rules == 1:
+    if build.trainer.step:
         return
     if state := adapted.state_of(build.trainer.engine.model):
         write_text(folder.path / adapted.NAME, json.dumps(state))

@@ -133,8 +133,7 @@ class Hardware:
             ema=train.ema is not None,
             loss_scaling=settings.backend.precision == "mixed_float16",
             xla=uses_xla,
-            sparse_gradients=settings.pinned.rules >= 2
-            and not uses_xla
+            sparse_gradients=not uses_xla
             and (model.compiled or is_compiled or _has_large_table(model)),
             rnn_state_rows=train.batch_size if task_extras(task).continues_rows else 0,
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
@@ -170,7 +169,7 @@ class Hardware:
             "replicas": self.backend.replicas,
             "libraries": ", ".join([*libraries, arithmetic]),
             "threads": self.threads,
-            "lanes": self.batch_shards,
+            "batch_shards": self.batch_shards,
             "deterministic": self.is_deterministic,
         }
 
@@ -214,7 +213,7 @@ def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> b
     rows, spare = divmod(train.batch_size, threads)
     return (
         settings.backend.fast_paths
-        and not (pinned.lanes == 1 and pinned.processor in (None, processor()))
+        and not (pinned.batch_shards == 1 and pinned.processor in (None, processor()))
         and (backend.device_kind, backend.replicas, train.micro_batches) == ("CPU", 1, 1)
         and settings.backend.xla is not True
         and settings.backend.precision == "float32"

@@ -24,7 +24,7 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
-from runner.run.early_data import check_data_early, early_digest
+from runner.run.early_data import check_data_early, open_early
 from runner.run.staleness import (
     begin_inputs,
     recording_inputs,
@@ -33,7 +33,8 @@ from runner.run.staleness import (
 )
 from runner.run.surroundings import Surroundings, surroundings
 from runner.run.takeover import Fetched, Takeover, continued, looking_for
-from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder, folder_at
+from runner.store import migrate
+from runner.store.folder import MODEL, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
 from runner.store.provenance import Parent, observe_provenance
@@ -157,19 +158,20 @@ def require_same_data(folder: Folder, config: Config, code: Path | None) -> None
     if not settings.pinned.data_digest:
         return
     try:
-        if not (digest := early_digest(settings)):
+        split_codes = folder.split_codes()
+        if (source := open_early(settings, split_codes)) is None:
             import_tensorflow()
             from runner.factory.parts import context_of, open_source
 
             with user_code.importable(code or _unless_present(folder.code, config)):
-                context = context_of(settings, settings.pinned.data)
-                digest = open_source(settings.data, context).digest
+                context = context_of(settings, settings.pinned.data, split_codes)
+                source = open_source(settings.data, context)
     except TrialrunError as error:
         raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
-    if digest != settings.pinned.data_digest:
+    if not migrate.is_same_data(settings.pinned.data_digest, source):
         paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
-        source = ", ".join(paths) or settings.data.target
-        raise stale_error(folder, f"the data from {source} has changed")
+        origin = ", ".join(paths) or settings.data.target
+        raise stale_error(folder, f"the data from {origin} has changed")
 
 
 def _unless_present(stored: Path, config: Config) -> Path | None:
@@ -192,8 +194,8 @@ def _needs_model(folder: Folder, result: Result) -> bool:
         return False
     with suppress(DataError, OSError):
         require_known_kind(folder.path / MODEL)
-        inside = signature_in(folder.path / MODEL)  # The first release's have none.
-        if not inside or inside.to_json().encode() == (folder.path / SIGNATURE).read_bytes():
+        inside = signature_in(folder.path / MODEL)
+        if not inside or inside == migrate.signature(folder.signature_text() or "", folder.path):
             return False
     return folder.checkpoints.has_one
 

@@ -12,7 +12,7 @@ from runner.config.overrides import spell
 from runner.config.settings import Settings
 from runner.errors import ConfigError
 from runner.serving.signature import Signature
-from runner.store import journal
+from runner.store import journal, migrate
 from runner.store.folder import SIGNATURE, Folder
 from runner.store.scores import under
 from runner.utils import user_code
@@ -121,4 +121,4 @@ def _watching_validation(source: Folder, settings: Settings) -> Iterator[tuple[s
 
 def _signature(source: Folder) -> Signature:
     with source.reading(SIGNATURE) as text:
-        return Signature.from_json(text, source.path)
+        return migrate.signature(text, source.path)

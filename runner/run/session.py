@@ -105,6 +105,8 @@ class Session:
         self._folder.begin(steps=self._build.length, weights_sha256=None, baseline=None, **progress)
         self._folder.write_config(self._build.config)
         write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
+        if (codes := source_extras(self._trainer.source).split_codes) is not None:
+            self._folder.write_split_codes(codes)
         keep_adapted(self._folder, self._build)
         if self._build.start.metrics and not self._trainer.step:
             self._journal.append(0, self._build.start.metrics)

@@ -68,7 +68,6 @@ def starting_model(
             fitted_task,
             spec=source.spec,
             model=model,
-            rules=settings.pinned.rules,
             is_users=not is_ours(settings.model.target),
             batch_size=settings.train.batch_size,
             original=original,

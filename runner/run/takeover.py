@@ -16,6 +16,7 @@ from pathlib import Path
 from runner.config.config import Config
 from runner.config.resuming import changed_keys
 from runner.config.settings import REFERENCES
+from runner.config.stored import foreign_code
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.store import snapshots
 from runner.store.folder import Folder, SweepFolder
@@ -100,7 +101,7 @@ def continued(stored: Folder, config: Config, ref: str | None = None) -> Config:
     paths = [pin.removeprefix("pinned.") for pin in REFERENCES.values()]
     pins = {name: value for name, value in theirs.tree["pinned"].items() if name not in paths}
     named = set(user_code.targets_in(pins)) - set(user_code.targets_in(config.tree))
-    if named or _RESOLVER.search(repr(pins)):
+    if foreign_code([{"_target_": name} for name in named]) or _RESOLVER.search(repr(pins)):
         raise ConfigError("its pinned settings name code")
     if ours.get("data_digest") not in (None, pins.get("data_digest", ours.get("data_digest"))):
         raise ConfigError("its data differs")

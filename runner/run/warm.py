@@ -113,7 +113,7 @@ class WorkerProcess:
 
 
 def _model_key(settings: Settings) -> str:
-    return repr((settings.model, settings.seed, settings.pinned.rules))
+    return repr((settings.model, settings.seed))
 
 
 def _library_settings() -> object:

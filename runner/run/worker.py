@@ -128,7 +128,7 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
         is_reusable=not process.is_worn_out,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
         structure=structure.digest if structure else None,
-        data_digest=built.trainer.source.digest,
+        data_digest=built.config.settings.pinned.data_digest,
         data_pins=built.config.settings.pinned.data,
         warnings=(*warnings, *source_extras(built.trainer.source).warnings),
     )

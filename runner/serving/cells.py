@@ -55,17 +55,16 @@ class Coded(NamedTuple):
 class Cells:
     """A column as its file holds it: text, or numbers that were stored as numbers."""
 
-    def __init__(self, array: pa.Array, missing: Collection[str], rules: int) -> None:
+    def __init__(self, array: pa.Array, missing: Collection[str]) -> None:
         self.array = array
         self.is_numeric = not pa.types.is_string(array.type)
-        self._missing, self.rules = missing, rules
+        self._missing = missing
         self._parsed: dict[Mark | bool, Array] = {}
         """The distinct cells' values, by the format that they were read in."""
 
     def sample(self, rows: int = _SAMPLE_ROWS) -> "Cells":
-        """The first cells that are not missing. The first rules took stored numbers for text."""
-        array = self.array.take(np.flatnonzero(self.present)[:rows])
-        return Cells(array.cast(pa.string()) if self.rules == 1 else array, (), self.rules)
+        """The first cells that are not missing."""
+        return Cells(self.array.take(np.flatnonzero(self.present)[:rows]), ())
 
     @cached_property
     def spread(self) -> "Cells":
@@ -76,7 +75,7 @@ class Cells:
         if len(rows := np.flatnonzero(self.present)) <= _SAMPLE_ROWS:
             return self
         chosen = np.random.default_rng(0).choice(rows, _SAMPLE_ROWS)
-        return Cells(self.array.take(chosen), (), self.rules)
+        return Cells(self.array.take(chosen), ())
 
     def written(self) -> list[str]:
         """Each cell as text, with nothing taken for missing."""
@@ -111,9 +110,8 @@ class Cells:
             return ~np.isnan(self._plain)
         if self._iso_dates is not None:
             return ~np.isnan(self._iso_dates)
-        words = spellings.MISSING if self.rules == 1 else spellings.MISSING_NUMBERS
-        found = ~_mask(self._is_any_of(words))
-        if self.rules > 1 and self._missing:
+        found = ~_mask(self._is_any_of(spellings.MISSING_NUMBERS))
+        if self._missing:
             found &= ~np.isin(self._parse_numbers("."), spellings.numbers_in(self._missing))
         return self._for_rows(found)
 
@@ -122,8 +120,6 @@ class Cells:
         """The numbers, if all are written as a program writes them. That needs no cleaning."""
         if self.is_numeric:
             values = _floats(self.array)
-        elif self.rules == 1 and self._missing:
-            return None  # Its markers were matched as text.
         elif (cast := _cast(self.array, pa.float64())) is None:
             return None
         else:
@@ -160,7 +156,7 @@ class Cells:
     def _parse_numbers(self, decimal: Mark) -> Array:
         if decimal not in self._parsed:
             texts = self._bare_numbers
-            is_number = pc.match_substring_regex(texts, spellings.number(decimal, self.rules))
+            is_number = pc.match_substring_regex(texts, spellings.number(decimal))
             texts = pc.if_else(is_number, texts, _NO_TEXT)
             for grouping in ("," if decimal == "." else ".", " ", "'"):
                 texts = pc.replace_substring(texts, grouping, "")
@@ -175,7 +171,7 @@ class Cells:
         texts = _replaced(self.distinct[1], r"[^\P{Nd}0-9]", _with_ascii_digits)
         is_decorated = pc.match_substring_regex(texts, r"[^\d.,].*\d|\d.*[^\d.,]")
         bare = texts.filter(is_decorated)
-        for pattern, replacement in spellings.decorations(self.rules) if len(bare) else ():
+        for pattern, replacement in spellings.decorations() if len(bare) else ():
             bare = pc.replace_substring_regex(bare, pattern, replacement)
         return pc.replace_with_mask(texts, is_decorated, bare)
 
@@ -185,7 +181,7 @@ class Cells:
             return self._iso_dates
         texts = self.distinct[1]
         if day_first not in self._parsed:
-            is_date = pc.match_substring_regex(texts, spellings.date(self.rules))
+            is_date = pc.match_substring_regex(texts, spellings.date())
             self._parsed[day_first] = days = np.full(len(texts), np.nan)
             if is_date.true_count:
                 days[_mask(is_date)] = _days(texts.filter(is_date), day_first)

@@ -30,32 +30,32 @@ class Column:
     def width(self) -> int:
         return (len(self.categories) if self.kind == "category" else 1) + self.has_gaps
 
-    def indices(self, values: Coded, source: Field, rules: int) -> Array:
+    def indices(self, values: Coded, source: Field) -> Array:
         """Each value's index among the categories, or `UNSEEN`, or `MISSING`."""
         exact = {name: index for index, name in enumerate(self.categories)}
-        if rules > 1:  # pandas makes these NaN, and a row must mean the same by either route.
-            exact = dict.fromkeys(PANDAS_MISSING, MISSING) | exact
+        # pandas makes these NaN, and a row must mean the same by either route.
+        exact = dict.fromkeys(PANDAS_MISSING, MISSING) | exact
         names = values.names.to_pylist()
         found = [exact.get(name, UNSEEN) for name in names]
         if UNSEEN in found:
-            loose = self.spellings(source, rules)
+            loose = self.spellings(source)
             found = [
-                loose.get(spelling_key(name, rules, as_written=source.declared), UNSEEN)
+                loose.get(spelling_key(name, as_written=source.declared), UNSEEN)
                 if index == UNSEEN
                 else index
                 for name, index in zip(names, found, strict=True)
             ]
         return np.array([*found, MISSING], np.int32)[values.codes]
 
-    def spellings(self, source: Field, rules: int) -> dict[str, int]:
+    def spellings(self, source: Field) -> dict[str, int]:
         """The categories' indices by their spelling keys."""
-        keys = (spelling_key(name, rules, as_written=source.declared) for name in self.categories)
+        keys = (spelling_key(name, as_written=source.declared) for name in self.categories)
         return {key: index for index, key in enumerate(keys)}
 
-    def unfamiliar(self, values: Values, source: Field, rules: int) -> Iterator[tuple[Array, str]]:
+    def unfamiliar(self, values: Values, source: Field) -> Iterator[tuple[Array, str]]:
         """The rows that hold something which the model never met in training, and what it is."""
         if isinstance(values, Coded):
-            indices = self.indices(values, source, rules)
+            indices = self.indices(values, source)
             is_missing = indices == MISSING
             if len(rows := np.flatnonzero(indices == UNSEEN)):
                 yield rows, f"{values.names[values.codes[rows[0]]]} was not seen in training"
@@ -80,7 +80,6 @@ class Encoded:
         schema: Mapping[str, Field],
         values: Mapping[str, Values],
         count: int,
-        rules: int,
     ) -> None:
         self.width = sum(column.width for column in columns)
         numeric = sum(column.kind != "category" for column in columns)
@@ -93,7 +92,7 @@ class Encoded:
             value = values[column.name]
             marker = start + column.width - 1 if column.has_gaps else -1
             if isinstance(value, Coded):
-                indices = column.indices(value, schema[column.name], rules)
+                indices = column.indices(value, schema[column.name])
                 others = np.where(indices == MISSING, marker, -1)
                 next(free)[:] = np.where(indices >= 0, start + indices, others)
             else:

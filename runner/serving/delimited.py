@@ -65,7 +65,7 @@ def read_delimited(
     notes = layout.notes if separator != " " else ["spaces between cells", *layout.notes]
     is_empty = True
     for block in itertools.chain([first] if first else [], blocks):
-        arrays, lines = _columns(block, layout, name, reading.rules)
+        arrays, lines = _columns(block, layout, name)
         if len(lines):
             is_empty = False
             rest = {"separator": separator, "notes": notes, "is_headless": not layout.header}
@@ -93,7 +93,7 @@ def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
     top = sample.lstrip().partition("\n")[0]
     # Spaces are everywhere, so they separate only where nothing else could.
     is_one_name = " " not in top.strip() or folded(top.strip('"')) in map(folded, expected)
-    if reading.rules == 1 or is_one_name or best in top or f"{best} " in sample:
+    if is_one_name or best in top or f"{best} " in sample:
         return best
     return " " if regularity(" ")[0] > regularity(best)[0] else best
 
@@ -170,15 +170,13 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells)) or cells[0].lstrip(" ").startswith("```")
 
 
-def _columns(
-    block: _Block, layout: Layout, name: str, rules: int
-) -> tuple[dict[str, pa.Array], Array]:
+def _columns(block: _Block, layout: Layout, name: str) -> tuple[dict[str, pa.Array], Array]:
     """The block's examples by column, and their lines."""
     width, is_kept = len(layout.names), block.lines >= layout.first_line
     header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
     for index in np.flatnonzero(is_kept & _are_odd(block, width, header)).tolist():
         row = block.row(index)
-        if _is_blank(row) or (rules > 1 and _repeats(row, header)):
+        if _is_blank(row) or _repeats(row, header):
             is_kept[index] = False
         elif len(row) < width or any(map(str.strip, row[width:])):
             other = f"the header on line {layout.header.line}" if layout.header else "the table"

@@ -58,9 +58,9 @@ class EmbeddedColumn(Column):
         z = (values - self.median) / self.spread
         return z / (1 + (z / LIMIT) ** 2) ** 0.5
 
-    def codes(self, values: Values, source: Field, rules: int) -> Iterator[Array]:
+    def codes(self, values: Values, source: Field) -> Iterator[Array]:
         if isinstance(values, Coded):
-            indices = self.indices(values, source, rules)
+            indices = self.indices(values, source)
             is_own = (indices >= 0) & (indices < len(self.categories) - self.rare)
             yield self._coded(indices, is_own, indices == MISSING)
             return
@@ -78,9 +78,9 @@ class EmbeddedColumn(Column):
         others = np.where(is_missing & self.has_gaps, MISSING_CODE, OTHER_CODE)
         return np.where(is_own, FIRST_CODE + indices, others)
 
-    def unfamiliar(self, values: Values, source: Field, rules: int) -> Iterator[tuple[Array, str]]:
+    def unfamiliar(self, values: Values, source: Field) -> Iterator[tuple[Array, str]]:
         if self.kind != "text":  # Nearly every text is new.
-            yield from super().unfamiliar(values, source, rules)
+            yield from super().unfamiliar(values, source)
 
 
 def calendar_parts(days: Any) -> dict[str, Any]:
@@ -119,7 +119,6 @@ class Embedded:
         schema: Mapping[str, Field],
         values: Mapping[str, Any],
         count: int,
-        rules: int,
     ) -> None:
         self._count = count
         self.sizes = {
@@ -136,7 +135,7 @@ class Embedded:
             code
             for column in columns
             if column.kind != "text"
-            for code in column.codes(values[column.name], schema[column.name], rules)
+            for code in column.codes(values[column.name], schema[column.name])
         )
         starts = first_codes(columns)[:-1]
         shifted = [

@@ -91,7 +91,7 @@ def _read(
         return f"{places[files[row]][0]} {lines[row]}"
 
     series = Series.of(values, layout, where, Frequency(**encoding["frequency"]))
-    others = Encoded(model.columns, model.schema, values, len(lines), model.trained.rules)
+    others = Encoded(model.columns, model.schema, values, len(lines))
     return series, others, is_utc
 
 

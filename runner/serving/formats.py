@@ -57,10 +57,7 @@ def differing(first: Array, second: Array) -> Array:
 def _ordered_dates(cells: Cells) -> list[re.Match[str]]:
     """The distinct dates in which the order of day and month matters."""
     found = (re.match(YEAR_LAST, text) for text in cells.year_last_dates())
-    dates = [date for date in found if date and date[1] != date[2]]
-    if dates and cells.rules == 1 and 2 * len(dates) < len(cells.categories().names):
-        return []
-    return dates
+    return [date for date in found if date and date[1] != date[2]]
 
 
 def shown_day_first(table: Table, column: str) -> bool | None:

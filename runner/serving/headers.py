@@ -46,7 +46,7 @@ def find_layout(
         own = first.cells[: _width(first)]
         if first.line > 1:
             notes.append(f"header on line {first.line}")
-        if reading.rules > 1 and _has_row_names(first, body):
+        if _has_row_names(first, body):
             own = ["", *own]
             notes.append("row names first")
     names = _given_names(own, name, reading, expected if has_header else ()) or own
@@ -75,12 +75,9 @@ def _start(
     if reading.header is False:
         return top, False
     for index in full:
-        if names_any(rows[index], expected) and (
-            reading.rules == 1 or not _is_data(rows[index], rows[index + 1 :], expected)
-        ):
+        row, below = rows[index], rows[index + 1 :]
+        if names_any(row, expected) and not _is_data(row, below, expected):
             return index, True
-    if reading.rules == 1:
-        return full[0], True
     is_data = _is_data(rows[full[0]], rows[full[0] + 1 :], ())
     if is_data is None:
         is_data = bool(reading.names or (reading.trained and reading.trained.header is False))

@@ -13,17 +13,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ..errors import DataError
 
 MOST_PIXELS = 150_000_000
-
-# What runs under the first rules read. Their data digests depend on it.
-LEGACY_SUFFIXES = tuple(
-    f".{name}" for name in ("bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
-)
-_LEGACY_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 # Pillow runs Ghostscript for EPS, which IPTC can wrap. The others it identifies but cannot decode.
 _NEVER_OPENED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
@@ -90,10 +84,10 @@ def _open(file: File, formats: tuple[str, ...]) -> Iterator[ImageFile.ImageFile]
         raise DataError(f"{name} cannot be read: {error}.") from error
 
 
-def read(file: File, *, legacy: bool = False) -> Image.Image:
-    """The image, rotated as its EXIF tag says. `legacy` fails wherever the first rules did."""
-    with _open(file, _LEGACY_FORMATS if legacy else _formats()) as image:
-        return ImageOps.exif_transpose(image) if legacy else _upright(image)
+def read(file: File) -> Image.Image:
+    """The image, rotated as its EXIF tag says."""
+    with _open(file, _formats()) as image:
+        return _upright(image)
 
 
 def read_full_depth(file: File) -> Decoded:

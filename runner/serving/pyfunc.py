@@ -1,6 +1,7 @@
 """What MLflow loads for a logged model. It needs neither trialrun nor the user's code."""
 
 import base64
+import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ def _load_pyfunc(path: str) -> _Served:
     import tensorflow as tf
 
     folder = Path(path)
-    signature = Signature.from_json((folder / NAME).read_bytes(), folder)
+    signature = Signature(**json.loads((folder / NAME).read_bytes()))
     graph: Callable[[Nested], Nested]
     if (folder / "saved_model").is_dir():
         saved = tf.saved_model.load(str(folder / "saved_model"))

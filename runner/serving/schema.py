@@ -26,6 +26,8 @@ class Field:
     declared: bool = False
     """The user gave the type, so categories are taken as written."""
     decimal: Mark = "."
+    has_known_mark: bool = True
+    """False if the decimal mark in training is not on record, so each file shows its own."""
     day_first: bool | None = None
     """None if no date in training had its year last."""
     stated: bool = False
@@ -66,8 +68,6 @@ def apply_schema(table: Table, schema: Sequence[Field], report: Report) -> dict[
     """
     reading = table.reading
     schema = [field.as_stated(reading) for field in schema]
-    if reading.rules == 1:
-        return {field.name: by_own_format(table, field) for field in schema}
     cells = {field.name: table.columns[table.column(field.name, "the model")] for field in schema}
     values: dict[str, Any] = {field.name: _read(cells[field.name], field) for field in schema}
     for kind in ("number", "date"):
@@ -113,24 +113,15 @@ def _format_name(field: Field) -> str:
     return f"the {'day' if field.day_first else 'month'} first"
 
 
-def by_own_format(table: Table, field: Field, usual: Field | None = None) -> Values:
-    """By the format that the file itself shows. `usual` has the format that settles a doubt.
-
-    This is for the files that a schema is inferred from, and for all files under the first rules.
-    """
-    reading, name = table.reading, table.column(field.name, "the model")
-    cells, trained = table.columns[name], reading.trained or reading
-    if field.kind == "number" and not field.stated:
-        mark = decimal_of(table, name, usual.decimal if usual else trained.decimal)
-        field = replace(field, decimal=mark)
-    elif field.kind == "date" and not field.stated:
-        order = day_first_of(table, name, usual.day_first if usual else trained.day_first)
-        field = replace(field, day_first=order)
-    elif field.is_coded and reading.rules == 1 and "+" in cells.distinct_matching(r"^\+$"):
-        field = replace(field, keep=[*field.keep, "-"])
+def by_own_format(table: Table, field: Field) -> Values:
+    """By the format that a training file itself shows. The field's format settles a doubt."""
+    name = table.column(field.name, "the model")
+    cells = table.columns[name]
+    if field.kind == "number":
+        field = replace(field, decimal=decimal_of(table, name, field.decimal))
+    elif field.kind == "date":
+        field = replace(field, day_first=day_first_of(table, name, field.day_first))
     values: Any = _read(cells, field)
-    if field.kind == "date" and reading.rules == 1:
-        values = np.where(np.isnan(values), cells.dates(not field.day_first), values)
     return values if field.is_coded else _require_all_read(table, field, cells, values)
 
 
@@ -144,7 +135,7 @@ def _read(cells: Cells, field: Field) -> Values:
             booleans = np.array([BOOLEANS.get(text.lower(), np.nan) for text in texts.to_pylist()])
             return np.where(np.isnan(numbers) & cells.present, booleans[codes], numbers)
         return numbers
-    coded = cells.categories(field.keep, as_written=field.declared and cells.rules > 1)
+    coded = cells.categories(field.keep, as_written=field.declared)
     if not field.booleans:
         return coded
     usual = {word: field.booleans[truth] for word, truth in BOOLEANS.items()}

@@ -2,23 +2,18 @@
 
 import json
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ..errors import ConfigError, DataError
-
 NAME = "signature.json"
-FORMAT = 2
-"""Only a signature with `fields` or unscaled images needs it."""
-NEWEST_FORMAT = 3
-"""Only one with a threshold or with `views` needs it, which an earlier reader would pass over."""
+FORMAT = 4
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    format: int = 1
+    format: int = FORMAT
     inputs: Json
     outputs: Json
     """Each has the `dtype` and the `shape` of one example, if it is one array.
@@ -58,17 +53,6 @@ class Signature:
 
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=1)
-
-    @classmethod
-    def from_json(cls, text: str | bytes, origin: object) -> Self:
-        try:
-            stored = json.loads(text)
-            if stored.get("format", FORMAT) > NEWEST_FORMAT:
-                raise ConfigError(f"{origin} was written by a newer trialrun. Upgrade trialrun.")
-            known = {each.name for each in fields(cls)}
-            return cls(**{name: value for name, value in stored.items() if name in known})
-        except (ValueError, TypeError, AttributeError) as error:
-            raise DataError(f"The {NAME} of {origin} is damaged: {error}. Restore it.") from error
 
 
 def endpoint_names(arrays: dict[str, Json]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """How people write missing values, booleans, numbers, dates and names.
 
-The patterns are for RE2, which Arrow and TensorFlow both use. `rules` is 1 for a run that began
-before a spelling was known, and so must go on without it.
+The patterns are for RE2, which Arrow and TensorFlow both use.
 """
 
 import re
@@ -12,8 +11,6 @@ from typing import Any, Literal
 
 Mark = Literal[".", ","]
 Rewrites = list[tuple[str, str]]
-
-RULES = 2
 
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?", "-", "—", "."})
 PANDAS_MISSING = frozenset(
@@ -54,22 +51,20 @@ NUMBER_KEY: Rewrites = [
 """Makes 008.450 and 8.45 equal, since spreadsheets and pandas drop such zeros."""
 
 
-def number(decimal: Mark, rules: int) -> str:
+def number(decimal: Mark) -> str:
     grouping = "[, ']" if decimal == "." else "[. ']"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+"
-    if rules > 1 and decimal == ".":
+    if decimal == ".":
         whole += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
     return rf"^[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?$"
 
 
-def decorations(rules: int) -> Rewrites:
+def decorations() -> Rewrites:
     """What leaves a bare number. Accountants write -5 as (5), and their programs as 5-."""
-    signs = [("\N{MINUS SIGN}", "-"), (r"^\((.*)\)$|^(.*)-$", r"-\1\2")]
-    if rules == 1:
-        return [*signs, (r"^(-?)[$€£¥] ?", r"\1"), (r" ?[$€£¥%]$", "")]
     symbol = rf"[A-Z]{{0,3}}\p{{Sc}}|{_CURRENCY_WORDS}"
     return [
-        *signs,
+        ("\N{MINUS SIGN}", "-"),
+        (r"^\((.*)\)$|^(.*)-$", r"-\1\2"),
         ("\N{RIGHT SINGLE QUOTATION MARK}", "'"),
         # A code needs its space, or the course CAD101 would be an amount.
         (rf"^([+-]?)(?:(?:{symbol}) ?|(?:{_CURRENCY_CODES}) )", r"\1"),
@@ -77,16 +72,15 @@ def decorations(rules: int) -> Rewrites:
     ]
 
 
-def date(rules: int) -> str:
+def date() -> str:
     """What a date begins with."""
     forms = [r"(?:\d\d?[ .-]+[a-z]{3,9}|[a-z]{3,9}\.? \d\d?)[ .,-]+\d\d"]
     for mark in (r"\.", "/", "-"):
         forms.append(rf"\d{{4}}{mark}\d\d?{mark}\d\d?(?:\D|$)")
         forms.append(rf"\d\d?{mark}\d\d?{mark}\d\d(?:\d\d)?(?: |$)")
-    if rules > 1:
-        forms.append(rf"{_YEAR}\d{{4}}$")  # A number, unless it is declared a date.
-        forms.append(rf"(?:{_YEAR}[/m-]\d\d|\d\d?[/-]{_YEAR}|{_MONTH_NAME}[ -]{_YEAR})$")
-        forms.append(PERIOD)
+    forms.append(rf"{_YEAR}\d{{4}}$")  # A number, unless it is declared a date.
+    forms.append(rf"(?:{_YEAR}[/m-]\d\d|\d\d?[/-]{_YEAR}|{_MONTH_NAME}[ -]{_YEAR})$")
+    forms.append(PERIOD)
     return f"(?i)^(?:{'|'.join(forms)})"
 
 
@@ -105,11 +99,8 @@ def date_rewrites(day_first: bool) -> Rewrites:
     ]
 
 
-def spelling_key(category: str, rules: int = RULES, *, as_written: bool = False) -> str:
+def spelling_key(category: str, *, as_written: bool = False) -> str:
     """Equal for what are probably spellings of one category."""
-    if rules == 1:
-        key = category.casefold().rstrip(".").removesuffix(".0")
-        return key.lstrip("0") if key.isdigit() else key
     if as_written:
         key = category.lower() if category.lower() in ("true", "false") else category
     else:

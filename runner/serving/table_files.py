@@ -225,7 +225,7 @@ def partitions(file: Path) -> dict[str, str]:
 
 def _parquet(content: bytes, file: Path, reading: Reading) -> Table:
     frame = pd.read_parquet(io.BytesIO(content))
-    for key, value in partitions(file).items() if reading.rules > 1 else ():
+    for key, value in partitions(file).items():
         if key not in frame.columns:
             frame[key] = value
     return from_frame(frame, file.name, reading)

@@ -15,11 +15,11 @@ from ..errors import ConfigError, DataError
 from .cells import Cells
 from .columns import Column, Encoded
 from .embedded import VERSION, Embedded, EmbeddedColumn
-from .formats import day_first_of, shown_day_first
+from .formats import day_first_of, decimal_of, shown_day_first, shown_decimal
 from .schema import Field, Problems, Report, Values, apply_schema
 from .signature import Json
 from .spellings import PANDAS_MISSING, YEAR_LAST, as_text, numbers_in, spelling_key
-from .table_files import TABLES_HINT, read_pieces, read_table, rereadable, skipped_tables, tables_in
+from .table_files import TABLES_HINT, read_pieces, rereadable, skipped_tables, tables_in
 from .tables import Reading, Table, from_frame
 
 Warn = Callable[[str], None]
@@ -43,10 +43,8 @@ class TableEncoding:
             raise ConfigError("This model was written by a newer trialrun. Upgrade trialrun.")
         kind = EmbeddedColumn if "embedded" in encoding else Column
         columns = [kind(**column) for column in encoding["columns"]]
-        # The first rules stored no schema.
-        implied = [{"name": c.name, "kind": c.kind, "keep": c.categories} for c in columns]
-        schema = [Field(**field) for field in encoding.get("schema", implied)]
-        trained = Reading(**encoding["reading"], rules=encoding.get("rules", 1))
+        schema = [Field(**field) for field in encoding["schema"]]
+        trained = Reading(**encoding["reading"])
         return cls(columns, {field.name: field for field in schema}, trained)
 
     @property
@@ -57,8 +55,8 @@ class TableEncoding:
     def encoded(self, values: Mapping[str, Values], count: int) -> Encoded | Embedded:
         """The model's inputs for `count` rows."""
         if self.embedded:
-            return Embedded(self.embedded, self.schema, values, count, self.trained.rules)
-        return Encoded(self.columns, self.schema, values, count, self.trained.rules)
+            return Embedded(self.embedded, self.schema, values, count)
+        return Encoded(self.columns, self.schema, values, count)
 
     def reading(self, stated: Mapping[str, Any]) -> Reading:
         """For a new file, of which the user may have stated something."""
@@ -70,7 +68,7 @@ class TableEncoding:
                 raise ConfigError(f"The decimal mark is point or comma, not {given['decimal']}.")
             given["decimal"] = _MARKS[given["decimal"]]
         trained = self.trained
-        return Reading(**given, missing=trained.missing, rules=trained.rules, trained=trained)
+        return Reading(**given, missing=trained.missing, trained=trained)
 
     def require_columns(self, table: Table) -> None:
         names = [column.name for column in self.columns]
@@ -83,7 +81,7 @@ class TableEncoding:
     def report_unfamiliar(self, table: Table, values: Mapping[str, Values], report: Report) -> None:
         for column in self.columns:
             field = self.schema[column.name]
-            for rows, problem in column.unfamiliar(values[column.name], field, self.trained.rules):
+            for rows, problem in column.unfamiliar(values[column.name], field):
                 report(table, column.name, rows, problem)
 
 
@@ -105,7 +103,7 @@ def typed_pieces(
     for source in _files(Path(raw).expanduser(), warn) if isinstance(raw, str | Path) else [raw]:
         with ExitStack() as stack:
             if isinstance(source, Path):
-                read = partial(_read, stack.enter_context(rereadable(source)), reading, names)
+                read = partial(read_pieces, stack.enter_context(rereadable(source)), reading, names)
             else:
                 read = partial(iter, [_from_pandas(pd.DataFrame(source), model, reading, problems)])
             schema = [model.schema[name] for name in names]
@@ -113,7 +111,7 @@ def typed_pieces(
                 model.require_columns(table)
                 for warning in table.warnings:
                     warn(warning)
-                schema = [with_date_order(field, table, read, problems) for field in schema]
+                schema = [with_open_format(field, table, read, problems) for field in schema]
                 values = apply_schema(table, schema, problems)
                 model.report_unfamiliar(table, values, problems)
                 yield table, values
@@ -130,13 +128,6 @@ def _files(path: Path, warn: Warn) -> list[Path]:
     return files
 
 
-def _read(file: Path, reading: Reading, names: Sequence[str]) -> Iterable[Table]:
-    # The first rules guess from the whole file.
-    if reading.rules == 1:
-        return [read_table(file, reading, names)]
-    return read_pieces(file, reading, names)
-
-
 def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
     """As they were given. A data frame's columns keep their types."""
     kept = {}
@@ -149,13 +140,16 @@ def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
     return pd.DataFrame(kept, pd.RangeIndex(len(table)))
 
 
-def with_date_order(
+def with_open_format(
     field: Field, table: Table, read: Callable[[], Iterable[Table]], report: Report
 ) -> Field:
-    """If training never showed whether the day comes first, the new file has to."""
+    """A decimal mark or an order of day and month that training left open, the new file settles."""
     reading = table.reading
-    is_open = field.kind == "date" and field.day_first is None and reading.day_first is None
-    if not is_open or reading.rules == 1:
+    if not (field.has_known_mark or reading.decimal):
+        name = table.column(field.name, "the model")
+        shown = next(filter(None, (shown_decimal(piece, name) for piece in read())), None)
+        return replace(field, decimal=decimal_of(table, name, shown), has_known_mark=True)
+    if field.kind != "date" or field.day_first is not None or reading.day_first is not None:
         return field
     name = table.column(field.name, "the model")
     if not table.columns[name].year_last_dates():
@@ -193,8 +187,7 @@ def _from_pandas(
             continue
         if len(rows):
             report(table, name, rows, f"{problem}. {_PANDAS_FIX}")
-            if reading.rules > 1:
-                table.columns[name] = Cells(array, reading.missing, reading.rules)
+            table.columns[name] = Cells(array, reading.missing)
     return table
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ..errors import ConfigError, DataError, did_you_mean
 from .cells import Array, Cells
-from .spellings import RULES, Mark, as_text, cleaned, folded
+from .spellings import Mark, as_text, cleaned, folded
 
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average):?", re.IGNORECASE)
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -29,7 +29,6 @@ class Reading:
     names: Sequence[str] = ()
     sheet: str | None = None
     missing: Sequence[str] = ()
-    rules: int = RULES
     trained: "Reading | None" = None
     """That of the training data, if this file is given to a model. It settles only doubts."""
     targets: Sequence[str] = ()
@@ -64,7 +63,7 @@ class Table:
     def of(
         cls, name: str, arrays: Mapping[str, pa.Array], lines: Array, reading: Reading, **rest: Any
     ) -> "Table":
-        columns = {key: Cells(one, reading.missing, reading.rules) for key, one in arrays.items()}
+        columns = {key: Cells(one, reading.missing) for key, one in arrays.items()}
         return cls(name, columns, lines, reading, **rest)
 
     def __len__(self) -> int:
@@ -129,24 +128,20 @@ def from_frame(
 ) -> Table:
     """A named index counts as a column."""
     levels = [key for key in frame.index.names if key is not None and key not in frame.columns]
-    if levels and reading.rules > 1:
+    if levels:
         frame = frame.reset_index(levels)
     if not len(frame):
         raise DataError(f"{name} has no rows.")
     names = checked_names(frame.columns, name)
-    arrays = {
-        key: _as_arrow(column, reading.rules)
-        for key, (_, column) in zip(names, frame.items(), strict=True)
-    }
+    arrays = {key: _as_arrow(column) for key, (_, column) in zip(names, frame.items(), strict=True)}
     flat = {key: array for key, array in arrays.items() if array is not None}
     lines = np.arange(1, len(frame) + 1) if lines is None else lines
     return Table.of(name, flat, lines, reading, nested=[*arrays.keys() - flat.keys()], **rest)
 
 
-def _as_arrow(column: pd.Series, rules: int) -> pa.Array | None:
+def _as_arrow(column: pd.Series) -> pa.Array | None:
     """Numbers or text. None for lists and structs."""
-    if rules > 1:
-        column = column.infer_objects()
+    column = column.infer_objects()
     if column.dtype.kind == "f":
         return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
     if column.dtype.kind == "M" or isinstance(column.dtype, pd.StringDtype):
@@ -157,7 +152,7 @@ def _as_arrow(column: pd.Series, rules: int) -> pa.Array | None:
         codes, distinct = pd.factorize(column)
     except (TypeError, NotImplementedError):
         return None
-    texts = [as_text(value) if rules == 1 else _unambiguous(value) for value in distinct]
+    texts = [_unambiguous(value) for value in distinct]
     return pa.array(texts, pa.string()).take(pa.array(codes, mask=codes < 0))
 
 

@@ -1,33 +1,38 @@
 """The folder of a run or a sweep."""
 
 import errno
+import gzip
 import json
 import os
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
+import numpy as np
 import yaml
 from pydantic import BaseModel
 
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.config.tree import flatten, from_yaml, select, to_yaml
+from runner.core.source import Array
 from runner.core.status import Status, Stop
 from runner.errors import ConfigError, DataError
+from runner.store import migrate
 from runner.store.checkpoints import Checkpoints
-from runner.store.formats import require_known_format, with_checksum, without_checksum
+from runner.store.formats import FORMAT, require_known_format, with_checksum, without_checksum
 from runner.store.histograms import Histograms
 from runner.store.lock import RunLock, is_held
 from runner.store.provenance import Parent, Provenance, uncommitted_diff
 from runner.store.result import Result, SweepState
 from runner.utils import user_code, user_files
-from runner.utils.files import PARTIAL, remove, to_json, write_text
+from runner.utils.files import PARTIAL, remove, replacing, to_json, write_text
 from runner.utils.redaction import redact_values, screen
 from runner.utils.terminal import say, warn
 
@@ -43,6 +48,7 @@ LOG = "run.log"
 MODEL = "model.keras"
 SAVED_MODEL = "saved_model"
 SIGNATURE = "signature.json"
+HELD_OUT = "held_out.gz"
 ADAPTED = "adapted.json"
 ENSEMBLE = "ensemble.json"
 EXPLANATION = "explanation.json"
@@ -243,11 +249,33 @@ class Folder:
 
     def config(self) -> Config:
         with self.reading(CONFIG) as text:
-            config = Config.stored(dict(from_yaml(text)))
+            stored = dict(from_yaml(text))
+            require_known_format(stored.get("format"), self.path / CONFIG)
+            config = Config(migrate.config(stored, self.signature_text))
         pins = {pin: select(config.tree, pin) for pin in REFERENCES.values()}
         return config.updated(
             {pin: self.after_a_move(ref) for pin, ref in pins.items() if isinstance(ref, str)}
         )
+
+    def signature_text(self) -> str | None:
+        """None until training has begun."""
+        file = self.path / SIGNATURE
+        return file.read_text("utf-8") if file.is_file() else None
+
+    def split_codes(self) -> Array | None:
+        """Which examples the run holds out, as `SourceExtras.split_codes` gave them."""
+        if not (file := self.path / HELD_OUT).is_file():
+            return None
+        try:
+            return np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(
+                f"{file} is damaged. Restore it, or delete it to have the split drawn again."
+            ) from error
+
+    def write_split_codes(self, codes: Array) -> None:
+        with replacing(self.path / HELD_OUT) as scratch:
+            scratch.write_bytes(gzip.compress(codes.astype(np.uint8).tobytes(), 1, mtime=0))
 
     def after_a_move(self, ref: str) -> str:
         """A pinned `FOLDER@MOMENT` that is gone may have moved along with this folder's home."""
@@ -259,7 +287,7 @@ class Folder:
         return f"{moved}@{moment}" if folder_at(moved) else ref
 
     def write_config(self, config: Config) -> None:
-        self.write_checksummed(CONFIG, to_yaml(redact_values(config.tree)))
+        self.write_checksummed(CONFIG, to_yaml({"format": FORMAT} | redact_values(config.tree)))
 
     def write_provenance(self, provenance: Provenance, config: Config) -> None:
         """A trial does it again once it is built, and so knows what its code supplies."""
@@ -353,6 +381,10 @@ class SweepFolder(Folder):
 
     def trial(self, number: int) -> Folder:
         return Folder(self.path / TRIALS / str(number))
+
+    def signature_text(self) -> str | None:
+        texts = (self.trial(number).signature_text() for number in self.trial_numbers())
+        return next(filter(None, texts), None)
 
     def trial_numbers(self) -> list[int]:
         names = os.listdir(self.path / TRIALS) if (self.path / TRIALS).is_dir() else []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from runner.errors import ConfigError
 
-FORMAT = 1
+FORMAT = 2
 
 _KEY = "crc32"
 _CHECKSUM_LINE = re.compile(rf'# {_KEY}: ([0-9a-f]{{8}})\n|\{{"{_KEY}": "([0-9a-f]{{8}})",\n')

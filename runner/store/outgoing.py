@@ -26,6 +26,7 @@ from runner.store.folder import (
     DIFF,
     ENSEMBLE,
     EXPLANATION,
+    HELD_OUT,
     JOURNAL,
     MEMBERS,
     PLAN,
@@ -51,7 +52,7 @@ from runner.utils.user_files import Withheld
 
 _RESULTS = (Folder.result_name, SweepFolder.result_name)
 FILES = (
-    *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, *_RESULTS),
+    *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, HELD_OUT, *_RESULTS),
     *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
 )
 _PATTERNS = ("code/**/*.py", f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
@@ -81,7 +82,7 @@ def content_of(folder: Folder, name: str) -> bytes | Path:
     file = folder.path / name
     if name == JOURNAL:  # It may grow while it is sent.
         return journal.whole_lines(file)
-    if file.suffix == ".png" or name == ADAPTED:
+    if file.suffix == ".png" or name in (ADAPTED, HELD_OUT):
         return file
     is_ours = name in FILES or name.startswith(f"{MEMBERS}/")
     if not is_ours and file.suffix != ".py" and file.stat().st_size > _LARGEST_SCREENED:

@@ -17,7 +17,7 @@ from runner.store.folder import Folder, folder_at
 from runner.utils.redaction import screen
 
 # A trial is asked again to pause or to test, since its model does not come along.
-_NAME = re.compile(r"\w[\w-]*\.(json|jsonl|yaml|log)|(?!pause\.|test\.)\w+\.request")
+_NAME = re.compile(r"\w[\w-]*\.(json|jsonl|yaml|log|gz)|(?!pause\.|test\.)\w+\.request")
 _BYTES_AS_TEXT = {"encoding": "utf-8", "errors": "surrogateescape"}
 
 

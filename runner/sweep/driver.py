@@ -13,7 +13,8 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.given import require_same_given, used_in
 from runner.config.overrides import Override, key_of, merged_words, parse_overrides
-from runner.config.resuming import LENGTHS, changed_keys
+from runner.config.resuming import LENGTHS, changed_keys, stale_under_new_defaults
+from runner.config.tree import assign
 from runner.core.signals import Signals
 from runner.errors import ConfigError, DataError
 from runner.run.announcements import say_edited
@@ -57,6 +58,9 @@ def rerun(
     original: SweepFolder, composer: Composer, words: Sequence[str], *, current_code: bool
 ) -> SweepFolder | None:
     earlier = read_plan(original).fixing({"id": None, "home": str(Home.of(original).path)})
+    if stale_under_new_defaults(earlier.bases[0]):
+        bases = [assign(base, "pinned", {}) for base in earlier.bases]
+        earlier = replace(earlier, bases=bases, data_digests={}, data_pins={})
     plan = earlier.amended(composer, parse_overrides(words, sweeping=True))
     if plan.axes != earlier.axes:
         plan = replace(plan, earlier_points=[], earlier_seeds=[])
@@ -167,6 +171,9 @@ def resume(
                         if trial.step and not trial.is_settled:
                             trial.folder.update(exact=False)
                 user_code.snapshot([config.tree for config in configs], folder.code)
+            if corrected := folder.config().tree["pinned"].get("corrected"):
+                warn(f"this sweep will not go on exactly as it would have: {corrected}.")
+                folder.update(exact=False)
             write_plan(folder, preflight.plan)
             folder.write_config(preflight.config)
             folder.update(overrides=merged_words(folder.result().overrides, words))

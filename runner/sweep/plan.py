@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from runner.config.compose import OTHER_UNIT, Composer, accepts, apply_values, unknown_key
-from runner.config.config import Config, with_anchored_paths, with_rules, without_sweep
+from runner.config.config import Config, with_anchored_paths, without_sweep
 from runner.config.dimensions import Dimension, Interval, Swept
 from runner.config.given import without_undecided
 from runner.config.overrides import Override
@@ -60,8 +60,6 @@ class Plan:
     """The results that `sweep.from` named, as `prior.with_prior` restates them."""
     worker_bytes: int = 0
     """The memory that a worker should need. It is kept, so a resume has the same threads."""
-    pruning_rule: int = 2
-    """Which version of the pruners it began with. Those of version 1 are in `first_pruning`."""
 
     @classmethod
     def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
@@ -78,7 +76,7 @@ class Plan:
             default = default_axes(composer, choices, values)
             axes, values = default | axes, with_budget(composer, choices, values)
         bases = [
-            with_rules(_frozen(composer.base([*choices, *combination])))
+            _frozen(composer.base([*choices, *combination]))
             for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)

@@ -272,10 +272,6 @@ def run_trials(
 def _pruner(table: TrialTable, settings: SweepSettings) -> Pruner:
     if settings.prune is None:
         return Pruner()
-    if table.plan.pruning_rule == 1:
-        from runner.sweep.first_pruning import OptunaPruner
-
-        return OptunaPruner(table, settings)
     return Asha(table, settings) if settings.prune == "asha" else Median(table, settings)
 
 

@@ -9,14 +9,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from runner.config.config import Config
 from runner.config.dimensions import from_stored, to_stored
 from runner.config.objective import Objective
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
 from runner.core.status import Status
 from runner.run.jobs import AT_A_RUNG, NEVER_PROMOTED
-from runner.store import journal
+from runner.store import journal, migrate
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
 from runner.sweep.launchers import LauncherChoice
@@ -188,7 +187,6 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
         "fixed": [{override.prefix + override.key: override.value} for override in plan.fixed],
         "bases": plan.bases,
         "launcher": vars(plan.launcher),
-        "pruning_rule": plan.pruning_rule,
         **{name: getattr(plan, name) for name in _REQUIRED},
         **{name: getattr(plan, name) for name in _OPTIONAL if getattr(plan, name)},
     }
@@ -199,6 +197,7 @@ def read_plan(folder: SweepFolder) -> Plan:
     with folder.reading(PLAN) as text:
         stored = dict(json.loads(text))
         require_known_format(stored["format"], folder.path / PLAN)
+        stored = migrate.plan(stored, folder.signature_text)
         pinned = stored.get("references", {})
         stored["references"] = {ref: folder.after_a_move(pinned[ref]) for ref in pinned}
         axes = [
@@ -211,9 +210,8 @@ def read_plan(folder: SweepFolder) -> Plan:
                 for entry in stored["fixed"]
                 for word, value in entry.items()
             ],
-            bases=[Config.stored(base).tree for base in stored["bases"]],
+            bases=stored["bases"],
             launcher=LauncherChoice(**stored["launcher"]),
-            pruning_rule=stored.get("pruning_rule", 1),
             **{name: stored[name] for name in _REQUIRED},
             **{name: stored[name] for name in _OPTIONAL if name in stored},
         )

@@ -2,7 +2,6 @@ import inspect
 import pkgutil
 from typing import Any
 
-from runner.core import RULES
 from runner.core.constraints import Fraction, Name
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Task
@@ -36,7 +35,6 @@ def auto(
     threshold: Any = None,
     target_transform: TargetTransform = None,
     non_negative: bool | None = None,
-    rules: int = RULES,
 ) -> Task:
     """The task that fits the data's kind of target."""
     task = pkgutil.resolve_name(f"runner.tasks.{_TASKS[spec.target]}")
@@ -57,6 +55,6 @@ def auto(
         for name in sorted(given.keys() - parameters)
     )
     # A preset sets these before the kind of target is known.
-    offered = {"rules": rules, "auc": auc, "non_negative": non_negative}
+    offered = {"auc": auc, "non_negative": non_negative}
     made: Task = task(spec, **given, **{key: offered[key] for key in offered.keys() & parameters})
     return made

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 import tensorflow as tf
 
-from runner.core import RULES
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
 from runner.core.task import Ending, Prediction, TaskExtras, Tensors
@@ -38,7 +37,6 @@ class Regression(TaskExtras):
         metrics: Any = None,
         target_transform: TargetTransform = None,
         non_negative: bool | None = None,
-        rules: int = RULES,
     ) -> None:
         require_target(spec, self.target)
         self.output_shape = spec.output_shape
@@ -65,7 +63,7 @@ class Regression(TaskExtras):
                     "out either it or task.target_transform."
                 )
             self._mean = (0.0,)
-        self._compares_probabilities = rules >= 2 and any(
+        self._compares_probabilities = any(
             word in self._loss.name for word in ("crossentropy", "divergence")
         )
         self._ending: Ending = None

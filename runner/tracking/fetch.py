@@ -21,7 +21,7 @@ from runner.config.settings import FolderName
 from runner.config.stored import foreign_code
 from runner.config.tree import from_yaml, is_under
 from runner.errors import ConfigError, DataError
-from runner.store import journal, outgoing, snapshots
+from runner.store import journal, migrate, outgoing, snapshots
 from runner.store.archive import DamagedError
 from runner.store.folder import (
     CONFIG,
@@ -237,7 +237,7 @@ def _localise(folder: Folder, values: dict[str, Any]) -> None:
 def _require_only_our_code(folder: Folder, run_id: str) -> None:
     stored: list[Any] = [from_yaml(file.read_text("utf-8")) for file in folder.path.rglob(CONFIG)]
     stored += [json.loads(file.read_text("utf-8")) for file in folder.path.glob(PLAN)]
-    foreign = foreign_code(stored)
+    foreign = foreign_code(migrate.with_moved_names(stored))
     if any(folder.path.rglob("code")):
         foreign.append("Python files of its own")
     if foreign:

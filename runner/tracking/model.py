@@ -16,7 +16,7 @@ from runner import errors, serving
 from runner.config.tree import to_yaml
 from runner.core import batch
 from runner.serving.signature import Signature
-from runner.store import outgoing, provenance
+from runner.store import migrate, outgoing, provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
@@ -124,11 +124,11 @@ class Models:
 def _write_package(package: Path, folder: Folder, model: Model) -> None:
     versions = provenance.versions() | folder.provenance().versions
     (package / "data").mkdir()
-    for name in (MODEL, SIGNATURE):
-        if (
-            file := outgoing.screen_model(folder.path / name, package / "data")
-        ).parent == folder.path:
-            (package / "data" / name).symlink_to(file.absolute())
+    if (file := outgoing.screen_model(folder.path / MODEL, package / "data")).parent == folder.path:
+        (package / "data" / MODEL).symlink_to(file.absolute())
+    screened = outgoing.screen_model(folder.path / SIGNATURE, package / "data")
+    signature = migrate.signature(screened.read_bytes(), folder.path)
+    (package / "data" / SIGNATURE).write_text(signature.to_json(), "utf-8")
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
     code_package = _copy_serving_code(package / "code")
@@ -147,7 +147,6 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     }
     (package / "conda.yaml").write_text(to_yaml(conda))
 
-    signature = Signature.from_json((folder.path / SIGNATURE).read_bytes(), folder.path)
     model.signature = _schemas(signature)
     model.metadata = {"classes": signature.classes}
     if columns := signature.encoding.get("columns"):

@@ -40,9 +40,9 @@ def as_multiple(schedule: keras.optimizers.schedules.LearningRateSchedule, lr: f
     return KerasSchedule(schedule, lr)
 
 
-def settled(decay: Schedule, *, lr: float, rules: int, is_lr_given: bool) -> Schedule:
+def settled(decay: Schedule, *, lr: float, is_lr_given: bool) -> Schedule:
     """What `decay._target_` returned, as a multiple of `optimizer.lr`."""
-    if rules < 2 or not isinstance(decay, keras.optimizers.schedules.LearningRateSchedule):
+    if not isinstance(decay, keras.optimizers.schedules.LearningRateSchedule):
         return decay
     if is_lr_given:
         raise ConfigError(

@@ -104,7 +104,7 @@ def test_tags_and_columns_can_have_any_name():
     tags = ("[x]=[y]", "${y} z=${y} ${", "seed=s${seed}")
     words = ["data=csv", "data.path=t.csv", "data.target=${y}", "data.drop=[${a},b]", "seed=3"]
     new = single_run(Composer(), [*words, *(f"tracking.tags.{tag}" for tag in tags)])
-    for config in (new, Config.stored(from_yaml(to_yaml(new.tree)))):
+    for config in (new, Config(from_yaml(to_yaml(new.tree)))):
         assert config.settings.tracking.tags == {"[x]": "[y]", "${y} z": "${y} ${", "seed": "s3"}
         assert config.value("data.target") == config.value("data")["target"] == "${y}"
         assert config.settings.data.arguments["drop"] == ["${a}", "b"]

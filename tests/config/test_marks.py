@@ -14,6 +14,7 @@ from runner.config.resuming import changed_keys
 from runner.config.settings import Section
 from runner.config.stored import foreign_code
 from runner.config.tree import ABSENT
+from runner.store import migrate
 
 
 def test_one_declaration_marks_a_setting():
@@ -56,8 +57,8 @@ def test_marked_settings_are_read_as_text(word, value):
 def test_a_run_from_before_fast_paths_sees_no_change_and_can_turn_them_off():
     composer = Composer()
     today = single_run(composer, []).updated({"backend.fast_paths": True})
-    old = Config.stored(today.updated({"backend.fast_paths": ABSENT}).tree)
-    assert changed_keys(old, today) == []
+    old = Config(migrate.config(today.updated({"backend.fast_paths": ABSENT}).tree, lambda: None))
+    assert changed_keys(old, today.updated({"pinned": old.tree["pinned"]})) == []
     amended = Config(composer.amend(old.tree, parse_overrides(["backend.fast_paths=false"])))
     assert changed_keys(old, amended) == ["backend.fast_paths"]
     assert not amended.settings.backend.fast_paths

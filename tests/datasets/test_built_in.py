@@ -12,19 +12,20 @@ import pytest
 
 from data import fashion_mnist
 from data.digits import digits
+from runner.core.source import Context
 from runner.errors import DataError
 
 
 @pytest.fixture(scope="module")
 def source():
-    return digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)
+    return digits(Context(), val_fraction=0.15, test_fraction=0.15, split_seed=0)
 
 
 def test_the_split_is_a_stratified_partition(source):
     assert sorted(np.concatenate(list(source.rows.values()))) == list(range(1797))
     for split in ("val", "test"):
         assert set(np.bincount(source.examples(source.rows[split])["targets"])) <= {26, 27, 28}
-    without_val = digits(val_fraction=0, test_fraction=0.15, split_seed=0)
+    without_val = digits(Context(), val_fraction=0, test_fraction=0.15, split_seed=0)
     assert np.array_equal(without_val.rows["test"], source.rows["test"])
 
 

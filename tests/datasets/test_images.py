@@ -164,10 +164,8 @@ def test_an_odd_exif_tag_does_not_stop_an_image(tmp_path):
     tags = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
     odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     pixels = np.uint8(255 * RAMP[:16])
-    rotated = image_files.read(file := save(tmp_path / "odd.png", pixels, exif=odd))
+    rotated = image_files.read(save(tmp_path / "odd.png", pixels, exif=odd))
     assert np.array_equal(rotated, np.rot90(pixels, -1))
-    with pytest.raises(DataError):
-        image_files.read(file, legacy=True)
     damaged = save(tmp_path / "damaged.png", pixels, exif=b"Exif\0\0not a TIFF header")
     assert np.array_equal(image_files.read(damaged), pixels)
 
@@ -209,16 +207,6 @@ def test_an_unlabelled_test_folder_is_skipped_and_a_train_may_be_a_class(tmp_pat
     for name in ("car", "test_tube", "train"):
         save(tmp_path / "things" / name / "0.png")
     assert source_of("image_folder", tmp_path / "things").spec.outputs == 3
-
-
-def test_a_run_under_the_first_rules_keeps_its_reading(tmp_path):
-    for name in ("Train/a/0.png", "Test/a/0.png"):
-        save(tmp_path / name, np.uint16(4095 * RAMP))
-    save(tmp_path / "Test/a/1.jfif")
-    source = opened(tmp_path, Context(rules=1), **UNSPLIT)
-    assert (source.spec.classes, source.encoding) == (("Test", "Train"), {"kind": "images"})
-    inputs = whole(source, "train")["inputs"]
-    assert (len(inputs), len(np.unique(inputs))) == (2, 17)
 
 
 def labelled(folder, text, wanted=None, **settings):

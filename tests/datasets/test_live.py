@@ -188,8 +188,6 @@ def test_a_shuffle_alone_is_read_once_and_a_frozen_augmentation_is_warned_of():
         assert (frozen.size("train"), frozen.size("val")) == (14, 3)
         assert "data.live=true" in frozen.warnings[0]
     assert not isinstance(opened(with_tf_random, live=False), LiveSource)
-    old = opened(with_tf_random, context=Context(rules=1))
-    assert not isinstance(old, LiveSource)
 
 
 def test_a_live_pipeline_is_never_split():
@@ -266,8 +264,8 @@ def test_validation_is_the_same_each_time_and_must_end():
 
 @pytest.mark.parametrize(
     ("context", "size"),
-    [(Context(), 5), (Context(is_batch_size_given=True), None), (Context(rules=1), None)],
-    ids=["by default", "unless another is given", "nor in an old run"],
+    [(Context(), 5), (Context(is_batch_size_given=True), None)],
+    ids=["by default", "unless another is given"],
 )
 def test_a_dataset_that_is_read_once_keeps_its_batch_size(context, size):
     source = opened(lambda: examples().batch(5), context=context)

@@ -102,25 +102,24 @@ def test_two_pairs_are_train_and_test_unless_the_model_takes_two_inputs():
 
 
 @pytest.mark.parametrize(
-    ("needs", "scale", "rules", "divisor", "shape", "said"),
+    ("needs", "scale", "divisor", "shape", "said"),
     [
-        (ModelNeeds(), "auto", 2, 255, (4, 4, 1), "divided by 255"),
-        (ModelNeeds(), False, 2, 1, (4, 4, 1), "not scaled and given a last axis"),
-        (COMPILED, "auto", 2, 1, (4, 4), "not scaled"),
-        (COMPILED, True, 2, 255, (4, 4), "divided by 255"),
-        (ModelNeeds(raw_inputs=frozenset(["inputs"])), "auto", 2, 1, (4, 4), "not scaled"),
-        (ModelNeeds(True, inputs=(Field((4, 4, 1), "float32"),)), "auto", 2, 1, (4, 4, 1), "axis"),
-        (COMPILED, "auto", 1, 255, (4, 4, 1), "divided by 255"),
+        (ModelNeeds(), "auto", 255, (4, 4, 1), "divided by 255"),
+        (ModelNeeds(), False, 1, (4, 4, 1), "not scaled and given a last axis"),
+        (COMPILED, "auto", 1, (4, 4), "not scaled"),
+        (COMPILED, True, 255, (4, 4), "divided by 255"),
+        (ModelNeeds(raw_inputs=frozenset(["inputs"])), "auto", 1, (4, 4), "not scaled"),
+        (ModelNeeds(True, inputs=(Field((4, 4, 1), "float32"),)), "auto", 1, (4, 4, 1), "axis"),
     ],
 )
-def test_pixels_are_scaled_only_as_the_header_says(needs, scale, rules, divisor, shape, said):
-    source = opened((PIXELS, Y), needs, Context(rules=rules), scale=scale)
+def test_pixels_are_scaled_only_as_the_header_says(needs, scale, divisor, shape, said):
+    source = opened((PIXELS, Y), needs, Context(), scale=scale)
     expected = (PIXELS.astype("float32") / divisor).reshape(40, *shape)
     assert (everything(source)["inputs"] == expected).all()
     assert said in " ".join(source.notes)
     assert source.encoding["scale"] == divisor
     # Without the model, as `evaluate` opens it, and as other data is opened to score the model.
-    pinned = Context(pinned=source.pins or {}, rules=rules)
+    pinned = Context(pinned=source.pins or {})
     again = as_source((PIXELS, Y), pinned, WHOLE, {"scale": scale})
     assert (again.spec, again.first_spec) == (source.spec, source.first_spec)
     other = as_source((PIXELS, Y), Context(spec=source.spec, encoding=source.encoding), {})
@@ -132,9 +131,6 @@ def test_float64_reaches_a_model_that_declares_it():
     source = opened(given, needs)
     assert (everything(source)["inputs"] == given[0]).all()
     assert opened(given, needs, Context(pinned=source.pins)).spec == source.spec
-    began_in_float32 = {key: pin for key, pin in source.pins.items() if key != "float64"}
-    resumed = opened(given, needs, Context(pinned=began_in_float32))
-    assert (resumed.spec.input_dtype, resumed.pins) == ("float32", began_in_float32)
 
 
 def test_class_numbers_are_renumbered_aloud_and_never_for_a_compiled_model():
@@ -147,13 +143,12 @@ def test_class_numbers_are_renumbered_aloud_and_never_for_a_compiled_model():
     assert opened((X, Y), COMPILED).spec.frequencies == (0.25,) * 4
 
 
-def test_soft_labels_are_classes_and_old_runs_keep_them_as_numbers():
+def test_soft_labels_are_classes():
     soft = 0.8 * np.eye(4)[Y] + 0.05
     source = opened({"train": (X, soft), "val": (X, Y)})
     assert (source.spec.target, source.spec.outputs) == ("class", 4)
     assert np.allclose(everything(source)["targets"], soft)
     assert (everything(source, "val")["targets"] == np.eye(4)[Y]).all()
-    assert opened((X, soft), context=Context(rules=1)).spec.target == "value"
 
 
 def test_training_weights_are_kept_when_validation_has_none():

@@ -12,6 +12,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from runner.core.source import Context
 from runner.datasets.splits import split_rows
 from runner.datasets.tfrecords import framed, read_records
 from runner.errors import ConfigError, DataError
@@ -92,7 +93,7 @@ def test_a_damaged_game_is_skipped_with_a_reason_or_is_a_game(seed, data):
 def test_splits_are_a_partition_that_leaks_nothing(column, role, val, test, seed):
     def split(val):
         chosen = {"val_fraction": val, "test_fraction": test, "split_seed": seed}
-        return split_rows({"train": len(column)}, chosen, **{role: column})
+        return split_rows(Context(), {"train": len(column)}, chosen, **{role: column})
 
     try:
         rows = split(val)

@@ -12,10 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from runner.config.settings import Target
-from runner.config.targets import instantiate, locate
-from runner.config.tree import from_yaml
-from runner.core.source import Context
+from runner.config.targets import locate
 from runner.datasets import table_cache
 from runner.errors import ConfigError, DataError
 from runner.run import early_data
@@ -266,15 +263,6 @@ def test_a_large_table_is_expanded_a_batch_at_a_time(read, monkeypatch):
     monkeypatch.setattr("runner.data.csv._MOST_VALUES_TO_EXPAND", 0)
     found, wanted = (s.stream(step=0, batch_size=8, seed=0).take(3) for s in (read(TEXT), expanded))
     np.testing.assert_equal(found, wanted)
-
-
-def test_a_run_under_the_first_rules_keeps_its_reading(tmp_path):
-    table = TABLE.assign(area=["01", "02"] * 30, fruit=["EU", "NA", "AS"] * 20)
-    table.to_csv(file := tmp_path / "t.csv", index=False)
-    data = from_yaml((ROOT / "conf/data/csv.yaml").read_text()) | {"target": "fruit"}
-    source = instantiate("data", Target(**data | {"path": str(file)}), context=Context(rules=1))
-    assert (source.spec.classes, column(source, "area")["kind"]) == (("AS", "EU"), "number")
-    assert "schema" not in source.encoding
 
 
 def test_a_table_is_parsed_again_only_if_its_content_changes(read, monkeypatch, tmp_path):

@@ -24,9 +24,9 @@ def words_for(model, data, *more):
     return ["model=custom", "data=custom", *own, *size, f"train.steps={STEPS}", *more]
 
 
-def built(model, data, *more, rules=2):
+def built(model, data, *more):
     config = single_run(Composer(), words_for(model, data, *more))
-    return build(config.updated({"pinned.rules": rules}), is_at_start=True)
+    return build(config, is_at_start=True)
 
 
 def trained(run, steps=STEPS):
@@ -131,11 +131,6 @@ def test_a_chosen_optimizer_or_task_replaces_the_compiled_one():
     assert "targets that are centred" in run.setup.notes["loss"][0]
     assert "replaces" in run.setup.notes["loss"][1]
     assert "replaces the compiled SGD" in run.setup.notes["optimizer"][1]
-
-
-def test_an_old_run_still_ignores_compile():
-    engine = built("regressor", "numbers", rules=1).trainer.engine
-    assert (type(engine.optimizer), engine.terms) == (keras.optimizers.Adam, ["error"])
 
 
 def test_the_rate_scales_a_compiled_schedule_and_leaves_the_model_alone():

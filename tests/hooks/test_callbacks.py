@@ -170,8 +170,7 @@ def test_a_callable_that_has_changed_is_reported_as_lost():
     assert state.get()["lost"] == ["tally (a Tally)"]
 
 
-def test_a_keras_schedule_gives_the_rate_itself_except_in_old_runs():
+def test_a_keras_schedule_gives_the_rate_itself():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 2000, 0.5)
-    new, old = (settled(schedule, lr=0.001, rules=rules, is_lr_given=False) for rules in (2, 1))
+    new = settled(schedule, lr=0.001, is_lr_given=False)
     assert [0.001 * new(step) for step in (0, 2000)] == pytest.approx([0.01, 0.005])
-    assert 0.001 * float(old(0)) == pytest.approx(1e-5)

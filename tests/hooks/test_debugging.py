@@ -7,10 +7,11 @@ from tests.harness import TINY
 FAULTS = """
     import dataclasses
     import keras, numpy as np, tensorflow as tf
+    from runner.core.source import Context
     from runner.data.digits import digits
 
     def with_a_nan(**settings):
-        intact = digits(**settings)
+        intact = digits(Context(), **settings)
         spoiled = intact.rows["train"][700]
 
         def fetch(rows):

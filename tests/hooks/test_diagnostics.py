@@ -111,10 +111,11 @@ def test_slow_input_gets_a_hint(project):
         "slow.py",
         """
         import dataclasses, time
+        from runner.core.source import Context
         from runner.data.digits import digits
 
         def source(**settings):
-            quick = digits(**settings)
+            quick = digits(Context(), **settings)
             fetch = lambda rows: time.sleep(0.1) or quick.fetch(rows)
             return dataclasses.replace(quick, fetch=fetch)
         """,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import trialrun
+from runner.core.source import Context
 from runner.datasets.splits import split_rows
 from tests.harness import assert_mirrored, mlflow_runs
 from tests.samples import ON_CHURN, churn
@@ -17,7 +18,9 @@ SMALL = (*ON_CHURN, "model.widths=[8]", "train.batch_size=32", "train.log_every=
     [({"train": 50}, {}), ({"train": 50}, {"folds": 3, "fold": 1}), ({"train": 50, "val": 9}, {})],
 )
 def test_validation_joins_training_and_the_test_rows_stay(sizes, settings):
-    before, after = (split_rows(sizes, settings | {"train_on_val": on}) for on in (False, True))
+    before, after = (
+        split_rows(Context(), sizes, settings | {"train_on_val": on}) for on in (False, True)
+    )
     assert sorted([*before["train"], *before["val"]]) == after["train"].tolist()
     assert (len(after["val"]), after["test"].tolist()) == (0, before["test"].tolist())
 

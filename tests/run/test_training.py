@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from data.digits import digits
+from runner.core.source import Context
 from tests.harness import ROOT, TINY
 
-DIGITS = digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)
+DIGITS = digits(Context(), val_fraction=0.15, test_fraction=0.15, split_seed=0)
 
 
 def score(run, split):
@@ -34,7 +35,7 @@ def default(shared_project):
 def test_the_default_run_learns_digits(default):
     _, run = default
     result = run.result
-    assert (result["format"], result["status"], result["step"]) == (1, "finished", 600)
+    assert (result["format"], result["status"], result["step"]) == (2, "finished", 600)
     assert result["metrics"]["test/accuracy"] >= 0.95
     assert [step for step, _ in run.curve("val/loss")] == list(range(20, 601, 20))
     assert [step for step, _ in run.curve("train/loss")] == list(range(50, 601, 50))

@@ -123,9 +123,16 @@ def assert_ends_as(stored, run, then):
     now = outcome(run)
     assert (now["status"], now["step"]) == (then["status"], then["step"])
     assert now["val/loss"] == pytest.approx(then["val/loss"], rel=1e-3)
-    if is_same_machine(stored):
+    if is_corrected(stored):
+        assert not run.result["exact"]
+    elif is_same_machine(stored):
         assert now["weights_sha256"] == then["weights_sha256"]
         assert run.result["exact"]
+
+
+def is_corrected(stored):
+    """Whether the project was written by a release whose arithmetic has since changed."""
+    return not (stored.home / "compiled").exists()
 
 
 def test_every_run_of_a_project_is_listed(stored):
@@ -153,20 +160,24 @@ def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
 
 
 @pytest.mark.slow
-def test_a_paused_search_keeps_its_trials_and_draws_more(stored, request):
+def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
-    # In later releases, a trial waits at its rung until the search ends.
-    prunes_at_once = request.node.callspec.params["stored"] == "release-4"
-    assert set(search.statuses) == ({"paused", "pruned"} if prunes_at_once else {"paused"})
+    assert set(search.statuses) == ({"paused", "pruned"} if is_corrected(stored) else {"paused"})
     assert {ending["status"] for ending in then} == {"finished", "pruned"}
+    rates = [row["optimizer.lr"] for row in search.table]
     one_more = (f"sweep.trials={len(then) + 1}", "train.stop_at=null")
     stored("resume", "search/paused", "data.path=orders.csv", *one_more)
     *earlier, drawn = search.trials
+    assert drawn.result["status"] in ("finished", "pruned")
+    assert len({row["optimizer.lr"] for row in search.table} - set(rates)) == len(then) + 1 - len(
+        rates
+    )
+    assert (search.state["status"], search.state["exact"]) == ("finished", not is_corrected(stored))
+    if is_corrected(stored):  # Today's rule may prune other trials.
+        assert set(search.statuses) == {"finished", "pruned"}
+        return
     for trial, ending in zip(earlier, then, strict=True):
         assert_ends_as(stored, trial, ending)
-    assert drawn.result["status"] in ("finished", "pruned")
-    assert len({row["optimizer.lr"] for row in search.table}) == len(then) + 1
-    assert search.state["status"] == "finished"
 
 
 def test_an_archive_predicts_and_scores_without_its_run(stored):

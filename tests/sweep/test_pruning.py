@@ -50,14 +50,6 @@ def test_one_lucky_early_trial_does_not_end_the_others(tmp_path, workers):
     assert endings(table) == [("pruned", 6), ("pruned", 2), ("finished", 8), *[("pruned", 2)] * 3]
 
 
-def test_a_stored_sweep_keeps_the_rule_that_it_began_with(tmp_path):
-    curves = [flat(0.3), [0.5, 0.5, *flat(0.1, 6)], flat(0.9), flat(0.8)]
-    assert endings(grid(tmp_path, curves, pruning_rule=1)) == [
-        ("finished", 8),
-        *[("pruned", 2)] * 3,
-    ]
-
-
 @pytest.mark.parametrize("rule", ["asha", "median"])
 def test_a_trial_is_judged_by_its_best_value_so_far(tmp_path, rule):
     table = grid(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from data.digits import digits
+from runner.core.source import Context
 from runner.tracking.description import safe_key
 from runner.utils.redaction import redact
 from tests.conftest import unused_port
@@ -60,7 +61,7 @@ def test_everything_about_a_run_is_recorded(tracked):
     assert tags["mlflow.trialrun.version.mlflow"] == mlflow.__version__
     assert found.data.metrics["best/val/loss"] == run.result["best"]["value"]
     assert found.data.metrics["system/memory_megabytes"] > 100
-    source = digits(val_fraction=0.15, test_fraction=0.15, split_seed=0)
+    source = digits(Context(), val_fraction=0.15, test_fraction=0.15, split_seed=0)
     (used,) = found.inputs.dataset_inputs
     assert (used.dataset.name, used.dataset.digest) == ("digits", source.digest[:32])
     names = {"config.yaml", "checkpoints/last.npz", "checkpoints/best.npz"}

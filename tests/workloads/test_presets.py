@@ -11,7 +11,6 @@ from PIL import Image
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
-from runner.config.tree import ABSENT
 from runner.serving.sgf import final_position
 from runner.store.archive import read_state
 from runner.store.folder import Folder
@@ -168,14 +167,14 @@ def test_batch_shards_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_ru
     words += ("train.log_every=1",)
     sharded, paused = project.train(*words), project.train(*words, "train.stop_at=3")
     assert "bit for bit" not in project("resume", paused.id).err
-    assert (paused.digest, pinned(paused)["lanes"]) == (sharded.digest, 2)
+    assert (paused.digest, pinned(paused)["batch_shards"]) == (sharded.digest, 2)
 
-    # As a release without batch shards would have left it.
+    # As if it had begun without shards.
     earlier = project.train(*words, "train.stop_at=3")
     config = Folder(earlier.path).config()
-    Folder(earlier.path).write_config(config.updated({"pinned.lanes": ABSENT}))
+    Folder(earlier.path).write_config(config.updated({"pinned.batch_shards": 1}))
     assert "bit for bit" not in project("resume", earlier.id).err
-    assert pinned(earlier)["lanes"] == 1
+    assert pinned(earlier)["batch_shards"] == 1
     for metric in ("train/loss", "val/loss"):
         assert np.array(earlier.curve(metric)) == pytest.approx(
             np.array(sharded.curve(metric)), rel=1e-4
@@ -194,7 +193,7 @@ def test_a_users_task_sees_the_whole_batch(project):
         """,
     )
     words = (*SHARDED["convnet"], "train.batch_size=32", "backend.threads=2", "train.steps=1")
-    assert pinned(project.train(*words, "task._target_=whole.Whole"))["lanes"] == 1
+    assert pinned(project.train(*words, "task._target_=whole.Whole"))["batch_shards"] == 1
 
 
 @pytest.mark.slow

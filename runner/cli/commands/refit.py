@@ -11,6 +11,7 @@ from runner.config.resuming import without_stale_pins
 from runner.run.early_data import check_data_early
 from runner.run.launch import start
 from runner.run.refit import refit_overrides
+from runner.store import migrate
 from runner.utils.terminal import warn
 
 _REPLACED = ("id", "train.steps", "train.stop_at", "train.export_to")
@@ -29,8 +30,8 @@ def execute(arguments: Namespace) -> int:
         tree = composer.amend(tree, parse_overrides(words))
     config = without_stale_pins(stored, Config.new(tree))
     if not any(key_of(word).startswith("data") for word in arguments.overrides):
-        digest = check_data_early(stored.settings)
-        if digest not in (None, stored.settings.pinned.data_digest):
+        data = check_data_early(stored.settings)
+        if data and not migrate.is_same_data(stored.settings.pinned.data_digest, data):
             warn(f"the data has changed since {source.ref}, so its test split is not that run's.")
     inherited = [word for word in source.result().overrides if key_of(word) not in _REPLACED]
     words = merged_words(inherited, [*own, *arguments.overrides])

@@ -1,0 +1,199 @@
+"""Turning whatever a release stored into today's form, as it is read.
+
+No other module knows that there was an earlier release. The stored files are left as they are.
+
+A config or a plan of format 1 has `pinned.rules: 2` or, if it is older still, no rules. A signature
+has formats of its own, of which 1 to 3 likewise come with rules or without.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from runner.config.problems import defaults
+from runner.config.stored import shipped_option
+from runner.config.tree import ABSENT, Tree, assign, merge
+from runner.core.source import SPLITS, Source
+from runner.errors import ConfigError, DataError
+from runner.serving import signature as signatures
+from runner.serving.signature import Json, Signature
+from runner.utils.digests import digest_of
+from runner.utils.user_code import is_ours
+
+_MOVED: dict[str, str] = {}
+# The groups whose options have gained settings. Every such setting's default changes nothing.
+_GROWN = ("data", "task", "backend")
+_TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}
+_OF_ONE_HOT_ROWS = "one-hot:"
+
+
+def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
+    """A config's tree. The run's signature is read only if the config alone does not suffice."""
+    tree = _with_new_settings(with_moved_names(stored))
+    if tree.pop("format", 1) > 1:
+        return tree
+    pinned = tree["pinned"] = dict(tree["pinned"])
+    for name in ("graph_inputs", "rules"):
+        pinned.pop(name, None)
+    if pinned.get("data"):
+        pinned["data"] = assign(pinned["data"], "float64", ABSENT)
+    if "lanes" in pinned or "libraries" in pinned:
+        pinned["batch_shards"] = pinned.pop("lanes", 1)
+    if _has_rules(stored.get("pinned", {})):
+        return tree
+    if "steps_per_epoch" in pinned or "sweep" in tree:
+        pinned["corrected"] = "it began under a release whose arithmetic has since been corrected"
+    if "data_digest" in pinned:
+        pinned["data_digest"] = _marked_digest(tree["data"], pinned["data_digest"])
+    if not is_ours(tree["data"]["_target_"]):  # Every pipeline was read once, and batched anew.
+        pinned["data"] = {"live": False, "batch_size": None}
+    pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
+    return tree
+
+
+def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
+    """A sweep's plan. The signature is that of one of its trials."""
+    moved: Json = with_moved_names(stored)
+    bases = [config(base | {"format": stored["format"]}, signature_text) for base in moved["bases"]]
+    are_marked = stored["format"] > 1 or _has_rules(stored["bases"][0].get("pinned", {}))
+    digests, pins = {}, {}
+    for key, digest in stored["data_digests"].items():
+        new_key, data = _data_key(key, bases)
+        digests[new_key] = digest if are_marked else _marked_digest(data, digest)
+        if key in stored.get("data_pins", {}):
+            pins[new_key] = assign(stored["data_pins"][key], "float64", ABSENT)
+    bases = [assign(base, "pinned.corrected", ABSENT) for base in bases]
+    return moved | {"bases": bases, "data_digests": digests, "data_pins": pins}
+
+
+def signature(text: str | bytes, origin: object) -> Signature:
+    try:
+        return Signature(**_signature(json.loads(text), origin))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DataError(
+            f"The {signatures.NAME} of {origin} is damaged: {error}. Restore it."
+        ) from error
+
+
+def with_moved_names(stored: Any) -> Any:
+    """Anything stored, with each `_target_` that has moved under its present name."""
+    if isinstance(stored, dict):
+        return {key: with_moved_names(value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return list(map(with_moved_names, stored))
+    return _MOVED.get(stored, stored) if isinstance(stored, str) else stored
+
+
+def is_same_data(stored_digest: str | None, source: Source) -> bool:
+    """Whether the source has the examples of that digest, whichever release took it."""
+    if stored_digest is None or not stored_digest.startswith(_OF_ONE_HOT_ROWS):
+        return stored_digest in (None, source.digest)
+    table: Any = source
+    rows = [table.rows[split] for split in SPLITS]
+    examples = table.fetch(np.arange(sum(map(len, rows))))
+    digest = digest_of(*examples.values(), *rows, np.array(source.spec.classes))
+    return stored_digest == _OF_ONE_HOT_ROWS + digest
+
+
+def _has_rules(section: Tree) -> bool:
+    return bool(section.get("rules", 1) > 1)
+
+
+def _with_new_settings(tree: Tree) -> Tree:
+    known = defaults() if "sweep" in tree else assign(defaults(), "sweep", ABSENT)
+    tree = merge(known | {"choices": {}, "pinned": {}}, tree)
+    if "learner" not in tree:
+        plain = {"learner": shipped_option("learner", "plain")}
+        tree = assign(tree, "choices.learner", "plain") | plain
+    return tree | {group: _grown(group, tree["choices"], tree[group]) for group in _GROWN}
+
+
+def _grown(group: str, choices: Tree, section: Tree) -> Tree:
+    shipped = shipped_option(group, str(choices.get(group)))
+    is_that_option = shipped and shipped["_target_"] == section.get("_target_")
+    return shipped | section if is_that_option else section
+
+
+def _data_key(key: str, bases: list[Tree]) -> tuple[str, Tree]:
+    """A plan's `data_key` as it is spelt today, and the `data` section that comes first in it."""
+    holder = nested = [with_moved_names(json.loads(key))]
+    while isinstance(nested[0], list):
+        nested = nested[0]
+    for base in bases:
+        nested[0] = _grown("data", base["choices"], nested[0])
+    return json.dumps(holder[0], sort_keys=True), nested[0]
+
+
+def _marked_digest(data: Tree, digest: str | None) -> str | None:
+    """Without rules, a table's digest was that of its rows with their categories one-hot."""
+    is_table = data["_target_"] == "runner.data.csv.csv"
+    return _OF_ONE_HOT_ROWS + digest if digest and is_table else digest
+
+
+def _earlier_defaults(tree: Tree, stored_signature: Json) -> Tree:
+    """Without rules, what a run's weights and held-out examples depend on, in today's settings."""
+    encoding, target = stored_signature.get("encoding", {}), stored_signature.get("spec", {})
+    found: Tree = {}
+    if "columns" in encoding:
+        found["data.types"] = _number_columns(encoding)
+    if is_ours(tree["model"]["_target_"]):
+        return found
+    # A user's model was given scaled pixels, and whatever it was compiled with was not used.
+    if encoding.get("kind") == "images" or encoding.get("scale") == 255:
+        found["data.scale"] = True
+    found["pinned.given"] = ["optimizer", "train.batch_size"]
+    if tree["choices"].get("task") == "auto" and target.get("target") in _TASK_OF:
+        task = shipped_option("task", _TASK_OF[target["target"]])
+        given = {key: value for key, value in tree["task"].items() if key in task and value}
+        found["task"] = task | given | {"_target_": task["_target_"]}
+    return found
+
+
+def _number_columns(encoding: Json) -> dict[str, str]:
+    """As `data.types`, since today some of them would be taken for codes or for ids."""
+    return {one["name"]: "number" for one in encoding["columns"] if one["kind"] == "number"}
+
+
+def _signature(stored: Json, origin: object) -> Json:
+    if (version := stored.get("format", 1)) > signatures.FORMAT:
+        raise ConfigError(f"{origin} was written by a newer trialrun. Upgrade trialrun.")
+    if version == signatures.FORMAT:
+        return stored
+    settings = with_moved_names(stored.get("settings", {}))
+    encoding = dict(stored.get("encoding", {"kind": "tensors"}))
+    if "views" in encoding:
+        encoding["views"] = [_signature(view, origin) for view in encoding["views"]]
+    if "data" in settings and not _has_rules(settings):
+        settings["data_digest"] = _marked_digest(settings["data"], settings.get("data_digest"))
+        if encoding["kind"] == "table":
+            encoding["schema"] = _implied_schema(encoding, settings["data"]["target"])
+            settings["data"]["types"] = _number_columns(encoding)
+    if encoding["kind"] == "bytes":
+        encoding.setdefault("any_length", True)
+    settings.pop("rules", None)
+    for name in ("rules", "target_is_text"):
+        encoding.pop(name, None)
+    return stored | {"format": signatures.FORMAT, "encoding": encoding, "settings": settings}
+
+
+def _implied_schema(encoding: Json, targets: str | list[str]) -> list[Json]:
+    """Without rules, a table had no schema, and its decimal mark was stored only if stated."""
+    reading = encoding["reading"]
+    formats = {
+        "number": {
+            "decimal": reading["decimal"] or ".",
+            "has_known_mark": bool(reading["decimal"]),
+        },
+        "date": {"day_first": reading["day_first"]},
+    }
+    schema = [
+        {"name": column["name"], "kind": column["kind"], "keep": column["categories"]}
+        | formats.get(column["kind"], {})
+        for column in encoding["columns"]
+    ]
+    names = targets if isinstance(targets, list) else [targets]
+    if encoding["target_is_text"]:
+        schema += [{"name": name, "kind": "category"} for name in names]
+    return schema
