@@ -9,15 +9,15 @@ from typing import Any, cast
 from runner.core.hook import Report
 from runner.core.signals import Signals
 from runner.core.status import Status, Stop
-from runner.run.jobs import Answer, Done, Evaluated, Job, Train
-from runner.run.requests import Requests
 from runner.store.folder import Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
 from runner.sweep.preflight import Preflight
-from runner.sweep.routing import Warmth
 from runner.sweep.scheduler import run_trials
 from runner.sweep.trial_table import TrialTable, write_plan
+from runner.workers.jobs import Answer, Done, Evaluated, Job, Train
+from runner.workers.requests import Requests
+from runner.workers.routing import Warmth
 
 Curve = Mapping[int, float]
 """The objective by step. A value that is not finite stands for divergence."""

@@ -12,24 +12,24 @@ from pydantic import BaseModel, ConfigDict
 from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
 from runner.datasets.cache import Facts, cached, stamps
-from runner.datasets.images import (
-    PixelRange,
-    choose_ranges,
-    image_encoding,
-    range_notes,
-    range_warnings,
-)
 from runner.datasets.paths import data_files
 from runner.datasets.records import RecordSource, membership_of
 from runner.datasets.splits import Splitting, read_parts, split_rows, strata_of
 from runner.datasets.targets import Targets
 from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import ConfigError, DataError
-from runner.serving import image_files, images
 from runner.serving.examples import scaled
-from runner.serving.images import Ranges
-from runner.serving.pixel_ranges import Extent, extent_of
 from runner.utils.digests import digest_of
+from runner.workloads.images import image_files, images
+from runner.workloads.images.decoded import (
+    PixelRange,
+    choose_ranges,
+    image_encoding,
+    range_notes,
+    range_warnings,
+)
+from runner.workloads.images.images import Ranges
+from runner.workloads.images.pixel_ranges import Extent, extent_of
 
 _RECORDS_AT_A_TIME = 256
 

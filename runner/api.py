@@ -24,10 +24,10 @@ from runner.store.result import Best, Result
 from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
-from runner.utils.caller import leaving_no_trace
+from runner.usercode.caller import leaving_no_trace
+from runner.usercode.passed import Passed
 from runner.utils.environment import default_home, local_path
 from runner.utils.files import explaining_the_disk
-from runner.utils.passed import Passed
 from runner.utils.terminal import warn
 
 if TYPE_CHECKING:

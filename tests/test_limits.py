@@ -17,8 +17,9 @@ from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.datasets import tfrecords
 from runner.errors import ConfigError, DataError
-from runner.serving import images, sgf
 from runner.store.folder import Folder
+from runner.workloads.go import sgf
+from runner.workloads.images import images
 
 ALLOWANCE = 150 << 20
 LAUGHS = "a0: &a0 [ha, ha]\n" + "".join(

@@ -19,7 +19,12 @@ for library in (
     *("matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.backends.backend_svg"),
     *("mlflow.store.tracking.sqlalchemy_store", "mlflow.pyfunc", "alembic.command"),
     # Not all of `runner`: a fork hangs if any import has started TensorFlow's threads.
-    *("runner.cli.application", "runner.run.launch", "runner.run.worker", "runner.tracking.mirror"),
+    *(
+        "runner.cli.application",
+        "runner.run.launch",
+        "runner.workers.worker",
+        "runner.tracking.mirror",
+    ),
     *("psutil", "pytest"),  # For the harness.
 ):
     importlib.import_module(library)

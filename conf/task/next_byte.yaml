@@ -1,5 +1,5 @@
 # Predicts each byte from the ones before it. Each evaluation writes a sample to samples/.
-_target_: runner.tasks.next_byte.NextByte
+_target_: runner.workloads.bytes.task.NextByte
 sample_length: 200   # in bytes; 0: no samples
 sample_top: 10       # top-k sampling: draw from this many most likely bytes
 beside_truth: false  # also show the corpus's real continuation

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts import adapted, networks, packages
-from runner.artifacts.averaging import Part, averaged
 from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import (
@@ -24,22 +23,23 @@ from runner.artifacts.signature import (
 from runner.artifacts.tensors import checkpointed
 from runner.core.batch import Nested
 from runner.core.spec import Spec
+from runner.ensembles.averaging import Part, averaged
+from runner.ensembles.members import read_members
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
 from runner.factory.parts import context_of, open_source
 from runner.factory.task import new_task
 from runner.factory.validation import ending_of, require_fit, require_usable
+from runner.keras_fit.compile_arguments import batch_fields
+from runner.keras_fit.own_state import optimizers_of
+from runner.keras_fit.own_test_step import as_data
 from runner.nn.graphs import Graphs
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
-from runner.store.members import read_members
-from runner.tasks.compile_arguments import batch_fields
-from runner.training.own_state import optimizers_of
-from runner.training.own_test_step import as_data
-from runner.utils import user_code
-from runner.utils.user_code import is_ours
+from runner.usercode import user_code
+from runner.usercode.user_code import is_ours
 
 Function = Callable[[Nested], Nested]
 

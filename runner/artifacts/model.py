@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from runner.core.source import Split
 from runner.errors import ConfigError
-from runner.utils import user_code
-from runner.utils.caller import leaving_no_trace
+from runner.usercode import user_code
+from runner.usercode.caller import leaving_no_trace
 
 if TYPE_CHECKING:
     import keras

@@ -14,7 +14,7 @@ from runner.config.tree import flatten, select
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import MODEL, PROVENANCE, SAVED_MODEL, Folder, folder_at
 from runner.store.home import ARTIFACTS, DATABASE
-from runner.utils.user_code import is_ours
+from runner.usercode.user_code import is_ours
 
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
 # The sources that read only some parts of their folder.

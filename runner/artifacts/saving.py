@@ -13,7 +13,6 @@ import numpy as np
 from runner.artifacts.keras_files import write_keras
 from runner.artifacts.networks import in_one_line, needs_code
 from runner.artifacts.packages import sign
-from runner.artifacts.raw_endpoint import raw_endpoint
 from runner.artifacts.signature import input_specs
 from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
@@ -28,6 +27,7 @@ from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
 from runner.utils.files import replacing
 from runner.utils.terminal import warn
+from runner.workloads.tables.raw_endpoint import raw_endpoint
 
 
 def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:

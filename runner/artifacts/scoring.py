@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from runner.artifacts.keras_scores import compiled_task, with_own_code
 from runner.artifacts.loading import Trained
 from runner.config.config import Config
 from runner.config.objective import Objective
@@ -16,14 +15,15 @@ from runner.config.targets import locate
 from runner.core.batch import name_of
 from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import Task, task_extras
-from runner.datasets.views import WithoutValidation, side_by_side
+from runner.ensembles.views import WithoutValidation, side_by_side
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
 from runner.factory.task import new_task, with_objectives
+from runner.keras_fit.own_test_step import TestStep
+from runner.keras_fit.stored_scores import compiled_task, with_own_code
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.training.evaluation import Evaluation
-from runner.training.own_test_step import TestStep
 from runner.utils.terminal import warn
 
 _FOR_OTHER_DATA = "runner.data.other_data.settings_for"

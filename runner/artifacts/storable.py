@@ -13,7 +13,7 @@ from runner.config.settings import Settings
 from runner.core.spec import Spec
 from runner.nn.keras_internals import all_layers
 from runner.store.folder import MODEL
-from runner.utils.user_code import is_ours
+from runner.usercode.user_code import is_ours
 
 _problems: dict[tuple[object, ...], str | None] = {}
 """By what a model is made of, so that a sweep's worker tries each kind of model once."""

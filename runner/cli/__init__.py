@@ -12,7 +12,6 @@ from pathlib import Path
 
 from runner.core.signals import terminations
 from runner.errors import ConfigError, did_you_mean
-from runner.sweep.pool import head_start
 from runner.utils.environment import (
     default_home,
     keep_freed_memory,
@@ -21,6 +20,7 @@ from runner.utils.environment import (
     program_name,
 )
 from runner.utils.exits import exiting
+from runner.workers.pool import head_start
 
 COMMANDS = (
     *("ui", "runs", "show", "compare", "resume", "rerun", "sync", "delete", "postmortem"),

@@ -22,10 +22,10 @@ from runner.config.settings import RESERVED_NAMES, Settings, keys_with, tracking
 from runner.config.stored import shipped_option
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import ConfigError, raise_all
+from runner.usercode.user_code import is_named_in
 from runner.utils.environment import default_home, url_problem
 from runner.utils.redaction import is_masked, redact, remember_secrets
 from runner.utils.terminal import say, warn
-from runner.utils.user_code import is_named_in
 
 _ENVIRONMENT = "${oc.env:"
 _RELATIVE_SQLITE = re.compile(r"sqlite:///([^/].*)")

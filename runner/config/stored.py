@@ -9,7 +9,7 @@ from runner.config.marks import Mark
 from runner.config.problems import OUR_CONF
 from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml, is_under
-from runner.utils.user_code import targets_in
+from runner.usercode.user_code import targets_in
 
 _PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
 _DOTTED_NAME = re.compile(r"\w\.[^\W\d]")

@@ -16,8 +16,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from runner.config.problems import describe
 from runner.config.settings import Target
 from runner.errors import ConfigError, TrialrunError, did_you_mean, raise_all
-from runner.utils import from_python, user_files
-from runner.utils.user_code import is_stock, is_user_file
+from runner.usercode import from_python, user_files
+from runner.usercode.user_code import is_stock, is_user_file
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 

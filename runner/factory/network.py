@@ -28,7 +28,7 @@ from runner.nn.variables import select_trainable
 from runner.training.engine import Engine
 from runner.training.replica import Method
 from runner.training.state import StepConfig
-from runner.utils.user_code import is_ours
+from runner.usercode.user_code import is_ours
 
 
 @contextmanager

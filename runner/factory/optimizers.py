@@ -10,7 +10,7 @@ from runner.config.settings import OptimizerSettings, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.nn.keras_internals import given_learning_rate
-from runner.utils.user_code import is_stock
+from runner.usercode.user_code import is_stock
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 

@@ -17,7 +17,7 @@ from runner.datasets.planned import Planned
 from runner.datasets.splits import Splitting
 from runner.datasets.users import Reading, are_arrays, as_source
 from runner.errors import ConfigError
-from runner.utils.user_code import is_ours
+from runner.usercode.user_code import is_ours
 
 
 def wanted_by(task: Target) -> TargetKind | None:

@@ -15,9 +15,9 @@ from runner.errors import ConfigError, raise_all
 from runner.factory.validation import probed, require_fit
 from runner.nn.keras_internals import compile_arguments, overrides
 from runner.tasks.keras_parts import find_class
-from runner.utils.user_code import is_ours
+from runner.usercode.user_code import is_ours
 
-_AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.tasks.compiled.Compiled"
+_AUTO, _COMPILED = "runner.tasks.auto.auto", "runner.keras_fit.compiled.Compiled"
 # The other kinds need a task that knows their workload.
 _KINDS_FOR_KERAS = (GIVEN, "class", "value", "labels", "pixels")
 _OWN_METHODS = ("compute_loss", "compute_metrics", "train_step", "test_step")

@@ -18,8 +18,8 @@ from runner.store.folder import TENSORBOARD, Folder
 from runner.training.interface import Batches
 from runner.training.loop import Hooks, Scheduled
 from runner.training.trainer import Trainer
+from runner.usercode.user_code import is_user_file
 from runner.utils.terminal import readable_path, say
-from runner.utils.user_code import is_user_file
 
 Loop = Callable[[Trainer, int, Hooks], Stop]
 

@@ -8,8 +8,8 @@ from runner.core.hook import Report
 from runner.core.source import Array
 from runner.core.state import State
 from runner.core.status import Status
+from runner.keras_fit.own_step import OwnStepEngine
 from runner.training.interface import AnyEngine
-from runner.training.own_step import OwnStepEngine
 from runner.training.replica import DISTILLATION, REGULARISATION
 from runner.training.trainer import Trainer
 

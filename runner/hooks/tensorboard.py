@@ -18,11 +18,11 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from runner.core.batch import select
 from runner.core.hook import Report
+from runner.keras_fit.own_step import OwnStepEngine
 from runner.nn.graphs import input_specs
 from runner.store import journal
 from runner.store.folder import CONFIG, TENSORBOARD, Folder
 from runner.store.histograms import Stored
-from runner.training.own_step import OwnStepEngine
 from runner.training.trainer import Trainer
 
 # TensorBoard lays the series of one tag over each other when they come from different folders.

@@ -12,7 +12,7 @@ from runner.core.spec import Spec
 from runner.core.state import Stateful
 from runner.core.status import Stop
 from runner.errors import ConfigError
-from runner.hooks.callbacks import check_callback
+from runner.keras_fit.callbacks import check_callback
 from runner.store.archive import encode
 
 

@@ -6,7 +6,7 @@ from runner.core.status import Status
 from runner.store.folder import Folder
 from runner.store.home import typed_command
 from runner.store.result import Result
-from runner.utils import from_python
+from runner.usercode import from_python
 from runner.utils.terminal import duration, number, readable_path, say, say_rows, warn
 
 STYLES = {

@@ -32,9 +32,9 @@ from runner.factory.validation import (
 from runner.hooks.debugging import debugging, on_one_batch
 from runner.hooks.summary import Summary
 from runner.hooks.users import UserHook
+from runner.keras_fit.schedule import settled
 from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
-from runner.run.data_reuse import KeptData, OpenedData
 from runner.run.engines import Engines, Setup
 from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
@@ -42,15 +42,15 @@ from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.starting import Start
 from runner.run.teacher import Teacher
-from runner.run.warm import Warm
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
-from runner.training.keras_schedule import settled
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.trainer import Hyperparams, Trainer
 from runner.utils.terminal import warn
+from runner.workers.data_reuse import KeptData, OpenedData
+from runner.workers.warm import Warm
 
 
 @dataclass(frozen=True)

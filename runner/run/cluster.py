@@ -15,7 +15,7 @@ from runner.backends.cluster import membership, tf_config
 from runner.config.config import Config
 from runner.errors import ConfigError
 from runner.store.provenance import processor
-from runner.utils import from_python
+from runner.usercode import from_python
 from runner.utils.environment import python_command
 from runner.utils.machine import available_cores
 from runner.utils.terminal import log

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from runner.config.settings import DiagnosticsSettings
 from runner.core.hook import Report
 from runner.core.state import Parts
-from runner.hooks.callbacks import KerasCallbacks
 from runner.hooks.diagnostics import LossAverages, Resources, Tensors, Throughput
 from runner.hooks.selection import BestWeights, EarlyStopping
 from runner.hooks.stopping import agreed, chiefs_value
 from runner.hooks.summary import OwnStepSummary, Summary
 from runner.hooks.updates import periodic_updates
+from runner.keras_fit.callbacks import KerasCallbacks
+from runner.keras_fit.own_step import OwnStepEngine
 from runner.run.build import Build
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
-from runner.training.own_step import OwnStepEngine
 
 OnHistograms = Callable[[int, dict[str, Histogram]], None]
 

@@ -17,7 +17,7 @@ _WANTED: dict[str, TargetKind | None] = {
     "runner.tasks.classification.Classification": "class",
     "runner.tasks.regression.Regression": "value",
     "runner.tasks.multilabel.Multilabel": "labels",
-    "runner.tasks.forecast.Forecast": "future",
+    "runner.workloads.forecasts.task.Forecast": "future",
 }
 
 

@@ -16,24 +16,24 @@ from runner.core.task import NoTask, Task, task_extras
 from runner.factory.network import in_precision, new_engine
 from runner.factory.optimizers import Optimization, chosen_optimization, new_optimizer
 from runner.factory.task import has_own_loss, new_task
+from runner.keras_fit import own_step_setup as own_step
+from runner.keras_fit.compile_arguments import loss_weights_in
+from runner.keras_fit.compiled import Compiled
+from runner.keras_fit.schedule import KerasSchedule, as_multiple
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import compile_arguments, overrides
 from runner.nn.structure import Structure, structure_of
-from runner.run import own_step
-from runner.run.engine_reuse import Baselines, Blueprint, KeptEngine, KeptEngines, graph_inputs
 from runner.run.hardware import Hardware
 from runner.run.starting import Start, starting_model, warm_started
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
-from runner.tasks.compile_arguments import loss_weights_in
-from runner.tasks.compiled import Compiled
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
 from runner.training.interface import AnyEngine
-from runner.training.keras_schedule import KerasSchedule, as_multiple
 from runner.training.replica import Method
 from runner.training.schedules import Schedule
 from runner.training.state import StepConfig
+from runner.workers.engine_reuse import Baselines, Blueprint, KeptEngine, KeptEngines, graph_inputs
 
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4

@@ -17,15 +17,15 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError
 from runner.factory.network import building
+from runner.keras_fit.compiled import Compiled
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers
 from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
-from runner.tasks.compiled import Compiled
 from runner.training.state import StepConfig
+from runner.usercode.user_code import is_stock
 from runner.utils.machine import available_cores
 from runner.utils.terminal import counted
-from runner.utils.user_code import is_stock
 
 _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
 _NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)

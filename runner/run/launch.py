@@ -39,7 +39,7 @@ from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
 from runner.store.provenance import Parent, observe_provenance
 from runner.store.result import Result
-from runner.utils import user_code
+from runner.usercode import user_code
 from runner.utils.importing import import_tensorflow
 from runner.utils.terminal import capture_noise, say
 

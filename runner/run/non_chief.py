@@ -17,7 +17,7 @@ from runner.run.build import ready
 from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import decode
 from runner.training.loop import Scheduled, train
-from runner.utils import from_python, user_code
+from runner.usercode import from_python, user_code
 from runner.utils.exits import exiting
 from runner.utils.terminal import say
 

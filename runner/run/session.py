@@ -23,6 +23,7 @@ from runner.hooks.recording import Checkpointer, Recorder, ending_in, samples
 from runner.hooks.stopping import agreed, pause
 from runner.hooks.summary import Summary
 from runner.hooks.tensorboard import TensorBoard
+from runner.keras_fit.own_test_step import TestStep
 from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
@@ -46,8 +47,7 @@ from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
 from runner.store.result import Result
 from runner.training.loop import Scheduled, train
-from runner.training.own_test_step import TestStep
-from runner.utils import user_code
+from runner.usercode import user_code
 from runner.utils.files import write_text
 from runner.utils.terminal import say, say_rows, warn
 

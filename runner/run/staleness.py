@@ -25,7 +25,7 @@ from runner.errors import ConfigError, TrialrunError
 from runner.run.exactness import environment_digest
 from runner.serving.files import files_in
 from runner.store.folder import Folder
-from runner.utils import from_python, user_code, user_files
+from runner.usercode import from_python, user_code, user_files
 from runner.utils.downloads import file_sha256
 from runner.utils.redaction import redact
 

@@ -21,12 +21,12 @@ from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, WeightsError
 from runner.factory.network import in_precision
 from runner.factory.task import fitted_task, with_objectives
+from runner.keras_fit.compiled import Compiled
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
-from runner.tasks.compiled import Compiled
 from runner.training.evaluation import Evaluation
+from runner.usercode.user_code import is_ours
 from runner.utils.terminal import warn
-from runner.utils.user_code import is_ours
 
 _SAMPLE_BATCHES = 16
 

@@ -22,7 +22,7 @@ from runner.store import snapshots
 from runner.store.folder import Folder, SweepFolder
 from runner.store.provenance import current_user
 from runner.tracking.follower import Follower
-from runner.utils import from_python, user_code
+from runner.usercode import from_python, user_code
 from runner.utils.files import PARTIAL
 from runner.utils.terminal import say, warn
 

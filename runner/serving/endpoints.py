@@ -1,7 +1,7 @@
 """Between a model's nested outputs and a SavedModel's: one tensor, or a flat dictionary."""
 
-from ..core.batch import Nested, flatten, nest
-from .signature import Signature, endpoint_names
+from runner.core.batch import Nested, flatten, nest
+from runner.serving.signature import Signature, endpoint_names
 
 
 def named_outputs(outputs: Nested, signature: Signature) -> Nested:

@@ -11,15 +11,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.batch import Nested
-from ..errors import ConfigError, DataError
-from . import go, image_files, images, next_byte
-from .files import files_in, listed
-from .image_files import Decoded, File
-from .pixel_ranges import extent_of, misfit
-from .signature import Json, Signature
-from .table_files import read_table
-from .tables import Reading
+from runner.core.batch import Nested
+from runner.errors import ConfigError, DataError
+from runner.serving.files import files_in, listed
+from runner.serving.signature import Json, Signature
+from runner.workloads.bytes import predicting as next_byte
+from runner.workloads.go import predicting as go
+from runner.workloads.images import image_files, images
+from runner.workloads.images.image_files import Decoded, File
+from runner.workloads.images.pixel_ranges import extent_of, misfit
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.table import Reading
 
 Array = NDArray[Any]
 Warn = Callable[[str], None]

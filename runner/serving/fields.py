@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.batch import name_of, nest
-from ..errors import ConfigError, DataError, did_you_mean
-from .examples import Array, Inputs, Warn, read_array, scaled
-from .signature import Json, Signature
-from .spellings import as_text
-from .table_files import read_table
-from .tables import Reading, find_name
+from runner.core.batch import name_of, nest
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.serving.examples import Array, Inputs, Warn, read_array, scaled
+from runner.serving.signature import Json, Signature
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.spellings import as_text
+from runner.workloads.tables.table import Reading, find_name
 
 Columns = dict[str, Any]
 Examples = Array | list[Array]

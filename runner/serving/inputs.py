@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.batch import Nested
-from ..errors import ConfigError
-from . import examples
-from .examples import Inputs
-from .signature import Signature
-from .table_files import rereadable
-from .table_inputs import Warn, encoded_pieces
+from runner.core.batch import Nested
+from runner.errors import ConfigError
+from runner.serving import examples
+from runner.serving.examples import Inputs
+from runner.serving.signature import Signature
+from runner.workloads.tables.files import rereadable
+from runner.workloads.tables.inputs import Warn, encoded_pieces
 
 _MOST_ROWS_IN_A_BATCH = 8192
 _MOST_VALUES_IN_A_BATCH = 1 << 22

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..core.batch import Nested, flatten
-from . import go, next_byte
-from .signature import Json, Signature
+from runner.core.batch import Nested, flatten
+from runner.serving.signature import Json, Signature
+from runner.workloads.bytes import predicting as next_byte
+from runner.workloads.go import predicting as go
 
 Array = NDArray[Any]
 

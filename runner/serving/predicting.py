@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..core.batch import Nested
-from . import fields, forecasts, inputs, outputs
-from .examples import Array, Inputs
-from .signature import Signature
-from .table_inputs import Warn
+from runner.core.batch import Nested
+from runner.serving import fields, inputs, outputs
+from runner.serving.examples import Array, Inputs
+from runner.serving.signature import Signature
+from runner.workloads.forecasts import predicting as forecasts
+from runner.workloads.tables.inputs import Warn
 
 Network = Callable[[Nested], Nested]
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.batch import Nested
-from ..errors import DataError
-from .endpoints import named_outputs, nested_outputs
-from .examples import Array
-from .predicting import Network, predict
-from .signature import NAME, Json, Signature
+from runner.core.batch import Nested
+from runner.errors import DataError
+from runner.serving.endpoints import named_outputs, nested_outputs
+from runner.serving.examples import Array
+from runner.serving.predicting import Network, predict
+from runner.serving.signature import NAME, Json, Signature
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from runner.store.histograms import Histograms
 from runner.store.lock import RunLock, is_held
 from runner.store.provenance import Parent, Provenance, uncommitted_diff
 from runner.store.result import Result, SweepState
-from runner.utils import user_code, user_files
+from runner.usercode import user_code, user_files
 from runner.utils.files import PARTIAL, remove, replacing, to_json, write_text
 from runner.utils.redaction import redact_values, screen
 from runner.utils.terminal import say, warn

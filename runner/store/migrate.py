@@ -19,10 +19,16 @@ from runner.core.source import SPLITS, Source
 from runner.errors import ConfigError, DataError
 from runner.serving import signature as signatures
 from runner.serving.signature import Json, Signature
+from runner.usercode.user_code import is_ours
 from runner.utils.digests import digest_of
-from runner.utils.user_code import is_ours
 
-_MOVED: dict[str, str] = {}
+_MOVED = {
+    "runner.tasks.forecast.Forecast": "runner.workloads.forecasts.task.Forecast",
+    "runner.tasks.go.PolicyAndValue": "runner.workloads.go.task.PolicyAndValue",
+    "runner.tasks.next_byte.NextByte": "runner.workloads.bytes.task.NextByte",
+    "runner.tasks.q_learning.QLearning": "runner.workloads.q_learning.task.QLearning",
+    "runner.sweep.pool.Pool": "runner.workers.pool.Pool",
+}
 # The groups whose options have gained settings. Every such setting's default changes nothing.
 _GROWN = ("data", "task", "backend")
 _TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}

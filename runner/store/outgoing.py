@@ -44,11 +44,11 @@ from runner.store.folder import (
 )
 from runner.store.formats import with_checksum, without_checksum
 from runner.store.result import Result
-from runner.utils import user_files
+from runner.usercode import user_files
+from runner.usercode.user_files import Withheld
 from runner.utils.files import to_json
 from runner.utils.redaction import MASK, masking_known, redact, redact_values, screen
 from runner.utils.secret_patterns import is_secret
-from runner.utils.user_files import Withheld
 
 _RESULTS = (Folder.result_name, SweepFolder.result_name)
 FILES = (

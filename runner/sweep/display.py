@@ -10,12 +10,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from runner.core.status import Status
-from runner.run.jobs import read_warnings
 from runner.store import journal
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact
 from runner.utils.terminal import console, duration, log, number, say
+from runner.workers.jobs import read_warnings
 
 _SECONDS_BETWEEN_FRAMES = 0.5
 _ROWS = 8

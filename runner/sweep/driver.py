@@ -25,9 +25,7 @@ from runner.store.folder import SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
 from runner.store.provenance import observe_provenance
-from runner.sweep.launchers import Launcher
 from runner.sweep.plan import Plan, data_key
-from runner.sweep.pool import Pool
 from runner.sweep.preflight import Preflight
 from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
@@ -36,8 +34,10 @@ from runner.sweep.space import FOLD, SEED, words_for
 from runner.sweep.takeover import fetch_sweep
 from runner.sweep.trial_folders import require_room_to_go_on
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
-from runner.utils import user_code
+from runner.usercode import user_code
 from runner.utils.terminal import print_result, say, warn
+from runner.workers.launchers import Launcher
+from runner.workers.pool import Pool
 
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
@@ -236,7 +236,7 @@ def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launche
         launcher = pool = stack.enter_context(preflight.pool())
         say("Checking the trials…")
         if not preflight.plan.launcher.is_ours:
-            from runner.sweep.hydra_launcher import HydraLauncher
+            from runner.workers.hydra_launcher import HydraLauncher
 
             launcher = stack.enter_context(
                 HydraLauncher(preflight.plan.launcher, path, preflight.shares.workers)

@@ -20,8 +20,6 @@ from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
 from runner.sweep.conditions import Conditions, read_conditions, setting_in
 from runner.sweep.default_space import AUTO, amended_axes, default_axes, with_budget
-from runner.sweep.launchers import LauncherChoice
-from runner.sweep.routing import shapes_the_graph
 from runner.sweep.space import (
     FOLD,
     REPEATED,
@@ -34,7 +32,9 @@ from runner.sweep.space import (
     one_value,
     split,
 )
-from runner.utils.user_code import is_named_in
+from runner.usercode.user_code import is_named_in
+from runner.workers.launchers import LauncherChoice
+from runner.workers.routing import shapes_the_graph
 
 
 @dataclass(frozen=True)

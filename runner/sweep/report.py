@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from runner.analysis.curves import Curves, overlaid
+from runner.analysis.pages import chart, image, page
 from runner.core.status import Status
-from runner.reports.curves import Curves, overlaid
-from runner.reports.pages import chart, image, page
 from runner.store import journal
 from runner.store.result import Result
 from runner.sweep.importances import importances

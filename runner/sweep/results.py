@@ -25,7 +25,7 @@ from runner.sweep.findings import findings
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
-from runner.utils import from_python
+from runner.usercode import from_python
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show

@@ -15,20 +15,20 @@ from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import blames_the_data
-from runner.run.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
 from runner.store.folder import SweepFolder
 from runner.store.provenance import observe_provenance
 from runner.sweep.asha import Asha
 from runner.sweep.display import SweepDisplay
-from runner.sweep.launchers import Launcher
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Median, Pruner
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.routing import Routes, routed
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
 from runner.utils.terminal import counted, say, say_rows
+from runner.workers.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
+from runner.workers.launchers import Launcher
+from runner.workers.routing import Routes, routed
 
 if TYPE_CHECKING:
     from runner.sweep.search import Search

@@ -14,14 +14,14 @@ from runner.config.objective import Objective
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
 from runner.core.status import Status
-from runner.run.jobs import AT_A_RUNG, NEVER_PROMOTED
 from runner.store import journal, migrate
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
-from runner.sweep.launchers import LauncherChoice
 from runner.sweep.plan import Plan
 from runner.sweep.space import Axis, Point, Repeat, label_of
 from runner.utils.redaction import redact_values
+from runner.workers.jobs import AT_A_RUNG, NEVER_PROMOTED
+from runner.workers.launchers import LauncherChoice
 
 # The fields of a plan that are stored as they are. The optional ones are left out when empty.
 _REQUIRED = ("earlier_points", "earlier_seeds", "data_digests")

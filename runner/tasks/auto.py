@@ -10,15 +10,15 @@ from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.regression import TargetTransform
 
 _TASKS: dict[TargetKind, str] = {
-    "class": "classification:Classification",
-    "value": "regression:Regression",
-    "future": "forecast:Forecast",
-    "labels": "multilabel:Multilabel",
-    "characters": "characters:Characters",
-    "pixels": "segmentation:Segmentation",
-    "bytes": "next_byte:NextByte",
-    "go": "go:PolicyAndValue",
-    "actions": "q_learning:QLearning",
+    "class": "runner.tasks.classification:Classification",
+    "value": "runner.tasks.regression:Regression",
+    "future": "runner.workloads.forecasts.task:Forecast",
+    "labels": "runner.tasks.multilabel:Multilabel",
+    "characters": "runner.workloads.captcha.task:Characters",
+    "pixels": "runner.workloads.segmentation.task:Segmentation",
+    "bytes": "runner.workloads.bytes.task:NextByte",
+    "go": "runner.workloads.go.task:PolicyAndValue",
+    "actions": "runner.workloads.q_learning.task:QLearning",
 }
 
 
@@ -37,7 +37,7 @@ def auto(
     non_negative: bool | None = None,
 ) -> Task:
     """The task that fits the data's kind of target."""
-    task = pkgutil.resolve_name(f"runner.tasks.{_TASKS[spec.target]}")
+    task = pkgutil.resolve_name(_TASKS[spec.target])
     settings = {
         "label_smoothing": label_smoothing or None,
         "class_weights": class_weights,

@@ -46,10 +46,10 @@ from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.runs import Record
 from runner.tracking.transfer import RENAMED_TAG, Cursor
 from runner.tracking.uploads import REPLACES_TAG, Uploaded
+from runner.usercode.user_files import WITHHELD
 from runner.utils.files import PARTIAL
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import readable_path, say
-from runner.utils.user_files import WITHHELD
 
 _EXPORT = "train.export_to"
 _FETCHED = (*outgoing.FILES, *RECORDS, WITHHELD, MEMBERS, "code")

@@ -1,6 +1,5 @@
 """Logging a run's model for MLflow, without importing TensorFlow as `mlflow.keras` does."""
 
-import hashlib
 import re
 import shutil
 import tempfile
@@ -12,13 +11,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from runner import errors, serving
 from runner.config.tree import to_yaml
-from runner.core import batch
 from runner.serving.signature import Signature
 from runner.store import migrate, outgoing, provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
+from runner.tracking.model_code import write_code
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.runs import Record, Runs, local_folder
 from runner.tracking.store import delete_artifacts
@@ -131,7 +129,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     (package / "data" / SIGNATURE).write_text(signature.to_json(), "utf-8")
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
-    code_package = _copy_serving_code(package / "code")
+    code_package = write_code(["runner.serving.pyfunc"], package / "code")
     pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
     requirements = [*(f"{name}=={versions[name]}" for name in pinned), *_SERVING_NEEDS]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
@@ -171,29 +169,6 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
             env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
         )
     model.save(str(package / "MLmodel"))
-
-
-def _copy_serving_code(code: Path) -> str:
-    """Copy the serving code into a package under `code`, and return the package's name.
-
-    Python imports a name once per process, so models may share a name only if they share the code.
-    """
-    into = code / "unnamed"
-    shutil.copytree(
-        serving.__path__[0], into / "serving", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    shutil.copyfile(errors.__file__, into / "errors.py")
-    (into / "core").mkdir()
-    shutil.copyfile(batch.__file__, into / "core" / "batch.py")
-    for package in (into, into / "core"):
-        (package / "__init__.py").touch()
-    digest = hashlib.sha256()
-    for file in sorted(filter(Path.is_file, into.rglob("*"))):
-        digest.update(f"{file.relative_to(into)}\0".encode())
-        digest.update(hashlib.sha256(file.read_bytes()).digest())
-    name = f"trialrun_model_{digest.hexdigest()[:16]}"
-    into.rename(code / name)
-    return name
 
 
 def _schemas(signature: Signature) -> ModelSignature | None:

@@ -27,7 +27,7 @@ from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
 from runner.tracking.transfer import Cursor
-from runner.utils.user_files import WITHHELD
+from runner.usercode.user_files import WITHHELD
 
 REPLACES_TAG = f"{FOLDED}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""

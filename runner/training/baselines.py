@@ -13,8 +13,8 @@ from runner.core.batch import row_count
 from runner.core.source import Array, Batch, Source, Split, source_extras
 from runner.core.task import Prediction, Task, task_extras
 from runner.datasets.arrays import ArraySource
+from runner.keras_fit.compiled import Compiled
 from runner.tasks.classification import Classification
-from runner.tasks.compiled import Compiled
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression
 from runner.tasks.thresholds import deciding_at

@@ -13,10 +13,10 @@ from runner.core.batch import nest, row_count
 from runner.core.hook import Report
 from runner.core.source import Array, Batch, Network, Source, Split, source_extras
 from runner.core.task import Prediction, Task, Tensors, task_extras
+from runner.keras_fit.compiled import Compiled
+from runner.keras_fit.scoring import KerasScoring
 from runner.nn.graphs import Graphs, batch_shapes, network_of
-from runner.tasks.compiled import Compiled
 from runner.training.engine import Engine
-from runner.training.keras_scoring import KerasScoring
 from runner.utils.buffers import filled
 
 

@@ -11,11 +11,11 @@ import tensorflow as tf
 from runner.core.batch import Nested, nest
 from runner.core.source import Augment
 from runner.core.task import Task, Tensors, task_extras
+from runner.keras_fit.compiled import DATA_LOSS, Compiled
 from runner.learners.learner import Learner
 from runner.nn.gradients import Gradient, added, is_sparse
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import in_float32
-from runner.tasks.compiled import DATA_LOSS, Compiled
 from runner.utils.terminal import warn
 
 DISTILLATION = "distill_loss"

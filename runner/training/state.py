@@ -14,9 +14,9 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
+from runner.keras_fit.compiled import Compiled
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
-from runner.tasks.compiled import Compiled
 from runner.training.captured import CapturedVariables, variables_of
 from runner.training.replica import Method
 

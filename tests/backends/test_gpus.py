@@ -22,10 +22,10 @@ from runner.errors import DataError
 from runner.learners.learner import Learner
 from runner.run.hardware import Hardware
 from runner.store import provenance
-from runner.sweep.pool import Pool
-from runner.sweep.shares import usable_gpus
 from runner.training.read_ahead import ReadAhead
 from runner.training.trainer import Hyperparams, Trainer
+from runner.workers.pool import Pool
+from runner.workers.shares import usable_gpus
 from tests.harness import TINY
 from tests.training.test_engine import BATCH, STEPS, batches, everything, make_engine
 
@@ -178,7 +178,7 @@ def test_a_sweep_keeps_the_gpus_that_tensorflow_can_use():
 def test_each_worker_starts_with_a_gpu_of_its_own(monkeypatch):
     given = []
     server = SimpleNamespace(call=lambda what, environment, pipe: given.append(environment))
-    monkeypatch.setattr("runner.sweep.pool.ForkServer.importing", lambda modules: server)
+    monkeypatch.setattr("runner.workers.pool.ForkServer.importing", lambda modules: server)
     pool = Pool(3, ["3", "5"], [])
     for _ in range(pool.size):
         pool._fork().connection.close()

@@ -16,9 +16,9 @@ from runner.core.source import Context
 from runner.datasets.splits import split_rows
 from runner.datasets.tfrecords import framed, read_records
 from runner.errors import ConfigError, DataError
-from runner.serving import sgf
-from runner.serving.table_files import read_table
-from runner.serving.tables import Reading
+from runner.workloads.go import sgf
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.table import Reading
 from tests.strategies import damaged, pieces
 from tests.workloads import random_game
 

@@ -10,10 +10,10 @@ from PIL import Image
 
 from runner.core.source import Context, ModelNeeds
 from runner.datasets import tfrecords
-from runner.datasets.augmentation import Augmentation
 from runner.datasets.users import as_source
 from runner.errors import ConfigError, DataError
-from runner.serving import image_files
+from runner.workloads.images import image_files
+from runner.workloads.images.augmentation import Augmentation
 from tests.samples import source_of, whole, write_images
 
 X = np.random.default_rng(0).normal(50, 10, (60, 3)).astype(np.float32)

@@ -10,7 +10,6 @@ from models.dual_net import dual_net
 from models.resnet import resnet
 from models.unet import unet
 from runner.core.spec import Spec
-from runner.datasets.go.examples import spec_for
 from runner.errors import ConfigError
 from runner.learners.channel_prune import ChannelPrune
 from runner.learners.channels import Channels
@@ -21,6 +20,7 @@ from runner.learners.quantize import Quantize
 from runner.nn.flops import flops
 from runner.tasks.classification import Classification
 from runner.training.replica import Distillation
+from runner.workloads.go.examples import spec_for
 
 IMAGES = Spec(input_shape=(8, 8, 3), outputs=5)
 

@@ -7,9 +7,9 @@ from contextlib import chdir
 import pytest
 
 from runner.errors import ConfigError, DataError
-from runner.utils import user_files
+from runner.usercode import user_files
+from runner.usercode.user_files import Withheld
 from runner.utils.redaction import is_masked, redact_command, redact_values, screen
-from runner.utils.user_files import Withheld
 
 SECRET = "Zq7madeUp41xKw93Lm"
 IN_CODE = [

@@ -8,7 +8,7 @@ from sklearn import metrics
 from runner.core.spec import Spec
 from runner.core.task import Prediction
 from runner.tasks.keras_parts import KerasMetrics
-from runner.tasks.segmentation import Segmentation
+from runner.workloads.segmentation.task import Segmentation
 
 NAMES = ["auc", "f1", "precision", "recall"]
 

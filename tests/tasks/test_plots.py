@@ -5,10 +5,10 @@ import pytest
 
 from runner.core.spec import Spec
 from runner.core.task import Prediction
-from runner.datasets.go.examples import spec_for
-from runner.tasks.characters import Characters
-from runner.tasks.go import PolicyAndValue
-from runner.tasks.segmentation import Segmentation
+from runner.workloads.captcha.task import Characters
+from runner.workloads.go.examples import spec_for
+from runner.workloads.go.task import PolicyAndValue
+from runner.workloads.segmentation.task import Segmentation
 
 
 def test_the_go_board_shows_the_policy_the_stones_and_the_move_played():

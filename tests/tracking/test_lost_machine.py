@@ -9,7 +9,7 @@ import keras
 import pytest
 
 from runner.errors import ConfigError, DataError
-from runner.hooks.callback_state import CallbackState
+from runner.keras_fit.callback_state import CallbackState
 from runner.store import journal, snapshots
 from runner.store.archive import DamagedError, read_state, write_state
 from runner.store.checkpoints import Checkpoints

@@ -10,9 +10,8 @@ import tensorflow as tf
 from data.go import go
 from data.go_bigtable import go_bigtable
 from runner.core.source import SPLITS, Context
-from runner.datasets.go import examples
 from runner.errors import DataError
-from runner.serving import sgf
+from runner.workloads.go import examples, sgf
 from tests.conftest import unused_port
 from tests.workloads import random_game
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
-from runner.serving.sgf import final_position
 from runner.store.archive import read_state
 from runner.store.folder import Folder
+from runner.workloads.go.sgf import final_position
 from tests.harness import ROOT, slow_except
 from tests.workloads import LEARNERS, SHORT, SMALL_CONVNET, STEPS, WORKLOADS, write_data
 
@@ -96,7 +96,7 @@ def test_a_run_saves_its_tasks_plot(trained, name, plot):
 )
 def test_dual_net_has_minigos_parameters(preset, counts):
     from models.dual_net import dual_net
-    from runner.datasets.go.examples import spec_for
+    from runner.workloads.go.examples import spec_for
 
     tree = Composer().compose(parse_overrides([f"experiment={preset}", "data.path=games"]))
     del tree["model"]["_target_"]

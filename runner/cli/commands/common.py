@@ -16,7 +16,7 @@ from runner.errors import ConfigError
 from runner.store.folder import Folder, SweepFolder
 from runner.store.home import Home
 from runner.store.result import Result
-from runner.utils import user_code
+from runner.usercode import user_code
 from runner.utils.files import remove_abandoned
 from runner.utils.importing import import_tensorflow
 from runner.utils.terminal import capture_noise, results, show

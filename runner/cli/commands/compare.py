@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.intervals import CONFIDENCE, Interval, Jackknife
+from runner.analysis.comparison import Columns, Compared, Comparison
+from runner.analysis.intervals import CONFIDENCE, Interval, Jackknife
 from runner.artifacts.outputs import require_harmless
 from runner.artifacts.references import InRun, best_run, find_folder
 from runner.cli.commands.common import REF_HELP, add_json, loaded, print_table, writing_to
@@ -13,7 +14,6 @@ from runner.config.objective import mode_of
 from runner.config.overrides import plain
 from runner.config.tree import ABSENT
 from runner.errors import TrialrunError
-from runner.reports.comparison import Columns, Compared, Comparison
 from runner.utils.files import to_json, write_text
 from runner.utils.terminal import number, print_result, readable_path, say
 
@@ -209,8 +209,8 @@ def _as_json(comparison: Comparison, intervals: Intervals, remarks: list[str]) -
 
 
 def _page(comparison: Comparison, tables: Tables, notes: Sequence[str]) -> str:
-    from runner.reports.curves import Curves, overlaid
-    from runner.reports.pages import page
+    from runner.analysis.curves import Curves, overlaid
+    from runner.analysis.pages import page
     from runner.utils.plots import house_style
 
     runs = comparison.runs

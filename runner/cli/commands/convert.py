@@ -28,7 +28,7 @@ def execute(arguments: Namespace) -> int:
         raise ConfigError(f"{output} is not empty. Name a new folder with --output.")
     files = data_files([path.expanduser() for path in arguments.input], [".sgf"])
     with capture_noise(), writing_to(output), replacing(output) as draft:
-        from runner.datasets.go.converting import convert
+        from runner.workloads.go.converting import convert
 
         draft.mkdir()
         tally = convert(files, draft, arguments.size)

@@ -7,10 +7,10 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
 from runner.config.tree import is_under
+from runner.ensembles.candidates import candidates
+from runner.ensembles.launch import make_ensemble
 from runner.errors import ConfigError, raise_all
-from runner.run.ensemble import make_ensemble
 from runner.store.folder import SweepFolder
-from runner.sweep.ensemble_pool import candidates
 
 _MAY_CHANGE = ("id", "name", "tracking", "train.export_to", "train.export_format")
 

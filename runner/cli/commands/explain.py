@@ -89,9 +89,9 @@ def execute(arguments: Namespace) -> int:
 
 
 def _explained(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str, "Figure"]]:
-    from runner.artifacts import explanation_plots
-    from runner.artifacts.error_analysis import analysed
-    from runner.artifacts.importance import losses_from_shuffling, places_of_columns
+    from runner.analysis import explanation_plots
+    from runner.analysis.error_analysis import analysed
+    from runner.analysis.importance import losses_from_shuffling, places_of_columns
     from runner.artifacts.predictions import predictions_of, rows_of
     from runner.artifacts.scoring import Evaluator
 

@@ -61,8 +61,8 @@ def execute(arguments: Namespace) -> int:
 
 
 def _contents(trained: "Trained", arguments: Namespace) -> Iterator[bytes]:
-    from runner.nn.generating import Generator, can_generate
-    from runner.tasks.next_byte import NextByte
+    from runner.workloads.bytes.generating import Generator, can_generate
+    from runner.workloads.bytes.task import NextByte
 
     signature, model, prefix = trained.signature, trained.model, arguments.prefix or b""
     if signature.encoding["kind"] != "bytes" or model is None:

@@ -12,12 +12,12 @@ from runner.core.status import Status
 from runner.errors import ConfigError
 from runner.store.folder import Folder, SweepFolder
 from runner.store.home import typed_command
-from runner.utils import user_code
+from runner.usercode import user_code
 from runner.utils.files import to_json
 from runner.utils.terminal import capture_noise, number, print_result, results, show
 
 if TYPE_CHECKING:
-    from runner.run.postmortem import Findings
+    from runner.analysis.postmortem import Findings
 
 _MOST_EXAMPLES = 20
 _ORDINARY_RATE = 0.01
@@ -37,7 +37,7 @@ def execute(arguments: Namespace) -> int:
     if (status := folder.result().status) is not Status.DIVERGED:
         raise ConfigError(f"{folder.ref} has not diverged: its status is {status}. Try show.")
     with capture_noise(), user_code.importable(folder.code):
-        from runner.run.postmortem import examine
+        from runner.analysis.postmortem import examine
 
         findings = examine(folder)
     if arguments.json:

@@ -143,7 +143,7 @@ def _write_masks(
     check: Callable[[Iterable[Path]], None],
 ) -> int:
     """No mask enters the folder until `check` has passed the paths of them all."""
-    from runner.datasets.masks import as_image
+    from runner.workloads.segmentation.masks import as_image
 
     if folder is None:
         raise ConfigError("This model predicts masks. Name a folder for them with --output.")

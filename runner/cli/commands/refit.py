@@ -8,9 +8,9 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, merged_words, parse_overrides
 from runner.config.resuming import without_stale_pins
+from runner.ensembles.refit import refit_overrides
 from runner.run.early_data import check_data_early
 from runner.run.launch import start
-from runner.run.refit import refit_overrides
 from runner.store import migrate
 from runner.utils.terminal import warn
 

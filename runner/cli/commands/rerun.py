@@ -10,7 +10,7 @@ from runner.run.launch import start
 from runner.store.folder import SweepFolder
 from runner.store.home import Home
 from runner.sweep import driver as sweeps
-from runner.utils import user_files
+from runner.usercode import user_files
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,0 +1,114 @@
+"""Permutation importance: how much a score suffers when one column is shuffled among the rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from runner.artifacts.predictions import Predictions, in_chunks, length_of, with_outputs
+from runner.config.objective import Objective
+from runner.core.source import Array, Batch, Network
+from runner.serving.signature import Signature
+from runner.training.evaluation import Evaluation
+from runner.utils.randomness import generator
+from runner.utils.spool import Spool
+from runner.workloads.tables.inputs import TableEncoding
+
+Place = tuple[str, slice | None]
+"""The key of an input, and the part of its last axis. None is all of the input."""
+
+
+def places_of_columns(signature: Signature) -> dict[str, list[Place]]:
+    """Everything in the inputs that each column gives rise to. An image has no columns."""
+    places = defaultdict(list)
+    for index, view in enumerate(signature.views or [signature]):
+        for name, (key, part) in _places(view):
+            own = key.replace("inputs", f"inputs/{index}", 1) if signature.views else key
+            places[name].append((own, part))
+    return dict(places)
+
+
+def _places(signature: Signature) -> Iterator[tuple[str, Place]]:
+    fields, encoding = signature.input_fields, signature.encoding
+    if encoding["kind"] not in ("table", "series") and len(fields) > 1:
+        yield from ((field["name"], (key, None)) for key, field in fields.items())
+        return
+    ends: dict[str, int] = defaultdict(int)
+    for name, key, width in _widths(signature):
+        if width:
+            yield name, (key, slice(ends[key], ends[key] + width))
+            ends[key] += width
+
+
+def _widths(signature: Signature) -> Iterator[tuple[str, str, int]]:
+    """Each column's name, an input's key, and how much of that input it fills, in their order."""
+    encoding = signature.encoding
+    if encoding["kind"] not in ("table", "series"):
+        ((key, field),) = signature.input_fields.items()
+        shape, is_real = field["shape"], field["dtype"].startswith("float")
+        if "names" in encoding:
+            yield from ((name, key, 1) for name in encoding["names"])
+        elif is_real and len(shape) in (1, 2) and shape[-1]:  # Features, perhaps at many steps.
+            yield from ((str(index), key, 1) for index in range(shape[-1]))
+        return
+    table = TableEncoding.of(encoding)
+    if encoding["kind"] == "series":  # Their own history comes first.
+        yield from ((name, "inputs", 1) for name in encoding["layout"]["targets"])
+    if not table.embedded:
+        yield from ((column.name, "inputs", column.width) for column in table.columns)
+    for column in table.embedded:
+        yield column.name, "inputs/numbers", int(column.kind in ("number", "date"))
+        yield column.name, "inputs/codes", len(column.code_counts)
+        yield column.name, "inputs/terms", column.length
+        yield column.name, "inputs/term_weights", column.length
+
+
+def losses_from_shuffling(
+    examples: Iterable[Batch],
+    evaluation: Evaluation,
+    network: Network,
+    columns: dict[str, list[Place]],
+    objective: Objective,
+    repeats: int,
+) -> Iterator[tuple[str, Array]]:
+    """For each column, how much worse the objective is after each of the same shuffles."""
+    if not columns:
+        return
+    sample = Spool(in_chunks(examples))
+
+    def cost(chunks: Iterable[Batch]) -> float:
+        found = Predictions.of(with_outputs(chunks, network, evaluation.batch_size), evaluation)
+        name = objective.metric
+        return objective.cost(found.loss if name == "loss" else found.scores()[name])
+
+    sizes, intact = list(map(length_of, sample)), cost(sample)
+    orders = [generator(0, "shuffle", turn).permutation(sum(sizes)) for turn in range(repeats)]
+    for name, places in columns.items():
+        costs = [cost(_shuffled(sample, sizes, places, order)) for order in orders]
+        yield name, np.array(costs) - intact
+
+
+def _views(chunk: Batch, places: list[Place]) -> Batch:
+    return {key: chunk[key] if part is None else chunk[key][..., part] for key, part in places}
+
+
+def _shuffled(
+    sample: Spool[Batch], sizes: list[int], places: list[Place], order: Array
+) -> Iterator[Batch]:
+    """Even one column may not fit in memory, so each chunk sets aside a piece for each other."""
+    ends = np.cumsum(sizes)
+    homes = ends.searchsorted(order, "right")
+    rows = order - (ends - sizes)[homes]
+    # For each chunk: the chunk that each of its examples takes the column from, and the row in it.
+    wanted = list(zip(np.split(homes, ends[:-1]), np.split(rows, ends[:-1]), strict=True))
+    pieces = Spool(
+        {key: view[row[home == giver]] for key, view in _views(chunk, places).items()}
+        for giver, chunk in enumerate(sample)
+        for home, row in wanted
+    )
+    for taker, (chunk, (home, _)) in enumerate(zip(sample, wanted, strict=True)):
+        views = _views(chunk, places)
+        for giver in range(len(sizes)):
+            for key, piece in pieces[giver * len(sizes) + taker].items():
+                views[key][home == giver] = piece
+        yield chunk

@@ -1,1 +1,0 @@
-"""The game of Go: SGF files, and Minigo's training examples."""

@@ -1,0 +1,1 @@
+"""The model to ship from a sweep: an average of its trials, or a refit of its best."""

@@ -1,0 +1,124 @@
+"""The overrides that train a run's config again, on its validation examples too.
+
+Lengths are turned into epochs, which then scale with the data by themselves.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from runner.config.config import Config
+from runner.config.given import used_in
+from runner.config.overrides import spell
+from runner.config.settings import Settings
+from runner.errors import ConfigError
+from runner.serving.signature import Signature
+from runner.store import journal, migrate
+from runner.store.folder import SIGNATURE, Folder
+from runner.store.scores import under
+from runner.usercode import user_code
+from runner.utils.importing import import_tensorflow
+from runner.utils.terminal import capture_noise, counted, say, warn
+
+_IN_EPOCHS = {"warmup_steps": "warmup_epochs", "steps": "epochs", "boundaries": "boundary_epochs"}
+_PLATEAU = "runner.training.schedules.Plateau"
+
+
+def refit_overrides(source: Folder) -> list[str]:
+    """Says what they change."""
+    config, result = source.config(), source.result()
+    settings, step = config.settings, result.best.step
+    config.require_trainable()
+    if not (result.status.is_final and step):
+        raise ConfigError(f"{source.ref} has not ended with best weights. Resume it first.")
+    if not under("val", result.metrics):
+        raise ConfigError(f"{source.ref} had no validation examples, so a refit would add none.")
+    epoch = settings.pinned.steps_per_epoch
+    assert epoch
+    changes = {**_data(config), "train.epochs": step / epoch}
+    say(
+        f"{source.ref} was at its best after {counted(round(step / epoch, 2), 'epoch')}. The refit "
+        "trains for as many, on its validation examples too."
+    )
+    if size := used_in(config.tree).get("train.batch_size"):  # It may follow from the data's size.
+        changes["train.batch_size"] = size
+    if settings.train.patience:
+        changes["train.patience"] = None
+    watchers = dict(_watching_validation(source, settings))
+    for name in watchers:
+        say(f"hooks.{name} is left out, since it follows a validation score.")
+    if settings.decay.target == _PLATEAU or "ReduceLROnPlateau" in watchers.values():
+        say("The learning rate drops at the same epochs as it did then.")
+        changes |= _replayed_rates(source, config, step, epoch)
+    else:
+        changes |= _schedule_in_epochs(config, epoch)
+    if isinstance(config.tree["task"].get("threshold"), str):
+        changes["task.threshold"] = _signature(source).decoding["threshold"]
+    words = [f"{key}={spell(value)}" for key, value in changes.items()]
+    return [*words, *(f"~hooks.{name}" for name in watchers)]
+
+
+def _data(config: Config) -> dict[str, Any]:
+    data = config.tree["data"]
+    if "folds" in data or not user_code.is_ours(data["_target_"]):
+        return {"data.train_on_val": True}
+    if "val_fraction" in data and not data.get("val_path"):
+        return {"data.val_fraction": 0}
+    raise ConfigError(
+        f"data={config.tree['choices']['data']} cannot train on its validation data, so it cannot "
+        "be refitted."
+    )
+
+
+def _schedule_in_epochs(config: Config, epoch: int) -> dict[str, Any]:
+    """What is given in steps. The rest of a schedule is laid out for the run's length anyway."""
+    decay, changes = config.tree["decay"], {}
+    for key, other in _IN_EPOCHS.items():
+        if (steps := decay.get(key)) and other in decay:
+            changes[f"decay.{other}"] = (
+                [max(one, 0.5) / epoch for one in steps]
+                if isinstance(steps, list)
+                else steps / epoch
+            )
+    if own := used_in(config.tree).get("decay"):
+        warn(f"the model's own {own} is not laid out anew. To replace it, set decay.")
+    return changes
+
+
+def _replayed_rates(source: Folder, config: Config, best: int, epoch: int) -> dict[str, Any]:
+    """A piecewise schedule with the rates that the run logged up to its best step."""
+    settings = config.settings
+    warmup = settings.decay.warmup_steps or round((settings.decay.warmup_epochs or 0) * epoch)
+    first = used_in(config.tree).get("optimizer.lr", settings.optimizer.lr)
+    every = settings.train.eval_every or epoch
+    factors, boundaries, earlier = [1.0], [], 0
+    for step, rate in journal.curves(journal.read(source.journal)).get("train/lr", {}).items():
+        factor = float(f"{rate / first:.5g}")
+        changed = max(earlier, (step - 1) // every * every)  # A rate changes at an evaluation.
+        if step > warmup and factor != factors[-1] and 0 < changed < best:
+            factors.append(factor)
+            boundaries.append(changed / epoch)
+        earlier = step
+    schedule = {"decay": "piecewise", "decay.factors": factors, "decay.boundary_epochs": boundaries}
+    return schedule | ({"decay.warmup_epochs": warmup / epoch} if warmup else {})
+
+
+def _watching_validation(source: Folder, settings: Settings) -> Iterator[tuple[str, str]]:
+    """The name and the class of each Keras callback that needs a validation score."""
+    if not settings.hooks:
+        return
+    with capture_noise(), user_code.importable(source.code):
+        import_tensorflow()
+        from runner.artifacts.signature import spec_of
+        from runner.hooks.users import UserHook
+
+        spec = spec_of(_signature(source))
+        hooks = {name: UserHook.build(name, one, spec).hook for name, one in settings.hooks.items()}
+    for name, hook in hooks.items():
+        is_read = getattr(hook, "save_best_only", True)
+        if is_read and str(getattr(hook, "monitor", "")).startswith("val_"):
+            yield name, type(hook).__name__
+
+
+def _signature(source: Folder) -> Signature:
+    with source.reading(SIGNATURE) as text:
+        return migrate.signature(text, source.path)

@@ -1,0 +1,1 @@
+"""What Keras means by `compile` and `fit`: compiled losses, own steps and callbacks."""

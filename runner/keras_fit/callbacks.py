@@ -1,0 +1,299 @@
+"""Keras callbacks on our loop, called when and with what `fit` calls them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import keras
+import numpy as np
+from keras import callbacks as stock
+
+from runner.config.objective import Objective
+from runner.core.hook import Report
+from runner.core.state import State
+from runner.core.status import Stop
+from runner.errors import ConfigError, did_you_mean
+from runner.hooks.summary import EpochLogs
+from runner.keras_fit.callback_state import CallbackState
+from runner.keras_fit.own_step import OwnStepEngine
+from runner.nn.internals import swapping
+from runner.nn.keras_internals import compilation
+from runner.training.trainer import Trainer
+from runner.utils.terminal import warn
+
+Logs = dict[str, Any]
+
+_BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH_METHODS = ("on_test_batch_begin", "on_test_batch_end")
+_HOLD_FILES_OPEN = (stock.CSVLogger, stock.TensorBoard)
+_ONLY_WRITE = (*_HOLD_FILES_OPEN, stock.ModelCheckpoint, stock.RemoteMonitor)
+_REPLACED = {
+    stock.BackupAndRestore: "A run already keeps checkpoints, and `trialrun resume` continues it.",
+    stock.SwapEMAWeights: "Use train.ema, whose average is the one that is scored and saved.",
+}
+
+
+def check_callback(key: str, callback: stock.Callback, every: int | None) -> None:
+    if every:
+        raise ConfigError(f"{key}.every cannot apply: a Keras callback follows the epochs.")
+    for kind, fix in _REPLACED.items():
+        if isinstance(callback, kind):
+            raise ConfigError(f"{key} is a {kind.__name__}, which cannot work here. {fix}")
+
+
+class KerasCallbacks:
+    """All of a run's callbacks. As in `fit`, they share one `logs`, in the order of the config."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        callbacks: Mapping[str, stock.Callback],
+        steps_per_epoch: int,
+        length: int,
+        *,
+        may_write: bool,
+    ) -> None:
+        """A replay, and a worker other than the chief, may not write the run's files again."""
+        self._trainer, self._model, self._epoch = trainer, trainer.engine.model, steps_per_epoch
+        self._callbacks = {
+            key: callback
+            for key, callback in {**callbacks, "history": stock.History()}.items()
+            if may_write or type(callback) not in _ONLY_WRITE
+        }
+        self._params = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
+        self._states = {key: CallbackState(cb, self._model) for key, cb in self._callbacks.items()}
+        self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
+        self._logs, self._last_logs = EpochLogs(trainer), Logs()
+        self._is_running = False
+        self._kept: State | None = None
+        """The callbacks' state, before they have been started and after they have been ended."""
+        self._stopped_by: str | None = None
+        self._reported: set[str] = set()
+        self._without_effect: set[str] = set()
+
+    def check(self, scores: Sequence[str]) -> None:
+        """`scores` are the names of the validation metrics."""
+        names = [*self._logs.names, *(f"val_{name}" for name in scores), "learning_rate"]
+        is_closed = all(map(_is_stock, self._callbacks.values()))  # Another could add to the logs.
+        for key, callback in self._callbacks.items():
+            monitor = getattr(callback, "monitor", None)
+            is_read = getattr(callback, "save_best_only", True) and isinstance(monitor, str)
+            if is_read and is_closed and monitor not in names:
+                raise ConfigError(
+                    f"{key}.monitor={monitor} is not among this run's logs. "
+                    f"{did_you_mean(str(monitor), names)}"
+                )
+            if key in self.by_batch:
+                warn(f"{key} needs every batch, so steps run singly, which can be far slower.")
+            if not _is_stock(callback) and _defines(callback, _TEST_BATCH_METHODS):
+                warn(f"{key} is not told of single validation batches, only of on_test_end.")
+
+    @property
+    def inexact_because(self) -> list[str]:
+        """What the restored checkpoint could not hold."""
+        states = (self._kept or {}).items()
+        return [f"{key} has lost its {name}" for key, state in states for name in state["lost"]]
+
+    def before(self, step: int) -> None:
+        """Due before every graph call."""
+        if not self._is_running:
+            self._start()
+        epoch, batch = divmod(step, self._epoch)
+        if batch == 0:
+            self._logs.reset()
+            self._call("on_epoch_begin", epoch, {})
+        if self.by_batch:
+            self._call("on_train_batch_begin", batch, {}, only=self.by_batch)
+
+    def after(self, report: Report) -> Stop | None:
+        """Due after every graph call."""
+        self._logs.collect()
+        if self.by_batch and self._trainer.latest.steps:
+            batch = (report.step - 1) % self._epoch
+            self._call("on_train_batch_end", batch, self._logs.now(), only=self.by_batch)
+        # Unless it is watching the batches, a callback is heard at the end of the epoch.
+        return self._stop() if self.by_batch else None
+
+    def around(self, evaluation: Callable[[Report], None]) -> Callable[[Report], None]:
+        def hook(report: Report) -> None:
+            self._call("on_test_begin", {})
+            evaluation(report)
+            self._call("on_test_end", _scores(report))
+
+        return hook if self._trainer.source.size("val") else evaluation
+
+    def end_epoch(self, report: Report) -> Stop | None:
+        """Due after each epoch's evaluation. An epoch that is cut short is left to `end`."""
+        if report.step % self._epoch == 0:
+            self._end_epoch(report)
+        return self._stop()
+
+    def end(self, report: Report, keep: Callable[[int], None]) -> None:
+        """End training. If a callback chooses the final weights, `keep` is given their step.
+
+        All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
+        """
+        engine, self._kept = self._trainer.engine, self._get_states()
+        with self._undone():
+            weights = self._model.get_weights()
+            if report.step % self._epoch:
+                self._end_epoch(report)
+            self._call("on_train_end", self._last_logs)
+            self._is_running, chosen = False, self._model.get_weights()
+            epochs = [
+                getattr(callback, "best_epoch", 0) + 1
+                for callback in self._callbacks.values()
+                if getattr(callback, "restore_best_weights", False)
+                and getattr(callback, "best_weights", None) is not None
+            ]
+            if epochs or not all(map(np.array_equal, weights, chosen)):
+                engine.set_evaluated(chosen)
+                keep(min(report.step, epochs[-1] * self._epoch) if epochs else report.step)
+
+    def close(self) -> None:
+        """Training stops without having ended, as at a pause."""
+        if self._is_running:
+            keys = [key for key, cb in self._callbacks.items() if type(cb) in _HOLD_FILES_OPEN]
+            self._call("on_train_end", self._last_logs, only=keys)
+
+    def _start(self) -> None:
+        kept = {key: state for key, state in (self._kept or {}).items() if key in self._states}
+        self._model.stop_training = False
+        with self._lending():
+            for key, callback in self._callbacks.items():
+                _choose_mode(callback)
+                callback.set_params(self._params | {"steps": self._epoch})
+                callback.set_model(self._model)
+                self._states[key].prepare(kept.get(key, {}))
+        if kept:
+            with self._undone():  # What they do to the model at the start, they have done before.
+                self._call("on_train_begin", {})
+        else:
+            self._call("on_train_begin", {})
+        for key, state in self._states.items():
+            state.set(kept.get(key, {}))
+        self._is_running, self._kept = True, None
+
+    def _end_epoch(self, report: Report) -> None:
+        scores = {f"val_{name}": value for name, value in _scores(report).items()}
+        self._last_logs = logs = self._logs.now() | scores
+        known = {*logs, "learning_rate"}
+        self._call("on_epoch_end", (report.step - 1) // self._epoch, logs)
+        for name, value in logs.items():
+            if name not in known and np.ndim(value) == 0:
+                with suppress(TypeError, ValueError):  # Text is for other callbacks.
+                    report.metrics[_metric_name(name)] = float(value)
+
+    def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
+        with self._lending():
+            for key in self._callbacks if only is None else only:
+                before = self._traced_for(method)
+                getattr(self._callbacks[key], method)(*arguments)
+                if self._traced_for(method) != before:
+                    self._warn_of_no_effect(key)
+                if self._model.stop_training and not self._stopped_by:
+                    self._stopped_by = f"{key} ({type(self._callbacks[key]).__name__})"
+        self._trainer.engine.refresh_evaluated()
+
+    def _traced_for(self, method: str) -> list[object]:
+        """What the step was traced for. Around each batch, the layers are too many to look at."""
+        if method == "on_train_end":
+            return []
+        trainable = [] if method in _BATCH_METHODS else self._model.trainable_variables
+        return [compilation(self._model), *map(id, trainable)]
+
+    def _warn_of_no_effect(self, key: str) -> None:
+        if key not in self._without_effect:
+            self._without_effect.add(key)
+            warn(
+                f"{key} compiled the model or changed which layers are trainable, and that has no "
+                "effect: the step stays as it began. Train each stage as a run of its own, with "
+                "train.init_from."
+            )
+
+    def _stop(self) -> Stop | None:
+        return Stop(f"{self._stopped_by} stopped training") if self._model.stop_training else None
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        """Make `model.optimizer` the engine's, and have the trainer follow a change of its rate."""
+        trainer = self._trainer
+        if isinstance(trainer.engine, OwnStepEngine):  # Its step reads the model's own optimizers.
+            yield
+            return
+        (optimizer,) = trainer.engine.optimizers
+        optimizer.learning_rate.assign(rate := np.float32(trainer.hyperparams.lr_at(trainer.step)))
+        with swapping(self._model, {"optimizer": optimizer}):
+            yield
+        if (wanted := optimizer.learning_rate.numpy()) != rate:
+            trainer.set_rate(float(wanted))
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        trainer = self._trainer
+        state, hyperparams = trainer.engine.get_state(), trainer.hyperparams
+        yield
+        trainer.engine.set_state(state)
+        trainer.engine.refresh_evaluated()
+        trainer.hyperparams = hyperparams
+
+    def _get_states(self) -> State:
+        states = {key: state.get() for key, state in self._states.items()}
+        for key, state in states.items():
+            if state["lost"] and key not in self._reported:
+                self._reported.add(key)
+                warn(
+                    f"a checkpoint cannot hold the {', '.join(state['lost'])} of {key}, so no "
+                    "resume can be exact. Give the callback get_state and set_state."
+                )
+        return states
+
+    def get_state(self) -> State:
+        states = self._get_states() if self._is_running else self._kept
+        return {"callbacks": states, "logs": self._logs.get_state()}
+
+    def set_state(self, state: State) -> None:
+        self._kept = state["callbacks"]
+        self._logs.set_state(state["logs"])
+
+
+def _scores(report: Report) -> Logs:
+    metrics = report.metrics.items()
+    return {name.removeprefix("val/"): value for name, value in metrics if name.startswith("val/")}
+
+
+def _metric_name(name: str) -> str:
+    if "/" in name:
+        return name
+    return f"val/{name.removeprefix('val_')}" if name.startswith("val_") else f"train/{name}"
+
+
+def _choose_mode(callback: stock.Callback) -> None:
+    """Keras looks for a metric's direction among the compiled ones, which may not include it."""
+    if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor_op"):
+        with suppress(ConfigError):
+            callback.mode = Objective.of(callback.monitor, "auto").mode
+
+
+def _needs_every_batch(callback: stock.Callback) -> bool:
+    match type(callback):
+        case stock.ModelCheckpoint:
+            return bool(callback.save_freq != "epoch")
+        case stock.TensorBoard:
+            return bool(callback.update_freq != "epoch")
+        case stock.TerminateOnNaN:  # The engine already stops at the step that is not finite.
+            return False
+    return _defines(callback, _BATCH_METHODS)
+
+
+def _defines(callback: stock.Callback, methods: Sequence[str]) -> bool:
+    return any(
+        getattr(getattr(callback, name), "__func__", None) is not getattr(stock.Callback, name)
+        for name in methods
+    )
+
+
+def _is_stock(callback: keras.callbacks.Callback) -> bool:
+    is_lambda = isinstance(callback, stock.LambdaCallback)
+    return type(callback).__module__.startswith("keras.") and not is_lambda

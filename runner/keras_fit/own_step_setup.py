@@ -1,0 +1,206 @@
+"""Setting up a run of a model that has its own `train_step`, and refusing what cannot apply."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import keras
+
+from runner.backends.backend import Backend
+from runner.config.config import Config
+from runner.config.settings import Settings
+from runner.config.targets import as_config_error
+from runner.config.tree import is_under
+from runner.core.source import Source, source_extras
+from runner.core.task import Task
+from runner.errors import ConfigError, raise_all
+from runner.factory.network import prepare_xla
+from runner.factory.validation import require_objectives, require_validation
+from runner.hooks.debugging import debugging
+from runner.hooks.summary import Summary
+from runner.keras_fit.own_state import optimizers_of, rate_variable
+from runner.keras_fit.own_step import OwnStepEngine
+from runner.keras_fit.own_test_step import TestStep, can_test
+from runner.keras_fit.schedule import KerasSchedule
+from runner.training.replica import Method
+from runner.training.schedules import Schedule
+from runner.training.state import StepConfig
+from runner.utils.terminal import warn
+
+_DEFAULT_OBJECTIVE = "val/loss"
+
+
+def parts(
+    config: Config,
+    backend: Backend,
+    model: keras.Model,
+    source: Source,
+    task: Task,
+    step_config: StepConfig,
+    decay: Schedule,
+    new_optimizer: Callable[[], keras.Optimizer],
+    declared: Sequence[str] = (),
+) -> tuple[OwnStepEngine, TestStep]:
+    """The engine and the evaluation. `declared` are the metrics that the user's hooks log."""
+    settings = config.settings
+    raise_all(
+        f"{setting} cannot apply to a model with its own train_step. {fix}"
+        for setting, fix in _inapplicable(settings, backend, source)
+    )
+    is_ours = _give_optimizer(settings, model, new_optimizer)
+    eager = settings.debugs("eager") or model.run_eagerly
+    xla = settings.backend.xla is True and not (eager or settings.debugs("numerics"))
+    step_config = replace(step_config, xla=xla, batch_shards=1)
+    prepare_xla(model, backend, step_config)
+    batch_size = settings.train.batch_size
+    sample = source.stream(step=0, batch_size=batch_size, seed=settings.seed).take(1)
+    method = Method(source_extras(source).augment or None)
+    with debugging(settings):
+        with as_config_error("The model's train_step cannot run on this data"):
+            engine = OwnStepEngine(
+                backend, model, task, step_config, method, sample, source.spec.fields, eager=eager
+            )
+        with as_config_error("The model's test_step cannot run on this data"):
+            evaluation = TestStep(model, source, batch_size, eager=eager)
+    if type(model).build is keras.Model.build:
+        model.built = True  # Its step has built its layers, and it may have no `call` to do so.
+    if not can_test(model) and (source.size("val") or source.size("test")):
+        warn(
+            "the model has no test_step, so the examples that are held out are never scored. To "
+            "train on all that were split off, set data.val_fraction=0 data.test_fraction=0."
+        )
+    _apply_rates(settings, engine, decay, is_ours=is_ours)
+    engine.notes["loss"] = (
+        f"its own train_step, which returns {', '.join(engine.metrics) or 'nothing'}"
+    )
+    _describe_optimizers(settings, engine, is_ours=is_ours)
+    _check_objective(settings, source, engine, evaluation, decay, declared)
+    return engine, evaluation
+
+
+def _inapplicable(
+    settings: Settings, backend: Backend, source: Source
+) -> Iterator[tuple[str, str]]:
+    train, diagnostics = settings.train, settings.diagnostics
+    in_the_step = "Do that in the step, or leave the setting out."
+    candidates = [
+        ("train.micro_batches", train.micro_batches > 1, in_the_step),
+        ("train.l2", train.l2, "Give its optimizer a weight_decay."),
+        ("train.clip_norm", train.clip_norm, "Give its optimizer a global_clipnorm."),
+        ("train.ema", train.ema is not None, in_the_step),
+        ("train.trainable", train.trainable, "Set `trainable` on its layers."),
+        ("distill.teacher", settings.distill.teacher, in_the_step),
+        ("learner", settings.choices.get("learner") != "plain", "Use learner=plain."),
+        ("backend", backend.replicas > 1, "It runs on one device: use backend=cpu or backend=gpu."),
+        (
+            "backend.precision=mixed_float16",
+            settings.backend.precision == "mixed_float16",
+            "That needs a scaled loss. Use mixed_bfloat16, or set the policy in the model's code.",
+        ),
+        ("diagnostics.gradient_norms", diagnostics.gradient_norms is True, in_the_step),
+        ("diagnostics.loss_averages", diagnostics.loss_averages is True, in_the_step),
+    ]
+    yield from ((setting, fix) for setting, is_set, fix in candidates if is_set)
+    for key in _given(settings, "task"):
+        if key != "task" or settings.choices.get("task") != "auto":
+            yield key, "The step computes its own loss, so leave the setting out."
+
+
+def _given(settings: Settings, group: str) -> list[str]:
+    return [key for key in settings.pinned.given if is_under(key, group)]
+
+
+def _give_optimizer(
+    settings: Settings, model: keras.Model, new_optimizer: Callable[[], keras.Optimizer]
+) -> bool:
+    """Make the settings' optimizer `model.optimizer`, if it was asked for or there is none."""
+    is_chosen = any(key != "optimizer.lr" for key in _given(settings, "optimizer"))
+    if not is_chosen and optimizers_of(model):
+        return False
+    if model.compiled or type(model).compile is not keras.Model.compile:
+        model.optimizer = new_optimizer()
+    else:
+        model.compile(new_optimizer())
+    return True
+
+
+def _apply_rates(
+    settings: Settings, engine: OwnStepEngine, decay: Schedule, *, is_ours: bool
+) -> None:
+    """`optimizer.lr` sets the rate of the only optimizer, and `decay` scales that of each."""
+    named, given = engine.named_optimizers, _given(settings, "optimizer")
+    found = f"it has {', '.join(named)}" if named else "none was found among its attributes"
+    only = engine.optimizers[0] if len(named) == 1 else None
+    takes_ours = is_ours and only is engine.model.optimizer
+    setters = [*given, "decay"] if isinstance(decay, KerasSchedule) else given
+    if setters and (only is None or (is_ours and not takes_ours)):
+        raise ConfigError(
+            f"{setters[0]} needs a train_step whose one optimizer is self.optimizer, and {found}. "
+            "Make the rates arguments of the model's function, and set or sweep model.NAME."
+        )
+    warms_up = settings.decay.warmup_steps or settings.decay.warmup_epochs
+    decays = settings.choices.get("decay") != "constant" or warms_up
+    scheduled = [name for name, optimizer in named.items() if rate_variable(optimizer) is None]
+    if (setters or decays) and (scheduled or not named):
+        why = f"{scheduled[0]} follows a schedule of its own" if scheduled else found
+        raise ConfigError(
+            f"{'decay' if decays else setters[0]} cannot set the rate of the model's optimizer: "
+            f"{why}. Leave the setting out."
+        )
+    if only is not None and (setters or takes_ours):
+        only.learning_rate = settings.optimizer.lr
+    if decays:
+        engine.full_rate = settings.optimizer.lr
+
+
+def _describe_optimizers(settings: Settings, engine: OwnStepEngine, *, is_ours: bool) -> None:
+    named, texts = engine.named_optimizers, []
+    for name, optimizer in named.items():
+        config = optimizer.get_config()
+        rate = config["learning_rate"]
+        rate = rate["class_name"] if isinstance(rate, dict) else float(f"{rate:.7g}")
+        kind = type(optimizer).__name__
+        texts.append(f"{kind}, rate {rate}" if len(named) == 1 else f"{name}: {kind}, rate {rate}")
+        key = "optimizer" if len(named) == 1 else f"optimizer.{name}"
+        engine.used |= {f"{key}._target_": kind, f"{key}.lr": rate}
+        if config.get("use_ema"):
+            warn(f"the averages of {name} (use_ema) are not put into the saved model.")
+    engine.notes["optimizer"] = "; ".join(texts) or "whatever the train_step uses"
+    is_settings = is_ours and engine.optimizers == [engine.model.optimizer]
+    used = {} if is_settings else {"optimizer": "compiled"} | engine.used
+    used["task.loss"] = "train_step"
+    engine.used = {key: value for key, value in used.items() if key not in settings.pinned.given}
+
+
+def _check_objective(
+    settings: Settings,
+    source: Source,
+    engine: OwnStepEngine,
+    evaluation: TestStep,
+    decay: Schedule,
+    declared: Sequence[str],
+) -> None:
+    scores = [f"val/{name}" for name in evaluation.names if source.size("val")]
+    logged = [f"train/{name}" for name in engine.metrics]
+    if settings.objective.metric != [_DEFAULT_OBJECTIVE] or _DEFAULT_OBJECTIVE in scores:
+        require_objectives(settings, [*scores, *Summary.names(engine), *declared])
+        require_validation(settings, source, decay)
+        if warning := source_extras(source).objective_warnings.get(settings.objective.first.metric):
+            warn(warning)
+        return
+    if scores:
+        why = "the model's test_step returns no loss"
+    elif can_test(engine.model):
+        why = "there are no validation examples"
+    else:
+        why = "the model has no test_step"
+    followers = {
+        "train.patience": settings.train.patience,
+        "decay=plateau": hasattr(decay, "observe"),
+        "A sweep": settings.sweep,
+    }
+    if follower := next(filter(followers.get, followers), None):
+        raise ConfigError(
+            f"{follower} follows {_DEFAULT_OBJECTIVE}, but {why}. Set objective.metric to one of: "
+            f"{', '.join([*scores, *logged, *declared]) or 'the metrics of a hook'}."
+        )
+    engine.notes["objective"] = f"none, as {why}: the last weights are kept"

@@ -1,1 +1,0 @@
-"""Pages that stand alone, and what sets runs apart."""

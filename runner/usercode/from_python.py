@@ -1,0 +1,155 @@
+"""The module `from_python`, which holds what a script or a notebook passes in, during its call.
+
+Workers get the objects pickled. A run stores the caller's source as it was written, to be read and
+never imported, and digests that tell whether a later call passes the same. It stores no value.
+"""
+
+import json
+import linecache
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, TypedDict
+
+from runner.errors import ConfigError
+from runner.usercode import user_files
+from runner.usercode.pickling import pickled
+from runner.utils.files import replacing
+
+MODULE = "from_python"
+FOLDER = "from-python"
+_DIGESTS = f"{FOLDER}/.digests.json"
+
+
+class Source(NamedTuple):
+    text: bytes
+    file: Path | None
+    """None for a notebook's cells."""
+
+
+class Digests(TypedDict):
+    code: dict[str, str]
+    """By the name of each function or class."""
+    values: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a run keeps of a call's objects."""
+
+    sources: dict[str, Source]
+    digests: dict[str, Digests]
+    """By each object's key, such as `model`."""
+    modules: set[str]
+    """The modules that they use."""
+    paths: set[str]
+    """Strings that may name the files that they read."""
+    cells: dict[str, Any]
+    """The entries of `linecache` for their cells."""
+
+    def write(self, code: Path, *, overwrite: bool) -> None:
+        if (code / _DIGESTS).exists() and not overwrite:
+            return
+        (code / FOLDER).mkdir(parents=True, exist_ok=True)
+        for name, source in self.sources.items():
+            with replacing(code / FOLDER / name) as scratch:
+                if source.file:  # For its permissions. Its text may have been edited since.
+                    user_files.copy(source.file, scratch)
+                else:
+                    scratch.touch(0o600)
+                scratch.write_bytes(source.text)
+        with replacing(code / _DIGESTS) as scratch:
+            scratch.write_text(json.dumps(self.digests, sort_keys=True))
+        (code / f"{MODULE}.py").unlink(missing_ok=True)  # An earlier release's, now out of date.
+
+    def changes_since(self, code: Path) -> Iterator[str]:
+        """A phrase for each object that differs from the one of a stored run."""
+        if not (code / _DIGESTS).is_file():
+            yield "perhaps what was passed from Python (the run has no digests to compare it with)"
+            return
+        stored: dict[str, Digests] = json.loads((code / _DIGESTS).read_text())
+        for key, now in self.digests.items():
+            if (before := stored.get(key, now)) != now:
+                names = {name for name, _ in before["code"].items() ^ now["code"].items()}
+                what = f"the code of {', '.join(sorted(names))}" if names else "a value in it"
+                yield f"the {key.replace('hooks.', 'hook ')} passed from Python ({what})"
+
+
+def is_source(name: str) -> bool:
+    """Whether a stored file is the caller's source, which may change while its objects do not."""
+    return name.startswith(f"{FOLDER}/") and name != _DIGESTS
+
+
+@contextmanager
+def installed(objects: dict[str, Any], record: Record) -> Iterator[None]:
+    _install(objects, record)
+    try:
+        yield
+    finally:
+        sys.modules.pop(MODULE, None)
+
+
+def _install(objects: dict[str, Any], origin: Record | bytes) -> None:
+    """`origin` is the record in the caller's process, and the pickle in a worker's."""
+    sys.modules[MODULE] = module = ModuleType(MODULE)
+    vars(module).update(objects, __passed__=(objects, origin))
+
+
+def is_live() -> bool:
+    return hasattr(sys.modules.get(MODULE), "__passed__")
+
+
+def current_record() -> Record | None:
+    origin = sys.modules[MODULE].__passed__[1] if is_live() else None
+    return origin if isinstance(origin, Record) else None
+
+
+def packed() -> bytes:
+    """The objects of the current call for a worker, or nothing if there are none."""
+    if not is_live():
+        return b""
+    objects, origin = sys.modules[MODULE].__passed__
+    if isinstance(origin, bytes):
+        return origin
+    keras = sys.modules.get("keras")
+    known = keras.saving.get_custom_objects() if keras else {}
+    ours = set(map(id, objects.values()))
+    registered = {name: value for name, value in known.items() if id(value) in ours}
+    try:
+        # AutoGraph reads a function's source, and a cell's is in no file.
+        return pickled((objects, origin.cells, registered))
+    except Exception as error:  # Each library refuses in its own way.
+        raise ConfigError(
+            f"What was passed cannot be sent to the workers: {error}. Pass functions that make any "
+            "such dataset, generator or open file themselves."
+        ) from error
+
+
+def unpack(content: bytes) -> None:
+    """In a worker, once the user's modules can be imported."""
+    if not content or is_live():
+        return
+    try:
+        objects, cells, registered = pickle.loads(content)
+    except Exception as error:
+        raise ConfigError(
+            f"A worker cannot rebuild what was passed: {error}. Pass functions that make it."
+        ) from error
+    linecache.cache.update(cells)
+    for name, value in registered.items():
+        package, _, own_name = name.rpartition(">")
+        sys.modules["keras"].saving.register_keras_serializable(package, own_name)(value)
+    vars(sys.modules["__main__"]).update(objects)  # Where a saved model says that they are.
+    _install(objects, content)
+
+
+def not_stored(key: str) -> ConfigError:
+    return ConfigError(
+        f"The {key.replace('hooks.', 'hook ')} of this run was passed from Python, so only that "
+        "script or notebook can make it. To continue the run, repeat that call with the run's id. "
+        "To train anew, repeat it with another id."
+    )

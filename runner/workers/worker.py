@@ -1,0 +1,134 @@
+"""A sweep's worker: it takes jobs from its parent, and keeps its data and engines between them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from runner.config.config import Config
+from runner.core.signals import Signals
+from runner.core.source import source_extras
+from runner.core.state import Stateful
+from runner.errors import TrialrunError
+from runner.run.build import build, ready
+from runner.run.cluster import in_one_process, is_multi_worker, local_workers
+from runner.run.failures import recording_failure
+from runner.run.header import say_header
+from runner.run.memory import expected_bytes, translate_memory_errors
+from runner.run.session import Session
+from runner.store.folder import LOG, Folder
+from runner.usercode import from_python, user_code
+from runner.utils.terminal import capture_everything, forwarding_warnings
+from runner.workers.jobs import Check, Declined, Done, Evaluated, Train, record_warning
+from runner.workers.requests import Requests
+from runner.workers.warm import WorkerProcess
+
+
+def serve(parent: Connection, passed: bytes) -> None:
+    """`passed` has the objects that the sweep was given from Python."""
+
+    def await_verdict() -> None:
+        parent.send(Evaluated())
+        parent.recv()
+
+    process = WorkerProcess()
+    while True:
+        job: Train | Check = parent.recv()
+        if process.is_used and not _can_take(job, passed, process):
+            parent.send(Declined())
+            return
+        if isinstance(job, Check):
+            parent.send(_check(job, passed, process))
+            continue
+        try:
+            on_evaluation = await_verdict if job.waits_for_verdicts else None
+            done = _train(Folder(job.folder), passed, process, on_evaluation)
+        except BaseException as error:
+            parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
+            return
+        parent.send(done)
+
+
+def _can_take(job: Train | Check, passed: bytes, process: WorkerProcess) -> bool:
+    """Any error is left for a new process to report."""
+    with suppress(Exception):
+        if isinstance(job, Check):
+            with _with_code(job.code, passed):
+                return process.suits(_as_checked(job))
+        folder = Folder(job.folder)
+        with _with_code(folder.code, passed):
+            config = folder.config()
+            return process.suits(config) and process.is_as_new_for(config)
+    return False
+
+
+def _train(
+    folder: Folder, passed: bytes, process: WorkerProcess, on_evaluation: Callable[[], None] | None
+) -> Done:
+    place = folder.provenance().place
+    with (
+        Signals() as signals,
+        folder.held(),
+        capture_everything(folder.path / LOG),
+        forwarding_warnings(partial(record_warning, folder.path)),
+        recording_failure(folder),
+        _with_code(folder.code, passed),
+        local_workers(folder.config(), folder.code) as config,
+        ready(
+            config,
+            is_at_start=not folder.checkpoints.has_one,
+            warm=process.warm_for(config),
+            folder=folder.path,
+            sharing=place.sharing if place else 1,
+        ) as built,
+    ):
+        if config.awaits_users_code:
+            folder.write_provenance(folder.provenance(), built.config)
+        session = Session(folder, built)
+        if folder.has_other_modules(config):
+            session.inexact_because.append("the code has changed")
+        say_header(built)
+        requests = Requests(folder, config.settings.objective.first.metric, on_evaluation)
+        # It may have been killed between its checkpoint at a rung and its status.
+        session.run(signals, requests, stop=requests.at_a_rung(built.trainer.step))
+    needs_own_process = is_multi_worker(config) or isinstance(built.trainer.source, Stateful)
+    return Done(is_reusable=not (needs_own_process or process.is_worn_out))
+
+
+@contextmanager
+def _with_code(code: Path | None, passed: bytes) -> Iterator[None]:
+    with user_code.importable(code):
+        from_python.unpack(passed)
+        yield
+
+
+def _as_checked(job: Check) -> Config:
+    return in_one_process(Config(job.tree))
+
+
+def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
+    config = _as_checked(job)
+    warnings: list[str] = []  # A trial that reuses this data or engine does not repeat them.
+    try:
+        with (
+            forwarding_warnings(warnings.append),
+            _with_code(job.code, passed),
+            translate_memory_errors(config.settings, is_training=False),
+        ):
+            is_first, warm = not process.is_used, process.warm_for(config)
+            built = build(config, is_at_start=job.is_new, warm=warm, sharing=job.sharing)
+            # Stock layers that can be called can be trained, so one trace speaks for them all.
+            if user_code.is_named_in(job.tree) and (is_first or not built.setup.structure):
+                built.trace()
+    except TrialrunError as error:
+        return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
+    engine, structure = built.trainer.engine, built.setup.structure
+    return Done(
+        is_reusable=not process.is_worn_out,
+        bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
+        structure=structure.digest if structure else None,
+        data_digest=built.config.settings.pinned.data_digest,
+        data_pins=built.config.settings.pinned.data,
+        warnings=(*warnings, *source_extras(built.trainer.source).warnings),
+    )

@@ -1,0 +1,1 @@
+"""One folder for each kind of data, from reading its files to decoding its predictions."""

@@ -1,0 +1,1 @@
+"""Text and other files as bytes: predicting the next one, and generating new files."""

@@ -1,0 +1,1 @@
+"""Captchas: reading several characters from one image."""

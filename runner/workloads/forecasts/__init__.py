@@ -1,0 +1,1 @@
+"""Forecasts: time series from tables, their windows, and their future values."""

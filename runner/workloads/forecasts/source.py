@@ -1,0 +1,266 @@
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from runner.core.constraints import Count, CountOrZero, Fraction, Name, Names, Paths
+from runner.core.source import SPLITS, Array, Batch, Context, Split
+from runner.core.spec import Spec
+from runner.datasets.arrays import ArraySource
+from runner.errors import ConfigError, DataError
+from runner.utils.digests import digest_of
+from runner.utils.terminal import counted
+from runner.workloads.forecasts.frequency import Frequency
+from runner.workloads.forecasts.series import Layout, Repeated, Series, windows
+from runner.workloads.forecasts.windows import default_window, periods, window_ends
+from runner.workloads.tables.cache import parsed_table
+from runner.workloads.tables.columns import Encoded
+from runner.workloads.tables.inputs import TableEncoding
+from runner.workloads.tables.learned_columns import Learned, learn_columns
+from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
+from runner.workloads.tables.sources import (
+    decimal_mark,
+    first_names,
+    skipped_files,
+    stored_reading,
+    table_files,
+)
+from runner.workloads.tables.table import Reading, find_name
+
+_MUCH_FILLED = 0.1
+
+
+def series(
+    context: Context,
+    *,
+    path: Paths,
+    time: Name,
+    target: Names,
+    horizon: Count,
+    window: Count | None,
+    group: Names | None,
+    drop: Names,
+    types: dict[Name, Type],
+    max_gap: CountOrZero,
+    repeated: Repeated,
+    val_fraction: Fraction,
+    test_fraction: Fraction,
+    missing: Names,
+    header: Literal[False] | Count | None,
+    names: Names,
+    sheet: Name | None,
+    encoding: str | None,
+    decimal: Literal["point", "comma"] | None,
+    day_first: bool | None,
+) -> ArraySource:
+    """Time series in a table. An example is a window of steps, and the `horizon` steps after it."""
+    known, groups = TableEncoding.of(context.encoding) if context.spec else None, group or []
+    if len({time, *target, *groups}) < 1 + len(target) + len(groups):
+        raise ConfigError("data.time, data.target and data.group must name different columns.")
+    reading = Reading(
+        encoding=encoding,
+        decimal=decimal_mark(decimal),
+        day_first=day_first,
+        header=header,
+        names=names,
+        sheet=sheet,
+        missing=missing,
+    )
+    declarations: list[tuple[str, Type, str]] = [
+        *((name, kind, "data.types") for name, kind in types.items()),
+        *((name, "ignore", "data.drop") for name in drop),
+        *((name, "number", "data.target") for name in target),
+        *((name, "category", "data.group") for name in groups),
+    ]
+    declared = Declarations(targets=target, types=declarations, time=time)
+    if known:
+        reading = known.reading(context.table_format)
+    table = _table(path, reading, declared, known)
+    time, *groups = (find_name(name, table.schema) or name for name in (time, *groups))
+    layout = Layout(
+        time=time,
+        groups=groups,
+        targets=table.targets,
+        has_dates=table.schema[time].kind == "date",
+        max_gap=max_gap,
+        repeated=repeated,
+    )
+    frequency = Frequency(**context.encoding["frequency"]) if known else None
+    data = Series.of(
+        table.values, layout, lambda row: "{}, line {}".format(*table.where(row)), frequency
+    )
+
+    if context.spec:
+        period, window = np.full(len(data.steps), SPLITS.index("test")), context.spec.input_shape[0]
+    else:
+        period = periods(data, horizon, val_fraction, test_fraction)
+        window = window or default_window(data, period == 0, horizon)
+    ends = window_ends(data, period, window, horizon)
+    _require_examples(data, period, ends, window, horizon)
+    # A series that starts late is scaled by its first window, which no target is in.
+    is_early = pd.Series(data.series).groupby(data.series).cumcount().to_numpy() < window
+    if known:
+        learned = Learned(known.columns)
+        mean, scale = data.moments_as_trained(is_early, context.encoding)
+    else:
+        learned = _other_columns(table, layout, np.unique(data.rows[period == 0]))
+        mean, scale = data.moments((period == 0) | is_early)
+    targets = data.standardised(mean, scale)
+    others = Encoded(learned.columns, table.schema, table.values, len(table.lines))
+
+    def fetch(ends: Array) -> Batch:
+        return {
+            "inputs": data.inputs(targets, others, ends, window),
+            "targets": windows(targets, ends + horizon, horizon),
+            "observed": windows(data.observed, ends + horizon, horizon).astype(np.float32),
+            "mean": mean[data.series[ends]].astype(np.float32),
+            "scale": scale[data.series[ends]].astype(np.float32),
+        }
+
+    def show_rows(ends: Array) -> list[dict[str, str]]:
+        return [
+            dict(zip(groups, data.keys[data.series[end]], strict=True))
+            | {time: data.frequency.written(data.times[end])}
+            for end in ends
+        ]
+
+    spec = Spec(
+        input_shape=(window, len(layout.targets) + others.width),
+        outputs=len(layout.targets),
+        target="future",
+        classes=tuple(layout.targets),
+        target_shape=(horizon,),
+        target_min=tuple(np.nanmin(data.targets, 0).tolist()),
+    )
+    inputs = (others.numbers[data.rows], others.ones[data.rows])
+    digest = digest_of(
+        data.targets,
+        data.observed,
+        data.steps,
+        *inputs,
+        *ends.values(),
+        np.array([window, horizon]),
+    )
+    source = ArraySource(spec, digest, ends, fetch)
+    source.default_batch_size = min(context.batch_size, len(ends["train"])) or None
+    source.encoding = context.encoding or _encoding(table, learned, reading, layout) | {
+        "frequency": asdict(data.frequency),
+        "series": data.keys,
+        "mean": mean.tolist(),
+        "scale": scale.tolist(),
+    }
+    source.show_rows = show_rows
+    source.notes = list(_described(table, data, layout, learned, period, spec))
+    source.warnings = [*skipped_files(path), *table.warnings, *learned.warnings]
+    source.warnings += _faults(data, layout, ends, window + horizon)
+    return source
+
+
+def _table(
+    path: Paths, reading: Reading, declared: Declarations, known: TableEncoding | None
+) -> ParsedTable:
+    files: dict[Split, list[Path]] = {"test" if known else "train": table_files(path)}
+    table = parsed_table(files, reading, declared, known)
+    field = table.schema.get(time := table.roles["time"])
+    if known or not field or field.kind != "number" or field.declared:
+        return table
+    times = pd.Series(table.values[time]).dropna()
+    if times.between(18_000_101, 23_000_101).all() and not (times % 1).any():
+        dates = pd.to_datetime(times.astype(int).astype(str), format="%Y%m%d", errors="coerce")
+        if dates.notna().all():  # As numbers, 20240131 and 20240201 would be 70 steps apart.
+            as_dates = replace(declared, types=[*declared.types, (time, "date", "data.time")])
+            return parsed_table(files, reading, as_dates)
+    return table
+
+
+def _other_columns(table: ParsedTable, layout: Layout, train: Array) -> Learned:
+    for name in layout.targets:
+        if pd.Series(table.values[name].take(train)).nunique() < 2:
+            raise DataError(f"{name} never varies in the training period. Check data.target.")
+    roles = {name: name for name in (layout.time, *layout.groups)}
+    return learn_columns(replace(table, roles=roles), train, may_be_none=True)
+
+
+def _require_examples(
+    data: Series, period: Array, ends: Mapping[Split, Array], window: int, horizon: int
+) -> None:
+    for index, split in enumerate(SPLITS):
+        is_needed = (period == index).any() or (index == 0 and len(np.unique(period)) > 1)
+        if is_needed and not len(ends[split]):
+            longest = data.history[period == index].max(initial=0)
+            raise DataError(
+                f"There is no {split} example. One needs {window + horizon:,} steps without a "
+                f"long gap (a window of {window:,} and a horizon of {horizon:,}), with the horizon "
+                f"inside the {split} period. The data comes {data.frequency}, and its longest such "
+                f"stretch has {longest:,} steps. Lower data.window or data.horizon, raise "
+                "data.max_gap, or change data.val_fraction and data.test_fraction."
+            )
+
+
+def _encoding(
+    table: ParsedTable, learned: Learned, reading: Reading, layout: Layout
+) -> dict[str, Any]:
+    """What `TableEncoding` and `serving.forecasts` read."""
+    used = [layout.time, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
+    return {
+        "kind": "series",
+        "reading": stored_reading(reading, table),
+        "schema": [table.schema[name].stored() for name in used],
+        "columns": [dict(vars(column)) for column in learned.columns],
+        "layout": asdict(layout),
+    }
+
+
+def _described(
+    table: ParsedTable, data: Series, layout: Layout, learned: Learned, period: Array, spec: Spec
+) -> Iterator[str]:
+    if table.notes:
+        yield f"read with: {first_names(table.notes)}"
+    steps, window = counted(spec.target_shape[0], "step"), spec.input_shape[0]
+    yield f"target: {first_names(layout.targets)}, {steps} ahead from a window of {window:,}"
+    by = f", in {len(data.keys):,} series by {first_names(layout.groups)}" if layout.groups else ""
+    yield f"time: {layout.time}, {data.frequency}{by}"
+    times = {
+        split: data.times[(period == index) & data.observed.any(1)]
+        for index, split in enumerate(SPLITS)
+    }
+    written = data.frequency.written
+    yield ", ".join(f"{split} from {written(at.min())}" for split, at in times.items() if len(at))
+    if learned.columns:
+        yield f"other inputs: {first_names([column.name for column in learned.columns])}"
+    if learned.left_out:
+        yield f"left out: {first_names(learned.left_out)}"
+    if data.filled:
+        yield f"{counted(data.filled, 'missing step')} filled with the value before, and not scored"
+    if data.merged:
+        yield f"{counted(data.merged, 'repeated time')} merged, by data.repeated={layout.repeated}"
+
+
+def _faults(
+    data: Series, layout: Layout, ends: Mapping[Split, Array], needed: int
+) -> Iterator[str]:
+    if len(data.gaps):
+        first = data.gaps[0]
+        start, end = map(data.frequency.written, data.times[first : first + 2])
+        of = f" in {layout.describe(data.keys[data.series[first]])}" if layout.groups else ""
+        yield (
+            f"there is a gap from {start} to {end}{of}. No window crosses a gap of more than "
+            f"data.max_gap={layout.max_gap} steps (gaps in all: {len(data.gaps):,})."
+        )
+    if unfilled := np.isnan(data.targets).any(1).sum():
+        yield f"no window holds the {counted(unfilled, 'step')} at which a target is long missing."
+    if data.filled > _MUCH_FILLED * len(data.steps):
+        yield (
+            f"{data.filled / len(data.steps):.0%} of the steps are missing. If a missing row means "
+            "zero, as it may with sales, add those rows."
+        )
+    used = data.series[np.concatenate([*ends.values()])]
+    if len(unused := np.setdiff1d(np.arange(len(data.keys)), used)):
+        yield (
+            f"{len(unused):,} of {len(data.keys):,} series, such as "
+            f"{layout.describe(data.keys[unused[0]])}, are left out, since an example needs "
+            f"{needed:,} steps. A shorter data.window may keep them."
+        )

@@ -1,0 +1,1 @@
+"""The game of Go: SGF files, Minigo's training examples, and the next move."""

@@ -1,0 +1,39 @@
+"""What the two sources of Go positions share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.core.source import Array, Context, Split
+from runner.datasets.records import RecordSource, Shard, membership_of
+from runner.datasets.splits import Splitting, split_rows
+from runner.utils.digests import digest_of
+from runner.workloads.go import examples
+
+
+class Sampling(NamedTuple):
+    shuffle_buffer: int
+    keep: float
+    symmetries: bool
+
+
+def split_by_game(
+    context: Context, games: dict[Split, int], lengths: Sequence[int], splitting: Splitting
+) -> Array:
+    """Each game's split. Positions of one game are too alike to be on both sides."""
+    stored = context.split_codes
+    if stored is not None and len(stored) == sum(lengths):
+        return np.asarray(stored[np.cumsum([0, *lengths[:-1]])])
+    return membership_of(split_rows(Context(), games, splitting))
+
+
+def go_source(
+    size: int, digest: str, shards: Sequence[Shard], membership: Array, sampling: Sampling
+) -> RecordSource:
+    spec, digest = examples.spec_for(size), digest_of(np.array(digest), membership)
+    shuffle_buffer, keep, symmetries = sampling
+    source = RecordSource(spec, digest, shards, membership, examples.parsed, shuffle_buffer, keep)
+    source.encoding = {"kind": "go"}
+    source.augment = examples.random_symmetry if symmetries else None
+    return source

@@ -1,0 +1,1 @@
+"""Images: finding, decoding, scaling and augmenting them."""

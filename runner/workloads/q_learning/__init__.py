@@ -1,0 +1,1 @@
+"""Q-learning: playing a Gymnasium environment, and learning from a replay memory."""

@@ -1,0 +1,1 @@
+"""Segmentation: a class for each pixel, with masks as labels."""

@@ -1,0 +1,1 @@
+"""Tables: reading their files, inferring their columns, and encoding them for a model."""

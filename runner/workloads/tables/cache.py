@@ -1,0 +1,109 @@
+"""Parsed tables, kept in the user's cache by their files' contents."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from runner.core.source import Split
+from runner.datasets.cache import CacheError, Facts, cached, trim
+from runner.errors import ConfigError
+from runner.utils.downloads import file_sha256
+from runner.utils.terminal import console, say
+from runner.workloads.tables.cells import Coded
+from runner.workloads.tables.files import partitions, rereadable
+from runner.workloads.tables.inputs import TableEncoding
+from runner.workloads.tables.parsed import Declarations, ParsedTable, parse
+from runner.workloads.tables.schema import Field, Values
+from runner.workloads.tables.table import Reading
+
+# Raise it whenever the same files and settings would be parsed differently.
+_VERSION = 3
+_MOST_BYTES, _MOST_DAYS = 2 << 30, 30
+_SLOW_BYTES = 10 << 20
+
+
+def parsed_table(
+    files: Mapping[Split, Sequence[Path]],
+    reading: Reading,
+    declared: Declarations,
+    known: TableEncoding | None = None,
+) -> ParsedTable:
+    with ExitStack() as stack:
+        files = {
+            split: [stack.enter_context(rereadable(file)) for file in paths]
+            for split, paths in files.items()
+        }
+
+        def parsed() -> ParsedTable:
+            with _progress([file for paths in files.values() for file in paths]) as on_rows:
+                return parse(files, reading, declared, known, on_rows)
+
+        contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
+        key = [_VERSION, contents, asdict(reading), asdict(declared), known and asdict(known)]
+        try:
+            folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft))
+            trim(folder, _MOST_BYTES, _MOST_DAYS)
+            return _load(folder, facts)
+        except (CacheError, FileNotFoundError):  # Another process may have trimmed it.
+            return parsed()
+
+
+def _identity(file: Path) -> list[Any]:
+    """The name is in messages, and a partition's folders are columns."""
+    try:
+        return [file_sha256(file), file.name, partitions(file)]
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
+
+
+@contextmanager
+def _progress(files: Sequence[Path]) -> Iterator[Callable[[int], object]]:
+    size, done = sum(file.stat().st_size for file in files), 0
+    if size < _SLOW_BYTES:
+        yield lambda rows: None
+        return
+    what = files[0].name if len(files) == 1 else f"{len(files)} files"
+    say(f"Reading {what} ({size / 1e6:,.0f} MB). The result is cached for later runs.")
+    with console.status("Reading") as status:
+
+        def advance(rows: int) -> None:
+            nonlocal done
+            status.update(f"Read {(done := done + rows):,} rows")
+
+        yield advance
+
+
+def _save(table: ParsedTable, folder: Path) -> Facts:
+    """Each kind of column goes into one file, so that a wide table needs few."""
+    coded = [values for values in table.values.values() if isinstance(values, Coded)]
+    numbers = [values for values in table.values.values() if not isinstance(values, Coded)]
+    arrays = {"numbers": numbers, "codes": [one.codes for one in coded], "lines": [table.lines]}
+    for name, columns in arrays.items():
+        with (folder / name).open("wb") as stream:
+            for column in columns:
+                column.astype(float if name == "numbers" else np.int32, copy=False).tofile(stream)
+    schema = pa.schema({"names": pa.string()})
+    with pa.ipc.new_file(str(folder / "names"), schema) as writer:
+        for one in coded:
+            writer.write_batch(pa.record_batch([one.names], schema))
+    facts = {key: value for key, value in vars(table).items() if key not in ("values", "lines")}
+    return facts | {"schema": [field.stored() for field in table.schema.values()]}
+
+
+def _load(folder: Path, facts: Facts) -> ParsedTable:
+    schema = {field["name"]: Field(**field) for field in facts["schema"]}
+    lines = np.fromfile(folder / "lines", np.int32)
+    numbers = iter(np.fromfile(folder / "numbers").reshape(-1, len(lines)))
+    codes = iter(np.fromfile(folder / "codes", np.int32).reshape(-1, len(lines)))
+    reader = pa.ipc.open_file(pa.py_buffer((folder / "names").read_bytes()))
+    names = (reader.get_batch(index)[0] for index in range(reader.num_record_batches))
+    values: dict[str, Values] = {
+        name: Coded(next(codes), next(names)) if field.is_coded else next(numbers)
+        for name, field in schema.items()
+    }
+    return replace(ParsedTable(**facts, values=values, lines=lines), schema=schema)

@@ -1,0 +1,290 @@
+"""Opening a table's file, whatever its format, compression and encoding."""
+
+import codecs
+import io
+import json
+import lzma
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+
+import chardet
+import pandas as pd
+import pyarrow as pa
+import zstandard
+from pandas.io.common import get_handle, infer_compression
+from python_calamine import CalamineError
+
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.serving.files import files_in, listed
+from runner.workloads.tables.delimited import read_delimited
+from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, Row, find_layout, names_any
+from runner.workloads.tables.spellings import as_text
+from runner.workloads.tables.table import Reading, Table, from_frame
+
+_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
+"""What is read of a folder. `_OTHER_SUFFIXES` count in a folder that has none of these."""
+_OTHER_SUFFIXES = (
+    *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".jsonl", ".ndjson", ".jsonl.gz", ".pq"),
+    *(f".{a}.{b}" for a in ("csv", "tsv", "jsonl") for b in ("bz2", "xz", "zst", "zip")),
+)
+TABLES_HINT = "A folder's tables end in .csv, .tsv, .parquet, .xlsx, .jsonl or the like."
+
+_SAMPLE = 1 << 20
+_COMPRESSIONS = {
+    rb"\x1f\x8b": "gzip",
+    rb"BZh\d1AY": "bz2",
+    rb"\xfd7zXZ": "xz",
+    rb"\x28\xb5\x2f\xfd": "zstd",
+    rb"PK\x03\x04": "zip",
+}
+_WORKBOOK = rb"\xd0\xcf\x11\xe0"
+_NOT_READ = {
+    rb"(?i)(\s*%.*\n)*\s*@relation\s": "an ARFF",
+    rb"SQLite format": "an SQLite",
+    rb"\x89HDF": "an HDF5",
+    rb"ARROW1": "a Feather",
+    rb"\x93NUMPY": "a NumPy",
+    rb"\x80[\x02-\x05]": "a pickle",
+    rb"\$FL[23]@": "an SPSS",
+    rb"<stata_dta>": "a Stata",
+    rb"RD[AX][23]\n|X\n\0\0": "an R data",
+    rb"%PDF-": "a PDF",
+    rb"(?i)\s*<(\?xml|!doctype|html|table)": "an XML or HTML",
+}
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+# Among all the encodings that chardet knows, it takes most short Western files for another.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Western text has accents here and there. Runs of them are another script, misread.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+    *(tarfile.TarError, zstandard.ZstdError, CalamineError),
+)
+
+
+def tables_in(path: Path) -> list[Path]:
+    """A folder's tables, or the file itself. A workbook beside a CSV file is most often a copy."""
+    if not path.is_dir():
+        return [path]
+    return files_in(path, _SUFFIXES) or _other_tables(path)
+
+
+def skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
+    """A warning, if the path is a folder with tables other than those that are `read`."""
+    if path.is_dir() and (skipped := sorted({*_other_tables(path)} - {*read})):
+        heading = f"{path.name} has tables of another format, which are read only if you name them:"
+        yield listed(heading, [file.relative_to(path) for file in skipped])
+
+
+def _other_tables(folder: Path) -> list[Path]:
+    """Without the lock file that Excel keeps beside an open workbook."""
+    return [file for file in files_in(folder, _OTHER_SUFFIXES) if not file.name.startswith("~$")]
+
+
+def read_table(
+    file: Path,
+    reading: Reading,
+    expected: Sequence[str],
+    on_rows: Callable[[int], object] = lambda rows: None,
+) -> Table:
+    """All of a file. `on_rows` is told how many more rows have been read."""
+    pieces = []
+    for piece in read_pieces(file, reading, expected):
+        pieces.append(piece)
+        on_rows(len(piece))
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    arrays = {
+        name: pa.concat_arrays([piece.columns.pop(name).array for piece in pieces])
+        for name in list(first.columns)
+    }
+    lines = pa.chunked_array([piece.lines for piece in pieces]).to_numpy()
+    return replace(first, columns=Table.of("", arrays, lines, reading).columns, lines=lines)
+
+
+def read_pieces(file: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Table]:
+    """A file's rows, in order. Delimited text comes in pieces, and other formats whole."""
+    try:
+        with rereadable(file) as path:
+            yield from _pieces(path, file, reading, expected)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
+    except _DAMAGE as error:
+        raise DataError(f"{file} is damaged, or is not one table: {error}") from error
+
+
+@contextmanager
+def rereadable(file: Path) -> Iterator[Path]:
+    """The file or, since a pipe can be read only once, a copy of what came through it."""
+    if not file.is_fifo():
+        yield file
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with file.open("rb") as pipe, (copy := Path(folder, file.name)).open("wb") as stream:
+            shutil.copyfileobj(pipe, stream)
+        yield copy
+
+
+def _pieces(path: Path, file: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Table]:
+    with _opened(path) as stream:
+        head = stream.read(4096)
+        if head.startswith(b"PAR1"):
+            yield _parquet(head + stream.read(), file, reading)
+            return
+        if re.match(_WORKBOOK, head) or head.startswith(b"PK\x03\x04"):
+            yield _workbook(head + stream.read(), file.name, reading, expected)
+            return
+    if kind := next((kind for magic, kind in _NOT_READ.items() if re.match(magic, head)), None):
+        raise DataError(f"{file} is {kind} file, which is not read. Save it as CSV or Parquet.")
+    encoding = _encoding(path, reading)
+    notes = [] if reading.encoding or encoding.startswith("utf") else [f"{encoding} text"]
+    try:
+        with _opened(path) as stream:
+            text = io.TextIOWrapper(stream, encoding)
+            if start := _JSON.match(head.decode(encoding, "ignore")):
+                # pandas's own reader would guess at dates.
+                records = json.load(text) if start[1] else map(json.loads, filter(str.strip, text))
+                frame = pd.DataFrame(list(records))
+                yield from_frame(frame, file.name, reading, notes=notes)
+                return
+            for piece in read_delimited(text, file.name, reading, expected):
+                yield replace(piece, notes=[*notes, *piece.notes])
+    except UnicodeError as error:
+        with _opened(path) as stream:
+            before = stream.read().decode(encoding, "replace").partition("\ufffd")[0]
+        raise _not_text(file.name, before.count("\n") + 1, encoding, reading) from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed."""
+    with path.open("rb") as stream:
+        head = stream.read(8)
+    method: Any = next((how for magic, how in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    if infer_compression(path, "infer") == "tar":
+        method = "tar"
+    elif method == "zip":
+        with zipfile.ZipFile(path) as archive:
+            is_workbook = {"[Content_Types].xml", "mimetype"} & set(archive.namelist())
+        method = None if is_workbook else method
+    with get_handle(path, "rb", compression=method, is_text=False) as handles:
+        yield handles.handle
+
+
+def _encoding(path: Path, reading: Reading) -> str:
+    lines, sample = 1, b""
+    with _opened(path) as stream:
+        # Plain ASCII tells nothing, so the sample is the first block that has anything else.
+        while (sample := stream.read(_SAMPLE)) and sample.isascii() and b"\0" not in sample:
+            lines += sample.count(b"\n")
+        sample += stream.read(4)
+    # chardet takes colour codes and padding for signs of a binary file.
+    sample = sample.replace(b"\x1b", b" ").replace(b"\0" * 4, b" " * 4)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLE)["encoding"]
+    found = codecs.lookup(found or "utf-8").name
+    if found in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.
+        return found
+    trained = reading.trained.encoding if reading.trained and found == "cp1252" else None
+    if stated := reading.encoding or trained:
+        try:
+            return codecs.lookup(stated).name
+        except LookupError:
+            setting = reading.setting("encoding")
+            raise ConfigError(f"{setting}={stated} is unknown. Try cp1251 or shift_jis.") from None
+    if found == "cp1252" and (strange := _NOT_WESTERN.search(sample)):
+        line = lines + sample.count(b"\n", 0, strange.start())
+        raise _not_text(path.name, line, "UTF-8 or Windows-1252", reading)
+    return found
+
+
+def _not_text(name: str, line: int, encoding: str, reading: Reading) -> DataError:
+    return DataError(
+        f"{name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its "
+        f"encoding with {reading.setting('encoding')}."
+    )
+
+
+def partitions(file: Path) -> dict[str, str]:
+    """The columns that a Parquet file has in the names of its folders, such as `site=north`."""
+    folders = takewhile(lambda folder: "=" in folder.name, file.absolute().parents)
+    pairs = (unquote(folder.name).split("=", 1) for folder in folders)
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+
+
+def _parquet(content: bytes, file: Path, reading: Reading) -> Table:
+    frame = pd.read_parquet(io.BytesIO(content))
+    for key, value in partitions(file).items():
+        if key not in frame.columns:
+            frame[key] = value
+    return from_frame(frame, file.name, reading)
+
+
+def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[str]) -> Table:
+    """The sheet that is asked for, or else the first that has an `expected` name."""
+    options: Any = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
+    book = pd.ExcelFile(io.BytesIO(content), engine="calamine")
+    sheets = pd.read_excel(book, None, **options)
+    count = ROWS_TO_LOOK_AT + (reading.header or 0)
+    sheets = {title: sheet.dropna(how="all") for title, sheet in sheets.items()}
+    heads = {title: _first_rows(sheet[:count]) for title, sheet in sheets.items()}
+    usual = reading.trained.sheet if reading.trained else None
+    if reading.sheet is not None:
+        numbered = {str(number): title for number, title in enumerate(sheets, 1)}
+        title = reading.sheet if reading.sheet in sheets else numbered.get(reading.sheet)
+        if title is None:
+            hint = did_you_mean(reading.sheet, sheets)
+            raise ConfigError(f"{name} has no sheet {reading.sheet}. {hint}")
+    else:
+        fits = {key: any(names_any(row, expected) for row in heads[key]) for key in heads}
+        title = max(sheets, key=lambda key: (key == usual, fits[key], len(heads[key]) > 1))
+    layout = find_layout(heads[title], name, reading, expected)
+    sheet, width = sheets[title], len(layout.names)
+    if sheet.loc[layout.first_line - 1 :].iloc[:, width:].notna().any(axis=None):
+        raise DataError(f"{name}, sheet {title}: the last column has no name. Name or delete it.")
+    if sheet.loc[layout.first_line - 1 :].isna().any(axis=None):
+        merged = book.book.get_sheet_by_name(title).merged_cell_ranges
+        _fill_merged(sheet, merged or (), layout.first_line - 1)
+    sheet = sheet.iloc[:, :width].set_axis(layout.names, axis=1)
+    body = sheet.loc[layout.first_line - 1 :]
+    if layout.header:  # Sheets that were pasted together each bring theirs.
+        body = body[(body.to_numpy() != sheet.loc[layout.header.line - 1].to_numpy()).any(axis=1)]
+    notes = [f"sheet {title}", *layout.notes] if len(sheets) > 1 else layout.notes
+    lines = body.index.to_numpy() + 1
+    table = from_frame(body, name, reading, lines, notes=notes, is_headless=not layout.header)
+    if reading.sheet is None and layout.header and title != usual:
+        names = {*layout.header.cells} - {""}
+        alike = [key for key in heads if any(names <= {*row.cells} for row in heads[key])]
+        if others := [key for key in alike if key != title]:
+            warning = (
+                f"only the sheet {title} of {name} is read, and not {', '.join(others)}, with the "
+                f"same columns. Choose one with {reading.setting('sheet')}, or join them."
+            )
+            return replace(table, warnings=[warning])
+    return table
+
+
+def _fill_merged(sheet: pd.DataFrame, ranges: Iterable[Any], first_row: int) -> None:
+    """A cell that is merged down several rows is stored in the first, and is meant for all."""
+    for (top, left), (bottom, _) in ranges:
+        if bottom > top >= first_row and top in sheet.index and left in sheet.columns:
+            sheet.loc[top:bottom, left] = sheet.loc[top, left]
+
+
+def _first_rows(sheet: pd.DataFrame) -> list[Row]:
+    rows = [
+        Row(index + 1, ["" if pd.isna(cell) else as_text(cell) for cell in cells])
+        for index, *cells in sheet.itertuples()
+    ]
+    return [row for row in rows if any(map(str.strip, row.cells))]

@@ -1,0 +1,207 @@
+"""A data set's files as one table of typed columns, with the schema that they were read by."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from runner.core.source import Array, Split
+from runner.errors import ConfigError
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.inputs import TableEncoding, with_open_format
+from runner.workloads.tables.schema import (
+    Field,
+    Kind,
+    Problems,
+    Values,
+    apply_schema,
+    by_own_format,
+    joined,
+)
+from runner.workloads.tables.table import Reading, Table
+from runner.workloads.tables.type_inference import Inference
+
+Type = Kind | Literal["ignore"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declarations:
+    """What the user says of the columns, by their names as typed."""
+
+    targets: Sequence[str]
+    types: Sequence[tuple[str, Type, str]] = ()
+    """Each is a column, its type, and the setting that gave it."""
+    keep: Sequence[str] = ()
+    weight: str | None = None
+    group: str | None = None
+    time: str | None = None
+
+
+@dataclass(frozen=True)
+class ParsedTable:
+    schema: dict[str, Field]
+    values: dict[str, Values]
+    """By column, for the rows of all the files, in order."""
+    lines: Array
+    """Each row's line in its file."""
+    files: list[tuple[str, Split, int]]
+    """Each file's name, its split and its number of rows."""
+    targets: list[str]
+    roles: dict[str, str]
+    """The columns that are the `weight`, the `group` and the `time`."""
+    names: list[str] = field(default_factory=list)
+    """The columns in the files' order, if the files did not name them."""
+    is_headless: bool = False
+    first_column: str = ""
+    left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> dict[Split, int]:
+        sizes: dict[Split, int] = {}
+        for _, split, rows in self.files:
+            sizes[split] = sizes.get(split, 0) + rows
+        return sizes
+
+    def where(self, row: int) -> tuple[str, int]:
+        """A row's file and line."""
+        ends = np.cumsum([rows for *_, rows in self.files])
+        return self.files[np.searchsorted(ends, row, "right")][0], int(self.lines[row])
+
+
+def parse(
+    files: Mapping[Split, Sequence[Path]],
+    reading: Reading,
+    declared: Declarations,
+    known: TableEncoding | None = None,
+    on_rows: Callable[[int], object] = lambda rows: None,
+) -> ParsedTable:
+    """The schema is inferred from the files of the first split, unless it is `known`."""
+    parts = {
+        split: [read_table(file, reading, declared.targets, on_rows) for file in paths]
+        for split, paths in files.items()
+    }
+    tables = [table for part in parts.values() for table in part]
+    training = next(iter(parts.values()))
+    first = training[0]
+    targets = [first.column(name, "data.target") for name in declared.targets]
+    wanted = {"weight": declared.weight, "group": declared.group, "time": declared.time}
+    roles = {role: first.column(name, f"data.{role}") for role, name in wanted.items() if name}
+    types = {} if known else _types(first, declared, [*targets, *roles.values()])
+    _refuse_totals(tables, types, known)
+
+    inference, fields = Inference(training, declared.keep), {}
+    if known:
+        for table in tables:
+            known.require_columns(table)
+        used = {column.name for column in known.columns}
+        fields = {n: one for n, one in known.schema.items() if one.kind != "text" or n in used}
+        targets = [next((n for n in fields if first.find(n) == name), name) for name in targets]
+    for name in [*targets, *roles.values()] if known else first.columns:
+        if name not in fields and (kind := types.get(name)) != "ignore":
+            role = "target" if name in targets else _role_of(name, roles)
+            fields[name] = _field(inference, name, kind, role)
+    schema = inference.with_usual_decimal(list(fields.values()))
+
+    problems = Problems()
+    pieces = [_values(table, schema, not known and table in training, problems) for table in tables]
+    if known:
+        for table, piece in zip(tables, pieces, strict=True):
+            known.report_unfamiliar(table, piece, problems)
+    nested = [] if known else [name for name in sorted(first.nested) if name not in types]
+    notes = dict.fromkeys(note for table in training for note in table.notes)
+    return ParsedTable(
+        {one.name: one for one in schema},
+        {name: joined([piece.pop(name) for piece in pieces]) for name in fields},
+        np.concatenate([table.lines for table in tables]),
+        [(table.name, split, len(table)) for split, part in parts.items() for table in part],
+        targets,
+        roles,
+        names=list(first.columns) if first.is_headless or reading.names else [],
+        is_headless=first.is_headless,
+        first_column=next(iter(first.columns)),
+        left_out=[f"{name} (lists or structs)" for name in nested],
+        notes=list(notes),
+        warnings=[
+            *(warning for table in tables for warning in table.warnings),
+            *_file_warnings(training, nested),
+            *inference.warnings,
+            *problems.warnings(),
+        ],
+    )
+
+
+def _types(table: Table, declared: Declarations, needed: Sequence[str]) -> dict[str, Type]:
+    types: dict[str, Type] = {}
+    for wanted, kind, setting in declared.types:
+        is_nested = kind == "ignore" and wanted in table.nested
+        name = wanted if is_nested else table.column(wanted, setting)
+        if kind == "ignore" and name in needed:
+            if setting == "data.types":
+                raise ConfigError(f"data.types ignores {name}, which the run needs. Leave it out.")
+            continue  # Such a column is never an input anyway.
+        types[name] = kind
+    return types
+
+
+def _role_of(name: str, roles: Mapping[str, str]) -> str | None:
+    return next((role for role, column in roles.items() if column == name), None)
+
+
+def _field(inference: Inference, name: str, kind: Kind | None, role: str | None) -> Field:
+    """A column with a role has one of the kinds that the role allows."""
+    if role == "weight":
+        return inference.field(name, "number")
+    if role == "group" and kind != "category":
+        return inference.category(name)
+    found = inference.field(name, kind)
+    if role == "time" and found.is_coded:
+        return inference.time(name)
+    if role == "target" and found.kind in ("date", "text"):
+        return inference.field(name, "category") if kind else inference.category(name)
+    return found
+
+
+def _values(
+    table: Table, schema: Sequence[Field], is_training: bool, problems: Problems
+) -> dict[str, Values]:
+    if not is_training:
+        settled = [with_open_format(one, table, lambda: [table], problems) for one in schema]
+        return apply_schema(table, settled, problems)
+    # Training files that were saved by different programs each keep their own format.
+    guessed = {one.name: by_own_format(table, one) for one in schema if not one.stated}
+    return guessed | apply_schema(table, [one for one in schema if one.stated], problems)
+
+
+def _refuse_totals(
+    tables: Sequence[Table], types: Mapping[str, Type], known: TableEncoding | None
+) -> None:
+    """Unless the word is a category: declared, known to the model, or in another row too."""
+    for table in tables:
+        if len(table) < 2 or not (label := table.totals_label()):
+            continue
+        name, word = label
+        columns = [other.columns[key] for other in tables if (key := other.find(name))]
+        is_known = known and any(word in column.categories for column in known.columns)
+        is_alone = sum(cells.categories().counts().get(word, 0) for cells in columns) == 1
+        if is_alone and not is_known and types.get(name) not in ("category", "text"):
+            problem = (
+                f"{word} looks like a row of totals, which is not an example. Delete the line or, "
+                "if it is a category, declare the column in data.types."
+            )
+            raise table.error(name, -1, problem)
+
+
+def _file_warnings(tables: Sequence[Table], nested: Sequence[str]) -> list[str]:
+    first, reading = tables[0], tables[0].reading
+    warnings = [f"{name} holds lists or structs, and is left out." for name in nested]
+    if first.is_headless and reading.header is None and not reading.names:
+        warnings.append(f"the first row of {first.name} looks like the rest. {first.header_hint()}")
+    if reading.trained is None:
+        others = (name for table in tables[1:] for name in table.columns if not first.find(name))
+        if extra := dict.fromkeys(others):
+            warnings.append(f"{first.name} lacks {', '.join(extra)}, so that is left out.")
+    return warnings

@@ -1,0 +1,190 @@
+"""A table's schema: each column's type and format. It turns cells into values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from runner.workloads.tables.cells import Array, Cells, Coded
+from runner.workloads.tables.formats import day_first_of, decimal_of, differing
+from runner.workloads.tables.spellings import BOOLEANS, Mark
+from runner.workloads.tables.table import Reading, Table
+
+Kind = Literal["number", "date", "category", "text"]
+Values = Array | Coded
+"""Numbers, or dates as days since 1970, with NaN where missing. Or categories or text."""
+Report = Callable[[Table, str, Array, str], None]
+"""Is told of a problem that does not stop the reading: its column, its rows, and what it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    name: str
+    kind: Kind
+    declared: bool = False
+    """The user gave the type, so categories are taken as written."""
+    decimal: Mark = "."
+    has_known_mark: bool = True
+    """False if the decimal mark in training is not on record, so each file shows its own."""
+    day_first: bool | None = None
+    """None if no date in training had its year last."""
+    stated: bool = False
+    """The user gave the format."""
+    keep: Sequence[str] = ()
+    """Categories that would otherwise count as missing."""
+    booleans: Sequence[str] = ()
+    """What every spelling of false, and of true, is read as."""
+    whole: bool = False
+    dotted: bool = False
+    """Under a decimal comma: all numbers were whole, and some had dots between thousands."""
+
+    def stored(self) -> dict[str, Any]:
+        """What differs from the defaults, which keeps a wide table's signature short."""
+        return {k: v for k, v in vars(self).items() if v not in ([], getattr(Field, k, None))}
+
+    @property
+    def is_coded(self) -> bool:
+        return self.kind in ("category", "text")
+
+    def as_stated(self, reading: Reading) -> "Field":
+        if self.kind == "number" and reading.decimal:
+            return replace(self, decimal=reading.decimal, stated=True)
+        if self.kind == "date" and reading.day_first is not None:
+            return replace(self, day_first=reading.day_first, stated=True)
+        return self
+
+    def with_other_format(self) -> "Field":
+        decimal: Mark = "," if self.decimal == "." else "."
+        return replace(self, decimal=decimal, day_first=not self.day_first)
+
+
+def apply_schema(table: Table, schema: Sequence[Field], report: Report) -> dict[str, Values]:
+    """Each field's values. A cell that is not of its field's kind is an error.
+
+    A cell is read by its field's format, and by the other only if that fails. So no row depends on
+    another.
+    """
+    reading = table.reading
+    schema = [field.as_stated(reading) for field in schema]
+    cells = {field.name: table.columns[table.column(field.name, "the model")] for field in schema}
+    values: dict[str, Any] = {field.name: _read(cells[field.name], field) for field in schema}
+    for kind in ("number", "date"):
+        alike = [field for field in schema if field.kind == kind]
+        if any(_unread(cells[field.name], values[field.name]).any() for field in alike):
+            values |= _with_fallback(table, alike, cells, values, report)
+    return values
+
+
+def _with_fallback(
+    table: Table,
+    schema: Sequence[Field],
+    cells: dict[str, Cells],
+    first: dict[str, Array],
+    report: Report,
+) -> dict[str, Array]:
+    second: dict[str, Any] = {f.name: _read(cells[f.name], f.with_other_format()) for f in schema}
+    only_first, only_second = np.zeros((2, len(table)), bool)
+    for name, values in second.items():
+        only_first |= np.isnan(values) & ~np.isnan(first[name])
+        only_second |= np.isnan(first[name]) & ~np.isnan(values)
+    found = {}
+    for field in schema:
+        name = field.name
+        # Beside 5,25 in the same row, 1.500 is fifteen hundred.
+        is_other = only_second & ~only_first & (not field.stated)
+        values = np.where(is_other | np.isnan(first[name]), second[name], first[name])
+        found[name] = _require_all_read(table, field, cells[name], values)
+        doubtful = differing(np.where(is_other, np.nan, values), second[name])
+        if len(doubtful) and only_second.any():
+            setting = table.reading.setting("decimal" if field.kind == "number" else "day_first")
+            problem = (
+                f"{cells[name][doubtful[0]]} is read with {_format_name(field)}, although other "
+                f"cells are written otherwise. To state the file's format, use {setting}"
+            )
+            report(table, name, doubtful, problem)
+    return found
+
+
+def _format_name(field: Field) -> str:
+    if field.kind == "number":
+        return f"a decimal {'point' if field.decimal == '.' else 'comma'}"
+    return f"the {'day' if field.day_first else 'month'} first"
+
+
+def by_own_format(table: Table, field: Field) -> Values:
+    """By the format that a training file itself shows. The field's format settles a doubt."""
+    name = table.column(field.name, "the model")
+    cells = table.columns[name]
+    if field.kind == "number":
+        field = replace(field, decimal=decimal_of(table, name, field.decimal))
+    elif field.kind == "date":
+        field = replace(field, day_first=day_first_of(table, name, field.day_first))
+    values: Any = _read(cells, field)
+    return values if field.is_coded else _require_all_read(table, field, cells, values)
+
+
+def _read(cells: Cells, field: Field) -> Values:
+    if field.kind == "date":
+        return cells.dates(bool(field.day_first))
+    if field.kind == "number":
+        numbers = cells.numbers(field.decimal)
+        if field.booleans and not cells.is_plain:
+            codes, texts = cells.distinct
+            booleans = np.array([BOOLEANS.get(text.lower(), np.nan) for text in texts.to_pylist()])
+            return np.where(np.isnan(numbers) & cells.present, booleans[codes], numbers)
+        return numbers
+    coded = cells.categories(field.keep, as_written=field.declared)
+    if not field.booleans:
+        return coded
+    usual = {word: field.booleans[truth] for word, truth in BOOLEANS.items()}
+    names = [usual.get(name.lower(), name) for name in coded.names.to_pylist()]
+    return Coded.of(coded.codes, pa.array(names, pa.string()))
+
+
+def _unread(cells: Cells, values: Array) -> Array:
+    return np.asarray(cells.present & np.isnan(values))
+
+
+def _require_all_read(table: Table, field: Field, cells: Cells, values: Array) -> Array:
+    if not len(rows := np.flatnonzero(_unread(cells, values))):
+        return values
+    more = f", nor are {len(rows) - 1} more cells" if len(rows) > 1 else ""
+    fix = "For training, data.missing lists what stands for a missing value, and data.types sets a "
+    fix += "column's type."
+    other: Any = _read(cells, field.with_other_format())
+    if not np.isnan(other[rows[0]]):
+        setting = table.reading.setting("decimal" if field.kind == "number" else "day_first")
+        fix = f"Other cells have {_format_name(field)}. If both are meant, set {setting}."
+    problem = f"{cells[rows[0]]} is not a {field.kind}{more}. Correct or empty it. {fix}"
+    raise table.error(field.name, rows[0], problem)
+
+
+def joined(pieces: Sequence[Values]) -> Values:
+    """One column's values, from those of several tables."""
+    coded = [piece for piece in pieces if isinstance(piece, Coded)]
+    if len(pieces) == 1 or not coded:
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    starts = np.cumsum([0, *(len(piece.names) for piece in coded)])
+    codes = [np.where(p.codes < 0, -1, p.codes + s) for p, s in zip(coded, starts, strict=False)]
+    return Coded.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))
+
+
+class Problems:
+    """A `Report` that keeps one warning for each column and kind of problem, with a count."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, str], str] = {}
+        self._counts: dict[tuple[str, str], int] = {}
+
+    def __call__(self, table: Table, column: str, rows: Array, problem: str) -> None:
+        key = column, problem[-15:]  # A problem begins with the cell, and ends with its kind.
+        self._first.setdefault(key, str(table.error(column, rows[0], problem)))
+        self._counts[key] = self._counts.get(key, 0) + len(rows)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{self._first[key]}{f' (and {count - 1:,} more like it)' if count > 1 else ''}."
+            for key, count in self._counts.items()
+        ]

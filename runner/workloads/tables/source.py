@@ -1,0 +1,199 @@
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Unpack
+
+import numpy as np
+
+from runner.core.batch import flatten, select
+from runner.core.constraints import Count, Name, Names, Paths
+from runner.core.source import Array, Batch, Context
+from runner.core.spec import Field as ArrayField
+from runner.core.spec import Spec
+from runner.datasets.arrays import ArraySource
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
+from runner.errors import DataError
+from runner.utils.buffers import taken
+from runner.utils.digests import digest_of
+from runner.utils.terminal import counted
+from runner.workloads.tables.cache import parsed_table
+from runner.workloads.tables.cells import Coded
+from runner.workloads.tables.columns import Column
+from runner.workloads.tables.embedded import VERSION, Embedded, EmbeddedColumn
+from runner.workloads.tables.embedded_columns import outcomes_of
+from runner.workloads.tables.inputs import TableEncoding
+from runner.workloads.tables.leaks import leak_warnings
+from runner.workloads.tables.learned_columns import Learned, learn_columns
+from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
+from runner.workloads.tables.rows import shown_rows
+from runner.workloads.tables.sources import (
+    decimal_mark,
+    first_names,
+    skipped_files,
+    stored_reading,
+    table_files,
+)
+from runner.workloads.tables.table import Reading
+from runner.workloads.tables.targets import check_classes, table_targets
+
+_LARGEST_BATCH = 256
+# A matrix up to this size is expanded once, and a larger one a batch at a time.
+_MOST_VALUES_TO_EXPAND = 1 << 24
+
+
+def csv(
+    context: Context,
+    *,
+    path: Paths,
+    target: Names,
+    drop: Names,
+    categories: Names,
+    numbers: Names,
+    weight: Name | None,
+    group: Name | None,
+    time: Name | None,
+    val_path: Paths | None,
+    test_path: Paths | None,
+    missing: Names,
+    encoding: str | None,
+    decimal: Literal["point", "comma"] | None,
+    day_first: bool | None,
+    types: dict[Name, Type] | None = None,
+    keep: Names | None = None,
+    header: Literal[False] | Count | None = None,
+    names: Names | None = None,
+    sheet: Name | None = None,
+    **splitting: Unpack[Splitting],
+) -> ArraySource:
+    """A table of numbers, dates and categories, from text, Excel, JSON Lines or Parquet files."""
+    known = TableEncoding.of(context.encoding) if context.spec else None
+    reading = Reading(
+        encoding=encoding,
+        decimal=decimal_mark(decimal),
+        day_first=day_first,
+        header=header,
+        names=names or (),
+        sheet=sheet,
+        missing=missing,
+    )
+    declarations: list[tuple[str, Type, str]] = [
+        *((name, "category", "data.categories") for name in categories),
+        *((name, "number", "data.numbers") for name in numbers),
+        *((name, kind, "data.types") for name, kind in (types or {}).items()),
+        *((name, "ignore", "data.drop") for name in drop),
+    ]
+    declared = Declarations(
+        targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
+    )
+    files = context.parts(read_parts(table_files, path, val_path, test_path))
+    if known:
+        reading = known.reading(context.table_format)
+    table = parsed_table(files, reading, declared, known)
+
+    targets, examples, warnings = table_targets(table, context)
+    rows = split_rows(
+        context,
+        sizes_within(table.sizes, examples),
+        splitting,
+        strata=strata_of(targets.values),
+        groups=_complete(table, "group", examples),
+        times=_complete(table, "time", examples),
+    )
+    if targets.kind == "class" and not known:
+        warnings += check_classes(" and ".join(table.targets), targets, rows, list(files))
+    arrays = {"targets": targets.values}
+    if (weights := _complete(table, "weight", examples)) is not None:
+        if (weights < 0).any():
+            raise DataError(f"data.weight={weight} has values below 0. A weight is 0 or more.")
+        arrays["weights"] = weights.astype(np.float32)
+
+    train = examples[rows["train"]]
+    outcomes = outcomes_of(targets, rows["train"]) if context.embeds_columns else None
+    learned = Learned(known.columns) if known else learn_columns(table, train, outcomes=outcomes)
+    encoder = TableEncoding(learned.columns, table.schema, reading)
+    inputs = encoder.encoded(table.values, len(table.lines))
+    is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
+    expanded = flatten("inputs", inputs[examples]) if is_small else {}
+
+    def fetch(rows: Array) -> Batch:
+        batch = {name: taken(values, rows) for name, values in (expanded | arrays).items()}
+        return batch if expanded else flatten("inputs", inputs[examples[rows]]) | batch
+
+    contents = inputs.contents(examples)
+    digest = digest_of(*contents, *arrays.values(), *rows.values(), np.array(targets.names))
+    source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
+    if isinstance(inputs, Embedded):
+        source.spec = _with_embedded(source.spec, inputs, fetch(np.arange(1)), len(train))
+        source.default_batch_size = _batch_size_for(len(train))
+    source.encoding = context.encoding if known else _encoding(table, learned.columns, reading)
+    source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
+    used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
+    leaks = leak_warnings(table, used, targets, examples, rows["train"])
+    source.warnings = [*skipped_files(path, val_path, test_path), *warnings, *table.warnings]
+    source.warnings += [*learned.warnings, *leaks]
+    source.show_rows = partial(shown_rows, table, examples)
+    return source
+
+
+def _with_embedded(spec: Spec, inputs: Embedded, batch: Batch, rows: int) -> Spec:
+    fields = {key: ArrayField(array.shape[1:], array.dtype.name) for key, array in batch.items()}
+    shape, dtype = next(iter(select(fields, "inputs").values()))
+    table = inputs.sizes | {"rows": rows}
+    return replace(spec, input_shape=shape, input_dtype=dtype, fields=fields, table=table)
+
+
+def _batch_size_for(rows: int) -> int:
+    """A power of two that gives an epoch of about 16 steps, or more on a large table."""
+    return min(_LARGEST_BATCH, 1 << (rows // 16).bit_length())
+
+
+def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
+    """The column that has this role, which must have a value in every row."""
+    if (name := table.roles.get(role)) is None:
+        return None
+    values = table.values[name].take(examples)
+    if count := (values.codes < 0 if isinstance(values, Coded) else np.isnan(values)).sum():
+        raise DataError(
+            f"data.{role}={name} is empty in {counted(count, 'row')}. Fill or delete those."
+        )
+    return values.codes if isinstance(values, Coded) else values
+
+
+def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -> dict[str, Any]:
+    """What `TableEncoding` reads."""
+    stated = stored_reading(reading, table)
+    encoding: dict[str, Any] = {
+        "kind": "table",
+        "columns": [dict(vars(column)) for column in columns],
+        "reading": stated,
+    }
+    if isinstance(columns[0], EmbeddedColumn):
+        encoding["embedded"] = VERSION
+    stated["targets"] = table.targets
+    used = {*(column.name for column in columns), *table.targets}
+    fields = [field for name, field in table.schema.items() if name in used or field.kind == "text"]
+    return encoding | {"schema": [field.stored() for field in fields]}
+
+
+def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
+    columns = learned.columns
+    fields = [table.schema[column.name] for column in columns]
+    embedded = [column for column in columns if isinstance(column, EmbeddedColumn)]
+    lists = {
+        "read with": table.notes,
+        "numbers": [column.name for column in columns if column.kind == "number"],
+        "dates": [column.name for column in columns if column.kind == "date"],
+        "categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.kind == "category"],
+        "text": [f"{c.name} ({len(c.terms):,} terms)" for c in embedded if c.terms],
+        "true or false": [f.name for f in fields if f.booleans and f.is_coded],
+        "decimal comma": [field.name for field in fields if field.decimal == ","],
+        "day first": [field.name for field in fields if field.day_first],
+        "month first": [field.name for field in fields if field.day_first is False],
+        "with missing values": [column.name for column in columns if column.has_gaps],
+        "left out": learned.left_out,
+    }
+    for heading, names in lists.items():
+        if names:
+            yield f"{heading}: {first_names(names)}"
+    if not embedded:
+        yield "experiment=table usually gives a better model, and can use text"

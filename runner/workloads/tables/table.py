@@ -1,0 +1,166 @@
+"""A table's cells before they are given types. It can say where each of them came from."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from runner.errors import ConfigError, DataError, did_you_mean
+from runner.workloads.tables.cells import Array, Cells
+from runner.workloads.tables.spellings import Mark, as_text, cleaned, folded
+
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|average):?", re.IGNORECASE)
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What the user states about a file, since a file cannot always tell. None is to guess."""
+
+    encoding: str | None = None
+    decimal: Mark | None = None
+    day_first: bool | None = None
+    header: int | Literal[False] | None = None
+    names: Sequence[str] = ()
+    sheet: str | None = None
+    missing: Sequence[str] = ()
+    trained: "Reading | None" = None
+    """That of the training data, if this file is given to a model. It settles only doubts."""
+    targets: Sequence[str] = ()
+    """The `names` that a file to predict from may lack."""
+
+    def setting(self, name: str) -> str:
+        """What the user types to state something."""
+        if not self.trained:
+            return f"data.{name}"
+        return "--day-first or --month-first" if name == "day_first" else f"--{name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    columns: dict[str, Cells]
+    lines: Array
+    """Each row's line in the file, or its number in a table that has no lines."""
+    reading: Reading
+    separator: str | None = None
+    nested: Sequence[str] = ()
+    """Columns of lists or structs, which are not among `columns`."""
+    notes: Sequence[str] = ()
+    """What was guessed about the file."""
+    warnings: Sequence[str] = ()
+    """What of the file was not read."""
+    is_headless: bool = False
+    votes: dict[str, int] = field(default_factory=dict)
+    """Kept by `formats`, so that a wide table is searched for its decimal mark only once."""
+
+    @classmethod
+    def of(
+        cls, name: str, arrays: Mapping[str, pa.Array], lines: Array, reading: Reading, **rest: Any
+    ) -> "Table":
+        columns = {key: Cells(one, reading.missing) for key, one in arrays.items()}
+        return cls(name, columns, lines, reading, **rest)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def find(self, wanted: str) -> str | None:
+        return find_name(wanted, self.columns)
+
+    def column(self, wanted: str, setting: str) -> str:
+        if (found := self.find(wanted)) is not None:
+            return found
+        if find_name(wanted, self.nested):
+            raise DataError(
+                f"{self.name}: the column {wanted}, which {setting} names, holds lists or structs. "
+                "Give each of their parts a column of its own."
+            )
+        hint = self.header_hint() or did_you_mean(wanted, self.columns)
+        raise ConfigError(f"{self.name} has no column {wanted}, which {setting} names. {hint}")
+
+    def header_hint(self) -> str:
+        if not self.is_headless:
+            return ""
+        return (
+            f"It has no header, so its columns are named {', '.join(list(self.columns)[:10])}. "
+            f"{self.reading.setting('names')} names them, and {self.reading.setting('header')} "
+            "gives a header's line."
+        )
+
+    def error(self, column: str, row: int, problem: str) -> DataError:
+        unit = "line" if self.separator else "row"
+        return DataError(f"{self.name}, {unit} {self.lines[row]}, column {column}: {problem}")
+
+    def totals_label(self) -> tuple[str, str] | None:
+        """The column and the word by which the last row looks like a row of totals."""
+        last = {name: cells[-1] for name, cells in self.columns.items()}
+        # Elsewhere in a full row, such a word is a category.
+        candidates = list(last.items())[: 1 if all(last.values()) else None]
+        return next((pair for pair in candidates if _TOTAL.fullmatch(pair[1])), None)
+
+
+def find_name(wanted: str, names: Iterable[str]) -> str | None:
+    """That name or, failing that, the only one that is spelt much like it."""
+    # On a command line, the name [x] cannot be told from a list that holds x.
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if folded(name) in (folded(wanted), folded(f"[{wanted}]"))]
+    plain = [name for name in alike if folded(name) == folded(wanted)] or alike
+    return plain[0] if len(plain) == 1 else None
+
+
+def checked_names(given: Iterable[object], table: str) -> list[str]:
+    names = [cleaned(str(name)) or f"unnamed {index}" for index, name in enumerate(given, 1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(
+            f"{table} has two columns named {twice[0]}. Rename one, or give data.names."
+        )
+    return names
+
+
+def from_frame(
+    frame: pd.DataFrame, name: str, reading: Reading, lines: Array | None = None, **rest: Any
+) -> Table:
+    """A named index counts as a column."""
+    levels = [key for key in frame.index.names if key is not None and key not in frame.columns]
+    if levels:
+        frame = frame.reset_index(levels)
+    if not len(frame):
+        raise DataError(f"{name} has no rows.")
+    names = checked_names(frame.columns, name)
+    arrays = {key: _as_arrow(column) for key, (_, column) in zip(names, frame.items(), strict=True)}
+    flat = {key: array for key, array in arrays.items() if array is not None}
+    lines = np.arange(1, len(frame) + 1) if lines is None else lines
+    return Table.of(name, flat, lines, reading, nested=[*arrays.keys() - flat.keys()], **rest)
+
+
+def _as_arrow(column: pd.Series) -> pa.Array | None:
+    """Numbers or text. None for lists and structs."""
+    column = column.infer_objects()
+    if column.dtype.kind == "f":
+        return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.StringDtype):
+        return whole(pa.array(column.astype("string")).cast(pa.string()))
+    if column.dtype.kind in "iu":
+        return whole(pa.array(column))
+    try:
+        codes, distinct = pd.factorize(column)
+    except (TypeError, NotImplementedError):
+        return None
+    texts = [_unambiguous(value) for value in distinct]
+    return pa.array(texts, pa.string()).take(pa.array(codes, mask=codes < 0))
+
+
+def _unambiguous(value: object) -> str:
+    """A number among text gets a fourth decimal, so that 1.234 is never taken for 1234."""
+    text = as_text(value)
+    return text if isinstance(value, str) or not _LIKE_THOUSANDS.fullmatch(text) else f"{text}0"
+
+
+def whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

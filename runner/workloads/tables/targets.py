@@ -1,0 +1,167 @@
+"""A table's target columns as targets, with a check on whether they can be learned."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from runner.core.source import Array, Context, Split
+from runner.datasets.targets import Targets
+from runner.errors import DataError
+from runner.workloads.tables.cells import Coded
+from runner.workloads.tables.learned_columns import renamed, respelt
+from runner.workloads.tables.parsed import ParsedTable
+from runner.workloads.tables.schema import Field, Values
+from runner.workloads.tables.spellings import as_text, spelling_key
+from runner.workloads.tables.type_inference import declaring
+
+_FEWEST_ROWS_TO_JUDGE = 20
+_NEARLY_ALL = 0.8
+_MOST_SPARSE_CLASSES = 100
+_NEARLY_CONSECUTIVE = 1.05
+
+
+class TableTargets(NamedTuple):
+    targets: Targets
+    rows: Array
+    """The table's rows that have a target, which are the examples."""
+    warnings: list[str]
+
+
+def table_targets(table: ParsedTable, context: Context) -> TableTargets:
+    names, warnings = table.targets, list[str]()
+    columns = [_column(table, table.schema[name], context, warnings) for name in names]
+    lacks = np.any([c.codes < 0 if isinstance(c, Coded) else np.isnan(c) for c in columns], axis=0)
+    if lacks.all():
+        raise DataError(f"No row has a value for {' and '.join(names)}. Check data.target.")
+    if lacks.any():
+        warnings.append(
+            f"rows with no {' or no '.join(names)} are left out: {lacks.sum():,}. If a word such "
+            "as NA is a value there, list it in data.keep."
+        )
+    rows, first, wanted = np.flatnonzero(~lacks), columns[0], context.wanted
+    if len(columns) > 1:
+        raw = np.stack([_spelt_out(column.take(rows)) for column in columns], axis=1)
+        return TableTargets(
+            Targets.of(raw, wanted, names=names, known=context.spec), rows, warnings
+        )
+    if not isinstance(first, Coded):
+        is_declared = table.schema[names[0]].declared
+        targets = Targets.of(
+            first[rows], wanted or ("value" if is_declared else None), known=context.spec
+        )
+        if not (wanted or is_declared or context.spec) and targets.kind == "value":
+            warnings += _may_be_classes(names[0], first[rows])
+        return TableTargets(targets, rows, warnings)
+    if context.spec:
+        rows = _with_known_classes(first, rows, context.spec.classes, names[0], warnings)
+    used, codes = np.unique(first.codes[rows], return_inverse=True)
+    distinct = _spelt_out(Coded(used, first.names))
+    booleans = table.schema[names[0]].booleans  # The second class is the positive one.
+    targets = Targets.of(distinct, wanted, names=booleans, known=context.spec)
+    return TableTargets(replace(targets, values=targets.values[codes]), rows, warnings)
+
+
+def _column(table: ParsedTable, field: Field, context: Context, warnings: list[str]) -> Values:
+    values, known = table.values[field.name], context.spec
+    is_single = len(table.targets) == 1
+    if not isinstance(values, Coded):
+        if not (known and known.target == "class" and is_single):
+            return values
+        codes, distinct = pd.factorize(values)
+        values = Coded.of(codes, pa.array(map(as_text, distinct.tolist()), pa.string()))
+    elif field.booleans and (not is_single or context.wanted in ("value", "labels")):
+        booleans = dict(zip(field.booleans, (0.0, 1.0), strict=True))
+        if others := values.counts().keys() - booleans.keys():
+            raise DataError(f"The target {field.name} is true or false, and not {min(others)}.")
+        return np.array([*(booleans.get(n, np.nan) for n in values.names.to_pylist()), np.nan])[
+            values.codes
+        ]
+    if known:
+        classes = list(known.classes)
+    else:
+        training, found = respelt(field, values.take(np.arange(table.sizes["train"])))
+        classes = list(training.counts())
+        warnings += found
+    if field.declared and field.is_coded:
+        return values
+    # Rare spellings, and those of the held-out files, become the class that training has.
+    usual = {spelling_key(name): name for name in classes}
+    others = values.counts().keys() - set(classes)
+    new_names = {
+        name: usual[key] for name in sorted(others) if (key := spelling_key(name)) in usual
+    }
+    for name, new_name in list(new_names.items())[:3]:
+        warning = f"in {field.name}, {name} is taken for {new_name}."
+        if not any(given.startswith(warning) for given in warnings):
+            warnings.append(f"{warning} {declaring(field.name, 'category')} keeps them apart.")
+    return renamed(values, new_names)
+
+
+def _spelt_out(values: Values) -> Array:
+    if not isinstance(values, Coded):
+        return values
+    return np.array(values.names.to_pylist(), object)[values.codes]
+
+
+def _may_be_classes(name: str, values: Array) -> list[str]:
+    if (values != np.floor(values)).any():
+        return []
+    distinct = len(pd.unique(values))
+    is_dense = np.ptp(values) < _NEARLY_CONSECUTIVE * distinct
+    if 2 * distinct > len(values) or not (is_dense or distinct <= _MOST_SPARSE_CLASSES):
+        return []
+    return [
+        f"{name} has {distinct:,} distinct whole numbers, and is predicted as a quantity. If they "
+        "are classes, set task=classification. task=regression silences this."
+    ]
+
+
+def _with_known_classes(
+    values: Coded, rows: Array, classes: Sequence[str], name: str, warnings: list[str]
+) -> Array:
+    """A trained model cannot be scored on a class that it has no output for."""
+    is_known = np.isin(np.array(values.names.to_pylist(), object), classes)[values.codes[rows]]
+    if is_known.all():
+        return rows
+    example = values.names[values.codes[rows[is_known.argmin()]]]
+    count = f"{(~is_known).sum():,} of {len(rows):,} rows have a {name} that training never saw"
+    if 2 * is_known.sum() < len(rows):
+        raise DataError(f"{count}, such as {example}. Check the labels that --data holds.")
+    warnings.append(f"{count}, such as {example}, and are left out. Check the labels in --data.")
+    return np.asarray(rows[is_known])
+
+
+def check_classes(
+    name: str, targets: Targets, rows: Mapping[Split, Array], own_files: Sequence[Split]
+) -> list[str]:
+    """Stops a run whose classes cannot be learned, and warns of a few that cannot."""
+    train = targets.values[rows["train"]]
+    is_seen = np.bincount(train, minlength=len(targets.names)) > 0
+    if len(train) >= _FEWEST_ROWS_TO_JUDGE and is_seen.sum() > _NEARLY_ALL * len(train):
+        raise DataError(
+            f"{name} has {is_seen.sum():,} classes in {len(train):,} training rows, such as "
+            f"{targets.names[train[0]]}, which is nearly one for each row. Check data.target. If "
+            f"it is a quantity, set {declaring(name, 'number')} and task=regression."
+        )
+    warnings = []
+    for split in ("val", "test"):
+        labels = targets.values[rows[split]]
+        if not len(unseen := labels[~is_seen[labels]]):
+            continue
+        fix = (
+            f"Check the labels in data.{split}_path"
+            if split in own_files
+            else "Try another data.split_seed, data.group or data.time"
+        )
+        problem = (
+            f"{len(unseen):,} of {len(labels):,} {split} rows have a {name} that training never "
+            f"saw, such as {targets.names[unseen[0]]}. {fix}, or list such labels in data.missing."
+        )
+        if 2 * len(unseen) > len(labels):
+            raise DataError(problem)
+        warnings.append(problem)
+    return warnings

@@ -1,0 +1,195 @@
+"""A row gets the same prediction by every route, whatever rows come with it."""
+
+import csv
+import io
+import json
+import warnings
+from functools import partial
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.errors import DataError
+from runner.serving.predicting import predict
+from runner.serving.pyfunc import _Served
+from runner.serving.signature import Signature
+from runner.workloads.tables import delimited
+from tests.artifacts.test_using_models import serving
+from tests.samples import source_of
+
+WARNING = "dtype=str, keep_default_na=False"
+CATEGORIES = ["None", "NA", "", "008.45", "8.45", "01", "1", "1e3", "Average", "true", "TRUE", "no"]
+CATEGORIES += ["oak", "Oak", "-", "+", "a, b"]
+NUMBERS = ["1.234", "237.333", "240.000", "1,234", "5,5", "2.5", "17", "", "NA", "None", "1e2"]
+DATES = ["01/02/2024", "25/01/2024", "01/25/2024", "2024-03-04", "4 Mar 2024", ""]
+
+
+def write(file, rows, names=("kind", "size", "day", "y"), separator=","):
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream, delimiter=separator).writerows([names[: len(rows[0])], *rows])
+    return file
+
+
+def trained_on(file, **settings):
+    """A signature for a network whose outputs are its inputs, so that nothing hides a change."""
+    source = source_of("csv", file, target="y", val_fraction=0, test_fraction=0, **settings)
+    return Signature(
+        inputs={"shape": source.spec.input_shape},
+        outputs={"shape": source.spec.input_shape},
+        classes=[],
+        encoding=json.loads(json.dumps(source.encoding)),
+        decoding={"kind": "outputs"},
+    )
+
+
+def inputs(signature, raw, **stated):
+    """The network's inputs, and the warnings."""
+    warned = []
+    frames = list(predict(np.asarray, signature, raw, (), warned.append, stated))
+    return pd.concat(frames).to_numpy(), " ".join(warned)
+
+
+def served(signature, frame):
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        found = _Served(np.asarray, signature).predict(frame).to_numpy()
+    return found, " ".join(str(warning.message) for warning in warned)
+
+
+@given(
+    categories=st.lists(st.sampled_from(CATEGORIES), min_size=2, max_size=5, unique=True),
+    sizes=st.sampled_from([["2.5", "17", ""], ["5,5", "17"], ["237.333", "1.234.567"]]),
+    day=st.sampled_from(DATES[1:3]),
+    is_declared=st.booleans(),
+    separator=st.sampled_from(",;\t"),
+    data=st.data(),
+)
+def test_a_row_means_the_same_alone_in_company_and_by_every_route(
+    tmp_path, categories, sizes, day, is_declared, separator, data
+):
+    days = [day, DATES[0]]
+    training = [
+        (categories[i % len(categories)], sizes[i % len(sizes)], days[i % 2], i) for i in range(30)
+    ]
+    types = {"kind": "category"} if is_declared else {}
+    file = write(tmp_path / "train.csv", training, separator=";")
+    signature = trained_on(file, types=types)
+    is_category = any(c["kind"] == "category" for c in signature.encoding["columns"])
+    kinds = categories + CATEGORIES if is_category else categories
+    row = st.tuples(*map(st.sampled_from, (kinds, NUMBERS, DATES))).filter(any)
+    rows = data.draw(st.lists(row, min_size=1, max_size=4))
+
+    alone = [inputs(signature, write(tmp_path / "one.csv", [row]))[0] for row in rows]
+    file = write(tmp_path / "new.csv", rows, separator=separator)
+    expected, _ = inputs(signature, file)
+    np.testing.assert_array_equal(expected, np.vstack(alone))
+    as_text = pd.read_csv(file, sep=separator, dtype=str, keep_default_na=False)
+    for route in (partial(inputs, signature), partial(served, signature)):
+        np.testing.assert_array_equal(route(as_text)[0], expected)
+        found, warned = route(pd.read_csv(file, sep=separator))
+        assert np.allclose(found, expected) or WARNING in warned
+
+
+@pytest.fixture
+def cars(tmp_path):
+    rows = [("Average", "300.000", "27/01/1970", 2), ("None", "100.000", "25/01/1970", 1)]
+    return trained_on(write(tmp_path / "cars.csv", rows, separator=";"), decimal="comma")
+
+
+def test_a_new_file_is_read_by_the_stored_formats(cars, tmp_path):
+    file = write(
+        tmp_path / "new.csv", [("None", "237.500", "01/02/1970"), ("Average", "1.5", "01/27/1970")]
+    )
+    found, warned = inputs(cars, file)
+    assert np.allclose(found, [[6, 0, 1, 0.375], [1, 1, 0, -1.999985]])
+    assert "237.500 is read with a decimal comma" in warned
+    assert "totals" not in warned
+    stated, _ = inputs(cars, file, decimal="point", day_first=False)
+    assert np.allclose(stated[0], [-24, 0, 1, -1.997625])
+
+
+def test_what_pandas_did_is_undone_where_it_can_be(cars, tmp_path):
+    file = write(tmp_path / "new.csv", [("None", "237.333", "01/02/1970")])
+    found, warned = served(cars, pd.read_csv(file))
+    assert np.array_equal(found, inputs(cars, file)[0])
+    assert warned.count(WARNING) == 2
+
+
+def test_a_file_without_a_header_or_a_target_is_read_by_position(tmp_path):
+    (file := tmp_path / "t.csv").write_text("a,1,10\nb,3,30\n")
+    signature = trained_on(file, names=["y", "p", "q"])
+    file.write_text("3,10\n1,30\n")
+    assert inputs(signature, file)[0].tolist() == [[1, -1], [-1, 1]]
+
+
+def test_no_route_skips_a_table_in_silence(tmp_path):
+    rows = [("oak", 1, "2024-01-01", 1.5), ("ash", 2, "2024-01-02", 2.5)]
+    signature = trained_on(file := write(tmp_path / "t.csv", rows))
+    (folder := tmp_path / "new").mkdir()
+    with pd.ExcelWriter(folder / "b.xlsx", engine="openpyxl") as writer:
+        for sheet in ("May", "June"):
+            pd.read_csv(file).to_excel(writer, sheet_name=sheet, index=False)
+    (folder / "~$b.xlsx").write_bytes(b"\x05Excel")
+    assert "and not June, with the same columns" in inputs(signature, folder)[1]
+
+    write(folder / "a.csv", rows)
+    assert inputs(signature, folder)[1].endswith("name them:\n  b.xlsx")
+    for setting, other in (("val_path", "test_fraction"), ("test_path", "val_fraction")):
+        source = source_of("csv", file, target="y", **{setting: f"{tmp_path}/n*", other: 0})
+        assert source.warnings[0].endswith("name them:\n  b.xlsx")
+
+
+def test_predictions_begin_before_the_file_has_been_read(cars, tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 200)
+    rows = [("None", "1", "01/02/1970")] * 50 + [("None", "far", "01/02/1970")]
+    frames = predict(np.asarray, cars, write(tmp_path / "new.csv", rows), (), print)
+    assert len(next(frames)) < 50
+    with pytest.raises(DataError, match="line 52, column size"):
+        list(frames)
+
+
+@pytest.mark.parametrize("types", [{}, {"kind": "category"}])
+def test_the_saved_models_raw_endpoint_applies_the_schema(tmp_path, types):
+    import tensorflow as tf
+
+    from runner.workloads.tables.raw_endpoint import raw_endpoint
+
+    known = ["None", "008.45", "01", "oak", "true", "+", "-", ""]
+    training = [
+        (kind, ["1", "2", ""][i % 3], ["Yes", "no"][i % 2], i) for i, kind in enumerate(known)
+    ]
+    names = ("kind", "size", "sold", "y")
+    signature = trained_on(write(tmp_path / "t.csv", training, names), types=types, missing=[-9])
+    kinds = [*CATEGORIES, " oak ", "OAK.", "-9", "?"]
+    sold = (["true", "0", "YES", "maybe", ""] * 5)[: len(kinds)]
+    sizes = ([1.5, -9, np.nan] * 7)[: len(kinds)]
+    file = write(tmp_path / "new.csv", list(zip(kinds, sizes, sold, strict=True)), names)
+    raw, specs = raw_endpoint(tf.identity, signature)
+    given = {"kind": kinds, "size": np.array(sizes), "sold": sold}
+    found = tf.function(raw, input_signature=specs)(given)["outputs"]
+    np.testing.assert_allclose(found, inputs(signature, file)[0], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_its_logged_model_and_its_server_agree(tracked, tmp_path_factory):
+    kinds = ["None", "008.45", "V57"]
+    rows = [(kinds[i % 3], f"{100 + i}.333", f"{i % 28 + 1:02}/02/2024", i % 3) for i in range(60)]
+    file = write(tracked.path / "t.csv", rows, separator=";")
+    data = ("data=csv", "data.path=t.csv", "data.target=y", "data.decimal=comma")
+    run = tracked(*data, "train.steps=5", "train.batch_size=8", "tracking.register=codes")
+    new = write(tracked.path / "new.csv", [row[:3] for row in rows[:3]])
+    expected = pd.read_csv(io.StringIO(tracked("predict", run.id, file).out)).iloc[:3, 1:]
+
+    (version,) = tracked.mlflow().search_model_versions("name = 'codes'")
+    with pytest.warns(UserWarning, match=WARNING):
+        found = mlflow.pyfunc.load_model(version.source).predict(pd.read_csv(new))
+    assert np.allclose(found.iloc[:, 1:], expected, atol=1e-6)
+    as_text = pd.read_csv(new, dtype=str, keep_default_na=False).to_json(orient="records")
+    with serving(tracked, "models:/codes/1", tmp_path_factory.mktemp("server")) as ask:
+        assert np.allclose(ask(new.read_text(), "text/csv").iloc[:, 1:], expected, atol=1e-6)
+        found = ask(f'{{"dataframe_records": {as_text}}}', "application/json")
+        assert np.allclose(found.iloc[:, 1:], expected, atol=1e-6)
