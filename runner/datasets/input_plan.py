@@ -63,7 +63,7 @@ class InputPlan:
             raise ConfigError(
                 "data.scale=true divides uint8 inputs by 255, and this data has none. Leave it out."
             )
-        inputs = {key: _planned(key, field, scale, needs) for key, field in found.items()}
+        inputs = {key: _plan_input(key, field, scale, needs) for key, field in found.items()}
         if needs.is_compiled and any(field.dtype == "float64" for field in needs.inputs):
             inputs |= {
                 key: plan._replace(fed=Field(plan.fed.shape, "float64"))
@@ -134,7 +134,7 @@ class InputPlan:
         return [f"inputs: {'; '.join(said)}"] if said else []
 
 
-def _planned(key: str, found: Field, scale: Switch, needs: ModelNeeds) -> _Input:
+def _plan_input(key: str, found: Field, scale: Switch, needs: ModelNeeds) -> _Input:
     if found.dtype == "string":
         return _Input(found, found)
     is_single, is_raw = key == "inputs", needs.is_compiled or key in needs.raw_inputs

@@ -13,7 +13,7 @@ from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource, Joined
 from runner.datasets.forms import describe, field_of, made_alike
 from runner.datasets.input_plan import InputPlan
-from runner.datasets.planned import Options, Planned, planned
+from runner.datasets.planned import Options, Planned, SourceBuilder
 from runner.datasets.splits import Splitting, split_rows, strata_of
 from runner.datasets.target_plan import TargetPlan, is_plain
 from runner.errors import ConfigError, DataError
@@ -37,7 +37,7 @@ def from_arrays(
     parts = context.parts(parts)
     for split, part in parts.items():
         require_valid(split, part)
-    arrays = _alike({split: part.arrays for split, part in parts.items()})
+    arrays = _with_same_keys({split: part.arrays for split, part in parts.items()})
     joined = {key: Joined([part[key] for part in arrays]) for key in arrays[0]}
     found = {key: field_of(np.empty((0, *each.shape), each.dtype)) for key, each in joined.items()}
     raw = np.concatenate(joined["targets"].parts) if is_plain(found) else None
@@ -50,7 +50,7 @@ def from_arrays(
     sizes = {split: len(next(iter(part.arrays.values()))) for split, part in parts.items()}
     strata = None if first_targets.strata is None else strata_of(first_targets.strata)
     rows = split_rows(context, sizes, splitting, strata=strata, groups=groups, times=times)
-    digest = digest_of(*_stored(joined, first_targets, rows))
+    digest = digest_of(*_digested_arrays(joined, first_targets, rows))
 
     @cache
     def moments() -> tuple[Array, Array]:
@@ -83,7 +83,8 @@ def from_arrays(
             "score will be too good. To train on all of them, set data.test_fraction=0."
         )
         options = replace(options, warnings=[*options.warnings, warning])
-    return planned(new_source, plan_inputs, first_targets, rows["train"], context, options)
+    builder = SourceBuilder(new_source, plan_inputs, first_targets, rows["train"], context, options)
+    return builder.build()
 
 
 def require_valid(split: Split, part: Labelled) -> None:
@@ -102,7 +103,9 @@ def require_valid(split: Split, part: Labelled) -> None:
         if values.dtype == object or not (np.isfinite(values) & (values >= 0)).all():
             raise DataError(f"The {split} weights must be numbers of 0 or more.")
     for key, values in select(part.arrays, "inputs").items():
-        for start, chunk in chunks(values) if values.dtype.kind == "f" else ():
+        if values.dtype.kind != "f":
+            continue
+        for start, chunk in chunks(values):
             if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
                 raise DataError(
                     f"Example {start + finite.argmin()} of the {split} {describe(key)} holds NaN "
@@ -110,7 +113,7 @@ def require_valid(split: Split, part: Labelled) -> None:
                 )
 
 
-def _alike(parts: Mapping[Split, Batch]) -> list[Batch]:
+def _with_same_keys(parts: Mapping[Split, Batch]) -> list[Batch]:
     fields = {
         key: field_of(array) for part in reversed([*parts.values()]) for key, array in part.items()
     }
@@ -126,7 +129,7 @@ def _alike(parts: Mapping[Split, Batch]) -> list[Batch]:
     return alike
 
 
-def _stored(
+def _digested_arrays(
     joined: Mapping[str, Joined], targets: TargetPlan, rows: Mapping[Split, Array]
 ) -> list[Array]:
     """What the digest covers. Stored runs hold digests of these very shapes, in this order."""

@@ -2,10 +2,10 @@
 
 import hashlib
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from runner.core.spec import Field, Spec
 from runner.datasets.forms import describe, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.pipelines import Pipeline
-from runner.datasets.planned import Options, Planned, planned
+from runner.datasets.planned import Options, Planned, SourceBuilder
+from runner.datasets.prefetching import Prefetcher
 from runner.datasets.reading import Survey, merged, require_batch
 from runner.datasets.target_plan import TargetPlan, is_plain
 from runner.errors import ConfigError, DataError
@@ -58,7 +59,7 @@ class LiveSource(Planned):
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
         batches = self._training(step, batch_size, seed)
-        return _Prefetching(self.reader, batches, is_stacked=not self.has_varying_shapes)
+        return Prefetcher(batches, has_varying_shapes=self.has_varying_shapes, reader=self.reader)
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
         if split not in self.pipelines:
@@ -68,7 +69,8 @@ class LiveSource(Planned):
             batches = itertools.islice(batches, self.lengths.one_pass or self.lengths.epoch)
         while batch := self.reader.submit(next, batches, {}).result():
             batch = self.convert(split, batch)
-            batch["index"] = np.arange(start, start := start + row_count(batch))
+            batch["index"] = np.arange(start, start + row_count(batch))
+            start += row_count(batch)
             for first in range(0, row_count(batch), batch_size):
                 yield {key: array[first : first + batch_size] for key, array in batch.items()}
 
@@ -97,30 +99,6 @@ class LiveSource(Planned):
                 raise DataError("The training data has become empty. Restore it, and resume.")
             if length in (None, count):
                 return
-
-
-class _Prefetching:
-    """Reads the next call's batches while the graph runs this one's."""
-
-    def __init__(
-        self, reader: ThreadPoolExecutor, batches: Iterator[Batch], *, is_stacked: bool
-    ) -> None:
-        self._reader, self._batches, self._is_stacked = reader, batches, is_stacked
-        self._coming: deque[Future[Batch]] = deque()
-        self._is_in_use = False
-
-    def take(self, count: int) -> Batch:
-        # A stream that is opened for one look at a batch should read no further.
-        wanted, self._is_in_use = count * (1 + self._is_in_use), True
-        while len(self._coming) < wanted:
-            self._coming.append(self._reader.submit(next, self._batches))
-        batches = [self._coming.popleft().result() for _ in range(count)]
-        join: Any = np.stack if self._is_stacked else list
-        return {key: join([batch[key] for batch in batches]) for key in batches[0]}
-
-    def __del__(self) -> None:
-        for future in self._coming:
-            future.cancel()
 
 
 def live_source(
@@ -174,14 +152,14 @@ def live_source(
         return source
 
     pins = {"live": True, "lengths": [lengths.epoch, lengths.one_pass]}
-    return planned(
+    return SourceBuilder(
         new_source,
-        lambda needs: InputPlan.of(found, context, options.scale, needs),
+        partial(InputPlan.of, found, context, options.scale),
         first_targets,
         learned,
         context,
         replace(options, pins={**options.pins, **pins}),
-    )
+    ).build()
 
 
 def _sample(pipeline: Pipeline, rows: int) -> Survey:

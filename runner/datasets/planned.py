@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from runner.config.settings import Switch
 from runner.core.source import Array, Context, ModelNeeds, Source, SourceExtras
@@ -28,51 +29,61 @@ class Options:
 
 
 class Planned(SourceExtras):
+    """A source over a user's data, whose inputs and targets are converted as the model needs."""
+
     spec: Spec
-    replanned: Callable[[ModelNeeds], Any]
+    builder: "SourceBuilder[Any]"
 
     def for_model(self, needs: ModelNeeds) -> Source:
-        source: Source = self.replanned(needs)
+        source: Source = self.builder.build_for_model(needs)
         return source
 
 
 Kind = TypeVar("Kind", bound=Planned)
 
 
-def planned(
-    new_source: Callable[[Spec, InputPlan, TargetPlan], Kind],
-    plan_inputs: Callable[[ModelNeeds], InputPlan],
-    first_targets: TargetPlan,
-    train: Array,
-    context: Context,
-    options: Options,
-) -> Kind:
-    """`train` are the rows of the targets from which the spec is learned."""
+@dataclass
+class SourceBuilder(Generic[Kind]):
+    """Makes the same data into a source for any model."""
 
-    def under(needs: ModelNeeds, first_spec: Spec | None) -> Kind:
-        is_given = needs.is_compiled and context.wanted is None and not context.spec
-        targets = first_targets.for_compiled_model() if is_given else first_targets
-        inputs = plan_inputs(needs)
-        source = new_source(inputs.applied_to(targets.spec(train), targets.fields), inputs, targets)
-        source.first_spec = first_spec or source.spec
+    new_source: Callable[[Spec, InputPlan, TargetPlan], Kind]
+    plan_inputs: Callable[[ModelNeeds], InputPlan]
+    targets: TargetPlan
+    train: Array
+    """The rows of the targets from which the spec is learned."""
+    context: Context
+    options: Options
+
+    @cached_property
+    def first_spec(self) -> Spec:
+        """The spec before any model is known, which is the one that a model's function gets."""
+        return self._spec(self.plan_inputs(ModelNeeds()), self.targets)
+
+    def build(self) -> Kind:
+        """For the model that the run began with, if it has begun."""
+        return self._build(pinned_needs(self.context) or ModelNeeds())
+
+    def build_for_model(self, needs: ModelNeeds) -> Kind:
+        hint, found = self.options.hint, len(self.first_spec.input_fields)
+        if hint and len(needs.inputs) > found:
+            raise ConfigError(
+                f"The model takes {len(needs.inputs)} inputs, and the data has {found}. {hint}"
+            )
+        if (problem := self.targets.problem) and not needs.is_compiled:
+            raise type(problem)(f"{problem} {hint}" if hint else str(problem))
+        return self._build(needs)
+
+    def _build(self, needs: ModelNeeds) -> Kind:
+        context, options, inputs = self.context, self.options, self.plan_inputs(needs)
+        are_left_as_given = needs.is_compiled and context.wanted is None and not context.spec
+        targets = self.targets.for_compiled_model() if are_left_as_given else self.targets
+        source = self.new_source(self._spec(inputs, targets), inputs, targets)
+        source.builder, source.first_spec = self, self.first_spec
         source.encoding = inputs.encoding | dict(options.encoding)
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
         source.pins = dict(options.pins) | needs_as_pins(needs) or None
-        source.replanned = for_model
         return source
 
-    def for_model(needs: ModelNeeds) -> Kind:
-        if options.hint and len(needs.inputs) > len(first.spec.input_fields):
-            raise ConfigError(
-                f"The model takes {len(needs.inputs)} inputs, and the data has "
-                f"{len(first.spec.input_fields)}. {options.hint}"
-            )
-        if first_targets.problem and not needs.is_compiled:
-            problem = first_targets.problem
-            raise type(problem)(" ".join(filter(None, (str(problem), options.hint))))
-        return under(needs, first.spec)
-
-    first = under(ModelNeeds(), None)
-    pinned = pinned_needs(context)
-    return under(pinned, first.spec) if pinned else first
+    def _spec(self, inputs: InputPlan, targets: TargetPlan) -> Spec:
+        return inputs.applied_to(targets.spec(self.train), targets.fields)

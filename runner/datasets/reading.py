@@ -24,7 +24,7 @@ _MOST_TARGETS = 20_000
 
 
 class NotCopiedError(Exception):
-    """Its message completes "the pipeline is live, since"."""
+    """Raised when a pipeline cannot be copied. The message says why, as a clause."""
 
 
 def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int | None) -> Batch:

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from runner.core.source import SPLITS, Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
 from runner.core.spec import Spec
+from runner.datasets.prefetching import Prefetcher
 from runner.errors import DataError
 from runner.utils.randomness import generator
 
@@ -51,7 +51,9 @@ class RecordSource(SourceExtras):
             yield self._batch(chunk)
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
-        return _Prefetching(self._training_records(step, batch_size, seed), batch_size, self._batch)
+        records = self._training_records(step, batch_size, seed)
+        chunks = iter(lambda: list(itertools.islice(records, batch_size)), [])
+        return Prefetcher(map(self._batch, chunks))
 
     def _batch(self, records: Sequence[Record]) -> Batch:
         indices, contents = zip(*records, strict=True)
@@ -107,28 +109,3 @@ def _shuffled(
         yield buffer[slot]
         buffer[slot] = record
     yield from (buffer[slot] for slot in random.permutation(len(buffer)))
-
-
-class _Prefetching:
-    """Reads and decodes the next batches while the graph runs the last."""
-
-    def __init__(
-        self,
-        records: Iterator[Record],
-        batch_size: int,
-        decode: Callable[[Sequence[Record]], Batch],
-    ) -> None:
-        self._records, self._batch_size, self._decode = records, batch_size, decode
-        self._reader = ThreadPoolExecutor(1)
-        self._coming: list[Future[Batch]] = []
-        self._is_in_use = False
-
-    def take(self, count: int) -> Batch:
-        # A stream that is opened for one look at a batch should read no further.
-        wanted, self._is_in_use = count * (1 + self._is_in_use), True
-        self._coming += [self._reader.submit(self._read) for _ in range(wanted - len(self._coming))]
-        batches = [self._coming.pop(0).result() for _ in range(count)]
-        return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
-
-    def _read(self) -> Batch:
-        return self._decode(list(itertools.islice(self._records, self._batch_size)))

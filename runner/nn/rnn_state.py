@@ -27,6 +27,7 @@ class RnnState:
     def starting_from(self, states: Sequence[tf.Tensor]) -> Iterator[list[tf.Tensor]]:
         """Yields a list which, once the model has been called, holds the states it ended in."""
         final = list(states)
+        layers = self._layers if states else []
 
         def run(
             first: int, inner_loop: Callable[..., Any], *, initial_state: Any, **rest: Any
@@ -42,7 +43,7 @@ class RnnState:
 
         with ExitStack() as stack:
             first = 0
-            for layer in self._layers if states else ():
+            for layer in layers:
                 stack.enter_context(wrapping_rnn_loop(layer, partial(run, first)))
                 first += len(tf.nest.flatten(layer.state_size))
             yield final
