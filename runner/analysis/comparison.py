@@ -66,7 +66,7 @@ class Comparison:
     def has_same_loss(self, index: int) -> bool:
         """Whether a run's loss measures what the first run's does."""
         pairs = (
-            # An older run, or another task, lacks a setting that is off in this one.
+            # Another task lacks a setting that is off in this one.
             [None if value is ABSENT else value or None for value in (values[0], values[index])]
             for key, values in self.settings.items()
             if (key.startswith("task.") or key == "data.weight")
@@ -124,8 +124,7 @@ def _data(run: Compared) -> Tree:
 
 
 def _versions(run: Compared) -> Tree:
-    provenance, rules = run.provenance, run.config.tree["pinned"]["rules"]
-    return provenance.versions | {"git commit": provenance.git_commit, "rules": rules}
+    return run.provenance.versions | {"git commit": run.provenance.git_commit}
 
 
 def _scores(run: Compared) -> Tree:
