@@ -2,12 +2,27 @@
 
 import difflib
 from collections.abc import Iterable
+from enum import StrEnum
+
+
+class ReasonCode(StrEnum):
+    """Why a run ended, where its sweep acts on that. It is stored beside the words."""
+
+    DATA_CHANGED = "data_changed"
+    """The data differs from the pinned digest, or can no longer be read."""
+    DISK_FULL = "disk_full"
+    NOT_PROMOTED = "not_promoted"
+    """It stopped at a rung, from which ASHA may yet promote it."""
 
 
 class TrialrunError(Exception):
     """A failure whose message names the cause and the fix."""
 
     exit_code = 1
+
+    def __init__(self, *problems: object, reason_code: ReasonCode | None = None) -> None:
+        super().__init__(*problems)
+        self.reason_code = reason_code
 
     @property
     def problems(self) -> tuple[str, ...]:

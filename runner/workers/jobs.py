@@ -68,6 +68,7 @@ class Done:
     structure: str | None = None
     """A digest of what the checked model is made of, if that is known."""
     problems: tuple[str, ...] = ()
+    is_disk_full: bool = False
     exit_code: int = 0
 
 
