@@ -16,8 +16,8 @@ from runner.sweep.preflight import Preflight
 from runner.sweep.scheduler import run_trials
 from runner.sweep.trial_table import TrialTable, write_plan
 from runner.workers.jobs import Answer, Done, Evaluated, Job, Train
+from runner.workers.launchers import Warmth
 from runner.workers.requests import Requests
-from runner.workers.routing import Warmth
 
 Curve = Mapping[int, float]
 """The objective by step. A value that is not finite stands for divergence."""

@@ -2,12 +2,11 @@
 
 `driver` starts or resumes a sweep, and uses the other modules in this order:
 
-1. `space`, `default_space`, `conditions` and `plan` turn the overrides into a config for each
-   point. `prior` adds an earlier sweep's results.
+1. `space` and `plan` turn the overrides into a config for each point. `prior` adds an earlier
+   sweep's results.
 2. `preflight` and `checks` validate those configs before anything is written.
-3. `scheduler` is the loop. `search` draws the points, and `pruning` and `asha` hold back the trials
-   that fall behind. `trial_folders` writes the trials, `trial_table` reads them, and `display`
-   shows the progress.
-4. `pool` (local workers) or `hydra_launcher` (a cluster) runs them, behind `launchers.Launcher`.
-5. `ranking`, `findings`, `results` and `report` compare the trials and write the outcome.
+3. `scheduler` is the loop. `search` draws the points, `routing` orders them for the workers of
+   `runner.workers`, and `pruning` holds back the trials that fall behind. `trial_folders` writes
+   the trials, `trial_table` reads them, and `display` shows the progress.
+4. `ranking`, `results` and `report` compare the trials and write the outcome.
 """

@@ -17,11 +17,11 @@ from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run.cluster import require_trusted_network
 from runner.run.early_data import check_data_early
 from runner.sweep.plan import Plan, data_key
+from runner.sweep.routing import Routes
 from runner.sweep.space import Axis, Point, label_of
 from runner.utils.redaction import redact_values
 from runner.workers.jobs import Check, Done
 from runner.workers.pool import Pool
-from runner.workers.routing import Routes
 
 _PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWith)).values())]
 _SOMEWHERE_INSIDE = 0.381966

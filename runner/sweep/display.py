@@ -1,7 +1,8 @@
-"""A live table of a sweep on a terminal, and a line for each trial anywhere else."""
+"""A sweep's header, and its progress: a live table on a terminal, or a line for each trial."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Self
 
 from rich.console import Group
@@ -11,15 +12,44 @@ from rich.table import Table
 
 from runner.core.status import Status
 from runner.store import journal
+from runner.sweep.preflight import Preflight
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact
-from runner.utils.terminal import console, duration, log, number, say
+from runner.utils.terminal import console, counted, duration, log, number, say, say_rows
 from runner.workers.jobs import read_warnings
 
 _SECONDS_BETWEEN_FRAMES = 0.5
 _ROWS = 8
 _JOURNAL_TAIL_BYTES = 4096
+
+
+def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
+    settings, shares = preflight.config.settings, preflight.shares
+    done = sum(trial.is_at_rest for trial in table.trials)
+    workers = shares.description
+    if not preflight.plan.launcher.is_ours:
+        workers = f"{preflight.plan.launcher.name}, in batches of {shares.workers}"
+    elif "backend.threads" in preflight.plan.axes:
+        workers = f"{shares.workers}, each with its trial's backend.threads"
+    say(f"{settings.name}/{settings.id}", "bold")
+    plan = preflight.plan
+    over = ", ".join(plan.axes) or "nothing (sweep=tpe would search the default space)"
+    over = "the default space" if plan.has_default_space else over
+    say_rows(
+        sweep=f"{preflight.settings.method} over {over}"
+        + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")
+    )
+    for index, axis in enumerate(plan.axes.values() if plan.has_default_space else ()):
+        say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
+    if plan.prior:
+        known = counted(len(plan.prior["results"]), "result")
+        say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
+    say_rows(
+        trials=(f"{total:,}" if total else "as many as time allows")
+        + (f", of which {done:,} are done" if done else ""),
+        workers=workers,
+    )
 
 
 class SweepDisplay:

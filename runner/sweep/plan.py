@@ -18,23 +18,28 @@ from runner.config.resuming import FREE
 from runner.config.settings import REFERENCES
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
-from runner.sweep.conditions import Conditions, read_conditions, setting_in
-from runner.sweep.default_space import AUTO, amended_axes, default_axes, with_budget
+from runner.sweep.routing import shapes_the_graph
 from runner.sweep.space import (
+    AUTO,
     FOLD,
     REPEATED,
     SEED,
     THE_SWEEPS_OWN,
     Axis,
+    Conditions,
     Point,
     Repeat,
+    amended_axes,
+    default_axes,
     from_preset,
     one_value,
+    read_conditions,
+    setting_in,
     split,
+    with_budget,
 )
 from runner.usercode.user_code import is_named_in
 from runner.workers.launchers import LauncherChoice
-from runner.workers.routing import shapes_the_graph
 
 
 @dataclass(frozen=True)

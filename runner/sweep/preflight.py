@@ -18,12 +18,12 @@ from runner.errors import ConfigError, did_you_mean
 from runner.store.provenance import processor
 from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
 from runner.sweep.plan import Plan, expected_sharing
+from runner.sweep.routing import Routes, shapes_the_graph
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.usercode import user_code
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import warn
 from runner.workers.pool import Pool
-from runner.workers.routing import Routes, shapes_the_graph
 from runner.workers.shares import Shares, listed_gpus, share_machine, usable_gpus
 
 MOST_TRIALS = 100_000

@@ -10,10 +10,9 @@ from runner.config.tree import Tree
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import SweepFolder
 from runner.store.home import Home
-from runner.sweep.conditions import setting_in
 from runner.sweep.plan import Plan
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.space import Point
+from runner.sweep.space import Point, setting_in
 from runner.sweep.trial_table import TrialTable, read_trial_table
 
 

@@ -7,9 +7,11 @@ import math
 import shlex
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from runner.config.config import Config
+from runner.config.dimensions import Choice, Dimension, is_number
 from runner.config.given import only_given
 from runner.config.overrides import plain
 from runner.config.tree import to_yaml
@@ -21,7 +23,6 @@ from runner.store.home import typed_command
 from runner.store.result import Result
 from runner.store.scores import Scores, under
 from runner.store.standings import Standing, Standings
-from runner.sweep.findings import findings
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -34,6 +35,8 @@ _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 _ROWS = 10
+# The share of a range, at either end, that counts as its edge.
+_EDGE = 0.05
 
 
 def trial_records(table: TrialTable) -> list[dict[str, Any]]:
@@ -207,3 +210,47 @@ def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds:
     elif not result.status.is_final:
         commands.insert(0, f"resume {ref}")
     say_next(folder, commands)
+
+
+def findings(board: Leaderboard) -> dict[str, str]:
+    """Rows for the summary."""
+    rows = {"gain": _gain(board), "edge": " ".join(_edges(board))}
+    return {label: text for label, text in rows.items() if text}
+
+
+def _gain(board: Leaderboard) -> str:
+    baseline, winner, objective = board.table.baseline, board.leader, board.table.objective
+    if not (baseline and winner and board.table.is_complete(baseline)):
+        return ""
+    unchanged = f"the config as it stands (trial {baseline.trials[0].number})"
+    if fell_short := [trial for trial in baseline.trials if trial not in baseline.successes]:
+        return f"not known, since {unchanged} ended as {fell_short[0].status}"
+    before, after = baseline.mean(), winner.mean()
+    if (gain := objective.cost(before) - objective.cost(after)) <= 0:
+        return f"nothing: no trial beat {unchanged}"
+    share = f" ({gain / abs(before):.1%})" if before else ""
+    return f"{number(gain)}{share} over {unchanged}, which had {objective.metric} {number(before)}"
+
+
+def _edges(board: Leaderboard) -> Iterator[str]:
+    for key, value in board.leader.point.items() if board.leader else ():
+        axis = board.table.plan.axes[key]
+        if end := _end_near(value, axis.dimension):
+            is_limit = end == "low" and min(axis.dimension.bounds) == 0
+            advice = "" if is_limit else ", so a better value may lie beyond"
+            yield f"{label_of({key: value})} is at the {end} edge of {axis.text}{advice}."
+
+
+def _end_near(value: Any, dimension: Dimension) -> str | None:
+    bounds = dimension.bounds
+    # Of two values, each is at an edge.
+    if dimension.size < 3 or not all(map(is_number, [value, *bounds])):
+        return None
+    low, high = min(bounds), max(bounds)
+    if low == high or not low <= value <= high:
+        return None
+    if isinstance(dimension, Choice):
+        return {low: "low", high: "high"}.get(value)
+    scale = math.log if dimension.log else float
+    position = (scale(value) - scale(low)) / (scale(high) - scale(low))
+    return "low" if position <= _EDGE else "high" if position >= 1 - _EDGE else None

@@ -17,18 +17,16 @@ from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import blames_the_data
 from runner.store.folder import SweepFolder
 from runner.store.provenance import observe_provenance
-from runner.sweep.asha import Asha
-from runner.sweep.display import SweepDisplay
+from runner.sweep.display import SweepDisplay, say_header
 from runner.sweep.preflight import Preflight
-from runner.sweep.pruning import Median, Pruner
+from runner.sweep.pruning import Asha, Median, Pruner
 from runner.sweep.ranking import Leaderboard
+from runner.sweep.routing import Routes, routed
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
-from runner.utils.terminal import counted, say, say_rows
 from runner.workers.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
 from runner.workers.launchers import Launcher
-from runner.workers.routing import Routes, routed
 
 if TYPE_CHECKING:
     from runner.sweep.search import Search
@@ -250,7 +248,7 @@ def run_trials(
 
         search = Search(table, settings)
     total = preflight.trials_with(len(table.candidates))
-    _say_header(preflight, table, total)
+    say_header(preflight, table, total)
     folder.begin(steps=total)
     pruner = _pruner(table, settings)
     with SweepDisplay(table, total, preflight.warn_once) as display:
@@ -273,31 +271,3 @@ def _pruner(table: TrialTable, settings: SweepSettings) -> Pruner:
     if settings.prune is None:
         return Pruner()
     return Asha(table, settings) if settings.prune == "asha" else Median(table, settings)
-
-
-def _say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
-    settings, shares = preflight.config.settings, preflight.shares
-    done = sum(trial.is_at_rest for trial in table.trials)
-    workers = shares.description
-    if not preflight.plan.launcher.is_ours:
-        workers = f"{preflight.plan.launcher.name}, in batches of {shares.workers}"
-    elif "backend.threads" in preflight.plan.axes:
-        workers = f"{shares.workers}, each with its trial's backend.threads"
-    say(f"{settings.name}/{settings.id}", "bold")
-    plan = preflight.plan
-    over = ", ".join(plan.axes) or "nothing (sweep=tpe would search the default space)"
-    over = "the default space" if plan.has_default_space else over
-    say_rows(
-        sweep=f"{preflight.settings.method} over {over}"
-        + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")
-    )
-    for index, axis in enumerate(plan.axes.values() if plan.has_default_space else ()):
-        say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
-    if plan.prior:
-        known = counted(len(plan.prior["results"]), "result")
-        say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
-    say_rows(
-        trials=(f"{total:,}" if total else "as many as time allows")
-        + (f", of which {done:,} are done" if done else ""),
-        workers=workers,
-    )

@@ -1,20 +1,21 @@
-"""Sorting a sweep's overrides into what is fixed and what varies."""
+"""A sweep's space: its axes as typed or by default, and the conditions of `sweep.when`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Glob
 
-from runner.config.compose import Composer, is_for_hydra
+from runner.config.compose import OTHER_UNIT, Composer, is_for_hydra, unknown_key
 from runner.config.config import anchored
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
 from runner.config.marks import Mark
 from runner.config.overrides import Override, parse_overrides, plain, spell
 from runner.config.settings import keys_with
-from runner.config.tree import Tree, flatten, is_under
-from runner.errors import raise_all
+from runner.config.tree import ABSENT, SPACE, Tree, flatten, is_under, select
+from runner.errors import ConfigError, did_you_mean, raise_all
 
 Point = dict[str, Any]
 """A value for each swept key that applies. The seed and the fold are not among them."""
@@ -22,6 +23,12 @@ Point = dict[str, Any]
 REPEATED = SEED, FOLD = "seed", "data.fold"
 THE_SWEEPS_OWN = keys_with(Mark.SWEEP_WIDE)
 _LONGEST_NAME = 48
+AUTO = "auto"
+"""The option of `sweep` that is a search, unless values to sweep are typed."""
+Conditions = dict[str, dict[str, Dimension]]
+"""For a swept key, the values that each of some other settings must have for it to apply."""
+
+_FORM = "Write sweep.when as {KEY: {OTHER_KEY: [VALUES]}}, where KEY is swept."
 
 
 class Repeat(NamedTuple):
@@ -120,3 +127,106 @@ def trial_name(number: int, point: Point) -> str:
         words.append(f"{end if is_clear else key}={text}")
     name = " ".join(words)
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+
+
+def default_axes(
+    composer: Composer, choices: list[Override], values: Sequence[Override]
+) -> dict[str, Axis]:
+    """The default space of these choices, without the settings that `values` fix."""
+    base, space = composer.base(choices), composer.default_space(choices)
+    raise_all(
+        f"A {SPACE} in the YAML lists {key}. {unknown_key(base, key)}"
+        for key in space
+        # A preset may have shortened a list, which is no mistake.
+        if select(base, key) is ABSENT and not key.rpartition(".")[2].isdigit()
+    )
+    typed = {override.key: override.value for override in values}
+    # The weights of a warm start fit only the model as it is.
+    is_warm = typed.get("train.init_from", base["train"]["init_from"])
+    free = {
+        key: dimension
+        for key, dimension in space.items()
+        if select(base, key) is not ABSENT
+        and not _is_fixed(key, values)
+        and not (is_warm and is_under(key, "model"))
+    }
+    words = from_preset(free)
+    swept = [word if isinstance(word.value, Swept) else one_value(word) for word in words]
+    return split(composer, swept)[1]
+
+
+def amended_axes(
+    composer: Composer,
+    axes: Mapping[str, Axis],
+    changed: list[Override],
+    values: Sequence[Override],
+) -> dict[str, Axis]:
+    """A stored default space, once these choices have changed and these values are fixed."""
+    groups = [choice.key for choice in changed]
+    new = default_axes(composer, changed, values) if changed else {}
+    return {
+        key: axis
+        for key, axis in axes.items()
+        if not is_under(key, *groups, *REPEATED) and not _is_fixed(key, values)
+    } | {key: axis for key, axis in new.items() if is_under(key, *groups)}
+
+
+def with_budget(
+    composer: Composer, choices: list[Override], values: list[Override]
+) -> list[Override]:
+    """The values, with time as the search's whole budget if no number of trials is given."""
+    typed = {override.key: override.value for override in values}
+    minutes = typed.get("sweep.max_minutes", composer.base(choices)["sweep"]["max_minutes"])
+    if not minutes or "sweep.trials" in (*typed, *composer.given_by(choices)):
+        return values
+    return [*values, Override("sweep.trials", None)]
+
+
+def _is_fixed(key: str, values: Sequence[Override]) -> bool:
+    """Whether one of the values sets this key, a part of it, or its length in another unit."""
+    return any(
+        is_under(key, value.key) or is_under(value.key, key) or OTHER_UNIT.get(key) == value.key
+        for value in values
+    )
+
+
+def setting_in(tree: Tree, key: str) -> Any:
+    """A group's choice or a setting's value, or else `ABSENT`."""
+    return tree["choices"].get(key, select(tree, key))
+
+
+def read_conditions(swept: Sequence[str], trees: Sequence[Tree]) -> Conditions:
+    """`trees` are the sweep's settings under each combination of its groups' options."""
+    when = trees[0]["sweep"]["when"]
+    if not isinstance(when, dict):
+        raise ConfigError(_FORM)
+    conditions: Conditions = {}
+    for path, values in flatten(when).items():
+        # Dots and nesting mean the same, so only the swept keys tell where the first key ends.
+        key = max((key for key in swept if is_under(path, key)), key=len, default=None)
+        if key is None or key == path:
+            raise ConfigError(
+                f"sweep.when has {path}. {_FORM} Swept: {', '.join(swept) or 'none'}."
+            )
+        other = path.removeprefix(f"{key}.")
+        if other in REPEATED:
+            raise ConfigError(f"{key} cannot depend on {other}: every config runs with each one.")
+        if other not in swept and all(setting_in(tree, other) is ABSENT for tree in trees):
+            hint = did_you_mean(other, [*swept, *flatten(trees[0])], otherwise=_FORM)
+            raise ConfigError(f"sweep.when makes {key} depend on {other}, which is not set. {hint}")
+        conditions.setdefault(key, {})[other] = _wanted(other, values)
+    try:
+        TopologicalSorter(conditions).prepare()
+    except CycleError as error:
+        circle = " on ".join(reversed(error.args[1]))
+        raise ConfigError(f"sweep.when goes in a circle: {circle}. Remove a condition.") from None
+    return conditions
+
+
+def _wanted(key: str, values: Any) -> Dimension:
+    """A list, one value, or text such as `range(2,5)`."""
+    if isinstance(values, str):
+        values = from_preset({key: values})[0].value
+    if isinstance(values, Dimension):
+        return values
+    return Choice(values if isinstance(values, list) else [values])

@@ -35,9 +35,8 @@ from runner.utils.machine import available_cores
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
 from runner.workers.jobs import Answer, Died, Done, Evaluated, Job, Train
-from runner.workers.launchers import LauncherChoice
+from runner.workers.launchers import LauncherChoice, Warmth
 from runner.workers.pool import Pool
-from runner.workers.routing import Warmth
 
 _MOST_STALLED_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30

@@ -2,17 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol
 
 from runner.config.compose import Composer, apply_values
 from runner.config.overrides import Override
 from runner.config.tree import Tree
 from runner.workers.jobs import Answer, Job
-from runner.workers.routing import Warmth
 
 GROUP = "hydra/launcher"
 _SETTINGS = "hydra.launcher."
 _OUR_POOL = "warm"
+
+
+class Warmth(IntEnum):
+    """Which workers have had a job with some key, from the worst case to the best."""
+
+    ONLY_BUSY = 0
+    NONE = 1
+    IDLE = 2
 
 
 class Launcher(Protocol):

@@ -22,7 +22,7 @@ from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
 from runner.utils.machine import out_of_memory_kills
 from runner.workers.jobs import Answer, Declined, Died, Done, Job
-from runner.workers.routing import Warmth
+from runner.workers.launchers import Warmth
 
 _SERVER = "runner.workers.fork_server"
 

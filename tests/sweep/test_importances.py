@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from runner.sweep.importances import main_effects
+from runner.sweep.report import main_effects
 
 
 def test_in_a_grid_they_are_the_shares_of_the_variance():

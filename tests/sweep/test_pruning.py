@@ -12,10 +12,10 @@ import pytest
 from benchmarks.replay import Replay
 from runner.errors import ConfigError
 from runner.store.folder import Folder
-from runner.sweep.findings import findings
 from runner.sweep.preflight import Preflight
 from runner.sweep.prior import with_prior
 from runner.sweep.ranking import Leaderboard
+from runner.sweep.results import findings
 from tests.sweep.test_plans import preflight
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from runner.workers.routing import Routes, Warmth, routed
+from runner.sweep.routing import Routes, routed
+from runner.workers.launchers import Warmth
 
 NETS = """
     import os

@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TypeVar
 
 from runner.config.marks import Mark
@@ -12,18 +11,11 @@ from runner.config.overrides import spell
 from runner.config.settings import keys_with
 from runner.config.tree import is_under
 from runner.sweep.space import Point
+from runner.workers.launchers import Warmth
 
 _Item = TypeVar("_Item")
 
 _KEYS_LOOKED_AT = 64
-
-
-class Warmth(IntEnum):
-    """Which workers have had a job with some key, from the worst case to the best."""
-
-    ONLY_BUSY = 0
-    NONE = 1
-    IDLE = 2
 
 
 def shapes_the_graph(key: str) -> bool:
