@@ -17,6 +17,7 @@ from runner.utils.files import PARTIAL, remove, replacing, write_text
 
 _FORMAT = 1
 _FACTS = "facts.json"
+_MOST_DAYS_UNUSED = 30
 
 Facts = dict[str, Any]
 
@@ -43,8 +44,13 @@ def _unusable(folder: Path, error: OSError) -> CacheError:
     )
 
 
-def cached(kind: str, key: Any, make: Callable[[Path], Facts]) -> tuple[Path, Facts]:
-    """The folder that `make` filled for this key, and what it returned. It appears only whole."""
+def cached(
+    kind: str, key: Any, make: Callable[[Path], Facts], most_bytes: int = 50 << 30
+) -> tuple[Path, Facts]:
+    """The folder that `make` filled for this key, and what it returned. It appears only whole.
+
+    A new entry makes room for itself among those of its kind, which keep to `most_bytes`.
+    """
     name = hashlib.sha256(json.dumps([_FORMAT, key], default=str).encode()).hexdigest()[:24]
     folder = private_cache(kind) / name
     try:
@@ -54,6 +60,7 @@ def cached(kind: str, key: Any, make: Callable[[Path], Facts]) -> tuple[Path, Fa
                     draft.mkdir()
                     facts = make(draft)
                     write_text(draft / _FACTS, json.dumps([facts, _sizes(draft)]))
+                trim(folder, most_bytes, _MOST_DAYS_UNUSED)
             os.utime(folder)  # `trim` goes by this.
     except OSError as error:
         raise _unusable(folder.parent, error) from error

@@ -27,6 +27,11 @@ class NotCopiedError(Exception):
     """Raised when a pipeline cannot be copied. The message says why, as a clause."""
 
 
+class EndlessError(NotCopiedError):
+    def __init__(self) -> None:
+        super().__init__("it does not end")
+
+
 def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int | None) -> Batch:
     """Every example. Numbers are kept on disk, so that they need not fit in memory."""
     fields: dict[str, Field] = {}
@@ -55,7 +60,7 @@ def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int 
             if size * batches > most_bytes * count:
                 raise NotCopiedError("it is too large to copy")
             if most_batches and count > most_batches:
-                raise NotCopiedError(ENDLESS)
+                raise EndlessError
         if not fields:
             raise DataError(f"The {split} dataset must have examples, and it is empty.")
         arrays = {key: np.concatenate(parts) for key, parts in texts.items()}
@@ -63,9 +68,6 @@ def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int 
             spool.flush()
             arrays[key] = np.memmap(spool, fields[key].dtype, "r").reshape(-1, *fields[key].shape)
     return {key: arrays[key] for key in fields}
-
-
-ENDLESS = "it does not end"
 
 
 def gives_other_examples(pipeline: Pipeline, copy: Batch) -> bool:

@@ -22,7 +22,7 @@ from runner.datasets.labelled import Labelled, from_arrays, require_valid
 from runner.datasets.live import live_source, most_batches
 from runner.datasets.pipelines import GlobalDraws, Pipeline, pipeline_of
 from runner.datasets.planned import Options
-from runner.datasets.reading import ENDLESS, NotCopiedError, copied, gives_other_examples
+from runner.datasets.reading import EndlessError, NotCopiedError, copied, gives_other_examples
 from runner.datasets.splits import Splitting, drawn_splits
 from runner.errors import ConfigError, DataError
 
@@ -129,14 +129,14 @@ def _from_pipelines(
                     f"The data cannot be read once, since {error}. Leave out data.live=false."
                 ) from error
             reason = str(error)
+            if train and isinstance(error, EndlessError):
+                train.is_endless = True
         else:
             options = _as_read_once(
                 options, named, train, context, drawn, is_random and asked == "auto"
             )
             parts = {split: Labelled(arrays) for split, arrays in copies.items()}
             return _copied_source(parts, context, splitting, options)
-    if train and reason == ENDLESS:
-        train.is_endless = True
     if splitting.get("folds"):
         raise ConfigError(
             f"data.folds needs data that can be split, and this is a live pipeline, since {reason}."
@@ -156,7 +156,7 @@ def _why_live(
     if train is None or asked is False or context.pinned.get("live") is False:
         return None
     if train.is_endless:
-        return ENDLESS
+        return str(EndlessError())
     if train.is_random and not must_split:
         return _RANDOM
     return context.pinned.get("why_live")
@@ -169,7 +169,7 @@ def _copies(
     room = room if must else min(room, _MOST_BYTES_WORTH_COPYING)
     for split, pipeline in pipelines.items():
         if pipeline.is_endless:
-            raise NotCopiedError(ENDLESS if split == "train" else f"its {split} split does not end")
+            raise EndlessError if split == "train" else NotCopiedError(f"its {split} never ends")
         if not is_pipeline(named[split]):
             yield split, arrays_of(named[split])
         else:

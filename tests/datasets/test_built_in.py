@@ -87,7 +87,7 @@ def download(idx_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(fashion_mnist, "URL", f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setattr(fashion_mnist, "SHA256", sums)
     monkeypatch.setattr(fashion_mnist, "cache_folder", lambda: tmp_path / "cache")
-    yield partial(fashion_mnist.fashion_mnist, path=None, val_fraction=0.1, split_seed=0)
+    yield partial(fashion_mnist.fashion_mnist, Context(), path=None, val_fraction=0.1, split_seed=0)
     server.shutdown()
     server.server_close()
 
