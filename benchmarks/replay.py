@@ -16,7 +16,7 @@ from runner.sweep.preflight import Preflight
 from runner.sweep.scheduler import run_trials
 from runner.sweep.trial_table import TrialTable, write_plan
 from runner.workers.jobs import Answer, Done, Evaluated, Job, Train
-from runner.workers.launchers import Warmth
+from runner.workers.launchers import CacheAffinity
 from runner.workers.requests import Requests
 
 Curve = Mapping[int, float]
@@ -46,8 +46,8 @@ class Replay:
     def has_room(self) -> bool:
         return len(self._running) < self._workers
 
-    def warmth(self, key: str) -> Warmth:
-        return Warmth.NONE
+    def affinity(self, key: str) -> CacheAffinity:
+        return CacheAffinity.NONE
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         assert isinstance(job, Train)

@@ -15,7 +15,7 @@ from runner.config.config import Config
 from runner.ensembles.members import read_members
 from runner.errors import ConfigError
 from runner.run.announcements import say_next
-from runner.run.surroundings import surroundings
+from runner.run.context import open_context, path_of
 from runner.store.folder import ENSEMBLE, LOG, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.provenance import observe_provenance
@@ -35,15 +35,14 @@ def make_ensemble(
 ) -> Folder:
     """`config` is the winner's, as the new run is to have it. Its `id` may name an earlier one."""
     settings, source = config.settings, sweep.as_source_of("ensemble")
-    home = Home(Path(settings.home).absolute())
     config = config.updated({"id": settings.id or fresh_id(), "choices.model": "ensemble"})
-    path = home.path / settings.name / config.tree["id"]
+    path = path_of(config.settings)
     if (folder := folder_at(path)) and folder.provenance().source != source:
         raise ConfigError(f"{folder.ref} is not an ensemble of {sweep.ref}. Choose another id.")
-    home.require_writable(settings.name)
+    Home(Path(settings.home).absolute()).require_writable(settings.name)
     require_exportable(config)
     config.require_secrets()
-    with surroundings(settings, print_id=True) as around, user_code.importable(sweep.code):
+    with open_context(settings, print_id=True) as context, user_code.importable(sweep.code):
         if folder:
             say("This ensemble has been made before. To choose its members anew, use another id.")
         else:
@@ -51,15 +50,15 @@ def make_ensemble(
             import_tensorflow()
             from runner.ensembles.model import Ensemble
 
-            ensemble = Ensemble.chosen(candidates, config, rounds)
+            ensemble = Ensemble.choose(candidates, config, rounds)
             config = config.updated({"pinned.members": len(ensemble.members)})
-            provenance, furnish = observe_provenance(source), partial(ensemble.write, sweep)
+            provenance, populate = observe_provenance(source), partial(ensemble.write, sweep)
             with (
                 explaining_the_disk(),
-                Folder.create(path, config, overrides, provenance, furnish) as folder,
+                Folder.create(path, config, overrides, provenance, populate) as folder,
             ):
-                around.capture.move_to(folder.path / LOG)
-        around.attach(folder, folder.ref)
+                context.capture.move_to(folder.path / LOG)
+        context.start_tracking(folder)
         _say_summary(folder, sweep)
     export_if_asked(folder, settings.train)
     return folder

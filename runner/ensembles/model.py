@@ -45,8 +45,8 @@ class Ensemble:
     """Its validation scores and the winner's, and those of any threshold."""
 
     @classmethod
-    def chosen(cls, candidates: Sequence[Sequence[Folder]], config: Config, rounds: int) -> Self:
-        selection = _selection(candidates)
+    def choose(cls, candidates: Sequence[Sequence[Folder]], config: Config, rounds: int) -> Self:
+        selection = _predict_candidates(candidates)
         objective = config.settings.objective.first
         if objective.metric.removeprefix("val/") not in mean_scores(selection.predictions({0: 1})):
             say(f"{objective.metric} is no score of predictions, so val/loss chooses the trials.")
@@ -62,8 +62,8 @@ class Ensemble:
         signature = joint_signature(list(map(_signature_of, members)))
         if len(candidates[0]) > 1:
             signature = replace(signature, settings=signature.settings | {"has_all_folds": True})
-        scores, tuned = _validated(selection.predictions(weights), signature)
-        winners, _ = _validated(selection.predictions({0: 1}), signature)
+        scores, tuned = _validate(selection.predictions(weights), signature)
+        winners, _ = _validate(selection.predictions({0: 1}), signature)
         metrics = scores | {f"winner/{name}": value for name, value in winners.items()}
         if tuned:
             say(f"Threshold: {tuned}.")
@@ -83,10 +83,10 @@ class Ensemble:
         metrics: Scores = {**self.metrics}
         metrics |= measures(model, spec_of(self.signature), (folder.path / MODEL).stat().st_size)
         if isinstance(evaluator.task, Compiled) and evaluator.source.size("val"):
-            metrics |= _named("val", evaluator.score(trained, "val"))  # Without any penalties.
+            metrics |= _prefix("val", evaluator.score(trained, "val"))  # Without any penalties.
         if evaluator.source.size("test"):
-            metrics |= _named("test", evaluator.score(trained, "test"))
-            metrics |= _named("winner", _winners_test(sweep, winner))
+            metrics |= _prefix("test", evaluator.score(trained, "test"))
+            metrics |= _prefix("winner", _winners_test(sweep, winner))
         if verdict := winner.result().baseline:
             metrics |= under("baseline/test", winner.result().metrics)
         value = metrics[self.objective.metric]
@@ -108,7 +108,7 @@ class Ensemble:
         )
 
 
-def _selection(candidates: Sequence[Sequence[Folder]]) -> Selection:
+def _predict_candidates(candidates: Sequence[Sequence[Folder]]) -> Selection:
     winner, *others = candidates
     each = f", each on {len(winner)} folds" if len(winner) > 1 else ""
     say(f"Predicting the validation examples with {counted(len(candidates), 'candidate')}{each}…")
@@ -148,7 +148,7 @@ def _part(sweep: SweepFolder, member: Member) -> Part:
     return Part(f"trial_{member.trial}", model, _signature_of(member), member.weight)
 
 
-def _validated(
+def _validate(
     folds: Sequence[Predictions], signature: Signature
 ) -> tuple[dict[str, float], Tuned | None]:
     """The scores of these predictions, under a threshold that is tuned on all of them together."""
@@ -169,8 +169,8 @@ def _winners_test(sweep: SweepFolder, winner: Folder) -> Scores:
     if state.winner and sweep.trial(state.winner.trial) == winner and tested_scores(state):
         return tested_scores(state)
     trained = load(InRun(winner))
-    return _named("test", Evaluator.of(trained).score(trained, "test"))
+    return _prefix("test", Evaluator.of(trained).score(trained, "test"))
 
 
-def _named(section: str, scores: Scores | dict[str, float]) -> Scores:
+def _prefix(section: str, scores: Scores | dict[str, float]) -> Scores:
     return {f"{section}/{name}": value for name, value in scores.items()}

@@ -47,7 +47,7 @@ class Selection:
     def __init__(self, winner: Sequence[Folder]) -> None:
         self.candidates: list[Sequence[Folder]] = [winner]
         self.signatures: dict[Folder, Signature] = {}
-        self._folds = [_Fold(self._loaded(trial)) for trial in winner]
+        self._folds = [_Fold(self._load(trial)) for trial in winner]
         for trial, fold in zip(winner[1:], self._folds[1:], strict=True):
             self._folds[0].require_same_test(fold.signature, fold.evaluator.source, trial)
         self._means: list[Means] = [[fold.own for fold in self._folds]]
@@ -60,10 +60,10 @@ class Selection:
     def add(self, candidate: Sequence[Folder]) -> None:
         """Raises if its predictions cannot be averaged with the winner's."""
         pairs = zip(self._folds, candidate, strict=True)
-        self._means.append([fold.predicted(self._loaded(trial)) for fold, trial in pairs])
+        self._means.append([fold.predict(self._load(trial)) for fold, trial in pairs])
         self.candidates.append(candidate)
 
-    def _loaded(self, trial: Folder) -> Trained:
+    def _load(self, trial: Folder) -> Trained:
         self.signatures[trial] = (trained := load(InRun(trial))).signature
         return trained
 
@@ -91,7 +91,7 @@ class Selection:
         """For each fold, those of this weighted mean of the candidates."""
         return [
             fold.predictions.with_chunks(
-                partial(fold.averaged, {self._means[i][number]: w for i, w in weights.items()})
+                partial(fold.average, {self._means[i][number]: w for i, w in weights.items()})
             )
             for number, fold in enumerate(self._folds)
         ]
@@ -117,10 +117,10 @@ class _Fold:
             threshold.value = None  # The ensemble will get one of its own.
         self.predictions = predictions_of(winner, "val", self.evaluator)
         self._rows = length_of(next(self.predictions.chunks()))
-        self.own = self._decoded(self.predictions.chunks(), winner.signature)
+        self.own = self._decode(self.predictions.chunks(), winner.signature)
         self._forms = {_form(winner): self.evaluator}
 
-    def averaged(self, weights: dict[Spool[Batch], float]) -> Iterator[Batch]:
+    def average(self, weights: dict[Spool[Batch], float]) -> Iterator[Batch]:
         """The examples, with the outputs of a weighted mean of candidates."""
         readers = [(iter(spool), weight) for spool, weight in weights.items()]
         for chunk in self.predictions.chunks():
@@ -131,13 +131,13 @@ class _Fold:
             outputs = tf.nest.map_structure(np.asarray, as_outputs(means, self.signature))
             yield without(chunk, "outputs") | flatten("outputs", outputs)
 
-    def _decoded(self, batches: Iterable[Batch], signature: Signature) -> Spool[Batch]:
+    def _decode(self, batches: Iterable[Batch], signature: Signature) -> Spool[Batch]:
         """In the winner's chunks, so that they can be read side by side."""
         chunks = rebatched((select(batch, "outputs") for batch in batches), self._rows)
         means = (decoded(nest(chunk, "outputs"), signature) for chunk in chunks)
         return Spool(tf.nest.map_structure(np.asarray, chunk) for chunk in means)
 
-    def predicted(self, trained: Trained) -> Spool[Batch]:
+    def predict(self, trained: Trained) -> Spool[Batch]:
         signature = trained.signature
         assert trained.folder
         if meaning_of(signature) != meaning_of(self.signature):
@@ -152,7 +152,7 @@ class _Fold:
                 raise ConfigError(f"{trained.folder.ref} has other validation examples.")
             self.require_same_test(signature, evaluator.source, trained.folder, "val")
             self._forms[_form(trained)], batches = evaluator, found.chunks()
-        means = self._decoded(batches, signature)
+        means = self._decode(batches, signature)
         if not all(np.isfinite(array).all() for chunk in means for array in chunk.values()):
             raise ConfigError(f"{trained.folder.ref} has predictions that are not finite.")
         return means

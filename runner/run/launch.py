@@ -24,6 +24,7 @@ from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
+from runner.run.context import RunContext, open_context, path_of
 from runner.run.early_data import check_data_early, open_early
 from runner.run.staleness import (
     begin_inputs,
@@ -31,8 +32,7 @@ from runner.run.staleness import (
     require_same_inputs,
     stale_error,
 )
-from runner.run.surroundings import Surroundings, surroundings
-from runner.run.takeover import Fetched, Takeover, continued, looking_for
+from runner.run.takeover import Fetched, Takeover, adopt_pins, open_takeover
 from runner.store import migrate
 from runner.store.folder import MODEL, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
@@ -61,11 +61,10 @@ def start(
     """
     settings = config.settings
     if settings.debug and settings.debugs("quick"):
-        return None, _quick(config, settings.debug.steps or 1, code)
-    home = Home(Path(settings.home).absolute())
+        return None, _run_quickly(config, settings.debug.steps or 1, code)
     name = experiment_name(config, overrides)
     config = config.updated({"name": name, "id": settings.id or fresh_id()})
-    path = home.path / name / config.tree["id"]
+    path = path_of(config.settings)
     if folder := folder_at(path):
         if isinstance(folder, SweepFolder):
             raise ConfigError(
@@ -79,7 +78,7 @@ def start(
         return folder, resume(folder, config, current_code=is_current, print_id=print_id)
     if cluster.is_non_chief(config):
         return None, _run_non_chief(config, code)
-    home.require_writable(name)
+    Home(Path(settings.home).absolute()).require_writable(name)
     require_exportable(config)
 
     def fill(draft: Folder) -> None:
@@ -90,14 +89,14 @@ def start(
             begin_inputs(draft, [built.config])
 
     with (
-        surroundings(settings, print_id=print_id, quiet=not settings.debugs("eager")) as around,
-        looking_for(around.follower, path, is_named=bool(settings.id)) as takeover,
+        open_context(settings, print_id=print_id) as context,
+        open_takeover(context.follower, path, is_named=bool(settings.id)) as takeover,
         user_code.importable(code),
-        _first_built(config, code, takeover) as (built, fetched),
+        _build_first(config, code, takeover) as (built, fetched),
         Signals() as signals,
         Folder.create(path, built.config, overrides, observe_provenance(source), fill) as folder,
     ):
-        result = _train(around, folder, built, signals)
+        result = _train(context, folder, built, signals)
     export_if_asked(folder, settings.train)
     return folder, result
 
@@ -112,10 +111,9 @@ def resume(
         return result if _is_over(result, changes) else _run_non_chief(config, code)
     require_exportable(config)
     folder.repair_result()
-    quiet = not config.settings.debugs("eager")
     edited = [] if current_code else user_code.edited_since(config.tree, folder.code)
     with (
-        surroundings(config.settings, print_id=print_id, quiet=quiet) as around,
+        open_context(config.settings, print_id=print_id) as context,
         user_code.importable(code),
         folder.held(),
     ):
@@ -123,14 +121,14 @@ def resume(
             if current_code:
                 require_same_inputs(folder, [config], [folder])
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
-            around.attach(folder, result.id)
+            context.start_tracking(folder)
             say("There is nothing left to train.")
             say_ending(folder, result)
         else:
             say_edited(edited)
-            with _built(config, code, folder) as built, Signals() as signals:
-                around.follower.require_not_elsewhere(folder)
-                result = _train(around, folder, built, signals, current_code=current_code)
+            with _build(config, code, folder) as built, Signals() as signals:
+                context.follower.require_not_elsewhere(folder)
+                result = _train(context, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
     return result
 
@@ -200,7 +198,7 @@ def _needs_model(folder: Folder, result: Result) -> bool:
     return folder.checkpoints.has_one
 
 
-def _quick(config: Config, steps: int, code: Path | None) -> Result:
+def _run_quickly(config: Config, steps: int, code: Path | None) -> Result:
     short = {
         "train.steps": steps,
         "train.epochs": None,
@@ -208,7 +206,7 @@ def _quick(config: Config, steps: int, code: Path | None) -> Result:
         "train.stop_at": None,
     }
     config = cluster.in_one_process(config.updated(short | {"id": "quick"}))
-    with capture_noise(), user_code.importable(code), _built(config, code) as built:
+    with capture_noise(), user_code.importable(code), _build(config, code) as built:
         from runner.run.session import try_quickly
 
         return try_quickly(built)
@@ -223,7 +221,7 @@ def _run_non_chief(config: Config, code: Path | None) -> Result:
 
 
 @contextmanager
-def _first_built(
+def _build_first(
     config: Config, code: Path | None, takeover: Takeover | None
 ) -> Iterator[tuple["Build", Fetched | None]]:
     """The build of a new run, or of a lost machine's run that the server has."""
@@ -236,19 +234,19 @@ def _first_built(
             fetched = takeover.fetch(config, [config])
         if takeover and fetched:
             try:
-                built = stack.enter_context(_built_on(fetched.folder, config, code))
+                built = stack.enter_context(_build_fetched(fetched.folder, config, code))
             except TrialrunError as error:  # Only a build tells whether the data is the same.
                 takeover.pass_over(fetched.run_id, error)
                 fetched = None
-        yield built or stack.enter_context(_built(with_references_pinned(config), code)), fetched
+        yield built or stack.enter_context(_build(with_references_pinned(config), code)), fetched
 
 
 @contextmanager
-def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["Build"]:
+def _build_fetched(fetched: Folder, config: Config, code: Path | None) -> Iterator["Build"]:
     with suppress(TrialrunError):  # The weights that it began with may be lost, and not needed.
         config = with_references_pinned(config)
-    fetched.write_config(config := continued(fetched, config))
-    with _built(config, code, fetched) as built:
+    fetched.write_config(config := adopt_pins(fetched, config))
+    with _build(config, code, fetched) as built:
         before, now = config.settings.pinned, built.config.settings.pinned
         if before.teacher_digest != now.teacher_digest:
             raise ConfigError("its teacher differs")
@@ -258,7 +256,7 @@ def _built_on(fetched: Folder, config: Config, code: Path | None) -> Iterator["B
 
 
 @contextmanager
-def _built(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
+def _build(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_trainable()
     config.require_secrets()
     check_data_early(config.settings)
@@ -274,7 +272,7 @@ def _built(config: Config, code: Path | None, folder: Folder | None = None) -> I
 
 
 def _train(
-    around: Surroundings,
+    context: RunContext,
     folder: Folder,
     built: "Build",
     signals: Signals,
@@ -289,7 +287,7 @@ def _train(
     is_replaced = current_code and folder.replace_code(built.config)
     if is_replaced or folder.has_other_modules(built.config):
         session.inexact_because.append("the code has changed")
-    with around.recording(folder, folder.result().id), recording_inputs(folder, [built.config]):
+    with context.recording(folder), recording_inputs(folder, [built.config]):
         say_header(built)
         result = session.run(signals)
     say_ending(folder, result, time.monotonic() - started)

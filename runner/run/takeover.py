@@ -58,7 +58,7 @@ class Takeover:
             try:
                 stored, code = snapshots.unpack(file, self._scratch / str(number), "its snapshot")
                 _require_same_code(code, sources)
-                continued(stored, config)
+                adopt_pins(stored, config)
             except (ConfigError, DataError) as error:
                 self.pass_over(run_id, error)
                 continue
@@ -76,7 +76,7 @@ class Takeover:
 
 
 @contextmanager
-def looking_for(follower: Follower, path: Path, *, is_named: bool) -> Iterator[Takeover | None]:
+def open_takeover(follower: Follower, path: Path, *, is_named: bool) -> Iterator[Takeover | None]:
     """Ask the server at once, so that the answer is there when it is needed.
 
     None if there is no server, or if the user gave no `id` by which to find a run.
@@ -88,7 +88,7 @@ def looking_for(follower: Follower, path: Path, *, is_named: bool) -> Iterator[T
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def continued(stored: Folder, config: Config, ref: str | None = None) -> Config:
+def adopt_pins(stored: Folder, config: Config, ref: str | None = None) -> Config:
     """The local config with a fetched folder's pins. Raises if the two are not the same run."""
     theirs, result, ours = stored.config(), stored.result(), config.tree.get("pinned", {})
     is_same_kind = isinstance(stored, SweepFolder) == ("sweep" in config.tree)

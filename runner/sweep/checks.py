@@ -24,7 +24,7 @@ from runner.workers.jobs import Check, Done
 from runner.workers.pool import Pool
 
 _PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWith)).values())]
-_SOMEWHERE_INSIDE = 0.381966
+_INNER_FRACTION = 0.381966
 
 
 def probe_points(plan: Plan) -> Iterator[Point]:
@@ -42,7 +42,7 @@ def probe_points(plan: Plan) -> Iterator[Point]:
         first |= {axis.key: option for axis, option in zip(groups, options, strict=True)}
         yield plan.applicable(first)
         for axis in plan.settings_axes:
-            enabling = plan.enabling(axis.key)
+            enabling = plan.enabling_values(axis.key)
             for value in _probes(axis)[0 if enabling else 1 :]:
                 yield plan.applicable(first | enabling | {axis.key: value})
 
@@ -50,11 +50,11 @@ def probe_points(plan: Plan) -> Iterator[Point]:
 def _probes(axis: Axis) -> list[Any]:
     bounds = axis.dimension.bounds
     if math.isinf(axis.dimension.size):  # Its bounds may be whole, but its draws are not.
-        return [*bounds, bounds[0] + _SOMEWHERE_INSIDE * (bounds[1] - bounds[0])]
+        return [*bounds, bounds[0] + _INNER_FRACTION * (bounds[1] - bounds[0])]
     return bounds
 
 
-class Problems:
+class CheckProblems:
     def __init__(self) -> None:
         self._points: dict[str, list[Point]] = {}
         self._exit_codes: set[int] = set()
@@ -84,7 +84,7 @@ def _where(points: list[Point]) -> str:
 
 
 def check_settings(
-    plan: Plan, points: Iterable[Point], problems: Problems
+    plan: Plan, points: Iterable[Point], problems: CheckProblems
 ) -> Iterator[tuple[Point, Config]]:
     """Yield the points whose settings are in range, with their configs."""
     repeats = plan.repeats
@@ -102,7 +102,7 @@ def check_settings(
             yield point, config
 
 
-def check_sweep(plan: Plan, config: Config, problems: Problems) -> None:
+def check_sweep(plan: Plan, config: Config, problems: CheckProblems) -> None:
     require_exportable(config)
     settings = config.settings
     folds = [repeat.fold for repeat in plan.repeats if repeat.fold is not None]
@@ -136,7 +136,7 @@ def check_builds(
     checked: Iterable[tuple[Point, Config]],
     pool: Pool,
     code: Path | None,
-    problems: Problems,
+    problems: CheckProblems,
     *,
     on_cpu: bool,
     is_new: bool,

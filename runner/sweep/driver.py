@@ -18,9 +18,9 @@ from runner.config.tree import assign
 from runner.core.signals import Signals
 from runner.errors import ConfigError, DataError
 from runner.run.announcements import say_edited
+from runner.run.context import RunContext, open_context, path_of
 from runner.run.staleness import begin_inputs, recording_inputs, require_same_inputs, stale_error
-from runner.run.surroundings import Surroundings, surroundings
-from runner.run.takeover import Fetched, Takeover, continued, looking_for
+from runner.run.takeover import Fetched, Takeover, adopt_pins, open_takeover
 from runner.store.folder import PLAN, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
@@ -31,7 +31,7 @@ from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
 from runner.sweep.scheduler import run_trials
 from runner.sweep.space import FOLD, SEED, words_for
-from runner.sweep.trial_folders import require_room_to_go_on
+from runner.sweep.trial_folders import require_not_shortened
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
 from runner.usercode import user_code
 from runner.utils.terminal import print_result, say, warn
@@ -42,8 +42,8 @@ from runner.workers.pool import Pool
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
     """Run a new sweep, or continue the one that its `id` names. A dry run has no folder."""
     preflight = Preflight.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
-    preflight = _named(preflight, words)
-    if preflight.config.settings.id and (folder := folder_at(_path_of(preflight))):
+    preflight = _add_name(preflight, words)
+    if preflight.config.settings.id and (folder := folder_at(path_of(preflight.config.settings))):
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Choose another id for the sweep.")
         is_current = user_code.is_bypassed(folder.code)
@@ -56,22 +56,22 @@ def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) ->
 def rerun(
     original: SweepFolder, composer: Composer, words: Sequence[str], *, current_code: bool
 ) -> SweepFolder | None:
-    earlier = read_plan(original).fixing({"id": None, "home": str(Home.of(original).path)})
+    earlier = read_plan(original).fix({"id": None, "home": str(Home.of(original).path)})
     if stale_under_new_defaults(earlier.bases[0]):
         bases = [assign(base, "pinned", {}) for base in earlier.bases]
         earlier = replace(earlier, bases=bases, data_digests={}, data_pins={})
-    plan = earlier.amended(composer, parse_overrides(words, sweeping=True))
+    plan = earlier.amend(composer, parse_overrides(words, sweeping=True))
     if plan.axes != earlier.axes:
         plan = replace(plan, earlier_points=[], earlier_seeds=[])
     inherited = [word for word in original.result().overrides if key_of(word) != "id"]
     code = None if current_code else original.code
     words = merged_words(inherited, words)
-    return _start(_named(Preflight.of(plan), words), words, code=code, print_id=True)
+    return _start(_add_name(Preflight.of(plan), words), words, code=code, print_id=True)
 
 
-def _named(preflight: Preflight, words: Sequence[str]) -> Preflight:
+def _add_name(preflight: Preflight, words: Sequence[str]) -> Preflight:
     name = experiment_name(preflight.config, words)
-    return replace(preflight, plan=preflight.plan.fixing({"name": name}))
+    return replace(preflight, plan=preflight.plan.fix({"name": name}))
 
 
 def _start(
@@ -80,19 +80,19 @@ def _start(
     is_named = bool(preflight.config.settings.id)
     identity = preflight.config.updated({"id": preflight.config.settings.id or fresh_id()})
     preflight = replace(
-        preflight, plan=with_prior(preflight.plan.identified(identity), identity.settings)
+        preflight, plan=with_prior(preflight.plan.fix_identity(identity), identity.settings)
     )
     if preflight.settings.dry_run:
         _dry_run(preflight, code, None)
         return None
     Home(Path(identity.settings.home).absolute()).require_writable(identity.settings.name)
-    path, started = _path_of(preflight), time.monotonic()
+    path, started = path_of(preflight.config.settings), time.monotonic()
     with (
-        surroundings(preflight.config.settings, print_id=print_id) as around,
-        looking_for(around.follower, path, is_named=is_named) as takeover,
-        _launchers(preflight, path) as (pool, launcher),
+        open_context(preflight.config.settings, print_id=print_id) as context,
+        open_takeover(context.follower, path, is_named=is_named) as takeover,
+        _open_launchers(preflight, path) as (pool, launcher),
     ):
-        preflight, configs = _checked(preflight, pool, launcher, code)
+        preflight, configs = _check(preflight, pool, launcher, code)
         with user_code.importable(code):
             fetched = takeover and fetch_sweep(takeover, preflight, configs)
 
@@ -110,7 +110,7 @@ def _start(
             Signals() as signals,
             SweepFolder.create(path, preflight.config, words, observe_provenance(), fill) as folder,
         ):
-            _run(folder, preflight, around, launcher, signals, started=started)
+            _run(folder, preflight, context, launcher, signals, started=started)
     return folder
 
 
@@ -125,7 +125,7 @@ def resume(
     is_repeat: bool = False,
 ) -> SweepFolder | None:
     """`is_repeat` is for the sweep's own command, which names the code and data as they are now."""
-    preflight = resumed(read_plan(folder), composer, parse_overrides(words, sweeping=True))
+    preflight = amend_for_resume(read_plan(folder), composer, parse_overrides(words, sweeping=True))
     for number in folder.trial_numbers()[:1]:
         used = used_in(folder.trial(number).config().tree)
         require_same_given(folder.config().tree, preflight.config.tree, used)
@@ -133,7 +133,7 @@ def resume(
         for stored in (folder, *map(folder.trial, folder.trial_numbers())):
             stored.repair_result()
     trial_table = TrialTable(folder, preflight.plan, preflight.config.settings.objective.all)
-    require_room_to_go_on(trial_table)
+    require_not_shortened(trial_table)
     code = None if current_code else folder.code
     if preflight.settings.dry_run:
         _dry_run(preflight, code, trial_table)
@@ -147,17 +147,17 @@ def resume(
     elif not current_code:
         say_edited(user_code.edited_since(preflight.config.tree, folder.code))
     with (
-        surroundings(preflight.config.settings, print_id=print_id) as around,
-        _launchers(preflight, folder.path) as (pool, launcher),
+        open_context(preflight.config.settings, print_id=print_id) as context,
+        _open_launchers(preflight, folder.path) as (pool, launcher),
         folder.held(),
     ):
         try:
-            preflight, configs = _checked(preflight, pool, launcher, code)
+            preflight, configs = _check(preflight, pool, launcher, code)
         except DataError as error:
             if is_over:
                 raise stale_error(folder, str(error)) from error
             raise
-        around.follower.require_not_elsewhere(folder)
+        context.follower.require_not_elsewhere(folder)
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and folder.replace_code(*configs):
@@ -179,7 +179,7 @@ def resume(
             _run(
                 folder,
                 preflight,
-                around,
+                context,
                 launcher,
                 signals,
                 started=started,
@@ -204,15 +204,10 @@ def _configs(preflight: Preflight) -> Iterator[Config]:
     return (plan.trial_config(point, plan.repeats[0]) for point in preflight.points)
 
 
-def _path_of(preflight: Preflight) -> Path:
-    settings = preflight.config.settings
-    return Path(settings.home).absolute() / settings.name / str(settings.id)
-
-
 def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | None) -> None:
     """List the trials that would run. `trial_table` has those that already have."""
     with preflight.pool() as pool:
-        preflight.checked(pool, code)
+        preflight.check(pool, code)
     if preflight.is_grid:
         trials = trial_table.trials if trial_table else []
         done = [(trial.candidate.point, trial.repeat) for trial in trials if trial.is_settled]
@@ -228,7 +223,7 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
 
 
 @contextmanager
-def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
+def _open_launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
     """The pool that checks the trials, and the launcher that runs them, which may be that pool."""
     with ExitStack() as stack:
         launcher: Launcher
@@ -247,10 +242,10 @@ def _launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launche
         yield pool, launcher
 
 
-def _checked(
+def _check(
     preflight: Preflight, pool: Pool, launcher: Launcher, code: Path | None
 ) -> tuple[Preflight, list[Config]]:
-    checked = preflight.checked(pool, code)
+    checked = preflight.check(pool, code)
     if launcher is not pool:
         pool.close()  # It was there only for the checks.
     return checked
@@ -259,7 +254,7 @@ def _checked(
 def _run(
     folder: SweepFolder,
     preflight: Preflight,
-    around: Surroundings,
+    context: RunContext,
     launcher: Launcher,
     signals: Signals,
     *,
@@ -268,7 +263,7 @@ def _run(
 ) -> None:
     """Run the trials, and write and print the sweep's results."""
     settings = preflight.config.settings
-    with around.recording(folder, folder.ref), recording_inputs(folder, _configs(preflight)):
+    with context.recording(folder), recording_inputs(folder, _configs(preflight)):
         trial_table = TrialTable(folder, preflight.plan, settings.objective.all)
         stop = run_trials(
             folder, preflight, trial_table, launcher, signals, retry_failed=retry_failed
@@ -278,9 +273,9 @@ def _run(
     export_if_asked(folder, settings.train)
 
 
-def resumed(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Preflight:
+def amend_for_resume(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Preflight:
     """An earlier plan with a resume's overrides. Raises if they would make it another sweep."""
-    before, plan = Preflight.of(earlier), earlier.amended(composer, overrides)
+    before, plan = Preflight.of(earlier), earlier.amend(composer, overrides)
     repeat = earlier.repeats[0]
     if SEED not in plan.axes and plan.seeds != earlier.seeds:
         raise ConfigError(
@@ -327,13 +322,13 @@ def fetch_sweep(
         return None
     sweep, plan = SweepFolder(fetched.folder.path), preflight.plan
     try:
-        continued(fetched.folder, preflight.config)
+        adopt_pins(fetched.folder, preflight.config)
         sweep.write_config(preflight.config)
         (sweep.path / PLAN).unlink(missing_ok=True)
         for number in sweep.trial_numbers():
             trial, ref = sweep.trial(number), f"{preflight.config.settings.id}/{number}"
-            trial.write_config(continued(trial, _config_of(trial, plan), ref))
-        require_room_to_go_on(TrialTable(sweep, plan, preflight.config.settings.objective.all))
+            trial.write_config(adopt_pins(trial, _config_of(trial, plan), ref))
+        require_not_shortened(TrialTable(sweep, plan, preflight.config.settings.objective.all))
     except (ConfigError, DataError) as error:
         takeover.pass_over(fetched.run_id, error)
         return None
@@ -349,4 +344,4 @@ def _config_of(trial: Folder, plan: Plan) -> Config:
         is_baseline = (key, value) in (plan.baseline or {}).items()
         if not (is_baseline or (key in plan.axes and value in plan.axes[key].dimension)):
             raise ConfigError(f"it has a trial with another {key}")
-    return plan.trial_config(plan.completed(place.point), repeat)
+    return plan.trial_config(plan.complete(place.point), repeat)

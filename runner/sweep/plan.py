@@ -18,18 +18,17 @@ from runner.config.resuming import FREE
 from runner.config.settings import REFERENCES
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import raise_all
-from runner.sweep.routing import shapes_the_graph
+from runner.sweep.routing import affects_graph
 from runner.sweep.space import (
     AUTO,
     FOLD,
     REPEATED,
     SEED,
-    THE_SWEEPS_OWN,
+    SWEEP_WIDE,
     Axis,
     Conditions,
     Point,
     Repeat,
-    amended_axes,
     default_axes,
     from_preset,
     one_value,
@@ -81,14 +80,14 @@ class Plan:
             default = default_axes(composer, choices, values)
             axes, values = default | axes, with_budget(composer, choices, values)
         bases = [
-            _frozen(composer.base([*choices, *combination]))
+            _freeze(composer.base([*choices, *combination]))
             for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
         plan = cls(axes, values, bases, launcher, has_default_space=bool(default))
         return plan.with_known_keys().with_possible_conditions()
 
-    def amended(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
+    def amend(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
         before = self.bases[0]["choices"]
         kept_axes = {
@@ -118,14 +117,14 @@ class Plan:
         kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
         default = {}
         if self.has_default_space and set(new_axes) <= set(REPEATED):
-            default = amended_axes(composer, self.axes, changed, [*kept, *values])
+            default = amend_axes(composer, self.axes, changed, [*kept, *values])
         axes = default | kept_axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
         for combination in _combinations(composer, axes):
             nearest = max(bases, key=partial(_agreement, combination))
             if _agreement(combination, nearest) < len(combination):
-                bases.append(_frozen(composer.amend(nearest, combination)))
-        launcher = self.launcher.amended(composer, overrides)
+                bases.append(_freeze(composer.amend(nearest, combination)))
+        launcher = self.launcher.amend(composer, overrides)
         return replace(
             self,
             axes=axes,
@@ -135,13 +134,13 @@ class Plan:
             has_default_space=bool(default),
         ).with_known_keys()
 
-    def fixing(self, values: dict[str, Any]) -> "Plan":
+    def fix(self, values: dict[str, Any]) -> "Plan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
         return replace(self, fixed=[*kept, *(Override(*item, "++") for item in values.items())])
 
-    def identified(self, config: Config) -> "Plan":
+    def fix_identity(self, config: Config) -> "Plan":
         """The plan with the sweep's own identity fixed, for every trial and every later start."""
-        return self.fixing({key: config.tree[key] for key in THE_SWEEPS_OWN if key != "sweep"})
+        return self.fix({key: config.tree[key] for key in SWEEP_WIDE if key != "sweep"})
 
     def with_known_keys(self) -> "Plan":
         probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
@@ -183,12 +182,12 @@ class Plan:
             return [value for value in ends if value in axis.dimension and value in wanted]
         return [value for tree in self._trees if (value := setting_in(tree, key)) in wanted]
 
-    def enabling(self, key: str) -> Point:
+    def enabling_values(self, key: str) -> Point:
         """Values of other swept keys with which `sweep.when` lets this one apply."""
         point: Point = {}
         for other, wanted in self.conditions.get(key, {}).items():
             if other in self.axes and (values := self._values_that_meet(other, wanted)):
-                point |= self.enabling(other) | {other: values[0]}
+                point |= self.enabling_values(other) | {other: values[0]}
         return point
 
     @cached_property
@@ -288,7 +287,7 @@ class Plan:
         # Naming a default would make it replace what the user's code supplies.
         return without_undecided(values, tree) if is_named_in(tree) else values
 
-    def completed(self, point: Point) -> Point:
+    def complete(self, point: Point) -> Point:
         """An earlier point, with the values that it had for the keys that are swept by now."""
         if self.has_default_space:  # Its keys never change, and the baseline may lack some.
             return point
@@ -345,13 +344,13 @@ def _agreement(choices: Sequence[Override], base: Tree) -> int:
     return sum(base["choices"][choice.key] == choice.value for choice in choices)
 
 
-def _frozen(tree: Tree) -> Tree:
+def _freeze(tree: Tree) -> Tree:
     return with_anchored_paths(assign(tree, "sweep.space", {}))
 
 
 def expected_sharing(plan: Plan, trials: int, workers: int) -> int:
     """About how many trials each compiled engine will serve."""
     engines = math.prod(
-        axis.dimension.size for key, axis in plan.axes.items() if shapes_the_graph(key)
+        axis.dimension.size for key, axis in plan.axes.items() if affects_graph(key)
     )
     return max(1, int(trials / engines / workers))

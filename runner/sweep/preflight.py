@@ -16,9 +16,15 @@ from runner.config.settings import REFERENCES, SweepSettings
 from runner.config.tree import ABSENT, select
 from runner.errors import ConfigError, did_you_mean
 from runner.store.provenance import processor
-from runner.sweep.checks import Problems, check_builds, check_settings, check_sweep, probe_points
+from runner.sweep.checks import (
+    CheckProblems,
+    check_builds,
+    check_settings,
+    check_sweep,
+    probe_points,
+)
 from runner.sweep.plan import Plan, expected_sharing
-from runner.sweep.routing import Routes, shapes_the_graph
+from runner.sweep.routing import Routes, affects_graph
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.usercode import user_code
 from runner.utils.redaction import redact_message
@@ -41,7 +47,7 @@ def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
             f"This grid has {size:,} points, and the most is {MOST_TRIALS:,}. Sweep fewer values, "
             "or search them with sweep=random or sweep=tpe."
         )
-    bundles.sort(key=lambda bundle: not any(shapes_the_graph(axis.key) for axis in bundle))
+    bundles.sort(key=lambda bundle: not any(affects_graph(axis.key) for axis in bundle))
     keys = [axis.key for bundle in bundles for axis in bundle]
     seen = set()
     for rows in itertools.product(*(zip(*map(_values, bundle), strict=True) for bundle in bundles)):
@@ -104,7 +110,7 @@ class Preflight:
     @cached_property
     def config(self) -> Config:
         """The sweep's config: that of its first valid point, with the `sweep` section."""
-        problems = Problems()
+        problems = CheckProblems()
         for _, config in check_settings(self.plan, self.points, problems):
             return config
         raise problems.error()
@@ -156,12 +162,12 @@ class Preflight:
             self.shares.workers, self.shares.gpus, {target.rpartition(".")[0] for target in ours}
         )
 
-    def checked(self, pool: Pool, code: Path | None) -> tuple["Preflight", list[Config]]:
+    def check(self, pool: Pool, code: Path | None) -> tuple["Preflight", list[Config]]:
         """Check the trials, and raise all their problems at once.
 
         Returns a copy with the data's digests fixed, and configs that name all the user's code.
         """
-        plan, problems = self.plan, Problems()
+        plan, problems = self.plan, CheckProblems()
         check_sweep(plan, self.config, problems)
         plan = replace(plan, references=self._references())
         gpus = listed_gpus(self.config.settings)

@@ -30,13 +30,13 @@ def with_prior(plan: Plan, settings: Settings) -> Plan:
         folder = find_folder(Home(Path(settings.home)), meant, uri=settings.tracking.uri)
         if not isinstance(folder, SweepFolder):
             raise ConfigError(f"{folder.ref} is a single run. Name a sweep.")
-        prior = _restated(read_trial_table(folder), plan, settings)
+        prior = _restate(read_trial_table(folder), plan, settings)
     except TrialrunError as error:
         raise type(error)(f"sweep.from: {error}") from error
     return replace(plan, prior={"typed": ref, "sweep": str(folder.path), **prior})
 
 
-def _restated(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
+def _restate(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
     """`best` is the point to try first, and `results` are what the sampler learns from."""
     if list(earlier.objectives) != settings.objective.all:
         goals = earlier.objectives
@@ -58,10 +58,10 @@ def _restated(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
             results.append({"point": point, "scores": earlier.scores(candidate), "digest": digest})
     tree = board.leader.trials[0].folder.config().tree
     best = {key: setting_in(tree, key) for key in plan.varied}
-    return {"best": _moved_inside(best, plan), "results": results}
+    return {"best": _move_inside(best, plan), "results": results}
 
 
-def _moved_inside(values: Point, plan: Plan) -> Point:
+def _move_inside(values: Point, plan: Plan) -> Point:
     """The nearest values in the space. One that has no nearest is left for the search to draw."""
     point = {}
     for key, value in values.items():

@@ -41,18 +41,18 @@ class BestSoFar(Pruner):
         self._evaluations: dict[Trial, Evaluations] = {}
 
     def after_evaluation(self, trial: Trial) -> None:
-        self._of(trial).update()
+        self._evaluations_of(trial).update()
         # The config as it stands is trained in full, since the search's gain is measured from it.
         if trial.candidate is not self._table.baseline:
             self._judge(trial)
 
     def after_stop(self, trial: Trial) -> None:
-        self._of(trial).update()
+        self._evaluations_of(trial).update()
 
     def _judge(self, trial: Trial) -> None:
         raise NotImplementedError
 
-    def _of(self, trial: Trial) -> Evaluations:
+    def _evaluations_of(self, trial: Trial) -> Evaluations:
         if trial not in self._evaluations:
             self._evaluations[trial] = Evaluations(
                 trial.folder.journal, self._table.objective.metric
@@ -63,7 +63,7 @@ class BestSoFar(Pruner):
     def _cost(self, trials: Iterable[Trial], count: int) -> float:
         """The trials' mean, of the best in each one's first `count` evaluations."""
         cost = self._table.objective.cost
-        costs = [cost(self._of(trial).best_of_first(count)) for trial in trials]
+        costs = [cost(self._evaluations_of(trial).best_of_first(count)) for trial in trials]
         return statistics.fmean(costs) if costs else math.inf
 
 
@@ -71,11 +71,15 @@ class Median(BestSoFar):
     """Stops a config that is behind the median of the finished ones, at the same evaluation."""
 
     def _judge(self, trial: Trial) -> None:
-        count, siblings = len(self._of(trial)), trial.candidate.trials
+        count, siblings = len(self._evaluations_of(trial)), trial.candidate.trials
         finished = list(filter(self._has_finished, self._table.candidates.values()))
         if count < self._first or len(finished) < STARTUP_CONFIGS:
             return
-        ours = [one for one in siblings if one.status.is_success or len(self._of(one)) >= count]
+        ours = [
+            one
+            for one in siblings
+            if one.status.is_success or len(self._evaluations_of(one)) >= count
+        ]
         # Like with like, since one fold may be harder than another.
         repeats = {one.repeat for one in ours}
         theirs = [[one for one in other.trials if one.repeat in repeats] for other in finished]
@@ -110,16 +114,20 @@ class Asha(BestSoFar):
         """A config that can be promoted as it arrives is spared the pause."""
         candidate, rung = trial.candidate, self._rung_of(trial.candidate)
         if self._has_reached(candidate, rung) and candidate in self._leaders(rung, math.floor):
-            self._raise(candidate)
+            self._move_up(candidate)
 
     def promote(self, *, is_closing: bool) -> Trial | None:
         if not self._promoted_trial() and (candidate := next(self._promotable(is_closing), None)):
-            self._raise(candidate)
+            self._move_up(candidate)
         return self._promoted_trial()
 
     def _promoted_trial(self) -> Trial | None:
         waiting = (trial for trial in self._table.trials if trial.is_waiting)
-        due = (trial for trial in waiting if len(self._of(trial)) < self._rung_of(trial.candidate))
+        due = (
+            trial
+            for trial in waiting
+            if len(self._evaluations_of(trial)) < self._rung_of(trial.candidate)
+        )
         return next(due, None)
 
     def _promotable(self, is_closing: bool) -> Iterator[Candidate]:
@@ -144,7 +152,7 @@ class Asha(BestSoFar):
 
     def _leaders(self, rung: int, rounded: Callable[[float], int]) -> list[Candidate]:
         def standing(candidate: Candidate) -> tuple[bool, float]:
-            sound = [trial for trial in candidate.trials if not trial.went_wrong]
+            sound = [trial for trial in candidate.trials if not trial.has_failed]
             return len(sound) < len(candidate.trials), self._cost(sound, rung)
 
         there = [
@@ -159,14 +167,14 @@ class Asha(BestSoFar):
     def _has_reached(self, candidate: Candidate, rung: int) -> bool:
         """Whether all its seeds and folds have, so that every config's mean is over the same."""
         return len(candidate.trials) == len(self._table.plan.repeats) and all(
-            (trial.is_settled and not trial.is_waiting) or len(self._of(trial)) >= rung
+            (trial.is_settled and not trial.is_waiting) or len(self._evaluations_of(trial)) >= rung
             for trial in candidate.trials
         )
 
     def _rung_of(self, candidate: Candidate) -> int:
         return self._rungs.get(candidate, self._first)
 
-    def _raise(self, candidate: Candidate) -> None:
+    def _move_up(self, candidate: Candidate) -> None:
         self._rungs[candidate] = REDUCTION_FACTOR * self._rung_of(candidate)
         for trial in candidate.trials:
             self.before_launch(trial)

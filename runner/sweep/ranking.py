@@ -19,7 +19,7 @@ _MOST_NOTES = 3
 
 
 @dataclass(frozen=True)
-class Row:
+class LeaderboardRow:
     rank: int
     settings: dict[str, Any]
     mean: dict[str, float | None]
@@ -94,10 +94,10 @@ class Leaderboard:
             return f"The leader cannot be told from the runner-up with these seeds (p = {p:.2g})."
         return f"The leader is ahead of the runner-up by more than the seeds explain (p = {p:.2g})."
 
-    def rows(self, most: int | None = None) -> list[Row]:
+    def rows(self, most: int | None = None) -> list[LeaderboardRow]:
         """The rows of the best `most` configs, and of the whole Pareto front."""
         return [
-            Row(
+            LeaderboardRow(
                 rank=rank,
                 settings=candidate.point,
                 mean={name: candidate.mean(index) for index, name in enumerate(self._metrics)},
@@ -117,7 +117,7 @@ class Leaderboard:
         pareto = ["Pareto"] if self._has_front else []
         return ["#", *self.table.plan.varied, *self._metrics, *pareto, "seeds", "trial"]
 
-    def cells(self, row: Row) -> list[str]:
+    def cells(self, row: LeaderboardRow) -> list[str]:
         settings = [redact(short(row.settings.get(key, "-"))) for key in self.table.plan.varied]
         scores = [
             number(mean)

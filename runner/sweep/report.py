@@ -174,9 +174,7 @@ def main_effects(
         rows = [row for row, (point, _) in enumerate(scored) if key in point]
         values = [scored[row][0][key] for row in rows]
         groups = defaultdict(list)
-        for level, row in zip(
-            map(spell, values if is_grid else _binned(values)), rows, strict=True
-        ):
+        for level, row in zip(map(spell, values if is_grid else _bin(values)), rows, strict=True):
             groups[level].append(scores[row])
         effects[key] = _effect(list(groups.values()), is_grid=is_grid)
     total = sum(effects.values())
@@ -184,7 +182,7 @@ def main_effects(
     return {key: effects[key] / total for key in ranked} if total else {}
 
 
-def _binned(values: list[Any]) -> list[Any]:
+def _bin(values: list[Any]) -> list[Any]:
     """Numbers that were drawn seldom repeat, so neighbours are grouped, about as many in each."""
     bins = min(_MOST_BINS, max(2, round(math.sqrt(len(values)))))
     if not all(type(value) in (int, float) for value in values) or len(set(values)) <= bins:

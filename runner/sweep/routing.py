@@ -11,14 +11,14 @@ from runner.config.overrides import spell
 from runner.config.settings import keys_with
 from runner.config.tree import is_under
 from runner.sweep.space import Point
-from runner.workers.launchers import Warmth
+from runner.workers.launchers import CacheAffinity
 
 _Item = TypeVar("_Item")
 
 _KEYS_LOOKED_AT = 64
 
 
-def shapes_the_graph(key: str) -> bool:
+def affects_graph(key: str) -> bool:
     """Whether two values of a setting may need two compiled graphs."""
     shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
     return not is_under(key, *shared)
@@ -30,20 +30,20 @@ class Routes:
     """What the preflight found each of the swept models to be made of."""
 
     def learn(self, point: Point, structure: str) -> None:
-        self.structures.setdefault(_of_the_model(point), structure)
+        self.structures.setdefault(_model_key(point), structure)
 
     def key(self, point: Point) -> str:
         """It is shared by points that probably share a graph. Only a worker can tell for sure."""
-        model = _of_the_model(point)
+        model = _model_key(point)
         others = {
             key: bool(value) if _is_likely_an_input(key, value) else value
             for key, value in point.items()
-            if shapes_the_graph(key) and not is_under(key, "model")
+            if affects_graph(key) and not is_under(key, "model")
         }
         return f"{self.structures.get(model, model)} {spell(others)}"
 
 
-def _of_the_model(point: Mapping[str, object]) -> str:
+def _model_key(point: Mapping[str, object]) -> str:
     return spell({key: value for key, value in point.items() if is_under(key, "model")})
 
 
@@ -51,13 +51,15 @@ def _is_likely_an_input(key: str, value: object) -> bool:
     return isinstance(value, float) and is_under(key, "optimizer", "task")
 
 
-def routed(keyed: Iterable[tuple[str, _Item]], warmth: Callable[[str], Warmth]) -> Iterator[_Item]:
+def order_by_affinity(
+    keyed: Iterable[tuple[str, _Item]], affinity: Callable[[str], CacheAffinity]
+) -> Iterator[_Item]:
     """Each time, the earliest of the items that suit the idle workers best."""
     queues: dict[str, deque[_Item]] = {}
     for key, item in keyed:
         queues.setdefault(key, deque()).append(item)
     while queues:
-        key = max(itertools.islice(queues, _KEYS_LOOKED_AT), key=warmth)
+        key = max(itertools.islice(queues, _KEYS_LOOKED_AT), key=affinity)
         yield queues[key].popleft()
         if not queues[key]:
             del queues[key]

@@ -21,7 +21,7 @@ from runner.sweep.display import SweepDisplay, say_header
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Asha, Median, Pruner
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.routing import Routes, routed
+from runner.sweep.routing import Routes, order_by_affinity
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full
@@ -67,9 +67,9 @@ class Scheduler:
             trial for trial in finished if self.folders.bring_up_to_date(trial, retry_failed=False)
         )
         if self._stop is None and all(trial.is_at_rest for trial in self.table.trials):
-            self._prune_the_waiting()
+            self._prune_waiting()
         if self._stop is None and (winner := Leaderboard(self.table).leader):
-            untested = self._for_testing(winner)
+            untested = self._request_tests(winner)
             self._work_through(lambda: next(untested, None))
         self.folders.tidy(self.table.trials)
         return self._stop
@@ -102,7 +102,7 @@ class Scheduler:
 
     @cached_property
     def _new(self) -> Iterator[Trial]:
-        yield from self._of_the_grid()
+        yield from self._create_grid_trials()
         known = list(self.table.candidates.values())
         for candidate in itertools.chain(known, self.search or ()):
             for repeat in self.table.missing_repeats(candidate):
@@ -110,7 +110,7 @@ class Scheduler:
             if self.settings.is_open_ended and self._is_late:
                 return
 
-    def _of_the_grid(self) -> Iterator[Trial]:
+    def _create_grid_trials(self) -> Iterator[Trial]:
         """They are numbered in the grid's order, whichever order suits the workers."""
         table = self.table
         missing = [(each, repeat) for each in self.grid for repeat in table.missing_repeats(each)]
@@ -119,15 +119,17 @@ class Scheduler:
             ("" if self.settings.prune else self.routes.key(each.point), (each, repeat, number))
             for (each, repeat), number in zip(missing, table.free_numbers(), strict=False)
         )
-        return itertools.starmap(self.folders.create, routed(keyed, self.launcher.warmth))
+        return itertools.starmap(
+            self.folders.create, order_by_affinity(keyed, self.launcher.affinity)
+        )
 
-    def _prune_the_waiting(self) -> None:
+    def _prune_waiting(self) -> None:
         for trial in self.table.trials:
             if trial.is_waiting and not trial.is_settled:
                 trial.folder.end(NEVER_PROMOTED)
                 trial.refresh(self.table.objectives)
 
-    def _for_testing(self, winner: Candidate) -> Iterator[Trial]:
+    def _request_tests(self, winner: Candidate) -> Iterator[Trial]:
         for trial in winner.successes:
             if not (trial.folder.is_requested("test") and trial.tested):
                 trial.folder.request("test")

@@ -112,14 +112,14 @@ class Search:
         if self._settings.method == "random":
             return study
         for result in self._earlier:
-            study.add_trial(self._observed(result["point"], result["scores"]))
+            study.add_trial(self._to_trial(result["point"], result["scores"]))
         for candidate in table.candidates.values():
             is_running = not all(trial.is_at_rest for trial in candidate.trials)
             scores = None if is_running else table.scores(candidate)
-            study.add_trial(self._observed(candidate.point, scores, is_running=is_running))
+            study.add_trial(self._to_trial(candidate.point, scores, is_running=is_running))
         return study
 
-    def _observed(
+    def _to_trial(
         self, point: Point, scores: Sequence[float] | None, *, is_running: bool = False
     ) -> FrozenTrial:
         params = to_optuna(point, self._plan.axes)

@@ -21,7 +21,7 @@ Point = dict[str, Any]
 """A value for each swept key that applies. The seed and the fold are not among them."""
 
 REPEATED = SEED, FOLD = "seed", "data.fold"
-THE_SWEEPS_OWN = keys_with(Mark.SWEEP_WIDE)
+SWEEP_WIDE = keys_with(Mark.SWEEP_WIDE)
 _LONGEST_NAME = 48
 AUTO = "auto"
 """The option of `sweep` that is a search, unless values to sweep are typed."""
@@ -94,7 +94,7 @@ def _axis(composer: Composer, override: Override) -> Axis:
 
 def _problems(composer: Composer, axis: Axis) -> Iterator[str]:
     typed = f"{axis.key}={axis.text}"
-    if is_under(axis.key, *THE_SWEEPS_OWN):
+    if is_under(axis.key, *SWEEP_WIDE):
         yield f"{typed}: a sweep has one {axis.key}. For a list, write {axis.key}=[{axis.text}]."
     elif axis.dimension.size == 0:
         yield f"{typed} matches nothing. A glob is matched against the options of a config group."
@@ -155,7 +155,7 @@ def default_axes(
     return split(composer, swept)[1]
 
 
-def amended_axes(
+def amend_axes(
     composer: Composer,
     axes: Mapping[str, Axis],
     changed: list[Override],
@@ -214,7 +214,7 @@ def read_conditions(swept: Sequence[str], trees: Sequence[Tree]) -> Conditions:
         if other not in swept and all(setting_in(tree, other) is ABSENT for tree in trees):
             hint = did_you_mean(other, [*swept, *flatten(trees[0])], otherwise=_FORM)
             raise ConfigError(f"sweep.when makes {key} depend on {other}, which is not set. {hint}")
-        conditions.setdefault(key, {})[other] = _wanted(other, values)
+        conditions.setdefault(key, {})[other] = _parse_condition(other, values)
     try:
         TopologicalSorter(conditions).prepare()
     except CycleError as error:
@@ -223,7 +223,7 @@ def read_conditions(swept: Sequence[str], trees: Sequence[Tree]) -> Conditions:
     return conditions
 
 
-def _wanted(key: str, values: Any) -> Dimension:
+def _parse_condition(key: str, values: Any) -> Dimension:
     """A list, one value, or text such as `range(2,5)`."""
     if isinstance(values, str):
         values = from_preset({key: values})[0].value

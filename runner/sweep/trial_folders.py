@@ -14,7 +14,7 @@ from runner.errors import ConfigError, blames_the_data
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.space import THE_SWEEPS_OWN, Repeat, trial_name, words_for
+from runner.sweep.space import SWEEP_WIDE, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import is_disk_full, remove
 
@@ -51,7 +51,7 @@ class TrialFolders:
             word
             for word in self.sweep.result().overrides
             if (key := key_of(word)) not in swept
-            and not is_under(key, *THE_SWEEPS_OWN)
+            and not is_under(key, *SWEEP_WIDE)
             and accepts(config.tree, Override(key, None))
         ]
 
@@ -61,7 +61,7 @@ class TrialFolders:
         folder.withdraw("pause")
         if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
             return True
-        stored, wanted = folder.config(), _wanted(self.table, trial)
+        stored, wanted = folder.config(), _planned_config(self.table, trial)
         changes = {
             key: new
             for key, _, new in differences(stored.tree, wanted.tree)
@@ -98,10 +98,10 @@ class TrialFolders:
                 self._emptied.add(trial)
 
 
-def require_room_to_go_on(table: TrialTable) -> None:
+def require_not_shortened(table: TrialTable) -> None:
     """Raise if the sweep is given a length that some trial has already passed."""
     for trial in table.trials:
-        length = _length(trial, _wanted(table, trial))
+        length = _length(trial, _planned_config(table, trial))
         if length is not None and length < trial.step:
             raise ConfigError(
                 f"{trial.folder.ref} is already at step {trial.step}, so it cannot end at step "
@@ -109,7 +109,7 @@ def require_room_to_go_on(table: TrialTable) -> None:
             )
 
 
-def _wanted(table: TrialTable, trial: Trial) -> Config:
+def _planned_config(table: TrialTable, trial: Trial) -> Config:
     return table.plan.trial_config(trial.candidate.point, trial.repeat)
 
 

@@ -67,7 +67,7 @@ class Trial:
         return self.is_settled or self.is_waiting
 
     @property
-    def went_wrong(self) -> bool:
+    def has_failed(self) -> bool:
         return self.status in (Status.FAILED, Status.DIVERGED)
 
     @property
@@ -125,7 +125,7 @@ class TrialTable:
             stored = folder.trial(number)
             place, repeat = stored.provenance().place, plan.repeat_of(stored.config())
             assert place
-            candidate = self.candidate_at(plan.completed(place.point))
+            candidate = self.candidate_at(plan.complete(place.point))
             self.add(number, stored, repeat, candidate).refresh(objectives)
 
     def candidate_at(self, point: Point) -> Candidate:
@@ -166,7 +166,7 @@ class TrialTable:
 
     def scores(self, candidate: Candidate) -> list[float] | None:
         """A config's best value so far of each objective, unless one of its trials went wrong."""
-        if any(trial.went_wrong for trial in candidate.trials):
+        if any(trial.has_failed for trial in candidate.trials):
             return None
         means = [candidate.mean(index) for index in range(len(self.objectives))]
         scores = [mean for mean in means if mean is not None and math.isfinite(mean)]

@@ -35,7 +35,7 @@ from runner.utils.machine import available_cores
 from runner.utils.redaction import redact_values
 from runner.utils.terminal import log, say
 from runner.workers.jobs import Answer, Died, Done, Evaluated, Job, Train
-from runner.workers.launchers import LauncherChoice, Warmth
+from runner.workers.launchers import CacheAffinity, LauncherChoice
 from runner.workers.pool import Pool
 
 _MOST_STALLED_ATTEMPTS = 3
@@ -118,9 +118,9 @@ class HydraLauncher:
         is_between = self._idle.is_set() or all(sent.is_waiting for sent in self._sent)
         return is_between and len(self._sent) < self._size
 
-    def warmth(self, key: str) -> Warmth:
+    def affinity(self, key: str) -> CacheAffinity:
         """Only Hydra's launcher knows where a job will land."""
-        return Warmth.NONE
+        return CacheAffinity.NONE
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """The job reads `minutes` from the folders."""

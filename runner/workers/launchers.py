@@ -15,19 +15,19 @@ _SETTINGS = "hydra.launcher."
 _OUR_POOL = "warm"
 
 
-class Warmth(IntEnum):
-    """Which workers have had a job with some key, from the worst case to the best."""
+class CacheAffinity(IntEnum):
+    """Which worker has cached what a job needs, from the worst case to the best."""
 
-    ONLY_BUSY = 0
+    BUSY_WORKER = 0
     NONE = 1
-    IDLE = 2
+    IDLE_WORKER = 2
 
 
 class Launcher(Protocol):
     @property
     def has_room(self) -> bool: ...
 
-    def warmth(self, key: str) -> Warmth: ...
+    def affinity(self, key: str) -> CacheAffinity: ...
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """Jobs with the same `key` may share an engine. After `minutes`, a job is ended."""
@@ -57,7 +57,7 @@ class LauncherChoice:
         hydra = composer.hydras_own([*choices, *typed])
         return cls(hydra["runtime"]["choices"][GROUP], hydra["launcher"])
 
-    def amended(self, composer: Composer, overrides: Sequence[Override]) -> "LauncherChoice":
+    def amend(self, composer: Composer, overrides: Sequence[Override]) -> "LauncherChoice":
         if any(override.key == GROUP and override.value != self.name for override in overrides):
             return self.compose(composer, [], overrides)
         typed = [override for override in overrides if override.key.startswith(_SETTINGS)]

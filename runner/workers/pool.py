@@ -22,7 +22,7 @@ from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
 from runner.utils.machine import out_of_memory_kills
 from runner.workers.jobs import Answer, Declined, Died, Done, Job
-from runner.workers.launchers import Warmth
+from runner.workers.launchers import CacheAffinity
 
 _SERVER = "runner.workers.fork_server"
 
@@ -160,9 +160,15 @@ class Pool:
     def has_room(self) -> bool:
         return self.running < self.size
 
-    def warmth(self, key: str) -> Warmth:
+    def affinity(self, key: str) -> CacheAffinity:
         are_idle = [worker.job is None for worker in self._workers if key in worker.keys]
-        return Warmth.IDLE if any(are_idle) else Warmth.ONLY_BUSY if are_idle else Warmth.NONE
+        return (
+            CacheAffinity.IDLE_WORKER
+            if any(are_idle)
+            else CacheAffinity.BUSY_WORKER
+            if are_idle
+            else CacheAffinity.NONE
+        )
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """A worker that has had a job with the same `key` comes first."""

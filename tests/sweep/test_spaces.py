@@ -5,7 +5,7 @@ import pytest
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.errors import ConfigError
-from runner.sweep.driver import resumed
+from runner.sweep.driver import amend_for_resume
 from runner.sweep.preflight import Preflight
 from runner.sweep.space import Repeat
 from tests.sweep.test_plans import COMPOSER, points, preflight
@@ -14,9 +14,9 @@ DEFAULT = ["model.widths", "model.dropout", "optimizer.lr"]
 DEEP = "+model.depth=1,2,3 +model.width2=32,64"
 
 
-def amended(words, more):
+def amend(words, more):
     overrides = parse_overrides(more.split(), sweeping=True)
-    return Preflight.of(preflight(words).plan.amended(COMPOSER, overrides))
+    return Preflight.of(preflight(words).plan.amend(COMPOSER, overrides))
 
 
 def test_the_model_the_optimizer_and_the_decay_each_contribute():
@@ -95,15 +95,15 @@ def test_a_misspelt_key_in_a_space_is_refused(project):
 
 
 def test_a_rerun_works_the_default_space_out_again_and_a_resume_keeps_it():
-    assert amended("sweep=tpe", "optimizer.lr=0.1").plan.varied == DEFAULT[:2]
-    assert amended("sweep=tpe", "optimizer=momentum").plan.varied[-1] == "optimizer.momentum"
-    typed = amended("sweep=tpe", "train.l2=0,1").plan
+    assert amend("sweep=tpe", "optimizer.lr=0.1").plan.varied == DEFAULT[:2]
+    assert amend("sweep=tpe", "optimizer=momentum").plan.varied[-1] == "optimizer.momentum"
+    typed = amend("sweep=tpe", "train.l2=0,1").plan
     assert (typed.varied, typed.baseline) == (["train.l2"], None)
     plan = preflight("sweep=tpe").plan
     seeds = parse_overrides(["seed=0,1", "sweep=tpe"], sweeping=True)
-    assert resumed(plan, COMPOSER, seeds).plan.baseline == plan.baseline
+    assert amend_for_resume(plan, COMPOSER, seeds).plan.baseline == plan.baseline
     with pytest.raises(ConfigError, match=r"optimizer\.lr"):
-        resumed(plan, COMPOSER, parse_overrides(["optimizer.lr=0.1"]))
+        amend_for_resume(plan, COMPOSER, parse_overrides(["optimizer.lr=0.1"]))
 
 
 @pytest.mark.parametrize(

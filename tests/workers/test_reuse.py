@@ -2,8 +2,8 @@
 
 import pytest
 
-from runner.sweep.routing import Routes, routed
-from runner.workers.launchers import Warmth
+from runner.sweep.routing import Routes, order_by_affinity
+from runner.workers.launchers import CacheAffinity
 
 NETS = """
     import os
@@ -85,12 +85,12 @@ def test_each_worker_stays_with_a_structure_until_it_must_help_another():
         routes.learn(point, point["model.width"])
     had, order = [set(), set()], []
 
-    def warmth(key):
+    def affinity(key):
         if key in had[len(order) % 2]:
-            return Warmth.IDLE
-        return Warmth.ONLY_BUSY if key in set.union(*had) else Warmth.NONE
+            return CacheAffinity.IDLE_WORKER
+        return CacheAffinity.BUSY_WORKER if key in set.union(*had) else CacheAffinity.NONE
 
-    for point in routed(((routes.key(point), point) for point in points), warmth):
+    for point in order_by_affinity(((routes.key(point), point) for point in points), affinity):
         had[len(order) % 2].add(routes.key(point))
         order.append(point["model.width"])
     assert "".join(order) == "ababcc"

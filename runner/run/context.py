@@ -1,0 +1,47 @@
+"""What a run and a sweep both hold while they work: the captured output and the MLflow follower."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.settings import Settings
+from runner.run.failures import recording_failure
+from runner.store.folder import LOG, Folder
+from runner.tracking.follower import Follower, following
+from runner.utils.terminal import Capture, capture_noise
+
+
+@dataclass(frozen=True)
+class RunContext:
+    capture: Capture
+    follower: Follower
+    print_id: bool
+
+    def start_tracking(self, folder: Folder) -> None:
+        """Print the id, and start copying the folder to MLflow."""
+        if self.print_id:
+            self.capture.announce(folder.result().id)
+        self.follower.follow(folder)
+
+    @contextmanager
+    def recording(self, folder: Folder) -> Iterator[None]:
+        """Track the folder, and write the log and any failure into it."""
+        with recording_failure(folder):
+            self.capture.move_to(folder.path / LOG)
+            self.start_tracking(folder)
+            yield
+
+
+@contextmanager
+def open_context(settings: Settings, *, print_id: bool) -> Iterator[RunContext]:
+    with (
+        capture_noise(quiet=not settings.debugs("eager")) as capture,
+        following(settings) as follower,
+    ):
+        yield RunContext(capture, follower, print_id)
+
+
+def path_of(settings: Settings) -> Path:
+    """The folder of a run or a sweep whose name and id are decided."""
+    return Path(settings.home).absolute() / settings.name / str(settings.id)
