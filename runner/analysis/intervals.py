@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from scipy import special
 
 if TYPE_CHECKING:
     from runner.artifacts.predictions import Predictions
@@ -47,12 +48,15 @@ class Jackknife:
 
     def minus(self, other: "Jackknife") -> Iterator[Interval]:
         """An interval for each metric that both have, and that is finite in both."""
-        from scipy import stats  # It takes a second to import.
-
         pairs = list(zip(self.without_each_group, other.without_each_group, strict=True))
-        for metric in (name for name in self.scores if pairs and name in other.scores):
+        if not pairs:
+            return
+        t_quantile = special.stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2)
+        for metric in self.scores:
+            if metric not in other.scores:
+                continue
             difference = self.scores[metric] - other.scores[metric]
             variance = (len(pairs) - 1) * np.var([a[metric] - b[metric] for a, b in pairs])
-            reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(pairs) - 1) * np.sqrt(variance))
-            if math.isfinite(difference + reach):
-                yield Interval(metric, difference, difference - reach, difference + reach)
+            margin = float(t_quantile * np.sqrt(variance))
+            if math.isfinite(difference + margin):
+                yield Interval(metric, difference, difference - margin, difference + margin)

@@ -57,7 +57,7 @@ class Ensemble:
             for index, weight in weights.items()
             for trial in selection.candidates[index]
         ]
-        if len(weights) == 1 < len(selection.candidates):
+        if len(weights) == 1 and len(selection.candidates) > 1:
             say("No other trial improves on the winner's validation score.")
         signature = joint_signature(list(map(_signature_of, members)))
         if len(candidates[0]) > 1:
@@ -95,7 +95,8 @@ class Ensemble:
         if verdict:
             is_unbeaten = is_beaten(found, "test", evaluator.source.size("test")) is False
             verdict = verdict.model_copy(update={"unbeaten": ["test"] if is_unbeaten else []})
-        (journal := Journal(folder.journal, 0)).append(0, found)
+        journal = Journal(folder.journal, 0)
+        journal.append(0, found)
         journal.commit()
         folder.end(
             Stop(f"averaged {counted(len(self.members), 'trial')}", Status.FINISHED),

@@ -24,7 +24,7 @@ _PLATEAU = "runner.training.schedules.Plateau"
 
 
 def refit_overrides(source: Folder) -> list[str]:
-    """Says what they change."""
+    """The overrides for a refit of this run. What they change is printed."""
     config, result = source.config(), source.result()
     settings, step = config.settings, result.best.step
     config.require_trainable()

@@ -64,7 +64,8 @@ class Selection:
         self.candidates.append(candidate)
 
     def _load(self, trial: Folder) -> Trained:
-        self.signatures[trial] = (trained := load(InRun(trial))).signature
+        trained = load(InRun(trial))
+        self.signatures[trial] = trained.signature
         return trained
 
     def weights(self, objective: Objective, rounds: int) -> dict[int, float]:
@@ -79,10 +80,12 @@ class Selection:
             if objective.metric == "val/loss":
                 return objective.cost(statistics.fmean(fold.loss for fold in found)), 0
             scores = mean_scores(found)  # The loss decides between equal accuracies.
-            return objective.cost(scores.get(objective.metric[4:])), scores["loss"]
+            return objective.cost(scores.get(objective.metric.removeprefix("val/"))), scores["loss"]
 
+        if len(self.candidates) == 1:
+            return {0: 1.0}
         history = [(cost([0]), [0])]
-        for _ in range(rounds - 1 if len(self.candidates) > 1 else 0):
+        for _ in range(rounds - 1):
             tried = ([*history[-1][1], index] for index in range(len(self.candidates)))
             history.append(min((cost(picks), picks) for picks in tried))
         return _shares(min(history, key=lambda entry: entry[0])[1])

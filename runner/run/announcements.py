@@ -39,17 +39,19 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
             f"{' or '.join(baseline.unbeaten)}. Check that the inputs can predict the target, and "
             "that the run is long enough to learn it."
         )
-    ref = shlex.quote(result.id)
-    commands = [f"show {ref}", "ui"]
-    if result.status is Status.DIVERGED:
-        commands.insert(0, f"postmortem {ref}")
-    elif not result.status.is_final:
-        commands.insert(0, f"resume {ref}")
-    say_next(folder, commands)
+    say_what_follows(folder, result, "postmortem {}" if result.status is Status.DIVERGED else None)
+
+
+def say_what_follows(folder: Folder, result: Result, remedy: str | None) -> None:
+    """The commands for a run or a sweep that has ended. `remedy` has `{}` for its id."""
+    commands = ["show {}", "ui"]
+    if remedy or not result.status.is_final:
+        commands.insert(0, remedy or "resume {}")
+    say_next(folder, [command.format(shlex.quote(result.id)) for command in commands])
 
 
 def say_edited(files: list[str]) -> None:
-    """A run goes by its stored copy of the user's code, which they may not expect."""
+    """Tell the user that a resume uses the stored copy of these files."""
     if names := ", ".join(files):
         say(f"The run keeps its own copy of {names}. To take up your changes, use --current-code.")
 
@@ -67,7 +69,8 @@ def scores(result: Result) -> dict[str, str]:
     tested = [name for name in result.metrics if name.startswith("test/")]
     if tested and result.status.is_success:
         rows["test"] = ", ".join(
-            f"{name[5:]} {number(result.metrics[name])}{beside(name)}" for name in tested
+            f"{name.removeprefix('test/')} {number(result.metrics[name])}{beside(name)}"
+            for name in tested
         )
     return rows
 

@@ -46,6 +46,9 @@ from runner.utils.terminal import capture_noise, say
 if TYPE_CHECKING:
     from runner.run.build import Build
 
+# New diagnostics reopen a finished run, which then only does its finishing again.
+_REOPENED_BY = {Status.FINISHED: (*LENGTHS, "diagnostics"), Status.DIVERGED: ("backend",)}
+
 
 def start(
     config: Config,
@@ -117,7 +120,8 @@ def resume(
         user_code.importable(code),
         folder.held(),
     ):
-        if _is_over(result := folder.result(), changes) and not _needs_model(folder, result):
+        result = folder.result()
+        if _is_over(result, changes) and not _needs_model(folder, result):
             if current_code:
                 require_same_inputs(folder, [config], [folder])
             folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
@@ -179,10 +183,7 @@ def _unless_present(stored: Path, config: Config) -> Path | None:
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
-    # New diagnostics reopen a finished run, which then only does its finishing again.
-    reopened_by = {Status.FINISHED: (*LENGTHS, "diagnostics"), Status.DIVERGED: ("backend",)}.get(
-        result.status, ()
-    )
+    reopened_by = _REOPENED_BY.get(result.status, ())
     return result.status.is_final and not any(is_under(key, *reopened_by) for key in changes)
 
 
@@ -245,7 +246,8 @@ def _build_first(
 def _build_fetched(fetched: Folder, config: Config, code: Path | None) -> Iterator["Build"]:
     with suppress(TrialrunError):  # The weights that it began with may be lost, and not needed.
         config = with_references_pinned(config)
-    fetched.write_config(config := adopt_pins(fetched, config))
+    config = adopt_pins(fetched, config)
+    fetched.write_config(config)
     with _build(config, code, fetched) as built:
         before, now = config.settings.pinned, built.config.settings.pinned
         if before.teacher_digest != now.teacher_digest:

@@ -51,7 +51,8 @@ def require_same_run(config: Config, data_digest: str, collective: Collective) -
         if is_under(key, *LENGTHS) or not is_under(key, "id", "name", *FREE)
     }
     ours = hashlib.sha256(json.dumps([settings, data_digest], sort_keys=True).encode()).digest()
-    if any(differs := collective.gather(collective.broadcast(ours) != ours)):
+    differs = collective.gather(collective.broadcast(ours) != ours)
+    if any(differs):
         raise ConfigError(
             f"Worker {differs.index(1)} has other settings or other data than the chief. Give "
             "every worker the same command and files."

@@ -45,6 +45,8 @@ class Fetched:
 
 
 class Takeover:
+    """The search of the server for an unfinished run with this folder's name and id."""
+
     def __init__(self, follower: Follower, path: Path, scratch: Path) -> None:
         self._follower, self._path, self._scratch = follower, path, scratch
         follower.look_for(path, current_user())
@@ -52,9 +54,8 @@ class Takeover:
     def fetch(self, config: Config, sources: Sequence[Config]) -> Fetched | None:
         """The newest unfinished run that has this config, and the code that `sources` name."""
         for number, run_id in enumerate(self._follower.found()):
-            self._follower.fetch_snapshot(
-                self._path, run_id, file := self._scratch / f"{number}.npz"
-            )
+            file = self._scratch / f"{number}.npz"
+            self._follower.fetch_snapshot(self._path, run_id, file)
             try:
                 stored, code = snapshots.unpack(file, self._scratch / str(number), "its snapshot")
                 _require_same_code(code, sources)
@@ -92,10 +93,8 @@ def adopt_pins(stored: Folder, config: Config, ref: str | None = None) -> Config
     """The local config with a fetched folder's pins. Raises if the two are not the same run."""
     theirs, result, ours = stored.config(), stored.result(), config.tree.get("pinned", {})
     is_same_kind = isinstance(stored, SweepFolder) == ("sweep" in config.tree)
-    if not is_same_kind or (result.name, result.id) != (
-        config.tree["name"],
-        ref or config.tree["id"],
-    ):
+    is_same_id = result.name == config.tree["name"] and result.id == (ref or config.tree["id"])
+    if not (is_same_kind and is_same_id):
         raise ConfigError("it is another kind of run")
     # Weights are never loaded from a place that the server names.
     paths = [pin.removeprefix("pinned.") for pin in REFERENCES.values()]
@@ -103,7 +102,8 @@ def adopt_pins(stored: Folder, config: Config, ref: str | None = None) -> Config
     named = set(user_code.targets_in(pins)) - set(user_code.targets_in(config.tree))
     if foreign_code([{"_target_": name} for name in named]) or _RESOLVER.search(repr(pins)):
         raise ConfigError("its pinned settings name code")
-    if ours.get("data_digest") not in (None, pins.get("data_digest", ours.get("data_digest"))):
+    digest = ours.get("data_digest")
+    if digest and pins.get("data_digest", digest) != digest:
         raise ConfigError("its data differs")
     if config.tree.get("sweep", {}).get("space") != theirs.tree.get("sweep", {}).get("space"):
         raise ConfigError("it sweeps other values")

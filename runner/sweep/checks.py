@@ -43,7 +43,8 @@ def probe_points(plan: Plan) -> Iterator[Point]:
         yield plan.applicable(first)
         for axis in plan.settings_axes:
             enabling = plan.enabling_values(axis.key)
-            for value in _probes(axis)[0 if enabling else 1 :]:
+            values = _probes(axis) if enabling else _probes(axis)[1:]  # `first` has the first.
+            for value in values:
                 yield plan.applicable(first | enabling | {axis.key: value})
 
 

@@ -40,8 +40,9 @@ def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> No
         sweep=f"{preflight.settings.method} over {over}"
         + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")
     )
-    for index, axis in enumerate(plan.axes.values() if plan.has_default_space else ()):
-        say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
+    if plan.has_default_space:
+        for index, axis in enumerate(plan.axes.values()):
+            say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
     if plan.prior:
         known = counted(len(plan.prior["results"]), "result")
         say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
@@ -83,7 +84,10 @@ class SweepDisplay:
         if trial.is_waiting:
             outcome = f"{score} {outcome}"
         line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
-        (log if console.is_terminal and trial.status is not Status.FAILED else say)(line)
+        if console.is_terminal and trial.status is not Status.FAILED:
+            log(line)
+        else:
+            say(line)
 
     def refresh(self, running: Collection[Trial]) -> None:
         for trial in running:

@@ -126,11 +126,11 @@ def resume(
 ) -> SweepFolder | None:
     """`is_repeat` is for the sweep's own command, which names the code and data as they are now."""
     preflight = amend_for_resume(read_plan(folder), composer, parse_overrides(words, sweeping=True))
-    for number in folder.trial_numbers()[:1]:
-        used = used_in(folder.trial(number).config().tree)
+    if numbers := folder.trial_numbers():
+        used = used_in(folder.trial(numbers[0]).config().tree)
         require_same_given(folder.config().tree, preflight.config.tree, used)
     if not preflight.settings.dry_run:
-        for stored in (folder, *map(folder.trial, folder.trial_numbers())):
+        for stored in (folder, *map(folder.trial, numbers)):
             stored.repair_result()
     trial_table = TrialTable(folder, preflight.plan, preflight.config.settings.objective.all)
     require_not_shortened(trial_table)
@@ -190,8 +190,9 @@ def resume(
 
 def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bool:
     """Whether the sweep has finished, and is not given more trials or longer ones."""
-    for point in preflight.points if preflight.is_grid else ():
-        table.candidate_at(point)
+    if preflight.is_grid:
+        for point in preflight.points:
+            table.candidate_at(point)
     total, before = preflight.trials_with(len(table.candidates)), folder.config()
     # A search whose space ran out has fewer trials than it was asked for.
     is_widened = total is None or total > max(len(table.trials), folder.result().steps or 0)
@@ -238,7 +239,7 @@ def _open_launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, La
         # These are slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
         if len(preflight.plan.repeats) > 1:
-            importlib.import_module("scipy.stats")
+            importlib.import_module("scipy.special")
         yield pool, launcher
 
 
@@ -281,16 +282,17 @@ def amend_for_resume(earlier: Plan, composer: Composer, overrides: Sequence[Over
         raise ConfigError(
             f"To add a seed to this sweep, list them all: seed={repeat.seed},{plan.seeds[0]}."
         )
-    for key in () if before.is_grid else plan.varied:
-        if key not in earlier.axes or earlier.axes[key].dimension != plan.axes[key].dimension:
-            raise ConfigError(
-                f"The space of a search cannot change, but {key}={plan.axes[key].text} is new. "
-                "For a new search with it, use rerun."
-            )
-    for key in earlier.axes.keys() - plan.axes.keys():
+    if not before.is_grid:
+        for key in plan.varied:
+            if key not in earlier.axes or earlier.axes[key].dimension != plan.axes[key].dimension:
+                raise ConfigError(
+                    f"The space of a search cannot change, but {key}={plan.axes[key].text} is new. "
+                    "For a new search with it, use rerun."
+                )
+    if dropped := earlier.axes.keys() - plan.axes.keys():
         raise ConfigError(
-            f"The space of a search cannot change, but {key} would leave it. For a new search "
-            "without it, use rerun."
+            f"The space of a search cannot change, but {min(dropped)} would leave it. For a new "
+            "search without it, use rerun."
         )
     digests = dict(earlier.data_digests)
     for point in before.points:
@@ -327,7 +329,7 @@ def fetch_sweep(
         (sweep.path / PLAN).unlink(missing_ok=True)
         for number in sweep.trial_numbers():
             trial, ref = sweep.trial(number), f"{preflight.config.settings.id}/{number}"
-            trial.write_config(adopt_pins(trial, _config_of(trial, plan), ref))
+            trial.write_config(adopt_pins(trial, _local_config(trial, plan), ref))
         require_not_shortened(TrialTable(sweep, plan, preflight.config.settings.objective.all))
     except (ConfigError, DataError) as error:
         takeover.pass_over(fetched.run_id, error)
@@ -335,7 +337,7 @@ def fetch_sweep(
     return fetched
 
 
-def _config_of(trial: Folder, plan: Plan) -> Config:
+def _local_config(trial: Folder, plan: Plan) -> Config:
     """A trial's config by the local plan. A swept value may name code, so it must be the plan's."""
     place, repeat = trial.provenance().place, plan.repeat_of(trial.config())
     if place is None or repeat not in plan.repeats:

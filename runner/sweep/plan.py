@@ -29,6 +29,7 @@ from runner.sweep.space import (
     Conditions,
     Point,
     Repeat,
+    amend_axes,
     default_axes,
     from_preset,
     one_value,
@@ -43,6 +44,8 @@ from runner.workers.launchers import LauncherChoice
 
 @dataclass(frozen=True)
 class Plan:
+    """The contents of `plan.json`: what a sweep varies and fixes."""
+
     axes: dict[str, Axis]
     fixed: list[Override]
     """Values that every trial gets, if its choices have the key. A swept value beats them."""
@@ -85,7 +88,9 @@ class Plan:
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
         plan = cls(axes, values, bases, launcher, has_default_space=bool(default))
-        return plan.with_known_keys().with_possible_conditions()
+        plan.require_known_keys()
+        plan.require_possible_conditions()
+        return plan
 
     def amend(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
@@ -105,15 +110,8 @@ class Plan:
         fixed, new_axes = split(composer, overrides)
         choices, values = composer.partition(fixed)
         changed = [override for override in choices if override.value != before.get(override.key)]
-        replaced = [
-            *(override.key for override in changed),
-            *(
-                key
-                for override in values
-                for key in (override.key, OTHER_UNIT.get(override.key))
-                if key
-            ),
-        ]
+        replaced = [override.key for override in (*changed, *values)]
+        replaced += [OTHER_UNIT[value.key] for value in values if value.key in OTHER_UNIT]
         kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
         default = {}
         if self.has_default_space and set(new_axes) <= set(REPEATED):
@@ -125,14 +123,16 @@ class Plan:
             if _agreement(combination, nearest) < len(combination):
                 bases.append(_freeze(composer.amend(nearest, combination)))
         launcher = self.launcher.amend(composer, overrides)
-        return replace(
+        plan = replace(
             self,
             axes=axes,
             fixed=[*kept, *values],
             bases=bases,
             launcher=launcher,
             has_default_space=bool(default),
-        ).with_known_keys()
+        )
+        plan.require_known_keys()
+        return plan
 
     def fix(self, values: dict[str, Any]) -> "Plan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
@@ -142,7 +142,7 @@ class Plan:
         """The plan with the sweep's own identity fixed, for every trial and every later start."""
         return self.fix({key: config.tree[key] for key in SWEEP_WIDE if key != "sweep"})
 
-    def with_known_keys(self) -> "Plan":
+    def require_known_keys(self) -> None:
         probes = [*self.fixed, *(axis.at(None) for axis in self.settings_axes)]
         # A swept list may have an element that the YAML's list lacks.
         trees = [
@@ -159,9 +159,8 @@ class Plan:
             for probe in probes
             if not any(accepts(tree, probe) for tree in trees)
         )
-        return self
 
-    def with_possible_conditions(self) -> "Plan":
+    def require_possible_conditions(self) -> None:
         raise_all(
             f"sweep.when leaves {key} out of every trial, since {other} never has such a value. "
             f"Check the values, or sweep {other} over them."
@@ -169,7 +168,6 @@ class Plan:
             for other in wanted
             if not self._values_that_meet(other, wanted[other])
         )
-        return self
 
     @cached_property
     def conditions(self) -> Conditions:
@@ -201,16 +199,12 @@ class Plan:
     @cached_property
     def _trees(self) -> list[Tree]:
         """Each base with the fixed values. One that adds a key lets later ones change it."""
+        additions = [override for override in self.fixed if override.prefix.startswith("+")]
         trees = []
         for base in self.bases:
-            grown = apply_values(
-                base, [override for override in self.fixed if override.prefix.startswith("+")]
-            )
-            trees.append(
-                apply_values(
-                    base, [override for override in self.fixed if accepts(grown, override)]
-                )
-            )
+            grown = apply_values(base, additions)
+            accepted = [override for override in self.fixed if accepts(grown, override)]
+            trees.append(apply_values(base, accepted))
         return trees
 
     @cached_property
@@ -260,7 +254,8 @@ class Plan:
         """The point without what its choices lack or `sweep.when` rules out, in the axes' order."""
         tree, groups = self.tree_for(point), self.bases[0]["choices"]
         for parent in self._parents.values():
-            tree = assign(tree, parent, point[parent]) if parent in point else tree
+            if parent in point:
+                tree = assign(tree, parent, point[parent])
 
         def value_of(key: str) -> Any:
             if key not in self.axes:
@@ -299,16 +294,16 @@ class Plan:
     def sweep_config(self, point: Point, repeat: Repeat) -> Config:
         """A point's config, with the `sweep` section that describes the whole."""
         values = [axis.at(point[axis.key]) for axis in self.settings_axes if axis.key in point]
-        values.sort(
-            key=lambda override: override.key in self._parents
-        )  # A list, then its elements.
+        # A list, then its elements.
+        values.sort(key=lambda override: override.key in self._parents)
         values += [Override(*item) for item in repeat.settings.items()]
         tree = apply_values(self.tree_for(point), values)
         space = {key: axis.text for key, axis in self.axes.items()}
         config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
+        data = data_key(config)
         pins = {
-            "pinned.data_digest": self.data_digests.get(key := data_key(config)),
-            "pinned.data": self.data_pins.get(key),
+            "pinned.data_digest": self.data_digests.get(data),
+            "pinned.data": self.data_pins.get(data),
             **{pin: self.references.get(select(tree, key)) for key, pin in REFERENCES.items()},
         }
         return config.updated({key: value for key, value in pins.items() if value})

@@ -73,11 +73,12 @@ def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
             )
     bundles = []
     for keys in [zipped] if zipped and isinstance(zipped[0], str) else zipped:
-        for key in (key for key in keys if key not in free or keys.count(key) > 1):
-            hint = did_you_mean(key, free.keys() - {key})
-            raise ConfigError(
-                f"sweep.zip can list each swept setting once, but it has {key}. {hint}"
-            )
+        for key in keys:
+            if key not in free or keys.count(key) > 1:
+                hint = did_you_mean(key, free.keys() - {key})
+                raise ConfigError(
+                    f"sweep.zip can list each swept setting once, but it has {key}. {hint}"
+                )
         bundle = [free.pop(key) for key in keys]
         if len({axis.dimension.size for axis in bundle}) > 1:
             sizes = ", ".join(f"{axis.key} has {axis.dimension.size}" for axis in bundle)
@@ -88,6 +89,8 @@ def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
 
 @dataclass(frozen=True)
 class Preflight:
+    """A plan with its points, and what checking them has found out."""
+
     plan: Plan
     points: list[Point]
     """All of a grid's, or those that stand for a search's space."""
@@ -102,7 +105,7 @@ class Preflight:
         if sweep["method"] != "grid":
             return cls(plan, list(probe_points(plan)))
         points = [
-            *map(plan.completed, plan.earlier_points),
+            *map(plan.complete, plan.earlier_points),
             *grid_points(plan, sweep.get("zip") or []),
         ]
         return cls(plan, list({tuple(words_for(point)): point for point in points}.values()))
@@ -153,14 +156,9 @@ class Preflight:
         return expected_sharing(self.plan, trials, self.shares.workers) if is_ours else 1
 
     def pool(self) -> Pool:
-        ours = (
-            target
-            for target in user_code.targets_in(self.plan.bases)
-            if target.startswith("runner.")
-        )
-        return Pool(
-            self.shares.workers, self.shares.gpus, {target.rpartition(".")[0] for target in ours}
-        )
+        targets = user_code.targets_in(self.plan.bases)
+        modules = {name.rpartition(".")[0] for name in targets if name.startswith("runner.")}
+        return Pool(self.shares.workers, self.shares.gpus, modules)
 
     def check(self, pool: Pool, code: Path | None) -> tuple["Preflight", list[Config]]:
         """Check the trials, and raise all their problems at once.
@@ -211,8 +209,8 @@ class Preflight:
     def _references(self) -> dict[str, str]:
         """What each REF among the settings means now, before `last` is this sweep."""
         found = dict(self.plan.references)
-        for key in REFERENCES:
-            axis, pin = self.plan.axes.get(key), REFERENCES[key]
+        for key, pin in REFERENCES.items():
+            axis = self.plan.axes.get(key)
             for ref in axis.dimension.bounds if axis else [select(self.config.tree, key)]:
                 if ref and ref not in found:
                     alone = self.config.updated(

@@ -1,5 +1,6 @@
 """Ranking a sweep's configs, and showing the leaderboard in the terminal, the report and JSON."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -156,16 +157,15 @@ def _dominates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 
 def _welch_p_value(first: Candidate, second: Candidate) -> float:
-    from scipy import stats  # It takes a second to import.
+    from scipy import special  # `scipy.stats` has the test, but takes a second to import.
 
-    if not (first.spread() or second.spread()):  # SciPy would divide by zero.
-        return float(first.mean() == second.mean())
-    test = stats.ttest_ind_from_stats(
-        *(first.mean(), first.spread(), len(first.values())),
-        *(second.mean(), second.spread(), len(second.values())),
-        equal_var=False,
-    )
-    return float(test.pvalue)
+    ours, theirs = first.values(), second.values()
+    a, b = (statistics.variance(scores) / len(scores) for scores in (ours, theirs))
+    difference = statistics.fmean(ours) - statistics.fmean(theirs)
+    if a + b == 0:
+        return 0.0 if difference else 1.0
+    freedom = 1 / ((a / (a + b)) ** 2 / (len(ours) - 1) + (b / (a + b)) ** 2 / (len(theirs) - 1))
+    return float(2 * special.stdtr(freedom, -abs(difference) / math.sqrt(a + b)))
 
 
 def _mean_test_scores(candidate: Candidate) -> dict[str, float]:

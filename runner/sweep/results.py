@@ -16,7 +16,7 @@ from runner.config.given import only_given
 from runner.config.overrides import plain
 from runner.config.tree import to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
-from runner.run.announcements import STYLES, say_next
+from runner.run.announcements import STYLES, say_what_follows
 from runner.store import journal
 from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
@@ -29,10 +29,10 @@ from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.usercode import from_python
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
+from runner.utils.spreadsheets import guarded
 from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show
 
 _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 _ROWS = 10
 # The share of a range, at either end, that counts as its edge.
@@ -76,10 +76,7 @@ def trials_csv(table: TrialTable) -> str:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run some text as a formula. After an apostrophe it stays text."""
-    if isinstance(value, str) and value.startswith(_STARTS_A_FORMULA):
-        return f"'{value}"
-    return "" if value is None else plain(value)
+    return "" if value is None else plain(guarded(value))
 
 
 def preset(config: Config, ref: str) -> str:
@@ -177,7 +174,9 @@ def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
         score = f"{board.table.objective.metric} {number(winner.mean())}"
         rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
         if tested := board.rows(1)[0].test.items():
-            rows["test"] = ", ".join(f"{name[5:]} {number(value)}" for name, value in tested)
+            rows["test"] = ", ".join(
+                f"{name.removeprefix('test/')} {number(value)}" for name, value in tested
+            )
         if len(winner.successes) > 1:
             rows["best"] += f" (the mean of {len(winner.successes)} trials)"
             if tested:
@@ -203,17 +202,12 @@ def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds:
     say_rows(**summary(folder, board), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
-    ref = shlex.quote(result.id)
-    commands = [f"show {ref}", "ui"]
-    if table.counts()[Status.FAILED]:
-        commands.insert(0, f"resume {ref} --retry-failed")
-    elif not result.status.is_final:
-        commands.insert(0, f"resume {ref}")
-    say_next(folder, commands)
+    remedy = "resume {} --retry-failed" if table.counts()[Status.FAILED] else None
+    say_what_follows(folder, result, remedy)
 
 
 def findings(board: Leaderboard) -> dict[str, str]:
-    """Rows for the summary."""
+    """Rows for the summary: the gain over the baseline, and ranges that may be too narrow."""
     rows = {"gain": _gain(board), "edge": " ".join(_edges(board))}
     return {label: text for label, text in rows.items() if text}
 
@@ -233,7 +227,9 @@ def _gain(board: Leaderboard) -> str:
 
 
 def _edges(board: Leaderboard) -> Iterator[str]:
-    for key, value in board.leader.point.items() if board.leader else ():
+    if board.leader is None:
+        return
+    for key, value in board.leader.point.items():
         axis = board.table.plan.axes[key]
         if end := _end_near(value, axis.dimension):
             is_limit = end == "low" and min(axis.dimension.bounds) == 0
@@ -253,4 +249,6 @@ def _end_near(value: Any, dimension: Dimension) -> str | None:
         return {low: "low", high: "high"}.get(value)
     scale = math.log if dimension.log else float
     position = (scale(value) - scale(low)) / (scale(high) - scale(low))
-    return "low" if position <= _EDGE else "high" if position >= 1 - _EDGE else None
+    if position <= _EDGE:
+        return "low"
+    return "high" if position >= 1 - _EDGE else None

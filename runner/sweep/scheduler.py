@@ -137,9 +137,8 @@ class Scheduler:
 
     def _launch(self, trial: Trial) -> None:
         folder, is_tested = trial.folder, trial.status.is_success
-        if not is_tested and any(
-            one.folder.is_requested("prune") for one in trial.candidate.trials
-        ):
+        siblings = trial.candidate.trials
+        if not is_tested and any(one.folder.is_requested("prune") for one in siblings):
             if not folder.journal.exists():
                 folder.end(Stop("its config fell behind with other seeds or folds", Status.PRUNED))
                 self._record_end(trial, Done())
@@ -171,7 +170,8 @@ class Scheduler:
         if trial.status is Status.FAILED and blames_the_data(trial.reason):
             self._stop_for_the_data(trial, earlier if was_only_tested else None)
             return
-        self._failures += trial.status is Status.FAILED
+        if trial.status is Status.FAILED:
+            self._failures += 1
         if was_only_tested and trial.status.is_success:
             return
         self.pruner.after_stop(trial)
@@ -180,7 +180,7 @@ class Scheduler:
         self.display.note(trial)
 
     def _stop_for_the_data(self, trial: Trial, earlier: Stop | None) -> None:
-        """It is no fault of this trial's, and every later one would fail in the same way."""
+        """Pause the sweep, since every later trial would fail in the same way."""
         stop = Stop(trial.reason, Status.PAUSED, trial.exit_code)
         trial.folder.end(earlier or stop)
         trial.refresh(self.table.objectives)

@@ -90,7 +90,9 @@ class TrialFolders:
             return
         board = Leaderboard(self.table)
         for candidate in list(filter(self.table.is_complete, board.ranked))[self.keep_top :]:
-            for trial in () if candidate in board.front else set(candidate.trials) - self._emptied:
+            if candidate in board.front:
+                continue
+            for trial in set(candidate.trials) - self._emptied:
                 # If they are ever wanted again, the trial is retrained, with identical results.
                 remove(trial.folder.checkpoints.folder)
                 for name in (MODEL, SAVED_MODEL):

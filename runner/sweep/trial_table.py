@@ -205,16 +205,17 @@ def read_plan(folder: SweepFolder) -> Plan:
         ]
         return Plan(
             axes={axis.key: axis for axis in axes},
-            fixed=[
-                Override(key := word.lstrip("+~"), value, word.removesuffix(key))
-                for entry in stored["fixed"]
-                for word, value in entry.items()
-            ],
+            fixed=[_override(*item) for entry in stored["fixed"] for item in entry.items()],
             bases=stored["bases"],
             launcher=LauncherChoice(**stored["launcher"]),
             **{name: stored[name] for name in _REQUIRED},
             **{name: stored[name] for name in _OPTIONAL if name in stored},
         )
+
+
+def _override(word: str, value: object) -> Override:
+    key = word.lstrip("+~")
+    return Override(key, value, prefix=word.removesuffix(key))
 
 
 def read_trial_table(folder: SweepFolder) -> TrialTable:

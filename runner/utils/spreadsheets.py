@@ -16,7 +16,7 @@ _HARMLESS = re.compile(
 
 
 def guarded(cell: Any) -> Any:
-    """After an apostrophe, a formula stays text."""
+    """The cell, with an apostrophe in front if it is a formula."""
     if isinstance(cell, str) and _FORMULA_START.match(cell) and not _HARMLESS.fullmatch(cell):
         return f"'{cell}"
     return cell

@@ -161,14 +161,10 @@ class Pool:
         return self.running < self.size
 
     def affinity(self, key: str) -> CacheAffinity:
-        are_idle = [worker.job is None for worker in self._workers if key in worker.keys]
-        return (
-            CacheAffinity.IDLE_WORKER
-            if any(are_idle)
-            else CacheAffinity.BUSY_WORKER
-            if are_idle
-            else CacheAffinity.NONE
-        )
+        cached = [worker for worker in self._workers if key in worker.keys]
+        if any(worker.job is None for worker in cached):
+            return CacheAffinity.IDLE_WORKER
+        return CacheAffinity.BUSY_WORKER if cached else CacheAffinity.NONE
 
     def submit(self, job: Job, key: str, minutes: float | None) -> None:
         """A worker that has had a job with the same `key` comes first."""
