@@ -56,6 +56,8 @@ def _sentence(key: str, kind: str, message: str, value: Any) -> str:
         )
     if kind == "list_type":
         fix = f" Try {for_the_shell(f'{key}=[{spell(value)}]')}."
+    elif kind in ("int_type", "int_from_float") and isinstance(value, float):
+        fix = " Give a whole number. To search whole numbers, write int(interval(LOW,HIGH))."
     elif kind == "string_type":
         fix = " Put it in quotes."
     elif (default := select(defaults(), key)) not in (ABSENT, None):

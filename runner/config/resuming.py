@@ -1,5 +1,7 @@
 """What a resume may change, and what a rerun must work out again."""
 
+from typing import Any
+
 from runner.config.config import Config
 from runner.config.given import given_in, require_same_given, used_in
 from runner.config.marks import Decides, Mark, NamesWeights
@@ -16,35 +18,38 @@ FREE = keys_with(Mark.RESUMABLE)
 
 def changed_keys(stored: Config, wanted: Config) -> list[str]:
     """The settings that a resume changes. Raises if one would make it another run."""
-    changes = [
+    if forbidden := forbidden_changes(stored, wanted):
+        lines = "".join(f"  {line}\n" for line in forbidden)
+        raise ConfigError(
+            f"{stored.tree['id']} cannot be continued with other settings:\n{lines}"
+            "A resume may change lengths, logging, diagnostics, checkpoints, the backend and "
+            "tracking. For a new run with these settings, use rerun or another id."
+        )
+    require_same_given(stored.tree, wanted.tree, used_in(stored.tree))
+    return [key for key, _, _ in _changes(stored, wanted)]
+
+
+def forbidden_changes(stored: Config, wanted: Config) -> list[str]:
+    """`KEY: OLD -> NEW` for each change that would make it another run."""
+    free = set(FREE)
+    if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
+        free.remove("train.log_every")
+    forbidden = [change for change in _changes(stored, wanted) if not is_under(change[0], *free)]
+    # A changed choice is reported alone, without the settings that come with it.
+    groups = [key.removeprefix("choices.") for key, _, _ in forbidden if is_under(key, "choices")]
+    return [
+        f"{key.removeprefix('choices.')}: {spell(old)} -> {spell(new)}"
+        for key, old, new in forbidden
+        if not is_under(key, *groups)
+    ]
+
+
+def _changes(stored: Config, wanted: Config) -> list[tuple[str, Any, Any]]:
+    return [
         (key, old, new)
         for key, old, new in differences(redact_values(stored.tree), redact_values(wanted.tree))
         if old != MASK or new is ABSENT  # Of a masked value, nothing is known to compare with.
     ]
-    free = set(FREE)
-    if "train/" in str(stored.tree["objective"]["metric"]):  # It is a mean over that interval.
-        free.remove("train.log_every")
-    forbidden = [change for change in changes if not is_under(change[0], *free)]
-    if not forbidden:
-        require_same_given(stored.tree, wanted.tree, used_in(stored.tree))
-        return [key for key, _, _ in changes]
-    # A changed choice is reported alone, without the settings that come with it.
-    groups = [key.removeprefix("choices.") for key, _, _ in forbidden if is_under(key, "choices")]
-    lines = [
-        f"  {key.removeprefix('choices.')}: {spell(old)} -> {spell(new)}"
-        for key, old, new in forbidden
-        if not is_under(key, *groups)
-    ]
-    raise ConfigError(
-        "\n".join(
-            [
-                f"{stored.tree['id']} cannot be continued with other settings:",
-                *lines,
-                "A resume may change lengths, logging, diagnostics, checkpoints, the backend and "
-                "tracking. For a new run with these settings, use rerun or another id.",
-            ]
-        )
-    )
 
 
 def stale_under_new_defaults(tree: Tree) -> tuple[str, ...]:

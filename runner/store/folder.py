@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
-from runner.config.tree import flatten, from_yaml, select, to_yaml
+from runner.config.tree import from_yaml, select, to_yaml
 from runner.core.source import Array
 from runner.core.status import Status, Stop
 from runner.errors import ConfigError, DataError
@@ -29,12 +29,12 @@ from runner.store.checkpoints import Checkpoints
 from runner.store.formats import FORMAT, require_known_format, with_checksum, without_checksum
 from runner.store.histograms import Histograms
 from runner.store.lock import RunLock, is_held
-from runner.store.provenance import Parent, Provenance, uncommitted_diff
+from runner.store.provenance import Parent, Provenance
 from runner.store.result import Result, SweepState
-from runner.usercode import user_code, user_files
+from runner.usercode import user_code
 from runner.utils.files import PARTIAL, remove, replacing, to_json, write_text
-from runner.utils.redaction import redact_values, screen
-from runner.utils.terminal import say, warn
+from runner.utils.redaction import redact_values
+from runner.utils.terminal import warn
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -111,75 +111,19 @@ class Folder:
         self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
 
     def keep_source(self, *configs: Config) -> None:
-        """Store the user's code that the configs name, and the uncommitted changes around it."""
-        user_code.snapshot([config.tree for config in configs], self.code)
-        choices = {
-            f"{group}/{one}" for each in configs for group, one in each.tree["choices"].items()
-        }
-        if diff := uncommitted_diff(self.code, choices):
-            (self.path / DIFF).touch(0o600)
-            (self.path / DIFF).write_text(diff, "utf-8")
-        listed = self._keep_listed(configs[0].tree["tracking"]["files"])
-        if others := user_files.not_kept(self.code):
-            record = user_files.Withheld(files=others).model_dump_json(indent=2)
-            write_text(self.path / user_files.WITHHELD, record)
-        kept = (str(file.relative_to(self.code)) for file in user_files.kept_in(self.code))
-        if files := sorted({*kept, *others} - listed):
-            say(f"Not sent to MLflow: {', '.join(files)}. To send one, list it in tracking.files.")
-        if secrets := list(self._secrets(configs[0], listed)):
-            say(f"Secrets are withheld from MLflow: {', '.join(secrets)}.")
+        from runner.store import kept_code
 
-    def _keep_listed(self, patterns: Sequence[str]) -> set[str]:
-        """Keep the files of `tracking.files` with the code, and return their names."""
-        for pattern in patterns:
-            for file in user_files.matching(Path(), pattern):
-                is_in_the_home = file.absolute().is_relative_to(self.path.parent.parent)
-                if not (is_in_the_home or (self.code / file).exists()):
-                    user_files.copy(file, self.code / file)
-            if not (user_files.matching(self.code, pattern) or Path(pattern).parts[0] in RECORDS):
-                warn(f"tracking.files has {pattern}, which names no file in the working folder.")
-        found = (file for pattern in patterns for file in user_files.matching(self.code, pattern))
-        return {str(file.relative_to(self.code)) for file in found}
-
-    def _secrets(self, config: Config, listed: set[str]) -> Iterator[str]:
-        """Where there are secrets in the settings, and in the files that go to MLflow."""
-        masked = flatten(redact_values(config.tree))
-        yield from (key for key, value in flatten(config.tree).items() if masked[key] != value)
-        small = (self.code / name for name in listed if (self.code / name).stat().st_size < 1 << 20)
-        for file in sorted({*self.code.rglob("*.py"), *small}):
-            if (clean := screen(content := file.read_bytes(), file.name)) != content:
-                lines = ", ".join(map(str, user_files.masked_lines(clean)))
-                yield f"{file.relative_to(self.code)} (line {lines})"
+        kept_code.keep(self, configs)
 
     def replace_code(self, *configs: Config) -> bool:
-        """Take the user's code as it is now, keep what it replaces, and say whether they differ."""
-        files = [*self.code.rglob("*.py"), *user_files.kept_in(self.code)]
-        earlier = {file: file.read_bytes() for file in files}
-        trees = [config.tree for config in configs]
-        edited = user_code.edited_since(trees, self.code)
-        user_code.snapshot(trees, self.code, overwrite=True)
-        changed = [
-            file
-            for file, content in earlier.items()
-            if not file.exists() or file.read_bytes() != content
-        ]
-        archive = self.path / f"code-until-{time.strftime('%Y%m%d-%H%M%S')}"
-        for file in changed:
-            (kept := archive / file.relative_to(self.code)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
-            kept.touch(0o600)
-            kept.write_bytes(earlier[file])
-        return bool(edited)
+        from runner.store import kept_code
+
+        return kept_code.replace(self, configs)
 
     def has_other_modules(self, config: Config) -> bool:
-        """Whether a module that is not kept, such as an installed one, has changed."""
-        first, now = self.provenance().modules, user_code.installed_digests(config.tree)
-        kept = {entry.stem for entry in self.code.glob("*")}
-        return any(
-            first.get(module, digest) != digest and module.partition(".")[0] not in kept
-            for module, digest in now.items()
-        )
+        from runner.store import kept_code
+
+        return bool(kept_code.changed_packages(self))
 
     @property
     def sweep(self) -> "SweepFolder | None":
@@ -322,7 +266,7 @@ class Folder:
         return self.result_type.model_validate(json.loads(text))
 
     def begin(self, **changes: Any) -> None:
-        self.update(status=Status.RUNNING, reason="", exit_code=0, **changes)
+        self.update(status=Status.RUNNING, reason="", reason_code=None, exit_code=0, **changes)
 
     def end(self, stop: Stop, **changes: Any) -> Result:
         return self.update(**vars(stop), **changes)

@@ -19,7 +19,7 @@ from typing import Any
 
 from runner.config.tree import from_yaml, to_yaml
 from runner.core.status import Status
-from runner.store import journal
+from runner.store import inputs, journal
 from runner.store.folder import (
     ADAPTED,
     CONFIG,
@@ -101,6 +101,8 @@ def withheld(folder: Folder) -> Withheld:
     code, sent = folder.path / "code", files_of(folder)
     known = Withheld.read(code)
     files, secrets = dict(known.files), {}
+    if not folder.sweep:
+        files |= _named_files(folder)
     for file in (*code.rglob("*.py"), *user_files.kept_in(code)):
         name = str(file.relative_to(code))
         if f"code/{name}" not in sent:
@@ -114,6 +116,17 @@ def withheld(folder: Folder) -> Withheld:
     records = {str(file.relative_to(folder.path)) for file in local} - sent.keys()
     secrets = {name: lines for name, lines in secrets.items() if lines}
     return Withheld(is_copy=True, files=files, secrets=secrets, records=sorted(records))
+
+
+def _named_files(folder: Folder) -> dict[str, str | None]:
+    """The files that the code itself names in the working folder, each with its digest."""
+    return {
+        name: one.sha256
+        for name, one in inputs.read(folder).items()
+        if one.named_by != "setting"
+        and Path(name).suffix
+        and not ("*" in name or os.path.isabs(name) or user_files.is_hidden(Path(name)))
+    }
 
 
 def result_of(result: Result) -> Result:

@@ -2,7 +2,6 @@
 
 import ast
 import filecmp
-import hashlib
 import importlib
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import psutil
 from runner.errors import ConfigError
 from runner.usercode import from_python, user_files
 from runner.usercode.bytecode import functions_in, has_code, has_constants
+from runner.utils.files import file_sha256
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
 _INSTALLED = ("site-packages", "dist-packages")
@@ -145,11 +145,13 @@ def _require_as_imported(relative: Path, source: Path) -> None:
 def installed_digests(config: Any) -> dict[str, str]:
     """A digest of each imported module that a config names. An installed one is not copied."""
     modules = {target.rpartition(".")[0] for target in targets_in(config) if not is_stock(target)}
-    return {
-        module: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
-        for module in sorted(modules)
-        if (file := _file_of(module)) and Path(file).is_file()
-    }
+    return {module: digest for module in sorted(modules) if (digest := module_digest(module))}
+
+
+def module_digest(module: str) -> str | None:
+    """None unless it has been imported from a file."""
+    file = _file_of(module)
+    return file_sha256(Path(file))[:16] if file and Path(file).is_file() else None
 
 
 def is_user_file(filename: str) -> bool:
@@ -210,21 +212,21 @@ def _strings_in(value: Any, unless: str = "") -> Iterator[str]:
             yield from _strings_in(item, unless)
 
 
-def _users_arguments(value: Any) -> Iterator[str]:
-    """The strings that a config passes to the user's code, other than to their data function."""
+def arguments_in(value: Any, without: tuple[str, ...] = ()) -> Iterator[str]:
+    """The strings that a config passes to the user's code, other than under the keys `without`."""
     if isinstance(value, dict) and not is_stock(str(value.get("_target_", "runner."))):
         yield from _strings_in(value)
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in ("data", "pinned"):
-                yield from _users_arguments(item)
+            if key not in ("pinned", *without):
+                yield from arguments_in(item, without)
 
 
 def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     """Copy the user's modules that a config names, those they import, and the small files that
     they name. Nothing is run."""
     wanted = [target.partition(".")[0] for target in targets_in(config)]
-    named = set(_users_arguments(config))
+    named = set(arguments_in(config, without=("data",)))
     folders: dict[Path, Path] = {}
     seen = set(_OURS)
     if record := from_python.current_record():
@@ -243,7 +245,7 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
             if overwrite or not copy.exists():
                 _require_as_imported(relative, source)
                 user_files.copy(source, copy)
-            module = _parsed(copy)
+            module = user_files.parse(copy)
             wanted += _imports(module)
             named.update(user_files.paths_in(module))
             folders |= {source.parent: copy.parent, source.parents[len(relative.parts) - 1]: into}
@@ -262,13 +264,6 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
             for file in place.rglob("*.py") if place.is_dir() else [place]:
                 if file.suffix == ".py":
                     yield file.relative_to(place.parent), file
-
-
-def _parsed(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
-        return ast.parse("")
 
 
 def _imports(module: ast.Module) -> Iterator[str]:

@@ -2,21 +2,21 @@
 
 import ast
 import filecmp
-import hashlib
+import glob
 import os
 import re
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import ConfigError, DataError
-from runner.utils.files import replacing
+from runner.utils.files import file_sha256, replacing
 from runner.utils.redaction import MASK, holds_credentials, screen
 
 LARGEST_FILE = 1 << 20
@@ -26,8 +26,8 @@ WITHHELD = "withheld.json"
 Names = dict[str, list[Path]]
 """Relative paths, by their first part."""
 
-_LARGEST_DIGESTED = 1 << 30
 _MOST_JOINED = 3
+_LONGEST_PATH = 1000
 _PATH = re.compile(r"[\w./ +-]{1,200}")
 _CODE = (".py", ".pyc")
 _SECRET_FILE = re.compile(
@@ -35,7 +35,9 @@ _SECRET_FILE = re.compile(
     r"|(?<![a-z])(token|(api_?)?keys?|auth|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])",
     re.IGNORECASE,
 )
-_DOES_NOT_READ = re.compile(r"exists|is_?file|touch|unlink|remove|(write|save|dump|to_)\w*")
+_DOES_NOT_READ = re.compile(
+    r"exists|is_?file|touch|unlink|remove|(write|save|dump|to_)\w*|export|CSVLogger|ModelCheckpoint"
+)
 
 _snapshots: list[tuple[Path, ExitStack]] = []
 
@@ -46,7 +48,7 @@ class Withheld(BaseModel):
     is_copy: bool = False
     """Whether this is MLflow's copy, or comes from that."""
     files: dict[str, str | None] = {}
-    """The files that the code reads, each with its SHA-256 if `digest` gives one."""
+    """The files that the code reads, each with its SHA-256 unless it is secret or large."""
     secrets: dict[str, list[int]] = {}
     """The files in which secrets are masked, each with the lines."""
     records: list[str] = []
@@ -61,21 +63,29 @@ class Withheld(BaseModel):
         except ValidationError as error:
             raise DataError(f"{file} is damaged. Restore it from MLflow, or remove it.") from error
         for name in map(Path, (*found.files, *found.secrets)):
-            if name.is_absolute() or _is_hidden(name):
+            if name.is_absolute() or is_hidden(name):
                 raise DataError(f"{file} names {name}, which is no file of a run.")
         return found
 
 
 def digest(file: Path) -> str | None:
-    """None for a file with a secret, which could be guessed from it, or that takes long to read."""
-    if _has_secrets(file) or file.stat().st_size > _LARGEST_DIGESTED:
-        return None
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    """None for a file with a secret, which could be guessed from it."""
+    return None if has_secrets(file) else file_sha256(file)
 
 
 def masked_lines(content: bytes) -> list[int]:
     return [at for at, line in enumerate(content.split(b"\n"), 1) if MASK.encode() in line]
+
+
+def parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
+        return ast.parse("")
+
+
+def paths_in_module(file: Path) -> Iterator[str]:
+    return paths_in(parse(file))
 
 
 def paths_in(module: ast.AST) -> Iterator[str]:
@@ -98,31 +108,51 @@ def _does_not_read(call: ast.Call) -> bool:
 def named_in(strings: Iterable[str]) -> Names:
     names: Names = {}
     for part in {Path(text.lstrip("/")) for text in strings if _PATH.fullmatch(text)}:
-        if part.parts and not _is_hidden(part):
+        if part.parts and not is_hidden(part):
             names.setdefault(part.parts[0], []).append(part)
     return names
 
 
+def find(strings: set[str], with_folders: bool = False) -> list[str]:
+    """The files anywhere that these strings name, alone or joined as in `Path("a") / "b.csv"`.
+
+    `with_folders` adds patterns, and each folder in which the strings name nothing.
+    """
+    texts = {
+        os.path.expanduser(text)
+        for text in strings
+        if text.isprintable() and text.strip("./*~") and len(text) <= _LONGEST_PATH
+    }
+    names, places = named_in(strings), set(map(Path, filter(os.path.exists, texts)))
+    for folder in {Path(), *filter(os.path.isdir, places)}:
+        places |= {folder / path for path in _join(names, folder)}
+    found = {str(place) for place in places if _is_data_file(place)}
+    if with_folders:
+        parents = {parent for place in places if os.path.exists(place) for parent in place.parents}
+        found |= {str(place) for place in places - parents if os.path.isdir(place)}
+        found |= set(filter(_is_pattern, texts))
+    return sorted(found)
+
+
+def _is_pattern(text: str) -> bool:
+    is_in_a_folder = "/" in text.strip("/") and not text.startswith(("/*", "*"))
+    return "*" in text and is_in_a_folder and any(glob.iglob(text, recursive=True))
+
+
+def _is_data_file(file: Path) -> bool:
+    return file.suffix not in ("", *_CODE) and os.path.isfile(file) and os.access(file, os.R_OK)
+
+
 def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: bool) -> None:
     """Copy the small files in `source` that are named to `into`."""
-    found = _find(names, source)
+    found = [path for path in sorted(_join(names, source)) if _is_data_file(source / path)]
     room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot)) if found else 0
     for relative in found:
         file, kept = source / relative, into / relative
         fits = 0 < file.stat().st_size <= min(LARGEST_FILE, room)
-        if (overwrite or not kept.exists()) and fits and not _has_secrets(file):
+        if (overwrite or not kept.exists()) and fits and not has_secrets(file):
             copy(file, kept)
             room -= kept.stat().st_size
-
-
-def not_kept(snapshot: Path) -> dict[str, str | None]:
-    """The digests of the files that a snapshot's modules name, but that it does not hold."""
-    strings: set[str] = set()
-    for module in snapshot.rglob("*.py"):
-        with suppress(SyntaxError, ValueError):
-            strings.update(paths_in(ast.parse(module.read_bytes())))
-    found = _find(named_in(strings), Path())
-    return {str(file): digest(file) for file in found if not (snapshot / file).exists()}
 
 
 def copy(source: Path, path: Path) -> None:
@@ -145,11 +175,11 @@ def copy(source: Path, path: Path) -> None:
 def matching(folder: Path, pattern: str) -> list[Path]:
     """The files that a pattern names, or that are in the folders it names. None is hidden."""
     found = (file for place in folder.glob(pattern) for file in (place, *place.glob("**/*")))
-    return [file for file in found if file.is_file() and not _is_hidden(file.relative_to(folder))]
+    return [file for file in found if file.is_file() and not is_hidden(file.relative_to(folder))]
 
 
-def _find(names: Names, source: Path) -> list[Path]:
-    """The files in `source` that are named, alone or by several names joined."""
+def _join(names: Names, source: Path) -> set[Path]:
+    """The paths below `source` that may exist, each made of one name or of several."""
     found: set[Path] = set()
     folders = {Path()}
     for _ in range(_MOST_JOINED):
@@ -161,13 +191,7 @@ def _find(names: Names, source: Path) -> list[Path]:
             for part in names.get(entry, ())
         }
         folders, found = paths - found, found | paths
-    return [
-        file
-        for file in sorted(found)
-        if os.path.isfile(source / file)
-        and os.access(source / file, os.R_OK)
-        and file.suffix not in ("", *_CODE)
-    ]
+    return found
 
 
 def _entries(folder: Path) -> list[str]:
@@ -177,12 +201,12 @@ def _entries(folder: Path) -> list[str]:
         return []
 
 
-def _is_hidden(path: Path) -> bool:
+def is_hidden(path: Path) -> bool:
     """This also rules out `..`."""
     return any(part.startswith(".") for part in path.parts)
 
 
-def _has_secrets(file: Path) -> bool:
+def has_secrets(file: Path) -> bool:
     names = file.name, file.parent.name if "secret" in file.parent.name else "", file.resolve().name
     if any(name.startswith(".") or _SECRET_FILE.search(name) for name in names):
         return True
@@ -197,7 +221,7 @@ def kept_in(snapshot: Path) -> list[Path]:
         for name in names
         if not name.endswith(_CODE)
     )
-    return sorted(file for file in files if not _is_hidden(file.relative_to(snapshot)))
+    return sorted(file for file in files if not is_hidden(file.relative_to(snapshot)))
 
 
 def require_whole(snapshot: Path) -> None:

@@ -3,7 +3,6 @@
 Pooch would not do: it takes no lock, and it retries a 404 as it does a dropped connection.
 """
 
-import hashlib
 import http.client
 import json
 import time
@@ -19,8 +18,10 @@ from filelock import FileLock
 from rich.progress import DownloadColumn, Progress
 
 from runner.errors import DataError
-from runner.utils.files import is_disk_full, replacing, write_text
+from runner.utils.files import file_sha256, is_disk_full, replacing, write_text
 from runner.utils.terminal import console, say, warn
+
+__all__ = ["cache_folder", "download", "file_sha256"]
 
 _TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (0.5, 2)
@@ -30,11 +31,6 @@ _CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("trialrun")
-
-
-def file_sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def download(

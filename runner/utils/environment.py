@@ -64,7 +64,7 @@ def url_problem(name: str, path: str | None) -> str | None:
         f"{name}={redact(path)} is a URL, but it must be a path on this machine. To keep runs and "
         "models in S3 or the like, log to an MLflow server that stores its artifacts there, with "
         "tracking.uri=http://HOST:PORT. A run then survives the loss of its machine "
-        "(see docs/servers.md)."
+        "(see docs/tracking.md)."
     )
 
 

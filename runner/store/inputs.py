@@ -1,0 +1,187 @@
+"""The files that a run's own code names, as they were when the run began.
+
+The record stays on the machine. It tells whether a result is out of date, which files MLflow's copy
+lacks, and which no command may overwrite.
+"""
+
+import glob
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from runner.config.config import Config
+from runner.errors import DataError
+from runner.store.folder import Folder
+from runner.usercode import from_python, user_code, user_files
+from runner.utils.files import file_sha256, to_json
+
+NamedBy = Literal["module", "script", "setting"]
+
+_RECORD = "input_files.json"
+_OUTPUTS = ".outputs"
+_MOST_DIGESTED_BYTES = 64 << 20
+_MOST_DIGESTED_FILES = 10_000
+# A calling script also names its own outputs, such as an exported model.
+_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
+
+_written: list[set[str]] = []
+"""For each open `noting_outputs`, the paths that Python has opened for writing since."""
+
+
+class Input(BaseModel):
+    """A file, a folder or a pattern."""
+
+    path: str
+    """It is absolute."""
+    stamp: str
+    """A digest of the files' sizes and times."""
+    sha256: str | None
+    """None if it takes long to read, or holds a secret, which could be guessed from it."""
+    is_secret: bool = False
+    named_by: NamedBy = "setting"
+
+    @classmethod
+    def of(cls, name: str, named_by: NamedBy = "setting") -> Self:
+        files = _files(name)
+        size = sum(file.stat().st_size for file in files)
+        has_secrets = os.path.isfile(name) and user_files.has_secrets(Path(name))
+        is_quick = size <= _MOST_DIGESTED_BYTES and len(files) <= _MOST_DIGESTED_FILES
+        return cls(
+            path=os.path.abspath(name),
+            stamp=_stamp(files),
+            sha256=_digest(name, files) if is_quick and not has_secrets else None,
+            is_secret=has_secrets and size <= user_files.LARGEST_FILE,
+            named_by=named_by,
+        )
+
+    def differs_from(self, name: str) -> bool:
+        """What is gone cannot be compared, and a new password changes no result."""
+        files = _files(name)
+        if self.is_secret or not files or _stamp(files) == self.stamp:
+            return False
+        return self.sha256 is None or self.sha256 != Input.of(name).sha256
+
+
+def record(folder: Folder, configs: Sequence[Config]) -> None:
+    """Call it once the folder has its code."""
+    found = {name: Input.of(name, by).model_dump() for name, by in _find(folder, configs).items()}
+    if user_code.is_named_in([config.tree for config in configs]):
+        folder.write_checksummed(_RECORD, to_json({"files": found}, indent=2))
+
+
+def has_record(folder: Folder) -> bool:
+    return folder.code.with_name(_RECORD).exists()
+
+
+def read(folder: Folder) -> dict[str, Input]:
+    """Each under the name that the code gives it. Those that the run wrote to are left out."""
+    if not has_record(folder):
+        return {}
+    with (folder.sweep or folder).reading(_RECORD) as text:
+        found = {name: Input(**stored) for name, stored in json.loads(text)["files"].items()}
+    written = outputs(folder)
+    return {name: one for name, one in found.items() if name not in written}
+
+
+def changed(folder: Folder) -> list[str]:
+    """What a script read is among the values that it passed, which are compared instead."""
+    named = read(folder).items()
+    return [name for name, one in named if one.named_by != "script" and one.differs_from(name)]
+
+
+def paths(folder: Folder) -> list[Path]:
+    """Where the files were, and where the code would find them from this working folder."""
+    if has_record(folder):
+        with suppress(DataError):
+            return [Path(path) for name, one in read(folder).items() for path in (name, one.path)]
+    return list(map(Path, _find(folder, [folder.config()])))
+
+
+def outputs(folder: Folder) -> set[str]:
+    """The named files that the run has written to, such as a callback's log."""
+    file = folder.code.with_name(_OUTPUTS)
+    return set(file.read_text("utf-8").splitlines()) if file.exists() else set()
+
+
+@contextmanager
+def noting_outputs(folder: Folder) -> Iterator[None]:
+    """Enter around training, in the process that trains."""
+    names = {os.path.realpath(one.path): name for name, one in read(folder).items()}
+    if names:
+        _watch_opens()
+    _written.append(written := set[str]())
+    try:
+        yield
+    finally:
+        _written.pop()
+        if lines := [f"{names[path]}\n" for path in names.keys() & map(os.path.realpath, written)]:
+            with folder.code.with_name(_OUTPUTS).open("a", encoding="utf-8") as file:
+                file.writelines(lines)
+
+
+@cache  # An audit hook cannot be removed.
+def _watch_opens() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            path = arguments[0]
+        elif event == "os.rename":
+            path = arguments[1]
+        else:
+            return
+        if _written and not isinstance(path, int):
+            _written[-1].add(os.fsdecode(path))
+
+    sys.addaudithook(note)
+
+
+def _find(folder: Folder, configs: Sequence[Config]) -> dict[str, NamedBy]:
+    in_scripts, in_modules = set[str](), set[str]()
+    for module in folder.code.rglob("*.py"):
+        is_script = from_python.is_source(module.relative_to(folder.code).as_posix())
+        (in_scripts if is_script else in_modules).update(user_files.paths_in_module(module))
+    if passed := from_python.current_record():
+        in_modules |= passed.paths
+    in_settings = {text for config in configs for text in user_code.arguments_in(config.tree)}
+    # A streamed pipeline's digest covers only a sample. Any other data's covers all of it.
+    pins = [config.tree.get("pinned", {}).get("data") or {} for config in configs]
+    with_folders = any("why_live" in pinned for pinned in pins)
+    found: dict[str, NamedBy] = {
+        name: "script" for name in user_files.find(in_scripts) if name.endswith(_DATA_SUFFIXES)
+    }
+    found |= dict.fromkeys(user_files.find(in_modules | in_settings, with_folders), "setting")
+    found |= {name: "module" for name in user_files.find(in_modules, with_folders) if name in found}
+    around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents, Path(gettempdir())}
+    around |= {Path(str(config.tree["train"]["export_to"])).resolve() for config in configs}
+    return {name: by for name, by in found.items() if Path(name).resolve() not in around}
+
+
+def _files(name: str) -> list[Path]:
+    """The files that a path or a pattern names. In a folder, hidden ones do not count."""
+    found: list[str] = []
+    for place in [name] if os.path.exists(name) else glob.glob(name, recursive=True):
+        found += [place, *glob.glob(f"{glob.escape(place)}/**/*", recursive=True)]
+    return [Path(file) for file in sorted(filter(os.path.isfile, found)) if file[-4:] != ".pyc"]
+
+
+def _stamp(files: Sequence[Path]) -> str:
+    facts = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def _digest(name: str, files: Sequence[Path]) -> str | None:
+    try:
+        if os.path.isfile(name):
+            return file_sha256(Path(name))
+        contents = [(os.path.relpath(file, name), file_sha256(file)) for file in files]
+    except OSError:
+        return None
+    return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
