@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 
 import pytest
 
-from runner.cli import COMMANDS
+from runner.cli import find_commands
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.dimensions import Swept
@@ -32,8 +32,8 @@ def composer():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer):
     for words in commands_in(page):
-        if words and words[0] in COMMANDS:
-            importlib.import_module(f"runner.cli.commands.{words[0]}").add_arguments(
+        if words and words[0] in find_commands():
+            importlib.import_module(find_commands()[words[0]]).add_arguments(
                 parser := ArgumentParser()
             )
             parser.parse_intermixed_args(words[1:])
@@ -67,5 +67,5 @@ def test_the_readmes_commands_run_in_order(project):
         fewer = [
             word.replace("trials=40", "trials=2").replace("seed=0,1,2", "seed=0") for word in words
         ]
-        printed.append(project(*fewer, *shorter * (words[0] not in COMMANDS)).out)
+        printed.append(project(*fewer, *shorter * (words[0] not in find_commands())).out)
     assert any(each.startswith("prediction,prob_a,prob_b\n") for each in printed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.artifacts.predictions import Predictions, joined, without
 from runner.core.source import Array, Batch
-from runner.serving.outputs import decisions, probabilities, values
+from runner.serving.outputs import decisions, decoder_of, probabilities
 from runner.serving.signature import Json, Signature
 from runner.tasks.thresholds import Counts, indicators
 
@@ -183,8 +183,7 @@ def analysed(found: Predictions, signature: Signature) -> Classified | Residuals
     kind, is_flat = signature.decoding["kind"], outputs.ndim <= 2
     if kind in ("class", "labels") and is_flat:
         return _classified(found, signature)
-    is_row = kind in ("value", "outputs") and is_flat and targets.size == outputs.size
-    if not (is_row or kind == "future"):
+    if decoder_of(signature).pair_numbers(first) is None:
         return None
     whole = joined(without(chunk, "inputs") for chunk in found.chunks())
     return Residuals(dict(_residuals(whole, signature)))
@@ -207,14 +206,9 @@ def _classified(found: Predictions, signature: Signature) -> Classified:
 
 
 def _residuals(batch: Batch, signature: Signature) -> Iterator[tuple[str, tuple[Array, Array]]]:
-    targets, outputs, decoding = batch["targets"], batch["outputs"], signature.decoding
-    if decoding["kind"] == "future":
-        scale, mean = batch["scale"][:, None].astype(float), batch["mean"][:, None]
-        y_true, y_pred = (part * scale + mean for part in (targets, outputs))
-        y_pred = np.where(decoding.get("non_negative", False), np.maximum(y_pred, 0), y_pred)
-    else:
-        y_pred = values(outputs.reshape(len(outputs), -1), decoding).astype(float)
-        y_true = targets.reshape(y_pred.shape)
+    pair = decoder_of(signature).pair_numbers(batch)
+    assert pair
+    y_true, y_pred = pair
     is_known = batch.get("observed", np.ones(y_true.shape)) > 0
     for index, name in enumerate(_names(signature, y_true.shape[-1])):
         if (known := is_known[..., index]).any():

@@ -8,11 +8,11 @@ import numpy as np
 from runner.artifacts.predictions import Predictions, in_chunks, length_of, with_outputs
 from runner.config.objective import Objective
 from runner.core.source import Array, Batch, Network
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.training.evaluation import Evaluation
 from runner.utils.randomness import generator
 from runner.utils.spool import Spool
-from runner.workloads.tables.inputs import TableEncoding
 
 Place = tuple[str, slice | None]
 """The key of an input, and the part of its last axis. None is all of the input."""
@@ -29,38 +29,13 @@ def places_of_columns(signature: Signature) -> dict[str, list[Place]]:
 
 
 def _places(signature: Signature) -> Iterator[tuple[str, Place]]:
-    fields, encoding = signature.input_fields, signature.encoding
-    if encoding["kind"] not in ("table", "series") and len(fields) > 1:
-        yield from ((field["name"], (key, None)) for key, field in fields.items())
-        return
     ends: dict[str, int] = defaultdict(int)
-    for name, key, width in _widths(signature):
-        if width:
+    for name, key, width in encoder_of(signature).column_widths():
+        if width is None:
+            yield name, (key, None)
+        elif width:
             yield name, (key, slice(ends[key], ends[key] + width))
             ends[key] += width
-
-
-def _widths(signature: Signature) -> Iterator[tuple[str, str, int]]:
-    """Each column's name, an input's key, and how much of that input it fills, in their order."""
-    encoding = signature.encoding
-    if encoding["kind"] not in ("table", "series"):
-        ((key, field),) = signature.input_fields.items()
-        shape, is_real = field["shape"], field["dtype"].startswith("float")
-        if "names" in encoding:
-            yield from ((name, key, 1) for name in encoding["names"])
-        elif is_real and len(shape) in (1, 2) and shape[-1]:  # Features, perhaps at many steps.
-            yield from ((str(index), key, 1) for index in range(shape[-1]))
-        return
-    table = TableEncoding.of(encoding)
-    if encoding["kind"] == "series":  # Their own history comes first.
-        yield from ((name, "inputs", 1) for name in encoding["layout"]["targets"])
-    if not table.embedded:
-        yield from ((column.name, "inputs", column.width) for column in table.columns)
-    for column in table.embedded:
-        yield column.name, "inputs/numbers", int(column.kind in ("number", "date"))
-        yield column.name, "inputs/codes", len(column.code_counts)
-        yield column.name, "inputs/terms", column.length
-        yield column.name, "inputs/term_weights", column.length
 
 
 def losses_from_shuffling(

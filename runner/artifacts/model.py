@@ -45,7 +45,7 @@ class Model:
         import pandas
 
         from runner.serving.examples import with_raw_pixels
-        from runner.serving.predicting import predict
+        from runner.serving.predicting import encoder_of, predict
 
         trained, kept = self._trained, [keep] if isinstance(keep, str) else keep
         signature = with_raw_pixels(trained.signature) if raw_pixels else trained.signature
@@ -53,7 +53,7 @@ class Model:
             frames = list(predict(trained.network, signature, data, kept, warnings.warn))
         whole = pandas.concat(frames, ignore_index=True)
         has_index = isinstance(data, pandas.DataFrame | pandas.Series) and len(data) == len(whole)
-        has_index &= trained.signature.encoding["kind"] != "series"  # Its rows are new times.
+        has_index &= encoder_of(signature).keeps_rows
         return whole.set_axis(data.index) if has_index else whole
 
     @leaving_no_trace()

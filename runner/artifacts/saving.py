@@ -18,6 +18,7 @@ from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
 from runner.core.batch import Nested
 from runner.core.spec import Spec
+from runner.core.workload import load_declared
 from runner.errors import ConfigError
 from runner.nn.flops import flops
 from runner.nn.keras_internals import all_layers
@@ -27,7 +28,6 @@ from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
 from runner.utils.files import replacing
 from runner.utils.terminal import warn
-from runner.workloads.tables.raw_endpoint import raw_endpoint
 
 
 def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None:
@@ -51,7 +51,7 @@ def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> 
 def write_saved_model(
     model: keras.Model, signature: Signature, folder: Path, specs: Nested = None
 ) -> None:
-    """`serve` takes the model's inputs, or these `specs`. For a table, `raw` takes its columns."""
+    """`serve` takes the model's inputs, or these `specs`. A workload may add `raw`."""
 
     def serve(inputs: Nested) -> Nested:
         return named_outputs(model(inputs, training=False), signature)
@@ -62,7 +62,8 @@ def write_saved_model(
             archive.track(model)
             archive.add_endpoint("serve", serve, [specs or input_specs(signature)])
             is_one_output = "fields" not in signature.outputs
-            if signature.encoding["kind"] == "table" and is_one_output and specs is None:
+            raw_endpoint = load_declared("endpoints", signature.encoding["kind"])
+            if raw_endpoint and is_one_output and specs is None:
                 archive.add_endpoint("raw", *raw_endpoint(serve, signature))
             archive.write_out(str(folder), verbose=False)
     except (AssertionError, TypeError, ValueError, NotImplementedError, AttributeError) as error:

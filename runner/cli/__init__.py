@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from runner.core.signals import terminations
+from runner.core.workload import find_declared
 from runner.errors import ConfigError, did_you_mean
 from runner.utils.environment import (
     default_home,
@@ -22,9 +23,9 @@ from runner.utils.environment import (
 from runner.utils.exits import exiting
 from runner.workers.pool import head_start
 
-COMMANDS = (
+_OWN_COMMANDS = (
     *("ui", "runs", "show", "compare", "resume", "rerun", "sync", "delete", "postmortem"),
-    *("evaluate", "predict", "generate", "export", "convert", "explain", "ensemble", "refit"),
+    *("evaluate", "predict", "export", "explain", "ensemble", "refit"),
 )
 
 
@@ -48,13 +49,20 @@ def main() -> None:
             application.main(words)
 
 
+def find_commands() -> dict[str, str]:
+    """The module of each subcommand, by its name."""
+    own = {name: f"runner.cli.commands.{name}" for name in _OWN_COMMANDS}
+    return own | find_declared("commands")
+
+
 def _subcommand(name: str, words: list[str]) -> int:
-    if name not in COMMANDS:
-        hint = did_you_mean(name, COMMANDS)
+    commands = find_commands()
+    if name not in commands:
+        hint = did_you_mean(name, commands)
         raise ConfigError(f"{name} is neither a command nor an override (KEY=VALUE). {hint}")
     from runner.store.home import Home
 
-    command = importlib.import_module(f"runner.cli.commands.{name}")
+    command = importlib.import_module(commands[name])
     parser = ArgumentParser(f"{program_name()} {name}", description=command.__doc__)
     command.add_arguments(parser)
     parser.add_argument(

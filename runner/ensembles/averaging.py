@@ -18,11 +18,11 @@ from runner.core.batch import Nested, flatten, nest, select
 from runner.errors import ConfigError
 from runner.keras_fit.compile_arguments import batch_fields
 from runner.nn.keras_internals import all_layers
-from runner.serving.outputs import LARGEST_LOG
+from runner.serving.outputs import LARGEST_LOG, decoder_of
 from runner.serving.signature import Json, Signature
 
-_OF_CLASSES = ("class", "pixels", "characters")
-_KINDS = (*_OF_CLASSES, "labels", "value", "future", "outputs")
+_OF_CLASSES = ("class", "pixels")
+_KINDS = (*_OF_CLASSES, "labels", "value", "outputs")
 _TINY = 1e-30
 
 
@@ -80,6 +80,8 @@ def _each(change: Callable[..., Any], arrays: dict[str, Any], signature: Signatu
 
 def _decoding(signature: Signature, key: str) -> Json:
     decoding = signature.decoding
+    if kind := decoder_of(signature).averaged_as:
+        return decoding | {"kind": kind}
     decoding = decoding["fields"][key] if decoding["kind"] == "fields" else decoding
     # Other outputs that end in a sigmoid must still do so, since a loss may be chosen by that.
     is_squashed = decoding["kind"] == "outputs" and decoding.get("from_logits") is False

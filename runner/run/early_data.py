@@ -6,19 +6,14 @@ from runner.config.settings import Settings
 from runner.config.targets import instantiate
 from runner.core.source import Array, Context, Source
 from runner.core.spec import TargetKind
+from runner.core.workload import find_tasks, find_workloads
 
-# These need no TensorFlow, and cache what they read, so that opening them again is quick.
-_SOURCES = ("runner.data.csv.csv", "runner.data.series.series")
-# These need none either, but would be read twice by a run that trains.
+_SOURCES = [name for workload in find_workloads().values() for name in workload.early_sources]
+# These need no TensorFlow either, but would be read twice by a run that trains.
 _UNCACHED_SOURCES = ("runner.data.digits.digits", "runner.data.fashion_mnist.fashion_mnist")
-# The `target` of each of these tasks, which takes TensorFlow to look up.
-_WANTED: dict[str, TargetKind | None] = {
-    "runner.tasks.auto.auto": None,
-    "runner.tasks.classification.Classification": "class",
-    "runner.tasks.regression.Regression": "value",
-    "runner.tasks.multilabel.Multilabel": "labels",
-    "runner.workloads.forecasts.task.Forecast": "future",
-}
+# The `target` of each task of ours, which takes TensorFlow to look up.
+_WANTED: dict[str, TargetKind | None] = {"runner.tasks.auto.auto": None}
+_WANTED |= {task: kind for kind, task in find_tasks().items()}
 
 
 def check_data_early(settings: Settings) -> Source | None:

@@ -1,5 +1,4 @@
 """From raw input to a model's tensors, and from its outputs to predictions.
 
-Training and prediction share this code, and a copy of it goes into every logged MLflow model. So
-its imports are relative, and of the rest of trialrun it needs only `errors`.
+Training and prediction share this code, and a copy of it goes into every logged MLflow model.
 """

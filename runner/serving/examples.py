@@ -1,79 +1,130 @@
-"""Files and arrays as batches for a network: every kind of input but tables."""
+"""Raw input for a model that takes one array of numbers of a fixed shape."""
 
+import base64
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from PIL import Image
 
-from runner.core.batch import Nested
+from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError
 from runner.serving.files import files_in, listed
+from runner.serving.inputs import Encoder, Inputs, Request, Warn, join_views
+from runner.serving.outputs import Array
 from runner.serving.signature import Json, Signature
-from runner.workloads.bytes import predicting as next_byte
-from runner.workloads.go import predicting as go
-from runner.workloads.images import image_files, images
-from runner.workloads.images.image_files import Decoded, File
-from runner.workloads.images.pixel_ranges import extent_of, misfit
-from runner.workloads.tables.files import read_table
-from runner.workloads.tables.table import Reading
 
-Array = NDArray[Any]
-Warn = Callable[[str], None]
+File = Path | bytes
 
 _BATCH_SIZE = 256
 _MOST_VALUES_IN_A_BATCH = 1 << 20
-_MOST_CHANNELS = 4
-# For these kinds, the example is what a file ends with.
-_ENDING_OF = {"go": go.last_position, "bytes": next_byte.last_bytes}
-_IS_WANTED: dict[str, Callable[[Path], bool]] = {
-    "go": lambda file: file.name.lower().endswith(go.SUFFIXES),
-    "bytes": lambda file: True,
-}
 
 
-class Inputs(NamedTuple):
-    values: Nested
-    beside: pd.DataFrame
-    """For each example, what identifies it in the output."""
-    sizes: Sequence[tuple[int, int]] = ()
-    """The width and height of each image before it was resized."""
+class ArrayEncoder(Encoder):
+    """Takes arrays, which it scales as in training, and files where the arrays were pixels."""
+
+    def batches(self, raw: Any, request: Request) -> Iterator[Inputs]:
+        if request.keep:
+            raise ConfigError(
+                "--keep names columns of a table, and this model does not read tables."
+            )
+        if request.stated:
+            raise ConfigError(
+                f"{min(request.stated)} describes a table, and this model does not read tables."
+            )
+        views = [type(self)(view) for view in self.signature.views] or [self]
+        requests = request.for_views(len(views))
+        readers = (view.read(raw, own.warn) for view, own in zip(views, requests, strict=True))
+        for parts in zip(*readers, strict=True):
+            yield parts[0]._replace(values=join_views([part.values for part in parts]))
+
+    def read(self, raw: Any, warn: Warn) -> Iterator[Inputs]:
+        """The batches of one view."""
+        encoding = self.signature.encoding
+        if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
+            raw = read_array(Path(raw).expanduser(), encoding.get("key"))
+        elif "names" in encoding:
+            raw = _in_order(raw, encoding["names"], warn)
+        files = _as_files(raw)
+        if files is not None:
+            yield from self.encode_files(files, warn)
+            return
+        array, size = self._with_batch_axis(np.asarray(raw)), batch_size_for(self.signature)
+        for start in range(0, len(array), size):
+            rows = array[start : start + size]
+            if not np.isfinite(rows).all():
+                raise DataError("The input holds NaN or infinity. Replace those values.")
+            yield self.encode_array(rows, warn)
+
+    def encode_files(self, files: Sequence[File], warn: Warn) -> Iterator[Inputs]:
+        """`files` are the paths of files or of folders, or the contents of files."""
+        _require_takes_pixels(self.signature)
+        yield from load_declared("readers", "pixels")(files, self.signature, warn)
+
+    def encode_array(self, array: Array, warn: Warn) -> Inputs:
+        signature, kind = self.signature, self.signature.encoding["kind"]
+        if kind == "arrays":
+            if _was_given_pixels(signature) and array.max() <= 1 and (array % 1).any():
+                raise DataError("This model was trained on pixels from 0 to 255. Give them so.")
+            array = scaled(array, signature.encoding)
+        elif kind == "tensors" and array.dtype == np.uint8 and len(signature.input_shape) == 3:
+            array = scale_pixels(array, signature.encoding)
+        values = array.astype(signature.inputs["dtype"])
+        return Inputs(values, pd.DataFrame(index=range(len(values))))
+
+    def takes_shape_of(self, array: Array) -> bool:
+        return array.shape[1:] == self.signature.input_shape
+
+    def parse_request(self, data: Any) -> Any:
+        first = data[0] if isinstance(data, list) and data else data
+        if "names" in self.signature.encoding and isinstance(first, dict | pd.DataFrame):
+            return super().parse_request(data)
+        # As objects, since NumPy's own type for bytes drops the zeros that a file ends in.
+        cells = np.asarray(data, object if isinstance(data, list | bytes) else None)
+        if cells.size and isinstance(cells.flat[0], str | bytes):
+            return [_content(each) for each in cells.flat]
+        return np.array(cells.tolist()) if cells.dtype == object else cells
+
+    def can_share_input_with(self, other: Signature) -> bool:
+        kinds = {self.signature.encoding["kind"], other.encoding["kind"]}
+        return kinds == {"arrays"} and self.signature.inputs == other.inputs
+
+    def _with_batch_axis(self, array: Array) -> Array:
+        shape = self.signature.input_shape
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"This model takes numbers, and the input holds {array.dtype}.")
+        if array.shape in (shape, shape[:-1] if shape[-1] == 1 else shape):
+            array = array[None]
+        if shape[-1] == 1 and array.ndim == len(shape):
+            array = array[..., None]
+        if not self.takes_shape_of(array):
+            raise DataError(
+                f"The model takes examples of shape {shape}, and the input is {array.shape}."
+            )
+        if not len(array):
+            raise DataError("The input has no examples.")
+        return array
 
 
-def batches(raw: Any, signature: Signature, warn: Warn) -> Iterator[Inputs]:
-    """`raw` is a path, an array, or a list of paths or of files' contents."""
-    kind = signature.encoding["kind"]
-    rows = int(np.clip(_MOST_VALUES_IN_A_BATCH // np.prod(signature.input_shape), 1, _BATCH_SIZE))
-    if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
-        raw = read_array(Path(raw).expanduser(), signature.encoding.get("key"))
-    elif "names" in signature.encoding:
-        raw = _in_order(raw, signature.encoding["names"])
-    files = _files(raw, _IS_WANTED.get(kind, image_files.is_image), warn)
-    if files is None:
-        array = _with_batch_axis(np.asarray(raw), signature)
-        for start in range(0, len(array), rows):
-            yield _array(array[start : start + rows], signature, warn)
-    elif kind in _ENDING_OF:
-        for file in files:
-            content = file.read_bytes() if isinstance(file, Path) else file
-            values = _ENDING_OF[kind](content, signature, file)
-            yield Inputs(values[None].astype(signature.inputs["dtype"]), _names([file]))
-    else:
-        _require_takes_images(signature)
-        for start in range(0, len(files), rows):
-            yield _images(files[start : start + rows], signature, warn)
+def batch_size_for(signature: Signature) -> int:
+    return int(np.clip(_MOST_VALUES_IN_A_BATCH // np.prod(signature.input_shape), 1, _BATCH_SIZE))
 
 
-def _in_order(raw: Any, names: Sequence[str]) -> Any:
+def _content(cell: str | bytes) -> bytes:
+    try:
+        return base64.b64decode(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        raise DataError("Give an image as its file's bytes, or as those in base64.") from None
+
+
+def _in_order(raw: Any, names: Sequence[str], warn: Warn) -> Any:
     """For a model that was trained on a data frame: the same columns, in the same order."""
     if isinstance(raw, str | Path) and Path(raw).expanduser().is_file():
-        table = read_table(Path(raw).expanduser(), Reading(trained=Reading()), names)
-        raw = {name: cells.array.to_pandas() for name, cells in table.columns.items()}
+        read_columns = load_declared("readers", "columns")
+        raw = read_columns(Path(raw).expanduser(), names, names, Request(warn))
     if not isinstance(raw, pd.DataFrame | dict):
         return raw
     columns = {str(name): column for name, column in raw.items()}
@@ -88,32 +139,40 @@ def _in_order(raw: Any, names: Sequence[str]) -> Any:
         raise DataError(f"This model takes numbers: {error}.") from error
 
 
-def _files(raw: Any, is_wanted: Callable[[Path], bool], warn: Warn) -> list[File] | None:
+def _as_files(raw: Any) -> list[File] | None:
     """None if the input is numbers."""
     given = [raw] if isinstance(raw, str | Path | bytes) else raw
     is_list = isinstance(given, list | tuple)
     if not (is_list and all(isinstance(item, str | Path | bytes) for item in given)):
         return None
+    if not given:
+        raise DataError(f"There is nothing to predict from in {raw}.")
+    files = [item if isinstance(item, bytes) else Path(item).expanduser() for item in given]
+    for file in files:
+        if isinstance(file, Path) and not file.exists():
+            raise ConfigError(f"{file} does not exist. Check the path.")
+    return files
+
+
+def list_files(given: Sequence[File], is_wanted: Callable[[Path], bool], warn: Warn) -> list[File]:
+    """With each folder replaced by the wanted files in it."""
     found: list[File] = []
     skipped: list[File] = []
     for item in given:
-        if isinstance(item, bytes):
-            found.append(item)
-        elif not (path := Path(item).expanduser()).exists():
-            raise ConfigError(f"{path} does not exist. Check the path.")
-        elif path.is_dir():
-            for file in files_in(path):
+        if isinstance(item, Path) and item.is_dir():
+            for file in files_in(item):
                 (found if is_wanted(file) else skipped).append(file)
         else:
-            found.append(path)
+            found.append(item)
     if skipped:
         warn(listed(f"files that this model cannot read are skipped: {len(skipped):,}", skipped))
     if not found:
-        raise DataError(f"There is nothing to predict from in {raw}.")
+        raise DataError(f"There is nothing to predict from in {', '.join(map(str, given))}.")
     return found
 
 
-def _names(files: Sequence[File]) -> pd.DataFrame:
+def name_files(files: Sequence[File]) -> pd.DataFrame:
+    """The column that identifies these examples, if they have paths."""
     are_paths = all(isinstance(file, Path) for file in files)
     # As objects, since Arrow's strings cannot hold a name that is not UTF-8.
     names = {"file": list(map(str, files))} if are_paths else {}
@@ -128,42 +187,34 @@ def with_raw_pixels(signature: Signature) -> Signature:
     return replace(signature, encoding=encoding)
 
 
-def _require_takes_images(signature: Signature) -> None:
-    shape, encoding = signature.input_shape, signature.encoding
+def takes_pixels(signature: Signature) -> bool:
+    """Whether a file of pixels can be turned into what the model was trained on."""
+    if not _has_shape_of_pixels(signature):
+        return False
+    encoding = signature.encoding
+    return encoding["kind"] != "arrays" or _was_given_pixels(signature) or "raw_pixels" in encoding
+
+
+def _require_takes_pixels(signature: Signature) -> None:
+    if takes_pixels(signature):
+        return
     problem = (
-        f"This model takes arrays of shape {shape}, scaled as its training data was. Give a "
-        ".npy or .npz file."
+        f"This model takes arrays of shape {signature.input_shape}, scaled as its training data "
+        "was. Give a .npy or .npz file."
     )
-    if len(shape) != 3 or shape[2] not in (1, 3):
-        raise DataError(problem)
-    if encoding["kind"] == "arrays" and not (_is_of_pixels(signature) or "raw_pixels" in encoding):
-        raise DataError(
-            f"{problem} If that data was resized images, with pixels from 0 to 255 and nothing "
-            "else done to them, add --raw-pixels (in Python, raw_pixels=True)."
+    if _has_shape_of_pixels(signature):
+        problem += (
+            " If that data was resized images, with pixels from 0 to 255 and nothing else done to "
+            "them, add --raw-pixels (in Python, raw_pixels=True)."
         )
+    raise DataError(problem)
 
 
-def _images(files: Sequence[File], signature: Signature, warn: Warn) -> Inputs:
-    is_scaled = signature.encoding["kind"] == "arrays"
-    pixels, sizes = [], []
-    for file in files:
-        image = image_files.read_full_depth(file)
-        pixels.append(_pixels(image, file, signature, warn))
-        sizes.append(image_files.size_of(image))
-    values = np.stack(pixels)
-    inputs = scaled(values, signature.encoding) if is_scaled else _as_trained(values, signature)
-    return Inputs(inputs, _names(files), sizes)
+def _has_shape_of_pixels(signature: Signature) -> bool:
+    return len(signature.input_shape) == 3 and signature.input_shape[2] in (1, 3)
 
 
-def _pixels(image: Decoded, file: File | None, signature: Signature, warn: Warn) -> Array:
-    ranges = signature.encoding.get("ranges")
-    if (extent := extent_of(image)) and (problem := misfit(extent, ranges)):
-        name = file if isinstance(file, Path) else "an image"
-        warn(f"{name} {problem} for this model, so it loses its contrast.")
-    return images.to_pixels(image, signature.input_shape, ranges)
-
-
-def _is_of_pixels(signature: Signature) -> bool:
+def _was_given_pixels(signature: Signature) -> bool:
     is_bytes = signature.encoding.get("dtype") == "uint8" or signature.encoding["scale"] == 255
     return is_bytes and len(signature.input_shape) == 3
 
@@ -191,69 +242,15 @@ def read_array(file: Path, key: str | None) -> Array:
         ) from error
 
 
-def _with_batch_axis(array: Array, signature: Signature) -> Array:
-    shape, kind = signature.input_shape, signature.encoding["kind"]
-    if array.dtype.kind not in "biuf":
-        raise DataError(f"This model takes numbers, and the input holds {array.dtype}.")
-    if array.shape in (shape, shape[:-1] if shape[-1] == 1 else shape):
-        array = array[None]
-    if shape[-1] == 1 and array.ndim == len(shape):
-        array = array[..., None]
-    are_pixels = array.ndim == 3 or (array.ndim == 4 and array.shape[3] <= _MOST_CHANNELS)
-    is_resizable = _are_raw_pixels(array, signature) and are_pixels
-    if not (array.shape[1:] == shape or is_resizable or (kind == "bytes" and array.ndim == 2)):
-        raise DataError(
-            f"The model takes examples of shape {shape}, and the input is {array.shape}."
-        )
-    if not len(array):
-        raise DataError("The input has no examples.")
-    return array
-
-
-def _are_raw_pixels(array: Array, signature: Signature) -> bool:
-    """Whether the values are an image file's, which are scaled and resized as a file is."""
-    encoding = signature.encoding
-    return encoding["kind"] == "images" and (array.dtype == np.uint8 or "ranges" in encoding)
-
-
-def _array(array: Array, signature: Signature, warn: Warn) -> Inputs:
-    kind, shape, sizes = signature.encoding["kind"], signature.input_shape, []
-    if not np.isfinite(array).all():
-        raise DataError("The input holds NaN or infinity. Replace those values.")
-    if kind == "arrays":
-        if _is_of_pixels(signature) and array.max() <= 1 and (array % 1).any():
-            raise DataError("This model was trained on pixels from 0 to 255. Give them so.")
-        array = scaled(array, signature.encoding)
-    elif _are_raw_pixels(array, signature):
-        decoded = list(map(_as_image, array))
-        sizes = list(map(image_files.size_of, decoded))
-        pixels = [_pixels(image, None, signature, warn) for image in decoded]
-        array = _as_trained(np.stack(pixels), signature)
-    elif kind == "tensors" and array.dtype == np.uint8 and len(shape) == 3:
-        array = images.as_inputs(array)
-    elif kind == "images" and not 0 <= array.min() <= array.max() <= 1:
-        raise DataError("Give pixels as uint8 from 0 to 255, or as floats from 0 to 1.")
-    elif kind == "images" and signature.encoding.get("scale") == 1:
-        array = array * 255
-    values = array.astype(signature.inputs["dtype"])
-    return Inputs(values, pd.DataFrame(index=range(len(values))), sizes)
-
-
-def _as_trained(pixels: Array, signature: Signature) -> Array:
-    """From 0 to 1, or from 0 to 255 for a model that was given its images unscaled."""
-    inputs = images.as_inputs(pixels)
-    return inputs * np.float32(255) if signature.encoding.get("scale") == 1 else inputs
-
-
-def _as_image(pixels: Array) -> Decoded:
-    pixels = np.atleast_3d(pixels)
-    if pixels.dtype == np.uint8:
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    if pixels.shape[2] not in (1, 3):
-        raise DataError(f"Pixels of {pixels.dtype} need 1 or 3 channels, not {pixels.shape[2]}.")
-    return pixels
-
-
 def scaled(array: Array, encoding: Json) -> Array:
     mean, scale = (np.asarray(encoding[key], np.float32) for key in ("mean", "scale"))
     return np.asarray((array.astype(np.float32) - mean) / scale)
+
+
+def scale_pixels(pixels: Array, encoding: Json) -> Array:
+    """Pixels as the model got them in training. White is their type's largest value, or 1.0."""
+    if encoding["kind"] == "arrays":
+        return scaled(pixels, encoding)
+    if pixels.dtype.kind == "u":
+        pixels = np.divide(pixels, np.iinfo(pixels.dtype).max, dtype=np.float32)
+    return pixels * np.float32(255) if encoding.get("scale") == 1 else pixels

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from runner.core.batch import name_of, nest
+from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.examples import Array, Inputs, Warn, read_array, scaled
+from runner.serving.cells import as_text, find_name
+from runner.serving.examples import read_array, scaled
+from runner.serving.inputs import Encoder, Inputs, Network, Request, Warn
+from runner.serving.outputs import Array
 from runner.serving.signature import Json, Signature
-from runner.workloads.tables.files import read_table
-from runner.workloads.tables.spellings import as_text
-from runner.workloads.tables.table import Reading, find_name
 
 Columns = dict[str, Any]
 Examples = Array | list[Array]
@@ -27,16 +28,36 @@ _BATCH_SIZE = 256
 _LINES = (".txt", ".text")
 
 
-def batches(
-    raw: Any, signature: Signature, keep: Sequence[str], warn: Warn, stated: Mapping[str, Any]
-) -> Iterator[list[Inputs]]:
+class FieldEncoder(Encoder):
+    def predict(self, network: Network, raw: Any, request: Request) -> Iterator[pd.DataFrame]:
+        for batches in _group_by_shape(raw, self.signature, request):
+            frames = [self.predict_batch(network, batch) for batch in batches]
+            yield pd.concat(frames).sort_index().reset_index(drop=True)
+
+    def parse_request(self, data: Any) -> Any:
+        given = _without_scalars(data)
+        return [given] if isinstance(given, str | bytes) else given
+
+
+def _without_scalars(data: Any) -> Any:
+    """MLflow's server turns each single value of a request into an array."""
+    if isinstance(data, dict):
+        return {name: _without_scalars(value) for name, value in data.items()}
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        return list(map(_without_scalars, data))
+    if isinstance(data, np.ndarray) and not data.ndim:
+        return data.item()
+    return data
+
+
+def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterator[list[Inputs]]:
     """Consecutive examples, in batches of equal shapes. `beside` is indexed by their positions.
 
     Nothing is padded, so that no prediction depends on the other examples.
     """
-    fields = signature.input_fields
+    fields, keep, warn = signature.input_fields, request.keep, request.warn
     if isinstance(raw, str | Path):
-        raw = _from_file(Path(raw).expanduser(), fields, keep, stated, warn)
+        raw = _from_file(Path(raw).expanduser(), fields, request)
     columns = _columns(raw, fields)
     given = _matched(columns, fields, keep)
     if all(_is_one_example(given[key], field) for key, field in fields.items()):
@@ -63,9 +84,7 @@ def batches(
         ]
 
 
-def _from_file(
-    file: Path, fields: dict[str, Json], keep: Sequence[str], stated: Mapping[str, Any], warn: Warn
-) -> Any:
+def _from_file(file: Path, fields: dict[str, Json], request: Request) -> Any:
     names, suffix = [field["name"] for field in fields.values()], file.suffix.lower()
     is_one_text = [field["dtype"] for field in fields.values()] == ["string"]
     if not _exists(file):
@@ -78,7 +97,7 @@ def _from_file(
             with np.load(file, allow_pickle=False) as arrays:
                 return dict(arrays)
         if suffix in _LINES and is_one_text:
-            text = file.read_text(stated.get("encoding", "utf-8-sig"))
+            text = file.read_text(request.stated.get("encoding", "utf-8-sig"))
             return text.removesuffix("\n").split("\n") if text else []
         # A table's own reader leaves out the cells that are lists.
         if suffix == ".parquet":
@@ -89,19 +108,8 @@ def _from_file(
         raise DataError(f"{file} is not UTF-8. Name its encoding with --encoding.") from error
     except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(f"{file} cannot be read: {error}") from error
-    mark: Any = {"point": ".", "comma": ","}.get(stated.get("decimal", ""))
-    reading = Reading(**{**stated, "decimal": mark}, trained=Reading())
-    table = read_table(file, reading, [*names, *keep])
-    for warning in table.warnings:
-        warn(warning)
-    first = next(iter(table.columns))
-    if len(table.columns) == 1 and not (table.is_headless or table.find(names[0])):
-        warn(f"the first line of {file}, {first!r}, is its header. If not, add --header false.")
-    columns = {name: cells.array.to_pandas() for name, cells in table.columns.items()}
-    for field in fields.values() if mark == "," else ():
-        if field["dtype"] != "string" and (name := table.find(field["name"])):
-            columns[name] = columns[name].astype(str).str.replace(",", ".")
-    return columns
+    numbers = [field["name"] for field in fields.values() if field["dtype"] != "string"]
+    return load_declared("readers", "columns")(file, names, numbers, request)
 
 
 def _exists(file: Path) -> bool:

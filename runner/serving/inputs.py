@@ -1,58 +1,103 @@
-"""Raw input of any kind as batches for a network, by its signature's encoding."""
+"""What every encoder is: the step from raw input to a network's inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from runner.core.batch import Nested
-from runner.errors import ConfigError
-from runner.serving import examples
-from runner.serving.examples import Inputs
+from runner.serving.outputs import decoder_of
 from runner.serving.signature import Signature
-from runner.workloads.tables.files import rereadable
-from runner.workloads.tables.inputs import Warn, encoded_pieces
 
-_MOST_ROWS_IN_A_BATCH = 8192
-_MOST_VALUES_IN_A_BATCH = 1 << 22
+Network = Callable[[Nested], Nested]
+Warn = Callable[[str], None]
 
 
-def batches(
-    raw: Any,
-    signature: Signature,
-    keep: Sequence[str],
-    warn: Warn,
-    stated: Mapping[str, Any],
-) -> Iterator[Inputs]:
-    """`raw` is a path, a data frame, an array, or a list of paths or of files' contents.
+class Inputs(NamedTuple):
+    values: Nested
+    beside: pd.DataFrame
+    """For each example, what identifies it in the output."""
+    sizes: Sequence[tuple[int, int]] = ()
+    """The width and height of each example before it was resized."""
 
-    `stated` is what the user says of a table's format.
-    """
-    views = signature.views or [signature]
-    # Each view finds much the same to warn of.
-    warns: list[Warn] = [warn, *(lambda _: None for _ in views[1:])]
 
-    def together(values: Sequence[Nested]) -> Nested:
-        return tuple(values) if len(views) > 1 else values[0]
+@dataclass(frozen=True)
+class Request:
+    """What comes with the raw input."""
 
-    if signature.encoding["kind"] == "table":
-        is_read_again = len(views) > 1 and isinstance(raw, str | Path)
-        with rereadable(Path(raw).expanduser()) if is_read_again else nullcontext(raw) as table:
-            readers = (
-                encoded_pieces(table, view.encoding, keep, own, stated)
-                for view, own in zip(views, warns, strict=True)
-            )
-            for pieces in zip(*readers, strict=True):
-                kept, width = pieces[0][1], sum(encoded.width for encoded, _ in pieces)
-                width = max(width, len(signature.classes))  # Each gets a column of the answer.
-                size = min(_MOST_ROWS_IN_A_BATCH, 1 + _MOST_VALUES_IN_A_BATCH // width)
-                for rows in (slice(start, start + size) for start in range(0, len(kept), size)):
-                    yield Inputs(together([encoded[rows] for encoded, _ in pieces]), kept[rows])
-    elif keep:
-        raise ConfigError("--keep names columns of a table, and this model does not read tables.")
-    elif stated:
-        raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
-    else:
-        for parts in zip(*map(partial(examples.batches, raw), views, warns), strict=True):
-            yield parts[0]._replace(values=together([part.values for part in parts]))
+    warn: Warn
+    keep: Sequence[str] = ()
+    """The columns to copy to the output."""
+    stated: Mapping[str, Any] = field(default_factory=dict)
+    """What the user says of a file's format."""
+
+    def for_views(self, count: int) -> list["Request"]:
+        """One for each view of an ensemble. Only the first warns, as all find much the same."""
+        return [self, *[replace(self, warn=lambda _: None)] * (count - 1)]
+
+
+class Encoder:
+    """Turns raw input into batches, as a signature's `encoding` describes."""
+
+    reads_columns = False
+    """Whether its training data came from files of columns, whose format a user may state."""
+    keeps_rows = True
+    """Whether each row of the input gets one row of predictions."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+
+    @property
+    def serves_tensors(self) -> bool:
+        """Whether a logged model takes and gives the network's own arrays."""
+        return bool(self.signature.encoding["kind"] == "tensors")
+
+    def batches(self, raw: Any, request: Request) -> Iterator[Inputs]:
+        """`raw` is a path, a data frame, an array, or a list of paths or of files' contents."""
+        raise NotImplementedError
+
+    def predict(self, network: Network, raw: Any, request: Request) -> Iterator[pd.DataFrame]:
+        for batch in self.batches(raw, request):
+            yield self.predict_batch(network, batch).reset_index(drop=True)
+
+    def predict_batch(self, network: Network, batch: Inputs) -> pd.DataFrame:
+        frame = decoder_of(self.signature).decode(network(batch.values), batch.sizes)
+        return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
+
+    def parse_request(self, data: Any) -> Any:
+        """Raw input from what MLflow's server passes on: rows, columns or a single row.
+
+        It must never be a path, or a client could read the server's files.
+        """
+        if isinstance(data, pd.DataFrame):
+            return data
+        is_one_row = isinstance(data, dict) and not any(map(np.ndim, data.values()))
+        frame = pd.DataFrame([data] if is_one_row else data)
+        return frame.map(lambda cell: cell.item() if isinstance(cell, np.ndarray) else cell)
+
+    def column_widths(self) -> Iterator[tuple[str, str, int | None]]:
+        """Each column's name, an input's key, and how much of its last axis the column fills.
+
+        They are in the order of that axis. None is the whole input.
+        """
+        fields = self.signature.input_fields
+        if len(fields) > 1:
+            yield from ((one["name"], key, None) for key, one in fields.items())
+            return
+        ((key, only),) = fields.items()
+        shape, is_real = only["shape"], only["dtype"].startswith("float")
+        if "names" in self.signature.encoding:
+            yield from ((name, key, 1) for name in self.signature.encoding["names"])
+        elif is_real and len(shape) in (1, 2) and shape[-1]:  # Features, perhaps at many steps.
+            yield from ((str(index), key, 1) for index in range(shape[-1]))
+
+    def can_share_input_with(self, other: Signature) -> bool:
+        """Whether an ensemble can feed one raw input to both, though they encode it differently."""
+        return False
+
+
+def join_views(values: Sequence[Nested]) -> Nested:
+    """The network's inputs, from those of each of its views."""
+    return tuple(values) if len(values) > 1 else values[0]

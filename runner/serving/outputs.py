@@ -1,6 +1,10 @@
-"""A network's outputs as predictions, by its signature's decoding."""
+"""A network's outputs as predictions, by its signature's decoding.
+
+`xp` is NumPy, or another library's operations under NumPy's names.
+"""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,57 +13,88 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from runner.core.batch import Nested, flatten
+from runner.core.workload import find_declared, resolve
 from runner.serving.signature import Json, Signature
-from runner.workloads.bytes import predicting as next_byte
-from runner.workloads.go import predicting as go
 
 Array = NDArray[Any]
 
 LARGEST_LOG = 88.0  # A little more overflows float32.
 
 
-def probabilities(outputs: Array, decoding: Json) -> Array:
+def probabilities(outputs: Array, decoding: Json, xp: Any = np) -> Any:
     """Probabilities along the last axis. A single output stands for the second of two classes."""
     is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
     if decoding.get("from_logits", True):
         if is_independent:
-            outputs = np.exp(-np.logaddexp(0, -outputs))
+            outputs = xp.exp(-xp.logaddexp(0, -outputs))
         else:
-            outputs = np.exp(outputs - outputs.max(-1, keepdims=True))
+            outputs = xp.exp(outputs - xp.max(outputs, -1, keepdims=True))
     if decoding["kind"] == "labels":
         return outputs
     if is_independent:
-        return np.concatenate([1 - outputs, outputs], -1)
-    return np.asarray(outputs / outputs.sum(-1, keepdims=True))
+        return xp.concatenate([1 - outputs, outputs], -1)
+    return outputs / xp.sum(outputs, -1, keepdims=True)
 
 
-def decisions(probs: Array, decoding: Json) -> Array:
+def decisions(probs: Array, decoding: Json, xp: Any = np) -> Any:
     """Whether each class is predicted, in the shape of `probs`.
 
     A class with a threshold is predicted above it. Otherwise the likeliest of the rest is.
     """
     if decoding["kind"] == "labels":
-        return np.asarray(probs > np.array(decoding.get("threshold", 0.5)))
+        return probs > xp.asarray(decoding.get("threshold", 0.5))
     classes = np.arange(probs.shape[-1])
     if "threshold" in decoding:
-        is_above = probs > np.array(decoding["threshold"])
-        probs = np.where(classes == decoding["threshold_class"], np.where(is_above, 2, -1), probs)
-    return np.asarray(probs.argmax(-1)[..., None] == classes)
+        is_above = probs > xp.asarray(decoding["threshold"])
+        probs = xp.where(
+            classes == decoding["threshold_class"], xp.where(is_above, 2.0, -1.0), probs
+        )
+    return xp.argmax(probs, -1)[..., None] == classes
 
 
-def values(outputs: Array, decoding: Json) -> Array:
+def values(outputs: Array, decoding: Json, xp: Any = np) -> Any:
     """A regression's outputs in the targets' own units."""
     scale, mean = np.float32(decoding.get("scale", 1)), np.float32(decoding.get("mean", 0))
     found = outputs * scale + mean
     if "log_shift" in decoding:
-        found = np.exp(np.minimum(found, LARGEST_LOG)) - np.float32(decoding["log_shift"])
+        found = xp.exp(xp.minimum(found, LARGEST_LOG)) - np.float32(decoding["log_shift"])
     if "non_negative" in decoding:
-        found = np.where(decoding["non_negative"], np.maximum(found, 0), found)
-    return np.asarray(found)
+        found = xp.where(decoding["non_negative"], xp.maximum(found, 0), found)
+    return found
 
 
-def predictions(outputs: Nested, signature: Signature) -> pd.DataFrame:
-    """A row for each example. With several outputs, each column begins with its output's name."""
+class Decoder:
+    """Turns a network's outputs into predictions, as a signature's `decoding` describes."""
+
+    averaged_as: str | None = None
+    """The core's kind of decoding whose mean suits a workload's kind, if it has a mean."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+
+    def decode(self, outputs: Nested, sizes: Sequence[tuple[int, int]]) -> pd.DataFrame:
+        """A row for each example. `sizes` are those of its `Inputs`."""
+        return _decode(outputs, self.signature)
+
+    def pair_numbers(self, batch: Mapping[str, Array]) -> tuple[Array, Array] | None:
+        """A batch's `targets` and `outputs` in their own units, if they are numbers to compare."""
+        targets, outputs, decoding = batch["targets"], batch["outputs"], self.signature.decoding
+        is_row = outputs.ndim <= 2 and targets.size == outputs.size
+        if decoding["kind"] not in ("value", "outputs") or not is_row:
+            return None
+        y_pred = values(outputs.reshape(len(outputs), -1), decoding).astype(float)
+        return targets.reshape(y_pred.shape), y_pred
+
+
+def decoder_of(signature: Signature) -> Decoder:
+    make: type[Decoder] = Decoder
+    if signature.decoder:
+        make = resolve(signature.decoder, find_declared("decoders").values())
+    return make(signature)
+
+
+def _decode(outputs: Nested, signature: Signature) -> pd.DataFrame:
+    """With several outputs, each column begins with its output's name."""
     arrays, fields = flatten("outputs", outputs), signature.output_fields
     if "outputs" in arrays:
         return _of_one(arrays["outputs"], fields["outputs"], signature.decoding, signature)
@@ -86,26 +121,14 @@ def _of_one(outputs: Array, field: Json, decoding: Json, signature: Signature) -
     if kind in ("value", "outputs") and (is_large or None in field["shape"]):
         found = values(outputs, decoding) if kind == "value" else outputs
         return pd.DataFrame({"prediction": found.tolist()})
-    match kind:
-        case "value" if outputs.shape[-1] == 1:
-            return pd.DataFrame({"prediction": values(outputs, decoding)[:, 0]})
-        case "value":
-            targets = decoding.get("names") or range(outputs.shape[-1])
-            headings = [f"prediction_{name}" for name in targets]
-            return pd.DataFrame(values(outputs, decoding), columns=headings)
-        case "actions":
-            return _frame(outputs.argmax(-1), "q", names, outputs)
-        case "characters":
-            probs = probabilities(outputs, decoding)
-            texts = list(map("".join, names[probs.argmax(-1)]))
-            return pd.DataFrame({"prediction": texts, "prob": probs.max(-1).prod(-1)})
-        case "bytes":
-            return next_byte.next_bytes(probabilities(outputs[:, -1], decoding))
-        case "pixels":
-            return pd.DataFrame({"prediction": list(probabilities(outputs, decoding).argmax(-1))})
-        case "go":
-            probs = probabilities(outputs[:, :-1], decoding)
-            return go.next_moves(probs, outputs[:, -1], signature)
+    if kind == "value" and outputs.shape[-1] == 1:
+        return pd.DataFrame({"prediction": values(outputs, decoding)[:, 0]})
+    if kind == "value":
+        targets = decoding.get("names") or range(outputs.shape[-1])
+        headings = [f"prediction_{name}" for name in targets]
+        return pd.DataFrame(values(outputs, decoding), columns=headings)
+    if kind == "pixels":
+        return pd.DataFrame({"prediction": list(probabilities(outputs, decoding).argmax(-1))})
     return pd.DataFrame(outputs.reshape(len(outputs), -1)).add_prefix("output_")
 
 
@@ -113,10 +136,10 @@ def _of_classes(probs: Array, decoding: Json, names: Array) -> pd.DataFrame:
     numbers = np.arange(probs.shape[-1]).astype(str).astype(object)
     names = names if len(names) == len(numbers) else numbers
     if probs.ndim == 2 and decoding["kind"] == "class":
-        return _frame(names[decisions(probs, decoding).argmax(-1)], "prob", names, probs)
+        return with_prediction(names[decisions(probs, decoding).argmax(-1)], "prob", names, probs)
     if probs.ndim == 2:
         labels = ["|".join(names[row]) for row in decisions(probs, decoding)]
-        return _frame(labels, "prob", names, probs)
+        return with_prediction(labels, "prob", names, probs)
     if decoding["kind"] == "labels":
         return pd.DataFrame({"prediction": probs.tolist()})
     # A class for each token or pixel.
@@ -124,7 +147,8 @@ def _of_classes(probs: Array, decoding: Json, names: Array) -> pd.DataFrame:
     return pd.DataFrame({"prediction": best.tolist(), "prob": probs.max(-1).tolist()})
 
 
-def _frame(first: Any, prefix: str, names: Array, numbers: Array) -> pd.DataFrame:
+def with_prediction(first: Any, prefix: str, names: Iterable[str], numbers: Array) -> pd.DataFrame:
+    """The prediction, and then a column of numbers for each name."""
     frame = pd.DataFrame(numbers, columns=[f"{prefix}_{name}" for name in names])
     frame.insert(0, "prediction", first)
     return frame

@@ -1,20 +1,24 @@
 """Raw input in, predictions out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from PIL import Image
 
-from runner.core.batch import Nested
-from runner.serving import fields, inputs, outputs
-from runner.serving.examples import Array, Inputs
+from runner.core.workload import find_declared, resolve
+from runner.serving.examples import ArrayEncoder
+from runner.serving.fields import FieldEncoder
+from runner.serving.inputs import Encoder, Network, Request, Warn
 from runner.serving.signature import Signature
-from runner.workloads.forecasts import predicting as forecasts
-from runner.workloads.tables.inputs import Warn
 
-Network = Callable[[Nested], Nested]
+
+def encoder_of(signature: Signature) -> Encoder:
+    make: type[Encoder]
+    if signature.encoder:
+        make = resolve(signature.encoder, find_declared("encoders").values())
+    else:
+        make = FieldEncoder if signature.encoding["kind"] == "fields" else ArrayEncoder
+    return make(signature)
 
 
 def predict(
@@ -27,24 +31,4 @@ def predict(
 ) -> Iterator[pd.DataFrame]:
     """The predictions in the input's order, a batch at a time."""
     stated = {key: value for key, value in (stated or {}).items() if value is not None}
-
-    def predicted(batch: Inputs) -> pd.DataFrame:
-        frame = outputs.predictions(network(batch.values), signature)
-        if signature.decoding["kind"] == "pixels" and batch.sizes:
-            masks = map(_resized, frame["prediction"], batch.sizes)
-            frame = pd.DataFrame({"prediction": list(masks)})
-        return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
-
-    kind = signature.encoding["kind"]
-    if kind == "series":
-        yield forecasts.forecast(network, signature, raw, keep, warn, stated)
-    elif "fields" in signature.inputs and kind != "table" and not signature.views:
-        for batches in fields.batches(raw, signature, keep, warn, stated):
-            yield pd.concat(map(predicted, batches)).sort_index().reset_index(drop=True)
-    else:
-        for batch in inputs.batches(raw, signature, keep, warn, stated):
-            yield predicted(batch).reset_index(drop=True)
-
-
-def _resized(mask: Array, size: tuple[int, int]) -> Array:
-    return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(size, Image.Resampling.NEAREST))
+    return encoder_of(signature).predict(network, raw, Request(warn, keep, stated))

@@ -5,13 +5,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from runner.core.workload import find_declared
+
 NAME = "signature.json"
 FORMAT = 4
 
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Signature:
     format: int = FORMAT
     inputs: Json
@@ -26,9 +28,16 @@ class Signature:
     """How raw input becomes the network's inputs."""
     decoding: Json = field(default_factory=lambda: {"kind": "class"})
     """What the network's outputs mean."""
+    encoder: str | None = None
+    decoder: str | None = None
+    """The classes of a workload that apply those two. None for the core's own."""
     spec: Json = field(default_factory=dict)
     settings: Json = field(default_factory=dict)
     """The sections of the run's config that scoring needs."""
+
+    def __post_init__(self) -> None:
+        self.encoder = self.encoder or find_declared("encoders").get(self.encoding["kind"])
+        self.decoder = self.decoder or find_declared("decoders").get(self.decoding["kind"])
 
     @property
     def input_shape(self) -> tuple[int, ...]:

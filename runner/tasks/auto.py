@@ -3,23 +3,12 @@ import pkgutil
 from typing import Any
 
 from runner.core.constraints import Fraction, Name
-from runner.core.spec import Spec, TargetKind
+from runner.core.spec import Spec
 from runner.core.task import Task
+from runner.core.workload import find_tasks
 from runner.errors import raise_all
 from runner.tasks.probabilistic import ClassWeights
 from runner.tasks.regression import TargetTransform
-
-_TASKS: dict[TargetKind, str] = {
-    "class": "runner.tasks.classification:Classification",
-    "value": "runner.tasks.regression:Regression",
-    "future": "runner.workloads.forecasts.task:Forecast",
-    "labels": "runner.tasks.multilabel:Multilabel",
-    "characters": "runner.workloads.captcha.task:Characters",
-    "pixels": "runner.workloads.segmentation.task:Segmentation",
-    "bytes": "runner.workloads.bytes.task:NextByte",
-    "go": "runner.workloads.go.task:PolicyAndValue",
-    "actions": "runner.workloads.q_learning.task:QLearning",
-}
 
 
 def auto(
@@ -37,7 +26,7 @@ def auto(
     non_negative: bool | None = None,
 ) -> Task:
     """The task that fits the data's kind of target."""
-    task = pkgutil.resolve_name(_TASKS[spec.target])
+    task = pkgutil.resolve_name(find_tasks()[spec.target])
     settings = {
         "label_smoothing": label_smoothing or None,
         "class_weights": class_weights,

@@ -16,14 +16,13 @@ from runner.serving.signature import Signature
 from runner.store import migrate, outgoing, provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
-from runner.tracking.model_code import write_code
+from runner.tracking.model_code import find_modules, find_requirements, write_code
 from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.runs import Record, Runs, local_folder
 from runner.tracking.store import delete_artifacts
 from runner.utils.files import replacing
 
 _ARTIFACT, _ARTIFACT_NAME = "model", re.compile(r"model(-\d+)?")
-_SERVING_NEEDS = ("chardet>=7.8", "pandas", "pillow", "pyarrow", "python-calamine", "zstandard")
 
 
 class Models:
@@ -129,9 +128,10 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     (package / "data" / SIGNATURE).write_text(signature.to_json(), "utf-8")
     if (folder.path / SAVED_MODEL).is_dir():
         shutil.copytree(folder.path / SAVED_MODEL, package / "data" / SAVED_MODEL)
-    code_package = write_code(["runner.serving.pyfunc"], package / "code")
+    modules = find_modules(signature)
+    code_package = write_code(modules, package / "code")
     pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
-    requirements = [*(f"{name}=={versions[name]}" for name in pinned), *_SERVING_NEEDS]
+    requirements = [*(f"{name}=={versions[name]}" for name in pinned), *find_requirements(modules)]
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
     environment = {
         "python": versions["python"],

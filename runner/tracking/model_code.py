@@ -3,22 +3,51 @@
 import ast
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 import runner
+from runner.core.workload import find_declared, find_workloads
+from runner.serving.examples import takes_pixels
+from runner.serving.signature import Signature
 
 _ROOT = Path(runner.__file__).parent
 _OUR_IMPORT = re.compile(r"^( *from )runner\b", re.MULTILINE)
+_WORKLOADS = "runner.workloads"
+
+
+def find_modules(signature: Signature) -> list[str]:
+    """The modules that serve this model, with all that they import and their workloads' folders."""
+    declared = {*find_declared("encoders").values(), *find_declared("decoders").values()}
+    names = declared & {signature.encoder, signature.decoder}
+    views = signature.views or [signature]
+    if signature.encoding["kind"] == "arrays" and any(map(takes_pixels, views)):
+        names.add(find_declared("readers")["pixels"])
+    found = [_WORKLOADS, "runner.serving.pyfunc", *(name.rpartition(".")[0] for name in names)]
+    for module in found:
+        needed = set(_imports(module))
+        if module.startswith(f"{_WORKLOADS}."):
+            needed.add(module.rpartition(".")[0])
+        found += needed.difference(found)
+    return sorted(set(found))
+
+
+def find_requirements(modules: Container[str]) -> list[str]:
+    """The libraries that these modules need besides MLflow, TensorFlow and Keras."""
+    found = {"pandas"}
+    for name, workload in find_workloads().items():
+        if f"{_WORKLOADS}.{name}" in modules:
+            found.update(workload.requirements)
+    return sorted(found)
 
 
 def write_code(modules: Iterable[str], folder: Path) -> str:
-    """Write these modules and all that they import as a package in `folder`, and return its name.
+    """Write these modules as a package in `folder`, and return its name.
 
     Python imports a name once per process, so models may share a name only if they share the code.
     """
-    sources = {module: _source(module) for module in sorted(_with_imports(modules))}
+    sources = {module: _source(module) for module in modules}
     name = f"trialrun_model_{hashlib.sha256(repr(sources).encode()).hexdigest()[:16]}"
     for module, source in sources.items():
         file = folder / name / _path(module)
@@ -27,13 +56,6 @@ def write_code(modules: Iterable[str], folder: Path) -> str:
     for package in filter(Path.is_dir, [*folder.rglob("*")]):
         (package / "__init__.py").touch()
     return name
-
-
-def _with_imports(modules: Iterable[str]) -> set[str]:
-    found = list(dict.fromkeys(modules))
-    for module in found:
-        found += [other for other in _imports(module) if other not in found]
-    return set(found)
 
 
 @cache
@@ -55,4 +77,5 @@ def _source(module: str) -> str:
 
 
 def _path(module: str) -> Path:
-    return Path(*module.split(".")[1:]).with_suffix(".py")
+    path = Path(*module.split(".")[1:])
+    return path / "__init__.py" if (_ROOT / path).is_dir() else path.with_suffix(".py")

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from runner.core.batch import nest
 from runner.errors import ConfigError
-from runner.serving.inputs import batches
+from runner.serving.inputs import Request
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.workloads.tables.embedded import LIMIT, calendar_parts
 from runner.workloads.tables.raw_endpoint import raw_endpoint
@@ -41,7 +42,7 @@ def signature(source):
 
 
 def to_predict(source, table, warn=print):
-    return next(batches(table, signature(source), (), warn, {})).values
+    return next(encoder_of(signature(source)).batches(table, Request(warn))).values
 
 
 def in_scripts(alphabet):

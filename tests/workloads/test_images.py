@@ -15,7 +15,8 @@ from runner.core.source import Context
 from runner.datasets import tfrecords
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source
-from runner.serving import examples
+from runner.serving.inputs import Request
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.workloads.images import image_files, images
 from tests.datasets.test_sources import example
@@ -57,7 +58,7 @@ def served(source, raw):
         classes=[],
         encoding=source.encoding,
     )
-    batches = list(examples.batches(raw, signature, warnings.append))
+    batches = list(encoder_of(signature).batches(raw, Request(warnings.append)))
     return np.concatenate([batch.values for batch in batches]), warnings
 
 

@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 from runner.errors import ConfigError, DataError
-from runner.serving.inputs import batches
+from runner.serving.inputs import Request
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from tests.samples import BRIEFLY, FRUITS, fruit, source_of, whole
 
@@ -78,7 +79,7 @@ def inputs_to_predict(source, file, content):
     file.write_bytes(content.encode() if isinstance(content, str) else content)
     shapes = {"inputs": {"shape": source.spec.input_shape}, "outputs": {}, "classes": []}
     signature = Signature(**shapes, encoding=source.encoding)
-    return next(batches(file, signature, (), print, {})).values
+    return next(encoder_of(signature).batches(file, Request(print))).values
 
 
 @pytest.mark.parametrize("how", SAVED)

@@ -1,9 +1,11 @@
 """Arguments that the subcommands share."""
 
+import importlib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Column, Table
@@ -12,6 +14,7 @@ from runner.artifacts.references import InRun, Location, find_folder, find_model
 from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
+from runner.core.workload import find_workloads
 from runner.errors import ConfigError
 from runner.store.folder import Folder, SweepFolder
 from runner.store.home import Home
@@ -48,6 +51,24 @@ def add_force(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="replace files that are in the output folder"
     )
+
+
+def add_format_options(parser: ArgumentParser) -> None:
+    for module in _import_format_options():
+        module.add_arguments(parser)
+
+
+def read_format_options(arguments: Namespace) -> dict[str, Any]:
+    """What the user has stated of the format of a file."""
+    stated: dict[str, Any] = {}
+    for module in _import_format_options():
+        stated |= module.read_arguments(arguments)
+    return stated
+
+
+def _import_format_options() -> list[ModuleType]:
+    names = (workload.format_options for workload in find_workloads().values())
+    return [importlib.import_module(name) for name in names if name]
 
 
 def model_of(arguments: Namespace) -> Location:

@@ -3,8 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from runner.cli.commands.common import add_json, add_model, trained_model
-from runner.cli.commands.table_format import add_table_format, table_format
+from runner.cli.commands.common import (
+    add_format_options,
+    add_json,
+    add_model,
+    read_format_options,
+    trained_model,
+)
 from runner.core.source import SPLITS, Split
 from runner.errors import ConfigError
 from runner.utils.files import to_json
@@ -18,13 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--data", type=Path, metavar="PATH", help="other labelled data, to score whole"
     )
     add_json(parser)
-    add_table_format(parser)
+    add_format_options(parser)
 
 
 def execute(arguments: Namespace) -> int:
     if arguments.data and arguments.split:
         raise ConfigError("--data is scored whole. Leave out --split.")
-    if (stated := table_format(arguments)) and not arguments.data:
+    if (stated := read_format_options(arguments)) and not arguments.data:
         raise ConfigError("A table's format is stated only for --data. Add that, or leave it out.")
     with trained_model(arguments) as trained:
         from runner.artifacts.scoring import Evaluator

@@ -1,12 +1,10 @@
 """Predict from a table, texts, images or arrays, and write CSV in the input's order."""
 
 import json
-import shutil
 import sys
-import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -15,10 +13,18 @@ import numpy as np
 
 from runner.artifacts.outputs import require_harmless
 from runner.artifacts.references import Location
-from runner.cli.commands.common import add_force, add_model, loaded, model_of, writing_to
-from runner.cli.commands.table_format import add_table_format, table_format
+from runner.cli.commands.common import (
+    add_force,
+    add_format_options,
+    add_model,
+    loaded,
+    model_of,
+    read_format_options,
+    writing_to,
+)
 from runner.config.config import Config
-from runner.errors import ConfigError, TrialrunError
+from runner.core.workload import load_declared
+from runner.errors import TrialrunError
 from runner.utils.files import replacing
 from runner.utils.spreadsheets import to_csv
 from runner.utils.terminal import counted, printable, say, warn
@@ -59,7 +65,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="give image files to a model that was trained on arrays, resized and from 0 to 255",
     )
-    add_table_format(parser)
+    add_format_options(parser)
 
 
 def execute(arguments: Namespace) -> int:
@@ -76,15 +82,16 @@ def execute(arguments: Namespace) -> int:
         signature = (
             with_raw_pixels(trained.signature) if arguments.raw_pixels else trained.signature
         )
-        stated = table_format(arguments)
+        stated = read_format_options(arguments)
         frames = _with_progress(
             frame
             for path in arguments.input
             for frame in predict(trained.network, signature, path, arguments.keep, warn, stated)
         )
-        if trained.signature.decoding["kind"] == "pixels":
+        if write := load_declared("writers", signature.decoding["kind"]):
             check = partial(require_harmless, used=used, force=arguments.force)
-            return _write_masks(frames, output, len(trained.signature.classes), check)
+            write(frames, output, signature, check)
+            return 0
         chunks = (
             to_csv(_with_lists_as_json(frame), header=index == 0, verbatim=arguments.verbatim)
             for index, frame in enumerate(frames)
@@ -134,32 +141,3 @@ def _write(chunks: Iterable[str], file: IO[bytes]) -> None:
     for chunk in chunks:
         file.write((printable(chunk) if file.isatty() else chunk).encode(errors="surrogateescape"))
         file.flush()
-
-
-def _write_masks(
-    frames: Iterable["pandas.DataFrame"],
-    folder: Path | None,
-    classes: int,
-    check: Callable[[Iterable[Path]], None],
-) -> int:
-    """No mask enters the folder until `check` has passed the paths of them all."""
-    from runner.workloads.segmentation.masks import as_image
-
-    if folder is None:
-        raise ConfigError("This model predicts masks. Name a folder for them with --output.")
-    with tempfile.TemporaryDirectory() as name:
-        drafts: dict[Path, Path] = {}
-        for row in (row for frame in frames for row in frame.to_dict("records")):
-            source = Path(row.get("file", str(len(drafts))))
-            if (file := folder / f"{source.stem}.png") in drafts:
-                raise ConfigError(
-                    f"The mask of {source} would overwrite {file}. Rename one of them."
-                )
-            drafts[file] = Path(name, file.name)
-            as_image(row["prediction"], classes).save(drafts[file], "PNG")
-        check(drafts)
-        for file, draft in drafts.items():
-            with writing_to(file), replacing(file) as scratch:
-                shutil.copyfile(draft, scratch)
-    say(f"Wrote {counted(len(drafts), 'mask')} to {folder}.")
-    return 0

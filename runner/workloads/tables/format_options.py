@@ -6,7 +6,7 @@ from typing import Any
 _OPTIONS = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 
 
-def add_table_format(parser: ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     table = parser.add_argument_group("the format of a table, where it is not to be guessed")
     table.add_argument("--encoding", help="such as cp1251")
     table.add_argument("--decimal", choices=("point", "comma"), help="the decimal mark")
@@ -24,7 +24,7 @@ def add_table_format(parser: ArgumentParser) -> None:
     table.add_argument("--sheet", help="the sheet of a workbook")
 
 
-def table_format(arguments: Namespace) -> dict[str, Any]:
+def read_arguments(arguments: Namespace) -> dict[str, Any]:
     """Those of the options that were given."""
     return {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
 
