@@ -14,7 +14,32 @@ from runner.config.dimensions import Swept
 from runner.config.overrides import parse_overrides
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+MANUAL = [
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("runner/workloads/*/README.md")),
+    ROOT / "benchmarks/README.md",
+    ROOT / "CHANGELOG.md",
+]
+EXAMPLES = sorted(ROOT.glob("examples/*/README.md"))
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links_in(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        yield (page.parent / target).resolve() if target else page, anchor
+
+
+def anchors_in(page):
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
 
 
 def commands_in(page):
@@ -29,8 +54,8 @@ def composer():
     return Composer(ROOT / "examples/pumps/conf")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer):
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=name_of)
+def test_each_command_is_understood(page, composer):
     for words in commands_in(page):
         if words and words[0] in find_commands():
             importlib.import_module(find_commands()[words[0]]).add_arguments(
@@ -43,14 +68,18 @@ def test_each_command_is_understood_and_each_link_leads_somewhere(page, composer
             )
             fixed = [each for each in overrides if not isinstance(each.value, Swept)]
             Config.new(composer.compose(fixed))
-    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        file = page.parent / target if target else page
+
+
+@pytest.mark.parametrize("page", [README, *MANUAL, *EXAMPLES], ids=name_of)
+def test_each_link_leads_to_one_place(page):
+    for file, anchor in links_in(page):
         assert file.exists()
-        if heading:
-            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-            assert heading in [
-                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in titles
-            ]
+        if anchor:
+            assert anchors_in(file).count(anchor) == 1, f"{name_of(file)}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    assert set(MANUAL) <= {file for file, _ in links_in(README)}
 
 
 @pytest.mark.slow
@@ -60,7 +89,7 @@ def test_the_readmes_commands_run_in_order(project):
     project.write("new_rows.csv", "size\n3\n")
     shorter = ["train.steps=2", "tracking.mode=offline", "diagnostics.pictures=false"]
     printed = []
-    for words in commands_in(PAGES[0]):
+    for words in commands_in(README):
         if words[0] == "postmortem":  # Nothing here has diverged.
             project(*words, code=2)
             continue

@@ -22,7 +22,7 @@ def wheel(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     for name in SOURCES:
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", "trialrun.py"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", "trialrun.py"):
         shutil.copy(ROOT / name, copy)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True

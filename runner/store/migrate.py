@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from runner.config.problems import defaults
+from runner.config.settings import Pinned
 from runner.config.stored import shipped_option
-from runner.config.tree import ABSENT, Tree, assign, merge
+from runner.config.tree import ABSENT, Tree, assign, is_under, merge
 from runner.core.source import SPLITS, Source
-from runner.errors import ConfigError, DataError
+from runner.errors import ConfigError, DataError, ReasonCode
 from runner.serving import signature as signatures
 from runner.serving.signature import Json, Signature
 from runner.usercode.user_code import is_ours
 from runner.utils.digests import digest_of
+from runner.utils.files import is_disk_full
 
 _MOVED = {
     "runner.tasks.forecast.Forecast": "runner.workloads.forecasts.task.Forecast",
@@ -33,6 +35,8 @@ _MOVED = {
 _GROWN = ("data", "task", "backend")
 _TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}
 _OF_ONE_HOT_ROWS = "one-hot:"
+_CURSOR_TAG = "mlflow.trialrun.sync"
+_ONCE_SHOWN = ("sync", "renamed", "overrides", "command", "host", "weights_sha256", "version")
 
 
 def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
@@ -74,7 +78,39 @@ def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
     return moved | {"bases": bases, "data_digests": digests, "data_pins": pins}
 
 
+def result(stored: Json) -> Json:
+    """The result of a run or a sweep. One that has no `reason_code` gets it from its words."""
+    if "reason_code" in stored:
+        return stored
+    reason, code = stored.get("reason", ""), None
+    if reason.startswith(("The data has changed", "The data can no longer be read")):
+        code = ReasonCode.DATA_CHANGED
+    elif reason.startswith(("it waits to be promoted", "it was behind the other trials, and")):
+        code = ReasonCode.NOT_PROMOTED
+    elif is_disk_full(reason):
+        code = ReasonCode.DISK_FULL
+    return stored | {"reason_code": code}
+
+
+def mlflow_tags(stored: dict[str, str]) -> dict[str, str]:
+    """An MLflow run's tags. Bookkeeping once lacked `mlflow.`, and the cursor listed the files."""
+    tags = dict(stored)
+    if "trialrun.sync" in stored:
+        shown = [f"trialrun.{name}" for name in (*_ONCE_SHOWN, *Pinned.model_fields)]
+        for key in stored:
+            if is_under(key, *shown):
+                tags.setdefault(f"mlflow.{key}", tags.pop(key))
+    cursor = json.loads(tags.get(_CURSOR_TAG, "{}"))
+    if "files" in cursor:
+        stamps = cursor.pop("files")
+        whole = {part: False for part in ("last", "best") if f"checkpoints/{part}.npz" in stamps}
+        tags.setdefault("mlflow.trialrun.files", json.dumps({"stamps": stamps, "is_spare": whole}))
+        tags[_CURSOR_TAG] = json.dumps(cursor)
+    return tags
+
+
 def signature(text: str | bytes, origin: object) -> Signature:
+    """One that names no encoder or decoder gets those of its kinds, as a new one does."""
     try:
         return Signature(**_signature(json.loads(text), origin))
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -14,8 +14,8 @@ import tensorflow as tf
 from PIL import Image
 
 import trialrun
-from runner import serving as serving_code
 from runner.store.folder import folder_at
+from runner.tracking import model_code
 from runner.tracking.model import Models
 from runner.tracking.runs import Record, Runs
 from tests.harness import ROOT, Project, mlflow_runs, slow_except
@@ -271,10 +271,10 @@ def test_logged_models_with_different_serving_code_each_run_their_own(tracked, m
         return mlflow.pyfunc.load_model(client.get_logged_model(output.model_id).artifact_location)
 
     first, same = log_and_load(), log_and_load()
-    edited = shutil.copytree(serving_code.__path__[0], tracked.path / "edited")
-    with (edited / "pyfunc.py").open("a") as source:
+    edited = shutil.copytree(ROOT / "runner", tracked.path / "edited")
+    with (edited / "serving/pyfunc.py").open("a") as source:
         source.write("_Served.predict = lambda self, data, params=None: -self.network(data)\n")
-    monkeypatch.setattr(serving_code, "__path__", [str(edited)])
+    monkeypatch.setattr(model_code, "_ROOT", edited)
     second = log_and_load()
 
     images = np.ones((2, 8, 8, 1), np.float32)

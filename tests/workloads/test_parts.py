@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from data.episodes import Player
 from PIL import Image
 
 from models.q_net import q_net
 from runner.core.spec import Spec
 from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
+from runner.workloads.q_learning.episodes import Player
 from runner.workloads.q_learning.task import QLearning
 from runner.workloads.segmentation.task import Segmentation
 from tests.samples import source_of
