@@ -3,7 +3,7 @@
     python -m benchmarks.first_models FOLDER [NAME ...] [--seeds 0 1 2] [--set KEY=VALUE]
 
 The peer is `HistGradientBoosting` with its defaults or, for text, TF-IDF of words and pairs under
-a logistic regression. docs/first-model.md lists the files that FOLDER must hold.
+a logistic regression. benchmarks/README.md lists the files that FOLDER must hold.
 """
 
 import json

@@ -260,7 +260,7 @@ def test_targets_that_cannot_be_learned_are_reported(read, tmp_path):
 
 def test_a_large_table_is_expanded_a_batch_at_a_time(read, monkeypatch):
     expanded = read(TEXT)
-    monkeypatch.setattr("runner.data.csv._MOST_VALUES_TO_EXPAND", 0)
+    monkeypatch.setattr("runner.workloads.tables.source._MOST_VALUES_TO_EXPAND", 0)
     found, wanted = (s.stream(step=0, batch_size=8, seed=0).take(3) for s in (read(TEXT), expanded))
     np.testing.assert_equal(found, wanted)
 

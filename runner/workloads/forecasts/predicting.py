@@ -54,9 +54,10 @@ def forecast(
     values = np.where(has_floor, np.maximum(values, 0), values)
     keys = np.array(series.keys, object).reshape(len(series.keys), -1)
     frame = pd.DataFrame(keys[chosen.repeat(horizon)], columns=list(layout.groups))
-    for name in layout.groups if isinstance(raw, pd.DataFrame) else ():
-        if name in raw and raw[name].dtype.kind in "iu":  # So that the two can be joined.
-            frame[name] = frame[name].astype(raw[name].dtype)
+    if isinstance(raw, pd.DataFrame):
+        for name in layout.groups:
+            if name in raw and raw[name].dtype.kind in "iu":  # So that the two can be joined.
+                frame[name] = frame[name].astype(raw[name].dtype)
     frame[layout.time] = _future(series, ends, window, horizon, is_utc)
     for name, column in zip(layout.targets, values.reshape(len(frame), -1).T, strict=True):
         frame["prediction" if len(layout.targets) == 1 else f"prediction_{name}"] = column

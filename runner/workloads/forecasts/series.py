@@ -13,7 +13,7 @@ from runner.serving.signature import Json
 from runner.workloads.forecasts.frequency import DAY, Frequency
 from runner.workloads.tables.cells import Array, Coded
 from runner.workloads.tables.columns import Encoded
-from runner.workloads.tables.schema import Values
+from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import spelling_key
 
 Repeated = Literal["error", "mean", "sum", "last"]
@@ -176,8 +176,7 @@ def _require_complete(
     values: Mapping[str, Values], names: Sequence[str], rows: Array, where: Where
 ) -> None:
     for name in names:
-        column = values[name].take(rows)
-        is_empty = column.codes < 0 if isinstance(column, Coded) else np.isnan(column)
+        is_empty = is_missing(values[name].take(rows))
         if is_empty.any():
             raise DataError(
                 f"{where(rows[is_empty.argmax()])}: {name} is empty (rows where it is: "

@@ -22,12 +22,12 @@ from runner.workloads.tables.inputs import TableEncoding
 from runner.workloads.tables.learned_columns import Learned, learn_columns
 from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
 from runner.workloads.tables.sources import (
-    decimal_mark,
     first_names,
     skipped_files,
     stored_reading,
     table_files,
 )
+from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import Reading, find_name
 
 _MUCH_FILLED = 0.1
@@ -62,7 +62,7 @@ def series(
         raise ConfigError("data.time, data.target and data.group must name different columns.")
     reading = Reading(
         encoding=encoding,
-        decimal=decimal_mark(decimal),
+        decimal=DECIMAL_MARKS.get(decimal),
         day_first=day_first,
         header=header,
         names=names,

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import feather
 
 from runner.core.source import Split
 from runner.datasets.cache import CacheError, Facts, cached, trim
@@ -22,8 +23,9 @@ from runner.workloads.tables.schema import Field, Values
 from runner.workloads.tables.table import Reading
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 3
+_VERSION = 4
 _MOST_BYTES, _MOST_DAYS = 2 << 30, 30
+_FILE = "table.feather"
 _SLOW_BYTES = 10 << 20
 
 
@@ -73,37 +75,34 @@ def _progress(files: Sequence[Path]) -> Iterator[Callable[[int], object]]:
 
         def advance(rows: int) -> None:
             nonlocal done
-            status.update(f"Read {(done := done + rows):,} rows")
+            done += rows
+            status.update(f"Read {done:,} rows")
 
         yield advance
 
 
 def _save(table: ParsedTable, folder: Path) -> Facts:
-    """Each kind of column goes into one file, so that a wide table needs few."""
-    coded = [values for values in table.values.values() if isinstance(values, Coded)]
-    numbers = [values for values in table.values.values() if not isinstance(values, Coded)]
-    arrays = {"numbers": numbers, "codes": [one.codes for one in coded], "lines": [table.lines]}
-    for name, columns in arrays.items():
-        with (folder / name).open("wb") as stream:
-            for column in columns:
-                column.astype(float if name == "numbers" else np.int32, copy=False).tofile(stream)
-    schema = pa.schema({"names": pa.string()})
-    with pa.ipc.new_file(str(folder / "names"), schema) as writer:
-        for one in coded:
-            writer.write_batch(pa.record_batch([one.names], schema))
+    columns = [_to_arrow(values) for values in (table.lines, *table.values.values())]
+    stored = pa.table(columns, ["line", *table.values])
+    feather.write_feather(stored, folder / _FILE, "uncompressed", chunksize=len(stored))
     facts = {key: value for key, value in vars(table).items() if key not in ("values", "lines")}
     return facts | {"schema": [field.stored() for field in table.schema.values()]}
 
 
 def _load(folder: Path, facts: Facts) -> ParsedTable:
     schema = {field["name"]: Field(**field) for field in facts["schema"]}
-    lines = np.fromfile(folder / "lines", np.int32)
-    numbers = iter(np.fromfile(folder / "numbers").reshape(-1, len(lines)))
-    codes = iter(np.fromfile(folder / "codes", np.int32).reshape(-1, len(lines)))
-    reader = pa.ipc.open_file(pa.py_buffer((folder / "names").read_bytes()))
-    names = (reader.get_batch(index)[0] for index in range(reader.num_record_batches))
-    values: dict[str, Values] = {
-        name: Coded(next(codes), next(names)) if field.is_coded else next(numbers)
-        for name, field in schema.items()
-    }
-    return replace(ParsedTable(**facts, values=values, lines=lines), schema=schema)
+    lines, *columns = (column.chunk(0) for column in feather.read_table(folder / _FILE).columns)
+    values = dict(zip(schema, map(_from_arrow, columns), strict=True))
+    return ParsedTable(**facts | {"schema": schema}, values=values, lines=lines.to_numpy())
+
+
+def _to_arrow(values: Values) -> pa.Array:
+    if isinstance(values, Coded):
+        return pa.DictionaryArray.from_arrays(values.codes, values.names, mask=values.codes < 0)
+    return pa.array(values)
+
+
+def _from_arrow(column: pa.Array) -> Values:
+    if isinstance(column, pa.DictionaryArray):
+        return Coded(column.indices.fill_null(-1).to_numpy(), column.dictionary)
+    return np.asarray(column)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -44,6 +44,10 @@ class Coded(NamedTuple):
 
     def take(self, rows: Array) -> "Coded":
         return Coded(self.codes[rows], self.names)
+
+    def rename(self, new_name: Callable[[str], str]) -> "Coded":
+        """Names that become equal are merged."""
+        return Coded.of(self.codes, _strings([new_name(name) for name in self.names.to_pylist()]))
 
     def counts(self) -> dict[str, int]:
         """How many rows have each name, for the names that any has."""
@@ -131,11 +135,9 @@ class Cells:
     @cached_property
     def _iso_dates(self) -> Array | None:
         """Likewise the dates, if all are written as 2024-01-31 or 2024-01-31 12:00:00."""
-        if (
-            self.is_plain
-            or self._missing
-            or (cast := _cast(self.array, pa.timestamp("us"))) is None
-        ):
+        if self.is_plain or self._missing:
+            return None
+        if (cast := _cast(self.array, pa.timestamp("us"))) is None:
             return None
         return np.asarray(_floats(cast.cast(pa.int64())) / 1e6 / _DAY_SECONDS)
 
@@ -149,9 +151,8 @@ class Cells:
             values = self._plain
         else:
             values = np.where(self.present, self._for_rows(self._parse_numbers(decimal)), np.nan)
-        return (
-            np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
-        )
+        is_infinite = np.isinf(values)
+        return np.where(is_infinite, np.nan, values) if is_infinite.any() else values
 
     def _parse_numbers(self, decimal: Mark) -> Array:
         if decimal not in self._parsed:
@@ -170,8 +171,10 @@ class Cells:
         """The distinct cells without currencies, and with any minus sign in front."""
         texts = _replaced(self.distinct[1], r"[^\P{Nd}0-9]", _with_ascii_digits)
         is_decorated = pc.match_substring_regex(texts, r"[^\d.,].*\d|\d.*[^\d.,]")
+        if not is_decorated.true_count:
+            return texts
         bare = texts.filter(is_decorated)
-        for pattern, replacement in spellings.decorations() if len(bare) else ():
+        for pattern, replacement in spellings.decorations():
             bare = pc.replace_substring_regex(bare, pattern, replacement)
         return pc.replace_with_mask(texts, is_decorated, bare)
 
@@ -247,10 +250,10 @@ def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:
     if len(texts) > 100 * _CELLS_TO_TRY and _cast(texts[:_CELLS_TO_TRY], to) is None:
         return None
     is_missing = pc.is_in(texts, _COMMONLY_MISSING)
+    if is_missing.true_count:
+        texts = pc.if_else(is_missing, _NO_TEXT, texts)
     try:
-        return (pc.if_else(is_missing, _NO_TEXT, texts) if is_missing.true_count else texts).cast(
-            to
-        )
+        return texts.cast(to)
     except pa.ArrowInvalid:
         return None
 

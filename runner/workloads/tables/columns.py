@@ -1,12 +1,17 @@
-"""A table's values as a model's inputs: standardised numbers and one-hot categories."""
+"""A table's values as a model's inputs: standardised numbers and one-hot categories.
+
+A function that takes `xp` computes with NumPy, or with the TensorFlow ops that the `raw` endpoint
+gives it under NumPy's names. It takes a category as its index, and a missing number as NaN.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from runner.workloads.tables.cells import Array, Coded
-from runner.workloads.tables.schema import Field, Kind, Values
+from runner.workloads.tables.schema import Field, Kind, Problem, Values
 from runner.workloads.tables.spellings import PANDAS_MISSING, spelling_key
 
 UNSEEN, MISSING = -1, -2
@@ -28,17 +33,30 @@ class Column:
 
     @property
     def width(self) -> int:
-        return (len(self.categories) if self.kind == "category" else 1) + self.has_gaps
+        own = len(self.categories) if self.kind == "category" else 1
+        return own + 1 if self.has_gaps else own
 
-    def indices(self, values: Coded, source: Field) -> Array:
-        """Each value's index among the categories, or `UNSEEN`, or `MISSING`."""
+    @property
+    def exact_indices(self) -> dict[str, int]:
+        """The categories' indices by their names."""
         exact = {name: index for index, name in enumerate(self.categories)}
         # pandas makes these NaN, and a row must mean the same by either route.
-        exact = dict.fromkeys(PANDAS_MISSING, MISSING) | exact
+        return dict.fromkeys(PANDAS_MISSING, MISSING) | exact
+
+    def loose_indices(self, source: Field) -> dict[str, int]:
+        """The categories' indices by their spelling keys."""
+        keys = (spelling_key(name, as_written=source.declared) for name in self.categories)
+        return {key: index for index, key in enumerate(keys)}
+
+    def look_up(self, values: Values, source: Field) -> Array:
+        """Each category's index, or `UNSEEN`, or `MISSING`. Numbers stay as they are."""
+        if not isinstance(values, Coded):
+            return values
+        exact = self.exact_indices
         names = values.names.to_pylist()
         found = [exact.get(name, UNSEEN) for name in names]
         if UNSEEN in found:
-            loose = self.spellings(source)
+            loose = self.loose_indices(source)
             found = [
                 loose.get(spelling_key(name, as_written=source.declared), UNSEEN)
                 if index == UNSEEN
@@ -47,32 +65,38 @@ class Column:
             ]
         return np.array([*found, MISSING], np.int32)[values.codes]
 
-    def spellings(self, source: Field) -> dict[str, int]:
-        """The categories' indices by their spelling keys."""
-        keys = (spelling_key(name, as_written=source.declared) for name in self.categories)
-        return {key: index for index, key in enumerate(keys)}
+    def is_missing(self, values: Any, xp: Any = np) -> Any:
+        return values == MISSING if self.kind == "category" else xp.isnan(values)
 
-    def unfamiliar(self, values: Values, source: Field) -> Iterator[tuple[Array, str]]:
-        """The rows that hold something which the model never met in training, and what it is."""
+    def standardise(self, numbers: Any, xp: Any = np) -> Any:
+        """A missing number counts as the mean."""
+        return xp.where(~xp.isnan(numbers), (numbers - self.mean) / self.scale, 0)
+
+    def hot_position(self, values: Any, start: int, xp: Any = np) -> Any:
+        """The input that is 1, counting from `start`. -1 for none, as for an unseen category."""
+        marker = start + self.width - 1 if self.has_gaps else -1
+        position = xp.where(self.is_missing(values, xp), marker, -1)
+        if self.kind == "category":
+            return xp.where(values >= 0, start + values, position)
+        return position
+
+    def out_of_distribution(self, values: Values, source: Field) -> Iterator[Problem]:
+        """The rows that hold something which the model never met in training."""
+        if self.kind == "text":  # Nearly every text is new.
+            return
+        found = self.look_up(values, source)
         if isinstance(values, Coded):
-            indices = self.indices(values, source)
-            is_missing = indices == MISSING
-            if len(rows := np.flatnonzero(indices == UNSEEN)):
-                yield rows, f"{values.names[values.codes[rows[0]]]} was not seen in training"
-        else:
-            is_missing = np.isnan(values)
-            is_far = np.abs(values - self.mean) > _SUSPICIOUSLY_FAR * self.scale
-            if len(rows := np.flatnonzero(is_far)):
-                yield rows, f"{values[rows[0]]} is far outside the training data"
-        if not self.has_gaps and is_missing.any():
-            yield np.flatnonzero(is_missing), "the value is missing, which it never was in training"
+            if len(rows := np.flatnonzero(found == UNSEEN)):
+                name = values.names[values.codes[rows[0]]]
+                yield Problem("unseen", rows, f"{name} was not seen in training")
+        elif len(rows := np.flatnonzero(abs(found - self.mean) > _SUSPICIOUSLY_FAR * self.scale)):
+            yield Problem("far", rows, f"{found[rows[0]]} is far outside the training data")
+        if not self.has_gaps and len(rows := np.flatnonzero(self.is_missing(found))):
+            yield Problem("missing", rows, "the value is missing, which it never was in training")
 
 
 class Encoded:
-    """The matrix of inputs. Categories stay as indices until their rows are asked for.
-
-    A missing number counts as the mean, and an unknown category as none of the known ones.
-    """
+    """The matrix of inputs. Categories stay as indices until their rows are asked for."""
 
     def __init__(
         self,
@@ -89,19 +113,12 @@ class Encoded:
         self._positions: list[int] = []
         start, free = 0, iter(ones)
         for column in columns:
-            value = values[column.name]
-            marker = start + column.width - 1 if column.has_gaps else -1
-            if isinstance(value, Coded):
-                indices = column.indices(value, schema[column.name])
-                others = np.where(indices == MISSING, marker, -1)
-                next(free)[:] = np.where(indices >= 0, start + indices, others)
-            else:
-                is_missing = np.isnan(value)
-                scaled = (value - column.mean) / column.scale
-                numbers[len(self._positions)] = np.where(is_missing, 0, scaled)
+            value = column.look_up(values[column.name], schema[column.name])
+            if column.kind != "category":
+                numbers[len(self._positions)] = column.standardise(value)
                 self._positions.append(start)
-                if column.has_gaps:
-                    next(free)[:] = np.where(is_missing, marker, -1)
+            if column.kind == "category" or column.has_gaps:
+                next(free)[:] = column.hot_position(value, start)
             start += column.width
         self.numbers = np.ascontiguousarray(numbers.T)
         self.ones = np.ascontiguousarray(ones.T)

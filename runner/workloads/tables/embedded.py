@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from runner.workloads.tables.cells import Array, Coded
-from runner.workloads.tables.columns import MISSING, Column
-from runner.workloads.tables.schema import Field, Values
+from runner.workloads.tables.columns import Column
+from runner.workloads.tables.schema import Field
 from runner.workloads.tables.terms import distinct_terms
 
 VERSION = 1
@@ -47,40 +47,35 @@ class EmbeddedColumn(Column):
         if self.kind == "category":
             return [FIRST_CODE + len(self.categories) - self.rare]
         own = [len(self.common)] if self.has_own_code else []
-        return [FIRST_CODE + count for count in (*own, *map(CALENDAR.__getitem__, self.calendar))]
+        parts = [CALENDAR[name] for name in self.calendar]
+        return [FIRST_CODE + count for count in (*own, *parts)]
 
     @property
     def has_own_code(self) -> bool:
         return self.kind != "text" and bool(self.common or self.has_gaps)
 
-    def scaled(self, values: Any) -> Any:
-        """For an array or a tensor. No outlier can then swamp the other columns."""
-        z = (values - self.median) / self.spread
-        return z / (1 + (z / LIMIT) ** 2) ** 0.5
+    def squash(self, numbers: Any, xp: Any = np) -> Any:
+        """Scale the numbers so that no outlier can swamp the other columns."""
+        z = (numbers - self.median) / self.spread
+        squashed = z / (1 + (z / LIMIT) ** 2) ** 0.5
+        return xp.where(~xp.isnan(squashed), squashed, 0)
 
-    def codes(self, values: Values, source: Field) -> Iterator[Array]:
-        if isinstance(values, Coded):
-            indices = self.indices(values, source)
-            is_own = (indices >= 0) & (indices < len(self.categories) - self.rare)
-            yield self._coded(indices, is_own, indices == MISSING)
+    def codes(self, values: Any, xp: Any = np) -> Iterator[Any]:
+        """One array for each of `code_counts`."""
+        is_missing = self.is_missing(values, xp)
+        others = xp.where(is_missing & self.has_gaps, MISSING_CODE, OTHER_CODE)
+        if self.kind == "category":
+            is_own = (values >= 0) & (values < len(self.categories) - self.rare)
+            yield xp.where(is_own, FIRST_CODE + values, others)
             return
-        is_missing = np.isnan(values)
+        numbers = xp.where(~is_missing, values, 0)
         if self.has_own_code:
-            indices = np.searchsorted(self.common, values)
-            yield self._coded(
-                indices, np.append(self.common, np.nan)[indices] == values, is_missing
-            )
-        parts = calendar_parts(np.nan_to_num(values)) if self.calendar else {}
+            common = np.array([*self.common, np.inf])
+            indices = xp.searchsorted(common, numbers)
+            yield xp.where(xp.take(common, indices) == values, FIRST_CODE + indices, others)
+        parts = calendar_parts(numbers) if self.calendar else {}
         for name in self.calendar:
-            yield self._coded(parts[name], ~is_missing, is_missing)
-
-    def _coded(self, indices: Array, is_own: Array, is_missing: Array) -> Array:
-        others = np.where(is_missing & self.has_gaps, MISSING_CODE, OTHER_CODE)
-        return np.where(is_own, FIRST_CODE + indices, others)
-
-    def unfamiliar(self, values: Values, source: Field) -> Iterator[tuple[Array, str]]:
-        if self.kind != "text":  # Nearly every text is new.
-            yield from super().unfamiliar(values, source)
+            yield xp.where(is_missing, others, FIRST_CODE + xp.astype(parts[name], "int32"))
 
 
 def calendar_parts(days: Any) -> dict[str, Any]:
@@ -110,6 +105,30 @@ def first_terms(columns: Sequence[EmbeddedColumn]) -> Array:
     return np.cumsum([1, *(len(column.terms) for column in columns)])
 
 
+def embed(
+    columns: Sequence[EmbeddedColumn], values: Mapping[str, Any], xp: Any = np
+) -> dict[str, Any]:
+    """The inputs `numbers` and `codes`, if any column gives them."""
+    numbers, codes, starts = [], [], iter(first_codes(columns).tolist())
+    for column in columns:
+        if column.kind in ("number", "date"):
+            numbers.append(xp.astype(column.squash(values[column.name], xp), "float32"))
+        if column.code_counts:
+            for code in column.codes(values[column.name], xp):
+                codes.append(xp.astype(code + next(starts), "int32"))
+    found = {"numbers": numbers, "codes": codes}
+    return {name: xp.stack(parts, 1) for name, parts in found.items() if parts}
+
+
+def weigh_terms(
+    indices: Any, is_term: Any, idf: Array, start: int, xp: Any = np
+) -> tuple[Any, Any]:
+    """A column's `terms` and `term_weights`, from each text's padded indices of terms."""
+    weights = xp.take(idf, indices) * xp.astype(is_term, "float32")
+    weights /= xp.maximum(xp.sqrt(xp.sum(weights * weights, -1, keepdims=True)), 1)
+    return (start + indices) * xp.astype(is_term, "int32"), weights
+
+
 class Embedded:
     """The inputs by name. Each text is split into terms once, and padded when it is asked for."""
 
@@ -126,29 +145,17 @@ class Embedded:
             "terms": int(first_terms(columns)[-1]),
         }
         """The number of rows in each table of embeddings."""
-        numbers = [
-            np.nan_to_num(column.scaled(values[column.name])).astype(np.float32)
-            for column in columns
-            if column.kind in ("number", "date")
-        ]
-        codes = (
-            code
-            for column in columns
-            if column.kind != "text"
-            for code in column.codes(values[column.name], schema[column.name])
+        plain = [column for column in columns if column.kind != "text"]
+        self._arrays = embed(
+            columns, {c.name: c.look_up(values[c.name], schema[c.name]) for c in plain}
         )
-        starts = first_codes(columns)[:-1]
-        shifted = [
-            (code + start).astype(np.int32) for code, start in zip(codes, starts, strict=True)
-        ]
-        found = {"numbers": numbers, "codes": shifted}
-        self._arrays = {name: np.stack(parts, 1) for name, parts in found.items() if parts}
         self._bags = [
             _Bags(column, values[column.name], start)
-            for column, start in zip(columns, first_terms(columns), strict=False)
+            for column, start in zip(columns, first_terms(columns).tolist(), strict=False)
             if column.kind == "text"
         ]
-        self.width = len(numbers) + len(shifted) + 2 * sum(column.length for column in columns)
+        self.width = sum(array.shape[1] for array in self._arrays.values())
+        self.width += 2 * sum(column.length for column in columns)
 
     def __len__(self) -> int:
         return self._count
@@ -179,7 +186,7 @@ class _Bags:
             indices.append(found.astype(np.int32))
         self._indices = np.concatenate([*indices, np.zeros(1, np.int32)])
         self._starts, self._sizes = (np.cumsum(sizes) - sizes)[values.codes], sizes[values.codes]
-        self._idf, self._start = np.array(column.idf, np.float32), np.int32(start)
+        self._idf, self._start = np.array(column.idf, np.float32), start
         self._places = np.arange(column.length)
 
     def contents(self, rows: Array) -> list[Array]:
@@ -188,6 +195,4 @@ class _Bags:
     def __getitem__(self, rows: Array | slice) -> tuple[Array, Array]:
         is_term = self._places < self._sizes[rows][..., None]
         indices = self._indices.take(self._starts[rows][..., None] + self._places, mode="clip")
-        weights = self._idf[indices] * is_term
-        weights /= np.maximum(np.linalg.norm(weights, axis=-1, keepdims=True), 1)
-        return (self._start + indices) * is_term, weights
+        return weigh_terms(indices, is_term, self._idf, self._start)

@@ -1,6 +1,8 @@
 """Opening a table's file, whatever its format, compression and encoding."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
 import lzma
@@ -13,16 +15,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 from urllib.parse import unquote
 
 import chardet
 import pandas as pd
 import pyarrow as pa
-import zstandard
-from pandas.io.common import get_handle, infer_compression
 from python_calamine import CalamineError
 
 from runner.errors import ConfigError, DataError, did_you_mean
@@ -41,13 +42,14 @@ _OTHER_SUFFIXES = (
 TABLES_HINT = "A folder's tables end in .csv, .tsv, .parquet, .xlsx, .jsonl or the like."
 
 _SAMPLE = 1 << 20
-_COMPRESSIONS = {
-    rb"\x1f\x8b": "gzip",
-    rb"BZh\d1AY": "bz2",
-    rb"\xfd7zXZ": "xz",
-    rb"\x28\xb5\x2f\xfd": "zstd",
-    rb"PK\x03\x04": "zip",
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, "zstd"),
 }
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tar.bz2", ".tar.xz")
+_ZIP = b"PK\x03\x04"
 _WORKBOOK = rb"\xd0\xcf\x11\xe0"
 _NOT_READ = {
     rb"(?i)(\s*%.*\n)*\s*@relation\s": "an ARFF",
@@ -69,7 +71,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
 _DAMAGE = (
     *(OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
-    *(tarfile.TarError, zstandard.ZstdError, CalamineError),
+    *(tarfile.TarError, CalamineError),
 )
 
 
@@ -143,7 +145,7 @@ def _pieces(path: Path, file: Path, reading: Reading, expected: Sequence[str]) -
         if head.startswith(b"PAR1"):
             yield _parquet(head + stream.read(), file, reading)
             return
-        if re.match(_WORKBOOK, head) or head.startswith(b"PK\x03\x04"):
+        if re.match(_WORKBOOK, head) or head.startswith(_ZIP):
             yield _workbook(head + stream.read(), file.name, reading, expected)
             return
     if kind := next((kind for magic, kind in _NOT_READ.items() if re.match(magic, head)), None):
@@ -172,15 +174,29 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, decompressed."""
     with path.open("rb") as stream:
         head = stream.read(8)
-    method: Any = next((how for magic, how in _COMPRESSIONS.items() if re.match(magic, head)), None)
-    if infer_compression(path, "infer") == "tar":
-        method = "tar"
-    elif method == "zip":
+    if path.name.lower().endswith(_TAR_SUFFIXES):
+        with tarfile.open(path) as tar:
+            files = [member.name for member in tar if member.isfile()]
+            yield cast(IO[bytes], tar.extractfile(_only_file(files)))
+    elif head.startswith(_ZIP) and not _is_workbook(path):
         with zipfile.ZipFile(path) as archive:
-            is_workbook = {"[Content_Types].xml", "mimetype"} & set(archive.namelist())
-        method = None if is_workbook else method
-    with get_handle(path, "rb", compression=method, is_text=False) as handles:
-        yield handles.handle
+            files = [member.filename for member in archive.infolist() if not member.is_dir()]
+            yield archive.open(_only_file(files))
+    else:
+        openers = (how for magic, how in _DECOMPRESSORS.items() if re.match(magic, head))
+        with next(openers, partial(open, mode="rb"))(path) as stream:
+            yield stream
+
+
+def _is_workbook(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return not {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist())
+
+
+def _only_file(names: Sequence[str]) -> str:
+    if len(names) != 1:
+        raise ValueError(f"it holds {len(names)} files. Unpack it.")
+    return names[0]
 
 
 def _encoding(path: Path, reading: Reading) -> str:

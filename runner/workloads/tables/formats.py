@@ -24,7 +24,9 @@ def shown_decimal(table: Table, column: str) -> Mark | None:
         if "decimal" not in table.votes:
             table.votes["decimal"] = sum(_votes(c.sample()) for c in table.columns.values())
         votes = table.votes["decimal"]
-    return None if not votes else "." if votes > 0 else ","
+    if not votes:
+        return None
+    return "." if votes > 0 else ","
 
 
 def decimal_of(table: Table, column: str, usual: Mark | None) -> Mark:
@@ -34,7 +36,8 @@ def decimal_of(table: Table, column: str, usual: Mark | None) -> Mark:
         return mark
     if table.separator == ";" or cells.has_commas:
         point, comma = cells.numbers("."), cells.numbers(",")
-        for row in differing(point, comma)[:1]:
+        if len(rows := differing(point, comma)):
+            row = rows[0]
             setting = table.reading.setting("decimal")
             raise table.error(
                 column,

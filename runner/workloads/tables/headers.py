@@ -1,9 +1,10 @@
 """Finding a table's header, or that it has none, from its first rows."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from runner.errors import ConfigError, DataError
 from runner.workloads.tables.spellings import MISSING, cleaned, folded
@@ -14,6 +15,9 @@ _ROWS_ABOVE_A_HEADER = 50
 _COLUMNS_TO_LOOK_AT = 40
 _NUMBER_OR_DATE = re.compile(r"[^\w\s]{0,2}\d[\d.,:/ T+-]*([eE][+-]?\d+)? ?[^\w\s]?")
 
+_Vote = Literal["like", "unlike", "name"] | None
+"""A cell is like its column, or is none of its few categories, or can only be its name."""
+
 
 class Row(NamedTuple):
     line: int
@@ -21,6 +25,8 @@ class Row(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Where a table is in its file, and what its columns are named."""
+
     names: list[str]
     header: Row | None
     first_line: int
@@ -35,7 +41,8 @@ def find_layout(
     if not rows:
         raise DataError(f"{name} is empty. It needs a header and rows.")
     start, has_header = _start(rows, name, reading, expected)
-    first, body = rows[start], rows[start + has_header :]
+    first = rows[start]
+    body = rows[start + 1 :] if has_header else rows[start:]
     if not body:
         raise DataError(f"{name} has a header on line {first.line}, and no rows below it.")
     notes = []
@@ -68,58 +75,85 @@ def _start(
                 "empty. Lines count from 1."
             )
         return lines.index(reading.header), True
-    filled = [sum(map(bool, map(str.strip, row.cells))) for row in rows[:_ROWS_ABOVE_A_HEADER]]
-    full = [index for index, count in enumerate(filled) if 2 * count > max(filled)]
+    full = _full_rows(rows)
     # A row with many empty cells still has the table's width, which a title has not.
     top = next(i for i, row in enumerate(rows) if len(row.cells) >= _width(rows[full[0]]))
     if reading.header is False:
         return top, False
     for index in full:
-        row, below = rows[index], rows[index + 1 :]
-        if names_any(row, expected) and not _is_data(row, below, expected):
+        if names_any(rows[index], expected) and not _is_data(rows[index:], expected):
             return index, True
-    is_data = _is_data(rows[full[0]], rows[full[0] + 1 :], ())
+    is_data = _is_data(rows[full[0] :], ())
     if is_data is None:
         is_data = bool(reading.names or (reading.trained and reading.trained.header is False))
     return (top, False) if is_data else (full[0], True)
 
 
-def _is_data(row: Row, below: Sequence[Row], expected: Sequence[str]) -> bool | None:
-    """Whether a row is like those below it. None if nothing shows."""
+def _full_rows(rows: Sequence[Row]) -> list[int]:
+    """The indices of those that could be a header: more than half as full as the fullest."""
+    filled = [sum(1 for cell in row.cells if cell.strip()) for row in rows[:_ROWS_ABOVE_A_HEADER]]
+    return [index for index, count in enumerate(filled) if 2 * count > max(filled)]
+
+
+def _is_data(rows: Sequence[Row], expected: Sequence[str]) -> bool | None:
+    """Whether the first row is like those below it, by its cells' votes. None if nothing shows."""
+    row, *below = rows
     cells = [cleaned(cell) for cell in row.cells[:_COLUMNS_TO_LOOK_AT]]
-    below = [other for other in below if other.cells[1:] != row.cells[1:] or len(cells) == 1]
-    if len(cells) > 1 and [cell for cell in cells if cell] in _counting(cells):
-        return False  # pandas names columns so.
-    wanted, like, unlike = set(map(folded, expected)), 0, 0
-    for index, cell in enumerate(cells):
-        column = [other.cells[index].strip() for other in below if index < len(other.cells)]
-        column = [value for value in column if value.lower() not in MISSING]
-        are_numbers = 2 * sum(map(_is_number, column)) > len(column)
-        if cell.lower() in MISSING:
-            continue
-        if cell in column or (_is_number(cell) and (are_numbers or not column)):
-            like += 1
-        elif are_numbers or folded(cell) in wanted:
-            return False
-        elif 4 * len(set(column)) <= len(column) > 0:
-            unlike += 1
-    # Years or wavelengths may be names. They rise, and the user has asked for one.
-    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
-    is_rising = len(numbers) > 1 and all(a < b for a, b in pairwise(numbers))
-    if wanted and (is_rising or unlike) and like <= len(numbers) and _is_far_from(row, below):
+    if _are_column_numbers(cells):
         return False
-    return like > unlike if like or unlike else None
+    if len(cells) > 1:  # Joined files repeat their header.
+        below = [other for other in below if other.cells[1:] != row.cells[1:]]
+    wanted = set(map(folded, expected))
+    votes = Counter(_vote(cell, _column(below, index), wanted) for index, cell in enumerate(cells))
+    if votes["name"]:
+        return False
+    if expected and _may_be_years(cells, votes) and not _has_cell_below(row, below):
+        return False
+    if votes["like"] or votes["unlike"]:
+        return votes["like"] > votes["unlike"]
+    return None
 
 
-def _is_far_from(row: Row, below: Sequence[Row]) -> bool:
-    """Whether none of a row's cells comes again in its column."""
-    return not any(a == b for other in below for a, b in zip(row.cells, other.cells, strict=False))
+def _vote(cell: str, column: Sequence[str], wanted: Collection[str]) -> _Vote:
+    """How a cell compares with the values below it."""
+    if cell.lower() in MISSING:
+        return None
+    if cell in column:
+        return "like"
+    if not column and _is_number(cell):
+        return "like"
+    if 2 * sum(map(_is_number, column)) > len(column):
+        return "like" if _is_number(cell) else "name"
+    if folded(cell) in wanted:
+        return "name"
+    has_few_categories = column and 4 * len(set(column)) <= len(column)
+    return "unlike" if has_few_categories else None
 
 
-def _counting(cells: Sequence[str]) -> list[list[str]]:
-    """0, 1, 2 and so on, for all the cells or for all but an index's."""
-    sizes = (len(cells), len(cells) - (not cells[0]))
-    return [[str(index) for index in range(size)] for size in sizes if size > 2]
+def _column(rows: Sequence[Row], index: int) -> list[str]:
+    """Without its missing values."""
+    cells = (row.cells[index].strip() for row in rows if index < len(row.cells))
+    return [cell for cell in cells if cell.lower() not in MISSING]
+
+
+def _may_be_years(cells: Sequence[str], votes: Counter[_Vote]) -> bool:
+    """Whether the cells that are like data may be names, as years and wavelengths are."""
+    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
+    if votes["like"] > len(numbers):
+        return False
+    is_rising = len(numbers) > 1 and all(a < b for a, b in pairwise(numbers))
+    return is_rising or votes["unlike"] > 0
+
+
+def _has_cell_below(row: Row, below: Sequence[Row]) -> bool:
+    """Whether any of a row's cells comes again in its column."""
+    return any(a == b for other in below for a, b in zip(row.cells, other.cells, strict=False))
+
+
+def _are_column_numbers(cells: list[str]) -> bool:
+    """0, 1, 2 and so on, as pandas names columns. An index before them has no name."""
+    names = cells if cells[0] else cells[1:]
+    return len(names) > 2 and names == [str(index) for index in range(len(names))]
 
 
 def _is_number(cell: str) -> bool:

@@ -24,8 +24,9 @@ from runner.workloads.tables.files import (
     tables_in,
 )
 from runner.workloads.tables.formats import day_first_of, decimal_of, shown_day_first, shown_decimal
-from runner.workloads.tables.schema import Field, Problems, Report, Values, apply_schema
+from runner.workloads.tables.schema import Field, Problem, Problems, Values, apply_schema
 from runner.workloads.tables.spellings import (
+    DECIMAL_MARKS,
     PANDAS_MISSING,
     YEAR_LAST,
     as_text,
@@ -37,7 +38,6 @@ from runner.workloads.tables.table import Reading, Table, from_frame
 Warn = Callable[[str], None]
 
 _STATED = ("encoding", "decimal", "day_first", "header", "names", "sheet")
-_MARKS = {"point": ".", "comma": ","}
 _PANDAS_FIX = "Read the file with pandas.read_csv(..., dtype=str, keep_default_na=False)"
 
 
@@ -76,9 +76,9 @@ class TableEncoding:
             raise ConfigError(f"A file has no {min(unknown)}. Choose from: {', '.join(_STATED)}.")
         given = dict(stated)
         if "decimal" in given:
-            if given["decimal"] not in _MARKS:
+            if given["decimal"] not in DECIMAL_MARKS:
                 raise ConfigError(f"The decimal mark is point or comma, not {given['decimal']}.")
-            given["decimal"] = _MARKS[given["decimal"]]
+            given["decimal"] = DECIMAL_MARKS[given["decimal"]]
         trained = self.trained
         return Reading(**given, missing=trained.missing, trained=trained)
 
@@ -90,11 +90,13 @@ class TableEncoding:
                 f"{table.name} lacks {', '.join(absent)}, which the model needs. {hint}"
             )
 
-    def report_unfamiliar(self, table: Table, values: Mapping[str, Values], report: Report) -> None:
+    def report_unfamiliar(
+        self, table: Table, values: Mapping[str, Values], problems: Problems
+    ) -> None:
         for column in self.columns:
             field = self.schema[column.name]
-            for rows, problem in column.unfamiliar(values[column.name], field):
-                report(table, column.name, rows, problem)
+            for problem in column.out_of_distribution(values[column.name], field):
+                problems.add(table, column.name, problem)
 
 
 def encoded_pieces(
@@ -153,7 +155,7 @@ def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
 
 
 def with_open_format(
-    field: Field, table: Table, read: Callable[[], Iterable[Table]], report: Report
+    field: Field, table: Table, read: Callable[[], Iterable[Table]], problems: Problems
 ) -> Field:
     """A decimal mark or an order of day and month that training left open, the new file settles."""
     reading = table.reading
@@ -171,19 +173,21 @@ def with_open_format(
     if order is not None:
         first = "day" if order else "month"
         problem = f"dates are written unlike those in training, and read with the {first} first"
-        report(table, name, np.flatnonzero(table.columns[name].matching(YEAR_LAST)), problem)
+        rows = np.flatnonzero(table.columns[name].matching(YEAR_LAST))
+        problems.add(table, name, Problem("date_order", rows, problem))
     return replace(field, day_first=order)
 
 
-def _report_totals(table: Table, model: TableEncoding, report: Report) -> None:
+def _report_totals(table: Table, model: TableEncoding, problems: Problems) -> None:
     if label := table.totals_label():
         name, word = label
         if not any(word in c.categories for c in model.columns if table.find(c.name) == name):
-            report(table, name, np.array([-1]), f"{word} looks like a row of totals")
+            problem = Problem("totals", np.array([-1]), f"{word} looks like a row of totals")
+            problems.add(table, name, problem)
 
 
 def _from_pandas(
-    frame: pd.DataFrame, model: TableEncoding, reading: Reading, report: Report
+    frame: pd.DataFrame, model: TableEncoding, reading: Reading, problems: Problems
 ) -> Table:
     """Undo what `pandas.read_csv` did to the cells where that is possible, and warn of it."""
     table = from_frame(frame, "The input", reading)
@@ -198,7 +202,7 @@ def _from_pandas(
         else:
             continue
         if len(rows):
-            report(table, name, rows, f"{problem}. {_PANDAS_FIX}")
+            problems.add(table, name, Problem("pandas", rows, f"{problem}. {_PANDAS_FIX}"))
             table.columns[name] = Cells(array, reading.missing)
     return table
 

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from runner.core.source import Array
 from runner.errors import ConfigError
@@ -14,7 +14,7 @@ from runner.workloads.tables.cells import Coded
 from runner.workloads.tables.columns import Column
 from runner.workloads.tables.embedded_columns import embedded, is_text, often_repeat, text_column
 from runner.workloads.tables.parsed import ParsedTable
-from runner.workloads.tables.schema import Field, Values
+from runner.workloads.tables.schema import Field, Values, is_missing
 from runner.workloads.tables.spellings import folded, spelling_key
 from runner.workloads.tables.type_inference import declaring
 
@@ -30,11 +30,19 @@ _WORDS_IN_FREE_TEXT = 4
 _RARE_SPELLING = 0.1
 
 
+class _Unusable(StrEnum):
+    ID = "an id"
+    TEXT = "free text"
+
+
 @dataclass
 class Learned:
+    """The columns that a model takes, and what to say of the others."""
+
     columns: list[Column] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    has_unused_text: bool = False
 
 
 def learn_columns(
@@ -54,32 +62,24 @@ def learn_columns(
     for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
         source, seen = table.schema[name], table.values[name].take(train)
         unusable = _why_unusable(source, seen, name == table.first_column)
-        if isinstance(seen, Coded) and (embeds or unusable or source.kind == "text"):
-            if source.kind == "text" or (not source.declared and is_text(seen)):
+        if isinstance(seen, Coded):
+            looks_like_text = (embeds or unusable) and not source.declared and is_text(seen)
+            if source.kind == "text" or looks_like_text:
                 _add_text(learned, source, seen, embeds)
                 continue
             if embeds and often_repeat(seen):
                 unusable = None
         if unusable:
+            learned.has_unused_text |= unusable is _Unusable.TEXT
             learned.left_out.append(f"{name} ({unusable})")
             learned.warnings.append(
                 f"{name} looks like {unusable}, and is left out. "
                 f"{declaring(name, source.kind)} keeps it."
             )
         else:
-            if isinstance(seen, Coded):
-                seen, warnings = respelt(source, seen)
-                learned.warnings += warnings
-            if column := _learn(source, seen):
-                learned.columns.append(
-                    column if outcomes is None else embedded(column, seen, outcomes)
-                )
-            else:
-                is_empty = (seen.codes < 0 if isinstance(seen, Coded) else np.isnan(seen)).all()
-                learned.left_out.append(f"{name} ({'empty' if is_empty else 'never varies'})")
+            _add_column(learned, source, seen, outcomes)
     if not learned.columns and not may_be_none:
-        has_text = any(reason.endswith("(free text)") for reason in learned.left_out)
-        fix = " To learn from text, use experiment=table." if has_text else ""
+        fix = " To learn from text, use experiment=table." if learned.has_unused_text else ""
         raise ConfigError(
             f"{table.files[0][0]} has no column left to learn from. Left out: "
             f"{', '.join([*learned.left_out, *sorted(aside)])}.{fix}"
@@ -87,9 +87,21 @@ def learn_columns(
     return learned
 
 
+def _add_column(learned: Learned, source: Field, values: Values, outcomes: Array | None) -> None:
+    if isinstance(values, Coded):
+        values, warnings = respelt(source, values)
+        learned.warnings += warnings
+    if column := _learn(source, values):
+        learned.columns.append(column if outcomes is None else embedded(column, values, outcomes))
+    else:
+        reason = "empty" if is_missing(values).all() else "never varies"
+        learned.left_out.append(f"{source.name} ({reason})")
+
+
 def _add_text(learned: Learned, source: Field, values: Coded, embeds: bool) -> None:
     name = source.name
     if not embeds:
+        learned.has_unused_text = True
         learned.left_out.append(f"{name} (free text)")
         if not source.declared:
             learned.warnings.append(
@@ -102,7 +114,7 @@ def _add_text(learned: Learned, source: Field, values: Coded, embeds: bool) -> N
         learned.left_out.append(f"{name} (text, in which no word recurs)")
 
 
-def _why_unusable(source: Field, values: Values, is_first: bool) -> str | None:
+def _why_unusable(source: Field, values: Values, is_first: bool) -> _Unusable | None:
     if source.declared or source.kind == "date":
         return None
     is_index = bool(_INDEX_NAME.fullmatch(source.name))
@@ -112,16 +124,16 @@ def _why_unusable(source: Field, values: Values, is_first: bool) -> str | None:
         if distinct > max(5, present / 10):
             spaces = sum(name.count(" ") * count for name, count in counts.items())
             if spaces / present + 1 >= _WORDS_IN_FREE_TEXT:
-                return "free text"
+                return _Unusable.TEXT
             if distinct > max(_FEWEST_DISTINCT_IDS, present / 2):
-                return "an id"
-        return "an id" if is_index and distinct == present > 2 else None
+                return _Unusable.ID
+        return _Unusable.ID if is_index and distinct == present > 2 else None
     numbers = values[~np.isnan(values)]
     if (numbers != np.floor(numbers)).any():
         return None
     distinct, present = len(pd.unique(numbers)), len(numbers)
     if is_index and (distinct == present > 2 or source.name.startswith("Unnamed: 0")):
-        return "an id"
+        return _Unusable.ID
     if distinct <= _FEWEST_DISTINCT_IDS:
         return None
     # The training rows' share of a row counter. Measurements this dense would have repeats.
@@ -129,7 +141,7 @@ def _why_unusable(source: Field, values: Values, is_first: bool) -> str | None:
     density, least = distinct / np.ptp(numbers), 0 if is_first else 0.25
     counts_rows = present == distinct and density > max(least, 12 / distinct)
     is_named_so = (is_index or _ID_NAME.search(source.name)) and distinct > present / 4
-    return "an id" if counts_rows or is_named_so else None
+    return _Unusable.ID if counts_rows or is_named_so else None
 
 
 def _learn(source: Field, values: Values) -> Column | None:
@@ -140,7 +152,7 @@ def _learn(source: Field, values: Values) -> Column | None:
         commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]
         categories = sorted(commonest, key=natural_order)
         column = Column(name=name, kind=kind, categories=categories, has_gaps=has_gaps)
-        return column if len(counts) + has_gaps > 1 else None
+        return column if len(counts) > 1 or (counts and has_gaps) else None
     present = values[~np.isnan(values)]
     has_gaps = len(present) < len(values)
     if not len(present) or not (has_gaps or np.ptp(present)):
@@ -175,11 +187,4 @@ def respelt(source: Field, values: Coded) -> tuple[Coded, list[str]]:
             else f"in {source.name}, {name} and {first} count as different categories."
             for name in others
         ]
-    return renamed(values, usual), warnings[:3]
-
-
-def renamed(values: Coded, new_names: dict[str, str]) -> Coded:
-    if not new_names:
-        return values
-    names = [new_names.get(name, name) for name in values.names.to_pylist()]
-    return Coded.of(values.codes, pa.array(names, pa.string()))
+    return values.rename(lambda name: usual.get(name, name)), warnings[:3]

@@ -1,10 +1,15 @@
-"""A SavedModel's `raw` endpoint: a table's columns in and predictions out, all in the graph."""
+"""A SavedModel's `raw` endpoint: a table's columns in and predictions out, all in the graph.
 
-import math
+Arrow cannot run in a graph, so strings are read here with TensorFlow's ops, by the same patterns
+and vocabularies. From there on, the code that encodes and decodes arrays runs on tensors.
+"""
+
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from runner.core.batch import Nested
@@ -14,11 +19,30 @@ from runner.workloads.tables import embedded, spellings
 from runner.workloads.tables.columns import MISSING, UNSEEN, Column
 from runner.workloads.tables.embedded import EmbeddedColumn
 from runner.workloads.tables.inputs import TableEncoding
-from runner.workloads.tables.raw_text import bags, looked_up, normalised, single_spaced
+from runner.workloads.tables.raw_text import looked_up, normalised, single_spaced, term_indices
 from runner.workloads.tables.schema import Field
 from runner.workloads.tables.table import Reading
 
 _CODED = ("category", "text")
+# The `xp` of the encoders and decoders: TensorFlow's ops under NumPy's names.
+_TF = SimpleNamespace(
+    argmax=tf.argmax,
+    asarray=tf.constant,
+    astype=tf.cast,
+    concatenate=tf.concat,
+    exp=tf.exp,
+    isnan=tf.math.is_nan,
+    logaddexp=lambda a, b: a + tf.nn.softplus(b - a),
+    max=tf.reduce_max,
+    maximum=tf.maximum,
+    minimum=tf.minimum,
+    searchsorted=tf.searchsorted,
+    sqrt=tf.sqrt,
+    stack=tf.stack,
+    sum=tf.reduce_sum,
+    take=tf.gather,
+    where=tf.where,
+)
 
 
 def raw_endpoint(
@@ -35,7 +59,7 @@ def raw_endpoint(
 
     def raw(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         values = {column.name: given[name] for name, column in columns.items()}
-        inputs = tuple((_embedded if view.embedded else _one_hot)(values, view) for view in views)
+        inputs = tuple(_encode(values, view) for view in views)
         return _decoded(serve(inputs if len(views) > 1 else inputs[0]), signature)
 
     specs = {
@@ -45,82 +69,51 @@ def raw_endpoint(
     return raw, [specs]
 
 
-def _one_hot(given: dict[str, tf.Tensor], model: TableEncoding) -> tf.Tensor:
-    """What `columns.Encoded` gives."""
-    parts = [
-        _encoded(given[column.name], column, model.schema[column.name], model.trained)
+def _encode(given: dict[str, tf.Tensor], model: TableEncoding) -> Nested:
+    values = {
+        column.name: _read(given[column.name], column, model.schema[column.name], model.trained)
         for column in model.columns
-    ]
-    return tf.concat(parts, 1)
+    }
+    if model.embedded:
+        return embedded.embed(model.embedded, values, _TF) | _text_inputs(model.embedded, values)
+    return tf.concat([_one_hot(values[column.name], column) for column in model.columns], 1)
 
 
-def _encoded(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
+def _one_hot(values: tf.Tensor, column: Column) -> tf.Tensor:
+    inputs = tf.one_hot(column.hot_position(values, 0, _TF), column.width)
     if column.kind == "category":
-        indices = _indices(values, column, field, reading)
-        is_missing, encoded = indices == MISSING, tf.one_hot(indices, len(column.categories))
-    else:
-        is_missing = _is_missing(values, reading)
-        scaled = (values - column.mean) / column.scale
-        encoded = tf.where(is_missing, tf.zeros_like(values), scaled)[:, None]
-    parts = [encoded, is_missing[:, None]] if column.has_gaps else [encoded]
-    return tf.concat([tf.cast(part, tf.float32) for part in parts], 1)
+        return inputs
+    numbers = tf.cast(column.standardise(values, _TF), tf.float32)
+    return tf.concat([numbers[:, None], inputs[:, 1:]], 1)
 
 
-def _is_missing(numbers: tf.Tensor, reading: Reading) -> tf.Tensor:
-    is_missing = tf.math.is_nan(numbers)
-    for marker in spellings.numbers_in(reading.missing):
-        is_missing |= numbers == tf.constant(marker, tf.float64)
-    return is_missing
-
-
-def _embedded(given: dict[str, tf.Tensor], model: TableEncoding) -> dict[str, tf.Tensor]:
-    """What `embedded.Embedded` gives."""
-    columns, reading = model.embedded, model.trained
-    numbers, codes, texts = [], [], []
+def _text_inputs(
+    columns: Sequence[EmbeddedColumn], values: dict[str, tf.Tensor]
+) -> dict[str, tf.Tensor]:
+    bags = []
     for column, start in zip(columns, embedded.first_terms(columns).tolist(), strict=False):
-        values, field = given[column.name], model.schema[column.name]
         if column.kind == "text":
-            values = normalised(values)
-            blanks = dict.fromkeys(_missing_words(field, reading), "")
-            texts.append(
-                bags(looked_up(tf.strings.lower(values, "utf-8"), blanks, values), column, start)
-            )
-        elif column.kind == "category":
-            indices = _indices(normalised(values), column, field, reading)
-            is_own = (indices >= 0) & (indices < len(column.categories) - column.rare)
-            codes.append(_code(column, indices, is_own, indices == MISSING))
-        else:
-            is_missing = _is_missing(values, reading)
-            values = tf.where(is_missing, tf.constant(column.median, tf.float64), values)
-            numbers.append(tf.cast(column.scaled(values), tf.float32))
-            codes += _codes_of_numbers(values, is_missing, column)
-    inputs = {"numbers": tf.stack(numbers, 1)} if numbers else {}
-    if codes:
-        inputs["codes"] = tf.stack(codes, 1) + embedded.first_codes(columns)[:-1].tolist()
-    if texts:
-        terms, weights = zip(*texts, strict=True)
-        inputs |= {"terms": tf.concat(terms, 1), "term_weights": tf.concat(weights, 1)}
-    return inputs
+            found, idf = values[column.name], np.array(column.idf, np.float32)
+            bags.append(embedded.weigh_terms(tf.maximum(found, 0), found >= 0, idf, start, _TF))
+    if not bags:
+        return {}
+    indices, weights = zip(*bags, strict=True)
+    return {"terms": tf.concat(indices, 1), "term_weights": tf.concat(weights, 1)}
 
 
-def _codes_of_numbers(
-    values: tf.Tensor, is_missing: tf.Tensor, column: EmbeddedColumn
-) -> Iterator[tf.Tensor]:
-    if column.has_own_code:
-        common = tf.constant([*column.common, math.inf], tf.float64)
-        indices = tf.searchsorted(common, values)
-        is_own = (tf.gather(common, indices) == values) & ~is_missing
-        yield _code(column, indices, is_own, is_missing)
-    parts = embedded.calendar_parts(values) if column.calendar else {}
-    for name in column.calendar:
-        yield _code(column, tf.cast(parts[name], tf.int32), ~is_missing, is_missing)
-
-
-def _code(
-    column: Column, indices: tf.Tensor, is_own: tf.Tensor, is_missing: tf.Tensor
-) -> tf.Tensor:
-    others = tf.where(is_missing & column.has_gaps, embedded.MISSING_CODE, embedded.OTHER_CODE)
-    return tf.where(is_own, embedded.FIRST_CODE + indices, others)
+def _read(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
+    """A column as numbers with NaN where missing, or as the indices of its categories or terms."""
+    if column.kind not in _CODED:
+        for marker in [*spellings.numbers_in(reading.missing), np.inf, -np.inf]:
+            values = tf.where(values == np.float64(marker), np.float64("nan"), values)
+        return values
+    if not isinstance(column, EmbeddedColumn):
+        return _indices(values, column, field, reading)
+    values = normalised(values)
+    if column.kind == "category":
+        return _indices(values, column, field, reading)
+    blanks = dict.fromkeys(_missing_words(field, reading), "")
+    return term_indices(looked_up(tf.strings.lower(values, "utf-8"), blanks, values), column)
 
 
 def _missing_words(field: Field, reading: Reading) -> list[str]:
@@ -129,7 +122,7 @@ def _missing_words(field: Field, reading: Reading) -> list[str]:
 
 
 def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
-    """What the schema and `Column.indices` do with a cell. Each lookup overrules the one before."""
+    """What the schema and `Column.look_up` do with a cell. Each lookup overrules the one before."""
     values = single_spaced(values)
     lower = tf.strings.lower(values, "utf-8")
     if field.declared:
@@ -138,14 +131,14 @@ def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
         key = tf.strings.regex_replace(lower, r"\.+$", "")
     for pattern, replacement in spellings.NUMBER_KEY:
         key = tf.strings.regex_replace(key, pattern, replacement)
-    indices = looked_up(key, column.spellings(field), UNSEEN)
-    exact = {name: index for index, name in enumerate(column.categories)}
-    indices = looked_up(values, dict.fromkeys(spellings.PANDAS_MISSING, MISSING) | exact, indices)
-    if field.booleans:
-        usual = {word: field.booleans[truth] for word, truth in spellings.BOOLEANS.items()}
-        indices = looked_up(lower, {w: exact.get(n, UNSEEN) for w, n in usual.items()}, indices)
+    exact = column.exact_indices
+    indices = looked_up(values, exact, looked_up(key, column.loose_indices(field), UNSEEN))
+    booleans = {word: exact.get(name, UNSEEN) for word, name in field.usual_booleans.items()}
+    indices = looked_up(lower, booleans, indices)
     indices = looked_up(lower, dict.fromkeys(_missing_words(field, reading), MISSING), indices)
-    return looked_up(values, {word: exact[word] for word in field.keep if word in exact}, indices)
+    return looked_up(
+        values, {word: exact[word] for word in field.keep if word in column.categories}, indices
+    )
 
 
 def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:

@@ -50,17 +50,14 @@ def _plain_characters() -> dict[str, str]:
     return {c: plain for c in candidates if (plain := cleaned(f"|{c}|")[1:-1]) != c}
 
 
-def bags(texts: tf.Tensor, column: EmbeddedColumn, start: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each text's terms and their weights, as `serving.embedded` gives them."""
+def term_indices(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
+    """Each text's known terms, once each and in order, padded with -1."""
     owners, found = _terms(texts, column.letters)
     indices = looked_up(found, {term: index for index, term in enumerate(column.terms)}, -1)
     size = len(column.terms)
     keys, _ = tf.unique(tf.sort((owners * size + tf.cast(indices, tf.int64))[indices >= 0]))
     ragged = tf.RaggedTensor.from_value_rowids(keys % size, keys // size, tf.size(texts, tf.int64))
-    indices = tf.cast(ragged.to_tensor(-1, shape=[None, column.length]), tf.int32)
-    weights = tf.gather([0.0, *column.idf], indices + 1)
-    weights /= tf.maximum(tf.norm(weights, axis=-1, keepdims=True), 1)
-    return tf.where(indices >= 0, start + indices, 0), weights
+    return tf.cast(ragged.to_tensor(-1, shape=[None, column.length]), tf.int32)
 
 
 def _terms(texts: tf.Tensor, letters: bool) -> tuple[tf.Tensor, tf.Tensor]:
@@ -68,9 +65,10 @@ def _terms(texts: tf.Tensor, letters: bool) -> tuple[tf.Tensor, tf.Tensor]:
     words = tf.strings.split(spaced)[:, : terms.MOST_WORDS]
     both = tf.strings.ngrams(words, (1, 2))
     owners, found = [both.value_rowids()], [both.values]
-    characters = tf.strings.unicode_split("<" + words.values + ">", "UTF-8")
-    for length in terms.RUN_LENGTHS if letters else ():
-        runs = tf.strings.ngrams(characters, length, "")[:, : terms.LONGEST_WORD]
-        owners.append(tf.gather(words.value_rowids(), runs.value_rowids()))
-        found.append(terms.RUN_MARK + runs.values)
+    if letters:
+        characters = tf.strings.unicode_split("<" + words.values + ">", "UTF-8")
+        for length in terms.RUN_LENGTHS:
+            runs = tf.strings.ngrams(characters, length, "")[:, : terms.LONGEST_WORD]
+            owners.append(tf.gather(words.value_rowids(), runs.value_rowids()))
+            found.append(terms.RUN_MARK + runs.values)
     return tf.concat(owners, 0), tf.concat(found, 0)

@@ -1,8 +1,8 @@
 """A table's schema: each column's type and format. It turns cells into values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,6 @@ from runner.workloads.tables.table import Reading, Table
 Kind = Literal["number", "date", "category", "text"]
 Values = Array | Coded
 """Numbers, or dates as days since 1970, with NaN where missing. Or categories or text."""
-Report = Callable[[Table, str, Array, str], None]
-"""Is told of a problem that does not stop the reading: its column, its rows, and what it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +46,13 @@ class Field:
     def is_coded(self) -> bool:
         return self.kind in ("category", "text")
 
+    @property
+    def usual_booleans(self) -> dict[str, str]:
+        """What each word for true or false is read as, if the column holds those."""
+        if not self.booleans:
+            return {}
+        return {word: self.booleans[truth] for word, truth in BOOLEANS.items()}
+
     def as_stated(self, reading: Reading) -> "Field":
         if self.kind == "number" and reading.decimal:
             return replace(self, decimal=reading.decimal, stated=True)
@@ -60,7 +65,35 @@ class Field:
         return replace(self, decimal=decimal, day_first=not self.day_first)
 
 
-def apply_schema(table: Table, schema: Sequence[Field], report: Report) -> dict[str, Values]:
+class Problem(NamedTuple):
+    """Something in a column's rows that does not stop the reading."""
+
+    kind: Literal["unseen", "far", "missing", "mixed_formats", "date_order", "totals", "pandas"]
+    rows: Array
+    message: str
+    """About the first of the rows."""
+
+
+class Problems:
+    """One warning for each column and kind of problem, with a count of the rows."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, str], str] = {}
+        self._counts: dict[tuple[str, str], int] = {}
+
+    def add(self, table: Table, column: str, problem: Problem) -> None:
+        key = column, problem.kind
+        self._first.setdefault(key, str(table.error(column, problem.rows[0], problem.message)))
+        self._counts[key] = self._counts.get(key, 0) + len(problem.rows)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{self._first[key]}{f' (and {count - 1:,} more like it)' if count > 1 else ''}."
+            for key, count in self._counts.items()
+        ]
+
+
+def apply_schema(table: Table, schema: Sequence[Field], problems: Problems) -> dict[str, Values]:
     """Each field's values. A cell that is not of its field's kind is an error.
 
     A cell is read by its field's format, and by the other only if that fails. So no row depends on
@@ -73,7 +106,7 @@ def apply_schema(table: Table, schema: Sequence[Field], report: Report) -> dict[
     for kind in ("number", "date"):
         alike = [field for field in schema if field.kind == kind]
         if any(_unread(cells[field.name], values[field.name]).any() for field in alike):
-            values |= _with_fallback(table, alike, cells, values, report)
+            values |= _with_fallback(table, alike, cells, values, problems)
     return values
 
 
@@ -82,7 +115,7 @@ def _with_fallback(
     schema: Sequence[Field],
     cells: dict[str, Cells],
     first: dict[str, Array],
-    report: Report,
+    problems: Problems,
 ) -> dict[str, Array]:
     second: dict[str, Any] = {f.name: _read(cells[f.name], f.with_other_format()) for f in schema}
     only_first, only_second = np.zeros((2, len(table)), bool)
@@ -103,7 +136,7 @@ def _with_fallback(
                 f"{cells[name][doubtful[0]]} is read with {_format_name(field)}, although other "
                 f"cells are written otherwise. To state the file's format, use {setting}"
             )
-            report(table, name, doubtful, problem)
+            problems.add(table, name, Problem("mixed_formats", doubtful, problem))
     return found
 
 
@@ -138,9 +171,8 @@ def _read(cells: Cells, field: Field) -> Values:
     coded = cells.categories(field.keep, as_written=field.declared)
     if not field.booleans:
         return coded
-    usual = {word: field.booleans[truth] for word, truth in BOOLEANS.items()}
-    names = [usual.get(name.lower(), name) for name in coded.names.to_pylist()]
-    return Coded.of(coded.codes, pa.array(names, pa.string()))
+    usual = field.usual_booleans
+    return coded.rename(lambda name: usual.get(name.lower(), name))
 
 
 def _unread(cells: Cells, values: Array) -> Array:
@@ -161,30 +193,17 @@ def _require_all_read(table: Table, field: Field, cells: Cells, values: Array) -
     raise table.error(field.name, rows[0], problem)
 
 
+def is_missing(values: Values) -> Array:
+    return values.codes < 0 if isinstance(values, Coded) else np.asarray(np.isnan(values))
+
+
 def joined(pieces: Sequence[Values]) -> Values:
     """One column's values, from those of several tables."""
     coded = [piece for piece in pieces if isinstance(piece, Coded)]
-    if len(pieces) == 1 or not coded:
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    if len(pieces) == 1:
+        return pieces[0]
+    if not coded:
+        return np.concatenate(pieces)
     starts = np.cumsum([0, *(len(piece.names) for piece in coded)])
     codes = [np.where(p.codes < 0, -1, p.codes + s) for p, s in zip(coded, starts, strict=False)]
     return Coded.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))
-
-
-class Problems:
-    """A `Report` that keeps one warning for each column and kind of problem, with a count."""
-
-    def __init__(self) -> None:
-        self._first: dict[tuple[str, str], str] = {}
-        self._counts: dict[tuple[str, str], int] = {}
-
-    def __call__(self, table: Table, column: str, rows: Array, problem: str) -> None:
-        key = column, problem[-15:]  # A problem begins with the cell, and ends with its kind.
-        self._first.setdefault(key, str(table.error(column, rows[0], problem)))
-        self._counts[key] = self._counts.get(key, 0) + len(rows)
-
-    def warnings(self) -> list[str]:
-        return [
-            f"{self._first[key]}{f' (and {count - 1:,} more like it)' if count > 1 else ''}."
-            for key, count in self._counts.items()
-        ]

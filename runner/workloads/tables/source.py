@@ -26,13 +26,14 @@ from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import Learned, learn_columns
 from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
 from runner.workloads.tables.rows import shown_rows
+from runner.workloads.tables.schema import is_missing
 from runner.workloads.tables.sources import (
-    decimal_mark,
     first_names,
     skipped_files,
     stored_reading,
     table_files,
 )
+from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import Reading
 from runner.workloads.tables.targets import check_classes, table_targets
 
@@ -69,7 +70,7 @@ def csv(
     known = TableEncoding.of(context.encoding) if context.spec else None
     reading = Reading(
         encoding=encoding,
-        decimal=decimal_mark(decimal),
+        decimal=DECIMAL_MARKS.get(decimal),
         day_first=day_first,
         header=header,
         names=names or (),
@@ -152,7 +153,7 @@ def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
     if (name := table.roles.get(role)) is None:
         return None
     values = table.values[name].take(examples)
-    if count := (values.codes < 0 if isinstance(values, Coded) else np.isnan(values)).sum():
+    if count := is_missing(values).sum():
         raise DataError(
             f"data.{role}={name} is empty in {counted(count, 'row')}. Fill or delete those."
         )

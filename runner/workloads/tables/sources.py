@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from runner.datasets.paths import matches
 from runner.errors import DataError
 from runner.workloads.tables.files import TABLES_HINT, skipped_tables, tables_in
 from runner.workloads.tables.parsed import ParsedTable
-from runner.workloads.tables.spellings import Mark
 from runner.workloads.tables.table import Reading
 
 _MOST_NAMES_SHOWN = 30
@@ -26,10 +25,6 @@ def skipped_files(*settings: Sequence[Path] | None) -> Iterator[str]:
         read = table_files(paths)
         for path in matches(paths):
             yield from skipped_tables(path, read)
-
-
-def decimal_mark(name: Literal["point", "comma"] | None) -> Mark | None:
-    return name and ("." if name == "point" else ",")
 
 
 def stored_reading(reading: Reading, table: ParsedTable) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from typing import Any, Literal
 Mark = Literal[".", ","]
 Rewrites = list[tuple[str, str]]
 
+DECIMAL_MARKS: dict[str | None, Mark] = {"point": ".", "comma": ","}
+"""By the names that a user types."""
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?", "-", "—", "."})
 PANDAS_MISSING = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan"}
@@ -105,8 +107,9 @@ def spelling_key(category: str, *, as_written: bool = False) -> str:
         key = category.lower() if category.lower() in ("true", "false") else category
     else:
         key = category.lower().rstrip(".")
-    for pattern, replacement in NUMBER_KEY if _PLAIN_NUMBER.fullmatch(key) else ():
-        key = re.sub(pattern, replacement, key, flags=re.ASCII)
+    if _PLAIN_NUMBER.fullmatch(key):
+        for pattern, replacement in NUMBER_KEY:
+            key = re.sub(pattern, replacement, key, flags=re.ASCII)
     return key
 
 

@@ -12,9 +12,9 @@ from runner.core.source import Array, Context, Split
 from runner.datasets.targets import Targets
 from runner.errors import DataError
 from runner.workloads.tables.cells import Coded
-from runner.workloads.tables.learned_columns import renamed, respelt
+from runner.workloads.tables.learned_columns import respelt
 from runner.workloads.tables.parsed import ParsedTable
-from runner.workloads.tables.schema import Field, Values
+from runner.workloads.tables.schema import Field, Values, is_missing
 from runner.workloads.tables.spellings import as_text, spelling_key
 from runner.workloads.tables.type_inference import declaring
 
@@ -34,7 +34,7 @@ class TableTargets(NamedTuple):
 def table_targets(table: ParsedTable, context: Context) -> TableTargets:
     names, warnings = table.targets, list[str]()
     columns = [_column(table, table.schema[name], context, warnings) for name in names]
-    lacks = np.any([c.codes < 0 if isinstance(c, Coded) else np.isnan(c) for c in columns], axis=0)
+    lacks = np.any([is_missing(column) for column in columns], axis=0)
     if lacks.all():
         raise DataError(f"No row has a value for {' and '.join(names)}. Check data.target.")
     if lacks.any():
@@ -77,9 +77,8 @@ def _column(table: ParsedTable, field: Field, context: Context, warnings: list[s
         booleans = dict(zip(field.booleans, (0.0, 1.0), strict=True))
         if others := values.counts().keys() - booleans.keys():
             raise DataError(f"The target {field.name} is true or false, and not {min(others)}.")
-        return np.array([*(booleans.get(n, np.nan) for n in values.names.to_pylist()), np.nan])[
-            values.codes
-        ]
+        numbers = [booleans.get(name, np.nan) for name in values.names.to_pylist()]
+        return np.array([*numbers, np.nan])[values.codes]
     if known:
         classes = list(known.classes)
     else:
@@ -98,7 +97,7 @@ def _column(table: ParsedTable, field: Field, context: Context, warnings: list[s
         warning = f"in {field.name}, {name} is taken for {new_name}."
         if not any(given.startswith(warning) for given in warnings):
             warnings.append(f"{warning} {declaring(field.name, 'category')} keeps them apart.")
-    return renamed(values, new_names)
+    return values.rename(lambda name: new_names.get(name, name))
 
 
 def _spelt_out(values: Values) -> Array:

@@ -104,8 +104,9 @@ class Inference:
         field = field.as_stated(self._reading)
         if not field.stated:
             shown = _commonest((shown_decimal(table, key), len(table)) for table, key in columns)
-            for table, key in () if shown else columns:
-                decimal_of(table, key, None)  # Stops at a doubt.
+            if not shown:
+                for table, key in columns:
+                    decimal_of(table, key, None)  # Stops at a doubt.
             self._shown[field.name] = shown
             field = replace(field, decimal=shown or ".")
         cells = [table.columns[key] for table, key in columns]

@@ -1,0 +1,62 @@
+"""Tables that are compressed, or in an archive."""
+
+import bz2
+import gzip
+import io
+import lzma
+import shutil
+import zipfile
+
+import pyarrow as pa
+import pytest
+
+from runner.errors import DataError
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.table import Reading
+
+SQUARES = [str(number**2) for number in range(3000)]
+CONTENT = "".join(f"{square},Zoë\n" for square in ["square", *SQUARES]).encode()
+
+
+def zipped(content, names=("t.csv",)):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, content)
+    return stream.getvalue()
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def squares(file):
+    return read_table(file, Reading(), ["square"]).columns["square"].written()
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd, zipped])
+def test_a_compressed_table_is_read_whole_or_not_at_all(tmp_path, compress):
+    file, content = tmp_path / "table", compress(CONTENT)
+    file.write_bytes(content)
+    assert squares(file) == SQUARES
+    file.write_bytes(content[:-200])
+    with pytest.raises(DataError, match="is damaged"):
+        squares(file)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
+def test_compressed_files_may_be_joined(tmp_path, compress):
+    (file := tmp_path / "table").write_bytes(compress(CONTENT) * 2)
+    assert squares(file) == SQUARES * 2
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
+def test_an_archive_holds_one_file(tmp_path, kind):
+    def archive():
+        return tmp_path / shutil.make_archive(tmp_path / "archive", kind, tmp_path, "folder")
+
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/a.csv").write_bytes(CONTENT)
+    assert squares(archive()) == SQUARES
+    (tmp_path / "folder/b.csv").write_bytes(CONTENT)
+    with pytest.raises(DataError, match="it holds 2 files"):
+        squares(archive())
