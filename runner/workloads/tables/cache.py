@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import feather
 
 from runner.core.source import Split
-from runner.datasets.cache import CacheError, Facts, cached, trim
+from runner.datasets.cache import CacheError, Facts, cached
 from runner.errors import ConfigError
 from runner.utils.downloads import file_sha256
 from runner.utils.terminal import console, say
@@ -24,7 +24,7 @@ from runner.workloads.tables.table import Reading
 
 # Raise it whenever the same files and settings would be parsed differently.
 _VERSION = 4
-_MOST_BYTES, _MOST_DAYS = 2 << 30, 30
+_MOST_BYTES = 2 << 30
 _FILE = "table.feather"
 _SLOW_BYTES = 10 << 20
 
@@ -48,8 +48,7 @@ def parsed_table(
         contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
         key = [_VERSION, contents, asdict(reading), asdict(declared), known and asdict(known)]
         try:
-            folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft))
-            trim(folder, _MOST_BYTES, _MOST_DAYS)
+            folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft), _MOST_BYTES)
             return _load(folder, facts)
         except (CacheError, FileNotFoundError):  # Another process may have trimmed it.
             return parsed()
