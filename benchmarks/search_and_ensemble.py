@@ -20,8 +20,8 @@ import psutil
 import trialrun
 from benchmarks.first_models import CASES, ROOT, Case, peer
 from benchmarks.turns import output_of
-from runner.ensembles.members import read_members
 from runner.store.folder import Folder, SweepFolder
+from runner.store.members import read_members
 
 TABLES = {name: case for name, case in CASES.items() if not case.is_text}
 _COMMAND = (sys.executable, str(ROOT / "run.py"))

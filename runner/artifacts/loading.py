@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts import adapted, networks, packages
+from runner.artifacts.averaging import Part, averaged
 from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import (
@@ -23,8 +24,6 @@ from runner.artifacts.signature import (
 from runner.artifacts.tensors import checkpointed
 from runner.core.batch import Nested
 from runner.core.spec import Spec
-from runner.ensembles.averaging import Part, averaged
-from runner.ensembles.members import read_members
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
 from runner.factory.parts import context_of, open_source
@@ -38,6 +37,7 @@ from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
+from runner.store.members import read_members
 from runner.usercode import user_code
 from runner.usercode.user_code import is_ours
 

@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 
+from runner.artifacts.averaging import Part, averaged, joint_signature, require_averageable
 from runner.artifacts.networks import load_keras
 from runner.artifacts.saving import write_signed_keras
-from runner.ensembles.averaging import Part, averaged, joint_signature, require_averageable
 from runner.errors import ConfigError
 from runner.serving.outputs import probabilities, values
 from runner.serving.signature import Signature
