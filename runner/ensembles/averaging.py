@@ -1,0 +1,1 @@
+from runner.artifacts.averaging import *  # noqa: F403

@@ -1,0 +1,1 @@
+from runner.store.members import *  # noqa: F403

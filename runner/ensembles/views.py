@@ -1,0 +1,1 @@
+from runner.artifacts.views import *  # noqa: F403
