@@ -3,12 +3,9 @@
 TensorFlow is imported late, after every check that can do without it.
 """
 
-import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,15 +22,10 @@ from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
 from runner.run.context import RunContext, open_context, path_of
-from runner.run.early_data import check_data_early, open_early
-from runner.run.staleness import (
-    begin_inputs,
-    recording_inputs,
-    require_same_inputs,
-    stale_error,
-)
+from runner.run.early_data import check_data_early
+from runner.run.staleness import keep_inputs, require_same_data, require_same_inputs
 from runner.run.takeover import Fetched, Takeover, adopt_pins, open_takeover
-from runner.store import migrate
+from runner.store import inputs, kept_code, migrate
 from runner.store.folder import MODEL, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
@@ -87,9 +79,7 @@ def start(
     def fill(draft: Folder) -> None:
         if fetched:
             fetched.move_into(draft)
-        draft.keep_source(config)
-        if settings.id:
-            begin_inputs(draft, [built.config])
+        keep_inputs(draft, [built.config])
 
     with (
         open_context(settings, print_id=print_id) as context,
@@ -114,7 +104,7 @@ def resume(
         return result if _is_over(result, changes) else _run_non_chief(config, code)
     require_exportable(config)
     folder.repair_result()
-    edited = [] if current_code else user_code.edited_since(config.tree, folder.code)
+    edited = [] if current_code else kept_code.edited(folder, [config])
     with (
         open_context(config.settings, print_id=print_id) as context,
         user_code.importable(code),
@@ -152,34 +142,6 @@ def _require_not_stale(folder: Folder, config: Config, code: Path | None) -> Non
         # Otherwise it is built again, which compares the data.
         if _is_over(result, changes) and not _needs_model(folder, result):
             require_same_data(folder, config, code)
-
-
-def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
-    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
-    settings = config.settings
-    if not settings.pinned.data_digest:
-        return
-    try:
-        split_codes = folder.split_codes()
-        if (source := open_early(settings, split_codes)) is None:
-            import_tensorflow()
-            from runner.factory.parts import context_of, open_source
-
-            with user_code.importable(code or _unless_present(folder.code, config)):
-                context = context_of(settings, settings.pinned.data, split_codes)
-                source = open_source(settings.data, context)
-    except TrialrunError as error:
-        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
-    if not migrate.is_same_data(settings.pinned.data_digest, source):
-        paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
-        origin = ", ".join(paths) or settings.data.target
-        raise stale_error(folder, f"the data from {origin} has changed")
-
-
-def _unless_present(stored: Path, config: Config) -> Path | None:
-    """The user's own data module comes first, since it may read any file that lies beside it."""
-    module = config.settings.data.target.partition(".")[0]
-    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored
 
 
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
@@ -286,10 +248,10 @@ def _train(
 
     started = time.monotonic()
     session = Session(folder, built)
-    is_replaced = current_code and folder.replace_code(built.config)
-    if is_replaced or folder.has_other_modules(built.config):
+    is_replaced = current_code and kept_code.replace(folder, [built.config])
+    if is_replaced or kept_code.changed_packages(folder):
         session.inexact_because.append("the code has changed")
-    with context.recording(folder), recording_inputs(folder, [built.config]):
+    with context.recording(folder), inputs.noting_outputs(folder):
         say_header(built)
         result = session.run(signals)
     say_ending(folder, result, time.monotonic() - started)

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.config import Config
-from runner.config.resuming import changed_keys
+from runner.config.given import require_same_given, used_in
+from runner.config.resuming import forbidden_changes
 from runner.config.settings import REFERENCES
 from runner.config.stored import foreign_code
 from runner.errors import ConfigError, DataError, TrialrunError
@@ -107,11 +108,9 @@ def adopt_pins(stored: Folder, config: Config, ref: str | None = None) -> Config
         raise ConfigError("its data differs")
     if config.tree.get("sweep", {}).get("space") != theirs.tree.get("sweep", {}).get("space"):
         raise ConfigError("it sweeps other values")
-    try:
-        changed_keys(theirs, config)
-    except ConfigError as error:
-        settings = [line.strip() for line in str(error).splitlines() if line.startswith("  ")]
-        raise ConfigError(f"its settings differ ({'; '.join(settings) or error})") from error
+    if forbidden := forbidden_changes(theirs, config):
+        raise ConfigError(f"its settings differ ({'; '.join(forbidden)})")
+    require_same_given(theirs.tree, config.tree, used_in(theirs.tree))
     config = config.updated({"pinned": pins | {name: ours[name] for name in paths if name in ours}})
     _ = config.settings  # This checks the pins.
     return config

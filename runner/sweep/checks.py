@@ -61,8 +61,6 @@ class CheckProblems:
         self._exit_codes: set[int] = set()
 
     def add(self, message: str, point: Point, exit_code: int = ConfigError.exit_code) -> None:
-        if "valid integer" in message and point:
-            message += " To search whole numbers, write int(interval(LOW,HIGH))."
         self._points.setdefault(message, []).append(point)
         self._exit_codes.add(exit_code)
 

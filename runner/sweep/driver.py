@@ -19,8 +19,9 @@ from runner.core.signals import Signals
 from runner.errors import ConfigError, DataError
 from runner.run.announcements import say_edited
 from runner.run.context import RunContext, open_context, path_of
-from runner.run.staleness import begin_inputs, recording_inputs, require_same_inputs, stale_error
+from runner.run.staleness import keep_inputs, require_same_inputs, stale_error
 from runner.run.takeover import Fetched, Takeover, adopt_pins, open_takeover
+from runner.store import kept_code
 from runner.store.folder import PLAN, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
@@ -102,9 +103,7 @@ def _start(
                 draft.update(overrides=words)
             write_plan(draft, preflight.plan)
             with user_code.importable(code):
-                draft.keep_source(*configs)
-            if is_named:
-                begin_inputs(draft, _configs(preflight))
+                keep_inputs(draft, configs)
 
         with (
             Signals() as signals,
@@ -143,9 +142,11 @@ def resume(
     is_over = is_compared and _is_over(folder, preflight, trial_table)
     if is_over:
         trials = [trial.folder for trial in trial_table.trials]
-        require_same_inputs(folder, list(_configs(preflight)), trials)
+        plan = preflight.plan
+        configs = [plan.trial_config(point, plan.repeats[0]) for point in preflight.points]
+        require_same_inputs(folder, configs, trials)
     elif not current_code:
-        say_edited(user_code.edited_since(preflight.config.tree, folder.code))
+        say_edited(kept_code.edited(folder, [preflight.config]))
     with (
         open_context(preflight.config.settings, print_id=print_id) as context,
         _open_launchers(preflight, folder.path) as (pool, launcher),
@@ -160,7 +161,7 @@ def resume(
         context.follower.require_not_elsewhere(folder)
         with Signals() as signals:
             with user_code.importable(code):
-                if current_code and folder.replace_code(*configs):
+                if current_code and kept_code.replace(folder, configs):
                     warn(
                         "the code has changed, so trials from here on may not compare with "
                         "earlier ones."
@@ -198,11 +199,6 @@ def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bo
     is_widened = total is None or total > max(len(table.trials), folder.result().steps or 0)
     is_longer = any(before.value(key) != preflight.config.value(key) for key in LENGTHS)
     return folder.result().status.is_success and not (is_widened or is_longer)
-
-
-def _configs(preflight: Preflight) -> Iterator[Config]:
-    plan = preflight.plan
-    return (plan.trial_config(point, plan.repeats[0]) for point in preflight.points)
 
 
 def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | None) -> None:
@@ -264,7 +260,7 @@ def _run(
 ) -> None:
     """Run the trials, and write and print the sweep's results."""
     settings = preflight.config.settings
-    with context.recording(folder), recording_inputs(folder, _configs(preflight)):
+    with context.recording(folder):
         trial_table = TrialTable(folder, preflight.plan, settings.objective.all)
         stop = run_trials(
             folder, preflight, trial_table, launcher, signals, retry_failed=retry_failed

@@ -300,11 +300,15 @@ class Plan:
         tree = apply_values(self.tree_for(point), values)
         space = {key: axis.text for key, axis in self.axes.items()}
         config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
+        pins = {pin: self.references.get(select(tree, key)) for key, pin in REFERENCES.items()}
+        return self.with_data_pins(config).updated({pin: ref for pin, ref in pins.items() if ref})
+
+    def with_data_pins(self, config: Config) -> Config:
+        """The config with what the checks found out about its data."""
         data = data_key(config)
         pins = {
             "pinned.data_digest": self.data_digests.get(data),
             "pinned.data": self.data_pins.get(data),
-            **{pin: self.references.get(select(tree, key)) for key, pin in REFERENCES.items()},
         }
         return config.updated({key: value for key, value in pins.items() if value})
 

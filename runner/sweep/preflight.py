@@ -197,7 +197,7 @@ class Preflight:
         )
         checked = replace(self, plan=plan, gpus=gpus)
         pool.resize(checked.shares.workers, checked.shares.gpus)
-        return checked, built
+        return checked, list(map(plan.with_data_pins, built))
 
     def warn_once(self, warnings: Iterable[str]) -> None:
         """Show those warnings of a check or a trial that this sweep has not shown yet."""

@@ -115,8 +115,8 @@ def test_changed_code_and_its_files_are_named_but_not_what_it_writes(project, sw
 @pytest.mark.slow
 def test_replaced_starting_weights_are_refused(project):
     project(*QUIET, "train.export_to=start.keras")
-    words = (*QUIET, "train.init_from=start.keras", "id=tuned")
-    project(*words)
+    words = (*QUIET, "train.init_from=start.keras")
+    words += (f"id={project(*words).out.strip()}",)  # The id that it was given by chance.
     project(*words)
     project(*QUIET, "seed=1", "train.export_to=start.keras")
     assert "train.init_from=start.keras has changed" in project(*words, code=2).err
@@ -125,8 +125,7 @@ def test_replaced_starting_weights_are_refused(project):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", sorted(FIXTURES.glob("release-*")), ids=lambda path: path.name)
 def test_what_a_release_finished_is_not_called_changed(project, monkeypatch, release):
-    from runner.run.launch import require_same_data
-    from runner.run.staleness import require_same_inputs
+    from runner.run.staleness import require_same_data, require_same_inputs
     from runner.store.home import Home
 
     if (release / "project").exists():
