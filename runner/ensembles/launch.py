@@ -12,12 +12,12 @@ from pathlib import Path
 
 from runner.artifacts.formats import export_if_asked, require_exportable
 from runner.config.config import Config
-from runner.ensembles.members import read_members
 from runner.errors import ConfigError
 from runner.run.announcements import say_next
 from runner.run.context import open_context, path_of
 from runner.store.folder import ENSEMBLE, LOG, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
+from runner.store.members import read_members
 from runner.store.provenance import observe_provenance
 from runner.store.scores import under
 from runner.usercode import user_code

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from runner.artifacts import adapted
+from runner.artifacts.averaging import Part, averaged, joint_signature
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.predictions import Predictions
 from runner.artifacts.references import InRun
@@ -17,8 +18,6 @@ from runner.artifacts.tuning import Tuned
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.core.status import Status, Stop
-from runner.ensembles.averaging import Part, averaged, joint_signature
-from runner.ensembles.members import Member, write_members
 from runner.ensembles.selection import Selection, mean_scores
 from runner.errors import ConfigError, TrialrunError
 from runner.keras_fit.compiled import Compiled
@@ -27,6 +26,7 @@ from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder
 from runner.store.journal import Journal
+from runner.store.members import Member, write_members
 from runner.store.scores import Scores, tested_scores, under
 from runner.tasks.thresholds import deciding_at, threshold_of
 from runner.training.baselines import is_beaten

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from runner.artifacts.averaging import as_outputs, decoded, meaning_of, require_averageable, view_of
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.predictions import (
     Predictions,
@@ -24,8 +25,8 @@ from runner.config.objective import Objective
 from runner.core.batch import flatten, nest, select
 from runner.core.source import Batch, Source, Split
 from runner.datasets.arrays import ArraySource
-from runner.ensembles.averaging import as_outputs, decoded, meaning_of, require_averageable, view_of
 from runner.errors import ConfigError
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.tasks.thresholds import threshold_of
@@ -34,8 +35,6 @@ from runner.utils.spool import Spool
 
 Means = list[Spool[Batch]]
 """For each fold, the predictions in the form that is averaged."""
-
-_ENCODED_IN_SEVERAL_WAYS = ("table", "arrays")
 
 
 class Selection:
@@ -174,9 +173,7 @@ class _Fold:
                 own, "test", "inputs", "targets"
             )
         else:
-            kinds = {signature.encoding["kind"], self.signature.encoding["kind"]}
-            is_known = len(kinds) == 1 and kinds <= set(_ENCODED_IN_SEVERAL_WAYS)
-            is_known &= kinds == {"table"} or signature.inputs == self.signature.inputs
+            is_known = encoder_of(self.signature).can_share_input_with(signature)
             if not (is_known and isinstance(source, ArraySource) and isinstance(own, ArraySource)):
                 raise ConfigError(f"{trial.ref} takes other inputs than the winner.")
             is_same = np.array_equal(source.rows["test"], own.rows["test"])

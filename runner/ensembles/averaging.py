@@ -1,1 +1,0 @@
-from runner.artifacts.averaging import *  # noqa: F403

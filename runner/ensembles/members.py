@@ -1,1 +1,0 @@
-from runner.store.members import *  # noqa: F403
