@@ -19,7 +19,6 @@ from runner.core.source import Batch
 from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.hooks.debugging import eagerly
-from runner.keras_fit.own_step import OwnStepEngine
 from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers
 from runner.nn.variables import values_of
@@ -28,8 +27,7 @@ from runner.run.cluster import in_one_process
 from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import DamagedError
 from runner.store.folder import Folder
-from runner.training.engine import Engine
-from runner.training.interface import GRADIENT_NORM
+from runner.training.interface import GRADIENT_NORM, AnyEngine
 from runner.training.loop import Scheduled, train
 from runner.training.replica import REGULARISATION
 from runner.utils.terminal import say
@@ -53,17 +51,14 @@ class Culprit:
     """The range of the layer's inputs, if those were finite."""
 
 
-def first_non_finite(engine: Engine, batch: Batch, key: Any) -> Culprit | None:
+def first_non_finite(engine: AnyEngine, batch: Batch, key: Any) -> Culprit | None:
     """The first layer with a bad output, or else the first to pass back a bad gradient.
 
     None means that the layers are finite, and the fault is in the loss or in a sum that overflows.
     """
-    replicas = engine.backend.replicas
+    tensors = tf.nest.map_structure(tf.constant, batch)
     with _watching(engine.model) as watch:
-        whole = engine.prepared(tf.nest.map_structure(tf.constant, batch), tf.constant(key))
-        for replica in range(replicas):
-            share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
-            output = engine.replica.propose(share, tf.constant(key), tf.constant(replica, tf.int64))
+        for output in engine.debug_step(tensors, tf.constant(key)):
             if watch.first("output") or not _is_finite(list(output.losses.values())):
                 return watch.first("output")
             for variable, gradient in reversed(
@@ -71,13 +66,9 @@ def first_non_finite(engine: Engine, batch: Batch, key: Any) -> Culprit | None:
             ):
                 if not _is_finite(gradient):
                     return watch.first("gradient") or watch.blame_owner(variable)
-    return None
-
-
-def _first_in_own_step(engine: OwnStepEngine, batch: Batch, key: Any) -> Culprit | None:
-    """Likewise. A step with several updates may pass back a bad gradient before any bad output."""
-    with _watching(engine.model) as watch:
-        engine.train_step(tf.nest.map_structure(tf.constant, batch), tf.constant(key))
+    if engine.shows_gradients:
+        return None
+    # A step with several updates may pass back a bad gradient before any bad output.
     return next(iter(watch.culprits), None)
 
 
@@ -187,19 +178,21 @@ def examine(folder: Folder) -> Findings:
     bad_examples = _bad_examples(batch)
     largest = max(float(np.abs(values).max()) for values in values_of(engine.trainable))
     lr: float | None = trainer.hyperparams.lr
-    if has_own_step := isinstance(engine, OwnStepEngine):
+    has_own_step = not engine.shows_gradients
+    if has_own_step:
         lr = float(engine.optimizers[0].learning_rate) if len(engine.optimizers) == 1 else None
-        culprit = _first_in_own_step(engine, batch, key)
-    else:
-        assert isinstance(engine, Engine)
-        culprit = first_non_finite(engine, batch, key)
+    culprit = first_non_finite(engine, batch, key)
     norms = [norm for moment in lead_up[:-1] if (norm := moment.gradient_norm) is not None]
     has_exploded = not largest < _ABSURD_WEIGHT or (
         bool(norms) and norms[-1] > _EXPLOSIVE_GROWTH * min(norms) > 0
     )
-    cause: Cause = (
-        "data" if bad_examples else "rate" if has_exploded else "layer" if culprit else "loss"
-    )
+    cause: Cause
+    if bad_examples:
+        cause = "data"
+    elif has_exploded:
+        cause = "rate"
+    else:
+        cause = "layer" if culprit else "loss"
     step = trainer.step + 1
     return Findings(step, cause, bad_examples, culprit, largest, lead_up, lr, has_own_step)
 
@@ -222,8 +215,9 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
 
     def note(step: int, values: Mapping[str, float]) -> None:
         engine = trainer.engine
-        if isinstance(engine, OwnStepEngine):
-            rates = [values[name] for name in engine.rates if name in values]
+        if not engine.shows_gradients:
+            names = set(engine.logged_names) - set(engine.metrics)
+            rates = [value for name, value in values.items() if name in names]
             lr = max(rates, default=lead_up[-1].lr if lead_up else math.nan)
             losses = [value for name, value in values.items() if "loss" in name]
             lead_up.append(Moment(step, lr, values.get("loss", sum(losses)), None))

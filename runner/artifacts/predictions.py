@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import tensorflow as tf
 
 from runner.artifacts.loading import Trained
 from runner.artifacts.scoring import Evaluator
@@ -19,6 +18,7 @@ from runner.core.source import Array, Batch, Network, Split
 from runner.core.task import Prediction
 from runner.errors import ConfigError
 from runner.training.evaluation import Evaluation
+from runner.training.scorers import TaskScorer, example_losses
 from runner.utils.spool import Spool
 
 _BYTES_IN_A_CHUNK = 1 << 24
@@ -37,7 +37,7 @@ class Predictions:
         """Keep batches that have their outputs."""
         # Of our own tasks, only a compiled model's reads the inputs.
         is_ours = type(evaluation.task).__module__.startswith("runner.tasks.")
-        if is_ours and not evaluation.keras_scoring:
+        if is_ours and evaluation.scorer.is_per_example:
             batches = (without(batch, "inputs") for batch in batches)
         sizes = []
 
@@ -55,19 +55,18 @@ class Predictions:
     @property
     def loss(self) -> float:
         """Quicker than all the `scores`."""
-        if self.evaluation.keras_scoring:
+        if not self.evaluation.scorer.is_per_example:
             return self.scores()["loss"]
         losses = [chunk[_LOSSES] for chunk in self.chunks()]
         return float(np.concatenate(losses).mean(dtype=np.float64))
 
     def scores(self) -> dict[str, float]:
         """The loss and the task's metrics."""
-        if scoring := self.evaluation.keras_scoring:
-            return scoring(rebatched(self.chunks(), self.evaluation.batch_size))
-        return self.evaluation.score(
-            Prediction(without(chunk, "outputs", _LOSSES), nest(chunk, "outputs"), chunk[_LOSSES])
-            for chunk in self.chunks()
-        )
+        evaluation = self.evaluation
+        if not evaluation.scorer.is_per_example:
+            return evaluation.score(rebatched(self.chunks(), evaluation.batch_size))
+        scorer = TaskScorer(evaluation.task, _stored_prediction)
+        return replace(evaluation, scorer=scorer).score(self.chunks())
 
     def take(self, rows: Array) -> Self:
         """Those of the examples at some rising positions."""
@@ -99,12 +98,10 @@ def predictions_of(
     if trained.signature.settings.get("own_step"):
         raise ConfigError("A model with its own train_step has no predictions that can be scored.")
     evaluator = evaluator or Evaluator.of(trained)
-    source, task, size = evaluator.source, evaluator.task, evaluator.batch_size
+    source, size = evaluator.source, evaluator.batch_size
     if not source.size(split):
         raise ConfigError(f"The data has no {split} examples.")
-    assert task
-    network = None if trained.signature.decoding.get("compiled") else trained.network
-    evaluation = Evaluation.of_network(network, task, source, size)
+    evaluation = evaluator.evaluation(trained)
     batches = with_outputs(source.batches(split, size), trained.network, size)
     return Predictions.of(batches, evaluation)
 
@@ -115,11 +112,14 @@ def with_outputs(examples: Iterable[Batch], network: Network, batch_size: int) -
 
 
 def _with_losses(chunk: Batch, evaluation: Evaluation) -> Batch:
-    if evaluation.keras_scoring:  # A compiled model's loss is about whole batches.
+    if not evaluation.scorer.is_per_example:
         return chunk
-    tensors = {key: tf.constant(values) for key, values in without(chunk, _LOSSES).items()}
-    terms = evaluation.task.losses(tensors, nest(tensors, "outputs"))
-    return chunk | {_LOSSES: np.asarray(tf.add_n(list(terms.values())))}
+    losses = example_losses(evaluation.task, without(chunk, _LOSSES), nest(chunk, "outputs"))
+    return chunk | {_LOSSES: losses}
+
+
+def _stored_prediction(chunk: Batch) -> Prediction:
+    return Prediction(without(chunk, "outputs", _LOSSES), nest(chunk, "outputs"), chunk[_LOSSES])
 
 
 def length_of(batch: Batch) -> int:

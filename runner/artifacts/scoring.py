@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from runner.artifacts.loading import Trained
+from runner.artifacts.stored_task import compiled_task, with_own_code
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
@@ -14,15 +15,15 @@ from runner.config.stored import foreign_code
 from runner.config.targets import locate
 from runner.core.batch import name_of
 from runner.core.source import Context, Source, Split, source_extras
-from runner.core.task import Task, task_extras
+from runner.core.task import NoTask, Task, task_extras
 from runner.ensembles.views import WithoutValidation, side_by_side
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
 from runner.factory.task import new_task, with_objectives
-from runner.keras_fit.own_test_step import TestStep
-from runner.keras_fit.stored_scores import compiled_task, with_own_code
+from runner.keras_fit.own_test_step import OwnStepScorer
 from runner.serving.signature import Signature
 from runner.store import migrate
+from runner.training.adapter import adapter_of
 from runner.training.evaluation import Evaluation
 from runner.utils.terminal import warn
 
@@ -87,18 +88,20 @@ class Evaluator:
             )
         if not self.source.size(split):
             raise ConfigError(f"The data has no {split} examples. Choose another --split.")
+        return self.evaluation(trained, by_outputs=by_outputs).scores(split)
+
+    def evaluation(self, trained: Trained, *, by_outputs: bool = False) -> Evaluation:
         if self.task is None:
-            test_step = TestStep(trained.rebuilt, self.source, self.batch_size)
-            if not test_step.names:
+            scorer = OwnStepScorer(trained.rebuilt, self.source, self.batch_size)
+            if not scorer.names:
                 raise ConfigError(
                     "This model cannot be scored: it needs a test_step, and the data a validation "
                     "or a test split."
                 )
-            return test_step.scores(split)
-        is_own = trained.signature.decoding.get("compiled") and not by_outputs
-        network = None if is_own else trained.network
-        evaluation = Evaluation.of_network(network, self.task, self.source, self.batch_size)
-        return evaluation.scores(split)
+            return Evaluation(self.source, NoTask(), self.batch_size, scorer)
+        adapter = adapter_of(self.task)
+        network = None if adapter.is_models_own and not by_outputs else trained.network
+        return adapter.network_evaluation(network, self.source, self.batch_size)
 
 
 def _settings(trained: Trained, trust: bool) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from runner.nn.probing import ending_of as ending_of
 from runner.store import migrate
 from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule
+from runner.utils.terminal import warn
 
 
 def require_even_shares(train: TrainSettings, backend: Backend) -> None:
@@ -51,7 +52,29 @@ def require_usable(settings: Settings, source: Source) -> None:
         )
 
 
-def require_objectives(settings: Settings, known: list[str]) -> None:
+def check_objective(settings: Settings, source: Source, decay: Schedule, known: list[str]) -> None:
+    """`known` are the names of the run's metrics."""
+    _require_known_metrics(settings, known)
+    metric, follower = settings.objective.first.metric, objective_follower(settings, decay)
+    if follower and metric.startswith("val/") and not source.size("val"):
+        raise ConfigError(
+            f"{follower} follows {metric}, but there are no validation examples. Raise "
+            "data.val_fraction, or set objective.metric=train/loss."
+        )
+    if warning := source_extras(source).objective_warnings.get(metric):
+        warn(warning)
+
+
+def objective_follower(settings: Settings, decay: Schedule) -> str | None:
+    """The name of something that cannot work without the objective."""
+    if settings.train.patience:
+        return "train.patience"
+    if hasattr(decay, "observe"):
+        return "decay=plateau"
+    return "A sweep" if settings.sweep else None
+
+
+def _require_known_metrics(settings: Settings, known: list[str]) -> None:
     first, *others = settings.objective.metric
     if first in MODEL_SIZES:
         raise ConfigError(
@@ -71,21 +94,6 @@ def require_time_to_learn(learner: Learner, length: int) -> None:
         raise ConfigError(
             f"The learner reaches its target at step {learner.ready_at}, after the run's last. "
             f"Try train.steps={learner.ready_at} or more."
-        )
-
-
-def require_validation(settings: Settings, source: Source, decay: Schedule) -> None:
-    metric = settings.objective.first.metric
-    followers = {
-        "train.patience": settings.train.patience,
-        "decay=plateau": hasattr(decay, "observe"),
-        "A sweep": settings.sweep,
-    }
-    follower = next(filter(followers.get, followers), None)
-    if follower and metric.startswith("val/") and not source.size("val"):
-        raise ConfigError(
-            f"{follower} follows {metric}, but there are no validation examples. Raise "
-            "data.val_fraction, or set objective.metric=train/loss."
         )
 
 

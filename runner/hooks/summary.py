@@ -1,4 +1,4 @@
-"""The `train/…` metrics, and the same numbers as Keras callbacks get them."""
+"""The `train/…` metrics."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,6 @@ from runner.core.hook import Report
 from runner.core.source import Array
 from runner.core.state import State
 from runner.core.status import Status
-from runner.keras_fit.own_step import OwnStepEngine
 from runner.training.interface import AnyEngine
 from runner.training.replica import DISTILLATION, REGULARISATION
 from runner.training.trainer import Trainer
@@ -16,20 +15,16 @@ from runner.training.trainer import Trainer
 _SPEED = "steps_per_second"
 
 
+def train_metric_names(engine: AnyEngine) -> list[str]:
+    """Every `train/…` metric that may be the objective."""
+    return [f"train/{name}" for name in (*engine.logged_names, _SPEED)]
+
+
 class Summary:
     """The losses and the metrics of our step, as means over the steps since they were logged."""
 
-    metrics = tuple(f"train/{name}" for name in ("loss", "data_loss", REGULARISATION, "lr", _SPEED))
-
-    @classmethod
-    def names(cls, engine: AnyEngine) -> list[str]:
-        """Every `train/…` metric that may be the objective."""
-        if isinstance(engine, OwnStepEngine):
-            return [f"train/{name}" for name in (*engine.metrics, *engine.rates, _SPEED)]
-        terms = engine.terms if len(engine.terms) > 1 else []
-        return [*cls.metrics, *(f"train/{name}" for name in (*terms, *engine.metrics))]
-
-    def __init__(self, trainer: Trainer, terms: Sequence[str]) -> None:
+    def __init__(self, trainer: Trainer) -> None:
+        terms = trainer.engine.terms
         self._trainer, self._terms, self._metrics = trainer, terms, trainer.engine.metrics
         self._pending = np.zeros((0, len(terms) + 2), np.float32)
         """A row for each step: the task's terms, the regularisation, the learning rate."""
@@ -68,8 +63,8 @@ class Summary:
         self._scores = state.get("scores", np.tile(unknown, (len(self._pending), 1)))
 
 
-class OwnStepSummary:
-    """What a model's own step last returned. From a tracker, that is its result over the epoch."""
+class RunningSummary:
+    """The latest values of an engine whose metrics are already results over the epoch."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._speed = trainer, _Speed(trainer)
@@ -89,43 +84,6 @@ class OwnStepSummary:
         if self._pending:
             measured, self._pending = {_SPEED: self._speed.take()} | self._pending, {}
             report.metrics |= {f"train/{name}": value for name, value in measured.items()}
-
-
-class EpochLogs:
-    """The training half of Keras's `logs`: each value over the epoch so far."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        engine = trainer.engine
-        self._trainer, self._is_own = trainer, isinstance(engine, OwnStepEngine)
-        terms = engine.terms if len(engine.terms) > 1 else []
-        self.names = [*engine.metrics] if self._is_own else ["loss", *terms, *engine.metrics]
-        self.reset()
-
-    def reset(self) -> None:
-        self._sums, self._rows = np.zeros((2, len(self.names)))
-
-    def collect(self) -> None:
-        results, terms = self._trainer.latest, self._trainer.engine.terms
-        columns = {**results.values, **results.metrics}
-        if not self._is_own:
-            columns["loss"] = sum((columns[name] for name in terms), columns[REGULARISATION])
-        table = np.array([columns[name] for name in self.names], np.float64)
-        # A step at a time, so that how steps fall into graph calls changes no bit.
-        for values, rows in zip(table.T, self._trainer.latest_rows, strict=False):
-            if self._is_own:  # Its trackers do the averaging.
-                self.reset()
-            self._sums += np.nan_to_num(values) * rows
-            self._rows += np.isfinite(values) * rows
-
-    def now(self) -> dict[str, float]:
-        totals = zip(self.names, self._sums, self._rows, strict=True)
-        return {name: float(total / rows) for name, total, rows in totals if rows}
-
-    def get_state(self) -> State:
-        return {"sums": self._sums.copy(), "rows": self._rows.copy()}
-
-    def set_state(self, state: State) -> None:
-        self._sums, self._rows = state["sums"], state["rows"]
 
 
 class _Speed:

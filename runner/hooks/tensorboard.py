@@ -18,8 +18,6 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from runner.core.batch import select
 from runner.core.hook import Report
-from runner.keras_fit.own_step import OwnStepEngine
-from runner.nn.graphs import input_specs
 from runner.store import journal
 from runner.store.folder import CONFIG, TENSORBOARD, Folder
 from runner.store.histograms import Stored
@@ -90,11 +88,7 @@ class TensorBoard:
     def _describe(self) -> None:
         """The graph, the config and the model as text, and some training examples."""
         model, source = self._trainer.engine.model, self._trainer.source
-        if isinstance(self._trainer.engine, OwnStepEngine):  # It may have no `call`.
-            traced = self._trainer.trace()
-        else:
-            forward = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
-            traced = forward.get_concrete_function(input_specs(source.spec))
+        traced = self._trainer.engine.trace_model(source.spec) or self._trainer.trace()
         if traced:
             self._add(0, graph_def=traced.graph.as_graph_def().SerializeToString())
         weights = "\n".join(f"{weight.path} {tuple(weight.shape)}" for weight in model.weights)

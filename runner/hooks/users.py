@@ -12,7 +12,6 @@ from runner.core.spec import Spec
 from runner.core.state import Stateful
 from runner.core.status import Stop
 from runner.errors import ConfigError
-from runner.keras_fit.callbacks import check_callback
 from runner.store.archive import encode
 
 
@@ -26,9 +25,7 @@ class UserHook:
     def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UserHook":
         key = f"hooks.{name}"
         hook = instantiate(key, settings, spec=spec, every=settings.every)
-        if isinstance(hook, keras.callbacks.Callback):
-            check_callback(key, hook, settings.every)
-        elif not callable(hook):
+        if not (callable(hook) or isinstance(hook, keras.callbacks.Callback)):
             raise ConfigError(
                 f"{key}._target_ returned a {type(hook).__name__}. It must return a hook: "
                 "a function or an object that can be called with a report, or a Keras callback."

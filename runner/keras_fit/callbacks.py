@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import keras
@@ -14,11 +14,9 @@ from runner.core.hook import Report
 from runner.core.state import State
 from runner.core.status import Stop
 from runner.errors import ConfigError, did_you_mean
-from runner.hooks.summary import EpochLogs
 from runner.keras_fit.callback_state import CallbackState
-from runner.keras_fit.own_step import OwnStepEngine
-from runner.nn.internals import swapping
 from runner.nn.keras_internals import compilation
+from runner.training.replica import REGULARISATION
 from runner.training.trainer import Trainer
 from runner.utils.terminal import warn
 
@@ -64,7 +62,7 @@ class KerasCallbacks:
         self._params = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
         self._states = {key: CallbackState(cb, self._model) for key, cb in self._callbacks.items()}
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
-        self._logs, self._last_logs = EpochLogs(trainer), Logs()
+        self._logs, self._last_logs = _EpochLogs(trainer), Logs()
         self._is_running = False
         self._kept: State | None = None
         """The callbacks' state, before they have been started and after they have been ended."""
@@ -111,7 +109,7 @@ class KerasCallbacks:
         self._logs.collect()
         if self.by_batch and self._trainer.latest.steps:
             batch = (report.step - 1) % self._epoch
-            self._call("on_train_batch_end", batch, self._logs.now(), only=self.by_batch)
+            self._call("on_train_batch_end", batch, self._logs.result(), only=self.by_batch)
         # Unless it is watching the batches, a callback is heard at the end of the epoch.
         return self._stop() if self.by_batch else None
 
@@ -135,7 +133,7 @@ class KerasCallbacks:
         All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
         """
         engine, self._kept = self._trainer.engine, self._get_states()
-        with self._undone():
+        with self._restoring_state():
             weights = self._model.get_weights()
             if report.step % self._epoch:
                 self._end_epoch(report)
@@ -160,14 +158,16 @@ class KerasCallbacks:
     def _start(self) -> None:
         kept = {key: state for key, state in (self._kept or {}).items() if key in self._states}
         self._model.stop_training = False
-        with self._lending():
+        with self._expose_optimizer():
             for key, callback in self._callbacks.items():
                 _choose_mode(callback)
                 callback.set_params(self._params | {"steps": self._epoch})
                 callback.set_model(self._model)
                 self._states[key].prepare(kept.get(key, {}))
         if kept:
-            with self._undone():  # What they do to the model at the start, they have done before.
+            with (
+                self._restoring_state()
+            ):  # What they do to the model at the start, they have done before.
                 self._call("on_train_begin", {})
         else:
             self._call("on_train_begin", {})
@@ -177,7 +177,7 @@ class KerasCallbacks:
 
     def _end_epoch(self, report: Report) -> None:
         scores = {f"val_{name}": value for name, value in _scores(report).items()}
-        self._last_logs = logs = self._logs.now() | scores
+        self._last_logs = logs = self._logs.result() | scores
         known = {*logs, "learning_rate"}
         self._call("on_epoch_end", (report.step - 1) // self._epoch, logs)
         for name, value in logs.items():
@@ -186,7 +186,7 @@ class KerasCallbacks:
                     report.metrics[_metric_name(name)] = float(value)
 
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
-        with self._lending():
+        with self._expose_optimizer():
             for key in self._callbacks if only is None else only:
                 before = self._traced_for(method)
                 getattr(self._callbacks[key], method)(*arguments)
@@ -215,22 +215,13 @@ class KerasCallbacks:
     def _stop(self) -> Stop | None:
         return Stop(f"{self._stopped_by} stopped training") if self._model.stop_training else None
 
-    @contextmanager
-    def _lending(self) -> Iterator[None]:
-        """Make `model.optimizer` the engine's, and have the trainer follow a change of its rate."""
+    def _expose_optimizer(self) -> AbstractContextManager[None]:
         trainer = self._trainer
-        if isinstance(trainer.engine, OwnStepEngine):  # Its step reads the model's own optimizers.
-            yield
-            return
-        (optimizer,) = trainer.engine.optimizers
-        optimizer.learning_rate.assign(rate := np.float32(trainer.hyperparams.lr_at(trainer.step)))
-        with swapping(self._model, {"optimizer": optimizer}):
-            yield
-        if (wanted := optimizer.learning_rate.numpy()) != rate:
-            trainer.set_rate(float(wanted))
+        rate = trainer.hyperparams.lr_at(trainer.step)
+        return trainer.engine.expose_optimizer(rate, trainer.set_rate)
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
+    def _restoring_state(self) -> Iterator[None]:
         trainer = self._trainer
         state, hyperparams = trainer.engine.get_state(), trainer.hyperparams
         yield
@@ -256,6 +247,44 @@ class KerasCallbacks:
     def set_state(self, state: State) -> None:
         self._kept = state["callbacks"]
         self._logs.set_state(state["logs"])
+
+
+class _EpochLogs:
+    """The training half of Keras's `logs`: each value over the epoch so far."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        engine = trainer.engine
+        self._trainer, self._is_running = trainer, engine.has_running_metrics
+        terms = engine.terms if len(engine.terms) > 1 else []
+        losses = [] if self._is_running else ["loss", *terms]
+        self.names = [*losses, *engine.metrics]
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums, self._rows = np.zeros((2, len(self.names)))
+
+    def collect(self) -> None:
+        results, terms = self._trainer.latest, self._trainer.engine.terms
+        columns = {**results.values, **results.metrics}
+        if not self._is_running:
+            columns["loss"] = sum((columns[name] for name in terms), columns[REGULARISATION])
+        table = np.array([columns[name] for name in self.names], np.float64)
+        # A step at a time, so that how steps fall into graph calls changes no bit.
+        for values, rows in zip(table.T, self._trainer.latest_rows, strict=False):
+            if self._is_running:  # The model's trackers do the averaging.
+                self.reset()
+            self._sums += np.nan_to_num(values) * rows
+            self._rows += np.isfinite(values) * rows
+
+    def result(self) -> dict[str, float]:
+        totals = zip(self.names, self._sums, self._rows, strict=True)
+        return {name: float(total / rows) for name, total, rows in totals if rows}
+
+    def get_state(self) -> State:
+        return {"sums": self._sums.copy(), "rows": self._rows.copy()}
+
+    def set_state(self, state: State) -> None:
+        self._sums, self._rows = state["sums"], state["rows"]
 
 
 def _scores(report: Report) -> Logs:

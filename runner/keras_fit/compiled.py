@@ -8,7 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.backends.backend import Backend
 from runner.core.batch import Nested, flatten, nest
+from runner.core.source import Network, Source
 from runner.core.spec import GIVEN, Spec, TargetKind
 from runner.core.task import Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError, raise_all
@@ -21,6 +23,7 @@ from runner.keras_fit.compile_arguments import (
     loss_weights_in,
     with_named_weights,
 )
+from runner.keras_fit.scoring import CompiledScorer, PriorScorer
 from runner.nn.graph_inputs import map_weights
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import (
@@ -38,6 +41,10 @@ from runner.nn.variables import values_of
 from runner.serving.outputs import probabilities
 from runner.tasks.probabilistic import ClassWeights, class_weights_for
 from runner.tasks.thresholds import Threshold
+from runner.training.adapter import StepLosses, TaskAdapter
+from runner.training.baselines import Baseline, Prior, baseline_batch_size, plain_name
+from runner.training.engine import Engine
+from runner.training.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +55,7 @@ _TAKEN_NAMES = (DATA_LOSS, "reg_loss", "distill_loss", "lr", "steps_per_second",
 _TINY = 1e-30
 
 
-class Compiled(TaskExtras):
+class Compiled(TaskExtras, TaskAdapter):
     """The model's `compute_loss` and `compute_metrics`, on the targets as the data gives them.
 
     Keras's metrics keep their sums in variables. These are only ever used in a stateless scope
@@ -57,6 +64,7 @@ class Compiled(TaskExtras):
 
     target: ClassVar[TargetKind] = GIVEN
     terms: Sequence[str] = (DATA_LOSS,)
+    is_models_own = True
 
     def __init__(
         self,
@@ -104,7 +112,47 @@ class Compiled(TaskExtras):
         """Let `compute_loss` see the optimizer that really steps, for its `iterations`, say."""
         self._attributes["optimizer"] = optimizer
 
-    def measured(
+    def step_losses(
+        self, model: keras.Model, batch: Tensors, outputs: Nested, parts: int
+    ) -> StepLosses:
+        loss, added, metrics = self._compute(batch, outputs, training=True, parts=parts)
+        return StepLosses({DATA_LOSS: loss - added}, added, metrics)
+
+    def engine_evaluation(
+        self, engine: Engine, backend: Backend, source: Source, batch_size: int
+    ) -> Evaluation:
+        scorer = CompiledScorer(
+            self,
+            engine.evaluated,
+            source.spec,
+            fast_paths=engine.step_config.fast_paths,
+            tracing=engine.inputs.in_place,
+        )
+        return Evaluation(source, self, batch_size, scorer)
+
+    def network_evaluation(
+        self, network: Network | None, source: Source, batch_size: int
+    ) -> Evaluation:
+        scorer = CompiledScorer(self, self.model.weights, source.spec, network)
+        return Evaluation(source, self, batch_size, scorer)
+
+    def make_baseline(self, source: Source, batch_size: int) -> Baseline | None:
+        output, fields = self.probe.fields.get("outputs"), source.spec.fields
+        if not output or len(output.shape) > 1 or None in output.shape:
+            return None
+        if (fields and "targets" not in fields) or not self._is_plain_mean:
+            return None
+        kind = self.decoding["kind"]
+        if kind not in ("class", "value"):
+            if plain_name(self.loss_name) not in ("mse", "mae", "huber", "logcosh"):
+                return None
+            kind = "value"
+        prior = Prior(kind, source, self, baseline_batch_size(source, self, batch_size))
+        assert prior.name
+        scorer = PriorScorer(self, prior)
+        return Baseline(prior.name, Evaluation(source, self, prior.batch_size, scorer))
+
+    def _compute(
         self, batch: Tensors, outputs: Nested, *, training: bool, parts: int = 1
     ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
         """The whole loss, how much of it the layers added, and the metrics after this batch.
@@ -123,7 +171,7 @@ class Compiled(TaskExtras):
         added = tf.add_n([0.0, *(tf.reduce_sum(tf.cast(term, tf.float32)) for term in counted)])
         return loss, tf.stop_gradient(added), metrics
 
-    def tested(self, batch: Tensors, outputs: Nested = None) -> tuple[Tensors, Tensors]:
+    def test_step(self, batch: Tensors, outputs: Nested = None) -> tuple[Tensors, Tensors]:
         """What `test_step` returns, and what the model's metrics have summed up by then.
 
         `outputs` replace the model's own, to score another form of it.
@@ -143,7 +191,7 @@ class Compiled(TaskExtras):
                 with self._in_force():
                     loss = _scalar(compute_loss(self.model, x, y, y_pred, weights, False), 1)
             else:
-                loss, _, logs = self.measured(batch, y_pred, training=False)
+                loss, _, logs = self._compute(batch, y_pred, training=False)
                 summed = dict(logs)
             logs = {"loss": loss} | logs
         return logs, summed
@@ -156,10 +204,10 @@ class Compiled(TaskExtras):
     def losses(self, batch: Tensors, outputs: Nested) -> Tensors:
         """The batch's loss, for a caller that has run the model itself."""
         with keras.StatelessScope([*self.metric_state, *((w, w) for w in self.model.weights)]):
-            return {DATA_LOSS: self.measured(batch, outputs, training=False)[0][None]}
+            return {DATA_LOSS: self._compute(batch, outputs, training=False)[0][None]}
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        raise NotImplementedError("Keras's metrics need the model's masks. Use `tested`.")
+        raise NotImplementedError("Keras's metrics need the model's masks. Use `test_step`.")
 
     @property
     def loss_name(self) -> str:
@@ -176,7 +224,7 @@ class Compiled(TaskExtras):
         return " + ".join(parts)
 
     @property
-    def is_plain_mean(self) -> bool:
+    def _is_plain_mean(self) -> bool:
         """Whether the loss is a mean over all the examples, with no factor."""
         is_weighted = any(w not in (None, 1) for w in keras.tree.flatten(self._loss_weights))
         is_mean = not {"sum", "mean_with_sample_weight"} & {*self._loss_argument("reduction")}
@@ -287,8 +335,8 @@ class Compiled(TaskExtras):
 
         def trace(batch: Tensors) -> None:
             outputs = self.model(nest(batch, "inputs"), training=False)
-            names.append([*self.measured(batch, outputs, training=False)[2]])
-            tested = self.tested(batch)[0] if overrides(self.model, "test_step") else names[-1]
+            names.append([*self._compute(batch, outputs, training=False)[2]])
+            tested = self.test_step(batch)[0] if overrides(self.model, "test_step") else names[-1]
             names.append([name for name in tested if name != "loss"])
 
         specs = {

@@ -4,7 +4,8 @@ Such a step changes variables as it goes. So each call also returns the state th
 and after a non-finite step the engine goes back to that and replays the good steps.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.core.source import Array
-from runner.core.spec import Field
+from runner.core.spec import Field, Spec
 from runner.core.state import State
 from runner.core.task import Task, Tensors
 from runner.keras_fit.own_state import OwnState, rate_variable
@@ -21,17 +22,18 @@ from runner.keras_fit.own_test_step import as_data, scalars
 from runner.nn.keras_internals import seed_states
 from runner.nn.variables import unique_names, values_of
 from runner.training.feed import Feed, Steps
-from runner.training.interface import Batches, StepInputs, StepResults
-from runner.training.replica import Method
+from runner.training.interface import AUGMENTATION_OFFSET, Batches, StepInputs, StepResults
+from runner.training.replica import Method, ReplicaOutput
 from runner.training.state import StepConfig
 
 WEIGHTS = "weights"
 """Stands among a bad step's values if those were finite, and the variables after it were not."""
 
-_AUGMENTATION = (1 << 30, 0)  # Added to a step's key, it gives a seed that the step does not use.
-
 
 class OwnStepEngine:
+    has_running_metrics = True
+    shows_gradients = False
+
     def __init__(
         self,
         backend: Backend,
@@ -85,10 +87,17 @@ class OwnStepEngine:
         return list(self.named_optimizers.values())
 
     @property
-    def rates(self) -> list[str]:
+    def _rates(self) -> list[str]:
         """The name under which each optimizer's rate is logged."""
         names = list(self.named_optimizers)
         return ["lr"] if len(names) == 1 else [f"lr/{name}" for name in names]
+
+    @property
+    def logged_names(self) -> list[str]:
+        return [*self.metrics, *self._rates]
+
+    def start_epoch(self) -> None:
+        self.model.reset_metrics()
 
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         rows, is_finite = self._attempt(batches, step_inputs)
@@ -101,7 +110,7 @@ class OwnStepEngine:
             if np.isfinite(bad).all():
                 non_finite[WEIGHTS] = np.nan
         metrics = dict(zip(self.metrics, rows.T, strict=False))
-        rates = dict(zip(self.rates, rows.T[len(self.metrics) :], strict=True))
+        rates = dict(zip(self._rates, rows.T[len(self.metrics) :], strict=True))
         return StepResults(rates, step_inputs.lr[: len(rows)], non_finite, [], metrics)
 
     def _attempt(self, batches: Batches, step_inputs: StepInputs) -> tuple[Array, bool]:
@@ -153,12 +162,25 @@ class OwnStepEngine:
     def train_step(self, batch: Tensors, key: tf.Tensor) -> tf.Tensor:
         """One step, with no check and no way back. It returns the value of each of `metrics`."""
         if self.method.augment:
-            batch = self.method.augment(batch, key + _AUGMENTATION)
+            batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
         logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)
         return tf.convert_to_tensor([logs[name] for name in self.metrics], tf.float32)
+
+    def debug_step(self, batch: Tensors, key: tf.Tensor) -> list[ReplicaOutput]:
+        self.train_step(batch, key)
+        return []
+
+    def trace_model(self, spec: Spec) -> None:
+        """Such a model may have no `call`."""
+
+    def expose_optimizer(
+        self, rate: float, set_rate: Callable[[float], None]
+    ) -> AbstractContextManager[None]:
+        """The step reads the model's own optimizers."""
+        return nullcontext()
 
     def refresh_evaluated(self) -> None:
         """The evaluated weights are the model's own."""

@@ -14,13 +14,14 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
 from runner.factory.network import prepare_xla
-from runner.factory.validation import require_objectives, require_validation
+from runner.factory.validation import check_objective, objective_follower
 from runner.hooks.debugging import debugging
-from runner.hooks.summary import Summary
+from runner.hooks.summary import train_metric_names
 from runner.keras_fit.own_state import optimizers_of, rate_variable
 from runner.keras_fit.own_step import OwnStepEngine
-from runner.keras_fit.own_test_step import TestStep, can_test
+from runner.keras_fit.own_test_step import OwnStepScorer, can_test
 from runner.keras_fit.schedule import KerasSchedule
+from runner.training.evaluation import Evaluation
 from runner.training.replica import Method
 from runner.training.schedules import Schedule
 from runner.training.state import StepConfig
@@ -39,7 +40,7 @@ def parts(
     decay: Schedule,
     new_optimizer: Callable[[], keras.Optimizer],
     declared: Sequence[str] = (),
-) -> tuple[OwnStepEngine, TestStep]:
+) -> tuple[OwnStepEngine, Evaluation]:
     """The engine and the evaluation. `declared` are the metrics that the user's hooks log."""
     settings = config.settings
     raise_all(
@@ -60,7 +61,7 @@ def parts(
                 backend, model, task, step_config, method, sample, source.spec.fields, eager=eager
             )
         with as_config_error("The model's test_step cannot run on this data"):
-            evaluation = TestStep(model, source, batch_size, eager=eager)
+            scorer = OwnStepScorer(model, source, batch_size, eager=eager)
     if type(model).build is keras.Model.build:
         model.built = True  # Its step has built its layers, and it may have no `call` to do so.
     if not can_test(model) and (source.size("val") or source.size("test")):
@@ -73,8 +74,8 @@ def parts(
         f"its own train_step, which returns {', '.join(engine.metrics) or 'nothing'}"
     )
     _describe_optimizers(settings, engine, is_ours=is_ours)
-    _check_objective(settings, source, engine, evaluation, decay, declared)
-    return engine, evaluation
+    _check_objective(settings, source, engine, scorer, decay, declared)
+    return engine, Evaluation(source, task, batch_size, scorer)
 
 
 def _inapplicable(
@@ -175,17 +176,14 @@ def _check_objective(
     settings: Settings,
     source: Source,
     engine: OwnStepEngine,
-    evaluation: TestStep,
+    scorer: OwnStepScorer,
     decay: Schedule,
     declared: Sequence[str],
 ) -> None:
-    scores = [f"val/{name}" for name in evaluation.names if source.size("val")]
+    scores = [f"val/{name}" for name in scorer.names if source.size("val")]
     logged = [f"train/{name}" for name in engine.metrics]
     if settings.objective.metric != [_DEFAULT_OBJECTIVE] or _DEFAULT_OBJECTIVE in scores:
-        require_objectives(settings, [*scores, *Summary.names(engine), *declared])
-        require_validation(settings, source, decay)
-        if warning := source_extras(source).objective_warnings.get(settings.objective.first.metric):
-            warn(warning)
+        check_objective(settings, source, decay, [*scores, *train_metric_names(engine), *declared])
         return
     if scores:
         why = "the model's test_step returns no loss"
@@ -193,12 +191,7 @@ def _check_objective(
         why = "there are no validation examples"
     else:
         why = "the model has no test_step"
-    followers = {
-        "train.patience": settings.train.patience,
-        "decay=plateau": hasattr(decay, "observe"),
-        "A sweep": settings.sweep,
-    }
-    if follower := next(filter(followers.get, followers), None):
+    if follower := objective_follower(settings, decay):
         raise ConfigError(
             f"{follower} follows {_DEFAULT_OBJECTIVE}, but {why}. Set objective.metric to one of: "
             f"{', '.join([*scores, *logged, *declared]) or 'the metrics of a hook'}."

@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from runner.core.batch import nest, row_count
-from runner.core.hook import Report
-from runner.core.source import SPLITS, Batch, Source, Split
+from runner.core.source import SPLITS, Batch, Source
 from runner.core.task import Tensors
 from runner.errors import ConfigError
 from runner.nn.keras_internals import overrides, seed_states
+from runner.training.scorers import BatchLogs, LogsScorer
 
 
 def as_data(batch: Tensors) -> Any:
@@ -46,21 +45,18 @@ def can_test(model: keras.Model) -> bool:
     )
 
 
-class TestStep:
-    """Scores a split, and leaves training as it was. As a hook, it reports the validation metrics.
+class OwnStepScorer(LogsScorer):
+    """Runs the model's `test_step`, and leaves training as it was.
 
     A value that comes from one of `model.metrics` is already a result over the batches so far.
     Any other is averaged over the examples, where Keras would report only the last batch's.
     """
 
-    __test__ = False
-
     def __init__(
         self, model: keras.Model, source: Source, batch_size: int, *, eager: bool = False
     ) -> None:
-        self.model, self.source, self.batch_size = model, source, batch_size
+        self._model = model
         self.names: list[str] = []
-        """The names of the scores. There are none if the model cannot be tested."""
         self._step: Any = lambda batch: scalars(model.test_step(as_data(batch)), "test_step")
         self._seeds = seed_states(model)
         self._untracked: set[str] = set()
@@ -71,7 +67,7 @@ class TestStep:
             return
         sample = _tensors(next(source.batches(split, batch_size)))
         if self._is_eager:
-            with self._leaving_no_trace():
+            with self._restoring_state():
                 self.names = list(self._step(sample))
             return
         self._step = tf.function(self._step, autograph=False, reduce_retracing=True)
@@ -81,36 +77,26 @@ class TestStep:
         weights = {id(weight.value) for weight in model.weights}
         self._touched = [variable for variable in traced.variables if id(variable) not in weights]
 
-    def __call__(self, report: Report) -> None:
-        report.metrics |= self.metrics("val")
-
-    def scores(self, split: Split) -> dict[str, float]:
-        rows, logs, untracked = [], [], set(self._untracked)
-        with self._leaving_no_trace():
-            self.model.reset_metrics()
+    @contextmanager
+    def start(self) -> Iterator[None]:
+        self._running = set(self.names) - self._untracked
+        with self._restoring_state():
+            self._model.reset_metrics()
             for index, state in enumerate(self._seeds):  # The same draws at each evaluation.
                 state.assign([index, 0])
-            for batch in self.source.batches(split, self.batch_size):
-                rows.append(row_count(batch))
-                logs.append(self._step(_tensors(batch)))
-                if self._is_eager:  # There is no graph to tell where a value comes from.
-                    tracked = scalars(self.model.get_metrics_result(), "metrics").values()
-                    results = set(map(float, tracked))
-                    untracked |= {n for n, value in logs[-1].items() if float(value) not in results}
-        return {name: float(logs[-1][name]) for name in self.names} | {
-            name: float(np.average([float(log[name]) for log in logs], weights=rows))
-            for name in untracked
-        }
+            yield
 
-    def metrics(self, split: Split) -> dict[str, float]:
-        """The scores under their logged names, such as `val/loss`. An empty split has none."""
-        scores = self.scores(split) if self.names and self.source.size(split) else {}
-        return {f"{split}/{name}": value for name, value in scores.items()}
+    def step(self, batch: Batch) -> BatchLogs:
+        logs = self._step(_tensors(batch))
+        if self._is_eager:  # There is no graph to tell where a value comes from.
+            results = set(map(float, scalars(self._model.get_metrics_result(), "metrics").values()))
+            self._running = {name for name in self._running if float(logs[name]) in results}
+        return BatchLogs(row_count(batch), {name: logs[name] for name in self.names}, self._running)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _restoring_state(self) -> Iterator[None]:
         """Training shares its trackers and seed generators, and may be in mid-epoch."""
-        shared = [*self.model.metrics_variables, *self._seeds, *self._touched]
+        shared = [*self._model.metrics_variables, *self._seeds, *self._touched]
         before = [tf.identity(tf.convert_to_tensor(variable)) for variable in shared]
         try:
             yield

@@ -1,73 +1,136 @@
-"""Scoring a split as `model.evaluate` does, with the model's own losses, metrics and masks."""
+"""Scoring a compiled model as `model.evaluate` does, and the baseline that it should beat."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from runner.core.batch import flatten, nest, row_count
-from runner.core.source import Batch, Network
-from runner.core.task import Tensors
-from runner.keras_fit.compiled import Compiled
-from runner.nn.graphs import Graphs, Shapes
+from runner.core.source import Array, Batch, Network
+from runner.core.spec import Spec
+from runner.core.task import Prediction, Tensors
+from runner.nn.graphs import Graphs, batch_shapes, network_of
 from runner.nn.keras_internals import seed_states
+from runner.training.baselines import Prior, plain_name, safe_log
+from runner.training.scorers import BatchLogs, LogsScorer, Scorer, Scores
+
+if TYPE_CHECKING:
+    from runner.keras_fit.compiled import Compiled
 
 
-class KerasScoring:
-    """The metrics' sums and the layers' seeds pass from batch to batch, outside of the model."""
+class CompiledScorer(LogsScorer):
+    """The metrics' sums and the layers' seeds pass from batch to batch, outside of the model.
+
+    No batch is padded or divided among replicas, since a compiled loss may compare rows.
+    """
 
     def __init__(
         self,
-        task: Compiled,
+        task: "Compiled",
         weights: Sequence[Any],
-        shapes: Shapes,
+        spec: Spec,
         network: Network | None = None,
         *,
         fast_paths: bool = True,
+        tracing: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """With a `network`, its outputs are scored in place of the model's."""
+        """The outputs of `network`, or those in a batch, are scored in place of the model's.
+
+        `tracing` is entered wherever the model may be traced.
+        """
+        self.names = ["loss", *task.metrics]
         self._task, self._weights, self._network = task, weights, network
+        self._tracing = tracing
         seeds = enumerate(seed_states(task.model))
-        self._state = [
+        self._initial = [
             *task.metric_state,
             *((seed, np.array([index, 0], seed.dtype)) for index, seed in seeds),
         ]
+        shapes = batch_shapes(spec, task.probe.rows)
         outputs = {key: (task.probe.rows, *field.shape) for key, field in task.probe.fields.items()}
-        self._graphs = Graphs(self._step, fast_paths=fast_paths, free={**shapes, **outputs})
+        self._graphs = Graphs(self._test_step, fast_paths=fast_paths, free={**shapes, **outputs})
+        self._predict = network or network_of(
+            task.model, weights, fast_paths=fast_paths, free=shapes
+        )
 
-    def __call__(self, batches: Iterable[Batch]) -> dict[str, float]:
-        state = [value for _, value in self._state]
-        history, rows = [], []
-        for batch in batches:
-            arrays = batch | {f"state/{index}": value for index, value in enumerate(state)}
-            if self._network:
-                arrays |= flatten("outputs", self._network(nest(batch, "inputs")))
-            logs, summed, after = self._graphs(arrays)
-            state = [np.asarray(value) for value in after]
-            history.append(logs)
-            rows.append(row_count(batch))
+    def start(self) -> AbstractContextManager[None]:
+        self._state = [value for _, value in self._initial]
+        return nullcontext()
 
-        def score(name: str) -> float:
-            # What does not come from a Keras metric is about its own batch alone.
-            if name in summed and float(summed[name]) == float(logs[name]):
-                return float(logs[name])
-            return float(np.average([float(each[name]) for each in history], weights=rows))
+    def step(self, batch: Batch) -> BatchLogs:
+        arrays = batch | {f"state/{index}": value for index, value in enumerate(self._state)}
+        if self._network:
+            arrays |= flatten("outputs", self._network(nest(batch, "inputs")))
+        logs, summed, state = self._graphs(arrays)
+        self._state = [np.asarray(value) for value in state]
+        running = [name for name in logs if name in summed and _are_equal(summed[name], logs[name])]
+        return BatchLogs(row_count(batch), {"loss": logs["loss"]} | logs, running)
 
-        return {name: score(name) for name in ("loss", *logs)}
+    def predict(self, batch: Batch) -> Prediction:
+        with self._tracing():
+            return Prediction(batch, self._predict(nest(batch, "inputs")), np.zeros(0))
 
-    def _step(self, arrays: Tensors) -> tuple[Tensors, Tensors, list[tf.Tensor]]:
-        variables = [variable for variable, _ in self._state]
+    def _test_step(self, arrays: Tensors) -> tuple[Tensors, Tensors, list[tf.Tensor]]:
+        variables = [variable for variable, _ in self._initial]
         given = [
             *zip(self._task.model.weights, map(tf.convert_to_tensor, self._weights), strict=True),
             *zip(variables, nest(arrays, "state"), strict=True),
         ]
-        with keras.StatelessScope(given, collect_losses=True) as scope:
+        by_output = self._task.output_losses
+        with self._tracing(), keras.StatelessScope(given, collect_losses=True) as scope:
             # Keras would give a short batch the weight of a full one in each output's loss.
-            for metric in (by_output := self._task.output_losses):
+            for metric in by_output:
                 metric.reset_state()
-            logs, summed = self._task.tested(arrays, nest(arrays, "outputs"))
+            logs, summed = self._task.test_step(arrays, nest(arrays, "outputs"))
         for metric in by_output:
             summed.pop(metric.name, None)
         return logs, summed, list(map(scope.get_current_value, variables))
+
+
+def _are_equal(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return bool(first.numpy() == second.numpy())
+
+
+class PriorScorer(Scorer):
+    """A baseline's scores. Keras needs a model for its own, so only the common ones are known."""
+
+    def __init__(self, task: "Compiled", prior: Prior) -> None:
+        self.names = ["loss", *(task.metrics or ("accuracy", "mae", "rmse"))]
+        self._prior, self._loss = prior, plain_name(task.loss_name)
+        self._smoothing = task.label_smoothing
+
+    def step(self, batch: Batch) -> dict[str, Array]:
+        """Each score, for each example."""
+        y_true, mean = self._prior.to_rows(batch["targets"]), self._prior.mean
+        if self._prior.kind == "class":
+            entropy = _cross_entropy(y_true, mean)
+            scores = {"accuracy": y_true.argmax(1) == mean.argmax(), "entropy": entropy}
+        else:
+            errors = y_true - mean
+            scores = {"mae": np.abs(errors).mean(1), "mse": np.square(errors).mean(1)}
+        if self._loss in scores:
+            losses = scores[self._loss]
+            if self._loss == "entropy":
+                losses = _cross_entropy(y_true, mean, self._smoothing)
+            scores["loss"] = losses * np.ravel(batch.get("weights", 1))
+        return scores
+
+    def result(self, steps: Iterable[dict[str, Array]]) -> Scores:
+        totals, count = Scores(), 0
+        for scores in steps:
+            totals = {name: totals.get(name, 0) + float(x.sum()) for name, x in scores.items()}
+            count += len(next(iter(scores.values())))
+        means = {name: total / count for name, total in totals.items()}
+        if "mse" in means:
+            means["rmse"] = math.sqrt(means["mse"])
+        return {name: means[plain_name(name)] for name in self.names if plain_name(name) in means}
+
+
+def _cross_entropy(y_true: Array, prior: Array, smoothing: float = 0.0) -> Array:
+    """Under label smoothing, the best constant guess is smoothed as the labels are."""
+    y_true, guess = ((1 - smoothing) * probs + smoothing / len(prior) for probs in (y_true, prior))
+    return np.asarray(-y_true @ safe_log(guess))

@@ -22,16 +22,16 @@ from runner.core.task import Task
 from runner.errors import DATA_LOST, ConfigError, TrialrunError
 from runner.factory.network import default_arguments
 from runner.factory.validation import (
+    check_objective,
     require_even_shares,
     require_examples_to_tune_on,
-    require_objectives,
     require_time_to_learn,
     require_usable,
-    require_validation,
 )
 from runner.hooks.debugging import debugging, on_one_batch
-from runner.hooks.summary import Summary
+from runner.hooks.summary import train_metric_names
 from runner.hooks.users import UserHook
+from runner.keras_fit.callbacks import check_callback
 from runner.keras_fit.schedule import settled
 from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
@@ -44,11 +44,10 @@ from runner.run.starting import Start
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
+from runner.training.adapter import adapter_of
 from runner.training.engine import Engine
-from runner.training.evaluation import Evaluation
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.trainer import Hyperparams, Trainer
-from runner.utils.terminal import warn
 from runner.workers.data_reuse import KeptData, OpenedData
 from runner.workers.warm import Warm
 
@@ -93,7 +92,7 @@ class Build:
         engine, source = self.trainer.engine, self.trainer.source
         if self.backend.collective.size == 1 or not isinstance(engine, Engine):
             return self.evaluation
-        return Evaluation.of_engine(
+        return adapter_of(self.task).engine_evaluation(
             engine, self.backend.alone(), source, self.evaluation.batch_size
         )
 
@@ -157,6 +156,11 @@ def build(
     learner: Learner = instantiate("learner", settings.learner, steps=timeline.total)
     require_time_to_learn(learner, length)
     hooks = [UserHook.build(name, hook, source.spec) for name, hook in settings.hooks.items()]
+    for hook in hooks:
+        if hook.is_callback:
+            check_callback(
+                hook.key, hook.hook, settings.hooks[hook.key.removeprefix("hooks.")].every
+            )
     logged = [name for hook in hooks for name in hook.metrics]
     decay, resumed = _decay(settings, timeline), None if is_at_start else folder
     steps = length * sharing
@@ -240,11 +244,10 @@ def _timeline(settings: Settings, source: Source, collective: Collective) -> tup
 
 def _check_objective(settings: Settings, source: Source, setup: Setup, logged: list[str]) -> None:
     scores = [f"val/{name}" for name in ("loss", *setup.start.task.metrics)]
-    require_objectives(settings, [*Summary.names(setup.engine), *scores, *logged])
-    require_validation(settings, source, setup.decay)
+    check_objective(
+        settings, source, setup.decay, [*train_metric_names(setup.engine), *scores, *logged]
+    )
     require_examples_to_tune_on(setup.start.task, source)
-    if warning := source_extras(source).objective_warnings.get(settings.objective.first.metric):
-        warn(warning)
 
 
 def _trainer(settings: Settings, setup: Setup, source: Source, timeline: Timeline) -> Trainer:

@@ -8,10 +8,9 @@ from runner.core.state import Parts
 from runner.hooks.diagnostics import LossAverages, Resources, Tensors, Throughput
 from runner.hooks.selection import BestWeights, EarlyStopping
 from runner.hooks.stopping import agreed, chiefs_value
-from runner.hooks.summary import OwnStepSummary, Summary
+from runner.hooks.summary import RunningSummary, Summary
 from runner.hooks.updates import periodic_updates
 from runner.keras_fit.callbacks import KerasCallbacks
-from runner.keras_fit.own_step import OwnStepEngine
 from runner.run.build import Build
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
@@ -34,9 +33,9 @@ class DefaultHooks:
         """With `may_write`, the Keras callbacks that write files are called too."""
         self._build, self._settings = build, build.config.settings
         trainer, train, self._epoch = build.trainer, self._settings.train, build.steps_per_epoch
-        self._has_own_step = isinstance(trainer.engine, OwnStepEngine)
-        # A tracker's result is complete at the end of an epoch, so it is always logged there.
-        self._logging = [train.log_every, *([self._epoch] if self._has_own_step else [])]
+        self._logging = [train.log_every]
+        if trainer.engine.has_running_metrics:  # They are complete at the end of an epoch.
+            self._logging.append(self._epoch)
         self._evaluating = train.eval_every or self._epoch
         self._parts: dict[str, object] = {
             "trainer": trainer,
@@ -64,18 +63,17 @@ class DefaultHooks:
         return Hooks(self._measure, self._judge, [ending, *record], [self._before])
 
     def _before(self, step: int) -> None:
-        if self._has_own_step and step % self._epoch == 0:
-            self._build.trainer.engine.model.reset_metrics()
+        if step % self._epoch == 0:
+            self._build.trainer.engine.start_epoch()
         if self.callbacks:
             self.callbacks.before(step)
 
     def _summary(self) -> Iterator[Scheduled]:
         trainer = self._build.trainer
-        self._parts["summary"] = summary = (
-            OwnStepSummary(trainer)
-            if self._has_own_step
-            else Summary(trainer, trainer.engine.terms)
+        summary = (
+            RunningSummary(trainer) if trainer.engine.has_running_metrics else Summary(trainer)
         )
+        self._parts["summary"] = summary
         yield Scheduled(summary.collect, always=True)
         yield Scheduled(summary, self._logging)
 
@@ -105,7 +103,7 @@ class DefaultHooks:
         engine, collective = build.trainer.engine, build.backend.collective
         section = objective.metric.partition("/")[0]
         interval = {"val": self._evaluating, "train": self._logging[-1]}.get(section, 1)
-        is_by_epoch = self._has_own_step and section == "train"
+        is_by_epoch = engine.has_running_metrics and section == "train"
         self.selection = BestWeights(engine, objective, self._epoch if is_by_epoch else 1)
         observer, first_step = getattr(build.decay, "observe", None), engine.method.learner.ready_at
         limit = self._settings.train.patience
@@ -134,7 +132,7 @@ class DefaultHooks:
         self, wanted: DiagnosticsSettings, on_histograms: OnHistograms | None
     ) -> Iterator[Scheduled]:
         trainer = self._build.trainer
-        if self._has_own_step:  # It shows neither its gradients nor each step's loss.
+        if not trainer.engine.shows_gradients:
             wanted = wanted.model_copy(update={"loss_averages": False, "gradient_norms": False})
         if wanted.loss_averages:
             self._parts["loss_averages"] = averages = LossAverages(trainer, trainer.engine.terms)

@@ -18,7 +18,6 @@ from runner.factory.optimizers import Optimization, chosen_optimization, new_opt
 from runner.factory.task import has_own_loss, new_task
 from runner.keras_fit import own_step_setup as own_step
 from runner.keras_fit.compile_arguments import loss_weights_in
-from runner.keras_fit.compiled import Compiled
 from runner.keras_fit.schedule import KerasSchedule, as_multiple
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import compile_arguments, overrides
@@ -27,6 +26,7 @@ from runner.run.hardware import Hardware
 from runner.run.starting import Start, starting_model, warm_started
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
+from runner.training.adapter import adapter_of
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
 from runner.training.interface import AnyEngine
@@ -45,8 +45,7 @@ class Setup:
     """An engine, and what was decided along with it."""
 
     engine: AnyEngine
-    evaluation: Any
-    """An `Evaluation`, or for a model with its own step a `TestStep`."""
+    evaluation: Evaluation
     start: Start
     signature: Signature
     lr: float
@@ -126,7 +125,7 @@ class Engines:
         return None
 
     def _task_numbers(self, model: keras.Model, like: Task) -> dict[str, float]:
-        if isinstance(like, Compiled):
+        if adapter_of(like).is_models_own:
             return loss_weights_in(compile_arguments(model))
         settings = self.config.settings
         return task_extras(new_task(settings.task, self.source.spec)).numbers
@@ -154,7 +153,9 @@ class Engines:
             step_config,
             inputs,
         )
-        evaluation = Evaluation.of_engine(engine, backend, source, self._evaluation_rows(task))
+        evaluation = adapter_of(task).engine_evaluation(
+            engine, backend, source, self._evaluation_rows(task)
+        )
         if blueprint and engine.can_start_again:
             self.kept.use(KeptEngine(blueprint, engine, evaluation, signature.outputs))
         return self._setup(engine, evaluation, start, signature, model, optimization)
@@ -179,7 +180,7 @@ class Engines:
             optimization.ema,
             self._decay(optimization),
             {"loss": self._loss_notes(model, task), "optimizer": optimization.notes},
-            optimization.used | (task.used if isinstance(task, Compiled) else {}),
+            optimization.used | adapter_of(task).used,
         )
 
     def _config_of(self, model: keras.Model, task: Task, optimization: Optimization) -> StepConfig:
@@ -251,13 +252,15 @@ class Engines:
 
     def _evaluation_rows(self, task: Task) -> int:
         train = self.config.settings.train
-        if isinstance(task, Compiled):  # As under `fit`, since its loss may depend on the batch.
+        if adapter_of(
+            task
+        ).is_models_own:  # As under `fit`, since its loss may depend on the batch.
             return train.batch_size
         return _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
 
     def _loss_notes(self, model: keras.Model, task: Task) -> list[str]:
         notes = [*task_extras(task).notes] or [" + ".join(task.terms).replace("_", " ")]
-        if has_own_loss(model) and not isinstance(task, Compiled):
+        if has_own_loss(model) and not adapter_of(task).is_models_own:
             notes.append("the task replaces the model's own loss and metrics")
         compiled = compile_arguments(model)
         return notes + [

@@ -22,7 +22,8 @@ from runner.store import journal
 from runner.store.folder import MISTAKES, MODEL, PLOTS, SIGNATURE, Folder, is_without_records
 from runner.store.result import BaselineVerdict
 from runner.tasks.thresholds import deciding_at, threshold_of
-from runner.training.baselines import Baseline, is_beaten
+from runner.training.adapter import adapter_of
+from runner.training.baselines import is_beaten
 from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
 from runner.utils.spreadsheets import to_csv
@@ -73,7 +74,8 @@ def against_baseline(
     source = build.trainer.source
     splits: list[Split] = ["val", "test"] if tested else ["val"]
     try:
-        if not (baseline := Baseline.of(source, build.task, build.evaluation.batch_size)):
+        baseline = adapter_of(build.task).make_baseline(source, build.evaluation.batch_size)
+        if baseline is None:
             return {}, None
         guessed: dict[str, float] = {}
         known = build.setup.baselines

@@ -17,11 +17,11 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError
 from runner.factory.network import building
-from runner.keras_fit.compiled import Compiled
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers
 from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
+from runner.training.adapter import adapter_of
 from runner.training.state import StepConfig
 from runner.usercode.user_code import is_stock
 from runner.utils.machine import available_cores
@@ -112,7 +112,7 @@ class Hardware:
         """`steps` counts those of every run that will share the compiled step."""
         train = settings.train
         between_hooks = min(train.log_every, train.eval_every or train.log_every)
-        extras, is_compiled = source_extras(source), isinstance(task, Compiled)
+        extras, is_compiled = source_extras(source), adapter_of(task).is_models_own
         has_text = any(field.dtype == "string" for field in source.spec.fields.values())
         # A user's loss may compare a batch's rows, or have ops that XLA lacks.
         is_regular = not (has_text or extras.has_varying_shapes or extras.batch_size)

@@ -2,7 +2,6 @@
 
 from runner.core.source import SPLITS, Source, source_extras
 from runner.run.build import Build
-from runner.training.engine import Engine
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import counted, say, say_rows, warn
 
@@ -39,7 +38,7 @@ def say_header(build: Build) -> None:
         device.append("XLA")
     steps = f"{build.length:,} of {batch} examples ({epochs}){resuming}"
     say_rows(steps=steps, device=", ".join(device))
-    is_sharded = isinstance(engine, Engine) and engine.step_config.batch_shards > 1
+    is_sharded = engine.step_config.batch_shards > 1
     if settings.backend.batch_shards is True and not is_sharded and build.hardware.threads > 1:
         warn(
             "backend.batch_shards=true has no effect on this run, whose batches cannot be sharded. "

@@ -21,9 +21,8 @@ from runner.hooks.debugging import catching_numerics, profiling
 from runner.hooks.progress import ProgressDisplay
 from runner.hooks.recording import Checkpointer, Recorder, ending_in, samples
 from runner.hooks.stopping import agreed, pause
-from runner.hooks.summary import Summary
+from runner.hooks.summary import train_metric_names
 from runner.hooks.tensorboard import TensorBoard
-from runner.keras_fit.own_test_step import TestStep
 from runner.run.announcements import scores
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
@@ -133,10 +132,8 @@ class Session:
         build = self._build
         if not build.trainer.source.size("val"):
             return []
-        if isinstance(build.evaluation, TestStep):
-            return build.evaluation.names
         terms = build.task.terms if len(build.task.terms) > 1 else []
-        return ["loss", *terms, *build.task.metrics]
+        return [*build.evaluation.scorer.names, *terms]
 
     def _warn_if_inexact(self) -> None:
         """Warn of anything that makes this start differ from an unbroken run."""
@@ -180,7 +177,7 @@ class Session:
             self._journal,
             self._notes,
         )
-        losses = [name for name in Summary.names(trainer.engine) if name.endswith("loss")]
+        losses = [name for name in train_metric_names(trainer.engine) if name.endswith("loss")]
         shown = ["train/loss"] if "train/loss" in losses else losses[:2]
         shown.append(settings.objective.first.metric)
         with (

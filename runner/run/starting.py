@@ -21,10 +21,9 @@ from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, WeightsError
 from runner.factory.network import in_precision
 from runner.factory.task import fitted_task, with_objectives
-from runner.keras_fit.compiled import Compiled
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
-from runner.training.evaluation import Evaluation
+from runner.training.adapter import adapter_of
 from runner.usercode.user_code import is_ours
 from runner.utils.terminal import warn
 
@@ -89,7 +88,7 @@ def starting_model(
                 plan = learner.plan(model, sample)
             with backend.strategy.scope():
                 original, model = model, learner.prepare(model, plan)
-            if isinstance(task, Compiled) and model is not original:
+            if adapter_of(task).is_models_own and model is not original:
                 task = task_for(model, original=original)
     return Start(model, task, plan, notes, metrics, storage)
 
@@ -149,6 +148,6 @@ def _starting_metrics(
     if settings.train.init_from and source.size("val"):
         weights = [weight.value for weight in model.weights]
         network = network_of(model, weights, fast_paths=settings.backend.fast_paths)
-        evaluation = Evaluation.of_network(network, task, source, settings.train.batch_size)
+        evaluation = adapter_of(task).network_evaluation(network, source, settings.train.batch_size)
         found |= evaluation.metrics("val")
     return {f"start/{name}": value for name, value in found.items()}

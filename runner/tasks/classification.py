@@ -112,7 +112,7 @@ class Classification(Probabilistic):
                 loss *= tf.gather(table, tf.maximum(targets, 0))
         return {"cross_entropy": weighted(self._over_positions(loss, targets), batch)}
 
-    def safest(self, shares: Array) -> Array:
+    def loss_minimising_constant(self, shares: Array) -> Array:
         """The probabilities with the lowest loss, if all that is known is each class's share."""
         weighted_shares = shares * np.array(self._class_weights or 1.0)
         probs = weighted_shares / weighted_shares.sum()

@@ -1,23 +1,33 @@
 """Running N steps on the training state as one graph call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.core.batch import Nested, select
+from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
 from runner.nn.gradients import Gradient, divided, is_sparse
 from runner.nn.graph_inputs import GraphInputs
+from runner.nn.graphs import input_specs
+from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
 from runner.training.feed import Feed, Steps
-from runner.training.interface import GRADIENT_NORM, Batches, StepInputs, StepResults
+from runner.training.interface import (
+    AUGMENTATION_OFFSET,
+    GRADIENT_NORM,
+    Batches,
+    StepInputs,
+    StepResults,
+)
 from runner.training.replica import (
     DISTILLATION,
     REGULARISATION,
@@ -28,10 +38,13 @@ from runner.training.replica import (
 )
 from runner.training.state import StepConfig, TrainingState
 
-_AUGMENTATION = (1 << 30, 0)  # Added to a step's key, it gives a seed that no layer has.
-
 
 class Engine(TrainingState):
+    """Runs our step, which differentiates a task's losses and applies the gradients."""
+
+    has_running_metrics = False
+    shows_gradients = True
+
     def __init__(
         self,
         backend: Backend,
@@ -80,6 +93,14 @@ class Engine(TrainingState):
         if step_config.xla and not is_single:
             self._propose = tf.function(self._propose, jit_compile=True, autograph=False)
 
+    @property
+    def logged_names(self) -> list[str]:
+        terms = self.terms if len(self.terms) > 1 else []
+        return ["loss", "data_loss", REGULARISATION, "lr", *terms, *self.metrics]
+
+    def start_epoch(self) -> None:
+        """Nothing is kept by epoch."""
+
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         tried, finite, table, gradients = self.feed(batches, step_inputs)
         self.refresh_evaluated()
@@ -100,10 +121,29 @@ class Engine(TrainingState):
         shards = tf.split(inputs, count)
         return tf.concat([forward(self.model, self.evaluated, shard) for shard in shards], 0)
 
-    def prepared(self, batch: Tensors, key: tf.Tensor) -> Tensors:
+    def debug_step(self, batch: Tensors, key: tf.Tensor) -> Iterator[ReplicaOutput]:
+        whole, replicas = self._prepare_batch(batch, key), self.backend.replicas
+        for replica in range(replicas):
+            share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
+            yield self.replica.propose(share, key, tf.constant(replica, tf.int64))
+
+    def trace_model(self, spec: Spec) -> Any:
+        call = tf.function(lambda inputs: self.model(inputs, training=False), autograph=False)
+        return call.get_concrete_function(input_specs(spec))
+
+    @contextmanager
+    def expose_optimizer(self, rate: float, set_rate: Callable[[float], None]) -> Iterator[None]:
+        self.optimizer.learning_rate.assign(np.float32(rate))
+        with swapping(self.model, {"optimizer": self.optimizer}):
+            yield
+        wanted = self.optimizer.learning_rate.numpy()
+        if wanted != np.float32(rate):
+            set_rate(float(wanted))
+
+    def _prepare_batch(self, batch: Tensors, key: tf.Tensor) -> Tensors:
         """A step's whole batch as the replicas get it, so that their number changes no draw."""
         if self.method.augment:
-            batch = self.method.augment(batch, key + _AUGMENTATION)
+            batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         first, parts = next(iter(select(batch, "inputs").values())), self.replica.parts
         if parts > 1 and (first.shape[0] or 1) % parts:
             # A short batch is topped up from its own first rows, so that it divides evenly.
@@ -197,7 +237,7 @@ class Engine(TrainingState):
         return tf.logical_or(finite, skipped), row, gradients
 
     def _sum_over_replicas(self, batch: Tensors, key: tf.Tensor) -> ReplicaOutput:
-        shares, replica = self.backend.shard_batch(self.prepared(batch, key))
+        shares, replica = self.backend.shard_batch(self._prepare_batch(batch, key))
         scale = tf.identity(self._scaling.scale) if self._scaling else None
         total: ReplicaOutput = self.backend.sum_over_replicas(
             self._propose, shares, key, replica, scale

@@ -16,7 +16,7 @@ from runner.core.source import Array, Batch
 from runner.core.spec import Field
 from runner.core.task import Tensors
 from runner.errors import ConfigError, DataError
-from runner.nn.tensorflow_internals import call_traced
+from runner.nn.graphs import Graph
 from runner.training.interface import Batches, StepInputs
 from runner.utils.buffers import filled
 
@@ -84,7 +84,7 @@ class Feed:
         self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
-        self._graphs: dict[tuple[Any, ...], Any] = {}
+        self._graphs: dict[tuple[Any, ...], Graph] = {}
 
     def expect(self, fields: Mapping[str, Field]) -> None:
         """Learn which sizes of an example vary, so that the first trace fits every batch."""
@@ -93,7 +93,7 @@ class Feed:
 
     @property
     def graphs(self) -> list[Any]:
-        return list(self._graphs.values())
+        return [graph.traced for graph in self._graphs.values()]
 
     def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""
@@ -104,7 +104,7 @@ class Feed:
         """Build the graph, so that a model which cannot train says so before a run begins."""
         layout = self.layout(batches)
         arrays = self._arrays(layout, batches, step_inputs)
-        return None if self._is_eager else self._graph(layout, arrays)
+        return None if self._is_eager else self._graph(layout, arrays).traced
 
     def __call__(self, batches: Batches, step_inputs: StepInputs) -> Any:
         layout = self.layout(batches)
@@ -112,8 +112,7 @@ class Feed:
         if self._is_eager or tf.config.functions_run_eagerly():
             tensors = {name: tf.constant(values) for name, values in arrays.items()}
             return self._function(Steps(tensors, layout))
-        graph = self._graph(layout, arrays)
-        return call_traced(graph, list(arrays.values()), fast=self._fast_paths)
+        return self._graph(layout, arrays)(arrays)
 
     def layout(self, batches: Batches) -> Layout:
         """A layout that fits these batches. A size is None from when it is first seen to vary."""
@@ -164,28 +163,22 @@ class Feed:
             _COUNT: np.array(len(inputs.lr), np.int32),
         }
 
-    def _graph(self, layout: Layout, arrays: dict[str, Array]) -> Any:
+    def _graph(self, layout: Layout, arrays: dict[str, Array]) -> Graph:
         key = (layout.is_stacked, *layout.shapes.values())
         if key not in self._graphs:
             if self._xla and not layout.is_stacked:
                 raise ConfigError(
                     "XLA needs batches of one shape, and these vary. Set backend.xla=false."
                 )
-            names, flat = list(arrays), () if layout.is_stacked else layout.shapes
-            function = tf.function(
-                lambda *tensors: self._function(
-                    Steps(dict(zip(names, tensors, strict=True)), layout)
-                ),
-                jit_compile=self._xla,
-                autograph=False,
+            graph = Graph(
+                lambda tensors: self._function(Steps(tensors, layout)),
+                xla=self._xla,
+                fast_paths=self._fast_paths,
             )
-            specs = [
-                tf.TensorSpec([None] if name in flat else values.shape, values.dtype)
-                for name, values in arrays.items()
-            ]
-            self._graphs[key] = function.get_concrete_function(*specs)
+            graph.trace(arrays, {} if layout.is_stacked else dict.fromkeys(layout.shapes, (None,)))
+            self._graphs[key] = graph
             if self._on_first_trace and len(self._graphs) == 1:
-                self._on_first_trace(self._graphs[key])
+                self._on_first_trace(graph.traced)
         return self._graphs[key]
 
 
@@ -193,5 +186,6 @@ def _places(arrays: Any) -> Array:
     """A row for each array: where it starts and ends in the flat buffer, and then its shape."""
     rows, end = [], 0
     for values in arrays:
-        rows.append((end, end := end + values.size, *values.shape))
+        rows.append((end, end + values.size, *values.shape))
+        end += values.size
     return np.array(rows, np.int32)

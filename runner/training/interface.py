@@ -1,6 +1,7 @@
 """What the trainer, the hooks and a run ask of an engine, whichever step it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -9,15 +10,18 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.core.source import Array
+from runner.core.spec import Spec
 from runner.core.state import State
-from runner.core.task import Task
+from runner.core.task import Task, Tensors
 
 if TYPE_CHECKING:
     from runner.training.feed import Feed
-    from runner.training.replica import Method
+    from runner.training.replica import Method, ReplicaOutput
     from runner.training.state import StepConfig
 
 GRADIENT_NORM = "gradient_norm"
+AUGMENTATION_OFFSET = (1 << 30, 0)
+"""Added to a step's key, it gives a seed that the step does not use."""
 
 Batches = Mapping[str, Any]
 """The batches of several steps. Each key has a stacked array, or a list if the shapes vary."""
@@ -69,6 +73,10 @@ class AnyEngine(Protocol):
     """The names of the losses that add up to the data loss."""
     metrics: list[str]
     """The names of what else each step measures. They are logged as `train/NAME`."""
+    has_running_metrics: bool
+    """Whether `metrics` are results over the epoch so far, and not about one step."""
+    shows_gradients: bool
+    """Whether the results have the gradients, their norm and each loss term."""
     acting: list[Any]
     """The weights that a source or a task computes with."""
     evaluated: list[Any]
@@ -80,8 +88,28 @@ class AnyEngine(Protocol):
     def optimizers(self) -> list[keras.Optimizer]:
         """Those that make updates."""
 
+    @property
+    def logged_names(self) -> list[str]:
+        """The names of the losses, rates and metrics that are logged as `train/NAME`."""
+
+    def start_epoch(self) -> None: ...
+
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         """Make a step for each batch. The state afterwards is that of the last finite one."""
+
+    def debug_step(self, batch: Tensors, key: tf.Tensor) -> Iterable["ReplicaOutput"]:
+        """Run one step with no checks, and give each replica's output if it `shows_gradients`."""
+
+    def trace_model(self, spec: Spec) -> Any:
+        """The graph of the model's forward pass, or None if it may have none."""
+
+    def expose_optimizer(
+        self, rate: float, set_rate: Callable[[float], None]
+    ) -> AbstractContextManager[None]:
+        """Within this, `model.optimizer` is the one that trains, whose coming rate is `rate`.
+
+        `set_rate` is told of a new rate that the step would not find by itself.
+        """
 
     def refresh_evaluated(self) -> None:
         """Bring `evaluated` up to date, after something else has changed the weights."""

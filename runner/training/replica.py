@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from runner.core.batch import Nested, nest
 from runner.core.source import Augment
-from runner.core.task import Task, Tensors, task_extras
-from runner.keras_fit.compiled import DATA_LOSS, Compiled
+from runner.core.task import Task, Tensors
 from runner.learners.learner import Learner
 from runner.nn.gradients import Gradient, added, is_sparse
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import in_float32
+from runner.training.adapter import adapter_of
 from runner.utils.terminal import warn
 
 DISTILLATION = "distill_loss"
@@ -160,11 +160,10 @@ class Replica:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
             values = self.method.learner.constrained(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
-            if isinstance(self.task, Compiled):
-                given += self.task.metric_state
+            given += adapter_of(self.task).metric_state
             with _StepScope(given, collect_losses=True) as scope:
                 before = list(map(scope.get_current_value, weights))
-                losses, metrics = self._measured(batch, soft_targets)
+                losses, metrics = self._compute_losses(batch, soft_targets)
             total = tf.add_n(list(losses.values()))
         kept = [*(variable for variable, _ in given), *self.model.metrics_variables]
         for dropped in scope.assigned.keys() - set(map(id, kept)):
@@ -182,22 +181,18 @@ class Replica:
             {index: value for index, value in after if value is not before[index]},
         )
 
-    def _measured(self, batch: Tensors, soft_targets: tf.Tensor | None) -> tuple[Tensors, Tensors]:
+    def _compute_losses(
+        self, batch: Tensors, soft_targets: tf.Tensor | None
+    ) -> tuple[Tensors, Tensors]:
         """This part's share of each mean loss and of each metric, over the global batch."""
         outputs = self.model(nest(batch, "inputs"), training=True)
-        if isinstance(self.task, Compiled):  # It needs the masks, which a cast would drop.
-            loss, own, metrics = self.task.measured(batch, outputs, training=True, parts=self.parts)
-            terms, outputs = {DATA_LOSS: loss - own}, in_float32(outputs)
-        else:
-            outputs = in_float32(outputs)
-            sums = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self.model.losses]
-            own = tf.add_n(sums) if sums else tf.zeros([])
-            terms = self.task.losses(batch, outputs)
-            metrics = task_extras(self.task).measure(batch, outputs)
-        if self.method.distillation:
-            terms = terms | {DISTILLATION: self.method.distillation.loss(soft_targets, outputs)}
+        terms, regularisation, metrics = adapter_of(self.task).step_losses(
+            self.model, batch, outputs, self.parts
+        )
+        if distillation := self.method.distillation:
+            terms = terms | {DISTILLATION: distillation.loss(soft_targets, in_float32(outputs))}
         means = {name: tf.reduce_mean(losses) for name, losses in terms.items()}
-        return self._share(means | {REGULARISATION: own}), self._share(metrics)
+        return self._share(means | {REGULARISATION: regularisation}), self._share(metrics)
 
     def _share(self, means: Tensors) -> Tensors:
         parts = self.parts

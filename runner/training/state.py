@@ -14,9 +14,9 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
-from runner.keras_fit.compiled import Compiled
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
+from runner.training.adapter import adapter_of
 from runner.training.captured import CapturedVariables, variables_of
 from runner.training.replica import Method
 
@@ -100,8 +100,7 @@ class TrainingState:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
         self.task, self.step_config, self.method = task, step_config, method
         self.optimizer = optimizer
-        if isinstance(task, Compiled):
-            task.train_with(optimizer)
+        adapter_of(task).train_with(optimizer)
         rows, learner = step_config.rnn_state_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)

@@ -20,7 +20,7 @@ from runner.core.task import Prediction
 from runner.serving.signature import Signature
 from runner.tasks.classification import Classification
 from runner.tasks.thresholds import operating_points
-from runner.training.evaluation import Evaluation
+from runner.training.adapter import adapter_of
 from runner.utils import spool
 
 BATCH = 50
@@ -56,7 +56,7 @@ def classifier(rows, width, classes, task=Classification, **settings):
     def network(inputs):
         return -np.abs(inputs[:, :1] - np.arange(classes, dtype=np.float32))
 
-    evaluation = Evaluation.of_network(network, task(spec, **settings), None, BATCH)
+    evaluation = adapter_of(task(spec, **settings)).network_evaluation(network, None, BATCH)
     side = {"dtype": "float32", "shape": [classes]}
     return SimpleNamespace(
         batches=batches,
@@ -130,7 +130,7 @@ def test_metrics_and_thresholds_hold_no_classes_by_classes():
         pairs = ((batch["targets"], batch["outputs"]) for batch in batches)
         tuned = Tuned.of(task.threshold, model.signature, pairs)
         task.threshold.value = tuned.threshold.value
-        scores = task.score([model.evaluation.forward(next(model.batches()), BATCH)])
+        scores = task.score([model.evaluation.scorer.predict(next(model.batches()))])
     assert tuned.after >= tuned.before > 0
     assert scores["f1"] > 0
 

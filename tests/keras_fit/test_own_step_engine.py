@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.keras_fit import own_test_step
 from runner.keras_fit.own_step import OwnStepEngine
+from runner.keras_fit.own_test_step import OwnStepScorer
+from runner.training.evaluation import Evaluation
 from runner.training.interface import StepInputs
 from runner.training.replica import Method
 from runner.training.state import StepConfig
@@ -78,7 +79,8 @@ def test_an_evaluation_covers_the_split_and_leaves_training_alone(eager):
     engine, held_out = engine_of(own_steps.vae), own_steps.rows(12)
     batches = [{"inputs": held_out[:8]}, {"inputs": held_out[8:]}]
     source = SimpleNamespace(size=lambda split: 12, batches=lambda split, size: iter(batches))
-    evaluation = own_test_step.TestStep(engine.model, source, 8, eager=eager)
+    scorer = OwnStepScorer(engine.model, source, 8, eager=eager)
+    evaluation = Evaluation(source, engine.task, 8, scorer)
     run(engine, 0, 2)
     before = engine.get_state()
     scores = evaluation.scores("val")

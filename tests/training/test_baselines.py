@@ -10,7 +10,8 @@ from runner.factory.task import fitted_task
 from runner.tasks.classification import Classification
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression
-from runner.training.baselines import Baseline, is_beaten
+from runner.training.adapter import adapter_of
+from runner.training.baselines import is_beaten
 from tests.samples import source_of, whole
 
 RANDOM, ROWS = np.random.default_rng(0), 400
@@ -35,7 +36,7 @@ def source(tmp_path):
 
 
 def scores(source, task):
-    found = Baseline.of(source, task, 16).metrics("val")
+    found = adapter_of(task).make_baseline(source, 16).metrics("val")
     return {name.removeprefix("baseline/val/"): score for name, score in found.items()}
 
 
@@ -95,7 +96,7 @@ def test_a_compiled_loss_that_is_no_plain_mean_has_no_baseline(source, target, a
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(data.spec.outputs)])
     model.compile(**arguments)
     task = fitted_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
-    assert Baseline.of(data, task, 16) is None
+    assert adapter_of(task).make_baseline(data, 16) is None
 
 
 @pytest.mark.parametrize(

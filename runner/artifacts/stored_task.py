@@ -1,4 +1,4 @@
-"""Scoring a stored model by its own compiled loss and metrics, or by its own `test_step`."""
+"""The loss and metrics that a stored model was compiled with, as a task."""
 
 from typing import Any
 
