@@ -33,8 +33,8 @@ def agreed(hook: Hook, collective: Collective) -> Hook:
         answer = hook(report)
         stop = report.stop or answer
         if message := collective.broadcast(json.dumps(vars(stop)).encode() if stop else b""):
-            reason, status, exit_code = json.loads(message).values()
-            report.stop = Stop(reason, Status(status), exit_code)
+            fields = json.loads(message)
+            report.stop = Stop(**fields | {"status": Status(fields["status"])})
         return report.stop
 
     return agree

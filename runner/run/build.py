@@ -19,7 +19,7 @@ from runner.config.settings import Pinned, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.core.source import Source, source_extras
 from runner.core.task import Task
-from runner.errors import DATA_LOST, ConfigError, TrialrunError
+from runner.errors import ConfigError, ReasonCode, TrialrunError
 from runner.factory.network import default_arguments
 from runner.factory.validation import (
     check_objective,
@@ -214,7 +214,9 @@ def _data(
             return kept.open(settings, pins, np.frombuffer(codes, np.uint8) if codes else None)
         except TrialrunError as error:
             if settings.pinned.data_digest:
-                raise type(error)(f"{DATA_LOST}. {error}") from error
+                raise type(error)(
+                    f"The data can no longer be read. {error}", reason_code=ReasonCode.DATA_CHANGED
+                ) from error
             raise
 
     data = opened(settings.pinned.data) if collective.is_chief else None

@@ -16,7 +16,7 @@ from runner.core.source import Split, source_extras
 from runner.core.status import Stop
 from runner.core.task import task_extras
 from runner.factory.network import float32_model
-from runner.run import plots
+from runner.run import mistakes, plots
 from runner.run.build import Build
 from runner.store import journal
 from runner.store.folder import MISTAKES, MODEL, PLOTS, SIGNATURE, Folder, is_without_records
@@ -28,7 +28,6 @@ from runner.utils.files import replacing, write_text
 from runner.utils.plots import house_style, rendered
 from runner.utils.spreadsheets import to_csv
 from runner.utils.terminal import say, warn
-from runner.workloads.tables import mistakes
 
 
 def keep_adapted(folder: Folder, build: Build) -> None:

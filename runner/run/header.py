@@ -42,7 +42,7 @@ def say_header(build: Build) -> None:
     if settings.backend.batch_shards is True and not is_sharded and build.hardware.threads > 1:
         warn(
             "backend.batch_shards=true has no effect on this run, whose batches cannot be sharded. "
-            "Leave it out. docs/backends.md lists the conditions."
+            "Leave it out. docs/hardware.md lists the conditions."
         )
     for warning in source.warnings:
         warn(warning)

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +10,9 @@ import numpy as np
 from runner.core.batch import select
 from runner.core.source import Array, Batch, Source, Stream, source_extras
 from runner.core.state import State, Stateful
+from runner.datasets.prefetching import Prefetcher
 from runner.training.inspection import Inspection, snapshot
 from runner.training.interface import GRADIENT_NORM, AnyEngine, StepInputs, StepResults
-from runner.training.read_ahead import ReadAhead
 from runner.training.schedules import Schedule
 from runner.training.state import warmed_up_ema
 from runner.utils.randomness import step_keys
@@ -66,6 +65,7 @@ class Trainer:
         """If set, the first step and each multiple of this are inspected."""
         self.seconds = self.seconds_waiting = self.latest_seconds = 0.0
         self._stream: Stream | None = None
+        self._prefetcher: Prefetcher | None = None
         self._sample = self._open_stream().take(1)
         self._first_lr = hyperparams.lr
         engine.feed.expect(source.spec.fields)
@@ -95,9 +95,10 @@ class Trainer:
         batches = stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
-        with stream.reading(count) if isinstance(stream, ReadAhead) else nullcontext():
-            results = self.engine.run(batches, step_inputs)
-            fetching = time.perf_counter()
+        results = self.engine.run(batches, step_inputs)
+        fetching = time.perf_counter()
+        if self._prefetcher:
+            self._prefetcher.wait()  # No hook may run beside a user's source.
         self.seconds_waiting += time.perf_counter() - fetching
         self.latest_seconds = time.perf_counter() - started
         self.seconds += self.latest_seconds
@@ -138,10 +139,13 @@ class Trainer:
 
     def _training_stream(self) -> Stream:
         """On a CPU, reading ahead would only take cores from the step."""
-        source, stream = self.source, self._open_stream()
-        changes_in_training = isinstance(source, Stateful) or source_extras(source).act_every
+        extras, stream = source_extras(self.source), self._open_stream()
+        changes_in_training = isinstance(self.source, Stateful) or extras.act_every
         is_on_cpu = self.engine.backend.device_kind == "CPU"
-        return stream if is_on_cpu or changes_in_training else ReadAhead(stream)
+        if is_on_cpu or changes_in_training or isinstance(stream, Prefetcher):
+            return stream
+        self._prefetcher = Prefetcher.over(stream, has_varying_shapes=extras.has_varying_shapes)
+        return self._prefetcher
 
     def _open_stream(self) -> Stream:
         return self.source.stream(

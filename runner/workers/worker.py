@@ -19,6 +19,7 @@ from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.session import Session
 from runner.store.folder import LOG, Folder
 from runner.usercode import from_python, user_code
+from runner.utils.files import is_disk_full
 from runner.utils.terminal import capture_everything, forwarding_warnings
 from runner.workers.jobs import Check, Declined, Done, Evaluated, Train, record_warning
 from runner.workers.requests import Requests
@@ -45,7 +46,9 @@ def serve(parent: Connection, passed: bytes) -> None:
             on_evaluation = await_verdict if job.waits_for_verdicts else None
             done = _train(Folder(job.folder), passed, process, on_evaluation)
         except BaseException as error:
-            parent.send(Done(problems=(f"{type(error).__name__}: {error}",)))
+            problem = f"{type(error).__name__}: {error}"
+            is_full = is_disk_full(error, for_all_files=True)
+            parent.send(Done(problems=(problem,), is_disk_full=is_full))
             return
         parent.send(done)
 

@@ -18,11 +18,11 @@ from runner.backends import local, multi_worker
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.core.spec import Spec
+from runner.datasets.prefetching import Prefetcher
 from runner.errors import DataError
 from runner.learners.learner import Learner
 from runner.run.hardware import Hardware
 from runner.store import provenance
-from runner.training.read_ahead import ReadAhead
 from runner.training.trainer import Hyperparams, Trainer
 from runner.workers.pool import Pool
 from runner.workers.shares import usable_gpus
@@ -77,20 +77,18 @@ class Numbered:
 
 @pytest.mark.parametrize("join", [np.array, list])
 def test_reading_ahead_changes_no_batch(join):
-    ahead, taken = ReadAhead(Numbered(join)), []
+    ahead, taken = Prefetcher.over(Numbered(join), has_varying_shapes=join is list), []
     for count in (1, 5, 5, 2, 2, 7, 1):
         taken.extend(batch := ahead.take(count)["inputs"])
         assert (len(batch), type(batch)) == (count, type(join([])))
-        with ahead.reading(count):
-            pass
+        ahead.wait()
     assert np.concatenate(taken).tolist() == list(range(23))
 
 
 def test_a_failure_to_read_ahead_waits_for_its_step():
-    ahead = ReadAhead(Numbered(bad_step=3))
+    ahead = Prefetcher.over(Numbered(bad_step=3), has_varying_shapes=False)
     ahead.take(2)
-    with ahead.reading(2):
-        pass
+    ahead.wait()
     with pytest.raises(DataError, match="A bad record"):
         ahead.take(2)
 
@@ -178,7 +176,7 @@ def test_a_sweep_keeps_the_gpus_that_tensorflow_can_use():
 def test_each_worker_starts_with_a_gpu_of_its_own(monkeypatch):
     given = []
     server = SimpleNamespace(call=lambda what, environment, pipe: given.append(environment))
-    monkeypatch.setattr("runner.workers.pool.ForkServer.importing", lambda modules: server)
+    monkeypatch.setattr("runner.workers.pool.ForkServer.importing", lambda modules, passed: server)
     pool = Pool(3, ["3", "5"], [])
     for _ in range(pool.size):
         pool._fork().connection.close()

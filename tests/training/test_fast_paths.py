@@ -79,11 +79,11 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
     words = ("model=custom", "model._target_=nets.net", "backend.threads=2", "train.batch_size=32")
     run = project.train(*words, "train.steps=4", "train.stop_at=2")
     folder = Folder(run.path)
-    assert folder.config().settings.pinned.lanes == 2
+    assert folder.config().settings.pinned.batch_shards == 2
     assert folder.result().exact
 
     assert "without fast paths" in project("resume", run.id, "backend.fast_paths=false").err
-    assert folder.config().settings.pinned.lanes == 1
+    assert folder.config().settings.pinned.batch_shards == 1
     assert (folder.result().step, folder.result().exact) == (4, False)
 
 
