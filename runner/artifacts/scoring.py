@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from runner.artifacts.loading import Trained
 from runner.artifacts.stored_task import compiled_task, with_own_code
+from runner.artifacts.views import WithoutValidation, side_by_side
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.config.settings import ObjectiveSettings, Target
@@ -16,11 +17,11 @@ from runner.config.targets import locate
 from runner.core.batch import name_of
 from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import NoTask, Task, task_extras
-from runner.ensembles.views import WithoutValidation, side_by_side
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
 from runner.factory.task import new_task, with_objectives
 from runner.keras_fit.own_test_step import OwnStepScorer
+from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.training.adapter import adapter_of
@@ -147,7 +148,7 @@ def _for_view(
 def _source(
     trained: Trained, stored: dict[str, Any], other: Path | None, stated: Mapping[str, Any]
 ) -> Source:
-    if stated and trained.signature.encoding["kind"] not in ("table", "series"):
+    if stated and not encoder_of(trained.signature).reads_columns:
         raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
     data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
     context = Context(
@@ -190,7 +191,7 @@ def _other(data: Target, context: Context, trained: Trained) -> Source:
             f"The model takes {', '.join(map(name_of, wanted))}, and this data has "
             f"{', '.join(map(name_of, found))}."
         )
-    has_fields = "fields" in trained.signature.inputs
+    has_fields = trained.signature.encoding["kind"] == "fields"
     if not has_fields and source.spec.input_shape != trained.spec.input_shape:
         raise DataError(
             f"The model takes examples of shape {trained.spec.input_shape}, and these are "

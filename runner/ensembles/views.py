@@ -1,1 +1,0 @@
-from runner.artifacts.views import *  # noqa: F403
