@@ -17,6 +17,7 @@ from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.session import Session
+from runner.store import inputs, kept_code
 from runner.store.folder import LOG, Folder
 from runner.usercode import from_python, user_code
 from runner.utils.files import is_disk_full
@@ -77,6 +78,7 @@ def _train(
         forwarding_warnings(partial(record_warning, folder.path)),
         recording_failure(folder),
         _with_code(folder.code, passed),
+        inputs.noting_outputs(folder),
         local_workers(folder.config(), folder.code) as config,
         ready(
             config,
@@ -89,7 +91,7 @@ def _train(
         if config.awaits_users_code:
             folder.write_provenance(folder.provenance(), built.config)
         session = Session(folder, built)
-        if folder.has_other_modules(config):
+        if kept_code.changed_packages(folder):
             session.inexact_because.append("the code has changed")
         say_header(built)
         requests = Requests(folder, config.settings.objective.first.metric, on_evaluation)
