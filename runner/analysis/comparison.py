@@ -1,10 +1,13 @@
-"""What sets some runs apart, as far as their folders tell."""
+"""What sets some runs apart: their settings, data and code, and their scores with intervals."""
 
 import difflib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from runner.config.config import Config
 from runner.config.tree import ABSENT, Tree, is_under
@@ -17,6 +20,9 @@ from runner.store.scores import tested_scores, validation_scores
 from runner.usercode import user_files
 from runner.usercode.user_code import is_stock
 from runner.utils.redaction import redact, redact_values
+
+if TYPE_CHECKING:
+    from runner.artifacts.predictions import Predictions
 
 Columns = dict[str, list[Any]]
 """A value from each run, by name. It is `ABSENT` where a run has none."""
@@ -31,6 +37,8 @@ _LEAVE_THE_LOSS = (
     *("task.from_logits", "task.non_negative", "task.target_every"),
     *("task.sample_length", "task.sample_top", "task.beside_truth"),
 )
+CONFIDENCE = 0.95
+_GROUPS = 40
 
 
 @dataclass(frozen=True)
@@ -160,3 +168,57 @@ def _diff(before: bytes | None, after: bytes | None, old_name: str, new_name: st
         return f"{old_name} and {new_name} differ."
     lines = "\n".join(difflib.unified_diff(old, new, old_name, new_name, n=1, lineterm=""))
     return redact(lines, is_code=True) or f"{old_name} and {new_name} differ in line endings."
+
+
+@dataclass(frozen=True)
+class ConfidenceInterval:
+    """For the difference between two models' scores on the same examples."""
+
+    metric: str
+    difference: float
+    low: float
+    high: float
+
+    @property
+    def covers_zero(self) -> bool:
+        return self.low <= 0 <= self.high
+
+
+@dataclass(frozen=True)
+class Jackknife:
+    """A model's scores with one group of examples left out at a time.
+
+    That suits any metric, as a bootstrap does, and needs tens of scorings instead of a thousand.
+    """
+
+    scores: dict[str, float]
+    without_each_group: list[dict[str, float]]
+
+    @classmethod
+    def of(cls, predictions: "Predictions", *, in_blocks: bool = False) -> Self:
+        """`in_blocks` is for a series in time, whose neighbouring examples are alike."""
+        count = len(predictions)
+        rows, groups = np.arange(count), min(count, _GROUPS)
+        group_of = rows * groups // count if in_blocks else rows % groups
+        left_out = range(groups if groups > 1 else 0)
+        rests = (predictions.take(rows[group_of != group]) for group in left_out)
+        return cls(predictions.scores(), [rest.scores() for rest in rests])
+
+    def minus(self, other: "Jackknife") -> Iterator[ConfidenceInterval]:
+        """An interval for each metric that both have, and that is finite in both."""
+        from scipy import special  # It is slow to import.
+
+        pairs = list(zip(self.without_each_group, other.without_each_group, strict=True))
+        if not pairs:
+            return
+        t_quantile = special.stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2)
+        for metric in self.scores:
+            if metric not in other.scores:
+                continue
+            difference = self.scores[metric] - other.scores[metric]
+            variance = (len(pairs) - 1) * np.var([a[metric] - b[metric] for a, b in pairs])
+            margin = float(t_quantile * np.sqrt(variance))
+            if math.isfinite(difference + margin):
+                yield ConfidenceInterval(
+                    metric, difference, difference - margin, difference + margin
+                )

@@ -10,8 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runner.analysis.curves import Curves, overlaid
-from runner.analysis.pages import chart, image, page
+from runner.analysis.pages import Curves, chart, image, overlay_curves, page
 from runner.config.overrides import spell
 from runner.core.status import Status
 from runner.store import journal
@@ -37,7 +36,7 @@ def curves(board: Leaderboard) -> dict[str, Any]:
         )
         for rank, config in enumerate(board.ranked[:_MOST_CURVES], 1)
     ]
-    return overlaid(lines, board.table.objective.metric)
+    return overlay_curves(lines, board.table.objective.metric)
 
 
 def best_over_time(table: TrialTable) -> Figure | None:

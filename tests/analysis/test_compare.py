@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from runner.analysis.comparison import Comparison
-from runner.analysis.intervals import Jackknife
+from runner.analysis.comparison import Comparison, Jackknife
 from runner.store.folder import Folder
 
 NET = """
