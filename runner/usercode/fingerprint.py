@@ -16,6 +16,7 @@ import numpy as np
 
 from runner.usercode.bytecode import describe_code, functions_in, global_names, nested_code
 from runner.usercode.user_code import is_user_module
+from runner.utils.digests import digest_of
 from runner.utils.redaction import redact_values
 
 _DEEPEST_VALUE = 12
@@ -96,13 +97,17 @@ class Fingerprint:
             return [self._describe(item, depth) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(self._describe(item, depth) for item in value)
-        is_table = type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
+        is_pandas = type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
+        if is_pandas and value.ndim == 2:  # As one array, a table's numbers would be objects.
+            return [(name, _digest_array(column)) for name, column in value.items()]
         is_tensor = type(value).__name__ == "EagerTensor"
-        if is_table or is_tensor or isinstance(value, np.ndarray | np.generic):
-            return _array(np.asarray(value)), list(getattr(value, "columns", ()))
+        if is_pandas or is_tensor or isinstance(value, np.ndarray | np.generic):
+            return _digest_array(value)
         if (keras := sys.modules.get("keras")) and isinstance(value, keras.Layer):
-            own = {self._describe(part) for part in _users_parts(value)}
-            return _keras_config(value, keras), sorted(own)
+            parts = list(_parts_of_model(value))
+            own = {self._describe(code) for code in map(_users_code_in, parts) if code is not None}
+            loaded = [digest for part in parts for digest in _loaded_weights(part, keras)]
+            return _keras_config(value, keras), sorted(own), sorted(loaded)
         return self._describe(type(value)), self._describe_named(_state_of(value), depth)
 
     def _function(self, function: FunctionType) -> Any:
@@ -179,15 +184,13 @@ def _public(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: item for name, item in attributes.items() if not name.startswith("_")}
 
 
-def _array(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-    if array.dtype.hasobject:
-        return array.shape, _digest(repr(array.tolist()))
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.shape, str(array.dtype), hashlib.sha256(content.data).hexdigest()
+def _digest_array(value: Any) -> str:
+    array = np.asarray(value)
+    return digest_of(array.astype(object) if array.dtype.hasobject else array)
 
 
 def _keras_config(layer: Any, keras: ModuleType) -> str:
-    """Its structure and how it is compiled, but not its weights, which differ with each build."""
+    """Its structure and how it is compiled, without its weights."""
     try:
         config = keras.saving.serialize_keras_object(layer)
     except (NotImplementedError, TypeError, ValueError):
@@ -205,24 +208,55 @@ def _without_build(config: Any) -> Any:
     return list(map(_without_build, config)) if isinstance(config, list | tuple) else config
 
 
-def _users_parts(layer: Any) -> Iterator[Any]:
-    """The user's functions and classes anywhere in a model, such as its layers and its loss."""
+def _parts_of_model(layer: Any) -> Iterator[Any]:
+    """Everything that a model holds, such as its layers and its loss."""
     waiting, seen = [layer], set()
     for value in waiting:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, dict | list | tuple):
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, FunctionType):
-            if is_user_module(value.__globals__.get("__name__", "__main__")):
-                yield value
-        elif any(base.__module__.startswith("keras.") for base in type(value).__mro__):
-            waiting += getattr(value, "__dict__", {}).values()
-            if is_user_module(type(value).__module__):
-                yield type(value)
-        elif callable(value) and not isinstance(value, MethodType | type):
+        if isinstance(value, dict):
+            waiting += value.values()
+        elif isinstance(value, list | tuple):
+            waiting += value
+        else:
+            if _derives_from_keras(value):
+                waiting += getattr(value, "__dict__", {}).values()
             yield value
+
+
+def _derives_from_keras(value: Any) -> bool:
+    return any(base.__module__.startswith("keras.") for base in type(value).__mro__)
+
+
+def _users_code_in(part: Any) -> Any:
+    """The user's function, class or other callable, if a part of a model is one."""
+    if isinstance(part, FunctionType):
+        return part if is_user_module(part.__globals__.get("__name__", "__main__")) else None
+    if _derives_from_keras(part):
+        return type(part) if is_user_module(type(part).__module__) else None
+    return part if callable(part) and not isinstance(part, MethodType | type) else None
+
+
+def _loaded_weights(layer: Any, keras: ModuleType) -> Iterator[str]:
+    """A digest of each of a stock layer's weights that was loaded or trained.
+
+    Fresh ones differ with each build, and so must not count. Keras's initializers draw the same
+    values whenever they are called, which tells the two apart.
+    """
+    if not (isinstance(layer, keras.Layer) and type(layer).__module__.startswith("keras.")):
+        return
+    for weight in vars(layer).values():
+        if not (isinstance(weight, keras.Variable) and "float" in weight.dtype):
+            continue
+        if isinstance(layer, keras.layers.EinsumDense) and weight.name == "kernel":
+            continue  # It is drawn by an adjusted copy of its initializer.
+        initializer: Any = getattr(layer, f"{weight.name}_initializer", None)
+        is_stock = type(initializer).__module__.startswith("keras.")
+        if is_stock and isinstance(getattr(initializer, "seed", 0), int):
+            values = weight.numpy()
+            if not np.array_equal(values, initializer(weight.shape, dtype=weight.dtype)):
+                yield digest_of(values)
 
 
 def _digest(text: str) -> str:
