@@ -192,15 +192,27 @@ class Uploads:
         for name, file in outgoing.files_of(self._folder).items():
             groups[name.partition("/")[0]][name] = file
         stamps = {group: stamp(*members.values()) for group, members in groups.items()}
+        changed = dict(stamps.items() - self._uploaded.stamps.items())
+        is_only_progress = changed.keys() <= {JOURNAL, self._folder.result_name}
+        if changed and not (is_only_progress and self._result.status is Status.RUNNING):
+            try:
+                self._send_withheld()  # First, or masked code could pass as whole.
+            except PermissionError:  # A colleague's private files are left to their own sync.
+                changed.pop("code", None)
         sent: dict[str, Path | bytes] = {}
-        for group, _ in stamps.items() - self._uploaded.stamps.items():
-            sent |= {name: outgoing.content_of(self._folder, name) for name in groups[group]}
-        withheld = outgoing.withheld(self._folder).model_dump_json(indent=2).encode()
-        stamps[WITHHELD] = zlib.crc32(withheld)
-        if stamps[WITHHELD] != self._uploaded.stamps.get(WITHHELD):
-            self._upload({WITHHELD: withheld})  # First, or masked code could pass as whole.
+        for group in list(changed):
+            if all(os.access(file, os.R_OK) for file in groups[group].values()):
+                sent |= {name: outgoing.content_of(self._folder, name) for name in groups[group]}
+            else:
+                del changed[group]
         self._upload(sent)
-        self._uploaded.stamps |= stamps
+        self._uploaded.stamps |= changed
+
+    def _send_withheld(self) -> None:
+        withheld = outgoing.withheld(self._folder).model_dump_json(indent=2).encode()
+        if zlib.crc32(withheld) != self._uploaded.stamps.get(WITHHELD):
+            self._upload({WITHHELD: withheld})
+            self._uploaded.stamps[WITHHELD] = zlib.crc32(withheld)
 
     def _send_model(self, *, wanted: bool) -> None:
         stamps, file = self._uploaded.stamps, self._folder.path / MODEL

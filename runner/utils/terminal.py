@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -194,6 +195,8 @@ class Capture:
         self._redirect()
 
     def move_to(self, path: Path) -> None:
+        if path.exists() and not os.access(path, os.R_OK | os.W_OK):  # A colleague's.
+            path.rename(path.with_stem(f"{path.stem}-until-{time.strftime('%Y%m%d-%H%M%S')}"))
         path.touch(0o600)  # It can quote the data.
         earlier, self.file = self.file, self._stack.enter_context(path.open("ab", buffering=0))
         self._path = path
