@@ -23,6 +23,7 @@ from runner.errors import DataError
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
 from runner.utils.files import file_sha256, to_json
+from runner.utils.redaction import has_secrets
 
 NamedBy = Literal["module", "script", "setting"]
 
@@ -53,13 +54,13 @@ class Input(BaseModel):
     def of(cls, name: str, named_by: NamedBy = "setting") -> Self:
         files = _files(name)
         size = sum(file.stat().st_size for file in files)
-        has_secrets = os.path.isfile(name) and user_files.has_secrets(Path(name))
+        is_secret = os.path.isfile(name) and has_secrets(Path(name))
         is_quick = size <= _MOST_DIGESTED_BYTES and len(files) <= _MOST_DIGESTED_FILES
         return cls(
             path=os.path.abspath(name),
             stamp=_stamp(files),
-            sha256=_digest(name, files) if is_quick and not has_secrets else None,
-            is_secret=has_secrets and size <= user_files.LARGEST_FILE,
+            sha256=_digest(name, files) if is_quick and not is_secret else None,
+            is_secret=is_secret and size <= user_files.LARGEST_FILE,
             named_by=named_by,
         )
 

@@ -13,7 +13,6 @@ import re
 import shutil
 import zipfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +46,8 @@ from runner.store.result import Result
 from runner.usercode import user_files
 from runner.usercode.user_files import Withheld
 from runner.utils.files import to_json
-from runner.utils.redaction import MASK, masking_known, redact, redact_values, screen
-from runner.utils.secret_patterns import is_secret
+from runner.utils.redaction import masked_lines, masking_known, redact_layers, redact_values, screen
+from runner.utils.terminal import warn
 
 _RESULTS = (Folder.result_name, SweepFolder.result_name)
 FILES = (
@@ -111,7 +110,7 @@ def withheld(folder: Folder) -> Withheld:
         files.pop(name, None)
         if isinstance(clean := content_of(folder, f"code/{name}"), bytes) or name in known.secrets:
             text = clean if isinstance(clean, bytes) else file.read_bytes()
-            secrets[name] = user_files.masked_lines(text)
+            secrets[name] = masked_lines(text)
     local = (file for name in RECORDS for file in user_files.matching(folder.path, name))
     records = {str(file.relative_to(folder.path)) for file in local} - sent.keys()
     secrets = {name: lines for name, lines in secrets.items() if lines}
@@ -143,7 +142,7 @@ def _without_message(reason: str) -> str:
 
 
 def _screen_ours(folder: Folder, name: str, text: str) -> str:
-    """Settings are masked as they are stored, but an earlier release knew fewer secrets."""
+    """One of our own files. Its settings are masked again, since more secrets may be known now."""
     if name == SIGNATURE:
         return _screen_signature(text)
     if name == CONFIG:
@@ -202,20 +201,6 @@ def _screen_signature(text: str) -> str:
     return text if settings == before else json.dumps(stored | {"settings": settings}, indent=1)
 
 
-def _screen_layers(mask: Callable[[str], str], value: Any, name: str = "") -> Any:
-    """A Keras config, in which a layer of the user's keeps whatever arguments it was given."""
-    if isinstance(value, dict):
-        return {
-            key: item if key == "vocabulary" else _screen_layers(mask, item, key)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_screen_layers(mask, item, name) for item in value]
-    if not isinstance(value, str):
-        return value
-    return MASK if is_secret(name, value, is_code=True) else redact(mask(value))
-
-
 def screen_model(file: Path, into: Path) -> Path:
     """A model's file as it may leave: itself, or a copy without secrets in the folder `into`."""
     copy = into / file.name
@@ -230,11 +215,13 @@ def screen_model(file: Path, into: Path) -> Path:
         clean = {
             name: _screen_signature(text)
             if name == SIGNATURE
-            else _rewritten(text, json.loads, partial(_screen_layers, masking_known()), json.dumps)
+            else _rewritten(text, json.loads, redact_layers, json.dumps)
             for name, text in texts.items()
         }
         if clean == texts:
             return file
+        if clean.get("config.json") != texts.get("config.json"):
+            warn(f"a secret among the layers' arguments is masked in the copy of {file}.")
         with zipfile.ZipFile(copy, "w") as screened:
             for member in archive.infolist():
                 if member.filename in clean:

@@ -36,7 +36,7 @@ class Standings(BaseModel):
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Self | None:
-        """None before the sweep has stopped, and if an earlier release ended it."""
+        """None if the sweep has written none."""
         if not (folder.path / STANDINGS).exists():
             return None
         with folder.reading(STANDINGS) as text:

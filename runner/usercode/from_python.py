@@ -64,7 +64,7 @@ class Record:
                 scratch.write_bytes(source.text)
         with replacing(code / _DIGESTS) as scratch:
             scratch.write_text(json.dumps(self.digests, sort_keys=True))
-        (code / f"{MODULE}.py").unlink(missing_ok=True)  # An earlier release's, now out of date.
+        (code / f"{MODULE}.py").unlink(missing_ok=True)  # It would stand in for the objects.
 
     def changes_since(self, code: Path) -> Iterator[str]:
         """A phrase for each object that differs from the one of a stored run."""

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from runner.errors import ConfigError, DataError
 from runner.utils.files import file_sha256, replacing
-from runner.utils.redaction import MASK, holds_credentials, screen
+from runner.utils.redaction import has_secrets, masked_lines, screen
 
 LARGEST_FILE = 1 << 20
 MOST_BYTES = 10 << 20
@@ -30,11 +30,6 @@ _MOST_JOINED = 3
 _LONGEST_PATH = 1000
 _PATH = re.compile(r"[\w./ +-]{1,200}")
 _CODE = (".py", ".pyc")
-_SECRET_FILE = re.compile(
-    r"\.(env|pem|key|p12|pfx|jks|keystore|gpg|asc|ppk)\b|secret|credential|passw|kaggle\.json"
-    r"|(?<![a-z])(token|(api_?)?keys?|auth|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])",
-    re.IGNORECASE,
-)
 _DOES_NOT_READ = re.compile(
     r"exists|is_?file|touch|unlink|remove|(write|save|dump|to_)\w*|export|CSVLogger|ModelCheckpoint"
 )
@@ -71,10 +66,6 @@ class Withheld(BaseModel):
 def digest(file: Path) -> str | None:
     """None for a file with a secret, which could be guessed from it."""
     return None if has_secrets(file) else file_sha256(file)
-
-
-def masked_lines(content: bytes) -> list[int]:
-    return [at for at, line in enumerate(content.split(b"\n"), 1) if MASK.encode() in line]
 
 
 def parse(file: Path) -> ast.Module:
@@ -206,14 +197,6 @@ def is_hidden(path: Path) -> bool:
     return any(part.startswith(".") for part in path.parts)
 
 
-def has_secrets(file: Path) -> bool:
-    names = file.name, file.parent.name if "secret" in file.parent.name else "", file.resolve().name
-    if any(name.startswith(".") or _SECRET_FILE.search(name) for name in names):
-        return True
-    is_small = file.stat().st_size <= LARGEST_FILE
-    return is_small and holds_credentials(file.read_bytes().decode(errors="replace"))
-
-
 def kept_in(snapshot: Path) -> list[Path]:
     files = (
         Path(folder, name)
@@ -245,9 +228,11 @@ def _complete(snapshot: Path) -> dict[Path, str]:
             copy(file, kept)
     for name, lines in withheld.secrets.items():
         kept, file = snapshot / name, Path(name)
-        if not kept.is_file() or masked_lines(masked := kept.read_bytes()) != lines:
+        masked = kept.read_bytes() if kept.is_file() else b""
+        if masked_lines(masked) != lines:
             continue
-        if file.is_file() and (own := file.read_bytes()) != masked == screen(own, name):
+        own = file.read_bytes() if file.is_file() else masked
+        if own != masked and screen(own, name) == masked:
             copy(file, kept)
         else:
             needed[kept] = f"{name} (a secret is masked in line {', '.join(map(str, lines))})"

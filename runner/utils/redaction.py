@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from runner.utils import secret_patterns
@@ -12,6 +13,7 @@ from runner.utils.secret_patterns import SHORTEST_SECRET, Span, is_secret, kind_
 
 MASK = "***"
 
+_LARGEST_SEARCHED = 1 << 20
 _WAS_SECRET = "(a secret)"  # Where neither the name nor the rest of a setting shows that.
 _PLAIN_WORD = re.compile(r"[a-z]{,11}|[\d.]{,9}|True|False")
 
@@ -20,7 +22,8 @@ _known_secrets: set[str] = set()
 
 def redact(text: str, *, is_code: bool = False) -> str:
     """Mask what has the form of a secret, and the values that are given a secret's name."""
-    return _masked(text, (secret_patterns.in_python if is_code else secret_patterns.in_text)(text))
+    find = secret_patterns.in_python if is_code else secret_patterns.in_text
+    return _masked(text, find(text))
 
 
 def screen(content: bytes, name: str) -> bytes:
@@ -31,9 +34,9 @@ def screen(content: bytes, name: str) -> bytes:
 @lru_cache(256)
 def _screen(content: bytes, is_code: bool, secrets: tuple[str, ...]) -> bytes:
     try:
-        text = content.decode(encoding := "utf-8")
+        text, encoding = content.decode("utf-8"), "utf-8"
     except UnicodeError:
-        text = content.decode(encoding := "latin-1")
+        text, encoding = content.decode("latin-1"), "latin-1"
     spans = [found.span() for one in secrets for found in re.finditer(re.escape(one), text)]
     spans += (secret_patterns.in_python if is_code else secret_patterns.in_text)(text)
     return _masked(text, spans).encode(encoding)
@@ -133,13 +136,48 @@ def is_masked(key: str, value: Any) -> bool:
         return any(is_masked(key, item) for item in value)
     if not isinstance(value, str) or MASK not in value:
         return False
-    # Earlier releases took more tokens for secrets. Elsewhere, three stars are just text.
+    # Under any other name, three stars are just text.
     is_named = bool(_secret_name(key)) or "token" in key.lower()
     return is_named or bool(set(value) & set(":=")) or value.endswith(_WAS_SECRET)
 
 
-def holds_credentials(text: str) -> bool:
-    """Whether a file's text has a secret. A vocabulary may give the word password a number."""
+def masked_lines(content: bytes) -> list[int]:
+    return [at for at, line in enumerate(content.split(b"\n"), 1) if MASK.encode() in line]
+
+
+def redact_layers(config: Any) -> Any:
+    """A Keras config without its secrets. A user's layer keeps whatever arguments it was given.
+
+    A changed argument changes the model, so a vague name such as `output_key` does not count.
+    """
+    mask_known = masking_known()
+
+    def copy(value: Any, name: str) -> Any:
+        if name == "vocabulary":
+            return value
+        if isinstance(value, dict):
+            return {key: copy(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [copy(item, name) for item in value]
+        if not isinstance(value, str):
+            return value
+        if kind_of_name(name) != "vague" and is_secret(name, value, is_code=True):
+            return MASK
+        return _redact_value(mask_known(value))
+
+    return copy(config, "")
+
+
+def has_secrets(file: Path) -> bool:
+    """Whether a file's name or text shows one. A vocabulary may give `password` a number."""
+    names = [file.name, file.resolve().name]
+    if "secret" in file.parent.name or any(map(secret_patterns.SECRET_FILE_NAME.search, names)):
+        return True
+    if any(name.startswith(".") for name in names):
+        return True
+    if file.stat().st_size > _LARGEST_SEARCHED:
+        return False
+    text = file.read_bytes().decode(errors="replace")
     values = (text[start:end].strip("'\",}") for start, end in secret_patterns.in_text(text))
     return any(len(value) >= SHORTEST_SECRET and not value.isdecimal() for value in values)
 
@@ -151,8 +189,7 @@ def remember_secrets(settings: Any) -> None:
 
 def redact_message(text: str) -> str:
     """Mask secrets in text that is printed or logged, even where it does not name them."""
-    variables = itertools.chain(*itertools.starmap(_secrets_of_variable, os.environ.items()))
-    return redact(_masking({*_known_secrets, *dict(variables)})(text))
+    return redact(_masking({*_known_secrets, *_secrets_of_variables()})(text))
 
 
 def masking_known() -> Callable[[str], str]:
@@ -178,25 +215,32 @@ def _environment() -> dict[str, str]:
 
     The name is empty for one that is only a part of its variable, such as the password in a URL.
     """
-    found = dict(itertools.chain(*itertools.starmap(_secrets_of_variable, os.environ.items())))
+    found = _secrets_of_variables()
     # In code and settings, a password such as `postgres` cannot be told from the word.
     secrets = itertools.filterfalse(_PLAIN_WORD.fullmatch, sorted(found, key=len, reverse=True))
     return {secret: found[secret] for secret in secrets}
+
+
+def _secrets_of_variables() -> dict[str, str]:
+    return dict(pair for item in os.environ.items() for pair in _secrets_of_variable(*item))
 
 
 @lru_cache(4096)
 def _secrets_of_variable(name: str, value: str) -> list[tuple[str, str]]:
     if name == "PWD" or (value.startswith("/") and os.path.exists(value)):
         return []
-    is_named = kind_of_name(name) == "vague" and name.upper().endswith(("_KEY", "_PASS", "_PW"))
+    is_named = kind_of_name(name) == "vague" and name.upper().endswith(("_PASS", "_PW"))
     secrets = [value] if is_named and len(value) >= SHORTEST_SECRET else _secrets_in(value, name)
     return [(one, name if one == value and name.isidentifier() else "") for one in secrets]
 
 
 def _secrets_in(value: Any, key: str) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _secrets_in(item, f"{key}.{name}" if isinstance(value, dict) else key)
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _secrets_in(item, f"{key}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secrets_in(item, key)
     elif isinstance(value, str) and len(value) >= SHORTEST_SECRET:
         spans = secret_patterns.in_text(value, is_code=True)
         parts = (value[start:end].strip("'\";") for start, end in spans)

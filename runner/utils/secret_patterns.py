@@ -20,7 +20,7 @@ _SPECIAL = (
 )
 _KEY_OF = "api|access|secret|private|account|auth|app|license|encryption|signing|subscription"
 _PASS_OF = "db|database|sql|pg|postgres|redis|mongo|smtp|mail|ftp|ssh|proxy|user|admin|root|login"
-_VARIANT = r"(?:[_-]?\d+|[_-](?:prod|production|dev|test|staging|live|old|new|value|base))?"
+_VARIANT = r"(?:[_-]?\d+|[_-](?:prod|production|dev|test|staging|live|old|new|value|base|for_\w+))?"
 _NAMES: dict[Kind, re.Pattern[str]] = {
     "password": re.compile(
         r"(?:passwords?|passwd|pass_?phrase|secrets?|credentials?|authorization|access_key_id|"
@@ -29,14 +29,26 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
     "token": re.compile(rf"^(?!(?:.*_)?(?:{_SPECIAL})_token$).*token{_VARIANT}$"),
     "vague": re.compile(rf"(?<![a-z])(?:key|pass|pw|auth|creds|pat|cookie|bearer){_VARIANT}$"),
 }
+# With the keyword earlier in a name, these endings say that the value only describes a secret.
+_DESCRIBING = re.compile(
+    r"_(?:file|path|dir|url|uri|env|var|name|type|ids?|col|column|field|header|label|prompt|regex|"
+    r"pattern|format|model|len|length|size|dim|count|strength|policy|required)s?$"
+)
+_EARLIER_IN_NAME: dict[Kind, re.Pattern[str]] = {
+    "password": re.compile(r"^(?:password|passwd|pass_?phrase)_[a-z]+$"),
+    "vague": re.compile(rf"(?<![a-z])(?:password|passwd|secret|token|(?:{_KEY_OF})_?key)_"),
+}
 _BRACKETED = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
 _RANDOM = re.compile(
     r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})\S+|(?=.*\d)(?=.*[!@#$])[\w!@#$%&*+.-]{8,}"
 )
-# What code has in a secret's place: a template's field, a call, or the name of a variable or file.
+_MODEL_NAME = re.compile(r"[a-z_]+\d+[a-z_]+")  # Such as densenet121features.
+# What code has in a secret's place: a template's field, or the name of a variable or a file.
 _STAND_IN = re.compile(
-    r"\{.*|%[s(].*|\$[{(A-Z_].*|[\w.]+[(\[].*|\*+|[A-Z]+(_[A-Z]+)+|.*\.(json|ya?ml|txt|pem|ini)"
+    r"\{.*\}.*|%(\(\w+\))?s\W*|\$[{(].*|\$[A-Z_]+|\*+|[A-Z]+(_[A-Z]+)+|.*\.(json|ya?ml|txt|pem|ini)"
 )
+# Without quotes, it may also be a call, a variable of the shell, or a field that is cut short.
+_EXPRESSION = re.compile(r"\{.*|%[s(].*|\$[A-Z_]+\b.*|[\w.]+[(\[].*")
 _WORDS = re.compile(r"[`(]*[A-Za-z][a-z_.]*[`).,:;]*")
 
 _QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
@@ -50,11 +62,11 @@ _PAIRS = (
     re.compile(rf"<{_NAME}>(?=([^<\n]+)</)", re.IGNORECASE),
 )
 # In a web address, digits and a slash after the colon are a port and a path.
-URL_PASSWORD = re.compile(
+_URL_PASSWORD = re.compile(
     r"(?!https?://[^\s/:]*:\d+/)(?<![\w+])[\w+]+://[^\s/:]*:(?!\$\{)(\S+)(?=@)"
 )
 _FORMS = (
-    URL_PASSWORD,
+    _URL_PASSWORD,
     re.compile(r"https?://([^\s/:@]+)(?=@[^\s@]*(?!\S))"),
     re.compile(r"[?&][\w-]*(?:sig|signature)=([^\s&'\"]+)", re.IGNORECASE),
     re.compile(r"\bBearer ((?=\S*\d)[\w.~+/=-]{12,})"),
@@ -67,6 +79,11 @@ _FORMS = (
         r"|(?:github_pat_|glpat-|xox[abeprs]-|sk-|pypi-|ya29\.|SG\.)(?=[\w.-]*\d)[\w.-]{20,})"
     ),
 )
+SECRET_FILE_NAME = re.compile(
+    r"\.(env|pem|key|p12|pfx|jks|keystore|gpg|asc|ppk)\b|secret|credential|passw|kaggle\.json"
+    r"|(?<![a-z])(token|(api_?)?keys?|auth|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])",
+    re.IGNORECASE,
+)
 _COMMENT_OR_STRING = re.compile(
     r"""#([^\n]*)|('{3}|"{3})((?:\\.|[^\\])*?)\2|(['"])((?:\\.|[^\\\n])*?)\4""", re.DOTALL
 )
@@ -77,7 +94,10 @@ _LOOKUPS = ("get", "getenv", "setdefault", "putenv", "add_argument", "option", "
 def kind_of_name(name: str) -> Kind | None:
     """What a name suggests. A `vague` one, such as `key`, holds a secret only if that looks it."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    return next((kind for kind, pattern in _NAMES.items() if pattern.search(words)), None)
+    patterns = list(_NAMES.items())
+    if not _DESCRIBING.search(words):
+        patterns += _EARLIER_IN_NAME.items()
+    return next((kind for kind, pattern in patterns if pattern.search(words)), None)
 
 
 def is_secret(name: str, value: str, *, is_code: bool = False) -> bool:
@@ -87,7 +107,7 @@ def is_secret(name: str, value: str, *, is_code: bool = False) -> bool:
     if is_code and _STAND_IN.fullmatch(value):
         return False
     if kind == "vague":
-        return bool(_RANDOM.fullmatch(value))
+        return bool(_RANDOM.fullmatch(value)) and not _MODEL_NAME.fullmatch(value)
     if kind == "password":
         return not (is_code and kind_of_name(value) and _WORDS.fullmatch(value) and "_" in value)
     if _BRACKETED.fullmatch(value) or re.fullmatch(r"-?[\d.e+-]{1,15}\W*", value):
@@ -105,21 +125,24 @@ def in_text(text: str, *, is_code: bool = False) -> Iterator[Span]:
     for pattern in _PAIRS:
         for found in pattern.finditer(text):
             value = found[2].strip("'\"")
-            is_prose = value == found[2] and not found[0].endswith("=") and _WORDS.fullmatch(value)
-            if is_code and (is_prose or value in ("None", "True", "False", "Bearer", "\\")):
+            is_bare = value == found[2]
+            is_prose = not found[0].endswith("=") and _WORDS.fullmatch(value)
+            if is_code and is_bare and (is_prose or _EXPRESSION.fullmatch(value)):
+                continue
+            if is_code and value in ("None", "True", "False", "Bearer", "\\"):
                 continue
             if is_secret(found[1], value, is_code=is_code):
                 yield found.span(2)
 
 
-def comments_and_strings(source: str) -> Iterator[Span]:
+def _comments_and_strings(source: str) -> Iterator[Span]:
     """Their insides. The source need not be whole or valid."""
     for found in _COMMENT_OR_STRING.finditer(source):
         yield found.span(found.lastindex or 0)
 
 
 def in_python(source: str) -> Iterator[Span]:
-    texts = list(comments_and_strings(source))
+    texts = list(_comments_and_strings(source))
     for start, end in texts:
         inside = in_text(source[start:end], is_code=True)
         yield from ((start + first, start + last) for first, last in inside)
@@ -145,7 +168,9 @@ def _named_literals(source: str) -> Iterator[Span]:
 
     for node in ast.walk(module):
         for name, value in _bindings(node):
-            for literal in _literals(value) if kind_of_name(name) else ():
+            if not kind_of_name(name):
+                continue
+            for literal in _literals(value):
                 text = literal.value
                 text = text.decode("latin-1") if isinstance(text, bytes) else text
                 if isinstance(text, str) and is_secret(name, text, is_code=True):

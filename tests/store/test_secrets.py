@@ -9,7 +9,7 @@ import pytest
 from runner.errors import ConfigError, DataError
 from runner.usercode import user_files
 from runner.usercode.user_files import Withheld
-from runner.utils.redaction import is_masked, redact_command, redact_values, screen
+from runner.utils.redaction import is_masked, redact_command, redact_layers, redact_values, screen
 
 SECRET = "Zq7madeUp41xKw93Lm"
 IN_CODE = [
@@ -47,6 +47,12 @@ IN_CODE = [
     "# the old token: @",
     'x = "ghp_@@"'.replace("@@", 2 * SECRET),
     'x = "sk-proj-@"',
+    'password = "Summer(@)"',
+    'password = "$E@"',
+    'api_key = "abc[123]@"',
+    'PASSWORD_FOR_DB = "@"',
+    'PASSWORD_DB = "@"',
+    'HF_TOKEN_READ = "@"',
     'x = """-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----"""',
 ]
 IN_FILES = [
@@ -78,6 +84,8 @@ ORDINARY = [
     'ALPHABET = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"',
     'print(f"loss per token: {loss:.3f}", "token=%s" % token)',
     'getpass("Password: ")',
+    'output_key = "densenet121features"; token_column = "words"; password_prompt = "Again"',
+    'os.system("tool --password $DB_PASSWORD"); password = "${DB_PASSWORD}"',
 ]
 
 
@@ -124,6 +132,12 @@ def test_the_environments_secrets_are_known_under_any_name(monkeypatch):
         screen(f'import postgres; x = "{SECRET}"'.encode(), "a.py") == b'import postgres; x = "***"'
     )
     assert redact_values({"x": SECRET}) == {"x": "${oc.env:SERVICE_KEY}"}
+
+
+def test_a_model_loses_only_what_is_surely_a_secret(monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "customer_id")
+    kept = {"name": "customer_id", "output_key": "DenseNet121Features"}
+    assert redact_layers([kept | {"api_key": SECRET}]) == [kept | {"api_key": "***"}]
 
 
 def test_a_copy_is_no_more_readable_than_its_source(tmp_path):
