@@ -1,6 +1,5 @@
 """The files that no command's output may replace. Nothing here imports TensorFlow."""
 
-import ast
 import glob
 import os
 from collections.abc import Iterable, Iterator
@@ -11,14 +10,11 @@ from runner.artifacts.references import InRun, Location
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.config.tree import flatten, select
+from runner.core.workload import find_declared
 from runner.errors import ConfigError, TrialrunError
+from runner.store import inputs
 from runner.store.folder import MODEL, PROVENANCE, SAVED_MODEL, Folder, folder_at
 from runner.store.home import ARTIFACTS, DATABASE
-from runner.usercode.user_code import is_ours
-
-_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
-# The sources that read only some parts of their folder.
-_PARTS_READ = {"runner.data.masks.masks": ["**/images", "**/masks"]}
 
 
 def require_harmless(
@@ -35,9 +31,9 @@ def require_harmless(
     for output, place in places.items():
         if problem := _problem_with(place):
             raise _refusal(output, problem)
-    inputs = [source for source in used if isinstance(source, Path)]
+    given = [source for source in used if isinstance(source, Path)]
     data = [path for source in used if not isinstance(source, Path) for path in _read_by(source)]
-    for what, paths in (("the input", inputs), ("a file that the run is trained from,", data)):
+    for what, paths in (("the input", given), ("a file that the run is trained from,", data)):
         for file in _files(paths) if existing else ():
             if found := existing.get(_identity(file)):
                 raise _refusal(found, f"it would overwrite {what} {file}")
@@ -100,26 +96,16 @@ def _read_by(source: InRun | Folder | Config) -> Iterator[Path]:
     run = source.folder if isinstance(source, InRun) else source
     config = run.config() if isinstance(run, Folder) else run
     data = config.tree.get("data", {})  # A model that trialrun did not train has none.
-    target = data.get("_target_", "")
+    parts = find_declared("parts_read").get(data.get("_target_"), [""])
     for key in flatten({"data": data}):
         with suppress(TrialrunError):  # It may need a variable that is not set here.
             value = config.value(key)
             for text in value if isinstance(value, list) else [value]:
                 is_path = key.endswith(("path", ".labels"))
                 if isinstance(text, str) and text and (is_path or os.path.isfile(text)):
-                    yield from (Path(text, part) for part in _PARTS_READ.get(target, [""]))
+                    yield from (Path(text, part) for part in parts)
     for key in (*REFERENCES, *REFERENCES.values()):
         if isinstance(ref := select(config.tree, key), str) and ref:
             yield Path(ref)
-    if isinstance(run, Folder) and not is_ours(target):
-        yield from _data_named_in(run.code)
-
-
-def _data_named_in(code: Path) -> Iterator[Path]:
-    """The tables and arrays that a user's own data function may read."""
-    for module in code.rglob("*.py"):
-        with suppress(SyntaxError, ValueError):
-            for node in ast.walk(ast.parse(module.read_bytes())):
-                text = node.value if isinstance(node, ast.Constant) else None
-                if isinstance(text, str) and text.endswith(_DATA_SUFFIXES):
-                    yield Path(text)
+    if isinstance(run, Folder):
+        yield from inputs.paths(run)

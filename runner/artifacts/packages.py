@@ -15,8 +15,8 @@ from runner.errors import DataError
 from runner.serving.signature import NAME, Signature
 from runner.store import migrate
 from runner.store.outgoing import screen_model
-from runner.utils.downloads import cache_folder, file_sha256
-from runner.utils.files import PARTIAL
+from runner.utils.downloads import cache_folder
+from runner.utils.files import PARTIAL, file_sha256
 
 Kind = Literal["keras", "weights", "checkpoint", "saved_model", "litert", "archive"]
 

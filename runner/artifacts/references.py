@@ -19,7 +19,8 @@ from runner.store.dependents import note_use
 from runner.store.folder import MODEL, Folder, SweepFolder
 from runner.store.home import Home
 from runner.tracking.address import Address
-from runner.utils.downloads import download, file_sha256
+from runner.utils.downloads import download
+from runner.utils.files import file_sha256
 
 _CHECKSUM = re.compile(r"(.*)#sha256=(\w*)", re.DOTALL)
 _MOMENT = re.compile(r"(.+)@(best|last|\d+)", re.DOTALL)

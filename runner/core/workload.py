@@ -20,7 +20,15 @@ _OWN_TASKS = {
 }
 
 Part = Literal[
-    "tasks", "encoders", "decoders", "endpoints", "readers", "writers", "commands", "other_data"
+    "tasks",
+    "encoders",
+    "decoders",
+    "endpoints",
+    "readers",
+    "writers",
+    "commands",
+    "other_data",
+    "parts_read",
 ]
 
 
@@ -45,6 +53,8 @@ class Workload:
 
     It gets the trained settings and the path. Without one, the path replaces `data.path`.
     """
+    parts_read: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For a source that reads only parts of its folder, their globs. Outputs may go beside them."""
     format_options: str | None = None
     """A module with `add_arguments` and `read_arguments`, for flags that state a file's format."""
     early_sources: Sequence[str] = ()
@@ -63,9 +73,9 @@ def find_workloads() -> dict[str, Workload]:
     }
 
 
-def find_declared(part: Part) -> dict[str, str]:
+def find_declared(part: Part) -> dict[str, Any]:
     """What all the workloads declare for one part."""
-    found: dict[str, str] = {}
+    found: dict[str, Any] = {}
     for workload in find_workloads().values():
         found |= getattr(workload, part)
     return found

@@ -6,5 +6,6 @@ WORKLOAD = Workload(
     tasks={"pixels": "runner.workloads.segmentation.task.Segmentation"},
     decoders={"pixels": "runner.workloads.segmentation.predicting.MaskDecoder"},
     writers={"pixels": "runner.workloads.segmentation.writing.write_masks"},
+    parts_read={"runner.data.masks.masks": ["**/images", "**/masks"]},
     requirements=["pillow"],
 )
