@@ -19,7 +19,7 @@ from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
 from runner.artifacts.scoring import Evaluator
-from runner.artifacts.signature import accepted_shape, input_specs
+from runner.artifacts.signature import input_specs
 from runner.artifacts.storable import keras_problem
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Split, source_extras
@@ -160,8 +160,8 @@ def _copy(run: Path, format: Format, output: Path) -> None:
 
 
 def _litert_specs(model: keras.Model, signature: Signature) -> Nested:
-    if "fields" not in signature.inputs and None in (shape := accepted_shape(signature)):
-        return input_specs(signature, 1, [size or _LITERT_LENGTH for size in shape])
+    if signature.encoding.get("any_length"):
+        return input_specs(signature, 1, _LITERT_LENGTH)
     is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
     return input_specs(signature, 1 if is_recurrent else None)
 
@@ -204,7 +204,7 @@ def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[Any,
 
 
 def _example(signature: Signature, evaluator: Evaluator | None) -> Nested:
-    if evaluator and "fields" in signature.inputs:
+    if evaluator:
         batch = next(evaluator.source.batches("train", 1))
         return nest({key: values[:1] for key, values in batch.items()}, "inputs")
     arrays: dict[str, Any] = {}

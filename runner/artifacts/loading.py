@@ -17,12 +17,11 @@ from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import (
     first_spec_of,
     foreign_signature,
-    input_specs,
     signature_of,
     spec_of,
 )
 from runner.artifacts.tensors import checkpointed
-from runner.core.batch import Nested
+from runner.core.batch import Nested, flatten, nest
 from runner.core.spec import Spec
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
@@ -98,15 +97,14 @@ class Trained:
                 "its parts in Python, through trialrun.load(...).network."
             )
 
-        def forward(inputs: Nested) -> Nested:
-            return tf.nest.map_structure(_in_float32, graph(inputs))
+        def forward(batch: dict[str, tf.Tensor]) -> Nested:
+            return tf.nest.map_structure(_in_float32, graph(nest(batch, "inputs")))
 
-        if "fields" in self.signature.inputs or "fields" in self.signature.outputs:
-            specs = [input_specs(self.signature)]
-            traced = tf.function(forward, input_signature=specs, autograph=False)
-            return lambda inputs: tf.nest.map_structure(np.asarray, traced(inputs))
-        graphs = Graphs(lambda batch: forward(batch["inputs"]))
-        return lambda inputs: np.asarray(graphs({"inputs": inputs}))
+        shapes = {key: (None, *one["shape"]) for key, one in self.signature.input_fields.items()}
+        # Examples of free lengths come in batches of every size, which one graph then serves.
+        has_free_length = any(None in shape[1:] for shape in shapes.values())
+        graphs = Graphs(forward, free=shapes if has_free_length else None)
+        return lambda inputs: tf.nest.map_structure(np.asarray, graphs(flatten("inputs", inputs)))
 
 
 def _in_float32(tensor: tf.Tensor) -> tf.Tensor:
@@ -131,9 +129,7 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
         )
     if kind != "litert":
         return Trained(signature, networks.load_saved_model(location, signature))
-    if "fields" in signature.inputs or "fields" in signature.outputs:
-        return Trained(signature, interpreter=networks.NamedLiteRt(location, signature))
-    return Trained(signature, interpreter=networks.LiteRt(location))
+    return Trained(signature, interpreter=networks.LiteRt(location, signature))
 
 
 def _read_signature(folder: Path) -> Signature:

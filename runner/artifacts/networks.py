@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from runner.artifacts import packages
 from runner.core.batch import Nested, flatten, nest, row_count
-from runner.core.source import Array
 from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.endpoints import nested_outputs
-from runner.serving.signature import Signature, endpoint_names
+from runner.serving.signature import Json, Signature, endpoint_names
 from runner.utils.importing import optional
 
 # Of the ops that have effects, these touch nothing but the model's own variables and tables.
@@ -142,47 +141,30 @@ def _may_have_effects(op: str) -> bool:
 
 
 class LiteRt:
-    def __init__(self, file: Path) -> None:
-        litert = optional("ai_edge_litert.interpreter", "litert")
-        with packages.reading(file):
-            self._interpreter = litert.Interpreter(str(file))
-            self._interpreter.allocate_tensors()
-        (self._input,) = self._interpreter.get_input_details()
-        (self._output,) = self._interpreter.get_output_details()
-        self._shape = tuple(self._input["shape"])
-
-    def __call__(self, inputs: Array) -> Array:
-        rows, length, *_ = self._input["shape_signature"]
-        if rows == 1:  # A recurrent model converts only at one size. It ignores what comes later.
-            padded = np.zeros((len(inputs), 1, length, *inputs.shape[2:]), inputs.dtype)
-            padded[:, 0, : inputs.shape[1]] = inputs
-            outputs = np.concatenate(list(map(self._run, padded)))
-            return outputs if length == inputs.shape[1] else outputs[:, : inputs.shape[1]]
-        if inputs.shape != self._shape:
-            self._interpreter.resize_tensor_input(self._input["index"], inputs.shape)
-            self._interpreter.allocate_tensors()
-            self._shape = inputs.shape
-        return self._run(inputs)
-
-    def _run(self, inputs: Array) -> Array:
-        self._interpreter.set_tensor(self._input["index"], inputs)
-        self._interpreter.invoke()
-        return np.array(self._interpreter.get_tensor(self._output["index"]))
-
-
-class NamedLiteRt:
-    """A LiteRT file whose inputs or outputs go by name."""
+    """A LiteRT file as a function from nested arrays to nested arrays."""
 
     def __init__(self, file: Path, signature: Signature) -> None:
         litert = optional("ai_edge_litert.interpreter", "litert")
         with packages.reading(file):
             self._runner = litert.Interpreter(str(file)).get_signature_runner()
-        self._inputs = endpoint_names(signature.input_fields)
-        self._outputs = endpoint_names(signature.output_fields)
-        details = self._runner.get_input_details().values()
-        self._takes_one_row = any(detail["shape_signature"][0] == 1 for detail in details)
+        taken, given = self._runner.get_input_details(), self._runner.get_output_details()
+        self._inputs = _names_in_file(signature.input_fields, taken)
+        self._outputs = _names_in_file(signature.output_fields, given)
+        # A recurrent model converts only at one size.
+        shapes = [detail["shape_signature"] for detail in taken.values()]
+        self._takes_one_row = any(shape[0] == 1 for shape in shapes)
+        is_padded = self._takes_one_row and signature.encoding.get("any_length")
+        self._length = shapes[0][1] if is_padded else None
 
     def __call__(self, inputs: Nested) -> Nested:
+        if self._length is None:
+            return self._run(inputs)
+        # No output depends on what comes later.
+        padded = np.zeros((len(inputs), self._length, *inputs.shape[2:]), inputs.dtype)
+        padded[:, : inputs.shape[1]] = inputs
+        return self._run(padded)[:, : inputs.shape[1]]
+
+    def _run(self, inputs: Nested) -> Nested:
         batch = flatten("inputs", inputs)
         count = row_count(batch)
         rows = 1 if self._takes_one_row else count
@@ -190,9 +172,13 @@ class NamedLiteRt:
             self._runner(**{name: batch[key][i : i + rows] for key, name in self._inputs.items()})
             for i in range(0, count, rows)
         ]
-        # A single output has the name that TensorFlow gave it.
-        names = {"outputs": min(parts[0])} if "outputs" in self._outputs else self._outputs
         outputs = {
-            key: np.concatenate([part[name] for part in parts]) for key, name in names.items()
+            key: np.concatenate([part[name] for part in parts])
+            for key, name in self._outputs.items()
         }
         return nest(outputs, "outputs")
+
+
+def _names_in_file(fields: dict[str, Json], stored: Iterable[str]) -> dict[str, str]:
+    """By each field's key. A single array has whatever name TensorFlow gave it."""
+    return dict(zip(fields, stored, strict=True)) if len(fields) == 1 else endpoint_names(fields)

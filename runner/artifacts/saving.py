@@ -61,9 +61,8 @@ def write_saved_model(
             archive = keras.export.ExportArchive()
             archive.track(model)
             archive.add_endpoint("serve", serve, [specs or input_specs(signature)])
-            is_one_output = "fields" not in signature.outputs
             raw_endpoint = load_declared("endpoints", signature.encoding["kind"])
-            if raw_endpoint and is_one_output and specs is None:
+            if raw_endpoint and signature.gives_one_array and specs is None:
                 archive.add_endpoint("raw", *raw_endpoint(serve, signature))
             archive.write_out(str(folder), verbose=False)
     except (AssertionError, TypeError, ValueError, NotImplementedError, AttributeError) as error:

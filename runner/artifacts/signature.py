@@ -1,7 +1,7 @@
 """Making the signature that is stored with a model, and reading shapes back from it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -38,13 +38,17 @@ def signature_of(
         "data_digest": config.settings.pinned.data_digest or source.digest,
         "data_pins": source_extras(source).pins,
     }
-    inputs: Json = {"dtype": spec.input_dtype, "shape": spec.input_shape}
-    if encoding["kind"] == "fields" or spec.table:
-        inputs = _side(_input_fields(spec, model))
-    if task and task.output_shape and "fields" not in inputs and not decoding.get("compiled"):
+    has_named_inputs = encoding["kind"] == "fields" or bool(spec.table)
+    if has_named_inputs:
+        inputs = _input_fields(spec, model)
+    else:
+        inputs = {
+            "inputs": {"name": "inputs", "dtype": spec.input_dtype, "shape": spec.input_shape}
+        }
+    if task and task.output_shape and not has_named_inputs and not decoding.get("compiled"):
         outputs = {"dtype": "float32", "shape": task.output_shape}
     else:
-        outputs = outputs or _outputs(model, inputs)
+        outputs = outputs or _trace_outputs(model, inputs)
     settings = redact_values(settings)
     if model and overrides(model, "train_step"):
         settings["own_step"] = True
@@ -53,7 +57,7 @@ def signature_of(
     if (first := source_extras(source).first_spec) and first != spec:
         settings["first_spec"] = stored_spec(first)
     signature = Signature(
-        inputs=inputs,
+        inputs=_describe_arrays(inputs),
         outputs=outputs,
         classes=list(spec.classes or map(str, range(spec.outputs))),
         encoding=encoding,
@@ -72,10 +76,10 @@ def foreign_signature(model: keras.Model) -> Signature:
     """For a functional model from elsewhere, whose inputs are named, text or of free length."""
     given = _declared_inputs(model)
     arrays = {key: Field(tuple(tensor.shape[1:]), tensor.dtype) for key, tensor in given.items()}
-    inputs = _side(_input_fields(Spec(input_shape=(), outputs=0, fields=arrays), model))
+    inputs = _input_fields(Spec(input_shape=(), outputs=0, fields=arrays), model)
     return Signature(
-        inputs=inputs,
-        outputs=_outputs(model, inputs),
+        inputs=_describe_arrays(inputs),
+        outputs=_trace_outputs(model, inputs),
         classes=[],
         encoding={"kind": "fields"},
         decoding={"kind": "outputs"},
@@ -83,7 +87,7 @@ def foreign_signature(model: keras.Model) -> Signature:
     )
 
 
-def _side(arrays: dict[str, Json]) -> Json:
+def _describe_arrays(arrays: dict[str, Json]) -> Json:
     first = next(iter(arrays.values()), {})
     single = {key: first[key] for key in ("dtype", "shape")} if len(arrays) == 1 else {}
     return single | {"fields": arrays}
@@ -120,17 +124,17 @@ def can_be_called(model: keras.Model) -> bool:
     return type(model).call is not keras.Model.call
 
 
-def _outputs(model: keras.Model | None, inputs: Json) -> Json:
+def _trace_outputs(model: keras.Model | None, inputs: dict[str, Json]) -> Json:
     if model is None or not can_be_called(model):
-        return _side({})
-    specs = _tensor_specs(inputs.get("fields", {"inputs": inputs | {"name": "inputs"}}), None)
+        return _describe_arrays({})
+    specs = _tensor_specs(inputs, None)
     function = tf.function(lambda given: model(given, training=False), autograph=False)
     try:
         outputs = flatten("outputs", function.get_concrete_function(specs).structured_outputs)
     except Exception:  # A model's own step may call it with other things than the data's inputs.
-        return _side({})
+        return _describe_arrays({})
     if not all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in outputs.values()):
-        return _side({})
+        return _describe_arrays({})
     layers = getattr(model, "output_names", None) or ()
     names = dict(zip(outputs, layers, strict=True)) if len(set(layers)) == len(outputs) else {}
     arrays = {
@@ -143,10 +147,7 @@ def _outputs(model: keras.Model | None, inputs: Json) -> Json:
         }
         for key, tensor in outputs.items()
     }
-    side = _side(arrays)
-    if "outputs" in arrays and None not in side["shape"] and side["dtype"] == "float32":
-        del side["fields"]
-    return side
+    return _describe_arrays(arrays)
 
 
 def _compiled(model: keras.Model) -> Json | None:
@@ -198,13 +199,11 @@ def accepted_shape(signature: Signature) -> list[int | None]:
     return [None, *shape[1:]] if encoding.get("any_length") else [*shape]
 
 
-def input_specs(
-    signature: Signature, rows: int | None = None, shape: Sequence[int | None] | None = None
-) -> Nested:
-    """What the network takes. `shape` replaces that of one example of a single input."""
+def input_specs(signature: Signature, rows: int | None = None, length: int | None = None) -> Nested:
+    """What the network takes. `length` fixes that of an input that may have any length."""
     arrays = signature.input_fields
-    if "fields" not in signature.inputs:
-        arrays["inputs"]["shape"] = shape or accepted_shape(signature)
+    if signature.encoding.get("any_length"):
+        arrays["inputs"] = arrays["inputs"] | {"shape": [length, *signature.input_shape[1:]]}
     return _tensor_specs(arrays, rows)
 
 

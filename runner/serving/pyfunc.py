@@ -44,9 +44,7 @@ def _load_pyfunc(path: str) -> _Served:
         graph = lambda tensors: nested_outputs(saved.serve(tensors), signature)  # noqa: E731
     else:
         model = keras.models.load_model(folder / "model.keras", compile=False)
-        graph = partial(model, training=False)
-        if "fields" in signature.inputs:
-            graph = tf.function(graph, autograph=False, reduce_retracing=True)
+        graph = tf.function(partial(model, training=False), autograph=False, reduce_retracing=True)
 
     def network(arrays: Nested) -> Nested:
         return tf.nest.map_structure(np.asarray, graph(tf.nest.map_structure(tf.constant, arrays)))

@@ -18,10 +18,10 @@ class Signature:
     format: int = FORMAT
     inputs: Json
     outputs: Json
-    """Each has the `dtype` and the `shape` of one example, if it is one array.
+    """Each has `fields`: every array's `name`, `dtype` and `shape`, by its key in a batch.
 
-    Unless it is one array of numbers of a fixed shape, it has `fields`: each array's `name`,
-    `dtype` and `shape`, by its key in a batch. A size that varies is null.
+    A size that varies is null. If there is one array, its `dtype` and `shape` also stand beside
+    `fields`, and are enough to make the signature from.
     """
     classes: list[str]
     encoding: Json = field(default_factory=lambda: {"kind": "tensors"})
@@ -36,6 +36,8 @@ class Signature:
     """The sections of the run's config that scoring needs."""
 
     def __post_init__(self) -> None:
+        self.inputs = _with_fields(self.inputs, "inputs")
+        self.outputs = _with_fields(self.outputs, "outputs")
         self.encoder = self.encoder or find_declared("encoders").get(self.encoding["kind"])
         self.decoder = self.decoder or find_declared("decoders").get(self.decoding["kind"])
 
@@ -45,12 +47,18 @@ class Signature:
 
     @property
     def input_fields(self) -> dict[str, Json]:
-        return dict(self.inputs.get("fields", {"inputs": self.inputs | {"name": "inputs"}}))
+        return dict(self.inputs["fields"])
 
     @property
     def output_fields(self) -> dict[str, Json]:
         """Empty for a model that cannot be called, such as a GAN."""
-        return dict(self.outputs.get("fields", {"outputs": self.outputs | {"name": "outputs"}}))
+        return dict(self.outputs["fields"])
+
+    @property
+    def gives_one_array(self) -> bool:
+        """Whether the output is one array of real numbers, of a fixed shape."""
+        only = self.output_fields.get("outputs")
+        return only is not None and only["dtype"] == "float32" and None not in only["shape"]
 
     @property
     def views(self) -> list[Self]:
@@ -62,6 +70,10 @@ class Signature:
 
     def to_json(self) -> str:
         return json.dumps(vars(self), indent=1)
+
+
+def _with_fields(arrays: Json, key: str) -> Json:
+    return arrays if "fields" in arrays else arrays | {"fields": {key: arrays | {"name": key}}}
 
 
 def endpoint_names(arrays: dict[str, Json]) -> dict[str, str]:

@@ -55,10 +55,12 @@ class Models:
     def delete(self, run: Record) -> None:
         """Delete the models that we logged for a run, except any that someone may be serving."""
         client, logged = self._runs.client, self._logged(run)
-        for name in self._artifacts(run)[-1:] if logged is None else ():
-            if not self._versions(run, name):
-                delete_artifacts(client, run.artifacts, name)
-        for model in logged or ():
+        if logged is None:
+            for name in self._artifacts(run)[-1:]:
+                if not self._versions(run, name):
+                    delete_artifacts(client, run.artifacts, name)
+            return
+        for model in logged:
             if REGISTERED_TAG not in model.tags and not self._versions(run, model.model_id):
                 delete_artifacts(client, model.artifact_location)
                 client.delete_logged_model(model.model_id)
@@ -69,7 +71,8 @@ class Models:
         # Not `models:/ID`, which MLflow looks up in the process's default store, not the client's.
         if (source := self.location(run)) is None:  # Someone has deleted it in MLflow.
             return
-        if id := logged[0].model_id if logged else None:
+        id = logged[0].model_id if logged else None
+        if id:
             client.set_logged_model_tags(id, {REGISTERED_TAG: name})
         try:
             client.create_registered_model(name)
@@ -112,7 +115,8 @@ class Models:
 
     def _upload(self, location: str, folder: Folder, model: Model) -> None:
         with tempfile.TemporaryDirectory() as staging:
-            _write_package(package := Path(staging), folder, model)
+            package = Path(staging)
+            _write_package(package, folder, model)
             files = filter(Path.is_file, package.rglob("*"))
             self._runs.upload(location, {str(file.relative_to(package)): file for file in files})
 
@@ -120,7 +124,8 @@ class Models:
 def _write_package(package: Path, folder: Folder, model: Model) -> None:
     versions = provenance.versions() | folder.provenance().versions
     (package / "data").mkdir()
-    if (file := outgoing.screen_model(folder.path / MODEL, package / "data")).parent == folder.path:
+    file = outgoing.screen_model(folder.path / MODEL, package / "data")
+    if file.parent == folder.path:
         (package / "data" / MODEL).symlink_to(file.absolute())
     screened = outgoing.screen_model(folder.path / SIGNATURE, package / "data")
     signature = migrate.signature(screened.read_bytes(), folder.path)
@@ -148,9 +153,8 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     model.metadata = {"classes": signature.classes}
     if columns := signature.encoding.get("columns"):
         model.metadata["columns"] = {column["name"]: column["kind"] for column in columns}
-    if "fields" in signature.inputs:
-        inputs = signature.input_fields.values()
-        model.metadata["inputs"] = {one["name"]: [one["dtype"], one["shape"]] for one in inputs}
+    inputs = signature.input_fields.values()
+    model.metadata["inputs"] = {one["name"]: [one["dtype"], one["shape"]] for one in inputs}
     model.add_flavor(
         "keras",
         data="data",
@@ -173,7 +177,7 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
 def _schemas(signature: Signature) -> ModelSignature | None:
     """Only where MLflow's check of the input would refuse nothing that `predict` takes."""
     # A table's columns would need AnyType, with which MLflow's server cannot read a CSV request.
-    if signature.encoding["kind"] != "tensors" or "fields" in signature.outputs:
+    if signature.encoding["kind"] != "tensors" or not signature.gives_one_array:
         return None
     inputs, outputs = (
         Schema([TensorSpec(np.dtype(side["dtype"]), (-1, *side["shape"]))])
