@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from runner.errors import ConfigError, DataError
+from runner.serving.inputs import Warn
 from runner.serving.signature import Json, Signature
 from runner.workloads.forecasts.frequency import Frequency
 from runner.workloads.forecasts.series import Layout, Series, windows
 from runner.workloads.tables.cells import Array
 from runner.workloads.tables.columns import Column, Encoded
-from runner.workloads.tables.inputs import TableEncoding, Warn, typed_pieces
+from runner.workloads.tables.inputs import TableEncoding, typed_pieces
 from runner.workloads.tables.schema import joined
 
 _MOST_VALUES_IN_A_BATCH = 1 << 22

@@ -11,6 +11,7 @@ from runner.core.source import SPLITS, Array, Batch, Context, Split
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource
 from runner.errors import ConfigError, DataError
+from runner.serving.cells import find_name
 from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
 from runner.workloads.forecasts.frequency import Frequency
@@ -28,7 +29,7 @@ from runner.workloads.tables.sources import (
     table_files,
 )
 from runner.workloads.tables.spellings import DECIMAL_MARKS
-from runner.workloads.tables.table import Reading, find_name
+from runner.workloads.tables.table import Reading
 
 _MUCH_FILLED = 0.1
 

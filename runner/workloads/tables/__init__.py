@@ -8,5 +8,5 @@ WORKLOAD = Workload(
     readers={"columns": "runner.workloads.tables.encoder.read_columns"},
     format_options="runner.workloads.tables.format_options",
     early_sources=["runner.data.csv.csv"],
-    requirements=["chardet>=7.8", "pyarrow", "python-calamine", "zstandard"],
+    requirements=["chardet>=7.8", "pyarrow", "python-calamine"],
 )

@@ -13,7 +13,7 @@ from pyarrow import feather
 from runner.core.source import Split
 from runner.datasets.cache import CacheError, Facts, cached
 from runner.errors import ConfigError
-from runner.utils.downloads import file_sha256
+from runner.utils.files import file_sha256
 from runner.utils.terminal import console, say
 from runner.workloads.tables.cells import Coded
 from runner.workloads.tables.files import partitions, rereadable

@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
+from runner.serving.cells import as_text, cleaned
 from runner.workloads.tables import spellings
-from runner.workloads.tables.spellings import Mark, cleaned
+from runner.workloads.tables.spellings import Mark
 
 Array = NDArray[Any]
 
@@ -92,7 +93,7 @@ class Cells:
         encoded = pc.dictionary_encode(self.array, "encode")
         texts = encoded.dictionary
         if self.is_numeric:
-            texts = pa.array(map(spellings.as_text, texts.to_pylist()), pa.string())
+            texts = pa.array(map(as_text, texts.to_pylist()), pa.string())
         texts = pc.ascii_trim_whitespace(texts.fill_null(""))
         return encoded.indices.to_numpy(), _replaced(texts, r"[^ -~]|  ", cleaned)
 
@@ -238,7 +239,7 @@ class Cells:
         return not self.is_plain and bool((self.matching(",") & self.present).any())
 
     def __getitem__(self, row: int) -> str:
-        return cleaned(spellings.as_text(self.array[int(row)].as_py()))
+        return cleaned(as_text(self.array[int(row)].as_py()))
 
 
 def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from runner.errors import DataError
+from runner.serving.cells import cleaned, folded
 from runner.workloads.tables.cells import Array
 from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, Layout, Row, find_layout
-from runner.workloads.tables.spellings import cleaned, folded
 from runner.workloads.tables.table import Reading, Table
 
 _SEPARATORS = ",;\t|"

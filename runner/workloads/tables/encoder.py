@@ -9,6 +9,7 @@ from runner.serving.inputs import Encoder, Inputs, Request, join_views
 from runner.serving.signature import Signature
 from runner.workloads.tables.files import read_table, rereadable
 from runner.workloads.tables.inputs import TableEncoding, encoded_pieces
+from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import Reading
 
 _MOST_ROWS_IN_A_BATCH = 8192
@@ -51,7 +52,7 @@ def read_columns(
     file: Path, names: Sequence[str], numbers: Sequence[str], request: Request
 ) -> dict[str, Any]:
     """A table's cells, for a model of plain arrays that takes `names`, some of them `numbers`."""
-    mark: Any = {"point": ".", "comma": ","}.get(request.stated.get("decimal", ""))
+    mark = DECIMAL_MARKS.get(request.stated.get("decimal"))
     reading = Reading(**{**request.stated, "decimal": mark}, trained=Reading())
     table = read_table(file, reading, [*names, *request.keep])
     for warning in table.warnings:

@@ -27,10 +27,10 @@ import pyarrow as pa
 from python_calamine import CalamineError
 
 from runner.errors import ConfigError, DataError, did_you_mean
+from runner.serving.cells import as_text
 from runner.serving.files import files_in, listed
 from runner.workloads.tables.delimited import read_delimited
 from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, Row, find_layout, names_any
-from runner.workloads.tables.spellings import as_text
 from runner.workloads.tables.table import Reading, Table, from_frame
 
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")

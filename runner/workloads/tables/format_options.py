@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-_OPTIONS = ("encoding", "decimal", "day_first", "header", "names", "sheet")
+FORMAT_OPTIONS = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def read_arguments(arguments: Namespace) -> dict[str, Any]:
     """Those of the options that were given."""
-    return {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
+    values = {key: getattr(arguments, key) for key in FORMAT_OPTIONS}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _header(text: str) -> int:

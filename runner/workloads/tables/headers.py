@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from runner.errors import ConfigError, DataError
-from runner.workloads.tables.spellings import MISSING, cleaned, folded
+from runner.serving.cells import cleaned, folded
+from runner.workloads.tables.spellings import MISSING
 from runner.workloads.tables.table import Reading, checked_names
 
 ROWS_TO_LOOK_AT = 100

@@ -12,6 +12,8 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.errors import ConfigError, DataError
+from runner.serving.cells import as_text
+from runner.serving.inputs import Warn
 from runner.serving.signature import Json
 from runner.workloads.tables.cells import Cells
 from runner.workloads.tables.columns import Column, Encoded
@@ -23,21 +25,18 @@ from runner.workloads.tables.files import (
     skipped_tables,
     tables_in,
 )
+from runner.workloads.tables.format_options import FORMAT_OPTIONS
 from runner.workloads.tables.formats import day_first_of, decimal_of, shown_day_first, shown_decimal
 from runner.workloads.tables.schema import Field, Problem, Problems, Values, apply_schema
 from runner.workloads.tables.spellings import (
     DECIMAL_MARKS,
     PANDAS_MISSING,
     YEAR_LAST,
-    as_text,
     numbers_in,
     spelling_key,
 )
 from runner.workloads.tables.table import Reading, Table, from_frame
 
-Warn = Callable[[str], None]
-
-_STATED = ("encoding", "decimal", "day_first", "header", "names", "sheet")
 _PANDAS_FIX = "Read the file with pandas.read_csv(..., dtype=str, keep_default_na=False)"
 
 
@@ -72,8 +71,10 @@ class TableEncoding:
 
     def reading(self, stated: Mapping[str, Any]) -> Reading:
         """For a new file, of which the user may have stated something."""
-        if unknown := stated.keys() - set(_STATED):
-            raise ConfigError(f"A file has no {min(unknown)}. Choose from: {', '.join(_STATED)}.")
+        if unknown := stated.keys() - set(FORMAT_OPTIONS):
+            raise ConfigError(
+                f"A file has no {min(unknown)}. Choose from: {', '.join(FORMAT_OPTIONS)}."
+            )
         given = dict(stated)
         if "decimal" in given:
             if given["decimal"] not in DECIMAL_MARKS:

@@ -9,13 +9,14 @@ import pandas as pd
 
 from runner.core.source import Array
 from runner.errors import ConfigError
+from runner.serving.cells import folded
 from runner.serving.files import natural_order
 from runner.workloads.tables.cells import Coded
 from runner.workloads.tables.columns import Column
 from runner.workloads.tables.embedded_columns import embedded, is_text, often_repeat, text_column
 from runner.workloads.tables.parsed import ParsedTable
 from runner.workloads.tables.schema import Field, Values, is_missing
-from runner.workloads.tables.spellings import folded, spelling_key
+from runner.workloads.tables.spellings import spelling_key
 from runner.workloads.tables.type_inference import declaring
 
 MOST_CATEGORIES = 200

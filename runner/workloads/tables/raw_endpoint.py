@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.batch import Nested
+from runner.serving import outputs
+from runner.serving.cells import cleaned
 from runner.serving.signature import Signature
-from runner.tasks.regression import in_own_units
 from runner.workloads.tables import embedded, spellings
 from runner.workloads.tables.columns import MISSING, UNSEEN, Column
 from runner.workloads.tables.embedded import EmbeddedColumn
@@ -27,7 +28,7 @@ _CODED = ("category", "text")
 # The `xp` of the encoders and decoders: TensorFlow's ops under NumPy's names.
 _TF = SimpleNamespace(
     argmax=tf.argmax,
-    asarray=tf.constant,
+    asarray=lambda values: values,  # An operator converts them to its tensor's type.
     astype=tf.cast,
     concatenate=tf.concat,
     exp=tf.exp,
@@ -118,7 +119,7 @@ def _read(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> 
 
 def _missing_words(field: Field, reading: Reading) -> list[str]:
     words = [*([""] if field.declared else sorted(spellings.MISSING)), *reading.missing]
-    return [spellings.cleaned(word).lower() for word in words]
+    return [cleaned(word).lower() for word in words]
 
 
 def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
@@ -141,21 +142,16 @@ def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
     )
 
 
-def _decoded(outputs: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
+def _decoded(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     decoding = signature.decoding
     if decoding["kind"] == "value":
-        return {"prediction": in_own_units(outputs, decoding)}
+        return {"prediction": outputs.values(found, decoding, _TF)}
     if decoding["kind"] not in ("class", "labels"):
-        return {"outputs": outputs}
-    is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
-    if decoding["from_logits"]:
-        outputs = tf.sigmoid(outputs) if is_independent else tf.nn.softmax(outputs)
-    if decoding["kind"] == "labels":
-        labels = {"prediction": outputs > decoding["threshold"]} if "threshold" in decoding else {}
-        return labels | {"probabilities": outputs}
-    probs = tf.concat([1 - outputs, outputs], 1) if is_independent else outputs
-    ranks = probs = probs / tf.reduce_sum(probs, 1, keepdims=True)
+        return {"outputs": found}
+    probs = outputs.probabilities(found, decoding, _TF)
+    if decoding["kind"] == "class":
+        best = tf.argmax(outputs.decisions(probs, decoding, _TF), 1)
+        return {"prediction": tf.gather(signature.classes, best), "probabilities": probs}
     if "threshold" in decoding:
-        is_its_class = tf.range(probs.shape[1]) == decoding["threshold_class"]
-        ranks = tf.where(is_its_class, tf.where(probs > decoding["threshold"], 2.0, -1.0), probs)
-    return {"prediction": tf.gather(signature.classes, tf.argmax(ranks, 1)), "probabilities": probs}
+        return {"prediction": outputs.decisions(probs, decoding, _TF), "probabilities": probs}
+    return {"probabilities": probs}

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from runner.serving.cells import cleaned
 from runner.workloads.tables import terms
 from runner.workloads.tables.embedded import EmbeddedColumn
-from runner.workloads.tables.spellings import cleaned
 
 _HASHES = (1 << 63) - 1
 
@@ -34,7 +34,7 @@ def single_spaced(texts: tf.Tensor) -> tf.Tensor:
 
 
 def normalised(texts: tf.Tensor) -> tf.Tensor:
-    """`spellings.cleaned`, except that an accent which follows its letter is not joined to it."""
+    """`cleaned`, except that an accent which follows its letter is not joined to it."""
     characters = tf.strings.unicode_split(texts, "UTF-8")
     plain = looked_up(characters.values, _plain_characters(), characters.values)
     return single_spaced(tf.strings.reduce_join(characters.with_values(plain), -1))

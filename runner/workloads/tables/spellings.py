@@ -1,13 +1,14 @@
-"""How people write missing values, booleans, numbers, dates and names.
+"""How people write missing values, booleans, numbers and dates.
 
 The patterns are for RE2, which Arrow and TensorFlow both use.
 """
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
+
+from runner.serving.cells import cleaned as cleaned
 
 Mark = Literal[".", ","]
 Rewrites = list[tuple[str, str]]
@@ -42,7 +43,6 @@ _CURRENCY_CODES = (
 )
 _CURRENCY_WORDS = r"(?:[Kk]r|Rs|Rp|RM|Fr|zł|Kč|Ft|lei|TL|руб|грн|лв|円|元|원)\.?"  # noqa: RUF001
 _PLAIN_NUMBER = re.compile(r"[+-]?[\d.]+")
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\u200b\ufeff]")
 
 NUMBER_KEY: Rewrites = [
     (r"^\+([\d.]+)$", r"\1"),
@@ -119,20 +119,3 @@ def numbers_in(texts: Iterable[str]) -> list[float]:
         with suppress(ValueError):
             found.append(float(text))
     return found
-
-
-def as_text(value: Any) -> str:
-    # A data frame turns whole numbers into floats as soon as one is missing.
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return "" if value is None else str(value)
-
-
-def cleaned(text: str) -> str:
-    """Text without the differences that nobody sees."""
-    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
-
-
-def folded(name: str) -> str:
-    """Equal for names that differ only in letter case and in how their words are joined."""
-    return re.sub(r"[\s_.-]+", "", cleaned(name).casefold()) or name

@@ -11,8 +11,9 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.errors import ConfigError, DataError, did_you_mean
+from runner.serving.cells import as_text, cleaned, find_name
 from runner.workloads.tables.cells import Array, Cells
-from runner.workloads.tables.spellings import Mark, as_text, cleaned, folded
+from runner.workloads.tables.spellings import Mark
 
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average):?", re.IGNORECASE)
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -102,16 +103,6 @@ class Table:
         # Elsewhere in a full row, such a word is a category.
         candidates = list(last.items())[: 1 if all(last.values()) else None]
         return next((pair for pair in candidates if _TOTAL.fullmatch(pair[1])), None)
-
-
-def find_name(wanted: str, names: Iterable[str]) -> str | None:
-    """That name or, failing that, the only one that is spelt much like it."""
-    # On a command line, the name [x] cannot be told from a list that holds x.
-    if wanted in names:
-        return wanted
-    alike = [name for name in names if folded(name) in (folded(wanted), folded(f"[{wanted}]"))]
-    plain = [name for name in alike if folded(name) == folded(wanted)] or alike
-    return plain[0] if len(plain) == 1 else None
 
 
 def checked_names(given: Iterable[object], table: str) -> list[str]:

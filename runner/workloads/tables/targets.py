@@ -11,11 +11,12 @@ import pyarrow as pa
 from runner.core.source import Array, Context, Split
 from runner.datasets.targets import Targets
 from runner.errors import DataError
+from runner.serving.cells import as_text
 from runner.workloads.tables.cells import Coded
 from runner.workloads.tables.learned_columns import respelt
 from runner.workloads.tables.parsed import ParsedTable
 from runner.workloads.tables.schema import Field, Values, is_missing
-from runner.workloads.tables.spellings import as_text, spelling_key
+from runner.workloads.tables.spellings import spelling_key
 from runner.workloads.tables.type_inference import declaring
 
 _FEWEST_ROWS_TO_JUDGE = 20
