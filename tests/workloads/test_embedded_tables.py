@@ -13,9 +13,8 @@ from runner.errors import ConfigError
 from runner.serving.inputs import Request
 from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
-from runner.workloads.tables.embedded import LIMIT, calendar_parts
+from runner.workloads.tables.columns import LIMIT, calendar_parts, terms_of
 from runner.workloads.tables.raw_endpoint import raw_endpoint
-from runner.workloads.tables.terms import terms_of
 from tests.samples import reviews, source_of, whole
 
 TABLE = reviews()

@@ -15,8 +15,8 @@ import pytest
 from runner.config.targets import locate
 from runner.errors import ConfigError, DataError
 from runner.run import early_data
-from runner.workloads.tables import cache as table_cache
 from runner.workloads.tables import delimited
+from runner.workloads.tables import parsed as table_cache
 from tests.harness import ROOT
 from tests.samples import fruit, source_of, whole
 from tests.workloads.test_table_reading import inputs_to_predict

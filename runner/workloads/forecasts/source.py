@@ -1,3 +1,5 @@
+"""`data=series`: series split by time, with a window of steps for each example."""
+
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,22 +18,18 @@ from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
 from runner.workloads.forecasts.frequency import Frequency
 from runner.workloads.forecasts.series import Layout, Repeated, Series, windows
-from runner.workloads.forecasts.windows import default_window, periods, window_ends
-from runner.workloads.tables.cache import parsed_table
 from runner.workloads.tables.columns import Encoded
-from runner.workloads.tables.inputs import TableEncoding
+from runner.workloads.tables.encoder import TableEncoding
 from runner.workloads.tables.learned_columns import Learned, learn_columns
-from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
-from runner.workloads.tables.sources import (
-    first_names,
-    skipped_files,
-    stored_reading,
-    table_files,
-)
+from runner.workloads.tables.parsed import Declarations, ParsedTable, Type, parsed_table
+from runner.workloads.tables.source import first_names, skipped_files, stored_reading, table_files
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import Reading
 
 _MUCH_FILLED = 0.1
+
+_FEWEST_DEFAULT_STEPS = 24
+_HORIZONS_IN_A_WINDOW, _SEASONS_IN_A_WINDOW = 3, 2
 
 
 def series(
@@ -265,3 +263,44 @@ def _faults(
             f"{layout.describe(data.keys[unused[0]])}, are left out, since an example needs "
             f"{needed:,} steps. A shorter data.window may keep them."
         )
+
+
+def periods(series: Series, horizon: int, val_fraction: float, test_fraction: float) -> Array:
+    """Each step's index in `SPLITS`. All series are cut at the same times.
+
+    A held-out period is at least one horizon long, or nothing in it could be scored.
+    """
+    if val_fraction + test_fraction >= 1:
+        raise ConfigError(
+            f"data.val_fraction={val_fraction} and data.test_fraction={test_fraction} leave "
+            "nothing to train on. Make their sum less than 1."
+        )
+    steps = np.sort(series.steps)
+    start, starts = steps[-1] + 1, []
+    for fraction in (test_fraction, val_fraction):
+        if fraction:
+            earlier = int(np.searchsorted(steps, start))
+            wanted = steps[max(0, earlier - max(1, round(fraction * len(steps))))]
+            start = min(wanted, steps[max(0, earlier - 1)] + 1 - horizon)
+        starts.append(start)
+    return np.searchsorted(starts[::-1], series.steps, "right")
+
+
+def default_window(series: Series, is_training: Array, horizon: int) -> int:
+    """Three horizons or two seasons, in whole seasons. Less, if that costs half the examples."""
+    season = series.frequency.season
+    wanted = max(
+        _HORIZONS_IN_A_WINDOW * horizon, _SEASONS_IN_A_WINDOW * season, _FEWEST_DEFAULT_STEPS
+    )
+    room = series.history[is_training] - horizon
+    most = int(np.median(room[room > 0])) if (room > 0).any() else 1
+    window = min(wanted + -wanted % season, most)
+    return window - window % season or window
+
+
+def window_ends(series: Series, period: Array, window: int, horizon: int) -> dict[Split, Array]:
+    """The last input step of each example. Its targets all lie in its split's period."""
+    ends = np.flatnonzero(series.history >= window + horizon) - horizon
+    seen = np.cumsum(series.observed.any(1))
+    ends = ends[(period[ends + 1] == period[ends + horizon]) & (seen[ends + horizon] > seen[ends])]
+    return {split: ends[period[ends + 1] == index] for index, split in enumerate(SPLITS)}

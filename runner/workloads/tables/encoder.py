@@ -1,19 +1,273 @@
-"""Tables for a served model: a file or a data frame in, as batches of encoded rows."""
+"""A new table, from a file or a data frame, as batches of inputs for a trained model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner.serving.inputs import Encoder, Inputs, Request, join_views
-from runner.serving.signature import Signature
-from runner.workloads.tables.files import read_table, rereadable
-from runner.workloads.tables.inputs import TableEncoding, encoded_pieces
-from runner.workloads.tables.spellings import DECIMAL_MARKS
-from runner.workloads.tables.table import Reading
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from runner.errors import ConfigError, DataError
+from runner.serving.cells import as_text
+from runner.serving.inputs import Encoder, Inputs, Request, Warn, join_views
+from runner.serving.signature import Json, Signature
+from runner.workloads.tables.cells import Cells
+from runner.workloads.tables.columns import VERSION, Column, Embedded, EmbeddedColumn, Encoded
+from runner.workloads.tables.files import (
+    TABLES_HINT,
+    read_pieces,
+    read_table,
+    rereadable,
+    skipped_tables,
+    tables_in,
+)
+from runner.workloads.tables.format_options import FORMAT_OPTIONS
+from runner.workloads.tables.schema import Field, Problem, Problems, Values, apply_schema
+from runner.workloads.tables.spellings import (
+    DECIMAL_MARKS,
+    PANDAS_MISSING,
+    YEAR_LAST,
+    numbers_in,
+    spelling_key,
+)
+from runner.workloads.tables.table import (
+    Reading,
+    Table,
+    day_first_of,
+    decimal_of,
+    from_frame,
+    shown_day_first,
+    shown_decimal,
+)
+
+_PANDAS_FIX = "Read the file with pandas.read_csv(..., dtype=str, keep_default_na=False)"
 
 _MOST_ROWS_IN_A_BATCH = 8192
 _MOST_VALUES_IN_A_BATCH = 1 << 22
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """What a signature stores about the table that its model was trained on."""
+
+    columns: list[Column]
+    schema: dict[str, Field]
+    trained: Reading
+
+    @classmethod
+    def of(cls, encoding: Json) -> "TableEncoding":
+        if encoding.get("embedded", VERSION) > VERSION:
+            raise ConfigError("This model was written by a newer trialrun. Upgrade trialrun.")
+        kind = EmbeddedColumn if "embedded" in encoding else Column
+        columns = [kind(**column) for column in encoding["columns"]]
+        schema = [Field(**field) for field in encoding["schema"]]
+        trained = Reading(**encoding["reading"])
+        return cls(columns, {field.name: field for field in schema}, trained)
+
+    @property
+    def embedded(self) -> list[EmbeddedColumn]:
+        """The columns, if the model embeds them. Empty if it takes them one-hot."""
+        return [column for column in self.columns if isinstance(column, EmbeddedColumn)]
+
+    def encoded(self, values: Mapping[str, Values], count: int) -> Encoded | Embedded:
+        """The model's inputs for `count` rows."""
+        if self.embedded:
+            return Embedded(self.embedded, self.schema, values, count)
+        return Encoded(self.columns, self.schema, values, count)
+
+    def reading(self, stated: Mapping[str, Any]) -> Reading:
+        """For a new file, of which the user may have stated something."""
+        if unknown := stated.keys() - set(FORMAT_OPTIONS):
+            raise ConfigError(
+                f"A file has no {min(unknown)}. Choose from: {', '.join(FORMAT_OPTIONS)}."
+            )
+        given = dict(stated)
+        if "decimal" in given:
+            if given["decimal"] not in DECIMAL_MARKS:
+                raise ConfigError(f"The decimal mark is point or comma, not {given['decimal']}.")
+            given["decimal"] = DECIMAL_MARKS[given["decimal"]]
+        trained = self.trained
+        return Reading(**given, missing=trained.missing, trained=trained)
+
+    def require_columns(self, table: Table) -> None:
+        names = [column.name for column in self.columns]
+        if absent := [n for n in names if table.find(n) is None and n not in table.nested]:
+            hint = table.header_hint() or f"Its columns are: {', '.join(table.columns)}."
+            raise DataError(
+                f"{table.name} lacks {', '.join(absent)}, which the model needs. {hint}"
+            )
+
+    def report_unfamiliar(
+        self, table: Table, values: Mapping[str, Values], problems: Problems
+    ) -> None:
+        for column in self.columns:
+            field = self.schema[column.name]
+            for problem in column.out_of_distribution(values[column.name], field):
+                problems.add(table, column.name, problem)
+
+
+def encoded_pieces(
+    raw: Any, encoding: Json, keep: Sequence[str], warn: Warn, stated: Mapping[str, Any]
+) -> Iterator[tuple[Encoded | Embedded, pd.DataFrame]]:
+    """The inputs a piece of the table at a time, each with the columns to `keep` beside it."""
+    model = TableEncoding.of(encoding)
+    for table, values in typed_pieces(raw, model, warn, stated):
+        yield model.encoded(values, len(table)), _kept(table, keep, raw)
+
+
+def typed_pieces(
+    raw: Any, model: TableEncoding, warn: Warn, stated: Mapping[str, Any]
+) -> Iterator[tuple[Table, dict[str, Values]]]:
+    """Each piece of a file or a data frame, with the values of the model's columns."""
+    problems = Problems()
+    reading, names = model.reading(stated), [column.name for column in model.columns]
+    for source in _files(Path(raw).expanduser(), warn) if isinstance(raw, str | Path) else [raw]:
+        with ExitStack() as stack:
+            if isinstance(source, Path):
+                read = partial(read_pieces, stack.enter_context(rereadable(source)), reading, names)
+            else:
+                read = partial(iter, [_from_pandas(pd.DataFrame(source), model, reading, problems)])
+            schema = [model.schema[name] for name in names]
+            for table in read():
+                model.require_columns(table)
+                for warning in table.warnings:
+                    warn(warning)
+                schema = [with_open_format(field, table, read, problems) for field in schema]
+                values = apply_schema(table, schema, problems)
+                model.report_unfamiliar(table, values, problems)
+                yield table, values
+            _report_totals(table, model, problems)
+    for warning in problems.warnings():
+        warn(warning)
+
+
+def _files(path: Path, warn: Warn) -> list[Path]:
+    if not (files := tables_in(path)):
+        raise DataError(f"There is no table in {path}. {TABLES_HINT}")
+    for warning in skipped_tables(path, files):
+        warn(warning)
+    return files
+
+
+def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
+    """As they were given. A data frame's columns keep their types."""
+    kept = {}
+    for name in (table.column(wanted, "--keep") for wanted in keep):
+        if isinstance(source, pd.DataFrame) and name in source.columns:
+            kept[name] = source[name].reset_index(drop=True)
+        else:
+            cells = table.columns[name].array.to_pandas()
+            kept[name] = cells.str.lstrip(" ") if table.separator else cells
+    return pd.DataFrame(kept, pd.RangeIndex(len(table)))
+
+
+def with_open_format(
+    field: Field, table: Table, read: Callable[[], Iterable[Table]], problems: Problems
+) -> Field:
+    """A decimal mark or an order of day and month that training left open, the new file settles."""
+    reading = table.reading
+    if not (field.has_known_mark or reading.decimal):
+        name = table.column(field.name, "the model")
+        shown = next(filter(None, (shown_decimal(piece, name) for piece in read())), None)
+        return replace(field, decimal=decimal_of(table, name, shown), has_known_mark=True)
+    if field.kind != "date" or field.day_first is not None or reading.day_first is not None:
+        return field
+    name = table.column(field.name, "the model")
+    if not table.columns[name].year_last_dates():
+        return field
+    orders = (shown_day_first(piece, name) for piece in read())
+    order = day_first_of(table, name, next((one for one in orders if one is not None), None))
+    if order is not None:
+        first = "day" if order else "month"
+        problem = f"dates are written unlike those in training, and read with the {first} first"
+        rows = np.flatnonzero(table.columns[name].matching(YEAR_LAST))
+        problems.add(table, name, Problem("date_order", rows, problem))
+    return replace(field, day_first=order)
+
+
+def _report_totals(table: Table, model: TableEncoding, problems: Problems) -> None:
+    if label := table.totals_label():
+        name, word = label
+        if not any(word in c.categories for c in model.columns if table.find(c.name) == name):
+            problem = Problem("totals", np.array([-1]), f"{word} looks like a row of totals")
+            problems.add(table, name, problem)
+
+
+def _from_pandas(
+    frame: pd.DataFrame, model: TableEncoding, reading: Reading, problems: Problems
+) -> Table:
+    """Undo what `pandas.read_csv` did to the cells where that is possible, and warn of it."""
+    table = from_frame(frame, "The input", reading)
+    for column in model.columns:
+        if (name := table.find(column.name)) is None:
+            continue
+        cells, field = table.columns[name], model.schema[column.name]
+        if column.kind == "category":
+            array, rows, problem = _categories_as_written(cells, column, field)
+        elif field.decimal == "," and cells.is_numeric and not reading.decimal:
+            array, rows, problem = _numbers_as_written(cells, field)
+        else:
+            continue
+        if len(rows):
+            problems.add(table, name, Problem("pandas", rows, f"{problem}. {_PANDAS_FIX}"))
+            table.columns[name] = Cells(array, reading.missing)
+    return table
+
+
+def _categories_as_written(cells: Cells, column: Column, field: Field) -> tuple[Any, Any, str]:
+    """The cells, the rows in which pandas may have merged categories, and what it merged."""
+    codes, distinct = cells.distinct
+    texts, problems = distinct.to_pylist(), {}
+    is_nan = cells.array.is_null().to_numpy(zero_copy_only=False)
+    lost = [name for name in column.categories if name in PANDAS_MISSING]
+    if lost and is_nan.any():
+        index = codes[is_nan.argmax()]
+        problems[index] = f"pandas reads both the category {lost[0]} and an empty cell as NaN"
+        if len(lost) == 1 and not column.has_gaps:
+            texts[index] = lost[0]
+            problems[index] += f", so this is taken for {lost[0]}"
+    by_value: dict[str, list[str]] = {}
+    for name in column.categories:
+        if cells.is_numeric and (numbers := numbers_in([name])):
+            by_value.setdefault(as_text(numbers[0]), []).append(name)
+        elif name.lower() in ("true", "false"):
+            by_value.setdefault(name.title(), []).append(name)
+    for index, text in enumerate(texts):
+        key = as_text(float(text)) if cells.is_numeric and numbers_in([text]) else text
+        alike = by_value.get(key, [])
+        if len(alike) > 1 and (cells.is_numeric or set(texts) <= {"True", "False", ""}):
+            problems[index] = f"pandas reads the categories {alike[0]} and {alike[1]} as {text}"
+        elif len(alike) == 1 and spelling_key(alike[0]) != spelling_key(text):
+            problems[index] = f"pandas reads the category {alike[0]} as {text}"
+            texts[index] = alike[0]
+    rows = np.flatnonzero(np.isin(codes, list(problems)))
+    problem = problems[codes[rows[0]]] if len(rows) else ""
+    return pa.array(texts, pa.string()).take(codes), rows, problem
+
+
+def _numbers_as_written(cells: Cells, field: Field) -> tuple[Any, Any, str]:
+    """Under a decimal comma 237.333 is 237333, which pandas does not know."""
+    values = cells.numbers(".")
+
+    def has_at_most(decimals: int) -> Any:
+        return np.abs(values - values.round(decimals)) < 1e-9
+
+    could_be = (np.abs(values) >= 1) & (np.abs(values) < 1000) & has_at_most(3)
+    is_certain = could_be & field.whole & ~has_at_most(0)
+    is_float = pa.types.is_floating(cells.array.type)
+    rows = np.flatnonzero(is_certain | could_be & is_float & (field.dotted | ~has_at_most(2)))
+    fixed = np.where(is_certain, (values * 1000).round(), values)
+    problem = (
+        f"training had dots between thousands, which pandas reads as decimal points. This is "
+        f"taken for {fixed[rows[0]]:g}"
+        if len(rows)
+        else ""
+    )
+    return pa.array(fixed, from_pandas=True), rows, problem
 
 
 class TableEncoder(Encoder):

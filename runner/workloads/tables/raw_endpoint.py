@@ -5,7 +5,10 @@ and vocabularies. From there on, the code that encodes and decodes arrays runs o
 """
 
 import re
-from collections.abc import Callable, Sequence
+import sys
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,11 +19,22 @@ from runner.core.batch import Nested
 from runner.serving import outputs
 from runner.serving.cells import cleaned
 from runner.serving.signature import Signature
-from runner.workloads.tables import embedded, spellings
-from runner.workloads.tables.columns import MISSING, UNSEEN, Column
-from runner.workloads.tables.embedded import EmbeddedColumn
-from runner.workloads.tables.inputs import TableEncoding
-from runner.workloads.tables.raw_text import looked_up, normalised, single_spaced, term_indices
+from runner.workloads.tables import spellings
+from runner.workloads.tables.columns import (
+    LONGEST_WORD,
+    MISSING,
+    MOST_WORDS,
+    OWN_WORD,
+    RUN_LENGTHS,
+    RUN_MARK,
+    UNSEEN,
+    Column,
+    EmbeddedColumn,
+    embed,
+    first_terms,
+    weigh_terms,
+)
+from runner.workloads.tables.encoder import TableEncoding
 from runner.workloads.tables.schema import Field
 from runner.workloads.tables.table import Reading
 
@@ -44,6 +58,8 @@ _TF = SimpleNamespace(
     take=tf.gather,
     where=tf.where,
 )
+
+_HASHES = (1 << 63) - 1
 
 
 def raw_endpoint(
@@ -76,7 +92,7 @@ def _encode(given: dict[str, tf.Tensor], model: TableEncoding) -> Nested:
         for column in model.columns
     }
     if model.embedded:
-        return embedded.embed(model.embedded, values, _TF) | _text_inputs(model.embedded, values)
+        return embed(model.embedded, values, _TF) | _text_inputs(model.embedded, values)
     return tf.concat([_one_hot(values[column.name], column) for column in model.columns], 1)
 
 
@@ -92,10 +108,10 @@ def _text_inputs(
     columns: Sequence[EmbeddedColumn], values: dict[str, tf.Tensor]
 ) -> dict[str, tf.Tensor]:
     bags = []
-    for column, start in zip(columns, embedded.first_terms(columns).tolist(), strict=False):
+    for column, start in zip(columns, first_terms(columns).tolist(), strict=False):
         if column.kind == "text":
             found, idf = values[column.name], np.array(column.idf, np.float32)
-            bags.append(embedded.weigh_terms(tf.maximum(found, 0), found >= 0, idf, start, _TF))
+            bags.append(weigh_terms(tf.maximum(found, 0), found >= 0, idf, start, _TF))
     if not bags:
         return {}
     indices, weights = zip(*bags, strict=True)
@@ -155,3 +171,61 @@ def _decoded(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     if "threshold" in decoding:
         return {"prediction": outputs.decisions(probs, decoding, _TF), "probabilities": probs}
     return {"probabilities": probs}
+
+
+def looked_up(texts: tf.Tensor, table: Mapping[str, Any], otherwise: Any) -> tf.Tensor:
+    """A search among sorted hashes, which unlike a hash table needs no setting up when loaded."""
+    if not table:
+        return otherwise
+    with tf.init_scope():
+        hashes = tf.strings.to_hash_bucket_fast(list(table), _HASHES).numpy()
+    order = np.argsort(hashes)
+    places = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(texts, _HASHES))
+    found = tf.gather(order, tf.minimum(places, len(order) - 1))
+    is_known = tf.gather(list(table), found) == texts
+    return tf.where(is_known, tf.gather(list(table.values()), found), otherwise)
+
+
+def single_spaced(texts: tf.Tensor) -> tf.Tensor:
+    return tf.strings.strip(tf.strings.regex_replace(texts, r"[\s\pZ]+", " "))
+
+
+def normalised(texts: tf.Tensor) -> tf.Tensor:
+    """`cleaned`, except that an accent which follows its letter is not joined to it."""
+    characters = tf.strings.unicode_split(texts, "UTF-8")
+    plain = looked_up(characters.values, _plain_characters(), characters.values)
+    return single_spaced(tf.strings.reduce_join(characters.with_values(plain), -1))
+
+
+@cache
+def _plain_characters() -> dict[str, str]:
+    characters = map(chr, range(128, sys.maxunicode))
+    candidates = (
+        c for c in characters if unicodedata.decomposition(c) or unicodedata.category(c) == "Cf"
+    )
+    # The bars keep what becomes a space from being trimmed.
+    return {c: plain for c in candidates if (plain := cleaned(f"|{c}|")[1:-1]) != c}
+
+
+def term_indices(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
+    """Each text's known terms, once each and in order, padded with -1."""
+    owners, found = _terms(texts, column.letters)
+    indices = looked_up(found, {term: index for index, term in enumerate(column.terms)}, -1)
+    size = len(column.terms)
+    keys, _ = tf.unique(tf.sort((owners * size + tf.cast(indices, tf.int64))[indices >= 0]))
+    ragged = tf.RaggedTensor.from_value_rowids(keys % size, keys // size, tf.size(texts, tf.int64))
+    return tf.cast(ragged.to_tensor(-1, shape=[None, column.length]), tf.int32)
+
+
+def _terms(texts: tf.Tensor, letters: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    spaced = tf.strings.regex_replace(tf.strings.lower(texts, "utf-8"), OWN_WORD, r" \1 ")
+    words = tf.strings.split(spaced)[:, :MOST_WORDS]
+    both = tf.strings.ngrams(words, (1, 2))
+    owners, found = [both.value_rowids()], [both.values]
+    if letters:
+        characters = tf.strings.unicode_split("<" + words.values + ">", "UTF-8")
+        for length in RUN_LENGTHS:
+            runs = tf.strings.ngrams(characters, length, "")[:, :LONGEST_WORD]
+            owners.append(tf.gather(words.value_rowids(), runs.value_rowids()))
+            found.append(RUN_MARK + runs.values)
+    return tf.concat(owners, 0), tf.concat(found, 0)

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from runner.workloads.tables.cells import Array, Cells, Coded
-from runner.workloads.tables.formats import day_first_of, decimal_of, differing
 from runner.workloads.tables.spellings import BOOLEANS, Mark
-from runner.workloads.tables.table import Reading, Table
+from runner.workloads.tables.table import Reading, Table, day_first_of, decimal_of, differing
 
 Kind = Literal["number", "date", "category", "text"]
 Values = Array | Coded

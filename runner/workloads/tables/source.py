@@ -1,9 +1,13 @@
+"""`data=csv`: a table's files as examples, with the notes for a run's header."""
+
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import numpy as np
+import pandas as pd
 
 from runner.core.batch import flatten, select
 from runner.core.constraints import Count, Name, Names, Paths
@@ -11,28 +15,20 @@ from runner.core.source import Array, Batch, Context
 from runner.core.spec import Field as ArrayField
 from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource
+from runner.datasets.paths import matches
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.errors import DataError
 from runner.utils.buffers import taken
 from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
-from runner.workloads.tables.cache import parsed_table
 from runner.workloads.tables.cells import Coded
-from runner.workloads.tables.columns import Column
-from runner.workloads.tables.embedded import VERSION, Embedded, EmbeddedColumn
-from runner.workloads.tables.embedded_columns import outcomes_of
-from runner.workloads.tables.inputs import TableEncoding
+from runner.workloads.tables.columns import VERSION, Column, Embedded, EmbeddedColumn
+from runner.workloads.tables.encoder import TableEncoding
+from runner.workloads.tables.files import TABLES_HINT, skipped_tables, tables_in
 from runner.workloads.tables.leaks import leak_warnings
-from runner.workloads.tables.learned_columns import Learned, learn_columns
-from runner.workloads.tables.parsed import Declarations, ParsedTable, Type
-from runner.workloads.tables.rows import shown_rows
+from runner.workloads.tables.learned_columns import Learned, learn_columns, outcomes_of
+from runner.workloads.tables.parsed import Declarations, ParsedTable, Type, parsed_table
 from runner.workloads.tables.schema import is_missing
-from runner.workloads.tables.sources import (
-    first_names,
-    skipped_files,
-    stored_reading,
-    table_files,
-)
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import Reading
 from runner.workloads.tables.targets import check_classes, table_targets
@@ -40,6 +36,8 @@ from runner.workloads.tables.targets import check_classes, table_targets
 _LARGEST_BATCH = 256
 # A matrix up to this size is expanded once, and a larger one a batch at a time.
 _MOST_VALUES_TO_EXPAND = 1 << 24
+
+_MOST_NAMES_SHOWN = 30
 
 
 def csv(
@@ -198,3 +196,55 @@ def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
             yield f"{heading}: {first_names(names)}"
     if not embedded:
         yield "experiment=table usually gives a better model, and can use text"
+
+
+def table_files(paths: Sequence[Path]) -> list[Path]:
+    if not (files := [file for path in matches(paths) for file in tables_in(path)]):
+        raise DataError(f"There is no table in {', '.join(map(str, paths))}. {TABLES_HINT}")
+    return list(dict.fromkeys(files))
+
+
+def skipped_files(*settings: Sequence[Path] | None) -> Iterator[str]:
+    """Warnings of the tables that `table_files` leaves out of each setting's paths."""
+    for paths in filter(None, settings):
+        read = table_files(paths)
+        for path in matches(paths):
+            yield from skipped_tables(path, read)
+
+
+def stored_reading(reading: Reading, table: ParsedTable) -> dict[str, Any]:
+    """The training files' format, as `TableEncoding` reads it."""
+    keys = ("missing", "encoding", "decimal", "day_first")
+    stated = {key: getattr(reading, key) for key in keys}
+    header = False if table.is_headless else None
+    return stated | {"sheet": reading.sheet, "header": header, "names": table.names}
+
+
+def first_names(names: Sequence[str]) -> str:
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def shown_rows(table: ParsedTable, examples: Array, indices: Array) -> list[dict[str, str]]:
+    """For each of these examples, its `line` in the file and then every cell but the target's."""
+    shown = []
+    for row in examples[indices]:
+        file, line = table.where(row)
+        cells = {
+            name: _cell(table, name, row) for name in table.schema if name not in table.targets
+        }
+        if "line" in cells:
+            cells["line (column)"] = cells.pop("line")
+        shown.append({"line": f"{file}:{line}" if len(table.files) > 1 else str(line)} | cells)
+    return shown
+
+
+def _cell(table: ParsedTable, name: str, row: int) -> str:
+    values = table.values[name]
+    if isinstance(values, Coded):
+        return "" if (code := values.codes[row]) < 0 else str(values.names[code].as_py())
+    if np.isnan(value := values[row]):
+        return ""
+    if table.schema[name].kind == "date":
+        return str(pd.Timestamp(round(value * 86_400), unit="s")).removesuffix(" 00:00:00")
+    return f"{value:.10g}"

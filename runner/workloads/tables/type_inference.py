@@ -9,10 +9,15 @@ from typing import TypeVar
 import numpy as np
 
 from runner.workloads.tables.cells import Array, Cells
-from runner.workloads.tables.formats import day_first_of, decimal_of, shown_day_first, shown_decimal
 from runner.workloads.tables.schema import Field, Kind
 from runner.workloads.tables.spellings import BOOLEAN_PAIRS, BOOLEANS, PERIOD, Mark
-from runner.workloads.tables.table import Table
+from runner.workloads.tables.table import (
+    Table,
+    day_first_of,
+    decimal_of,
+    shown_day_first,
+    shown_decimal,
+)
 
 Format = TypeVar("Format")
 
