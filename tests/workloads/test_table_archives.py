@@ -12,7 +12,7 @@ import pytest
 
 from runner.errors import DataError
 from runner.workloads.tables.files import read_table
-from runner.workloads.tables.table import Reading
+from runner.workloads.tables.table import ReadOptions
 
 SQUARES = [str(number**2) for number in range(3000)]
 CONTENT = "".join(f"{square},Zoë\n" for square in ["square", *SQUARES]).encode()
@@ -30,7 +30,7 @@ def zstd(content):
 
 
 def squares(file):
-    return read_table(file, Reading(), ["square"]).columns["square"].written()
+    return read_table(file, ReadOptions(), ["square"]).columns["square"].written()
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd, zipped])

@@ -13,11 +13,10 @@ from runner.serving.inputs import Encoder, Network, Request, Warn
 from runner.serving.outputs import Array, Decoder
 from runner.serving.signature import Json, Signature
 from runner.workloads.forecasts.frequency import Frequency
-from runner.workloads.forecasts.series import Layout, Series, windows
-from runner.workloads.tables.cells import Array
-from runner.workloads.tables.columns import Column, Encoded
-from runner.workloads.tables.encoder import TableEncoder, TableEncoding, typed_pieces
-from runner.workloads.tables.schema import joined
+from runner.workloads.forecasts.series import Series, SeriesLayout, windows
+from runner.workloads.tables.columns import Column, OneHotInputs
+from runner.workloads.tables.encoder import TableEncoder, TableEncoding, parse_pieces
+from runner.workloads.tables.schema import concatenate_values
 
 _MOST_VALUES_IN_A_BATCH = 1 << 22
 _WITH_OFFSET = r":\d\d(\.\d+)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)$"
@@ -58,14 +57,14 @@ def forecast(
     if keep:
         raise ConfigError("A forecast's rows are in the future, so there is nothing to --keep.")
     encoding, (window, width) = signature.encoding, signature.input_shape
-    layout = Layout(**encoding["layout"])
+    layout = SeriesLayout(**encoding["layout"])
     series, others, is_utc = _read(raw, encoding, layout, warn, stated)
     ends = _with_enough_history(series, layout, window, warn)
     if filled := np.count_nonzero(~windows(series.observed, ends, window).all(2)):
         warn(f"missing steps in the latest history are filled with the value before: {filled:,}.")
     is_recent = np.arange(len(series.series)) > series.ends[series.series] - window
     mean, scale = series.moments_as_trained(is_recent, encoding)
-    targets = series.standardised(mean, scale)
+    targets = series.standardise(mean, scale)
     size = 1 + _MOST_VALUES_IN_A_BATCH // (window * width)
     batches = np.split(ends, range(size, len(ends), size))
     outputs = np.concatenate(
@@ -83,15 +82,15 @@ def forecast(
         for name in layout.groups:
             if name in raw and raw[name].dtype.kind in "iu":  # So that the two can be joined.
                 frame[name] = frame[name].astype(raw[name].dtype)
-    frame[layout.time] = _future(series, ends, window, horizon, is_utc)
+    frame[layout.time] = _future_times(series, ends, window, horizon, is_utc)
     for name, column in zip(layout.targets, values.reshape(len(frame), -1).T, strict=True):
         frame["prediction" if len(layout.targets) == 1 else f"prediction_{name}"] = column
     return frame
 
 
 def _read(
-    raw: Any, encoding: Json, layout: Layout, warn: Warn, stated: Mapping[str, Any]
-) -> tuple[Series, Encoded, bool]:
+    raw: Any, encoding: Json, layout: SeriesLayout, warn: Warn, stated: Mapping[str, Any]
+) -> tuple[Series, OneHotInputs, bool]:
     """The series, the other columns, and whether the times had offsets from UTC."""
     model = TableEncoding.of(encoding)
     # No time or target is suspiciously far from training: a series is expected to move on.
@@ -102,14 +101,14 @@ def _read(
     for name, keys in zip(layout.groups, zip(*encoding["series"], strict=True), strict=True):
         own.append(Column(name=name, kind="category", categories=list(dict.fromkeys(keys))))
     pieces, places, is_utc = [], [], False
-    for table, piece in typed_pieces(
+    for table, piece in parse_pieces(
         raw, replace(model, columns=own + model.columns), warn, stated
     ):
         times = table.columns[table.column(layout.time, "the model")]
         is_utc |= bool(times.matching(_WITH_OFFSET).any())
         pieces.append(piece)
         places.append((f"{table.name}, {'line' if table.separator else 'row'}", table.lines))
-    values = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
+    values = {name: concatenate_values([piece[name] for piece in pieces]) for name in pieces[0]}
     files = np.repeat(range(len(places)), [len(lines) for _, lines in places])
     lines = np.concatenate([lines for _, lines in places])
 
@@ -117,11 +116,11 @@ def _read(
         return f"{places[files[row]][0]} {lines[row]}"
 
     series = Series.of(values, layout, where, Frequency(**encoding["frequency"]))
-    others = Encoded(model.columns, model.schema, values, len(lines))
+    others = OneHotInputs(model.columns, model.schema, values, len(lines))
     return series, others, is_utc
 
 
-def _with_enough_history(series: Series, layout: Layout, window: int, warn: Warn) -> Array:
+def _with_enough_history(series: Series, layout: SeriesLayout, window: int, warn: Warn) -> Array:
     """The last steps of the series that can be forecast."""
     ends = series.ends
     is_short = series.history[ends] < window
@@ -140,7 +139,7 @@ def _with_enough_history(series: Series, layout: Layout, window: int, warn: Warn
     return np.asarray(ends[~is_short])
 
 
-def _future(series: Series, ends: Array, window: int, horizon: int, is_utc: bool) -> Any:
+def _future_times(series: Series, ends: Array, window: int, horizon: int, is_utc: bool) -> Any:
     # Most series end alike, and each calendar is worked out once.
     latest, which = np.unique(windows(series.times, ends, window), axis=0, return_inverse=True)
     times = np.array([series.frequency.after(one, horizon) for one in latest])[which].ravel()

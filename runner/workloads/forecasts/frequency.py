@@ -41,7 +41,7 @@ class Frequency:
         is_step = (np.diff(series) == 0) & (np.diff(times) > 0)
         if not len(steps := np.diff(times)[is_step]):
             return None
-        step = _usual(steps)
+        step = _find_usual_step(steps)
         if not are_dates:
             is_year_and_month = times.min() > 180_000 and times.max() < 230_000 and step == 1
             if is_year_and_month and np.isin(times % 100, range(1, 13)).all():  # As in 202401.
@@ -51,7 +51,7 @@ class Frequency:
         if step >= 365 * DAY or (step >= 26 * DAY and not is_weekly and (steps != step).any()):
             months = np.diff(_months(times))[is_step]
             if (months > 0).mean() > 0.99:
-                return cls("month", _usual(months[months > 0]))
+                return cls("month", _find_usual_step(months[months > 0]))
         for unit in _UNITS.values():  # Jitter must not make a minute 59.98 seconds.
             if abs(round(step / unit) * unit - step) < 0.02 * min(step, unit):
                 step = round(step / unit) * unit
@@ -114,7 +114,7 @@ class Frequency:
         return str(pd.Timestamp(np.datetime64(int(time), "ms"))).removesuffix(" 00:00:00")
 
 
-def _usual(steps: Array) -> float:
+def _find_usual_step(steps: Array) -> float:
     """The shortest step that is common, since the longer ones span missing times."""
     low = np.quantile(steps, 0.2, method="lower")
     alike = steps[np.abs(steps - low) <= 2 * _TOLERANCE * low]

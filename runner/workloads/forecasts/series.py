@@ -11,18 +11,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from runner.errors import DataError
 from runner.serving.signature import Json
 from runner.workloads.forecasts.frequency import DAY, Frequency
-from runner.workloads.tables.cells import Array, Coded
-from runner.workloads.tables.columns import Encoded
+from runner.workloads.tables.cells import Array, Categorical
+from runner.workloads.tables.columns import OneHotInputs
 from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import spelling_key
 
 Repeated = Literal["error", "mean", "sum", "last"]
-Where = Callable[[int], str]
+LocateRow = Callable[[int], str]
 """Names the file and the line of a row."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class SeriesLayout:
     """Which columns make a table a set of series, and what is done about its faults."""
 
     time: str
@@ -63,7 +63,11 @@ class Series:
 
     @classmethod
     def of(
-        cls, values: Mapping[str, Values], layout: Layout, where: Where, frequency: Frequency | None
+        cls,
+        values: Mapping[str, Values],
+        layout: SeriesLayout,
+        where: LocateRow,
+        frequency: Frequency | None,
     ) -> Self:
         """The rows may come in any order. Without a `frequency`, it is inferred."""
         targets = np.column_stack([np.asarray(values[name]) for name in layout.targets])
@@ -148,17 +152,17 @@ class Series:
         """Those of training, and `moments` for a series that training did not have."""
         mean, scale = map(np.array, self.moments(chosen))
         exact = {tuple(key): index for index, key in enumerate(encoding["series"])}
-        loose = {_loosely(key): index for key, index in exact.items()}
+        loose = {_spelling_keys(key): index for key, index in exact.items()}
         for index, key in enumerate(self.keys):
-            if (found := exact.get(key, loose.get(_loosely(key)))) is not None:
+            if (found := exact.get(key, loose.get(_spelling_keys(key)))) is not None:
                 mean[index], scale[index] = encoding["mean"][found], encoding["scale"][found]
         return mean, scale
 
-    def standardised(self, mean: Array, scale: Array) -> Array:
+    def standardise(self, mean: Array, scale: Array) -> Array:
         scaled = (self.targets - mean[self.series]) / scale[self.series]
         return np.asarray(np.nan_to_num(scaled), np.float32)
 
-    def inputs(self, targets: Array, others: Encoded, ends: Array, window: int) -> Array:
+    def inputs(self, targets: Array, others: OneHotInputs, ends: Array, window: int) -> Array:
         """What a model is given at these steps: the standardised `targets`, then the `others`."""
         own = windows(targets, ends, window)
         if not others.width:
@@ -173,7 +177,7 @@ def windows(values: Array, ends: Array, length: int) -> Array:
 
 
 def _require_complete(
-    values: Mapping[str, Values], names: Sequence[str], rows: Array, where: Where
+    values: Mapping[str, Values], names: Sequence[str], rows: Array, where: LocateRow
 ) -> None:
     for name in names:
         is_empty = is_missing(values[name].take(rows))
@@ -188,7 +192,7 @@ def _keys(
     values: Mapping[str, Values], groups: Sequence[str], rows: Array
 ) -> tuple[list[tuple[str, ...]], Array]:
     """The distinct series, and each row's index among them."""
-    columns = [column for name in groups if isinstance(column := values[name], Coded)]
+    columns = [column for name in groups if isinstance(column := values[name], Categorical)]
     series = np.zeros(len(rows), np.int64)
     for column in columns:
         series = pd.factorize(series * len(column.names) + column.codes[rows], sort=True)[0]
@@ -197,7 +201,7 @@ def _keys(
     return list(zip(*names, strict=True)) or [()], series
 
 
-def _loosely(key: Sequence[str]) -> tuple[str, ...]:
+def _spelling_keys(key: Sequence[str]) -> tuple[str, ...]:
     """Equal for the shop 007 and for the 7 that pandas makes of it."""
     return tuple(spelling_key(name, as_written=True) for name in key)
 

@@ -17,14 +17,19 @@ from runner.serving.cells import find_name
 from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
 from runner.workloads.forecasts.frequency import Frequency
-from runner.workloads.forecasts.series import Layout, Repeated, Series, windows
-from runner.workloads.tables.columns import Encoded
+from runner.workloads.forecasts.series import Repeated, Series, SeriesLayout, windows
+from runner.workloads.tables.columns import OneHotInputs
 from runner.workloads.tables.encoder import TableEncoding
-from runner.workloads.tables.learned_columns import Learned, learn_columns
-from runner.workloads.tables.parsed import Declarations, ParsedTable, Type, parsed_table
-from runner.workloads.tables.source import first_names, skipped_files, stored_reading, table_files
+from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns
+from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
+from runner.workloads.tables.source import (
+    abbreviate_names,
+    find_table_files,
+    store_options,
+    warn_of_skipped_files,
+)
 from runner.workloads.tables.spellings import DECIMAL_MARKS
-from runner.workloads.tables.table import Reading
+from runner.workloads.tables.table import ReadOptions
 
 _MUCH_FILLED = 0.1
 
@@ -42,7 +47,7 @@ def series(
     window: Count | None,
     group: Names | None,
     drop: Names,
-    types: dict[Name, Type],
+    types: dict[Name, DeclaredType],
     max_gap: CountOrZero,
     repeated: Repeated,
     val_fraction: Fraction,
@@ -59,7 +64,7 @@ def series(
     known, groups = TableEncoding.of(context.encoding) if context.spec else None, group or []
     if len({time, *target, *groups}) < 1 + len(target) + len(groups):
         raise ConfigError("data.time, data.target and data.group must name different columns.")
-    reading = Reading(
+    options = ReadOptions(
         encoding=encoding,
         decimal=DECIMAL_MARKS.get(decimal),
         day_first=day_first,
@@ -68,7 +73,7 @@ def series(
         sheet=sheet,
         missing=missing,
     )
-    declarations: list[tuple[str, Type, str]] = [
+    declarations: list[tuple[str, DeclaredType, str]] = [
         *((name, kind, "data.types") for name, kind in types.items()),
         *((name, "ignore", "data.drop") for name in drop),
         *((name, "number", "data.target") for name in target),
@@ -76,10 +81,10 @@ def series(
     ]
     declared = Declarations(targets=target, types=declarations, time=time)
     if known:
-        reading = known.reading(context.table_format)
-    table = _table(path, reading, declared, known)
+        options = known.options_for(context.table_format)
+    table = _table(path, options, declared, known)
     time, *groups = (find_name(name, table.schema) or name for name in (time, *groups))
-    layout = Layout(
+    layout = SeriesLayout(
         time=time,
         groups=groups,
         targets=table.targets,
@@ -95,20 +100,20 @@ def series(
     if context.spec:
         period, window = np.full(len(data.steps), SPLITS.index("test")), context.spec.input_shape[0]
     else:
-        period = periods(data, horizon, val_fraction, test_fraction)
+        period = assign_periods(data, horizon, val_fraction, test_fraction)
         window = window or default_window(data, period == 0, horizon)
     ends = window_ends(data, period, window, horizon)
     _require_examples(data, period, ends, window, horizon)
     # A series that starts late is scaled by its first window, which no target is in.
     is_early = pd.Series(data.series).groupby(data.series).cumcount().to_numpy() < window
     if known:
-        learned = Learned(known.columns)
+        learned = LearnedColumns(known.columns)
         mean, scale = data.moments_as_trained(is_early, context.encoding)
     else:
         learned = _other_columns(table, layout, np.unique(data.rows[period == 0]))
         mean, scale = data.moments((period == 0) | is_early)
-    targets = data.standardised(mean, scale)
-    others = Encoded(learned.columns, table.schema, table.values, len(table.lines))
+    targets = data.standardise(mean, scale)
+    others = OneHotInputs(learned.columns, table.schema, table.values, len(table.lines))
 
     def fetch(ends: Array) -> Batch:
         return {
@@ -145,24 +150,24 @@ def series(
     )
     source = ArraySource(spec, digest, ends, fetch)
     source.default_batch_size = min(context.batch_size, len(ends["train"])) or None
-    source.encoding = context.encoding or _encoding(table, learned, reading, layout) | {
+    source.encoding = context.encoding or _store_encoding(table, learned, options, layout) | {
         "frequency": asdict(data.frequency),
         "series": data.keys,
         "mean": mean.tolist(),
         "scale": scale.tolist(),
     }
     source.show_rows = show_rows
-    source.notes = list(_described(table, data, layout, learned, period, spec))
-    source.warnings = [*skipped_files(path), *table.warnings, *learned.warnings]
-    source.warnings += _faults(data, layout, ends, window + horizon)
+    source.notes = list(_describe(table, data, layout, learned, period, spec))
+    source.warnings = [*warn_of_skipped_files(path), *table.warnings, *learned.warnings]
+    source.warnings += _warn_of_gaps(data, layout, ends, window + horizon)
     return source
 
 
 def _table(
-    path: Paths, reading: Reading, declared: Declarations, known: TableEncoding | None
+    path: Paths, options: ReadOptions, declared: Declarations, known: TableEncoding | None
 ) -> ParsedTable:
-    files: dict[Split, list[Path]] = {"test" if known else "train": table_files(path)}
-    table = parsed_table(files, reading, declared, known)
+    files: dict[Split, list[Path]] = {"test" if known else "train": find_table_files(path)}
+    table = load_table(files, options, declared, known)
     field = table.schema.get(time := table.roles["time"])
     if known or not field or field.kind != "number" or field.declared:
         return table
@@ -171,11 +176,11 @@ def _table(
         dates = pd.to_datetime(times.astype(int).astype(str), format="%Y%m%d", errors="coerce")
         if dates.notna().all():  # As numbers, 20240131 and 20240201 would be 70 steps apart.
             as_dates = replace(declared, types=[*declared.types, (time, "date", "data.time")])
-            return parsed_table(files, reading, as_dates)
+            return load_table(files, options, as_dates)
     return table
 
 
-def _other_columns(table: ParsedTable, layout: Layout, train: Array) -> Learned:
+def _other_columns(table: ParsedTable, layout: SeriesLayout, train: Array) -> LearnedColumns:
     for name in layout.targets:
         if pd.Series(table.values[name].take(train)).nunique() < 2:
             raise DataError(f"{name} never varies in the training period. Check data.target.")
@@ -199,28 +204,37 @@ def _require_examples(
             )
 
 
-def _encoding(
-    table: ParsedTable, learned: Learned, reading: Reading, layout: Layout
+def _store_encoding(
+    table: ParsedTable, learned: LearnedColumns, options: ReadOptions, layout: SeriesLayout
 ) -> dict[str, Any]:
-    """What `TableEncoding` and `serving.forecasts` read."""
+    """What `TableEncoding` and `SeriesEncoder` read."""
     used = [layout.time, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
     return {
         "kind": "series",
-        "reading": stored_reading(reading, table),
+        "reading": store_options(options, table),
         "schema": [table.schema[name].stored() for name in used],
         "columns": [dict(vars(column)) for column in learned.columns],
         "layout": asdict(layout),
     }
 
 
-def _described(
-    table: ParsedTable, data: Series, layout: Layout, learned: Learned, period: Array, spec: Spec
+def _describe(
+    table: ParsedTable,
+    data: Series,
+    layout: SeriesLayout,
+    learned: LearnedColumns,
+    period: Array,
+    spec: Spec,
 ) -> Iterator[str]:
     if table.notes:
-        yield f"read with: {first_names(table.notes)}"
+        yield f"read with: {abbreviate_names(table.notes)}"
     steps, window = counted(spec.target_shape[0], "step"), spec.input_shape[0]
-    yield f"target: {first_names(layout.targets)}, {steps} ahead from a window of {window:,}"
-    by = f", in {len(data.keys):,} series by {first_names(layout.groups)}" if layout.groups else ""
+    yield f"target: {abbreviate_names(layout.targets)}, {steps} ahead from a window of {window:,}"
+    by = (
+        f", in {len(data.keys):,} series by {abbreviate_names(layout.groups)}"
+        if layout.groups
+        else ""
+    )
     yield f"time: {layout.time}, {data.frequency}{by}"
     times = {
         split: data.times[(period == index) & data.observed.any(1)]
@@ -229,17 +243,17 @@ def _described(
     written = data.frequency.written
     yield ", ".join(f"{split} from {written(at.min())}" for split, at in times.items() if len(at))
     if learned.columns:
-        yield f"other inputs: {first_names([column.name for column in learned.columns])}"
+        yield f"other inputs: {abbreviate_names([column.name for column in learned.columns])}"
     if learned.left_out:
-        yield f"left out: {first_names(learned.left_out)}"
+        yield f"left out: {abbreviate_names(learned.left_out)}"
     if data.filled:
         yield f"{counted(data.filled, 'missing step')} filled with the value before, and not scored"
     if data.merged:
         yield f"{counted(data.merged, 'repeated time')} merged, by data.repeated={layout.repeated}"
 
 
-def _faults(
-    data: Series, layout: Layout, ends: Mapping[Split, Array], needed: int
+def _warn_of_gaps(
+    data: Series, layout: SeriesLayout, ends: Mapping[Split, Array], needed: int
 ) -> Iterator[str]:
     if len(data.gaps):
         first = data.gaps[0]
@@ -265,7 +279,9 @@ def _faults(
         )
 
 
-def periods(series: Series, horizon: int, val_fraction: float, test_fraction: float) -> Array:
+def assign_periods(
+    series: Series, horizon: int, val_fraction: float, test_fraction: float
+) -> Array:
     """Each step's index in `SPLITS`. All series are cut at the same times.
 
     A held-out period is at least one horizon long, or nothing in it could be scored.

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from runner.serving.cells import as_text, cleaned
 from runner.workloads.tables import spellings
-from runner.workloads.tables.spellings import Mark
+from runner.workloads.tables.spellings import DecimalMark
 
 Array = NDArray[Any]
 
@@ -28,7 +28,7 @@ _COMMONLY_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "?"
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
-class Coded(NamedTuple):
+class Categorical(NamedTuple):
     """A column of categories or text."""
 
     codes: Array
@@ -37,18 +37,20 @@ class Coded(NamedTuple):
     """Distinct and sorted."""
 
     @classmethod
-    def of(cls, codes: Array, names: pa.Array) -> "Coded":
+    def of(cls, codes: Array, names: pa.Array) -> "Categorical":
         """From names in any order, which may repeat, and are null where they mean missing."""
         distinct = pc.unique(names).drop_null().sort()
         indices = pc.index_in(names, distinct).fill_null(-1).to_numpy()
         return cls(np.append(indices, np.int32(-1))[codes], distinct)
 
-    def take(self, rows: Array) -> "Coded":
-        return Coded(self.codes[rows], self.names)
+    def take(self, rows: Array) -> "Categorical":
+        return Categorical(self.codes[rows], self.names)
 
-    def rename(self, new_name: Callable[[str], str]) -> "Coded":
+    def rename(self, new_name: Callable[[str], str]) -> "Categorical":
         """Names that become equal are merged."""
-        return Coded.of(self.codes, _strings([new_name(name) for name in self.names.to_pylist()]))
+        return Categorical.of(
+            self.codes, _strings([new_name(name) for name in self.names.to_pylist()])
+        )
 
     def counts(self) -> dict[str, int]:
         """How many rows have each name, for the names that any has."""
@@ -64,18 +66,18 @@ class Cells:
         self.array = array
         self.is_numeric = not pa.types.is_string(array.type)
         self._missing = missing
-        self._parsed: dict[Mark | bool, Array] = {}
+        self._parsed: dict[DecimalMark | bool, Array] = {}
         """The distinct cells' values, by the format that they were read in."""
 
-    def sample(self, rows: int = _SAMPLE_ROWS) -> "Cells":
+    def first_present(self, rows: int = _SAMPLE_ROWS) -> "Cells":
         """The first cells that are not missing."""
         return Cells(self.array.take(np.flatnonzero(self.present)[:rows]), ())
 
     @cached_property
-    def spread(self) -> "Cells":
+    def random_sample(self) -> "Cells":
         """A sample from all over the column, without missing cells. Few cells are their own."""
-        is_coded = not self.is_plain and self._iso_dates is None
-        if is_coded and len(self.distinct[1]) <= _SAMPLE_ROWS:
+        is_categorical = not self.is_plain and self._iso_dates is None
+        if is_categorical and len(self.distinct[1]) <= _SAMPLE_ROWS:
             return self
         if len(rows := np.flatnonzero(self.present)) <= _SAMPLE_ROWS:
             return self
@@ -95,14 +97,14 @@ class Cells:
         if self.is_numeric:
             texts = pa.array(map(as_text, texts.to_pylist()), pa.string())
         texts = pc.ascii_trim_whitespace(texts.fill_null(""))
-        return encoded.indices.to_numpy(), _replaced(texts, r"[^ -~]|  ", cleaned)
+        return encoded.indices.to_numpy(), _replace_matching(texts, r"[^ -~]|  ", cleaned)
 
-    def categories(self, keep: Collection[str] = (), *, as_written: bool = False) -> Coded:
+    def categories(self, keep: Collection[str] = (), *, as_written: bool = False) -> Categorical:
         """Nothing in `keep` is missing. `as_written`, only an empty or a listed cell is."""
         codes, texts = self.distinct
         words = {""} if as_written else spellings.MISSING
         is_missing = pc.and_not(self._is_any_of(words), pc.is_in(texts, _strings(keep)))
-        return Coded.of(codes, pc.if_else(is_missing, _NO_TEXT, texts))
+        return Categorical.of(codes, pc.if_else(is_missing, _NO_TEXT, texts))
 
     def _is_any_of(self, words: Collection[str]) -> pa.Array:
         listed = (cleaned(word).lower() for word in self._missing)
@@ -146,7 +148,7 @@ class Cells:
     def is_plain(self) -> bool:
         return self._plain is not None
 
-    def numbers(self, decimal: Mark) -> Array:
+    def numbers(self, decimal: DecimalMark) -> Array:
         """NaN where a cell is missing, or is not a number under this decimal mark."""
         if self._plain is not None and (decimal == "." or self.is_numeric):
             values = self._plain
@@ -155,7 +157,7 @@ class Cells:
         is_infinite = np.isinf(values)
         return np.where(is_infinite, np.nan, values) if is_infinite.any() else values
 
-    def _parse_numbers(self, decimal: Mark) -> Array:
+    def _parse_numbers(self, decimal: DecimalMark) -> Array:
         if decimal not in self._parsed:
             texts = self._bare_numbers
             is_number = pc.match_substring_regex(texts, spellings.number(decimal))
@@ -170,7 +172,7 @@ class Cells:
     @cached_property
     def _bare_numbers(self) -> pa.Array:
         """The distinct cells without currencies, and with any minus sign in front."""
-        texts = _replaced(self.distinct[1], r"[^\P{Nd}0-9]", _with_ascii_digits)
+        texts = _replace_matching(self.distinct[1], r"[^\P{Nd}0-9]", _with_ascii_digits)
         is_decorated = pc.match_substring_regex(texts, r"[^\d.,].*\d|\d.*[^\d.,]")
         if not is_decorated.true_count:
             return texts
@@ -282,7 +284,7 @@ def _seconds(text: str) -> float:
     return np.nan
 
 
-def _replaced(texts: pa.Array, pattern: str, function: Any) -> pa.Array:
+def _replace_matching(texts: pa.Array, pattern: str, function: Any) -> pa.Array:
     """With a Python function applied to only those texts that need it."""
     needs_it = pc.match_substring_regex(texts, pattern)
     changed = [function(text) for text in texts.filter(needs_it).to_pylist()]

@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.workloads.tables.cells import Array, Coded
-from runner.workloads.tables.schema import Field, Kind, Problem, Values
+from runner.workloads.tables.cells import Array, Categorical
+from runner.workloads.tables.schema import CellProblem, ColumnKind, SchemaField, Values
 from runner.workloads.tables.spellings import PANDAS_MISSING, spelling_key
 
 UNSEEN, MISSING = -1, -2
@@ -52,7 +52,7 @@ class Column:
     """What was learned about a column from the training rows."""
 
     name: str
-    kind: Kind
+    kind: ColumnKind
     mean: float = 0.0
     scale: float = 1.0
     has_gaps: bool = False
@@ -71,22 +71,22 @@ class Column:
         # pandas makes these NaN, and a row must mean the same by either route.
         return dict.fromkeys(PANDAS_MISSING, MISSING) | exact
 
-    def loose_indices(self, source: Field) -> dict[str, int]:
+    def loose_indices(self, field: SchemaField) -> dict[str, int]:
         """The categories' indices by their spelling keys."""
-        keys = (spelling_key(name, as_written=source.declared) for name in self.categories)
+        keys = (spelling_key(name, as_written=field.declared) for name in self.categories)
         return {key: index for index, key in enumerate(keys)}
 
-    def look_up(self, values: Values, source: Field) -> Array:
+    def look_up(self, values: Values, field: SchemaField) -> Array:
         """Each category's index, or `UNSEEN`, or `MISSING`. Numbers stay as they are."""
-        if not isinstance(values, Coded):
+        if not isinstance(values, Categorical):
             return values
         exact = self.exact_indices
         names = values.names.to_pylist()
         found = [exact.get(name, UNSEEN) for name in names]
         if UNSEEN in found:
-            loose = self.loose_indices(source)
+            loose = self.loose_indices(field)
             found = [
-                loose.get(spelling_key(name, as_written=source.declared), UNSEEN)
+                loose.get(spelling_key(name, as_written=field.declared), UNSEEN)
                 if index == UNSEEN
                 else index
                 for name, index in zip(names, found, strict=True)
@@ -108,28 +108,30 @@ class Column:
             return xp.where(values >= 0, start + values, position)
         return position
 
-    def out_of_distribution(self, values: Values, source: Field) -> Iterator[Problem]:
+    def out_of_distribution(self, values: Values, field: SchemaField) -> Iterator[CellProblem]:
         """The rows that hold something which the model never met in training."""
         if self.kind == "text":  # Nearly every text is new.
             return
-        found = self.look_up(values, source)
-        if isinstance(values, Coded):
+        found = self.look_up(values, field)
+        if isinstance(values, Categorical):
             if len(rows := np.flatnonzero(found == UNSEEN)):
                 name = values.names[values.codes[rows[0]]]
-                yield Problem("unseen", rows, f"{name} was not seen in training")
+                yield CellProblem("unseen", rows, f"{name} was not seen in training")
         elif len(rows := np.flatnonzero(abs(found - self.mean) > _SUSPICIOUSLY_FAR * self.scale)):
-            yield Problem("far", rows, f"{found[rows[0]]} is far outside the training data")
+            yield CellProblem("far", rows, f"{found[rows[0]]} is far outside the training data")
         if not self.has_gaps and len(rows := np.flatnonzero(self.is_missing(found))):
-            yield Problem("missing", rows, "the value is missing, which it never was in training")
+            yield CellProblem(
+                "missing", rows, "the value is missing, which it never was in training"
+            )
 
 
-class Encoded:
+class OneHotInputs:
     """The matrix of inputs. Categories stay as indices until their rows are asked for."""
 
     def __init__(
         self,
         columns: Sequence[Column],
-        schema: Mapping[str, Field],
+        schema: Mapping[str, SchemaField],
         values: Mapping[str, Values],
         count: int,
     ) -> None:
@@ -172,6 +174,8 @@ class Encoded:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddedColumn(Column):
+    """What more is learned about a column, for a model that embeds it."""
+
     median: float = 0.0
     spread: float = 1.0
     common: list[float] = field(default_factory=list)
@@ -274,13 +278,13 @@ def weigh_terms(
     return (start + indices) * xp.astype(is_term, "int32"), weights
 
 
-class Embedded:
+class EmbeddedInputs:
     """The inputs by name. Each text is split into terms once, and padded when it is asked for."""
 
     def __init__(
         self,
         columns: Sequence[EmbeddedColumn],
-        schema: Mapping[str, Field],
+        schema: Mapping[str, SchemaField],
         values: Mapping[str, Any],
         count: int,
     ) -> None:
@@ -322,7 +326,7 @@ class Embedded:
 class _Bags:
     """A column of text as TF-IDF: each row's distinct terms, with weights whose norm is 1."""
 
-    def __init__(self, column: EmbeddedColumn, values: Coded, start: int) -> None:
+    def __init__(self, column: EmbeddedColumn, values: Categorical, start: int) -> None:
         vocabulary = pa.array(column.terms, pa.string())
         # One more, empty, text is what a missing one's code of -1 refers to.
         sizes, indices = np.zeros(len(values.names) + 1, int), []
@@ -376,11 +380,11 @@ def distinct_terms(
     """Each text's known terms, once each and in order: indices of texts, and of terms."""
     for owners, terms in terms_of(texts, letters=letters):
         indices = pc.index_in(terms, vocabulary).fill_null(-1).to_numpy()
-        keys = once_each((owners * len(vocabulary) + indices)[indices >= 0])
+        keys = sort_unique((owners * len(vocabulary) + indices)[indices >= 0])
         yield np.divmod(keys, len(vocabulary))
 
 
-def once_each(keys: Array) -> Array:
+def sort_unique(keys: Array) -> Array:
     """`np.unique` of numbers that are not negative. That hashes them, which is far slower."""
     keys = np.sort(keys)
     return np.asarray(keys[np.diff(keys, prepend=-1) != 0])

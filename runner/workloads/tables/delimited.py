@@ -16,8 +16,8 @@ import pyarrow.csv
 from runner.errors import DataError
 from runner.serving.cells import cleaned, folded
 from runner.workloads.tables.cells import Array
-from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, Layout, Row, find_layout
-from runner.workloads.tables.table import Reading, Table
+from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, FileRow, TableLayout, find_layout
+from runner.workloads.tables.table import ReadOptions, Table
 
 _SEPARATORS = ",;\t|"
 _ROWS_TO_SNIFF = 200
@@ -49,19 +49,19 @@ class _Block(NamedTuple):
 
 
 def read_delimited(
-    text: IO[str], name: str, reading: Reading, expected: Sequence[str]
+    text: IO[str], name: str, options: ReadOptions, expected: Sequence[str]
 ) -> Iterator[Table]:
     """The table in pieces, in order."""
     csv.field_size_limit(_LONGEST_CELL)
     start = _next_lines(text)
     hint = _EXCELS_HINT.match(start)
-    separator = hint[1] if hint else _separator(start[: 1 << 20], reading, expected)
+    separator = hint[1] if hint else _guess_separator(start[: 1 << 20], options, expected)
     blocks = _blocks(f"\n{start[hint.end() :]}" if hint else start, text, separator, name)
     first = next(blocks, None)
     head = list(
-        itertools.islice(_rows(first) if first else (), ROWS_TO_LOOK_AT + (reading.header or 0))
+        itertools.islice(_rows(first) if first else (), ROWS_TO_LOOK_AT + (options.header or 0))
     )
-    layout = find_layout(head, name, reading, expected)
+    layout = find_layout(head, name, options, expected)
     notes = layout.notes if separator != " " else ["spaces between cells", *layout.notes]
     is_empty = True
     for block in itertools.chain([first] if first else [], blocks):
@@ -69,7 +69,7 @@ def read_delimited(
         if len(lines):
             is_empty = False
             rest = {"separator": separator, "notes": notes, "is_headless": not layout.header}
-            yield Table.of(name, arrays, lines, reading, **rest)
+            yield Table.of(name, arrays, lines, options, **rest)
     if is_empty:
         raise DataError(f"{name} has a header, and no rows below it.")
 
@@ -78,7 +78,7 @@ def _next_lines(text: IO[str]) -> str:
     return (text.read(_BLOCK) + text.readline()).replace("\0", "")
 
 
-def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
+def _guess_separator(sample: str, options: ReadOptions, expected: Sequence[str]) -> str:
     def widths(separator: str) -> list[int]:
         lines = io.StringIO(re.sub(r" +$", "", sample, flags=re.M) if separator == " " else sample)
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -101,12 +101,14 @@ def _separator(sample: str, reading: Reading, expected: Sequence[str]) -> str:
 def _blocks(lines: str, text: IO[str], separator: str, name: str) -> Iterator[_Block]:
     line = 1
     while lines:
-        block = _regular(lines, separator, line) or _irregular(lines, text, separator, name, line)
+        block = _parse_regular(lines, separator, line) or _parse_irregular(
+            lines, text, separator, name, line
+        )
         yield block
         lines, line = _next_lines(text), block.next_line
 
 
-def _regular(block: str, separator: str, line: int) -> _Block | None:
+def _parse_regular(block: str, separator: str, line: int) -> _Block | None:
     """By Arrow, if each line is a row, all are equally wide, and quotes are only around cells."""
     if separator == " " or not separator.isascii():
         return None
@@ -136,7 +138,7 @@ def _regular(block: str, separator: str, line: int) -> _Block | None:
     return _Block(cells, rows, np.full(count, width), count, line + rows, line + count)
 
 
-def _irregular(block: str, text: IO[str], separator: str, name: str, line: int) -> _Block:
+def _parse_irregular(block: str, text: IO[str], separator: str, name: str, line: int) -> _Block:
     """Rows of any width, with spaces around quotes. A quoted cell may run on past the block."""
     ends = "" if separator == " " else re.escape(separator)
     spaces_after_a_quote = re.compile(rf'" +(?=[{ends}\n]|$)')
@@ -160,17 +162,17 @@ def _irregular(block: str, text: IO[str], separator: str, name: str, line: int) 
     return _Block(lists.values, offsets[:-1], np.diff(offsets), 1, np.array(lines), next_line)
 
 
-def _rows(block: _Block) -> Iterator[Row]:
+def _rows(block: _Block) -> Iterator[FileRow]:
     for index, line in enumerate(block.lines):
         if not _is_blank(cells := block.row(index)):
-            yield Row(int(line), cells)
+            yield FileRow(int(line), cells)
 
 
 def _is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells)) or cells[0].lstrip(" ").startswith("```")
 
 
-def _columns(block: _Block, layout: Layout, name: str) -> tuple[dict[str, pa.Array], Array]:
+def _columns(block: _Block, layout: TableLayout, name: str) -> tuple[dict[str, pa.Array], Array]:
     """The block's examples by column, and their lines."""
     width, is_kept = len(layout.names), block.lines >= layout.first_line
     header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []

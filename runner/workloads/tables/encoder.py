@@ -16,17 +16,29 @@ from runner.serving.cells import as_text
 from runner.serving.inputs import Encoder, Inputs, Request, Warn, join_views
 from runner.serving.signature import Json, Signature
 from runner.workloads.tables.cells import Cells
-from runner.workloads.tables.columns import VERSION, Column, Embedded, EmbeddedColumn, Encoded
+from runner.workloads.tables.columns import (
+    VERSION,
+    Column,
+    EmbeddedColumn,
+    EmbeddedInputs,
+    OneHotInputs,
+)
 from runner.workloads.tables.files import (
     TABLES_HINT,
+    list_tables,
+    make_rereadable,
     read_pieces,
     read_table,
-    rereadable,
-    skipped_tables,
-    tables_in,
+    warn_of_skipped_tables,
 )
 from runner.workloads.tables.format_options import FORMAT_OPTIONS
-from runner.workloads.tables.schema import Field, Problem, Problems, Values, apply_schema
+from runner.workloads.tables.schema import (
+    CellProblem,
+    CellWarnings,
+    SchemaField,
+    Values,
+    apply_schema,
+)
 from runner.workloads.tables.spellings import (
     DECIMAL_MARKS,
     PANDAS_MISSING,
@@ -35,13 +47,13 @@ from runner.workloads.tables.spellings import (
     spelling_key,
 )
 from runner.workloads.tables.table import (
-    Reading,
+    ReadOptions,
     Table,
-    day_first_of,
-    decimal_of,
+    choose_day_first,
+    choose_decimal,
+    detect_day_first,
+    detect_decimal,
     from_frame,
-    shown_day_first,
-    shown_decimal,
 )
 
 _PANDAS_FIX = "Read the file with pandas.read_csv(..., dtype=str, keep_default_na=False)"
@@ -55,8 +67,8 @@ class TableEncoding:
     """What a signature stores about the table that its model was trained on."""
 
     columns: list[Column]
-    schema: dict[str, Field]
-    trained: Reading
+    schema: dict[str, SchemaField]
+    trained: ReadOptions
 
     @classmethod
     def of(cls, encoding: Json) -> "TableEncoding":
@@ -64,8 +76,8 @@ class TableEncoding:
             raise ConfigError("This model was written by a newer trialrun. Upgrade trialrun.")
         kind = EmbeddedColumn if "embedded" in encoding else Column
         columns = [kind(**column) for column in encoding["columns"]]
-        schema = [Field(**field) for field in encoding["schema"]]
-        trained = Reading(**encoding["reading"])
+        schema = [SchemaField(**field) for field in encoding["schema"]]
+        trained = ReadOptions(**encoding["reading"])
         return cls(columns, {field.name: field for field in schema}, trained)
 
     @property
@@ -73,13 +85,13 @@ class TableEncoding:
         """The columns, if the model embeds them. Empty if it takes them one-hot."""
         return [column for column in self.columns if isinstance(column, EmbeddedColumn)]
 
-    def encoded(self, values: Mapping[str, Values], count: int) -> Encoded | Embedded:
+    def encode(self, values: Mapping[str, Values], count: int) -> OneHotInputs | EmbeddedInputs:
         """The model's inputs for `count` rows."""
         if self.embedded:
-            return Embedded(self.embedded, self.schema, values, count)
-        return Encoded(self.columns, self.schema, values, count)
+            return EmbeddedInputs(self.embedded, self.schema, values, count)
+        return OneHotInputs(self.columns, self.schema, values, count)
 
-    def reading(self, stated: Mapping[str, Any]) -> Reading:
+    def options_for(self, stated: Mapping[str, Any]) -> ReadOptions:
         """For a new file, of which the user may have stated something."""
         if unknown := stated.keys() - set(FORMAT_OPTIONS):
             raise ConfigError(
@@ -91,7 +103,7 @@ class TableEncoding:
                 raise ConfigError(f"The decimal mark is point or comma, not {given['decimal']}.")
             given["decimal"] = DECIMAL_MARKS[given["decimal"]]
         trained = self.trained
-        return Reading(**given, missing=trained.missing, trained=trained)
+        return ReadOptions(**given, missing=trained.missing, trained=trained)
 
     def require_columns(self, table: Table) -> None:
         names = [column.name for column in self.columns]
@@ -101,8 +113,8 @@ class TableEncoding:
                 f"{table.name} lacks {', '.join(absent)}, which the model needs. {hint}"
             )
 
-    def report_unfamiliar(
-        self, table: Table, values: Mapping[str, Values], problems: Problems
+    def report_out_of_distribution(
+        self, table: Table, values: Mapping[str, Values], problems: CellWarnings
     ) -> None:
         for column in self.columns:
             field = self.schema[column.name]
@@ -110,35 +122,37 @@ class TableEncoding:
                 problems.add(table, column.name, problem)
 
 
-def encoded_pieces(
+def encode_pieces(
     raw: Any, encoding: Json, keep: Sequence[str], warn: Warn, stated: Mapping[str, Any]
-) -> Iterator[tuple[Encoded | Embedded, pd.DataFrame]]:
+) -> Iterator[tuple[OneHotInputs | EmbeddedInputs, pd.DataFrame]]:
     """The inputs a piece of the table at a time, each with the columns to `keep` beside it."""
     model = TableEncoding.of(encoding)
-    for table, values in typed_pieces(raw, model, warn, stated):
-        yield model.encoded(values, len(table)), _kept(table, keep, raw)
+    for table, values in parse_pieces(raw, model, warn, stated):
+        yield model.encode(values, len(table)), _select_kept(table, keep, raw)
 
 
-def typed_pieces(
+def parse_pieces(
     raw: Any, model: TableEncoding, warn: Warn, stated: Mapping[str, Any]
 ) -> Iterator[tuple[Table, dict[str, Values]]]:
     """Each piece of a file or a data frame, with the values of the model's columns."""
-    problems = Problems()
-    reading, names = model.reading(stated), [column.name for column in model.columns]
+    problems = CellWarnings()
+    options, names = model.options_for(stated), [column.name for column in model.columns]
     for source in _files(Path(raw).expanduser(), warn) if isinstance(raw, str | Path) else [raw]:
         with ExitStack() as stack:
             if isinstance(source, Path):
-                read = partial(read_pieces, stack.enter_context(rereadable(source)), reading, names)
+                read = partial(
+                    read_pieces, stack.enter_context(make_rereadable(source)), options, names
+                )
             else:
-                read = partial(iter, [_from_pandas(pd.DataFrame(source), model, reading, problems)])
+                read = partial(iter, [_from_pandas(pd.DataFrame(source), model, options, problems)])
             schema = [model.schema[name] for name in names]
             for table in read():
                 model.require_columns(table)
                 for warning in table.warnings:
                     warn(warning)
-                schema = [with_open_format(field, table, read, problems) for field in schema]
+                schema = [settle_format(field, table, read, problems) for field in schema]
                 values = apply_schema(table, schema, problems)
-                model.report_unfamiliar(table, values, problems)
+                model.report_out_of_distribution(table, values, problems)
                 yield table, values
             _report_totals(table, model, problems)
     for warning in problems.warnings():
@@ -146,14 +160,14 @@ def typed_pieces(
 
 
 def _files(path: Path, warn: Warn) -> list[Path]:
-    if not (files := tables_in(path)):
+    if not (files := list_tables(path)):
         raise DataError(f"There is no table in {path}. {TABLES_HINT}")
-    for warning in skipped_tables(path, files):
+    for warning in warn_of_skipped_tables(path, files):
         warn(warning)
     return files
 
 
-def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
+def _select_kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
     """As they were given. A data frame's columns keep their types."""
     kept = {}
     for name in (table.column(wanted, "--keep") for wanted in keep):
@@ -165,60 +179,62 @@ def _kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame:
     return pd.DataFrame(kept, pd.RangeIndex(len(table)))
 
 
-def with_open_format(
-    field: Field, table: Table, read: Callable[[], Iterable[Table]], problems: Problems
-) -> Field:
+def settle_format(
+    field: SchemaField, table: Table, read: Callable[[], Iterable[Table]], problems: CellWarnings
+) -> SchemaField:
     """A decimal mark or an order of day and month that training left open, the new file settles."""
-    reading = table.reading
-    if not (field.has_known_mark or reading.decimal):
+    options = table.options
+    if not (field.has_known_mark or options.decimal):
         name = table.column(field.name, "the model")
-        shown = next(filter(None, (shown_decimal(piece, name) for piece in read())), None)
-        return replace(field, decimal=decimal_of(table, name, shown), has_known_mark=True)
-    if field.kind != "date" or field.day_first is not None or reading.day_first is not None:
+        shown = next(filter(None, (detect_decimal(piece, name) for piece in read())), None)
+        return replace(field, decimal=choose_decimal(table, name, shown), has_known_mark=True)
+    if field.kind != "date" or field.day_first is not None or options.day_first is not None:
         return field
     name = table.column(field.name, "the model")
     if not table.columns[name].year_last_dates():
         return field
-    orders = (shown_day_first(piece, name) for piece in read())
-    order = day_first_of(table, name, next((one for one in orders if one is not None), None))
+    orders = (detect_day_first(piece, name) for piece in read())
+    order = choose_day_first(table, name, next((one for one in orders if one is not None), None))
     if order is not None:
         first = "day" if order else "month"
         problem = f"dates are written unlike those in training, and read with the {first} first"
         rows = np.flatnonzero(table.columns[name].matching(YEAR_LAST))
-        problems.add(table, name, Problem("date_order", rows, problem))
+        problems.add(table, name, CellProblem("date_order", rows, problem))
     return replace(field, day_first=order)
 
 
-def _report_totals(table: Table, model: TableEncoding, problems: Problems) -> None:
+def _report_totals(table: Table, model: TableEncoding, problems: CellWarnings) -> None:
     if label := table.totals_label():
         name, word = label
         if not any(word in c.categories for c in model.columns if table.find(c.name) == name):
-            problem = Problem("totals", np.array([-1]), f"{word} looks like a row of totals")
+            problem = CellProblem("totals", np.array([-1]), f"{word} looks like a row of totals")
             problems.add(table, name, problem)
 
 
 def _from_pandas(
-    frame: pd.DataFrame, model: TableEncoding, reading: Reading, problems: Problems
+    frame: pd.DataFrame, model: TableEncoding, options: ReadOptions, problems: CellWarnings
 ) -> Table:
     """Undo what `pandas.read_csv` did to the cells where that is possible, and warn of it."""
-    table = from_frame(frame, "The input", reading)
+    table = from_frame(frame, "The input", options)
     for column in model.columns:
         if (name := table.find(column.name)) is None:
             continue
         cells, field = table.columns[name], model.schema[column.name]
         if column.kind == "category":
             array, rows, problem = _categories_as_written(cells, column, field)
-        elif field.decimal == "," and cells.is_numeric and not reading.decimal:
+        elif field.decimal == "," and cells.is_numeric and not options.decimal:
             array, rows, problem = _numbers_as_written(cells, field)
         else:
             continue
         if len(rows):
-            problems.add(table, name, Problem("pandas", rows, f"{problem}. {_PANDAS_FIX}"))
-            table.columns[name] = Cells(array, reading.missing)
+            problems.add(table, name, CellProblem("pandas", rows, f"{problem}. {_PANDAS_FIX}"))
+            table.columns[name] = Cells(array, options.missing)
     return table
 
 
-def _categories_as_written(cells: Cells, column: Column, field: Field) -> tuple[Any, Any, str]:
+def _categories_as_written(
+    cells: Cells, column: Column, field: SchemaField
+) -> tuple[Any, Any, str]:
     """The cells, the rows in which pandas may have merged categories, and what it merged."""
     codes, distinct = cells.distinct
     texts, problems = distinct.to_pylist(), {}
@@ -249,7 +265,7 @@ def _categories_as_written(cells: Cells, column: Column, field: Field) -> tuple[
     return pa.array(texts, pa.string()).take(codes), rows, problem
 
 
-def _numbers_as_written(cells: Cells, field: Field) -> tuple[Any, Any, str]:
+def _numbers_as_written(cells: Cells, field: SchemaField) -> tuple[Any, Any, str]:
     """Under a decimal comma 237.333 is 237333, which pandas does not know."""
     values = cells.numbers(".")
 
@@ -276,9 +292,11 @@ class TableEncoder(Encoder):
     def batches(self, raw: Any, request: Request) -> Iterator[Inputs]:
         views = self.signature.views or [self.signature]
         is_read_again = len(views) > 1 and isinstance(raw, str | Path)
-        with rereadable(Path(raw).expanduser()) if is_read_again else nullcontext(raw) as table:
+        with (
+            make_rereadable(Path(raw).expanduser()) if is_read_again else nullcontext(raw) as table
+        ):
             readers = (
-                encoded_pieces(table, view.encoding, own.keep, own.warn, own.stated)
+                encode_pieces(table, view.encoding, own.keep, own.warn, own.stated)
                 for view, own in zip(views, request.for_views(len(views)), strict=True)
             )
             for pieces in zip(*readers, strict=True):
@@ -307,8 +325,8 @@ def read_columns(
 ) -> dict[str, Any]:
     """A table's cells, for a model of plain arrays that takes `names`, some of them `numbers`."""
     mark = DECIMAL_MARKS.get(request.stated.get("decimal"))
-    reading = Reading(**{**request.stated, "decimal": mark}, trained=Reading())
-    table = read_table(file, reading, [*names, *request.keep])
+    options = ReadOptions(**{**request.stated, "decimal": mark}, trained=ReadOptions())
+    table = read_table(file, options, [*names, *request.keep])
     for warning in table.warnings:
         request.warn(warning)
     first = next(iter(table.columns))

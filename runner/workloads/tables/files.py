@@ -30,8 +30,8 @@ from runner.errors import ConfigError, DataError, did_you_mean
 from runner.serving.cells import as_text
 from runner.serving.files import files_in, listed
 from runner.workloads.tables.delimited import read_delimited
-from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, Row, find_layout, names_any
-from runner.workloads.tables.table import Reading, Table, from_frame
+from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, FileRow, find_layout, names_any
+from runner.workloads.tables.table import ReadOptions, Table, from_frame
 
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 """What is read of a folder. `_OTHER_SUFFIXES` count in a folder that has none of these."""
@@ -75,14 +75,14 @@ _DAMAGE = (
 )
 
 
-def tables_in(path: Path) -> list[Path]:
+def list_tables(path: Path) -> list[Path]:
     """A folder's tables, or the file itself. A workbook beside a CSV file is most often a copy."""
     if not path.is_dir():
         return [path]
     return files_in(path, _SUFFIXES) or _other_tables(path)
 
 
-def skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
+def warn_of_skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
     """A warning, if the path is a folder with tables other than those that are `read`."""
     if path.is_dir() and (skipped := sorted({*_other_tables(path)} - {*read})):
         heading = f"{path.name} has tables of another format, which are read only if you name them:"
@@ -96,13 +96,13 @@ def _other_tables(folder: Path) -> list[Path]:
 
 def read_table(
     file: Path,
-    reading: Reading,
+    options: ReadOptions,
     expected: Sequence[str],
     on_rows: Callable[[int], object] = lambda rows: None,
 ) -> Table:
     """All of a file. `on_rows` is told how many more rows have been read."""
     pieces = []
-    for piece in read_pieces(file, reading, expected):
+    for piece in read_pieces(file, options, expected):
         pieces.append(piece)
         on_rows(len(piece))
     first = pieces[0]
@@ -113,14 +113,14 @@ def read_table(
         for name in list(first.columns)
     }
     lines = pa.chunked_array([piece.lines for piece in pieces]).to_numpy()
-    return replace(first, columns=Table.of("", arrays, lines, reading).columns, lines=lines)
+    return replace(first, columns=Table.of("", arrays, lines, options).columns, lines=lines)
 
 
-def read_pieces(file: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Table]:
+def read_pieces(file: Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Table]:
     """A file's rows, in order. Delimited text comes in pieces, and other formats whole."""
     try:
-        with rereadable(file) as path:
-            yield from _pieces(path, file, reading, expected)
+        with make_rereadable(file) as path:
+            yield from _read_by_format(path, file, options, expected)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise ConfigError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
     except _DAMAGE as error:
@@ -128,7 +128,7 @@ def read_pieces(file: Path, reading: Reading, expected: Sequence[str]) -> Iterat
 
 
 @contextmanager
-def rereadable(file: Path) -> Iterator[Path]:
+def make_rereadable(file: Path) -> Iterator[Path]:
     """The file or, since a pipe can be read only once, a copy of what came through it."""
     if not file.is_fifo():
         yield file
@@ -139,38 +139,40 @@ def rereadable(file: Path) -> Iterator[Path]:
         yield copy
 
 
-def _pieces(path: Path, file: Path, reading: Reading, expected: Sequence[str]) -> Iterator[Table]:
-    with _opened(path) as stream:
+def _read_by_format(
+    path: Path, file: Path, options: ReadOptions, expected: Sequence[str]
+) -> Iterator[Table]:
+    with _open_bytes(path) as stream:
         head = stream.read(4096)
         if head.startswith(b"PAR1"):
-            yield _parquet(head + stream.read(), file, reading)
+            yield _read_parquet(head + stream.read(), file, options)
             return
         if re.match(_WORKBOOK, head) or head.startswith(_ZIP):
-            yield _workbook(head + stream.read(), file.name, reading, expected)
+            yield _read_workbook(head + stream.read(), file.name, options, expected)
             return
     if kind := next((kind for magic, kind in _NOT_READ.items() if re.match(magic, head)), None):
         raise DataError(f"{file} is {kind} file, which is not read. Save it as CSV or Parquet.")
-    encoding = _encoding(path, reading)
-    notes = [] if reading.encoding or encoding.startswith("utf") else [f"{encoding} text"]
+    encoding = _detect_encoding(path, options)
+    notes = [] if options.encoding or encoding.startswith("utf") else [f"{encoding} text"]
     try:
-        with _opened(path) as stream:
+        with _open_bytes(path) as stream:
             text = io.TextIOWrapper(stream, encoding)
             if start := _JSON.match(head.decode(encoding, "ignore")):
                 # pandas's own reader would guess at dates.
                 records = json.load(text) if start[1] else map(json.loads, filter(str.strip, text))
                 frame = pd.DataFrame(list(records))
-                yield from_frame(frame, file.name, reading, notes=notes)
+                yield from_frame(frame, file.name, options, notes=notes)
                 return
-            for piece in read_delimited(text, file.name, reading, expected):
+            for piece in read_delimited(text, file.name, options, expected):
                 yield replace(piece, notes=[*notes, *piece.notes])
     except UnicodeError as error:
-        with _opened(path) as stream:
+        with _open_bytes(path) as stream:
             before = stream.read().decode(encoding, "replace").partition("\ufffd")[0]
-        raise _not_text(file.name, before.count("\n") + 1, encoding, reading) from error
+        raise _encoding_error(file.name, before.count("\n") + 1, encoding, options) from error
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, decompressed."""
     with path.open("rb") as stream:
         head = stream.read(8)
@@ -184,7 +186,8 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield archive.open(_only_file(files))
     else:
         openers = (how for magic, how in _DECOMPRESSORS.items() if re.match(magic, head))
-        with next(openers, partial(open, mode="rb"))(path) as stream:
+        opener: Callable[[Path], Any] = next(openers, partial(open, mode="rb"))
+        with opener(path) as stream:
             yield stream
 
 
@@ -199,9 +202,9 @@ def _only_file(names: Sequence[str]) -> str:
     return names[0]
 
 
-def _encoding(path: Path, reading: Reading) -> str:
+def _detect_encoding(path: Path, options: ReadOptions) -> str:
     lines, sample = 1, b""
-    with _opened(path) as stream:
+    with _open_bytes(path) as stream:
         # Plain ASCII tells nothing, so the sample is the first block that has anything else.
         while (sample := stream.read(_SAMPLE)) and sample.isascii() and b"\0" not in sample:
             lines += sample.count(b"\n")
@@ -212,23 +215,23 @@ def _encoding(path: Path, reading: Reading) -> str:
     found = codecs.lookup(found or "utf-8").name
     if found in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.
         return found
-    trained = reading.trained.encoding if reading.trained and found == "cp1252" else None
-    if stated := reading.encoding or trained:
+    trained = options.trained.encoding if options.trained and found == "cp1252" else None
+    if stated := options.encoding or trained:
         try:
             return codecs.lookup(stated).name
         except LookupError:
-            setting = reading.setting("encoding")
+            setting = options.setting("encoding")
             raise ConfigError(f"{setting}={stated} is unknown. Try cp1251 or shift_jis.") from None
     if found == "cp1252" and (strange := _NOT_WESTERN.search(sample)):
         line = lines + sample.count(b"\n", 0, strange.start())
-        raise _not_text(path.name, line, "UTF-8 or Windows-1252", reading)
+        raise _encoding_error(path.name, line, "UTF-8 or Windows-1252", options)
     return found
 
 
-def _not_text(name: str, line: int, encoding: str, reading: Reading) -> DataError:
+def _encoding_error(name: str, line: int, encoding: str, options: ReadOptions) -> DataError:
     return DataError(
         f"{name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its "
-        f"encoding with {reading.setting('encoding')}."
+        f"encoding with {options.setting('encoding')}."
     )
 
 
@@ -239,33 +242,35 @@ def partitions(file: Path) -> dict[str, str]:
     return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
 
 
-def _parquet(content: bytes, file: Path, reading: Reading) -> Table:
+def _read_parquet(content: bytes, file: Path, options: ReadOptions) -> Table:
     frame = pd.read_parquet(io.BytesIO(content))
     for key, value in partitions(file).items():
         if key not in frame.columns:
             frame[key] = value
-    return from_frame(frame, file.name, reading)
+    return from_frame(frame, file.name, options)
 
 
-def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[str]) -> Table:
+def _read_workbook(
+    content: bytes, name: str, options: ReadOptions, expected: Sequence[str]
+) -> Table:
     """The sheet that is asked for, or else the first that has an `expected` name."""
-    options: Any = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
+    as_written: Any = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
     book = pd.ExcelFile(io.BytesIO(content), engine="calamine")
-    sheets = pd.read_excel(book, None, **options)
-    count = ROWS_TO_LOOK_AT + (reading.header or 0)
+    sheets = pd.read_excel(book, None, **as_written)
+    count = ROWS_TO_LOOK_AT + (options.header or 0)
     sheets = {title: sheet.dropna(how="all") for title, sheet in sheets.items()}
     heads = {title: _first_rows(sheet[:count]) for title, sheet in sheets.items()}
-    usual = reading.trained.sheet if reading.trained else None
-    if reading.sheet is not None:
+    usual = options.trained.sheet if options.trained else None
+    if options.sheet is not None:
         numbered = {str(number): title for number, title in enumerate(sheets, 1)}
-        title = reading.sheet if reading.sheet in sheets else numbered.get(reading.sheet)
+        title = options.sheet if options.sheet in sheets else numbered.get(options.sheet)
         if title is None:
-            hint = did_you_mean(reading.sheet, sheets)
-            raise ConfigError(f"{name} has no sheet {reading.sheet}. {hint}")
+            hint = did_you_mean(options.sheet, sheets)
+            raise ConfigError(f"{name} has no sheet {options.sheet}. {hint}")
     else:
         fits = {key: any(names_any(row, expected) for row in heads[key]) for key in heads}
         title = max(sheets, key=lambda key: (key == usual, fits[key], len(heads[key]) > 1))
-    layout = find_layout(heads[title], name, reading, expected)
+    layout = find_layout(heads[title], name, options, expected)
     sheet, width = sheets[title], len(layout.names)
     if sheet.loc[layout.first_line - 1 :].iloc[:, width:].notna().any(axis=None):
         raise DataError(f"{name}, sheet {title}: the last column has no name. Name or delete it.")
@@ -278,14 +283,14 @@ def _workbook(content: bytes, name: str, reading: Reading, expected: Sequence[st
         body = body[(body.to_numpy() != sheet.loc[layout.header.line - 1].to_numpy()).any(axis=1)]
     notes = [f"sheet {title}", *layout.notes] if len(sheets) > 1 else layout.notes
     lines = body.index.to_numpy() + 1
-    table = from_frame(body, name, reading, lines, notes=notes, is_headless=not layout.header)
-    if reading.sheet is None and layout.header and title != usual:
+    table = from_frame(body, name, options, lines, notes=notes, is_headless=not layout.header)
+    if options.sheet is None and layout.header and title != usual:
         names = {*layout.header.cells} - {""}
         alike = [key for key in heads if any(names <= {*row.cells} for row in heads[key])]
         if others := [key for key in alike if key != title]:
             warning = (
                 f"only the sheet {title} of {name} is read, and not {', '.join(others)}, with the "
-                f"same columns. Choose one with {reading.setting('sheet')}, or join them."
+                f"same columns. Choose one with {options.setting('sheet')}, or join them."
             )
             return replace(table, warnings=[warning])
     return table
@@ -298,9 +303,9 @@ def _fill_merged(sheet: pd.DataFrame, ranges: Iterable[Any], first_row: int) -> 
             sheet.loc[top:bottom, left] = sheet.loc[top, left]
 
 
-def _first_rows(sheet: pd.DataFrame) -> list[Row]:
+def _first_rows(sheet: pd.DataFrame) -> list[FileRow]:
     rows = [
-        Row(index + 1, ["" if pd.isna(cell) else as_text(cell) for cell in cells])
+        FileRow(index + 1, ["" if pd.isna(cell) else as_text(cell) for cell in cells])
         for index, *cells in sheet.itertuples()
     ]
     return [row for row in rows if any(map(str.strip, row.cells))]

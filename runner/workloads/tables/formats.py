@@ -1,3 +1,5 @@
 """Moved to `table`."""
 
-from runner.workloads.tables.table import decimal_of as decimal_of
+from runner.workloads.tables.table import choose_decimal
+
+decimal_of = choose_decimal

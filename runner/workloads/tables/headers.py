@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from runner.errors import ConfigError, DataError
 from runner.serving.cells import cleaned, folded
 from runner.workloads.tables.spellings import MISSING
-from runner.workloads.tables.table import Reading, checked_names
+from runner.workloads.tables.table import ReadOptions, check_names
 
 ROWS_TO_LOOK_AT = 100
 _ROWS_ABOVE_A_HEADER = 50
@@ -20,28 +20,28 @@ _Vote = Literal["like", "unlike", "name"] | None
 """A cell is like its column, or is none of its few categories, or can only be its name."""
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int
     cells: list[str]
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """Where a table is in its file, and what its columns are named."""
 
     names: list[str]
-    header: Row | None
+    header: FileRow | None
     first_line: int
     """Where the rows begin."""
     notes: list[str]
 
 
 def find_layout(
-    rows: Sequence[Row], name: str, reading: Reading, expected: Sequence[str]
-) -> Layout:
+    rows: Sequence[FileRow], name: str, options: ReadOptions, expected: Sequence[str]
+) -> TableLayout:
     """`rows` are the first that hold anything. `expected` are names that the header should have."""
     if not rows:
         raise DataError(f"{name} is empty. It needs a header and rows.")
-    start, has_header = _start(rows, name, reading, expected)
+    start, has_header = _find_start(rows, name, options, expected)
     first = rows[start]
     body = rows[start + 1 :] if has_header else rows[start:]
     if not body:
@@ -57,46 +57,46 @@ def find_layout(
         if _has_row_names(first, body):
             own = ["", *own]
             notes.append("row names first")
-    names = _given_names(own, name, reading, expected if has_header else ()) or own
-    return Layout(checked_names(names, name), first if has_header else None, body[0].line, notes)
+    names = _given_names(own, name, options, expected if has_header else ()) or own
+    return TableLayout(check_names(names, name), first if has_header else None, body[0].line, notes)
 
 
-def names_any(row: Row, expected: Sequence[str]) -> bool:
+def names_any(row: FileRow, expected: Sequence[str]) -> bool:
     return not set(map(folded, expected)).isdisjoint(map(folded, row.cells))
 
 
-def _start(
-    rows: Sequence[Row], name: str, reading: Reading, expected: Sequence[str]
+def _find_start(
+    rows: Sequence[FileRow], name: str, options: ReadOptions, expected: Sequence[str]
 ) -> tuple[int, bool]:
     """The index of the table's first row, and whether that is a header."""
-    if reading.header:
-        if reading.header not in (lines := [row.line for row in rows]):
+    if options.header:
+        if options.header not in (lines := [row.line for row in rows]):
             raise ConfigError(
-                f"{reading.setting('header')} is {reading.header}, and that line of {name} is "
+                f"{options.setting('header')} is {options.header}, and that line of {name} is "
                 "empty. Lines count from 1."
             )
-        return lines.index(reading.header), True
+        return lines.index(options.header), True
     full = _full_rows(rows)
     # A row with many empty cells still has the table's width, which a title has not.
     top = next(i for i, row in enumerate(rows) if len(row.cells) >= _width(rows[full[0]]))
-    if reading.header is False:
+    if options.header is False:
         return top, False
     for index in full:
         if names_any(rows[index], expected) and not _is_data(rows[index:], expected):
             return index, True
     is_data = _is_data(rows[full[0] :], ())
     if is_data is None:
-        is_data = bool(reading.names or (reading.trained and reading.trained.header is False))
+        is_data = bool(options.names or (options.trained and options.trained.header is False))
     return (top, False) if is_data else (full[0], True)
 
 
-def _full_rows(rows: Sequence[Row]) -> list[int]:
+def _full_rows(rows: Sequence[FileRow]) -> list[int]:
     """The indices of those that could be a header: more than half as full as the fullest."""
     filled = [sum(1 for cell in row.cells if cell.strip()) for row in rows[:_ROWS_ABOVE_A_HEADER]]
     return [index for index, count in enumerate(filled) if 2 * count > max(filled)]
 
 
-def _is_data(rows: Sequence[Row], expected: Sequence[str]) -> bool | None:
+def _is_data(rows: Sequence[FileRow], expected: Sequence[str]) -> bool | None:
     """Whether the first row is like those below it, by its cells' votes. None if nothing shows."""
     row, *below = rows
     cells = [cleaned(cell) for cell in row.cells[:_COLUMNS_TO_LOOK_AT]]
@@ -131,7 +131,7 @@ def _vote(cell: str, column: Sequence[str], wanted: Collection[str]) -> _Vote:
     return "unlike" if has_few_categories else None
 
 
-def _column(rows: Sequence[Row], index: int) -> list[str]:
+def _column(rows: Sequence[FileRow], index: int) -> list[str]:
     """Without its missing values."""
     cells = (row.cells[index].strip() for row in rows if index < len(row.cells))
     return [cell for cell in cells if cell.lower() not in MISSING]
@@ -146,7 +146,7 @@ def _may_be_years(cells: Sequence[str], votes: Counter[_Vote]) -> bool:
     return is_rising or votes["unlike"] > 0
 
 
-def _has_cell_below(row: Row, below: Sequence[Row]) -> bool:
+def _has_cell_below(row: FileRow, below: Sequence[FileRow]) -> bool:
     """Whether any of a row's cells comes again in its column."""
     return any(a == b for other in below for a, b in zip(row.cells, other.cells, strict=False))
 
@@ -161,11 +161,11 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER_OR_DATE.fullmatch(cell))
 
 
-def _width(row: Row) -> int:
+def _width(row: FileRow) -> int:
     return max(index for index, cell in enumerate(row.cells, 1) if cell.strip())
 
 
-def _has_row_names(header: Row, body: Sequence[Row]) -> bool:
+def _has_row_names(header: FileRow, body: Sequence[FileRow]) -> bool:
     """R writes a name before each row, and none for that column in the header."""
     width, names = len(header.cells), [row.cells[0] for row in body]
     return (
@@ -179,16 +179,16 @@ def _has_row_names(header: Row, body: Sequence[Row]) -> bool:
 
 
 def _given_names(
-    own: Sequence[str], name: str, reading: Reading, expected: Sequence[str]
+    own: Sequence[str], name: str, options: ReadOptions, expected: Sequence[str]
 ) -> Sequence[str]:
     """The names that the user gave for this file or, if it has none of its own, in training."""
-    if reading.names and len(reading.names) != len(own):
+    if options.names and len(options.names) != len(own):
         raise ConfigError(
-            f"{reading.setting('names')} has {len(reading.names)} names, and {name} has "
+            f"{options.setting('names')} has {len(options.names)} names, and {name} has "
             f"{len(own)} columns. Give a name for each."
         )
-    trained = reading.trained
-    if reading.names or not trained or names_any(Row(0, list(own)), expected):
-        return reading.names
+    trained = options.trained
+    if options.names or not trained or names_any(FileRow(0, list(own)), expected):
+        return options.names
     inputs = [column for column in trained.names if column not in trained.targets]
     return next((names for names in (trained.names, inputs) if len(names) == len(own)), ())

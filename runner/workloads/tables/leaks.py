@@ -8,7 +8,7 @@ import pandas as pd
 from runner.core.source import Array
 from runner.datasets.targets import Targets
 from runner.utils.randomness import generator
-from runner.workloads.tables.cells import Coded
+from runner.workloads.tables.cells import Categorical
 from runner.workloads.tables.parsed import ParsedTable
 from runner.workloads.tables.schema import Values
 
@@ -38,7 +38,7 @@ def leak_warnings(
     shown = table.targets if len(found) > 1 else [" and ".join(table.targets)]
     warnings = []
     for target, y in zip(shown[:_MOST_TARGETS], found, strict=False):
-        if np.ptp(y) and (leak := _leak(columns, y, are_classes)):
+        if np.ptp(y) and (leak := _find_leak(columns, y, are_classes)):
             warnings.append(
                 f"{leak} all but gives the target {target} away, which may be a leak. If a column "
                 "will not be known when you predict, leave it out with data.drop."
@@ -46,26 +46,26 @@ def leak_warnings(
     return warnings
 
 
-def _leak(columns: Mapping[str, Values], y: Array, are_classes: bool) -> str | None:
+def _find_leak(columns: Mapping[str, Values], y: Array, are_classes: bool) -> str | None:
     """The columns that give the target away, in words."""
-    codes = {name: one.codes for name, one in columns.items() if isinstance(one, Coded)}
-    numbers = {name: one for name, one in columns.items() if not isinstance(one, Coded)}
-    blocks = _strongest(numbers, y)
+    codes = {name: one.codes for name, one in columns.items() if isinstance(one, Categorical)}
+    numbers = {name: one for name, one in columns.items() if not isinstance(one, Categorical)}
+    blocks = _pick_strongest(numbers, y)
     keys = codes | {name: np.nan_to_num(numbers[name], nan=np.inf) for name in blocks}
     ranks = y if are_classes else pd.Series(y).rank().to_numpy()
     if alone := [name for name, key in keys.items() if _decides(key, ranks, are_classes)]:
-        return f"each of {_listed(alone)}" if alone[1:] else alone[0]
+        return f"each of {_join_names(alone)}" if alone[1:] else alone[0]
     room = min(_MOST_NUMBERS, len(y) // _ROWS_PER_WEIGHT)
     blocks = dict(list(blocks.items())[:room])
     room -= len(blocks)
     for name, key in codes.items():
         if len(others := np.unique(key)[1:]) < min(room, _MOST_CATEGORIES_IN_A_MIX):
             blocks[name], room = key[:, None] == others, room - len(others)
-    mixed = _mix(blocks, y, is_binary=are_classes and len(np.unique(y)) == 2)
-    return f"a linear mix of {_listed(mixed)}" if mixed[1:] else next(iter(mixed), None)
+    mixed = _find_mix(blocks, y, is_binary=are_classes and len(np.unique(y)) == 2)
+    return f"a linear mix of {_join_names(mixed)}" if mixed[1:] else next(iter(mixed), None)
 
 
-def _strongest(numbers: Mapping[str, Array], y: Array) -> dict[str, Array]:
+def _pick_strongest(numbers: Mapping[str, Array], y: Array) -> dict[str, Array]:
     """The columns that go most with the target, standardised, and each as a matrix."""
     if not numbers:
         return {}
@@ -95,7 +95,7 @@ def _decides(key: Array, y: Array, are_classes: bool) -> bool:
     return bool(is_enough and mistakes <= _MISTAKES_LEFT * by_chance)
 
 
-def _mix(blocks: Mapping[str, Array], y: Array, *, is_binary: bool) -> list[str]:
+def _find_mix(blocks: Mapping[str, Array], y: Array, *, is_binary: bool) -> list[str]:
     """The fewest columns whose mix, fitted on half of the rows, gives the target of the rest."""
     half, y = len(y) // 2, (y == y.max()).astype(float) if is_binary else y
     by_chance = min(y[half:].sum(), (1 - y[half:]).sum())
@@ -105,7 +105,7 @@ def _mix(blocks: Mapping[str, Array], y: Array, *, is_binary: bool) -> list[str]
     def weights_if_exact(names: Sequence[str]) -> Array | None:
         x = np.hstack([*(blocks[name] for name in names), np.ones((len(y), 1))])
         if is_binary:
-            weights = _logistic(x[:half], y[:half])
+            weights = _fit_logistic(x[:half], y[:half])
             is_exact = ((x[half:] @ weights > 0) != y[half:]).sum() <= _MISTAKES_LEFT * by_chance
         else:
             weights = np.linalg.lstsq(x[:half], y[:half], rcond=None)[0]
@@ -122,7 +122,7 @@ def _mix(blocks: Mapping[str, Array], y: Array, *, is_binary: bool) -> list[str]
     return next((names for names in fewer if weights_if_exact(names) is not None), ranked)
 
 
-def _logistic(x: Array, y: Array) -> Array:
+def _fit_logistic(x: Array, y: Array) -> Array:
     weights, ridge = np.zeros(x.shape[1]), 1e-4 * np.eye(x.shape[1])
     for _ in range(_NEWTON_STEPS):
         probs = (1 + np.tanh(x @ weights / 2)) / 2
@@ -131,7 +131,7 @@ def _logistic(x: Array, y: Array) -> Array:
     return weights
 
 
-def _listed(names: Sequence[str]) -> str:
+def _join_names(names: Sequence[str]) -> str:
     hidden = len(names) - _MOST_NAMED
     *first, last = [*names[:_MOST_NAMED], f"{hidden} more"] if hidden > 0 else names
     return f"{', '.join(first)} and {last}"

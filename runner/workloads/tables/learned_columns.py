@@ -15,20 +15,20 @@ from runner.datasets.targets import Targets
 from runner.errors import ConfigError
 from runner.serving.cells import folded
 from runner.serving.files import natural_order
-from runner.workloads.tables.cells import Coded
+from runner.workloads.tables.cells import Categorical
 from runner.workloads.tables.columns import (
     UNSPACED,
     Column,
     EmbeddedColumn,
     calendar_parts,
     distinct_terms,
-    once_each,
+    sort_unique,
     terms_of,
 )
 from runner.workloads.tables.parsed import ParsedTable
-from runner.workloads.tables.schema import Field, Values, is_missing
+from runner.workloads.tables.schema import SchemaField, Values, is_missing
 from runner.workloads.tables.spellings import spelling_key
-from runner.workloads.tables.type_inference import declaring
+from runner.workloads.tables.type_inference import suggest_declaration
 
 MOST_CATEGORIES = 200
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|unnamed \d+)\W*$)|[a-z]I[dD]$")
@@ -64,7 +64,7 @@ class _Unusable(StrEnum):
 
 
 @dataclass
-class Learned:
+class LearnedColumns:
     """The columns that a model takes, and what to say of the others."""
 
     columns: list[Column] = field(default_factory=list)
@@ -79,33 +79,36 @@ def learn_columns(
     *,
     outcomes: Array | None = None,
     may_be_none: bool = False,
-) -> Learned:
+) -> LearnedColumns:
     """For every column that has no other role. `train` are the training rows.
 
     Given their `outcomes`, the columns are for a model that embeds them.
     """
-    learned, aside = Learned(left_out=[*table.left_out]), {*table.targets, *table.roles.values()}
+    learned, aside = (
+        LearnedColumns(left_out=[*table.left_out]),
+        {*table.targets, *table.roles.values()},
+    )
     embeds = outcomes is not None
     # Sorted, so that their order in the file changes nothing.
     for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
-        source, seen = table.schema[name], table.values[name].take(train)
-        unusable = _why_unusable(source, seen, name == table.first_column)
-        if isinstance(seen, Coded):
-            looks_like_text = (embeds or unusable) and not source.declared and is_text(seen)
-            if source.kind == "text" or looks_like_text:
-                _add_text(learned, source, seen, embeds)
+        field, seen = table.schema[name], table.values[name].take(train)
+        unusable = _why_unusable(field, seen, name == table.first_column)
+        if isinstance(seen, Categorical):
+            looks_like_text = (embeds or unusable) and not field.declared and _is_text(seen)
+            if field.kind == "text" or looks_like_text:
+                _add_text(learned, field, seen, embeds)
                 continue
-            if embeds and often_repeat(seen):
+            if embeds and _often_repeat(seen):
                 unusable = None
         if unusable:
             learned.has_unused_text |= unusable is _Unusable.TEXT
             learned.left_out.append(f"{name} ({unusable})")
             learned.warnings.append(
                 f"{name} looks like {unusable}, and is left out. "
-                f"{declaring(name, source.kind)} keeps it."
+                f"{suggest_declaration(name, field.kind)} keeps it."
             )
         else:
-            _add_column(learned, source, seen, outcomes)
+            _add_column(learned, field, seen, outcomes)
     if not learned.columns and not may_be_none:
         fix = " To learn from text, use experiment=table." if learned.has_unused_text else ""
         raise ConfigError(
@@ -115,38 +118,44 @@ def learn_columns(
     return learned
 
 
-def _add_column(learned: Learned, source: Field, values: Values, outcomes: Array | None) -> None:
-    if isinstance(values, Coded):
-        values, warnings = respelt(source, values)
+def _add_column(
+    learned: LearnedColumns, field: SchemaField, values: Values, outcomes: Array | None
+) -> None:
+    if isinstance(values, Categorical):
+        values, warnings = merge_rare_spellings(field, values)
         learned.warnings += warnings
-    if column := _learn(source, values):
-        learned.columns.append(column if outcomes is None else embedded(column, values, outcomes))
+    if column := _learn(field, values):
+        learned.columns.append(
+            column if outcomes is None else _learn_embedded(column, values, outcomes)
+        )
     else:
         reason = "empty" if is_missing(values).all() else "never varies"
-        learned.left_out.append(f"{source.name} ({reason})")
+        learned.left_out.append(f"{field.name} ({reason})")
 
 
-def _add_text(learned: Learned, source: Field, values: Coded, embeds: bool) -> None:
-    name = source.name
+def _add_text(
+    learned: LearnedColumns, field: SchemaField, values: Categorical, embeds: bool
+) -> None:
+    name = field.name
     if not embeds:
         learned.has_unused_text = True
         learned.left_out.append(f"{name} (free text)")
-        if not source.declared:
+        if not field.declared:
             learned.warnings.append(
                 f"{name} looks like free text, and is left out. To learn from its words, use "
                 "experiment=table."
             )
-    elif column := text_column(name, values):
+    elif column := _learn_text(name, values):
         learned.columns.append(column)
     else:
         learned.left_out.append(f"{name} (text, in which no word recurs)")
 
 
-def _why_unusable(source: Field, values: Values, is_first: bool) -> _Unusable | None:
-    if source.declared or source.kind == "date":
+def _why_unusable(field: SchemaField, values: Values, is_first: bool) -> _Unusable | None:
+    if field.declared or field.kind == "date":
         return None
-    is_index = bool(_INDEX_NAME.fullmatch(source.name))
-    if isinstance(values, Coded):
+    is_index = bool(_INDEX_NAME.fullmatch(field.name))
+    if isinstance(values, Categorical):
         counts = values.counts()
         distinct, present = len(counts), sum(counts.values())
         if distinct > max(5, present / 10):
@@ -160,7 +169,7 @@ def _why_unusable(source: Field, values: Values, is_first: bool) -> _Unusable | 
     if (numbers != np.floor(numbers)).any():
         return None
     distinct, present = len(pd.unique(numbers)), len(numbers)
-    if is_index and (distinct == present > 2 or source.name.startswith("Unnamed: 0")):
+    if is_index and (distinct == present > 2 or field.name.startswith("Unnamed: 0")):
         return _Unusable.ID
     if distinct <= _FEWEST_DISTINCT_IDS:
         return None
@@ -168,14 +177,14 @@ def _why_unusable(source: Field, values: Values, is_first: bool) -> _Unusable | 
     # A first column may be the index of a sample, which is sparser.
     density, least = distinct / np.ptp(numbers), 0 if is_first else 0.25
     counts_rows = present == distinct and density > max(least, 12 / distinct)
-    is_named_so = (is_index or _ID_NAME.search(source.name)) and distinct > present / 4
+    is_named_so = (is_index or _ID_NAME.search(field.name)) and distinct > present / 4
     return _Unusable.ID if counts_rows or is_named_so else None
 
 
-def _learn(source: Field, values: Values) -> Column | None:
+def _learn(field: SchemaField, values: Values) -> Column | None:
     """None if the values are all the same."""
-    name, kind = source.name, source.kind
-    if isinstance(values, Coded):
+    name, kind = field.name, field.kind
+    if isinstance(values, Categorical):
         counts, has_gaps = values.counts(), bool((values.codes < 0).any())
         commonest = sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]
         categories = sorted(commonest, key=natural_order)
@@ -189,9 +198,9 @@ def _learn(source: Field, values: Values) -> Column | None:
     return Column(name=name, kind=kind, mean=mean, scale=scale or 1.0, has_gaps=has_gaps)
 
 
-def respelt(source: Field, values: Coded) -> tuple[Coded, list[str]]:
+def merge_rare_spellings(field: SchemaField, values: Categorical) -> tuple[Categorical, list[str]]:
     """The values with each rare spelling of a category made the usual one, and what to warn of."""
-    if source.declared:
+    if field.declared:
         return values, []
     names = values.names.to_pylist()
     if len({spelling_key(name) for name in names}) == len(names):
@@ -209,16 +218,16 @@ def respelt(source: Field, values: Coded) -> tuple[Coded, list[str]]:
             rare = []  # Beside AA and Aa, aa is no slip.
         usual |= dict.fromkeys(rare, first)
         warnings += [
-            f"in {source.name}, {name} is taken for {first}. "
-            f"{declaring(source.name, 'category')} keeps them apart."
+            f"in {field.name}, {name} is taken for {first}. "
+            f"{suggest_declaration(field.name, 'category')} keeps them apart."
             if name in rare
-            else f"in {source.name}, {name} and {first} count as different categories."
+            else f"in {field.name}, {name} and {first} count as different categories."
             for name in others
         ]
     return values.rename(lambda name: usual.get(name, name)), warnings[:3]
 
 
-def is_text(values: Coded) -> bool:
+def _is_text(values: Categorical) -> bool:
     """Whether the cells have several words each, and too few of them repeat to be categories."""
     present = values.codes[values.codes >= 0]
     distinct = len(np.unique(present))
@@ -235,16 +244,16 @@ def _word_counts(texts: pa.Array) -> Array:
     return np.asarray(np.maximum(spaces.to_numpy() + 1, unspaced.to_numpy() / 2))
 
 
-def often_repeat(values: Coded) -> bool:
+def _often_repeat(values: Categorical) -> bool:
     """Whether many rows have a category that is common enough to embed, unlike those of an id."""
     counts = np.bincount(values.codes[values.codes >= 0])
     return bool(counts[counts >= _FEWEST_ROWS_OF_A_CATEGORY].sum() > counts.sum() / 10)
 
 
-def embedded(column: Column, values: Values, outcomes: Array) -> EmbeddedColumn:
+def _learn_embedded(column: Column, values: Values, outcomes: Array) -> EmbeddedColumn:
     """`column` has what every encoding needs to know of numbers, dates or categories."""
     column = EmbeddedColumn(**vars(column))
-    if isinstance(values, Coded):
+    if isinstance(values, Categorical):
         counts = values.counts()
         ranked = sorted(counts, key=lambda name: (-counts[name], name))
         rare = sum(counts[name] < _FEWEST_ROWS_OF_A_CATEGORY for name in ranked[_ALWAYS_EMBEDDED:])
@@ -256,11 +265,11 @@ def embedded(column: Column, values: Values, outcomes: Array) -> EmbeddedColumn:
     spread = high - low or (float(np.median(others)) if len(others) else 1.0)
     column = replace(column, median=median, spread=spread)
     if column.kind == "date":
-        return replace(column, calendar=_cycles(present))
-    return replace(column, common=_common(values, outcomes))
+        return replace(column, calendar=_find_cycles(present))
+    return replace(column, common=_find_common_numbers(values, outcomes))
 
 
-def outcomes_of(targets: Targets, train: Array) -> Array:
+def summarise_targets(targets: Targets, train: Array) -> Array:
     """A row for each of a few targets, or of the commonest classes, with no outliers."""
     values = targets.values[train]
     if targets.kind == "class":
@@ -268,7 +277,7 @@ def outcomes_of(targets: Targets, train: Array) -> Array:
     return pd.DataFrame(values).iloc[:, :_MOST_OUTCOMES].rank().to_numpy().T
 
 
-def _common(numbers: Array, outcomes: Array) -> list[float]:
+def _find_common_numbers(numbers: Array, outcomes: Array) -> list[float]:
     """The values that recur, if they mean more than their size, as an hour or a product's id does.
 
     That shows as a mean outcome which is off the line between those of the neighbouring values by
@@ -293,13 +302,13 @@ def _common(numbers: Array, outcomes: Array) -> list[float]:
     return []
 
 
-def _cycles(days: Array) -> list[str]:
+def _find_cycles(days: Array) -> list[str]:
     """The parts that vary and that come round again. Later dates would find any other untrained."""
     span, parts = np.ptp(days), calendar_parts(np.unique(days))
     return [name for name, cycle in _CYCLE_DAYS.items() if span >= cycle and np.ptp(parts[name])]
 
 
-def text_column(name: str, values: Coded) -> EmbeddedColumn | None:
+def _learn_text(name: str, values: Categorical) -> EmbeddedColumn | None:
     """None if no term is in more than one row."""
     rows = values.codes[values.codes >= 0]
     rows = rows[:: 1 + len(rows) // _MOST_TEXTS_TO_LEARN_FROM]
@@ -331,7 +340,7 @@ def _texts_with_each_term(texts: pa.Array, letters: bool) -> dict[str, int]:
     for owners, terms in terms_of(texts, letters=letters):
         coded = pc.dictionary_encode(terms)
         size = len(coded.dictionary)
-        counts = np.bincount(once_each(owners * size + coded.indices.to_numpy()) % size)
+        counts = np.bincount(sort_unique(owners * size + coded.indices.to_numpy()) % size)
         pieces.append(pa.table({"term": coded.dictionary, "texts": counts}))
     totals = pa.concat_tables(pieces).group_by("term").aggregate([("texts", "sum")])
     totals = totals.filter(pc.field("texts_sum") >= _FEWEST_TEXTS_OF_A_TERM)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,22 +15,22 @@ from runner.datasets.cache import CacheError, Facts, cached
 from runner.errors import ConfigError
 from runner.utils.files import file_sha256
 from runner.utils.terminal import console, say
-from runner.workloads.tables.cells import Coded
-from runner.workloads.tables.encoder import TableEncoding, with_open_format
-from runner.workloads.tables.files import partitions, read_table, rereadable
+from runner.workloads.tables.cells import Categorical
+from runner.workloads.tables.encoder import TableEncoding, settle_format
+from runner.workloads.tables.files import make_rereadable, partitions, read_table
 from runner.workloads.tables.schema import (
-    Field,
-    Kind,
-    Problems,
+    CellWarnings,
+    ColumnKind,
+    SchemaField,
     Values,
     apply_schema,
-    by_own_format,
-    joined,
+    concatenate_values,
+    read_by_own_format,
 )
-from runner.workloads.tables.table import Reading, Table
-from runner.workloads.tables.type_inference import Inference
+from runner.workloads.tables.table import ReadOptions, Table
+from runner.workloads.tables.type_inference import TypeInference
 
-Type = Kind | Literal["ignore"]
+DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
 _VERSION = 4
@@ -44,7 +44,7 @@ class Declarations:
     """What the user says of the columns, by their names as typed."""
 
     targets: Sequence[str]
-    types: Sequence[tuple[str, Type, str]] = ()
+    types: Sequence[tuple[str, DeclaredType, str]] = ()
     """Each is a column, its type, and the setting that gave it."""
     keep: Sequence[str] = ()
     weight: str | None = None
@@ -54,7 +54,9 @@ class Declarations:
 
 @dataclass(frozen=True)
 class ParsedTable:
-    schema: dict[str, Field]
+    """The typed values of all the files, with what was guessed in reading them."""
+
+    schema: dict[str, SchemaField]
     values: dict[str, Values]
     """By column, for the rows of all the files, in order."""
     lines: Array
@@ -87,14 +89,14 @@ class ParsedTable:
 
 def parse(
     files: Mapping[Split, Sequence[Path]],
-    reading: Reading,
+    options: ReadOptions,
     declared: Declarations,
     known: TableEncoding | None,
     on_rows: Callable[[int], object],
 ) -> ParsedTable:
     """The schema is inferred from the files of the first split, unless it is `known`."""
     parts = {
-        split: [read_table(file, reading, declared.targets, on_rows) for file in paths]
+        split: [read_table(file, options, declared.targets, on_rows) for file in paths]
         for split, paths in files.items()
     }
     tables = [table for part in parts.values() for table in part]
@@ -106,7 +108,7 @@ def parse(
     types = {} if known else _types(first, declared, [*targets, *roles.values()])
     _refuse_totals(tables, types, known)
 
-    inference, fields = Inference(training, declared.keep), {}
+    inference, fields = TypeInference(training, declared.keep), {}
     if known:
         for table in tables:
             known.require_columns(table)
@@ -119,21 +121,21 @@ def parse(
             fields[name] = _field(inference, name, kind, role)
     schema = inference.with_usual_decimal(list(fields.values()))
 
-    problems = Problems()
+    problems = CellWarnings()
     pieces = [_values(table, schema, not known and table in training, problems) for table in tables]
     if known:
         for table, piece in zip(tables, pieces, strict=True):
-            known.report_unfamiliar(table, piece, problems)
+            known.report_out_of_distribution(table, piece, problems)
     nested = [] if known else [name for name in sorted(first.nested) if name not in types]
     notes = dict.fromkeys(note for table in training for note in table.notes)
     return ParsedTable(
         {one.name: one for one in schema},
-        {name: joined([piece.pop(name) for piece in pieces]) for name in fields},
+        {name: concatenate_values([piece.pop(name) for piece in pieces]) for name in fields},
         np.concatenate([table.lines for table in tables]),
         [(table.name, split, len(table)) for split, part in parts.items() for table in part],
         targets,
         roles,
-        names=list(first.columns) if first.is_headless or reading.names else [],
+        names=list(first.columns) if first.is_headless or options.names else [],
         is_headless=first.is_headless,
         first_column=next(iter(first.columns)),
         left_out=[f"{name} (lists or structs)" for name in nested],
@@ -147,8 +149,8 @@ def parse(
     )
 
 
-def _types(table: Table, declared: Declarations, needed: Sequence[str]) -> dict[str, Type]:
-    types: dict[str, Type] = {}
+def _types(table: Table, declared: Declarations, needed: Sequence[str]) -> dict[str, DeclaredType]:
+    types: dict[str, DeclaredType] = {}
     for wanted, kind, setting in declared.types:
         is_nested = kind == "ignore" and wanted in table.nested
         name = wanted if is_nested else table.column(wanted, setting)
@@ -164,14 +166,16 @@ def _role_of(name: str, roles: Mapping[str, str]) -> str | None:
     return next((role for role, column in roles.items() if column == name), None)
 
 
-def _field(inference: Inference, name: str, kind: Kind | None, role: str | None) -> Field:
+def _field(
+    inference: TypeInference, name: str, kind: ColumnKind | None, role: str | None
+) -> SchemaField:
     """A column with a role has one of the kinds that the role allows."""
     if role == "weight":
         return inference.field(name, "number")
     if role == "group" and kind != "category":
         return inference.category(name)
     found = inference.field(name, kind)
-    if role == "time" and found.is_coded:
+    if role == "time" and found.is_categorical:
         return inference.time(name)
     if role == "target" and found.kind in ("date", "text"):
         return inference.field(name, "category") if kind else inference.category(name)
@@ -179,18 +183,18 @@ def _field(inference: Inference, name: str, kind: Kind | None, role: str | None)
 
 
 def _values(
-    table: Table, schema: Sequence[Field], is_training: bool, problems: Problems
+    table: Table, schema: Sequence[SchemaField], is_training: bool, problems: CellWarnings
 ) -> dict[str, Values]:
     if not is_training:
-        settled = [with_open_format(one, table, lambda: [table], problems) for one in schema]
+        settled = [settle_format(one, table, lambda: [table], problems) for one in schema]
         return apply_schema(table, settled, problems)
     # Training files that were saved by different programs each keep their own format.
-    guessed = {one.name: by_own_format(table, one) for one in schema if not one.stated}
+    guessed = {one.name: read_by_own_format(table, one) for one in schema if not one.stated}
     return guessed | apply_schema(table, [one for one in schema if one.stated], problems)
 
 
 def _refuse_totals(
-    tables: Sequence[Table], types: Mapping[str, Type], known: TableEncoding | None
+    tables: Sequence[Table], types: Mapping[str, DeclaredType], known: TableEncoding | None
 ) -> None:
     """Unless the word is a category: declared, known to the model, or in another row too."""
     for table in tables:
@@ -209,35 +213,35 @@ def _refuse_totals(
 
 
 def _file_warnings(tables: Sequence[Table], nested: Sequence[str]) -> list[str]:
-    first, reading = tables[0], tables[0].reading
+    first, options = tables[0], tables[0].options
     warnings = [f"{name} holds lists or structs, and is left out." for name in nested]
-    if first.is_headless and reading.header is None and not reading.names:
+    if first.is_headless and options.header is None and not options.names:
         warnings.append(f"the first row of {first.name} looks like the rest. {first.header_hint()}")
-    if reading.trained is None:
+    if options.trained is None:
         others = (name for table in tables[1:] for name in table.columns if not first.find(name))
         if extra := dict.fromkeys(others):
             warnings.append(f"{first.name} lacks {', '.join(extra)}, so that is left out.")
     return warnings
 
 
-def parsed_table(
+def load_table(
     files: Mapping[Split, Sequence[Path]],
-    reading: Reading,
+    options: ReadOptions,
     declared: Declarations,
     known: TableEncoding | None = None,
 ) -> ParsedTable:
     with ExitStack() as stack:
         files = {
-            split: [stack.enter_context(rereadable(file)) for file in paths]
+            split: [stack.enter_context(make_rereadable(file)) for file in paths]
             for split, paths in files.items()
         }
 
         def parsed() -> ParsedTable:
             with _progress([file for paths in files.values() for file in paths]) as on_rows:
-                return parse(files, reading, declared, known, on_rows)
+                return parse(files, options, declared, known, on_rows)
 
         contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
-        key = [_VERSION, contents, asdict(reading), asdict(declared), known and asdict(known)]
+        key = [_VERSION, contents, asdict(options), asdict(declared), known and asdict(known)]
         try:
             folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft), _MOST_BYTES)
             return _load(folder, facts)
@@ -280,19 +284,19 @@ def _save(table: ParsedTable, folder: Path) -> Facts:
 
 
 def _load(folder: Path, facts: Facts) -> ParsedTable:
-    schema = {field["name"]: Field(**field) for field in facts["schema"]}
+    schema = {field["name"]: SchemaField(**field) for field in facts["schema"]}
     lines, *columns = (column.chunk(0) for column in feather.read_table(folder / _FILE).columns)
     values = dict(zip(schema, map(_from_arrow, columns), strict=True))
-    return ParsedTable(**facts | {"schema": schema}, values=values, lines=lines.to_numpy())
+    return replace(ParsedTable(**facts, values=values, lines=lines.to_numpy()), schema=schema)
 
 
 def _to_arrow(values: Values) -> pa.Array:
-    if isinstance(values, Coded):
+    if isinstance(values, Categorical):
         return pa.DictionaryArray.from_arrays(values.codes, values.names, mask=values.codes < 0)
     return pa.array(values)
 
 
 def _from_arrow(column: pa.Array) -> Values:
     if isinstance(column, pa.DictionaryArray):
-        return Coded(column.indices.fill_null(-1).to_numpy(), column.dictionary)
+        return Categorical(column.indices.fill_null(-1).to_numpy(), column.dictionary)
     return np.asarray(column)

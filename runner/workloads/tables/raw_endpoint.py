@@ -35,10 +35,10 @@ from runner.workloads.tables.columns import (
     weigh_terms,
 )
 from runner.workloads.tables.encoder import TableEncoding
-from runner.workloads.tables.schema import Field
-from runner.workloads.tables.table import Reading
+from runner.workloads.tables.schema import SchemaField
+from runner.workloads.tables.table import ReadOptions
 
-_CODED = ("category", "text")
+_CATEGORICAL = ("category", "text")
 # The `xp` of the encoders and decoders: TensorFlow's ops under NumPy's names.
 _TF = SimpleNamespace(
     argmax=tf.argmax,
@@ -77,10 +77,10 @@ def raw_endpoint(
     def raw(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         values = {column.name: given[name] for name, column in columns.items()}
         inputs = tuple(_encode(values, view) for view in views)
-        return _decoded(serve(inputs if len(views) > 1 else inputs[0]), signature)
+        return _decode(serve(inputs if len(views) > 1 else inputs[0]), signature)
 
     specs = {
-        name: tf.TensorSpec([None], tf.string if column.kind in _CODED else tf.float64, name)
+        name: tf.TensorSpec([None], tf.string if column.kind in _CATEGORICAL else tf.float64, name)
         for name, column in columns.items()
     }
     return raw, [specs]
@@ -118,29 +118,31 @@ def _text_inputs(
     return {"terms": tf.concat(indices, 1), "term_weights": tf.concat(weights, 1)}
 
 
-def _read(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
+def _read(values: tf.Tensor, column: Column, field: SchemaField, options: ReadOptions) -> tf.Tensor:
     """A column as numbers with NaN where missing, or as the indices of its categories or terms."""
-    if column.kind not in _CODED:
-        for marker in [*spellings.numbers_in(reading.missing), np.inf, -np.inf]:
+    if column.kind not in _CATEGORICAL:
+        for marker in [*spellings.numbers_in(options.missing), np.inf, -np.inf]:
             values = tf.where(values == np.float64(marker), np.float64("nan"), values)
         return values
     if not isinstance(column, EmbeddedColumn):
-        return _indices(values, column, field, reading)
-    values = normalised(values)
+        return _indices(values, column, field, options)
+    values = _normalise(values)
     if column.kind == "category":
-        return _indices(values, column, field, reading)
-    blanks = dict.fromkeys(_missing_words(field, reading), "")
-    return term_indices(looked_up(tf.strings.lower(values, "utf-8"), blanks, values), column)
+        return _indices(values, column, field, options)
+    blanks = dict.fromkeys(_missing_words(field, options), "")
+    return _find_terms(_look_up(tf.strings.lower(values, "utf-8"), blanks, values), column)
 
 
-def _missing_words(field: Field, reading: Reading) -> list[str]:
-    words = [*([""] if field.declared else sorted(spellings.MISSING)), *reading.missing]
+def _missing_words(field: SchemaField, options: ReadOptions) -> list[str]:
+    words = [*([""] if field.declared else sorted(spellings.MISSING)), *options.missing]
     return [cleaned(word).lower() for word in words]
 
 
-def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) -> tf.Tensor:
+def _indices(
+    values: tf.Tensor, column: Column, field: SchemaField, options: ReadOptions
+) -> tf.Tensor:
     """What the schema and `Column.look_up` do with a cell. Each lookup overrules the one before."""
-    values = single_spaced(values)
+    values = _collapse_spaces(values)
     lower = tf.strings.lower(values, "utf-8")
     if field.declared:
         key = tf.where((lower == "true") | (lower == "false"), lower, values)
@@ -149,16 +151,16 @@ def _indices(values: tf.Tensor, column: Column, field: Field, reading: Reading) 
     for pattern, replacement in spellings.NUMBER_KEY:
         key = tf.strings.regex_replace(key, pattern, replacement)
     exact = column.exact_indices
-    indices = looked_up(values, exact, looked_up(key, column.loose_indices(field), UNSEEN))
+    indices = _look_up(values, exact, _look_up(key, column.loose_indices(field), UNSEEN))
     booleans = {word: exact.get(name, UNSEEN) for word, name in field.usual_booleans.items()}
-    indices = looked_up(lower, booleans, indices)
-    indices = looked_up(lower, dict.fromkeys(_missing_words(field, reading), MISSING), indices)
-    return looked_up(
+    indices = _look_up(lower, booleans, indices)
+    indices = _look_up(lower, dict.fromkeys(_missing_words(field, options), MISSING), indices)
+    return _look_up(
         values, {word: exact[word] for word in field.keep if word in column.categories}, indices
     )
 
 
-def _decoded(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
+def _decode(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     decoding = signature.decoding
     if decoding["kind"] == "value":
         return {"prediction": outputs.values(found, decoding, _TF)}
@@ -173,7 +175,7 @@ def _decoded(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
     return {"probabilities": probs}
 
 
-def looked_up(texts: tf.Tensor, table: Mapping[str, Any], otherwise: Any) -> tf.Tensor:
+def _look_up(texts: tf.Tensor, table: Mapping[str, Any], otherwise: Any) -> tf.Tensor:
     """A search among sorted hashes, which unlike a hash table needs no setting up when loaded."""
     if not table:
         return otherwise
@@ -186,15 +188,15 @@ def looked_up(texts: tf.Tensor, table: Mapping[str, Any], otherwise: Any) -> tf.
     return tf.where(is_known, tf.gather(list(table.values()), found), otherwise)
 
 
-def single_spaced(texts: tf.Tensor) -> tf.Tensor:
+def _collapse_spaces(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.strip(tf.strings.regex_replace(texts, r"[\s\pZ]+", " "))
 
 
-def normalised(texts: tf.Tensor) -> tf.Tensor:
+def _normalise(texts: tf.Tensor) -> tf.Tensor:
     """`cleaned`, except that an accent which follows its letter is not joined to it."""
     characters = tf.strings.unicode_split(texts, "UTF-8")
-    plain = looked_up(characters.values, _plain_characters(), characters.values)
-    return single_spaced(tf.strings.reduce_join(characters.with_values(plain), -1))
+    plain = _look_up(characters.values, _plain_characters(), characters.values)
+    return _collapse_spaces(tf.strings.reduce_join(characters.with_values(plain), -1))
 
 
 @cache
@@ -207,10 +209,10 @@ def _plain_characters() -> dict[str, str]:
     return {c: plain for c in candidates if (plain := cleaned(f"|{c}|")[1:-1]) != c}
 
 
-def term_indices(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
+def _find_terms(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
     """Each text's known terms, once each and in order, padded with -1."""
     owners, found = _terms(texts, column.letters)
-    indices = looked_up(found, {term: index for index, term in enumerate(column.terms)}, -1)
+    indices = _look_up(found, {term: index for index, term in enumerate(column.terms)}, -1)
     size = len(column.terms)
     keys, _ = tf.unique(tf.sort((owners * size + tf.cast(indices, tf.int64))[indices >= 0]))
     ragged = tf.RaggedTensor.from_value_rowids(keys % size, keys // size, tf.size(texts, tf.int64))

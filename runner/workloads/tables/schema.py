@@ -7,22 +7,30 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from runner.workloads.tables.cells import Array, Cells, Coded
-from runner.workloads.tables.spellings import BOOLEANS, Mark
-from runner.workloads.tables.table import Reading, Table, day_first_of, decimal_of, differing
+from runner.workloads.tables.cells import Array, Categorical, Cells
+from runner.workloads.tables.spellings import BOOLEANS, DecimalMark
+from runner.workloads.tables.table import (
+    ReadOptions,
+    Table,
+    choose_day_first,
+    choose_decimal,
+    find_ambiguous_rows,
+)
 
-Kind = Literal["number", "date", "category", "text"]
-Values = Array | Coded
+ColumnKind = Literal["number", "date", "category", "text"]
+Values = Array | Categorical
 """Numbers, or dates as days since 1970, with NaN where missing. Or categories or text."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Field:
+class SchemaField:
+    """A column's type, and the format that its cells are read by."""
+
     name: str
-    kind: Kind
+    kind: ColumnKind
     declared: bool = False
     """The user gave the type, so categories are taken as written."""
-    decimal: Mark = "."
+    decimal: DecimalMark = "."
     has_known_mark: bool = True
     """False if the decimal mark in training is not on record, so each file shows its own."""
     day_first: bool | None = None
@@ -39,10 +47,10 @@ class Field:
 
     def stored(self) -> dict[str, Any]:
         """What differs from the defaults, which keeps a wide table's signature short."""
-        return {k: v for k, v in vars(self).items() if v not in ([], getattr(Field, k, None))}
+        return {k: v for k, v in vars(self).items() if v not in ([], getattr(SchemaField, k, None))}
 
     @property
-    def is_coded(self) -> bool:
+    def is_categorical(self) -> bool:
         return self.kind in ("category", "text")
 
     @property
@@ -52,19 +60,19 @@ class Field:
             return {}
         return {word: self.booleans[truth] for word, truth in BOOLEANS.items()}
 
-    def as_stated(self, reading: Reading) -> "Field":
-        if self.kind == "number" and reading.decimal:
-            return replace(self, decimal=reading.decimal, stated=True)
-        if self.kind == "date" and reading.day_first is not None:
-            return replace(self, day_first=reading.day_first, stated=True)
+    def as_stated(self, options: ReadOptions) -> "SchemaField":
+        if self.kind == "number" and options.decimal:
+            return replace(self, decimal=options.decimal, stated=True)
+        if self.kind == "date" and options.day_first is not None:
+            return replace(self, day_first=options.day_first, stated=True)
         return self
 
-    def with_other_format(self) -> "Field":
-        decimal: Mark = "," if self.decimal == "." else "."
+    def with_other_format(self) -> "SchemaField":
+        decimal: DecimalMark = "," if self.decimal == "." else "."
         return replace(self, decimal=decimal, day_first=not self.day_first)
 
 
-class Problem(NamedTuple):
+class CellProblem(NamedTuple):
     """Something in a column's rows that does not stop the reading."""
 
     kind: Literal["unseen", "far", "missing", "mixed_formats", "date_order", "totals", "pandas"]
@@ -73,14 +81,14 @@ class Problem(NamedTuple):
     """About the first of the rows."""
 
 
-class Problems:
+class CellWarnings:
     """One warning for each column and kind of problem, with a count of the rows."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], str] = {}
         self._counts: dict[tuple[str, str], int] = {}
 
-    def add(self, table: Table, column: str, problem: Problem) -> None:
+    def add(self, table: Table, column: str, problem: CellProblem) -> None:
         key = column, problem.kind
         self._first.setdefault(key, str(table.error(column, problem.rows[0], problem.message)))
         self._counts[key] = self._counts.get(key, 0) + len(problem.rows)
@@ -92,29 +100,31 @@ class Problems:
         ]
 
 
-def apply_schema(table: Table, schema: Sequence[Field], problems: Problems) -> dict[str, Values]:
+def apply_schema(
+    table: Table, schema: Sequence[SchemaField], problems: CellWarnings
+) -> dict[str, Values]:
     """Each field's values. A cell that is not of its field's kind is an error.
 
     A cell is read by its field's format, and by the other only if that fails. So no row depends on
     another.
     """
-    reading = table.reading
-    schema = [field.as_stated(reading) for field in schema]
+    options = table.options
+    schema = [field.as_stated(options) for field in schema]
     cells = {field.name: table.columns[table.column(field.name, "the model")] for field in schema}
     values: dict[str, Any] = {field.name: _read(cells[field.name], field) for field in schema}
     for kind in ("number", "date"):
         alike = [field for field in schema if field.kind == kind]
         if any(_unread(cells[field.name], values[field.name]).any() for field in alike):
-            values |= _with_fallback(table, alike, cells, values, problems)
+            values |= _read_with_fallback(table, alike, cells, values, problems)
     return values
 
 
-def _with_fallback(
+def _read_with_fallback(
     table: Table,
-    schema: Sequence[Field],
+    schema: Sequence[SchemaField],
     cells: dict[str, Cells],
     first: dict[str, Array],
-    problems: Problems,
+    problems: CellWarnings,
 ) -> dict[str, Array]:
     second: dict[str, Any] = {f.name: _read(cells[f.name], f.with_other_format()) for f in schema}
     only_first, only_second = np.zeros((2, len(table)), bool)
@@ -128,36 +138,36 @@ def _with_fallback(
         is_other = only_second & ~only_first & (not field.stated)
         values = np.where(is_other | np.isnan(first[name]), second[name], first[name])
         found[name] = _require_all_read(table, field, cells[name], values)
-        doubtful = differing(np.where(is_other, np.nan, values), second[name])
+        doubtful = find_ambiguous_rows(np.where(is_other, np.nan, values), second[name])
         if len(doubtful) and only_second.any():
-            setting = table.reading.setting("decimal" if field.kind == "number" else "day_first")
+            setting = table.options.setting("decimal" if field.kind == "number" else "day_first")
             problem = (
                 f"{cells[name][doubtful[0]]} is read with {_format_name(field)}, although other "
                 f"cells are written otherwise. To state the file's format, use {setting}"
             )
-            problems.add(table, name, Problem("mixed_formats", doubtful, problem))
+            problems.add(table, name, CellProblem("mixed_formats", doubtful, problem))
     return found
 
 
-def _format_name(field: Field) -> str:
+def _format_name(field: SchemaField) -> str:
     if field.kind == "number":
         return f"a decimal {'point' if field.decimal == '.' else 'comma'}"
     return f"the {'day' if field.day_first else 'month'} first"
 
 
-def by_own_format(table: Table, field: Field) -> Values:
+def read_by_own_format(table: Table, field: SchemaField) -> Values:
     """By the format that a training file itself shows. The field's format settles a doubt."""
     name = table.column(field.name, "the model")
     cells = table.columns[name]
     if field.kind == "number":
-        field = replace(field, decimal=decimal_of(table, name, field.decimal))
+        field = replace(field, decimal=choose_decimal(table, name, field.decimal))
     elif field.kind == "date":
-        field = replace(field, day_first=day_first_of(table, name, field.day_first))
+        field = replace(field, day_first=choose_day_first(table, name, field.day_first))
     values: Any = _read(cells, field)
-    return values if field.is_coded else _require_all_read(table, field, cells, values)
+    return values if field.is_categorical else _require_all_read(table, field, cells, values)
 
 
-def _read(cells: Cells, field: Field) -> Values:
+def _read(cells: Cells, field: SchemaField) -> Values:
     if field.kind == "date":
         return cells.dates(bool(field.day_first))
     if field.kind == "number":
@@ -178,7 +188,7 @@ def _unread(cells: Cells, values: Array) -> Array:
     return np.asarray(cells.present & np.isnan(values))
 
 
-def _require_all_read(table: Table, field: Field, cells: Cells, values: Array) -> Array:
+def _require_all_read(table: Table, field: SchemaField, cells: Cells, values: Array) -> Array:
     if not len(rows := np.flatnonzero(_unread(cells, values))):
         return values
     more = f", nor are {len(rows) - 1} more cells" if len(rows) > 1 else ""
@@ -186,23 +196,23 @@ def _require_all_read(table: Table, field: Field, cells: Cells, values: Array) -
     fix += "column's type."
     other: Any = _read(cells, field.with_other_format())
     if not np.isnan(other[rows[0]]):
-        setting = table.reading.setting("decimal" if field.kind == "number" else "day_first")
+        setting = table.options.setting("decimal" if field.kind == "number" else "day_first")
         fix = f"Other cells have {_format_name(field)}. If both are meant, set {setting}."
     problem = f"{cells[rows[0]]} is not a {field.kind}{more}. Correct or empty it. {fix}"
     raise table.error(field.name, rows[0], problem)
 
 
 def is_missing(values: Values) -> Array:
-    return values.codes < 0 if isinstance(values, Coded) else np.asarray(np.isnan(values))
+    return values.codes < 0 if isinstance(values, Categorical) else np.asarray(np.isnan(values))
 
 
-def joined(pieces: Sequence[Values]) -> Values:
+def concatenate_values(pieces: Sequence[Values]) -> Values:
     """One column's values, from those of several tables."""
-    coded = [piece for piece in pieces if isinstance(piece, Coded)]
+    coded = [piece for piece in pieces if isinstance(piece, Categorical)]
     if len(pieces) == 1:
         return pieces[0]
     if not coded:
         return np.concatenate(pieces)
     starts = np.cumsum([0, *(len(piece.names) for piece in coded)])
     codes = [np.where(p.codes < 0, -1, p.codes + s) for p, s in zip(coded, starts, strict=False)]
-    return Coded.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))
+    return Categorical.of(np.concatenate(codes), pa.concat_arrays([piece.names for piece in coded]))

@@ -12,8 +12,7 @@ import pandas as pd
 from runner.core.batch import flatten, select
 from runner.core.constraints import Count, Name, Names, Paths
 from runner.core.source import Array, Batch, Context
-from runner.core.spec import Field as ArrayField
-from runner.core.spec import Spec
+from runner.core.spec import Field, Spec
 from runner.datasets.arrays import ArraySource
 from runner.datasets.paths import matches
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
@@ -21,17 +20,17 @@ from runner.errors import DataError
 from runner.utils.buffers import taken
 from runner.utils.digests import digest_of
 from runner.utils.terminal import counted
-from runner.workloads.tables.cells import Coded
-from runner.workloads.tables.columns import VERSION, Column, Embedded, EmbeddedColumn
+from runner.workloads.tables.cells import Categorical
+from runner.workloads.tables.columns import VERSION, Column, EmbeddedColumn, EmbeddedInputs
 from runner.workloads.tables.encoder import TableEncoding
-from runner.workloads.tables.files import TABLES_HINT, skipped_tables, tables_in
+from runner.workloads.tables.files import TABLES_HINT, list_tables, warn_of_skipped_tables
 from runner.workloads.tables.leaks import leak_warnings
-from runner.workloads.tables.learned_columns import Learned, learn_columns, outcomes_of
-from runner.workloads.tables.parsed import Declarations, ParsedTable, Type, parsed_table
+from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
+from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
 from runner.workloads.tables.schema import is_missing
 from runner.workloads.tables.spellings import DECIMAL_MARKS
-from runner.workloads.tables.table import Reading
-from runner.workloads.tables.targets import check_classes, table_targets
+from runner.workloads.tables.table import ReadOptions
+from runner.workloads.tables.targets import check_classes, read_targets
 
 _LARGEST_BATCH = 256
 # A matrix up to this size is expanded once, and a larger one a batch at a time.
@@ -57,7 +56,7 @@ def csv(
     encoding: str | None,
     decimal: Literal["point", "comma"] | None,
     day_first: bool | None,
-    types: dict[Name, Type] | None = None,
+    types: dict[Name, DeclaredType] | None = None,
     keep: Names | None = None,
     header: Literal[False] | Count | None = None,
     names: Names | None = None,
@@ -66,7 +65,7 @@ def csv(
 ) -> ArraySource:
     """A table of numbers, dates and categories, from text, Excel, JSON Lines or Parquet files."""
     known = TableEncoding.of(context.encoding) if context.spec else None
-    reading = Reading(
+    options = ReadOptions(
         encoding=encoding,
         decimal=DECIMAL_MARKS.get(decimal),
         day_first=day_first,
@@ -75,7 +74,7 @@ def csv(
         sheet=sheet,
         missing=missing,
     )
-    declarations: list[tuple[str, Type, str]] = [
+    declarations: list[tuple[str, DeclaredType, str]] = [
         *((name, "category", "data.categories") for name in categories),
         *((name, "number", "data.numbers") for name in numbers),
         *((name, kind, "data.types") for name, kind in (types or {}).items()),
@@ -84,33 +83,35 @@ def csv(
     declared = Declarations(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
-    files = context.parts(read_parts(table_files, path, val_path, test_path))
+    files = context.parts(read_parts(find_table_files, path, val_path, test_path))
     if known:
-        reading = known.reading(context.table_format)
-    table = parsed_table(files, reading, declared, known)
+        options = known.options_for(context.table_format)
+    table = load_table(files, options, declared, known)
 
-    targets, examples, warnings = table_targets(table, context)
+    targets, examples, warnings = read_targets(table, context)
     rows = split_rows(
         context,
         sizes_within(table.sizes, examples),
         splitting,
         strata=strata_of(targets.values),
-        groups=_complete(table, "group", examples),
-        times=_complete(table, "time", examples),
+        groups=_read_role(table, "group", examples),
+        times=_read_role(table, "time", examples),
     )
     if targets.kind == "class" and not known:
         warnings += check_classes(" and ".join(table.targets), targets, rows, list(files))
     arrays = {"targets": targets.values}
-    if (weights := _complete(table, "weight", examples)) is not None:
+    if (weights := _read_role(table, "weight", examples)) is not None:
         if (weights < 0).any():
             raise DataError(f"data.weight={weight} has values below 0. A weight is 0 or more.")
         arrays["weights"] = weights.astype(np.float32)
 
     train = examples[rows["train"]]
-    outcomes = outcomes_of(targets, rows["train"]) if context.embeds_columns else None
-    learned = Learned(known.columns) if known else learn_columns(table, train, outcomes=outcomes)
-    encoder = TableEncoding(learned.columns, table.schema, reading)
-    inputs = encoder.encoded(table.values, len(table.lines))
+    outcomes = summarise_targets(targets, rows["train"]) if context.embeds_columns else None
+    learned = (
+        LearnedColumns(known.columns) if known else learn_columns(table, train, outcomes=outcomes)
+    )
+    encoder = TableEncoding(learned.columns, table.schema, options)
+    inputs = encoder.encode(table.values, len(table.lines))
     is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
     expanded = flatten("inputs", inputs[examples]) if is_small else {}
 
@@ -121,21 +122,27 @@ def csv(
     contents = inputs.contents(examples)
     digest = digest_of(*contents, *arrays.values(), *rows.values(), np.array(targets.names))
     source = ArraySource(targets.spec((inputs.width,), rows["train"]), digest, rows, fetch)
-    if isinstance(inputs, Embedded):
+    if isinstance(inputs, EmbeddedInputs):
         source.spec = _with_embedded(source.spec, inputs, fetch(np.arange(1)), len(train))
         source.default_batch_size = _batch_size_for(len(train))
-    source.encoding = context.encoding if known else _encoding(table, learned.columns, reading)
-    source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_described(table, learned)]
+    source.encoding = (
+        context.encoding if known else _store_encoding(table, learned.columns, options)
+    )
+    source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_describe(table, learned)]
     used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
     leaks = leak_warnings(table, used, targets, examples, rows["train"])
-    source.warnings = [*skipped_files(path, val_path, test_path), *warnings, *table.warnings]
+    source.warnings = [
+        *warn_of_skipped_files(path, val_path, test_path),
+        *warnings,
+        *table.warnings,
+    ]
     source.warnings += [*learned.warnings, *leaks]
-    source.show_rows = partial(shown_rows, table, examples)
+    source.show_rows = partial(show_rows, table, examples)
     return source
 
 
-def _with_embedded(spec: Spec, inputs: Embedded, batch: Batch, rows: int) -> Spec:
-    fields = {key: ArrayField(array.shape[1:], array.dtype.name) for key, array in batch.items()}
+def _with_embedded(spec: Spec, inputs: EmbeddedInputs, batch: Batch, rows: int) -> Spec:
+    fields = {key: Field(array.shape[1:], array.dtype.name) for key, array in batch.items()}
     shape, dtype = next(iter(select(fields, "inputs").values()))
     table = inputs.sizes | {"rows": rows}
     return replace(spec, input_shape=shape, input_dtype=dtype, fields=fields, table=table)
@@ -146,7 +153,7 @@ def _batch_size_for(rows: int) -> int:
     return min(_LARGEST_BATCH, 1 << (rows // 16).bit_length())
 
 
-def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
+def _read_role(table: ParsedTable, role: str, examples: Array) -> Array | None:
     """The column that has this role, which must have a value in every row."""
     if (name := table.roles.get(role)) is None:
         return None
@@ -155,12 +162,14 @@ def _complete(table: ParsedTable, role: str, examples: Array) -> Array | None:
         raise DataError(
             f"data.{role}={name} is empty in {counted(count, 'row')}. Fill or delete those."
         )
-    return values.codes if isinstance(values, Coded) else values
+    return values.codes if isinstance(values, Categorical) else values
 
 
-def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -> dict[str, Any]:
+def _store_encoding(
+    table: ParsedTable, columns: Sequence[Column], options: ReadOptions
+) -> dict[str, Any]:
     """What `TableEncoding` reads."""
-    stated = stored_reading(reading, table)
+    stated = store_options(options, table)
     encoding: dict[str, Any] = {
         "kind": "table",
         "columns": [dict(vars(column)) for column in columns],
@@ -174,7 +183,7 @@ def _encoding(table: ParsedTable, columns: Sequence[Column], reading: Reading) -
     return encoding | {"schema": [field.stored() for field in fields]}
 
 
-def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
+def _describe(table: ParsedTable, learned: LearnedColumns) -> Iterator[str]:
     columns = learned.columns
     fields = [table.schema[column.name] for column in columns]
     embedded = [column for column in columns if isinstance(column, EmbeddedColumn)]
@@ -184,7 +193,7 @@ def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
         "dates": [column.name for column in columns if column.kind == "date"],
         "categories": [f"{c.name} ({len(c.categories)})" for c in columns if c.kind == "category"],
         "text": [f"{c.name} ({len(c.terms):,} terms)" for c in embedded if c.terms],
-        "true or false": [f.name for f in fields if f.booleans and f.is_coded],
+        "true or false": [f.name for f in fields if f.booleans and f.is_categorical],
         "decimal comma": [field.name for field in fields if field.decimal == ","],
         "day first": [field.name for field in fields if field.day_first],
         "month first": [field.name for field in fields if field.day_first is False],
@@ -193,39 +202,39 @@ def _described(table: ParsedTable, learned: Learned) -> Iterator[str]:
     }
     for heading, names in lists.items():
         if names:
-            yield f"{heading}: {first_names(names)}"
+            yield f"{heading}: {abbreviate_names(names)}"
     if not embedded:
         yield "experiment=table usually gives a better model, and can use text"
 
 
-def table_files(paths: Sequence[Path]) -> list[Path]:
-    if not (files := [file for path in matches(paths) for file in tables_in(path)]):
+def find_table_files(paths: Sequence[Path]) -> list[Path]:
+    if not (files := [file for path in matches(paths) for file in list_tables(path)]):
         raise DataError(f"There is no table in {', '.join(map(str, paths))}. {TABLES_HINT}")
     return list(dict.fromkeys(files))
 
 
-def skipped_files(*settings: Sequence[Path] | None) -> Iterator[str]:
-    """Warnings of the tables that `table_files` leaves out of each setting's paths."""
+def warn_of_skipped_files(*settings: Sequence[Path] | None) -> Iterator[str]:
+    """Warnings of the tables that `find_table_files` leaves out of each setting's paths."""
     for paths in filter(None, settings):
-        read = table_files(paths)
+        read = find_table_files(paths)
         for path in matches(paths):
-            yield from skipped_tables(path, read)
+            yield from warn_of_skipped_tables(path, read)
 
 
-def stored_reading(reading: Reading, table: ParsedTable) -> dict[str, Any]:
+def store_options(options: ReadOptions, table: ParsedTable) -> dict[str, Any]:
     """The training files' format, as `TableEncoding` reads it."""
     keys = ("missing", "encoding", "decimal", "day_first")
-    stated = {key: getattr(reading, key) for key in keys}
+    stated = {key: getattr(options, key) for key in keys}
     header = False if table.is_headless else None
-    return stated | {"sheet": reading.sheet, "header": header, "names": table.names}
+    return stated | {"sheet": options.sheet, "header": header, "names": table.names}
 
 
-def first_names(names: Sequence[str]) -> str:
+def abbreviate_names(names: Sequence[str]) -> str:
     hidden = len(names) - _MOST_NAMES_SHOWN
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def shown_rows(table: ParsedTable, examples: Array, indices: Array) -> list[dict[str, str]]:
+def show_rows(table: ParsedTable, examples: Array, indices: Array) -> list[dict[str, str]]:
     """For each of these examples, its `line` in the file and then every cell but the target's."""
     shown = []
     for row in examples[indices]:
@@ -241,7 +250,7 @@ def shown_rows(table: ParsedTable, examples: Array, indices: Array) -> list[dict
 
 def _cell(table: ParsedTable, name: str, row: int) -> str:
     values = table.values[name]
-    if isinstance(values, Coded):
+    if isinstance(values, Categorical):
         return "" if (code := values.codes[row]) < 0 else str(values.names[code].as_py())
     if np.isnan(value := values[row]):
         return ""

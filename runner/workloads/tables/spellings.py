@@ -10,10 +10,10 @@ from typing import Literal
 
 from runner.serving.cells import cleaned as cleaned
 
-Mark = Literal[".", ","]
+DecimalMark = Literal[".", ","]
 Rewrites = list[tuple[str, str]]
 
-DECIMAL_MARKS: dict[str | None, Mark] = {"point": ".", "comma": ","}
+DECIMAL_MARKS: dict[str | None, DecimalMark] = {"point": ".", "comma": ","}
 """By the names that a user types."""
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?", "-", "—", "."})
 PANDAS_MISSING = frozenset(
@@ -53,7 +53,7 @@ NUMBER_KEY: Rewrites = [
 """Makes 008.450 and 8.45 equal, since spreadsheets and pandas drop such zeros."""
 
 
-def number(decimal: Mark) -> str:
+def number(decimal: DecimalMark) -> str:
     grouping = "[, ']" if decimal == "." else "[. ']"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+"
     if decimal == ".":

@@ -12,12 +12,12 @@ from runner.core.source import Array, Context, Split
 from runner.datasets.targets import Targets
 from runner.errors import DataError
 from runner.serving.cells import as_text
-from runner.workloads.tables.cells import Coded
-from runner.workloads.tables.learned_columns import respelt
+from runner.workloads.tables.cells import Categorical
+from runner.workloads.tables.learned_columns import merge_rare_spellings
 from runner.workloads.tables.parsed import ParsedTable
-from runner.workloads.tables.schema import Field, Values, is_missing
+from runner.workloads.tables.schema import SchemaField, Values, is_missing
 from runner.workloads.tables.spellings import spelling_key
-from runner.workloads.tables.type_inference import declaring
+from runner.workloads.tables.type_inference import suggest_declaration
 
 _FEWEST_ROWS_TO_JUDGE = 20
 _NEARLY_ALL = 0.8
@@ -32,7 +32,7 @@ class TableTargets(NamedTuple):
     warnings: list[str]
 
 
-def table_targets(table: ParsedTable, context: Context) -> TableTargets:
+def read_targets(table: ParsedTable, context: Context) -> TableTargets:
     names, warnings = table.targets, list[str]()
     columns = [_column(table, table.schema[name], context, warnings) for name in names]
     lacks = np.any([is_missing(column) for column in columns], axis=0)
@@ -45,11 +45,11 @@ def table_targets(table: ParsedTable, context: Context) -> TableTargets:
         )
     rows, first, wanted = np.flatnonzero(~lacks), columns[0], context.wanted
     if len(columns) > 1:
-        raw = np.stack([_spelt_out(column.take(rows)) for column in columns], axis=1)
+        raw = np.stack([_to_names(column.take(rows)) for column in columns], axis=1)
         return TableTargets(
             Targets.of(raw, wanted, names=names, known=context.spec), rows, warnings
         )
-    if not isinstance(first, Coded):
+    if not isinstance(first, Categorical):
         is_declared = table.schema[names[0]].declared
         targets = Targets.of(
             first[rows], wanted or ("value" if is_declared else None), known=context.spec
@@ -60,20 +60,22 @@ def table_targets(table: ParsedTable, context: Context) -> TableTargets:
     if context.spec:
         rows = _with_known_classes(first, rows, context.spec.classes, names[0], warnings)
     used, codes = np.unique(first.codes[rows], return_inverse=True)
-    distinct = _spelt_out(Coded(used, first.names))
+    distinct = _to_names(Categorical(used, first.names))
     booleans = table.schema[names[0]].booleans  # The second class is the positive one.
     targets = Targets.of(distinct, wanted, names=booleans, known=context.spec)
     return TableTargets(replace(targets, values=targets.values[codes]), rows, warnings)
 
 
-def _column(table: ParsedTable, field: Field, context: Context, warnings: list[str]) -> Values:
+def _column(
+    table: ParsedTable, field: SchemaField, context: Context, warnings: list[str]
+) -> Values:
     values, known = table.values[field.name], context.spec
     is_single = len(table.targets) == 1
-    if not isinstance(values, Coded):
+    if not isinstance(values, Categorical):
         if not (known and known.target == "class" and is_single):
             return values
         codes, distinct = pd.factorize(values)
-        values = Coded.of(codes, pa.array(map(as_text, distinct.tolist()), pa.string()))
+        values = Categorical.of(codes, pa.array(map(as_text, distinct.tolist()), pa.string()))
     elif field.booleans and (not is_single or context.wanted in ("value", "labels")):
         booleans = dict(zip(field.booleans, (0.0, 1.0), strict=True))
         if others := values.counts().keys() - booleans.keys():
@@ -83,10 +85,10 @@ def _column(table: ParsedTable, field: Field, context: Context, warnings: list[s
     if known:
         classes = list(known.classes)
     else:
-        training, found = respelt(field, values.take(np.arange(table.sizes["train"])))
+        training, found = merge_rare_spellings(field, values.take(np.arange(table.sizes["train"])))
         classes = list(training.counts())
         warnings += found
-    if field.declared and field.is_coded:
+    if field.declared and field.is_categorical:
         return values
     # Rare spellings, and those of the held-out files, become the class that training has.
     usual = {spelling_key(name): name for name in classes}
@@ -97,12 +99,14 @@ def _column(table: ParsedTable, field: Field, context: Context, warnings: list[s
     for name, new_name in list(new_names.items())[:3]:
         warning = f"in {field.name}, {name} is taken for {new_name}."
         if not any(given.startswith(warning) for given in warnings):
-            warnings.append(f"{warning} {declaring(field.name, 'category')} keeps them apart.")
+            warnings.append(
+                f"{warning} {suggest_declaration(field.name, 'category')} keeps them apart."
+            )
     return values.rename(lambda name: new_names.get(name, name))
 
 
-def _spelt_out(values: Values) -> Array:
-    if not isinstance(values, Coded):
+def _to_names(values: Values) -> Array:
+    if not isinstance(values, Categorical):
         return values
     return np.array(values.names.to_pylist(), object)[values.codes]
 
@@ -121,7 +125,7 @@ def _may_be_classes(name: str, values: Array) -> list[str]:
 
 
 def _with_known_classes(
-    values: Coded, rows: Array, classes: Sequence[str], name: str, warnings: list[str]
+    values: Categorical, rows: Array, classes: Sequence[str], name: str, warnings: list[str]
 ) -> Array:
     """A trained model cannot be scored on a class that it has no output for."""
     is_known = np.isin(np.array(values.names.to_pylist(), object), classes)[values.codes[rows]]
@@ -145,7 +149,7 @@ def check_classes(
         raise DataError(
             f"{name} has {is_seen.sum():,} classes in {len(train):,} training rows, such as "
             f"{targets.names[train[0]]}, which is nearly one for each row. Check data.target. If "
-            f"it is a quantity, set {declaring(name, 'number')} and task=regression."
+            f"it is a quantity, set {suggest_declaration(name, 'number')} and task=regression."
         )
     warnings = []
     for split in ("val", "test"):

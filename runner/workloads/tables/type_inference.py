@@ -9,14 +9,14 @@ from typing import TypeVar
 import numpy as np
 
 from runner.workloads.tables.cells import Array, Cells
-from runner.workloads.tables.schema import Field, Kind
-from runner.workloads.tables.spellings import BOOLEAN_PAIRS, BOOLEANS, PERIOD, Mark
+from runner.workloads.tables.schema import ColumnKind, SchemaField
+from runner.workloads.tables.spellings import BOOLEAN_PAIRS, BOOLEANS, PERIOD, DecimalMark
 from runner.workloads.tables.table import (
     Table,
-    day_first_of,
-    decimal_of,
-    shown_day_first,
-    shown_decimal,
+    choose_day_first,
+    choose_decimal,
+    detect_day_first,
+    detect_decimal,
 )
 
 Format = TypeVar("Format")
@@ -26,33 +26,35 @@ _SHARE_THAT_DECIDES = 0.9
 _MOST_SPELLINGS = 50
 
 
-class Inference:
+class TypeInference:
     """Infers fields from the training files, and collects what to warn of."""
 
     def __init__(self, tables: Sequence[Table], keep: Sequence[str] = ()) -> None:
-        self._reading, self._keep = tables[0].reading, keep
+        self._reading, self._keep = tables[0].options, keep
         self._tables = tables
-        self._shown: dict[str, Mark | None] = {}
+        self._shown: dict[str, DecimalMark | None] = {}
         self.warnings: list[str] = []
 
-    def field(self, name: str, declared: Kind | None = None) -> Field:
+    def field(self, name: str, declared: ColumnKind | None = None) -> SchemaField:
         columns = self._columns(name)
-        field = Field(name=name, kind=declared or self._kind(columns), declared=bool(declared))
+        field = SchemaField(
+            name=name, kind=declared or self._kind(columns), declared=bool(declared)
+        )
         if field.kind == "number":
             return self._number(field, columns)
         if field.kind == "date":
             return self._date(field, columns)
         return field if declared else self.category(name)
 
-    def time(self, name: str) -> Field:
+    def time(self, name: str) -> SchemaField:
         """The field for a column of times that does not look like numbers or dates throughout."""
         columns = (table.columns[key] for table, key in self._columns(name))
         has_numbers = any(self._are_numbers(cells).any() for cells in columns)
         return self.field(name, "number" if has_numbers else "date")
 
-    def with_usual_decimal(self, fields: Sequence[Field]) -> list[Field]:
+    def with_usual_decimal(self, fields: Sequence[SchemaField]) -> list[SchemaField]:
         """A column of whole numbers shows no decimal mark, and takes that of the others."""
-        usual = _commonest((mark, 1) for mark in self._shown.values()) or "."
+        usual = _pick_commonest((mark, 1) for mark in self._shown.values()) or "."
         return [
             replace(field, decimal=usual) if self._shown.get(field.name, "") is None else field
             for field in fields
@@ -61,7 +63,7 @@ class Inference:
     def _columns(self, name: str) -> list[tuple[Table, str]]:
         return [(table, table.column(name, self._tables[0].name)) for table in self._tables]
 
-    def _kind(self, columns: Sequence[tuple[Table, str]]) -> Kind:
+    def _kind(self, columns: Sequence[tuple[Table, str]]) -> ColumnKind:
         cells = [table.columns[key] for table, key in columns]
         present = sum(int(one.present.sum()) for one in cells)
         needed = max(1, min(_SHARE_THAT_DECIDES * present, max(3, present - 2)))
@@ -86,8 +88,8 @@ class Inference:
         return "category"
 
     def _are_numbers(self, cells: Cells) -> Array:
-        is_sampled = not cells.is_plain and cells.spread is not cells
-        if is_sampled and not self._are_numbers(cells.spread).any():
+        is_sampled = not cells.is_plain and cells.random_sample is not cells
+        if is_sampled and not self._are_numbers(cells.random_sample).any():
             return np.zeros(len(cells.array), bool)
         point = ~np.isnan(cells.numbers("."))
         if not cells.has_commas:
@@ -100,18 +102,20 @@ class Inference:
             if padded := table.columns[key].zero_padded():
                 self.warnings.append(
                     f"{key} has leading zeros, as in {padded[0]}, so it counts as "
-                    f"categories. {declaring(key, 'number')} makes it a number."
+                    f"categories. {suggest_declaration(key, 'number')} makes it a number."
                 )
                 return True
         return False
 
-    def _number(self, field: Field, columns: Sequence[tuple[Table, str]]) -> Field:
+    def _number(self, field: SchemaField, columns: Sequence[tuple[Table, str]]) -> SchemaField:
         field = field.as_stated(self._reading)
         if not field.stated:
-            shown = _commonest((shown_decimal(table, key), len(table)) for table, key in columns)
+            shown = _pick_commonest(
+                (detect_decimal(table, key), len(table)) for table, key in columns
+            )
             if not shown:
                 for table, key in columns:
-                    decimal_of(table, key, None)  # Stops at a doubt.
+                    choose_decimal(table, key, None)  # Stops at a doubt.
             self._shown[field.name] = shown
             field = replace(field, decimal=shown or ".")
         cells = [table.columns[key] for table, key in columns]
@@ -123,16 +127,18 @@ class Inference:
             field = replace(field, dotted=True, whole=whole)
         return field
 
-    def _date(self, field: Field, columns: Sequence[tuple[Table, str]]) -> Field:
+    def _date(self, field: SchemaField, columns: Sequence[tuple[Table, str]]) -> SchemaField:
         if (field := field.as_stated(self._reading)).stated:
             return field
-        shown = _commonest((shown_day_first(table, key), len(table)) for table, key in columns)
-        orders = ((day_first_of(table, key, shown), len(table)) for table, key in columns)
-        return replace(field, day_first=_commonest(orders) if shown is None else shown)
+        shown = _pick_commonest(
+            (detect_day_first(table, key), len(table)) for table, key in columns
+        )
+        orders = ((choose_day_first(table, key, shown), len(table)) for table, key in columns)
+        return replace(field, day_first=_pick_commonest(orders) if shown is None else shown)
 
-    def category(self, name: str) -> Field:
+    def category(self, name: str) -> SchemaField:
         """The field for categories that were not declared."""
-        field, keep = Field(name=name, kind="category"), list(self._keep)
+        field, keep = SchemaField(name=name, kind="category"), list(self._keep)
         cells = [table.columns[key] for table, key in self._columns(name)]
         if booleans := _booleans(cells):
             return replace(field, booleans=booleans, keep=keep)
@@ -148,14 +154,14 @@ class Inference:
         return replace(field, keep=keep)
 
 
-def declaring(name: str, kind: Kind) -> str:
+def suggest_declaration(name: str, kind: ColumnKind) -> str:
     """What to type in a shell to declare a column as numbers or as categories."""
     if name.isidentifier() and name.isascii():
         return f"data.types={{{name}:{kind}}}"
     return shlex.quote(f"data.{'numbers' if kind == 'number' else 'categories'}={name}")
 
 
-def _commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
+def _pick_commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
     totals: Counter[Format] = Counter()
     for choice, weight in votes:
         if choice is not None:
@@ -164,7 +170,7 @@ def _commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
 
 
 def _count_dates(cells: Cells) -> int:
-    if cells.spread is not cells and not _count_dates(cells.spread):
+    if cells.random_sample is not cells and not _count_dates(cells.random_sample):
         return 0
     is_date = ~np.isnan(cells.dates(day_first=False))
     if is_date.sum() < cells.present.sum():
@@ -183,7 +189,7 @@ def _are_two_letter_codes(cells: Sequence[Cells]) -> bool:
 
 def _booleans(cells: Sequence[Cells]) -> list[str]:
     """The usual spellings of false and of true, if the column holds nothing else."""
-    if any(len(one.spread.distinct[1]) > _MOST_SPELLINGS for one in cells):
+    if any(len(one.random_sample.distinct[1]) > _MOST_SPELLINGS for one in cells):
         return []
     counts: Counter[str] = Counter()
     for one in cells:
