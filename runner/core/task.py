@@ -1,8 +1,9 @@
 """What the runner asks of a task, and what one may offer besides."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+from functools import cached_property, partial
+from inspect import isfunction
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 from runner.core.source import Array, Batch, Network, Source
 
@@ -39,7 +40,7 @@ class Task(Protocol):
 
 
 class TaskExtras:
-    """The optional parts of a task, with harmless defaults. Subclass it to override some."""
+    """The optional parts of a task, with their defaults. A task need not subclass this."""
 
     continues_rows = False
     """Whether each row continues that row of the previous batch, so that RNN state is kept."""
@@ -120,5 +121,18 @@ class NoTask:
         return {}
 
 
+class _WithDefaults:
+    """A task's own attributes, and the defaults of `TaskExtras` for those that it lacks."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(self._task, name):
+            return getattr(self._task, name)
+        default = getattr(TaskExtras, name)
+        return partial(default, self) if isfunction(default) else getattr(TaskExtras(), name)
+
+
 def task_extras(task: Task) -> TaskExtras:
-    return task if isinstance(task, TaskExtras) else TaskExtras()
+    return task if isinstance(task, TaskExtras) else cast(TaskExtras, _WithDefaults(task))

@@ -1,1 +1,1 @@
-"""From settings to a source, a task, a model and an engine."""
+"""From settings to a source, a task, a model and an optimizer."""

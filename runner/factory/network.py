@@ -1,4 +1,4 @@
-"""Making the model, telling the source about it, and making the engine around it."""
+"""Making the model, and telling the source about it."""
 
 import ast
 import inspect
@@ -17,16 +17,11 @@ from runner.config.settings import Settings
 from runner.config.targets import instantiate, locate
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.spec import Field, Spec
-from runner.core.task import Task
 from runner.factory.task import follows_keras, has_own_loss
 from runner.factory.validation import require_callable, require_model, require_stateless
 from runner.learners.learner import Learner
-from runner.nn.graph_inputs import GraphInputs
 from runner.nn.raw_inputs import raw_inputs
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
-from runner.nn.variables import select_trainable
-from runner.training.engine import Engine
-from runner.training.replica import Method
 from runner.training.state import StepConfig
 from runner.usercode.user_code import is_ours
 
@@ -67,7 +62,7 @@ def model_and_source(
             spec = extras.first_spec or source.spec
             model = require_model(instantiate("model", settings.model, spec=spec))
             needs = _needs(settings, model, spec)
-        with _drawing_aside(), in_precision("float32"):
+        with _preserving_rng_state(), in_precision("float32"):
             source = for_model(needs)
         batch_size = source_extras(source).batch_size or settings.train.batch_size
         with backend.strategy.scope():
@@ -87,7 +82,7 @@ def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
 
 
 @contextmanager
-def _drawing_aside() -> Iterator[None]:
+def _preserving_rng_state() -> Iterator[None]:
     """Layers that are built later start from the same weights, whatever is drawn in here."""
     python, numpy = random.getstate(), np.random.get_state()
     yield
@@ -145,18 +140,3 @@ def float32_model(settings: Settings, spec: Spec) -> keras.Model:
 def prepare_xla(model: keras.Model, backend: Backend, step_config: StepConfig) -> None:
     if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
         run_xla_kernels_in_order()
-
-
-def new_engine(
-    settings: Settings,
-    backend: Backend,
-    model: keras.Model,
-    task: Task,
-    optimizer: keras.Optimizer,
-    method: Method,
-    step_config: StepConfig,
-    inputs: GraphInputs | None = None,
-) -> Engine:
-    prepare_xla(model, backend, step_config)
-    trainable = select_trainable(model, settings.train.trainable)
-    return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)

@@ -44,7 +44,7 @@ class Optimization:
     used: dict[str, Any] = field(default_factory=dict)
 
 
-def chosen_optimization(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
+def choose_optimization(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
     """Call in the strategy's scope."""
     compiled = model.optimizer if model.compiled else None
     if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:

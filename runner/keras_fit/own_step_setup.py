@@ -1,12 +1,11 @@
 """Setting up a run of a model that has its own `train_step`, and refusing what cannot apply."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import keras
 
 from runner.backends.backend import Backend
-from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.config.targets import as_config_error
 from runner.config.tree import is_under
@@ -14,6 +13,7 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
 from runner.factory.network import prepare_xla
+from runner.factory.optimizers import new_optimizer
 from runner.factory.validation import check_objective, objective_follower
 from runner.hooks.debugging import debugging
 from runner.hooks.summary import train_metric_names
@@ -30,24 +30,22 @@ from runner.utils.terminal import warn
 _DEFAULT_OBJECTIVE = "val/loss"
 
 
-def parts(
-    config: Config,
+def set_up_own_step(
+    settings: Settings,
     backend: Backend,
     model: keras.Model,
     source: Source,
     task: Task,
     step_config: StepConfig,
     decay: Schedule,
-    new_optimizer: Callable[[], keras.Optimizer],
-    declared: Sequence[str] = (),
+    declared: Sequence[str],
 ) -> tuple[OwnStepEngine, Evaluation]:
     """The engine and the evaluation. `declared` are the metrics that the user's hooks log."""
-    settings = config.settings
     raise_all(
         f"{setting} cannot apply to a model with its own train_step. {fix}"
         for setting, fix in _inapplicable(settings, backend, source)
     )
-    is_ours = _give_optimizer(settings, model, new_optimizer)
+    is_ours = _give_optimizer(settings, model)
     eager = settings.debugs("eager") or model.run_eagerly
     xla = settings.backend.xla is True and not (eager or settings.debugs("numerics"))
     step_config = replace(step_config, xla=xla, batch_shards=1)
@@ -110,17 +108,15 @@ def _given(settings: Settings, group: str) -> list[str]:
     return [key for key in settings.pinned.given if is_under(key, group)]
 
 
-def _give_optimizer(
-    settings: Settings, model: keras.Model, new_optimizer: Callable[[], keras.Optimizer]
-) -> bool:
+def _give_optimizer(settings: Settings, model: keras.Model) -> bool:
     """Make the settings' optimizer `model.optimizer`, if it was asked for or there is none."""
     is_chosen = any(key != "optimizer.lr" for key in _given(settings, "optimizer"))
     if not is_chosen and optimizers_of(model):
         return False
     if model.compiled or type(model).compile is not keras.Model.compile:
-        model.optimizer = new_optimizer()
+        model.optimizer = new_optimizer(settings.optimizer)
     else:
-        model.compile(new_optimizer())
+        model.compile(new_optimizer(settings.optimizer))
     return True
 
 

@@ -35,12 +35,7 @@ class KerasSchedule:
         return float(self._block(step // _BLOCK)[step % _BLOCK]) / self._lr
 
 
-def as_multiple(schedule: keras.optimizers.schedules.LearningRateSchedule, lr: float) -> Schedule:
-    """The schedule under which a run with this `optimizer.lr` trains at Keras's rates."""
-    return KerasSchedule(schedule, lr)
-
-
-def settled(decay: Schedule, *, lr: float, is_lr_given: bool) -> Schedule:
+def to_schedule(decay: Schedule, *, lr: float, is_lr_given: bool) -> Schedule:
     """What `decay._target_` returned, as a multiple of `optimizer.lr`."""
     if not isinstance(decay, keras.optimizers.schedules.LearningRateSchedule):
         return decay
@@ -50,4 +45,4 @@ def settled(decay: Schedule, *, lr: float, is_lr_given: bool) -> Schedule:
             f"{type(decay).__name__}, which gives the rate itself. Leave optimizer.lr out, and set "
             "the schedule's own rate, such as decay.initial_learning_rate."
         )
-    return as_multiple(decay, lr)
+    return KerasSchedule(decay, lr)

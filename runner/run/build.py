@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import keras
 import numpy as np
 
+from runner.artifacts import adapted, storable
 from runner.artifacts.references import with_references_pinned
+from runner.artifacts.signature import signature_of
 from runner.backends.backend import Backend
 from runner.backends.collective import Collective
 from runner.config.config import Config
@@ -18,82 +21,84 @@ from runner.config.given import given_in
 from runner.config.settings import Pinned, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.core.source import Source, source_extras
-from runner.core.task import Task
+from runner.core.task import NoTask, Task, task_extras
 from runner.errors import ConfigError, ReasonCode, TrialrunError
-from runner.factory.network import default_arguments
-from runner.factory.validation import (
-    check_objective,
-    require_even_shares,
-    require_examples_to_tune_on,
-    require_time_to_learn,
-    require_usable,
-)
+from runner.factory import validation
+from runner.factory.network import default_arguments, in_precision, prepare_xla
+from runner.factory.optimizers import Optimization, choose_optimization
+from runner.factory.task import has_own_loss, new_task
 from runner.hooks.debugging import debugging, on_one_batch
 from runner.hooks.summary import train_metric_names
 from runner.hooks.users import UserHook
 from runner.keras_fit.callbacks import check_callback
-from runner.keras_fit.schedule import settled
+from runner.keras_fit.compile_arguments import loss_weights_in
+from runner.keras_fit.own_step_setup import set_up_own_step
+from runner.keras_fit.schedule import KerasSchedule, to_schedule
 from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
-from runner.run.engines import Engines, Setup
+from runner.nn.keras_internals import compile_arguments, overrides
+from runner.nn.structure import Structure, structure_of
+from runner.nn.variables import select_trainable
+from runner.run.cache import Baselines, BuildCache, CachedEngine, GraphCacheKey, graph_inputs
 from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
-from runner.run.starting import Start
+from runner.run.starting import Start, apply_warm_start, prepare_model
 from runner.run.teacher import Teacher
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.training.adapter import adapter_of
 from runner.training.engine import Engine
+from runner.training.evaluation import Evaluation
+from runner.training.interface import AnyEngine
+from runner.training.replica import Method
 from runner.training.schedules import Schedule, Timeline, with_warmup
+from runner.training.state import StepConfig
 from runner.training.trainer import Hyperparams, Trainer
-from runner.workers.data_reuse import KeptData, OpenedData
-from runner.workers.warm import Warm
+
+# Evaluation keeps no activations, so it has room for larger batches than training.
+_EVALUATION_BATCH_FACTOR = 4
+_NOT_FROM_COMPILE = {"run_eagerly": "debug=eager", "jit_compile": "backend.xla=true"}
 
 
 @dataclass(frozen=True)
 class Build:
+    """The parts of a run."""
+
     config: Config
     """The config, with everything that was decided here in its `pinned` section."""
     hardware: Hardware
     trainer: Trainer
-    setup: Setup
+    evaluation: Evaluation
+    start: Start
+    signature: Signature
+    decay: Schedule
     hooks: list[UserHook]
     length: int
     steps_per_epoch: int
+    notes: dict[str, list[str]]
+    """Lines for the header, by their label."""
+    structure: Structure | None
+    """That of the model and the optimizer, if they and the task are known to be stock."""
+    baselines: Baselines
+    """Those that earlier runs on this engine have found."""
 
     @property
     def backend(self) -> Backend:
         return self.hardware.backend
 
     @property
-    def start(self) -> Start:
-        return self.setup.start
-
-    @property
     def task(self) -> Task:
-        return self.setup.start.task
+        return self.start.task
 
-    @property
-    def evaluation(self) -> Any:
-        return self.setup.evaluation
-
-    @property
-    def decay(self) -> Schedule:
-        return self.setup.decay
-
-    @property
-    def signature(self) -> Signature:
-        return self.setup.signature
-
-    def chief_evaluation(self) -> Any:
+    def chief_evaluation(self) -> Evaluation:
         """An evaluation that needs no other worker."""
-        engine, source = self.trainer.engine, self.trainer.source
-        if self.backend.collective.size == 1 or not isinstance(engine, Engine):
+        if self.backend.collective.size == 1:
             return self.evaluation
-        return adapter_of(self.task).engine_evaluation(
-            engine, self.backend.alone(), source, self.evaluation.batch_size
+        engine = cast(Engine, self.trainer.engine)  # A model's own step runs on one worker.
+        return engine.make_evaluation(
+            self.backend.alone(), self.trainer.source, self.evaluation.batch_size
         )
 
     def trace(self) -> None:
@@ -103,12 +108,52 @@ class Build:
                 self.trainer.trace()
 
 
+@dataclass(frozen=True)
+class _Run:
+    """What is known of a run before it has an engine."""
+
+    config: Config
+    hardware: Hardware
+    source: Source
+    learner: Learner
+    decay: Schedule
+    teacher: Teacher | None
+    steps: int
+    """The steps of every run that will share the engine."""
+    is_at_start: bool
+    resumed: Path | None
+    hook_metrics: list[str]
+
+    def step_config(self, model: keras.Model, task: Task) -> StepConfig:
+        return self.hardware.step_config(
+            self.config.settings, model, task, self.learner, self.source, self.steps
+        )
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """An engine, and what was decided along with it."""
+
+    engine: AnyEngine
+    evaluation: Evaluation
+    start: Start
+    signature: Signature
+    lr: float
+    ema: float | None
+    decay: Schedule
+    notes: dict[str, list[str]]
+    used: dict[str, Any]
+    """What the user's code supplied in place of a setting."""
+    structure: Structure | None = None
+    baselines: Baselines = field(default_factory=dict)
+
+
 @contextmanager
 def ready(
     config: Config,
     *,
     is_at_start: bool,
-    warm: Warm | None = None,
+    cache: BuildCache | None = None,
     sharing: int = 1,
     folder: Path | None = None,
 ) -> Iterator[Build]:
@@ -117,7 +162,7 @@ def ready(
         translate_worker_errors(config),
         translate_memory_errors(config.settings, is_training=False),
     ):
-        built = build(config, is_at_start=is_at_start, warm=warm, sharing=sharing, folder=folder)
+        built = build(config, is_at_start=is_at_start, cache=cache, sharing=sharing, folder=folder)
         with debugging(config.settings), translate_kernel_errors():
             built.trace()
             yield built
@@ -127,65 +172,72 @@ def build(
     config: Config,
     *,
     is_at_start: bool,
-    warm: Warm | None = None,
+    cache: BuildCache | None = None,
     sharing: int = 1,
     folder: Path | None = None,
 ) -> Build:
     """Make every part of a run. Unless `is_at_start`, a checkpoint in `folder` is to fill it.
 
-    `warm` has the data and the engines of earlier builds, and gets this one's. `sharing` is how
-    many runs are expected to use the same engine.
+    `sharing` is how many runs are expected to use the same engine.
     """
     asked = config = with_references_pinned(config, is_at_start=is_at_start)
-    settings, warm = config.settings, warm or Warm()
-    hardware = warm.claim(settings)
+    settings, cache = config.settings, cache or BuildCache()
+    hardware = cache.claim_hardware(settings)
     backend = hardware.backend
-    require_even_shares(settings.train, backend)
-    data = _data(settings, backend.collective, warm.data, folder)
+    validation.require_even_shares(settings.train, backend)
+
+    # The data and the model.
+    source = _open_data(settings, backend.collective, cache, folder)
     teacher = Teacher.load(settings, backend) if settings.distill.teacher else None
-    model, source = warm.model_and_source(settings, data)
+    model, source = cache.make_model(settings, backend, source)
     config = _with_batch_size_of(source, config)
     settings = config.settings
-    require_usable(settings, source)
+    validation.require_usable(settings, source)
     require_memory(settings, backend, model)
     require_same_run(asked, source.digest, backend.collective)
     if settings.debugs("overfit"):
         source = on_one_batch(source)
 
+    # What depends on the run's length.
     length, timeline = _timeline(settings, source, backend.collective)
     learner: Learner = instantiate("learner", settings.learner, steps=timeline.total)
-    require_time_to_learn(learner, length)
-    hooks = [UserHook.build(name, hook, source.spec) for name, hook in settings.hooks.items()]
-    for hook in hooks:
-        if hook.is_callback:
-            check_callback(
-                hook.key, hook.hook, settings.hooks[hook.key.removeprefix("hooks.")].every
-            )
-    logged = [name for hook in hooks for name in hook.metrics]
-    decay, resumed = _decay(settings, timeline), None if is_at_start else folder
-    steps = length * sharing
-    engines = Engines(
+    validation.require_time_to_learn(learner, length)
+    hooks = _make_hooks(settings, source)
+    decay = _make_decay(settings, timeline)
+
+    # The engine.
+    run = _Run(
         config,
         hardware,
         source,
         learner,
         decay,
         teacher,
-        steps,
-        is_at_start,
-        resumed,
-        logged,
-        warm.engines,
+        steps=length * sharing,
+        is_at_start=is_at_start,
+        resumed=None if is_at_start else folder,
+        hook_metrics=[name for hook in hooks for name in hook.metrics],
     )
-    setup = engines.set_up(model)
-    if is_at_start and learner.is_plain and setup.engine.model is not model:
-        warm.spare(settings, model, source)
+    set_up = _set_up_own_step if overrides(model, "train_step") else _set_up_our_step
+    setup = set_up(run, model, cache)
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
-    if isinstance(setup.engine, Engine):
-        _check_objective(settings, source, setup, logged)
-    trainer = _trainer(settings, setup, source, timeline)
-    pinned = _pinned(asked, hardware, trainer, timeline, setup, teacher)
-    return Build(pinned, hardware, trainer, setup, hooks, length, timeline.steps_per_epoch)
+
+    trainer = _make_trainer(settings, setup, source, timeline)
+    return Build(
+        config=_pin_decisions(asked, hardware, trainer, timeline, setup, teacher),
+        hardware=hardware,
+        trainer=trainer,
+        evaluation=setup.evaluation,
+        start=setup.start,
+        signature=setup.signature,
+        decay=setup.decay,
+        hooks=hooks,
+        length=length,
+        steps_per_epoch=timeline.steps_per_epoch,
+        notes=setup.notes,
+        structure=setup.structure,
+        baselines=setup.baselines,
+    )
 
 
 def _with_batch_size_of(source: Source, config: Config) -> Config:
@@ -202,16 +254,18 @@ def _with_batch_size_of(source: Source, config: Config) -> Config:
     return config.updated({"train.batch_size": own})
 
 
-def _data(
-    settings: Settings, collective: Collective, kept: KeptData, folder: Path | None
-) -> OpenedData:
+def _open_data(
+    settings: Settings, collective: Collective, cache: BuildCache, folder: Path | None
+) -> Source:
     """The chief goes first: it fills any cache, and decides what a source pins."""
     stored = Folder(folder).split_codes() if folder else None
     codes = collective.broadcast(b"" if stored is None else stored.tobytes())
 
-    def opened(pins: dict[str, Any] | None) -> OpenedData:
+    def open_with(pins: dict[str, Any] | None) -> Source:
         try:
-            return kept.open(settings, pins, np.frombuffer(codes, np.uint8) if codes else None)
+            return cache.open_data(
+                settings, pins, np.frombuffer(codes, np.uint8) if codes else None
+            )
         except TrialrunError as error:
             if settings.pinned.data_digest:
                 raise type(error)(
@@ -219,19 +273,19 @@ def _data(
                 ) from error
             raise
 
-    data = opened(settings.pinned.data) if collective.is_chief else None
-    pins = json.dumps(source_extras(data.source).pins).encode() if data else b""
+    source = open_with(settings.pinned.data) if collective.is_chief else None
+    pins = b"" if source is None else json.dumps(source_extras(source).pins).encode()
     pins = collective.broadcast(pins)
-    return data or opened(json.loads(pins))
+    return open_with(json.loads(pins)) if source is None else source
 
 
-def _decay(settings: Settings, timeline: Timeline) -> Schedule:
+def _make_decay(settings: Settings, timeline: Timeline) -> Schedule:
     offered = {"total_steps": timeline.total, "steps_per_epoch": timeline.steps_per_epoch}
     decay: Schedule = instantiate("decay", settings.decay, timeline=timeline, **offered)
     with as_config_error("decay._target_ must return a function from the step to a number"):
         float(decay(0))
     pinned, lr = settings.pinned, settings.optimizer.lr
-    return settled(decay, lr=lr, is_lr_given="optimizer.lr" in pinned.given)
+    return to_schedule(decay, lr=lr, is_lr_given="optimizer.lr" in pinned.given)
 
 
 def _timeline(settings: Settings, source: Source, collective: Collective) -> tuple[int, Timeline]:
@@ -244,15 +298,200 @@ def _timeline(settings: Settings, source: Source, collective: Collective) -> tup
     return length, Timeline(total, epoch, warmup)
 
 
-def _check_objective(settings: Settings, source: Source, setup: Setup, logged: list[str]) -> None:
-    scores = [f"val/{name}" for name in ("loss", *setup.start.task.metrics)]
-    check_objective(
-        settings, source, setup.decay, [*train_metric_names(setup.engine), *scores, *logged]
+def _make_hooks(settings: Settings, source: Source) -> list[UserHook]:
+    hooks = []
+    for name, hook_settings in settings.hooks.items():
+        hook = UserHook.build(name, hook_settings, source.spec)
+        if hook.is_callback:
+            check_callback(hook.key, hook.hook, hook_settings.every)
+        hooks.append(hook)
+    return hooks
+
+
+def _set_up_own_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup:
+    settings, source, task = run.config.settings, run.source, NoTask()
+    cache.make_room(model)
+    if run.resumed:
+        adapted.restore(model, adapted.at_start_of(run.resumed))
+    elif run.is_at_start and any(adapted.layers_of(model)):
+        apply_warm_start(model, settings, run.learner)  # A vocabulary becomes part of the graph.
+    # Tracing the step is what builds its layers, so this comes before any use of the weights.
+    with in_precision(settings.backend.precision):
+        step_config, backend = run.step_config(model, task), run.hardware.backend
+        engine, evaluation = set_up_own_step(
+            settings, backend, model, source, task, step_config, run.decay, run.hook_metrics
+        )
+    storage = storable.prepare(model, settings, source.spec, None)
+    notes = apply_warm_start(model, settings, run.learner) if run.is_at_start else []
+    return _Setup(
+        engine,
+        evaluation,
+        Start(model, task, notes=notes, storage=storage),
+        signature_of(run.config, source, None, model),
+        lr=settings.optimizer.lr,
+        ema=None,
+        decay=run.decay,
+        notes={label: [line] for label, line in engine.notes.items()},
+        used=engine.used,
     )
-    require_examples_to_tune_on(setup.start.task, source)
 
 
-def _trainer(settings: Settings, setup: Setup, source: Source, timeline: Timeline) -> Trainer:
+def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup:
+    """On a cached engine if one has the graph that this run would trace, or else on a new one."""
+    settings, backend, source = run.config.settings, run.hardware.backend, run.source
+    with backend.strategy.scope():
+        optimization = choose_optimization(settings, model, backend.replicas)
+    key = _graph_cache_key(run, model, optimization)
+    cached, values = _find_engine(run, model, optimization, key, cache) if key else (None, [])
+    if cached is None:
+        cache.make_room(model)
+    start = prepare_model(
+        settings,
+        backend,
+        model,
+        source,
+        run.learner,
+        is_at_start=run.is_at_start,
+        resumed=run.resumed,
+        logged=run.hook_metrics,
+        task=cached.engine.task if cached else None,
+    )
+    task = start.task
+    if key and cached:
+        cached.reset_from(key, model, optimization.optimizer, values)
+        engine, evaluation = cached.engine, cached.evaluation
+        start = replace(start, model=engine.model)
+        signature = signature_of(run.config, source, task, model, cached.outputs)
+        cache.keep_engine(cached)
+        if run.is_at_start:
+            cache.keep_model(settings, model, source)
+    else:
+        signature = signature_of(run.config, source, task, start.model)
+        engine = _make_engine(run, start, signature, optimization, key)
+        evaluation = engine.make_evaluation(backend, source, _evaluation_batch_size(settings, task))
+        if key and engine.can_start_again:
+            cache.keep_engine(CachedEngine(key, engine, evaluation, signature.outputs))
+
+    decay = _decay_under(optimization, run.decay, settings)
+    scores = [f"val/{name}" for name in evaluation.scorer.names]
+    known = [*train_metric_names(engine), *scores, *run.hook_metrics]
+    validation.check_objective(settings, source, decay, known)
+    validation.require_examples_to_tune_on(task, source)
+    return _Setup(
+        engine,
+        evaluation,
+        start,
+        signature,
+        lr=optimization.lr,
+        ema=optimization.ema,
+        decay=decay,
+        notes={"loss": _loss_notes(model, task), "optimizer": optimization.notes},
+        used=optimization.used | adapter_of(task).used,
+        structure=key.structure if key else None,
+        baselines=cached.baselines if cached else {},
+    )
+
+
+def _graph_cache_key(
+    run: _Run, model: keras.Model, optimization: Optimization
+) -> GraphCacheKey | None:
+    if not run.learner.is_plain:
+        return None
+    settings = run.config.settings
+    also: list[Any] = [run.hook_metrics, run.teacher and run.teacher.digest]
+    if any(adapted.layers_of(model)):  # What they take from there becomes part of the graph.
+        also += [settings.pinned.init_from, settings.train.init_from]
+        also.append(run.resumed and adapted.in_folder(run.resumed))
+    structure = structure_of(model, optimization.optimizer)
+    return GraphCacheKey.from_config(run.config, run.source, structure, also)
+
+
+def _find_engine(
+    run: _Run, model: keras.Model, optimization: Optimization, key: GraphCacheKey, cache: BuildCache
+) -> tuple[CachedEngine | None, list[float]]:
+    """A cached engine that fits, and the values of its graph's inputs for this run."""
+
+    def task_numbers(like: Task) -> dict[str, float]:
+        if adapter_of(like).is_models_own:
+            return loss_weights_in(compile_arguments(model))
+        return task_extras(new_task(run.config.settings.task, run.source.spec)).numbers
+
+    for cached in cache.list_engines():
+        task, step_config = cached.engine.task, cached.engine.step_config
+        values = cached.values_for(key, partial(task_numbers, task))
+        if values is not None and step_config == _step_config(run, model, task, optimization):
+            return cached, values
+    return None, []
+
+
+def _make_engine(
+    run: _Run,
+    start: Start,
+    signature: Signature,
+    optimization: Optimization,
+    key: GraphCacheKey | None,
+) -> Engine:
+    settings, backend = run.config.settings, run.hardware.backend
+    model, task, teacher = start.model, start.task, run.teacher
+    distillation = teacher.teaching(settings.distill, signature, task) if teacher else None
+    method = Method(source_extras(run.source).augment or None, run.learner, distillation)
+    step_config, inputs = _step_config(run, model, task, optimization), None
+    if key and key.structure and _takes_graph_inputs(backend, step_config):
+        inputs = graph_inputs(key.structure, task)
+    prepare_xla(model, backend, step_config)
+    trainable = select_trainable(model, settings.train.trainable)
+    optimizer = optimization.optimizer
+    return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)
+
+
+def _step_config(
+    run: _Run, model: keras.Model, task: Task, optimization: Optimization
+) -> StepConfig:
+    step_config = run.step_config(model, task)
+    return replace(
+        step_config,
+        ema=optimization.ema is not None,
+        loss_scaling=step_config.loss_scaling or optimization.scales_loss,
+    )
+
+
+def _takes_graph_inputs(backend: Backend, step_config: StepConfig) -> bool:
+    """On a CPU, XLA folds a step's constants together, and would round otherwise without."""
+    is_plain_cpu = backend.device_kind == "CPU" and not step_config.xla
+    is_suited = is_plain_cpu or backend.device_kind == "GPU"
+    return step_config.fast_paths and is_suited and backend.replicas == 1
+
+
+def _decay_under(optimization: Optimization, decay: Schedule, settings: Settings) -> Schedule:
+    """The schedule as a multiple of the rate that the optimizer has, which may be compiled."""
+    if isinstance(decay, KerasSchedule):  # It was made for the rate of the settings.
+        scale = settings.optimizer.lr / optimization.lr
+        return decay if scale == 1 else lambda step: decay(step) * scale
+    schedule = optimization.schedule
+    return decay if schedule is None else KerasSchedule(schedule, optimization.peak)
+
+
+def _evaluation_batch_size(settings: Settings, task: Task) -> int:
+    train = settings.train
+    if adapter_of(task).is_models_own:  # As under `fit`, since its loss may depend on the batch.
+        return train.batch_size
+    return _EVALUATION_BATCH_FACTOR * train.batch_size // train.micro_batches
+
+
+def _loss_notes(model: keras.Model, task: Task) -> list[str]:
+    """`model` is as the user's function made it."""
+    notes = [*task_extras(task).notes] or [" + ".join(task.terms).replace("_", " ")]
+    if has_own_loss(model) and not adapter_of(task).is_models_own:
+        notes.append("the task replaces the model's own loss and metrics")
+    compiled = compile_arguments(model)
+    return notes + [
+        f"compile's {name} is not used: for that, set {setting}"
+        for name, setting in _NOT_FROM_COMPILE.items()
+        if compiled.get(name)
+    ]
+
+
+def _make_trainer(settings: Settings, setup: _Setup, source: Source, timeline: Timeline) -> Trainer:
     engine = setup.engine
     network = partial(network_of, engine.model, fast_paths=settings.backend.fast_paths)
     source_extras(source).follow(network(engine.acting), network(engine.evaluated))
@@ -268,12 +507,12 @@ def _trainer(settings: Settings, setup: Setup, source: Source, timeline: Timelin
     return Trainer(engine, source, hyperparams)
 
 
-def _pinned(
+def _pin_decisions(
     config: Config,
     hardware: Hardware,
     trainer: Trainer,
     timeline: Timeline,
-    setup: Setup,
+    setup: _Setup,
     teacher: Teacher | None,
 ) -> Config:
     settings, used = config.settings, dict(setup.used)

@@ -50,7 +50,7 @@ def with_tuned_threshold(folder: Folder, build: Build) -> Iterator[tuple[Build, 
     write_text(folder.path / SIGNATURE, tuned.signature.to_json())
     say(f"Threshold: {tuned}.")
     with deciding_at(build.task, tuned.threshold.value):
-        yield replace(build, setup=replace(build.setup, signature=tuned.signature)), tuned.metrics
+        yield replace(build, signature=tuned.signature), tuned.metrics
 
 
 def save_model(folder: Folder, build: Build) -> dict[str, float]:
@@ -77,7 +77,7 @@ def against_baseline(
         if baseline is None:
             return {}, None
         guessed: dict[str, float] = {}
-        known = build.setup.baselines
+        known = build.baselines
         for split in splits:
             if (key := (split, *task_extras(build.task).numbers.values())) not in known:
                 known[key] = baseline.metrics(split)

@@ -25,7 +25,7 @@ def say_header(build: Build) -> None:
     _say_lines(
         "data", [f"{choices['data']}, {source.sizes_note or _sizes(trainer.source)}", *source.notes]
     )
-    for label, lines in build.setup.notes.items():
+    for label, lines in build.notes.items():
         _say_lines(label, lines)
     _say_lines("saved as", build.start.storage)
     resuming = f", resuming from step {trainer.step:,}" if trainer.step else ""

@@ -43,7 +43,7 @@ class Start:
     """Lines for the header, if the model will not be stored as a plain `.keras` file."""
 
 
-def starting_model(
+def prepare_model(
     settings: Settings,
     backend: Backend,
     model: keras.Model,
@@ -77,7 +77,7 @@ def starting_model(
     storage = storable.prepare(model, settings, source.spec, resumed)
     with in_precision(settings.backend.precision):
         task = task or task_for(model)
-        notes = warm_started(model, settings, learner) if is_at_start else []
+        notes = apply_warm_start(model, settings, learner) if is_at_start else []
         if not learner.is_plain:
             _require_one_input(settings, source.spec)
             if is_at_start:
@@ -105,7 +105,7 @@ def _require_one_input(settings: Settings, spec: Spec) -> None:
         )
 
 
-def warm_started(model: keras.Model, settings: Settings, learner: Learner) -> list[str]:
+def apply_warm_start(model: keras.Model, settings: Settings, learner: Learner) -> list[str]:
     """Load `train.init_from`, if it is set, and return lines for the header."""
     if not settings.train.init_from:
         return []

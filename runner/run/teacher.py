@@ -48,7 +48,7 @@ class Teacher:
         own, graph = self.trained.signature, self.trained.graph
         if graph is None:
             raise WeightsError(f"{self.location} is a LiteRT file. Name its run as the teacher.")
-        ours, theirs = task_extras(task), copy.copy(task_extras(task))
+        ours, theirs = task_extras(task), task_extras(copy.copy(task))
         wanted = ours.logits(tf.ones([1, *student.outputs["shape"]]))
         if wanted is None:
             raise ConfigError("distill.teacher needs a task with logits, and this one has none.")

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.core.batch import Nested, select
+from runner.core.source import Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
@@ -20,6 +21,8 @@ from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
+from runner.training.adapter import adapter_of
+from runner.training.evaluation import Evaluation
 from runner.training.feed import Feed, Steps
 from runner.training.interface import (
     AUGMENTATION_OFFSET,
@@ -120,6 +123,9 @@ class Engine(TrainingState):
             return forward(self.model, self.evaluated, inputs)
         shards = tf.split(inputs, count)
         return tf.concat([forward(self.model, self.evaluated, shard) for shard in shards], 0)
+
+    def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> Evaluation:
+        return adapter_of(self.task).engine_evaluation(self, backend, source, batch_size)
 
     def debug_step(self, batch: Tensors, key: tf.Tensor) -> Iterator[ReplicaOutput]:
         whole, replicas = self._prepare_batch(batch, key), self.backend.replicas

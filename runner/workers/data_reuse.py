@@ -42,8 +42,8 @@ class OpenedData:
         """The same object for the same needs, so that an engine can tell that it has this data."""
         if not self._latest or self._latest[0] != needs:
             self._latest = needs, source_extras(self.source).for_model(needs)
-            if _spelt(None) in self.pins:
-                self.pins.add(_spelt(source_extras(self._latest[1]).pins))
+            if _to_json(None) in self.pins:
+                self.pins.add(_to_json(source_extras(self._latest[1]).pins))
             self._state = self._checksum()
         return self._latest[1]
 
@@ -72,7 +72,7 @@ class KeptData:
 
     def find(self, settings: Settings, pins: Pins) -> OpenedData | None:
         key = _key(settings)
-        fitting = (data for data in self.opened if data.key == key and _spelt(pins) in data.pins)
+        fitting = (data for data in self.opened if data.key == key and _to_json(pins) in data.pins)
         return next((data for data in fitting if data.is_repeatable), None)
 
     def open(self, settings: Settings, pins: Pins, split_codes: Array | None = None) -> OpenedData:
@@ -91,7 +91,7 @@ class KeptData:
             "runner."
         )
         may_have_state = is_users and not is_vouched_for(settings.data.model_dump(by_alias=True))
-        self.opened.append(OpenedData(source, _key(settings), {_spelt(pins)}, may_have_state))
+        self.opened.append(OpenedData(source, _key(settings), {_to_json(pins)}, may_have_state))
         return self.opened[-1]
 
 
@@ -119,5 +119,5 @@ def _named_files(arguments: dict[str, Any]) -> Iterator[Path]:
                 yield from sorted(path.iterdir()) if path.is_dir() else filter(Path.is_file, [path])
 
 
-def _spelt(pins: Pins) -> str:
+def _to_json(pins: Pins) -> str:
     return json.dumps(pins or None, sort_keys=True)

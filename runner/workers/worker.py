@@ -22,9 +22,9 @@ from runner.store.folder import LOG, Folder
 from runner.usercode import from_python, user_code
 from runner.utils.files import is_disk_full
 from runner.utils.terminal import capture_everything, forwarding_warnings
+from runner.workers.cache import WorkerProcess
 from runner.workers.jobs import Check, Declined, Done, Evaluated, Train, record_warning
 from runner.workers.requests import Requests
-from runner.workers.warm import WorkerProcess
 
 
 def serve(parent: Connection, passed: bytes) -> None:
@@ -83,7 +83,7 @@ def _train(
         ready(
             config,
             is_at_start=not folder.checkpoints.has_one,
-            warm=process.warm_for(config),
+            cache=process.start_job(config),
             folder=folder.path,
             sharing=place.sharing if place else 1,
         ) as built,
@@ -98,7 +98,7 @@ def _train(
         # It may have been killed between its checkpoint at a rung and its status.
         session.run(signals, requests, stop=requests.at_a_rung(built.trainer.step))
     needs_own_process = is_multi_worker(config) or isinstance(built.trainer.source, Stateful)
-    return Done(is_reusable=not (needs_own_process or process.is_worn_out))
+    return Done(is_reusable=not (needs_own_process or process.should_restart))
 
 
 @contextmanager
@@ -121,16 +121,17 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
             _with_code(job.code, passed),
             translate_memory_errors(config.settings, is_training=False),
         ):
-            is_first, warm = not process.is_used, process.warm_for(config)
-            built = build(config, is_at_start=job.is_new, warm=warm, sharing=job.sharing)
+            is_first = not process.is_used
+            cache = process.start_job(config)
+            built = build(config, is_at_start=job.is_new, cache=cache, sharing=job.sharing)
             # Stock layers that can be called can be trained, so one trace speaks for them all.
-            if user_code.is_named_in(job.tree) and (is_first or not built.setup.structure):
+            if user_code.is_named_in(job.tree) and (is_first or not built.structure):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
-    engine, structure = built.trainer.engine, built.setup.structure
+    engine, structure = built.trainer.engine, built.structure
     return Done(
-        is_reusable=not process.is_worn_out,
+        is_reusable=not process.should_restart,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
         structure=structure.digest if structure else None,
         data_digest=built.config.settings.pinned.data_digest,

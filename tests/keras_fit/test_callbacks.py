@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runner.keras_fit.callback_state import CallbackState
-from runner.keras_fit.schedule import settled
+from runner.keras_fit.schedule import to_schedule
 from runner.store.archive import decode, encode
 from tests.harness import ROOT
 
@@ -172,5 +172,5 @@ def test_a_callable_that_has_changed_is_reported_as_lost():
 
 def test_a_keras_schedule_gives_the_rate_itself():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 2000, 0.5)
-    new = settled(schedule, lr=0.001, is_lr_given=False)
+    new = to_schedule(schedule, lr=0.001, is_lr_given=False)
     assert [0.001 * new(step) for step in (0, 2000)] == pytest.approx([0.01, 0.005])

@@ -119,7 +119,7 @@ def test_the_record_and_the_header_tell_what_was_used():
     run = built("regressor", "numbers")
     used = run.config.settings.pinned.used
     assert (used["optimizer.lr"], used["optimizer.momentum"], used["model.width"]) == (0.05, 0.5, 5)
-    assert run.setup.notes == {
+    assert run.notes == {
         "loss": ["mae + the layers' own losses, as compiled"],
         "optimizer": ["SGD, lr 0.05, momentum 0.5, as compiled"],
     }
@@ -128,9 +128,9 @@ def test_the_record_and_the_header_tell_what_was_used():
 def test_a_chosen_optimizer_or_task_replaces_the_compiled_one():
     run = built("regressor", "numbers", "optimizer=adam", "task=regression")
     assert type(run.trainer.engine.optimizer) is keras.optimizers.Adam
-    assert "targets that are centred" in run.setup.notes["loss"][0]
-    assert "replaces" in run.setup.notes["loss"][1]
-    assert "replaces the compiled SGD" in run.setup.notes["optimizer"][1]
+    assert "targets that are centred" in run.notes["loss"][0]
+    assert "replaces" in run.notes["loss"][1]
+    assert "replaces the compiled SGD" in run.notes["optimizer"][1]
 
 
 def test_the_rate_scales_a_compiled_schedule_and_leaves_the_model_alone():
@@ -145,7 +145,7 @@ def test_a_compiled_average_becomes_ours():
     run = built("averaging", "numbers")
     assert run.trainer.hyperparams.ema == 0.9
     assert run.trainer.engine.get_state()["average"]
-    assert "train.ema=0.9" in run.setup.notes["optimizer"][1]
+    assert "train.ema=0.9" in run.notes["optimizer"][1]
 
 
 def test_a_model_may_override_only_its_test_step():
@@ -196,7 +196,7 @@ UNCOMPILED = {
 def test_an_uncompiled_model_gets_a_loss_that_fits(case):
     run, (loss, names) = built(*case.split(), "optimizer.lr=0.02"), UNCOMPILED[case]
     before = run.evaluation.scores("val")
-    assert (run.setup.notes["loss"], before.keys(), trained(run)[0].keys()) == (
+    assert (run.notes["loss"], before.keys(), trained(run)[0].keys()) == (
         [loss],
         names,
         names,

@@ -13,7 +13,7 @@ from runner.config.config import single_run
 from runner.nn.structure import structure_of
 from runner.run.build import build
 from runner.usercode.user_state import checksum
-from runner.workers.warm import Warm
+from runner.workers.cache import WorkerCache
 from tests.harness import slow_except
 
 STEPS = 6
@@ -98,14 +98,13 @@ def pipeline():
     return {"train": noisy, "val": examples}
 
 
-def built(words, warm=None, **pins):
+def built(words, cache=None):
     words = [word.replace("@", f"{__name__}.") for word in f"data._target_=@rows {words}".split()]
     words = dict(word.split("=") for word in words)
     words = {"data": "custom", "model": "custom", "train.batch_size": "12"} | words
     words = list(map("=".join, words.items()))
     config = single_run(Composer(), words).without_batch_shards()
-    config = config.updated({f"pinned.{name}": value for name, value in pins.items()})
-    return build(config, is_at_start=True, warm=warm)
+    return build(config, is_at_start=True, cache=cache)
 
 
 def outcome(run):
@@ -119,7 +118,7 @@ def outcome(run):
         "layers": [layer.get_config() for layer in model.layers],
         "config": run.config.tree,
         "signature": json.loads(run.signature.to_json()),
-        "header": run.setup.notes,
+        "header": run.notes,
     }
 
 
@@ -156,9 +155,9 @@ APART = {
 @pytest.mark.parametrize("case", slow_except([*SHARED, *APART], "adam"))
 def test_a_run_after_another_equals_that_run_alone(case):
     first, changes = (SHARED | APART)[case]
-    warm = Warm()
-    before = outcome(earlier := built(first, warm))
-    after = outcome(later := built(f"{first} {changes}", warm))
+    cache = WorkerCache()
+    before = outcome(earlier := built(first, cache))
+    after = outcome(later := built(f"{first} {changes}", cache))
 
     assert (later.trainer.engine is earlier.trainer.engine) == (case in SHARED)
     assert after["weights"] != before["weights"]
@@ -167,28 +166,29 @@ def test_a_run_after_another_equals_that_run_alone(case):
 
 @pytest.mark.parametrize("case", ["adam", "momentum", "rmsprop", "compiled"])
 @pytest.mark.slow
-def test_inputs_give_the_bits_of_the_constants_that_stored_runs_had(case):
+def test_inputs_give_the_bits_of_constants(case, monkeypatch):
     fed = built(" ".join(SHARED[case]))
-    frozen = built(" ".join(SHARED[case]), steps_per_epoch=fed.steps_per_epoch)
+    monkeypatch.setattr("runner.run.build._takes_graph_inputs", lambda *_: False)
+    frozen = built(" ".join(SHARED[case]))
     assert fed.trainer.engine.inputs.places
     assert not frozen.trainer.engine.inputs.places
     assert outcome(fed) | {"config": None} == outcome(frozen) | {"config": None}
 
 
 def test_a_worker_keeps_several_engines_and_calls_a_data_function_once_for_all_folds():
-    warm, calls[:] = Warm(), []
+    cache, calls[:] = WorkerCache(), []
     engines = [
-        built(f"{PLAIN} data.folds=2 data.fold={fold}", warm).trainer.engine for fold in (0, 1, 0)
+        built(f"{PLAIN} data.folds=2 data.fold={fold}", cache).trainer.engine for fold in (0, 1, 0)
     ]
     assert engines[0] is engines[2] is not engines[1]
     assert calls == [96]
 
 
 def test_a_built_in_model_starts_from_its_seed_however_often_that_comes():
-    warm, words = Warm(), "model=mlp model.widths=[4] model.dropout=0.2 seed="
-    first, other, again, third = (outcome(built(f"{words}{seed}", warm)) for seed in (1, 2, 2, 1))
+    cache, words = WorkerCache(), "model=mlp model.widths=[4] model.dropout=0.2 seed="
+    first, other, again, third = (outcome(built(f"{words}{seed}", cache)) for seed in (1, 2, 2, 1))
     assert first == third != other == again
-    assert warm.engines.built == 1
+    assert cache.engines_built == 1
 
 
 def digest(change):

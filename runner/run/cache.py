@@ -1,27 +1,30 @@
-"""The engines that a sweep's worker keeps, and which trials may train on which.
+"""What a build may take over from earlier ones in its process: data, models and engines.
 
 A trial must get the bits that it would get alone. So an engine is reused only if it is known that
 the trial's own would have been traced to the same graph.
 """
 
-import gc
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import keras
 
+from runner.backends.backend import Backend
 from runner.config.config import Config
 from runner.config.marks import Mark
-from runner.config.settings import keys_with
+from runner.config.settings import Settings, keys_with
 from runner.config.tree import flatten, is_under
-from runner.core.source import Source, source_extras
+from runner.core.source import Array, Source, source_extras
 from runner.core.task import Task, task_extras
+from runner.factory.network import model_and_source
+from runner.factory.parts import context_of, open_source
 from runner.nn.graph_inputs import GraphInputs, Place
 from runner.nn.keras_internals import seed_states, take_compile_arguments
 from runner.nn.structure import Structure
 from runner.run.exactness import raw_random_ops
+from runner.run.hardware import Hardware
 from runner.serving.signature import Json
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
@@ -30,22 +33,19 @@ from runner.usercode.user_code import is_vouched_for
 Baselines = dict[tuple[object, ...], dict[str, float]]
 """The baseline's scores, by the split and the task's numbers."""
 
-_MOST_ENGINES = 16
-_MOST_PARAMETERS = 10_000_000
-
 _TOLD_BY_STRUCTURE = ("model", "optimizer")
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All that a run's graphs follow from."""
+class GraphCacheKey:
+    """Everything that decides the graphs of a run's step and evaluation."""
 
     source: Source
     structure: Structure | None
     settings: dict[str, Any]
 
     @classmethod
-    def of(
+    def from_config(
         cls, config: Config, source: Source, structure: Structure | None, also: object
     ) -> Self | None:
         """None if the user's code may put anything else into them, or change the engine."""
@@ -71,9 +71,9 @@ class Blueprint:
     def places(self) -> list[Place]:
         return self.structure.places if self.structure else []
 
-    def matches(self, other: "Blueprint", but_for: Sequence[str]) -> bool:
+    def matches(self, other: "GraphCacheKey", ignored: Sequence[str]) -> bool:
         ours, theirs = (
-            (each.structure and each.structure.digest, each.settings | dict.fromkeys(but_for))
+            (each.structure and each.structure.digest, each.settings | dict.fromkeys(ignored))
             for each in (self, other)
         )
         return self.source is other.source and ours == theirs
@@ -86,8 +86,8 @@ def graph_inputs(structure: Structure, task: Task) -> GraphInputs:
 
 
 @dataclass(frozen=True)
-class KeptEngine:
-    blueprint: Blueprint
+class CachedEngine:
+    key: GraphCacheKey
     engine: Engine
     evaluation: Evaluation
     outputs: Json
@@ -95,16 +95,16 @@ class KeptEngine:
     baselines: Baselines = field(default_factory=dict)
 
     def values_for(
-        self, blueprint: Blueprint, task_numbers: Callable[[], Mapping[str, float]]
+        self, key: GraphCacheKey, task_numbers: Callable[[], Mapping[str, float]]
     ) -> list[float] | None:
         """What to feed this engine's graph for another run, or None if that needs its own."""
         own = task_extras(self.engine.task).numbers
-        if not self.blueprint.matches(blueprint, but_for=[f"task.{name}" for name in own]):
+        if not self.key.matches(key, ignored=[f"task.{name}" for name in own]):
             return None
         if (wanted := task_numbers()).keys() != own.keys():
             return None
         pairs = [
-            *zip(self.blueprint.places, (place.value for place in blueprint.places), strict=True),
+            *zip(self.key.places, (place.value for place in key.places), strict=True),
             *((Place(own, name), wanted[name]) for name in own),
         ]
         values = []
@@ -116,9 +116,9 @@ class KeptEngine:
         # Raw random ops would go on from the state that the last run left them in.
         return None if any(map(raw_random_ops, self.engine.feed.graphs)) else values
 
-    def start_as(
+    def reset_from(
         self,
-        blueprint: Blueprint,
+        key: GraphCacheKey,
         model: keras.Model,
         optimizer: keras.Optimizer,
         values: Sequence[float],
@@ -132,43 +132,36 @@ class KeptEngine:
             own.assign(other)
         # It is the engine's model that gets saved, so its config must be this run's too.
         take_compile_arguments(engine.model, model)
-        if self.blueprint.structure and blueprint.structure:
-            for own, other in zip(
-                self.blueprint.structure.starts, blueprint.structure.starts, strict=True
-            ):
+        if self.key.structure and key.structure:
+            for own, other in zip(self.key.structure.starts, key.structure.starts, strict=True):
                 own.holder[own.key] = other.value
 
 
-class KeptEngines:
-    def __init__(self) -> None:
-        self._kept: list[KeptEngine] = []
-        """The most recently used comes first."""
-        self._parameters: list[int] = []
-        """Those of each engine that was built, whether or not it was kept."""
+class BuildCache:
+    """A cache that keeps nothing, for a run on its own. A sweep's worker has one that does."""
 
-    @property
-    def built(self) -> int:
-        return len(self._parameters)
+    def claim_hardware(self, settings: Settings) -> Hardware:
+        return Hardware.claim(settings)
 
-    def __iter__(self) -> Iterator[KeptEngine]:
-        return iter(self._kept)
+    def open_data(
+        self, settings: Settings, pins: dict[str, Any] | None, split_codes: Array | None
+    ) -> Source:
+        return open_source(settings.data, context_of(settings, pins, split_codes))
 
-    def use(self, kept: KeptEngine) -> None:
-        self._kept = [kept, *(other for other in self._kept if other is not kept)]
+    def make_model(
+        self, settings: Settings, backend: Backend, source: Source
+    ) -> tuple[keras.Model, Source]:
+        """The model, and the source that `open_data` last gave as that model needs it."""
+        return model_and_source(settings, backend, source, source_extras(source).for_model)
+
+    def keep_model(self, settings: Settings, model: keras.Model, source: Source) -> None:
+        """Called with a model that is not trained, because a cached engine has copied it."""
+
+    def list_engines(self) -> list[CachedEngine]:
+        return []
 
     def make_room(self, model: keras.Model) -> None:
-        """Call before an engine is built for this model."""
-        self._parameters.append(room := _size(model))
-        sizes = [_size(kept.engine.model) for kept in self._kept]
-        while sizes and (len(sizes) >= _MOST_ENGINES or sum(sizes) + room > _MOST_PARAMETERS):
-            del sizes[-1], self._kept[-1]
-        if sum(self._parameters[:-1]) > _MOST_PARAMETERS:
-            gc.collect()  # A model is full of cycles, so nothing else frees its variables in time.
+        """Called before an engine is built for this model."""
 
-    def forget_all_but(self, sources: Sequence[Source]) -> None:
-        wanted = set(map(id, sources))
-        self._kept = [kept for kept in self._kept if id(kept.blueprint.source) in wanted]
-
-
-def _size(model: keras.Model) -> int:
-    return sum(int(weight.shape.num_elements()) for weight in model.weights)
+    def keep_engine(self, cached: CachedEngine) -> None:
+        """Called with an engine that is about to be used, and that can be used again."""
