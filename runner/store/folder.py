@@ -287,13 +287,13 @@ class Folder:
             warn(f"{self.path / self.result_name} was damaged, and will be made again.")
 
     def _stored_result(self) -> Result:
-        return self._read(self.result_name, self.result_type)
+        return self._read(self.result_name, self.result_type, migrate.result)
 
-    def _read(self, name: str, kind: type[Stored]) -> Stored:
+    def _read(self, name: str, kind: type[Stored], upgrade: Callable[[Any], Any] = dict) -> Stored:
         with self.reading(name) as text:
             raw = dict(json.loads(text))
             require_known_format(raw.get("format"), self.path / name)
-            return kind.model_validate(raw)
+            return kind.model_validate(upgrade(raw))
 
     def _write(self, name: str, stored: BaseModel) -> str:
         self.write_checksummed(name, text := to_json(stored.model_dump(), indent=2) + "\n")

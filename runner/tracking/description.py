@@ -24,6 +24,8 @@ CHANGED_TAG = "trialrun.changed."
 BEST_TAG = "trialrun.best."
 SOURCE_RUN_TAG = "trialrun.source_run_id"
 SCORE_TAG = "trialrun.score"
+PASSING_TAGS = (CHANGED_TAG, BEST_TAG, SCORE_TAG)
+"""The beginnings of the tags that are deleted once they no longer hold."""
 KEY_TAG = f"{FOLDED}key"
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
@@ -81,7 +83,7 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
         f"{FOLDED}overrides": " ".join(result.overrides),
-        f"{FOLDED}command": _screened(provenance.command),
+        f"{FOLDED}command": shlex.join(redact_command(shlex.split(provenance.command))),
         f"{FOLDED}host": provenance.host,
         f"{FOLDED}weights_sha256": result.weights_sha256 or "",
         "mlflow.user": provenance.user,
@@ -109,12 +111,6 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
     return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
 
 
-def is_outdated(key: str, wanted: dict[str, str]) -> bool:
-    """Whether a tag of ours no longer holds, or is one that an earlier release left unfolded."""
-    is_unfolded = key.startswith("trialrun.") and f"mlflow.{key}" in wanted
-    return key not in wanted and (is_unfolded or key.startswith((CHANGED_TAG, BEST_TAG, SCORE_TAG)))
-
-
 def dataset_name(config: Config) -> str:
     """The data's file or folder, or else its option."""
     path = config.tree["data"].get("path")
@@ -123,11 +119,6 @@ def dataset_name(config: Config) -> str:
         return str(config.tree["choices"]["data"])
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return run_name((Path(paths[0]).name or paths[0]) + more)
-
-
-def _screened(command: str) -> str:
-    """An earlier release stored it with fewer secrets masked."""
-    return shlex.join(redact_command(shlex.split(command)))
 
 
 def _as_text(values: dict[str, object]) -> dict[str, str]:

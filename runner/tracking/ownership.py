@@ -4,42 +4,22 @@ Any store, even a home's own, may hold other people's experiments, runs and mode
 """
 
 import sqlite3
-from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 from runner.tracking.description import UUID_TAG
-from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.sqlite import BUSY_SECONDS
 
 OWNER_TAG = "trialrun.owned"
-"""Marks the experiments and logged models that trialrun creates. Older releases did not."""
+"""Marks the experiments and logged models that trialrun creates."""
 REGISTERED_TAG = "trialrun.registered"
-KIND_TAG = "mlflow.experimentKind"
 
 # A run that the mirror discarded has lost its uuid, but not its id.
 _OUR_RUNS = f"SELECT run_uuid FROM tags WHERE key IN ('{UUID_TAG}', 'trialrun.id')"
-# An untagged experiment is ours if it looks as older releases left it: with a kind, in a folder
-# that has its name where MLflow would use its id, and with one of our runs as its first.
 _OUR_EXPERIMENTS = f"""
-    SELECT experiment_id, artifact_location FROM experiments AS e
-    WHERE artifact_location LIKE 'file:%/artifacts/%' AND (
-        experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = '{OWNER_TAG}')
-        OR experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = '{KIND_TAG}')
-        AND (artifact_location NOT LIKE '%/' || experiment_id OR name = experiment_id)
-        AND (
-            SELECT run_uuid FROM runs WHERE experiment_id = e.experiment_id ORDER BY rowid LIMIT 1
-        ) IN ({_OUR_RUNS})
-    )
+    SELECT experiment_id, artifact_location FROM experiments JOIN experiment_tags
+    USING (experiment_id) WHERE key = '{OWNER_TAG}' AND artifact_location LIKE 'file:%/artifacts/%'
 """
-
-
-def is_our_model(tags: Mapping[str, str], location: str, tracking_uri: str | None = None) -> bool:
-    """Whether trialrun logged a model. Anyone can log one of their own to one of our runs."""
-    if OWNER_TAG in tags:
-        return True
-    code = artifact_repository(location, tracking_uri=tracking_uri).list_artifacts("code")
-    return any(package.path == "code/trialrun_model" for package in code)  # From an older release.
 
 
 def follow_move(file: Path, artifacts: str) -> None:
@@ -73,7 +53,7 @@ def _move_models(database: sqlite3.Connection, old: str, new: str) -> None:
     for id, location in models:
         query = "SELECT tag_key, tag_value FROM logged_model_tags WHERE model_id = ?"
         tags, moved = dict(database.execute(query, [id])), new + location.removeprefix(old)
-        if is_our_model(tags, moved):
+        if OWNER_TAG in tags:  # Anyone can log a model of their own to one of our runs.
             database.execute(
                 "UPDATE logged_models SET artifact_location = ? WHERE model_id = ?", [moved, id]
             )

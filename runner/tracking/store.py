@@ -18,7 +18,7 @@ from sqlalchemy import inspect
 from runner.errors import DataError, TrialrunError, raise_all
 from runner.tracking import mlflow_internals
 from runner.tracking.address import Address
-from runner.tracking.ownership import KIND_TAG, OWNER_TAG, follow_move
+from runner.tracking.ownership import OWNER_TAG, follow_move
 from runner.tracking.runs import UploadError
 from runner.utils.files import PARTIAL
 from runner.utils.redaction import redact
@@ -32,7 +32,7 @@ _LONGEST_LOCATION = 157
 # Errors that do not mean that the file is damaged.
 _NO_DAMAGE = re.compile("locked|full|No space|too large|read-?only|denied|unable to open|I/O", re.I)
 # With this kind, the UI opens the experiment as one of model training.
-_EXPERIMENT_TAGS = {KIND_TAG: "custom_model_development", OWNER_TAG: "true"}
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", OWNER_TAG: "true"}
 
 
 def connect(address: Address) -> MlflowClient:

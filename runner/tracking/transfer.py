@@ -6,16 +6,15 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 import json
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from mlflow.entities import Metric
 
 from runner.config.tree import flatten
 from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.store import journal, outgoing
+from runner.store import journal, migrate, outgoing
 from runner.store.folder import Folder
 from runner.store.provenance import Provenance
 from runner.store.result import Result
@@ -28,7 +27,7 @@ from runner.utils.redaction import redact_values
 
 RENAMED_TAG = f"{FOLDED}renamed."
 """Followed by a checksum. It holds the true name of a metric that MLflow knows by another."""
-_CURSOR_TAG, _EARLIER_CURSOR_TAG = f"{FOLDED}sync", "trialrun.sync"
+_CURSOR_TAG = f"{FOLDED}sync"
 _LONGEST_DIGEST = 32
 
 
@@ -42,14 +41,10 @@ class Cursor:
     """Bytes of the journal that surely have been sent."""
     copy: str = ""
     """Which copy of the folder that journal is in: a fetched one, or else the original."""
-    files: dict[str, Any] = field(default_factory=dict)
-    """The stamps of the artifacts, if an earlier release sent them."""
 
     @classmethod
     def of(cls, run: Record) -> "Cursor":
-        return cls(
-            **json.loads(run.tags.get(_CURSOR_TAG) or run.tags.get(_EARLIER_CURSOR_TAG, "{}"))
-        )
+        return cls(**json.loads(migrate.mlflow_tags(run.tags).get(_CURSOR_TAG, "{}")))
 
     def matches(self, lines: bytes) -> bool:
         return zlib.crc32(lines[: self.begun]) == self.checksum
@@ -72,6 +67,7 @@ class Transfer:
 
     def send(self, lines: bytes, cursor: Cursor, links: dict[str, str]) -> None:
         """`lines` is the journal. Whatever the store refuses, the rest is still sent."""
+        self._send_tags(migrate.mlflow_tags(self._run.tags))
         attempt_all(
             [
                 self._send_note,
@@ -118,9 +114,10 @@ class Transfer:
 
     def _send_description(self, cursor: Cursor, links: dict[str, str]) -> None:
         tags = description.tags(self._config, self._provenance, self._result)
-        self._send_tags(tags := tags | links | cursor.tag)
-        for key in self._run.tags:
-            if description.is_outdated(key, tags):
+        self._send_tags(tags | links | cursor.tag)
+        known = migrate.mlflow_tags(self._run.tags)
+        for key in self._run.tags.keys() - tags.keys():
+            if key not in known or key.startswith(description.PASSING_TAGS):
                 self._runs.client.delete_tag(self._run.id, key)
 
     def _send_tags(self, wanted: dict[str, str]) -> None:

@@ -19,14 +19,13 @@ from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 
 from runner.core.status import Status
-from runner.store import outgoing, snapshots
+from runner.store import migrate, outgoing, snapshots
 from runner.store.folder import JOURNAL, MODEL, Folder
 from runner.store.formats import FORMAT, require_known_format
 from runner.tracking.description import FOLDED
 from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
-from runner.tracking.transfer import Cursor
 from runner.usercode.user_files import WITHHELD
 
 REPLACES_TAG = f"{FOLDED}replaces"
@@ -48,13 +47,9 @@ class Uploaded(BaseModel):
 
     @classmethod
     def of(cls, run: Record) -> "Uploaded":
-        if _UPLOADED_TAG in run.tags:
-            uploaded = cls.model_validate_json(run.tags[_UPLOADED_TAG])
-            require_known_format(uploaded.format, f"The MLflow run {run.id}")
-            return uploaded
-        stamps = Cursor.of(run).files
-        whole = {part: False for part in _WEIGHTS if place_of(part) in stamps}
-        return cls(stamps=stamps, is_spare=whole)
+        uploaded = cls.model_validate_json(migrate.mlflow_tags(run.tags).get(_UPLOADED_TAG, "{}"))
+        require_known_format(uploaded.format, f"The MLflow run {run.id}")
+        return uploaded
 
     @property
     def places(self) -> dict[Part, str]:

@@ -221,8 +221,7 @@ def test_other_peoples_rows_are_unchanged_by_a_run_a_sweep_sync_and_ui(
     assert files == {path: path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("is_tagged", [True, False], ids=["today", "older release"])
-def test_a_moved_home_updates_only_our_rows(tracked, is_tagged):
+def test_a_moved_home_updates_only_our_rows(tracked):
     stored_run(tracked.home)
     config = tracked.home / "digits/finished/config.yaml"
     _checksum, text = config.read_text().split("\n", 1)
@@ -230,11 +229,6 @@ def test_a_moved_home_updates_only_our_rows(tracked, is_tagged):
     tracked("sync")
     file, client = tracked.home / "mlflow.db", tracked.mlflow()
     (run,), (model,) = mlflow_runs(client), client.search_logged_models(["1"])
-    if not is_tagged:
-        execute(file, "DELETE FROM experiment_tags WHERE key = 'trialrun.owned'")
-        execute(file, "DELETE FROM logged_model_tags WHERE tag_key = 'trialrun.owned'")
-        (package,) = tracked.home.glob("artifacts/digits/models/*/artifacts/code/*")
-        package.rename(package.with_name("trialrun_model"))
     ours = rows(file)
     add_their_work(file, tracked.home / "artifacts", ["vision"])
     client.create_run("1")
