@@ -63,7 +63,7 @@ def measure(*words: str) -> Usage:
 def _sample(process: psutil.Process, main: psutil.Process, usage: Usage) -> None:
     command = " ".join(process.cmdline())
     usage.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-    helpers = {"tracking.follow": "mirror", "fork_server": "a worker"}
+    helpers = {"tracking.mirror_main": "mirror", "fork_server": "a worker"}
     role = "main" if process is main else next((helpers[k] for k in helpers if k in command), None)
     if role:
         usage.megabytes[role] = max(usage.megabytes.get(role, 0), process.memory_info().rss / 1e6)

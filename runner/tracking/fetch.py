@@ -38,13 +38,12 @@ from runner.store.folder import (
 )
 from runner.store.home import Home
 from runner.tracking.address import Address
-from runner.tracking.copies import Copy
 from runner.tracking.description import KEY_TAG, PARENT_TAG, run_key, safe_key
 from runner.tracking.heartbeat import require_not_alive
 from runner.tracking.mirror import Mirror
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.runs import Record
-from runner.tracking.transfer import RENAMED_TAG, Cursor
+from runner.tracking.transfer import RENAMED_TAG, Copy, Cursor
 from runner.tracking.uploads import REPLACES_TAG, Uploaded
 from runner.usercode.user_files import WITHHELD
 from runner.utils.files import PARTIAL
@@ -91,7 +90,7 @@ def find_unfinished(
     if experiment is None or experiment.lifecycle_stage != "active":
         return []
     found, key = [], run_key(path.name, user, login)
-    for run in map(Record.of, _tagged(client, experiment.experiment_id, KEY_TAG, key)):
+    for run in map(Record.of, _search_by_tag(client, experiment.experiment_id, KEY_TAG, key)):
         if run.tags.get("mlflow.user") not in (user, login):
             continue
         if "snapshot" in Uploaded.of(run).places:
@@ -124,7 +123,7 @@ def take_over(mirror: Mirror, run_id: str, into: Path, tell: Callable[[str], Non
             mirror.leftovers[record.tags["trialrun.id"]] = record
 
 
-def _tagged(client: MlflowClient, experiment: str, tag: str, value: str) -> Iterator[Run]:
+def _search_by_tag(client: MlflowClient, experiment: str, tag: str, value: str) -> Iterator[Run]:
     query, token = f"tags.`{tag}` = '{value}'", None
     while True:
         yield from (page := client.search_runs([experiment], query, page_token=token))
@@ -134,7 +133,7 @@ def _tagged(client: MlflowClient, experiment: str, tag: str, value: str) -> Iter
 
 def _trials(client: MlflowClient, sweep: Run) -> dict[int, Run]:
     """A sweep's trials by number. Of two with one number, the newer has replaced the older."""
-    children = _tagged(client, sweep.info.experiment_id, PARENT_TAG, sweep.info.run_id)
+    children = _search_by_tag(client, sweep.info.experiment_id, PARENT_TAG, sweep.info.run_id)
     numbered = ((run.data.tags.get("trialrun.id", "").partition("/")[2], run) for run in children)
     return {int(number): run for number, run in reversed(list(numbered)) if number.isdecimal()}
 
@@ -223,10 +222,10 @@ def _complete_journal(client: MlflowClient, run: Run, folder: Folder) -> Cursor:
 
 def _localise(folder: Folder, values: dict[str, Any]) -> None:
     """Replace the settings that say where on a machine to write."""
-    trials = map(folder.trial, folder.trial_numbers()) if isinstance(folder, SweepFolder) else ()
-    for each in (folder, *trials):
-        each.write_config(each.config().updated(values))
+    folder.write_config(folder.config().updated(values))
     if isinstance(folder, SweepFolder):
+        for trial in map(folder.trial, folder.trial_numbers()):
+            _localise(trial, values)
         with folder.reading(PLAN) as text:
             plan = json.loads(text)
             plan["axes"] = [axis for axis in plan["axes"] if not is_under(axis["key"], *values)]

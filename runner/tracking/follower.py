@@ -1,22 +1,22 @@
-"""The process that keeps MLflow up to date while a run trains, as its parent sees it.
+"""The mirror's process, which keeps MLflow up to date while a run trains, as its parent sees it.
 
 A process and not a thread: MLflow's Python would compete with training for the interpreter, and a
 call that hangs on a silent server could not be abandoned.
 """
 
-import json
 import math
 import re
-import select
 import shlex
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from runner.config.settings import Settings, TrackingSettings
+from runner.config.settings import Settings
 from runner.core.status import Status
 from runner.errors import ConfigError, TemporaryError, TrialrunError
 from runner.store.folder import Folder, folder_at
@@ -35,26 +35,27 @@ _SECONDS_BEFORE_A_NOTICE = 5
 
 
 class Follower:
-    def __init__(self, settings: TrackingSettings, process: subprocess.Popen[bytes] | None) -> None:
-        self._uri = settings.uri
-        self._requests = process.stdin if process else None
-        self._answers = process.stdout if process else None
+    def __init__(self, uri: str | None, connection: Connection | None) -> None:
+        """Offline, there is no connection."""
+        self._uri, self._connection = uri, connection
         self._folder: Folder | None = None
 
     @property
     def has_server(self) -> bool:
         with suppress(ConfigError):  # Missing credentials are reported at the end.
-            return bool(self._answers and self._uri and Address.named(self._uri, Path()).is_server)
+            return bool(
+                self._connection and self._uri and Address.named(self._uri, Path()).is_server
+            )
         return False
 
     def look_for(self, path: Path, user: str) -> None:
         """Start to look for a user's unfinished runs that would have the folder `path`."""
-        self._send("find", path=str(path), user=user)
+        self._send("find", path=path, user=user)
 
     def found(self) -> list[str]:
         """The MLflow ids of those runs, the newest first."""
         try:
-            return list(self._answer("find"))
+            return list(self._receive("find"))
         except ConfigError:
             raise
         except TrialrunError as error:
@@ -71,9 +72,9 @@ class Follower:
         self._download("fetch", path, run_id, into)
 
     def _download(self, request: str, path: Path, run_id: str, into: Path) -> None:
-        self._send(request, path=str(path), run_id=run_id, into=str(into))
+        self._send(request, path=path, run_id=run_id, into=into)
         try:
-            self._answer(request)
+            self._receive(request)
         except ConfigError:
             raise
         except TrialrunError as error:  # A new run would repeat the work that is there.
@@ -86,9 +87,9 @@ class Follower:
         """Raise if another machine has taken over a folder's run, and is still at it."""
         if not self.has_server:
             return
-        self._send("check", path=str(folder.path))
+        self._send("check", path=folder.path)
         try:
-            self._answer("check", _SECONDS_TO_CHECK)
+            self._receive("check", _SECONDS_TO_CHECK)
         except ConfigError:
             raise
         except (TimeoutError, TrialrunError):  # A server that is away must not hold up training.
@@ -97,20 +98,20 @@ class Follower:
     def follow(self, folder: Folder) -> None:
         self._folder = folder
         # The folder is held by now, so of two hosts that start at once, one sees the other.
-        if self._answers and (host := _other_host_on_sqlite(folder, self._uri)):
+        if self._connection and (host := _other_host_on_sqlite(folder, self._uri)):
             warn(
                 f"{host} is running in this home too, and its SQLite store works from only one "
                 "host at a time. So this run is offline. For several hosts, use a tracking server."
             )
-            self._requests = self._answers = None
-        self._send("follow", path=str(folder.path))
+            self._connection = None
+        self._send("follow", path=folder.path)
 
     def finish(self) -> None:
         """Wait for one last sync. Whatever becomes of it, the run's ending stays what it was."""
         if self._folder is None:
             return
         sync = typed_command(self._folder, f"sync {shlex.quote(self._folder.path.name)}")
-        if self._answers is None:
+        if self._connection is None:
             say(f"Tracking is offline. To put this in MLflow: {sync}")
         elif problem := self._last_sync(self._folder):
             warn(f"{problem} Nothing is lost. To catch up: {sync}")
@@ -120,7 +121,7 @@ class Follower:
         timeout = _TIMEOUT_AFTER_A_SIGNAL_SECONDS if is_hurried else _TIMEOUT_SECONDS
         self._send("finish")
         try:
-            answer = self._answer("follow", timeout)
+            answer = self._receive("follow", timeout)
         except TimeoutError:
             return f"MLflow at {Address.of(folder, self._uri)} was not updated within {timeout} s."
         except KeyboardInterrupt:
@@ -131,34 +132,32 @@ class Follower:
             warn(warning)
         if view := answer["view"]:
             _say_link(Address.of(folder, self._uri), view)
-        problem: str | None = answer["problem"]
-        return problem
+        return str(answer["problem"]) if answer["problem"] else None
 
-    def _send(self, request: str, **arguments: str) -> None:
-        if self._requests:
-            with suppress(BrokenPipeError):  # Its death is reported with the answer.
-                message = [request, arguments | {"uri": self._uri}]
-                self._requests.write(json.dumps(message).encode() + b"\n")
+    def _send(self, request: str, **arguments: object) -> None:
+        if self._connection:
+            with suppress(ConnectionError):  # Its death is reported with the answer.
+                self._connection.send((request, arguments | {"uri": self._uri}))
 
-    def _answer(self, request: str, timeout: float | None = None) -> Any:
+    def _receive(self, request: str, timeout: float | None = None) -> Any:
         """Wait for an answer. `timeout` is how long the process may give no sign of progress."""
-        assert self._answers
+        assert self._connection
         notice_due = time.monotonic() + _SECONDS_BEFORE_A_NOTICE
-        while select.select([self._answers], [], [], timeout)[0]:
-            if not (line := self._answers.readline()):
-                raise TrialrunError("the process that updates MLflow died.")
-            message = json.loads(line)
-            if "say" in message:
-                say(message["say"])
+        while self._connection.poll(timeout):
+            try:
+                kind, content = self._connection.recv()
+            except (EOFError, OSError) as error:
+                raise TrialrunError("the process that updates MLflow died.") from error
+            if kind == "say":
+                say(content)
                 timeout = timeout and _TIMEOUT_SECONDS
-            elif "is_uploading" in message and time.monotonic() > notice_due:
+            elif kind == "uploading" and time.monotonic() > notice_due:
                 say("Waiting for the uploads to MLflow. Ctrl-C leaves them to a later sync.")
                 notice_due = math.inf
-            elif message.get("to") == request:
-                if "problem" not in message:
-                    return message["answer"]
-                is_refusal = message["exit_code"] == ConfigError.exit_code
-                raise (ConfigError if is_refusal else TrialrunError)(message["problem"])
+            elif kind == request:
+                if isinstance(content, TrialrunError):
+                    raise content
+                return content
         raise TimeoutError
 
 
@@ -184,23 +183,40 @@ def _say_link(address: Address, view: str) -> None:
 
 
 @contextmanager
+def _running_mirror(settings: Settings) -> Iterator[Connection]:
+    ours, theirs = Pipe()
+    command = [*python_command("runner.tracking.mirror_main"), str(theirs.fileno())]
+    if not (settings.tracking.uri or Path(settings.home, DATABASE).exists()):
+        command.append(NO_DATABASE_YET)
+    # A machine that shuts down signals every process, and the last checkpoint is still to be sent.
+    # The child inherits this mask, so it is safe from its first instruction on.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the parent, which asks for a last sync.
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+    with ours, process:
+        try:
+            yield ours
+        finally:
+            process.kill()
+
+
+@contextmanager
 def following(settings: Settings) -> Iterator[Follower]:
     """Enter before the run is built, so that MLflow's import overlaps TensorFlow's."""
     with ExitStack() as stack:
-        process = None
-        if settings.tracking.mode == "live":
-            is_new = not (settings.tracking.uri or Path(settings.home, DATABASE).exists())
-            process = subprocess.Popen(
-                [*python_command("runner.tracking.follow"), *([NO_DATABASE_YET] if is_new else [])],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the parent, which asks for a last sync.
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-        follower = Follower(settings.tracking, process)
+        is_live = settings.tracking.mode == "live"
+        connection = stack.enter_context(_running_mirror(settings)) if is_live else None
+        follower = Follower(settings.tracking.uri, connection)
         try:
             yield follower
         finally:

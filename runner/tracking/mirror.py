@@ -4,7 +4,6 @@
 second, and on a server the two may run side by side.
 """
 
-import fcntl
 import itertools
 import os
 import threading
@@ -14,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from filelock import FileLock
 from mlflow import MlflowClient
 
 from runner.core.status import Status
@@ -23,7 +23,6 @@ from runner.store.folder import TRIALS, Folder, SweepFolder
 from runner.store.provenance import Parent, Provenance
 from runner.store.result import Result
 from runner.tracking.address import Address
-from runner.tracking.copies import Copy
 from runner.tracking.description import (
     KEY_TAG,
     NAME_TAG,
@@ -34,22 +33,21 @@ from runner.tracking.description import (
     run_name,
 )
 from runner.tracking.heartbeat import Heartbeat, require_not_alive
-from runner.tracking.links import table
 from runner.tracking.model import Models
 from runner.tracking.notes import NOTE_TAG
 from runner.tracking.runs import Record
 from runner.tracking.sqlite import fastest_runs
 from runner.tracking.store import (
-    SILENT,
     attempt_all,
     connect,
     delete_artifacts,
     experiment_id,
     explain,
+    is_silent,
 )
-from runner.tracking.transfer import Cursor, Transfer, milliseconds
+from runner.tracking.transfer import Copy, Cursor, Transfer, milliseconds
 from runner.tracking.uploads import REPLACES_TAG, Uploaded, Uploads
-from runner.tracking.views import arrange_trials
+from runner.tracking.views import arrange_trials, table_link
 from runner.utils.terminal import say, warn
 
 # Runs that start together race to create what they share, such as a dataset, and the losers fail.
@@ -150,7 +148,7 @@ class Mirror:
     def table_of(self, sweep: SweepFolder) -> str:
         """The link to a sweep's trials, from the `#` on."""
         parent = self.record(sweep, revive=False)
-        return table(parent.experiment, parent.id)
+        return table_link(parent.experiment, parent.id)
 
     def require_not_elsewhere(self, folder: Folder, on_watch: Callable[[str], None]) -> None:
         """Raise if another copy of the folder has taken over its run, and is alive."""
@@ -209,7 +207,7 @@ class Mirror:
         self, folder: Folder, experiment: str, parent: str | None = None, *, revive: bool
     ) -> tuple[Record, bool]:
         """The folder's run, and whether it is recorded from this folder."""
-        with _locked(folder, "mirror"), self._runs.together():
+        with _lock(folder, "mirror"), self._runs.together():
             # In this order: once a result says that the run has ended, its journal is complete.
             result, provenance = folder.result(), folder.provenance()
             lines, copy = journal.whole_lines(folder.journal), Copy.of(folder)
@@ -221,9 +219,10 @@ class Mirror:
                 links |= self._link_to(provenance.source)
             if self.address.is_server and not parent and not (run and KEY_TAG in run.tags):
                 links[KEY_TAG] = run_key(result.id, provenance.user, self.address.login)
-            cursor = copy.claimed(Cursor.of(run)) if run else Cursor(copy=copy.token)
+            cursor = copy.claim(Cursor.of(run)) if run else Cursor(copy=copy.token)
             # If the journal was cut back, the run is replaced, since MLflow cannot delete a metric.
-            if is_new := run is None or not cursor.matches(lines):
+            is_new = run is None or not cursor.matches(lines)
+            if is_new:
                 cursor = Cursor(copy=copy.token)
                 run = self._create(experiment, result, provenance, links | cursor.tag, run)
             assert run
@@ -245,14 +244,14 @@ class Mirror:
         self, run: Record, folder: Folder, copy: Copy, *, is_top: bool, revive: bool
     ) -> bool:
         """Whether a run is to be recorded from this folder."""
-        is_anothers = Cursor.of(run).copy != copy.token
-        if (is_anothers or run.is_deleted) and not revive:
-            if is_top and is_anothers:
+        is_from_another_copy = Cursor.of(run).copy != copy.token
+        if (is_from_another_copy or run.is_deleted) and not revive:
+            if is_top and is_from_another_copy:
                 self._outdated[folder.ref] = None
             if is_top and self.heartbeat:
                 self.heartbeat.move_to(None)
             return False
-        if is_anothers and is_top:
+        if is_from_another_copy and is_top:
             require_not_alive(self.client, run.id, say)
         if run.is_deleted:
             self.client.restore_run(run.id)
@@ -335,7 +334,7 @@ class Mirror:
     @contextmanager
     def _uploads(self, folder: Folder, experiment: str) -> Iterator[Uploads | None]:
         """None if the folder has no run yet, or none that is recorded from it."""
-        with _locked(folder, "upload"):
+        with _lock(folder, "upload"):
             run = self._runs.find(experiment, folder.provenance().uuid)
             if run is None or run.is_deleted or Cursor.of(run).copy != Copy.of(folder).token:
                 yield None
@@ -353,11 +352,8 @@ class Mirror:
         self.client.delete_run(run.id)
 
 
-@contextmanager
-def _locked(folder: Folder, name: str) -> Iterator[None]:
-    with (folder.path / f".{name}.lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _lock(folder: Folder, name: str) -> FileLock:
+    return FileLock(folder.path / f".{name}.lock")
 
 
 class Mirrors:
@@ -385,7 +381,7 @@ class Mirrors:
 
     def attempt(
         self, folder: Folder, uri: str | None, action: Callable[[Mirror], object]
-    ) -> str | None:
+    ) -> TrialrunError | None:
         """Act on a folder's mirror, with retries. Returns what went wrong, if anything did."""
         deadline, problem = time.monotonic() + _SECONDS_TO_RETRY, None
         for _ in range(_ATTEMPTS):
@@ -394,24 +390,26 @@ class Mirrors:
                     action(mirror)
                 return None
             except TrialrunError as error:
-                problem = str(error)
+                problem = error
             if time.monotonic() > deadline:
                 break
         return problem
 
     def sync(self, folder: Folder, uri: str | None = None, *, revive: bool = True) -> str | None:
-        return self.attempt(folder, uri, lambda mirror: mirror.sync(folder, revive=revive))
+        error = self.attempt(folder, uri, lambda mirror: mirror.sync(folder, revive=revive))
+        return str(error) if error else None
 
     def sync_all(self, folders: Iterable[Folder], *, revive: bool) -> Iterator[str]:
         """A problem for each folder that has one. A silent server is waited for only once."""
-        silent: dict[Address, str] = {}
+        silent: dict[Address, TrialrunError] = {}
         for folder in folders:
             try:
                 address = Address.of(folder)
             except TrialrunError as error:
                 yield str(error)
                 continue
-            if problem := silent.get(address) or self.sync(folder, revive=revive):
-                if SILENT in problem:
+            sync = partial(Mirror.sync, folder=folder, revive=revive)
+            if problem := silent.get(address) or self.attempt(folder, None, sync):
+                if is_silent(problem):
                     silent[address] = problem
-                yield problem
+                yield str(problem)

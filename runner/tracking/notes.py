@@ -19,7 +19,7 @@ from runner.store.provenance import Parent
 from runner.store.result import Result, SweepState
 from runner.store.scores import main_curves, tested_scores, under, validation_scores
 from runner.store.standings import Standings
-from runner.tracking import links
+from runner.tracking import views
 from runner.tracking.description import SOURCE_RUN_TAG
 from runner.tracking.runs import Record
 from runner.utils.redaction import masking_known
@@ -74,7 +74,7 @@ def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Itera
 
 def _linked(run: Record, source: Parent) -> str:
     name, run_id = _text(source.id), run.tags.get(SOURCE_RUN_TAG)
-    return f"[{name}]({links.run_page(run.experiment, run_id)})" if run_id else name
+    return f"[{name}]({views.run_link(run.experiment, run_id)})" if run_id else name
 
 
 def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
@@ -86,7 +86,9 @@ def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
         moment = f" at the best step, {best.step:,}" if best.step else ""
         headline.append(f"{_score(result)}{moment}.")
     if rows and result.step:
-        pages = (f"[{_text(row[-1].partition('/')[2])}]({links.curves(run, row)})" for row in rows)
+        pages = (
+            f"[{_text(row[-1].partition('/')[2])}]({views.curves_link(run, row)})" for row in rows
+        )
         headline.append(f"Curves: {', '.join(pages)}")
         values = " and ".join(f"{_text(name)} {number(last[name])}" for name in rows[0])
         ending += f" Last values: {values}."
@@ -103,9 +105,9 @@ def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
 
 def _of_a_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator[str]:
     pages = {
-        "Table of trials": links.table(run.experiment, run.id),
-        "Curves": links.charts(run.experiment, run.id),
-        **({"Report": links.artifact(run, REPORT)} if (folder.path / REPORT).exists() else {}),
+        "Table of trials": views.table_link(run.experiment, run.id),
+        "Curves": views.charts_link(run.experiment, run.id),
+        **({"Report": views.artifact_link(run, REPORT)} if (folder.path / REPORT).exists() else {}),
     }
     counts = ", ".join(f"{count} {status}" for status, count in state.counts.items())
     progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}."

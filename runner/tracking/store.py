@@ -4,7 +4,7 @@ import logging
 import re
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -22,9 +22,6 @@ from runner.tracking.ownership import OWNER_TAG, follow_move
 from runner.tracking.runs import UploadError
 from runner.utils.files import PARTIAL
 from runner.utils.redaction import redact
-
-SILENT = "it does not answer"
-_REFUSING = "it does not take connections"
 
 # What is left of the 200 characters of a run's `artifact_uri`, after `/RUN_ID/artifacts`.
 _LONGEST_LOCATION = 157
@@ -133,7 +130,7 @@ def attempt_all(steps: Iterable[Callable[[], object]]) -> None:
         try:
             step()
         except Exception as error:
-            if is_away(_cause(error)):
+            if is_away(error):
                 raise
             errors.append(error)
     for failure in errors:
@@ -142,13 +139,13 @@ def attempt_all(steps: Iterable[Callable[[], object]]) -> None:
     raise_all((problem for error in errors for problem in error.args), DataError)
 
 
-def _outage(error: Exception) -> str | None:
+def _describe_outage(error: Exception) -> str | None:
     """What is wrong with a server, if it would be the same for any request."""
+    if is_silent(error):
+        return "it does not answer"
+    if is_away(error):
+        return "it does not take connections"
     text = str(error)
-    if "Connection refused" in text or "Connection aborted" in text:
-        return _REFUSING
-    if "timed out" in text:
-        return SILENT
     if re.search(r"error code 401|401 Client Error|UNAUTHENTICATED", text):
         return (
             "it asks for a valid login (error 401). Set $MLFLOW_TRACKING_USERNAME and "
@@ -163,15 +160,26 @@ def _outage(error: Exception) -> str | None:
     return status and f"it answers with error {status[1]}"
 
 
-def is_away(problem: str) -> bool:
-    """Whether a problem is that the server cannot be reached at all."""
-    return SILENT in problem or _REFUSING in problem
+def is_away(error: BaseException) -> bool:
+    """Whether an error comes from a server that cannot be reached at all."""
+    return any(isinstance(cause, ConnectionError | TimeoutError) for cause in _causes(error))
 
 
-def _cause(error: Exception) -> str:
+def is_silent(error: BaseException) -> bool:
+    """Whether an error comes from waiting for a server in vain."""
+    return any(isinstance(cause, TimeoutError) for cause in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _summarize(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("boto3", "botocore"):
         return "S3 needs boto3. Install it with trialrun's extra: pip install '.[s3]'"
-    return (_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
+    return (_describe_outage(error) or " ".join(str(error).split()))[:400].rstrip(".")
 
 
 def explain(error: Exception, address: Address) -> str:
@@ -181,9 +189,9 @@ def explain(error: Exception, address: Address) -> str:
         assert isinstance(cause, Exception)
         return (
             f"MLflow at {address} could not store the files in {redact(error.location)}: "
-            f"{_cause(cause)}."
+            f"{_summarize(cause)}."
         )
-    text = _cause(error)
+    text = _summarize(error)
     may_be_damage = not (isinstance(error, TrialrunError | OSError) or _NO_DAMAGE.search(text))
     if address.is_embedded and may_be_damage:
         text += (

@@ -6,8 +6,9 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 import json
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from uuid import uuid4
 
 from mlflow.entities import Metric
 
@@ -16,6 +17,7 @@ from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.store import journal, migrate, outgoing
 from runner.store.folder import Folder
+from runner.store.formats import FORMAT, require_known_format
 from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
@@ -28,6 +30,7 @@ from runner.utils.redaction import redact_values
 RENAMED_TAG = f"{FOLDED}renamed."
 """Followed by a checksum. It holds the true name of a metric that MLflow knows by another."""
 _CURSOR_TAG = f"{FOLDED}sync"
+_FETCHED = ".fetched"
 _LONGEST_DIGEST = 32
 
 
@@ -52,6 +55,45 @@ class Cursor:
     @property
     def tag(self) -> dict[str, str]:
         return {_CURSOR_TAG: json.dumps({key: value for key, value in vars(self).items() if value})}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Which copy of a folder this is: the original, unless it has a token.
+
+    A run on a server is recorded from only one copy at a time.
+    """
+
+    token: str = ""
+    theirs: Cursor | None = None
+    """The server's cursor when the copy was fetched."""
+    ours: Cursor | None = None
+    """The same place in the copy's journal, which has the same values in other bytes."""
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Copy":
+        if not (folder.path / _FETCHED).exists():
+            return cls()
+        with folder.reading(_FETCHED) as text:
+            stored = json.loads(text)
+            require_known_format(stored["format"], folder.path / _FETCHED)
+            return cls(stored["token"], Cursor(**stored["theirs"]), Cursor(**stored["ours"]))
+
+    @staticmethod
+    def mark(folder: Folder, theirs: Cursor, ours: Cursor) -> None:
+        stored = {
+            "format": FORMAT,
+            "token": uuid4().hex,
+            "theirs": vars(theirs),
+            "ours": vars(ours),
+        }
+        folder.write_checksummed(_FETCHED, json.dumps(stored, indent=2))
+
+    def claim(self, cursor: Cursor) -> Cursor:
+        """The server's cursor, once the run is recorded from this copy."""
+        return replace(
+            self.ours if self.ours and cursor == self.theirs else cursor, copy=self.token
+        )
 
 
 class Transfer:

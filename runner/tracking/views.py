@@ -1,4 +1,4 @@
-"""Saved views, which give MLflow's runs table useful columns and its charts useful curves.
+"""MLflow's UI: links into it, from the `#` on, and saved views with useful columns and curves.
 
 Their format is internal to MLflow's UI, so the tests open them in a browser.
 """
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from mlflow import MlflowClient
 
@@ -21,7 +22,6 @@ from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
 from runner.store.scores import Scores, main_curves, under
 from runner.store.standings import Standings
-from runner.tracking import links
 from runner.tracking.description import FOLDED, PARENT_TAG, safe_key
 from runner.tracking.runs import Record, Runs
 from runner.utils.terminal import number
@@ -30,6 +30,8 @@ RANK_TAG = "trialrun.rank"
 MEAN_TAG = "trialrun.mean"
 _ARRANGED_TAG = f"{FOLDED}arranged"
 
+# Without this, the UI opens in its layout for GenAI.
+_LAYOUT = {"workflowType": "machine_learning"}
 _NAME, _CREATED, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"
 _MOST_SETTINGS = 8
 _MOST_TEST_SCORES = 4
@@ -38,6 +40,40 @@ _MOST_TEST_SCORES = 4
 _ROOM, _ICON, _SCORE, _LETTER, _PADDING = 675, 40, 125, 7, 30
 _NARROWEST_SETTING, _WIDEST_SETTING, _WIDEST_NAME = 60, 150, 260
 _NUMBER_ONLY, _WHOLE_ID = 80, 165
+
+
+def table_link(experiment: str, view: str) -> str:
+    """The runs table, as a saved view arranges it."""
+    return _link(f"experiments/{experiment}/runs", **_LAYOUT, viewStateShareKey=view)
+
+
+def charts_link(experiment: str, view: str) -> str:
+    return f"{table_link(experiment, view)}&compareRunsMode=CHART"
+
+
+def curves_link(run: Record, metrics: Sequence[str]) -> str:
+    """Several metrics of a run in one chart."""
+    keys = list(map(safe_key, metrics))
+    query = {
+        "runs": [run.id],  # The page finds this only if it comes first.
+        "metric": keys[-1],
+        "experiments": [run.experiment],
+        "plot_metric_keys": keys,
+    }
+    as_json = {name: json.dumps(value) for name, value in query.items()}
+    return _link("metric", **as_json, x_axis="step")
+
+
+def run_link(experiment: str, run_id: str) -> str:
+    return _link(f"experiments/{experiment}/runs/{run_id}")
+
+
+def artifact_link(run: Record, path: str) -> str:
+    return _link(f"experiments/{run.experiment}/runs/{run.id}/artifacts/{path}")
+
+
+def _link(page: str, **query: str) -> str:
+    return f"#/{page}?{urlencode(query | _LAYOUT, quote_via=quote)}"
 
 
 def experiment_view(
@@ -53,7 +89,7 @@ def experiment_view(
     # A sweep stands there with its mean, and its luckiest seed must not stand above it.
     view["searchFilter"] = f"tags.`{PARENT_TAG}` IS NULL"
     _save(client, experiment, "trialrun", view | _charts(metrics, objective))
-    return links.table(experiment, "trialrun")
+    return table_link(experiment, "trialrun")
 
 
 def arrange_trials(

@@ -76,7 +76,11 @@ def our_root() -> Path:
 def python_command(module: str) -> list[str]:
     """The command that runs `main()` of one of our modules, installed or not, from any folder."""
     root = str(our_root())
-    script = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    # Collecting garbage during the imports takes a quarter of their time, and frees nothing.
+    script = (
+        f"import gc, sys; sys.path.append({root!r}); gc.disable(); from {module} import main; "
+        "gc.freeze(); gc.enable(); main()"
+    )
     return [sys.executable, "-P", "-c", script]
 
 
