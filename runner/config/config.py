@@ -133,9 +133,12 @@ class Config:
 
     def require_secrets(self) -> None:
         """Raise if a setting holds the mask that replaced a secret when the config was stored."""
+        fix = "Type it again, or better, keep it in"
+        if "sweep" in self.tree:
+            fix = "A trial reads its settings from its folder, so keep it in"
         raise_all(
-            f"{key} holds a secret, which is never stored. Type it again, or better, keep it in "
-            f"the environment: '{key}=${{oc.env:NAME}}'."
+            f"{key} holds a secret, which is never stored. {fix} the environment: "
+            f"'{key}=${{oc.env:NAME}}'."
             for key, value in flatten(self.tree).items()
             if is_masked(key, value) and not is_under(key, "tracking")
         )

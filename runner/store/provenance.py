@@ -20,6 +20,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from runner.store.formats import FORMAT
+from runner.usercode.caller import is_in_a_caller
 from runner.utils.redaction import redact_command, screen
 
 _LIBRARIES = ("trialrun", "tensorflow", "keras", "numpy", "hydra-core", "mlflow")
@@ -74,9 +75,11 @@ class Provenance(BaseModel):
 
 
 def observe_provenance(source: Parent | None = None) -> Provenance:
+    # A script's arguments are its own, and `-p` may be followed by a password.
+    command = sys.argv[:1] if is_in_a_caller.get() else sys.argv
     return Provenance(
         source=source,
-        command=shlex.join(redact_command(sys.argv)),
+        command=shlex.join(redact_command(command)),
         user=current_user(),
         host=socket.gethostname(),
         versions=versions(),
@@ -103,15 +106,14 @@ def uncommitted_diff(code: Path, options: Iterable[str]) -> str:
         now = (root / name).read_bytes()
         if is_used or any(copy.read_bytes() == now for copy in copies):
             # Each side is screened whole, since a hunk may begin in the middle of a secret.
-            old, new = (
-                [
-                    f"{line}\n"
-                    for line in screen(content, name).decode(errors="replace").splitlines()
-                ]
-                for content in (_git("show", f"HEAD:{name}").encode(), now)
-            )
+            old = _screen_lines(_git("show", f"HEAD:{name}").encode(), name)
+            new = _screen_lines(now, name)
             lines += difflib.unified_diff(old, new, f"a/{name}", f"b/{name}")
     return "".join(lines)
+
+
+def _screen_lines(content: bytes, name: str) -> list[str]:
+    return [f"{line}\n" for line in screen(content, name).decode(errors="replace").splitlines()]
 
 
 @cache

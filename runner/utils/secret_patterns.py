@@ -1,6 +1,7 @@
 """Finding secrets in text and in Python source, by the name that they are given or their form."""
 
 import ast
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
@@ -26,8 +27,11 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
         r"(?:passwords?|passwd|pass_?phrase|secrets?|credentials?|authorization|access_key_id|"
         rf"(?:{_KEY_OF})_?keys?|(?:{_PASS_OF})_?(?:pass|pwd?)|(?<![a-z])pwd){_VARIANT}$"
     ),
-    "token": re.compile(rf"^(?!(?:.*_)?(?:{_SPECIAL})_token$).*token{_VARIANT}$"),
-    "vague": re.compile(rf"(?<![a-z])(?:key|pass|pw|auth|creds|pat|cookie|bearer){_VARIANT}$"),
+    "token": re.compile(rf"^(?!(?:.*_)?(?:{_SPECIAL})_token$).*(?:token|hash_?salt){_VARIANT}$"),
+    "vague": re.compile(  # A link to a saved view in MLflow has a `viewStateShareKey`.
+        r"(?<![a-z])(?<!view_state_share_)(?:key|pass|pw|auth|creds|pat|cookie|bearer|salt)"
+        rf"{_VARIANT}$"
+    ),
 }
 # With the keyword earlier in a name, these endings say that the value only describes a secret.
 _DESCRIBING = re.compile(
@@ -43,16 +47,18 @@ _RANDOM = re.compile(
     r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})\S+|(?=.*\d)(?=.*[!@#$])[\w!@#$%&*+.-]{8,}"
 )
 _MODEL_NAME = re.compile(r"[a-z_]+\d+[a-z_]+")  # Such as densenet121features.
-# What code has in a secret's place: a template's field, or the name of a variable or a file.
+# What code has in a secret's place: a template's field, or the name of a variable, file or dtype.
 _STAND_IN = re.compile(
     r"\{.*\}.*|%(\(\w+\))?s\W*|\$[{(].*|\$[A-Z_]+|\*+|[A-Z]+(_[A-Z]+)+|.*\.(json|ya?ml|txt|pem|ini)"
+    r"|(u?int|b?float)(8|16|32|64)|string|object|category"
 )
 # Without quotes, it may also be a call, a variable of the shell, or a field that is cut short.
 _EXPRESSION = re.compile(r"\{.*|%[s(].*|\$[A-Z_]+\b.*|[\w.]+[(\[].*")
 _WORDS = re.compile(r"[`(]*[A-Za-z][a-z_.]*[`).,:;]*")
 
 _QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""
-_NAME = r"(?<![\w-])(?=[\w-]*?(?:pass|pw|secret|cred|auth|key|token|pat|cookie|bearer))([\w-]+)"
+_KEYWORD = "pass|pw|secret|cred|auth|key|token|pat|cookie|bearer|salt"
+_NAME = rf"(?<![\w-])(?=[\w-]*?(?:{_KEYWORD}))([\w-]+)"
 _VALUE = rf"""(?=({_QUOTED}|(?:Bearer |Basic |Token )?[^\s'"]+))"""
 _PAIRS = (
     re.compile(
@@ -68,6 +74,7 @@ _URL_PASSWORD = re.compile(
 _FORMS = (
     _URL_PASSWORD,
     re.compile(r"https?://([^\s/:@]+)(?=@[^\s@]*(?!\S))"),
+    re.compile(r"(?<![\w/.:-])\w+/([^\s/@'\"]+)@(?://)?[\w.-]+:\d+[/:]\w"),  # Oracle's form.
     re.compile(r"[?&][\w-]*(?:sig|signature)=([^\s&'\"]+)", re.IGNORECASE),
     re.compile(r"\bBearer ((?=\S*\d)[\w.~+/=-]{12,})"),
     re.compile(r"(?:\bcurl\b.* -u ?|--user[ =])[^\s:]+:([^\s'\"]+)"),
@@ -87,7 +94,8 @@ SECRET_FILE_NAME = re.compile(
 _COMMENT_OR_STRING = re.compile(
     r"""#([^\n]*)|('{3}|"{3})((?:\\.|[^\\])*?)\2|(['"])((?:\\.|[^\\\n])*?)\4""", re.DOTALL
 )
-_LOOKUPS = ("get", "getenv", "setdefault", "putenv", "add_argument", "option", "add_header")
+_LOOKUPS = ("get", "getenv", "setdefault", "putenv", "add_argument", "option")
+_SETTER = re.compile(r"get|getenv|option|config|(set|put|add|with).*")
 
 
 @lru_cache(4096)
@@ -199,13 +207,26 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
             named = [*node.posonlyargs, *node.args][::-1]
             yield from zip((arg.arg for arg in named), node.defaults[::-1], strict=False)
             yield from zip((arg.arg for arg in node.kwonlyargs), node.kw_defaults, strict=True)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            yield from _neighbours(items, are_pairs=False)
         case ast.Call(func=function, args=[first, *rest], keywords=keywords):
-            if (called := _name_of(function)) in _LOOKUPS:
-                rest = [] if called in ("add_argument", "option") else rest
+            called = _name_of(function)
+            if not (called in ("add_argument", "option") and _name_of(first).startswith("-")):
+                yield from _neighbours([first, *rest], are_pairs=bool(_SETTER.fullmatch(called)))
+            if called in _LOOKUPS:
                 defaults = [each.value for each in keywords if each.arg in ("default", "fallback")]
-                yield from ((_name_of(first), value) for value in (*rest[:1], *defaults))
+                yield from itertools.product(map(_name_of, [first, *rest]), defaults)
             elif called == "login" or called.endswith(("BasicAuth", "DigestAuth")):
                 yield ("password", rest[0]) if rest else ("token", first)
+
+
+def _neighbours(items: list[ast.expr], *, are_pairs: bool) -> Iterator[tuple[str, ast.AST]]:
+    """Each string that may name the next item. Among columns, say, that must look like a secret."""
+    for label, value in itertools.pairwise(items):
+        name = _name_of(label)
+        if isinstance(label, ast.Constant) and kind_of_name(name):
+            is_flag = name.startswith("--") and not _name_of(value).startswith("-")
+            yield name if are_pairs or is_flag else "key", value
 
 
 def _name_of(node: ast.AST | None) -> str:
@@ -224,6 +245,8 @@ def _literals(node: ast.AST | None) -> Iterator[ast.Constant]:
         case ast.Constant():
             yield node
         case ast.BoolOp(values=values) | ast.List(elts=values) | ast.Tuple(elts=values):
+            parts = values
+        case ast.Dict(values=values) | ast.Set(elts=values):
             parts = values
         case ast.IfExp(body=one, orelse=other) | ast.BinOp(left=one, op=ast.Add(), right=other):
             parts = [one, other]

@@ -7,7 +7,9 @@ from contextlib import chdir
 import pytest
 
 from runner.errors import ConfigError, DataError
+from runner.store.provenance import observe_provenance
 from runner.usercode import user_files
+from runner.usercode.caller import leaving_no_trace
 from runner.usercode.user_files import Withheld
 from runner.utils.redaction import is_masked, redact_command, redact_layers, redact_values, screen
 
@@ -53,6 +55,14 @@ IN_CODE = [
     'PASSWORD_FOR_DB = "@"',
     'PASSWORD_DB = "@"',
     'HF_TOKEN_READ = "@"',
+    'subprocess.run(["mysql", "--password", "@"])',
+    'reader.option("password", "@")',
+    'parser.set("db", "password", "@")',
+    'parser.add_argument("-p", "--password", default="@")',
+    'FIELDS = [("user", "ann"), ("password", "@")]',
+    'PASSWORDS = {"ann": "@"}',
+    'HASH_SALT = "@"',
+    'connect("ann/@@host:1521/x")',
     'x = """-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----"""',
 ]
 IN_FILES = [
@@ -84,6 +94,9 @@ ORDINARY = [
     'ALPHABET = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"',
     'print(f"loss per token: {loss:.3f}", "token=%s" % token)',
     'getpass("Password: ")',
+    'dtypes = {"secret": "int64"}; run(["mysql", "--password", "--host"])',
+    'click.option("--password", "password"); table.groupby("token", "sentence_number")',
+    'link = "http://host/#/runs?viewStateShareKey=607a30d783dfa663caf39e0663372&a=b"',
     'output_key = "densenet121features"; token_column = "words"; password_prompt = "Again"',
     'os.system("tool --password $DB_PASSWORD"); password = "${DB_PASSWORD}"',
 ]
@@ -138,6 +151,13 @@ def test_a_model_loses_only_what_is_surely_a_secret(monkeypatch):
     monkeypatch.setenv("SORT_KEY", "customer_id")
     kept = {"name": "customer_id", "output_key": "DenseNet121Features"}
     assert redact_layers([kept | {"api_key": SECRET}]) == [kept | {"api_key": "***"}]
+
+
+def test_a_scripts_own_arguments_are_not_recorded(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "-p", "hunter22"])
+    with leaving_no_trace():
+        assert observe_provenance().command == "train.py"
+    assert observe_provenance().command == "train.py -p hunter22"
 
 
 def test_a_copy_is_no_more_readable_than_its_source(tmp_path):
