@@ -142,8 +142,9 @@ class Drill:
 
 def _pull_the_plug(running):
     with suppress(psutil.NoSuchProcess):
-        (main := psutil.Process(running.pid)).suspend()  # So that it sees no helper die.
-        for process in [*main.children(recursive=True), main]:
+        (main := psutil.Process(running.pid)).suspend()  # So that it starts nothing more.
+        # It goes first, since a signal to stop may take effect only after it has seen a helper die.
+        for process in [main, *main.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
