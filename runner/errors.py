@@ -1,7 +1,7 @@
 """Failures that the user can fix. Each has an exit code and is shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 
@@ -71,6 +71,12 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "", otherwise: s
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {prefix}{nearest[0]}?"
     return otherwise or (f"Choose from: {', '.join(known)}." if known else "")
+
+
+def describe_data(target: str, arguments: Mapping[str, object]) -> str:
+    """The paths among the `data` settings, or else the function that gives the data."""
+    paths = [str(value) for key, value in arguments.items() if key.endswith("path") and value]
+    return ", ".join(paths) or target
 
 
 def raise_all(problems: Iterable[str], kind: type[TrialrunError] = ConfigError) -> None:

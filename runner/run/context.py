@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner.config.settings import Settings
 from runner.run.failures import recording_failure
+from runner.run.user_warnings import showing_user_warnings
 from runner.store.folder import LOG, Folder
 from runner.tracking.follower import Follower, following
 from runner.utils.terminal import Capture, capture_noise
@@ -37,6 +38,7 @@ class RunContext:
 def open_context(settings: Settings, *, print_id: bool) -> Iterator[RunContext]:
     with (
         capture_noise(quiet=not settings.debugs("eager")) as capture,
+        showing_user_warnings(),
         following(settings) as follower,
     ):
         yield RunContext(capture, follower, print_id)

@@ -3,9 +3,12 @@
 TensorFlow is imported late, after every check that can do without it.
 """
 
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,13 +21,14 @@ from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
 from runner.core.signals import Signals
 from runner.core.status import Status
-from runner.errors import ConfigError, DataError, TrialrunError
+from runner.errors import ConfigError, DataError, TrialrunError, describe_data
 from runner.run import cluster
 from runner.run.announcements import say_edited, say_ending
 from runner.run.context import RunContext, open_context, path_of
-from runner.run.early_data import check_data_early
-from runner.run.staleness import keep_inputs, require_same_data, require_same_inputs
+from runner.run.early_data import check_data_early, open_early
+from runner.run.staleness import keep_inputs, require_same_inputs, stale_error
 from runner.run.takeover import Fetched, Takeover, adopt_pins, open_takeover
+from runner.run.user_warnings import showing_user_warnings
 from runner.store import inputs, kept_code, migrate
 from runner.store.folder import MODEL, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
@@ -144,6 +148,33 @@ def _require_not_stale(folder: Folder, config: Config, code: Path | None) -> Non
             require_same_data(folder, config, code)
 
 
+def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
+    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
+    settings = config.settings
+    if not settings.pinned.data_digest:
+        return
+    try:
+        split_codes = folder.split_codes()
+        if (source := open_early(settings, split_codes)) is None:
+            import_tensorflow()
+            from runner.factory.parts import context_of, open_source
+
+            with user_code.importable(code or _code_for_data(folder.code, config)):
+                context = context_of(settings, settings.pinned.data, split_codes)
+                source = open_source(settings.data, context)
+    except TrialrunError as error:
+        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
+    if not migrate.is_same_data(settings.pinned.data_digest, source):
+        origin = describe_data(settings.data.target, settings.data.arguments)
+        raise stale_error(folder, f"the data from {origin} has changed")
+
+
+def _code_for_data(stored: Path, config: Config) -> Path | None:
+    """The user's own data module comes first, since it may read any file that lies beside it."""
+    module = config.settings.data.target.partition(".")[0]
+    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored
+
+
 def _is_over(result: Result, changes: Sequence[str]) -> bool:
     reopened_by = _REOPENED_BY.get(result.status, ())
     return result.status.is_final and not any(is_under(key, *reopened_by) for key in changes)
@@ -169,7 +200,12 @@ def _run_quickly(config: Config, steps: int, code: Path | None) -> Result:
         "train.stop_at": None,
     }
     config = cluster.in_one_process(config.updated(short | {"id": "quick"}))
-    with capture_noise(), user_code.importable(code), _build(config, code) as built:
+    with (
+        capture_noise(),
+        showing_user_warnings(),
+        user_code.importable(code),
+        _build(config, code) as built,
+    ):
         from runner.run.session import try_quickly
 
         return try_quickly(built)

@@ -1,28 +1,23 @@
 """Checking that a finished run or sweep still matches the code and data that its command names.
 
-The code is compared with the stored copy, the files that it names with `store.inputs`, the starting
-weights with a record kept here, and the data with its pinned digest.
+The code is compared with the stored copy, the files that it names with `store.inputs`, and the
+starting weights with a record kept here. Whoever opens the data compares its pinned digest.
 """
 
 import importlib
 import json
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from runner.artifacts.references import InRun, located
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.errors import ConfigError, TrialrunError
-from runner.run.early_data import open_early
 from runner.run.exactness import environment_digest
-from runner.store import inputs, kept_code, migrate
+from runner.store import inputs, kept_code
 from runner.store.folder import Folder
 from runner.usercode import user_code
-from runner.utils.importing import import_tensorflow
 from runner.utils.redaction import redact
 
 _WEIGHTS = "starting_weights.json"
@@ -115,31 +110,3 @@ def _find_weights(configs: Sequence[Config]) -> dict[str, Path | str]:
             elif digest := found.folder.result().weights_sha256:
                 weights[name] = digest
     return weights
-
-
-def require_same_data(folder: Folder, config: Config, code: Path | None) -> None:
-    """Raise if a run's data has changed. `code` is an earlier run's, to use for the user's."""
-    settings = config.settings
-    if not settings.pinned.data_digest:
-        return
-    try:
-        split_codes = folder.split_codes()
-        if (source := open_early(settings, split_codes)) is None:
-            import_tensorflow()
-            from runner.factory.parts import context_of, open_source
-
-            with user_code.importable(code or _code_for_data(folder.code, config)):
-                context = context_of(settings, settings.pinned.data, split_codes)
-                source = open_source(settings.data, context)
-    except TrialrunError as error:
-        raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
-    if not migrate.is_same_data(settings.pinned.data_digest, source):
-        paths = [str(v) for k, v in settings.data.arguments.items() if k.endswith("path") and v]
-        origin = ", ".join(paths) or settings.data.target
-        raise stale_error(folder, f"the data from {origin} has changed")
-
-
-def _code_for_data(stored: Path, config: Config) -> Path | None:
-    """The user's own data module comes first, since it may read any file that lies beside it."""
-    module = config.settings.data.target.partition(".")[0]
-    return None if PathFinder.find_spec(module, [os.getcwd(), *sys.path]) else stored

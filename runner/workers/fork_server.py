@@ -77,6 +77,7 @@ def _count_gpus(environment: dict[str, str]) -> int:
 def _work(
     parent: Connection, lifeline: int, environment: dict[str, str], passed: bytes
 ) -> NoReturn:
+    from runner.run.user_warnings import showing_user_warnings
     from runner.workers.worker import serve
 
     def die_with_parent() -> None:
@@ -89,6 +90,7 @@ def _work(
         threading.Thread(target=die_with_parent, daemon=True).start()
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1, chain=True)  # Show where it hangs, and die.
-        serve(parent, passed)
+        with showing_user_warnings():
+            serve(parent, passed)
     finally:
         os._exit(1)

@@ -125,7 +125,8 @@ def test_replaced_starting_weights_are_refused(project):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", sorted(FIXTURES.glob("release-*")), ids=lambda path: path.name)
 def test_what_a_release_finished_is_not_called_changed(project, monkeypatch, release):
-    from runner.run.staleness import require_same_data, require_same_inputs
+    from runner.run.launch import require_same_data
+    from runner.run.staleness import require_same_inputs
     from runner.store.home import Home
 
     if (release / "project").exists():
