@@ -57,14 +57,6 @@ class TemporaryError(TrialrunError):
     exit_code = 75
 
 
-DATA_CHANGED, DATA_LOST = "The data has changed", "The data can no longer be read"
-
-
-def blames_the_data(reason: str) -> bool:
-    """Whether a run failed because its data is not what it was when its digest was pinned."""
-    return reason.startswith((DATA_CHANGED, DATA_LOST))
-
-
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "", otherwise: str = "") -> str:
     """A sentence that offers the nearest of the `known` words, or else lists them."""
     known = sorted(known)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from runner.errors import ReasonCode
+
 
 class Status(StrEnum):
     RUNNING = "running"
@@ -32,6 +34,7 @@ class Stop:
     reason: str
     status: Status = Status.STOPPED_EARLY
     exit_code: int = 0
+    reason_code: ReasonCode | None = None
 
 
 EXIT_FAILED = 1

@@ -1,4 +1,4 @@
-"""Making a folder tell the truth when an exception ends its run."""
+"""Recording in a folder the exception that ended its run."""
 
 import signal
 import traceback
@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from runner.core.signals import interruption
 from runner.core.status import EXIT_FAILED, Status, Stop
-from runner.errors import TrialrunError
+from runner.errors import ReasonCode, TrialrunError
 from runner.store.folder import Folder
-from runner.utils.files import explaining_the_disk
+from runner.utils.files import explaining_the_disk, is_disk_full
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import log
 
@@ -38,7 +38,8 @@ def _stop_for(error: BaseException) -> Stop:
     if isinstance(error, KeyboardInterrupt):
         return interruption(signal.SIGINT)
     if isinstance(error, TrialrunError):
-        return Stop(str(error), Status.FAILED, error.exit_code)
+        code = ReasonCode.DISK_FULL if is_disk_full(error) else None
+        return Stop(str(error), Status.FAILED, error.exit_code, error.reason_code or code)
     if isinstance(error, SystemExit):
         return Stop(
             f"the run's own code called sys.exit({error.code!r})", Status.FAILED, EXIT_FAILED

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from runner.config.objective import Objective
 from runner.config.settings import Settings
 from runner.core.status import Status
+from runner.errors import ReasonCode
 from runner.store.formats import FORMAT
 from runner.utils.redaction import redact, redact_override
 
@@ -40,6 +41,7 @@ class Result(BaseModel):
     name: str
     status: Status = Status.RUNNING
     reason: Annotated[str, AfterValidator(lambda text: redact(text))] = ""
+    reason_code: ReasonCode | None = None
     exit_code: int = 0
     step: int = 0
     steps: int | None = None

@@ -109,7 +109,7 @@ def _start(
             Signals() as signals,
             SweepFolder.create(path, preflight.config, words, observe_provenance(), fill) as folder,
         ):
-            _run(folder, preflight, context, launcher, signals, started=started)
+            _run(folder, preflight, context, launcher, signals, started)
     return folder
 
 
@@ -123,7 +123,10 @@ def resume(
     print_id: bool = True,
     is_repeat: bool = False,
 ) -> SweepFolder | None:
-    """`is_repeat` is for the sweep's own command, which names the code and data as they are now."""
+    """Continue a sweep, with more or longer trials if `words` ask for them.
+
+    `is_repeat` is for the sweep's own command, which names the code and data as they are now.
+    """
     preflight = amend_for_resume(read_plan(folder), composer, parse_overrides(words, sweeping=True))
     if numbers := folder.trial_numbers():
         used = used_in(folder.trial(numbers[0]).config().tree)
@@ -162,14 +165,7 @@ def resume(
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and kept_code.replace(folder, configs):
-                    warn(
-                        "the code has changed, so trials from here on may not compare with "
-                        "earlier ones."
-                    )
-                    folder.update(exact=False)
-                    for trial in trial_table.trials:
-                        if trial.step and not trial.is_settled:
-                            trial.folder.update(exact=False)
+                    _mark_code_changed(folder, trial_table)
                 user_code.snapshot([config.tree for config in configs], folder.code)
             if corrected := folder.config().tree["pinned"].get("corrected"):
                 warn(f"this sweep will not go on exactly as it would have: {corrected}.")
@@ -177,16 +173,16 @@ def resume(
             write_plan(folder, preflight.plan)
             folder.write_config(preflight.config)
             folder.update(overrides=merged_words(folder.result().overrides, words))
-            _run(
-                folder,
-                preflight,
-                context,
-                launcher,
-                signals,
-                started=started,
-                retry_failed=retry_failed,
-            )
+            _run(folder, preflight, context, launcher, signals, started, retry_failed=retry_failed)
     return folder
+
+
+def _mark_code_changed(folder: SweepFolder, table: TrialTable) -> None:
+    warn("the code has changed, so trials from here on may not compare with earlier ones.")
+    folder.update(exact=False)
+    for trial in table.trials:
+        if trial.step and not trial.is_settled:
+            trial.folder.update(exact=False)
 
 
 def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bool:
@@ -254,8 +250,8 @@ def _run(
     context: RunContext,
     launcher: Launcher,
     signals: Signals,
-    *,
     started: float,
+    *,
     retry_failed: bool = False,
 ) -> None:
     """Run the trials, and write and print the sweep's results."""

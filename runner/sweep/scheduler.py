@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
-from runner.errors import blames_the_data
+from runner.errors import ReasonCode
 from runner.store.folder import SweepFolder
 from runner.store.provenance import observe_provenance
 from runner.sweep.display import SweepDisplay, say_header
@@ -24,7 +24,6 @@ from runner.sweep.ranking import Leaderboard
 from runner.sweep.routing import Routes, order_by_affinity
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
-from runner.utils.files import is_disk_full
 from runner.workers.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
 from runner.workers.launchers import Launcher
 
@@ -145,7 +144,7 @@ class Scheduler:
                 return
             folder.request("prune")
         if not is_tested:
-            trial.status, trial.reason = Status.RUNNING, ""
+            trial.status, trial.reason, trial.reason_code = Status.RUNNING, "", None
             self.pruner.before_launch(trial)
         if not (trial.is_new or folder.is_held):
             # From here on, a folder that still says so when its job has ended has lost its process.
@@ -160,14 +159,14 @@ class Scheduler:
     def _record_end(self, trial: Trial, answer: Done | Died) -> None:
         self.display.show_warnings(trial)
         was_only_tested, earlier = trial.status.is_success, Stop(trial.reason, trial.status)
-        if isinstance(answer, Done) and is_disk_full(" ".join(answer.problems), for_all_files=True):
+        if isinstance(answer, Done) and answer.is_disk_full:
             # It is no fault of this trial's, and every later one would fail in the same way.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         trial.refresh(self.table.objectives)
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
             self._record_loss(trial, answer)
             trial.refresh(self.table.objectives)
-        if trial.status is Status.FAILED and blames_the_data(trial.reason):
+        if trial.status is Status.FAILED and trial.reason_code is ReasonCode.DATA_CHANGED:
             self._stop_for_the_data(trial, earlier if was_only_tested else None)
             return
         if trial.status is Status.FAILED:
@@ -181,7 +180,7 @@ class Scheduler:
 
     def _stop_for_the_data(self, trial: Trial, earlier: Stop | None) -> None:
         """Pause the sweep, since every later trial would fail in the same way."""
-        stop = Stop(trial.reason, Status.PAUSED, trial.exit_code)
+        stop = Stop(trial.reason, Status.PAUSED, trial.exit_code, trial.reason_code)
         trial.folder.end(earlier or stop)
         trial.refresh(self.table.objectives)
         self._pause(stop)

@@ -10,13 +10,15 @@ from runner.config.overrides import Override, key_of
 from runner.config.resuming import FREE
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
-from runner.errors import ConfigError, blames_the_data
+from runner.errors import ConfigError, ReasonCode
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
 from runner.store.provenance import Place, Provenance
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import SWEEP_WIDE, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
-from runner.utils.files import is_disk_full, remove
+from runner.utils.files import remove
+
+_ALWAYS_RETRIED = (ReasonCode.DISK_FULL, ReasonCode.DATA_CHANGED)
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,13 @@ class TrialFolders:
             for key, _, new in differences(stored.tree, wanted.tree)
             if is_under(key, *FREE) and not is_under(key, "pinned")
         }
+        is_retried = trial.status is Status.FAILED and (
+            retry_failed or trial.reason_code in _ALWAYS_RETRIED
+        )
         if trial.status is Status.FINISHED and _length(trial, wanted) not in (None, trial.step):
             folder.withdraw("test")
             folder.update(status=Status.PAUSED, reason="its sweep was made longer")
-        elif trial.status is Status.RUNNING or (
-            trial.status is Status.FAILED
-            and (retry_failed or is_disk_full(trial.reason) or blames_the_data(trial.reason))
-        ):
+        elif trial.status is Status.RUNNING or is_retried:
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
             folder.write_config(stored.updated(changes))

@@ -14,13 +14,13 @@ from runner.config.objective import Objective
 from runner.config.overrides import Override
 from runner.config.settings import ObjectiveSettings
 from runner.core.status import Status
+from runner.errors import ReasonCode
 from runner.store import journal, migrate
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
 from runner.sweep.plan import Plan
 from runner.sweep.space import Axis, Point, Repeat, label_of
 from runner.utils.redaction import redact_values
-from runner.workers.jobs import AT_A_RUNG, NEVER_PROMOTED
 from runner.workers.launchers import LauncherChoice
 
 # The fields of a plan that are stored as they are. The optional ones are left out when empty.
@@ -43,6 +43,7 @@ class Trial:
     candidate: "Candidate"
     status: Status = Status.RUNNING
     reason: str = ""
+    reason_code: ReasonCode | None = None
     exit_code: int = 0
     step: int = 0
     best_step: int | None = None
@@ -60,7 +61,7 @@ class Trial:
     @property
     def is_waiting(self) -> bool:
         """Whether it has stopped at a rung, from which ASHA may yet promote it."""
-        return self.reason in (AT_A_RUNG.reason, NEVER_PROMOTED.reason)
+        return self.reason_code is ReasonCode.NOT_PROMOTED
 
     @property
     def is_at_rest(self) -> bool:
@@ -76,7 +77,8 @@ class Trial:
 
     def refresh(self, objectives: Sequence[Objective]) -> None:
         result = self.folder.result()
-        self.status, self.reason, self.exit_code = result.status, result.reason, result.exit_code
+        self.status, self.exit_code = result.status, result.exit_code
+        self.reason, self.reason_code = result.reason, result.reason_code
         self.step, self.best_step = result.step, result.best.step
         self.weights_sha256, final = result.weights_sha256, result.metrics
         self.tested = {name: score for name, score in final.items() if name.startswith("test/")}

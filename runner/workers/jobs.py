@@ -7,9 +7,14 @@ from pathlib import Path
 
 from runner.config.tree import Tree
 from runner.core.status import Status, Stop
+from runner.errors import ReasonCode
 
-AT_A_RUNG = Stop("it waits to be promoted", Status.PAUSED)
-NEVER_PROMOTED = Stop("it was behind the other trials, and was never promoted", Status.PRUNED)
+AT_A_RUNG = Stop("it waits to be promoted", Status.PAUSED, reason_code=ReasonCode.NOT_PROMOTED)
+NEVER_PROMOTED = Stop(
+    "it was behind the other trials, and was never promoted",
+    Status.PRUNED,
+    reason_code=ReasonCode.NOT_PROMOTED,
+)
 
 # In the trial's folder, since that is all that a job on a cluster shares with its parent.
 _WARNINGS = "warnings.jsonl"
