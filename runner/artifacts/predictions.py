@@ -54,7 +54,7 @@ class Predictions:
 
     @property
     def loss(self) -> float:
-        """Quicker than all the `scores`."""
+        """The mean loss, which is quicker to find than all the `scores`."""
         if not self.evaluation.scorer.is_per_example:
             return self.scores()["loss"]
         losses = [chunk[_LOSSES] for chunk in self.chunks()]
@@ -135,7 +135,8 @@ def rows_of(batches: Iterable[Batch], rows: Array) -> Iterator[Batch]:
     start = 0
     for batch in batches:
         end = start + length_of(batch)
-        if len(inside := rows[rows.searchsorted(start) : rows.searchsorted(end)] - start):
+        inside = rows[rows.searchsorted(start) : rows.searchsorted(end)] - start
+        if len(inside):
             yield {key: values[inside] for key, values in batch.items()}
         start = end
 

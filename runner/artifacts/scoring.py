@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from runner.artifacts.loading import Trained
-from runner.artifacts.stored_task import compiled_task, with_own_code
+from runner.artifacts.stored_task import load_compiled_task, rebuild_model
 from runner.artifacts.views import WithoutValidation, side_by_side
 from runner.config.config import Config
 from runner.config.objective import Objective
@@ -19,7 +19,7 @@ from runner.core.source import Context, Source, Split, source_extras
 from runner.core.task import NoTask, Task, task_extras
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source, wanted_by
-from runner.factory.task import new_task, with_objectives
+from runner.factory.task import make_task_for_objectives, new_task
 from runner.keras_fit.own_test_step import OwnStepScorer
 from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
@@ -49,28 +49,30 @@ class Evaluator:
         trust: bool = False,
     ) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
-        stored, stated = _settings(trained, trust), table_format or {}
+        stored, stated = _read_settings(trained, trust), table_format or {}
         task = Target.model_validate(stored["task"])
         if views := trained.signature.views:
             sources = [
-                _source(Trained(view), _for_view(stored, views[0], view, trust), other, stated)
+                _open_data(
+                    Trained(view), _member_settings(stored, views[0], view, trust), other, stated
+                )
                 for view in views
             ]
             source: Source = side_by_side(sources, trained.spec)
         else:
-            source = _source(trained, stored, other, stated)
+            source = _open_data(trained, stored, other, stated)
         if trained.signature.settings.get("has_all_folds"):
             source = cast(Source, WithoutValidation(source))
         signature, spec, made = trained.signature, trained.spec, None
         objective = ObjectiveSettings.model_validate(stored["objective"])
         if signature.settings.get("own_step"):
-            with_own_code(trained)
+            rebuild_model(trained)
         elif signature.decoding.get("compiled"):
-            make = partial(compiled_task, trained, batch_size=stored["batch_size"])
-            made = with_objectives(make, task, spec, objective.metric)
+            make = partial(load_compiled_task, trained, batch_size=stored["batch_size"])
+            made = make_task_for_objectives(make, task, spec, objective.metric)
         else:
             make = partial(new_task, spec=spec)
-            made = with_objectives(make, task, spec, objective.metric)
+            made = make_task_for_objectives(make, task, spec, objective.metric)
             task_extras(made).restore(tuple(signature.outputs["shape"]), signature.decoding)
         return cls(source, made, objective.first, stored["batch_size"])
 
@@ -105,7 +107,7 @@ class Evaluator:
         return adapter.network_evaluation(network, self.source, self.batch_size)
 
 
-def _settings(trained: Trained, trust: bool) -> dict[str, Any]:
+def _read_settings(trained: Trained, trust: bool) -> dict[str, Any]:
     stored = dict(trained.signature.settings)
     if trained.folder:  # A resume may have told its config where the data has moved.
         tree = trained.folder.config().in_effect
@@ -133,7 +135,7 @@ def _require_our_code(*sections: Any) -> None:
         )
 
 
-def _for_view(
+def _member_settings(
     stored: dict[str, Any], first: Signature, view: Signature, trust: bool
 ) -> dict[str, Any]:
     """An ensemble's settings, changed as one of its views differs from the first."""
@@ -145,7 +147,7 @@ def _for_view(
     return stored | kept | {"data": stored["data"] | Config({"data": changes}).value("data")}
 
 
-def _source(
+def _open_data(
     trained: Trained, stored: dict[str, Any], other: Path | None, stated: Mapping[str, Any]
 ) -> Source:
     if stated and not encoder_of(trained.signature).reads_columns:
@@ -163,11 +165,11 @@ def _source(
     if other:
         choice, path = stored["choices"]["data"], other.expanduser().absolute()
         settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
-        return _other(Target.model_validate(settings), context, trained)
-    return _own(data, context, stored["data_digest"])
+        return _open_other_data(Target.model_validate(settings), context, trained)
+    return _open_training_data(data, context, stored["data_digest"])
 
 
-def _own(data: Target, context: Context, digest: str | None) -> Source:
+def _open_training_data(data: Target, context: Context, digest: str | None) -> Source:
     fix = "Name labelled data to score with --data."
     try:
         source = open_source(data, context)
@@ -180,7 +182,7 @@ def _own(data: Target, context: Context, digest: str | None) -> Source:
     return source
 
 
-def _other(data: Target, context: Context, trained: Trained) -> Source:
+def _open_other_data(data: Target, context: Context, trained: Trained) -> Source:
     known = replace(
         context, spec=trained.spec, encoding=trained.signature.encoding, pinned={}, split_codes=None
     )

@@ -12,11 +12,11 @@ from runner.core.batch import Nested, flatten, nest
 from runner.core.task import Task
 from runner.errors import ConfigError, TrialrunError
 from runner.factory.network import building, new_model
-from runner.factory.task import fitted_task
+from runner.factory.task import make_task
 from runner.utils.terminal import warn
 
 
-def with_own_code(trained: Trained) -> keras.Model:
+def rebuild_model(trained: Trained) -> keras.Model:
     """The model as its function makes and compiles it."""
     try:
         return trained.rebuilt
@@ -26,11 +26,11 @@ def with_own_code(trained: Trained) -> keras.Model:
         ) from error
 
 
-def compiled_task(trained: Trained, node: Target, batch_size: int) -> Task:
+def load_compiled_task(trained: Trained, node: Target, batch_size: int) -> Task:
     """It needs none of the user's code if the loss and the metrics are Keras's own."""
     stored = trained.signature.settings.get("compiled")
     if stored is None or not is_stock(stored):
-        model = compiled = with_own_code(trained)
+        model = compiled = rebuild_model(trained)
         assert trained.folder
         config = trained.folder.config()
         # Neither a learner's copy nor an average is compiled.
@@ -41,7 +41,7 @@ def compiled_task(trained: Trained, node: Target, batch_size: int) -> Task:
         model, compiled = trained.model or _StandIn(trained), keras.Model()
         if stored:
             compiled.compile(None, **keras.saving.deserialize_keras_object(stored))
-    return fitted_task(node, trained.spec, model, batch_size=batch_size, original=compiled)
+    return make_task(node, trained.spec, model, batch_size=batch_size, original=compiled)
 
 
 class _StandIn(keras.Model):  # type: ignore[misc]

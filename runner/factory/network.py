@@ -52,7 +52,7 @@ def new_model(settings: Settings, spec: Spec) -> keras.Model:
     return model
 
 
-def model_and_source(
+def make_model_and_source(
     settings: Settings, backend: Backend, source: Source, for_model: Callable[[ModelNeeds], Source]
 ) -> tuple[keras.Model, Source]:
     """The built model, and the source as that model needs it."""

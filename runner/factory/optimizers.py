@@ -48,9 +48,9 @@ def choose_optimization(settings: Settings, model: keras.Model, replicas: int) -
     """Call in the strategy's scope."""
     compiled = model.optimizer if model.compiled else None
     if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
-        return _compiled(settings, compiled, replicas)
+        return _from_compiled(settings, compiled, replicas)
     optimizer, lr = new_optimizer(settings.optimizer), settings.optimizer.lr
-    notes = [_described(optimizer, lr)]
+    notes = [_describe(optimizer, lr)]
     if compiled is not None:
         notes.append(f"it replaces the compiled {type(compiled).__name__}")
     return Optimization(optimizer, lr, settings.train.ema, notes)
@@ -78,9 +78,10 @@ def _refuse_what_the_engine_does(arguments: dict[str, Any]) -> None:
     )
 
 
-def _compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> Optimization:
+def _from_compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> Optimization:
     given, notes, ema = settings.pinned.given, [], settings.train.ema
-    if scales_loss := isinstance(compiled, keras.optimizers.LossScaleOptimizer):
+    scales_loss = isinstance(compiled, keras.optimizers.LossScaleOptimizer)
+    if scales_loss:
         compiled = compiled.inner_optimizer
     rate = given_learning_rate(compiled)
     if not isinstance(rate, keras.Variable | KerasSchedule):
@@ -89,10 +90,10 @@ def _compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> O
             "it a number or a LearningRateSchedule."
         )
     schedule = rate if isinstance(rate, KerasSchedule) else None
-    peak = _peak(schedule) if schedule else _as_typed(rate)
+    peak = _peak_rate(schedule) if schedule else _shortest_float(rate)
     lr = settings.optimizer.lr if "optimizer.lr" in given else peak
-    optimizer = _changed(_fresh_copy(compiled), settings)
-    used = _used(optimizer, lr)
+    optimizer = _apply_given_settings(_copy_without_state(compiled), settings)
+    used = _used_settings(optimizer, lr)
     if schedule and {"decay", "decay._target_"} & {*given}:
         notes.append(f"decay={settings.choices['decay']} replaces its {type(schedule).__name__}")
         schedule = None
@@ -113,13 +114,13 @@ def _compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> O
         notes.append(f"it updates the weights once in {steps} steps")
     if compiled.iterations.numpy():
         notes.append("it starts afresh, without the state of its earlier training")
-    notes.insert(0, f"{_described(optimizer, lr)}, as compiled")
+    notes.insert(0, f"{_describe(optimizer, lr)}, as compiled")
     used = {key: value for key, value in used.items() if key not in given}
     return Optimization(optimizer, lr, ema, notes, schedule, peak, scales_loss, used)
 
 
-def _fresh_copy(compiled: keras.Optimizer) -> keras.Optimizer:
-    """With a plain rate, and without state. The model's own optimizer is left as it is.
+def _copy_without_state(compiled: keras.Optimizer) -> keras.Optimizer:
+    """A copy with a plain rate and no state. The model's own optimizer is left as it is.
 
     A config would lose `exclude_from_weight_decay`, and whatever a subclass does not put in it.
     """
@@ -138,8 +139,8 @@ def _fresh_copy(compiled: keras.Optimizer) -> keras.Optimizer:
     return optimizer
 
 
-def _changed(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
-    """With the settings that were typed, and not the defaults of the optimizer that was not."""
+def _apply_given_settings(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
+    """Apply the settings that were typed, and not the defaults of the optimizer that was not."""
     typed = {
         name: value
         for name, value in settings.optimizer.arguments.items()
@@ -160,17 +161,20 @@ def _changed(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
     return optimizer
 
 
-def _peak(schedule: Any) -> float:
+def _peak_rate(schedule: Any) -> float:
     """The rate that a schedule is written around: the one after its warm-up, or its highest."""
     for name in ("warmup_target", "initial_learning_rate"):
         if isinstance(rate := getattr(schedule, name, None), float) and rate > 0:
             return rate
     with as_config_error("The compiled optimizer's schedule cannot be called with a step"):
         steps = [0, *(round(1.5**power) for power in range(_SAMPLED_STEPS))]
-        return max(_as_typed(schedule(keras.ops.convert_to_tensor(step))) for step in steps) or 1.0
+        return (
+            max(_shortest_float(schedule(keras.ops.convert_to_tensor(step))) for step in steps)
+            or 1.0
+        )
 
 
-def _as_typed(rate: Any) -> float:
+def _shortest_float(rate: Any) -> float:
     """0.001, and not the float32 that is nearest to it."""
     return float(str(np.float32(keras.ops.convert_to_numpy(rate))))
 
@@ -184,13 +188,13 @@ def _config(optimizer: keras.Optimizer) -> dict[str, Any]:
     }
 
 
-def _used(optimizer: keras.Optimizer, lr: float) -> dict[str, Any]:
+def _used_settings(optimizer: keras.Optimizer, lr: float) -> dict[str, Any]:
     kind = type(optimizer)
     module = "keras.optimizers" if kind.__module__.startswith("keras.") else kind.__module__
     config = {"_target_": f"{module}.{kind.__name__}", "lr": lr} | _config(optimizer)
     return {"optimizer": "compiled"} | {f"optimizer.{key}": value for key, value in config.items()}
 
 
-def _described(optimizer: keras.Optimizer, lr: float) -> str:
+def _describe(optimizer: keras.Optimizer, lr: float) -> str:
     shown = [f"{name} {value:g}" for name in _SHOWN if (value := getattr(optimizer, name, None))]
     return ", ".join([type(optimizer).__name__, f"lr {lr:g}", *shown])

@@ -1,4 +1,4 @@
-"""Making the source and the task, whether for a run or to score a trained model."""
+"""Opening the data, whether for a run or to score a trained model."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -55,11 +55,13 @@ def open_source(data: Target, context: Context, returned: dict[str, Any] | None 
     }
     theirs = {key: value for key, value in data.arguments.items() if key not in ours}
     augment = ours.pop("augment", None)
-    reading = _checked(_reading, ours)
+    reading = _check_settings(_reading, ours)
     if is_ours(data.target):
-        source = _our_source(Target(_target_=data.target, **theirs), context, reading)
+        source = _open_our_source(Target(_target_=data.target, **theirs), context, reading)
     else:
-        source = _users_source(data.target, theirs, parameters.keys(), context, reading, returned)
+        source = _open_users_source(
+            data.target, theirs, parameters.keys(), context, reading, returned
+        )
     if data.arguments.get("train_on_val") and source.size("val"):
         raise ConfigError(
             "This data is a live pipeline or a Source of your own, so its validation examples "
@@ -68,10 +70,10 @@ def open_source(data: Target, context: Context, returned: dict[str, Any] | None 
         )
     if augment is None or context.spec:
         return source
-    return cast(Source, Augmented(source, _user_augment(augment), context))
+    return cast(Source, Augmented(source, _make_augment(augment), context))
 
 
-def _our_source(data: Target, context: Context, reading: Reading) -> Source:
+def _open_our_source(data: Target, context: Context, reading: Reading) -> Source:
     source: Source = instantiate("data", data, context=context)
     extras = source_extras(source)
     encoding, scale = extras.encoding or {}, reading.get("scale", "auto")
@@ -86,7 +88,7 @@ def _our_source(data: Target, context: Context, reading: Reading) -> Source:
     return cast(Source, Pixels.of(source, scale, context)) if are_pixels else source
 
 
-def _users_source(
+def _open_users_source(
     target: str,
     given: dict[str, Any],
     taken: Collection[str],
@@ -97,9 +99,10 @@ def _users_source(
     # The split is ours to make, even if the user's function asks for its settings too.
     ours = {key: given[key] for key in Splitting.__annotations__ if key in given}
     theirs = {key: value for key, value in given.items() if key in taken or key not in ours}
-    splitting = _checked(_splitting, ours)
+    splitting = _check_settings(_splitting, ours)
     # For a dataset that shuffles itself.
-    keras.utils.set_random_seed(seed := splitting.get("split_seed", 0))
+    seed = splitting.get("split_seed", 0)
+    keras.utils.set_random_seed(seed)
     call = partial(instantiate, "data", Target(_target_=target, **theirs))
     kept, key = {} if kept is None else kept, repr((target, theirs, seed))
     if (returned := kept.get(key)) is None:
@@ -116,7 +119,7 @@ def _names_a_function(value: Any) -> bool:
     return isinstance(value, dict) and "_target_" in value
 
 
-def _user_augment(given: Any) -> UserAugment:
+def _make_augment(given: Any) -> UserAugment:
     if not _names_a_function(given):
         raise ConfigError(
             f"data.augment={given} names no function. Set data.augment._target_=MODULE.FUNCTION."
@@ -132,7 +135,7 @@ def _user_augment(given: Any) -> UserAugment:
     return UserAugment(node.target, function, node.arguments)
 
 
-def _checked(function: Callable[..., Any], settings: dict[str, Any]) -> Any:
+def _check_settings(function: Callable[..., Any], settings: dict[str, Any]) -> Any:
     return instantiate("data", Target(_target_=f"{__name__}.{function.__name__}", **settings))
 
 

@@ -12,7 +12,7 @@ from runner.config.targets import as_config_error, instantiate, locate
 from runner.core.spec import GIVEN, Spec
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
-from runner.factory.validation import probed, require_fit
+from runner.factory.validation import probe_model, require_fit
 from runner.nn.keras_internals import compile_arguments, overrides
 from runner.tasks.keras_parts import find_class
 from runner.usercode.user_code import is_ours
@@ -40,13 +40,13 @@ def _without_unused(node: Target) -> Target:
     return Target(_target_=node.target, **kept)
 
 
-def with_objectives(
+def make_task_for_objectives(
     make: Callable[[Target], Task], node: Target, spec: Spec, objectives: Iterable[str]
 ) -> Task:
     """The task that `make` gives, with any Keras metric that an objective names and it lacks."""
     task, given = make(node), node.arguments.get("metrics") or []
     names = [metric.removeprefix("val/") for metric in objectives if metric.startswith("val/")]
-    missing = [name for name in names if name not in task.metrics and _suits(name, spec)]
+    missing = [name for name in names if name not in task.metrics and _suits_targets(name, spec)]
     takes_a_list = "metrics" in node.arguments and not isinstance(given, dict)
     if not (missing and takes_a_list and is_ours(node.target)):
         return task
@@ -54,7 +54,7 @@ def with_objectives(
     return make(Target(_target_=node.target, **node.arguments | {"metrics": metrics}))
 
 
-def _suits(metric: str, spec: Spec) -> bool:
+def _suits_targets(metric: str, spec: Spec) -> bool:
     """Keras would compute an AUC of a regression's outputs without complaint."""
     kind = find_class(keras.metrics, metric)
     return kind is not None and (spec.target != "value" or "regression" in kind.__module__)
@@ -80,7 +80,7 @@ def is_keras_task(node: Target, spec: Spec, model: keras.Model) -> bool:
     return is_given or (follows_keras(node, model) and spec.target in _KINDS_FOR_KERAS)
 
 
-def fitted_task(
+def make_task(
     node: Target,
     spec: Spec,
     model: keras.Model,
@@ -100,16 +100,16 @@ def fitted_task(
         return task
     compiled: Task = instantiate(
         "task",
-        Target(_target_=_COMPILED, **_for_compiled(_with_functions(node).arguments)),
+        Target(_target_=_COMPILED, **_arguments_for_compiled(_with_functions(node).arguments)),
         spec=spec,
         model=model,
-        probe=probed(model, spec, batch_size),
+        probe=probe_model(model, spec, batch_size),
         compiled=compile_arguments(original),
     )
     return compiled
 
 
-def _for_compiled(arguments: dict[str, Any]) -> dict[str, Any]:
+def _arguments_for_compiled(arguments: dict[str, Any]) -> dict[str, Any]:
     """Without the settings that only our own tasks have, none of which may be on."""
     own = arguments.keys() - inspect.signature(locate("task", _COMPILED)).parameters
     raise_all(
@@ -124,18 +124,18 @@ def _for_compiled(arguments: dict[str, Any]) -> dict[str, Any]:
 def _with_functions(node: Target) -> Target:
     arguments = node.arguments
     for name in arguments.keys() & {"loss", "metrics"}:
-        arguments[name] = _made(f"task.{name}", arguments[name])
+        arguments[name] = _instantiate_parts(f"task.{name}", arguments[name])
     return Target(_target_=node.target, **arguments)
 
 
-def _made(key: str, value: Any) -> Any:
+def _instantiate_parts(key: str, value: Any) -> Any:
     """A `_target_` that is a function of `y_true` and `y_pred` is not called, but passed on."""
     if isinstance(value, list):
-        return [_made(f"{key}.{index}", item) for index, item in enumerate(value)]
+        return [_instantiate_parts(f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     if "_target_" not in value:
-        return {name: _made(f"{key}.{name}", item) for name, item in value.items()}
+        return {name: _instantiate_parts(f"{key}.{name}", item) for name, item in value.items()}
     node = Target.model_validate(value)
     function = locate(key, node.target)
     if not inspect.isclass(function):

@@ -119,7 +119,7 @@ def require_callable(model: keras.Model, spec: Spec, batch_size: int = 1) -> Non
     if overrides(model, "train_step"):
         # Its step may never call it, or may do so with something other than the data's inputs.
         with suppress(ConfigError, NotImplementedError):
-            probed(model, spec, batch_size)
+            probe_model(model, spec, batch_size)
     else:
         _output_shape(model, spec, batch_size)
     make_savable(model)
@@ -134,7 +134,7 @@ def require_stateless(model: keras.Model) -> None:
             )
 
 
-def probed(model: keras.Model, spec: Spec, batch_size: int) -> Probe:
+def probe_model(model: keras.Model, spec: Spec, batch_size: int) -> Probe:
     with as_config_error(_does_not_take(spec)):
         return probe(model, spec, batch_size)
 
@@ -148,7 +148,7 @@ def _does_not_take(spec: Spec) -> str:
 def _output_shape(model: keras.Model, spec: Spec, batch_size: int) -> tuple[Any, ...] | None:
     """None if there are several outputs. A simple case is told without the cost of a trace."""
     if spec.target == GIVEN or "inputs" not in spec.input_fields or None in spec.input_shape:
-        field = probed(model, spec, batch_size).fields.get("outputs")
+        field = probe_model(model, spec, batch_size).fields.get("outputs")
         return field.shape if field else None
     inputs = model.inputs if isinstance(model, keras.Function) else []
     if [(tensor.shape[1:], tensor.dtype) for tensor in inputs] == [

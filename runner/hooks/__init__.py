@@ -1,1 +1,1 @@
-"""What the loop calls between graph calls."""
+"""What the loop calls between executions."""

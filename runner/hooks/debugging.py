@@ -49,13 +49,14 @@ def eagerly() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def catching_numerics(train: Loop) -> Loop:
+def catch_numerics(train: Loop) -> Loop:
     """The loop, a step at a time, ending as diverged where a checked op fails."""
 
     def loop(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
         every_step = Scheduled(lambda report: None, [1])
         try:
-            return train(trainer, length, replace(hooks, record=[*hooks.record, every_step]))
+            logging_hooks = [*hooks.logging_hooks, every_step]
+            return train(trainer, length, replace(hooks, logging_hooks=logging_hooks))
         except tf.errors.InvalidArgumentError as error:
             if "Detected Infinity or NaN" not in error.message:
                 raise
@@ -70,18 +71,16 @@ def _culprit(message: str) -> str:
     node = re.search(r"\{\{node (\S+?)/CheckNumerics", message)
     frames = re.findall(r"(\S.*?\.py) \(L(\d+)\)", message)
     users = [f"{file}, line {line}" for file, line in frames if is_user_file(file.lstrip("|->+ "))]
-    where = "".join(
-        f" {word} {place}"
-        for word, place in (("in", node and node[1]), ("at", users and users[-1].lstrip("|->+ ")))
-        if place
-    )
+    where = f" in {node[1]}" if node else ""
+    if users:
+        where += f" at {users[-1].lstrip('|->+ ')}"
     culprit = f"the op {op[1] if op else '?'}{where} made a NaN or an infinity"
     if op and op[1] == "Const" and "SparseSoftmaxCrossEntropy" in where:
         return f"{culprit}, as it does if deterministic. Add backend.deterministic=false"
     return culprit
 
 
-def on_one_batch(source: Source) -> Source:
+def repeat_first_batch(source: Source) -> Source:
     """A copy whose training stream is its first batch, again and again."""
 
     @cache

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_SAMPLES = 10
 
 @dataclass(frozen=True)
 class Tensors:
-    """Reports on each step that the trainer inspected. It is due after every graph call."""
+    """Reports on each step that the trainer inspected. It is due after every execution."""
 
     trainer: Trainer
     update_ratios: bool
@@ -37,15 +37,15 @@ class Tensors:
         if (inspection := self.trainer.inspection) is None:
             return
         if self.update_ratios:
-            report.metrics |= _under("update_ratio", inspection.update_ratios())
+            report.metrics |= _with_prefix("update_ratio", inspection.update_ratios())
         if self.gradient_norms:
             whole = {"global": float(results.values[GRADIENT_NORM][0])}
-            report.metrics |= _under(GRADIENT_NORM, whole | inspection.gradient_norms())
+            report.metrics |= _with_prefix(GRADIENT_NORM, whole | inspection.gradient_norms())
         if self.on_histograms:
             self.on_histograms(report.step, inspection.histograms())
 
 
-def _under(section: str, values: dict[str, float]) -> dict[str, float]:
+def _with_prefix(section: str, values: dict[str, float]) -> dict[str, float]:
     return {f"{section}/{name}": value for name, value in values.items()}
 
 
@@ -58,7 +58,7 @@ class LossAverages:
         self._steps = 0
 
     def collect(self, report: Report) -> None:
-        """Due after every graph call."""
+        """Due after every execution."""
         results = self._trainer.latest
         self._steps += results.steps
         for name, total in self._sums.items():

@@ -50,7 +50,7 @@ class Recorder:
 
 
 class Checkpointer:
-    """Commits a step. It comes last, so that what it saves includes the other hooks' work."""
+    """Saves checkpoints. It comes last, so that what it saves includes the other hooks' work."""
 
     def __init__(
         self,
@@ -82,18 +82,19 @@ class Checkpointer:
         self._store.save(Checkpoint(state, self._selection.weights, self._notes))
 
 
-def ending_in(checkpoint: Checkpoint) -> Stop | None:
+def read_final_stop(checkpoint: Checkpoint) -> Stop | None:
     """How the run ended at this checkpoint, if it did."""
     ending = checkpoint.state["ending"]
     return ending and Stop(ending["reason"], Status(ending["status"]), ending["exit_code"])
 
 
-def samples(sample: Callable[[int], str], folder: Path) -> Hook:
+def write_samples(sample: Callable[[int], str], folder: Path) -> Hook:
     """A file for each step, so that a replay just overwrites."""
 
     def hook(report: Report) -> None:
         folder.mkdir(0o700, exist_ok=True)  # A sample may repeat the data.
-        write_text(folder / f"{report.step:08}.txt", text := sample(report.step))
+        text = sample(report.step)
+        write_text(folder / f"{report.step:08}.txt", text)
         say("\n  | ".join([f"A sample at step {report.step:,}:", *text.splitlines()]))
 
     return hook

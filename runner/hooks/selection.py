@@ -42,7 +42,7 @@ class BestWeights:
             self.keep(report.step, None)  # With nothing to choose by, best means last.
 
     def keep(self, step: int, value: float | None) -> None:
-        self.step, self.value, self.weights = step, value, values_of(self._engine.evaluated)
+        self.step, self.value, self.weights = step, value, values_of(self._engine.eval_weights)
 
     def get_state(self) -> State:
         # The weights have a file of their own, which several checkpoints can name.

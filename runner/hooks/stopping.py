@@ -24,7 +24,7 @@ def pause(signals: Signals, stop_at: int | None, max_minutes: float | None) -> H
     return hook
 
 
-def agreed(hook: Hook, collective: Collective) -> Hook:
+def share_stop(hook: Hook, collective: Collective) -> Hook:
     """The hook, with all workers stopping if any one has a reason to."""
     if collective.size == 1:
         return hook
@@ -40,7 +40,7 @@ def agreed(hook: Hook, collective: Collective) -> Hook:
     return agree
 
 
-def chiefs_value(metric: str, collective: Collective) -> Hook:
+def share_chiefs_value(metric: str, collective: Collective) -> Hook:
     """Gives every worker the chief's value of a metric that each has measured for itself."""
 
     def hook(report: Report) -> None:

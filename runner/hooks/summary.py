@@ -33,7 +33,7 @@ class Summary:
         self._speed = _Speed(trainer)
 
     def collect(self, report: Report) -> None:
-        """Due after every graph call."""
+        """Due after every execution."""
         results = self._trainer.latest
         losses = [results.values[name] for name in (*self._terms, REGULARISATION)]
         scores = [*(results.metrics[name] for name in self._metrics), self._trainer.latest_rows]
@@ -49,7 +49,7 @@ class Summary:
         rows = self._scores[:, -1]
         losses = _means((*self._terms, REGULARISATION), self._pending, rows)
         measured = _means(self._metrics, self._scores, rows) | loss_terms(losses)
-        measured |= {"lr": _as_typed(self._pending[-1][-1]), _SPEED: self._speed.take()}
+        measured |= {"lr": _shortest_float(self._pending[-1][-1]), _SPEED: self._speed.take()}
         report.metrics |= {f"train/{name}": value for name, value in measured.items()}
         self._pending, self._scores = self._pending[:0], self._scores[:0]
 
@@ -71,11 +71,11 @@ class RunningSummary:
         self._pending: dict[str, float] = {}
 
     def collect(self, report: Report) -> None:
-        """Due after every graph call."""
+        """Due after every execution."""
         results = self._trainer.latest
         self._speed.collect()
         if results.steps:
-            rates = {name: _as_typed(column[-1]) for name, column in results.values.items()}
+            rates = {name: _shortest_float(column[-1]) for name, column in results.values.items()}
             self._pending = rates | {name: float(v[-1]) for name, v in results.metrics.items()}
         if report.stop and report.stop.status is Status.DIVERGED:
             self(report)
@@ -107,7 +107,7 @@ def _means(names: Sequence[str], table: Array, rows: Array) -> dict[str, float]:
     return {name: float(total / weight) for name, total, weight in totals if weight}
 
 
-def _as_typed(rate: np.float32) -> float:
+def _shortest_float(rate: np.float32) -> float:
     """0.001, and not the 0.0010000000475 that float32 makes of it."""
     return float(str(rate))
 

@@ -45,7 +45,8 @@ class TensorBoard:
         for entry in sorted(journal.read(self._folder.journal), key=lambda entry: entry.step):
             if entry.step <= step:
                 self.add_scalars(entry.step, entry.metrics, entry.time)
-                self._written |= set(entry.metrics) if entry.step == step else set()
+            if entry.step == step:
+                self._written.update(entry.metrics)
         for earlier, histograms in self._folder.histograms.read(up_to=step):
             self.add_histograms(earlier, histograms)
         return self

@@ -1,4 +1,4 @@
-"""What a source, a task or a learner does between graph calls."""
+"""What a source, a task or a learner does between executions."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,20 +10,20 @@ from runner.training.loop import Scheduled
 from runner.training.trainer import Trainer
 
 
-def periodic_updates(trainer: Trainer) -> Iterator[Scheduled]:
+def schedule_updates(trainer: Trainer) -> Iterator[Scheduled]:
     engine, source = trainer.engine, source_extras(trainer.source)
     task, learner = task_extras(engine.task), engine.method.learner
 
     def learn(report: Report) -> None:
         learner.update(report.step)
-        engine.refresh_evaluated()
+        engine.refresh_eval_weights()
 
     if source.act_every:
         yield _strictly_every(
             source.act_every, lambda report: report.metrics.update(source.act(report.step))
         )
     if task.update_every:
-        yield _strictly_every(task.update_every, lambda report: task.update(engine.acting))
+        yield _strictly_every(task.update_every, lambda report: task.update(engine.train_weights))
     if learner.update_every:
         yield _strictly_every(learner.update_every, learn)
 
@@ -32,9 +32,8 @@ def _strictly_every(interval: int, action: Callable[[Report], None]) -> Schedule
     """Skips a last step between intervals, so that an extended run equals one that long."""
 
     def hook(report: Report) -> None:
-        if report.step % interval == 0 and not (
-            report.stop and report.stop.status is Status.DIVERGED
-        ):
+        has_diverged = report.stop and report.stop.status is Status.DIVERGED
+        if report.step % interval == 0 and not has_diverged:
             action(report)
 
     return Scheduled(hook, [interval])

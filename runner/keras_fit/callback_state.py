@@ -18,7 +18,7 @@ from runner.core.state import State, Stateful
 from runner.nn.variables import values_of
 
 # What `set_model`, `set_params` and `on_train_begin` make again at each start.
-_MADE_AGAIN = {"_model", "params"}
+_SET_AT_EACH_START = {"_model", "params"}
 _OF_A_CSV_LOGGER = {"append", "append_header", "writer", "csv_file"}
 _HOLD_NO_STATE = (io.IOBase, tf.data.Dataset, tf.summary.SummaryWriter, keras.Optimizer)
 _HOLD_VARIABLES = (keras.Variable, tf.Variable, keras.Metric, keras.Layer)
@@ -33,8 +33,8 @@ class CallbackState:
 
     def __init__(self, callback: keras.callbacks.Callback, model: keras.Model) -> None:
         self._callback, self._model = callback, model
-        self._first = {name: (value, _digest(value)) for name, value in self._attributes()}
-        self._begun: dict[str, object] = {}
+        self._initial = {name: (value, _digest(value)) for name, value in self._attributes()}
+        self._digests_at_begin: dict[str, object] = {}
 
     def get(self) -> State:
         """`lost` names what has changed and cannot be stored."""
@@ -47,14 +47,14 @@ class CallbackState:
                 state["variables"][name] = values_of(self._variables(value))
             elif isinstance(value, Iterator):  # Nothing shows how far it has come.
                 state["lost"].append(f"{name} (an iterator)")
-            elif name in self._first and _digest(value) == self._first[name][1]:
+            elif name in self._initial and _digest(value) == self._initial[name][1]:
                 state["unchanged"].append(name)
             else:
                 try:
-                    state["changed"][name] = _packed(value)
+                    state["changed"][name] = _pack(value)
                 except TypeError:
                     is_stock = type(callback).__module__.startswith("keras.")
-                    if not is_stock and _digest(value) != self._begun.get(name):
+                    if not is_stock and _digest(value) != self._digests_at_begin.get(name):
                         state["lost"].append(f"{name} (a {type(value).__name__})")
         if isinstance(callback, keras.callbacks.CSVLogger) and Path(callback.filename).is_file():
             state["file_size"] = Path(callback.filename).stat().st_size
@@ -69,7 +69,7 @@ class CallbackState:
     def set(self, state: State) -> None:
         """Call after `on_train_begin`, where most callbacks reset. A new run's state is empty."""
         callback = self._callback
-        self._begun = {name: _digest(value) for name, value in self._attributes()}
+        self._digests_at_begin = {name: _digest(value) for name, value in self._attributes()}
         if "own" in state:
             callback.set_state(state["own"])
         if "changed" not in state:
@@ -80,8 +80,12 @@ class CallbackState:
             name for name, old in self._attributes() if is_stock and isinstance(old, str | Path)
         }
         vars(callback).update(
-            {name: value for name, (value, _) in self._first.items() if name in state["unchanged"]}
-            | {name: _unpacked(value) for name, value in changed if name not in fixed}
+            {
+                name: value
+                for name, (value, _) in self._initial.items()
+                if name in state["unchanged"]
+            }
+            | {name: _unpack(value) for name, value in changed if name not in fixed}
         )
         for name, values in state["variables"].items():
             variables = self._variables(getattr(callback, name, None))
@@ -89,7 +93,7 @@ class CallbackState:
                 variable.assign(value)
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
-        callback, skipped = self._callback, set(_MADE_AGAIN)
+        callback, skipped = self._callback, set(_SET_AT_EACH_START)
         if isinstance(callback, keras.callbacks.CSVLogger):
             skipped |= _OF_A_CSV_LOGGER
         if hasattr(callback, "monitor_op"):  # Keras flips its sign whenever it chooses the op.
@@ -117,7 +121,7 @@ def _digest(value: object) -> object:
         return id(value)
 
 
-def _packed(value: Any) -> Any:
+def _pack(value: Any) -> Any:
     """As plain state that keeps its types, since a callback may compute differently with others."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -126,32 +130,32 @@ def _packed(value: Any) -> Any:
             raise TypeError
         return ["array" if isinstance(value, np.ndarray) else "number", array]
     if type(value) is dict or (type(value) is defaultdict and value.default_factory is list):
-        return [type(value).__name__, [_packed(item) for item in value.items()]]
+        return [type(value).__name__, [_pack(item) for item in value.items()]]
     if type(value) is deque:
-        return ["deque", [_packed(item) for item in value], value.maxlen]
+        return ["deque", [_pack(item) for item in value], value.maxlen]
     if type(value) in _COLLECTIONS.values():
-        return [type(value).__name__, [_packed(item) for item in value]]
+        return [type(value).__name__, [_pack(item) for item in value]]
     if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
         return ["generator", value.bit_generator.state]
     raise TypeError
 
 
-def _unpacked(value: Any) -> Any:
+def _unpack(value: Any) -> Any:
     match value:
         case ["array", array]:
             return array
         case ["number", array]:
             return array[()]
         case ["dict", items]:
-            return dict(map(_unpacked, items))
+            return dict(map(_unpack, items))
         case ["defaultdict", items]:
-            return defaultdict(list, map(_unpacked, items))
+            return defaultdict(list, map(_unpack, items))
         case ["deque", items, longest]:
-            return deque(map(_unpacked, items), longest)
+            return deque(map(_unpack, items), longest)
         case ["generator", state]:
             generator = np.random.default_rng()
             generator.bit_generator.state = state
             return generator
         case [kind, items]:
-            return _COLLECTIONS[kind](map(_unpacked, items))
+            return _COLLECTIONS[kind](map(_unpack, items))
     return value

@@ -64,7 +64,7 @@ class KerasCallbacks:
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
         self._logs, self._last_logs = _EpochLogs(trainer), Logs()
         self._is_running = False
-        self._kept: State | None = None
+        self._saved_states: State | None = None
         """The callbacks' state, before they have been started and after they have been ended."""
         self._stopped_by: str | None = None
         self._reported: set[str] = set()
@@ -90,11 +90,11 @@ class KerasCallbacks:
     @property
     def inexact_because(self) -> list[str]:
         """What the restored checkpoint could not hold."""
-        states = (self._kept or {}).items()
+        states = (self._saved_states or {}).items()
         return [f"{key} has lost its {name}" for key, state in states for name in state["lost"]]
 
     def before(self, step: int) -> None:
-        """Due before every graph call."""
+        """Due before every execution."""
         if not self._is_running:
             self._start()
         epoch, batch = divmod(step, self._epoch)
@@ -105,7 +105,7 @@ class KerasCallbacks:
             self._call("on_train_batch_begin", batch, {}, only=self.by_batch)
 
     def after(self, report: Report) -> Stop | None:
-        """Due after every graph call."""
+        """Due after every execution."""
         self._logs.collect()
         if self.by_batch and self._trainer.latest.steps:
             batch = (report.step - 1) % self._epoch
@@ -113,7 +113,7 @@ class KerasCallbacks:
         # Unless it is watching the batches, a callback is heard at the end of the epoch.
         return self._stop() if self.by_batch else None
 
-    def around(self, evaluation: Callable[[Report], None]) -> Callable[[Report], None]:
+    def wrap_evaluation(self, evaluation: Callable[[Report], None]) -> Callable[[Report], None]:
         def hook(report: Report) -> None:
             self._call("on_test_begin", {})
             evaluation(report)
@@ -132,7 +132,7 @@ class KerasCallbacks:
 
         All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
         """
-        engine, self._kept = self._trainer.engine, self._get_states()
+        engine, self._saved_states = self._trainer.engine, self._get_states()
         with self._restoring_state():
             weights = self._model.get_weights()
             if report.step % self._epoch:
@@ -146,7 +146,7 @@ class KerasCallbacks:
                 and getattr(callback, "best_weights", None) is not None
             ]
             if epochs or not all(map(np.array_equal, weights, chosen)):
-                engine.set_evaluated(chosen)
+                engine.set_eval_weights(chosen)
                 keep(min(report.step, epochs[-1] * self._epoch) if epochs else report.step)
 
     def close(self) -> None:
@@ -156,7 +156,9 @@ class KerasCallbacks:
             self._call("on_train_end", self._last_logs, only=keys)
 
     def _start(self) -> None:
-        kept = {key: state for key, state in (self._kept or {}).items() if key in self._states}
+        kept = {
+            key: state for key, state in (self._saved_states or {}).items() if key in self._states
+        }
         self._model.stop_training = False
         with self._expose_optimizer():
             for key, callback in self._callbacks.items():
@@ -173,7 +175,7 @@ class KerasCallbacks:
             self._call("on_train_begin", {})
         for key, state in self._states.items():
             state.set(kept.get(key, {}))
-        self._is_running, self._kept = True, None
+        self._is_running, self._saved_states = True, None
 
     def _end_epoch(self, report: Report) -> None:
         scores = {f"val_{name}": value for name, value in _scores(report).items()}
@@ -188,15 +190,15 @@ class KerasCallbacks:
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
         with self._expose_optimizer():
             for key in self._callbacks if only is None else only:
-                before = self._traced_for(method)
+                before = self._compile_state(method)
                 getattr(self._callbacks[key], method)(*arguments)
-                if self._traced_for(method) != before:
+                if self._compile_state(method) != before:
                     self._warn_of_no_effect(key)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = f"{key} ({type(self._callbacks[key]).__name__})"
-        self._trainer.engine.refresh_evaluated()
+        self._trainer.engine.refresh_eval_weights()
 
-    def _traced_for(self, method: str) -> list[object]:
+    def _compile_state(self, method: str) -> list[object]:
         """What the step was traced for. Around each batch, the layers are too many to look at."""
         if method == "on_train_end":
             return []
@@ -226,7 +228,7 @@ class KerasCallbacks:
         state, hyperparams = trainer.engine.get_state(), trainer.hyperparams
         yield
         trainer.engine.set_state(state)
-        trainer.engine.refresh_evaluated()
+        trainer.engine.refresh_eval_weights()
         trainer.hyperparams = hyperparams
 
     def _get_states(self) -> State:
@@ -241,11 +243,11 @@ class KerasCallbacks:
         return states
 
     def get_state(self) -> State:
-        states = self._get_states() if self._is_running else self._kept
+        states = self._get_states() if self._is_running else self._saved_states
         return {"callbacks": states, "logs": self._logs.get_state()}
 
     def set_state(self, state: State) -> None:
-        self._kept = state["callbacks"]
+        self._saved_states = state["callbacks"]
         self._logs.set_state(state["logs"])
 
 
@@ -269,7 +271,7 @@ class _EpochLogs:
         if not self._is_running:
             columns["loss"] = sum((columns[name] for name in terms), columns[REGULARISATION])
         table = np.array([columns[name] for name in self.names], np.float64)
-        # A step at a time, so that how steps fall into graph calls changes no bit.
+        # A step at a time, so that how steps fall into executions changes no bit.
         for values, rows in zip(table.T, self._trainer.latest_rows, strict=False):
             if self._is_running:  # The model's trackers do the averaging.
                 self.reset()

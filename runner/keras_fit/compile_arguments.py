@@ -1,6 +1,5 @@
 """The loss and metrics of a Keras-style task: from the settings, from `compile`, or by default."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.nn.graph_inputs import is_number, map_weights
 from runner.nn.keras_internals import overrides
 from runner.nn.probing import Probe
-from runner.tasks.keras_parts import named
+from runner.tasks.keras_parts import make_named_loss, require_class
 
 
 def batch_fields(spec: Spec) -> dict[str, Field]:
@@ -39,7 +38,7 @@ class Outputs:
         names = map(name_of, keys) if is_keyed or len(declared) != len(keys) else declared
         return dict(zip(keys, names, strict=True))
 
-    def spread(self, given: Any, default: Any = None) -> dict[str, Any]:
+    def by_output(self, given: Any, default: Any = None) -> dict[str, Any]:
         """One of `compile`'s arguments as a value for each output, by key."""
         names = self.names
         if isinstance(given, dict):
@@ -52,8 +51,8 @@ class Outputs:
         fields = select(batch_fields(spec), "targets")
         by_name = {name_of(key): field for key, field in fields.items()}
         if isinstance(nest(fields, "targets"), dict):
-            return self.spread(by_name)
-        return self.spread([*fields.values()] if len(fields) == len(self.names) else None)
+            return self.by_output(by_name)
+        return self.by_output([*fields.values()] if len(fields) == len(self.names) else None)
 
 
 class NamedWeight(float):
@@ -85,22 +84,22 @@ def with_named_weights(compiled: dict[str, Any]) -> dict[str, Any]:
     return compiled | {"loss_weights": map_weights(name, compiled["loss_weights"])}
 
 
-def chosen_arguments(
+def choose_arguments(
     outputs: Outputs, spec: Spec, compiled: dict[str, Any], loss: Any, metrics: Any
 ) -> dict[str, Any]:
     """`compile`'s arguments, after `task.loss` and `task.metrics` have had their say."""
     names = "loss", "loss_weights", "metrics", "weighted_metrics"
     arguments = {name: compiled.get(name) for name in names}
     if loss is not None or _needs_default_loss(outputs, spec, compiled):
-        losses = _losses(outputs, spec, loss, arguments["loss"])
+        losses = _choose_losses(outputs, spec, loss, arguments["loss"])
         arguments["loss"] = nest(losses, "outputs")
         if (weights := arguments["loss_weights"]) is not None:
-            arguments["loss_weights"] = nest(outputs.spread(weights, 1.0), "outputs")
+            arguments["loss_weights"] = nest(outputs.by_output(weights, 1.0), "outputs")
         if not compiled:
-            arguments["metrics"] = _by_output(outputs, _default_metrics(outputs, spec))
+            arguments["metrics"] = _nest_metrics(outputs, _default_metrics(outputs, spec))
     if metrics:
-        arguments["metrics"] = _by_output(
-            outputs, _more_metrics(outputs, arguments["metrics"], metrics)
+        arguments["metrics"] = _nest_metrics(
+            outputs, _add_metrics(outputs, arguments["metrics"], metrics)
         )
     return arguments
 
@@ -117,7 +116,7 @@ def _needs_default_loss(outputs: Outputs, spec: Spec, compiled: dict[str, Any]) 
     return has_targets and not (compiled and outputs.probe.adds_losses)
 
 
-def _losses(outputs: Outputs, spec: Spec, given: Any, compiled: Any) -> dict[str, Any]:
+def _choose_losses(outputs: Outputs, spec: Spec, given: Any, compiled: Any) -> dict[str, Any]:
     names = outputs.names
     if isinstance(given, dict):
         raise_all(
@@ -125,21 +124,19 @@ def _losses(outputs: Outputs, spec: Spec, given: Any, compiled: Any) -> dict[str
             for name in given
             if name not in names.values()
         )
-    own, targets = outputs.spread(compiled), outputs.targets(spec)
+    own, targets = outputs.by_output(compiled), outputs.targets(spec)
     losses = {}
-    for key, loss in outputs.spread(given).items():
+    for key, loss in outputs.by_output(given).items():
         if loss is not None:
-            losses[key] = _loss(loss, outputs.probe.endings[key] not in ("softmax", "sigmoid"))
+            losses[key] = _make_loss(loss, outputs.probe.endings[key] not in ("softmax", "sigmoid"))
         else:
             losses[key] = own[key] if compiled else _default_loss(outputs, key, targets[key])
     return losses
 
 
-def _loss(given: Any, from_logits: bool) -> Any:
+def _make_loss(given: Any, from_logits: bool) -> Any:
     if isinstance(given, str):
-        kind = named(keras.losses, given, "task.loss")
-        may_take_logits = "from_logits" in inspect.signature(kind).parameters
-        return kind(from_logits=from_logits) if may_take_logits else kind()
+        return make_named_loss(given, from_logits=from_logits)
     if not callable(given):
         raise ConfigError(
             "task.loss must be a name, a _target_ that is a keras.Loss or a function "
@@ -154,9 +151,9 @@ def _default_loss(outputs: Outputs, key: str, target: Field | None) -> keras.Los
     if target is None:
         raise ConfigError(f"The data has no target for the output {outputs.names[key]}. {fix}")
     is_whole = "float" not in target.dtype
-    if is_whole and shape[-1:] != (1,) and _fit(target.shape, shape[:-1]):
+    if is_whole and shape[-1:] != (1,) and _shapes_match(target.shape, shape[:-1]):
         return keras.losses.SparseCategoricalCrossentropy(ending not in ("softmax", "sigmoid"))
-    if not _fit(target.shape, shape):
+    if not _shapes_match(target.shape, shape):
         raise ConfigError(
             f"For each example the model's {name} have the shape {shape}, and the targets "
             f"{target.shape}, so there is no default loss. {fix}"
@@ -168,7 +165,7 @@ def _default_loss(outputs: Outputs, key: str, target: Field | None) -> keras.Los
     return keras.losses.MeanSquaredError()
 
 
-def _fit(first: tuple[int | None, ...], second: tuple[int | None, ...]) -> bool:
+def _shapes_match(first: tuple[int | None, ...], second: tuple[int | None, ...]) -> bool:
     """Whether two shapes agree, a last axis of one aside."""
     first, second = (shape[:-1] if shape[-1:] == (1,) else shape for shape in (first, second))
     return len(first) == len(second) and all(
@@ -181,7 +178,9 @@ def _default_metrics(outputs: Outputs, spec: Spec) -> dict[str, list[str]]:
     metrics = {}
     for key, target in outputs.targets(spec).items():
         shape = outputs.probe.fields[key].shape
-        is_numbered = target and "float" not in target.dtype and _fit(target.shape, shape[:-1])
+        is_numbered = (
+            target and "float" not in target.dtype and _shapes_match(target.shape, shape[:-1])
+        )
         is_class = outputs.probe.endings[key] == "softmax" or (
             is_numbered and (shape[-1:] != (1,) or outputs.probe.endings[key] == "sigmoid")
         )
@@ -189,36 +188,36 @@ def _default_metrics(outputs: Outputs, spec: Spec) -> dict[str, list[str]]:
     return metrics
 
 
-def _more_metrics(outputs: Outputs, compiled: Any, given: Any) -> dict[str, list[Any]]:
+def _add_metrics(outputs: Outputs, compiled: Any, given: Any) -> dict[str, list[Any]]:
     is_single = len(outputs.names) == 1
-    own = outputs.spread([compiled] if is_single else compiled)
-    more = outputs.spread(given if isinstance(given, dict) else [given] * len(own))
+    own = outputs.by_output([compiled] if is_single else compiled)
+    more = outputs.by_output(given if isinstance(given, dict) else [given] * len(own))
     metrics = {}
     for key in own:
         kept = [metric for metric in keras.tree.flatten(own[key]) if metric is not None]
         added = (metric for metric in keras.tree.flatten(more[key]) if metric not in (None, *kept))
-        metrics[key] = [*kept, *map(_metric, added)]
+        metrics[key] = [*kept, *map(_make_metric, added)]
     return metrics
 
 
-def _metric(given: Any) -> Any:
+def _make_metric(given: Any) -> Any:
     if not isinstance(given, str) or given in ("accuracy", "acc"):
         return given  # Keras picks the kind of accuracy from the shapes.
-    return named(keras.metrics, given, "task.metrics")(name=given.lower())
+    return require_class(keras.metrics, given, "task.metrics")(name=given.lower())
 
 
-def _by_output(outputs: Outputs, metrics: dict[str, list[Any]]) -> Any:
+def _nest_metrics(outputs: Outputs, metrics: dict[str, list[Any]]) -> Any:
     if not any(metrics.values()):
         return None
     return nest(metrics, "outputs")
 
 
-def described(loss: Any) -> str:
+def describe(loss: Any) -> str:
     """A loss or a metric in a word that is the same in every process."""
     if isinstance(loss, dict):
-        return ", ".join(f"{name}: {described(part)}" for name, part in loss.items())
+        return ", ".join(f"{name}: {describe(part)}" for name, part in loss.items())
     if isinstance(loss, list | tuple):
-        return ", ".join(map(described, loss))
+        return ", ".join(map(describe, loss))
     if loss is None or isinstance(loss, str | int | float):
         return str(loss)
     function = getattr(loss, "func", loss)

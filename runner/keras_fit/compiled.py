@@ -18,8 +18,8 @@ from runner.keras_fit.compile_arguments import (
     NamedWeight,
     Outputs,
     batch_fields,
-    chosen_arguments,
-    described,
+    choose_arguments,
+    describe,
     loss_weights_in,
     with_named_weights,
 )
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 
 DATA_LOSS = "data_loss"
 
-_TAKEN_NAMES = (DATA_LOSS, "reg_loss", "distill_loss", "lr", "steps_per_second", "gradient_norm")
+_RESERVED_NAMES = (DATA_LOSS, "reg_loss", "distill_loss", "lr", "steps_per_second", "gradient_norm")
 _TINY = 1e-30
 
 
@@ -95,15 +95,15 @@ class Compiled(TaskExtras, TaskAdapter):
         self._spec, self._outputs = spec, Outputs(model, probe)
         self.numbers.update(loss_weights_in(compiled))
         compiled = with_named_weights(compiled)
-        self._arguments = chosen_arguments(self._outputs, spec, compiled, loss, metrics)
+        self._arguments = choose_arguments(self._outputs, spec, compiled, loss, metrics)
         self._attributes = as_if_compiled(model, **self._arguments)
-        self._class_weights = self._checked_class_weights(class_weights)
+        self._class_weights = self._make_class_weights(class_weights)
         self._restored: dict[str, Any] = {}
         self.threshold: Threshold | None = None
-        self.threshold = self._checked_threshold(threshold)
+        self.threshold = self._make_threshold(threshold)
         self.is_from_compile = loss is None and compiled.get("loss") is not None
         self.train_metrics, self.metrics = self._build()
-        with self._in_force():
+        with self._as_compiled():
             model.reset_metrics()
             variables = list({id(each): each for each in model.metrics_variables}.values())
         self.metric_state = list(zip(variables, values_of(variables), strict=True))
@@ -123,7 +123,7 @@ class Compiled(TaskExtras, TaskAdapter):
     ) -> Evaluation:
         scorer = CompiledScorer(
             self,
-            engine.evaluated,
+            engine.eval_weights,
             source.spec,
             fast_paths=engine.step_config.fast_paths,
             tracing=engine.inputs.in_place,
@@ -162,9 +162,9 @@ class Compiled(TaskExtras, TaskAdapter):
         x, y, weights = (nest(batch, part) for part in ("inputs", "targets", "weights"))
         if training and self._class_weights is not None:
             weights = self._with_class_weights(y, weights)
-        with self._in_force(), losses_of_a_part(parts):
-            loss = _scalar(compute_loss(self.model, x, y, outputs, weights, training), parts)
-            metrics = _numbers(self.model.compute_metrics(x, y, outputs, weights))
+        with self._as_compiled(), losses_of_a_part(parts):
+            loss = _reduce_loss(compute_loss(self.model, x, y, outputs, weights, training), parts)
+            metrics = _to_scalars(self.model.compute_metrics(x, y, outputs, weights))
         metrics.pop("loss", None)
         # A model's own `compute_loss` may have left them out.
         counted = [] if overrides(self.model, "compute_loss") else self.model.losses
@@ -178,18 +178,19 @@ class Compiled(TaskExtras, TaskAdapter):
         """
         x, y, weights = (nest(batch, part) for part in ("inputs", "targets", "weights"))
         logs, summed = {}, {}
-        if has_own_test := overrides(self.model, "test_step") and outputs is None:
-            with self._in_force():
-                logs = _numbers(
+        has_own_test = overrides(self.model, "test_step") and outputs is None
+        if has_own_test:
+            with self._as_compiled():
+                logs = _to_scalars(
                     self.model.test_step(keras.utils.pack_x_y_sample_weight(x, y, weights))
                 )
-                summed = _numbers(self.model.get_metrics_result())
+                summed = _to_scalars(self.model.get_metrics_result())
         if "loss" not in logs:
             own = self.model(x, training=False)
             y_pred = own if outputs is None else _with_masks_of(own, outputs)
             if has_own_test:
-                with self._in_force():
-                    loss = _scalar(compute_loss(self.model, x, y, y_pred, weights, False), 1)
+                with self._as_compiled():
+                    loss = _reduce_loss(compute_loss(self.model, x, y, y_pred, weights, False), 1)
             else:
                 loss, _, logs = self._compute(batch, y_pred, training=False)
                 summed = dict(logs)
@@ -215,8 +216,8 @@ class Compiled(TaskExtras, TaskAdapter):
         if loss is not None:
             is_several = len(self.probe.fields) > 1 and isinstance(loss, list | tuple)
             names = self._outputs.names
-            named = {names[key]: part for key, part in self._outputs.spread(loss).items()}
-            parts.append(described(named if is_several else loss))
+            named = {names[key]: part for key, part in self._outputs.by_output(loss).items()}
+            parts.append(describe(named if is_several else loss))
         if overrides(self.model, "compute_loss"):
             return f"compute_loss, with {parts[0]}" if parts else "compute_loss"
         if self.probe.adds_losses:
@@ -238,7 +239,7 @@ class Compiled(TaskExtras, TaskAdapter):
         """Its value in each of the compiled losses that has one."""
         return [
             arguments[name]
-            for loss in self._outputs.spread(self._arguments["loss"]).values()
+            for loss in self._outputs.by_output(self._arguments["loss"]).values()
             if isinstance(loss, keras.losses.Loss)
             for arguments in holders_of_numbers(loss)
             if arguments.get(name) is not None
@@ -248,7 +249,7 @@ class Compiled(TaskExtras, TaskAdapter):
     def notes(self) -> list[str]:
         notes = [f"{self.loss_name}, as compiled" if self.is_from_compile else self.loss_name]
         if self._loss_weights is not None:
-            notes.append(f"weighted by {described(self._loss_weights)}")
+            notes.append(f"weighted by {describe(self._loss_weights)}")
         if self._class_weights is not None:
             notes.append("class weights count in training and not in validation, as under fit")
         if self.threshold:
@@ -262,20 +263,19 @@ class Compiled(TaskExtras, TaskAdapter):
         arguments = self._arguments | {"loss_weights": self._loss_weights}
         for name in ("loss_weights", "metrics", "weighted_metrics"):
             if arguments[name]:
-                found[f"task.{name}"] = described(arguments[name])
+                found[f"task.{name}"] = describe(arguments[name])
         return found
 
     @property
     def decoding(self) -> dict[str, Any]:
-        losses = self._outputs.spread(self._arguments["loss"])
+        losses = self._outputs.by_output(self._arguments["loss"])
         kinds = {key: self._decoding(key, loss) for key, loss in losses.items()}
-        decoding = (kinds.get("outputs") or {"kind": "fields", "fields": kinds}) | {
-            "compiled": True
-        }
+        decoding = kinds.get("outputs") or {"kind": "fields", "fields": kinds}
+        decoding["compiled"] = True
         return decoding | (self.threshold.decoding if self.threshold else {})
 
     def _decoding(self, key: str, loss: Any) -> dict[str, Any]:
-        name, shape = described(loss).lower(), self.probe.fields[key].shape
+        name, shape = describe(loss).lower(), self.probe.fields[key].shape
         kind = "outputs"
         if self._spec.target in ("pixels", "labels"):
             kind = self._spec.target
@@ -319,14 +319,14 @@ class Compiled(TaskExtras, TaskAdapter):
 
     @property
     def _loss_weights(self) -> Any:
-        return map_weights(self._current, self._arguments["loss_weights"])
+        return map_weights(self._current_weight, self._arguments["loss_weights"])
 
-    def _current(self, weight: Any) -> Any:
+    def _current_weight(self, weight: Any) -> Any:
         return self.numbers[weight.name] if isinstance(weight, NamedWeight) else weight
 
     @contextmanager
-    def _in_force(self) -> Iterator[None]:
-        with swapping(self.model, self._attributes), reweighting(self.model, self._current):
+    def _as_compiled(self) -> Iterator[None]:
+        with swapping(self.model, self._attributes), reweighting(self.model, self._current_weight):
             yield
 
     def _build(self) -> tuple[Sequence[str], Sequence[str]]:
@@ -346,7 +346,7 @@ class Compiled(TaskExtras, TaskAdapter):
         tf.function(trace, autograph=False).get_concrete_function(specs)
         return names[-2], names[-1]
 
-    def _checked_threshold(self, asked: Any) -> Threshold | None:
+    def _make_threshold(self, asked: Any) -> Threshold | None:
         if asked is None:
             return None
         is_flat = len(self.output_shape) == 1 and self.output_shape[0]
@@ -361,7 +361,7 @@ class Compiled(TaskExtras, TaskAdapter):
         classes = named if len(named) == count else tuple(map(str, range(count)))
         return Threshold.of(asked, kind, classes, 1 if kind == "class" else None)
 
-    def _checked_class_weights(self, given: ClassWeights) -> list[float] | None:
+    def _make_class_weights(self, given: ClassWeights) -> list[float] | None:
         if given is None:
             return None
         if not self.output_shape or "targets" not in batch_fields(self._spec):
@@ -386,7 +386,7 @@ class Compiled(TaskExtras, TaskAdapter):
         return tf.transpose(tf.transpose(found) * tf.transpose(tf.cast(weights, tf.float32)))
 
 
-def _scalar(loss: Any, parts: int) -> tf.Tensor:
+def _reduce_loss(loss: Any, parts: int) -> tf.Tensor:
     """Of a loss that was not reduced, `fit` reports the mean and descends the sum."""
     loss = tf.cast(loss, tf.float32)
     if loss.shape.rank == 0:
@@ -395,14 +395,14 @@ def _scalar(loss: Any, parts: int) -> tf.Tensor:
     return tf.stop_gradient(tf.reduce_mean(loss)) + (total - tf.stop_gradient(total))
 
 
-def _numbers(logs: dict[str, Any]) -> Tensors:
+def _to_scalars(logs: dict[str, Any]) -> Tensors:
     """A number for each metric. One with a value for each class gives their mean."""
     numbers: Tensors = {}
     for name, value in logs.items():
         if isinstance(value, dict):
-            numbers |= _numbers(value)
+            numbers |= _to_scalars(value)
         else:
-            free_name = f"model_{name}" if name in _TAKEN_NAMES else name
+            free_name = f"model_{name}" if name in _RESERVED_NAMES else name
             numbers[free_name] = tf.reduce_mean(tf.cast(value, tf.float32))
     return numbers
 

@@ -16,6 +16,8 @@ from runner.training.captured import variables_of
 
 
 class OwnState:
+    """The variables of a model's own step, in the groups of a checkpoint."""
+
     def __init__(
         self, model: keras.Model, optimizers: dict[str, keras.Optimizer], touched: Iterable[Any]
     ) -> None:
@@ -45,7 +47,7 @@ class OwnState:
         ]
 
     @classmethod
-    def of_graph(cls, model: keras.Model, step: Any) -> Self:
+    def from_graph(cls, model: keras.Model, step: Any) -> Self:
         """From the traced step, which knows every variable that it uses, wherever that is kept."""
         touched = set(map(id, step.variables))
         optimizers = {
@@ -56,7 +58,7 @@ class OwnState:
         return cls(model, optimizers, variables_of(step))
 
     @classmethod
-    def of_trial(cls, model: keras.Model, step: Callable[[], object]) -> Self:
+    def from_eager_step(cls, model: keras.Model, step: Callable[[], object]) -> Self:
         """For a step that cannot be traced: run it with its optimizers only building themselves."""
         found, used = optimizers_of(model), set()
 

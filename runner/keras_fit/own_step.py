@@ -1,4 +1,4 @@
-"""The engine for a model with its own `train_step`: it calls that method N times per graph call.
+"""The engine for a model with its own `train_step`: it calls that method N times per execution.
 
 Such a step changes variables as it goes. So each call also returns the state that it started from,
 and after a non-finite step the engine goes back to that and replays the good steps.
@@ -72,15 +72,15 @@ class OwnStepEngine:
         key = tf.zeros([2], tf.int64)
         if eager:
             batch = {name: tf.constant(values[0]) for name, values in sample.items()}
-            self._state = OwnState.of_trial(model, lambda: self._step(batch, key))
+            self._state = OwnState.from_eager_step(model, lambda: self._step(batch, key))
         else:
             shapes = self.feed.layout(sample).shapes
             specs = {name: tf.TensorSpec(shapes[name], sample[name][0].dtype) for name in shapes}
             graph = traced.get_concrete_function(specs, tf.TensorSpec.from_tensor(key))
-            self._state = OwnState.of_graph(model, graph)
+            self._state = OwnState.from_graph(model, graph)
         self.named_optimizers = self._state.optimizers
         self.trainable = list(model.trainable_variables)
-        self.acting = self.evaluated = [weight.value for weight in model.weights]
+        self.train_weights = self.eval_weights = [weight.value for weight in model.weights]
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
@@ -116,7 +116,8 @@ class OwnStepEngine:
     def _attempt(self, batches: Batches, step_inputs: StepInputs) -> tuple[Array, bool]:
         """A row for each step that was tried. Unless all were finite, they are all undone."""
         tried, finite, table, before = self.feed(batches, step_inputs)
-        if not (is_finite := bool(finite.numpy())):
+        is_finite = bool(finite.numpy())
+        if not is_finite:
             for variable, value in zip(self._state.variables, before, strict=True):
                 variable.assign(value)
         return table.numpy()[: tried.numpy()], is_finite
@@ -182,10 +183,10 @@ class OwnStepEngine:
         """The step reads the model's own optimizers."""
         return nullcontext()
 
-    def refresh_evaluated(self) -> None:
+    def refresh_eval_weights(self) -> None:
         """The evaluated weights are the model's own."""
 
-    def set_evaluated(self, weights: Sequence[Array]) -> None:
+    def set_eval_weights(self, weights: Sequence[Array]) -> None:
         self.model.set_weights(weights)
 
     def get_state(self) -> State:

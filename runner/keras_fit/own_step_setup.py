@@ -43,7 +43,7 @@ def set_up_own_step(
     """The engine and the evaluation. `declared` are the metrics that the user's hooks log."""
     raise_all(
         f"{setting} cannot apply to a model with its own train_step. {fix}"
-        for setting, fix in _inapplicable(settings, backend, source)
+        for setting, fix in _inapplicable_settings(settings, backend, source)
     )
     is_ours = _give_optimizer(settings, model)
     eager = settings.debugs("eager") or model.run_eagerly
@@ -76,7 +76,7 @@ def set_up_own_step(
     return engine, Evaluation(source, task, batch_size, scorer)
 
 
-def _inapplicable(
+def _inapplicable_settings(
     settings: Settings, backend: Backend, source: Source
 ) -> Iterator[tuple[str, str]]:
     train, diagnostics = settings.train, settings.diagnostics
@@ -99,18 +99,18 @@ def _inapplicable(
         ("diagnostics.loss_averages", diagnostics.loss_averages is True, in_the_step),
     ]
     yield from ((setting, fix) for setting, is_set, fix in candidates if is_set)
-    for key in _given(settings, "task"):
+    for key in _given_keys(settings, "task"):
         if key != "task" or settings.choices.get("task") != "auto":
             yield key, "The step computes its own loss, so leave the setting out."
 
 
-def _given(settings: Settings, group: str) -> list[str]:
+def _given_keys(settings: Settings, group: str) -> list[str]:
     return [key for key in settings.pinned.given if is_under(key, group)]
 
 
 def _give_optimizer(settings: Settings, model: keras.Model) -> bool:
     """Make the settings' optimizer `model.optimizer`, if it was asked for or there is none."""
-    is_chosen = any(key != "optimizer.lr" for key in _given(settings, "optimizer"))
+    is_chosen = any(key != "optimizer.lr" for key in _given_keys(settings, "optimizer"))
     if not is_chosen and optimizers_of(model):
         return False
     if model.compiled or type(model).compile is not keras.Model.compile:
@@ -124,7 +124,7 @@ def _apply_rates(
     settings: Settings, engine: OwnStepEngine, decay: Schedule, *, is_ours: bool
 ) -> None:
     """`optimizer.lr` sets the rate of the only optimizer, and `decay` scales that of each."""
-    named, given = engine.named_optimizers, _given(settings, "optimizer")
+    named, given = engine.named_optimizers, _given_keys(settings, "optimizer")
     found = f"it has {', '.join(named)}" if named else "none was found among its attributes"
     only = engine.optimizers[0] if len(named) == 1 else None
     takes_ours = is_ours and only is engine.model.optimizer

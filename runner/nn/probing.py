@@ -37,17 +37,17 @@ class Probe:
 def probe(model: keras.Model, spec: Spec, batch_size: int) -> Probe:
     """This also builds whatever layers are not built yet."""
     try:
-        return _traced(model, input_specs(spec), None)
+        return _trace(model, input_specs(spec), None)
     except (TypeError, ValueError):
-        return _traced(model, input_specs(spec, batch_size), batch_size)
+        return _trace(model, input_specs(spec, batch_size), batch_size)
 
 
 def ending_of(model: keras.Model, shape: Any, dtype: str) -> Ending:
     """The activation that a model with one input and one output ends in."""
-    return _traced(model, tf.TensorSpec([2, *shape], dtype), 2).endings.get("outputs")
+    return _trace(model, tf.TensorSpec([2, *shape], dtype), 2).endings.get("outputs")
 
 
-def _traced(model: keras.Model, specs: Nested, rows: int | None) -> Probe:
+def _trace(model: keras.Model, specs: Nested, rows: int | None) -> Probe:
     found = []
 
     def run(inputs: Nested) -> None:

@@ -27,7 +27,7 @@ from runner.factory import validation
 from runner.factory.network import default_arguments, in_precision, prepare_xla
 from runner.factory.optimizers import Optimization, choose_optimization
 from runner.factory.task import has_own_loss, new_task
-from runner.hooks.debugging import debugging, on_one_batch
+from runner.hooks.debugging import debugging, repeat_first_batch
 from runner.hooks.summary import train_metric_names
 from runner.hooks.users import UserHook
 from runner.keras_fit.callbacks import check_callback
@@ -196,7 +196,7 @@ def build(
     require_memory(settings, backend, model)
     require_same_run(asked, source.digest, backend.collective)
     if settings.debugs("overfit"):
-        source = on_one_batch(source)
+        source = repeat_first_batch(source)
 
     # What depends on the run's length.
     length, timeline = _timeline(settings, source, backend.collective)
@@ -369,7 +369,7 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
         signature = signature_of(run.config, source, task, start.model)
         engine = _make_engine(run, start, signature, optimization, key)
         evaluation = engine.make_evaluation(backend, source, _evaluation_batch_size(settings, task))
-        if key and engine.can_start_again:
+        if key and engine.can_reset:
             cache.keep_engine(CachedEngine(key, engine, evaluation, signature.outputs))
 
     decay = _decay_under(optimization, run.decay, settings)
@@ -433,7 +433,7 @@ def _make_engine(
 ) -> Engine:
     settings, backend = run.config.settings, run.hardware.backend
     model, task, teacher = start.model, start.task, run.teacher
-    distillation = teacher.teaching(settings.distill, signature, task) if teacher else None
+    distillation = teacher.make_distillation(settings.distill, signature, task) if teacher else None
     method = Method(source_extras(run.source).augment or None, run.learner, distillation)
     step_config, inputs = _step_config(run, model, task, optimization), None
     if key and key.structure and _takes_graph_inputs(backend, step_config):
@@ -494,7 +494,7 @@ def _loss_notes(model: keras.Model, task: Task) -> list[str]:
 def _make_trainer(settings: Settings, setup: _Setup, source: Source, timeline: Timeline) -> Trainer:
     engine = setup.engine
     network = partial(network_of, engine.model, fast_paths=settings.backend.fast_paths)
-    source_extras(source).follow(network(engine.acting), network(engine.evaluated))
+    source_extras(source).follow(network(engine.train_weights), network(engine.eval_weights))
     hyperparams = Hyperparams(
         seed=settings.seed,
         batch_size=settings.train.batch_size,

@@ -18,7 +18,7 @@ from runner.config.settings import Settings, keys_with
 from runner.config.tree import flatten, is_under
 from runner.core.source import Array, Source, source_extras
 from runner.core.task import Task, task_extras
-from runner.factory.network import model_and_source
+from runner.factory.network import make_model_and_source
 from runner.factory.parts import context_of, open_source
 from runner.nn.graph_inputs import GraphInputs, Place
 from runner.nn.keras_internals import seed_states, take_compile_arguments
@@ -125,7 +125,7 @@ class CachedEngine:
     ) -> None:
         """Bring the engine to the step 0 of a run that made this model and optimizer."""
         engine = self.engine
-        engine.start_again(model.get_weights())
+        engine.reset(model.get_weights())
         engine.inputs.assign(values)
         engine.optimizer.learning_rate.assign(optimizer.learning_rate)
         for own, other in zip(engine.replica.seed_states, seed_states(model), strict=True):
@@ -152,7 +152,7 @@ class BuildCache:
         self, settings: Settings, backend: Backend, source: Source
     ) -> tuple[keras.Model, Source]:
         """The model, and the source that `open_data` last gave as that model needs it."""
-        return model_and_source(settings, backend, source, source_extras(source).for_model)
+        return make_model_and_source(settings, backend, source, source_extras(source).for_model)
 
     def keep_model(self, settings: Settings, model: keras.Model, source: Source) -> None:
         """Called with a model that is not trained, because a cached engine has copied it."""

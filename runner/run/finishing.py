@@ -39,7 +39,7 @@ def keep_adapted(folder: Folder, build: Build) -> None:
 
 
 @contextmanager
-def with_tuned_threshold(folder: Folder, build: Build) -> Iterator[tuple[Build, dict[str, float]]]:
+def tune_threshold(folder: Folder, build: Build) -> Iterator[tuple[Build, dict[str, float]]]:
     """The build, deciding by the best threshold for its present weights, and metrics of that."""
     if not ((threshold := threshold_of(build.task)) and threshold.metric):
         yield build, {}
@@ -66,7 +66,7 @@ def save_model(folder: Folder, build: Build) -> dict[str, float]:
     return measures(model, spec, (folder.path / MODEL).stat().st_size)
 
 
-def against_baseline(
+def compare_with_baseline(
     folder: Folder, build: Build, best_step: int | None, tested: Mapping[str, float]
 ) -> tuple[dict[str, float], BaselineVerdict | None]:
     """The baseline's metrics, and how the best weights compare. `tested` are their test scores."""
@@ -124,12 +124,12 @@ def _figures(
     if stop.status.is_success:
         # Looking at mistakes shapes the next model, so the test split is kept out of it.
         split: Split = "val" if build.trainer.source.size("val") else "train"
-        for name, figure in _of_predictions(folder, build, split).items():
+        for name, figure in _draw_predictions(folder, build, split).items():
             figure.suptitle(f"{figure.get_suptitle()} ({split} split, best weights)")
             yield name, figure
 
 
-def _of_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Figure]:
+def _draw_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Figure]:
     """The task's plots and, for a table, its worst rows, which are also written out in full."""
     if not hasattr(build.task, "pictures"):
         return {}
@@ -137,12 +137,12 @@ def _of_predictions(folder: Folder, build: Build, split: Split) -> dict[str, Fig
     show_rows = source_extras(build.trainer.source).show_rows
     takes_rows = "show_rows" in inspect.signature(pictures).parameters
     figures = dict(pictures(predict(split), **({"show_rows": show_rows} if takes_rows else {})))
-    if show_rows and mistakes.can_judge(build.signature):
+    if show_rows and mistakes.can_rank(build.signature):
         rows = mistakes.worst_rows(predict(split), build.signature, show_rows)
         with replacing(folder.path / MISTAKES) as scratch:
             scratch.touch(0o600)
             scratch.write_text(
                 to_csv(rows, header=True, verbatim=False), "utf-8", "backslashreplace"
             )
-        figures |= {"worst_mistakes": mistakes.drawn(rows)} if len(rows) else {}
+        figures |= {"worst_mistakes": mistakes.draw(rows)} if len(rows) else {}
     return figures

@@ -39,8 +39,9 @@ _FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500
 
 
 def use_determinism(asked: Switch, device_kind: str) -> bool:
-    """Say whether it was turned on. It holds for the whole process, so `false` has to undo it."""
-    if is_on := device_kind == "CPU" if asked == "auto" else asked:
+    """Return whether it is on. It holds for the whole process, so `false` has to undo it."""
+    is_on = device_kind == "CPU" if asked == "auto" else asked
+    if is_on:
         tf.config.experimental.enable_op_determinism()
     elif asked is False:
         disable_op_determinism()
@@ -80,7 +81,7 @@ class Hardware:
     @classmethod
     def claim(cls, settings: Settings) -> Self:
         """Call before TensorFlow's first op."""
-        threads = _threads(settings)
+        threads = _set_threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
         is_sharded = _wants_batch_shards(settings, backend, threads) and _use_one_thread_per_op()
@@ -187,7 +188,7 @@ def _wanted_threads(settings: Settings) -> int:
     return settings.backend.threads or earlier or available_cores()
 
 
-def _threads(settings: Settings) -> int:
+def _set_threads(settings: Settings) -> int:
     asked, wanted = settings.backend.threads, _wanted_threads(settings)
     with suppress(RuntimeError):  # TensorFlow fixes the threads at a process's first op.
         tf.config.threading.set_intra_op_parallelism_threads(wanted)

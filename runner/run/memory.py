@@ -32,7 +32,7 @@ def translate_memory_errors(settings: Settings, *, is_training: bool) -> Iterato
         log(str(error))
         shape = _SHAPE.search(str(error))
         what = f" for a tensor of shape {shape[1]}" if shape else ""
-        fixes = _for_a_step(settings) if is_training else _for_a_model(settings)
+        fixes = _advice_for_a_step(settings) if is_training else _advice_for_a_model(settings)
         raise TrialrunError(f"There is not enough memory{what}. {fixes}") from error
 
 
@@ -48,7 +48,7 @@ def require_memory(
         raise TrialrunError(
             f"There is not enough memory to train {model.count_params():,} parameters: that takes "
             f"at least {needed / 1e9:.2g} GB, and the limit here is {limit / 1e9:.2g} GB. "
-            f"{_for_a_model(settings)}"
+            f"{_advice_for_a_model(settings)}"
         )
 
 
@@ -73,7 +73,7 @@ def _bytes(variables: Iterable[Any]) -> int:
     return sum(math.prod(one.shape) * int(tf.as_dtype(one.dtype).size) for one in variables)
 
 
-def _for_a_step(settings: Settings) -> str:
+def _advice_for_a_step(settings: Settings) -> str:
     train, fixes = settings.train, []
     if train.batch_size % (2 * train.micro_batches) == 0:
         fixes.append(f"train.micro_batches={2 * train.micro_batches} (which keeps the batch size)")
@@ -81,15 +81,16 @@ def _for_a_step(settings: Settings) -> str:
         fixes.append(f"train.batch_size={train.batch_size // 2}")
     if settings.backend.precision == "float32":
         fixes.append("backend.precision=mixed_bfloat16")
-    return _trying([*fixes, "a smaller model"])
+    return _list_fixes([*fixes, "a smaller model"])
 
 
-def _for_a_model(settings: Settings) -> str:
+def _advice_for_a_model(settings: Settings) -> str:
     fixes = ["a smaller model", "train.trainable to train fewer of its layers"]
     if settings.choices.get("optimizer") != "sgd":
         fixes.append("optimizer=sgd (which keeps no copies of the weights)")
-    return _trying(fixes)
+    return _list_fixes(fixes)
 
 
-def _trying(fixes: list[str]) -> str:
-    return f"Try {', '.join(fixes[:-1])}{', or ' if fixes[:-1] else ''}{fixes[-1]}."
+def _list_fixes(fixes: list[str]) -> str:
+    *others, last = fixes
+    return f"Try {', '.join(others)}, or {last}." if others else f"Try {last}."

@@ -18,7 +18,7 @@ _LETTERS_ACROSS, _LETTERS_IN_A_CELL = 190, 48
 _INCHES_PER_LETTER, _INCHES_PER_LINE = 0.068, 0.19
 
 
-def can_judge(signature: Signature) -> bool:
+def can_rank(signature: Signature) -> bool:
     return signature.decoding["kind"] in ("class", "labels", "value")
 
 
@@ -35,24 +35,24 @@ def worst_rows(
         )
         # There may be thousands of classes. An error in a value depends on all the targets' spread.
         if decoding["kind"] != "value" and len(parts) > 2:
-            parts = [_worst(parts, decoding)]
-    index, y_true, outputs = _worst(parts, decoding)
+            parts = [_keep_worst(parts, decoding)]
+    index, y_true, outputs = _keep_worst(parts, decoding)
     cells = pd.DataFrame(show_rows(index))
-    written = pd.DataFrame(_written(*_decoded(y_true, outputs, decoding), signature))
+    written = pd.DataFrame(_format_cells(*_decode(y_true, outputs, decoding), signature))
     return pd.concat([cells.iloc[:, :1], written, cells.iloc[:, 1:]], axis=1)
 
 
-def _decoded(y_true: Array, outputs: Array, decoding: dict[str, Any]) -> tuple[Array, Array]:
+def _decode(y_true: Array, outputs: Array, decoding: dict[str, Any]) -> tuple[Array, Array]:
     decode = values if decoding["kind"] == "value" else probabilities
     if decoding["kind"] == "class":
         y_true = y_true.argmax(1) if y_true.shape[1] > 1 else y_true[:, 0].astype(int)
     return y_true, decode(outputs, decoding).astype(float)
 
 
-def _worst(parts: list[tuple[Array, ...]], decoding: dict[str, Any]) -> tuple[Array, ...]:
+def _keep_worst(parts: list[tuple[Array, ...]], decoding: dict[str, Any]) -> tuple[Array, ...]:
     """Each part, like the result, is indices, targets and outputs."""
     index, targets, outputs = map(np.concatenate, zip(*parts, strict=True))
-    y_true, y_pred = _decoded(targets, outputs, decoding)
+    y_true, y_pred = _decode(targets, outputs, decoding)
     if decoding["kind"] == "class":
         true_probs = np.maximum(y_pred[np.arange(len(index)), y_true], np.finfo(float).tiny)
         errors = -np.log(true_probs) * (decisions(y_pred, decoding).argmax(1) != y_true)
@@ -64,7 +64,7 @@ def _worst(parts: list[tuple[Array, ...]], decoding: dict[str, Any]) -> tuple[Ar
     return index[worst], targets[worst], outputs[worst]
 
 
-def _written(y_true: Array, y_pred: Array, signature: Signature) -> dict[str, list[str]]:
+def _format_cells(y_true: Array, y_pred: Array, signature: Signature) -> dict[str, list[str]]:
     kind, classes = signature.decoding["kind"], np.array(signature.classes, object)
     if kind == "class":
         chosen = decisions(y_pred, signature.decoding)
@@ -81,11 +81,11 @@ def _written(y_true: Array, y_pred: Array, signature: Signature) -> dict[str, li
     return {"true": list(map(cell, y_true)), "predicted": list(map(cell, y_pred))}
 
 
-def drawn(rows: pd.DataFrame) -> Figure:
+def draw(rows: pd.DataFrame) -> Figure:
     """As many of the columns as fit."""
     columns, used = [], 0
     for name, cells in rows.head(_ROWS_DRAWN).items():
-        texts = [_short(text) for text in (str(name), *cells)]
+        texts = [_shorten(text) for text in (str(name), *cells)]
         if (width := 2 + max(map(len, texts))) + used > _LETTERS_ACROSS:
             break
         columns.append((used, texts))
@@ -103,6 +103,6 @@ def drawn(rows: pd.DataFrame) -> Figure:
     return figure
 
 
-def _short(text: str) -> str:
+def _shorten(text: str) -> str:
     text = printable(" ".join(text.split()))
     return text if len(text) <= _LETTERS_IN_A_CELL else f"{text[: _LETTERS_IN_A_CELL - 1]}…"

@@ -12,7 +12,7 @@ from runner.config.config import Config
 from runner.config.settings import DiagnosticsSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, Status, Stop
-from runner.hooks.stopping import agreed
+from runner.hooks.stopping import share_stop
 from runner.run.build import ready
 from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import decode
@@ -36,7 +36,7 @@ def run_non_chief(config: Config, code: Path | None, passed: bytes = b"") -> Sto
         default_hooks.state.set_state(start)
         stop = Stop("there was nothing left to train", Status.FINISHED)
         if not start["is_over"]:
-            stopping = Scheduled(agreed(lambda report: signals.stop, collective), always=True)
+            stopping = Scheduled(share_stop(lambda report: signals.stop, collective), always=True)
             stop = train(built.trainer, built.length, default_hooks.followed_by(stopping))
         collective.barrier()  # The chief has saved. Leaving earlier would look like a crash.
     say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")

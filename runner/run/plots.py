@@ -35,7 +35,7 @@ def curves(found: Curves) -> Iterator[tuple[str, Figure]]:
         figure = Figure((3.7 * columns, 3 * rows), layout="constrained")
         for number, (title, names) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number)
-            _lines(axes, title, {name: found[name] for name in names})
+            _draw_lines(axes, title, {name: found[name] for name in names})
             axes.legend()
         yield "curves", figure
     sections = {
@@ -47,7 +47,10 @@ def curves(found: Curves) -> Iterator[tuple[str, Figure]]:
         for section in ("update_ratio", "gradient_norm")
     }
     if any(sections.values()):
-        yield "updates", _per_tensor({name: lines for name, lines in sections.items() if lines})
+        yield (
+            "updates",
+            _draw_per_tensor({name: lines for name, lines in sections.items() if lines}),
+        )
 
 
 def _panels(names: Sequence[str]) -> dict[str, list[str]]:
@@ -63,14 +66,14 @@ def _panels(names: Sequence[str]) -> dict[str, list[str]]:
     return {title: lines for title, lines in (panels | {"learning rate": rates}).items() if lines}
 
 
-def _per_tensor(sections: Mapping[str, Curves]) -> Figure:
+def _draw_per_tensor(sections: Mapping[str, Curves]) -> Figure:
     figure = Figure((4.2 * len(sections) + 2.5, 3.8), layout="constrained")
     names = list(dict.fromkeys(name for lines in sections.values() for name in lines))
     colours = dict(zip(names, _colours(len(names)), strict=True)) | {"global": "black"}
     for axes, (section, lines) in zip(
         figure.subplots(1, len(sections), squeeze=False)[0], sections.items(), strict=True
     ):
-        _lines(axes, section.replace("_", " "), lines, colours)
+        _draw_lines(axes, section.replace("_", " "), lines, colours)
         if any(value > 0 for curve in lines.values() for value in curve.values()):
             use_log_scale(axes, "y")
     named = names[:: 1 + len(names) // _MOST_NAMED_LINES]
@@ -86,7 +89,9 @@ def _colours(count: int) -> list[Any]:
     return list(colormaps["viridis"](np.linspace(0, 1, count)))
 
 
-def _lines(axes: Axes, title: str, lines: Curves, colours: Mapping[str, Any] | None = None) -> None:
+def _draw_lines(
+    axes: Axes, title: str, lines: Curves, colours: Mapping[str, Any] | None = None
+) -> None:
     for name, curve in lines.items():
         marker = "o" if len(curve) == 1 else None
         colour = (colours or {}).get(name)
@@ -113,12 +118,12 @@ def distributions(history: Iterable[tuple[int, Stored]]) -> Iterator[tuple[str, 
             figure.subplots(len(shown), 2, sharex=True, squeeze=False), shown, strict=True
         ):
             for axes, kind, colour in zip(row, ("weights", "gradients"), ("C0", "C1"), strict=True):
-                _bands(axes, by_tensor.get(f"{kind}/{variable}", {}), colour)
+                _draw_bands(axes, by_tensor.get(f"{kind}/{variable}", {}), colour)
                 axes.set_title(f"{variable}: {kind}")
         yield f"distributions_{page:02}", figure
 
 
-def _bands(axes: Axes, by_step: Mapping[int, Sequence[Any]], colour: str) -> None:
+def _draw_bands(axes: Axes, by_step: Mapping[int, Sequence[Any]], colour: str) -> None:
     def quantile(share: float) -> list[float]:
         values = []
         for low, high, counts in by_step.values():

@@ -17,10 +17,10 @@ from runner.core.source import source_extras
 from runner.core.status import Status, Stop
 from runner.core.task import task_extras
 from runner.errors import ConfigError
-from runner.hooks.debugging import catching_numerics, profiling
+from runner.hooks.debugging import catch_numerics, profiling
 from runner.hooks.progress import ProgressDisplay
-from runner.hooks.recording import Checkpointer, Recorder, ending_in, samples
-from runner.hooks.stopping import agreed, pause
+from runner.hooks.recording import Checkpointer, Recorder, read_final_stop, write_samples
+from runner.hooks.stopping import pause, share_stop
 from runner.hooks.summary import train_metric_names
 from runner.hooks.tensorboard import TensorBoard
 from runner.run.announcements import scores
@@ -28,11 +28,11 @@ from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
 from runner.run.exactness import changed_pins, raw_random_ops
 from runner.run.finishing import (
-    against_baseline,
+    compare_with_baseline,
     draw_plots,
     keep_adapted,
     save_model,
-    with_tuned_threshold,
+    tune_threshold,
 )
 from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
@@ -63,7 +63,7 @@ class Session:
         self._callbacks = self._default_hooks.callbacks
         self._selection = self._default_hooks.selection
         self._notes: list[Note] = []
-        self._ending: Stop | None = None
+        self._final_stop: Stop | None = None
         self._board: TensorBoard | None = None
         self.inexact_because: list[str] = []
         if checkpoint := folder.checkpoints.recover():
@@ -73,9 +73,10 @@ class Session:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._default_hooks.state.set_state(checkpoint.state)
-        self.inexact_because += self._callbacks.inexact_because if self._callbacks else []
+        if self._callbacks:
+            self.inexact_because += self._callbacks.inexact_because
         self._selection.weights, self._notes = checkpoint.best_weights, checkpoint.notes
-        ending, step, length = ending_in(checkpoint), self._trainer.step, self._build.length
+        ending, step, length = read_final_stop(checkpoint), self._trainer.step, self._build.length
         if self._selection.step is not None and not checkpoint.best_weights:
             self.inexact_because.append(
                 f"the best weights, of step {self._selection.step}, are lost"
@@ -83,19 +84,19 @@ class Session:
             self._selection.keep(step, None)
         was_extended = ending and ending.status is Status.FINISHED and step != length
         was_undone = ending and ending.status is Status.DIVERGED  # The bad step is tried again.
-        self._ending = None if was_extended or was_undone else ending
-        if self._ending is None and step >= length:
+        self._final_stop = None if was_extended or was_undone else ending
+        if self._final_stop is None and step >= length:
             raise ConfigError(
                 f"The run is already at step {step}, so it cannot end at step {length}. "
                 f"Give a length beyond that, such as train.steps={2 * step}."
             )
 
     def run(self, signals: Signals, *watchers: Hook, stop: Stop | None = None) -> Result:
-        """`watchers` are called after each graph call, once what it measured is in the journal.
+        """`watchers` are called after each execution, once what it measured is in the journal.
 
         With `stop`, the run ends where its checkpoint stands.
         """
-        self._ending = self._ending or stop
+        self._final_stop = self._final_stop or stop
         self._warn_if_inexact()
         if self._callbacks:
             self._callbacks.check(self._score_names())
@@ -119,11 +120,11 @@ class Session:
                 stack.callback(self._callbacks.close)
             if self._collective.size > 1:
                 state = self._default_hooks.state.get_state()
-                self._collective.broadcast(encode(state | {"is_over": bool(self._ending)}))
+                self._collective.broadcast(encode(state | {"is_over": bool(self._final_stop)}))
             if self._diagnostics.tensorboard:
                 self._board = stack.enter_context(TensorBoard(self._folder, self._trainer))
                 watchers = (self._board, *watchers)
-            result = self._finish(self._ending or self._train(signals, watchers), stack)
+            result = self._finish(self._final_stop or self._train(signals, watchers), stack)
         with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
             self._collective.barrier()
         return result
@@ -168,7 +169,7 @@ class Session:
     def _train(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
         settings, trainer, length = self._settings, self._trainer, self._build.length
         stop_at, every = settings.train.stop_at, settings.checkpoint.every
-        pausing = agreed(pause(signals, stop_at, settings.train.max_minutes), self._collective)
+        pausing = share_stop(pause(signals, stop_at, settings.train.max_minutes), self._collective)
         checkpointer = Checkpointer(
             self._folder.checkpoints,
             settings.checkpoint,
@@ -187,22 +188,22 @@ class Session:
             following: list[Hook] = [self._recorder, bar, *watchers]
             hooks = self._default_hooks.followed_by(
                 *profiler,
-                *self._sampling(),
+                *self._sample_hooks(),
                 *(Scheduled(hook, always=True) for hook in following),
                 Scheduled(pausing, always=True, steps=[stop_at] if stop_at else []),
                 Scheduled(checkpointer, [every] if every else [], always=True),
             )
-            loop = catching_numerics(train) if settings.debugs("numerics") else train
+            loop = catch_numerics(train) if settings.debugs("numerics") else train
             return loop(trainer, length, hooks)
 
-    def _sampling(self) -> Iterator[Scheduled]:
+    def _sample_hooks(self) -> Iterator[Scheduled]:
         engine, build = self._trainer.engine, self._build
         sample = task_extras(build.task).sampler(
-            engine.model, engine.evaluated, self._trainer.source
+            engine.model, engine.eval_weights, self._trainer.source
         )
         if sample:
             every = self._settings.train.eval_every or build.steps_per_epoch
-            yield Scheduled(samples(sample, self._folder.path / SAMPLES), [every])
+            yield Scheduled(write_samples(sample, self._folder.path / SAMPLES), [every])
 
     def _keep_histograms(self, step: int, histograms: Stored) -> None:
         self._folder.histograms.write(step, histograms)
@@ -216,8 +217,8 @@ class Session:
         if stop.status.is_final:
             self._journal.end_at(step)
             if self._selection.weights:
-                self._trainer.engine.set_evaluated(self._selection.weights)
-                build, tuned = stack.enter_context(with_tuned_threshold(folder, build))
+                self._trainer.engine.set_eval_weights(self._selection.weights)
+                build, tuned = stack.enter_context(tune_threshold(folder, build))
                 self._journal.append(step, save_model(folder, build) | tuned)
             elif stop.status.is_success:
                 warn("the run ended before its learner reached its target, so it has no model.")
@@ -225,8 +226,11 @@ class Session:
             may_test = folder.sweep is None or folder.is_requested("test")
             if stop.status.is_success and self._selection.weights:
                 scores = build.chief_evaluation().metrics("test") if may_test else {}
-                guessed, verdict = against_baseline(folder, build, self._selection.step, scores)
-                self._journal.append(step, scores := scores | guessed)
+                guessed, verdict = compare_with_baseline(
+                    folder, build, self._selection.step, scores
+                )
+                scores |= guessed
+                self._journal.append(step, scores)
                 if self._board:
                     self._board.add_scalars(step, scores)
             self._journal.commit()

@@ -20,7 +20,7 @@ from runner.core.task import Task
 from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, WeightsError
 from runner.factory.network import in_precision
-from runner.factory.task import fitted_task, with_objectives
+from runner.factory.task import make_task, make_task_for_objectives
 from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
 from runner.training.adapter import adapter_of
@@ -64,14 +64,14 @@ def prepare_model(
 
     def task_for(model: keras.Model, original: keras.Model | None = None) -> Task:
         make = partial(
-            fitted_task,
+            make_task,
             spec=source.spec,
             model=model,
             is_users=not is_ours(settings.model.target),
             batch_size=settings.train.batch_size,
             original=original,
         )
-        return with_objectives(make, settings.task, source.spec, objectives)
+        return make_task_for_objectives(make, settings.task, source.spec, objectives)
 
     metrics, plan = {}, settings.pinned.plan
     storage = storable.prepare(model, settings, source.spec, resumed)

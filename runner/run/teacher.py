@@ -44,7 +44,9 @@ class Teacher:
             digest.update(values.tobytes())
         return digest.hexdigest()[:16]
 
-    def teaching(self, settings: DistillSettings, student: Signature, task: Task) -> Distillation:
+    def make_distillation(
+        self, settings: DistillSettings, student: Signature, task: Task
+    ) -> Distillation:
         own, graph = self.trained.signature, self.trained.graph
         if graph is None:
             raise WeightsError(f"{self.location} is a LiteRT file. Name its run as the teacher.")

@@ -39,10 +39,8 @@ def pictures(
     confusion = np.zeros((cells, cells), np.int64)
     worst: list[_Mistake] = []
     for batch, outputs, losses in predictions:
-        y_true, y_pred = (
-            batch["targets"],
-            decisions(outputs, decoding or {"kind": "class"}).argmax(-1),
-        )
+        y_true = batch["targets"]
+        y_pred = decisions(outputs, decoding or {"kind": "class"}).argmax(-1)
         np.add.at(confusion, (y_true // classes_in_a_cell, y_pred // classes_in_a_cell), 1)
         can_be_drawn = "inputs" in batch and batch["inputs"].dtype != object
         for row in np.flatnonzero((y_true != y_pred) & can_be_drawn):
@@ -71,7 +69,9 @@ def _confusion_matrix(confusion: Array, classes: Sequence[str]) -> Figure:
         rotation = 90 if max(map(len, classes)) > 2 else 0
         axes.set_xticks(range(len(classes)), classes, rotation=rotation)
         axes.set_yticks(range(len(classes)), classes)
-    for row, column in np.argwhere(confusion) if len(classes) <= _MOST_CLASSES_WITH_COUNTS else ():
+    if len(classes) > _MOST_CLASSES_WITH_COUNTS:
+        return figure
+    for row, column in np.argwhere(confusion):
         colour = "white" if shares[row, column] > 0.4 else "black"
         axes.text(column, row, str(confusion[row, column]), ha="center", va="center", color=colour)
     return figure

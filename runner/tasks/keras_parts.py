@@ -31,7 +31,7 @@ def find_class(module: Any, name: str) -> type[Any] | None:
     return by_letters.get(_SHORT.get(name.lower(), name).lower().replace("_", ""))
 
 
-def named(module: Any, name: str, setting: str) -> type[Any]:
+def require_class(module: Any, name: str, setting: str) -> type[Any]:
     if found := find_class(module, name):
         return found
     classes = dict(inspect.getmembers(module, inspect.isclass))
@@ -39,11 +39,15 @@ def named(module: Any, name: str, setting: str) -> type[Any]:
     raise ConfigError(f"Keras has no {name}, which {setting} names. {hint}")
 
 
+def make_named_loss(name: str, *, from_logits: bool) -> keras.Loss:
+    kind = require_class(keras.losses, name, "task.loss")
+    may_take_logits = "from_logits" in inspect.signature(kind).parameters
+    return kind(from_logits=from_logits) if may_take_logits else kind()
+
+
 def keras_loss(given: Any) -> keras.Loss:
     if isinstance(given, str):
-        kind = named(keras.losses, given, "task.loss")
-        may_take_logits = "from_logits" in inspect.signature(kind).parameters
-        return kind(from_logits=True) if may_take_logits else kind()
+        return make_named_loss(given, from_logits=True)
     if isinstance(given, partial):
         return _FunctionLoss(given)
     if not isinstance(given, keras.Loss):
@@ -101,16 +105,22 @@ def _counts_decisions(metric: keras.Metric) -> bool:
     return config.get("thresholds", config.get("threshold", "a curve")) in (None, 0.5)
 
 
-def _decided(metric: keras.Metric, probs: Array) -> Array:
+def _decide(metric: keras.Metric, probs: Array) -> Array:
     """Of many classes, the one that is predicted need not reach Keras's threshold of 0.5."""
     if probs.shape[1] == 2 or not _counts_decisions(metric):
         return probs
     return np.asarray(probs.argmax(1)[:, None] == np.arange(probs.shape[1]), np.float32)
 
 
+def _to_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return given if isinstance(given, list) else [given]
+
+
 def with_f1(given: Any, threshold: Any) -> Any:
     """`task.metrics`, with the F1 score if there is a `task.threshold`, to show what that does."""
-    listed = [] if given is None else given if isinstance(given, list) else [given]
+    listed = _to_list(given)
     names = [str(getattr(metric, "name", metric)).lower() for metric in listed]
     return [*listed, "f1"] if threshold is not None and "f1" not in names else given
 
@@ -134,12 +144,12 @@ class KerasMetrics:
         self.positive = 1 if positive is None and is_exclusive and columns == 2 else positive
         self._is_binary = self.positive is not None
         self._positives, self._rows = np.zeros(columns, np.int64), 0
-        listed = [] if given is None else given if isinstance(given, list) else [given]
+        listed = _to_list(given)
         by_name = {self._name(metric): metric for metric in listed}
         if len(by_name) < len(listed):
             raise ConfigError("Two of task.metrics have the same name. Give each its own.")
         self._metrics = {
-            name: self._made(spec) for name, spec in by_name.items() if name not in own
+            name: self._make_metric(spec) for name, spec in by_name.items() if name not in own
         }
         self.names = tuple(self._metrics)
         try:  # Now, and not at the first evaluation.
@@ -152,8 +162,9 @@ class KerasMetrics:
     @property
     def about_positive(self) -> list[str]:
         """The names of the metrics that are about the positive class."""
-        metrics = self._metrics.items() if self._is_binary else ()
-        return [name for name, metric in metrics if is_for_two_classes(metric)]
+        if not self._is_binary:
+            return []
+        return [name for name, metric in self._metrics.items() if is_for_two_classes(metric)]
 
     @staticmethod
     def _name(given: Any) -> str:
@@ -170,10 +181,10 @@ class KerasMetrics:
             else str(given.name)
         )
 
-    def _made(self, given: Any) -> keras.Metric:
+    def _make_metric(self, given: Any) -> keras.Metric:
         if not isinstance(given, str):
             return given
-        kind = named(keras.metrics, given, "task.metrics")
+        kind = require_class(keras.metrics, given, "task.metrics")
         if kind is keras.metrics.AUC:
             return kind(num_thresholds=2000, multi_label=not self._is_binary)
         if not self._is_binary:
@@ -195,7 +206,7 @@ class KerasMetrics:
                 metric.update_state(y_true.argmax(-1), y_pred)
             elif self.positive is not None and is_for_two_classes(metric):
                 column = [self.positive]
-                metric.update_state(y_true[:, column], _decided(metric, y_pred)[:, column])
+                metric.update_state(y_true[:, column], _decide(metric, y_pred)[:, column])
             else:
                 metric.update_state(y_true, y_pred)
 

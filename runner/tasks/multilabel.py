@@ -76,7 +76,8 @@ class Multilabel(Probabilistic):
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         parts = []
         for batch, outputs, _ in predictions:
-            y_pred = decisions(probs := self._probabilities(outputs), self.decoding)
+            probs = self._probabilities(outputs)
+            y_pred = decisions(probs, self.decoding)
             self._more.update(batch["targets"], probs, y_pred if self.threshold else None)
             parts.append((y_pred == batch["targets"]).sum(1))
         hits, labels = np.concatenate(parts), len(self._classes)

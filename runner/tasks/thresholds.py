@@ -34,18 +34,18 @@ class Counts:
 
     @property
     def precision(self) -> Array:
-        return _share(self.tp, self.tp + self.fp)
+        return _divide(self.tp, self.tp + self.fp)
 
     @property
     def recall(self) -> Array:
-        return _share(self.tp, self.tp + self.fn)
+        return _divide(self.tp, self.tp + self.fn)
 
     def f_score(self, beta: float = 1) -> Array:
         hits = (1 + beta**2) * self.tp
-        return _share(hits, hits + beta**2 * self.fn + self.fp)
+        return _divide(hits, hits + beta**2 * self.fn + self.fp)
 
 
-def _share(part: Array, whole: Array) -> Array:
+def _divide(part: Array, whole: Array) -> Array:
     return np.asarray(part / np.where(whole > 0, whole, 1))
 
 
@@ -53,9 +53,9 @@ METRICS: dict[str, Callable[[Counts], Array]] = {
     "f1": Counts.f_score,
     "f2": lambda c: c.f_score(2),
     "f0.5": lambda c: c.f_score(0.5),
-    "accuracy": lambda c: _share(c.tp + c.tn, c.tp + c.tn + c.fp + c.fn),
-    "balanced_accuracy": lambda c: (c.recall + _share(c.tn, c.tn + c.fp)) / 2,
-    "mcc": lambda c: _share(
+    "accuracy": lambda c: _divide(c.tp + c.tn, c.tp + c.tn + c.fp + c.fn),
+    "balanced_accuracy": lambda c: (c.recall + _divide(c.tn, c.tn + c.fp)) / 2,
+    "mcc": lambda c: _divide(
         c.tp * c.tn - c.fp * c.fn,
         np.sqrt((c.tp + c.fp) * (c.tp + c.fn) * (c.tn + c.fp) * (c.tn + c.fn)),
     ),
@@ -118,7 +118,7 @@ class Threshold:
                 "task.positive, or leave the threshold out."
             )
         if isinstance(asked, str):
-            return cls(classes, positive, _checked_metric(asked), None)
+            return cls(classes, positive, _parse_metric(asked), None)
         numbers = asked if kind == "labels" and isinstance(asked, list) else [asked]
         if not all(type(number) is float and 0 < number < 1 for number in numbers):
             raise ConfigError(
@@ -161,7 +161,7 @@ class Threshold:
         return float(scores[y_true.any(0)].mean()) if y_true.any() else 0.0
 
 
-def _checked_metric(asked: str) -> str:
+def _parse_metric(asked: str) -> str:
     name = asked.lower().removeprefix("val/").replace("f1_score", "f1")
     if name in ("precision", "recall"):
         raise ConfigError(

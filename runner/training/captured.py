@@ -18,7 +18,7 @@ def variables_of(graph: Any) -> list[tf.Variable]:
 
 
 class CapturedVariables:
-    """Such as a `tf.Variable` in a layer, or a loss's weight that a callback anneals.
+    """The state of such variables: a `tf.Variable` in a layer, or a loss's annealed weight.
 
     The state has only those that have changed, since the others may be a whole frozen network.
     """

@@ -1,4 +1,4 @@
-"""Running N steps on the training state as one graph call."""
+"""Running N steps on the training state as one execution of a graph, like `steps_per_execution`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -90,11 +90,13 @@ class Engine(TrainingState):
             fast_paths=step_config.fast_paths,
             on_first_trace=lambda graph: self.capture(graph, besides=self.inputs.variables),
         )
-        self._propose = self.replica.propose
+        self._compute_gradients = self.replica.compute_gradients
         self.steps_per_second = 0.0
-        """The speed that a trainer last measured, from which it sizes the next graph call."""
+        """The speed that a trainer last measured, from which it sizes the next execution."""
         if step_config.xla and not is_single:
-            self._propose = tf.function(self._propose, jit_compile=True, autograph=False)
+            self._compute_gradients = tf.function(
+                self._compute_gradients, jit_compile=True, autograph=False
+            )
 
     @property
     def logged_names(self) -> list[str]:
@@ -106,7 +108,7 @@ class Engine(TrainingState):
 
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         tried, finite, table, gradients = self.feed(batches, step_inputs)
-        self.refresh_evaluated()
+        self.refresh_eval_weights()
         rows, width = table.numpy()[: tried.numpy()], len(self._columns)
         non_finite = None
         if not finite.numpy():
@@ -120,9 +122,9 @@ class Engine(TrainingState):
         """The model's outputs in inference, with the evaluated weights."""
         count = self.step_config.batch_shards
         if count == 1 or tf.nest.is_nested(inputs) or (inputs.shape[0] or 1) % count:
-            return forward(self.model, self.evaluated, inputs)
+            return forward(self.model, self.eval_weights, inputs)
         shards = tf.split(inputs, count)
-        return tf.concat([forward(self.model, self.evaluated, shard) for shard in shards], 0)
+        return tf.concat([forward(self.model, self.eval_weights, shard) for shard in shards], 0)
 
     def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> Evaluation:
         return adapter_of(self.task).engine_evaluation(self, backend, source, batch_size)
@@ -131,7 +133,7 @@ class Engine(TrainingState):
         whole, replicas = self._prepare_batch(batch, key), self.backend.replicas
         for replica in range(replicas):
             share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
-            yield self.replica.propose(share, key, tf.constant(replica, tf.int64))
+            yield self.replica.compute_gradients(share, key, tf.constant(replica, tf.int64))
 
     def trace_model(self, spec: Spec) -> Any:
         call = tf.function(lambda inputs: self.model(inputs, training=False), autograph=False)
@@ -219,7 +221,7 @@ class Engine(TrainingState):
         )
         finite = tf.logical_and(losses_are_finite, tf.math.is_finite(norm * step_inputs.lr))
 
-        def commit() -> None:
+        def apply_update() -> None:
             clipped = gradients
             if self.step_config.clip:
                 clipped, _ = tf.clip_by_global_norm(gradients, step_inputs.clip_norm, norm)
@@ -233,7 +235,7 @@ class Engine(TrainingState):
             if self._average:
                 self._average.update(step_inputs.ema)
 
-        tf.cond(finite, commit, lambda: None)
+        tf.cond(finite, apply_update, lambda: None)
         if self._scaling is None:
             return finite, row, gradients
         skipped = tf.logical_and(
@@ -246,7 +248,7 @@ class Engine(TrainingState):
         shares, replica = self.backend.shard_batch(self._prepare_batch(batch, key))
         scale = tf.identity(self._scaling.scale) if self._scaling else None
         total: ReplicaOutput = self.backend.sum_over_replicas(
-            self._propose, shares, key, replica, scale
+            self._compute_gradients, shares, key, replica, scale
         )
         if scale is not None:
             total = total._replace(gradients=[divided(each, scale) for each in total.gradients])

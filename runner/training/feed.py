@@ -1,4 +1,4 @@
-"""Getting the batches and the numbers of N steps into one graph call.
+"""Getting the batches and the numbers of N steps into one execution of the graph.
 
 Batches of one shape arrive stacked, and are padded to a fixed count because XLA would compile again
 for each new one. Batches whose shapes vary arrive as lists. Each key then travels as a flat buffer
@@ -23,11 +23,11 @@ from runner.utils.buffers import filled
 Shape = tuple[int | None, ...]
 
 _NUMBERS, _KEY, _COUNT = "step/numbers", "step/key", "step/count"
-_PLACES = "step/places/"
+_OFFSETS = "step/places/"
 _MOST_BUFFER_BYTES = 16 << 20
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """What a graph is traced for."""
 
     shapes: dict[str, Shape]
@@ -40,7 +40,7 @@ class Steps:
     """The steps of one call, as the graph sees them."""
 
     _tensors: Tensors
-    _layout: Layout
+    _layout: BatchLayout
 
     @property
     def count(self) -> tf.Tensor:
@@ -52,14 +52,14 @@ class Steps:
         return int(self._tensors[_KEY].shape[0])
 
     def at(self, index: tf.Tensor) -> tuple[Tensors, StepInputs]:
-        batch = {name: self._entry(name, index) for name in self._layout.shapes}
+        batch = {name: self._unpack(name, index) for name in self._layout.shapes}
         numbers, key = (tf.gather(self._tensors[name], index) for name in (_NUMBERS, _KEY))
         return batch, StepInputs._make([*tf.unstack(numbers), key])
 
-    def _entry(self, name: str, index: tf.Tensor) -> tf.Tensor:
+    def _unpack(self, name: str, index: tf.Tensor) -> tf.Tensor:
         if self._layout.is_stacked:
             return tf.gather(self._tensors[name], index)
-        start, end, *sizes = tf.unstack(tf.gather(self._tensors[_PLACES + name], index))
+        start, end, *sizes = tf.unstack(tf.gather(self._tensors[_OFFSETS + name], index))
         shape = self._layout.shapes[name]
         sizes = [size if known is None else known for size, known in zip(sizes, shape, strict=True)]
         return tf.reshape(self._tensors[name][start:end], sizes)
@@ -103,18 +103,18 @@ class Feed:
     def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins."""
         layout = self.layout(batches)
-        arrays = self._arrays(layout, batches, step_inputs)
-        return None if self._is_eager else self._graph(layout, arrays).traced
+        arrays = self._pack(layout, batches, step_inputs)
+        return None if self._is_eager else self._get_graph(layout, arrays).traced
 
     def __call__(self, batches: Batches, step_inputs: StepInputs) -> Any:
         layout = self.layout(batches)
-        arrays = self._arrays(layout, batches, step_inputs)
+        arrays = self._pack(layout, batches, step_inputs)
         if self._is_eager or tf.config.functions_run_eagerly():
             tensors = {name: tf.constant(values) for name, values in arrays.items()}
             return self._function(Steps(tensors, layout))
-        return self._graph(layout, arrays)(arrays)
+        return self._get_graph(layout, arrays)(arrays)
 
-    def layout(self, batches: Batches) -> Layout:
+    def layout(self, batches: Batches) -> BatchLayout:
         """A layout that fits these batches. A size is None from when it is first seen to vary."""
         self._first = first = self._first or {
             name: (values[0].dtype, values[0].shape) for name, values in batches.items()
@@ -123,16 +123,16 @@ class Feed:
             isinstance(values, np.ndarray) and (values.dtype, values.shape[1:]) == first[name]
             for name, values in batches.items()
         ):
-            return Layout({name: shape for name, (_, shape) in first.items()}, is_stacked=True)
+            return BatchLayout({name: shape for name, (_, shape) in first.items()}, is_stacked=True)
         if batches.keys() != first.keys():
             raise DataError(
                 f"The first batch had {', '.join(first)}, and a later one has "
                 f"{', '.join(batches)}. Give every batch the same parts."
             )
-        self._varying = {name: self._fitting_shape(name, batches[name]) for name in first}
-        return Layout(self._varying, is_stacked=False)
+        self._varying = {name: self._merge_shapes(name, batches[name]) for name in first}
+        return BatchLayout(self._varying, is_stacked=False)
 
-    def _fitting_shape(self, name: str, arrays: Any) -> Shape:
+    def _merge_shapes(self, name: str, arrays: Any) -> Shape:
         dtype, first = self._first[name]
         declared = self._declared.get(name)
         if declared is None or len(declared) + 1 != len(first):
@@ -148,7 +148,7 @@ class Feed:
             shape = tuple(a if a == b else None for a, b in zip(shape, other, strict=True))
         return shape
 
-    def _arrays(self, layout: Layout, batches: Batches, inputs: StepInputs) -> dict[str, Array]:
+    def _pack(self, layout: BatchLayout, batches: Batches, inputs: StepInputs) -> dict[str, Array]:
         if layout.is_stacked:
             rows = self.capacity({name: values[0] for name, values in batches.items()})
             arrays = {name: filled(batches[name], rows) for name in layout.shapes}
@@ -156,14 +156,14 @@ class Feed:
             rows, arrays = self._steps_per_call, {}
             for name in layout.shapes:
                 arrays[name] = np.concatenate(batches[name], axis=None)
-                arrays[_PLACES + name] = filled(_places(batches[name]), rows)
+                arrays[_OFFSETS + name] = filled(_offsets(batches[name]), rows)
         return arrays | {
             _NUMBERS: filled(np.stack(inputs[:-1], axis=1), rows),
             _KEY: filled(inputs.key, rows),
             _COUNT: np.array(len(inputs.lr), np.int32),
         }
 
-    def _graph(self, layout: Layout, arrays: dict[str, Array]) -> Graph:
+    def _get_graph(self, layout: BatchLayout, arrays: dict[str, Array]) -> Graph:
         key = (layout.is_stacked, *layout.shapes.values())
         if key not in self._graphs:
             if self._xla and not layout.is_stacked:
@@ -182,7 +182,7 @@ class Feed:
         return self._graphs[key]
 
 
-def _places(arrays: Any) -> Array:
+def _offsets(arrays: Any) -> Array:
     """A row for each array: where it starts and ends in the flat buffer, and then its shape."""
     rows, end = [], 0
     for values in arrays:

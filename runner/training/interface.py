@@ -41,7 +41,7 @@ class StepInputs(NamedTuple):
 
 
 class StepResults(NamedTuple):
-    """What one graph call did. It ends early, and changes nothing more, at a non-finite step."""
+    """What one execution did. It ends early, and changes nothing more, at a non-finite step."""
 
     values: dict[str, Array]
     """Each loss term and the gradient norm, for every step that was made or skipped."""
@@ -77,12 +77,12 @@ class AnyEngine(Protocol):
     """Whether `metrics` are results over the epoch so far, and not about one step."""
     shows_gradients: bool
     """Whether the results have the gradients, their norm and each loss term."""
-    acting: list[Any]
+    train_weights: list[Any]
     """The weights that a source or a task computes with."""
-    evaluated: list[Any]
+    eval_weights: list[Any]
     """The weights to score and to export, in the order of `model.weights`."""
     steps_per_second: float
-    """The speed that a trainer last measured, from which it sizes the next graph call."""
+    """The speed that a trainer last measured, from which it sizes the next execution."""
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
@@ -111,10 +111,10 @@ class AnyEngine(Protocol):
         `set_rate` is told of a new rate that the step would not find by itself.
         """
 
-    def refresh_evaluated(self) -> None:
-        """Bring `evaluated` up to date, after something else has changed the weights."""
+    def refresh_eval_weights(self) -> None:
+        """Bring `eval_weights` up to date, after something else has changed the weights."""
 
-    def set_evaluated(self, weights: Sequence[Array]) -> None:
+    def set_eval_weights(self, weights: Sequence[Array]) -> None:
         """Put other weights in place, to score and to export. Training cannot go on from there."""
 
     def get_state(self) -> State: ...

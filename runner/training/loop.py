@@ -15,9 +15,9 @@ class Scheduled:
     hook: Hook
     intervals: Sequence[int] = ()
     always: bool = False
-    """Also due after every graph call, wherever that happens to end."""
+    """Also due after every execution, wherever that happens to end."""
     steps: Sequence[int] = ()
-    """Single steps at which a graph call must end, for a hook that is `always` due."""
+    """Single steps at which an execution must end, for a hook that is `always` due."""
 
     def is_due(self, report: Report) -> bool:
         if self.always or report.is_last:
@@ -27,15 +27,17 @@ class Scheduled:
 
 @dataclass(frozen=True)
 class Hooks:
-    measure: Sequence[Scheduled]
-    judge: Sequence[Scheduled]
-    """These see all that was measured at a step."""
-    record: Sequence[Scheduled] = ()
+    """The hooks of a run, in the order in which they are called."""
+
+    metric_hooks: Sequence[Scheduled]
+    stopping_hooks: Sequence[Scheduled]
+    """Early stopping and the choice of the best weights. They see all of a step's metrics."""
+    logging_hooks: Sequence[Scheduled] = ()
     before: Sequence[Callable[[int], None]] = ()
-    """These are given the step before every graph call."""
+    """These are given the step before every execution."""
 
     def next_due(self, step: int, length: int) -> int:
-        hooks = (*self.measure, *self.judge, *self.record)
+        hooks = (*self.metric_hooks, *self.stopping_hooks, *self.logging_hooks)
         multiples = ((step // every + 1) * every for hook in hooks for every in hook.intervals)
         marks = (mark for hook in hooks for mark in hook.steps if mark > step)
         return min([length, *multiples, *marks])
@@ -46,7 +48,7 @@ def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
     while True:
         for prepare in hooks.before:
             prepare(trainer.step)
-        results = trainer.advance(until=hooks.next_due(trainer.step, length))
+        results = trainer.run_steps(until=hooks.next_due(trainer.step, length))
         report = Report(trainer.step, trainer.engine.model)
         if results.non_finite:
             report.stop = _divergence(trainer.step + 1, results.non_finite)
@@ -54,11 +56,11 @@ def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
             report.stop = Stop(f"reached step {length}", Status.FINISHED)
 
         # A hook that stops the run makes this its last step, at which the waiting ones are due too.
-        waiting = _call_due(hooks.measure, report)
+        waiting = _call_due(hooks.metric_hooks, report)
         waiting = _call_due(waiting, report)
-        _call_due(hooks.judge, report)
+        _call_due(hooks.stopping_hooks, report)
         _call_due(waiting, report)
-        _call_due(hooks.record, report)
+        _call_due(hooks.logging_hooks, report)
         if report.stop:
             return report.stop
 

@@ -19,7 +19,6 @@ from runner.training.adapter import adapter_of
 from runner.utils.terminal import warn
 
 DISTILLATION = "distill_loss"
-
 REGULARISATION = "reg_loss"
 ROW = "step/row"
 
@@ -91,7 +90,7 @@ class Replica:
     def parts(self) -> int:
         return self.micro_batches * self.batch_shards * self.replicas
 
-    def propose(
+    def compute_gradients(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
     ) -> ReplicaOutput:
         """The losses and gradients of a share of the batch. The gradients are times `scale`."""
@@ -99,7 +98,7 @@ class Replica:
             return self._in_batch_shards(share, key, scale)
         if self.micro_batches > 1:
             return self._in_micro_batches(share, key, replica, scale)
-        return self._part(share, key, replica, scale, {})
+        return self._compute_part(share, key, replica, scale, {})
 
     def _in_batch_shards(
         self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None
@@ -108,7 +107,7 @@ class Replica:
         split = {name: tf.split(values, count) for name, values in batch.items()}
         shards = ({name: split[name][index] for name in split} for index in range(count))
         outputs = [
-            self._part(shard, key, tf.constant(index, tf.int64), scale, {})
+            self._compute_part(shard, key, tf.constant(index, tf.int64), scale, {})
             for index, shard in enumerate(shards)
         ]
         total: ReplicaOutput = tf.nest.map_structure(lambda *parts: added(parts), *outputs)
@@ -117,11 +116,11 @@ class Replica:
     def _in_micro_batches(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
     ) -> ReplicaOutput:
-        parts = {name: _in_parts(values, self.micro_batches) for name, values in share.items()}
+        parts = {name: _split_rows(values, self.micro_batches) for name, values in share.items()}
 
         def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> ReplicaOutput:
             part = {name: values[index] for name, values in parts.items()}
-            return self._part(part, key, replica + index * self.replicas, scale, statistics)
+            return self._compute_part(part, key, replica + index * self.replicas, scale, statistics)
 
         def accumulate(index: tf.Tensor, total: ReplicaOutput) -> tuple[tf.Tensor, ReplicaOutput]:
             return index + 1, total.plus(compute(index, total.statistics))
@@ -144,7 +143,7 @@ class Replica:
         )[1]
         return accumulated
 
-    def _part(
+    def _compute_part(
         self,
         batch: Tensors,
         key: tf.Tensor,
@@ -192,9 +191,11 @@ class Replica:
         if distillation := self.method.distillation:
             terms = terms | {DISTILLATION: distillation.loss(soft_targets, in_float32(outputs))}
         means = {name: tf.reduce_mean(losses) for name, losses in terms.items()}
-        return self._share(means | {REGULARISATION: regularisation}), self._share(metrics)
+        return self._divide_among_parts(
+            means | {REGULARISATION: regularisation}
+        ), self._divide_among_parts(metrics)
 
-    def _share(self, means: Tensors) -> Tensors:
+    def _divide_among_parts(self, means: Tensors) -> Tensors:
         parts = self.parts
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
@@ -225,7 +226,7 @@ def _warn_of_dropped(path: str) -> None:
     )
 
 
-def _in_parts(values: tf.Tensor, count: int) -> tf.Tensor:
+def _split_rows(values: tf.Tensor, count: int) -> tf.Tensor:
     """The rows in `count` equal parts, along a new first axis."""
     sizes = keras.ops.shape(values)
     return tf.reshape(values, [count, sizes[0] // count, *sizes[1:]])

@@ -24,7 +24,7 @@ _FIRST_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000.0
 
 
-def warmed_up_ema(ema: float, updates: Array) -> Array:
+def warm_up_ema(ema: float, updates: Array) -> Array:
     """`train.ema` after so many updates: low at first, so that the start is soon forgotten."""
     return np.asarray(np.minimum(ema, (1 + updates) / (10 + updates)))
 
@@ -60,8 +60,8 @@ class LossScale:
         """Whether a gradient that overflowed is due to the scale, and not to the model."""
         return tf.logical_and(losses_are_finite, self.scale > 1)
 
-    def update(self, committed: tf.Tensor, skipped: tf.Tensor) -> None:
-        streak = tf.where(skipped, 0.0, self._finite_steps + tf.cast(committed, tf.float32))
+    def update(self, applied: tf.Tensor, skipped: tf.Tensor) -> None:
+        streak = tf.where(skipped, 0.0, self._finite_steps + tf.cast(applied, tf.float32))
         doubles = streak >= _STEPS_BEFORE_DOUBLING
         self.scale.assign(self.scale * tf.where(skipped, 0.5, tf.where(doubles, 2.0, 1.0)))
         self._finite_steps.assign(tf.where(doubles, 0.0, streak))
@@ -87,6 +87,8 @@ class StepConfig:
 
 
 class TrainingState:
+    """The variables of our step: the weights, the optimizer's, and what a run adds to them."""
+
     def __init__(
         self,
         backend: Backend,
@@ -115,17 +117,17 @@ class TrainingState:
                 "constrained": variables_like(model.weights if learner.constrains else []),
             }
         latest = [weight.value for weight in model.weights]
-        self._latent = self._average.shadows if self._average else latest
-        self.acting = self._others["constrained"] or latest
+        self._unmasked_weights = self._average.shadows if self._average else latest
+        self.train_weights = self._others["constrained"] or latest
         """The weights that a source or a task computes with: after a learner's masks, if any."""
-        self.evaluated = self._others["constrained"] or self._latent
+        self.eval_weights = self._others["constrained"] or self._unmasked_weights
         """The weights to score and to export: averaged and constrained, if the run does either."""
         self._at_start = {
             group: values_of(self._variables()[group]) for group in ("optimizer", "loss_scale")
         }
         self._captured = CapturedVariables()
         self._constrain = tf.function(self._assign_constrained, autograph=False)
-        self.refresh_evaluated()
+        self.refresh_eval_weights()
 
     def capture(self, graph: Any, besides: Sequence[tf.Variable]) -> None:
         """Add to the state whatever other variables the traced step uses."""
@@ -135,31 +137,33 @@ class TrainingState:
         others = {id(variable): variable for variable in used if id(variable) not in known}
         self._captured = CapturedVariables(others.values())
 
-    def refresh_evaluated(self) -> None:
+    def refresh_eval_weights(self) -> None:
         if self.method.learner.constrains:
             self._constrain()
 
     def _assign_constrained(self) -> None:
-        values = self.method.learner.constrained(list(map(tf.convert_to_tensor, self._latent)))
-        for variable, value in zip(self.evaluated, values, strict=True):
+        values = self.method.learner.constrained(
+            list(map(tf.convert_to_tensor, self._unmasked_weights))
+        )
+        for variable, value in zip(self.eval_weights, values, strict=True):
             variable.assign(value)
 
-    def set_evaluated(self, weights: Sequence[Array]) -> None:
+    def set_eval_weights(self, weights: Sequence[Array]) -> None:
         """Put other weights in place, to score and to export. Training cannot go on from there."""
         self.model.set_weights(weights)
-        for variable, value in zip(self.evaluated, weights, strict=True):
+        for variable, value in zip(self.eval_weights, weights, strict=True):
             variable.assign(value)
-        task_extras(self.task).update(self.evaluated)
+        task_extras(self.task).update(self.eval_weights)
 
     @property
-    def can_start_again(self) -> bool:
+    def can_reset(self) -> bool:
         return self.method.learner.is_plain and not self._others["task"]
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
         return [self.optimizer]
 
-    def start_again(self, weights: Sequence[Array]) -> None:
+    def reset(self, weights: Sequence[Array]) -> None:
         """Reset to step 0 with these weights."""
         zeros = [np.zeros(state.shape, np.float32) for state in self.rnn_state]
         average = weights if self._average else []
@@ -169,7 +173,9 @@ class TrainingState:
         # The layers' seed states are left out: each step sets them afresh.
         values = {group: values_of(variables) for group, variables in self._variables().items()}
         state = values | {"names": unique_names(self.model.weights)}
-        return state | {"captured": changed} if (changed := self._captured.get_state()) else state
+        if changed := self._captured.get_state():
+            state["captured"] = changed
+        return state
 
     def set_state(self, state: State) -> None:
         for group, variables in self._variables().items():

@@ -1,4 +1,4 @@
-"""Feeding the engine: the batches and the numbers for each step, a graph call at a time."""
+"""Feeding the engine: the batches and the numbers for each step, an execution at a time."""
 
 import sys
 import time
@@ -14,10 +14,10 @@ from runner.datasets.prefetching import Prefetcher
 from runner.training.inspection import Inspection, snapshot
 from runner.training.interface import GRADIENT_NORM, AnyEngine, StepInputs, StepResults
 from runner.training.schedules import Schedule
-from runner.training.state import warmed_up_ema
+from runner.training.state import warm_up_ema
 from runner.utils.randomness import step_keys
 
-# Signals and timers are looked at only between graph calls.
+# Signals and timers are looked at only between executions.
 _SECONDS_PER_CALL = 0.5
 
 
@@ -43,7 +43,7 @@ class Hyperparams:
             lr = np.array([self.lr_at(step) for step in steps], np.float32)
         return StepInputs(
             lr=lr,
-            ema=warmed_up_ema(self.ema or 0, np.array(steps) + 1).astype(np.float32),
+            ema=warm_up_ema(self.ema or 0, np.array(steps) + 1).astype(np.float32),
             l2=np.full(count, self.l2, np.float32),
             clip_norm=np.full(count, self.clip_norm or 0, np.float32),
             key=step_keys(self.seed, first_step, count),
@@ -51,8 +51,10 @@ class Hyperparams:
 
 
 class Trainer:
+    """Holds the step number, and gives an engine its batches and learning rates."""
+
     latest: StepResults
-    """The results of the latest graph call."""
+    """The results of the latest execution."""
     latest_rows: Array
     """The number of examples in each of its steps."""
     inspection: Inspection | None = None
@@ -78,12 +80,12 @@ class Trainer:
     def trace(self) -> Any:
         return self.engine.feed.trace(self._sample, self.hyperparams.step_inputs(self.step, 1))
 
-    def advance(self, until: int) -> StepResults:
-        """Make one graph call towards step `until`. How steps fall into calls changes no result."""
+    def run_steps(self, until: int) -> StepResults:
+        """Make one execution towards step `until`. How steps fall into calls changes no result."""
         started = time.perf_counter()
         inspected = self._next_inspected_step()
         is_inspected = inspected == self.step + 1
-        # An inspected step is a graph call of its own, so that the weights before it can be seen.
+        # An inspected step is an execution of its own, so that the weights before it can be seen.
         until = min(until, inspected if is_inspected else inspected - 1)
         in_time = max(1, int(_SECONDS_PER_CALL * self.engine.steps_per_second))
         count = min(
@@ -128,9 +130,9 @@ class Trainer:
 
     def get_state(self) -> State:
         state = {"step": self.step, "engine": self.engine.get_state()}
-        return (
-            state if self.hyperparams.lr == self._first_lr else state | {"lr": self.hyperparams.lr}
-        )
+        if self.hyperparams.lr != self._first_lr:
+            state["lr"] = self.hyperparams.lr
+        return state
 
     def set_state(self, state: State) -> None:
         self.engine.set_state(state["engine"])

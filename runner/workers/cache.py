@@ -15,7 +15,7 @@ from runner.backends.backend import Backend
 from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.core.source import Array, Source
-from runner.factory.network import building, model_and_source
+from runner.factory.network import building, make_model_and_source
 from runner.nn.tensorflow_internals import RandomOps
 from runner.run.cache import BuildCache, CachedEngine
 from runner.run.hardware import Hardware
@@ -72,7 +72,7 @@ class WorkerCache(BuildCache):
         model, its_source = self._spare_models.pop(_model_key(settings), (None, None))
         with self.keeping_kernels(settings):
             if model is None or its_source is not data.in_use:
-                return model_and_source(settings, backend, source, data.for_model)
+                return make_model_and_source(settings, backend, source, data.for_model)
             with building(settings.seed, settings.backend.precision):
                 return model, data.in_use
 

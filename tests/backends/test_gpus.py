@@ -120,7 +120,7 @@ def test_only_a_gpu_reads_ahead_and_never_from_a_source_that_acts():
         trainer = Trainer(engine, source, Hyperparams(0, BATCH, 0.1, lambda _: 1, 0, None, None))
         for until in (1, 4, 5, 11):
             while trainer.step < until:
-                trainer.advance(until)
+                trainer.run_steps(until)
         assert bool(source.threads - {threading.current_thread()}) == reads_ahead
         weights.append(everything(engine).tolist())
     assert weights[0] == weights[1] == weights[2]

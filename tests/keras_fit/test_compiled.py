@@ -33,7 +33,7 @@ def trained(run, steps=STEPS):
     """Each step's loss and metrics."""
     rows = []
     while run.trainer.step < steps:
-        results = run.trainer.advance(steps)
+        results = run.trainer.run_steps(steps)
         loss = sum(results.values[name] for name in (*run.trainer.engine.terms, "reg_loss"))
         columns = {"loss": loss, **results.metrics}
         rows += [

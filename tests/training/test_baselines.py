@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from runner.config.settings import Target
-from runner.factory.task import fitted_task
+from runner.factory.task import make_task
 from runner.tasks.classification import Classification
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.regression import Regression
@@ -68,7 +68,7 @@ def test_numbers_get_the_training_mean_also_in_a_compiled_model(source):
 
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile(loss="mse", metrics=["mae"])
-    task = fitted_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
+    task = make_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
     assert scores(data, task) == pytest.approx({"loss": mse, "mae": mae}, rel=1e-5)
 
 
@@ -76,7 +76,7 @@ def test_a_compiled_loss_is_smoothed_for_the_baseline_as_for_the_model(source):
     data, loss = source("kind"), keras.losses.BinaryCrossentropy(label_smoothing=0.4)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
     model.compile(loss=loss)
-    task = fitted_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
+    task = make_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
     y_true = whole(data, "val")["targets"].reshape(-1, 1).astype("float32")
     lowest = min(float(loss(y_true, 0 * y_true + guess)) for guess in np.arange(1, 20) / 20)
     assert scores(data, task)["loss"] == pytest.approx(lowest, rel=1e-5)
@@ -95,7 +95,7 @@ def test_a_compiled_loss_that_is_no_plain_mean_has_no_baseline(source, target, a
     data = source(target)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(data.spec.outputs)])
     model.compile(**arguments)
-    task = fitted_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
+    task = make_task(Target(_target_="runner.tasks.auto.auto"), data.spec, model)
     assert adapter_of(task).make_baseline(data, 16) is None
 
 

@@ -36,7 +36,7 @@ def test_they_survive_a_checkpoint_and_are_reset_for_the_next_trial():
     for engine in (whole, resumed):
         run(engine, start=3)
     np.testing.assert_equal(everything(resumed), everything(whole))
-    whole.start_again(weights)
+    whole.reset(weights)
     layer = whole.model.layers[1]
     assert (float(layer.calls), float(layer.scale)) == (0, 1)
 

@@ -159,7 +159,7 @@ def test_what_is_not_trainable_stays_put_with_its_statistics():
     engine = make_engine(noisy, trainable=["logits"], ema=True)
     before = engine.model.get_weights()
     run(engine)
-    for after in (engine.model.get_weights(), values_of(engine.evaluated)):
+    for after in (engine.model.get_weights(), values_of(engine.eval_weights)):
         moved = [not np.array_equal(*pair) for pair in zip(before, after, strict=True)]
         assert moved == [False] * 6 + [True] * 2
 
@@ -170,7 +170,7 @@ def test_the_average_covers_batch_norm_statistics():
     run(engine, stop=1)
     after = flat(engine.model.get_weights())
     assert not np.array_equal(engine.model.layers[1].moving_mean.numpy(), np.zeros(5))
-    assert flat(values_of(engine.evaluated)) == pytest.approx(
+    assert flat(values_of(engine.eval_weights)) == pytest.approx(
         2 / 11 * before + 9 / 11 * after, abs=1e-6
     )
 

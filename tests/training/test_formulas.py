@@ -77,7 +77,7 @@ def test_optimizer(words, expected):
 
 def test_weight_average_warms_up():
     steps = descend(keras.optimizers.SGD(), [1, 1, 1], [0.1] * 3, ema=0.9999)
-    shadows = [engine.evaluated[0].numpy().item() for engine in steps]
+    shadows = [engine.eval_weights[0].numpy().item() for engine in steps]
     assert shadows == pytest.approx([0.918182, 0.829545, 0.739860], abs=2e-6)
 
 

@@ -110,7 +110,7 @@ def built(words, cache=None):
 def outcome(run):
     """All that a run would record."""
     while run.trainer.step < STEPS:
-        run.trainer.advance(STEPS)
+        run.trainer.run_steps(STEPS)
     model = run.trainer.engine.model
     return {
         "weights": [values.tobytes() for values in model.get_weights()],
