@@ -60,7 +60,7 @@ class Probabilistic(TaskExtras):
         return [", ".join(parts), *([self.threshold.note] if self.threshold else [])]
 
     def _probabilities(self, outputs: Array) -> Array:
-        return probabilities(outputs, self.decoding)
+        return np.asarray(probabilities(outputs, self.decoding))
 
 
 def logits_of(probs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:

@@ -172,7 +172,7 @@ class TrainingState:
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.
         values = {group: values_of(variables) for group, variables in self._variables().items()}
-        state = values | {"names": unique_names(self.model.weights)}
+        state: State = {**values, "names": unique_names(self.model.weights)}
         if changed := self._captured.get_state():
             state["captured"] = changed
         return state
