@@ -14,7 +14,7 @@ from runner.core.batch import name_of
 from runner.core.source import Source, source_extras
 from runner.core.spec import GIVEN, Spec
 from runner.core.task import Task, task_extras
-from runner.errors import ConfigError, DataError, ReasonCode, did_you_mean
+from runner.errors import ConfigError, DataError, ReasonCode, describe_data, did_you_mean
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
@@ -39,9 +39,10 @@ def require_even_shares(train: TrainSettings, backend: Backend) -> None:
 
 def require_usable(settings: Settings, source: Source) -> None:
     if not migrate.is_same_data(settings.pinned.data_digest, source):
+        data = describe_data(settings.data.target, settings.data.arguments)
         raise ConfigError(
-            f"The data has changed: its digest was {settings.pinned.data_digest:.12} and is now "
-            f"{source.digest:.12}. Name the original with data.path, or start a new run.",
+            f"The data has changed: {data} does not give the examples that the run began with. "
+            "Name the original with data.path, or start a new run.",
             reason_code=ReasonCode.DATA_CHANGED,
         )
     if source_extras(source).batch_size:  # Its size may then be only an estimate.
