@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import mlflow.pyfunc
@@ -172,6 +173,33 @@ def test_the_saved_models_raw_endpoint_applies_the_schema(tmp_path, types):
     given = {"kind": kinds, "size": np.array(sizes), "sold": sold}
     found = tf.function(raw, input_signature=specs)(given)["outputs"]
     np.testing.assert_allclose(found, inputs(signature, file)[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "outputs", "prediction"),
+    [
+        ({"kind": "class"}, [[0, 1], [1, 0]], [b"b", b"a"]),
+        ({"kind": "class"}, [[1], [-1]], [b"b", b"a"]),
+        ({"kind": "class", "threshold": 0.8, "threshold_class": 1}, [[1], [2]], [b"a", b"b"]),
+        ({"kind": "labels", "threshold": [0.6, 0.8]}, [[1, 1], [0, 2]], [[1, 0], [0, 1]]),
+        (
+            {"kind": "value", "scale": [2], "mean": [1], "non_negative": [True]},
+            [[1], [-1]],
+            [[3], [0]],
+        ),
+        ({"kind": "value", "scale": [1], "mean": [0], "log_shift": [1]}, [[0]], [[0]]),
+    ],
+)
+def test_the_raw_endpoint_decodes_each_kind_of_output(tmp_path, decoding, outputs, prediction):
+    import tensorflow as tf
+
+    from runner.workloads.tables.raw_endpoint import raw_endpoint
+
+    signature = trained_on(write(tmp_path / "t.csv", [(0.5, 0), (1.5, 1)], ("size", "y")))
+    signature = replace(signature, classes=["a", "b"], decoding=decoding)
+    raw, specs = raw_endpoint(lambda _: tf.constant(outputs, tf.float32), signature)
+    found = tf.function(raw, input_signature=specs, autograph=False)({"size": np.ones(2)})
+    assert found["prediction"].numpy().tolist() == prediction
 
 
 @pytest.mark.slow

@@ -125,10 +125,10 @@ def _read(values: tf.Tensor, column: Column, field: SchemaField, options: ReadOp
             values = tf.where(values == np.float64(marker), np.float64("nan"), values)
         return values
     if not isinstance(column, EmbeddedColumn):
-        return _indices(values, column, field, options)
+        return _find_categories(values, column, field, options)
     values = _normalise(values)
     if column.kind == "category":
-        return _indices(values, column, field, options)
+        return _find_categories(values, column, field, options)
     blanks = dict.fromkeys(_missing_words(field, options), "")
     return _find_terms(_look_up(tf.strings.lower(values, "utf-8"), blanks, values), column)
 
@@ -138,7 +138,7 @@ def _missing_words(field: SchemaField, options: ReadOptions) -> list[str]:
     return [cleaned(word).lower() for word in words]
 
 
-def _indices(
+def _find_categories(
     values: tf.Tensor, column: Column, field: SchemaField, options: ReadOptions
 ) -> tf.Tensor:
     """What the schema and `Column.look_up` do with a cell. Each lookup overrules the one before."""
@@ -155,9 +155,8 @@ def _indices(
     booleans = {word: exact.get(name, UNSEEN) for word, name in field.usual_booleans.items()}
     indices = _look_up(lower, booleans, indices)
     indices = _look_up(lower, dict.fromkeys(_missing_words(field, options), MISSING), indices)
-    return _look_up(
-        values, {word: exact[word] for word in field.keep if word in column.categories}, indices
-    )
+    kept = {word: exact[word] for word in field.keep if word in column.categories}
+    return _look_up(values, kept, indices)
 
 
 def _decode(found: tf.Tensor, signature: Signature) -> dict[str, tf.Tensor]:
@@ -211,7 +210,7 @@ def _plain_characters() -> dict[str, str]:
 
 def _find_terms(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
     """Each text's known terms, once each and in order, padded with -1."""
-    owners, found = _terms(texts, column.letters)
+    owners, found = _split_terms(texts, column.letters)
     indices = _look_up(found, {term: index for index, term in enumerate(column.terms)}, -1)
     size = len(column.terms)
     keys, _ = tf.unique(tf.sort((owners * size + tf.cast(indices, tf.int64))[indices >= 0]))
@@ -219,7 +218,7 @@ def _find_terms(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:
     return tf.cast(ragged.to_tensor(-1, shape=[None, column.length]), tf.int32)
 
 
-def _terms(texts: tf.Tensor, letters: bool) -> tuple[tf.Tensor, tf.Tensor]:
+def _split_terms(texts: tf.Tensor, letters: bool) -> tuple[tf.Tensor, tf.Tensor]:
     spaced = tf.strings.regex_replace(tf.strings.lower(texts, "utf-8"), OWN_WORD, r" \1 ")
     words = tf.strings.split(spaced)[:, :MOST_WORDS]
     both = tf.strings.ngrams(words, (1, 2))
