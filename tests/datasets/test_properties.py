@@ -18,7 +18,7 @@ from runner.datasets.tfrecords import framed, read_records
 from runner.errors import ConfigError, DataError
 from runner.workloads.go import sgf
 from runner.workloads.tables.files import read_table
-from runner.workloads.tables.table import Reading
+from runner.workloads.tables.table import ReadOptions
 from tests.strategies import damaged, pieces
 from tests.workloads import random_game
 
@@ -38,7 +38,7 @@ def test_a_table_is_read_as_it_was_written(tmp_path, cells, separator, encoding,
     ]
     csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=ending).writerows(rows)
     (file := tmp_path / "t.csv").write_bytes(text.getvalue().encode(encoding))
-    table = read_table(file, Reading(), ["id"])
+    table = read_table(file, ReadOptions(), ["id"])
     found = [(name, *cells.array.to_pylist()) for name, cells in table.columns.items()]
     assert (found, table.separator) == (list(zip(*rows, strict=True)), separator)
 
@@ -47,7 +47,7 @@ def test_a_table_is_read_as_it_was_written(tmp_path, cells, separator, encoding,
 def test_any_bytes_are_a_table_or_are_refused_by_name(tmp_path, content):
     (file := tmp_path / "t.csv").write_bytes(content)
     try:
-        table = read_table(file, Reading(), ())
+        table = read_table(file, ReadOptions(), ())
     except DataError as error:
         assert str(error).startswith("t.csv")  # noqa: PT017
     else:
