@@ -4,6 +4,7 @@ import importlib
 import re
 import shlex
 from argparse import ArgumentParser
+from itertools import chain
 
 import pytest
 
@@ -80,6 +81,15 @@ def test_each_link_leads_to_one_place(page):
 
 def test_the_readme_links_to_every_page():
     assert set(MANUAL) <= {file for file, _ in links_in(README)}
+
+
+def test_the_architecture_names_every_package_and_no_path_that_is_gone():
+    paths = set(re.findall(r"`(\w+/[\w/.]*)`", prose_of(ROOT / "docs/architecture.md")))
+    packages = ROOT.glob("runner/*/__init__.py"), ROOT.glob("runner/workloads/*/__init__.py")
+    for file in chain(*packages):
+        assert f"{file.parent.relative_to(ROOT / 'runner')}/" in paths
+    for path in paths - {"inputs/title"}:
+        assert (ROOT / path).exists() or (ROOT / "runner" / path).exists(), path
 
 
 @pytest.mark.slow
