@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from runner.errors import DataError
-from runner.utils.downloads import download, file_sha256
+from runner.utils.downloads import download
+from runner.utils.files import file_sha256
 
 QUIET = ("tracking.mode=offline", "diagnostics.pictures=false", "train.steps=2")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -109,7 +110,7 @@ def test_changed_code_and_its_files_are_named_but_not_what_it_writes(project, sw
     for name, text in files.items():
         project.write(name, text)
     write_arrays(project, 1)
-    assert re.search("data.* has changed", project(*words, code=2).err)
+    assert re.search("a.npz has changed|has changed: .*a.npz", project(*words, code=2).err)
 
 
 @pytest.mark.slow
