@@ -56,7 +56,7 @@ class Config:
             if select(tree, key) is None:
                 tree = assign(tree, key, value)
         config = cls(with_anchored_paths(tree))
-        raise_all(_conflicts(config.settings))
+        raise_all(_find_conflicts(config.settings))
         return config
 
     @cached_property
@@ -201,10 +201,10 @@ def anchored(key: str, value: Any) -> Any:
     if key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
         return f"sqlite:///{quote(os.getcwd())}/{relative[1]}"
     is_path = key in keys_with(Mark.PATH) or _DATA_PATH_KEY.fullmatch(key)
-    return _absolute(value) if is_path else value
+    return _make_absolute(value) if is_path else value
 
 
-def _conflicts(settings: Settings) -> Iterator[str]:
+def _find_conflicts(settings: Settings) -> Iterator[str]:
     train = settings.train
     for key, path in {"home": settings.home, "train.export_to": train.export_to}.items():
         if problem := url_problem(key, path):
@@ -241,7 +241,7 @@ def _resolve(tree: Tree) -> Tree:
         return tree
     try:
         resolved = OmegaConf.to_container(
-            OmegaConf.create(_with_names_protected(tree)), resolve=True, throw_on_missing=True
+            OmegaConf.create(_protect_names(tree)), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
         if isinstance(error, MissingMandatoryValue):
@@ -251,10 +251,10 @@ def _resolve(tree: Tree) -> Tree:
     return cast(Tree, _map_text(resolved, lambda text: text.replace(_NO_INTERPOLATION, "${")))
 
 
-def _with_names_protected(tree: Tree) -> Tree:
+def _protect_names(tree: Tree) -> Tree:
     """In a tag or a column's name, a `${…}` that refers to no setting or resolver is plain text."""
 
-    def protected(match: re.Match[str]) -> str:
+    def protect(match: re.Match[str]) -> str:
         key, resolver = match["key"], match["resolver"]
         is_setting = key and (key.startswith(".") or select(tree, key) is not ABSENT)
         if is_setting or (resolver and OmegaConf.has_resolver(resolver)):
@@ -265,13 +265,13 @@ def _with_names_protected(tree: Tree) -> Tree:
     columns = [key for key in names if is_under(key, "data")]
     for key in ("tracking.tags", "pinned.data", "sweep.space", *columns):
         if (value := select(tree, key)) is not ABSENT:
-            tree = assign(tree, key, _map_text(value, partial(_INTERPOLATION.sub, protected)))
+            tree = assign(tree, key, _map_text(value, partial(_INTERPOLATION.sub, protect)))
     return tree
 
 
-def _absolute(path: Any) -> Any:
+def _make_absolute(path: Any) -> Any:
     if isinstance(path, list):
-        return [_absolute(item) for item in path]
+        return [_make_absolute(item) for item in path]
     if isinstance(path, str) and path != "???" and not path.startswith("${") and "://" not in path:
         return os.path.abspath(Path(path).expanduser())
     return path

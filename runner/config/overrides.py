@@ -19,6 +19,7 @@ from runner.config.tree import ABSENT, DEEPEST_NESTING
 from runner.errors import ConfigError
 
 _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]+)(?:=(?P<value>.*))?", re.DOTALL)
+_DEPTH_CHANGE = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 _PLAIN_KEY = re.compile(r"[\w./@-]+")
 # By its name alone, so that it holds for the arguments of a user's own functions too.
 _PATH_LIKE_KEY = re.compile(r".*[._]path")
@@ -61,7 +62,7 @@ def _parse(word: str, sweeping: bool) -> Override:
         is_several = sweeping and _is_text_or_list(key) and "," in text
         several = [None if item == "null" else item for item in text.split(",")]
         return Override(key, Choice(several) if is_several else text, prefix, word)
-    steps = ((character in "[{(") - (character in "]})") for character in text)
+    steps = (_DEPTH_CHANGE.get(character, 0) for character in text)
     if max(itertools.accumulate(steps, initial=key.count("."))) > DEEPEST_NESTING:
         raise ConfigError(f"{key:.100} is nested more than {DEEPEST_NESTING} deep, the limit.")
     try:
@@ -71,7 +72,7 @@ def _parse(word: str, sweeping: bool) -> Override:
             return Override(key, [item.strip() for item in text[1:-1].split(",")], prefix, word)
         raise ConfigError(
             f"Hydra cannot read the value in {word}. If it is text, quote it so that the quotes "
-            f"get past the shell: {for_the_shell(f'{key}={_quoted(text)}')}"
+            f"get past the shell: {for_the_shell(f'{key}={_quote(text)}')}"
         ) from None
     if not parsed.is_sweep_override():
         return Override(key, parsed.value(), prefix, word)
@@ -108,7 +109,7 @@ def _is_text_or_list(key: str) -> bool:
     return key in keys_with(Mark.TEXT_OR_LIST) or bool(_PATH_LIKE_KEY.fullmatch(key))
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -129,7 +130,7 @@ def spell(value: Any) -> str:
     if isinstance(value, str | Path):
         value = str(value)
         is_bare = _BARE_TEXT.fullmatch(value)
-        return value if is_bare else _quoted(value)
+        return value if is_bare else _quote(value)
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
     if isinstance(value, dict):

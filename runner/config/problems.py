@@ -37,10 +37,10 @@ def describe(error: ValidationError, checked: Any, prefix: str = "") -> Iterator
         key = ".".join(filter(None, [prefix, *parts]))
         if key not in seen:
             seen.add(key)
-            yield _sentence(key, detail["type"], detail["msg"], detail["input"])
+            yield _describe_one(key, detail["type"], detail["msg"], detail["input"])
 
 
-def _sentence(key: str, kind: str, message: str, value: Any) -> str:
+def _describe_one(key: str, kind: str, message: str, value: Any) -> str:
     if kind == "missing":
         return f"{key} is missing. Give it a value."
     if kind == "extra_forbidden":

@@ -26,9 +26,11 @@ def instantiate(key: str, node: Target, **offered: Any) -> Any:
     """Call the target of the settings at `key`. Of `offered`, it gets only what it asks for."""
     function = locate(key, node.target)
     parameters = _parameters(function)
-    given = {name: _nested(f"{key}.{name}", value) for name, value in node.arguments.items()}
+    given = {
+        name: _instantiate_nested(f"{key}.{name}", value) for name, value in node.arguments.items()
+    }
     taken = {name: value for name, value in offered.items() if name in parameters}
-    problems = list(_mismatches(key, node.target, parameters, given | taken))
+    problems = list(_find_mismatches(key, node.target, parameters, given | taken))
     for name, adapter in _adapters(function).items():
         if name in given:
             try:
@@ -91,9 +93,9 @@ def locate(key: str, target: str) -> Callable[..., Any]:
     return typing.cast(Callable[..., Any], function)
 
 
-def _nested(key: str, value: Any) -> Any:
+def _instantiate_nested(key: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_nested(f"{key}.{index}", item) for index, item in enumerate(value)]
+        return [_instantiate_nested(f"{key}.{index}", item) for index, item in enumerate(value)]
     if isinstance(value, dict) and "_target_" in value:
         return instantiate(key, Target.model_validate(value))
     return value
@@ -108,7 +110,7 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
         return {}
 
 
-def _unpacked(hint: Any) -> dict[str, Any]:
+def _unpacked_keys(hint: Any) -> dict[str, Any]:
     """The keys that `**settings: Unpack[…]` stands for."""
     if typing.get_origin(hint) is not typing.Unpack:
         return {}
@@ -119,7 +121,7 @@ def _unpacked(hint: Any) -> dict[str, Any]:
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        keys = _unpacked(_hints(function).get(name))
+        keys = _unpacked_keys(_hints(function).get(name))
         optional = {
             key: inspect.Parameter(key, parameter.KEYWORD_ONLY, default=None) for key in keys
         }
@@ -127,7 +129,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _mismatches(
+def _find_mismatches(
     key: str, target: str, parameters: Mapping[str, inspect.Parameter], given: Mapping[str, Any]
 ) -> Iterator[str]:
     named = {
@@ -149,7 +151,7 @@ def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
     hints = {
         key: annotation
         for name, hint in _hints(function).items()
-        for key, annotation in (_unpacked(hint) or {name: hint}).items()
+        for key, annotation in (_unpacked_keys(hint) or {name: hint}).items()
     }
     adapters: dict[str, TypeAdapter[Any]] = {}
     for name in hints.keys() - {"return", "spec", "context", "timeline"}:

@@ -107,8 +107,10 @@ def from_yaml(text: str) -> Any:
     """Read what `to_yaml` wrote. People's YAML goes through Hydra instead."""
     depth = 0
     for event in yaml.parse(text, yaml.CSafeLoader):  # It may have been fetched from a server.
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if isinstance(event, yaml.AliasEvent) or depth > 2 * DEEPEST_NESTING:
             raise yaml.YAMLError("it has aliases, or is nested too deep, for a stored config")
     return yaml.load(text, yaml.CSafeLoader)

@@ -35,12 +35,13 @@ class UserYaml(FileConfigSource):
         return sorted({name.removesuffix(".yml") for name in names})
 
     def load_config(self, config_path: str) -> ConfigResult:
-        text = _text(file := self._file(config_path))
+        file = self._file(config_path)
+        text = _read_text(file)
         try:
             _check_size(text, file)
             config, header = OmegaConf.create(text), parse_header(_directives(text))
         except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-            raise ConfigError(_located(error, text, file)) from error
+            raise ConfigError(_describe_error(error, text, file)) from error
         except AssertionError:  # OmegaConf's answer to a lone number.
             raise ConfigError(f"{file} holds no settings. Write them as KEY: VALUE.") from None
         return ConfigResult(
@@ -49,11 +50,11 @@ class UserYaml(FileConfigSource):
 
 
 def _directives(text: str) -> str:
-    """Hydra overlooks `# @package` below a comment or a `---`."""
+    """The line `# @package`, which Hydra overlooks below a comment or a `---`."""
     return "\n".join(re.findall(r"^#\s*@package .*", text, re.MULTILINE)[:1])
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     """A file's text, without the byte-order mark that would hide a first line of `# @package`."""
     if file.stat().st_size > LARGEST_FILE:
         raise ConfigError(f"{file} is larger than {LARGEST_FILE >> 20} MB, the limit for a config.")
@@ -86,7 +87,7 @@ def _check_size(text: str, file: Path) -> None:
             )
 
 
-def _located(error: Exception, text: str, file: Path) -> str:
+def _describe_error(error: Exception, text: str, file: Path) -> str:
     mark = getattr(error, "problem_mark", None)
     cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
     if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]):

@@ -46,11 +46,12 @@ def read_state(file: Path) -> State:
 
 def read_checksums(file: Path) -> State:
     """The state with each array's checksum and size in its place. No array is read."""
-    return _read(file, file.name, _checksum)
+    return _read(file, file.name, _read_checksum)
 
 
 def encode(state: State) -> bytes:
-    _write(stream := io.BytesIO(), state)
+    stream = io.BytesIO()
+    _write(stream, state)
     return stream.getvalue()
 
 
@@ -77,17 +78,18 @@ def _write(stream: IO[bytes], state: State) -> None:
         archive.writestr(_INDEX, json.dumps({"format": FORMAT, "state": state}, default=store))
 
 
-def _array(archive: zipfile.ZipFile, member: str) -> Any:
+def _read_array(archive: zipfile.ZipFile, member: str) -> Any:
     # Reading a member to its end is what makes zipfile check it.
     return np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
 
 
-def _checksum(archive: zipfile.ZipFile, member: str) -> Any:
-    return (entry := archive.getinfo(member)).CRC, entry.file_size
+def _read_checksum(archive: zipfile.ZipFile, member: str) -> Any:
+    entry = archive.getinfo(member)
+    return entry.CRC, entry.file_size
 
 
 def _read(
-    source: Path | IO[bytes], name: str, read: Callable[[zipfile.ZipFile, str], Any] = _array
+    source: Path | IO[bytes], name: str, read: Callable[[zipfile.ZipFile, str], Any] = _read_array
 ) -> State:
     try:
         with zipfile.ZipFile(source) as archive:

@@ -84,8 +84,9 @@ class Checkpoints:
             self._write_best(found)
         if damage:
             warn(f"{'; '.join(damage)}. Going on from step {reached}.")
-        for step in (step for step in self.steps() if step > reached):
-            self.file("step", step).replace(self.file("step", step).with_suffix(".damaged"))
+        for step in self.steps():
+            if step > reached:
+                self.file("step", step).replace(self.file("step", step).with_suffix(".damaged"))
         for best_step in self.steps("best"):
             if not (found and found.best_weights) or best_step > (found.note.best_step or 0):
                 self.file("best", best_step).unlink()
@@ -108,14 +109,14 @@ class Checkpoints:
         """The newest checkpoint's file as `last`, and the `best` weights that it names."""
         for step in reversed(self.steps()):
             with suppress(DamagedError):
-                best_step = _note_in(last := self.file("step", step)).best_step
+                best_step = _read_note(last := self.file("step", step)).best_step
                 best = {} if best_step is None else {"best": self.file("best", best_step)}
                 return {"last": last} | {name: file for name, file in best.items() if file.exists()}
         return {}
 
     def adopt(self, last: Path, best: Path | None) -> None:
         """Give `newest_files` that come from elsewhere their names in this folder."""
-        step, _, best_step = _note_in(last)
+        step, _, best_step = _read_note(last)
         last.rename(self.file("step", step))
         if best and best_step is not None:
             best.rename(self.file("best", best_step))
@@ -133,7 +134,7 @@ class Checkpoints:
         """Delete earlier best weights that only one checkpoint names, if it holds the same."""
         for note, later in itertools.pairwise(notes):
             file = self.file("best", note.step)
-            if note.best_step == note.step != later.best_step and file.exists():
+            if note.best_step == note.step and later.best_step != note.step and file.exists():
                 with suppress(DamagedError, KeyError):
                     engine = read_checksums(self.file("step", note.step))["trainer"]["engine"]
                     if evaluated(engine) == read_checksums(file)["weights"]:
@@ -151,7 +152,7 @@ def evaluated(engine: State) -> list[Array]:
     return list(engine.get("constrained") or engine["average"] or engine["weights"])
 
 
-def _note_in(file: Path) -> Note:
+def _read_note(file: Path) -> Note:
     try:
         step, hours, best_step = read_checksums(file)["notes"][-1]
         return Note(int(step), hours, None if best_step is None else int(best_step))

@@ -1,4 +1,4 @@
-"""The folder of a run or a sweep."""
+"""The folder of a run or a sweep: the names of its files, and reading and writing them."""
 
 import errno
 import gzip
@@ -90,7 +90,7 @@ class Folder:
         config: Config,
         overrides: Sequence[str],
         provenance: Provenance,
-        furnish: Callable[[Self], None] = lambda draft: None,
+        populate: Callable[[Self], None] = lambda draft: None,
     ) -> Iterator[Self]:
         """Make the folder, which appears whole and already held, and hold it while entered."""
         draft, folder = cls(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")), cls(path)
@@ -98,32 +98,17 @@ class Folder:
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, draft.path, ignore_errors=True)
             stack.callback(RunLock(draft.path).release)
-            draft._fill(folder.ref, config, overrides, provenance)
-            furnish(draft)
+            draft._write_first_files(folder.ref, config, overrides, provenance)
+            populate(draft)
             _rename_exclusively(draft.path, path)
             yield folder
 
-    def _fill(
+    def _write_first_files(
         self, id: str, config: Config, overrides: Sequence[str], provenance: Provenance
     ) -> None:
         self.write_config(config)
         self.write_provenance(provenance.model_copy(update={"uuid": uuid.uuid4().hex}), config)
         self._write(self.result_name, self.result_type.new(config.settings, id, overrides))
-
-    def keep_source(self, *configs: Config) -> None:
-        from runner.store import kept_code
-
-        kept_code.keep(self, configs)
-
-    def replace_code(self, *configs: Config) -> bool:
-        from runner.store import kept_code
-
-        return kept_code.replace(self, configs)
-
-    def has_other_modules(self, config: Config) -> bool:
-        from runner.store import kept_code
-
-        return bool(kept_code.changed_packages(self))
 
     @property
     def sweep(self) -> "SweepFolder | None":
@@ -202,7 +187,7 @@ class Folder:
         )
 
     def signature_text(self) -> str | None:
-        """None until training has begun."""
+        """The stored signature, or None until training has begun."""
         file = self.path / SIGNATURE
         return file.read_text("utf-8") if file.is_file() else None
 
@@ -227,14 +212,15 @@ class Folder:
         if not place or os.path.exists(place):
             return ref
         parts, home = Path(place).parts, (self.sweep or self).path.parent.parent
-        moved = home.joinpath(*parts[-4 if parts[-2:-1] == (TRIALS,) else -2 :])
+        is_trial = Path(place).parent.name == TRIALS
+        moved = home.joinpath(*(parts[-4:] if is_trial else parts[-2:]))
         return f"{moved}@{moment}" if folder_at(moved) else ref
 
     def write_config(self, config: Config) -> None:
         self.write_checksummed(CONFIG, to_yaml({"format": FORMAT} | redact_values(config.tree)))
 
     def write_provenance(self, provenance: Provenance, config: Config) -> None:
-        """A trial does it again once it is built, and so knows what its code supplies."""
+        """Store it with the config's parameters. A trial knows all those only once it is built."""
         first = {
             "parameters": redact_values(config.parameters()),
             "modules": user_code.installed_digests(config.tree),
@@ -249,7 +235,7 @@ class Folder:
         return Parent(made_by=made_by, name=self.result().name, id=self.ref, uuid=uuid)
 
     def result(self) -> Result:
-        """The result as it truly is: a run that says it is running, but has no process, is not."""
+        """The stored result. A run that says it is running, but has no process, is interrupted."""
         result = self._stored_result()
         if result.status is Status.RUNNING and not any(
             folder.is_held for folder in (self, self.sweep) if folder
@@ -296,7 +282,8 @@ class Folder:
             return kind.model_validate(upgrade(raw))
 
     def _write(self, name: str, stored: BaseModel) -> str:
-        self.write_checksummed(name, text := to_json(stored.model_dump(), indent=2) + "\n")
+        text = to_json(stored.model_dump(), indent=2) + "\n"
+        self.write_checksummed(name, text)
         return text
 
     def write_checksummed(self, name: str, text: str) -> None:

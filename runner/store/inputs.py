@@ -22,7 +22,7 @@ from runner.config.config import Config
 from runner.errors import DataError
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
-from runner.utils.files import file_sha256, to_json
+from runner.utils.files import file_sha256, stamp, to_json
 from runner.utils.redaction import has_secrets
 
 NamedBy = Literal["module", "script", "setting"]
@@ -43,8 +43,7 @@ class Input(BaseModel):
 
     path: str
     """It is absolute."""
-    stamp: str
-    """A digest of the files' sizes and times."""
+    stamp: int
     sha256: str | None
     """None if it takes long to read, or holds a secret, which could be guessed from it."""
     is_secret: bool = False
@@ -58,7 +57,7 @@ class Input(BaseModel):
         is_quick = size <= _MOST_DIGESTED_BYTES and len(files) <= _MOST_DIGESTED_FILES
         return cls(
             path=os.path.abspath(name),
-            stamp=_stamp(files),
+            stamp=stamp(*files),
             sha256=_digest(name, files) if is_quick and not is_secret else None,
             is_secret=is_secret and size <= user_files.LARGEST_FILE,
             named_by=named_by,
@@ -67,15 +66,16 @@ class Input(BaseModel):
     def differs_from(self, name: str) -> bool:
         """What is gone cannot be compared, and a new password changes no result."""
         files = _files(name)
-        if self.is_secret or not files or _stamp(files) == self.stamp:
+        if self.is_secret or not files or stamp(*files) == self.stamp:
             return False
         return self.sha256 is None or self.sha256 != Input.of(name).sha256
 
 
 def record(folder: Folder, configs: Sequence[Config]) -> None:
     """Call it once the folder has its code."""
-    found = {name: Input.of(name, by).model_dump() for name, by in _find(folder, configs).items()}
     if user_code.is_named_in([config.tree for config in configs]):
+        named = _find(folder, configs).items()
+        found = {name: Input.of(name, by).model_dump() for name, by in named}
         folder.write_checksummed(_RECORD, to_json({"files": found}, indent=2))
 
 
@@ -94,7 +94,7 @@ def read(folder: Folder) -> dict[str, Input]:
 
 
 def changed(folder: Folder) -> list[str]:
-    """What a script read is among the values that it passed, which are compared instead."""
+    """The inputs that have changed. Of a script, the values that it passes are compared instead."""
     named = read(folder).items()
     return [name for name, one in named if one.named_by != "script" and one.differs_from(name)]
 
@@ -148,7 +148,8 @@ def _find(folder: Folder, configs: Sequence[Config]) -> dict[str, NamedBy]:
     in_scripts, in_modules = set[str](), set[str]()
     for module in folder.code.rglob("*.py"):
         is_script = from_python.is_source(module.relative_to(folder.code).as_posix())
-        (in_scripts if is_script else in_modules).update(user_files.paths_in_module(module))
+        strings = in_scripts if is_script else in_modules
+        strings.update(user_files.paths_in(user_files.parse(module)))
     if passed := from_python.current_record():
         in_modules |= passed.paths
     in_settings = {text for config in configs for text in user_code.arguments_in(config.tree)}
@@ -170,12 +171,7 @@ def _files(name: str) -> list[Path]:
     found: list[str] = []
     for place in [name] if os.path.exists(name) else glob.glob(name, recursive=True):
         found += [place, *glob.glob(f"{glob.escape(place)}/**/*", recursive=True)]
-    return [Path(file) for file in sorted(filter(os.path.isfile, found)) if file[-4:] != ".pyc"]
-
-
-def _stamp(files: Sequence[Path]) -> str:
-    facts = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    return [file for file in map(Path, sorted(found)) if file.is_file() and file.suffix != ".pyc"]
 
 
 def _digest(name: str, files: Sequence[Path]) -> str | None:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each record, in which every (metric, step) pair stands once."""
+"""The journal, `metrics.jsonl`: lines of metrics, in which each (metric, step) stands once."""
 
 import json
 import math
@@ -132,7 +132,7 @@ class Journal:
         flush_to_disk(self._file)
 
     def _cut_back(self) -> None:
-        """Keep what the checkpoint vouches for, and what this start has measured since."""
+        """Keep what was logged up to the checkpoint, and what this start has measured since."""
         replayed, kept = curves(self._replayed), []
         for entry in read(self._file):
             step, values = entry.step, entry.metrics.items()

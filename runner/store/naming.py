@@ -22,21 +22,22 @@ def experiment_name(config: Config, overrides: Sequence[str]) -> str:
     is_chosen = "name" in map(key_of, overrides) or config.settings.choices.get("experiment")
     if is_chosen or name != file_name(config.tree) or not (path := data_path(config.tree)):
         return name
-    home, names = Home(Path(config.settings.home).absolute()), list(_names(name, path))
-    for candidate in names if id else ():
+    home, names = Home(Path(config.settings.home).absolute()), list(_candidate_names(name, path))
+    for candidate in names:
         # Its data may have moved since, and a resume checks the digest.
-        folder = folder_at(home.path / candidate / str(id))
+        folder = folder_at(home.path / candidate / id) if id else None
         if folder and not _is_beside_other_data(folder, path):
             return candidate
     free = (name for name in names if not _holds_other_data(home, name, config, path))
     return next(free, names[-1])
 
 
-def _names(name: str, path: Path) -> Iterator[str]:
+def _candidate_names(name: str, path: Path) -> Iterator[str]:
     yield name
     longer = name
     for folder in [folder for folder in path.parents if folder.name][:_FOLDERS_TO_TRY]:
-        yield (longer := as_name(f"{longer}-{folder.name}"))
+        longer = as_name(f"{longer}-{folder.name}")
+        yield longer
     yield f"{name}-{zlib.crc32(os.fsencode(path)):08x}"
 
 

@@ -87,12 +87,13 @@ def content_of(folder: Folder, name: str) -> bytes | Path:
     if not is_ours and file.suffix != ".py" and file.stat().st_size > _LARGEST_SCREENED:
         return file  # Only `tracking.files` sends such a file.
     content = file.read_bytes()
-    if is_ours and name != DIFF:
+    if name == DIFF:  # It was screened as it was made.
+        return content
+    if is_ours:
         text = content.decode(errors="surrogateescape")
-        clean = _screen_ours(folder, file.name, text).encode(errors="surrogateescape")
-    else:
-        clean = content if name == DIFF or b"\0" in content else screen(content, name)
-    return file if clean == content and not is_ours else clean
+        return _screen_ours(folder, file.name, text).encode(errors="surrogateescape")
+    clean = content if b"\0" in content else screen(content, name)
+    return file if clean == content else clean
 
 
 def withheld(folder: Folder) -> Withheld:
@@ -108,9 +109,11 @@ def withheld(folder: Folder) -> Withheld:
             files[name] = user_files.digest(file)
             continue
         files.pop(name, None)
-        if isinstance(clean := content_of(folder, f"code/{name}"), bytes) or name in known.secrets:
-            text = clean if isinstance(clean, bytes) else file.read_bytes()
-            secrets[name] = masked_lines(text)
+        screened = content_of(folder, f"code/{name}")
+        if isinstance(screened, bytes):
+            secrets[name] = masked_lines(screened)
+        elif name in known.secrets:  # It came from MLflow, with its masks.
+            secrets[name] = masked_lines(file.read_bytes())
     local = (file for name in RECORDS for file in user_files.matching(folder.path, name))
     records = {str(file.relative_to(folder.path)) for file in local} - sent.keys()
     secrets = {name: lines for name, lines in secrets.items() if lines}
@@ -146,11 +149,11 @@ def _screen_ours(folder: Folder, name: str, text: str) -> str:
     if name == SIGNATURE:
         return _screen_signature(text)
     if name == CONFIG:
-        return _rewritten(text, from_yaml, redact_values, to_yaml)
+        return _rewrite(text, from_yaml, redact_values, to_yaml)
     if name in (PROVENANCE, PLAN):
-        return _rewritten(text, json.loads, redact_values, _as_json)
+        return _rewrite(text, json.loads, redact_values, _as_json)
     if name in _RESULTS:
-        return _rewritten(text, json.loads, lambda raw: _screen_result(folder, raw), _as_json)
+        return _rewrite(text, json.loads, lambda raw: _screen_result(folder, raw), _as_json)
     if name == TABLE:
         return masking_known()(_table_without_messages(text))
     if name == REPORT:
@@ -159,21 +162,23 @@ def _screen_ours(folder: Folder, name: str, text: str) -> str:
         if (reason := result_of(own).reason) != own.reason:
             escaped = html.escape(own.reason).replace("&#x27;", "&#39;").replace("&quot;", "&#34;")
             text = text.replace(escaped, reason)
-    return _rewritten(text, str, masking_known(), str)
+    return _rewrite(text, str, masking_known(), str)
 
 
 def _as_json(value: Any) -> str:
     return to_json(value, indent=2) + "\n"
 
 
-def _rewritten(
+def _rewrite(
     text: str,
     parse: Callable[[str], Any],
     change: Callable[[Any], Any],
     spell: Callable[[Any], str],
 ) -> str:
-    stored = parse(body := without_checksum(text))
-    if (changed := change(stored)) == stored:
+    body = without_checksum(text)
+    stored = parse(body)
+    changed = change(stored)
+    if changed == stored:
         return text
     return spell(changed) if body == text else with_checksum(spell(changed))
 
@@ -189,7 +194,8 @@ def _table_without_messages(text: str) -> str:
         return text
     for row in failed:
         row["reason"] = _without_message(row["reason"])
-    writer = csv.DictWriter(stream := io.StringIO(), list(rows[0]), lineterminator="\n")
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return stream.getvalue()
@@ -197,8 +203,13 @@ def _table_without_messages(text: str) -> str:
 
 def _screen_signature(text: str) -> str:
     stored = json.loads(text)
-    settings = redact_values(before := stored.get("settings", {}))
+    before = stored.get("settings", {})
+    settings = redact_values(before)
     return text if settings == before else json.dumps(stored | {"settings": settings}, indent=1)
+
+
+def _screen_keras_config(text: str) -> str:
+    return _rewrite(text, json.loads, redact_layers, json.dumps)
 
 
 def screen_model(file: Path, into: Path) -> Path:
@@ -212,12 +223,8 @@ def screen_model(file: Path, into: Path) -> Path:
     with zipfile.ZipFile(file) as archive:
         names = {"config.json", SIGNATURE}.intersection(archive.namelist())
         texts = {name: archive.read(name).decode() for name in names}
-        clean = {
-            name: _screen_signature(text)
-            if name == SIGNATURE
-            else _rewritten(text, json.loads, redact_layers, json.dumps)
-            for name, text in texts.items()
-        }
+        screens = {"config.json": _screen_keras_config, SIGNATURE: _screen_signature}
+        clean = {name: screens[name](text) for name, text in texts.items()}
         if clean == texts:
             return file
         if clean.get("config.json") != texts.get("config.json"):

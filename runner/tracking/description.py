@@ -17,7 +17,7 @@ from runner.store.result import Result, SweepState
 from runner.utils.redaction import masking_known, redact_command, redact_message, redact_values
 from runner.utils.terminal import number
 
-FOLDED = "mlflow.trialrun."
+HIDDEN_TAG_PREFIX = "mlflow.trialrun."
 """What bookkeeping tags begin with. MLflow's UI hides those that begin with `mlflow.`."""
 UUID_TAG = "trialrun.uuid"
 CHANGED_TAG = "trialrun.changed."
@@ -26,7 +26,7 @@ SOURCE_RUN_TAG = "trialrun.source_run_id"
 SCORE_TAG = "trialrun.score"
 PASSING_TAGS = (CHANGED_TAG, BEST_TAG, SCORE_TAG)
 """The beginnings of the tags that are deleted once they no longer hold."""
-KEY_TAG = f"{FOLDED}key"
+KEY_TAG = f"{HIDDEN_TAG_PREFIX}key"
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
 
@@ -47,14 +47,14 @@ _LONGEST_NAME = 250
 
 @lru_cache(4096)
 def safe_key(key: str) -> str:
-    """One bad key would cost its whole batch. A changed key gets a checksum, so none collide."""
+    """A key that MLflow accepts. One that had to change gets a checksum, so that none collide."""
     parts = re.sub(r"[^\w\-. :/]", "_", key).split("/")
     safe = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:_LONGEST_KEY]
     return key if safe == key else f"{safe}_{zlib.crc32(key.encode()):08x}"
 
 
 def run_name(name: str) -> str:
-    """PostgreSQL refuses a long name. One that is cut gets a checksum, to keep it distinct."""
+    """A name that is short enough for PostgreSQL. A checksum keeps a cut one distinct."""
     name = redact_message(name)
     checksum = f"...{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - len(checksum)] + checksum
@@ -82,10 +82,10 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         "trialrun.status": result.status,
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
-        f"{FOLDED}overrides": " ".join(result.overrides),
-        f"{FOLDED}command": shlex.join(redact_command(shlex.split(provenance.command))),
-        f"{FOLDED}host": provenance.host,
-        f"{FOLDED}weights_sha256": result.weights_sha256 or "",
+        f"{HIDDEN_TAG_PREFIX}overrides": " ".join(result.overrides),
+        f"{HIDDEN_TAG_PREFIX}command": shlex.join(redact_command(shlex.split(provenance.command))),
+        f"{HIDDEN_TAG_PREFIX}host": provenance.host,
+        f"{HIDDEN_TAG_PREFIX}weights_sha256": result.weights_sha256 or "",
         "mlflow.user": provenance.user,
         "mlflow.source.name": "trialrun",
         "mlflow.source.type": "LOCAL",
@@ -104,7 +104,7 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         for key, value in config.tree.get("pinned", {}).items()
         if key not in ("plan", "used")
     }
-    known = flatten(pinned | {"version": provenance.versions}, FOLDED)
+    known = flatten(pinned | {"version": provenance.versions}, HIDDEN_TAG_PREFIX)
     found = _as_text(
         flatten(redact_values(config.tree["tracking"]["tags"])) | known | changed | facts
     )

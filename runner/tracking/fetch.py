@@ -126,7 +126,8 @@ def take_over(mirror: Mirror, run_id: str, into: Path, tell: Callable[[str], Non
 def _search_by_tag(client: MlflowClient, experiment: str, tag: str, value: str) -> Iterator[Run]:
     query, token = f"tags.`{tag}` = '{value}'", None
     while True:
-        yield from (page := client.search_runs([experiment], query, page_token=token))
+        page = client.search_runs([experiment], query, page_token=token)
+        yield from page
         if not (token := page.token):
             return
 

@@ -13,9 +13,9 @@ from mlflow import MlflowClient
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import ConfigError
-from runner.tracking.description import FOLDED
+from runner.tracking.description import HIDDEN_TAG_PREFIX
 
-HEARTBEAT_TAG = f"{FOLDED}heartbeat"
+HEARTBEAT_TAG = f"{HIDDEN_TAG_PREFIX}heartbeat"
 WATCH_SECONDS = 30
 """A heartbeat that is seen to stand still for this long has stopped."""
 _BEAT_SECONDS = 5
@@ -37,7 +37,7 @@ class Beat(BaseModel):
             host=socket.gethostname(),
             machine=_machine(),
             pid=os.getpid(),
-            started=_started(psutil.Process()),
+            started=_start_time(psutil.Process()),
             time=time.time(),
         )
 
@@ -56,7 +56,7 @@ class Heartbeat:
             return
         with self._lock, suppress(Exception):
             earlier, self._run_id = self._run_id, run_id
-            beat = earlier and _beat_of(self._client, earlier)
+            beat = earlier and _read_beat(self._client, earlier)
             if earlier and beat and _is_ours(beat):
                 self._client.delete_tag(earlier, HEARTBEAT_TAG)
         self._beat()
@@ -75,19 +75,19 @@ class Heartbeat:
 
 def require_not_alive(client: MlflowClient, run_id: str, on_watch: Callable[[str], None]) -> None:
     """Raise if another process beats for a run. `on_watch` is told if finding out takes time."""
-    beat = _beat_of(client, run_id)
-    if beat and not _is_ours(beat) and _goes_on(beat, client, run_id, on_watch):
+    beat = _read_beat(client, run_id)
+    if beat and not _is_ours(beat) and _is_alive(beat, client, run_id, on_watch):
         raise ConfigError(
             f"This run is still alive on {beat.host}, as the MLflow run {run_id}. Wait for it to "
             "end, stop it, or choose another id."
         )
 
 
-def _goes_on(beat: Beat, client: MlflowClient, run_id: str, tell: Callable[[str], None]) -> bool:
+def _is_alive(beat: Beat, client: MlflowClient, run_id: str, tell: Callable[[str], None]) -> bool:
     if beat.machine and (beat.host, beat.machine) == (socket.gethostname(), _machine()):
         try:
             process = psutil.Process(beat.pid)
-            is_same = abs(_started(process) - beat.started) < 1
+            is_same = abs(_start_time(process) - beat.started) < 1
             return is_same and process.status() != psutil.STATUS_ZOMBIE
         except (psutil.NoSuchProcess, ValueError):
             return False
@@ -96,12 +96,12 @@ def _goes_on(beat: Beat, client: MlflowClient, run_id: str, tell: Callable[[str]
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         time.sleep(1)
-        if (latest := _beat_of(client, run_id)) != beat:
+        if (latest := _read_beat(client, run_id)) != beat:
             return latest is not None
     return False
 
 
-def _beat_of(client: MlflowClient, run_id: str) -> Beat | None:
+def _read_beat(client: MlflowClient, run_id: str) -> Beat | None:
     try:
         return Beat.model_validate_json(client.get_run(run_id).data.tags.get(HEARTBEAT_TAG, ""))
     except ValidationError:
@@ -112,7 +112,7 @@ def _is_ours(beat: Beat) -> bool:
     return (beat.host, beat.machine, beat.pid) == (socket.gethostname(), _machine(), os.getpid())
 
 
-def _started(process: psutil.Process) -> float:
+def _start_time(process: psutil.Process) -> float:
     """Counted from the boot, so that setting the clock does not change it."""
     return process.create_time() - psutil.boot_time()
 

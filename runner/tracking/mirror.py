@@ -107,7 +107,7 @@ class Mirror:
         return found
 
     def sync(self, folder: Folder, *, revive: bool = True) -> Record:
-        """Without `revive`, a run that is deleted, or recorded from another copy, stays so."""
+        """Record and upload. Without `revive`, a deleted run or another copy's is left alone."""
         try:
             parent = self.record(folder, revive=revive)
         except DataError:  # A damaged trial must not keep the others' files out of MLflow.
@@ -118,12 +118,13 @@ class Mirror:
 
     def record(self, folder: Folder, *, revive: bool = True) -> Record:
         top = folder.sweep or folder
-        experiment = experiment_id(self.client, self.address, (result := top.result()).name)
+        result = top.result()
+        experiment = experiment_id(self.client, self.address, result.name)
         parent, is_ours = self._record_one(top, experiment, revive=revive)
         if isinstance(top, SweepFolder) and is_ours:
             trials = (
                 partial(self._record_trial, trial, parent, done, revive=revive)
-                for trial, done in self._trials(top, self._recorded, lambda _: parent.id)
+                for trial, done in self._changed_trials(top, self._recorded, lambda _: parent.id)
             )
             arrange = partial(arrange_trials, self._runs, parent, top, self._on_progress)
             attempt_all(itertools.chain(trials, [arrange]))
@@ -133,7 +134,8 @@ class Mirror:
     def upload(self, folder: Folder) -> None:
         """Send the files of whatever `record` has recorded."""
         top = folder.sweep or folder
-        experiment = experiment_id(self.client, self.address, (result := top.result()).name)
+        result = top.result()
+        experiment = experiment_id(self.client, self.address, result.name)
         is_over = result.status.is_final and self._is_over.get(top, False)
         with self._uploads(top, experiment) as uploads:
             if uploads is None:
@@ -179,8 +181,8 @@ class Mirror:
                     warn(f"{trial.ref} is too damaged to find its record, which stays in MLflow.")
         discard(folder)
 
-    def _trials(
-        self, sweep: SweepFolder, settled: dict[str, Stamp], also: Callable[[int], object]
+    def _changed_trials(
+        self, sweep: SweepFolder, settled: dict[str, Stamp], state_of: Callable[[int], object]
     ) -> Iterator[tuple[Folder, Callable[[], None]]]:
         """The trials that may have changed, each with what to call once its end is sent."""
         for number in sweep.trial_numbers():
@@ -188,7 +190,7 @@ class Mirror:
             file = f"{sweep.path}/{TRIALS}/{number}/{Folder.result_name}"
             try:
                 stat = os.stat(file)
-                stamp: Stamp = (stat.st_size, stat.st_mtime_ns, also(number))
+                stamp: Stamp = (stat.st_size, stat.st_mtime_ns, state_of(number))
             except FileNotFoundError:
                 stamp = (object(),)
             if settled.get(file) != stamp:
@@ -277,13 +279,14 @@ class Mirror:
             tags |= {key: replaced.tags[key] for key in replaced.tags.keys() & {KEY_TAG, NOTE_TAG}}
             # Until the new run has a checkpoint, a lost machine goes on from the old run's.
             keeps_files = self.address.is_server and "last" in Uploaded.of(replaced).is_spare
-            if earlier := replaced.id if keeps_files else replaced.tags.get(REPLACES_TAG):
+            earlier = replaced.id if keeps_files else replaced.tags.get(REPLACES_TAG)
+            if earlier:
                 tags[REPLACES_TAG] = earlier
             self._discard(replaced, keep_files=keeps_files)
         return self._runs.create(experiment, name, milliseconds(result.created), tags)
 
     def _snapshot_first(self, folder: Folder, experiment: str) -> None:
-        """What MLflow shows should survive the machine, but must not wait long for an upload."""
+        """Send a snapshot before the values, so that they survive the machine, if it is quick."""
 
         def send() -> None:
             # Whatever goes wrong comes up again in `upload`.
@@ -306,7 +309,7 @@ class Mirror:
         winner = leader if state.status is not Status.RUNNING else None
         may_be_lost = is_remote and not state.status.is_final
 
-        def also(number: int) -> object:
+        def upload_state(number: int) -> object:
             is_due = self._with_weights and sweep.trial(number) in self._with_weights
             return experiment, number == winner and state.status, bool(is_due) and not may_be_lost
 
@@ -329,7 +332,10 @@ class Mirror:
                 settle()
 
         # A trial that is damaged, or too large for the store, must not hold up the others.
-        attempt_all(partial(upload, *due) for due in self._trials(sweep, self._uploaded, also))
+        attempt_all(
+            partial(upload, *due)
+            for due in self._changed_trials(sweep, self._uploaded, upload_state)
+        )
 
     @contextmanager
     def _uploads(self, folder: Folder, experiment: str) -> Iterator[Uploads | None]:

@@ -46,7 +46,7 @@ def note(run: Record, folder: Folder, config: Config, result: Result) -> dict[st
         return {}
     before, after = (present[: found.start()], present[found.end() :]) if found else ("", "")
     text = ""
-    for part in map(masking_known(), filter(None, _parts(run, folder, config, result))):
+    for part in map(masking_known(), filter(None, _paragraphs(run, folder, config, result))):
         if len(longer := f"{text}\n\n{part}".lstrip()) <= _LONGEST_OWN_PART:
             text = longer
     whole = f"{before}{_OPENING}{text}\n\n<!-- trialrun {_checksum(text)} -->{after}"
@@ -57,14 +57,16 @@ def _checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
-def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Iterator[str]:
+def _paragraphs(run: Record, folder: Folder, config: Config, result: Result) -> Iterator[str]:
     """The paragraphs. Until it is unfolded, MLflow shows four lines, and links work in two."""
     if isinstance(folder, SweepFolder) and isinstance(result, SweepState):
-        yield from _of_a_sweep(run, folder, result)
+        yield from _describe_sweep(run, folder, result)
     else:
-        yield from _of_a_run(run, folder, result)
+        yield from _describe_run(run, folder, result)
     source = folder.provenance().source
-    origin = f"The {source.made_by} of {_linked(run, source)}, started" if source else "Started"
+    origin = (
+        f"The {source.made_by} of {_link_source(run, source)}, started" if source else "Started"
+    )
     # Not as a block of code, which does not wrap and would widen the whole page.
     typed = re.sub(r"[`\n]", " ", _cut(shlex.join(result.overrides)))
     yield f"{origin} with `{typed}`" if typed else f"{origin} with no overrides."
@@ -72,12 +74,12 @@ def _parts(run: Record, folder: Folder, config: Config, result: Result) -> Itera
     yield "To use it:\n\n" + "\n".join(f"    {printable(command)}" for command in commands)
 
 
-def _linked(run: Record, source: Parent) -> str:
-    name, run_id = _text(source.id), run.tags.get(SOURCE_RUN_TAG)
+def _link_source(run: Record, source: Parent) -> str:
+    name, run_id = _escape(source.id), run.tags.get(SOURCE_RUN_TAG)
     return f"[{name}]({views.run_link(run.experiment, run_id)})" if run_id else name
 
 
-def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
+def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     best, rows = result.best, main_curves(result.metrics, result.objective.metric)
     last = {name: value for name, value in result.metrics.items() if not name.startswith("test/")}
     reached = f" at step {result.step:,}" if result.step else ""
@@ -87,10 +89,10 @@ def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
         headline.append(f"{_score(result)}{moment}.")
     if rows and result.step:
         pages = (
-            f"[{_text(row[-1].partition('/')[2])}]({views.curves_link(run, row)})" for row in rows
+            f"[{_escape(row[-1].partition('/')[2])}]({views.curves_link(run, row)})" for row in rows
         )
         headline.append(f"Curves: {', '.join(pages)}")
-        values = " and ".join(f"{_text(name)} {number(last[name])}" for name in rows[0])
+        values = " and ".join(f"{_escape(name)} {number(last[name])}" for name in rows[0])
         ending += f" Last values: {values}."
     yield f"{' '.join(headline)}\n{ending}".lstrip()
     yield _warning(result)
@@ -103,7 +105,7 @@ def _of_a_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     yield _scores(result, names, columns)
 
 
-def _of_a_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator[str]:
+def _describe_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator[str]:
     pages = {
         "Table of trials": views.table_link(run.experiment, run.id),
         "Curves": views.charts_link(run.experiment, run.id),
@@ -138,7 +140,7 @@ def _margin(standings: Standings | None) -> Iterator[str]:
 
 def _score(result: Result) -> str:
     metric = result.objective.metric
-    score, guessed = f"**{_text(metric)} {number(result.best.value)}**", f"baseline/{metric}"
+    score, guessed = f"**{_escape(metric)} {number(result.best.value)}**", f"baseline/{metric}"
     has_baseline = result.baseline and guessed in result.metrics
     return f"{score} (baseline {number(result.metrics[guessed])})" if has_baseline else score
 
@@ -154,7 +156,7 @@ def _status(result: Result) -> str:
 
 def _reason(result: Result) -> str:
     is_plain = not result.reason or (result.status is Status.FINISHED and not result.exit_code)
-    return "." if is_plain else f": {_text(result.reason).rstrip('.')}."
+    return "." if is_plain else f": {_escape(result.reason).rstrip('.')}."
 
 
 def _scores(
@@ -189,13 +191,13 @@ def _commands(folder: Folder, config: Config, result: Result, *, may_rerun: bool
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     # MLflow leaves no space between columns, or after a table.
-    lines = [[f"{_text(cell)} &emsp;" for cell in row] for row in (headings, *rows)]
+    lines = [[f"{_escape(cell)} &emsp;" for cell in row] for row in (headings, *rows)]
     lines.insert(1, ["---"] * len(headings))
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return f"{table}\n\n&nbsp;" if rows else ""
 
 
-def _text(text: str) -> str:
+def _escape(text: str) -> str:
     """A name or a value, in which nothing is taken for Markdown or HTML."""
     return _MARKDOWN.sub(lambda match: f"&#{ord(match[0])};", _cut(text))
 

@@ -127,7 +127,8 @@ class Runs:
         repository = artifact_repository(location, self.client.tracking_uri)
 
         def send(name: str) -> None:
-            size, started = (file := Path(staging, name)).stat().st_size, time.monotonic()
+            file = Path(staging, name)
+            size, started = file.stat().st_size, time.monotonic()
             self.uploads_due = max(self.uploads_due, started + seconds_to_upload(size))
             with storing_in(location):
                 repository.log_artifact(str(file), posixpath.dirname(name) or None)
@@ -161,7 +162,8 @@ def _store_locally(source: Path, file: Path) -> None:
 
 def put_files(files: Files, folder: Path, copy: Callable[[Path, Path], object]) -> None:
     for name, content in files.items():
-        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, bytes):
             file.write_bytes(content)
         else:

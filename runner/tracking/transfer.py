@@ -21,15 +21,15 @@ from runner.store.formats import FORMAT, require_known_format
 from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
-from runner.tracking.description import FOLDED, NEAREST_STATUS, safe_key
+from runner.tracking.description import HIDDEN_TAG_PREFIX, NEAREST_STATUS, safe_key
 from runner.tracking.notes import NOTE_TAG, note
 from runner.tracking.runs import Record, Runs
 from runner.tracking.store import attempt_all
 from runner.utils.redaction import redact_values
 
-RENAMED_TAG = f"{FOLDED}renamed."
+RENAMED_TAG = f"{HIDDEN_TAG_PREFIX}renamed."
 """Followed by a checksum. It holds the true name of a metric that MLflow knows by another."""
-_CURSOR_TAG = f"{FOLDED}sync"
+_CURSOR_TAG = f"{HIDDEN_TAG_PREFIX}sync"
 _FETCHED = ".fetched"
 _LONGEST_DIGEST = 32
 

@@ -22,15 +22,16 @@ from runner.core.status import Status
 from runner.store import migrate, outgoing, snapshots
 from runner.store.folder import JOURNAL, MODEL, Folder
 from runner.store.formats import FORMAT, require_known_format
-from runner.tracking.description import FOLDED
+from runner.tracking.description import HIDDEN_TAG_PREFIX
 from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
 from runner.usercode.user_files import WITHHELD
+from runner.utils.files import stamp
 
-REPLACES_TAG = f"{FOLDED}replaces"
+REPLACES_TAG = f"{HIDDEN_TAG_PREFIX}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
-_UPLOADED_TAG = f"{FOLDED}files"
+_UPLOADED_TAG = f"{HIDDEN_TAG_PREFIX}files"
 
 Part = Literal["last", "best", "snapshot"]
 _WEIGHTS: tuple[Part, ...] = ("last", "best")
@@ -240,9 +241,3 @@ class Uploads:
             with self._runs.together():
                 self._runs.set_tags(self._run, {_UPLOADED_TAG: text})
             self._committed = text
-
-
-def stamp(*files: Path) -> int:
-    """A number that changes when any of the files is written."""
-    facts = sorted((file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files)
-    return zlib.crc32(repr(facts).encode())

@@ -22,13 +22,13 @@ from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
 from runner.store.scores import Scores, main_curves, under
 from runner.store.standings import Standings
-from runner.tracking.description import FOLDED, PARENT_TAG, safe_key
+from runner.tracking.description import HIDDEN_TAG_PREFIX, PARENT_TAG, safe_key
 from runner.tracking.runs import Record, Runs
 from runner.utils.terminal import number
 
 RANK_TAG = "trialrun.rank"
 MEAN_TAG = "trialrun.mean"
-_ARRANGED_TAG = f"{FOLDED}arranged"
+_ARRANGED_TAG = f"{HIDDEN_TAG_PREFIX}arranged"
 
 # Without this, the UI opens in its layout for GenAI.
 _LAYOUT = {"workflowType": "machine_learning"}
@@ -81,7 +81,7 @@ def experiment_view(
 ) -> str:
     """Save a view of an experiment's runs, with the settings that differ, and return its link."""
     objective = members[-1][1].objective
-    settings = _differing([folder.provenance().parameters for folder, _ in members])
+    settings = _differing_settings([folder.provenance().parameters for folder, _ in members])
     metrics = {name: value for _, result in members for name, value in result.metrics.items()}
     tested = list(map(_metric, under("test", metrics)))[:_MOST_TEST_SCORES]
     more = [*tested, "tags.`trialrun.status`"]
@@ -97,7 +97,7 @@ def arrange_trials(
 ) -> None:
     """Save the view of a sweep's trials, under its run's id. With repeats, rank the trials too."""
     state, space = folder.state(), folder.config().tree["sweep"]["space"]
-    objective, metrics = state.objective, _logged(folder)
+    objective, metrics = state.objective, _sample_metrics(folder)
     standings = None if state.status is Status.RUNNING else Standings.read(folder)
     ranks = _ranks(standings) if standings and standings.has_repeats else {}
     settings = sorted(space, key=lambda key: key in ("seed", "data.fold"))
@@ -124,7 +124,7 @@ def arrange_trials(
         runs.set_tags(parent, {_ARRANGED_TAG: stamp})
 
 
-def _logged(folder: SweepFolder) -> Scores:
+def _sample_metrics(folder: SweepFolder) -> Scores:
     """The metrics of the first trial that has a score."""
     for trial in map(folder.trial, folder.trial_numbers()):
         with suppress(DataError):
@@ -150,7 +150,7 @@ def _ranks(standings: Standings) -> dict[int, dict[str, str]]:
     return tags
 
 
-def _differing(parameters: Sequence[Tree]) -> list[str]:
+def _differing_settings(parameters: Sequence[Tree]) -> list[str]:
     """The settings that take several values. One that some runs lack shows by its group."""
     values = defaultdict(set)
     for settings in parameters:

@@ -4,6 +4,8 @@ Workers get the objects pickled. A run stores the caller's source as it was writ
 never imported, and digests that tell whether a later call passes the same. It stores no value.
 """
 
+import importlib
+import io
 import json
 import linecache
 import pickle
@@ -15,14 +17,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypedDict
 
+import cloudpickle
+
 from runner.errors import ConfigError
 from runner.usercode import user_files
-from runner.usercode.pickling import pickled
 from runner.utils.files import replacing
 
 MODULE = "from_python"
 FOLDER = "from-python"
 _DIGESTS = f"{FOLDER}/.digests.json"
+_IGNORE_EXTERNAL_STATE = 1
 
 
 class Source(NamedTuple):
@@ -119,18 +123,60 @@ def packed() -> bytes:
     known = keras.saving.get_custom_objects() if keras else {}
     ours = set(map(id, objects.values()))
     registered = {name: value for name, value in known.items() if id(value) in ours}
+    stream = io.BytesIO()
     try:
         # AutoGraph reads a function's source, and a cell's is in no file.
-        return pickled((objects, origin.cells, registered))
+        _Pickler(stream).dump((objects, origin.cells, registered))
     except Exception as error:  # Each library refuses in its own way.
         raise ConfigError(
             f"What was passed cannot be sent to the workers: {error}. Pass functions that make any "
             "such dataset, generator or open file themselves."
         ) from error
+    return stream.getvalue()
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Also pickles TensorFlow's datasets, functions and lazy modules."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # Such as `tf.keras`.
+            return importlib.import_module, (value.__name__,)
+        if tf := sys.modules.get("tensorflow"):
+            if isinstance(value, tf.data.Dataset):
+                return _rebuild_dataset, (_serialize_dataset(value), value.element_spec)
+            if isinstance(value, tf.types.experimental.PolymorphicFunction):
+                options = {
+                    "input_signature": value.input_signature,
+                    "jit_compile": getattr(value, "_jit_compile", None),
+                    "autograph": getattr(value, "_autograph", True),
+                }
+                return _rebuild_function, (value.python_function, options)
+        return super().reducer_override(value)
+
+
+def _serialize_dataset(dataset: Any) -> bytes:
+    tf = sys.modules["tensorflow"]
+    variant = tf.data.experimental.to_variant(dataset)
+    graph: bytes = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=variant, external_state_policy=_IGNORE_EXTERNAL_STATE
+    ).numpy()
+    if not graph or b"PyFunc" in graph:
+        raise ValueError("a tf.data.Dataset runs Python functions, or holds more than 2 GB")
+    return graph
+
+
+def _rebuild_dataset(graph: bytes, element_spec: Any) -> Any:
+    tf = sys.modules["tensorflow"]
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
+    return tf.data.experimental.from_variant(variant, element_spec)
+
+
+def _rebuild_function(function: Any, options: dict[str, Any]) -> Any:
+    return sys.modules["tensorflow"].function(function, **options)
 
 
 def unpack(content: bytes) -> None:
-    """In a worker, once the user's modules can be imported."""
+    """Install the objects in a worker, once the user's modules can be imported."""
     if not content or is_live():
         return
     try:

@@ -56,7 +56,7 @@ class Passed:
             yield
             return
         found = {key: Fingerprint(value) for key, value in self._given.items()}
-        record = _record(found)
+        record = _make_record(found)
         for module in record.modules:
             user_code.hand_over(module)
         defined = {name: item for one in found.values() for name, item in one.definitions.items()}
@@ -77,9 +77,9 @@ def _digests(fingerprint: Fingerprint) -> Digests:
     return {"code": fingerprint.code, "values": fingerprint.values}
 
 
-def _record(found: dict[str, Fingerprint]) -> Record:
+def _make_record(found: dict[str, Fingerprint]) -> Record:
     functions = [function for one in found.values() for function in one.functions]
-    caller = _calling_code()
+    caller = _find_calling_code()
     files = {code.co_filename for code in (*caller, *(one.__code__ for one in functions))}
     # A cell is in no file, so its entry has no time.
     cells = {
@@ -91,7 +91,7 @@ def _record(found: dict[str, Fingerprint]) -> Record:
     for file in sorted(filter(os.path.isfile, files - cells.keys())):
         name = f"{Path(file).stem}.py"
         name = f"{len(sources)}-{name}" if name in sources else name
-        sources[name] = _script(file, caller, functions)
+        sources[name] = _read_script(file, caller, functions)
     if cells:
         text = "\n".join(f"# %%\n{''.join(linecache.getlines(file))}" for file in cells)
         sources["notebook-cells.py"] = Source(text.encode(), None)
@@ -107,7 +107,7 @@ def _record(found: dict[str, Fingerprint]) -> Record:
     )
 
 
-def _calling_code() -> tuple[CodeType, ...]:
+def _find_calling_code() -> tuple[CodeType, ...]:
     """The innermost code of the user's that is running, if any."""
     frame = inspect.currentframe()
     while frame and not user_code.is_user_module(frame.f_globals.get("__name__", "__main__")):
@@ -115,7 +115,9 @@ def _calling_code() -> tuple[CodeType, ...]:
     return (frame.f_code,) if frame else ()
 
 
-def _script(file: str, caller: tuple[CodeType, ...], functions: Iterable[FunctionType]) -> Source:
+def _read_script(
+    file: str, caller: tuple[CodeType, ...], functions: Iterable[FunctionType]
+) -> Source:
     present = Source(Path(file).read_bytes(), Path(file))
     first = _first_read.setdefault((file, caller), present)
     if os.stat(file).st_mtime <= psutil.Process().create_time():

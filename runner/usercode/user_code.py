@@ -43,15 +43,16 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     before = set(sys.modules)
     sys.path[:0] = folders
     importlib.invalidate_caches()
-    wrote_bytecode = not sys.dont_write_bytecode
-    sys.dont_write_bytecode = bool(snapshot) or not wrote_bytecode  # Reading a run changes nothing.
+    dont_write_bytecode = sys.dont_write_bytecode
+    if snapshot:
+        sys.dont_write_bytecode = True  # Reading a run changes nothing.
     _entered.append((time.time(), before))
     try:
         with user_files.using(snapshot):
             yield
     finally:
         _entered.pop()
-        sys.dont_write_bytecode = not wrote_bytecode
+        sys.dont_write_bytecode = dont_write_bytecode
         for folder in folders:
             sys.path.remove(folder)
         for name in sys.modules.keys() - before:
@@ -61,7 +62,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
 
 
 def _forget_if_stale(folders: list[str]) -> None:
-    """A run must train the code that it stores, not what an earlier run in a notebook imported."""
+    """Forget what an earlier run in a notebook imported, if this run would store other code."""
     is_edited = any(
         not file.exists() or file.stat().st_mtime_ns != then for file, then in _imported.values()
     )
@@ -74,7 +75,7 @@ def _forget_if_stale(folders: list[str]) -> None:
 
 
 def hand_over(module: str) -> None:
-    """The caller has passed in something from this module, so it stays as it was imported."""
+    """Keep a module as it was imported, since the caller has passed in something from it."""
     _imported.pop(module, None)
 
 
@@ -97,7 +98,8 @@ def _file_of(module: str) -> str | None:
 def edited_since(config: Any, stored: Path) -> list[str]:
     """The stored files, and the objects passed from Python, that differ from the present ones."""
     with tempfile.TemporaryDirectory() as scratch, _on_path(str(Path.cwd())):
-        snapshot(config, present := Path(scratch))
+        present = Path(scratch)
+        snapshot(config, present)
         files = [file.relative_to(present) for file in present.rglob("*") if file.is_file()]
         edited = sorted(
             str(file)
@@ -112,11 +114,11 @@ def edited_since(config: Any, stored: Path) -> list[str]:
 
 @contextmanager
 def _on_path(folder: str) -> Iterator[None]:
-    before, sys.path[:] = list(sys.path), [folder, *sys.path]
+    sys.path.insert(0, folder)
     try:
         yield
     finally:
-        sys.path[:] = before
+        sys.path.remove(folder)
 
 
 def _require_as_imported(relative: Path, source: Path) -> None:
@@ -163,7 +165,7 @@ def is_user_file(filename: str) -> bool:
 
 
 def is_user_module(name: str) -> bool:
-    """A script and a notebook count too."""
+    """Whether a module is the user's own. A script and a notebook count too."""
     if name == "__main__" or name not in sys.modules:
         return True
     return is_user_file(_file_of(name) or "<built in>")
@@ -246,7 +248,7 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
                 _require_as_imported(relative, source)
                 user_files.copy(source, copy)
             module = user_files.parse(copy)
-            wanted += _imports(module)
+            wanted += _imported_names(module)
             named.update(user_files.paths_in(module))
             folders |= {source.parent: copy.parent, source.parents[len(relative.parts) - 1]: into}
     names = user_files.named_in(named)
@@ -266,7 +268,7 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
                     yield file.relative_to(place.parent), file
 
 
-def _imports(module: ast.Module) -> Iterator[str]:
+def _imported_names(module: ast.Module) -> Iterator[str]:
     for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)

@@ -75,10 +75,6 @@ def parse(file: Path) -> ast.Module:
         return ast.parse("")
 
 
-def paths_in_module(file: Path) -> Iterator[str]:
-    return paths_in(parse(file))
-
-
 def paths_in(module: ast.AST) -> Iterator[str]:
     """The strings in a module, except those that name a file only to write it or to look for it."""
     if isinstance(module, ast.Constant) and isinstance(module.value, str):
@@ -137,7 +133,9 @@ def _is_data_file(file: Path) -> bool:
 def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: bool) -> None:
     """Copy the small files in `source` that are named to `into`."""
     found = [path for path in sorted(_join(names, source)) if _is_data_file(source / path)]
-    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot)) if found else 0
+    if not found:
+        return
+    room = MOST_BYTES - sum(file.stat().st_size for file in kept_in(snapshot))
     for relative in found:
         file, kept = source / relative, into / relative
         fits = 0 < file.stat().st_size <= min(LARGEST_FILE, room)
@@ -178,14 +176,14 @@ def _join(names: Names, source: Path) -> set[Path]:
         paths = {
             at / part
             for at in folders
-            for entry in _entries(source / at)
+            for entry in _list_folder(source / at)
             for part in names.get(entry, ())
         }
         folders, found = paths - found, found | paths
     return found
 
 
-def _entries(folder: Path) -> list[str]:
+def _list_folder(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:  # Mostly, it is no folder.
@@ -209,7 +207,7 @@ def kept_in(snapshot: Path) -> list[Path]:
 
 def require_whole(snapshot: Path) -> None:
     """Complete MLflow's copy of a snapshot from the working folder, or say what it needs."""
-    _require(_complete(snapshot))
+    _raise_for_needed(_complete(snapshot))
 
 
 def _complete(snapshot: Path) -> dict[Path, str]:
@@ -239,7 +237,7 @@ def _complete(snapshot: Path) -> dict[Path, str]:
     return needed
 
 
-def _require(needed: dict[Path, str]) -> None:
+def _raise_for_needed(needed: dict[Path, str]) -> None:
     if needed:
         raise ConfigError(
             f"This run came from MLflow, which was not sent all that its code uses. It needs "
@@ -268,7 +266,7 @@ def in_view(*, only_missing: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if _snapshots:
             snapshot, lasting = _snapshots[-1]
-            stack.enter_context(_completed(snapshot, is_data=only_missing))
+            stack.enter_context(_completing(snapshot, is_data=only_missing))
             files = [
                 relative
                 for relative in (file.relative_to(snapshot) for file in kept_in(snapshot))
@@ -286,15 +284,17 @@ def in_view(*, only_missing: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def _completed(snapshot: Path, *, is_data: bool) -> Iterator[None]:
+def _completing(snapshot: Path, *, is_data: bool) -> Iterator[None]:
     """A model may be built without the files that only its data needs, and data may be newer."""
     needed = _complete(snapshot)
     masked = {file: why for file, why in needed.items() if file.is_relative_to(snapshot)}
-    _require(masked if is_data else {file: why for file, why in needed.items() if file.exists()})
+    _raise_for_needed(
+        masked if is_data else {file: why for file, why in needed.items() if file.exists()}
+    )
     try:
         yield
     except Exception:
-        _require({file: why for file, why in needed.items() if not file.exists()})
+        _raise_for_needed({file: why for file, why in needed.items() if not file.exists()})
         raise
 
 

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from runner.usercode import from_python
-from runner.usercode.user_code import is_user_file
+from runner.usercode.user_code import is_user_file, is_user_module
 
 _WITH_HIDDEN_STATE = ("keras", "tensorflow", "tf_keras")
 _PYTHONS_OWN = re.compile(r"__\w+__|_abc_\w+")
@@ -158,9 +158,7 @@ def _state_of_code(value: Any) -> list[Any] | None:
 
 
 def _is_users(module: str) -> bool:
-    if module in ("__main__", from_python.MODULE) or module not in sys.modules:
-        return True
-    return is_user_file(vars(sys.modules[module]).get("__file__") or "<built in>")
+    return module == from_python.MODULE or is_user_module(module)
 
 
 def _state_in(namespace: Mapping[str, Any]) -> dict[str, Any]:

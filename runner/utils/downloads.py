@@ -21,8 +21,6 @@ from runner.errors import DataError
 from runner.utils.files import file_sha256, is_disk_full, replacing, write_text
 from runner.utils.terminal import console, say, warn
 
-__all__ = ["cache_folder", "download", "file_sha256"]
-
 _TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (0.5, 2)
 _CHUNK_BYTES = 1 << 20

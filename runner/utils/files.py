@@ -7,6 +7,7 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         is_folder = scratch.is_dir()
-        for written in (scratch, *(scratch.rglob("*") if is_folder else ())):
+        for written in (scratch, *scratch.glob("**/*")):
             flush_to_disk(written)
         if is_folder and path.is_dir():  # A rename replaces no folder that holds anything.
             path.rename(displaced)
@@ -100,6 +101,13 @@ def flush_to_disk(path: Path) -> None:
 def file_sha256(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def stamp(*files: Path) -> int:
+    """A number that changes when any of the files is written."""
+    stats = [(file.name, file.stat()) for file in files]
+    facts = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
+    return zlib.crc32(repr(facts).encode())
 
 
 def write_text(path: Path, text: str) -> None:
