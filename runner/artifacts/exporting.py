@@ -1,11 +1,13 @@
 """Exporting a trained model, and measuring the export's score, size and latency."""
 
 import itertools
+import os
 import shutil
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,10 @@ from runner.artifacts.signature import input_specs
 from runner.artifacts.storable import keras_problem
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Split, source_extras
-from runner.errors import ConfigError, WeightsError
+from runner.errors import ConfigError, TrialrunError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
-from runner.store import outgoing
+from runner.store import migrate, outgoing
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
 from runner.utils.files import replacing, replacing_files
 from runner.utils.terminal import warn
@@ -108,11 +110,29 @@ def _stored_files(trained: Trained) -> Path | None:
 def destination(trained: Trained, format: Format, asked: Path | None) -> Path:
     """The export's path. Given a folder or nothing, the file gets its default name."""
     if asked is None:
-        return Path(_default_name(trained, format))
+        output = Path(_default_name(trained, format))
+        if os.path.lexists(output) and not _is_export_of(trained, output):
+            raise ConfigError(
+                f"{output} exists, and is not known to be an export of this run. Choose another "
+                f"path with --output, or replace it with --output {output}."
+            )
+        return output
     is_folder = asked.is_dir() or (format == "archive" and not asked.name.endswith((".gz", ".tgz")))
     return (
         asked / _default_name(trained, format) if is_folder and format != "saved_model" else asked
     )
+
+
+def _is_export_of(trained: Trained, path: Path) -> bool:
+    with suppress(TrialrunError, OSError):
+        found: Signature | None
+        if packages.kind_of(path) == "archive":
+            found = migrate.signature((packages.unpacked(path) / SIGNATURE).read_bytes(), path)
+        else:
+            found = packages.signature_in(path)
+        if found and trained.folder:
+            return found.settings.get("run") == trained.folder.provenance().uuid
+    return False
 
 
 def _default_name(trained: Trained, format: Format) -> str:
@@ -129,6 +149,9 @@ def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator 
     if (stored := _stored_files(trained)) and (model is None or not signature.output_fields):
         return _copy(stored, format, output)
     assert model
+    if trained.folder:
+        run = {"run": trained.folder.provenance().uuid}
+        signature = replace(signature, settings=signature.settings | run)
     if format == "keras":
         return write_signed_keras(model, signature, output)
     if format == "saved_model":

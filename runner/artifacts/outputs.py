@@ -16,6 +16,9 @@ from runner.store import inputs
 from runner.store.folder import MODEL, PROVENANCE, SAVED_MODEL, Folder, folder_at
 from runner.store.home import ARTIFACTS, DATABASE
 
+# No command writes these, and a run cannot tell where its script or its presets are by now.
+_SOURCE_SUFFIXES = (".py", ".ipynb", ".yaml", ".yml")
+
 
 def require_harmless(
     outputs: Iterable[Path], used: Iterable[Location | Folder | Config], *, force: bool = True
@@ -33,10 +36,11 @@ def require_harmless(
             raise _refusal(output, problem)
     given = [source for source in used if isinstance(source, Path)]
     data = [path for source in used if not isinstance(source, Path) for path in _read_by(source)]
-    for what, paths in (("the input", given), ("a file that the run is trained from,", data)):
-        for file in _files(paths) if existing else ():
-            if found := existing.get(_identity(file)):
-                raise _refusal(found, f"it would overwrite {what} {file}")
+    if existing:
+        for what, paths in (("the input", given), ("a file that the run is trained from,", data)):
+            for file in _files(paths):
+                if found := existing.get(_identity(file)):
+                    raise _refusal(found, f"it would overwrite {what} {file}")
     folders = [Path(match).resolve() for match in _matches(data) if os.path.isdir(match)]
     for parent, suffix in {(place.parent, place.suffix) for place in places.values()}:
         if suffix and any(map(parent.is_relative_to, folders)) and any(parent.glob(f"*{suffix}")):
@@ -62,6 +66,8 @@ def _problem_with(place: Path) -> str | None:
             return f"it is one of the files of the run in {parent}"
         if exists and top in (DATABASE, ARTIFACTS) and _is_in_store(place, parent):
             return f"it is part of the MLflow store in {parent}"
+    if exists and place.suffix.lower() in _SOURCE_SUFFIXES:
+        return "it is a file of code or of settings"
     return None
 
 
@@ -105,7 +111,8 @@ def _read_by(source: InRun | Folder | Config) -> Iterator[Path]:
                 if isinstance(text, str) and text and (is_path or os.path.isfile(text)):
                     yield from (Path(text, part) for part in parts)
     for key in (*REFERENCES, *REFERENCES.values()):
-        if isinstance(ref := select(config.tree, key), str) and ref:
+        ref = select(config.tree, key)
+        if isinstance(ref, str) and ref:
             yield Path(ref)
     if isinstance(run, Folder):
         yield from inputs.paths(run)

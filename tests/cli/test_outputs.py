@@ -125,3 +125,22 @@ def test_predicted_masks_never_replace_true_ones_and_replace_others_only_by_forc
     assert contents(last.parent) == {last: b"old"}
     project(*predict, "cells/predicted", "--force")
     assert [png[:4] for png in contents(last.parent).values()] == [b"\x89PNG"] * 14
+
+
+@pytest.mark.parametrize("name", ["nets.py", "conf/experiment/mine.yaml", "tour.ipynb"])
+def test_no_output_replaces_code_or_settings(project, name):
+    with pytest.raises(ConfigError, match="code or of settings"):
+        require_harmless([project.write(name, "# mine")], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "name"), [("keras", "mlp.keras"), ("archive", "mlp*.tar.gz")])
+def test_an_export_under_its_default_name_replaces_only_that_runs_own(desk, format, name):
+    desk.train(*ON_THE_TABLE, "data.path=parts", "data.test_path=test.csv", "id=b", "seed=1")
+    for _ in range(2):
+        desk("export", "a", "--format", format)
+    (file,) = desk.path.glob(name)
+    for content in (file.read_bytes(), b"mine"):
+        file.write_bytes(content)
+        assert "--output" in desk("export", "b", "--format", format, code=2).err
+        assert file.read_bytes() == content
