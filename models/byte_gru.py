@@ -10,7 +10,7 @@ def byte_gru(
     spec: Spec, *, width: Count, layers: Count, embedding: Count | None, dropout: Fraction
 ) -> keras.Model:
     """GRUs over bytes, of any length. The runner keeps their state between batches."""
-    require_target(spec, "byte_gru", "bytes")
+    require_target(spec, "byte_gru", "bytes", data="text")
     inputs = keras.Input([None], dtype=spec.input_dtype)
     x = (
         keras.layers.Embedding(spec.outputs, embedding)(inputs)

@@ -17,7 +17,7 @@ def captcha_net(
     dropout: Fraction,
 ) -> keras.Model:
     """Convolutions and dense layers, and then a head for each character."""
-    require_target(spec, "captcha_net", "characters")
+    require_target(spec, "captcha_net", "characters", data="captcha")
     if len(filters) != len(kernel_sizes):
         raise ConfigError("Give one of model.kernel_sizes for each of model.filters.")
     inputs = keras.Input(spec.input_shape)

@@ -34,8 +34,7 @@ def require_activation(name: str) -> None:
         raise ConfigError(f"model.activation={name} is not a Keras activation. {hint}") from None
 
 
-def require_target(spec: Spec, model: str, kind: TargetKind) -> None:
+def require_target(spec: Spec, model: str, kind: TargetKind, data: str) -> None:
+    """`data` is the option that gives targets of that kind."""
     if spec.target != kind:
-        sources = {"bytes": "text", "characters": "captcha", "pixels": "masks", "future": "series"}
-        data = sources.get(kind, kind)
         raise ConfigError(f"model={model} does not fit this data's targets. It is for data={data}.")

@@ -8,7 +8,7 @@ from .checks import require_target
 
 def dual_net(spec: Spec, *, width: Count, blocks: CountOrZero, value_width: Count) -> keras.Model:
     """Minigo's residual tower. It gives the policy's logits, and then the value, in one row."""
-    require_target(spec, "dual_net", "go")
+    require_target(spec, "dual_net", "go", data="go")
     inputs = keras.Input(spec.input_shape)
     x = keras.layers.ReLU()(_normalised_convolution(inputs, width))
     for _ in range(blocks):

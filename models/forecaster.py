@@ -14,7 +14,7 @@ def forecaster(
 
     It sees a window less its own mean, so it can follow a series to levels that training never had.
     """
-    require_target(spec, "forecaster", "future")
+    require_target(spec, "forecaster", "future", data="series")
     horizon, targets = spec.output_shape
     inputs = keras.Input(spec.input_shape)
     own = layers.Permute((2, 1))(_centred(inputs[:, :, :targets]))

@@ -32,13 +32,15 @@ def keras_application(
             f"model.name={name} is not a Keras application. {did_you_mean(name, known)}"
         )
     inputs = x = keras.Input(spec.input_shape)
-    if side := size or (_SMALLEST_SIDE if min(spec.input_shape[:2]) < _SMALLEST_SIDE else None):
-        x = keras.layers.Resizing(side, side)(x)
+    if size is None and min(spec.input_shape[:2]) < _SMALLEST_SIDE:
+        size = _SMALLEST_SIDE
+    if size:
+        x = keras.layers.Resizing(size, size)(x)
     if spec.input_shape[2] == 1:
         x = keras.layers.Concatenate()([x, x, x])
     if preprocess == "auto":
-        preprocess = bool(weights) or name.startswith(_WITH_OWN_SCALING)
-        preprocess &= bool(weights) or options.get("include_preprocessing", True)
+        scales = name.startswith(_WITH_OWN_SCALING) and options.get("include_preprocessing", True)
+        preprocess = bool(weights or scales)
     if preprocess or (preprocess is None and weights):
         module: Any = inspect.getmodule(known[name])
         x = module.preprocess_input(keras.layers.Rescaling(255.0)(x))  # It expects 0 to 255.

@@ -11,7 +11,7 @@ from .checks import require_target
 
 def segnet(spec: Spec, *, filters: list[Count], kernel_size: Count) -> keras.Model:
     """An encoder and a decoder. All that passes across is where each maximum was found."""
-    require_target(spec, "segnet", "pixels")
+    require_target(spec, "segnet", "pixels", data="masks")
     inputs = x = keras.Input(spec.input_shape)
     masks = []
     for channels in filters:

@@ -9,7 +9,7 @@ from .checks import require_target
 
 def unet(spec: Spec, *, filters: list[Count], convolutions: Count) -> keras.Model:
     """An encoder and a decoder, with each stage's features passed across."""
-    require_target(spec, "unet", "pixels")
+    require_target(spec, "unet", "pixels", data="masks")
 
     def stage(x: keras.KerasTensor, channels: int) -> keras.KerasTensor:
         for _ in range(convolutions):
@@ -19,9 +19,10 @@ def unet(spec: Spec, *, filters: list[Count], convolutions: Count) -> keras.Mode
     inputs = x = keras.Input(spec.input_shape)
     across: list[keras.KerasTensor] = []
     for channels in filters:
-        across.append(
-            x := stage(keras.layers.MaxPooling2D(padding="same")(x) if across else x, channels)
-        )
+        if across:
+            x = keras.layers.MaxPooling2D(padding="same")(x)
+        x = stage(x, channels)
+        across.append(x)
     for features in reversed(across[:-1]):
         channels = features.shape[-1]
         larger = cropped(keras.layers.Conv2DTranspose(channels, 2, 2)(x), features)

@@ -57,9 +57,11 @@ def _state(layer: keras.Layer) -> dict[str, Any]:
 
 def restore(model: keras.Model, stored: Adapted) -> None:
     """Give a model that was built again what its first build had. Call it before any trace."""
+    if not stored:
+        return
     layers = [layer for _, layer in layers_of(model)]
     try:
-        for layer, state in zip(layers, stored, strict=True) if stored else ():
+        for layer, state in zip(layers, stored, strict=True):
             _set_state(layer, state)
     except (ValueError, RuntimeError) as error:
         raise WeightsError(

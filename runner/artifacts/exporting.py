@@ -199,9 +199,11 @@ def _calibration(evaluator: Evaluator, specs: Nested, folder: Path) -> Path:
         if not spec.shape[1:].is_fully_defined():
             raise ConfigError("int8 needs inputs of a fixed length. Use --format litert.")
         values = np.concatenate([batch.ravel() for batch in taken[key]])
-        whole = values.size // (size := spec.shape[1:].num_elements()) * size
+        size = spec.shape[1:].num_elements()
+        whole = values.size // size * size
         arrays[spec.name] = values[:whole].reshape([-1, *spec.shape[1:]])
-    np.savez(file := folder / "calibration.npz", **arrays)
+    file = folder / "calibration.npz"
+    np.savez(file, **arrays)
     return file
 
 
@@ -210,7 +212,8 @@ def _loaded_again(file: Path, format: Format, original: Trained) -> Trained:
         return load(file)
     assert original.model
     with tempfile.TemporaryDirectory() as scratch:  # Keras goes by the name of the file.
-        (link := Path(scratch, MODEL)).symlink_to(file.absolute())
+        link = Path(scratch, MODEL)
+        link.symlink_to(file.absolute())
         model = networks.load_with_classes_of(original.model, link)
         return Trained.of_keras(original.signature, model)
 

@@ -54,7 +54,8 @@ def require_free(output: Path, format: Format, *used: Location | Config) -> None
 def require_exportable(config: Config) -> None:
     train = config.settings.train
     if train.export_to:
-        require_free(path := Path(train.export_to), train.export_format or format_of(path), config)
+        path = Path(train.export_to)
+        require_free(path, train.export_format or format_of(path), config)
 
 
 def export_if_asked(folder: Folder, train: TrainSettings) -> None:

@@ -51,7 +51,9 @@ def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[
         yield name, _NO_ARCHITECTURE if only_weights and name == "config.json" else content
     if state := adapted.state_of(model):
         yield adapted.NAME, json.dumps(state).encode()
-    for name, part in vars(model).items() if not can_be_called(model) else ():
+    if can_be_called(model):
+        return
+    for name, part in vars(model).items():
         if isinstance(part, keras.Model) and part.built:
             keras.saving.save_model(part, scratch / MODEL)
             if not networks.needs_code(scratch / MODEL):
@@ -70,7 +72,8 @@ def _normalized(file: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _zipped(members: Iterator[tuple[str, bytes]]) -> bytes:
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as packed:
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as packed:
         for name, content in members:
             packed.writestr(zipfile.ZipInfo(name), content)
     return stream.getvalue()
@@ -82,7 +85,8 @@ def load_parts(file: Path) -> keras.Model | None:
     with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as scratch:
         for member in archive.namelist():
             if found := re.fullmatch(rf"{_PARTS}([A-Za-z]\w*)\.keras", member):
-                (part := Path(scratch, MODEL)).write_bytes(archive.read(member))
+                part = Path(scratch, MODEL)
+                part.write_bytes(archive.read(member))
                 setattr(holder, found[1], networks.load_keras(part))
     return holder if holder.layers else None
 

@@ -214,7 +214,8 @@ def _rebuilt_ensemble(run: InRun) -> tuple[Signature, keras.Model]:
         own = migrate.signature(member.signature, path)
         model = float32_model(member.config.settings, first_spec_of(own))
         parts.append(Part(f"trial_{member.trial}", model, own, member.weight))
-    model = averaged(parts, signature := _read_signature(path))
+    signature = _read_signature(path)
+    model = averaged(parts, signature)
     adapted.restore(model, adapted.in_folder(path))
     adapted.make_portable(model)
     with packages.reading(path / MODEL):

@@ -53,8 +53,9 @@ class Model:
             frames = list(predict(trained.network, signature, data, kept, warnings.warn))
         whole = pandas.concat(frames, ignore_index=True)
         has_index = isinstance(data, pandas.DataFrame | pandas.Series) and len(data) == len(whole)
-        has_index &= encoder_of(signature).keeps_rows
-        return whole.set_axis(data.index) if has_index else whole
+        if has_index and encoder_of(signature).keeps_rows:
+            return whole.set_axis(data.index)
+        return whole
 
     @leaving_no_trace()
     def evaluate(

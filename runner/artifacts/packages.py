@@ -104,7 +104,8 @@ def signature_in(path: Path) -> Signature | None:
 def sign(path: Path, signature: Signature) -> None:
     """Store the signature in a model. A LiteRT file gets a zip appended, as its tools do."""
     if path.is_dir():
-        (file := path / IN_A_SAVED_MODEL).parent.mkdir(exist_ok=True)
+        file = path / IN_A_SAVED_MODEL
+        file.parent.mkdir(exist_ok=True)
         file.write_text(signature.to_json(), "utf-8")
         return
     with zipfile.ZipFile(path, "a") as archive:
@@ -147,7 +148,8 @@ def unpacked(file: Path) -> Path:
             size = 0
             for count, member in enumerate(archive, 1):
                 _require_inside(member, file)
-                if (size := size + member.size) > LARGEST_UNPACKED or count > MOST_MEMBERS:
+                size += member.size
+                if size > LARGEST_UNPACKED or count > MOST_MEMBERS:
                     raise _too_large(file)
                 archive.extract(member, into, filter="data")
             while stream.read(_LONGEST_HEADER):  # The checksum is at the very end.

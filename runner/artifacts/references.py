@@ -61,8 +61,10 @@ def is_url(ref: str) -> bool:
 
 def locate(ref: str, find_folder: Callable[[str], Folder], archive: str | None = None) -> Location:
     """`archive` is the name to ask for at a URL that ends in a slash."""
-    ref, sha256 = found.groups() if (found := _CHECKSUM.fullmatch(ref)) else (ref, None)
-    if sha256 is not None and len(sha256 := sha256.lower()) != 64:
+    sha256 = None
+    if found := _CHECKSUM.fullmatch(ref):
+        ref, sha256 = found[1], found[2].lower()
+    if sha256 is not None and len(sha256) != 64:
         raise ConfigError(f"#sha256={sha256} is not a checksum, which has 64 hexadecimal digits.")
     if is_url(ref):
         return _downloaded(ref, sha256, archive)
@@ -75,7 +77,8 @@ def locate(ref: str, find_folder: Callable[[str], Folder], archive: str | None =
         raise ConfigError(f"There is no file {path}. Check the path.")
     if (path / "saved_model.pb").is_file():
         return path
-    ref, moment = found.groups() if (found := _MOMENT.fullmatch(ref)) else (ref, "best")
+    found = _MOMENT.fullmatch(ref)
+    ref, moment = found.groups() if found else (ref, "best")
     return InRun(best_run(find_folder(ref)), moment)
 
 

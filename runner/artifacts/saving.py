@@ -95,7 +95,8 @@ def weights_digest(model: keras.Model) -> str:
 def measures(model: keras.Model, spec: Spec, file_size: int | None = None) -> dict[str, float]:
     """The model's size metrics. `file_size` defaults to that of a tightly compressed file."""
     if file_size is None:
-        write_keras(model, file := io.BytesIO(), tightly=True)
+        file = io.BytesIO()
+        write_keras(model, file, tightly=True)
         file_size = len(file.getvalue())
     weights, operations = model.get_weights(), None
     # A model without `call`, or with inputs of free length, has no count of operations.

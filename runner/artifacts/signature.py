@@ -108,8 +108,12 @@ def _input_fields(spec: Spec, model: keras.Model | None) -> dict[str, Json]:
     for key, (shape, dtype) in spec.input_fields.items():
         name = name_of(key)
         if (tensor := declared.get(key, by_name.get(name))) is not None:
-            if len(sizes := tensor.shape[1:]) == len(shape):
-                shape = tuple(free and size for size, free in zip(shape, sizes, strict=True))
+            sizes = tensor.shape[1:]
+            if len(sizes) == len(shape):
+                shape = tuple(
+                    None if declared_size is None else size
+                    for size, declared_size in zip(shape, sizes, strict=True)
+                )
             is_named = not tensor.name.startswith(("input_layer", "keras_tensor"))
             name = tensor.name if is_named and _is_by_position(key) else name
         found[key] = {"name": name, "dtype": dtype, "shape": shape}

@@ -65,8 +65,9 @@ def _tried(model: keras.Model) -> str | None:
     # Loading makes layers, which draw seeds. The run must not depend on whether this was tried.
     seeds = random.getstate()
     with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, MODEL)
         try:
-            write_keras(model, file := Path(scratch, MODEL), tightly=False)
+            write_keras(model, file, tightly=False)
             if networks.needs_code(file):
                 return None  # Such a file is read only for its weights.
             again = networks.load_keras(file)

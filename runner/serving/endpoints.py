@@ -5,12 +5,14 @@ from runner.serving.signature import Signature, endpoint_names
 
 
 def named_outputs(outputs: Nested, signature: Signature) -> Nested:
-    if "outputs" in (flat := flatten("outputs", outputs)):
+    flat = flatten("outputs", outputs)
+    if "outputs" in flat:
         return outputs
     return {name: flat[key] for key, name in endpoint_names(signature.output_fields).items()}
 
 
 def nested_outputs(named: Nested, signature: Signature) -> Nested:
-    if "outputs" in (names := endpoint_names(signature.output_fields)):
+    names = endpoint_names(signature.output_fields)
+    if "outputs" in names:
         return named
     return nest({key: named[name] for key, name in names.items()}, "outputs")

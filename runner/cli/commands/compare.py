@@ -5,8 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.analysis.comparison import Columns, Compared, Comparison
-from runner.analysis.intervals import CONFIDENCE, Interval, Jackknife
+from runner.analysis.comparison import (
+    CONFIDENCE,
+    Columns,
+    Compared,
+    Comparison,
+    ConfidenceInterval,
+    Jackknife,
+)
 from runner.artifacts.outputs import require_harmless
 from runner.artifacts.references import InRun, best_run, find_folder
 from runner.cli.commands.common import REF_HELP, add_json, loaded, print_table, writing_to
@@ -22,7 +28,7 @@ if TYPE_CHECKING:
 
 Tables = dict[str, tuple[list[str], list[list[str]]]]
 """Headings and rows, by title."""
-Intervals = list[tuple[Compared, Interval]]
+Intervals = list[tuple[Compared, ConfidenceInterval]]
 
 _LONGEST_CELL = 200
 _DIGEST_LENGTH = 12
@@ -162,7 +168,7 @@ def _interval_table(first: Compared, intervals: Intervals) -> Tables:
     return {"differences in the scores": (headings, rows)} if rows else {}
 
 
-def _verdict(run: Compared, interval: Interval) -> str:
+def _verdict(run: Compared, interval: ConfidenceInterval) -> str:
     metric, objective = f"val/{interval.metric}", run.result.objective
     mode = objective.mode if metric == objective.metric else mode_of(metric)
     if interval.covers_zero:
@@ -209,8 +215,7 @@ def _as_json(comparison: Comparison, intervals: Intervals, remarks: list[str]) -
 
 
 def _page(comparison: Comparison, tables: Tables, notes: Sequence[str]) -> str:
-    from runner.analysis.curves import Curves, overlaid
-    from runner.analysis.pages import page
+    from runner.analysis.pages import Curves, overlay_curves, page
     from runner.utils.plots import house_style
 
     runs = comparison.runs
@@ -222,5 +227,5 @@ def _page(comparison: Comparison, tables: Tables, notes: Sequence[str]) -> str:
             tables=tables,
             notes=notes,
             diffs=[edit.diff for edit in comparison.code],
-            curves=overlaid(lines, runs[0].result.objective.metric),
+            curves=overlay_curves(lines, runs[0].result.objective.metric),
         )

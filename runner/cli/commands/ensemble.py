@@ -7,8 +7,7 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, parse_overrides
 from runner.config.tree import is_under
-from runner.ensembles.candidates import candidates
-from runner.ensembles.launch import make_ensemble
+from runner.ensembles.launch import find_candidates, make_ensemble
 from runner.errors import ConfigError, raise_all
 from runner.store.folder import SweepFolder
 
@@ -39,7 +38,7 @@ def execute(arguments: Namespace) -> int:
     if not isinstance(sweep, SweepFolder):
         fix = f"Name its sweep, {sweep.sweep.ref}." if sweep.sweep else "Start one with -m."
         raise ConfigError(f"{sweep.ref} is one run, and an ensemble is made from a sweep. {fix}")
-    pool = candidates(sweep, arguments.candidates)
+    pool = find_candidates(sweep, arguments.candidates)
     tree = Composer().amend(
         config_for_new_run(pool[0][0]).tree, parse_overrides(arguments.overrides)
     )

@@ -59,7 +59,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    with loaded(location := model_of(arguments)) as trained:
+    location = model_of(arguments)
+    with loaded(location) as trained:
         from runner.utils.plots import house_style, rendered
 
         with house_style():

@@ -23,7 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     format = arguments.format or (format_of(output) if output else "archive")
-    with loaded(location := model_of(arguments)) as trained:
+    location = model_of(arguments)
+    with loaded(location) as trained:
         from runner.artifacts.exporting import destination, export
 
         output = destination(trained, format, output)

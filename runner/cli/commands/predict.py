@@ -71,7 +71,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
-    with loaded(location := model_of(arguments)) as trained:
+    location = model_of(arguments)
+    with loaded(location) as trained:
         from runner.serving.examples import with_raw_pixels
         from runner.serving.predicting import predict
 
@@ -127,7 +128,8 @@ def _with_start_held_back(chunks: Iterator[str]) -> Iterator[str]:
     start, length = [], 0
     for chunk in chunks:
         start.append(chunk)
-        if (length := length + len(chunk)) >= _CHARACTERS_HELD_BACK:
+        length += len(chunk)
+        if length >= _CHARACTERS_HELD_BACK:
             break
     yield "".join(start)
     try:

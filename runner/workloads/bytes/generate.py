@@ -54,7 +54,8 @@ def execute(arguments: Namespace) -> int:
         stamp += 1
     with trained_model(arguments) as trained:
         for index, content in enumerate(_contents(trained, arguments)):
-            with writing_to(file := folder / f"{stamp}_{index:08}"):
+            file = folder / f"{stamp}_{index:08}"
+            with writing_to(file):
                 file.write_bytes(content)
     print_result(f"Wrote {counted(arguments.count, 'file')} to {folder}.")
     return 0

@@ -27,7 +27,8 @@ def spec_for(size: int) -> Spec:
 def serialised(game: Game) -> Iterator[bytes]:
     points = game.positions.shape[1] ** 2 + 1
     for position, move in zip(game.positions, game.moves, strict=False):
-        features = (example := tf.train.Example()).features.feature
+        example = tf.train.Example()
+        features = example.features.feature
         features["x"].bytes_list.value.append(position.tobytes())
         features["pi"].bytes_list.value.append((np.arange(points) == move).astype("<f4").tobytes())
         features["outcome"].float_list.value.append(game.outcome)

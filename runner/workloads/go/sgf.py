@@ -72,7 +72,8 @@ def games(content: bytes, size: int) -> Iterator[Game | str]:
         except ValueError as error:
             yield str(error) or "it has a value that cannot be read"
         if depths[-1]:  # What follows may be its variations, which are not games.
-            end = found.start() if (found := _A_ROOT.search(content, end)) else len(content)
+            found = _A_ROOT.search(content, end)
+            end = found.start() if found else len(content)
         start = end
 
 
@@ -87,7 +88,8 @@ def _as_utf8(content: bytes) -> bytes:
     """In Shift_JIS or GBK a character can end in a backslash, which would swallow the next move."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace").encode()
-    stated = [found[1].decode()] if (found := _CHARSET.search(content)) else []
+    found = _CHARSET.search(content)
+    stated = [found[1].decode()] if found else []
     # Not on a mere guess: they would take a Latin-1 letter and its bracket for one character.
     guessed = ["cp932", "gb18030"] if re.search(rb"[\x81-\xfe]\\", content) else []
     for encoding in ("utf-8", *stated, *guessed):
@@ -112,7 +114,8 @@ def _played(tree: Any, size: int) -> Game:
                 raise ValueError("its setup has stones without liberties")
             history.extend([_stones(board)] * HISTORY)
         if (colour := node.get_raw_move()[0]) is not None:
-            positions.append(_planes(history, black_is_next := colour == "b"))
+            black_is_next = colour == "b"
+            positions.append(_planes(history, black_is_next))
             moves.append(_play(board, node, len(moves) + 1))
             history.appendleft(_stones(board))
             black_is_next = not black_is_next

@@ -126,9 +126,11 @@ def input_shape(
     """What is not given is taken from a sample: its most common size, and grey if all are."""
     if context.spec:
         return context.spec.input_shape
+    if size and channels:
+        return size[0], size[-1], channels
     sizes: Counter[tuple[int, int]] = Counter()
     has_colour = False
-    for file in files[:: 1 + len(files) // _FILES_TO_SAMPLE] if not (size and channels) else ():
+    for file in files[:: 1 + len(files) // _FILES_TO_SAMPLE]:
         with suppress(DataError):
             image = image_files.read(file)
             sizes[image.height, image.width] += 1

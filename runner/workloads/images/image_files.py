@@ -109,8 +109,10 @@ def read_full_depth(file: File) -> Decoded:
 
 def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
     """Pillow keeps the high bytes of 16-bit colour or, told the other byte order, the low ones."""
+    if image.format not in ("PNG", "TIFF"):
+        return []
     tiles = []
-    for tile in image.tile if image.format in ("PNG", "TIFF") else ():
+    for tile in image.tile:
         raw_mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
         if not (match := _16_BIT_COLOUR.fullmatch(str(raw_mode))):
             return []

@@ -122,7 +122,8 @@ class Replay(SourceExtras):
         transitions, count = self._greedy_transitions(split), 0
         while chunk := list(itertools.islice(transitions, batch_size)):
             stacked = {name: np.stack([row[name] for row in chunk]) for name in chunk[0]}
-            yield self._as_batch(stacked, np.arange(count, count := count + len(chunk)))
+            yield self._as_batch(stacked, np.arange(count, count + len(chunk)))
+            count += len(chunk)
 
     def _greedy_transitions(self, split: Split) -> Iterator[dict[str, Any]]:
         count = _EPISODES_AT_A_TIME if split == "train" else self._sizes[split]
@@ -139,7 +140,8 @@ class Replay(SourceExtras):
                 observations = np.stack([player.observation for player in players])
                 actions = self._evaluated(scaled(observations, self.encoding)).argmax(-1)
                 for index in list(playing):
-                    yield (transition := players[index].step(int(actions[index])))
+                    transition = players[index].step(int(actions[index]))
+                    yield transition
                     if transition["ended"]:
                         del playing[index]
 
