@@ -21,7 +21,7 @@ Array = NDArray[Any]
 LARGEST_LOG = 88.0  # A little more overflows float32.
 
 
-def probabilities(outputs: Array, decoding: Json, xp: Any = np) -> Any:
+def probabilities(outputs: Array, decoding: Json, xp: Any = np) -> Array:
     """Probabilities along the last axis. A single output stands for the second of two classes."""
     is_independent = decoding["kind"] == "labels" or outputs.shape[-1] == 1
     if decoding.get("from_logits", True):
@@ -32,8 +32,10 @@ def probabilities(outputs: Array, decoding: Json, xp: Any = np) -> Any:
     if decoding["kind"] == "labels":
         return outputs
     if is_independent:
-        return xp.concatenate([1 - outputs, outputs], -1)
-    return outputs / xp.sum(outputs, -1, keepdims=True)
+        outputs = xp.concatenate([1 - outputs, outputs], -1)
+    else:
+        outputs = outputs / xp.sum(outputs, -1, keepdims=True)
+    return outputs
 
 
 def decisions(probs: Array, decoding: Json, xp: Any = np) -> Any:

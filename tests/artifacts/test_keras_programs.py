@@ -368,10 +368,10 @@ EXPORTS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "format"), EXPORTS)
-def test_an_export_predicts_as_its_run_does(desk, router, name, format):
+def test_an_export_predicts_as_its_run_does(desk, router, tmp_path, name, format):
     data, given = INPUTS[name]
     run = train(desk, name, data)
-    done = desk("export", name, "--format", format, "--json")
+    done = desk("export", name, "--format", format, "--output", str(tmp_path), "--json")
     tolerance = 0.05 if format == "litert_int8" else 1e-5
     assert done.json["after"] == pytest.approx(done.json["before"], abs=tolerance)
     found, expected = (
@@ -391,11 +391,12 @@ def test_an_export_predicts_as_its_run_does(desk, router, name, format):
         ("without_call", "points", "saved_model", "archive"),
     ],
 )
-def test_a_refused_export_names_a_format_that_works(desk, router, name, data, format, other):
+def test_a_refused_export_names_a_format_that_works(desk, router, tmp_path, name, data, format, other):
     train(desk, name, data)
-    (line,) = desk("export", name, "--format", format, code=2).err.strip().splitlines()
+    export = ("export", name, "--output", str(tmp_path), "--format")
+    (line,) = desk(*export, format, code=2).err.strip().splitlines()
     assert f"--format {other}" in line
-    desk("export", name, "--format", other)
+    desk(*export, other)
 
 
 @pytest.mark.slow
