@@ -134,7 +134,7 @@ def test_no_output_replaces_code_or_settings(project, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "name"), [("keras", "mlp.keras"), ("archive", "mlp*.tar.gz")])
+@pytest.mark.parametrize(("format", "name"), [("keras", "mlp.keras"), ("archive", "*.tar.gz")])
 def test_an_export_under_its_default_name_replaces_only_that_runs_own(desk, format, name):
     desk.train(*ON_THE_TABLE, "data.path=parts", "data.test_path=test.csv", "id=b", "seed=1")
     for _ in range(2):
