@@ -23,7 +23,7 @@ DIGITS = ROOT / "tests/fixtures/release-2/digits/finished"
 # MLflow itself needs pyarrow and Pillow.
 WITHOUT_OURS = """
 import sys
-sys.modules.update(dict.fromkeys(["runner", "chardet", "python_calamine", "zstandard", "sgfmill"]))
+sys.modules.update(dict.fromkeys(["runner", "chardet", "python_calamine", "sgfmill"]))
 """
 CARRIED = {
     ("tensors", "class"): set(),

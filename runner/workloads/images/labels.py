@@ -12,12 +12,12 @@ import pandas as pd
 from runner.core.source import Array, Context
 from runner.core.spec import TargetKind
 from runner.errors import ConfigError, DataError, did_you_mean
+from runner.serving.cells import cleaned
 from runner.serving.files import listed, natural_order
 from runner.workloads.images.listing import Entry, Listing
 from runner.workloads.tables.files import read_table
-from runner.workloads.tables.formats import decimal_of
-from runner.workloads.tables.spellings import MISSING_NUMBERS, cleaned
-from runner.workloads.tables.table import Reading, Table
+from runner.workloads.tables.spellings import MISSING_NUMBERS
+from runner.workloads.tables.table import ReadOptions, Table, choose_decimal
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _TARGET_NAMES = ("label", "labels", "class", "classes", "target", "category", "tags")
@@ -114,9 +114,9 @@ def _rows_by_image(
     file: Path, target: Sequence[str] | None, index: Mapping[str, list[Path]], missing: list[str]
 ) -> pd.DataFrame:
     """The target's columns under `text` and, if they are numbers, `number`, indexed by image."""
-    table = read_table(file, Reading(), ())
+    table = read_table(file, ReadOptions(), ())
     if not table.is_headless and any("." in name and _key(name) in index for name in table.columns):
-        table = read_table(file, Reading(header=False), ())
+        table = read_table(file, ReadOptions(header=False), ())
     text = {name: cells.written() for name, cells in table.columns.items()}
     column = _file_column({name: text[name] for name in text if name not in (target or ())}, index)
     if column is None:
@@ -151,7 +151,7 @@ def _numbers(table: Table, name: str) -> Array | None:
     is_number = np.isfinite(cells.numbers(".")) | np.isfinite(cells.numbers(","))
     if 2 * is_number.sum() <= cells.present.sum() or cells.matching(r"^0\d+$").any():
         return None
-    values = cells.numbers(decimal_of(table, name, None))
+    values = cells.numbers(choose_decimal(table, name, None))
     unread = np.flatnonzero(cells.present & np.isnan(values))
     if len(unread) and len(np.unique(values)) > _MOST_NUMBERS_AMONG_CLASSES:
         raise table.error(name, unread[0], f"{cells[unread[0]]} is not a number. Correct it.")
