@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from runner.analysis.comparison import Jackknife
 from runner.analysis.error_analysis import Classified, Decided, analysed
 from runner.analysis.importance import losses_from_shuffling
-from runner.analysis.intervals import Jackknife
 from runner.artifacts import predictions
 from runner.artifacts.predictions import Predictions, with_outputs
 from runner.artifacts.tuning import Tuned
