@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
-from runner.serving.cells import cleaned as cleaned
-
 DecimalMark = Literal[".", ","]
 Rewrites = list[tuple[str, str]]
 

@@ -42,9 +42,6 @@ class ReadOptions:
         return "--day-first or --month-first" if name == "day_first" else f"--{name}"
 
 
-Reading = ReadOptions
-
-
 @dataclass(frozen=True, eq=False)
 class Table:
     """The cells of one file, or of a piece of one, by column."""
