@@ -29,6 +29,7 @@ from runner.store.journal import Journal
 from runner.store.members import Member, write_members
 from runner.store.scores import Scores, tested_scores, under
 from runner.tasks.thresholds import deciding_at, threshold_of
+from runner.training.adapter import adapter_of
 from runner.training.baselines import is_beaten
 from runner.utils.files import write_text
 from runner.utils.terminal import counted, say, warn
@@ -82,7 +83,11 @@ class Ensemble:
         evaluator, winner = Evaluator.of(trained), sweep.trial(self.members[0].trial)
         metrics: Scores = {**self.metrics}
         metrics |= measures(model, spec_of(self.signature), (folder.path / MODEL).stat().st_size)
-        if isinstance(evaluator.task, Compiled) and evaluator.source.size("val"):
+        if (
+            evaluator.task
+            and adapter_of(evaluator.task).is_models_own
+            and evaluator.source.size("val")
+        ):
             metrics |= _prefix("val", evaluator.score(trained, "val"))  # Without any penalties.
         if evaluator.source.size("test"):
             metrics |= _prefix("test", evaluator.score(trained, "test"))
