@@ -1,5 +1,6 @@
 """Made-up secrets and marked rows, in every place that a user has them, never leave the machine."""
 
+import gzip
 import hashlib
 import io
 import json
@@ -88,6 +89,8 @@ def unpacked(name, content):
     """The bytes, and those of everything that is compressed in them."""
     yield name, content
     if content.startswith(b"\x1f\x8b"):
+        yield from unpacked(name, gzip.decompress(content))
+    elif content[257:262] == b"ustar":
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             for member in filter(tarfile.TarInfo.isfile, archive):
                 yield from unpacked(f"{name}/{member.name}", archive.extractfile(member).read())
