@@ -13,6 +13,8 @@ from runner.errors import ConfigError, DataError
 from runner.serving.inputs import Request
 from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
+from runner.workloads.tables.files import read_table
+from runner.workloads.tables.table import ReadOptions
 from tests.samples import BRIEFLY, FRUITS, fruit, source_of, whole
 
 TABLE = fruit()
@@ -248,3 +250,9 @@ def test_regression_from_an_odd_path_reports_in_the_targets_units(project):
     assert metrics["test/mae"] == pytest.approx(errors.mean(), rel=1e-3)
     assert metrics["test/mape"] == pytest.approx(100 * (errors / TABLE["grams"]).mean(), rel=1e-3)
     assert metrics["test/mae"] < TABLE["grams"].std() / 3
+
+
+def test_commas_in_a_cell_of_many_lines_do_not_outvote_the_headers_separator(tmp_path):
+    (file := tmp_path / "t.csv").write_text('id;note\n1;"a,b\nc,d\ne,f"\n')
+    table = read_table(file, ReadOptions(), ["id"])
+    assert table.columns["note"].array.to_pylist() == ["a,b\nc,d\ne,f"]

@@ -79,17 +79,20 @@ def _next_lines(text: IO[str]) -> str:
 
 
 def _guess_separator(sample: str, options: ReadOptions, expected: Sequence[str]) -> str:
-    def widths(separator: str) -> list[int]:
+    def split(separator: str) -> list[list[str]]:
         lines = io.StringIO(re.sub(r" +$", "", sample, flags=re.M) if separator == " " else sample)
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        return [len(row) for row in itertools.islice(rows, _ROWS_TO_SNIFF)]
+        return [row for row in itertools.islice(rows, _ROWS_TO_SNIFF) if len(row) > 1]
 
     def regularity(separator: str) -> tuple[int, int]:
         """How many rows it cuts into equally many cells, and into how many."""
-        counts = Counter(width for width in widths(separator) if width > 1)
+        counts = Counter(map(len, split(separator)))
         return max(((count, width) for width, count in counts.items()), default=(0, 0))
 
-    best = max(_SEPARATORS, key=regularity)
+    # Quoted cells of many lines can make another separator look the more regular.
+    names = {name for name in expected if not name.isdigit()}
+    in_header = [one for one in _SEPARATORS if any(names.intersection(row) for row in split(one))]
+    best = max(in_header or _SEPARATORS, key=regularity)
     top = sample.lstrip().partition("\n")[0]
     # Spaces are everywhere, so they separate only where nothing else could.
     is_one_name = " " not in top.strip() or folded(top.strip('"')) in map(folded, expected)
