@@ -24,13 +24,13 @@ TURN = 10
 def main() -> None:
     config = single_run(Composer(), ["experiment=fashion_mnist", *sys.argv[1:]])
     sides = {
-        "defaults": config.settings.diagnostics.settled(in_sweep=False),
+        "defaults": config.settings.diagnostics.resolve_auto(in_sweep=False),
         "none": DiagnosticsSettings.all_off(),
     }
     end_of_turn = Scheduled(lambda report: Stop("its turn is over", Status.PAUSED), [TURN])
     builds = {name: build(config, is_at_start=True) for name in sides}
     hooks = {
-        name: DefaultHooks(builds[name], sides[name]).followed_by(end_of_turn) for name in sides
+        name: DefaultHooks(builds[name], sides[name]).make_hooks(end_of_turn) for name in sides
     }
     seconds = dict.fromkeys(sides, 0.0)
     for turn in range(1 + STEPS // TURN):

@@ -114,12 +114,12 @@ def _texts(table: pd.DataFrame, kinds: dict[str, str]) -> Any:
 
 
 def _columns(table: pd.DataFrame, kinds: dict[str, str]) -> Any:
-    def typed(column: Any) -> Any:
+    def convert_column(column: Any) -> Any:
         if kinds[column.name] == "date":
             return pd.to_datetime(column, format="mixed").astype("int64")
         return column.astype("category" if kinds[column.name] == "category" else float)
 
-    return table[list(kinds)].apply(typed)
+    return table[list(kinds)].apply(convert_column)
 
 
 def _model(case: Case, seed: int) -> Any:

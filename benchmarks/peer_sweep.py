@@ -2,7 +2,7 @@
 
 It does the work that trialrun does for a trial: it trains, validates every 200 steps, keeps and
 saves the best model, and records parameters and metrics. Each trial uses one thread, 200 steps for
-each graph call, batches that are ready in memory, and one batched write to MLflow. A process loads
+each execution, batches that are ready in memory, and one batched write to MLflow. A process loads
 the data and opens MLflow once.
 """
 

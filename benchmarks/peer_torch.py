@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from benchmarks.works import PARTS, WORKS
 
 
-def _normalised(inputs: int, outputs: int, size: int) -> list[Any]:
+def _make_conv_block(inputs: int, outputs: int, size: int) -> list[Any]:
     convolution = nn.Conv2d(inputs, outputs, size, padding="same", bias=False)
     return [convolution, nn.BatchNorm2d(outputs, momentum=0.05, affine=size > 1)]
 
@@ -21,12 +21,14 @@ def _normalised(inputs: int, outputs: int, size: int) -> list[Any]:
 class DualNet(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(*_normalised(17, 32, 3), nn.ReLU())
+        self.stem = nn.Sequential(*_make_conv_block(17, 32, 3), nn.ReLU())
         self.blocks = nn.ModuleList(
-            nn.Sequential(*_normalised(32, 32, 3), nn.ReLU(), *_normalised(32, 32, 3))
+            nn.Sequential(*_make_conv_block(32, 32, 3), nn.ReLU(), *_make_conv_block(32, 32, 3))
             for _ in range(9)
         )
-        policy, value = ([*_normalised(32, each, 1), nn.ReLU(), nn.Flatten()] for each in (2, 1))
+        policy, value = (
+            [*_make_conv_block(32, each, 1), nn.ReLU(), nn.Flatten()] for each in (2, 1)
+        )
         self.policy = nn.Sequential(*policy, nn.Linear(162, 82))
         self.value = nn.Sequential(
             *value, nn.Linear(81, 64), nn.ReLU(), nn.Linear(64, 1), nn.Tanh()

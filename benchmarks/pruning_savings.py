@@ -21,7 +21,7 @@ from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
 from runner.store import journal
 from runner.store.folder import SweepFolder
-from runner.sweep.plan import Plan
+from runner.sweep.plan import SweepPlan
 from runner.sweep.preflight import Preflight
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import words_for
@@ -31,16 +31,16 @@ RECORDED, CONFIGS, SEEDS = 40, 20, 5
 COMMON = ("sweep.workers=1", "backend.threads=1", "backend.xla=false", "tracking.mode=offline")
 
 
-def recorded(home: Path, id: str, words: list[str]) -> TrialTable:
+def record_sweep(home: Path, id: str, words: list[str]) -> TrialTable:
     folder = SweepFolder(home / "pruning" / id)
     if not (folder.exists and folder.result().status.is_final):
         trialrun.sweep([*COMMON, f"home={home}", "name=pruning", f"id={id}", *words])
     return read_trial_table(folder)
 
 
-def replayed(curves: list[Curve], rule: str = "asha") -> TrialTable:
+def replay_sweep(curves: list[Curve], rule: str = "asha") -> TrialTable:
     words = ("sweep=random", f"sweep.trials={len(curves)}", f"sweep.prune={rule}", *COMMON)
-    preflight = Preflight.of(Plan.compose(Composer(), parse_overrides(words, sweeping=True)))
+    preflight = Preflight.of(SweepPlan.compose(Composer(), parse_overrides(words, sweeping=True)))
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         launcher = Replay(lambda trial: curves[int(trial.path.name)])
         return launcher.sweep(Path(scratch, "replayed"), preflight)
@@ -48,21 +48,23 @@ def replayed(curves: list[Curve], rule: str = "asha") -> TrialTable:
 
 def main() -> None:
     home, id, words = Path(sys.argv[1]).absolute(), sys.argv[2], sys.argv[3:]
-    table = recorded(home, id, ["sweep=random", f"sweep.trials={RECORDED}", *words])
+    table = record_sweep(home, id, ["sweep=random", f"sweep.trials={RECORDED}", *words])
     first, *others = (
         journal.curves(journal.read(trial.folder.journal))["val/loss"] for trial in table.trials
     )
     shares, losses = [], []
     for seed in range(SEEDS):
         curves: list[Curve] = [first, *random.Random(seed).sample(others, CONFIGS - 1)]
-        pruned = replayed(curves)
+        pruned = replay_sweep(curves)
         pick, unpruned = Leaderboard(pruned).leader, min(min(one.values()) for one in curves)
         assert pick
         shares.append(sum(trial.step for trial in pruned.trials) / sum(map(max, curves)))
         losses.append(pick.values()[0] - unpruned)
         print(f"{seed}: {shares[-1]:.0%} of the steps, {pick.values()[0]:.4f} for {unpruned:.4f}")
     best = Leaderboard(table).ranked[0]
-    seeds = recorded(home, f"{id}-seeds", [*words, *words_for(best.point), f"seed=range({SEEDS})"])
+    seeds = record_sweep(
+        home, f"{id}-seeds", [*words, *words_for(best.point), f"seed=range({SEEDS})"]
+    )
     print(
         f"On average {statistics.fmean(shares):.0%} of the steps, and val/loss higher by "
         f"{statistics.fmean(losses):.4f}. Seeds vary by {seeds.trials[0].candidate.spread():.4f}."

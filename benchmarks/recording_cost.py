@@ -22,13 +22,13 @@ from benchmarks.turns import output_of
 from runner.cli import application
 from runner.hooks.recording import Checkpointer, Recorder
 from runner.run.session import Session
-from runner.tracking.follower import Follower
+from runner.tracking.mirror_process import MirrorProcess
 from runner.utils.environment import keep_freed_memory, prepare_environment
 
 PARTS = {
     "the journal": (Recorder, "__call__", time.perf_counter),
     "checkpoints": (Checkpointer, "__call__", time.perf_counter),
-    "the wait for the last sync": (Follower, "finish", time.perf_counter),
+    "the wait for the last sync": (MirrorProcess, "finish", time.perf_counter),
 }
 _IDLE_SHARE = 0.05
 
@@ -49,17 +49,17 @@ def _mirrors_start() -> float:
 def main() -> None:
     spent: defaultdict[str, float] = defaultdict(float)
     training: dict[str, float] = {}
-    stock_follow, stock_run = Follower.follow, Session.run
+    stock_follow, stock_run = MirrorProcess.follow, Session.run
 
     def counting(part: str, owner: type, method: str, clock: Callable[[], float]) -> Any:
         stock = getattr(owner, method)
 
-        def counted(*arguments: Any) -> Any:
+        def call_and_time(*arguments: Any) -> Any:
             started, answer = clock(), stock(*arguments)
             spent[part] += clock() - started
             return answer
 
-        return patch.object(owner, method, counted)
+        return patch.object(owner, method, call_and_time)
 
     def follow(*arguments: Any) -> Any:
         training["start"] = _mirrors_start()
@@ -76,7 +76,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
         # A run before it makes the database, as only the first run in a home has to.
         output_of([sys.executable, "run.py", "train.steps=1", f"home={home}"])
-        stack.enter_context(patch.object(Follower, "follow", follow))
+        stack.enter_context(patch.object(MirrorProcess, "follow", follow))
         stack.enter_context(patch.object(Session, "run", run))
         for part, place in PARTS.items():
             stack.enter_context(counting(part, *place))

@@ -43,7 +43,7 @@ def cpu_seconds_of(command: Sequence[str]) -> float:
     return float(sum(seconds.values()))
 
 
-def searched(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[dict[str, float], str]:
+def run_search(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[dict[str, float], str]:
     """The test scores of the untuned preset, the winner and the ensemble, and what they took."""
     settings = case.settings(folder) | {"drop": f"[{','.join(case.drop)}]"}
     data = [f"data.{key}={value}" for key, value in settings.items()]
@@ -77,7 +77,7 @@ def main() -> None:
     for name in arguments.names or TABLES:
         case, folder = TABLES[name], arguments.folder.absolute()
         trees = statistics.mean(peer(case, folder, [0, 1, 2]))
-        scores, effort = searched(case, folder, overrides)
+        scores, effort = run_search(case, folder, overrides)
         ratios.append({side: case.error(one) / case.error(trees) for side, one in scores.items()})
         shown = ", ".join(f"{side} {scores[side]:.4f} ({ratios[-1][side]:.3f})" for side in scores)
         print(f"{name:9} {case.metric:4} trees {trees:.4f}, {shown}; {effort}", flush=True)

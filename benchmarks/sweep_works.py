@@ -24,13 +24,13 @@ _WIDTHS, _DROPOUTS, _RATES = (32, 64, 128, 256), (0.1, 0.3), (0.0003, 0.001, 0.0
 _MORE_RATES = (0.0003, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03)
 
 
-def _listed(key: str, values: tuple[float, ...]) -> str:
+def _format_axis(key: str, values: tuple[float, ...]) -> str:
     return f"{key}={','.join(map(str, values))}"
 
 
 def _users_grid(seeds: int) -> SweepWork:
     axes = _WIDTHS, _DROPOUTS, _RATES, tuple(range(seeds))
-    words = map(_listed, ("model.width", "model.dropout", "optimizer.lr", "seed"), axes)
+    words = map(_format_axis, ("model.width", "model.dropout", "optimizer.lr", "seed"), axes)
     return SweepWork((*_USERS, *words), list(map(Point._make, itertools.product(*axes))))
 
 
@@ -49,7 +49,7 @@ def _users_draws(count: int) -> SweepWork:
 
 
 def _built_in(seeds: int) -> SweepWork:
-    words = "model.widths=[64]", _listed("optimizer.lr", _MORE_RATES), f"seed=range({seeds})"
+    words = "model.widths=[64]", _format_axis("optimizer.lr", _MORE_RATES), f"seed=range({seeds})"
     return SweepWork(words, [Point(64, 0, lr, seed) for lr in _MORE_RATES for seed in range(seeds)])
 
 

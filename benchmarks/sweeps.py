@@ -56,7 +56,7 @@ _SIDES: dict[str, Callable[[str, str], list[str]]] = {
 PEERS = list(_SIDES)[1:]
 
 
-def _timed(command: Callable[[str, str], list[str]], work: str) -> Outcome:
+def _time_sweep(command: Callable[[str, str], list[str]], work: str) -> Outcome:
     trials = len(SWEEPS[work].points)
     with tempfile.TemporaryDirectory() as home:
         started = time.perf_counter()
@@ -74,7 +74,7 @@ def _timed(command: Callable[[str, str], list[str]], work: str) -> Outcome:
 def compare(work: str, rounds: int, peers: Sequence[str]) -> None:
     """After a first round, only the fastest peer goes on."""
     sides = {
-        name: partial(_timed, command, work)
+        name: partial(_time_sweep, command, work)
         for name, command in _SIDES.items()
         if name == "trialrun" or name in peers
     }

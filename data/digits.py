@@ -8,7 +8,7 @@ from runner.core.source import Context
 from runner.datasets.arrays import ArraySource
 from runner.datasets.splits import Splitting, split_rows
 from runner.datasets.targets import Targets
-from runner.utils.buffers import taken
+from runner.utils.buffers import take_aligned
 from runner.utils.digests import digest_of
 
 _WHITE = 16
@@ -24,7 +24,7 @@ def digits(context: Context, **splitting: Unpack[Splitting]) -> ArraySource:
         spec=Targets("class", labels, tuple("0123456789")).spec((8, 8, 1), rows["train"]),
         digest=digest_of(images, labels),
         rows=rows,
-        fetch=lambda rows: {"inputs": taken(images, rows), "targets": labels[rows]},
+        fetch=lambda rows: {"inputs": take_aligned(images, rows), "targets": labels[rows]},
     )
 
 

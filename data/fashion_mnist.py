@@ -38,7 +38,7 @@ def fashion_mnist(
     context: Context, *, path: Path | None, **splitting: Unpack[Splitting]
 ) -> ArraySource:
     """Fashion-MNIST, as 28x28x1 images with values from 0 to 1."""
-    folder = path or _downloaded()
+    folder = path or _download()
     train_images, train_labels = _read_pair(folder, "train")
     test_images, test_labels = _read_pair(folder, "t10k")
     images = np.concatenate([train_images, test_images])[..., None]
@@ -54,7 +54,7 @@ def fashion_mnist(
     )
 
 
-def _downloaded() -> Path:
+def _download() -> Path:
     folder = cache_folder() / "fashion_mnist"
     for name, sha256 in SHA256.items():
         try:

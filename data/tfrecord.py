@@ -18,7 +18,7 @@ from runner.datasets.splits import Splitting, read_parts, split_rows, strata_of
 from runner.datasets.targets import Targets
 from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import ConfigError, DataError
-from runner.serving.examples import scaled
+from runner.serving.examples import scale_array
 from runner.utils.digests import digest_of
 from runner.workloads.images import image_files, images
 from runner.workloads.images.decoded import (
@@ -120,7 +120,7 @@ def tfrecord(
     def decode(records: Sequence[bytes], index: Array) -> Batch:
         parsed = _decode(_parse(records, wanted), wanted, ranges).values()
         joined = np.hstack([values.reshape(len(records), -1) for values in parsed])
-        values = scaled(joined.reshape(-1, *shape), scaling)
+        values = scale_array(joined.reshape(-1, *shape), scaling)
         return {"inputs": values} | {name: column[index] for name, column in beside.items()}
 
     source = RecordSource(
@@ -197,7 +197,7 @@ def _scan(
     for file in files:
         records, count = read_records(file), 0
         while chunk := list(itertools.islice(records, _RECORDS_AT_A_TIME)):
-            parsed, found = _checked(chunk, features, file, count)
+            parsed, found = _parse_and_check(chunk, features, file, count)
             extents += [(sum(counts) + record, extent) for record, extent in found]
             for role, name in small.items():
                 kept[role].append(parsed[name].copy())
@@ -211,7 +211,7 @@ def _scan(
     return {"counts": counts, "digest": digest.hexdigest(), "extents": extents}
 
 
-def _checked(
+def _parse_and_check(
     records: list[bytes], features: dict[str, Feature], file: Path, first: int
 ) -> tuple[dict[str, Array], list[tuple[int, Extent]]]:
     """The features but for images, and the extent of each image of more than 8 bits."""
@@ -229,8 +229,9 @@ def _checked(
             if values.dtype.kind == "f" and not np.isfinite(values).all():
                 raise DataError(f"{name} holds NaN or infinity.")
     except (tf.errors.InvalidArgumentError, DataError) as error:
-        for offset, record in enumerate(records if len(records) > 1 else []):
-            _checked([record], features, file, first + offset)
+        if len(records) > 1:
+            for offset, record in enumerate(records):
+                _parse_and_check([record], features, file, first + offset)
         cause = str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0]
         raise DataError(f"{file}, record {first}: {cause} Check data.features.") from error
     return parsed, extents

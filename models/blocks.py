@@ -14,7 +14,7 @@ def convolution(
     return keras.layers.ReLU()(x) if relu else x
 
 
-def cropped(x: keras.KerasTensor, like: keras.KerasTensor) -> keras.KerasTensor:
+def crop_like(x: keras.KerasTensor, like: keras.KerasTensor) -> keras.KerasTensor:
     """An odd side that was halved and doubled again is one too long."""
     spare = [(0, x.shape[axis] - like.shape[axis]) for axis in (1, 2)]
     return keras.layers.Cropping2D(spare)(x) if any(map(sum, spare)) else x

@@ -17,7 +17,7 @@ def forecaster(
     require_target(spec, "forecaster", "future", data="series")
     horizon, targets = spec.output_shape
     inputs = keras.Input(spec.input_shape)
-    own = layers.Permute((2, 1))(_centred(inputs[:, :, :targets]))
+    own = layers.Permute((2, 1))(_centre(inputs[:, :, :targets]))
     changes = [layers.Dense(horizon, kernel_initializer="zeros", name="linear")(own)]
     if widths:
         x = own
@@ -31,7 +31,7 @@ def forecaster(
     return keras.Model(inputs, outputs, name="forecaster")
 
 
-def _centred(windows: keras.KerasTensor) -> keras.KerasTensor:
+def _centre(windows: keras.KerasTensor) -> keras.KerasTensor:
     return windows - layers.GlobalAveragePooling1D(keepdims=True)(windows)
 
 
@@ -42,7 +42,7 @@ def _effect_of(
     mix = layers.Dense(
         min(mixes, others.shape[-1]), use_bias=False, kernel_constraint="unit_norm", name="mix"
     )
-    x = layers.Flatten()(_centred(mix(others)))
+    x = layers.Flatten()(_centre(mix(others)))
     scale = x.shape[-1] ** -0.5  # Or each update would move the forecast far.
     return layers.Dense(
         outputs,

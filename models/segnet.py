@@ -5,7 +5,7 @@ from keras import ops
 from runner.core.constraints import Count
 from runner.core.spec import Spec
 
-from .blocks import convolution, cropped
+from .blocks import convolution, crop_like
 from .checks import require_target
 
 
@@ -34,14 +34,16 @@ def pool_with_indices(x: keras.KerasTensor) -> tuple[keras.KerasTensor, keras.Ke
     pooled = keras.layers.MaxPooling2D(padding="same")(x)
     _, height, width, _ = x.shape
     rows, columns = np.indices((height, width, 1), np.float32)[:2] % 2
-    is_largest = ops.cast(ops.equal(x, _doubled(pooled, x)), x.dtype)
+    is_largest = ops.cast(ops.equal(x, _upsample_like(pooled, x)), x.dtype)
     ranks = is_largest * (4 - 2 * rows[:, :1]) - is_largest * columns[:1]
-    return pooled, ops.equal(ranks, _doubled(keras.layers.MaxPooling2D(padding="same")(ranks), x))
+    return pooled, ops.equal(
+        ranks, _upsample_like(keras.layers.MaxPooling2D(padding="same")(ranks), x)
+    )
 
 
 def unpool(x: keras.KerasTensor, where: keras.KerasTensor) -> keras.KerasTensor:
-    return _doubled(x, where) * ops.cast(where, x.dtype)
+    return _upsample_like(x, where) * ops.cast(where, x.dtype)
 
 
-def _doubled(x: keras.KerasTensor, like: keras.KerasTensor) -> keras.KerasTensor:
-    return cropped(keras.layers.UpSampling2D()(x), like)
+def _upsample_like(x: keras.KerasTensor, like: keras.KerasTensor) -> keras.KerasTensor:
+    return crop_like(keras.layers.UpSampling2D()(x), like)

@@ -3,7 +3,7 @@ import keras
 from runner.core.constraints import Count
 from runner.core.spec import Spec
 
-from .blocks import convolution, cropped
+from .blocks import convolution, crop_like
 from .checks import require_target
 
 
@@ -25,6 +25,6 @@ def unet(spec: Spec, *, filters: list[Count], convolutions: Count) -> keras.Mode
         across.append(x)
     for features in reversed(across[:-1]):
         channels = features.shape[-1]
-        larger = cropped(keras.layers.Conv2DTranspose(channels, 2, 2)(x), features)
+        larger = crop_like(keras.layers.Conv2DTranspose(channels, 2, 2)(x), features)
         x = stage(keras.layers.Concatenate()([larger, features]), channels)
     return keras.Model(inputs, keras.layers.Conv2D(spec.outputs, 1, name="logits")(x), name="unet")

@@ -25,7 +25,7 @@ from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
 from runner.usercode.caller import leaving_no_trace
-from runner.usercode.passed import Passed
+from runner.usercode.passed import InlineObjects
 from runner.utils.environment import default_home, local_path
 from runner.utils.files import explaining_the_disk
 from runner.utils.terminal import warn
@@ -181,7 +181,7 @@ def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[
         )
     if isinstance(data, str | Path):
         raise ConfigError("data takes a function or arrays. For a file, see data=csv or data=npz.")
-    passed, words = Passed(), []
+    passed, words = InlineObjects(), []
     for group, given in {"model": model, "data": data}.items():
         if given is None:
             continue
@@ -190,13 +190,13 @@ def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[
         is_function = callable(given) and not _is_built(given)
         target = (passed.add_function if is_function else passed.add_value)(group, given)
         words += [f"{group}=custom", f"{group}._target_={spell(target)}"]
-    for name, hook in _named(hooks).items():
+    for name, hook in _name_hooks(hooks).items():
         words.append(f"hooks.{name}._target_={passed.add_value(f'hooks.{name}', hook)}")
     with passed.importable():
         yield [*words, *typed]
 
 
-def _named(hooks: Hooks) -> Mapping[str, Any]:
+def _name_hooks(hooks: Hooks) -> Mapping[str, Any]:
     if isinstance(hooks, Mapping):
         return hooks
     named: dict[str, Any] = {}
@@ -212,9 +212,9 @@ def _is_built(model: Any) -> bool:
 
 def _give_weights(model: Any, folder: Folder) -> None:
     """The run may have ended in an earlier call, or have trained a moving average."""
-    from runner.artifacts.tensors import checkpointed
+    from runner.artifacts.tensors import read_checkpoint_weights
 
-    values = checkpointed(InRun(folder))[1]
+    values = read_checkpoint_weights(InRun(folder))[1]
     if [value.shape for value in values] == [tuple(weight.shape) for weight in model.weights]:
         model.set_weights(values)
     else:

@@ -88,7 +88,7 @@ def empty_database(tmp_path_factory):
     from runner.tracking.address import Address
     from runner.tracking.store import connect
 
-    address = Address.embedded(Home(tmp_path_factory.mktemp("store")))
+    address = Address.from_home(Home(tmp_path_factory.mktemp("store")))
     connect(address)
     return address.sqlite_file
 

@@ -121,7 +121,7 @@ def member(name, size=0, kind=tarfile.REGTYPE):
 def test_an_archive(tmp_path, content, message):
     (file := tmp_path / "model.tar.gz").write_bytes(gzip.compress(content + bytes(1024)))
     with refused(DataError, f"model.tar.gz.*{message}"):
-        packages.unpacked(file)
+        packages.unpack_to_cache(file)
 
 
 def test_a_keras_file(tmp_path):

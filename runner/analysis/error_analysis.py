@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from runner.artifacts.predictions import Predictions, joined, without
+from runner.artifacts.predictions import Predictions, join_batches, without
 from runner.core.source import Array, Batch
 from runner.serving.outputs import decisions, decoder_of, probabilities
 from runner.serving.signature import Json, Signature
@@ -163,18 +163,20 @@ class Residuals:
 
     def summary(self) -> Json:
         return {
-            "residuals": {name: _described(errors) for name, (_, errors) in self.by_target.items()}
+            "residuals": {
+                name: _describe_errors(errors) for name, (_, errors) in self.by_target.items()
+            }
         }
 
 
-def _described(errors: Array) -> dict[str, float]:
+def _describe_errors(errors: Array) -> dict[str, float]:
     percentiles = zip(_PERCENTILES, np.percentile(errors, _PERCENTILES), strict=True)
     found = {"mean": errors.mean(), "std": errors.std(), "mae": np.abs(errors).mean()}
     found |= {f"{share}%": value for share, value in percentiles}
     return {name: float(value) for name, value in found.items()}
 
 
-def analysed(found: Predictions, signature: Signature) -> Classified | Residuals | None:
+def analyse_errors(found: Predictions, signature: Signature) -> Classified | Residuals | None:
     """None unless each example has one output, of classes, labels or a fixed row of numbers."""
     first = next(found.chunks())
     targets, outputs = first.get("targets"), first.get("outputs")
@@ -182,14 +184,14 @@ def analysed(found: Predictions, signature: Signature) -> Classified | Residuals
         return None
     kind, is_flat = signature.decoding["kind"], outputs.ndim <= 2
     if kind in ("class", "labels") and is_flat:
-        return _classified(found, signature)
+        return _analyse_classes(found, signature)
     if decoder_of(signature).pair_numbers(first) is None:
         return None
-    whole = joined(without(chunk, "inputs") for chunk in found.chunks())
+    whole = join_batches(without(chunk, "inputs") for chunk in found.chunks())
     return Residuals(dict(_residuals(whole, signature)))
 
 
-def _classified(found: Predictions, signature: Signature) -> Classified:
+def _analyse_classes(found: Predictions, signature: Signature) -> Classified:
     decoding = signature.decoding
 
     def chunks() -> Iterator[Decided]:

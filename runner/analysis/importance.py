@@ -14,21 +14,23 @@ from runner.training.evaluation import Evaluation
 from runner.utils.randomness import generator
 from runner.utils.spool import Spool
 
-Place = tuple[str, slice | None]
+InputSlice = tuple[str, slice | None]
 """The key of an input, and the part of its last axis. None is all of the input."""
 
 
-def places_of_columns(signature: Signature) -> dict[str, list[Place]]:
+def places_of_columns(signature: Signature) -> dict[str, list[InputSlice]]:
     """Everything in the inputs that each column gives rise to. An image has no columns."""
     places = defaultdict(list)
-    for index, view in enumerate(signature.views or [signature]):
+    for index, view in enumerate(signature.member_signatures or [signature]):
         for name, (key, part) in _places(view):
-            own = key.replace("inputs", f"inputs/{index}", 1) if signature.views else key
+            own = (
+                key.replace("inputs", f"inputs/{index}", 1) if signature.member_signatures else key
+            )
             places[name].append((own, part))
     return dict(places)
 
 
-def _places(signature: Signature) -> Iterator[tuple[str, Place]]:
+def _places(signature: Signature) -> Iterator[tuple[str, InputSlice]]:
     ends: dict[str, int] = defaultdict(int)
     for name, key, width in encoder_of(signature).column_widths():
         if width is None:
@@ -42,7 +44,7 @@ def losses_from_shuffling(
     examples: Iterable[Batch],
     evaluation: Evaluation,
     network: Network,
-    columns: dict[str, list[Place]],
+    columns: dict[str, list[InputSlice]],
     objective: Objective,
     repeats: int,
 ) -> Iterator[tuple[str, Array]]:
@@ -59,16 +61,16 @@ def losses_from_shuffling(
     sizes, intact = list(map(length_of, sample)), cost(sample)
     orders = [generator(0, "shuffle", turn).permutation(sum(sizes)) for turn in range(repeats)]
     for name, places in columns.items():
-        costs = [cost(_shuffled(sample, sizes, places, order)) for order in orders]
+        costs = [cost(_shuffle_inputs(sample, sizes, places, order)) for order in orders]
         yield name, np.array(costs) - intact
 
 
-def _views(chunk: Batch, places: list[Place]) -> Batch:
+def _views(chunk: Batch, places: list[InputSlice]) -> Batch:
     return {key: chunk[key] if part is None else chunk[key][..., part] for key, part in places}
 
 
-def _shuffled(
-    sample: Spool[Batch], sizes: list[int], places: list[Place], order: Array
+def _shuffle_inputs(
+    sample: Spool[Batch], sizes: list[int], places: list[InputSlice], order: Array
 ) -> Iterator[Batch]:
     """Even one column may not fit in memory, so each chunk sets aside a piece for each other."""
     ends = np.cumsum(sizes)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from runner.store import journal
 from runner.store.folder import Folder
 from runner.store.scores import main_curves
-from runner.utils.plots import rendered, spans_decades, use_log_scale
+from runner.utils.plots import render_figure, spans_decades, use_log_scale
 from runner.utils.redaction import redact
 
 _LEFT_MARGIN, _TOP_MARGIN, _RIGHT_MARGIN = 0.75, 0.3, 0.15
@@ -40,7 +40,7 @@ def page(template: str, **values: Any) -> str:
 
 
 def image(figure: Figure) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(rendered(figure, 'svg')).decode()}"
+    return f"data:image/svg+xml;base64,{base64.b64encode(render_figure(figure, 'svg')).decode()}"
 
 
 def chart(

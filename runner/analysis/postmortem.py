@@ -235,7 +235,7 @@ def _replay(folder: Folder, built: Build) -> list[Moment]:
         if results.non_finite:
             note(report.step + 1, results.non_finite)
 
-    hooks = default_hooks.followed_by(Scheduled(watch, always=True))
+    hooks = default_hooks.make_hooks(Scheduled(watch, always=True))
     stop = train(trainer, reached + _LEAD_UP_STEPS, hooks)
     if stop.status is not Status.DIVERGED:
         raise TrialrunError(

@@ -130,7 +130,7 @@ def _stored_at(location: Location) -> Adapted:
     if isinstance(location, InRun):
         return in_folder(location.folder.path)
     if (kind := packages.kind_of(location)) == "archive":
-        return in_folder(packages.unpacked(location))
+        return in_folder(packages.unpack_to_cache(location))
     if kind != "keras":
         return []
     if (stored := _in_keras_file(location)) or networks.needs_code(location):

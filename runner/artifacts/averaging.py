@@ -61,13 +61,13 @@ def view_of(signature: Signature) -> str:
     return json.dumps([signature.encoding, signature.inputs], sort_keys=True)
 
 
-def decoded(outputs: Nested, signature: Signature) -> dict[str, Any]:
+def decode_for_averaging(outputs: Nested, signature: Signature) -> dict[str, Any]:
     """Each output by its key, in the form that is averaged. For arrays or Keras tensors."""
-    return _each(_decoded, flatten("outputs", outputs), signature)
+    return _each(_decode_output, flatten("outputs", outputs), signature)
 
 
 def as_outputs(means: dict[str, Any], signature: Signature) -> Nested:
-    """What a model of this signature would have to give, to be `decoded` as these."""
+    """What a model of this signature would have to give, to be decoded as these."""
     return nest(_each(_as_output, means, signature), "outputs")
 
 
@@ -92,7 +92,7 @@ def _is_independent(decoding: Json, shape: Sequence[int]) -> bool:
     return decoding["kind"] == "labels" or (decoding["kind"] in _OF_CLASSES and shape[-1] == 1)
 
 
-def _decoded(x: Any, decoding: Json, shape: Sequence[int]) -> Any:
+def _decode_output(x: Any, decoding: Json, shape: Sequence[int]) -> Any:
     from_logits = decoding.get("from_logits", True)
     if _is_independent(decoding, shape):
         # Both probabilities, since one that is near 1 does not tell how near.
@@ -161,7 +161,7 @@ def _views(signatures: Sequence[Signature]) -> dict[str, Signature]:
     return views
 
 
-def averaged(parts: Sequence[Part], signature: Signature) -> keras.Model:
+def build_average(parts: Sequence[Part], signature: Signature) -> keras.Model:
     """It takes the parts' models over. `signature` is their joint one."""
     specs = flatten("inputs", input_specs(signature))
     declared = {
@@ -173,8 +173,10 @@ def averaged(parts: Sequence[Part], signature: Signature) -> keras.Model:
     for part in parts:
         part.model.name = part.name
         _drop_penalties(part.model)
-        own = inputs[views.index(view_of(part.signature))] if signature.views else inputs
-        for key, tensor in decoded(part.model(own), part.signature).items():
+        own = (
+            inputs[views.index(view_of(part.signature))] if signature.member_signatures else inputs
+        )
+        for key, tensor in decode_for_averaging(part.model(own), part.signature).items():
             terms[key].append(tensor * part.weight)
     means = {key: sum(tensors[1:], tensors[0]) for key, tensors in terms.items()}
     outputs = flatten("outputs", as_outputs(means, signature))

@@ -127,7 +127,9 @@ def _is_export_of(trained: Trained, path: Path) -> bool:
     with suppress(TrialrunError, OSError):
         found: Signature | None
         if packages.kind_of(path) == "archive":
-            found = migrate.signature((packages.unpacked(path) / SIGNATURE).read_bytes(), path)
+            found = migrate.signature(
+                (packages.unpack_to_cache(path) / SIGNATURE).read_bytes(), path
+            )
         else:
             found = packages.signature_in(path)
         if found and trained.folder:

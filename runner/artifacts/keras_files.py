@@ -47,7 +47,7 @@ def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[
             keras.saving.save_model(model, scratch / MODEL)
     else:
         keras.saving.save_model(model, scratch / MODEL)
-    for name, content in _normalized(scratch / MODEL):
+    for name, content in _normalize_members(scratch / MODEL):
         yield name, _NO_ARCHITECTURE if only_weights and name == "config.json" else content
     if state := adapted.state_of(model):
         yield adapted.NAME, json.dumps(state).encode()
@@ -57,21 +57,21 @@ def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[
         if isinstance(part, keras.Model) and part.built:
             keras.saving.save_model(part, scratch / MODEL)
             if not networks.needs_code(scratch / MODEL):
-                yield f"{_PARTS}{name}.keras", _zipped(_normalized(scratch / MODEL))
+                yield f"{_PARTS}{name}.keras", _zip_members(_normalize_members(scratch / MODEL))
 
 
-def _normalized(file: Path) -> Iterator[tuple[str, bytes]]:
+def _normalize_members(file: Path) -> Iterator[tuple[str, bytes]]:
     """The date and the addresses of shared objects would make equal models differ in size."""
     normalizers: dict[str, Callable[[bytes], bytes]] = {
-        "metadata.json": _undated,
-        "config.json": _renumbered,
+        "metadata.json": _remove_date,
+        "config.json": _renumber_shared_objects,
     }
     with zipfile.ZipFile(file) as source:
         for name in source.namelist():
             yield name, normalizers.get(name, bytes)(source.read(name))
 
 
-def _zipped(members: Iterator[tuple[str, bytes]]) -> bytes:
+def _zip_members(members: Iterator[tuple[str, bytes]]) -> bytes:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as packed:
         for name, content in members:
@@ -128,11 +128,11 @@ def _accepted_by(kind: type[keras.Layer]) -> Callable[..., dict[str, Any]]:
     return lambda get_config: {k: v for k, v in get_config().items() if k not in unwanted}
 
 
-def _undated(metadata: bytes) -> bytes:
+def _remove_date(metadata: bytes) -> bytes:
     return re.sub(rb'(?<="date_saved": ")[^"]*', b"", metadata)
 
 
-def _renumbered(config: bytes) -> bytes:
+def _renumber_shared_objects(config: bytes) -> bytes:
     numbers: dict[bytes, int] = {}
     return re.sub(
         rb'(?<="shared_object_id": )\d+',

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts import adapted, networks, packages
-from runner.artifacts.averaging import Part, averaged
+from runner.artifacts.averaging import Part, build_average
 from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location
 from runner.artifacts.signature import (
@@ -20,19 +20,20 @@ from runner.artifacts.signature import (
     signature_of,
     spec_of,
 )
-from runner.artifacts.tensors import checkpointed
+from runner.artifacts.tensors import read_checkpoint_weights
 from runner.core.batch import Nested, flatten, nest
 from runner.core.spec import Spec
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
 from runner.factory.parts import context_of, open_source
 from runner.factory.task import new_task
-from runner.factory.validation import ending_of, require_fit, require_usable
+from runner.factory.validation import require_fit, require_usable
 from runner.keras_fit.compile_arguments import batch_fields
 from runner.keras_fit.own_state import optimizers_of
 from runner.keras_fit.own_test_step import as_data
 from runner.nn.graphs import Graphs
 from runner.nn.keras_internals import all_layers
+from runner.nn.probing import find_output_activation
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
@@ -117,7 +118,7 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
         return _from_run(location, may_build)
     kind = packages.kind_of(location)
     if kind == "archive":
-        return _from_folder(packages.unpacked(location))
+        return _from_folder(packages.unpack_to_cache(location))
     signature = None if kind in ("weights", "checkpoint") else packages.signature_in(location)
     if kind == "keras":
         model = networks.load_keras(location)
@@ -177,7 +178,7 @@ def _from_run(run: InRun, may_build: bool) -> Trained:
 
 
 def _set_weights(model: keras.Model, run: InRun) -> None:
-    values = checkpointed(run)[1]
+    values = read_checkpoint_weights(run)[1]
     try:
         model.set_weights(values)
     except ValueError as error:
@@ -215,7 +216,7 @@ def _rebuilt_ensemble(run: InRun) -> tuple[Signature, keras.Model]:
         model = float32_model(member.config.settings, first_spec_of(own))
         parts.append(Part(f"trial_{member.trial}", model, own, member.weight))
     signature = _read_signature(path)
-    model = averaged(parts, signature)
+    model = build_average(parts, signature)
     adapted.restore(model, adapted.in_folder(path))
     adapted.make_portable(model)
     with packages.reading(path / MODEL):
@@ -252,7 +253,8 @@ def _bare_signature(model: keras.Model, file: Path) -> Signature:
         classes=list(map(str, range(max(2, outputs.shape[-1])))),
         decoding={
             "kind": "class",
-            "from_logits": ending_of(model, inputs.shape[1:], inputs.dtype) in (None, "rectifier"),
+            "from_logits": find_output_activation(model, inputs.shape[1:], inputs.dtype)
+            in (None, "rectifier"),
         },
         settings={"is_foreign": True},
     )

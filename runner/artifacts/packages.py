@@ -49,7 +49,7 @@ def kind_of(path: Path) -> Kind:
 def require_known_kind(file: Path) -> None:
     """Check that a download is an intact model file, before it is kept."""
     if (kind := kind_of(file)) == "archive":
-        unpacked(file)
+        unpack_to_cache(file)
     elif kind == "keras":
         with reading(file), zipfile.ZipFile(file) as archive:
             if archive.testzip():
@@ -136,7 +136,7 @@ class _Bounded(gzip.GzipFile):
         return super().read(size)
 
 
-def unpacked(file: Path) -> Path:
+def unpack_to_cache(file: Path) -> Path:
     """Unpack an archive into the cache, and return the folder."""
 
     def unpack(into: Path) -> Facts:

@@ -41,12 +41,12 @@ class Predictions:
             batches = (without(batch, "inputs") for batch in batches)
         sizes = []
 
-        def counted() -> Iterator[Batch]:
+        def count_batches() -> Iterator[Batch]:
             for chunk in in_chunks(batches):
                 sizes.append(length_of(chunk))
                 yield _with_losses(chunk, evaluation)
 
-        kept = Spool(counted())
+        kept = Spool(count_batches())
         return cls(kept.__iter__, sum(sizes), evaluation)
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Predictions:
         """The loss and the task's metrics."""
         evaluation = self.evaluation
         if not evaluation.scorer.is_per_example:
-            return evaluation.score(rebatched(self.chunks(), evaluation.batch_size))
+            return evaluation.score(rebatch(self.chunks(), evaluation.batch_size))
         scorer = TaskScorer(evaluation.task, _stored_prediction)
         return replace(evaluation, scorer=scorer).score(self.chunks())
 
@@ -79,7 +79,7 @@ class Predictions:
     def has_same_examples(self, other: "Predictions") -> bool:
         """Whether both have the same rows and targets. Each may encode the inputs its own way."""
         ours, theirs = (
-            rebatched(
+            rebatch(
                 (select(chunk, "index") | select(chunk, "targets") for chunk in each.chunks()),
                 self.evaluation.batch_size,
             )
@@ -107,7 +107,7 @@ def predictions_of(
 
 
 def with_outputs(examples: Iterable[Batch], network: Network, batch_size: int) -> Iterator[Batch]:
-    for batch in rebatched(examples, batch_size):
+    for batch in rebatch(examples, batch_size):
         yield batch | flatten("outputs", network(nest(batch, "inputs")))
 
 
@@ -147,10 +147,10 @@ def in_chunks(batches: Iterable[Batch]) -> Iterator[Batch]:
     first = next(rest)
     size = sum(values.nbytes for values in first.values())
     rows = length_of(first) * max(1, _BYTES_IN_A_CHUNK // size)
-    return rebatched(itertools.chain([first], rest), rows)
+    return rebatch(itertools.chain([first], rest), rows)
 
 
-def rebatched(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+def rebatch(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
     """The examples in batches of so many rows. The last may be short."""
     parts, room = [], rows
     for batch in batches:
@@ -159,13 +159,13 @@ def rebatched(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
             parts.append({key: values[start : start + room] for key, values in batch.items()})
             start, room = start + room, room - (end - start)
             if room <= 0:
-                whole, parts, room = joined(parts), [], rows
+                whole, parts, room = join_batches(parts), [], rows
                 yield whole
     if parts:
-        yield joined(parts)
+        yield join_batches(parts)
 
 
-def joined(batches: Iterable[Batch]) -> Batch:
+def join_batches(batches: Iterable[Batch]) -> Batch:
     parts = list(batches)
     try:
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

@@ -67,7 +67,7 @@ def locate(ref: str, find_folder: Callable[[str], Folder], archive: str | None =
     if sha256 is not None and len(sha256) != 64:
         raise ConfigError(f"#sha256={sha256} is not a checksum, which has 64 hexadecimal digits.")
     if is_url(ref):
-        return _downloaded(ref, sha256, archive)
+        return _download_weights(ref, sha256, archive)
     path = Path(ref).expanduser().absolute()
     if path.is_file():
         if sha256 and (actual := file_sha256(path)) != sha256:
@@ -91,7 +91,7 @@ def best_run(folder: Folder) -> Folder:
     raise ConfigError(f"The sweep {folder.ref} has no best trial yet. Name one: {folder.ref}/0.")
 
 
-def _downloaded(url: str, sha256: str | None, archive: str | None) -> Path:
+def _download_weights(url: str, sha256: str | None, archive: str | None) -> Path:
     if url.endswith("/") and archive is None:
         raise ConfigError(f"{url} is a folder. Add the file's name.")
     url += archive if archive and url.endswith("/") else ""
@@ -138,7 +138,7 @@ def find_model(home: Home, ref: str, *, trust: bool = False) -> Location:
     return locate(ref, lambda name: find_folder(home, name, trust=trust))
 
 
-def located(settings: Settings, key: str) -> Location:
+def locate_weights(settings: Settings, key: str) -> Location:
     """The weights that `train.init_from` or `distill.teacher` names."""
     section, name = key.split(".")
     ref = getattr(settings.pinned, name) or getattr(getattr(settings, section), name)
@@ -155,9 +155,9 @@ def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Confi
     for key, pin in REFERENCES.items():
         ref = config.value(key)
         if is_at_start and ref and not is_url(ref) and select(config.tree, pin) in (ABSENT, None):
-            found = located(config.settings, key)
+            found = locate_weights(config.settings, key)
             fixed = f"{found.folder.path}@{found.moment}" if isinstance(found, InRun) else found
-            config = config.updated({pin: str(fixed)})
+            config = config.with_values({pin: str(fixed)})
             if isinstance(found, InRun):
                 note_use(found.folder, Home(Path(config.settings.home)))
     return config
@@ -178,7 +178,7 @@ def _addresses(home: Home, uri: str | None) -> Iterator[Address]:
     """Every store that may know a run of this home."""
     for named in filter(None, (uri, os.environ.get("MLFLOW_TRACKING_URI"))):
         yield Address(named, home.path)
-    yield Address.embedded(home)
+    yield Address.from_home(home)
     for folder in home.folders():
         with suppress(TrialrunError):
             yield Address.of(folder)

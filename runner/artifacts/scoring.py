@@ -51,7 +51,7 @@ class Evaluator:
         """With `other`, the test split is all of that data, read as the model's own was."""
         stored, stated = _read_settings(trained, trust), table_format or {}
         task = Target.model_validate(stored["task"])
-        if views := trained.signature.views:
+        if views := trained.signature.member_signatures:
             sources = [
                 _open_data(
                     Trained(view), _member_settings(stored, views[0], view, trust), other, stated

@@ -53,7 +53,7 @@ def signature_of(
     if model and overrides(model, "train_step"):
         settings["own_step"] = True
     elif model and decoding.get("compiled") and tree["choices"].get("learner") == "plain":
-        settings["compiled"] = _compiled(model)
+        settings["compiled"] = _read_compile_config(model)
     if (first := source_extras(source).first_spec) and first != spec:
         settings["first_spec"] = stored_spec(first)
     signature = Signature(
@@ -154,7 +154,7 @@ def _trace_outputs(model: keras.Model | None, inputs: dict[str, Json]) -> Json:
     return _describe_arrays(arrays)
 
 
-def _compiled(model: keras.Model) -> Json | None:
+def _read_compile_config(model: keras.Model) -> Json | None:
     """The loss and the metrics, if they are Keras's own, so that scoring needs no code."""
     if any(overrides(model, method) for method in ("compute_loss", "compute_metrics", "test_step")):
         return None

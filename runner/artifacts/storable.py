@@ -50,7 +50,7 @@ def keras_problem(model: keras.Model) -> str | None:
         return None
     kinds = frozenset(kind.__qualname__ for kind in (*map(type, layers), *operations))
     if (key := (kinds, shared)) not in _problems:
-        _problems[key] = _tried(model)
+        _problems[key] = _try_round_trip(model)
     return _problems[key]
 
 
@@ -61,7 +61,7 @@ def _has_own_code(model: keras.Model) -> bool:
     )
 
 
-def _tried(model: keras.Model) -> str | None:
+def _try_round_trip(model: keras.Model) -> str | None:
     # Loading makes layers, which draw seeds. The run must not depend on whether this was tried.
     seeds = random.getstate()
     with tempfile.TemporaryDirectory() as scratch:

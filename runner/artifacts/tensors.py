@@ -17,7 +17,7 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.errors import ConfigError, DataError, WeightsError
 from runner.store.archive import DamagedError, read_state
-from runner.store.checkpoints import evaluated
+from runner.store.checkpoints import eval_weights
 from runner.store.folder import MODEL
 
 
@@ -36,11 +36,11 @@ def tensors_at(location: Location) -> list[Tensor]:
     if isinstance(location, InRun):
         if location.is_stored:
             return tensors_at(location.folder.path / MODEL)
-        return _named(*checkpointed(location))
+        return _name_tensors(*read_checkpoint_weights(location))
     with packages.reading(location):
         match packages.kind_of(location):
             case "archive":
-                return tensors_at(packages.unpacked(location) / MODEL)
+                return tensors_at(packages.unpack_to_cache(location) / MODEL)
             case "keras":
                 with zipfile.ZipFile(location) as archive:
                     return _from_hdf5(io.BytesIO(archive.read("model.weights.h5")))
@@ -48,11 +48,11 @@ def tensors_at(location: Location) -> list[Tensor]:
                 return _from_hdf5(location)
             case "checkpoint":
                 engine = _state(location)["trainer"]["engine"]
-                return _named(engine["names"], evaluated(engine))
+                return _name_tensors(engine["names"], eval_weights(engine))
     raise WeightsError(f"{location} has no weights by name. Export it as keras or as an archive.")
 
 
-def checkpointed(run: InRun) -> tuple[list[str], list[Array]]:
+def read_checkpoint_weights(run: InRun) -> tuple[list[str], list[Array]]:
     """The names and values of the weights that a run would be scored with at a moment."""
     checkpoints = run.folder.checkpoints
     if not (steps := checkpoints.steps()):
@@ -65,7 +65,7 @@ def checkpointed(run: InRun) -> tuple[list[str], list[Array]]:
     if step not in steps:
         kept = ", ".join(map(str, sorted({*steps, best or steps[-1]})))
         raise ConfigError(f"{run.folder.ref} has no weights of step {step}. It has: {kept}.")
-    return engine["names"], evaluated(engine)
+    return engine["names"], eval_weights(engine)
 
 
 def _state(file: Path) -> State:
@@ -75,7 +75,7 @@ def _state(file: Path) -> State:
         raise DataError(f"In {file.parent}, {error}. Name another step with REF@STEP.") from error
 
 
-def _named(names: list[str], values: list[Array]) -> list[Tensor]:
+def _name_tensors(names: list[str], values: list[Array]) -> list[Tensor]:
     paths = [name.split("/") for name in names]
     return [
         Tensor(tuple(path[:-1]), path[-1], value) for path, value in zip(paths, values, strict=True)

@@ -38,8 +38,8 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
     spare = [str(tensor) for tensors in unused.values() for tensor in tensors]
     if not loaded:
         raise WeightsError(
-            f"Nothing in {location} fits this model by name and shape: {_listed(left)}. "
-            + (f"It has {_listed(spare)}. " if spare else "")
+            f"Nothing in {location} fits this model by name and shape: {_list_names(left)}. "
+            + (f"It has {_list_names(spare)}. " if spare else "")
             + "Choose the model that it was trained with."
         )
     lines = [f"{loaded} of {loaded + len(left)} tensors from {location}"]
@@ -50,7 +50,7 @@ def warm_start(model: keras.Model, location: Location) -> list[str]:
         "vocabulary replaced by the stored one": taken,
         "vocabulary kept, though the weights may belong to another": kept,
     }
-    return lines + [f"{heading}: {_listed(names)}" for heading, names in more.items() if names]
+    return lines + [f"{heading}: {_list_names(names)}" for heading, names in more.items() if names]
 
 
 def _slots(model: keras.Model) -> Iterator[tuple[keras.Layer, int, keras.Variable]]:
@@ -75,6 +75,6 @@ def _size(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def _listed(names: Sequence[str]) -> str:
+def _list_names(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more

@@ -60,7 +60,7 @@ class Backend:
         like: Any = None
 
         # One vector for each dtype: few messages between workers, summed in an order that is fixed.
-        def packed(*arguments: Any) -> tuple[dict[str, tf.Tensor], list[Any]]:
+        def call_and_pack(*arguments: Any) -> tuple[dict[str, tf.Tensor], list[Any]]:
             nonlocal like
             like = function(*arguments)
             sparse = filter(is_sparse, tf.nest.flatten(like))
@@ -69,20 +69,20 @@ class Backend:
                 for dtype, tensors in _by_dtype(like).items()
             }, [(rows.values, rows.indices) for rows in sparse]
 
-        vectors, sparse = self.strategy.run(packed, arguments)
+        vectors, sparse = self.strategy.run(call_and_pack, arguments)
         joined = iter(sparse)
         parts = {}
         for dtype, tensors in _by_dtype(like).items():
             total = self._all_reduced(vectors[dtype])
             parts[dtype] = iter(tf.split(total, [math.prod(tensor.shape) for tensor in tensors]))
 
-        def unpacked(tensor: Any) -> Any:
+        def unpack(tensor: Any) -> Any:
             if not is_sparse(tensor):
                 return tf.reshape(next(parts[tensor.dtype.name]), tensor.shape)
             values, indices = (self.strategy.gather(part, axis=0) for part in next(joined))
             return tf.IndexedSlices(values, indices, tensor.dense_shape)
 
-        return tf.nest.map_structure(unpacked, like)
+        return tf.nest.map_structure(unpack, like)
 
     def _all_reduced(self, vectors: Any) -> tf.Tensor:
         """The sum, made on the replicas' own devices. `strategy.reduce` makes it on the host."""

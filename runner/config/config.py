@@ -63,7 +63,7 @@ class Config:
     def in_effect(self) -> Tree:
         """The tree, with `pinned.earlier_defaults` laid over it."""
         earlier = self.tree.get("pinned", {}).get("earlier_defaults")
-        return self.updated(earlier).tree if earlier else self.tree
+        return self.with_values(earlier).tree if earlier else self.tree
 
     @cached_property
     def settings(self) -> Settings:
@@ -79,7 +79,7 @@ class Config:
         """One setting. Unlike `settings`, it needs no environment variable but its own."""
         return select(_resolve(assign({}, key, select(self.tree, key))), key)
 
-    def updated(self, values: Mapping[str, Any]) -> Self:
+    def with_values(self, values: Mapping[str, Any]) -> Self:
         tree = self.tree
         for key, value in values.items():
             tree = assign(tree, key, value)
@@ -89,11 +89,11 @@ class Config:
         """The config on other hardware. The settings that every backend has stay as they are."""
         own = self.settings.backend.arguments
         common = {key: value for key, value in self.tree["backend"].items() if key not in own}
-        return self.updated({"backend": common | {"_target_": target} | arguments})
+        return self.with_values({"backend": common | {"_target_": target} | arguments})
 
     def without_batch_shards(self) -> Self:
         """A config for a process that builds other runs, which shards would limit to one thread."""
-        return self.updated({"pinned.batch_shards": 1})
+        return self.with_values({"pinned.batch_shards": 1})
 
     @property
     def awaits_users_code(self) -> bool:
@@ -191,12 +191,12 @@ def without_sweep(tree: Tree) -> Tree:
 
 def with_anchored_paths(tree: Tree) -> Tree:
     for key, value in flatten(tree).items():
-        if (fixed := anchored(key, value)) is not value:
+        if (fixed := anchor_paths(key, value)) is not value:
             tree = assign(tree, key, fixed)
     return tree
 
 
-def anchored(key: str, value: Any) -> Any:
+def anchor_paths(key: str, value: Any) -> Any:
     """A setting's value, with any path in it made to mean the same from every working folder."""
     if key == "tracking.uri" and (relative := _RELATIVE_SQLITE.fullmatch(str(value))):
         return f"sqlite:///{quote(os.getcwd())}/{relative[1]}"

@@ -70,4 +70,4 @@ def without_stale_pins(stored: Config, wanted: Config) -> Config:
         if name not in stale
         and not any(is_under(key, *keys_with(Decides(name), NamesWeights(name))) for key in changed)
     }
-    return wanted.updated({"pinned": pinned})
+    return wanted.with_values({"pinned": pinned})

@@ -257,7 +257,7 @@ class DiagnosticsSettings(Section):
             dict.fromkeys(cls.model_fields, False) | {"every": None, "profile": None}
         )
 
-    def settled(self, *, in_sweep: bool) -> Self:
+    def resolve_auto(self, *, in_sweep: bool) -> Self:
         """A copy with every `auto` turned into true or false."""
         autos = {name: not in_sweep for name, value in self if value == "auto"}
         if "histograms" in autos:
@@ -330,7 +330,7 @@ class Pinned(Section):
     corrected: str | None = None
     """Set by `store.migrate`: why today's code cannot continue the run exactly."""
 
-    def stored(self) -> dict[str, Any]:
+    def to_stored(self) -> dict[str, Any]:
         empty = {name for name in ("given", "used") if not getattr(self, name)}
         return self.model_dump(exclude_none=True, exclude=empty)
 

@@ -78,11 +78,11 @@ def differences(old: Tree, new: Tree) -> Iterator[tuple[str, Any, Any]]:
 
 
 def is_under(key: str, *sections: str) -> bool:
-    return f"{key}.".startswith(_dotted(sections))
+    return f"{key}.".startswith(_add_dots(sections))
 
 
 @lru_cache(256)
-def _dotted(sections: tuple[str, ...]) -> tuple[str, ...]:
+def _add_dots(sections: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{section}." for section in sections)
 
 

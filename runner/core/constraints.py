@@ -12,7 +12,7 @@ def _reject_booleans(value: object) -> object:
     return value
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -33,6 +33,6 @@ Factor = Annotated[_Real, Field(gt=0, le=1)]
 
 Name = Annotated[str, BeforeValidator(_as_text)]
 # Each of these may also be given as a single value.
-Names = Annotated[list[Name], BeforeValidator(_listed)]
-Paths = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
-Size = Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1, max_length=2)]
+Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Paths = Annotated[list[Path], BeforeValidator(_as_list), Field(min_length=1)]
+Size = Annotated[list[Count], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]

@@ -111,7 +111,7 @@ class SourceExtras:
         return {}
 
 
-class _WithDefaults:
+class _SourceWithDefaults:
     """A source's own attributes, and the defaults of `SourceExtras` for those that it lacks."""
 
     def __init__(self, source: Source) -> None:
@@ -130,7 +130,11 @@ class _WithDefaults:
 
 
 def source_extras(source: Source) -> SourceExtras:
-    return source if isinstance(source, SourceExtras) else cast(SourceExtras, _WithDefaults(source))
+    return (
+        source
+        if isinstance(source, SourceExtras)
+        else cast(SourceExtras, _SourceWithDefaults(source))
+    )
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Tensors = dict[str, "tf.Tensor"]
-Ending = Literal["softmax", "sigmoid", "rectifier"] | None
+OutputActivation = Literal["softmax", "sigmoid", "rectifier"] | None
 
 
 class Prediction(NamedTuple):
@@ -42,7 +42,7 @@ class Task(Protocol):
 class TaskExtras:
     """The optional parts of a task, with their defaults. A task need not subclass this."""
 
-    continues_rows = False
+    stateful_rnn = False
     """Whether each row continues that row of the previous batch, so that RNN state is kept."""
     update_every: int | None = None
     train_metrics: Sequence[str] = ()
@@ -74,12 +74,12 @@ class TaskExtras:
         """What the outputs mean, as `serving.outputs` reads it."""
         return {"kind": "outputs"}
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         """Adapt to the output shape of a user's model, and to its final activation."""
 
     def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
         """Adapt again as for a saved model, from its signature."""
-        ending: Ending = None if decoding.get("from_logits", True) else "sigmoid"
+        ending: OutputActivation = None if decoding.get("from_logits", True) else "sigmoid"
         self.adapt(shape, ending)
 
     def logits(self, outputs: "tf.Tensor") -> "tf.Tensor | None":
@@ -121,7 +121,7 @@ class NoTask:
         return {}
 
 
-class _WithDefaults:
+class _TaskWithDefaults:
     """A task's own attributes, and the defaults of `TaskExtras` for those that it lacks."""
 
     def __init__(self, task: Task) -> None:
@@ -135,4 +135,4 @@ class _WithDefaults:
 
 
 def task_extras(task: Task) -> TaskExtras:
-    return task if isinstance(task, TaskExtras) else cast(TaskExtras, _WithDefaults(task))
+    return task if isinstance(task, TaskExtras) else cast(TaskExtras, _TaskWithDefaults(task))

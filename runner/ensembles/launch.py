@@ -29,7 +29,7 @@ from runner.sweep.trial_table import Trial, read_trial_table
 from runner.usercode import user_code
 from runner.utils.files import PARTIAL, explaining_the_disk
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import counted, number, readable_path, say, say_rows, warn
+from runner.utils.terminal import format_count, number, readable_path, say, say_rows, warn
 
 _UNSOUND = (Status.RUNNING, Status.FAILED, Status.DIVERGED)
 
@@ -43,7 +43,7 @@ def make_ensemble(
 ) -> Folder:
     """`config` is the winner's, as the new run is to have it. Its `id` may name an earlier one."""
     settings, source = config.settings, sweep.as_source_of("ensemble")
-    config = config.updated({"id": settings.id or fresh_id(), "choices.model": "ensemble"})
+    config = config.with_values({"id": settings.id or fresh_id(), "choices.model": "ensemble"})
     path = path_of(config.settings)
     if (folder := folder_at(path)) and folder.provenance().source != source:
         raise ConfigError(f"{folder.ref} is not an ensemble of {sweep.ref}. Choose another id.")
@@ -59,7 +59,7 @@ def make_ensemble(
             from runner.ensembles.model import Ensemble
 
             ensemble = Ensemble.choose(candidates, config, rounds)
-            config = config.updated({"pinned.members": len(ensemble.members)})
+            config = config.with_values({"pinned.members": len(ensemble.members)})
             provenance, populate = observe_provenance(source), partial(ensemble.write, sweep)
             with (
                 explaining_the_disk(),
@@ -90,7 +90,7 @@ def _say_summary(folder: Folder, sweep: SweepFolder) -> None:
         )
 
     say(
-        f"{result.name}/{result.id} averages {counted(len(members), 'trial')} of {sweep.ref}",
+        f"{result.name}/{result.id} averages {format_count(len(members), 'trial')} of {sweep.ref}",
         "bold green",
     )
     say_rows(trials=", ".join(f"{member.trial} ({member.weight:.0%})" for member in members))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from runner.artifacts import adapted
-from runner.artifacts.averaging import Part, averaged, joint_signature
+from runner.artifacts.averaging import Part, build_average, joint_signature
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.predictions import Predictions
 from runner.artifacts.references import InRun
@@ -32,7 +32,7 @@ from runner.tasks.thresholds import deciding_at, threshold_of
 from runner.training.adapter import adapter_of
 from runner.training.baselines import is_beaten
 from runner.utils.files import write_text
-from runner.utils.terminal import counted, say, warn
+from runner.utils.terminal import format_count, say, warn
 
 _BY_LOSS = Objective("val/loss", "min")
 
@@ -75,7 +75,7 @@ class Ensemble:
         write_members(folder, self.members)
         if sweep.code.is_dir():
             shutil.copytree(sweep.code, folder.code)
-        model = averaged([_part(sweep, member) for member in self.members], self.signature)
+        model = build_average([_part(sweep, member) for member in self.members], self.signature)
         adapted.make_portable(model)
         write_text(folder.path / SIGNATURE, self.signature.to_json())
         write_folder(model, self.signature, folder.path)
@@ -104,7 +104,7 @@ class Ensemble:
         journal.append(0, found)
         journal.commit()
         folder.end(
-            Stop(f"averaged {counted(len(self.members), 'trial')}", Status.FINISHED),
+            Stop(f"averaged {format_count(len(self.members), 'trial')}", Status.FINISHED),
             steps=0,
             objective=self.objective,
             metrics=found,
@@ -117,7 +117,10 @@ class Ensemble:
 def _predict_candidates(candidates: Sequence[Sequence[Folder]]) -> Selection:
     winner, *others = candidates
     each = f", each on {len(winner)} folds" if len(winner) > 1 else ""
-    say(f"Predicting the validation examples with {counted(len(candidates), 'candidate')}{each}…")
+    say(
+        f"Predicting the validation examples with "
+        f"{format_count(len(candidates), 'candidate')}{each}…"
+    )
     selection = Selection(winner)
     task = selection.evaluator.task
     for method in ("compute_loss", "compute_metrics", "test_step"):

@@ -17,7 +17,7 @@ from runner.store.folder import SIGNATURE, Folder
 from runner.store.scores import under
 from runner.usercode import user_code
 from runner.utils.importing import import_tensorflow
-from runner.utils.terminal import capture_noise, counted, say, warn
+from runner.utils.terminal import capture_noise, format_count, say, warn
 
 _IN_EPOCHS = {"warmup_steps": "warmup_epochs", "steps": "epochs", "boundaries": "boundary_epochs"}
 _PLATEAU = "runner.training.schedules.Plateau"
@@ -36,8 +36,8 @@ def refit_overrides(source: Folder) -> list[str]:
     assert epoch
     changes = {**_data(config), "train.epochs": step / epoch}
     say(
-        f"{source.ref} was at its best after {counted(round(step / epoch, 2), 'epoch')}. The refit "
-        "trains for as many, on its validation examples too."
+        f"{source.ref} was at its best after {format_count(round(step / epoch, 2), 'epoch')}. "
+        "The refit trains for as many, on its validation examples too."
     )
     if size := used_in(config.tree).get("train.batch_size"):  # It may follow from the data's size.
         changes["train.batch_size"] = size

@@ -9,13 +9,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from runner.artifacts.averaging import as_outputs, decoded, meaning_of, require_averageable, view_of
+from runner.artifacts.averaging import (
+    as_outputs,
+    decode_for_averaging,
+    meaning_of,
+    require_averageable,
+    view_of,
+)
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.predictions import (
     Predictions,
     length_of,
     predictions_of,
-    rebatched,
+    rebatch,
     with_outputs,
     without,
 )
@@ -135,8 +141,8 @@ class _Fold:
 
     def _decode(self, batches: Iterable[Batch], signature: Signature) -> Spool[Batch]:
         """In the winner's chunks, so that they can be read side by side."""
-        chunks = rebatched((select(batch, "outputs") for batch in batches), self._rows)
-        means = (decoded(nest(chunk, "outputs"), signature) for chunk in chunks)
+        chunks = rebatch((select(batch, "outputs") for batch in batches), self._rows)
+        means = (decode_for_averaging(nest(chunk, "outputs"), signature) for chunk in chunks)
         return Spool(tf.nest.map_structure(np.asarray, chunk) for chunk in means)
 
     def predict(self, trained: Trained) -> Spool[Batch]:

@@ -18,7 +18,6 @@ from runner.errors import ConfigError, DataError, ReasonCode, describe_data, did
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
-from runner.nn.probing import ending_of as ending_of
 from runner.store import migrate
 from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule

@@ -39,10 +39,12 @@ class _Ranking:
 
     def share_left(self, counts: list[int]) -> float:
         kept = self.keeping(counts)
-        saved = sum(self._saved(call, kept) for call in self._channels.followed.values())
+        saved = sum(
+            self._count_saved_flops(call, kept) for call in self._channels.followed.values()
+        )
         return 1 - saved / self._whole_flops
 
-    def _saved(self, call: Call, kept: Array) -> float:
+    def _count_saved_flops(self, call: Call, kept: Array) -> float:
         inputs, outputs = (mask.mean() for mask in self._channels.masks_at(call, kept))
         is_producer = any(call is producer for producer in self._channels.producers)
         return float(call.flops * (1 - outputs * (inputs if is_producer else 1)))
@@ -87,7 +89,7 @@ class ChannelPrune(Learner):
 
         def counts_at(scale: float) -> list[int]:
             pairs = zip(shares, ranking.widths, strict=True)
-            return [self._rounded(scale * share * width, width) for share, width in pairs]
+            return [self._round_width(scale * share * width, width) for share, width in pairs]
 
         def fits(counts: list[int]) -> bool:
             return ranking.share_left(counts) <= self._budget
@@ -104,7 +106,7 @@ class ChannelPrune(Learner):
         """Kernels run fastest at round widths, which only a wide layer can afford."""
         return self._multiple if width >= 4 * self._multiple else 1
 
-    def _rounded(self, wanted: float, width: int) -> int:
+    def _round_width(self, wanted: float, width: int) -> int:
         multiple = self._multiple_for(wanted)
         return width if wanted >= width else max(1, int(wanted // multiple) * multiple)
 

@@ -128,12 +128,12 @@ class Channels:
         model = keras.models.clone_model(self._model, clone_function=narrower)
         for name, call in followed.items():
             layer, masks = call.operation, self.masks_at(call, kept)
-            values = [_narrowed(layer, array, *masks) for array in values_of(layer.weights)]
+            values = [_drop_channels(layer, array, *masks) for array in values_of(layer.weights)]
             model.get_layer(name).set_weights(values)
         return model
 
 
-def _narrowed(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) -> Array:
+def _drop_channels(layer: keras.Layer, values: Array, inputs: Array, outputs: Array) -> Array:
     axis = output_axis(layer, values)
     values = values.compress(outputs, axis)
     mixes_channels = values.ndim > 1 and type(layer) in _PRODUCERS

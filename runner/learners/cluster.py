@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from runner.core.constraints import Count
 from runner.core.source import Array
-from runner.learners.kernels import bits_for, listed, straight_through
+from runner.learners.kernels import bits_for, list_by_weight, straight_through
 from runner.learners.learner import BitsByLayer, Learner, Plan, Sample
 from runner.nn.variables import values_of, variables_like
 
@@ -24,19 +24,19 @@ class Cluster(Learner):
         self.update_every = every
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        return {"notes": [f"bits: {listed(model, self._bits_for(model))}"]}
+        return {"notes": [f"bits: {list_by_weight(model, self._bits_for(model))}"]}
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
         bits = self._bits_for(model)
         self._kernels = [model.weights[index] for index in bits]
         first = [
-            refitted(np.quantile(values, np.arange(1, 2**width + 1) / (2**width + 1)), values)
+            refit_codebook(np.quantile(values, np.arange(1, 2**width + 1) / (2**width + 1)), values)
             for values, width in zip(values_of(self._kernels), bits.values(), strict=True)
         ]
         self._codebooks = dict(zip(bits, variables_like(first), strict=True))
         return list(self._codebooks.values())
 
-    def constrained(self, weights: list[Any]) -> list[Any]:
+    def constrain(self, weights: list[Any]) -> list[Any]:
         return [
             straight_through(weight, _nearest(self._codebooks[index], weight))
             if index in self._codebooks
@@ -47,10 +47,10 @@ class Cluster(Learner):
     def update(self, step: int) -> None:
         kernels = values_of(self._kernels)
         for codebook, values in zip(self._codebooks.values(), kernels, strict=True):
-            codebook.assign(refitted(values_of([codebook])[0], values))
+            codebook.assign(refit_codebook(values_of([codebook])[0], values))
 
 
-def refitted(codebook: Array, weights: Array) -> Array:
+def refit_codebook(codebook: Array, weights: Array) -> Array:
     """Refit the codebook by k-means, which in one dimension needs only running sums."""
     ordered = np.sort(weights, axis=None)
     sums = np.concatenate([[0], np.cumsum(ordered, dtype=np.float64)])

@@ -36,7 +36,7 @@ def bits_for(model: keras.Model, bits: BitsByLayer, *, spare_ends: bool) -> dict
     return for_each(kernels_of(model, spare_ends=spare_ends), bits, "learner.bits")
 
 
-def listed(model: keras.Model, values: Mapping[int, object], form: str = "") -> str:
+def list_by_weight(model: keras.Model, values: Mapping[int, object], form: str = "") -> str:
     paths = [weight.path for weight in model.weights]
     return ", ".join(f"{paths[index]} {value:{form}}" for index, value in values.items())
 

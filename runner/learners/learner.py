@@ -51,10 +51,10 @@ class Learner:
         return model
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
-        """Make any state that `constrained` reads. It is saved with the model's."""
+        """Make any state that `constrain` reads. It is saved with the model's."""
         return []
 
-    def constrained(self, weights: list[Any]) -> list[Any]:
+    def constrain(self, weights: list[Any]) -> list[Any]:
         """The weights to compute with and to save, given the values of `model.weights`."""
         return weights
 

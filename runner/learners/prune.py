@@ -9,7 +9,7 @@ from pydantic import Field
 from runner.core.constraints import Count, Fraction
 from runner.core.source import Array
 from runner.errors import ConfigError
-from runner.learners.kernels import for_each, kernels_of, largest_scale, listed, spread
+from runner.learners.kernels import for_each, kernels_of, largest_scale, list_by_weight, spread
 from runner.learners.learner import Learner, Moment, Plan, Sample, Shares
 from runner.nn.variables import values_of, variables_like
 
@@ -58,7 +58,7 @@ class Prune(Learner):
         return 1 - ((self._end - step) / (self._end - self._begin)) ** 3
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        summary = listed(model, self._targets_for(model), ".1%")
+        summary = list_by_weight(model, self._targets_for(model), ".1%")
         if self._ratios == "global":
             summary = f"{self._sparsity:.1%} by one threshold"
         return {"notes": [f"zeros from step {self.ready_at:,}: {summary}"]}
@@ -70,10 +70,10 @@ class Prune(Learner):
         sizes = np.array([math.prod(kernel.shape) for kernel in kernels.values()])
         ratios = np.full(len(sizes), self._sparsity)
         if self._ratios == "size":
-            ratios = _scaled(np.log(sizes + 1), sizes, self._sparsity)
+            ratios = _scale_ratios(np.log(sizes + 1), sizes, self._sparsity)
         if len(set(self._shares)) > 1:
             kept = np.maximum(1 - ratios, 1 / sizes) * spread(self._shares, len(sizes))
-            ratios = 1 - _scaled(kept, sizes, 1 - self._sparsity)
+            ratios = 1 - _scale_ratios(kept, sizes, 1 - self._sparsity)
         return dict(zip(kernels, ratios.tolist(), strict=True))
 
     def attach(self, model: keras.Model) -> list[tf.Variable]:
@@ -83,7 +83,7 @@ class Prune(Learner):
         self._masks = variables_like(ones)
         return self._masks
 
-    def constrained(self, weights: list[Any]) -> list[Any]:
+    def constrain(self, weights: list[Any]) -> list[Any]:
         masks = dict(zip(self._targets, self._masks, strict=True))
         # Not a product, whose negative zeros would compress badly.
         return [
@@ -105,7 +105,7 @@ class Prune(Learner):
             variable.assign(mask.reshape(variable.shape))
 
 
-def _scaled(parts: Array, sizes: Array, mean: float) -> Array:
+def _scale_ratios(parts: Array, sizes: Array, mean: float) -> Array:
     """Ratios in proportion to `parts`, capped at 1, with this mean over all the weights."""
 
     def at(scale: float) -> Array:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from runner.core.constraints import Count
 from runner.learners import activations
-from runner.learners.kernels import bits_for, listed, output_axis, straight_through
+from runner.learners.kernels import bits_for, list_by_weight, output_axis, straight_through
 from runner.learners.learner import Bits, BitsByLayer, Learner, Plan, Sample
 from runner.nn.keras_internals import all_layers
 
@@ -32,7 +32,10 @@ class Quantize(Learner):
         self._activation_bits, self._per, self._bucket_size = activation_bits, per, bucket_size
 
     def plan(self, model: keras.Model, sample: Sample) -> Plan:
-        notes = [f"bits, with a range for each {self._per}: {listed(model, self._bits_for(model))}"]
+        notes = [
+            f"bits, with a range for each {self._per}: "
+            f"{list_by_weight(model, self._bits_for(model))}"
+        ]
         if self._activation_bits is None:
             return {"notes": notes}
         ceilings = activations.ceilings(model, sample)
@@ -55,15 +58,15 @@ class Quantize(Learner):
         self._axes = [axes[id(weight)] for weight in model.weights]
         return []
 
-    def constrained(self, weights: list[Any]) -> list[Any]:
+    def constrain(self, weights: list[Any]) -> list[Any]:
         return [
-            straight_through(weight, self._rounded(weight, index))
+            straight_through(weight, self._round_kernel(weight, index))
             if index in self._bits
             else weight
             for index, weight in enumerate(weights)
         ]
 
-    def _rounded(self, kernel: tf.Tensor, index: int) -> tf.Tensor:
+    def _round_kernel(self, kernel: tf.Tensor, index: int) -> tf.Tensor:
         bits, axes = self._bits[index], list(range(len(kernel.shape)))
         if self._per == "channel":
             del axes[self._axes[index]]

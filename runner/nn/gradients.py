@@ -12,7 +12,7 @@ def is_sparse(gradient: Gradient) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
 
 
-def added(parts: Sequence[Gradient]) -> Gradient:
+def add_gradients(parts: Sequence[Gradient]) -> Gradient:
     """Sparse parts are joined, so that the optimizer sees the rows of one whole batch."""
     if not all(map(is_sparse, parts)):
         return tf.add_n([tf.convert_to_tensor(part) for part in parts])
@@ -20,7 +20,7 @@ def added(parts: Sequence[Gradient]) -> Gradient:
     return tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0), parts[0].dense_shape)
 
 
-def divided(gradient: Gradient, divisor: tf.Tensor) -> Gradient:
+def divide_gradient(gradient: Gradient, divisor: tf.Tensor) -> Gradient:
     if is_sparse(gradient):
         return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
     return gradient / divisor

@@ -31,7 +31,7 @@ def map_weights(function: Callable[[Any], Any], weights: Any) -> Any:
     return function(weights)
 
 
-class Place(NamedTuple):
+class HyperparameterRef(NamedTuple):
     """Where a number is held. One graph serves every value above 0 and below `limit`."""
 
     holder: MutableMapping[str, Any]
@@ -43,10 +43,10 @@ class Place(NamedTuple):
         return self.holder.get(self.key)
 
     @property
-    def is_open(self) -> bool:
-        return self.admits(self.value)
+    def is_tunable(self) -> bool:
+        return self.in_range(self.value)
 
-    def admits(self, value: object) -> bool:
+    def in_range(self, value: object) -> bool:
         return is_number(value) and 0 < value < self.limit
 
 
@@ -125,7 +125,7 @@ tf.register_tensor_conversion_function(Scalar, _as_tensor)
 
 
 class GraphInputs:
-    def __init__(self, places: Sequence[Place] = ()) -> None:
+    def __init__(self, places: Sequence[HyperparameterRef] = ()) -> None:
         self.places = places
         values = [float(place.value) for place in places]
         self._values = tf.Variable(values, dtype=tf.float64, trainable=False) if places else None

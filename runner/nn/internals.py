@@ -22,11 +22,11 @@ def find(name: str, owner: object = None) -> Any:
 def require(library: ModuleType, name: str, owner: object = None) -> Any:
     """Like `find`, for a name that nothing public can replace."""
     if (found := find(name, owner)) is None:
-        raise unsupported(library, name)
+        raise make_version_error(library, name)
     return found
 
 
-def unsupported(library: ModuleType, name: str) -> ConfigError:
+def make_version_error(library: ModuleType, name: str) -> ConfigError:
     return ConfigError(
         f"trialrun needs {name}, which {library.__name__} {library.__version__} lacks or has "
         "changed. Install a version that trialrun supports: `pip check` shows which."

@@ -9,7 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from runner.nn.internals import find, overriding, require, swapping, unsupported, warn_of_fallback
+from runner.nn.internals import (
+    find,
+    make_version_error,
+    overriding,
+    require,
+    swapping,
+    warn_of_fallback,
+)
 
 _SLOWER = "its stock code runs instead, which is slower and rounds differently"
 # Bookkeeping, copies of other attributes, and what only `fit` reads. All else tells graphs apart.
@@ -69,7 +76,7 @@ def as_if_compiled(
         for name in ("CompileLoss", "CompileMetrics")
     )
     if not {"_compile_loss", "_compile_metrics"} <= vars(model).keys():
-        raise unsupported(keras, "_compile_loss and _compile_metrics")
+        raise make_version_error(keras, "_compile_loss and _compile_metrics")
     names = {"output_names": getattr(model, "output_names", None)}
     has_metrics = metrics or weighted_metrics
     return {
@@ -201,7 +208,7 @@ def wrapping_rnn_loop(
     """Override an RNN's loop over time. If Keras bypassed it, state would be lost silently."""
     is_used = "inner_loop" in inspect.unwrap(keras.layers.RNN.call).__code__.co_names
     if not (is_used and find("inner_loop", layer)):
-        raise unsupported(keras, "RNN.inner_loop")
+        raise make_version_error(keras, "RNN.inner_loop")
     return overriding(layer, "inner_loop", function)
 
 
@@ -234,11 +241,11 @@ def remembering_what_to_save() -> AbstractContextManager[None]:
     module, name = find("keras.src.saving:saving_lib"), "get_attr_skipset"
     if not (module and find(name, module)):
         return nullcontext()
-    return overriding(module, name, _remembered)
+    return overriding(module, name, _call_once)
 
 
 @cache
-def _remembered(function: Callable[[str], set[str]], kind: str) -> set[str]:
+def _call_once(function: Callable[[str], set[str]], kind: str) -> set[str]:
     return function(kind)
 
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from runner.core.batch import Nested, flatten
 from runner.core.spec import Field, Spec
-from runner.core.task import Ending
+from runner.core.task import OutputActivation
 from runner.nn.graphs import input_specs
 from runner.nn.variables import in_float32
 
-_ENDINGS: dict[str, Ending] = {
+_ACTIVATIONS_BY_OP: dict[str, OutputActivation] = {
     "Softmax": "softmax",
     "Sigmoid": "sigmoid",
     "Relu": "rectifier",
@@ -26,7 +26,7 @@ _RESHAPING_OPS = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
 class Probe:
     fields: dict[str, Field]
     """Each output for one example, by a key such as `outputs` or `outputs/price`."""
-    endings: dict[str, Ending]
+    endings: dict[str, OutputActivation]
     """The activation that each output ends in."""
     adds_losses: bool
     """Whether the model calls `add_loss`, or has a regulariser."""
@@ -42,7 +42,7 @@ def probe(model: keras.Model, spec: Spec, batch_size: int) -> Probe:
         return _trace(model, input_specs(spec, batch_size), batch_size)
 
 
-def ending_of(model: keras.Model, shape: Any, dtype: str) -> Ending:
+def find_output_activation(model: keras.Model, shape: Any, dtype: str) -> OutputActivation:
     """The activation that a model with one input and one output ends in."""
     return _trace(model, tf.TensorSpec([2, *shape], dtype), 2).endings.get("outputs")
 
@@ -56,15 +56,15 @@ def _trace(model: keras.Model, specs: Nested, rows: int | None) -> Probe:
             key: Field(tuple(tensor.shape[1:] if tensor.shape.rank else ()), tensor.dtype.name)
             for key, tensor in in_float32(outputs).items()
         }
-        endings = {key: _ending(tensor) for key, tensor in outputs.items()}
+        endings = {key: _find_activation(tensor) for key, tensor in outputs.items()}
         found.append(Probe(fields, endings, bool(model.losses), rows))
 
     tf.function(run, autograph=False).get_concrete_function(specs)
     return found[-1]
 
 
-def _ending(tensor: tf.Tensor) -> Ending:
+def _find_activation(tensor: tf.Tensor) -> OutputActivation:
     op = getattr(tensor, "op", None)
     while op and op.type in _RESHAPING_OPS:
         op = op.inputs[0].op
-    return _ENDINGS.get(op.type) if op else None
+    return _ACTIVATIONS_BY_OP.get(op.type) if op else None

@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, losses, optimizers
 
-from runner.nn.graph_inputs import Place, is_number, map_weights
+from runner.nn.graph_inputs import HyperparameterRef, is_number, map_weights
 from runner.nn.keras_internals import (
     compile_arguments,
     holders_of_numbers,
@@ -48,9 +48,9 @@ _BELOW_ONE: dict[type | tuple[type, ...], tuple[str, ...]] = {
 class Structure:
     digest: str
     """It leaves out the weights and what the lists below hold. It holds only in this process."""
-    places: list[Place]
+    places: list[HyperparameterRef]
     """The numbers that can be inputs of the graph. Equal structures list them in the same order."""
-    starts: list[Place]
+    initializers: list[HyperparameterRef]
     """The initializers and seeds. They decide only the values that variables start from."""
 
 
@@ -69,14 +69,16 @@ def structure_of(model: keras.Model, optimizer: keras.Optimizer) -> Structure | 
         described = [walk.describe([model, optimizer, compiled, spared]), *walk.objects()]
     except (_UnknownError, UnicodeError, RecursionError):
         return None
-    return Structure(hashlib.sha256(repr(described).encode()).hexdigest(), walk.places, walk.starts)
+    return Structure(
+        hashlib.sha256(repr(described).encode()).hexdigest(), walk.places, walk.initializers
+    )
 
 
 class _Walk:
     def __init__(self, assigned: list[keras.Variable]) -> None:
         """`assigned` are the variables whose values each run sets for itself."""
-        self.places: list[Place] = []
-        self.starts: list[Place] = []
+        self.places: list[HyperparameterRef] = []
+        self.initializers: list[HyperparameterRef] = []
         self._assigned = set(map(id, assigned))
         self._found: list[Any] = []
         self._numbers: dict[int, int] = {}
@@ -85,9 +87,10 @@ class _Walk:
 
     def objects(self) -> Iterator[Any]:
         for found in self._found:  # It grows on the way, so a deep model needs no deep recursion.
-            self.places += (places := [each for each in _places_in(found) if each.is_open])
-            self.starts += (starts := [Place(vars(found), name) for name in start_names(found)])
-            self._left_out |= {(id(place.holder), place.key) for place in (*places, *starts)}
+            self.places += (places := [each for each in _places_in(found) if each.is_tunable])
+            initializers = [HyperparameterRef(vars(found), name) for name in start_names(found)]
+            self.initializers += initializers
+            self._left_out |= {(id(place.holder), place.key) for place in (*places, *initializers)}
             yield id(type(found)), self._items(shaping_attributes(found), vars(found))
             if isinstance(found, keras.Variable) and id(found) not in self._assigned:
                 yield _contents(found.numpy())
@@ -156,12 +159,14 @@ def _contents(tensor: Any) -> tuple[Any, ...]:
     return type(tensor).__name__, array.dtype.name, array.shape, digest
 
 
-def _places_in(owner: object) -> Iterator[Place]:
+def _places_in(owner: object) -> Iterator[HyperparameterRef]:
     """A subclass might do with a number what a `Scalar` cannot, unless it is Keras's own."""
     if not _is_in(type(owner).__module__, "keras"):
         return
     for kinds, names in _BELOW_ONE.items():
         if isinstance(owner, kinds):
-            yield from (Place(at, name, 1) for at in holders_of_numbers(owner) for name in names)
+            yield from (
+                HyperparameterRef(at, name, 1) for at in holders_of_numbers(owner) for name in names
+            )
     if isinstance(owner, keras.Optimizer) and not isinstance(owner, optimizers.Muon):
-        yield Place(vars(owner), "weight_decay", math.inf)
+        yield HyperparameterRef(vars(owner), "weight_decay", math.inf)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Array
-from runner.nn.internals import find, overriding, require, unsupported, warn_of_fallback
+from runner.nn.internals import find, make_version_error, overriding, require, warn_of_fallback
 
 _SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
 _SEEDS = "tensorflow.python.framework.random_seed"
@@ -44,7 +44,7 @@ def never_inlined(function: Callable[..., Any]) -> Any:
     try:
         return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
     except (TypeError, ValueError) as error:
-        raise unsupported(tf, "the function attribute _noinline") from error
+        raise make_version_error(tf, "the function attribute _noinline") from error
 
 
 class RandomOps:
@@ -58,7 +58,7 @@ class RandomOps:
         self.made = self.seedings = self._made_at_last_drop = 0
 
     @classmethod
-    def watched(cls) -> Self | None:
+    def watch(cls) -> Self | None:
         """For the rest of the process's life. Call it before the first op."""
         seeds, watcher = find(_SEEDS), cls()
         if not (seeds and find("get_seed", seeds) and find(f"{_EAGER}:{_DROP_KERNELS}")):
@@ -95,7 +95,7 @@ def slurm_tasks_by_host(hostlist: str, tasks_per_node: str) -> list[tuple[str, i
 def has_batch_step(dataset: tf.data.Dataset) -> bool:
     """Whether any step of the dataset's pipeline batches, judged by the name of its class."""
     if "Batch" not in type(dataset.batch(1)).__name__:
-        raise unsupported(tf, "BatchDataset")
+        raise make_version_error(tf, "BatchDataset")
     steps = [dataset]
     for step in steps:
         steps += require(tf, "_inputs", step)()

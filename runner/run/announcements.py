@@ -29,7 +29,7 @@ def say_ending(folder: Folder, result: Result, seconds: float | None = None) -> 
     if result.status is not Status.FINISHED:
         headline += f": {result.reason}"
     say(headline, f"bold {STYLES[result.status]}")
-    say_rows(**scores(result))
+    say_rows(**score_rows(result))
     for index, line in enumerate(before_and_after(result)):
         say_rows(**{"" if index else "learner": line})
     say_rows(folder=readable_path(folder.path))
@@ -56,7 +56,7 @@ def say_edited(files: list[str]) -> None:
         say(f"The run keeps its own copy of {names}. To take up your changes, use --current-code.")
 
 
-def scores(result: Result) -> dict[str, str]:
+def score_rows(result: Result) -> dict[str, str]:
     def beside(metric: str, *more: str) -> str:
         if not result.baseline or (key := f"baseline/{metric}") not in result.metrics:
             return ""

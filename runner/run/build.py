@@ -251,7 +251,7 @@ def _with_batch_size_of(source: Source, config: Config) -> Config:
             f"train.batch_size={settings.train.batch_size} would have no effect, because the data "
             f"makes its own batches of {own}. Leave the setting out, or leave the data unbatched."
         )
-    return config.updated({"train.batch_size": own})
+    return config.with_values({"train.batch_size": own})
 
 
 def _open_data(
@@ -536,4 +536,4 @@ def _pin_decisions(
         teacher=settings.pinned.teacher,
         teacher_digest=teacher.digest if teacher else None,
     )
-    return config.updated({"pinned": pinned.stored()})
+    return config.with_values({"pinned": pinned.to_stored()})

@@ -20,7 +20,7 @@ from runner.core.source import Array, Source, source_extras
 from runner.core.task import Task, task_extras
 from runner.factory.network import make_model_and_source
 from runner.factory.parts import context_of, open_source
-from runner.nn.graph_inputs import GraphInputs, Place
+from runner.nn.graph_inputs import GraphInputs, HyperparameterRef
 from runner.nn.keras_internals import seed_states, take_compile_arguments
 from runner.nn.structure import Structure
 from runner.run.exactness import raw_random_ops
@@ -28,7 +28,7 @@ from runner.run.hardware import Hardware
 from runner.serving.signature import Json
 from runner.training.engine import Engine
 from runner.training.evaluation import Evaluation
-from runner.usercode.user_code import is_vouched_for
+from runner.usercode.user_code import is_marked_reusable
 
 Baselines = dict[tuple[object, ...], dict[str, float]]
 """The baseline's scores, by the split and the task's numbers."""
@@ -54,7 +54,7 @@ class GraphCacheKey:
         parts = [tree[key] for key in in_graph]
         if source_extras(source).augment:
             parts.append({"_target_": tree["data"]["_target_"]})
-        if not is_vouched_for(parts):
+        if not is_marked_reusable(parts):
             return None
         outside = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
         settings = {
@@ -68,7 +68,7 @@ class GraphCacheKey:
         return cls(source, structure, settings | {"also": also})
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[HyperparameterRef]:
         return self.structure.places if self.structure else []
 
     def matches(self, other: "GraphCacheKey", ignored: Sequence[str]) -> bool:
@@ -81,8 +81,8 @@ class GraphCacheKey:
 
 def graph_inputs(structure: Structure, task: Task) -> GraphInputs:
     numbers = task_extras(task).numbers
-    places = [Place(numbers, name) for name in numbers]
-    return GraphInputs([*structure.places, *(each for each in places if each.is_open)])
+    places = [HyperparameterRef(numbers, name) for name in numbers]
+    return GraphInputs([*structure.places, *(each for each in places if each.is_tunable)])
 
 
 @dataclass(frozen=True)
@@ -105,11 +105,11 @@ class CachedEngine:
             return None
         pairs = [
             *zip(self.key.places, (place.value for place in key.places), strict=True),
-            *((Place(own, name), wanted[name]) for name in own),
+            *((HyperparameterRef(own, name), wanted[name]) for name in own),
         ]
         values = []
         for place, value in pairs:
-            if self.engine.inputs.places and place.is_open and place.admits(value):
+            if self.engine.inputs.places and place.is_tunable and place.in_range(value):
                 values.append(value)
             elif value != place.value:
                 return None
@@ -133,7 +133,9 @@ class CachedEngine:
         # It is the engine's model that gets saved, so its config must be this run's too.
         take_compile_arguments(engine.model, model)
         if self.key.structure and key.structure:
-            for own, other in zip(self.key.structure.starts, key.structure.starts, strict=True):
+            for own, other in zip(
+                self.key.structure.initializers, key.structure.initializers, strict=True
+            ):
                 own.holder[own.key] = other.value
 
 

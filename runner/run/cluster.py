@@ -64,10 +64,10 @@ def local_workers(config: Config, code: Path | None) -> Iterator[Config]:
     if type(size) is not int or size < 2:
         raise ConfigError(f"backend.local_workers={size} is not allowed. Give 2 or more.")
     require_trusted_network(config)
-    passed = from_python.packed()
+    passed = from_python.pack_objects()
     if config.settings.pinned.threads is None:
         shared = max(1, available_cores() // size)
-        config = config.updated({"pinned.threads": shared, "pinned.processor": processor()})
+        config = config.with_values({"pinned.threads": shared, "pinned.processor": processor()})
     addresses = _free_addresses(size)
     with ExitStack() as stack:
         os.environ["TF_CONFIG"] = tf_config(addresses, 0)

@@ -1,4 +1,4 @@
-"""What a run and a sweep both hold while they work: the captured output and the MLflow follower."""
+"""What a run and a sweep both hold while they work: the captured output and the MLflow mirror."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,21 +9,21 @@ from runner.config.settings import Settings
 from runner.run.failures import recording_failure
 from runner.run.user_warnings import showing_user_warnings
 from runner.store.folder import LOG, Folder
-from runner.tracking.follower import Follower, following
+from runner.tracking.mirror_process import MirrorProcess, running_mirror
 from runner.utils.terminal import Capture, capture_noise
 
 
 @dataclass(frozen=True)
 class RunContext:
     capture: Capture
-    follower: Follower
+    mirror: MirrorProcess
     print_id: bool
 
     def start_tracking(self, folder: Folder) -> None:
         """Print the id, and start copying the folder to MLflow."""
         if self.print_id:
             self.capture.announce(folder.result().id)
-        self.follower.follow(folder)
+        self.mirror.follow(folder)
 
     @contextmanager
     def recording(self, folder: Folder) -> Iterator[None]:
@@ -39,9 +39,9 @@ def open_context(settings: Settings, *, print_id: bool) -> Iterator[RunContext]:
     with (
         capture_noise(quiet=not settings.debugs("eager")) as capture,
         showing_user_warnings(),
-        following(settings) as follower,
+        running_mirror(settings) as mirror,
     ):
-        yield RunContext(capture, follower, print_id)
+        yield RunContext(capture, mirror, print_id)
 
 
 def path_of(settings: Settings) -> Path:

@@ -58,7 +58,7 @@ class DefaultHooks:
         self._stopping_hooks = list(self._make_stopping_hooks())
         self.state = Parts(self._parts)
 
-    def followed_by(self, *logging_hooks: Scheduled) -> Hooks:
+    def make_hooks(self, *logging_hooks: Scheduled) -> Hooks:
         ending = Scheduled(self._end_callbacks)
         return Hooks(
             self._metric_hooks, self._stopping_hooks, [ending, *logging_hooks], [self._before]

@@ -25,7 +25,7 @@ from runner.tasks.thresholds import deciding_at, threshold_of
 from runner.training.adapter import adapter_of
 from runner.training.baselines import is_beaten
 from runner.utils.files import replacing, write_text
-from runner.utils.plots import house_style, rendered
+from runner.utils.plots import house_style, render_figure
 from runner.utils.spreadsheets import to_csv
 from runner.utils.terminal import say, warn
 
@@ -102,7 +102,7 @@ def draw_plots(
     try:
         with house_style():
             for name, figure in _figures(folder, build, settings, stop):
-                pngs[name] = rendered(figure, "png")
+                pngs[name] = render_figure(figure, "png")
     except Exception as error:  # A finished run is worth more than its plots.
         warn(f"some plots could not be drawn: {type(error).__name__}: {error}")
     (folder.path / PLOTS).mkdir(exist_ok=True)

@@ -25,7 +25,7 @@ from runner.training.adapter import adapter_of
 from runner.training.state import StepConfig
 from runner.usercode.user_code import is_stock
 from runner.utils.machine import available_cores
-from runner.utils.terminal import counted
+from runner.utils.terminal import format_count
 
 _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
 _NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)
@@ -136,7 +136,7 @@ class Hardware:
             xla=uses_xla,
             sparse_gradients=not uses_xla
             and (model.compiled or is_compiled or _has_large_table(model)),
-            rnn_state_rows=train.batch_size if task_extras(task).continues_rows else 0,
+            rnn_state_rows=train.batch_size if task_extras(task).stateful_rnn else 0,
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
         )
 
@@ -157,7 +157,7 @@ class Hardware:
 
     @property
     def description(self) -> str:
-        text = f"{self.backend.devices}, {counted(self.threads, 'thread')}"
+        text = f"{self.backend.devices}, {format_count(self.threads, 'thread')}"
         return f"{text}, one for each batch shard" if self.batch_shards > 1 else text
 
     @property

@@ -3,7 +3,7 @@
 from runner.core.source import SPLITS, Source, source_extras
 from runner.run.build import Build
 from runner.utils.redaction import redact_message
-from runner.utils.terminal import counted, say, say_rows, warn
+from runner.utils.terminal import format_count, say, say_rows, warn
 
 
 def say_header(build: Build) -> None:
@@ -11,7 +11,7 @@ def say_header(build: Build) -> None:
     choices, engine = settings.choices, trainer.engine
     parameters = sum(int(weight.shape.num_elements()) for weight in engine.model.weights)
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
-    epochs = counted(round(build.length / build.steps_per_epoch, 2), "epoch")
+    epochs = format_count(round(build.length / build.steps_per_epoch, 2), "epoch")
     batch, replicas = trainer.hyperparams.batch_size, build.backend.replicas
     say("/".join(filter(None, (settings.name, settings.id))), "bold")
     source = source_extras(trainer.source)

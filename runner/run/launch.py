@@ -62,7 +62,7 @@ def start(
     if settings.debug and settings.debugs("quick"):
         return None, _run_quickly(config, settings.debug.steps or 1, code)
     name = experiment_name(config, overrides)
-    config = config.updated({"name": name, "id": settings.id or fresh_id()})
+    config = config.with_values({"name": name, "id": settings.id or fresh_id()})
     path = path_of(config.settings)
     if folder := folder_at(path):
         if isinstance(folder, SweepFolder):
@@ -71,7 +71,7 @@ def start(
             )
         stored = folder.config().tree
         require_same_given(stored, config.tree, used_in(stored))
-        config = config.updated({"pinned": stored.get("pinned", {})})
+        config = config.with_values({"pinned": stored.get("pinned", {})})
         _require_not_stale(folder, config, code)
         is_current = user_code.is_bypassed(folder.code)
         return folder, resume(folder, config, current_code=is_current, print_id=print_id)
@@ -87,7 +87,7 @@ def start(
 
     with (
         open_context(settings, print_id=print_id) as context,
-        open_takeover(context.follower, path, is_named=bool(settings.id)) as takeover,
+        open_takeover(context.mirror, path, is_named=bool(settings.id)) as takeover,
         user_code.importable(code),
         _build_first(config, code, takeover) as (built, fetched),
         Signals() as signals,
@@ -108,7 +108,7 @@ def resume(
         return result if _is_over(result, changes) else _run_non_chief(config, code)
     require_exportable(config)
     folder.repair_result()
-    edited = [] if current_code else kept_code.edited(folder, [config])
+    edited = [] if current_code else kept_code.find_edited(folder, [config])
     with (
         open_context(config.settings, print_id=print_id) as context,
         user_code.importable(code),
@@ -118,14 +118,14 @@ def resume(
         if _is_over(result, changes) and not _needs_model(folder, result):
             if current_code:
                 require_same_inputs(folder, [config], [folder])
-            folder.write_config(folder.config().updated({"tracking": config.tree["tracking"]}))
+            folder.write_config(folder.config().with_values({"tracking": config.tree["tracking"]}))
             context.start_tracking(folder)
             say("There is nothing left to train.")
             say_ending(folder, result)
         else:
             say_edited(edited)
             with _build(config, code, folder) as built, Signals() as signals:
-                context.follower.require_not_elsewhere(folder)
+                context.mirror.require_not_elsewhere(folder)
                 result = _train(context, folder, built, signals, current_code=current_code)
     export_if_asked(folder, config.settings.train)
     return result
@@ -199,7 +199,7 @@ def _run_quickly(config: Config, steps: int, code: Path | None) -> Result:
         "train.eval_every": steps,
         "train.stop_at": None,
     }
-    config = cluster.in_one_process(config.updated(short | {"id": "quick"}))
+    config = cluster.in_one_process(config.with_values(short | {"id": "quick"}))
     with (
         capture_noise(),
         showing_user_warnings(),

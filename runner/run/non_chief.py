@@ -37,7 +37,7 @@ def run_non_chief(config: Config, code: Path | None, passed: bytes = b"") -> Sto
         stop = Stop("there was nothing left to train", Status.FINISHED)
         if not start["is_over"]:
             stopping = Scheduled(share_stop(lambda report: signals.stop, collective), always=True)
-            stop = train(built.trainer, built.length, default_hooks.followed_by(stopping))
+            stop = train(built.trainer, built.length, default_hooks.make_hooks(stopping))
         collective.barrier()  # The chief has saved. Leaving earlier would look like a crash.
     say(f"Worker {membership().rank}: {stop.status.replace('_', ' ')}, {stop.reason}.")
     return stop

@@ -23,7 +23,7 @@ from runner.hooks.recording import Checkpointer, Recorder, read_final_stop, writ
 from runner.hooks.stopping import pause, share_stop
 from runner.hooks.summary import train_metric_names
 from runner.hooks.tensorboard import TensorBoard
-from runner.run.announcements import scores
+from runner.run.announcements import score_rows
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
 from runner.run.exactness import changed_pins, raw_random_ops
@@ -56,7 +56,9 @@ class Session:
         """Continue a locked folder from its newest valid checkpoint."""
         self._folder, self._build, self._settings = folder, build, build.config.settings
         self._trainer, self._collective = build.trainer, build.backend.collective
-        self._diagnostics = self._settings.diagnostics.settled(in_sweep=folder.sweep is not None)
+        self._diagnostics = self._settings.diagnostics.resolve_auto(
+            in_sweep=folder.sweep is not None
+        )
         self._default_hooks = DefaultHooks(
             build, self._diagnostics, self._keep_histograms, may_write=True
         )
@@ -186,7 +188,7 @@ class Session:
             profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler,
         ):
             following: list[Hook] = [self._recorder, bar, *watchers]
-            hooks = self._default_hooks.followed_by(
+            hooks = self._default_hooks.make_hooks(
                 *profiler,
                 *self._sample_hooks(),
                 *(Scheduled(hook, always=True) for hook in following),
@@ -257,5 +259,5 @@ def try_quickly(built: Build) -> Result:
         Session(folder, built)  # This loads the checkpoint.
         load(InRun(folder))
     say("Training, evaluating, saving and loading all work. Nothing was recorded.", "bold green")
-    say_rows(**scores(result))
+    say_rows(**score_rows(result))
     return result

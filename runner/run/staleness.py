@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runner.artifacts.references import InRun, located
+from runner.artifacts.references import InRun, locate_weights
 from runner.config.config import Config
 from runner.config.settings import REFERENCES
 from runner.errors import ConfigError, TrialrunError
@@ -46,10 +46,10 @@ def require_same_inputs(folder: Folder, configs: Sequence[Config], runs: Sequenc
 
     `runs` are the folder itself, or a sweep's trials.
     """
-    changed = kept_code.edited(folder, configs)
+    changed = kept_code.find_edited(folder, configs)
     if not inputs.has_record(folder):  # Then only its time tells that the run wrote a file.
         changed = [name for name in changed if not _was_written_by(folder, Path(name))]
-    changed += inputs.changed(folder)
+    changed += inputs.find_changed_inputs(folder)
     changed += _changed_weights(folder, configs)
     if user_code.is_named_in([config.tree for config in configs]):
         for run in runs:
@@ -104,7 +104,7 @@ def _find_weights(configs: Sequence[Config]) -> dict[str, Path | str]:
         if not ref:
             continue
         with suppress(TrialrunError):
-            name, found = redact(f"{key}={ref}"), located(config.settings, key)
+            name, found = redact(f"{key}={ref}"), locate_weights(config.settings, key)
             if not isinstance(found, InRun):
                 weights[name] = found
             elif digest := found.folder.result().weights_sha256:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from runner.artifacts import storable
-from runner.artifacts.references import InRun, Location, located
+from runner.artifacts.references import InRun, Location, locate_weights
 from runner.artifacts.saving import measures
 from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
@@ -109,7 +109,7 @@ def apply_warm_start(model: keras.Model, settings: Settings, learner: Learner) -
     """Load `train.init_from`, if it is set, and return lines for the header."""
     if not settings.train.init_from:
         return []
-    location, fresh = located(settings, "train.init_from"), model.get_weights()
+    location, fresh = locate_weights(settings, "train.init_from"), model.get_weights()
     warn_of_other_split(location, settings)
     notes = warm_start(model, location)
     pairs = zip(fresh, model.get_weights(), strict=True)

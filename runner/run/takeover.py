@@ -22,7 +22,7 @@ from runner.errors import ConfigError, DataError, TrialrunError
 from runner.store import snapshots
 from runner.store.folder import Folder, SweepFolder
 from runner.store.provenance import current_user
-from runner.tracking.follower import Follower
+from runner.tracking.mirror_process import MirrorProcess
 from runner.usercode import from_python, user_code
 from runner.utils.files import PARTIAL
 from runner.utils.terminal import say, warn
@@ -48,15 +48,15 @@ class Fetched:
 class Takeover:
     """The search of the server for an unfinished run with this folder's name and id."""
 
-    def __init__(self, follower: Follower, path: Path, scratch: Path) -> None:
-        self._follower, self._path, self._scratch = follower, path, scratch
-        follower.look_for(path, current_user())
+    def __init__(self, mirror: MirrorProcess, path: Path, scratch: Path) -> None:
+        self._mirror, self._path, self._scratch = mirror, path, scratch
+        mirror.look_for(path, current_user())
 
     def fetch(self, config: Config, sources: Sequence[Config]) -> Fetched | None:
         """The newest unfinished run that has this config, and the code that `sources` name."""
-        for number, run_id in enumerate(self._follower.found()):
+        for number, run_id in enumerate(self._mirror.found()):
             file = self._scratch / f"{number}.npz"
-            self._follower.fetch_snapshot(self._path, run_id, file)
+            self._mirror.fetch_snapshot(self._path, run_id, file)
             try:
                 stored, code = snapshots.unpack(file, self._scratch / str(number), "its snapshot")
                 _require_same_code(code, sources)
@@ -65,7 +65,7 @@ class Takeover:
                 self.pass_over(run_id, error)
                 continue
             folder = type(stored)(self._scratch / "folder")
-            self._follower.fetch(self._path, run_id, folder.path)
+            self._mirror.fetch(self._path, run_id, folder.path)
             return Fetched(run_id, folder)
         return None
 
@@ -78,14 +78,16 @@ class Takeover:
 
 
 @contextmanager
-def open_takeover(follower: Follower, path: Path, *, is_named: bool) -> Iterator[Takeover | None]:
+def open_takeover(
+    mirror: MirrorProcess, path: Path, *, is_named: bool
+) -> Iterator[Takeover | None]:
     """Ask the server at once, so that the answer is there when it is needed.
 
     None if there is no server, or if the user gave no `id` by which to find a run.
     """
     scratch = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
     try:
-        yield Takeover(follower, path, scratch) if is_named and follower.has_server else None
+        yield Takeover(mirror, path, scratch) if is_named and mirror.has_server else None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -111,7 +113,9 @@ def adopt_pins(stored: Folder, config: Config, ref: str | None = None) -> Config
     if forbidden := forbidden_changes(theirs, config):
         raise ConfigError(f"its settings differ ({'; '.join(forbidden)})")
     require_same_given(theirs.tree, config.tree, used_in(theirs.tree))
-    config = config.updated({"pinned": pins | {name: ours[name] for name in paths if name in ours}})
+    config = config.with_values(
+        {"pinned": pins | {name: ours[name] for name in paths if name in ours}}
+    )
     _ = config.settings  # This checks the pins.
     return config
 

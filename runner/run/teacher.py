@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.artifacts.loading import Trained, load
-from runner.artifacts.references import Location, located
+from runner.artifacts.references import Location, locate_weights
 from runner.artifacts.signature import accepted_shape
 from runner.artifacts.tensors import tensors_at
 from runner.backends.backend import Backend
@@ -28,7 +28,7 @@ class Teacher:
 
     @classmethod
     def load(cls, settings: Settings, backend: Backend) -> Self:
-        location = located(settings, "distill.teacher")
+        location = locate_weights(settings, "distill.teacher")
         warn_of_other_split(location, settings)
         with backend.strategy.scope():  # XLA cannot read a variable of another device.
             return cls(location, load(location, may_build=False))

@@ -15,14 +15,14 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def cleaned(text: str) -> str:
+def clean_text(text: str) -> str:
     """Text without the differences that nobody sees."""
     return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Equal for names that differ only in letter case and in how their words are joined."""
-    return re.sub(r"[\s_.-]+", "", cleaned(name).casefold()) or name
+    return re.sub(r"[\s_.-]+", "", clean_text(name).casefold()) or name
 
 
 def find_name(wanted: str, names: Iterable[str]) -> str | None:
@@ -30,6 +30,8 @@ def find_name(wanted: str, names: Iterable[str]) -> str | None:
     # On a command line, the name [x] cannot be told from a list that holds x.
     if wanted in names:
         return wanted
-    alike = [name for name in names if folded(name) in (folded(wanted), folded(f"[{wanted}]"))]
-    plain = [name for name in alike if folded(name) == folded(wanted)] or alike
+    alike = [
+        name for name in names if fold_name(name) in (fold_name(wanted), fold_name(f"[{wanted}]"))
+    ]
+    plain = [name for name in alike if fold_name(name) == fold_name(wanted)] or alike
     return plain[0] if len(plain) == 1 else None

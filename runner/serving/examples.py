@@ -12,7 +12,7 @@ import pandas as pd
 
 from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError
-from runner.serving.files import files_in, listed
+from runner.serving.files import files_in, format_list
 from runner.serving.inputs import Encoder, Inputs, Request, Warn, join_views
 from runner.serving.outputs import Array
 from runner.serving.signature import Json, Signature
@@ -35,7 +35,7 @@ class ArrayEncoder(Encoder):
             raise ConfigError(
                 f"{min(request.stated)} describes a table, and this model does not read tables."
             )
-        views = [type(self)(view) for view in self.signature.views] or [self]
+        views = [type(self)(view) for view in self.signature.member_signatures] or [self]
         requests = request.for_views(len(views))
         readers = (view.read(raw, own.warn) for view, own in zip(views, requests, strict=True))
         for parts in zip(*readers, strict=True):
@@ -69,7 +69,7 @@ class ArrayEncoder(Encoder):
         if kind == "arrays":
             if _was_given_pixels(signature) and array.max() <= 1 and (array % 1).any():
                 raise DataError("This model was trained on pixels from 0 to 255. Give them so.")
-            array = scaled(array, signature.encoding)
+            array = scale_array(array, signature.encoding)
         elif kind == "tensors" and array.dtype == np.uint8 and len(signature.input_shape) == 3:
             array = scale_pixels(array, signature.encoding)
         values = array.astype(signature.inputs["dtype"])
@@ -165,7 +165,9 @@ def list_files(given: Sequence[File], is_wanted: Callable[[Path], bool], warn: W
         else:
             found.append(item)
     if skipped:
-        warn(listed(f"files that this model cannot read are skipped: {len(skipped):,}", skipped))
+        warn(
+            format_list(f"files that this model cannot read are skipped: {len(skipped):,}", skipped)
+        )
     if not found:
         raise DataError(f"There is nothing to predict from in {', '.join(map(str, given))}.")
     return found
@@ -182,8 +184,8 @@ def name_files(files: Sequence[File]) -> pd.DataFrame:
 def with_raw_pixels(signature: Signature) -> Signature:
     """The signature of a model whose user says that its arrays were pixels from 0 to 255."""
     encoding = signature.encoding | {"raw_pixels": True}
-    if signature.views:
-        encoding["views"] = [vars(with_raw_pixels(view)) for view in signature.views]
+    if signature.member_signatures:
+        encoding["views"] = [vars(with_raw_pixels(view)) for view in signature.member_signatures]
     return replace(signature, encoding=encoding)
 
 
@@ -242,7 +244,7 @@ def read_array(file: Path, key: str | None) -> Array:
         ) from error
 
 
-def scaled(array: Array, encoding: Json) -> Array:
+def scale_array(array: Array, encoding: Json) -> Array:
     mean, scale = (np.asarray(encoding[key], np.float32) for key in ("mean", "scale"))
     return np.asarray((array.astype(np.float32) - mean) / scale)
 
@@ -250,7 +252,7 @@ def scaled(array: Array, encoding: Json) -> Array:
 def scale_pixels(pixels: Array, encoding: Json) -> Array:
     """Pixels as the model got them in training. White is their type's largest value, or 1.0."""
     if encoding["kind"] == "arrays":
-        return scaled(pixels, encoding)
+        return scale_array(pixels, encoding)
     if pixels.dtype.kind == "u":
         pixels = np.divide(pixels, np.iinfo(pixels.dtype).max, dtype=np.float32)
     return pixels * np.float32(255) if encoding.get("scale") == 1 else pixels

@@ -14,7 +14,7 @@ from runner.core.batch import name_of, nest
 from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.serving.cells import as_text, find_name
-from runner.serving.examples import read_array, scaled
+from runner.serving.examples import read_array, scale_array
 from runner.serving.inputs import Encoder, Inputs, Network, Request, Warn
 from runner.serving.outputs import Array
 from runner.serving.signature import Json, Signature
@@ -59,7 +59,7 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
     if isinstance(raw, str | Path):
         raw = _from_file(Path(raw).expanduser(), fields, request)
     columns = _columns(raw, fields)
-    given = _matched(columns, fields, keep)
+    given = _match_columns(columns, fields, keep)
     if all(_is_one_example(given[key], field) for key, field in fields.items()):
         given = {key: [value] for key, value in given.items()}
     examples = {key: _examples(given[key], field, warn) for key, field in fields.items()}
@@ -69,7 +69,7 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
 
     def batch(rows: list[int]) -> Inputs:
         arrays = {key: np.stack([values[row] for row in rows]) for key, values in examples.items()}
-        arrays |= {key: scaled(arrays[key], scaling) for key, scaling in scalings.items()}
+        arrays |= {key: scale_array(arrays[key], scaling) for key, scaling in scalings.items()}
         return Inputs(nest(arrays, "inputs"), beside.iloc[rows])
 
     for start in range(0, count, _ROWS_AT_A_TIME):
@@ -151,7 +151,7 @@ def _flat(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{name}", value
 
 
-def _matched(columns: Columns, fields: dict[str, Json], keep: Sequence[str]) -> Columns:
+def _match_columns(columns: Columns, fields: dict[str, Json], keep: Sequence[str]) -> Columns:
     """Each input's values, by its key. A model's only input may be the only column, by any name."""
     others = [name for name in columns if name not in keep] or list(columns)
     only = others[0] if len(others) == len(fields) == 1 else None
@@ -222,13 +222,13 @@ def _examples(values: Any, field: Json, warn: Warn) -> Examples:
         _texts if field["dtype"] == "string" else _numbers
     )
     holds_arrays = field["shape"] and array.ndim == 1 and array.dtype.kind in "OU"
-    if not (holds_arrays and any(np.ndim(_parsed(cell, field)) for cell in array[:1])):
-        return _shaped(convert(array, field, warn), field)
-    rows = (_rectangular(_parsed(cell, field))[None] for cell in array)
-    return [_shaped(convert(row, field, warn), field)[0] for row in rows]
+    if not (holds_arrays and any(np.ndim(_parse_cell(cell, field)) for cell in array[:1])):
+        return _fit_last_axis(convert(array, field, warn), field)
+    rows = (_rectangular(_parse_cell(cell, field))[None] for cell in array)
+    return [_fit_last_axis(convert(row, field, warn), field)[0] for row in rows]
 
 
-def _parsed(cell: Any, field: Json) -> Any:
+def _parse_cell(cell: Any, field: Json) -> Any:
     """In a table's cell, several values are written as in JSON: `[4, 8, 15]`."""
     is_one_text = field["dtype"] == "string" and field["shape"] == [1]
     if is_one_text or not (isinstance(cell, str) and cell.lstrip().startswith("[")):
@@ -241,7 +241,7 @@ def _parsed(cell: Any, field: Json) -> Any:
         ) from None
 
 
-def _shaped(array: Array, field: Json) -> Array:
+def _fit_last_axis(array: Array, field: Json) -> Array:
     """An axis of size 1 at the end may be missing, or spare."""
     wanted, found = field["shape"], array.shape[1:]
     for shape in (found, (*found, 1), found[:-1] if found[-1:] == (1,) else found):

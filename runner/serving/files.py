@@ -30,7 +30,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def listed(heading: str, items: Sequence[object]) -> str:
+def format_list(heading: str, items: Sequence[object]) -> str:
     """A message with the first few items below its heading, and a count of the rest."""
     lines = [heading, *map(str, items[:_MOST_FILES_NAMED])]
     if len(items) > _MOST_FILES_NAMED:

@@ -61,7 +61,7 @@ class Signature:
         return only is not None and only["dtype"] == "float32" and None not in only["shape"]
 
     @property
-    def views(self) -> list[Self]:
+    def member_signatures(self) -> list[Self]:
         """If an ensemble's members encode their inputs in different ways, a signature for each.
 
         The network then takes a tuple, of the same examples in each of those ways.

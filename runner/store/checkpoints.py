@@ -63,7 +63,7 @@ class Checkpoints:
             return Checkpoint(state, [], notes)
         file = self.file("best", best_step)
         if best_step == step and step < self.steps()[-1] and not file.exists():
-            return Checkpoint(state, evaluated(state["trainer"]["engine"]), notes)
+            return Checkpoint(state, eval_weights(state["trainer"]["engine"]), notes)
         return Checkpoint(state, read_state(file)["weights"], notes)
 
     def recover(self) -> Checkpoint | None:
@@ -137,7 +137,7 @@ class Checkpoints:
             if note.best_step == note.step and later.best_step != note.step and file.exists():
                 with suppress(DamagedError, KeyError):
                     engine = read_checksums(self.file("step", note.step))["trainer"]["engine"]
-                    if evaluated(engine) == read_checksums(file)["weights"]:
+                    if eval_weights(engine) == read_checksums(file)["weights"]:
                         file.unlink()
 
     def _delete_all_but(self, notes: list[Note]) -> None:
@@ -147,7 +147,7 @@ class Checkpoints:
             self.file("best", step).unlink()
 
 
-def evaluated(engine: State) -> list[Array]:
+def eval_weights(engine: State) -> list[Array]:
     """Of an engine's state, the weights that are scored and exported."""
     return list(engine.get("constrained") or engine["average"] or engine["weights"])
 

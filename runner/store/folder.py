@@ -182,7 +182,7 @@ class Folder:
             require_known_format(stored.get("format"), self.path / CONFIG)
             config = Config(migrate.config(stored, self.signature_text))
         pins = {pin: select(config.tree, pin) for pin in REFERENCES.values()}
-        return config.updated(
+        return config.with_values(
             {pin: self.after_a_move(ref) for pin, ref in pins.items() if isinstance(ref, str)}
         )
 

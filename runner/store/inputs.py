@@ -93,7 +93,7 @@ def read(folder: Folder) -> dict[str, Input]:
     return {name: one for name, one in found.items() if name not in written}
 
 
-def changed(folder: Folder) -> list[str]:
+def find_changed_inputs(folder: Folder) -> list[str]:
     """The inputs that have changed. Of a script, the values that it passes are compared instead."""
     named = read(folder).items()
     return [name for name, one in named if one.named_by != "script" and one.differs_from(name)]

@@ -54,7 +54,7 @@ def _secret_settings(config: Config) -> Iterator[str]:
     return (key for key, value in flatten(config.tree).items() if masked[key] != value)
 
 
-def edited(folder: Folder, configs: Sequence[Config]) -> list[str]:
+def find_edited(folder: Folder, configs: Sequence[Config]) -> list[str]:
     """The kept files and passed objects that differ from the present ones, other than outputs."""
     names = user_code.edited_since([config.tree for config in configs], folder.code)
     outputs = inputs.outputs(folder)
@@ -76,7 +76,7 @@ def replace(folder: Folder, configs: Sequence[Config]) -> bool:
     """Take the user's code as it is now, keep what it replaces, and say whether they differ."""
     files = [*folder.code.rglob("*.py"), *user_files.kept_in(folder.code)]
     earlier = {file: file.read_bytes() for file in files}
-    is_edited = bool(edited(folder, configs))
+    is_edited = bool(find_edited(folder, configs))
     user_code.snapshot([config.tree for config in configs], folder.code, overwrite=True)
     archive = folder.path / f"code-until-{time.strftime('%Y%m%d-%H%M%S')}"
     for file, content in earlier.items():
@@ -85,6 +85,6 @@ def replace(folder: Folder, configs: Sequence[Config]) -> bool:
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.touch(0o600)
             kept.write_bytes(content)
-    if has_new_inputs := bool(inputs.changed(folder)):
+    if has_new_inputs := bool(inputs.find_changed_inputs(folder)):
         inputs.record(folder, configs)
     return is_edited or has_new_inputs

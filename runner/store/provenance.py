@@ -34,7 +34,7 @@ _ARM_MODEL = ("CPU implementer", "CPU part", "CPU variant", "Features")
 _COMMAND_SECONDS = 20
 
 
-class Place(BaseModel):
+class TrialPosition(BaseModel):
     """A trial's place in its sweep."""
 
     model_config = ConfigDict(frozen=True)
@@ -70,7 +70,7 @@ class Provenance(BaseModel):
     host: str
     versions: dict[str, str]
     git_commit: str | None
-    place: Place | None = None
+    place: TrialPosition | None = None
     source: Parent | None = None
 
 

@@ -16,7 +16,7 @@ from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run.cluster import require_trusted_network
 from runner.run.early_data import check_data_early
-from runner.sweep.plan import Plan, data_key
+from runner.sweep.plan import SweepPlan, data_key
 from runner.sweep.routing import Routes
 from runner.sweep.space import Axis, Point, label_of
 from runner.utils.redaction import redact_values
@@ -27,7 +27,7 @@ _PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWi
 _INNER_FRACTION = 0.381966
 
 
-def probe_points(plan: Plan) -> Iterator[Point]:
+def probe_points(plan: SweepPlan) -> Iterator[Point]:
     """The points that check a search: every setting's bounds, under every choice of groups."""
     if plan.baseline is not None:
         yield plan.baseline
@@ -83,7 +83,7 @@ def _where(points: list[Point]) -> str:
 
 
 def check_settings(
-    plan: Plan, points: Iterable[Point], problems: CheckProblems
+    plan: SweepPlan, points: Iterable[Point], problems: CheckProblems
 ) -> Iterator[tuple[Point, Config]]:
     """Yield the points whose settings are in range, with their configs."""
     repeats = plan.repeats
@@ -101,7 +101,7 @@ def check_settings(
             yield point, config
 
 
-def check_sweep(plan: Plan, config: Config, problems: CheckProblems) -> None:
+def check_sweep(plan: SweepPlan, config: Config, problems: CheckProblems) -> None:
     require_exportable(config)
     settings = config.settings
     folds = [repeat.fold for repeat in plan.repeats if repeat.fold is not None]
@@ -164,7 +164,7 @@ def check_builds(
             continue
         sweep = config.settings.sweep
         job = Check(
-            (_on_cpu(config) if on_cpu else config.updated(pins)).tree, code, is_new, sharing
+            (_on_cpu(config) if on_cpu else config.with_values(pins)).tree, code, is_new, sharing
         )
         pool.submit(job, "check", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.

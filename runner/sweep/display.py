@@ -16,7 +16,7 @@ from runner.sweep.preflight import Preflight
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact
-from runner.utils.terminal import console, counted, duration, log, number, say, say_rows
+from runner.utils.terminal import console, duration, format_count, log, number, say, say_rows
 from runner.workers.jobs import read_warnings
 
 _SECONDS_BETWEEN_FRAMES = 0.5
@@ -44,7 +44,7 @@ def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> No
         for index, axis in enumerate(plan.axes.values()):
             say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
     if plan.prior:
-        known = counted(len(plan.prior["results"]), "result")
+        known = format_count(len(plan.prior["results"]), "result")
         say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
     say_rows(
         trials=(f"{total:,}" if total else "as many as time allows")

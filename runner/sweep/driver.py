@@ -26,7 +26,7 @@ from runner.store.folder import PLAN, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
 from runner.store.provenance import observe_provenance
-from runner.sweep.plan import Plan, data_key
+from runner.sweep.plan import SweepPlan, data_key
 from runner.sweep.preflight import Preflight
 from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
@@ -42,7 +42,7 @@ from runner.workers.pool import Pool
 
 def start(composer: Composer, words: Sequence[str], *, print_id: bool = True) -> SweepFolder | None:
     """Run a new sweep, or continue the one that its `id` names. A dry run has no folder."""
-    preflight = Preflight.of(Plan.compose(composer, parse_overrides(words, sweeping=True)))
+    preflight = Preflight.of(SweepPlan.compose(composer, parse_overrides(words, sweeping=True)))
     preflight = _add_name(preflight, words)
     if preflight.config.settings.id and (folder := folder_at(path_of(preflight.config.settings))):
         if not isinstance(folder, SweepFolder):
@@ -79,7 +79,7 @@ def _start(
     preflight: Preflight, words: Sequence[str], *, code: Path | None, print_id: bool
 ) -> SweepFolder | None:
     is_named = bool(preflight.config.settings.id)
-    identity = preflight.config.updated({"id": preflight.config.settings.id or fresh_id()})
+    identity = preflight.config.with_values({"id": preflight.config.settings.id or fresh_id()})
     preflight = replace(
         preflight, plan=with_prior(preflight.plan.fix_identity(identity), identity.settings)
     )
@@ -90,7 +90,7 @@ def _start(
     path, started = path_of(preflight.config.settings), time.monotonic()
     with (
         open_context(preflight.config.settings, print_id=print_id) as context,
-        open_takeover(context.follower, path, is_named=is_named) as takeover,
+        open_takeover(context.mirror, path, is_named=is_named) as takeover,
         _open_launchers(preflight, path) as (pool, launcher),
     ):
         preflight, configs = _check(preflight, pool, launcher, code)
@@ -149,7 +149,7 @@ def resume(
         configs = [plan.trial_config(point, plan.repeats[0]) for point in preflight.points]
         require_same_inputs(folder, configs, trials)
     elif not current_code:
-        say_edited(kept_code.edited(folder, [preflight.config]))
+        say_edited(kept_code.find_edited(folder, [preflight.config]))
     with (
         open_context(preflight.config.settings, print_id=print_id) as context,
         _open_launchers(preflight, folder.path) as (pool, launcher),
@@ -161,7 +161,7 @@ def resume(
             if is_over:
                 raise stale_error(folder, str(error)) from error
             raise
-        context.follower.require_not_elsewhere(folder)
+        context.mirror.require_not_elsewhere(folder)
         with Signals() as signals:
             with user_code.importable(code):
                 if current_code and kept_code.replace(folder, configs):
@@ -266,7 +266,9 @@ def _run(
     export_if_asked(folder, settings.train)
 
 
-def amend_for_resume(earlier: Plan, composer: Composer, overrides: Sequence[Override]) -> Preflight:
+def amend_for_resume(
+    earlier: SweepPlan, composer: Composer, overrides: Sequence[Override]
+) -> Preflight:
     """An earlier plan with a resume's overrides. Raises if they would make it another sweep."""
     before, plan = Preflight.of(earlier), earlier.amend(composer, overrides)
     repeat = earlier.repeats[0]
@@ -329,7 +331,7 @@ def fetch_sweep(
     return fetched
 
 
-def _local_config(trial: Folder, plan: Plan) -> Config:
+def _local_config(trial: Folder, plan: SweepPlan) -> Config:
     """A trial's config by the local plan. A swept value may name code, so it must be the plan's."""
     place, repeat = trial.provenance().place, plan.repeat_of(trial.config())
     if place is None or repeat not in plan.repeats:

@@ -43,7 +43,7 @@ from runner.workers.launchers import LauncherChoice
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """The contents of `plan.json`: what a sweep varies and fixes."""
 
     axes: dict[str, Axis]
@@ -69,7 +69,7 @@ class Plan:
     """The memory that a worker should need. It is kept, so a resume has the same threads."""
 
     @classmethod
-    def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "Plan":
+    def compose(cls, composer: Composer, overrides: Sequence[Override]) -> "SweepPlan":
         typed_choices, _ = composer.partition(split(composer, overrides)[0])
         preset_space = from_preset(composer.base(typed_choices)["sweep"]["space"])
         fixed, axes = split(composer, [*preset_space, *overrides])
@@ -92,7 +92,7 @@ class Plan:
         plan.require_possible_conditions()
         return plan
 
-    def amend(self, composer: Composer, overrides: Sequence[Override]) -> "Plan":
+    def amend(self, composer: Composer, overrides: Sequence[Override]) -> "SweepPlan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
         before = self.bases[0]["choices"]
         kept_axes = {
@@ -134,11 +134,11 @@ class Plan:
         plan.require_known_keys()
         return plan
 
-    def fix(self, values: dict[str, Any]) -> "Plan":
+    def fix(self, values: dict[str, Any]) -> "SweepPlan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
         return replace(self, fixed=[*kept, *(Override(*item, "++") for item in values.items())])
 
-    def fix_identity(self, config: Config) -> "Plan":
+    def fix_identity(self, config: Config) -> "SweepPlan":
         """The plan with the sweep's own identity fixed, for every trial and every later start."""
         return self.fix({key: config.tree[key] for key in SWEEP_WIDE if key != "sweep"})
 
@@ -299,9 +299,11 @@ class Plan:
         values += [Override(*item) for item in repeat.settings.items()]
         tree = apply_values(self.tree_for(point), values)
         space = {key: axis.text for key, axis in self.axes.items()}
-        config = Config.new(assign(tree, "sweep.space", {})).updated({"sweep.space": space})
+        config = Config.new(assign(tree, "sweep.space", {})).with_values({"sweep.space": space})
         pins = {pin: self.references.get(select(tree, key)) for key, pin in REFERENCES.items()}
-        return self.with_data_pins(config).updated({pin: ref for pin, ref in pins.items() if ref})
+        return self.with_data_pins(config).with_values(
+            {pin: ref for pin, ref in pins.items() if ref}
+        )
 
     def with_data_pins(self, config: Config) -> Config:
         """The config with what the checks found out about its data."""
@@ -310,7 +312,7 @@ class Plan:
             "pinned.data_digest": self.data_digests.get(data),
             "pinned.data": self.data_pins.get(data),
         }
-        return config.updated({key: value for key, value in pins.items() if value})
+        return config.with_values({key: value for key, value in pins.items() if value})
 
     def trial_config(self, point: Point, repeat: Repeat) -> Config:
         return Config(without_sweep(self.sweep_config(point, repeat).tree) | {"id": None})
@@ -347,7 +349,7 @@ def _freeze(tree: Tree) -> Tree:
     return with_anchored_paths(assign(tree, "sweep.space", {}))
 
 
-def expected_sharing(plan: Plan, trials: int, workers: int) -> int:
+def expected_sharing(plan: SweepPlan, trials: int, workers: int) -> int:
     """About how many trials each compiled engine will serve."""
     engines = math.prod(
         axis.dimension.size for key, axis in plan.axes.items() if affects_graph(key)

@@ -23,7 +23,7 @@ from runner.sweep.checks import (
     check_sweep,
     probe_points,
 )
-from runner.sweep.plan import Plan, expected_sharing
+from runner.sweep.plan import SweepPlan, expected_sharing
 from runner.sweep.routing import Routes, affects_graph
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.usercode import user_code
@@ -37,7 +37,7 @@ MOST_TRIALS = 100_000
 _GUESSED_TRIALS = 100
 
 
-def grid_points(plan: Plan, zipped: Sequence[Any]) -> Iterator[Point]:
+def grid_points(plan: SweepPlan, zipped: Sequence[Any]) -> Iterator[Point]:
     """Each distinct point. Those that can share a compiled engine come one after the other."""
     bundles = _bundles(plan, zipped)
     repeats = math.prod(plan.axes[key].dimension.size for key in REPEATED if key in plan.axes)
@@ -62,7 +62,7 @@ def _values(axis: Axis) -> Iterator[Any]:
     return iter(axis.dimension)
 
 
-def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
+def _bundles(plan: SweepPlan, zipped: Sequence[Any]) -> list[list[Axis]]:
     """The axes, with those that vary together in one list."""
     free = {key: plan.axes[key] for key in plan.varied}
     for axis in free.values():
@@ -91,7 +91,7 @@ def _bundles(plan: Plan, zipped: Sequence[Any]) -> list[list[Axis]]:
 class Preflight:
     """A plan with its points, and what checking them has found out."""
 
-    plan: Plan
+    plan: SweepPlan
     points: list[Point]
     """All of a grid's, or those that stand for a search's space."""
     gpus: list[str] | None = None
@@ -100,7 +100,7 @@ class Preflight:
     warned: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, plan: Plan) -> "Preflight":
+    def of(cls, plan: SweepPlan) -> "Preflight":
         sweep = plan.tree_for({})["sweep"]
         if sweep["method"] != "grid":
             return cls(plan, list(probe_points(plan)))
@@ -213,7 +213,7 @@ class Preflight:
             axis = self.plan.axes.get(key)
             for ref in axis.dimension.bounds if axis else [select(self.config.tree, key)]:
                 if ref and ref not in found:
-                    alone = self.config.updated(
+                    alone = self.config.with_values(
                         dict.fromkeys(REFERENCES) | {key: ref, "pinned": {}}
                     )
                     if (fixed := with_references_pinned(alone).value(pin)) is not ABSENT:

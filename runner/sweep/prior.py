@@ -10,13 +10,13 @@ from runner.config.tree import Tree
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import SweepFolder
 from runner.store.home import Home
-from runner.sweep.plan import Plan
+from runner.sweep.plan import SweepPlan
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import Point, setting_in
 from runner.sweep.trial_table import TrialTable, read_trial_table
 
 
-def with_prior(plan: Plan, settings: Settings) -> Plan:
+def with_prior(plan: SweepPlan, settings: Settings) -> SweepPlan:
     """The plan with what it needs of the earlier sweep, which may then be deleted."""
     assert settings.sweep
     ref = settings.sweep.earlier
@@ -36,7 +36,7 @@ def with_prior(plan: Plan, settings: Settings) -> Plan:
     return replace(plan, prior={"typed": ref, "sweep": str(folder.path), **prior})
 
 
-def _restate(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
+def _restate(earlier: TrialTable, plan: SweepPlan, settings: Settings) -> Tree:
     """`best` is the point to try first, and `results` are what the sampler learns from."""
     if list(earlier.objectives) != settings.objective.all:
         goals = earlier.objectives
@@ -61,7 +61,7 @@ def _restate(earlier: TrialTable, plan: Plan, settings: Settings) -> Tree:
     return {"best": _move_inside(best, plan), "results": results}
 
 
-def _move_inside(values: Point, plan: Plan) -> Point:
+def _move_inside(values: Point, plan: SweepPlan) -> Point:
     """The nearest values in the space. One that has no nearest is left for the search to draw."""
     point = {}
     for key, value in values.items():

@@ -29,8 +29,8 @@ from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.usercode import from_python
 from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
-from runner.utils.spreadsheets import guarded
-from runner.utils.terminal import counted, duration, number, readable_path, say, say_rows, show
+from runner.utils.spreadsheets import escape_formula
+from runner.utils.terminal import duration, format_count, number, readable_path, say, say_rows, show
 
 _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
 
@@ -76,7 +76,7 @@ def trials_csv(table: TrialTable) -> str:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else plain(guarded(value))
+    return "" if value is None else plain(escape_formula(value))
 
 
 def preset(config: Config, ref: str) -> str:
@@ -115,7 +115,9 @@ def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
     if stop.status is not Status.INTERRUPTED:  # Ctrl-C should not wait for charts.
         from runner.sweep.report import report
 
-        write_text(folder.path / REPORT, report(board, folder.result(), summary(folder, board)))
+        write_text(
+            folder.path / REPORT, report(board, folder.result(), summary_rows(folder, board))
+        )
     return folder.end(stop, **table.progress(), **standing)
 
 
@@ -150,7 +152,7 @@ def _natural_end(table: TrialTable, *, has_winner: bool) -> Stop:
     counts = table.counts()
     if paused := [trial for trial in table.trials if not trial.is_settled]:
         code = max(trial.exit_code for trial in paused)
-        return Stop(f"{counted(len(paused), 'trial')} paused", Status.PAUSED, code)
+        return Stop(f"{format_count(len(paused), 'trial')} paused", Status.PAUSED, code)
     if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
     if not has_winner:
@@ -167,7 +169,7 @@ def _record_best(folder: SweepFolder, metrics: dict[str, float]) -> None:
         journal.Journal(folder.journal, len(entries)).append(len(entries), metrics)
 
 
-def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
+def summary_rows(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
     counts = board.table.counts().items()
     rows = {"trials": ", ".join(f"{count} {status}" for status, count in counts)}
     if winner := board.leader:
@@ -181,7 +183,7 @@ def summary(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
             rows["best"] += f" (the mean of {len(winner.successes)} trials)"
             if tested:
                 count = sum(bool(trial.tested) for trial in winner.successes)
-                rows["test"] += f" (the mean of the best config's {counted(count, 'trial')})"
+                rows["test"] += f" (the mean of the best config's {format_count(count, 'trial')})"
         rows |= findings(board)
         if not from_python.is_live():  # Otherwise only the call can repeat it.
             ref = shlex.quote(board.best_trial(winner).folder.ref)
@@ -199,7 +201,7 @@ def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds:
     headline = f"{result.status.capitalize()} after {duration(seconds)}"
     say(headline if is_clean else f"{headline}: {result.reason}", f"bold {STYLES[result.status]}")
     report = folder.path / REPORT
-    say_rows(**summary(folder, board), folder=readable_path(folder.path))
+    say_rows(**summary_rows(folder, board), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
     remedy = "resume {} --retry-failed" if table.counts()[Status.FAILED] else None

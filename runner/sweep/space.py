@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hydra.core.override_parser.types import Glob
 
 from runner.config.compose import OTHER_UNIT, Composer, is_for_hydra, unknown_key
-from runner.config.config import anchored
+from runner.config.config import anchor_paths
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
 from runner.config.marks import Mark
 from runner.config.overrides import Override, parse_overrides, plain, spell
@@ -65,7 +65,7 @@ def split(
         if isinstance(override.value, Swept):
             axes[key] = _axis(composer, override)
         else:
-            fixed.append(replace(override, value=anchored(key, override.value)))
+            fixed.append(replace(override, value=anchor_paths(key, override.value)))
     raise_all(problem for axis in axes.values() for problem in _problems(composer, axis))
     return fixed, axes
 
@@ -88,7 +88,7 @@ def _axis(composer: Composer, override: Override) -> Axis:
     if isinstance(swept, Glob):
         swept = Choice(swept.filter(composer.options(key)) if key in composer.groups else [])
     if isinstance(swept, Choice):
-        swept = Choice([anchored(key, value) for value in swept])
+        swept = Choice([anchor_paths(key, value) for value in swept])
     return Axis(key, swept, str(override).partition("=")[2], override.prefix)
 
 

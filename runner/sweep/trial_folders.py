@@ -12,7 +12,7 @@ from runner.config.tree import differences, is_under
 from runner.core.status import Status
 from runner.errors import ConfigError, ReasonCode
 from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
-from runner.store.provenance import Place, Provenance
+from runner.store.provenance import Provenance, TrialPosition
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import SWEEP_WIDE, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -34,11 +34,11 @@ class TrialFolders:
 
     def create(self, candidate: Candidate, repeat: Repeat, number: int) -> Trial:
         plan = self.table.plan
-        config = plan.trial_config(candidate.point, repeat).updated(self.pins)
+        config = plan.trial_config(candidate.point, repeat).with_values(self.pins)
         swept = {key: value for key, value in repeat.settings.items() if key in plan.axes}
         varied = candidate.point | swept
         label = trial_name(number, varied)
-        place = Place(point=candidate.point, label=label, sharing=self.sharing)
+        place = TrialPosition(point=candidate.point, label=label, sharing=self.sharing)
         overrides = [*self._fixed_words(config), *words_for(varied)]
         provenance = self.provenance.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, provenance) as folder:
@@ -78,7 +78,7 @@ class TrialFolders:
         elif trial.status is Status.RUNNING or is_retried:
             folder.update(status=Status.INTERRUPTED, reason=trial.reason or "its process died")
         if changes:
-            folder.write_config(stored.updated(changes))
+            folder.write_config(stored.with_values(changes))
         trial.refresh(self.table.objectives)
         return not trial.is_at_rest
 

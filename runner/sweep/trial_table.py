@@ -18,7 +18,7 @@ from runner.errors import ReasonCode
 from runner.store import journal, migrate
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
-from runner.sweep.plan import Plan
+from runner.sweep.plan import SweepPlan
 from runner.sweep.space import Axis, Point, Repeat, label_of
 from runner.utils.redaction import redact_values
 from runner.workers.launchers import LauncherChoice
@@ -116,7 +116,9 @@ class Candidate:
 
 
 class TrialTable:
-    def __init__(self, folder: SweepFolder, plan: Plan, objectives: Sequence[Objective]) -> None:
+    def __init__(
+        self, folder: SweepFolder, plan: SweepPlan, objectives: Sequence[Objective]
+    ) -> None:
         self.plan, self.objectives = plan, objectives
         self.objective = objectives[0]
         """The objective that ranks the configs."""
@@ -179,7 +181,7 @@ class TrialTable:
         return is_settled and not self.missing_repeats(candidate)
 
 
-def write_plan(folder: SweepFolder, plan: Plan) -> None:
+def write_plan(folder: SweepFolder, plan: SweepPlan) -> None:
     stored = {
         "format": FORMAT,
         "axes": [
@@ -195,7 +197,7 @@ def write_plan(folder: SweepFolder, plan: Plan) -> None:
     folder.write_checksummed(PLAN, json.dumps(redact_values(stored), indent=2))
 
 
-def read_plan(folder: SweepFolder) -> Plan:
+def read_plan(folder: SweepFolder) -> SweepPlan:
     with folder.reading(PLAN) as text:
         stored = dict(json.loads(text))
         require_known_format(stored["format"], folder.path / PLAN)
@@ -205,7 +207,7 @@ def read_plan(folder: SweepFolder) -> Plan:
         axes = [
             Axis(**axis | {"dimension": from_stored(axis["dimension"])}) for axis in stored["axes"]
         ]
-        return Plan(
+        return SweepPlan(
             axes={axis.key: axis for axis in axes},
             fixed=[_override(*item) for entry in stored["fixed"] for item in entry.items()],
             bases=stored["bases"],

@@ -7,11 +7,11 @@ import tensorflow as tf
 from runner.core.constraints import Fraction, Name
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Prediction, Tensors
+from runner.core.task import OutputActivation, Prediction, Tensors
 from runner.errors import ConfigError, did_you_mean
 from runner.serving.outputs import decisions
 from runner.tasks import keras_parts
-from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.probabilistic import ClassWeights, Probabilistic, apply_weights
 from runner.tasks.thresholds import Threshold
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Classification(Probabilistic):
             return super().decoding
         return super().decoding | {"positive": self._classes[self.positive]}
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         super().adapt(shape, ending)
         if len(self._classes) == 2 and shape == (*self.output_shape[:-1], 1):
             if ending == "softmax":
@@ -111,7 +111,7 @@ class Classification(Probabilistic):
                 loss *= tf.reduce_sum(targets * table, -1)
             else:
                 loss *= tf.gather(table, tf.maximum(targets, 0))
-        return {"cross_entropy": weighted(self._over_positions(loss, targets), batch)}
+        return {"cross_entropy": apply_weights(self._over_positions(loss, targets), batch)}
 
     def loss_minimising_constant(self, shares: Array) -> Array:
         """The probabilities with the lowest loss, if all that is known is each class's share."""
@@ -132,7 +132,7 @@ class Classification(Probabilistic):
     def _are_soft(self, targets: tf.Tensor | Array) -> bool:
         return len(targets.shape) > len(self.output_shape)
 
-    def _numbered(self, prediction: Prediction) -> Prediction:
+    def _harden_labels(self, prediction: Prediction) -> Prediction:
         """With the likeliest class in place of each soft label."""
         if not self._are_soft(targets := prediction.batch["targets"]):
             return prediction
@@ -165,7 +165,7 @@ class Classification(Probabilistic):
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
         hits, probs, y_true = [], [], []
-        for scored in map(self._numbered, predictions):
+        for scored in map(self._harden_labels, predictions):
             hits.append(self._predicted_classes(scored) == scored.batch["targets"])
             if self._has_auc:  # In float32, confident predictions would all tie at 1.
                 probs.append(self._probabilities(scored.outputs.astype(np.float64))[..., 1])
@@ -196,7 +196,7 @@ class Classification(Probabilistic):
 
         probs = (
             scored._replace(outputs=self._probabilities(scored.outputs))
-            for scored in map(self._numbered, predictions)
+            for scored in map(self._harden_labels, predictions)
         )
         return pictures(probs, self._classes, self.decoding)
 

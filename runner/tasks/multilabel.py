@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from runner.core.constraints import Fraction
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Prediction, Tensors
+from runner.core.task import OutputActivation, Prediction, Tensors
 from runner.errors import ConfigError
 from runner.serving.outputs import decisions
 from runner.tasks import keras_parts
-from runner.tasks.probabilistic import ClassWeights, Probabilistic, weighted
+from runner.tasks.probabilistic import ClassWeights, Probabilistic, apply_weights
 from runner.tasks.thresholds import Threshold
 
 
@@ -49,7 +49,7 @@ class Multilabel(Probabilistic):
     def notes(self) -> list[str]:
         return self._notes(self._loss.name, self._smoothing)
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         if ending == "softmax":
             raise ConfigError(
                 "A softmax allows only one label. End the model in a sigmoid, or nothing."
@@ -67,7 +67,7 @@ class Multilabel(Probabilistic):
         by_label = self._loss.call(wanted[..., None], y_pred[..., None])
         if self._class_weights is not None:
             by_label *= tf.constant(self._class_weights, tf.float32)
-        return {"cross_entropy": weighted(tf.reduce_mean(by_label, -1), batch)}
+        return {"cross_entropy": apply_weights(tf.reduce_mean(by_label, -1), batch)}
 
     def measure(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
         hits = tf.equal(outputs > (0.0 if self._from_logits else 0.5), batch["targets"] > 0.5)

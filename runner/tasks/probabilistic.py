@@ -9,7 +9,7 @@ import tensorflow as tf
 from runner.core.constraints import Name, NonNegative
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, TaskExtras, Tensors
+from runner.core.task import OutputActivation, TaskExtras, Tensors
 from runner.errors import ConfigError, did_you_mean, raise_all
 from runner.nn.keras_internals import cached_logits
 from runner.serving.outputs import probabilities
@@ -45,7 +45,7 @@ class Probabilistic(TaskExtras):
         if self.threshold:
             self.threshold.value = decoding.get("threshold")
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         self._from_logits = ending in (None, "rectifier") if self._asked is None else self._asked
 
     def _raw_logits(self, outputs: tf.Tensor, *, are_independent: bool) -> tf.Tensor:
@@ -79,7 +79,7 @@ def require_target(spec: Spec, kind: TargetKind) -> None:
         )
 
 
-def weighted(losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
+def apply_weights(losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
     return losses * batch["weights"] if "weights" in batch else losses
 
 

@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from runner.core.source import Array
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Prediction, TaskExtras, Tensors
+from runner.core.task import OutputActivation, Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError
 from runner.serving.outputs import LARGEST_LOG, values
 from runner.tasks import keras_parts
-from runner.tasks.probabilistic import logits_of, require_target, weighted
+from runner.tasks.probabilistic import apply_weights, logits_of, require_target
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,7 +66,7 @@ class Regression(TaskExtras):
         self._compares_probabilities = any(
             word in self._loss.name for word in ("crossentropy", "divergence")
         )
-        self._ending: Ending = None
+        self._ending: OutputActivation = None
 
     def _require_logarithms(self, spec: Spec) -> None:
         if not spec.target_min:
@@ -111,7 +111,7 @@ class Regression(TaskExtras):
         self._ending = decoding.get("ending")
         self._compares_probabilities = "ending" in decoding
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         self._ending = ending
         if ending and self._log_shift:
             raise ConfigError(
@@ -124,10 +124,10 @@ class Regression(TaskExtras):
             raise ConfigError("A softmax over one unit is always 1. End the model in nothing.")
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
-        wanted = self.standardised(batch["targets"])
-        return {"error": weighted(self._loss.call(wanted, self._for_loss(outputs)), batch)}
+        wanted = self.standardise(batch["targets"])
+        return {"error": apply_weights(self._loss.call(wanted, self._for_loss(outputs)), batch)}
 
-    def standardised(self, targets: tf.Tensor) -> tf.Tensor:
+    def standardise(self, targets: tf.Tensor) -> tf.Tensor:
         """The outputs that would predict these targets."""
         if self._log_shift:
             targets = tf.math.log(tf.maximum(targets + self._log_shift, self._smallest))

@@ -21,7 +21,7 @@ class Address:
     home: Path
 
     @classmethod
-    def embedded(cls, home: Home) -> "Address":
+    def from_home(cls, home: Home) -> "Address":
         # SQLAlchemy would cut the path at a ? and decode a %.
         return cls(_SQLITE + quote(str(home.path / DATABASE)), home.path)
 
@@ -30,10 +30,10 @@ class Address:
         """`given` is the URI as typed for this start, with any credentials still in it."""
         uri = given or folder.config().value("tracking.uri") or ambient_tracking_uri()
         home = Home.of(folder)
-        return cls.named(uri, home.path) if uri else cls.embedded(home)
+        return cls.from_uri(uri, home.path) if uri else cls.from_home(home)
 
     @classmethod
-    def named(cls, uri: str, home: Path) -> "Address":
+    def from_uri(cls, uri: str, home: Path) -> "Address":
         """A URI that was stored has a mask in place of its credentials."""
         if MASK not in uri:
             return cls(uri, home)

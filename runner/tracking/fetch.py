@@ -71,7 +71,7 @@ def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
         if place.exists():
             raise ConfigError(f"{place} is another run than {run.info.run_id}. Use another --home.")
         # Its record stays where it was found, whatever address its config once had.
-        uri = None if mirror.address == Address.embedded(home) else mirror.address.uri
+        uri = None if mirror.address == Address.from_home(home) else mirror.address.uri
         local = {"home": str(home.path), "tracking.uri": uri} | ({} if trust else {_EXPORT: None})
         _localise(draft, local)
         place.parent.mkdir(exist_ok=True)
@@ -223,7 +223,7 @@ def _complete_journal(client: MlflowClient, run: Run, folder: Folder) -> Cursor:
 
 def _localise(folder: Folder, values: dict[str, Any]) -> None:
     """Replace the settings that say where on a machine to write."""
-    folder.write_config(folder.config().updated(values))
+    folder.write_config(folder.config().with_values(values))
     if isinstance(folder, SweepFolder):
         for trial in map(folder.trial, folder.trial_numbers()):
             _localise(trial, values)

@@ -1,6 +1,6 @@
 """The mirror's own process: it syncs a folder every few seconds, and once more at the end.
 
-Before that, it answers its parent's questions about runs on a server. See `follower.py`.
+Before that, it answers its parent's questions about runs on a server. See `mirror_process.py`.
 """
 
 import os
@@ -21,9 +21,9 @@ from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import Folder, SweepFolder, folder_at
 from runner.tracking import fetch
 from runner.tracking.address import Address
-from runner.tracking.follower import NO_DATABASE_YET
 from runner.tracking.heartbeat import Heartbeat
 from runner.tracking.mirror import Mirror, Mirrors
+from runner.tracking.mirror_process import NO_DATABASE_YET
 from runner.tracking.store import blank_database, is_away
 
 _SECONDS_BETWEEN_SYNCS = 2
@@ -103,7 +103,7 @@ class RequestHandler:
 
     @contextmanager
     def _server(self, uri: str, folder: Path) -> Iterator[Mirror]:
-        with self._mirrors.at(Address.named(uri, folder.parent.parent)) as mirror:
+        with self._mirrors.at(Address.from_uri(uri, folder.parent.parent)) as mirror:
             mirror.heartbeat = mirror.heartbeat or Heartbeat(mirror.client)
             yield mirror
 

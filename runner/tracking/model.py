@@ -37,7 +37,7 @@ class Models:
         """Log the folder's model for a run, in place of any logged for it before."""
         client = self._runs.client
         self.delete(run)
-        if self._logged(run) is None:
+        if self._find_logged(run) is None:
             # A registered model keeps its files, so a later one goes beside it.
             name = f"{_ARTIFACT}-{len(kept) + 1}" if (kept := self._artifacts(run)) else _ARTIFACT
             self._upload(f"{run.artifacts}/{name}", folder, Model(name, run.id))
@@ -54,7 +54,7 @@ class Models:
 
     def delete(self, run: Record) -> None:
         """Delete the models that we logged for a run, except any that someone may be serving."""
-        client, logged = self._runs.client, self._logged(run)
+        client, logged = self._runs.client, self._find_logged(run)
         if logged is None:
             for name in self._artifacts(run)[-1:]:
                 if not self._versions(run, name):
@@ -67,7 +67,7 @@ class Models:
 
     def register(self, run: Record, name: str) -> None:
         """Make the run's newest model a version of `name`, unless it is one."""
-        client, logged = self._runs.client, self._logged(run)
+        client, logged = self._runs.client, self._find_logged(run)
         # Not `models:/ID`, which MLflow looks up in the process's default store, not the client's.
         if (source := self.location(run)) is None:  # Someone has deleted it in MLflow.
             return
@@ -86,7 +86,7 @@ class Models:
 
     def location(self, run: Record) -> str | None:
         """Where the files of the run's newest model are, if it has one."""
-        if logged := self._logged(run):
+        if logged := self._find_logged(run):
             return str(logged[0].artifact_location)
         return next((f"{run.artifacts}/{name}" for name in self._artifacts(run)[-1:]), None)
 
@@ -96,7 +96,7 @@ class Models:
         names = (entry.path for entry in listed if _ARTIFACT_NAME.fullmatch(entry.path))
         return sorted(names, key=lambda name: (len(name), name))
 
-    def _logged(self, run: Record) -> list[LoggedModel] | None:
+    def _find_logged(self, run: Record) -> list[LoggedModel] | None:
         """The models that trialrun logged for a run, newest first. None if the server has none."""
         client, query = self._runs.client, f"source_run_id = '{run.id}'"
         try:

@@ -21,7 +21,7 @@ def find_modules(signature: Signature) -> list[str]:
     """The modules that serve this model, with all that they import and their workloads' folders."""
     declared = {*find_declared("encoders").values(), *find_declared("decoders").values()}
     names = declared & {signature.encoder, signature.decoder}
-    views = signature.views or [signature]
+    views = signature.member_signatures or [signature]
     if signature.encoding["kind"] == "arrays" and any(map(takes_pixels, views)):
         names.add(find_declared("readers")["pixels"])
     found = [_WORKLOADS, "runner.serving.pyfunc", *(name.rpartition(".")[0] for name in names)]

@@ -122,7 +122,7 @@ class Prior:
         """
         task, mean = self.task, self.mean
         if isinstance(task, Regression):
-            outputs = task.standardised(tf.constant(mean, tf.float32)).numpy()
+            outputs = task.standardise(tf.constant(mean, tf.float32)).numpy()
             return outputs, np.where(task.decoding["mean"], 0, outputs)
         best = task.loss_minimising_constant(mean) if isinstance(task, Classification) else mean
         return self._to_outputs(mean), self._to_outputs(best)

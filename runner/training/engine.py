@@ -14,7 +14,7 @@ from runner.core.source import Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
-from runner.nn.gradients import Gradient, divided, is_sparse
+from runner.nn.gradients import Gradient, divide_gradient, is_sparse
 from runner.nn.graph_inputs import GraphInputs
 from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
@@ -251,7 +251,9 @@ class Engine(TrainingState):
             self._compute_gradients, shares, key, replica, scale
         )
         if scale is not None:
-            total = total._replace(gradients=[divided(each, scale) for each in total.gradients])
+            total = total._replace(
+                gradients=[divide_gradient(each, scale) for each in total.gradients]
+            )
         replicas = self.backend.replicas
         return total.with_mean_statistics(replicas) if replicas > 1 else total
 

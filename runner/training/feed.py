@@ -18,7 +18,7 @@ from runner.core.task import Tensors
 from runner.errors import ConfigError, DataError
 from runner.nn.graphs import Graph
 from runner.training.interface import Batches, StepInputs
-from runner.utils.buffers import filled
+from runner.utils.buffers import pad_rows
 
 Shape = tuple[int | None, ...]
 
@@ -151,15 +151,15 @@ class Feed:
     def _pack(self, layout: BatchLayout, batches: Batches, inputs: StepInputs) -> dict[str, Array]:
         if layout.is_stacked:
             rows = self.capacity({name: values[0] for name, values in batches.items()})
-            arrays = {name: filled(batches[name], rows) for name in layout.shapes}
+            arrays = {name: pad_rows(batches[name], rows) for name in layout.shapes}
         else:
             rows, arrays = self._steps_per_call, {}
             for name in layout.shapes:
                 arrays[name] = np.concatenate(batches[name], axis=None)
-                arrays[_OFFSETS + name] = filled(_offsets(batches[name]), rows)
+                arrays[_OFFSETS + name] = pad_rows(_offsets(batches[name]), rows)
         return arrays | {
-            _NUMBERS: filled(np.stack(inputs[:-1], axis=1), rows),
-            _KEY: filled(inputs.key, rows),
+            _NUMBERS: pad_rows(np.stack(inputs[:-1], axis=1), rows),
+            _KEY: pad_rows(inputs.key, rows),
             _COUNT: np.array(len(inputs.lr), np.int32),
         }
 

@@ -12,7 +12,7 @@ from runner.core.batch import Nested, nest
 from runner.core.source import Augment
 from runner.core.task import Task, Tensors
 from runner.learners.learner import Learner
-from runner.nn.gradients import Gradient, added, is_sparse
+from runner.nn.gradients import Gradient, add_gradients, is_sparse
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import in_float32
 from runner.training.adapter import adapter_of
@@ -68,7 +68,7 @@ class ReplicaOutput(NamedTuple):
 
     def plus(self, other: "ReplicaOutput") -> "ReplicaOutput":
         """With a later micro-batch added, which began from this one's statistics."""
-        total = tf.nest.map_structure(lambda *parts: added(parts), self[:-1], other[:-1])
+        total = tf.nest.map_structure(lambda *parts: add_gradients(parts), self[:-1], other[:-1])
         return ReplicaOutput._make([*total, other.statistics])
 
 
@@ -110,7 +110,7 @@ class Replica:
             self._compute_part(shard, key, tf.constant(index, tf.int64), scale, {})
             for index, shard in enumerate(shards)
         ]
-        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: added(parts), *outputs)
+        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: add_gradients(parts), *outputs)
         return total.with_mean_statistics(count)
 
     def _in_micro_batches(
@@ -157,7 +157,7 @@ class Replica:
         initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
         with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
-            values = self.method.learner.constrained(values)
+            values = self.method.learner.constrain(values)
             given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
             given += adapter_of(self.task).metric_state
             with _StepScope(given, collect_losses=True) as scope:

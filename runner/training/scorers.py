@@ -15,7 +15,7 @@ from runner.core.source import Array, Batch
 from runner.core.spec import Spec
 from runner.core.task import Prediction, Task, Tensors
 from runner.nn.graphs import Graphs, batch_shapes
-from runner.utils.buffers import filled
+from runner.utils.buffers import pad_rows
 
 if TYPE_CHECKING:
     from runner.training.engine import Engine
@@ -127,7 +127,7 @@ class EngineScorer(TaskScorer):
         self._largest = largest = max(self._largest, count)
         rows = min(self._batch_size, self._replicas << (largest - 1).bit_length())
         rows = max(rows, largest + -largest % self._replicas)  # A pipeline has its own size.
-        padded = {name: filled(values, rows) for name, values in batch.items()}
+        padded = {name: pad_rows(values, rows) for name, values in batch.items()}
         outputs, losses = tf.nest.map_structure(lambda x: x.numpy()[:count], self._graphs(padded))
         return Prediction(batch, outputs, losses)
 

@@ -142,7 +142,7 @@ class TrainingState:
             self._constrain()
 
     def _assign_constrained(self) -> None:
-        values = self.method.learner.constrained(
+        values = self.method.learner.constrain(
             list(map(tf.convert_to_tensor, self._unmasked_weights))
         )
         for variable, value in zip(self.eval_weights, values, strict=True):

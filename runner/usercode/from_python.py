@@ -29,7 +29,7 @@ _DIGESTS = f"{FOLDER}/.digests.json"
 _IGNORE_EXTERNAL_STATE = 1
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     text: bytes
     file: Path | None
     """None for a notebook's cells."""
@@ -42,10 +42,10 @@ class Digests(TypedDict):
 
 
 @dataclass(frozen=True)
-class Record:
+class ObjectsRecord:
     """What a run keeps of a call's objects."""
 
-    sources: dict[str, Source]
+    sources: dict[str, SourceFile]
     digests: dict[str, Digests]
     """By each object's key, such as `model`."""
     modules: set[str]
@@ -89,7 +89,7 @@ def is_source(name: str) -> bool:
 
 
 @contextmanager
-def installed(objects: dict[str, Any], record: Record) -> Iterator[None]:
+def install_objects(objects: dict[str, Any], record: ObjectsRecord) -> Iterator[None]:
     _install(objects, record)
     try:
         yield
@@ -97,7 +97,7 @@ def installed(objects: dict[str, Any], record: Record) -> Iterator[None]:
         sys.modules.pop(MODULE, None)
 
 
-def _install(objects: dict[str, Any], origin: Record | bytes) -> None:
+def _install(objects: dict[str, Any], origin: ObjectsRecord | bytes) -> None:
     """`origin` is the record in the caller's process, and the pickle in a worker's."""
     sys.modules[MODULE] = module = ModuleType(MODULE)
     vars(module).update(objects, __passed__=(objects, origin))
@@ -107,12 +107,12 @@ def is_live() -> bool:
     return hasattr(sys.modules.get(MODULE), "__passed__")
 
 
-def current_record() -> Record | None:
+def current_record() -> ObjectsRecord | None:
     origin = sys.modules[MODULE].__passed__[1] if is_live() else None
-    return origin if isinstance(origin, Record) else None
+    return origin if isinstance(origin, ObjectsRecord) else None
 
 
-def packed() -> bytes:
+def pack_objects() -> bytes:
     """The objects of the current call for a worker, or nothing if there are none."""
     if not is_live():
         return b""

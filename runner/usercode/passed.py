@@ -18,15 +18,15 @@ from runner.errors import ConfigError
 from runner.usercode import from_python, user_code, user_files
 from runner.usercode.bytecode import has_code
 from runner.usercode.fingerprint import Fingerprint, import_path
-from runner.usercode.from_python import MODULE, Digests, Record, Source
+from runner.usercode.from_python import MODULE, Digests, ObjectsRecord, SourceFile
 
 _before_training: dict[str, Digests] = {}
 """By an object's digests after a call, those before it. What a run did to it is no change."""
-_first_read: dict[tuple[str, tuple[CodeType, ...]], Source] = {}
+_first_read: dict[tuple[str, tuple[CodeType, ...]], SourceFile] = {}
 """By file and by calling code. A script that makes many runs may be edited meanwhile."""
 
 
-class Passed:
+class InlineObjects:
     """The objects of one call."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Passed:
             user_code.hand_over(module)
         defined = {name: item for one in found.values() for name, item in one.definitions.items()}
         try:
-            with from_python.installed(defined | self._functions, record):
+            with from_python.install_objects(defined | self._functions, record):
                 yield
         finally:
             for key, value in self._given.items():
@@ -77,7 +77,7 @@ def _digests(fingerprint: Fingerprint) -> Digests:
     return {"code": fingerprint.code, "values": fingerprint.values}
 
 
-def _make_record(found: dict[str, Fingerprint]) -> Record:
+def _make_record(found: dict[str, Fingerprint]) -> ObjectsRecord:
     functions = [function for one in found.values() for function in one.functions]
     caller = _find_calling_code()
     files = {code.co_filename for code in (*caller, *(one.__code__ for one in functions))}
@@ -87,18 +87,18 @@ def _make_record(found: dict[str, Fingerprint]) -> Record:
         for file, entry in linecache.cache.items()
         if file in files and entry[1:2] == (None,)
     }
-    sources: dict[str, Source] = {}
+    sources: dict[str, SourceFile] = {}
     for file in sorted(filter(os.path.isfile, files - cells.keys())):
         name = f"{Path(file).stem}.py"
         name = f"{len(sources)}-{name}" if name in sources else name
         sources[name] = _read_script(file, caller, functions)
     if cells:
         text = "\n".join(f"# %%\n{''.join(linecache.getlines(file))}" for file in cells)
-        sources["notebook-cells.py"] = Source(text.encode(), None)
+        sources["notebook-cells.py"] = SourceFile(text.encode(), None)
     now = {key: _digests(one) for key, one in found.items()}
     # A file that a hook is given is mostly one that it writes.
     held = [text for key in ("model", "data") if key in found for text in found[key].strings]
-    return Record(
+    return ObjectsRecord(
         sources=sources,
         digests={key: _before_training.get(json.dumps(one), one) for key, one in now.items()},
         modules={module for one in found.values() for module in one.modules},
@@ -117,8 +117,8 @@ def _find_calling_code() -> tuple[CodeType, ...]:
 
 def _read_script(
     file: str, caller: tuple[CodeType, ...], functions: Iterable[FunctionType]
-) -> Source:
-    present = Source(Path(file).read_bytes(), Path(file))
+) -> SourceFile:
+    present = SourceFile(Path(file).read_bytes(), Path(file))
     first = _first_read.setdefault((file, caller), present)
     if os.stat(file).st_mtime <= psutil.Process().create_time():
         return present

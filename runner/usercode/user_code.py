@@ -183,7 +183,7 @@ def is_named_in(config: Any) -> bool:
     return not all(map(is_stock, targets_in(config)))
 
 
-def is_vouched_for(settings: Any) -> bool:
+def is_marked_reusable(settings: Any) -> bool:
     """Whether all the code that these settings name is stock, or is marked `reusable`."""
     return all(is_stock(target) or _is_marked(target) for target in targets_in(settings))
 

@@ -11,13 +11,13 @@ Array = NDArray[Any]
 _ALIGNMENT = 64
 
 
-def taken(array: Array, rows: Array) -> Array:
+def take_aligned(array: Array, rows: Array) -> Array:
     """`array[rows]`, for rows that exist."""
     # In the mode that checks the rows, NumPy would fill a buffer of its own first.
     return array.take(rows, 0, _room_for(rows.shape, array), "clip")
 
 
-def filled(values: Array, rows: int) -> Array:
+def pad_rows(values: Array, rows: int) -> Array:
     """`values` with copies of its last row added, up to `rows`."""
     if len(values) == rows:
         return values

@@ -35,7 +35,7 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def rendered(figure: Figure, format: str) -> bytes:
+def render_figure(figure: Figure, format: str) -> bytes:
     output = io.BytesIO()
     with warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(output, format=format, dpi=110)

@@ -23,7 +23,7 @@ _known_secrets: set[str] = set()
 def redact(text: str, *, is_code: bool = False) -> str:
     """Mask what has the form of a secret, and the values that are given a secret's name."""
     find = secret_patterns.in_python if is_code else secret_patterns.in_text
-    return _masked(text, find(text))
+    return _mask_spans(text, find(text))
 
 
 def screen(content: bytes, name: str) -> bytes:
@@ -39,10 +39,10 @@ def _screen(content: bytes, is_code: bool, secrets: tuple[str, ...]) -> bytes:
         text, encoding = content.decode("latin-1"), "latin-1"
     spans = [found.span() for one in secrets for found in re.finditer(re.escape(one), text)]
     spans += (secret_patterns.in_python if is_code else secret_patterns.in_text)(text)
-    return _masked(text, spans).encode(encoding)
+    return _mask_spans(text, spans).encode(encoding)
 
 
-def _masked(text: str, spans: Iterable[Span]) -> str:
+def _mask_spans(text: str, spans: Iterable[Span]) -> str:
     """The text keeps its line numbers."""
     parts, done = [], 0
     for start, end in sorted(spans):

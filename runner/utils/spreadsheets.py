@@ -15,7 +15,7 @@ _HARMLESS = re.compile(
 )
 
 
-def guarded(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """The cell, with an apostrophe in front if it is a formula."""
     if isinstance(cell, str) and _FORMULA_START.match(cell) and not _HARMLESS.fullmatch(cell):
         return f"'{cell}"
@@ -24,12 +24,15 @@ def guarded(cell: Any) -> Any:
 
 def to_csv(frame: "pandas.DataFrame", *, header: bool, verbatim: bool) -> str:
     if not verbatim:
-        frame = frame.rename(columns=guarded)
+        frame = frame.rename(columns=escape_formula)
         for index, dtype in enumerate(frame.dtypes):
             if dtype.kind in "OU":
                 column = frame.iloc[:, index]
-                if any(isinstance(cell, str) and guarded(cell) != cell for cell in column.unique()):
-                    frame.isetitem(index, np.array(list(map(guarded, column)), object))
+                if any(
+                    isinstance(cell, str) and escape_formula(cell) != cell
+                    for cell in column.unique()
+                ):
+                    frame.isetitem(index, np.array(list(map(escape_formula, column)), object))
     # The csv module quotes only the line ending that it writes, and a bare \r would start a row.
     pieces = frame.to_csv(index=False, header=header, lineterminator="\r\n").split('"')
     pieces[::2] = [outside_quotes.replace("\r\n", "\n") for outside_quotes in pieces[::2]]

@@ -164,7 +164,7 @@ def number(value: float | None, digits: int = 4, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if is_large else f"{value:{sign}.{digits}g}"
 
 
-def counted(count: float, noun: str) -> str:
+def format_count(count: float, noun: str) -> str:
     return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"
 
 

@@ -20,7 +20,7 @@ from runner.nn.tensorflow_internals import RandomOps
 from runner.run.cache import BuildCache, CachedEngine
 from runner.run.hardware import Hardware
 from runner.usercode import from_python
-from runner.usercode.user_code import is_ours, is_stock, is_vouched_for, targets_in
+from runner.usercode.user_code import is_marked_reusable, is_ours, is_stock, targets_in
 from runner.usercode.user_state import UserState
 from runner.workers.data_reuse import KeptData, OpenedData
 
@@ -109,7 +109,7 @@ class WorkerProcess:
     """Holds the cache, and watches for anything that one job would leave for the next."""
 
     def __init__(self) -> None:
-        self._random_ops = RandomOps.watched()
+        self._random_ops = RandomOps.watch()
         self._user_state = UserState(_library_settings, self._seeded_state)
         self._user_state.install()
         self.is_used = False
@@ -136,7 +136,7 @@ class WorkerProcess:
             data.times_opened == 1 and data.find(settings, settings.pinned.data)
         ):
             return False
-        return not self._user_state.has_changed() or is_vouched_for(config.tree)
+        return not self._user_state.has_changed() or is_marked_reusable(config.tree)
 
     @property
     def should_restart(self) -> bool:

@@ -18,7 +18,7 @@ from runner.core.state import Stateful
 from runner.datasets.adjusted import Augmented
 from runner.datasets.cache import stamps
 from runner.factory.parts import context_of, open_source
-from runner.usercode.user_code import is_ours, is_vouched_for
+from runner.usercode.user_code import is_marked_reusable, is_ours
 from runner.usercode.user_state import checksum
 
 Pins = dict[str, Any] | None
@@ -90,7 +90,9 @@ class KeptData:
         is_users = isinstance(source, Augmented) or not type(source).__module__.startswith(
             "runner."
         )
-        may_have_state = is_users and not is_vouched_for(settings.data.model_dump(by_alias=True))
+        may_have_state = is_users and not is_marked_reusable(
+            settings.data.model_dump(by_alias=True)
+        )
         self.opened.append(OpenedData(source, _key(settings), {_to_json(pins)}, may_have_state))
         return self.opened[-1]
 

@@ -73,7 +73,7 @@ class HydraLauncher:
         self._size, self._scratch = size, sweep / "launcher"
         # Jobs share only the sweep's folder. By this name, a resume clears what a kill has left.
         self._passed_file = self._scratch / f"{PARTIAL}passed"
-        self._passed = from_python.packed()
+        self._passed = from_python.pack_objects()
         self._sent: list[_Sent] = []
         self._batches: queue.Queue[list[list[str]]] = queue.Queue()
         self._idle = threading.Event()
@@ -241,4 +241,4 @@ def _pin_threads(folder: Folder) -> None:
     if config.tree.get("pinned", {}).get("threads") is None:
         threads = int(share) if share.isdigit() else available_cores()
         pins = {"pinned.threads": threads, "pinned.processor": processor()}
-        folder.write_config(config.updated(pins))
+        folder.write_config(config.with_values(pins))

@@ -126,7 +126,7 @@ class Pool:
         """
         self.size, self._gpus = size, gpus
         self._workers: list[_Worker] = []
-        self._server = ForkServer.importing(modules, passed or from_python.packed())
+        self._server = ForkServer.importing(modules, passed or from_python.pack_objects())
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from runner.config.settings import Settings
 from runner.utils.machine import available_cores, memory_limit
-from runner.utils.terminal import counted, warn
+from runner.utils.terminal import format_count, warn
 from runner.workers.pool import Pool
 
 _NVIDIA_SMI_SECONDS = 20
@@ -26,8 +26,8 @@ class Shares:
 
     @property
     def description(self) -> str:
-        text = f"{self.workers}, with {counted(self.threads, 'thread')} each"
-        text += f", on {counted(len(self.gpus[: self.workers]), 'GPU')}" if self.gpus else ""
+        text = f"{self.workers}, with {format_count(self.threads, 'thread')} each"
+        text += f", on {format_count(len(self.gpus[: self.workers]), 'GPU')}" if self.gpus else ""
         return text + (f" (memory has room for about {self.room})" if self.room else "")
 
 
@@ -74,7 +74,7 @@ def usable_gpus(listed: Sequence[str], pool: Pool) -> list[str]:
         return list(listed)
     usable = [gpu for gpu in listed if count and pool.count_gpus([gpu])]
     warn(
-        f"this machine lists {counted(len(listed), 'GPU')}, but TensorFlow can use "
+        f"this machine lists {format_count(len(listed), 'GPU')}, but TensorFlow can use "
         f"{len(usable) or 'none, so the trials run on the CPU'}. Check the driver, and install "
         "CUDA's libraries with trialrun's extra: pip install '.[gpu]'"
     )

@@ -86,7 +86,7 @@ def test_runs_that_a_release_stored_are_compared(old_home):
 )
 def test_losses_are_compared_only_if_they_measure_the_same(old_home, changes, is_same):
     first, other = (Folder(old_home.home / "digits" / id) for id in ("finished", "paused"))
-    other.write_config(other.config().updated(changes))
+    other.write_config(other.config().with_values(changes))
     assert Comparison([first, other]).has_same_loss(1) == is_same
 
 

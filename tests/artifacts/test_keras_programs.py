@@ -391,7 +391,9 @@ def test_an_export_predicts_as_its_run_does(desk, router, tmp_path, name, format
         ("without_call", "points", "saved_model", "archive"),
     ],
 )
-def test_a_refused_export_names_a_format_that_works(desk, router, tmp_path, name, data, format, other):
+def test_a_refused_export_names_a_format_that_works(
+    desk, router, tmp_path, name, data, format, other
+):
     train(desk, name, data)
     export = ("export", name, "--output", str(tmp_path), "--format")
     (line,) = desk(*export, format, code=2).err.strip().splitlines()

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from runner.analysis.comparison import Jackknife
-from runner.analysis.error_analysis import Classified, Decided, analysed
+from runner.analysis.error_analysis import Classified, Decided, analyse_errors
 from runner.analysis.importance import losses_from_shuffling
 from runner.artifacts import predictions
 from runner.artifacts.predictions import Predictions, with_outputs
@@ -86,7 +86,7 @@ def test_comparing_and_explaining_hold_no_whole_split(width, classes):
     with holding_less_than(2000 * 2000 * 4 / 2):
         found = model.predict()
         scores = found.take(np.arange(1, 2000)).scores()
-        errors, losses = analysed(found, model.signature), model.shuffle()
+        errors, losses = analyse_errors(found, model.signature), model.shuffle()
     assert 0.4 < scores["accuracy"] < 0.8
     assert errors.sizes.sum() == len(found) == 2000
     assert losses["first"] > 0 == losses["rest"]
@@ -97,7 +97,7 @@ def test_the_size_of_a_chunk_changes_no_result(monkeypatch):
     for size in (1, 1 << 30):
         monkeypatch.setattr(predictions, "_BYTES_IN_A_CHUNK", size)
         found = model.predict()
-        by_class = analysed(found, model.signature).by_class()
+        by_class = analyse_errors(found, model.signature).by_class()
         results.append(tf.nest.flatten([vars(Jackknife.of(found)), by_class, model.shuffle()]))
     assert np.hstack(results[0]) == pytest.approx(np.hstack(results[1]), abs=1e-6)
 

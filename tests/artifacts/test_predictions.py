@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from runner.artifacts.loading import load
-from runner.artifacts.predictions import joined, predictions_of
+from runner.artifacts.predictions import join_batches, predictions_of
 from runner.artifacts.references import InRun
 from runner.store.folder import Folder
 from tests.harness import TINY, slow_except
@@ -20,7 +20,7 @@ def test_kept_predictions_score_as_the_run_did(project, task):
     run = project.train(*TINY, *TASKS[task])
     found = predictions_of(load(InRun(Folder(run.path))))
     assert found.scores()["loss"] == pytest.approx(run.result["best"]["value"], rel=1e-5)
-    whole = joined(found.chunks())
+    whole = join_batches(found.chunks())
     right = found.take(np.flatnonzero(whole["outputs"].argmax(1) == whole["targets"].ravel()))
     assert right.scores()["loss"] < found.scores()["loss"]
     assert found.has_same_examples(found.take(np.arange(len(found))))

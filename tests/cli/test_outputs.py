@@ -56,7 +56,7 @@ def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
 
 def test_the_table_that_a_users_function_reads_is_training_data(old_home, monkeypatch):
     run = Folder(old_home.run("finished").path)
-    run.write_config(run.config().updated({"data._target_": "mine.load"}))
+    run.write_config(run.config().with_values({"data._target_": "mine.load"}))
     old_home.write(run.code / "mine.py", "def load(): return open('people.csv')")
     old_home.write("people.csv", TABLE)
     monkeypatch.chdir(old_home.path)

@@ -44,7 +44,7 @@ def listed(shared_project):
                 best={"step": 1, "value": 31_110 * best},
                 created=time.time() - age * DAY,
             )
-    folder.write_config(folder.config().updated({"train.epochs": 50}))  # As a resume does.
+    folder.write_config(folder.config().with_values({"train.epochs": 50}))  # As a resume does.
     return shared_project
 
 

@@ -74,7 +74,7 @@ def test_letters_that_the_font_lacks_are_named(capsys):
     for title, is_missing in {"pêche": False, "猫": True}.items():
         figure = Figure((1, 1))
         figure.suptitle(title)
-        plots.rendered(figure, "png")
+        plots.render_figure(figure, "png")
         assert (f"lacks {title}" in capsys.readouterr().err) == is_missing
 
 

@@ -56,9 +56,11 @@ def test_marked_settings_are_read_as_text(word, value):
 
 def test_a_run_from_before_fast_paths_sees_no_change_and_can_turn_them_off():
     composer = Composer()
-    today = single_run(composer, []).updated({"backend.fast_paths": True})
-    old = Config(migrate.config(today.updated({"backend.fast_paths": ABSENT}).tree, lambda: None))
-    assert changed_keys(old, today.updated({"pinned": old.tree["pinned"]})) == []
+    today = single_run(composer, []).with_values({"backend.fast_paths": True})
+    old = Config(
+        migrate.config(today.with_values({"backend.fast_paths": ABSENT}).tree, lambda: None)
+    )
+    assert changed_keys(old, today.with_values({"pinned": old.tree["pinned"]})) == []
     amended = Config(composer.amend(old.tree, parse_overrides(["backend.fast_paths=false"])))
     assert changed_keys(old, amended) == ["backend.fast_paths"]
     assert not amended.settings.backend.fast_paths

@@ -105,7 +105,7 @@ class Drill:
         if kind in FROM_A_SWEEP:
             self._copy_of_source()
         if with_database:
-            connect(Address.embedded(Home(self.project.home)))
+            connect(Address.from_home(Home(self.project.home)))
 
     def _copy_of_source(self):
         if not (kept := self.folder / "source").exists():

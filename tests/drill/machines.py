@@ -37,7 +37,7 @@ _MOST_KILLS_IN_A_ROW = 5
 @contextmanager
 def servers(folder):
     """A tracking server whose artifacts are in S3, and the environment to use it in."""
-    connect(store := Address.embedded(Home(folder / "mlflow")))
+    connect(store := Address.from_home(Home(folder / "mlflow")))
     with (
         S3(folder / "s3") as s3,
         TrackingServer(

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from runner.artifacts.averaging import Part, averaged, joint_signature, require_averageable
+from runner.artifacts.averaging import Part, build_average, joint_signature, require_averageable
 from runner.artifacts.networks import load_keras
 from runner.artifacts.saving import write_signed_keras
 from runner.errors import ConfigError
@@ -44,7 +44,7 @@ def test_the_stored_average_predicts_the_weighted_mean(pair, tmp_path):
     parts = [part(0, 0.75, *PAIRS[pair][0]), part(1, 0.25, *PAIRS[pair][1])]
     wanted = sum(one.weight * meant(one.model, one.signature) for one in parts)
     signature = joint_signature([one.signature for one in parts])
-    write_signed_keras(averaged(parts, signature), signature, tmp_path / "model.keras")
+    write_signed_keras(build_average(parts, signature), signature, tmp_path / "model.keras")
     assert np.allclose(meant(load_keras(tmp_path / "model.keras"), signature), wanted, rtol=1e-4)
 
 

@@ -13,7 +13,7 @@ from runner.core.spec import Spec
 from runner.errors import ConfigError
 from runner.learners.channel_prune import ChannelPrune
 from runner.learners.channels import Channels
-from runner.learners.cluster import refitted
+from runner.learners.cluster import refit_codebook
 from runner.learners.learner import Sample
 from runner.learners.prune import Prune
 from runner.learners.quantize import Quantize
@@ -53,7 +53,7 @@ def dense():
 def zeros_after(learner, model):
     learner.attach(model)
     learner.update(learner.ready_at)
-    kernels = learner.constrained([each.value for each in model.weights])[::2]
+    kernels = learner.constrain([each.value for each in model.weights])[::2]
     return [float(np.mean(each.numpy() == 0)) for each in kernels]
 
 
@@ -86,7 +86,7 @@ def test_quantisation_to_even_levels_with_a_straight_through_gradient():
     learner.attach(keras.Sequential([keras.Input([2]), layers.Dense(2)]))
     with tf.GradientTape() as tape:
         tape.watch(weights)
-        (rounded,) = learner.constrained([weights])
+        (rounded,) = learner.constrain([weights])
     np.testing.assert_allclose(rounded, [[-1, 0], [0, 0.5]], atol=1e-6)
     np.testing.assert_array_equal(tape.gradient(rounded, weights), np.ones((2, 2)))
 
@@ -95,7 +95,7 @@ def quantized(layer, shape, per):
     model = keras.Sequential([keras.Input(shape), layer])
     learner = Quantize(bits=2, activation_bits=None, per=per, bucket_size=64, spare_ends=False)
     learner.attach(model)
-    return learner.constrained([layer.kernel.value])[0].numpy()
+    return learner.constrain([layer.kernel.value])[0].numpy()
 
 
 def test_channels_and_buckets_have_ranges_of_their_own():
@@ -110,7 +110,7 @@ def test_channels_and_buckets_have_ranges_of_their_own():
 
 def test_a_codebook_moves_to_the_means_of_its_weights():
     weights = np.array([0, 1, 2, 10, 14], np.float32)
-    assert refitted(np.array([0.0, 1, 99]), weights).tolist() == [1, 12, 99]
+    assert refit_codebook(np.array([0.0, 1, 99]), weights).tolist() == [1, 12, 99]
 
 
 def tangled():

@@ -149,7 +149,7 @@ def test_losing_the_cached_logits_is_reported(hide, warnings):
 
 def test_kernels_are_kept_only_if_random_ops_can_be_counted(hide, warnings):
     hide("get_seed")
-    assert tensorflow_internals.RandomOps.watched() is None
+    assert tensorflow_internals.RandomOps.watch() is None
     assert tf.__version__ in warnings[0]
 
 

@@ -141,7 +141,7 @@ def test_what_a_release_finished_is_not_called_changed(project, monkeypatch, rel
     for run in runs:
         config = run.config()
         if path := config.tree["data"].get("path"):
-            config = config.updated({"data.path": str(project.path / Path(path).name)})
+            config = config.with_values({"data.path": str(project.path / Path(path).name)})
         require_same_inputs(run, [config], [run])
         require_same_data(run, config, None)
 

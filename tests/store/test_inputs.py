@@ -34,7 +34,7 @@ def start(tmp_path, monkeypatch):
 
     def start(**pins):
         words = ["data=custom", "data._target_=mine.data", "data.extra=given.bin"]
-        config = single_run(Composer(), words).updated({"pinned.data": pins})
+        config = single_run(Composer(), words).with_values({"pinned.data": pins})
         (folder := Folder(tmp_path / "runs/custom/first")).path.mkdir(parents=True)
         folder.write_config(config)
         with user_code.importable():
@@ -50,16 +50,16 @@ def test_joined_absolute_and_given_paths_are_compared_by_their_contents(start, t
     assert Path("preds.csv") not in inputs.paths(folder)
     os.utime(far, (1, 1))
     Path("db.ini").write_text("password = hunter333")
-    assert inputs.changed(folder) == []
+    assert inputs.find_changed_inputs(folder) == []
     for name in (far, "tables/train.csv", "given.bin", "preds.csv", "pictures/a/1.png"):
         Path(name).write_text("second")
-    assert set(inputs.changed(folder)) == {str(far), "tables/train.csv", "given.bin"}
+    assert set(inputs.find_changed_inputs(folder)) == {str(far), "tables/train.csv", "given.bin"}
 
 
 def test_a_streamed_pipelines_folder_is_compared(start):
     folder = start(why_live="it is asked for")
     Path("pictures/a/2.png").write_text("new")
-    assert inputs.changed(folder) == ["pictures"]
+    assert inputs.find_changed_inputs(folder) == ["pictures"]
 
 
 def test_only_what_the_run_itself_writes_is_exempt(start):
@@ -67,5 +67,5 @@ def test_only_what_the_run_itself_writes_is_exempt(start):
     with inputs.noting_outputs(folder):
         Path("log.txt").write_text("the run's")
         assert os.system("echo edited > given.bin") == 0
-    assert inputs.changed(folder) == ["given.bin"]
-    assert kept_code.edited(folder, [folder.config()]) == []
+    assert inputs.find_changed_inputs(folder) == ["given.bin"]
+    assert kept_code.find_edited(folder, [folder.config()]) == []

@@ -24,7 +24,9 @@ def start(project, monkeypatch):
         config = single_run(composer, words)
         path = project.home / (name := experiment_name(config, words)) / id
         if not path.exists():
-            with Folder.create(path, config.updated({"name": name}), words, observe_provenance()):
+            with Folder.create(
+                path, config.with_values({"name": name}), words, observe_provenance()
+            ):
                 pass
         return name
 

@@ -4,7 +4,7 @@ import pytest
 
 from runner.config.compose import Composer
 from runner.config.overrides import parse_overrides
-from runner.sweep.plan import Plan
+from runner.sweep.plan import SweepPlan
 from runner.sweep.preflight import Preflight
 from runner.sweep.space import Repeat, label_of
 
@@ -12,7 +12,7 @@ COMPOSER = Composer()
 
 
 def preflight(words, composer=COMPOSER):
-    return Preflight.of(Plan.compose(composer, parse_overrides(words.split(), sweeping=True)))
+    return Preflight.of(SweepPlan.compose(composer, parse_overrides(words.split(), sweeping=True)))
 
 
 def points(words):

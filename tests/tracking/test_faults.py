@@ -37,7 +37,7 @@ def test_a_damaged_trial_or_database_costs_only_itself(old_home):
 def test_a_run_that_is_extended_loses_its_logged_model(tracked):
     shutil.copytree(STORED, tracked.home / "digits")
     mirror, run = (
-        Mirror(Address.embedded(Home(tracked.home))),
+        Mirror(Address.from_home(Home(tracked.home))),
         Folder(tracked.home / "digits/finished"),
     )
     experiment = mirror.sync(run).experiment
@@ -107,7 +107,7 @@ def test_rows_written_straight_into_sqlite_are_those_of_mlflows_client(tmp_path)
     for kind in (Runs, SqliteRuns):
         home = Home(tmp_path / kind.__name__)
         shutil.copytree(STORED, home.path / "digits")
-        mirror, run = Mirror(Address.embedded(home)), Folder(home.path / "digits/paused")
+        mirror, run = Mirror(Address.from_home(home)), Folder(home.path / "digits/paused")
         assert type(mirror._runs) is SqliteRuns, "MLflow's tables have changed."
         if kind is Runs:
             mirror._runs = Runs(mirror.client)
@@ -116,7 +116,7 @@ def test_rows_written_straight_into_sqlite_are_those_of_mlflows_client(tmp_path)
         with run.journal.open("a") as journal:
             journal.write('{"step": 5, "time": 9, "metrics": {"val/loss": 1, "big": 1e999}}\n')
             journal.write('{"step": 99, "time": 9, "metrics": {"train/loss": null}}\n')
-        run.write_config(run.config().updated({"tracking.tags": {"mlflow.runName": "renamed"}}))
+        run.write_config(run.config().with_values({"tracking.tags": {"mlflow.runName": "renamed"}}))
         mirror.sync(run)
         tables.append(comparable_rows(home.path))
     assert tables[0] == tables[1]

@@ -265,7 +265,7 @@ def test_metrics_that_only_mlflow_got_return_under_their_own_names(old_home, emp
     sent = folder.journal.read_bytes()
     whole = sent + journal.Entry(1000, 1.5, {"top@1": 0.25}).line.encode()
     folder.journal.write_bytes(whole)
-    mirror = Mirror(Address.embedded(Home(old_home.home)))
+    mirror = Mirror(Address.from_home(Home(old_home.home)))
     run = mirror.client.get_run(mirror.record(folder).id)
     folder.journal.write_bytes(sent)
     assert _complete_journal(mirror.client, run, folder).matches(whole)

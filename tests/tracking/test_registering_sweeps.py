@@ -12,7 +12,7 @@ from tests.harness import TINY
 def test_only_a_finished_sweep_registers_its_best_trial(tracked):
     words = ("optimizer.lr=1e-7,1e-2", "sweep.workers=1", "diagnostics.pictures=false")
     sweep = SweepFolder(tracked.sweep(*TINY, *words, "tracking.register=prod").path)
-    mirror = Mirror(Address.embedded(Home(tracked.home)))
+    mirror = Mirror(Address.from_home(Home(tracked.home)))
     for status in (Status.INTERRUPTED, Status.PAUSED, Status.FAILED):
         sweep.update(status=status)
         mirror.sync(sweep)

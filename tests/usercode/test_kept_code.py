@@ -113,7 +113,7 @@ def test_a_loss_function_counts_as_code(node):
 
 def test_parameters_and_presets_go_by_what_was_used():
     used = {"optimizer": "compiled", "optimizer._target_": "SGD", "model.depth": 2}
-    config = single_run(Composer(), ["optimizer.lr=0.5"]).updated({"pinned.used": used})
+    config = single_run(Composer(), ["optimizer.lr=0.5"]).with_values({"pinned.used": used})
     shown = {key: value for key, value in config.parameters().items() if "optimizer" in key}
     assert shown == {"optimizer": "compiled", "optimizer._target_": "SGD", "optimizer.lr": 0.5}
     assert config.parameters()["model.depth"] == 2

@@ -180,7 +180,7 @@ def put(table, key, family, column, value):
 def add_games(table, games, first):
     end, rows = first + len(games), []
     for number, text in enumerate(games, first):
-        records = list(examples.serialised(game(text)))
+        records = list(examples.serialise_game(game(text)))
         count = str(len(records))
         rows.append(
             put(table, f"ct_{number:010}_{count}", "metadata", "move_count", count.encode())

@@ -172,7 +172,7 @@ def test_batch_shards_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_ru
     # As if it had begun without shards.
     earlier = project.train(*words, "train.stop_at=3")
     config = Folder(earlier.path).config()
-    Folder(earlier.path).write_config(config.updated({"pinned.batch_shards": 1}))
+    Folder(earlier.path).write_config(config.with_values({"pinned.batch_shards": 1}))
     assert "bit for bit" not in project("resume", earlier.id).err
     assert pinned(earlier)["batch_shards"] == 1
     for metric in ("train/loss", "val/loss"):

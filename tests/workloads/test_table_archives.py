@@ -30,7 +30,7 @@ def zstd(content):
 
 
 def squares(file):
-    return read_table(file, ReadOptions(), ["square"]).columns["square"].written()
+    return read_table(file, ReadOptions(), ["square"]).columns["square"].to_text()
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd, zipped])

@@ -76,11 +76,11 @@ def model_of(arguments: Namespace) -> Location:
 
 
 def trained_model(arguments: Namespace) -> AbstractContextManager["Trained"]:
-    return loaded(model_of(arguments))
+    return open_trained(model_of(arguments))
 
 
 @contextmanager
-def loaded(location: Location) -> Iterator["Trained"]:
+def open_trained(location: Location) -> Iterator["Trained"]:
     """While it is entered, a run's own code can be imported and the libraries are kept quiet."""
     with (
         capture_noise(),
@@ -135,7 +135,7 @@ def folder_of(arguments: Namespace) -> Folder:
     )
 
 
-def described(folder: Folder, result: Result) -> dict[str, Any]:
+def describe_as_json(folder: Folder, result: Result) -> dict[str, Any]:
     """What `--json` prints for a run or a sweep."""
     kind = "sweep" if isinstance(folder, SweepFolder) else "run"
     return result.model_dump() | {"kind": kind, "folder": folder.path}
@@ -157,9 +157,9 @@ def exit_code_of(folder: Folder | None) -> int:
 def config_for_new_run(source: Folder) -> Config:
     """Its config, less what would pause a run that is made from it, or overwrite its export."""
     unset = dict.fromkeys(("id", "train.stop_at", "train.export_to"))
-    return source.config().updated(unset | {"home": str(Home.of(source).path)})
+    return source.config().with_values(unset | {"home": str(Home.of(source).path)})
 
 
-def amended(stored: Config, arguments: Namespace) -> Config:
+def amend_config(stored: Config, arguments: Namespace) -> Config:
     overrides = parse_overrides(arguments.overrides)
     return Config.new(Composer(arguments.config_dir).amend(stored.tree, overrides))

@@ -15,7 +15,7 @@ from runner.analysis.comparison import (
 )
 from runner.artifacts.outputs import require_harmless
 from runner.artifacts.references import InRun, best_run, find_folder
-from runner.cli.commands.common import REF_HELP, add_json, loaded, print_table, writing_to
+from runner.cli.commands.common import REF_HELP, add_json, open_trained, print_table, writing_to
 from runner.config.objective import mode_of
 from runner.config.overrides import plain
 from runner.config.tree import ABSENT
@@ -81,12 +81,12 @@ def _intervals(comparison: Comparison) -> tuple[Intervals, list[str]]:
     intervals: Intervals = []
     remarks = []
     try:
-        examples, reference = _scored(first, in_blocks=in_blocks)
+        examples, reference = _score_run(first, in_blocks=in_blocks)
     except TrialrunError as error:
         return [], [f"There is no interval, since {first.label} cannot be scored. {error}"]
     for index, run in enumerate(others, 1):
         try:
-            predictions, jackknife = _scored(run, in_blocks=in_blocks)
+            predictions, jackknife = _score_run(run, in_blocks=in_blocks)
         except TrialrunError as error:
             remarks.append(f"{run.label} has no interval, since it cannot be scored. {error}")
             continue
@@ -109,8 +109,8 @@ def _intervals(comparison: Comparison) -> tuple[Intervals, list[str]]:
     return intervals, remarks
 
 
-def _scored(run: Compared, *, in_blocks: bool) -> tuple["Predictions", Jackknife]:
-    with loaded(InRun(run.folder)) as trained:
+def _score_run(run: Compared, *, in_blocks: bool) -> tuple["Predictions", Jackknife]:
+    with open_trained(InRun(run.folder)) as trained:
         from runner.artifacts.predictions import predictions_of
 
         predictions = predictions_of(trained, "val")
@@ -189,7 +189,7 @@ def _print(tables: Tables, diffs: Sequence[str], notes: Sequence[str]) -> None:
 
 
 def _as_json(comparison: Comparison, intervals: Intervals, remarks: list[str]) -> dict[str, Any]:
-    def filled(columns: Columns) -> Columns:
+    def replace_absent(columns: Columns) -> Columns:
         return {
             key: [None if value is ABSENT else value for value in values]
             for key, values in columns.items()
@@ -201,11 +201,11 @@ def _as_json(comparison: Comparison, intervals: Intervals, remarks: list[str]) -
             | {"folder": run.folder.path}
             for run in comparison.runs
         ],
-        "settings": filled(comparison.settings),
+        "settings": replace_absent(comparison.settings),
         "code": list(map(vars, comparison.code)),
-        "data": filled(comparison.data),
-        "versions": filled(comparison.versions),
-        "scores": filled(comparison.scores),
+        "data": replace_absent(comparison.data),
+        "versions": replace_absent(comparison.versions),
+        "scores": replace_absent(comparison.scores),
         "intervals": [
             {"run": run.label} | vars(interval) | {"metric": f"val/{interval.metric}"}
             for run, interval in intervals

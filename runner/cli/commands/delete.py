@@ -35,7 +35,7 @@ def execute(arguments: Namespace) -> int:
         raise ConfigError(f"{where} is a link. Remove it by hand, or name {folder.path.resolve()}.")
     with folder.held():
         _require_unneeded(folder, arguments.home)
-        if not (arguments.yes or _confirmed(f"Delete {where} and any record made from it?")):
+        if not (arguments.yes or _confirm(f"Delete {where} and any record made from it?")):
             say("Nothing was deleted.")
             return 0
         _delete_record(folder)
@@ -46,7 +46,7 @@ def execute(arguments: Namespace) -> int:
     return 0
 
 
-def _confirmed(question: str) -> bool:
+def _confirm(question: str) -> bool:
     try:
         return Confirm.ask(question, console=console, default=False)
     except EOFError:

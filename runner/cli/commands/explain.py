@@ -15,8 +15,8 @@ from runner.cli.commands.common import (
     add_json,
     add_model,
     count,
-    loaded,
     model_of,
+    open_trained,
     print_table,
     writing_to,
 )
@@ -27,7 +27,7 @@ from runner.store.folder import EXPLANATION, PLOTS, Folder, is_without_records
 from runner.store.home import typed_command
 from runner.utils.files import replacing, to_json, write_text
 from runner.utils.randomness import generator
-from runner.utils.terminal import counted, number, print_result, readable_path, say, warn
+from runner.utils.terminal import format_count, number, print_result, readable_path, say, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,12 +60,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     location = model_of(arguments)
-    with loaded(location) as trained:
-        from runner.utils.plots import house_style, rendered
+    with open_trained(location) as trained:
+        from runner.utils.plots import house_style, render_figure
 
         with house_style():
-            report, figures = _explained(trained, arguments)
-            pngs = {name: rendered(figure, "png") for name, figure in figures.items()}
+            report, figures = _explain_model(trained, arguments)
+            pngs = {name: render_figure(figure, "png") for name, figure in figures.items()}
     # A run's own plots are of its best weights.
     run = trained.folder if trained.run and trained.run.moment == "best" else None
     if arguments.output:
@@ -89,9 +89,9 @@ def execute(arguments: Namespace) -> int:
     return 0
 
 
-def _explained(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str, "Figure"]]:
+def _explain_model(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str, "Figure"]]:
     from runner.analysis import explanation_plots
-    from runner.analysis.error_analysis import analysed
+    from runner.analysis.error_analysis import analyse_errors
     from runner.analysis.importance import losses_from_shuffling, places_of_columns
     from runner.artifacts.predictions import predictions_of, rows_of
     from runner.artifacts.scoring import Evaluator
@@ -103,7 +103,7 @@ def _explained(trained: "Trained", arguments: Namespace) -> tuple[Json, dict[str
     if split == "test" and not arguments.split:
         say("This model has no validation examples, so its test examples are used.")
     found = predictions_of(trained, split, evaluator)
-    columns, errors = places_of_columns(trained.signature), analysed(found, trained.signature)
+    columns, errors = places_of_columns(trained.signature), analyse_errors(found, trained.signature)
     if not (columns or errors):
         raise ConfigError(
             "This model has no columns to shuffle, and gives neither one class nor a row of "
@@ -171,7 +171,7 @@ def _sync(folder: Folder) -> None:
 
 def _print(report: Json) -> None:
     metric = report["metric"]
-    examples = counted(report["examples"], f"{report['split']} example")
+    examples = format_count(report["examples"], f"{report['split']} example")
     print_result(f"{metric} is {number(report['metrics'][metric])} on {examples}.")
     spreads = report["importance_spread"]
     by_column = {

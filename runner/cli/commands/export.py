@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from runner.artifacts.formats import SUFFIXES, format_of, require_free
-from runner.cli.commands.common import add_json, add_model, loaded, model_of, writing_to
+from runner.cli.commands.common import add_json, add_model, model_of, open_trained, writing_to
 from runner.config.config import Config
 from runner.utils.files import to_json
 from runner.utils.terminal import number, print_result, readable_path
@@ -24,7 +24,7 @@ def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     format = arguments.format or (format_of(output) if output else "archive")
     location = model_of(arguments)
-    with loaded(location) as trained:
+    with open_trained(location) as trained:
         from runner.artifacts.exporting import destination, export
 
         output = destination(trained, format, output)

@@ -17,8 +17,8 @@ from runner.cli.commands.common import (
     add_force,
     add_format_options,
     add_model,
-    loaded,
     model_of,
+    open_trained,
     read_format_options,
     writing_to,
 )
@@ -27,7 +27,7 @@ from runner.core.workload import load_declared
 from runner.errors import TrialrunError
 from runner.utils.files import replacing
 from runner.utils.spreadsheets import to_csv
-from runner.utils.terminal import counted, printable, say, warn
+from runner.utils.terminal import format_count, printable, say, warn
 
 if TYPE_CHECKING:
     import pandas
@@ -72,7 +72,7 @@ def execute(arguments: Namespace) -> int:
     output: Path | None = arguments.output and arguments.output.expanduser()
     stdout = sys.stdout.buffer  # While the model is open, sys.stdout is not the real one.
     location = model_of(arguments)
-    with loaded(location) as trained:
+    with open_trained(location) as trained:
         from runner.serving.examples import with_raw_pixels
         from runner.serving.predicting import predict
 
@@ -119,7 +119,7 @@ def _with_progress(frames: Iterable["pandas.DataFrame"]) -> Iterator["pandas.Dat
         yield frame
         count += len(frame)
         if time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
-            say(f"{counted(count, 'prediction')} so far…")
+            say(f"{format_count(count, 'prediction')} so far…")
             last_message = time.monotonic()
 
 

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from runner.cli.commands.common import add_changes, add_ref, amended, exit_code_of, folder_of
+from runner.cli.commands.common import add_changes, add_ref, amend_config, exit_code_of, folder_of
 from runner.config.compose import Composer
 from runner.config.overrides import key_of, merged_words
 from runner.config.resuming import without_stale_pins
@@ -28,8 +28,8 @@ def execute(arguments: Namespace) -> int:
             sweeps.rerun(original, composer, arguments.overrides, current_code=current_code)
         )
     afresh = {"id": None, "train.stop_at": None, "home": str(Home.of(original).path)}
-    stored = original.config().updated(afresh)
-    config = without_stale_pins(stored, amended(stored, arguments))
+    stored = original.config().with_values(afresh)
+    config = without_stale_pins(stored, amend_config(stored, arguments))
     inherited = [word for word in original.result().overrides if key_of(word) not in afresh]
     code = None if arguments.current_code else original.code
     return start(config, merged_words(inherited, arguments.overrides), code=code)[1].exit_code

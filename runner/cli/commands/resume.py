@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from runner.cli.commands.common import add_changes, add_ref, amended, exit_code_of, folder_of
+from runner.cli.commands.common import add_changes, add_ref, amend_config, exit_code_of, folder_of
 from runner.config.compose import Composer
 from runner.errors import ConfigError
 from runner.run import launch as runs
@@ -33,5 +33,5 @@ def execute(arguments: Namespace) -> int:
             "it alone."
         )
     return runs.resume(
-        folder, amended(folder.config(), arguments), current_code=current_code
+        folder, amend_config(folder.config(), arguments), current_code=current_code
     ).exit_code

@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from rich.cells import cell_len
 from rich.style import Style
 
-from runner.cli.commands.common import add_json, count, described
-from runner.config.config import anchored
+from runner.cli.commands.common import add_json, count, describe_as_json
+from runner.config.config import anchor_paths
 from runner.config.dimensions import Choice
 from runner.config.overrides import Override, parse_overrides
 from runner.run.announcements import STYLES
@@ -67,9 +67,11 @@ def _conditions(words: Sequence[str]) -> list[Override]:
     for condition in parse_overrides(words, sweeping=True):
         key, value = condition.key, condition.value
         if isinstance(value, Choice):
-            conditions.append(replace(condition, value=Choice([anchored(key, v) for v in value])))
+            conditions.append(
+                replace(condition, value=Choice([anchor_paths(key, v) for v in value]))
+            )
         else:
-            conditions.append(replace(condition, value=anchored(key, value)))
+            conditions.append(replace(condition, value=anchor_paths(key, value)))
     return conditions
 
 
@@ -88,7 +90,7 @@ def execute(arguments: Namespace) -> int:
     else:
         found = [(folder, result, None) for folder, result in listed[-(arguments.limit or 0) :]]
     if arguments.json:
-        print(to_json([described(folder, result) for folder, result, _ in found], 2))
+        print(to_json([describe_as_json(folder, result) for folder, result, _ in found], 2))
     elif found:
         _print_table([(result, score) for _, result, score in found], metric)
     elif everything:

@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
-from runner.cli.commands.common import add_json, add_ref, described, folder_of, print_table
-from runner.run.announcements import scores
+from runner.cli.commands.common import add_json, add_ref, describe_as_json, folder_of, print_table
+from runner.run.announcements import score_rows
 from runner.store.folder import Folder, SweepFolder
 from runner.store.result import Result
 from runner.store.scores import Scores, tested_scores, validation_scores
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.results import summary, trial_records
+from runner.sweep.results import summary_rows, trial_records
 from runner.sweep.trial_table import read_trial_table
 from runner.utils.files import to_json
 from runner.utils.redaction import redact_values
@@ -34,9 +34,9 @@ def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
     result, board = folder.result(), Leaderboard(read_trial_table(folder))
     if as_json:
         more = {"leaderboard": list(map(vars, board.rows())), "trials": trial_records(board.table)}
-        print(to_json(redact_values(described(folder, result) | more), 2))
+        print(to_json(redact_values(describe_as_json(folder, result) | more), 2))
         return
-    print_table(None, [*_identity(folder, result), *summary(folder, board).items()])
+    print_table(None, [*_identity(folder, result), *summary_rows(folder, board).items()])
     print()
     show(board.for_terminal(), results)
     if verdict := board.verdict():
@@ -59,11 +59,11 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
     if as_json:
         variables = [{"name": name, "shape": w.shape, "dtype": w.dtype} for name, w in weights]
         more = {"checkpoints": steps, "variables": variables, "config": folder.config().tree}
-        print(to_json(described(folder, result) | {"scores": of_best} | more, 2))
+        print(to_json(describe_as_json(folder, result) | {"scores": of_best} | more, 2))
         return
     standing = {
         "step": f"{result.step:,} of {result.steps or 0:,}",
-        **scores(result),
+        **score_rows(result),
         "checkpoints": ", ".join(map(str, steps)) or "none",
         "weights": result.weights_sha256 or "-",
     }

@@ -61,7 +61,7 @@ def _mlflow(home: Home, port: int) -> None:
     say("Starting MLflow…")
     from runner.tracking.mirror import Mirrors
 
-    address, mirrors = Address.embedded(home), Mirrors()
+    address, mirrors = Address.from_home(home), Mirrors()
     with mirrors.at(address) as mirror:
         pass
     with serving_mlflow(address, port) as server:

@@ -13,7 +13,7 @@ from runner.cli.commands.common import add_model, trained_model, writing_to
 from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.utils.randomness import generator
-from runner.utils.terminal import counted, print_result
+from runner.utils.terminal import format_count, print_result
 
 if TYPE_CHECKING:
     from runner.artifacts.loading import Trained
@@ -57,7 +57,7 @@ def execute(arguments: Namespace) -> int:
             file = folder / f"{stamp}_{index:08}"
             with writing_to(file):
                 file.write_bytes(content)
-    print_result(f"Wrote {counted(arguments.count, 'file')} to {folder}.")
+    print_result(f"Wrote {format_count(arguments.count, 'file')} to {folder}.")
     return 0
 
 
@@ -79,7 +79,7 @@ def _contents(trained: "Trained", arguments: Namespace) -> Iterator[bytes]:
         lengths = (
             np.full(len(drawn), arguments.length)
             if arguments.length
-            else _clamped(drawn[:, 1]) + len(prefix)
+            else _clamp_sizes(drawn[:, 1]) + len(prefix)
         )
         rows = min(_FILES_AT_A_TIME, arguments.count - first)
         prompts = np.tile(list(prefix), (rows, 1)) if prefix else drawn[:rows, :1]
@@ -89,7 +89,7 @@ def _contents(trained: "Trained", arguments: Namespace) -> Iterator[bytes]:
         )
 
 
-def _clamped(sizes: Array) -> Array:
+def _clamp_sizes(sizes: Array) -> Array:
     """To the middle half of them, so that one huge file does not decide how long it all takes."""
     low, high = np.percentile(sizes, [25, 75])
     low, high = max(low, _SHORTEST), min(high, _LONGEST)

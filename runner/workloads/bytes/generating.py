@@ -1,4 +1,4 @@
-"""Drawing sequences from a model, a whole batch in one graph call."""
+"""Drawing sequences from a model, a whole batch in one execution."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

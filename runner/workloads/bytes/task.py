@@ -24,7 +24,7 @@ class NextByte(Classification):
 
     target: ClassVar[TargetKind] = "bytes"
     metrics: Sequence[str] = ("bits_per_byte", "accuracy")
-    continues_rows = True
+    stateful_rnn = True
 
     def __init__(
         self,

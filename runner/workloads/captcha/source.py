@@ -56,7 +56,7 @@ def captcha(
             sizes_within({split: len(part) for split, part in parts.items()}, valid),
             splitting,
         )
-        decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
+        decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
         pixels, digest = decoded.pixels, decoded.digest
     elif val_path or test_path:
         raise ConfigError("data.val_path and data.test_path need data.path too.")
@@ -129,7 +129,7 @@ def _drawn(
         )
         with patch.object(module, "secrets", seeded, create=True):
             pixels = np.stack(
-                [images.fitted(painter.generate_image(text), shape) for text in texts]
+                [images.fit_image(painter.generate_image(text), shape) for text in texts]
             )
         np.save(folder / "pixels.npy", pixels)
         return {"texts": texts, "digest": digest_of(pixels)}

@@ -108,7 +108,7 @@ class Frequency:
         every = f"every {name}" if self.step == size else f"every {self.step / size:g} {name}s"
         return f"{every}, {len(self.slots)} times a week" if self.cycle > 1 else every
 
-    def written(self, time: float) -> str:
+    def format_time(self, time: float) -> str:
         if self.unit == "number":
             return f"{time:.15g}"
         return str(pd.Timestamp(np.datetime64(int(time), "ms"))).removesuffix(" 00:00:00")

@@ -91,7 +91,7 @@ class Series:
             first = is_off.argmax()
             raise DataError(
                 f"{where(rows[first])}: {layout.time} comes {frequency}, and "
-                f"{frequency.written(times[first])} does not fit that (rows that do not: "
+                f"{frequency.format_time(times[first])} does not fit that (rows that do not: "
                 f"{is_off.sum():,}). Resample the series to regular times, or delete those rows."
             )
         targets = targets[rows]
@@ -100,7 +100,7 @@ class Series:
             if layout.repeated == "error":
                 first = is_last.argmin()
                 raise DataError(
-                    f"{layout.time} {frequency.written(times[first])} is repeated in "
+                    f"{layout.time} {frequency.format_time(times[first])} is repeated in "
                     f"{layout.describe(keys[series[first]])}: {where(rows[first])} and "
                     f"{where(rows[first + 1])} (repeats in all: {merged:,}). If the file holds "
                     "several series, train with data.group=COLUMN. Otherwise delete the repeats, "

@@ -15,7 +15,7 @@ from runner.datasets.arrays import ArraySource
 from runner.errors import ConfigError, DataError
 from runner.serving.cells import find_name
 from runner.utils.digests import digest_of
-from runner.utils.terminal import counted
+from runner.utils.terminal import format_count
 from runner.workloads.forecasts.frequency import Frequency
 from runner.workloads.forecasts.series import Repeated, Series, SeriesLayout, windows
 from runner.workloads.tables.columns import OneHotInputs
@@ -127,7 +127,7 @@ def series(
     def show_rows(ends: Array) -> list[dict[str, str]]:
         return [
             dict(zip(groups, data.keys[data.series[end]], strict=True))
-            | {time: data.frequency.written(data.times[end])}
+            | {time: data.frequency.format_time(data.times[end])}
             for end in ends
         ]
 
@@ -212,7 +212,7 @@ def _store_encoding(
     return {
         "kind": "series",
         "reading": store_options(options, table),
-        "schema": [table.schema[name].stored() for name in used],
+        "schema": [table.schema[name].to_stored() for name in used],
         "columns": [dict(vars(column)) for column in learned.columns],
         "layout": asdict(layout),
     }
@@ -228,7 +228,7 @@ def _describe(
 ) -> Iterator[str]:
     if table.notes:
         yield f"read with: {abbreviate_names(table.notes)}"
-    steps, window = counted(spec.target_shape[0], "step"), spec.input_shape[0]
+    steps, window = format_count(spec.target_shape[0], "step"), spec.input_shape[0]
     yield f"target: {abbreviate_names(layout.targets)}, {steps} ahead from a window of {window:,}"
     by = (
         f", in {len(data.keys):,} series by {abbreviate_names(layout.groups)}"
@@ -240,16 +240,18 @@ def _describe(
         split: data.times[(period == index) & data.observed.any(1)]
         for index, split in enumerate(SPLITS)
     }
-    written = data.frequency.written
+    written = data.frequency.format_time
     yield ", ".join(f"{split} from {written(at.min())}" for split, at in times.items() if len(at))
     if learned.columns:
         yield f"other inputs: {abbreviate_names([column.name for column in learned.columns])}"
     if learned.left_out:
         yield f"left out: {abbreviate_names(learned.left_out)}"
     if data.filled:
-        yield f"{counted(data.filled, 'missing step')} filled with the value before, and not scored"
+        steps = format_count(data.filled, "missing step")
+        yield f"{steps} filled with the value before, and not scored"
     if data.merged:
-        yield f"{counted(data.merged, 'repeated time')} merged, by data.repeated={layout.repeated}"
+        repeats = format_count(data.merged, "repeated time")
+        yield f"{repeats} merged, by data.repeated={layout.repeated}"
 
 
 def _warn_of_gaps(
@@ -257,14 +259,15 @@ def _warn_of_gaps(
 ) -> Iterator[str]:
     if len(data.gaps):
         first = data.gaps[0]
-        start, end = map(data.frequency.written, data.times[first : first + 2])
+        start, end = map(data.frequency.format_time, data.times[first : first + 2])
         of = f" in {layout.describe(data.keys[data.series[first]])}" if layout.groups else ""
         yield (
             f"there is a gap from {start} to {end}{of}. No window crosses a gap of more than "
             f"data.max_gap={layout.max_gap} steps (gaps in all: {len(data.gaps):,})."
         )
     if unfilled := np.isnan(data.targets).any(1).sum():
-        yield f"no window holds the {counted(unfilled, 'step')} at which a target is long missing."
+        steps = format_count(unfilled, "step")
+        yield f"no window holds the {steps} at which a target is long missing."
     if data.filled > _MUCH_FILLED * len(data.steps):
         yield (
             f"{data.filled / len(data.steps):.0%} of the steps are missing. If a missing row means "

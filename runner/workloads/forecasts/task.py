@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from runner.core.source import Array, Batch, ShowRows
 from runner.core.spec import Spec, TargetKind
-from runner.core.task import Ending, Prediction, TaskExtras, Tensors
+from runner.core.task import OutputActivation, Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import require_target
@@ -53,7 +53,7 @@ class Forecast(TaskExtras):
     def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
         self._non_negative = decoding["non_negative"]
 
-    def adapt(self, shape: tuple[int, ...], ending: Ending) -> None:
+    def adapt(self, shape: tuple[int, ...], ending: OutputActivation) -> None:
         if ending:
             raise ConfigError(
                 f"The model ends in a {ending}, so it cannot reach standardised targets, which "

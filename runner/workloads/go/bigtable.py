@@ -49,7 +49,7 @@ def go_bigtable(
     if not opening:
         raise DataError(f"{store} counts the moves of game {games[0]}, but has no rows for them.")
     source = go_source(
-        examples.parsed(opening)["inputs"].shape[1],
+        examples.parse_records(opening)["inputs"].shape[1],
         digest_of(np.array([games, lengths]), np.frombuffer(b"".join(opening), np.uint8)),
         [partial(shard, first) for first in range(0, len(games), _GAMES_IN_A_SHARD)],
         np.repeat(splits, lengths),

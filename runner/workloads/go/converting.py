@@ -8,9 +8,9 @@ from pathlib import Path
 
 from runner.datasets.tfrecords import framed
 from runner.errors import DataError
-from runner.utils.terminal import counted
+from runner.utils.terminal import format_count
 from runner.workloads.go import sgf
-from runner.workloads.go.examples import serialised
+from runner.workloads.go.examples import serialise_game
 
 SUFFIX = ".tfrecord.zz"
 
@@ -31,7 +31,7 @@ class Tally:
         unknown = f", {self.without_result:,} without a result and so as ties"
         unknown = unknown if self.without_result else ""
         return (
-            f"{counted(self.games, 'game')} of {self.size}x{self.size}{unknown}, "
+            f"{format_count(self.games, 'game')} of {self.size}x{self.size}{unknown}, "
             f"{self.positions:,} positions, {len(self.skipped):,} skipped"
         )
 
@@ -46,7 +46,7 @@ def convert(files: Sequence[Path], folder: Path, size: int | None) -> Tally:
         (folder / f"{written:05}{SUFFIX}").write_bytes(zlib.compress(b"".join(waiting), 3))
 
     for game in _valid_games(files, tally):
-        waiting += map(framed, serialised(game))
+        waiting += map(framed, serialise_game(game))
         if len(waiting) >= _POSITIONS_IN_A_FILE:
             write()
             waiting, written = [], written + 1

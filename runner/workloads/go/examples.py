@@ -24,7 +24,7 @@ def spec_for(size: int) -> Spec:
     return Spec(input_shape=(size, size, PLANES), outputs=size * size + 2, target="go")
 
 
-def serialised(game: Game) -> Iterator[bytes]:
+def serialise_game(game: Game) -> Iterator[bytes]:
     points = game.positions.shape[1] ** 2 + 1
     for position, move in zip(game.positions, game.moves, strict=False):
         example = tf.train.Example()
@@ -35,7 +35,7 @@ def serialised(game: Game) -> Iterator[bytes]:
         yield example.SerializeToString(deterministic=True)
 
 
-def parsed(records: Sequence[bytes], index: Array | None = None) -> Batch:
+def parse_records(records: Sequence[bytes], index: Array | None = None) -> Batch:
     try:
         features = tf.io.parse_example(list(records), _FEATURES)
     except tf.errors.InvalidArgumentError as error:

@@ -33,7 +33,9 @@ def go_source(
 ) -> RecordSource:
     spec, digest = examples.spec_for(size), digest_of(np.array(digest), membership)
     shuffle_buffer, keep, symmetries = sampling
-    source = RecordSource(spec, digest, shards, membership, examples.parsed, shuffle_buffer, keep)
+    source = RecordSource(
+        spec, digest, shards, membership, examples.parse_records, shuffle_buffer, keep
+    )
     source.encoding = {"kind": "go"}
     source.augment = examples.random_symmetry if symmetries else None
     return source

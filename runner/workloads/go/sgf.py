@@ -68,7 +68,7 @@ def games(content: bytes, size: int) -> Iterator[Game | str]:
                 raise ValueError(_TOO_DEEP)
             if depths[-1]:
                 raise ValueError("it is cut short or damaged")
-            yield _played(grammar.parse_sgf_game(content[start:end]), size)
+            yield _play_game(grammar.parse_sgf_game(content[start:end]), size)
         except ValueError as error:
             yield str(error) or "it has a value that cannot be read"
         if depths[-1]:  # What follows may be its variations, which are not games.
@@ -98,7 +98,7 @@ def _as_utf8(content: bytes) -> bytes:
     return content
 
 
-def _played(tree: Any, size: int) -> Game:
+def _play_game(tree: Any, size: int) -> Game:
     game = _sgfmill("sgf").Sgf_game.from_coarse_game_tree(tree, "UTF-8")
     root = game.get_root()
     if root.has_property("GM") and root.get("GM") != 1:

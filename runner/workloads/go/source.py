@@ -15,7 +15,7 @@ from runner.datasets.records import RecordSource
 from runner.datasets.splits import Splitting, read_parts
 from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import DataError
-from runner.utils.terminal import counted, log, say
+from runner.utils.terminal import format_count, log, say
 from runner.workloads.go import examples
 from runner.workloads.go.converting import SUFFIX, Tally, convert
 from runner.workloads.go.games import Sampling, go_source, split_by_game
@@ -64,7 +64,7 @@ def go(
     membership = np.repeat(split_by_game(context, games, lengths, splitting), lengths)
     size, sampling = facts["size"], Sampling(shuffle_buffer, keep, symmetries)
     source = go_source(size, facts["digest"], shards_of(files, counts), membership, sampling)
-    source.notes = [f"{counted(sum(games.values()), 'game')} of {size}x{size}"]
+    source.notes = [f"{format_count(sum(games.values()), 'game')} of {size}x{size}"]
     source.warnings = warnings
     return source
 
@@ -95,7 +95,7 @@ def _scan(files: Sequence[Path]) -> Facts:
         while chunk := list(itertools.islice(records, _RECORDS_AT_A_TIME)):
             digest.update(b"".join(chunk))
             try:
-                planes = examples.parsed(chunk)["inputs"].astype(np.uint8)
+                planes = examples.parse_records(chunk)["inputs"].astype(np.uint8)
             except DataError as error:
                 raise DataError(f"{file}, from record {len(is_first)} on: {error}.") from error
             sizes.add(planes.shape[1])

@@ -30,7 +30,7 @@ class Augmentation:
                 images.shape[axis], flip, next(draws), next(draws), next(draws)
             )
             if coordinates is not None:
-                images = _resampled(images, coordinates, axis)
+                images = _resample(images, coordinates, axis)
                 if self.with_masks:
                     masks = changed.get("targets", batch["targets"])
                     changed["targets"] = _gather(masks, tf.round(coordinates), axis)
@@ -60,7 +60,7 @@ def _gather(values: tf.Tensor, coordinates: tf.Tensor, axis: int) -> tf.Tensor:
     return tf.gather(values, whole, axis=axis, batch_dims=1)
 
 
-def _resampled(images: tf.Tensor, coordinates: tf.Tensor, axis: int) -> tf.Tensor:
+def _resample(images: tf.Tensor, coordinates: tf.Tensor, axis: int) -> tf.Tensor:
     low = tf.floor(coordinates)
     weight = tf.expand_dims(coordinates - low, 3 - axis)[..., None]
     return (1 - weight) * _gather(images, low, axis) + weight * _gather(images, low + 1, axis)

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field, FiniteFloat
 from runner.core.source import Array, Context
 from runner.datasets.cache import Facts, cached, stamps
 from runner.errors import DataError
-from runner.serving.files import listed
+from runner.serving.files import format_list
 from runner.utils.digests import digest_of
 from runner.utils.machine import available_cores
 from runner.utils.terminal import say
@@ -73,7 +73,7 @@ def range_warnings(extents: Mapping[Any, Extent], ranges: Ranges) -> list[str]:
         f"{len(problems):,} images lose their contrast. Scale them like the others, or train with "
         "'data.pixel_range=[BLACK,WHITE]'."
     )
-    return [listed(heading, problems)] if problems else []
+    return [format_list(heading, problems)] if problems else []
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ class Decoded:
                 f"{len(self.bad):,} of {len(self.files):,} images cannot be used. Replace them"
             )
             heading += "." if skip_bad else ", or leave them out with data.skip_bad=true."
-            raise DataError(listed(heading, list(self.bad.values())))
+            raise DataError(format_list(heading, list(self.bad.values())))
         return np.setdiff1d(np.arange(len(self.files)), list(self.bad))
 
-    def rescaled(self, context: Context, given: PixelRange | None, train: Array) -> "Decoded":
+    def rescale(self, context: Context, given: PixelRange | None, train: Array) -> "Decoded":
         """The images decoded with their pixel ranges, once the training files are known."""
         extents = (self.extents[index] for index in train.tolist() if index in self.extents)
         if not (ranges := choose_ranges(context, given, extents)):
@@ -116,7 +116,7 @@ class Decoded:
         warnings = range_warnings(extents, self.ranges)
         if self.bad:
             heading = f"{len(self.bad):,} bad images are left out:"
-            warnings.insert(0, listed(heading, list(self.bad.values())))
+            warnings.insert(0, format_list(heading, list(self.bad.values())))
         return warnings
 
 
@@ -186,14 +186,14 @@ def decode(
         return {
             "bad": sorted(bad.items()),
             "extents": sorted(extents.items()),
-            "digest": digest_of(mapped(folder)),
+            "digest": digest_of(map_pixels(folder)),
         }
 
-    def mapped(folder: Path) -> Array:
+    def map_pixels(folder: Path) -> Array:
         return np.memmap(folder / "pixels", dtype, "r", shape=(len(files), *shape))
 
     folder, facts = cached("images", [stamps(files), shape, key, ranges], make)
     extents = {index: Extent(*extent) for index, extent in facts["extents"]}
     return Decoded(
-        files, mapped(folder), dict(facts["bad"]), extents, facts["digest"], ranges or {}
+        files, map_pixels(folder), dict(facts["bad"]), extents, facts["digest"], ranges or {}
     )

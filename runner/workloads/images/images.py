@@ -28,11 +28,11 @@ def to_pixels(image: Decoded, shape: Sequence[int], ranges: Ranges | None = None
         if ranges:
             return _deep_pixels(image, shape, ranges)
         image = _in_8_bits(image)
-    pixels = fitted(image, shape)
+    pixels = fit_image(image, shape)
     return pixels.astype(np.uint16) * (_WHITE_IN_16_BITS // 255) if ranges else pixels
 
 
-def fitted(image: Image.Image, shape: Sequence[int]) -> Pixels:
+def fit_image(image: Image.Image, shape: Sequence[int]) -> Pixels:
     """Eight bits for each channel, stretched to (height, width, channels)."""
     height, width, channels = shape
     if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.

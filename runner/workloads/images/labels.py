@@ -12,9 +12,9 @@ import pandas as pd
 from runner.core.source import Array, Context
 from runner.core.spec import TargetKind
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.cells import cleaned
-from runner.serving.files import listed, natural_order
-from runner.workloads.images.listing import Entry, Listing
+from runner.serving.cells import clean_text
+from runner.serving.files import format_list, natural_order
+from runner.workloads.images.listing import ListedFile, Listing
 from runner.workloads.tables.files import read_table
 from runner.workloads.tables.spellings import MISSING_NUMBERS
 from runner.workloads.tables.table import ReadOptions, Table, choose_decimal
@@ -49,10 +49,10 @@ def label_files(given: Sequence[Path] | None, listing: Listing, context: Context
         found = [file for file in listing.other_files if file.suffix.lower() in _TABLE_SUFFIXES]
         if len(found) == 1 and all(len(entry.parts) == 1 for entry in listing.entries):
             return found
-    return [file for path in given or () for file in _located(path, roots)]
+    return [file for path in given or () for file in _locate_labels(path, roots)]
 
 
-def _located(path: Path, roots: Sequence[Path]) -> list[Path]:
+def _locate_labels(path: Path, roots: Sequence[Path]) -> list[Path]:
     beside = [root / path.name for root in roots]
     found = [path] if path.is_file() else list(filter(Path.is_file, beside))
     if not found:
@@ -78,7 +78,7 @@ def read_labels(
             f"{len(missing):,} labels have no image. Correct their names, or leave them out with "
             "data.skip_bad=true."
         )
-        raise DataError(listed(heading, missing))
+        raise DataError(format_list(heading, missing))
     frame = pd.concat(parts)
     frame = frame[~frame.reset_index(names=" ").duplicated().to_numpy()]
     text = pd.DataFrame(frame["text"])
@@ -89,17 +89,17 @@ def read_labels(
     if not listing.entries:
         raise listing.error(f"No image has a label in {files[0]}. Fill in its {columns[0]}.")
     for file in files:
-        listing.used(file)
+        listing.mark_used(file)
     note = f"labels: {', '.join(columns[:10])} in {', '.join(map(str, files))}"
     heading = f"{len(missing):,} labels have no image, and are left out:"
-    return Labels(by_file, kind, names, [note], [listed(heading, missing)] if missing else [])
+    return Labels(by_file, kind, names, [note], [format_list(heading, missing)] if missing else [])
 
 
 def _key(name: str) -> str:
-    return cleaned(name).replace("\\", "/").removeprefix("./")
+    return clean_text(name).replace("\\", "/").removeprefix("./")
 
 
-def _index(entries: Sequence[Entry]) -> dict[str, list[Path]]:
+def _index(entries: Sequence[ListedFile]) -> dict[str, list[Path]]:
     """The images by each ending of their paths, with and without the suffix."""
     index: dict[str, list[Path]] = {}
     for entry in entries:
@@ -117,7 +117,7 @@ def _rows_by_image(
     table = read_table(file, ReadOptions(), ())
     if not table.is_headless and any("." in name and _key(name) in index for name in table.columns):
         table = read_table(file, ReadOptions(header=False), ())
-    text = {name: cells.written() for name, cells in table.columns.items()}
+    text = {name: cells.to_text() for name, cells in table.columns.items()}
     column = _file_column({name: text[name] for name in text if name not in (target or ())}, index)
     if column is None:
         raise DataError(f"No column of {file} has the images' file names. Add one.")

@@ -10,7 +10,7 @@ from runner.core.source import SPLITS, Context, Split
 from runner.datasets.paths import require_folder
 from runner.datasets.splits import read_parts
 from runner.errors import DataError
-from runner.serving.files import files_in, is_hidden, listed
+from runner.serving.files import files_in, format_list, is_hidden
 from runner.utils.terminal import log
 from runner.workloads.images import image_files
 
@@ -23,7 +23,7 @@ _SPLIT_FOR = {word: split for split, words in _SPELLINGS.items() for word in wor
 _FILLER = re.compile(r"(datasets?|data|sets?|split|images?|imgs?)$")
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     file: Path
     root: Path
     parts: tuple[str, ...]
@@ -43,7 +43,7 @@ class Listing:
         may_be_flat: bool = False,
     ) -> None:
         """`holding` says what a root should hold. A flat split has no subfolders of its own."""
-        self.entries: list[Entry] = []
+        self.entries: list[ListedFile] = []
         self.other_files: list[Path] = []
         """The files that are not images."""
         self._context, self._skipped = context, dict[Path, str]()
@@ -73,24 +73,26 @@ class Listing:
             else:
                 names = {folder.name for folder in folders}
                 parts = tuple(part for part in file.relative_to(root).parts if part not in names)
-                self.entries.append(Entry(file, root, parts, inner[folders[0]] if inner else split))
+                self.entries.append(
+                    ListedFile(file, root, parts, inner[folders[0]] if inner else split)
+                )
 
     def skip(self, file: Path, reason: str) -> None:
         self._skipped[file] = reason
 
-    def used(self, file: Path) -> None:
+    def mark_used(self, file: Path) -> None:
         """Note that a file was read after all, though not as an image."""
         self._skipped = {
             other: why for other, why in self._skipped.items() if not _is_same(other, file)
         }
 
-    def keep(self, is_wanted: Callable[[Entry], bool], otherwise: str) -> None:
+    def keep(self, is_wanted: Callable[[ListedFile], bool], otherwise: str) -> None:
         for entry in self.entries:
             if not is_wanted(entry):
                 self.skip(entry.file, otherwise)
         self.entries = [entry for entry in self.entries if entry.file not in self._skipped]
 
-    def by_split(self) -> dict[Split, list[Entry]]:
+    def by_split(self) -> dict[Split, list[ListedFile]]:
         """A trained model is scored on one split: the test folder, or the nearest there is."""
         found = {
             split: entries
@@ -109,7 +111,7 @@ class Listing:
         return [f"{file} {reason}." for file, reason in self._skipped.items()]
 
     def error(self, problem: str) -> DataError:
-        return DataError(listed(problem, self._skipped_lines()))
+        return DataError(format_list(problem, self._skipped_lines()))
 
     @property
     def notes(self) -> list[str]:
@@ -129,7 +131,7 @@ def skipped_warnings(lines: Sequence[str]) -> list[str]:
     if not lines:
         return []
     log("\n  ".join(["Skipped files:", *lines]))
-    return [listed(f"files that are skipped: {len(lines):,}", lines)]
+    return [format_list(f"files that are skipped: {len(lines):,}", lines)]
 
 
 def _is_same(first: Path, second: Path) -> bool:

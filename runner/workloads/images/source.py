@@ -64,7 +64,7 @@ def image_folder(
     groups = np.array([_group_of(files[index], group) for index in valid]) if group else None
     strata = strata_of(targets.values)
     rows = split_rows(context, sizes_within(sizes, valid), splitting, strata=strata, groups=groups)
-    decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
+    decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:
         return {

@@ -49,7 +49,7 @@ class Player:
     def begin(self, seed: int) -> None:
         self.actions: list[int] = []
         self.total_reward = 0.0
-        first = self._preprocessed(self._env.reset(seed=seed)[0])
+        first = self._preprocess(self._env.reset(seed=seed)[0])
         self._frames.extend([first] * (self._frames.maxlen or 1))
 
     def step(self, action: int) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Player:
         before = self.observation
         outcome = self._env.step(self._env.action_space.start + action)
         observation, reward, terminated, truncated, _ = outcome
-        self._frames.append(self._preprocessed(observation))
+        self._frames.append(self._preprocess(observation))
         self.actions.append(action)
         self.total_reward += float(reward)
         return {
@@ -69,7 +69,7 @@ class Player:
             "ended": np.bool_(terminated or truncated or len(self.actions) >= self._longest),
         }
 
-    def _preprocessed(self, observation: Any) -> Array:
+    def _preprocess(self, observation: Any) -> Array:
         space = self._env.observation_space
         if not (isinstance(space, self._gym.spaces.Box) and len(space.shape) in (2, 3)):
             return np.array(self._gym.spaces.flatten(space, observation), np.float32)
@@ -77,5 +77,5 @@ class Player:
             return np.atleast_3d(np.array(observation, np.float32))
         if self._size:
             image = Image.fromarray(np.squeeze(observation))
-            return images.fitted(image, (self._size[0], self._size[-1], 1))
+            return images.fit_image(image, (self._size[0], self._size[-1], 1))
         return np.atleast_3d(np.array(observation))

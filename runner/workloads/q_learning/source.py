@@ -11,7 +11,7 @@ from runner.core.constraints import Count, CountOrZero, Size
 from runner.core.source import Array, Batch, Context, Network, SourceExtras, Split, Stream
 from runner.core.spec import Spec
 from runner.core.state import State
-from runner.serving.examples import scaled
+from runner.serving.examples import scale_array
 from runner.utils.randomness import generator
 from runner.utils.terminal import warn
 from runner.workloads.q_learning.episodes import Player
@@ -91,7 +91,7 @@ class Replay(SourceExtras):
         random, player, returns = generator(self._seed, "acting", self._acted), self._player, []
         for _ in range(steps):
             if policy and random.random() >= self._epsilon(self._acted):
-                action = policy(scaled(player.observation[None], self.encoding)).argmax()
+                action = policy(scale_array(player.observation[None], self.encoding)).argmax()
             else:
                 action = random.integers(player.action_count)
             transition = player.step(int(action))
@@ -114,7 +114,9 @@ class Replay(SourceExtras):
         return self._as_batch({name: values[rows] for name, values in self._memory.items()}, rows)
 
     def _as_batch(self, transitions: Batch, index: Array) -> Batch:
-        seen = {key: scaled(transitions[key], self.encoding) for key in ("inputs", "next_inputs")}
+        seen = {
+            key: scale_array(transitions[key], self.encoding) for key in ("inputs", "next_inputs")
+        }
         return transitions | seen | {"index": index}
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
@@ -138,7 +140,7 @@ class Replay(SourceExtras):
                 players[index].begin(seed)
             while playing:
                 observations = np.stack([player.observation for player in players])
-                actions = self._evaluated(scaled(observations, self.encoding)).argmax(-1)
+                actions = self._evaluated(scale_array(observations, self.encoding)).argmax(-1)
                 for index in list(playing):
                     transition = players[index].step(int(actions[index]))
                     yield transition
@@ -167,7 +169,7 @@ class Replay(SourceExtras):
 
 
 class _Sampling:
-    """A stream that reads nothing ahead, since the memory changes between graph calls."""
+    """A stream that reads nothing ahead, since the memory changes between executions."""
 
     def __init__(self, sample: Callable[[range, int], Batch], step: int, batch_size: int) -> None:
         self._sample, self._step, self._batch_size = sample, step, batch_size

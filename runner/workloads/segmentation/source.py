@@ -13,7 +13,7 @@ from runner.core.spec import Spec
 from runner.datasets.arrays import ArraySource
 from runner.datasets.splits import Splitting, sizes_within, split_rows
 from runner.errors import ConfigError, DataError
-from runner.serving.files import listed
+from runner.serving.files import format_list
 from runner.utils.digests import digest_of
 from runner.workloads.images import image_files, images
 from runner.workloads.images.augmentation import Augmentation, Flip
@@ -24,7 +24,7 @@ from runner.workloads.images.decoded import (
     image_encoding,
     input_shape,
 )
-from runner.workloads.images.listing import Entry, Listing
+from runner.workloads.images.listing import ListedFile, Listing
 from runner.workloads.segmentation.masks import read_mask
 
 _WHITE = 255
@@ -73,7 +73,7 @@ def masks(
     rows = split_rows(
         context, sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
     )
-    decoded = decoded.rescaled(context, pixel_range, valid[rows["train"]])
+    decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:
         chosen = valid[rows]
@@ -115,18 +115,18 @@ def _pairs(
     masked = {entry.split for entry in listing.entries if entry.parts[0] == "masks"}
     listing.keep(lambda entry: entry.split in masked, "is in a split that has no masks")
     unpaired: list[str] = []
-    parts = {split: _paired(entries, unpaired) for split, entries in listing.by_split().items()}
+    parts = {split: _pair_files(entries, unpaired) for split, entries in listing.by_split().items()}
     if not all(parts.values()) or (unpaired and not skip_bad):
         heading = (
             f"{sum(map(len, parts.values())):,} pairs were found, and {len(unpaired):,} files are "
             "unpaired. Give each mask its image's name, or leave these out with data.skip_bad=true."
         )
-        raise DataError(listed(heading, unpaired))
+        raise DataError(format_list(heading, unpaired))
     heading = f"{len(unpaired):,} unpaired files are left out."
-    return parts, [listed(heading, unpaired)] if unpaired else []
+    return parts, [format_list(heading, unpaired)] if unpaired else []
 
 
-def _paired(entries: list[Entry], unpaired: list[str]) -> list[tuple[Path, Path]]:
+def _pair_files(entries: list[ListedFile], unpaired: list[str]) -> list[tuple[Path, Path]]:
     inputs, labels = (_by_name(entries, folder, unpaired) for folder in ("images", "masks"))
     labels = {
         name if name in inputs else re.sub(r"[_-](mask|label|seg)$", "", name): file
@@ -137,7 +137,7 @@ def _paired(entries: list[Entry], unpaired: list[str]) -> list[tuple[Path, Path]
     return [(file, labels[name]) for name, file in inputs.items() if name in labels]
 
 
-def _by_name(entries: list[Entry], folder: str, unpaired: list[str]) -> dict[str, Path]:
+def _by_name(entries: list[ListedFile], folder: str, unpaired: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for file, root, (top, *rest), _ in entries:
         name = str(root.joinpath(*rest).with_suffix(""))

@@ -11,7 +11,7 @@ from runner.cli.commands.common import writing_to
 from runner.errors import ConfigError
 from runner.serving.signature import Signature
 from runner.utils.files import replacing
-from runner.utils.terminal import counted, say
+from runner.utils.terminal import format_count, say
 from runner.workloads.segmentation.masks import as_image
 
 
@@ -38,4 +38,4 @@ def write_masks(
         for file, draft in drafts.items():
             with writing_to(file), replacing(file) as scratch:
                 shutil.copyfile(draft, scratch)
-    say(f"Wrote {counted(len(drafts), 'mask')} to {folder}.")
+    say(f"Wrote {format_count(len(drafts), 'mask')} to {folder}.")

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from runner.serving.cells import as_text, cleaned
+from runner.serving.cells import as_text, clean_text
 from runner.workloads.tables import spellings
 from runner.workloads.tables.spellings import DecimalMark
 
@@ -84,7 +84,7 @@ class Cells:
         chosen = np.random.default_rng(0).choice(rows, _SAMPLE_ROWS)
         return Cells(self.array.take(chosen), ())
 
-    def written(self) -> list[str]:
+    def to_text(self) -> list[str]:
         """Each cell as text, with nothing taken for missing."""
         codes, texts = self.distinct
         return list(texts.take(codes).to_pylist())
@@ -97,7 +97,7 @@ class Cells:
         if self.is_numeric:
             texts = pa.array(map(as_text, texts.to_pylist()), pa.string())
         texts = pc.ascii_trim_whitespace(texts.fill_null(""))
-        return encoded.indices.to_numpy(), _replace_matching(texts, r"[^ -~]|  ", cleaned)
+        return encoded.indices.to_numpy(), _replace_matching(texts, r"[^ -~]|  ", clean_text)
 
     def categories(self, keep: Collection[str] = (), *, as_written: bool = False) -> Categorical:
         """Nothing in `keep` is missing. `as_written`, only an empty or a listed cell is."""
@@ -107,7 +107,7 @@ class Cells:
         return Categorical.of(codes, pc.if_else(is_missing, _NO_TEXT, texts))
 
     def _is_any_of(self, words: Collection[str]) -> pa.Array:
-        listed = (cleaned(word).lower() for word in self._missing)
+        listed = (clean_text(word).lower() for word in self._missing)
         return pc.is_in(pc.utf8_lower(self.distinct[1]), _strings({*words, *listed}))
 
     @cached_property
@@ -241,7 +241,7 @@ class Cells:
         return not self.is_plain and bool((self.matching(",") & self.present).any())
 
     def __getitem__(self, row: int) -> str:
-        return cleaned(as_text(self.array[int(row)].as_py()))
+        return clean_text(as_text(self.array[int(row)].as_py()))
 
 
 def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:

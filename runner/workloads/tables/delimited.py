@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from runner.errors import DataError
-from runner.serving.cells import cleaned, folded
+from runner.serving.cells import clean_text, fold_name
 from runner.workloads.tables.cells import Array
 from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, FileRow, TableLayout, find_layout
 from runner.workloads.tables.table import ReadOptions, Table
@@ -95,7 +95,7 @@ def _guess_separator(sample: str, options: ReadOptions, expected: Sequence[str])
     best = max(in_header or _SEPARATORS, key=regularity)
     top = sample.lstrip().partition("\n")[0]
     # Spaces are everywhere, so they separate only where nothing else could.
-    is_one_name = " " not in top.strip() or folded(top.strip('"')) in map(folded, expected)
+    is_one_name = " " not in top.strip() or fold_name(top.strip('"')) in map(fold_name, expected)
     if is_one_name or best in top or f"{best} " in sample:
         return best
     return " " if regularity(" ")[0] > regularity(best)[0] else best
@@ -178,7 +178,7 @@ def _is_blank(cells: Sequence[str]) -> bool:
 def _columns(block: _Block, layout: TableLayout, name: str) -> tuple[dict[str, pa.Array], Array]:
     """The block's examples by column, and their lines."""
     width, is_kept = len(layout.names), block.lines >= layout.first_line
-    header = [cleaned(cell) for cell in layout.header.cells] if layout.header else []
+    header = [clean_text(cell) for cell in layout.header.cells] if layout.header else []
     for index in np.flatnonzero(is_kept & _are_odd(block, width, header)).tolist():
         row = block.row(index)
         if _is_blank(row) or _repeats(row, header):
@@ -214,4 +214,4 @@ def _are_odd(block: _Block, width: int, header: Sequence[str]) -> Array:
 def _repeats(row: Sequence[str], header: Sequence[str]) -> bool:
     """Files that were joined end to end each bring their header."""
     pairs = zip(row, header, strict=False)
-    return len(row) == len(header) > 1 and all(cleaned(a).strip('"') == b for a, b in pairs)
+    return len(row) == len(header) > 1 and all(clean_text(a).strip('"') == b for a, b in pairs)

@@ -290,7 +290,7 @@ class TableEncoder(Encoder):
     reads_columns = True
 
     def batches(self, raw: Any, request: Request) -> Iterator[Inputs]:
-        views = self.signature.views or [self.signature]
+        views = self.signature.member_signatures or [self.signature]
         is_read_again = len(views) > 1 and isinstance(raw, str | Path)
         with (
             make_rereadable(Path(raw).expanduser()) if is_read_again else nullcontext(raw) as table

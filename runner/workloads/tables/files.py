@@ -28,7 +28,7 @@ from python_calamine import CalamineError
 
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.serving.cells import as_text
-from runner.serving.files import files_in, listed
+from runner.serving.files import files_in, format_list
 from runner.workloads.tables.delimited import read_delimited
 from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, FileRow, find_layout, names_any
 from runner.workloads.tables.table import ReadOptions, Table, from_frame
@@ -86,7 +86,7 @@ def warn_of_skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
     """A warning, if the path is a folder with tables other than those that are `read`."""
     if path.is_dir() and (skipped := sorted({*_other_tables(path)} - {*read})):
         heading = f"{path.name} has tables of another format, which are read only if you name them:"
-        yield listed(heading, [file.relative_to(path) for file in skipped])
+        yield format_list(heading, [file.relative_to(path) for file in skipped])
 
 
 def _other_tables(folder: Path) -> list[Path]:

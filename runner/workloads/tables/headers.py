@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from runner.errors import ConfigError, DataError
-from runner.serving.cells import cleaned, folded
+from runner.serving.cells import clean_text, fold_name
 from runner.workloads.tables.spellings import MISSING
 from runner.workloads.tables.table import ReadOptions, check_names
 
@@ -62,7 +62,7 @@ def find_layout(
 
 
 def names_any(row: FileRow, expected: Sequence[str]) -> bool:
-    return not set(map(folded, expected)).isdisjoint(map(folded, row.cells))
+    return not set(map(fold_name, expected)).isdisjoint(map(fold_name, row.cells))
 
 
 def _find_start(
@@ -99,12 +99,12 @@ def _full_rows(rows: Sequence[FileRow]) -> list[int]:
 def _is_data(rows: Sequence[FileRow], expected: Sequence[str]) -> bool | None:
     """Whether the first row is like those below it, by its cells' votes. None if nothing shows."""
     row, *below = rows
-    cells = [cleaned(cell) for cell in row.cells[:_COLUMNS_TO_LOOK_AT]]
+    cells = [clean_text(cell) for cell in row.cells[:_COLUMNS_TO_LOOK_AT]]
     if _are_column_numbers(cells):
         return False
     if len(cells) > 1:  # Joined files repeat their header.
         below = [other for other in below if other.cells[1:] != row.cells[1:]]
-    wanted = set(map(folded, expected))
+    wanted = set(map(fold_name, expected))
     votes = Counter(_vote(cell, _column(below, index), wanted) for index, cell in enumerate(cells))
     if votes["name"]:
         return False
@@ -125,7 +125,7 @@ def _vote(cell: str, column: Sequence[str], wanted: Collection[str]) -> _Vote:
         return "like"
     if 2 * sum(map(_is_number, column)) > len(column):
         return "like" if _is_number(cell) else "name"
-    if folded(cell) in wanted:
+    if fold_name(cell) in wanted:
         return "name"
     has_few_categories = column and 4 * len(set(column)) <= len(column)
     return "unlike" if has_few_categories else None

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from runner.core.source import Array
 from runner.datasets.targets import Targets
 from runner.errors import ConfigError
-from runner.serving.cells import folded
+from runner.serving.cells import fold_name
 from runner.serving.files import natural_order
 from runner.workloads.tables.cells import Categorical
 from runner.workloads.tables.columns import (
@@ -90,7 +90,7 @@ def learn_columns(
     )
     embeds = outcomes is not None
     # Sorted, so that their order in the file changes nothing.
-    for name in sorted(table.schema.keys() - aside, key=lambda name: (folded(name), name)):
+    for name in sorted(table.schema.keys() - aside, key=lambda name: (fold_name(name), name)):
         field, seen = table.schema[name], table.values[name].take(train)
         unusable = _why_unusable(field, seen, name == table.first_column)
         if isinstance(seen, Categorical):

@@ -236,17 +236,19 @@ def load_table(
             for split, paths in files.items()
         }
 
-        def parsed() -> ParsedTable:
+        def parse_files() -> ParsedTable:
             with _progress([file for paths in files.values() for file in paths]) as on_rows:
                 return parse(files, options, declared, known, on_rows)
 
         contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
         key = [_VERSION, contents, asdict(options), asdict(declared), known and asdict(known)]
         try:
-            folder, facts = cached("tables", key, lambda draft: _save(parsed(), draft), _MOST_BYTES)
+            folder, facts = cached(
+                "tables", key, lambda draft: _save(parse_files(), draft), _MOST_BYTES
+            )
             return _load(folder, facts)
         except (CacheError, FileNotFoundError):  # Another process may have trimmed it.
-            return parsed()
+            return parse_files()
 
 
 def _identity(file: Path) -> list[Any]:
@@ -280,7 +282,7 @@ def _save(table: ParsedTable, folder: Path) -> Facts:
     stored = pa.table(columns, ["line", *table.values])
     feather.write_feather(stored, folder / _FILE, "uncompressed", chunksize=len(stored))
     facts = {key: value for key, value in vars(table).items() if key not in ("values", "lines")}
-    return facts | {"schema": [field.stored() for field in table.schema.values()]}
+    return facts | {"schema": [field.to_stored() for field in table.schema.values()]}
 
 
 def _load(folder: Path, facts: Facts) -> ParsedTable:

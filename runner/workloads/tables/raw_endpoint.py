@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from runner.core.batch import Nested
 from runner.serving import outputs
-from runner.serving.cells import cleaned
+from runner.serving.cells import clean_text
 from runner.serving.signature import Signature
 from runner.workloads.tables import spellings
 from runner.workloads.tables.columns import (
@@ -66,7 +66,7 @@ def raw_endpoint(
     serve: Callable[[Nested], tf.Tensor], signature: Signature
 ) -> tuple[Callable[..., Any], list[Any]]:
     """For servers without Python. A missing number is NaN, and a date is its days since 1970."""
-    views = [TableEncoding.of(view.encoding) for view in signature.views or [signature]]
+    views = [TableEncoding.of(view.encoding) for view in signature.member_signatures or [signature]]
     read = {column.name: column for view in views for column in view.columns}.values()
     names = [re.sub(r"\W+", "_", c.name, flags=re.ASCII).strip("_").lower() for c in read]
     columns = {
@@ -135,7 +135,7 @@ def _read(values: tf.Tensor, column: Column, field: SchemaField, options: ReadOp
 
 def _missing_words(field: SchemaField, options: ReadOptions) -> list[str]:
     words = [*([""] if field.declared else sorted(spellings.MISSING)), *options.missing]
-    return [cleaned(word).lower() for word in words]
+    return [clean_text(word).lower() for word in words]
 
 
 def _find_categories(
@@ -192,7 +192,7 @@ def _collapse_spaces(texts: tf.Tensor) -> tf.Tensor:
 
 
 def _normalise(texts: tf.Tensor) -> tf.Tensor:
-    """`cleaned`, except that an accent which follows its letter is not joined to it."""
+    """`clean_text`, except that an accent which follows its letter is not joined to it."""
     characters = tf.strings.unicode_split(texts, "UTF-8")
     plain = _look_up(characters.values, _plain_characters(), characters.values)
     return _collapse_spaces(tf.strings.reduce_join(characters.with_values(plain), -1))
@@ -205,7 +205,7 @@ def _plain_characters() -> dict[str, str]:
         c for c in characters if unicodedata.decomposition(c) or unicodedata.category(c) == "Cf"
     )
     # The bars keep what becomes a space from being trimmed.
-    return {c: plain for c in candidates if (plain := cleaned(f"|{c}|")[1:-1]) != c}
+    return {c: plain for c in candidates if (plain := clean_text(f"|{c}|")[1:-1]) != c}
 
 
 def _find_terms(texts: tf.Tensor, column: EmbeddedColumn) -> tf.Tensor:

@@ -45,7 +45,7 @@ class SchemaField:
     dotted: bool = False
     """Under a decimal comma: all numbers were whole, and some had dots between thousands."""
 
-    def stored(self) -> dict[str, Any]:
+    def to_stored(self) -> dict[str, Any]:
         """What differs from the defaults, which keeps a wide table's signature short."""
         return {k: v for k, v in vars(self).items() if v not in ([], getattr(SchemaField, k, None))}
 

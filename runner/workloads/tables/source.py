@@ -17,9 +17,9 @@ from runner.datasets.arrays import ArraySource
 from runner.datasets.paths import matches
 from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
 from runner.errors import DataError
-from runner.utils.buffers import taken
+from runner.utils.buffers import take_aligned
 from runner.utils.digests import digest_of
-from runner.utils.terminal import counted
+from runner.utils.terminal import format_count
 from runner.workloads.tables.cells import Categorical
 from runner.workloads.tables.columns import VERSION, Column, EmbeddedColumn, EmbeddedInputs
 from runner.workloads.tables.encoder import TableEncoding
@@ -116,7 +116,7 @@ def csv(
     expanded = flatten("inputs", inputs[examples]) if is_small else {}
 
     def fetch(rows: Array) -> Batch:
-        batch = {name: taken(values, rows) for name, values in (expanded | arrays).items()}
+        batch = {name: take_aligned(values, rows) for name, values in (expanded | arrays).items()}
         return batch if expanded else flatten("inputs", inputs[examples[rows]]) | batch
 
     contents = inputs.contents(examples)
@@ -160,7 +160,7 @@ def _read_role(table: ParsedTable, role: str, examples: Array) -> Array | None:
     values = table.values[name].take(examples)
     if count := is_missing(values).sum():
         raise DataError(
-            f"data.{role}={name} is empty in {counted(count, 'row')}. Fill or delete those."
+            f"data.{role}={name} is empty in {format_count(count, 'row')}. Fill or delete those."
         )
     return values.codes if isinstance(values, Categorical) else values
 
@@ -180,7 +180,7 @@ def _store_encoding(
     stated["targets"] = table.targets
     used = {*(column.name for column in columns), *table.targets}
     fields = [field for name, field in table.schema.items() if name in used or field.kind == "text"]
-    return encoding | {"schema": [field.stored() for field in fields]}
+    return encoding | {"schema": [field.to_stored() for field in fields]}
 
 
 def _describe(table: ParsedTable, learned: LearnedColumns) -> Iterator[str]:

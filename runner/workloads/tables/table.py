@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.cells import as_text, cleaned, find_name
+from runner.serving.cells import as_text, clean_text, find_name
 from runner.workloads.tables.cells import Array, Cells
 from runner.workloads.tables.spellings import YEAR_LAST, DecimalMark
 
@@ -113,7 +113,7 @@ class Table:
 
 
 def check_names(given: Iterable[object], table: str) -> list[str]:
-    names = [cleaned(str(name)) or f"unnamed {index}" for index, name in enumerate(given, 1)]
+    names = [clean_text(str(name)) or f"unnamed {index}" for index, name in enumerate(given, 1)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(
             f"{table} has two columns named {twice[0]}. Rename one, or give data.names."
@@ -239,7 +239,7 @@ def choose_day_first(table: Table, column: str, usual: bool | None) -> bool | No
     setting = table.options.setting("day_first")
     raise table.error(
         column,
-        cells.written().index(text),
+        cells.to_text().index(text),
         f"{text} could have its day or its month first. Say which with {setting}"
         f"{'' if table.options.trained else '=true or false'}, or write dates as 2024-01-31.",
     )

@@ -34,7 +34,7 @@ _SECONDS_TO_CHECK = 5
 _SECONDS_BEFORE_A_NOTICE = 5
 
 
-class Follower:
+class MirrorProcess:
     def __init__(self, uri: str | None, connection: Connection | None) -> None:
         """Offline, there is no connection."""
         self._uri, self._connection = uri, connection
@@ -44,7 +44,7 @@ class Follower:
     def has_server(self) -> bool:
         with suppress(ConfigError):  # Missing credentials are reported at the end.
             return bool(
-                self._connection and self._uri and Address.named(self._uri, Path()).is_server
+                self._connection and self._uri and Address.from_uri(self._uri, Path()).is_server
             )
         return False
 
@@ -178,7 +178,7 @@ def _other_host_on_sqlite(folder: Folder, uri: str | None) -> str | None:
 def _say_link(address: Address, view: str) -> None:
     if address.uri.startswith("http"):
         say_rows(table=re.sub(r"//[^/]*@", "//", address.uri).rstrip("/") + view)
-    elif address == Address.embedded(Home(address.home)):
+    elif address == Address.from_home(Home(address.home)):
         say_rows(table=f"http://127.0.0.1:{UI_PORT}{view} (while ui runs)")
 
 
@@ -211,14 +211,14 @@ def _running_mirror(settings: Settings) -> Iterator[Connection]:
 
 
 @contextmanager
-def following(settings: Settings) -> Iterator[Follower]:
+def running_mirror(settings: Settings) -> Iterator[MirrorProcess]:
     """Enter before the run is built, so that MLflow's import overlaps TensorFlow's."""
     with ExitStack() as stack:
         is_live = settings.tracking.mode == "live"
         connection = stack.enter_context(_running_mirror(settings)) if is_live else None
-        follower = Follower(settings.tracking.uri, connection)
+        mirror = MirrorProcess(settings.tracking.uri, connection)
         try:
-            yield follower
+            yield mirror
         finally:
             with suppress(TrialrunError):
-                follower.finish()
+                mirror.finish()
