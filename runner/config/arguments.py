@@ -34,6 +34,7 @@ class DataArguments:
     types: _Mapping
     features: _Mapping
     options: _Mapping
+    test_fraction: Annotated[Any, Mark.YIELDS_TO_USERS_CODE]
     train_on_val: _ForAnyData
     live: _ForAnyData
     scale: _ForAnyData

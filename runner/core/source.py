@@ -57,6 +57,8 @@ class ModelNeeds:
     """The keys of the inputs that first reach an `Embedding` or a `Rescaling`."""
     inputs: tuple[Field, ...] = ()
     """The model's `keras.Input`s. A subclassed model has none."""
+    is_scored: bool = True
+    """False for a model with its own `train_step` and no way to test, such as most GANs."""
 
 
 class SourceExtras:
@@ -78,6 +80,8 @@ class SourceExtras:
     """A warning for each metric that would mislead as the run's objective."""
     pins: dict[str, Any] | None = None
     """What the source decided when the run began. A resume passes it back as `Context.pinned`."""
+    used: Mapping[str, Any] = {}
+    """The settings whose defaults it did not follow, with the values that it used instead."""
     act_every: int | None = None
     """The number of steps between calls of `act`."""
     has_varying_shapes: bool = False
@@ -99,6 +103,9 @@ class SourceExtras:
     def for_model(self, needs: ModelNeeds) -> Source:
         """The source with its examples as this model needs them. A later call replaces this one."""
         return cast(Source, self)
+
+    def set_step(self, step: int) -> None:
+        """Told how far training has come, for validation data that is drawn afresh each epoch."""
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return steps_per_epoch(cast(Source, self).size("train"), batch_size)
@@ -161,6 +168,8 @@ class Context:
     """`train.steps`, if that is how the run's length is given."""
     is_batch_size_given: bool = False
     """Whether the user chose `train.batch_size`, rather than leaving its default."""
+    is_test_asked: bool = False
+    """Likewise for `data.test_fraction`."""
     embeds_columns: bool = False
     """Whether the model takes a table as `serving.embedded` describes it, and not one-hot."""
 

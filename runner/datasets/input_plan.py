@@ -1,7 +1,7 @@
 """What is done to a user's inputs on their way to the model, and how the header says so."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,7 +165,8 @@ def needs_as_pins(needs: ModelNeeds) -> dict[str, Any]:
     if not (needs.is_compiled or needs.raw_inputs):
         return {}
     inputs = [[list(shape), dtype] for shape, dtype in needs.inputs]
-    return {"model": asdict(needs) | {"raw_inputs": sorted(needs.raw_inputs), "inputs": inputs}}
+    pins = {"is_compiled": needs.is_compiled, "raw_inputs": sorted(needs.raw_inputs)}
+    return {"model": pins | {"inputs": inputs}}
 
 
 def pinned_needs(context: Context) -> ModelNeeds | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,16 @@ from runner.datasets.arrays import ArraySource, Joined
 from runner.datasets.forms import describe, field_of, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.planned import Options, Planned, SourceBuilder
-from runner.datasets.splits import Splitting, split_rows, strata_of
+from runner.datasets.splits import (
+    Splitting,
+    drawable_splits,
+    drawing_only,
+    drawn_splits,
+    split_rows,
+    strata_of,
+)
 from runner.datasets.target_plan import TargetPlan, is_plain
+from runner.datasets.windows import are_consecutive_windows
 from runner.errors import ConfigError, DataError
 from runner.utils.digests import chunks, digest_of
 
@@ -34,6 +42,7 @@ class LabelledSource(Planned, ArraySource):
 def from_arrays(
     parts: Mapping[Split, Labelled], context: Context, splitting: Splitting, options: Options
 ) -> LabelledSource:
+    reopen = partial(from_arrays, parts, splitting=splitting, options=options)
     parts = context.parts(parts)
     for split, part in parts.items():
         require_valid(split, part)
@@ -49,7 +58,17 @@ def from_arrays(
     )
     sizes = {split: len(next(iter(part.arrays.values()))) for split, part in parts.items()}
     strata = None if first_targets.strata is None else strata_of(first_targets.strata)
-    rows = split_rows(context, sizes, splitting, strata=strata, groups=groups, times=times)
+    may_draw = drawable_splits(context, sizes)
+    splitting = drawing_only(may_draw, splitting)
+    is_ordered = context.pinned.get("windows")
+    if is_ordered is None:
+        is_open = "train" in sizes and groups is None and times is None
+        first_input = next(iter(select(arrays[0], "inputs").values()))
+        is_drawn = is_open and bool(drawn_splits(sizes, splitting))
+        is_ordered = is_drawn and are_consecutive_windows(first_input)
+    rows = split_rows(
+        context, sizes, splitting, strata=strata, groups=groups, times=times, is_ordered=is_ordered
+    )
     digest = digest_of(*_digested_arrays(joined, first_targets, rows))
 
     @cache
@@ -76,13 +95,14 @@ def from_arrays(
     if spare := -len(rows["train"]) % (own_size or context.batch_size):
         note = f"each epoch's last batch is filled up with {spare} of its first examples"
         options = replace(options, notes=[*options.notes, note])
-    if "val" in sizes and "test" not in sizes and len(rows["test"]):
-        warning = (
-            f"The data has no test split, so {len(rows['test']):,} of the training examples are "
-            "held out for one. If those overlap the others, as windows of a series do, the test "
-            "score will be too good. To train on all of them, set data.test_fraction=0."
-        )
-        options = replace(options, warnings=[*options.warnings, warning])
+    if is_ordered:
+        note = "the examples are overlapping windows, so the last ones are held out"
+        options = replace(options, notes=[*options.notes, note])
+    options = replace(
+        options,
+        pins={**options.pins, "may_draw": may_draw, "windows": is_ordered},
+        reopen=options.reopen or reopen,
+    )
     builder = SourceBuilder(new_source, plan_inputs, first_targets, rows["train"], context, options)
     return builder.build()
 

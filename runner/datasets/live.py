@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from runner.core.batch import row_count
-from runner.core.source import SPLITS, Batch, Context, Split, Stream
-from runner.core.spec import Field, Spec
+from runner.core.source import SPLITS, Array, Batch, Context, Split, Stream
+from runner.core.spec import GIVEN, Field, Spec
 from runner.datasets.forms import describe, made_alike
 from runner.datasets.input_plan import InputPlan
-from runner.datasets.pipelines import Pipeline
+from runner.datasets.pipelines import MOST_BATCHES, Pipeline
 from runner.datasets.planned import Options, Planned, SourceBuilder
 from runner.datasets.prefetching import Prefetcher
 from runner.datasets.reading import Survey, merged, require_batch
@@ -23,9 +22,8 @@ from runner.datasets.target_plan import TargetPlan, is_plain
 from runner.errors import ConfigError, DataError
 from runner.utils.digests import digest_of
 
-MOST_BATCHES = 100_000
-"""A pipeline of unknown length that is any longer is taken not to end."""
 _SAMPLED_EXAMPLES, _SAMPLED_BYTES = 2048, 1 << 26
+_MOST_BYTES_WORTH_READING = 1 << 30
 _NEVER_ENDS = (
     "The training data never ends. Say how many steps make an epoch, with data.steps_per_epoch=N, "
     "or how long to train, with train.steps=N."
@@ -50,6 +48,16 @@ class LiveSource(Planned):
     convert: Callable[[Split, Batch], Batch]
     reader: ThreadPoolExecutor
     """One thread runs all of the user's Python, which may draw from `np.random`, in turn."""
+    codes: Array | None = None
+    """The split of each batch, if the splits were drawn."""
+    _epoch: int = 0
+
+    @property
+    def split_codes(self) -> Array | None:
+        return self.codes
+
+    def set_step(self, step: int) -> None:
+        self._epoch = max(0, step - 1) // self.lengths.epoch
 
     def size(self, split: Split) -> int:
         return self.sizes.get(split, 0)
@@ -59,18 +67,28 @@ class LiveSource(Planned):
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
         batches = self._training(step, batch_size, seed)
-        return Prefetcher(batches, has_varying_shapes=self.has_varying_shapes, reader=self.reader)
+        return Prefetcher(
+            batches,
+            has_varying_shapes=self.has_varying_shapes,
+            reader=self.reader,
+            reads_ahead=self.pipelines["train"].may_read_ahead,
+        )
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
         if split not in self.pipelines:
             return
-        batches, start = self.pipelines[split].fixed(batch_size), 0
+        number, start = self._epoch if split == "val" else 0, 0
+        pipeline = self.pipelines[split]
+        batches = pipeline.held_out(number, batch_size)
         if split == "train":
             batches = itertools.islice(batches, self.lengths.one_pass or self.lengths.epoch)
         while batch := self.reader.submit(next, batches, {}).result():
             batch = self.convert(split, batch)
             batch["index"] = np.arange(start, start + row_count(batch))
             start += row_count(batch)
+            if self.spec.target == GIVEN:  # A loss of the model's own may compare a batch's rows.
+                yield batch
+                continue
             for first in range(0, row_count(batch), batch_size):
                 yield {key: array[first : first + batch_size] for key, array in batch.items()}
 
@@ -102,27 +120,37 @@ class LiveSource(Planned):
 
 
 def live_source(
-    pipelines: Mapping[Split, Pipeline], context: Context, options: Options, stated: int | None
+    pipelines: Mapping[Split, Pipeline],
+    context: Context,
+    options: Options,
+    stated: int | None,
+    codes: Array | None = None,
 ) -> LiveSource:
-    """`stated` is `data.steps_per_epoch`."""
+    """`stated` is `data.steps_per_epoch`, and `codes` are the source's `split_codes`."""
     surveys: dict[Split, Survey] = {
         split: _held_out(split, pipeline, context.batch_size)
         for split, pipeline in pipelines.items()
         if split != "train"
     }
     sizes = {split: survey.examples for split, survey in surveys.items()}
-    lengths, inexact, own_size = _Lengths(1, 1), [], None
+    lengths, own_size, pins = _Lengths(1, 1), None, dict(options.pins)
     if train := pipelines.get("train"):
-        sample = _sample(train, context.batch_size)
-        lengths = _lengths(train, context, stated)
+        sample, lengths = _survey_training(train, context, stated)
         own_size = sample.largest_batch if train.is_batched else None
         rows = own_size or context.batch_size
         is_whole = sample.batches == lengths.one_pass
         sizes["train"] = sample.examples if is_whole else (lengths.one_pass or lengths.epoch) * rows
-        inexact = list(train.inexact) or _why_inexact(train, sample, context.batch_size)
         surveys = {"train": sample, **surveys}
+    reasons = {
+        split: _why_inexact(split, pipeline, surveys[split], context.batch_size)
+        for split, pipeline in pipelines.items()
+    }
+    inexact = list(dict.fromkeys(itertools.chain(reasons.get("train", ()), reasons.get("val", ()))))
+    if train and not inexact:  # A resume is inexact if this differs, as for files listed at random.
+        pins["first_batch"] = digest_of(*surveys["train"].first.values())[:16]
     found = _fields(surveys)
-    digest = _digest(pipelines, surveys, found, lengths, is_repeatable=not inexact)
+    covered = [_digested(pipelines[split], surveys[split], reasons[split]) for split in pipelines]
+    digest = hashlib.sha256(repr([sorted(found.items()), lengths.one_pass, covered]).encode())
 
     raw, learned = None, np.arange(0)
     if is_plain(found):
@@ -141,7 +169,9 @@ def live_source(
             batch = _fitted(split, batch, found)
             return inputs(batch) | targets.batch(batch)
 
-        source = LiveSource(spec, digest, pipelines, sizes, lengths, convert, reader)
+        source = LiveSource(
+            spec, digest.hexdigest(), pipelines, sizes, lengths, convert, reader, codes
+        )
         is_fixed = not any(None in field.shape for field in found.values())
         source.has_varying_shapes = not (is_fixed and train and train.has_full_batches)
         source.batch_size, source.inexact = own_size, inexact
@@ -151,55 +181,62 @@ def live_source(
             source.sizes_note = ", ".join([f"{lengths.epoch:,} batches of train", *others])
         return source
 
-    pins = {"live": True, "lengths": [lengths.epoch, lengths.one_pass]}
+    pins |= {"lengths": [lengths.epoch, lengths.one_pass]}
     return SourceBuilder(
         new_source,
         partial(InputPlan.of, found, context, options.scale),
         first_targets,
         learned,
         context,
-        replace(options, pins={**options.pins, **pins}),
+        replace(options, pins=pins),
     ).build()
 
 
-def _sample(pipeline: Pipeline, rows: int) -> Survey:
-    survey, limit = Survey(), pipeline.look_ahead or pipeline.length
-    for _ in survey.over("train", pipeline, itertools.islice(pipeline.batches(0, 0, rows), limit)):
-        is_enough = survey.examples >= _SAMPLED_EXAMPLES or survey.size >= _SAMPLED_BYTES
-        if is_enough and survey.batches > 1:
-            break
-    return survey
+def _survey_training(
+    pipeline: Pipeline, context: Context, stated: int | None
+) -> tuple[Survey, _Lengths]:
+    """A sample of the first pass. It is all read to count it, or if its examples never change."""
+    survey, pinned = Survey(), context.pinned.get("lengths")
+    is_finite = bool(pinned[1]) if pinned else not (pipeline.is_endless or pipeline.look_ahead)
+    may_read_all = is_finite and not stated
+    must_count = may_read_all and pipeline.length is None and not (pinned and pipeline.is_random)
+
+    def is_enough() -> bool:
+        if must_count:
+            return not pinned and survey.batches > most_batches(context)
+        is_small = survey.expected_size(pipeline) <= _MOST_BYTES_WORTH_READING
+        if may_read_all and is_small and not pipeline.is_random:
+            return False
+        has_sample = survey.examples >= _SAMPLED_EXAMPLES or survey.size >= _SAMPLED_BYTES
+        return (has_sample and survey.batches > 1) or survey.batches == pipeline.look_ahead
+
+    survey.take_in("train", pipeline, pipeline.batches(0, 0, context.batch_size), is_enough)
+    length = pipeline.length
+    if pinned:
+        return survey, _Lengths(pinned[0], length or pinned[1])
+    if must_count and survey.contents is not None:
+        length = survey.batches
+    if not (epoch := stated or length or context.steps):
+        raise ConfigError(_NEVER_ENDS)
+    return survey, _Lengths(epoch, length)
 
 
 def _held_out(split: Split, pipeline: Pipeline, rows: int) -> Survey:
     survey = Survey()
+
+    def is_too_long() -> bool:
+        if survey.batches == pipeline.look_ahead:
+            raise ConfigError(f"The {split} generator can be read only once. Give its function.")
+        return pipeline.length is None and survey.batches > MOST_BATCHES
+
     if not pipeline.is_endless:
-        for _ in survey.over(split, pipeline, pipeline.fixed(rows)):
-            if survey.batches == pipeline.look_ahead:
-                raise ConfigError(
-                    f"The {split} generator can be read only once. Give its function."
-                )
-            if pipeline.length is None and survey.batches > MOST_BATCHES:
-                break
-        else:
-            return survey
-    raise ConfigError(
-        f"The {split} data never ends. Leave out repeat(), or end it with take(N) or "
-        "itertools.islice."
-    )
-
-
-def _lengths(pipeline: Pipeline, context: Context, stated: int | None) -> _Lengths:
-    if pinned := context.pinned.get("lengths"):
-        return _Lengths(pinned[0], pipeline.length or pinned[1])
-    length = pipeline.length
-    if length is None and not (pipeline.is_endless or stated or pipeline.look_ahead):
-        batches = itertools.islice(pipeline.fixed(context.batch_size), most_batches(context) + 1)
-        length = sum(1 for _ in Survey().over("train", pipeline, batches))
-        length = length if length <= most_batches(context) else None
-    if not (epoch := stated or length or context.steps):
-        raise ConfigError(_NEVER_ENDS)
-    return _Lengths(epoch, length)
+        survey.take_in(split, pipeline, pipeline.held_out(0, rows), is_too_long)
+    if survey.contents is None:
+        raise ConfigError(
+            f"The {split} data never ends. Leave out repeat(), or end it with take(N) or "
+            "itertools.islice."
+        )
+    return survey
 
 
 def most_batches(context: Context) -> int:
@@ -207,12 +244,14 @@ def most_batches(context: Context) -> int:
     return MOST_BATCHES // 10 if context.steps else MOST_BATCHES
 
 
-def _why_inexact(pipeline: Pipeline, sample: Survey, rows: int) -> list[str]:
-    again = next(pipeline.batches(0, 0, rows))
-    if digest_of(*again.values()) == digest_of(*sample.first.values()):
+def _why_inexact(split: Split, pipeline: Pipeline, survey: Survey, rows: int) -> list[str]:
+    if pipeline.inexact or pipeline.is_fixed:
+        return list(pipeline.inexact)
+    again = next(pipeline.batches(0, 0, rows) if split == "train" else pipeline.held_out(0, rows))
+    if digest_of(*again.values()) == digest_of(*survey.first.values()):
         return []
     return [
-        "the training data draws random numbers that cannot be seeded for each epoch, as from a "
+        f"the {split} data draws random numbers that cannot be seeded for each epoch, as from a "
         "generator object of its own (np.random's functions, tf.random and Keras layers can be)"
     ]
 
@@ -249,19 +288,12 @@ def _fitted(split: Split, batch: Batch, fields: Mapping[str, Field]) -> Batch:
     return batch
 
 
-def _digest(
-    pipelines: Mapping[Split, Pipeline],
-    surveys: Mapping[Split, Survey],
-    fields: Mapping[str, Field],
-    lengths: _Lengths,
-    *,
-    is_repeatable: bool,
-) -> str:
-    """Reading it all would take an epoch, so it covers the shapes, the lengths and a sample."""
-    covered: list[Any] = [sorted(fields.items()), lengths.one_pass]
-    for split, pipeline in pipelines.items():
-        first = surveys[split].first.values()
-        is_sampled = pipeline.checksum is None and is_repeatable
-        is_sampled &= split == "train" or not pipeline.runs_python
-        covered.append(digest_of(*first) if is_sampled else pipeline.checksum)
-    return hashlib.sha256(repr(covered).encode()).hexdigest()
+def _digested(pipeline: Pipeline, survey: Survey, inexact: list[str]) -> object:
+    """As much of a split as is the same in every process: all its examples, or a sample."""
+    if pipeline.is_random or not pipeline.has_repeatable_examples:
+        return pipeline.checksum
+    if survey.contents is not None and (pipeline.is_fixed or not inexact):
+        return survey.contents
+    if pipeline.has_repeatable_order and not inexact:
+        return pipeline.checksum, digest_of(*survey.first.values())
+    return pipeline.checksum

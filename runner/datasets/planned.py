@@ -1,9 +1,9 @@
 """What the sources over a user's data share: they follow a plan, which the model may change."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from runner.config.settings import Switch
 from runner.core.source import Array, Context, ModelNeeds, Source, SourceExtras
@@ -26,6 +26,10 @@ class Options:
     warnings: Sequence[str] = ()
     hint: str | None = None
     """How the data may have been misread, should the model take more inputs than it has."""
+    may_be_batches: bool = False
+    """Whether what were taken for examples may be batches, which only the model can tell."""
+    reopen: Callable[[Context], "Planned"] | None = None
+    """Opens the same data under other pins."""
 
 
 class Planned(SourceExtras):
@@ -35,8 +39,7 @@ class Planned(SourceExtras):
     builder: "SourceBuilder[Any]"
 
     def for_model(self, needs: ModelNeeds) -> Source:
-        source: Source = self.builder.build_for_model(needs)
-        return source
+        return cast(Source, self.builder.build_for_model(needs))
 
 
 Kind = TypeVar("Kind", bound=Planned)
@@ -63,7 +66,10 @@ class SourceBuilder(Generic[Kind]):
         """For the model that the run began with, if it has begun."""
         return self._build(pinned_needs(self.context) or ModelNeeds())
 
-    def build_for_model(self, needs: ModelNeeds) -> Kind:
+    def build_for_model(self, needs: ModelNeeds) -> Planned:
+        if (pins := self._pins_for(needs)) and self.options.reopen:
+            context = replace(self.context, pinned={**self.context.pinned, **pins})
+            return self.options.reopen(context).builder.build_for_model(needs)
         hint, found = self.options.hint, len(self.first_spec.input_fields)
         if hint and len(needs.inputs) > found:
             raise ConfigError(
@@ -72,6 +78,16 @@ class SourceBuilder(Generic[Kind]):
         if (problem := self.targets.problem) and not needs.is_compiled:
             raise type(problem)(f"{problem} {hint}" if hint else str(problem))
         return self._build(needs)
+
+    def _pins_for(self, needs: ModelNeeds) -> dict[str, Any]:
+        """What the model changes about how the data is read, unless the run has begun."""
+        pins: dict[str, Any] = {} if needs.is_scored else {"may_draw": []}
+        if self.options.may_be_batches and needs.is_compiled and needs.inputs:
+            shape, declared = self.first_spec.input_shape, needs.inputs[0].shape
+            sizes = zip(declared, shape[1:], strict=False)
+            if len(shape) == len(declared) + 1 and all(a in (None, b) for a, b in sizes):
+                pins["batched"] = True
+        return {name: pin for name, pin in pins.items() if name not in self.context.pinned}
 
     def _build(self, needs: ModelNeeds) -> Kind:
         context, options, inputs = self.context, self.options, self.plan_inputs(needs)
@@ -82,6 +98,8 @@ class SourceBuilder(Generic[Kind]):
         source.encoding = inputs.encoding | dict(options.encoding)
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
+        undrawn = {"val", "test"} - set(options.pins.get("may_draw", ("val", "test")))
+        source.used = {f"data.{split}_fraction": 0 for split in sorted(undrawn)}
         source.pins = dict(options.pins) | needs_as_pins(needs) or None
         return source
 

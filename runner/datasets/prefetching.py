@@ -19,11 +19,12 @@ class Prefetcher:
         *,
         has_varying_shapes: bool = False,
         reader: ThreadPoolExecutor | None = None,
+        reads_ahead: bool = True,
     ) -> None:
         self._batches, self._has_varying_shapes = batches, has_varying_shapes
         self._reader = reader or ThreadPoolExecutor(1, "trialrun-data")
         self._coming: deque[Future[Batch]] = deque()
-        self._is_in_use = False
+        self._reads_ahead, self._is_in_use = reads_ahead, False
 
     @classmethod
     def over(cls, stream: Stream, *, has_varying_shapes: bool) -> Self:
@@ -35,7 +36,7 @@ class Prefetcher:
 
     def take(self, count: int) -> Batch:
         # A stream that is opened for one look at a batch should read no further.
-        wanted = 2 * count if self._is_in_use else count
+        wanted = 2 * count if self._reads_ahead and self._is_in_use else count
         self._is_in_use = True
         while len(self._coming) < wanted:
             self._coming.append(self._reader.submit(next, self._batches))

@@ -1,12 +1,15 @@
 """Reading a pipeline before training: to copy it, or to learn what a live one holds."""
 
+import hashlib
 import itertools
+import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO
+from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +19,19 @@ from runner.core.spec import Field
 from runner.datasets.forms import describe, field_of
 from runner.datasets.pipelines import Pipeline
 from runner.errors import DataError
+from runner.utils.spool import Spool
 from runner.utils.terminal import warn
 
 _SECONDS_BEFORE_A_HINT = 15
-_EXAMPLES_COMPARED = 256
 _MOST_TARGETS = 20_000
+
+
+class Passes(StrEnum):
+    """How one pass over a pipeline differs from the one before."""
+
+    SAME = "same"
+    BATCHES_SHUFFLED = "batches shuffled"
+    EXAMPLES_SHUFFLED = "examples shuffled"
 
 
 class NotCopiedError(Exception):
@@ -32,56 +43,90 @@ class EndlessError(NotCopiedError):
         super().__init__("it does not end")
 
 
-def copied(split: Split, pipeline: Pipeline, most_bytes: int, most_batches: int | None) -> Batch:
-    """Every example. Numbers are kept on disk, so that they need not fit in memory."""
-    fields: dict[str, Field] = {}
-    spools: dict[str, IO[bytes]] = {}
-    texts: dict[str, list[Array]] = {}
-    size = 0
-    with ExitStack() as stack:
-        for count, batch in enumerate(_with_hint(split, pipeline, pipeline.once()), 1):
-            require_batch(split, batch)
-            pipeline.largest_batch = max(pipeline.largest_batch, row_count(batch))
-            fields = fields or {key: field_of(array) for key, array in batch.items()}
-            if any(key not in batch or batch[key].shape[1:] != fields[key].shape for key in fields):
-                raise NotCopiedError("its batches differ in shape")
-            for key, array in batch.items():
-                if fields[key].dtype == "string":
-                    texts.setdefault(key, []).append(array)
-                    size += sum(map(len, array.flat))
-                    continue
-                if not np.can_cast(array.dtype, fields[key].dtype, "same_kind"):
-                    raise DataError(_changed_dtype(split, key, fields[key].dtype, array))
-                if key not in spools:
-                    spools[key] = stack.enter_context(tempfile.TemporaryFile())
-                size += spools[key].write(array.astype(fields[key].dtype, copy=False).tobytes())
-            # Its length tells early on that a pipeline is too large.
-            batches = pipeline.length if pipeline.is_batched and pipeline.length else count
-            if size * batches > most_bytes * count:
+class RandomError(NotCopiedError):
+    def __init__(self) -> None:
+        super().__init__("its examples change from one epoch to the next")
+
+
+def copy_batches(
+    split: Split, pipeline: Pipeline, batches: Iterable[Batch], most_batches: int
+) -> Spool[Batch]:
+    """One pass, on disk, so that it need not fit in memory."""
+    if pipeline.is_endless:
+        raise EndlessError if split == "train" else NotCopiedError(f"its {split} never ends")
+    room, survey = shutil.disk_usage(tempfile.gettempdir()).free // 4, Survey()
+
+    def checked() -> Iterator[Batch]:
+        for batch in survey.over(split, pipeline, batches):
+            if survey.expected_size(pipeline) > room:
                 raise NotCopiedError("it is too large to copy")
-            if most_batches and count > most_batches:
+            if pipeline.length is None and survey.batches > most_batches:
                 raise EndlessError
-        if not fields:
-            raise DataError(f"The {split} dataset must have examples, and it is empty.")
-        arrays = {key: np.concatenate(parts) for key, parts in texts.items()}
-        for key, spool in spools.items():
-            spool.flush()
-            arrays[key] = np.memmap(spool, fields[key].dtype, "r").reshape(-1, *fields[key].shape)
-    return {key: arrays[key] for key in fields}
+            yield batch
+
+    return Spool(checked())
 
 
-def gives_other_examples(pipeline: Pipeline, copy: Batch) -> bool:
-    """Whether another pass begins with examples that are not in the copy, in whatever order."""
-    known = set(_hashes(copy))
-    again = itertools.chain.from_iterable(map(_hashes, pipeline.batches(1, 0, _EXAMPLES_COMPARED)))
-    return not known.issuperset(itertools.islice(again, _EXAMPLES_COMPARED))
+def compare_passes(pipeline: Pipeline, first: Spool[Batch], rows: int) -> Passes:
+    """Raises if the second pass has other examples than the `first`."""
+    if pipeline.is_fixed:
+        return Passes.SAME
+    before, after = list(map(example_hashes, first)), []
+    unseen = Counter(itertools.chain.from_iterable(before))
+    for batch in pipeline.held_out(1, rows):
+        after.append(example_hashes(batch))
+        unseen.subtract(after[-1])
+        if any(unseen[example] < 0 for example in after[-1]):
+            raise RandomError
+    if unseen.total():
+        raise RandomError
+    if sorted(before) != sorted(after):
+        return Passes.EXAMPLES_SHUFFLED
+    if pipeline.has_epoch_hooks:  # What they do may show only in a later epoch.
+        raise RandomError
+    is_in_order = before == after and not pipeline.shuffles_batches
+    return Passes.SAME if is_in_order else Passes.BATCHES_SHUFFLED
 
 
-def _hashes(batch: Batch) -> Iterator[int]:
-    columns = [batch[key] for key in sorted(batch)]
-    for rows in zip(*columns, strict=True):
-        arrays = map(np.asarray, rows)
-        yield hash(tuple(repr(a.tolist()) if a.dtype.kind in "OS" else a.tobytes() for a in arrays))
+def example_hashes(batch: Batch) -> tuple[int, ...]:
+    hashes = []
+    for parts in itertools.zip_longest(*batch.values()):
+        digest = hashlib.blake2b(digest_size=7)
+        for part in map(np.asarray, parts):
+            digest.update(repr(part.tolist()).encode() if part.dtype == object else part.tobytes())
+        hashes.append(int.from_bytes(digest.digest()))
+    return tuple(hashes)
+
+
+def join_batches(split: Split, batches: Spool[Batch], places: Array | None = None) -> Batch:
+    """The examples as arrays on disk. `places` has the row for each, if not in their order."""
+    count, fields = sum(map(row_count, batches)), fields_of(batches[0])
+    arrays, start = {key: _empty(count, field) for key, field in fields.items()}, 0
+    for batch in batches:
+        rows = np.arange(start, start + row_count(batch))
+        start += len(rows)
+        for key, (shape, dtype) in fields.items():
+            if key not in batch or batch[key].shape != (len(rows), *shape):
+                raise NotCopiedError("its batches differ in shape")
+            if not np.can_cast(batch[key].dtype, arrays[key].dtype, "same_kind"):
+                raise DataError(
+                    f"The {split} {describe(key)} were {dtype} at first, and then "
+                    f"{batch[key].dtype}. Cast them."
+                )
+            arrays[key][rows if places is None else places[rows]] = batch[key]
+    return arrays
+
+
+def _empty(count: int, field: Field) -> Array:
+    shape: Any = (count, *field.shape)
+    if field.dtype == "string":
+        return np.empty(shape, object)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, field.dtype, "w+", shape=shape)
+
+
+def fields_of(batch: Batch) -> dict[str, Field]:
+    return {key: field_of(array) for key, array in batch.items()}
 
 
 @dataclass
@@ -97,25 +142,46 @@ class Survey:
     targets: list[Array] = field(default_factory=list)
     """The first of them, if each is a value or a row."""
     first: Batch = field(default_factory=dict)
+    contents: int | None = None
+    """If they were all read, a digest of the examples that does not depend on their order."""
 
-    def over(
-        self, split: Split, pipeline: Pipeline, batches: Iterable[Batch]
-    ) -> Iterator["Survey"]:
+    def expected_size(self, pipeline: Pipeline) -> int:
+        """Of a whole pass, as far as its length and the batches so far tell."""
+        return self.size * max(pipeline.length or 0, self.batches) // self.batches
+
+    def take_in(
+        self,
+        split: Split,
+        pipeline: Pipeline,
+        batches: Iterable[Batch],
+        is_enough: Callable[[], bool],
+    ) -> None:
+        total = 0
+        for batch in self.over(split, pipeline, batches):
+            if not pipeline.is_random:
+                total += sum(example_hashes(batch))
+            if is_enough():
+                return
+        self.contents = total
+
+    def over(self, split: Split, pipeline: Pipeline, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Take in the batches one at a time, so that the caller can stop."""
         for batch in _with_hint(split, pipeline, batches):
             require_batch(split, batch)
             self.first = self.first or batch
-            found = {key: field_of(array) for key, array in batch.items()}
+            found = fields_of(batch)
             if not self.fields:
                 found = {key: _as_declared(pipeline, key, each) for key, each in found.items()}
             self.fields = merged(split, self.fields or found, found)
-            if "targets" in batch and batch["targets"].ndim <= 2 and self.examples < _MOST_TARGETS:
+            targets = batch.get("targets")
+            is_few = targets is not None and (self.examples < _MOST_TARGETS or targets.ndim == 1)
+            if is_few and batch["targets"].ndim <= 2:
                 self.targets.append(batch["targets"])
             self.batches += 1
             self.examples += row_count(batch)
             self.size += sum(array.nbytes for array in batch.values())
             self.largest_batch = max(self.largest_batch, row_count(batch))
-            yield self
+            yield batch
         if not self.batches:
             raise DataError(f"The {split} dataset must have examples, and it is empty.")
 
@@ -136,17 +202,13 @@ def merged(
 
 
 def require_batch(split: Split, batch: Batch) -> None:
-    sizes = {array.shape[:1] for array in batch.values()}
-    if len(sizes) > 1 or sizes <= {(), (0,)} or not select(batch, "inputs"):
+    """Its parts may differ in their numbers of rows, as in semi-supervised training."""
+    if {array.shape[:1] for array in batch.values()} & {(), (0,)} or not select(batch, "inputs"):
         shapes = ", ".join(f"{describe(key)} {array.shape}" for key, array in batch.items())
         raise DataError(
-            f"A {split} batch has the shapes: {shapes}. Each array must have one row for each "
-            "example. A generator or a PyDataset must give batches, not single examples."
+            f"A {split} batch has the shapes: {shapes}. A generator or a PyDataset must give "
+            "batches, with a row for each example, and not single examples."
         )
-
-
-def _changed_dtype(split: Split, key: str, dtype: str, array: Array) -> str:
-    return f"The {split} {describe(key)} were {dtype} at first, and then {array.dtype}. Cast them."
 
 
 def _as_declared(pipeline: Pipeline, key: str, found: Field) -> Field:

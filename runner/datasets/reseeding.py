@@ -1,21 +1,24 @@
-"""Making a `tf.data` pipeline afresh, with new seeds, from its graph.
+"""Making each pass over a `tf.data` pipeline repeatable, by giving its graph seeds.
 
-A second pass over a dataset repeats the draws of `tf.random`, and cannot be returned to. Calling
-the user's function again under another seed would also redraw any split that it makes, and so leak
-validation examples into training. The graph holds every seed, so only those are changed.
+A pass over a dataset cannot be returned to, and a resume needs that. So each pass is made from the
+dataset's graph, with seeds that follow from the pass's number. Only what plain iteration would draw
+afresh gets them. All that it keeps fixed is left alone, since that is how people split their data.
 """
 
+import os
 import uuid
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Array
+from runner.nn.tensorflow_internals import watching_op_seeds
 from runner.utils.randomness import generator
 
 Node = Any
@@ -31,15 +34,49 @@ _SEED_INPUT = {
     "RandomDataset": 0,
     "RandomDatasetV2": 0,
 }
-_WITH_SEED_GENERATOR = ("ShuffleDatasetV3", "ShuffleAndRepeatDatasetV2", "RandomDatasetV2")
 _ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
 _UNUSED: list[tf.Tensor] = []
 """The handles of variables that wait to be destroyed."""
 
 
+class _OurSeed(int):
+    """Tells our global seed from an equal one that the user's code sets."""
+
+
+class OpSeeds:
+    """Which random ops of a user's pipeline have seeds only because trialrun set a global one.
+
+    With any seed, an op repeats its draws in each pass. That must happen only if the user asks.
+    """
+
+    def __init__(self) -> None:
+        self._ours: set[tuple[int, int]] = set()
+        self._users: set[tuple[int, int]] = set()
+
+    @contextmanager
+    def seeding(self, seed: int) -> Iterator[None]:
+        """Seed every generator, for the function that makes the pipeline."""
+        keras.utils.set_random_seed(_OurSeed(seed))
+        with watching_op_seeds(self._note):
+            yield
+
+    def _note(self, seeds: Any, op_seed: int | None) -> None:
+        is_ours = op_seed is None and isinstance(tf.compat.v1.get_default_graph().seed, _OurSeed)
+        if all(isinstance(seed, int) for seed in seeds):
+            (self._ours if is_ours else self._users).add(tuple(seeds))
+
+    def is_unseeded(self, seeds: tuple[int, int] | None) -> bool:
+        return seeds == (0, 0) or (seeds in self._ours and seeds not in self._users)
+
+    @property
+    def are_all_ours(self) -> bool:
+        return bool(self._ours) and not self._users
+
+
 class DatasetGraph:
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    def __init__(self, dataset: tf.data.Dataset, op_seeds: OpSeeds) -> None:
         """Raises `tf.errors.OpError` or `ValueError` if TensorFlow cannot write the graph down."""
+        self._op_seeds = op_seeds
         self._dataset = dataset  # It owns the Python functions and caches that the graph names.
         written = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset),
@@ -49,28 +86,46 @@ class DatasetGraph:
         del written
         if not graph.node:
             raise ValueError("it holds more than 2 GB of arrays")
-        self.checksum = _checksum(graph)
-        """Changes with the numbers that the pipeline starts from."""
+        self.reads_files = any(node.op == "ReadFile" for _, node in _nodes(graph))
+        self.checksum = _checksum(graph, is_listing=self.reads_files)
+        """Changes with the values that the pipeline starts from."""
         handles = _move_out_large_constants(graph)
         weakref.finalize(self, _destroy, handles).atexit = False
         # A copy, since a message never frees the parts that are cleared from it.
         self._graph = tf.compat.v1.GraphDef.FromString(graph.SerializeToString())
         top = {node.name: node for node in self._graph.node}
-        # What a cache holds must be the same whichever epoch fills it.
-        caches = [name for name, node in top.items() if node.op.startswith("CacheDataset")]
-        self._cached = _upstream(self._graph, caches)
-        fresh = [node for owner, node in _nodes(self._graph) if owner not in self._cached]
-        self._seeds = seeds = _seed_states(self._graph)
-        self.is_random = bool(seeds - self._cached) or any(map(_draws, fresh))
-        self.runs_python = any("PyFunc" in node.op for node in fresh)
-        self.copies_variables = any(
-            node.name not in seeds for node in _variable_values(self._graph)
-        )
         repeats = [node for node in top.values() if node.op == "RepeatDataset"]
         cut = _upstream(self._graph, [name for name, node in top.items() if "Take" in node.op])
         self.is_endless = any(
             _value(top[node.input[1]]) < 0 for node in repeats if node.name not in cut
         )
+        caches = [name for name, node in top.items() if node.op.startswith("CacheDataset")]
+        self.has_cache = bool(caches)
+        # No pass fills an endless pipeline's cache beforehand, so every seed must fill it alike.
+        self._cached = _upstream(self._graph, caches) if self.is_endless else set()
+        self._seeds = _seed_states(self._graph)
+        self.reads_variables = any(
+            node.name not in self._seeds for node in _variable_values(self._graph)
+        )
+        self.has_hidden_seeds = any(
+            node.op == "RandomDataset" and _seeds_of(node, top) == (0, 0) for node in top.values()
+        )
+        """An unseeded `Dataset.random` is the same in each pass, by seeds that no graph shows."""
+        filled = _upstream(self._graph, [name for name in caches if name not in cut])
+        each_pass = [node for owner, node in _nodes(self._graph) if owner not in filled]
+        self.runs_python = any("PyFunc" in node.op for node in each_pass)
+        self.shuffles = any(
+            node.op in _SEED_INPUT and (owner not in top or _rerandomizes(node))
+            for owner, node in _nodes(self._graph)
+            if owner not in filled
+        )
+        self.is_random = bool(self._seeds - filled) or any(map(self._draws_afresh, each_pass))
+        """Whether it draws anything afresh besides the order of its elements."""
+
+    def _draws_afresh(self, node: Node) -> bool:
+        if node.op in _SEED_INPUT:
+            return node.op.startswith("Random") and _rerandomizes(node)
+        return "seed2" in node.attr and self._op_seeds.is_unseeded(_seeds_of(node, {}))
 
     def elements(
         self, seed: int, specs: Sequence[tf.TensorSpec], rows: int | None
@@ -93,37 +148,32 @@ class DatasetGraph:
     def _reseed(self, graph: Any, seed: int) -> list[str]:
         """Equal seeds stay equal, so that an image and its mask are still flipped together."""
 
-        def mixed(owner: str, *old: int) -> int:
+        def new_seed(owner: str, *old: int) -> int:
             salt = 0 if owner in self._cached else seed
             words = (int(value) % 2**63 for value in old)
             return int(generator(salt, "pipeline", *words).integers(1, 2**31 - 1))
 
-        for nodes, function in _bodies(graph):
+        for place, (nodes, function) in enumerate(_bodies(graph)):
             by_name = {node.name: node for node in nodes}
-            for node in list(nodes):
-                owner = function or node.name
+            for index, node in enumerate(list(nodes)):
                 if "deterministic" in node.attr:
                     node.attr["deterministic"].s = b"true"
-                if _draws(node) and node.op not in _SEED_INPUT:
-                    old = node.attr["seed"].i, node.attr["seed2"].i
-                    unseeded = () if any(old) else (zlib.crc32(node.name.encode()),)
-                    node.attr["seed"].i = mixed(owner, *old, *unseeded)
-                if node.op in _SEED_INPUT and _reshuffles(node):
-                    position = _SEED_INPUT[node.op]
-                    given = by_name.get(node.input[position].partition(":")[0])
-                    first = int(_value(given)) if given and given.op == "Const" else 0
-                    constant = nodes.add(name=f"{node.name}_seed", op="Const")
-                    _set_value(constant, np.array(mixed(owner, first), np.int64))
-                    node.input[position] = constant.name + (":output:0" if function else "")
-                if node.op in _WITH_SEED_GENERATOR and not function:
-                    # The original's generator counts its passes, so this one gets its own.
-                    own = nodes.add(name=f"{node.name}_generator", op="DummySeedGenerator")
-                    node.input[-1] = own.name
-        for node in (node for node in graph.node if node.name in self._seeds):
-            state = _value(node)
-            new = mixed(node.name, state[0])
-            # Keras keeps a seed and a counter. TensorFlow keeps a counter of two words, and a key.
-            _set_value(node, np.array([new, 0] if len(state) == 2 else [0, 0, new], state.dtype))
+                if not (node.op in _SEED_INPUT or "seed2" in node.attr):
+                    continue
+                old, owner = _seeds_of(node, by_name), function or node.name
+                if function and self._op_seeds.is_unseeded(old):
+                    _seed_in_function(nodes, node, new_seed(owner, place, index))
+                elif not function and _rerandomizes(node):
+                    key = old if old and any(old) else (place, index, 0)
+                    _seed_dataset(nodes, node, new_seed(owner, *key))
+        # By their order and not their values, which are random for a layer made without a seed.
+        ranks: dict[int, int] = {}
+        for node in graph.node:
+            if node.name in self._seeds:
+                state = _value(node)
+                new = new_seed(node.name, ranks.setdefault(int(state[0]), len(ranks)))
+                # Keras keeps a seed and a counter. TensorFlow keeps two counters and a key.
+                _set_value(node, np.array([new, 0] if len(state) == 2 else [0, 0, new], np.int64))
         # Two passes that overlap must not share the state of a random layer.
         assigned = {node.input[0] for node in graph.node if node.op == "AssignVariableOp"}
         names = []
@@ -135,10 +185,14 @@ class DatasetGraph:
 
 
 def _bodies(graph: Any) -> Iterator[tuple[Any, str | None]]:
-    """The graph's own nodes, and then each function's with its name."""
-    yield graph.node, None
-    for function in graph.library.function:
-        yield function.node_def, function.signature.name
+    """The graph's own nodes, and then each function's with its name, in the order of their use."""
+    functions = {function.signature.name: function.node_def for function in graph.library.function}
+    bodies: list[tuple[Any, str | None]] = [(graph.node, None)]
+    for nodes, owner in bodies:
+        yield nodes, owner
+        for name in (name for node in nodes for name in (node.op, *_called(node))):
+            if name in functions:
+                bodies.append((functions.pop(name), name))
 
 
 def _nodes(graph: Any) -> Iterator[tuple[str, Node]]:
@@ -146,8 +200,9 @@ def _nodes(graph: Any) -> Iterator[tuple[str, Node]]:
     return ((owner or node.name, node) for nodes, owner in _bodies(graph) for node in nodes)
 
 
-def _called(node: Node) -> set[str]:
-    return {f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name}
+def _called(node: Node) -> list[str]:
+    attributes = (node.attr[name] for name in sorted(node.attr))
+    return [f.name for attr in attributes for f in (attr.func, *attr.list.func) if f.name]
 
 
 def _upstream(graph: Any, ends: Iterable[str]) -> set[str]:
@@ -165,15 +220,49 @@ def _upstream(graph: Any, ends: Iterable[str]) -> set[str]:
     return found
 
 
-def _draws(node: Node) -> bool:
-    """Whether it draws random numbers for anything but a shuffle of the examples."""
-    is_random_op = "Random" in node.op or node.op.endswith(("Normal", "Multinomial"))
-    return (is_random_op and "Stateless" not in node.op) or "seed2" in node.attr
+def _rerandomizes(node: Node) -> bool:
+    """Whether a dataset of shuffled or random elements differs in each pass."""
+    for name in ("reshuffle_each_iteration", "rerandomize_each_iteration"):
+        if name in node.attr:
+            return bool(node.attr[name].b)
+    return str(node.op).startswith("Shuffle")
 
 
-def _reshuffles(node: Node) -> bool:
-    """A shuffle that is the same in each pass is how users split their data, so it stays."""
-    return "reshuffle_each_iteration" not in node.attr or node.attr["reshuffle_each_iteration"].b
+def _seeds_of(node: Node, by_name: dict[str, Node]) -> tuple[int, int] | None:
+    """None if they are computed while the pipeline runs."""
+    if node.op not in _SEED_INPUT:
+        return node.attr["seed"].i, node.attr["seed2"].i
+    position = _SEED_INPUT[node.op]
+    first, second = (by_name.get(name.partition(":")[0]) for name in node.input[position:][:2])
+    if second and second.op == "SelectV2":  # It only keeps the two from both being 0.
+        second = by_name.get(second.input[2].partition(":")[0])
+    if first and second and first.op == second.op == "Const":
+        return int(_value(first)), int(_value(second))
+    return None
+
+
+def _seed_dataset(nodes: Any, node: Node, seed: int) -> None:
+    node.input[_SEED_INPUT[node.op]] = _add_constant(nodes, f"{node.name}_seed", seed)
+    node.input[_SEED_INPUT[node.op] + 1] = _add_constant(nodes, f"{node.name}_seed2", 0)
+    if node.op != "ShuffleDataset":
+        # The original's generator counts its passes, so this one gets its own.
+        node.input[-1] = nodes.add(name=f"{node.name}_generator", op="DummySeedGenerator").name
+
+
+def _seed_in_function(nodes: Any, node: Node, seed: int) -> None:
+    if node.op in _SEED_INPUT:  # Each call makes another dataset, which draws a seed of its own.
+        dataset, node = node, nodes.add(name=f"{node.name}_seed", op="RandomUniformInt")
+        inputs = {"shape": np.zeros(0, np.int64), "min": 1, "max": 2**31 - 1}
+        for name, value in inputs.items():
+            node.input.append(_add_constant(nodes, f"{node.name}_{name}", value) + ":output:0")
+        node.attr["T"].type = node.attr["Tout"].type = tf.int64.as_datatype_enum
+        dataset.input[_SEED_INPUT[dataset.op]] = f"{node.name}:output:0"
+    node.attr["seed"].i = seed
+
+
+def _add_constant(nodes: Any, name: str, value: Any) -> str:
+    _set_value(nodes.add(name=name, op="Const"), np.array(value, np.int64))
+    return name
 
 
 def _variable_values(graph: Any) -> list[Node]:
@@ -210,13 +299,17 @@ def _set_value(node: Node, value: Array) -> None:
     node.attr["dtype"].type = node.attr["value"].tensor.dtype
 
 
-def _checksum(graph: Any) -> int:
-    """Text is left out, since it is mostly paths, and the files may move."""
+def _checksum(graph: Any, *, is_listing: bool) -> int:
+    """A list of files counts by their names alone, since they may move or be listed at random."""
     sliced = {name for node in graph.node if node.op == "TensorSliceDataset" for name in node.input}
     checksum = 0
     for node in graph.node:
         if node.name in sliced and node.op == "Const":
-            checksum = zlib.crc32(node.attr["value"].tensor.tensor_content, checksum)
+            tensor = node.attr["value"].tensor
+            parts = list(map(os.path.basename, tensor.string_val)) or [tensor.tensor_content]
+            if is_listing:
+                parts = sorted(parts) if tensor.string_val else []
+            checksum = zlib.crc32(b"\0".join(parts), checksum)
     return checksum
 
 

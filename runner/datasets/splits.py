@@ -61,6 +61,19 @@ def sizes_within(sizes: dict[Split, int], kept: Array) -> dict[Split, int]:
     return dict(zip(sizes, np.diff(ends, prepend=0).tolist(), strict=True))
 
 
+def drawable_splits(context: Context, given: Collection[Split]) -> list[Split]:
+    """For a user's arrays or pipeline. One who gives a validation split has to ask for a test."""
+    if "may_draw" in context.pinned:
+        return list(context.pinned["may_draw"])
+    return ["val"] if "val" in given and not context.is_test_asked else ["val", "test"]
+
+
+def drawing_only(splits: Collection[Split], settings: Splitting) -> Splitting:
+    if "val" not in splits:
+        settings = settings | {"val_fraction": 0}
+    return settings if "test" in splits else settings | {"test_fraction": 0}
+
+
 def drawn_splits(given: Collection[Split], settings: Splitting) -> list[Split]:
     """The splits that would have to be taken from the training part."""
     wanted = {
@@ -78,11 +91,13 @@ def split_rows(
     strata: Array | None = None,
     groups: Array | None = None,
     times: Array | None = None,
+    is_ordered: bool = False,
 ) -> Rows:
     """Row numbers for each split, where the rows of all the parts in `sizes` follow each other.
 
-    A split without a part of its own is taken from the training part. The test rows depend on
-    neither `val_fraction` nor the fold. A run that has begun keeps the split that it stored.
+    A split without a part of its own is taken from the training part: from its end if it
+    `is_ordered`. The test rows depend on neither `val_fraction` nor the fold. A run that has
+    begun keeps the split that it stored.
     """
     if context.split_codes is not None and len(context.split_codes) == sum(sizes.values()):
         return {one: np.flatnonzero(context.split_codes == code) for code, one in enumerate(SPLITS)}
@@ -98,6 +113,8 @@ def split_rows(
             f"data.val_fraction={val} and data.test_fraction={test} leave nothing to train on. "
             "Make their sum less than 1."
         )
+    if is_ordered:
+        times = np.arange(count)
     order, cuts = _order(count, settings.get("split_seed", 0), strata, groups, times)
     tested = round(count * test)
     edges = [tested, tested, tested + round(count * val)]

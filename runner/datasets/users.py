@@ -1,13 +1,16 @@
 """A source from whatever a user's function returns, and the choice to copy it or to stream it."""
 
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
+
+import keras
+import numpy as np
+import tensorflow as tf
 
 from runner.config.settings import Switch
+from runner.core.batch import row_count, select
 from runner.core.constraints import Count
 from runner.core.source import Batch, Context, Source, Split
 from runner.datasets.forms import (
@@ -20,14 +23,40 @@ from runner.datasets.forms import (
 )
 from runner.datasets.labelled import Labelled, from_arrays, require_valid
 from runner.datasets.live import live_source, most_batches
-from runner.datasets.pipelines import GlobalDraws, Pipeline, pipeline_of
-from runner.datasets.planned import Options
-from runner.datasets.reading import EndlessError, NotCopiedError, copied, gives_other_examples
-from runner.datasets.splits import Splitting, drawn_splits
+from runner.datasets.pipelines import (
+    Chained,
+    Generated,
+    GlobalDraws,
+    InMemory,
+    OneShot,
+    Pipeline,
+    StoredBatches,
+)
+from runner.datasets.planned import Options, Planned
+from runner.datasets.py_dataset import PyDatasetPipeline
+from runner.datasets.reading import (
+    EndlessError,
+    NotCopiedError,
+    Passes,
+    RandomError,
+    compare_passes,
+    copy_batches,
+    example_hashes,
+    join_batches,
+)
+from runner.datasets.records import membership_of
+from runner.datasets.reseeding import OpSeeds
+from runner.datasets.splits import (
+    Splitting,
+    drawable_splits,
+    drawing_only,
+    drawn_splits,
+    split_rows,
+)
+from runner.datasets.tf_data import DatasetPipeline
+from runner.datasets.windows import window_order
 from runner.errors import ConfigError, DataError
-
-_MOST_BYTES_WORTH_COPYING = 1 << 30
-_RANDOM = "its examples change from one epoch to the next"
+from runner.utils.spool import Spool
 
 
 class Reading(TypedDict, total=False):
@@ -38,21 +67,42 @@ class Reading(TypedDict, total=False):
     steps_per_epoch: Count | None
 
 
+@dataclass(frozen=True)
+class Returned:
+    """What a user's data function returned."""
+
+    value: Any
+    call_again: Callable[[], Any] | None = None
+    op_seeds: OpSeeds = field(default_factory=OpSeeds)
+
+    @classmethod
+    def by(cls, function: Callable[[], Any], seed: int) -> "Returned":
+        op_seeds = OpSeeds()
+        # Keras's random layers would put their state on a GPU, where no pipeline can read it.
+        with op_seeds.seeding(seed), tf.device("CPU"):
+            return cls(function(), function, op_seeds)
+
+    @property
+    def are_arrays(self) -> bool:
+        """Whether reading it leaves it as it was, so that it can be used again."""
+        return not (
+            isinstance(self.value, Source) or any(map(is_pipeline, by_split(self.value).values()))
+        )
+
+
 def as_source(
-    given: Any,
-    context: Context,
-    splitting: Splitting,
-    reading: Reading | None = None,
-    call_again: Callable[[], Any] | None = None,
+    returned: Returned, context: Context, splitting: Splitting, reading: Reading | None = None
 ) -> Source:
-    """`call_again` calls the function that returned `given`."""
     reading = reading or {}
-    if isinstance(given, Source):
-        if unused := [key for key, value in reading.items() if value not in ("auto", None)]:
-            raise ConfigError(
-                f"data.{unused[0]} does not apply to a trialrun.Source. Leave it out."
-            )
-        return given
+    if not isinstance(returned.value, Source):
+        return cast(Source, _open(returned, splitting, reading, context))
+    if unused := [key for key, value in reading.items() if value not in ("auto", None)]:
+        raise ConfigError(f"data.{unused[0]} does not apply to a trialrun.Source. Leave it out.")
+    return returned.value
+
+
+def _open(returned: Returned, splitting: Splitting, reading: Reading, context: Context) -> Planned:
+    given = returned.value
     named = context.parts(by_split(given))
     names = column_names(next(iter(named.values())))
     are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
@@ -60,166 +110,213 @@ def as_source(
         reading.get("scale", "auto"),
         encoding={"names": names} if names else {},
         hint=TWO_PAIRS if are_pairs else None,
+        reopen=partial(_open, returned, splitting, reading),
     )
-    stated = reading.get("steps_per_epoch")
-    if any(map(is_pipeline, named.values())) or reading.get("live") is True:
-
-        def reopen(split: Split) -> Any:
-            with GlobalDraws(splitting.get("split_seed", 0)).entered():
-                return context.parts(by_split(call_again() if call_again else given))[split]
-
-        pipelines = {
-            split: pipeline_of(part, partial(reopen, split), context.batch_size)
-            for split, part in named.items()
-        }
-        return _from_pipelines(named, pipelines, context, splitting, reading, options)
-    if stated:
+    if not returned.are_arrays or reading.get("live") is True:
+        return _Pipelines(returned, context, splitting, reading, options).source()
+    if reading.get("steps_per_epoch"):
         raise ConfigError(
             "data.steps_per_epoch is for a live pipeline, and this data is arrays. Use train.steps "
             "and train.eval_every, or add data.live=true."
         )
     try:
-        parts = {split: Labelled(arrays_of(part)) for split, part in named.items()}
-        return _copied_source(parts, context, splitting, options)
+        arrays = {split: arrays_of(part) for split, part in named.items()}
+        return _array_source(arrays, context, splitting, options)
     except DataError as error:
         if not are_pairs:
             raise
         raise DataError(f"{error} {TWO_PAIRS}") from error
 
 
-def are_arrays(given: Any) -> bool:
-    """Whether `as_source` leaves what it was given as it was, so that it can be used again."""
-    return not (isinstance(given, Source) or any(map(is_pipeline, by_split(given).values())))
-
-
-def _copied_source(
-    parts: Mapping[Split, Labelled], context: Context, splitting: Splitting, options: Options
-) -> Source:
+def _array_source(
+    arrays: Mapping[Split, Batch], context: Context, splitting: Splitting, options: Options
+) -> Planned:
     # Data that is only to be scored has been named the test split, which `from_arrays` does too.
-    named: Mapping[Split, Labelled] = {"train": parts["test"]} if context.spec else parts
-    return from_arrays(named, context, splitting, options)
+    named: Mapping[Split, Batch] = {"train": arrays["test"]} if context.spec else arrays
+    parts = {split: Labelled(part) for split, part in named.items()}
+    return from_arrays(parts, context, splitting, options)
 
 
-def _from_pipelines(
-    named: Mapping[Split, Any],
-    pipelines: Mapping[Split, Pipeline],
-    context: Context,
-    splitting: Splitting,
-    reading: Reading,
-    options: Options,
-) -> Source:
-    asked, stated = reading.get("live", "auto"), reading.get("steps_per_epoch")
-    if stated and asked is False:
-        raise ConfigError("data.steps_per_epoch needs a live pipeline. Leave out data.live=false.")
-    drawn = drawn_splits(named.keys(), splitting) if "train" in named else []
-    train = pipelines.get("train")
-    if train and context.steps and asked is not False and _is_generator(named["train"]):
-        train.is_endless = True  # If it does end, it is started again.
-    reason = _why_live(train, context, asked, stated, must_split=bool(drawn))
-    if reason is None:
-        is_settled = asked is False or context.pinned.get("live") is False
-        try:
-            copies = dict(_copies(named, pipelines, context, is_settled or bool(drawn)))
-            is_random = bool(train and (train.is_random or _draws_in_python(train, copies)))
-            if is_random and not (is_settled or drawn):
-                raise NotCopiedError(_RANDOM)
-        except NotCopiedError as error:
-            if is_settled:
+class _Pipelines:
+    """Streams the user's pipelines as `fit` would, unless they must be split or batched first.
+
+    That takes a copy, which is true to a pipeline only if every pass has the same examples.
+    """
+
+    def __init__(
+        self,
+        returned: Returned,
+        context: Context,
+        splitting: Splitting,
+        reading: Reading,
+        options: Options,
+    ) -> None:
+        self._returned, self._context, self._reading = returned, context, reading
+        self._given = context.parts(by_split(returned.value))
+        may_draw = drawable_splits(context, self._given)
+        self._splitting = drawing_only(may_draw, splitting)
+        self._drawn = drawn_splits(self._given, self._splitting) if "train" in self._given else []
+        self._pipelines = {split: self._pipeline(split) for split in self._given}
+        self._first = next(iter(self._pipelines.values()))
+        pins = {"may_draw": may_draw} | ({"batched": True} if "batched" in context.pinned else {})
+        may_be_batches = not self._first.is_batched and not isinstance(self._first, InMemory)
+        self._options = replace(options, pins=pins, may_be_batches=may_be_batches)
+
+    def _pipeline(self, split: Split) -> Pipeline:
+        given, context = self._given[split], self._context
+
+        def reopen() -> Any:
+            call = self._returned.call_again
+            with GlobalDraws(self._splitting.get("split_seed", 0)).entered():
+                return context.parts(by_split(call()))[split] if call else given
+
+        if isinstance(given, tf.data.Dataset):
+            op_seeds, is_batched = self._returned.op_seeds, "batched" in context.pinned
+            return DatasetPipeline(given, op_seeds, context.batch_size, is_batched=is_batched)
+        if isinstance(given, keras.utils.PyDataset):
+            return PyDatasetPipeline(given, reopen)
+        if isinstance(given, Iterator):
+            return OneShot(given) if reopen() is given else Generated(reopen)
+        if callable(given):
+            return Generated(given)
+        require_valid(split, Labelled(arrays := arrays_of(given)))
+        return InMemory(arrays, context.batch_size)
+
+    def source(self) -> Planned:
+        context, asked = self._context, self._reading.get("live", "auto")
+        stated = self._reading.get("steps_per_epoch")
+        if asked is False or context.pinned.get("live") is False:
+            if stated:
                 raise ConfigError(
-                    f"The data cannot be read once, since {error}. Leave out data.live=false."
-                ) from error
-            reason = str(error)
-            if train and isinstance(error, EndlessError):
-                train.is_endless = True
-        else:
-            options = _as_read_once(
-                options, named, train, context, drawn, is_random and asked == "auto"
+                    "data.steps_per_epoch needs a live pipeline. Leave out data.live=false."
+                )
+            return self._read_once()
+        if context.steps and isinstance(self._pipelines.get("train"), Generated):
+            self._first.is_endless = True  # If it does end, it is started again.
+        if asked is True or stated:
+            return self._live("data.live=true" if asked is True else "data.steps_per_epoch is set")
+        is_read_only_once = isinstance(self._first, OneShot)
+        if "why_live" in context.pinned or not (
+            self._drawn or is_read_only_once or self._must_batch()
+        ):
+            return self._live(context.pinned.get("why_live", ""))
+        try:
+            return self._copied()
+        except NotCopiedError as error:
+            self._first.is_endless |= isinstance(error, EndlessError)
+            return self._live(str(error))
+
+    def _must_batch(self) -> bool:
+        if not self._first.is_batched:
+            return True
+        wanted = self._context.batch_size
+        is_asked = self._context.is_batch_size_given and "train" in self._given
+        return is_asked and row_count(next(self._first.held_out(0, wanted))) != wanted
+
+    def _read_once(self) -> Planned:
+        """`data.live=false`: whatever one pass gives is the data."""
+        try:
+            copies = {split: self._copy(split, one.once()) for split, one in self._to_copy()}
+            arrays = {split: join_batches(split, copy) for split, copy in copies.items()}
+        except NotCopiedError as error:
+            raise ConfigError(
+                f"The data cannot be read once, since {error}. Leave out data.live=false."
+            ) from error
+        return self._as_examples(copies, arrays, {"live": False})
+
+    def _copied(self) -> Planned:
+        rows, copies, passes = self._context.batch_size, {}, {}
+        if any(pipeline.is_random for pipeline in self._pipelines.values()):
+            raise RandomError
+        for split, pipeline in self._to_copy():
+            copies[split] = self._copy(split, pipeline.held_out(0, rows))
+            known = self._context.pinned.get("passes", {}).get(split)
+            passes[split] = known or compare_passes(pipeline, copies[split], rows).value
+        if self._must_batch() or passes["train"] == Passes.EXAMPLES_SHUFFLED:
+            arrays = {
+                split: _examples_in(split, copy, is_shuffled=passes[split] != Passes.SAME)
+                for split, copy in copies.items()
+            }
+            return self._as_examples(copies, arrays, {"passes": passes})
+        return self._split_by_batch(copies["train"], passes)
+
+    def _to_copy(self) -> Iterator[tuple[Split, Pipeline]]:
+        return (item for item in self._pipelines.items() if not isinstance(item[1], InMemory))
+
+    def _copy(self, split: Split, batches: Iterator[Batch]) -> Spool[Batch]:
+        return copy_batches(split, self._pipelines[split], batches, most_batches(self._context))
+
+    def _as_examples(
+        self,
+        copies: Mapping[Split, Spool[Batch]],
+        arrays: Mapping[Split, Batch],
+        pins: dict[str, Any],
+    ) -> Planned:
+        context, notes, own_size = self._context, [], None
+        if "train" in copies:
+            if self._first.is_batched and not context.is_batch_size_given:
+                own_size = context.pinned.get("batch_size", max(map(row_count, copies["train"])))
+            size = "its own size" if own_size else "train.batch_size"
+            notes.append(f"read once, and shuffled into batches of {size} in each epoch")
+        pins = {**self._options.pins, **pins, "batch_size": own_size}
+        options = replace(self._options, notes=notes, pins=pins, batch_size=own_size)
+        parts = {
+            split: pipeline.arrays if isinstance(pipeline, InMemory) else arrays[split]
+            for split, pipeline in self._pipelines.items()
+        }
+        return _array_source(parts, context, self._splitting, options)
+
+    def _split_by_batch(self, batches: Spool[Batch], passes: dict[Split, str]) -> Planned:
+        """Its last batches are held out, whole, since their rows may belong together."""
+        if len(batches) <= max(len(self._drawn), self._splitting.get("folds") or 0):
+            raise NotCopiedError("it has too few batches to hold some out")
+        splitting = drawing_only(self._drawn, self._splitting) | {"train_on_val": False}
+        chosen = split_rows(self._context, {"train": len(batches)}, splitting, is_ordered=True)
+        shuffles = passes["train"] == Passes.BATCHES_SHUFFLED
+        stored = partial(StoredBatches, batches, original=self._first, shuffles=shuffles)
+        pipelines = self._pipelines | {
+            split: stored(chosen[split]) for split in ("train", *self._drawn)
+        }
+        note = "read once, in its own batches"
+        if self._drawn:
+            note += f", of which the last are held out for {' and '.join(self._drawn)}"
+        pins = {**self._options.pins, "passes": passes}
+        options = replace(self._options, notes=[note], pins=pins)
+        return live_source(
+            self._for_refit(pipelines), self._context, options, None, membership_of(chosen)
+        )
+
+    def _for_refit(self, pipelines: dict[Split, Pipeline]) -> dict[Split, Pipeline]:
+        if self._splitting.get("train_on_val") and "val" in pipelines:
+            pipelines["train"] = Chained(pipelines["train"], pipelines.pop("val"))
+        return pipelines
+
+    def _live(self, reason: str) -> Planned:
+        """`reason` is why it is not copied, if a copy was of any use."""
+        if self._splitting.get("folds"):
+            cause = f"it cannot be split, since {reason}" if reason else "it has a validation split"
+            raise ConfigError(f"data.folds does not apply to this data: {cause}. Leave it out.")
+        notes = ["live, in its own batches" if self._first.is_batched else "live"]
+        if self._drawn:
+            notes.append(f"no {' or '.join(self._drawn)} split is drawn, since {reason}")
+        warnings = []
+        if "val" in self._drawn:
+            warnings.append(
+                f"There is no validation: none can be split off the data, since {reason}. Return "
+                "{'train': ..., 'val': ...}, or set data.val_fraction=0 to do without."
             )
-            parts = {split: Labelled(arrays) for split, arrays in copies.items()}
-            return _copied_source(parts, context, splitting, options)
-    if splitting.get("folds"):
-        raise ConfigError(
-            f"data.folds needs data that can be split, and this is a live pipeline, since {reason}."
-        )
-    for split, part in named.items():
-        if not is_pipeline(part):
-            require_valid(split, Labelled(arrays_of(part)))
-    return live_source(pipelines, context, _as_live(options, reason, drawn, train), stated)
+        pins = {**self._options.pins, "why_live": reason}
+        options = replace(self._options, notes=notes, warnings=warnings, pins=pins)
+        stated = self._reading.get("steps_per_epoch")
+        return live_source(self._for_refit(self._pipelines), self._context, options, stated)
 
 
-def _why_live(
-    train: Pipeline | None, context: Context, asked: Switch, stated: int | None, *, must_split: bool
-) -> str | None:
-    """The reason, if there is one before anything has been read."""
-    if asked is True or (train and stated):
-        return "data.live=true" if asked is True else "data.steps_per_epoch is set"
-    if train is None or asked is False or context.pinned.get("live") is False:
-        return None
-    if train.is_endless:
-        return str(EndlessError())
-    if train.is_random and not must_split:
-        return _RANDOM
-    return context.pinned.get("why_live")
-
-
-def _copies(
-    named: Mapping[Split, Any], pipelines: Mapping[Split, Pipeline], context: Context, must: bool
-) -> Iterator[tuple[Split, Batch]]:
-    room = shutil.disk_usage(tempfile.gettempdir()).free // 2
-    room = room if must else min(room, _MOST_BYTES_WORTH_COPYING)
-    for split, pipeline in pipelines.items():
-        if pipeline.is_endless:
-            raise EndlessError if split == "train" else NotCopiedError(f"its {split} never ends")
-        if not is_pipeline(named[split]):
-            yield split, arrays_of(named[split])
-        else:
-            longest = None if pipeline.length is not None else most_batches(context)
-            yield split, copied(split, pipeline, room, longest)
-
-
-def _is_generator(part: Any) -> bool:
-    return isinstance(part, Iterator) or callable(part)
-
-
-def _draws_in_python(train: Pipeline, copies: Mapping[Split, Batch]) -> bool:
-    may_draw = train.runs_python and not train.look_ahead
-    return may_draw and gives_other_examples(train, copies["train"])
-
-
-def _as_read_once(
-    options: Options,
-    named: Mapping[Split, Any],
-    train: Pipeline | None,
-    context: Context,
-    drawn: list[Split],
-    is_frozen: bool,
-) -> Options:
-    notes, warnings, own_size = [], [], None
-    if train and is_pipeline(named["train"]):
-        if train.is_batched and not context.is_batch_size_given:
-            own_size = context.pinned.get("batch_size", train.largest_batch)
-        size = "its own size" if own_size else "train.batch_size"
-        notes.append(f"read once, and shuffled into batches of {size} (data.live=true streams it)")
-    if is_frozen and drawn:
-        settings = " ".join(f"data.{split}_fraction=0" for split in drawn)
-        warnings.append(
-            f"The training data is random, but it is read only once, so that {' and '.join(drawn)} "
-            "can be split off it. Its augmentation is frozen after that pass. To make it live, "
-            f"return those splits as well, in a dictionary, or set {settings} or data.live=true."
-        )
-    pins = {"live": False, "batch_size": own_size}
-    return replace(options, notes=notes, warnings=warnings, pins=pins, batch_size=own_size)
-
-
-def _as_live(options: Options, reason: str, drawn: list[Split], train: Pipeline | None) -> Options:
-    batches = ", in its own batches" if train and train.is_batched else ""
-    notes = [f"live{batches}, since {reason}"]
-    warnings = []
-    if "val" in drawn:
-        warnings.append(
-            "A live pipeline is never split, so there is no validation. Return "
-            "{'train': ..., 'val': ...}, or set data.val_fraction=0 to do without."
-        )
-    elif drawn:
-        notes.append("a live pipeline is never split, so there is no test")
-    return replace(options, notes=notes, warnings=warnings, pins={"why_live": reason})
+def _examples_in(split: Split, batches: Spool[Batch], *, is_shuffled: bool) -> Batch:
+    """Shuffled ones are sorted by their contents, so that every process draws the same split."""
+    if not is_shuffled:
+        return join_batches(split, batches)
+    hashes = np.concatenate(list(map(example_hashes, batches)))
+    places = np.argsort(np.argsort(hashes, kind="stable"))
+    arrays = join_batches(split, batches, places)
+    order = window_order(next(iter(select(arrays, "inputs").values())))
+    return arrays if order is None else join_batches(split, batches, np.argsort(order)[places])

@@ -17,9 +17,10 @@ from runner.config.settings import Settings
 from runner.config.targets import instantiate, locate
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.spec import Field, Spec
-from runner.factory.task import follows_keras, has_own_loss
+from runner.factory.task import can_test, follows_keras, has_own_loss
 from runner.factory.validation import require_callable, require_model, require_stateless
 from runner.learners.learner import Learner
+from runner.nn.keras_internals import overrides
 from runner.nn.raw_inputs import raw_inputs
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.training.state import StepConfig
@@ -77,7 +78,8 @@ def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
     if is_ours(settings.model.target):
         return ModelNeeds(inputs=inputs)
     if model.compiled or has_own_loss(model) or follows_keras(settings.task, model):
-        return ModelNeeds(is_compiled=True, inputs=inputs)
+        is_scored = can_test(model) or not overrides(model, "train_step")
+        return ModelNeeds(is_compiled=True, inputs=inputs, is_scored=is_scored)
     return ModelNeeds(raw_inputs=raw_inputs(model, spec), inputs=inputs)
 
 

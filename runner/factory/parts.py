@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Unpack, cast
 
-import keras
-
 from runner.config.settings import Settings, Target
 from runner.config.targets import as_config_error, instantiate, locate
 from runner.core.source import Array, Context, Source, source_extras
@@ -15,7 +13,7 @@ from runner.datasets.adjusted import Augmented, Pixels, UserAugment
 from runner.datasets.input_plan import WHITE
 from runner.datasets.planned import Planned
 from runner.datasets.splits import Splitting
-from runner.datasets.users import Reading, are_arrays, as_source
+from runner.datasets.users import Reading, Returned, as_source
 from runner.errors import ConfigError
 from runner.usercode.user_code import is_ours
 
@@ -35,6 +33,7 @@ def context_of(
         split_codes,
         steps=settings.train.steps,
         is_batch_size_given="train.batch_size" in settings.pinned.given,
+        is_test_asked="data.test_fraction" in settings.pinned.given,
         embeds_columns=settings.model.embeds_columns,
     )
 
@@ -64,9 +63,8 @@ def open_source(data: Target, context: Context, returned: dict[str, Any] | None 
         )
     if data.arguments.get("train_on_val") and source.size("val"):
         raise ConfigError(
-            "This data is a live pipeline or a Source of your own, so its validation examples "
-            "cannot be moved into training. Have its function return them as training data, and "
-            "start a new run."
+            "This data is a Source of your own, so its validation examples cannot be moved into "
+            "training. Have it give them as training data, and start a new run."
         )
     if augment is None or context.spec:
         return source
@@ -100,17 +98,16 @@ def _open_users_source(
     ours = {key: given[key] for key in Splitting.__annotations__ if key in given}
     theirs = {key: value for key, value in given.items() if key in taken or key not in ours}
     splitting = _check_settings(_splitting, ours)
-    # For a dataset that shuffles itself.
     seed = splitting.get("split_seed", 0)
-    keras.utils.set_random_seed(seed)
-    call = partial(instantiate, "data", Target(_target_=target, **theirs))
     kept, key = {} if kept is None else kept, repr((target, theirs, seed))
     if (returned := kept.get(key)) is None:
         kept.clear()
-        returned = call()
+        returned = Returned.by(
+            partial(instantiate, "data", Target(_target_=target, **theirs)), seed
+        )
     with as_config_error(f"What {target} returned cannot be used"):
-        source = as_source(returned, context, splitting, reading, call)
-    if are_arrays(returned):
+        source = as_source(returned, context, splitting, reading)
+    if returned.are_arrays:
         kept[key] = returned
     return source
 

@@ -67,6 +67,14 @@ def has_own_loss(model: keras.Model) -> bool:
     return is_told or any(overrides(model, method) for method in _OWN_METHODS)
 
 
+def can_test(model: keras.Model) -> bool:
+    """Whether the model has its own `test_step`, or the call and the loss that Keras's needs."""
+    has_loss = bool(getattr(model, "loss", None)) or overrides(model, "compute_loss")
+    return overrides(model, "test_step") or (
+        overrides(model, "call") and model.compiled and has_loss
+    )
+
+
 def follows_keras(node: Target, model: keras.Model) -> bool:
     """Whether the loss is to get the targets and the outputs as they are, as under `fit`."""
     if node.target != _AUTO:

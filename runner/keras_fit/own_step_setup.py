@@ -14,12 +14,13 @@ from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
 from runner.factory.network import prepare_xla
 from runner.factory.optimizers import new_optimizer
+from runner.factory.task import can_test
 from runner.factory.validation import check_objective, objective_follower
 from runner.hooks.debugging import debugging
 from runner.hooks.summary import train_metric_names
 from runner.keras_fit.own_state import optimizers_of, rate_variable
 from runner.keras_fit.own_step import OwnStepEngine
-from runner.keras_fit.own_test_step import OwnStepScorer, can_test
+from runner.keras_fit.own_test_step import OwnStepScorer
 from runner.keras_fit.schedule import KerasSchedule
 from runner.training.evaluation import Evaluation
 from runner.training.replica import Method
@@ -63,10 +64,7 @@ def set_up_own_step(
     if type(model).build is keras.Model.build:
         model.built = True  # Its step has built its layers, and it may have no `call` to do so.
     if not can_test(model) and (source.size("val") or source.size("test")):
-        warn(
-            "the model has no test_step, so the examples that are held out are never scored. To "
-            "train on all that were split off, set data.val_fraction=0 data.test_fraction=0."
-        )
+        engine.notes["scores"] = "none, since the model has no test_step"
     _apply_rates(settings, engine, decay, is_ours=is_ours)
     engine.notes["loss"] = (
         f"its own train_step, which returns {', '.join(engine.metrics) or 'nothing'}"

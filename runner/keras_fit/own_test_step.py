@@ -11,7 +11,8 @@ from runner.core.batch import nest, row_count
 from runner.core.source import SPLITS, Batch, Source
 from runner.core.task import Tensors
 from runner.errors import ConfigError
-from runner.nn.keras_internals import overrides, seed_states
+from runner.factory.task import can_test
+from runner.nn.keras_internals import seed_states
 from runner.training.scorers import BatchLogs, LogsScorer
 
 
@@ -35,14 +36,6 @@ def scalars(logs: object, method: str) -> Tensors:
         elif value is not None:
             found[str(name)] = tf.reduce_mean(tf.cast(value, tf.float32))
     return found
-
-
-def can_test(model: keras.Model) -> bool:
-    """Whether the model has its own `test_step`, or the call and the loss that Keras's needs."""
-    has_loss = bool(getattr(model, "loss", None)) or overrides(model, "compute_loss")
-    return overrides(model, "test_step") or (
-        overrides(model, "call") and model.compiled and has_loss
-    )
 
 
 class OwnStepScorer(LogsScorer):

@@ -81,6 +81,18 @@ class RandomOps:
         return overriding(find(_EAGER), _DROP_KERNELS, drop)
 
 
+def watching_op_seeds(note: Callable[[Any, int | None], None]) -> AbstractContextManager[None]:
+    """Tell `note` the seeds of each random op that is traced, and the seed that it was given."""
+
+    def get_seed(stock: Callable[[int | None], Any], op_seed: int | None) -> Any:
+        seeds = stock(op_seed)
+        if not tf.executing_eagerly():
+            note(seeds, op_seed)
+        return seeds
+
+    return overriding(require(tf, _SEEDS), "get_seed", get_seed)
+
+
 def disable_op_determinism() -> None:
     require(tf, "tensorflow.python.framework.config:disable_op_determinism")()
 

@@ -515,7 +515,7 @@ def _pin_decisions(
     setup: _Setup,
     teacher: Teacher | None,
 ) -> Config:
-    settings, used = config.settings, dict(setup.used)
+    settings, used = config.settings, {**setup.used, **source_extras(trainer.source).used}
     if trainer.hyperparams.batch_size != settings.train.batch_size:
         used["train.batch_size"] = trainer.hyperparams.batch_size
     used |= default_arguments(settings)

@@ -19,6 +19,7 @@ _STATEFUL_RANDOM_OPS = {
 _IN_WORDS = {
     "environment": "a setting that comes from the environment has changed",
     "used": "the model's own optimizer, loss or default arguments have changed",
+    "data": "the data is read in another order or way",
     "teacher_digest": "the teacher has changed",
 }
 

@@ -35,6 +35,7 @@ _MOVED = {
 _GROWN = ("data", "task", "backend")
 _TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}
 _OF_ONE_HOT_ROWS = "one-hot:"
+_OF_A_SAMPLE = "sample:"
 _CURSOR_TAG = "mlflow.trialrun.sync"
 _ONCE_SHOWN = ("sync", "renamed", "overrides", "command", "host", "weights_sha256", "version")
 
@@ -47,19 +48,21 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     pinned = tree["pinned"] = dict(tree["pinned"])
     for name in ("graph_inputs", "rules"):
         pinned.pop(name, None)
-    if pinned.get("data"):
-        pinned["data"] = assign(pinned["data"], "float64", ABSENT)
     if "lanes" in pinned or "libraries" in pinned:
         pinned["batch_shards"] = pinned.pop("lanes", 1)
-    if _has_rules(stored.get("pinned", {})):
-        return tree
-    if "steps_per_epoch" in pinned or "sweep" in tree:
-        pinned["corrected"] = "it began under a release whose arithmetic has since been corrected"
+    has_rules, data = _has_rules(stored.get("pinned", {})), tree["data"]
     if "data_digest" in pinned:
-        pinned["data_digest"] = _marked_digest(tree["data"], pinned["data_digest"])
-    if not is_ours(tree["data"]["_target_"]):  # Every pipeline was read once, and batched anew.
-        pinned["data"] = {"live": False, "batch_size": None}
-    pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
+        pinned["data_digest"] = _digest(pinned["data_digest"], data, pinned.get("data"), has_rules)
+    if _is_users(data):
+        pinned["data"] = _data_pins(data, pinned.get("data"), has_rules)
+        pinned["earlier_defaults"] = {}
+    if not has_rules:
+        pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
+    if "steps_per_epoch" in pinned or "sweep" in tree:
+        if not has_rules:
+            pinned["corrected"] = "it began under a release whose arithmetic has been corrected"
+        elif "why_live" in pinned.get("data", {}):
+            pinned["corrected"] = "it began under a release that seeded its pipeline otherwise"
     return tree
 
 
@@ -67,13 +70,15 @@ def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
     """A sweep's plan. The signature is that of one of its trials."""
     moved: Json = with_moved_names(stored)
     bases = [config(base | {"format": stored["format"]}, signature_text) for base in moved["bases"]]
-    are_marked = stored["format"] > 1 or _has_rules(stored["bases"][0].get("pinned", {}))
-    digests, pins = {}, {}
+    has_rules, digests, pins = _has_rules(stored["bases"][0].get("pinned", {})), {}, {}
     for key, digest in stored["data_digests"].items():
         new_key, data = _data_key(key, bases)
-        digests[new_key] = digest if are_marked else _marked_digest(data, digest)
-        if key in stored.get("data_pins", {}):
-            pins[new_key] = assign(stored["data_pins"][key], "float64", ABSENT)
+        own = stored.get("data_pins", {}).get(key)
+        if stored["format"] == 1:
+            digest, own = _digest(digest, data, own, has_rules), _data_pins(data, own, has_rules)
+        digests[new_key] = digest
+        if own:
+            pins[new_key] = own
     bases = [assign(base, "pinned.corrected", ABSENT) for base in bases]
     return moved | {"bases": bases, "data_digests": digests, "data_pins": pins}
 
@@ -130,8 +135,10 @@ def with_moved_names(stored: Any) -> Any:
 
 def is_same_data(stored_digest: str | None, source: Source) -> bool:
     """Whether the source has the examples of that digest, whichever release took it."""
-    if stored_digest is None or not stored_digest.startswith(_OF_ONE_HOT_ROWS):
-        return stored_digest in (None, source.digest)
+    if stored_digest is None or stored_digest.startswith(_OF_A_SAMPLE):
+        return True
+    if not stored_digest.startswith(_OF_ONE_HOT_ROWS):
+        return stored_digest == source.digest
     table: Any = source
     rows = [table.rows[split] for split in SPLITS]
     examples = table.fetch(np.arange(sum(map(len, rows))))
@@ -168,10 +175,27 @@ def _data_key(key: str, bases: list[Tree]) -> tuple[str, Tree]:
     return json.dumps(holder[0], sort_keys=True), nested[0]
 
 
-def _marked_digest(data: Tree, digest: str | None) -> str | None:
-    """Without rules, a table's digest was that of its rows with their categories one-hot."""
-    is_table = data["_target_"] == "runner.data.csv.csv"
-    return _OF_ONE_HOT_ROWS + digest if digest and is_table else digest
+def _is_users(data: Tree) -> bool:
+    """Whether the data is a user's arrays or pipeline."""
+    return not is_ours(data["_target_"]) or data["_target_"] == "runner.data.npz.npz"
+
+
+def _digest(digest: str | None, data: Tree, pins: Json | None, has_rules: bool) -> str | None:
+    """With a mark, if today's digest of the same data is another."""
+    if digest and "why_live" in (pins or {}):  # It was of draws that are no longer made.
+        return _OF_A_SAMPLE + digest
+    is_one_hot = not has_rules and data["_target_"] == "runner.data.csv.csv"
+    return _OF_ONE_HOT_ROWS + digest if digest and is_one_hot else digest
+
+
+def _data_pins(data: Tree, pins: Json | None, has_rules: bool) -> Json | None:
+    """Of a user's data, every split that was not given was drawn, and always at random."""
+    if not _is_users(data):
+        return pins
+    pins = assign(pins or {}, "float64", ABSENT)
+    if not (has_rules or is_ours(data["_target_"])):  # Every pipeline was read once.
+        pins = {"live": False, "batch_size": None}
+    return pins | {"may_draw": ["val", "test"], "windows": False}
 
 
 def _earlier_defaults(tree: Tree, stored_signature: Json) -> Tree:
@@ -207,9 +231,11 @@ def _signature(stored: Json, origin: object) -> Json:
     encoding = dict(stored.get("encoding", {"kind": "tensors"}))
     if "views" in encoding:
         encoding["views"] = [_signature(view, origin) for view in encoding["views"]]
-    if "data" in settings and not _has_rules(settings):
-        settings["data_digest"] = _marked_digest(settings["data"], settings.get("data_digest"))
-        if encoding["kind"] == "table":
+    if data := settings.get("data"):
+        pins, has_rules = settings.get("data_pins"), _has_rules(settings)
+        settings["data_digest"] = _digest(settings.get("data_digest"), data, pins, has_rules)
+        settings["data_pins"] = _data_pins(data, pins, has_rules)
+        if encoding["kind"] == "table" and not has_rules:
             encoding["schema"] = _implied_schema(encoding, settings["data"]["target"])
             settings["data"]["types"] = _number_columns(encoding)
     if encoding["kind"] == "bytes":

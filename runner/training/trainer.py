@@ -70,6 +70,7 @@ class Trainer:
         self._prefetcher: Prefetcher | None = None
         self._sample = self._open_stream().take(1)
         self._first_lr = hyperparams.lr
+        source_extras(source).set_step(0)
         engine.feed.expect(source.spec.fields)
         self._capacity = engine.feed.capacity({key: rows[0] for key, rows in self._sample.items()})
 
@@ -107,6 +108,7 @@ class Trainer:
         self.engine.steps_per_second = count / self.latest_seconds
 
         self.step += results.steps
+        source_extras(self.source).set_step(self.step)
         inputs = next(iter(select(batches, "inputs").values()))
         is_stacked = isinstance(inputs, np.ndarray)
         rows = np.full(count, inputs.shape[1]) if is_stacked else [len(batch) for batch in inputs]
@@ -137,6 +139,7 @@ class Trainer:
     def set_state(self, state: State) -> None:
         self.engine.set_state(state["engine"])
         self.step, self._stream = state["step"], None
+        source_extras(self.source).set_step(self.step)
         self.hyperparams = replace(self.hyperparams, lr=state.get("lr", self._first_lr))
 
     def _training_stream(self) -> Stream:

@@ -30,5 +30,8 @@ class Spool(Generic[T]):
         item: T = pickle.load(self._file)
         return item
 
+    def __len__(self) -> int:
+        return len(self._starts)
+
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self._starts)))

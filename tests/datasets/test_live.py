@@ -2,6 +2,9 @@
 
 import itertools
 import random
+import threading
+from functools import partial
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -9,9 +12,10 @@ import pytest
 import tensorflow as tf
 
 from runner.core.source import Context, ModelNeeds
+from runner.core.spec import Field
 from runner.datasets import users
 from runner.datasets.live import LiveSource
-from runner.datasets.reseeding import DatasetGraph
+from runner.datasets.reseeding import DatasetGraph, OpSeeds
 from runner.errors import ConfigError, DataError
 from runner.nn.tensorflow_internals import disable_op_determinism
 
@@ -30,7 +34,7 @@ def seeded():
 
 def opened(function, splitting=WHOLE, context=None, **reading):
     context = context or Context(batch_size=8)
-    return users.as_source(function(), context, splitting, reading, function).for_model(
+    return users.as_source(users.Returned.by(function, 0), context, splitting, reading).for_model(
         ModelNeeds()
     )
 
@@ -173,34 +177,166 @@ def test_a_long_list_of_paths_is_made_afresh_too():
 
 
 def test_a_pipeline_that_is_dropped_during_a_trace_adds_no_op_to_it():
-    held = [DatasetGraph(tf.data.Dataset.from_tensor_slices(np.zeros(20_000, "float32")))]
+    held = [
+        DatasetGraph(tf.data.Dataset.from_tensor_slices(np.zeros(20_000, "float32")), OpSeeds())
+    ]
     traced = tf.function(held.clear, autograph=False).get_concrete_function()
     assert not held
     assert "DestroyResourceOp" not in {op.type for op in traced.graph.get_operations()}
 
 
-def test_a_shuffle_alone_is_read_once_and_a_frozen_augmentation_is_warned_of():
-    shuffled = opened(lambda: examples().shuffle(20).batch(4))
-    assert not isinstance(shuffled, LiveSource)
-    assert not shuffled.warnings
-    for function in (with_tf_random, with_numpy_in_a_dataset):
-        frozen = opened(function, {})
-        assert (frozen.size("train"), frozen.size("val")) == (14, 3)
-        assert "data.live=true" in frozen.warnings[0]
+@pytest.mark.parametrize("function", [with_tf_random, with_numpy_in_a_dataset, generated, Batches])
+def test_a_random_pipeline_is_never_frozen_to_be_split(function):
+    source = opened(function, {})
+    assert (source.size("train"), source.size("val"), source.size("test")) == (20, 0, 0)
+    assert "its examples change" in source.warnings[0]
+    first, second = np.split(np.sort(inputs_of(source, 0, 6)[:, 0].reshape(2, 20)), 2)
+    assert (first != second).all()
+    with pytest.raises(ConfigError, match=r"data\.folds"):
+        opened(function, {"folds": 2})
+
+
+def test_a_pipeline_is_read_once_on_request():
     assert not isinstance(opened(with_tf_random, live=False), LiveSource)
 
 
-def test_a_live_pipeline_is_never_split():
-    source = opened(with_tf_random, {}, live=True)
-    assert (source.size("train"), source.size("val"), source.size("test")) == (20, 0, 0)
-    assert "never split" in source.warnings[0]
-    with pytest.raises(ConfigError, match=r"data\.folds"):
-        opened(with_tf_random, {"folds": 2}, live=True)
-
-
 def test_a_pipeline_that_is_too_large_to_copy_streams(monkeypatch):
-    monkeypatch.setattr(users, "_MOST_BYTES_WORTH_COPYING", 100)
-    assert "too large" in " ".join(opened(lambda: examples().batch(4)).notes)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=400))
+    assert "too large" in " ".join(opened(lambda: examples().batch(4), {}).notes)
+
+
+def ids(batches):
+    return [batch[:, 0].astype(int).tolist() for batch in batches]
+
+
+def held_out(source, split):
+    return ids(batch["inputs"] for batch in source.batches(split, 4))
+
+
+def test_batches_stay_whole_and_in_order_and_the_last_are_held_out():
+    source = opened(lambda: examples().batch(4), {})
+    assert (held_out(source, "val"), held_out(source, "test")) == (
+        [[12, 13, 14, 15]],
+        [[16, 17, 18, 19]],
+    )
+    first = np.arange(12).reshape(3, 4).tolist()
+    assert ids(source.stream(step=0, batch_size=4, seed=0).take(6)["inputs"]) == 2 * first
+    assert list(source.split_codes) == [0, 0, 0, 1, 2]
+
+    refit = opened(lambda: examples().batch(4), {"train_on_val": True})
+    assert (refit.size("train"), refit.size("val")) == (16, 0)
+    assert held_out(refit, "test") == held_out(source, "test")
+
+
+def test_batches_that_are_shuffled_whole_stay_whole():
+    source = opened(lambda: examples().batch(2).shuffle(10), {})
+    epochs = np.reshape(
+        ids(source.stream(step=0, batch_size=2, seed=0).take(12)["inputs"]), (2, 6, 2)
+    )
+    assert (epochs[..., 1] == epochs[..., 0] + 1).all()
+    assert sorted(epochs[0].flat) == sorted(epochs[1].flat)
+    assert (epochs[0] != epochs[1]).any()
+    assert not set(epochs.flat) & set(np.ravel(held_out(source, "val") + held_out(source, "test")))
+
+
+def test_shuffled_examples_are_split_alike_in_whatever_order_they_are_listed():
+    def listed(order):
+        rows = tf.data.Dataset.from_tensor_slices((X[order], Y[order]))
+        return opened(lambda: rows.shuffle(4).batch(5), {})
+
+    first, second = listed(np.arange(20)), listed(np.arange(20)[::-1])
+    assert (first.size("train"), first.batch_size, first.digest) == (14, 5, second.digest)
+    assert held_out(first, "val") == held_out(second, "val")
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_last_of_overlapping_windows_are_held_out(shuffle):
+    series = np.column_stack([np.arange(205), np.random.default_rng(0).random(205)])
+    windows = partial(keras.utils.timeseries_dataset_from_array, series, series[6:, 1], 6, 2)
+    source = opened(lambda: windows(shuffle=shuffle, batch_size=5), {})
+    starts = {
+        split: np.concatenate([batch["inputs"][:, 0, 0] for batch in source.batches(split, 8)])
+        for split in ("train", "val", "test")
+    }
+    assert starts["train"].max() < starts["val"].min() <= starts["val"].max() < starts["test"].min()
+    assert list(map(len, starts.values())) == [70, 15, 15]
+
+
+def test_elements_are_batches_if_the_model_takes_one_axis_fewer():
+    queries = tf.data.Dataset.from_tensor_slices((X.reshape(5, 4, 2), Y.reshape(5, 4)))
+    needs = ModelNeeds(True, inputs=(Field((2,), "float32"),))
+    source = users.as_source(users.Returned(queries), Context(), WHOLE).for_model(needs)
+    assert (source.batch_size, source.spec.input_shape) == (4, (2,))
+    assert ids(source.stream(step=1, batch_size=4, seed=0).take(1)["inputs"]) == [[4, 5, 6, 7]]
+
+
+def test_a_variable_that_the_dataset_reads_is_read_as_it_changes():
+    def function():
+        function.shift = shift = tf.Variable(0.0)
+        return examples().map(lambda x, y: (x + shift + tf.random.uniform([], 0, 0.5), y)).batch(10)
+
+    source = opened(function)
+    stream, epochs = source.stream(step=0, batch_size=10, seed=0), []
+    for shift in (0, 100, 200):
+        function.shift.assign(shift)
+        epochs.append(np.concatenate(stream.take(2)["inputs"]) - shift)
+    assert (np.array(epochs).astype(int) == X).all()
+    assert not np.allclose(epochs[0], epochs[1], atol=1e-3)
+    assert "reads variables" in source.inexact[0]
+
+
+def test_a_file_cache_is_written_and_keeps_its_draws(tmp_path):
+    noisy = lambda x, y: (x + tf.random.uniform([]), y)  # noqa: E731
+    source = opened(lambda: examples().map(noisy).cache(str(tmp_path / "cache")).batch(10))
+    first, second = np.split(inputs_of(source, 0, 4), 2)
+    assert (first == second).all()
+    assert (tmp_path / "cache.index").is_file()
+
+
+def test_unseeded_shuffles_are_independent_also_inside_a_function():
+    def function():
+        picks = lambda _: examples().shuffle(20).take(1)  # noqa: E731
+        return tf.data.Dataset.range(20).flat_map(picks).batch(20)
+
+    source = opened(function)
+    first, second = np.split(inputs_of(source, 0, 2)[:, 0], 2)
+    assert len(set(first)) > 5
+    assert (first != second).any()
+    assert (inputs_of(source, 1, 1)[:, 0] == second).all()
+
+
+def test_a_layer_that_was_made_without_a_seed_draws_by_the_runs():
+    def with_layer(seed):
+        noise = keras.layers.GaussianNoise(1, seed=seed)
+        return opened(lambda: examples().map(lambda x, y: (noise(x, training=True), y)).batch(8))
+
+    assert (inputs_of(with_layer(1), 0, 3) == inputs_of(with_layer(2), 0, 3)).all()
+
+
+class Shared(Batches):
+    def __init__(self, **workers):
+        keras.utils.PyDataset.__init__(self, **workers)
+        self.order = np.arange(20)
+
+    def __getitem__(self, index):
+        inputs, _ = super().__getitem__(index)
+        return inputs, np.full(len(inputs), threading.get_native_id() + 0.5)
+
+
+@pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_py_dataset_uses_its_workers(processes):
+    source = opened(partial(Shared, workers=2, use_multiprocessing=processes))
+    batches = source.stream(step=0, batch_size=8, seed=0).take(6)
+    reader = source.reader.submit(threading.get_native_id).result()
+    assert not {threading.get_native_id(), reader} & set(
+        np.concatenate(batches["targets"]).astype(int).flat
+    )
+    epochs = np.concatenate(batches["inputs"])[:, 0].reshape(2, 20)
+    assert (np.sort(epochs).astype(int) == np.arange(20)).all()
+    if processes:
+        assert (inputs_of(source, 3, 3)[:, 0] == epochs[1]).all()
+    else:
+        assert "threads share np.random" in source.inexact[0]
 
 
 @pytest.mark.parametrize(
@@ -253,7 +389,7 @@ def test_padded_batches_keep_their_own_lengths():
         opened(lambda: padded()["val"].unbatch().map(lambda x, y: (x[x > 0], y)))
 
 
-def test_validation_is_the_same_each_time_and_must_end():
+def test_validation_is_the_same_throughout_an_epoch_and_must_end():
     source = opened(lambda: {"train": with_tf_random(), "val": with_tf_random(), "test": (X, Y)})
     first, second = ([batch["inputs"] for batch in source.batches("val", 8)] for _ in range(2))
     assert all(itertools.starmap(np.array_equal, zip(first, second, strict=True)))
@@ -264,10 +400,12 @@ def test_validation_is_the_same_each_time_and_must_end():
 
 @pytest.mark.parametrize(
     ("context", "size"),
-    [(Context(), 5), (Context(is_batch_size_given=True), None)],
-    ids=["by default", "unless another is given"],
+    [
+        (Context(), 5),
+        (Context(batch_size=5, is_batch_size_given=True), 5),
+        (Context(is_batch_size_given=True), None),
+    ],
+    ids=["by default", "if the same is given", "unless another is given"],
 )
-def test_a_dataset_that_is_read_once_keeps_its_batch_size(context, size):
-    source = opened(lambda: examples().batch(5), context=context)
-    assert not isinstance(source, LiveSource)
-    assert source.batch_size == size
+def test_a_dataset_keeps_its_batch_size(context, size):
+    assert opened(lambda: examples().batch(5), context=context).batch_size == size

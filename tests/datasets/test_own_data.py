@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 
 from runner.config.settings import Target
 from runner.core.source import Context, ModelNeeds, source_extras
 from runner.core.spec import Field
-from runner.datasets.users import as_source
+from runner.datasets.users import Returned, as_source
 from runner.errors import ConfigError, DataError
 from runner.factory.parts import open_source
 
@@ -21,7 +22,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (40, 4, 4), np.uint8)
 
 
 def opened(given, needs=None, context=None, **reading):
-    source = as_source(given, context or Context(), WHOLE, reading)
+    source = as_source(Returned(given), context or Context(), WHOLE, reading)
     return source.for_model(needs or ModelNeeds())
 
 
@@ -120,9 +121,11 @@ def test_pixels_are_scaled_only_as_the_header_says(needs, scale, divisor, shape,
     assert source.encoding["scale"] == divisor
     # Without the model, as `evaluate` opens it, and as other data is opened to score the model.
     pinned = Context(pinned=source.pins or {})
-    again = as_source((PIXELS, Y), pinned, WHOLE, {"scale": scale})
+    again = as_source(Returned((PIXELS, Y)), pinned, WHOLE, {"scale": scale})
     assert (again.spec, again.first_spec) == (source.spec, source.first_spec)
-    other = as_source((PIXELS, Y), Context(spec=source.spec, encoding=source.encoding), {})
+    other = as_source(
+        Returned((PIXELS, Y)), Context(spec=source.spec, encoding=source.encoding), {}
+    )
     assert (everything(other, "test")["inputs"] == expected).all()
 
 
@@ -157,10 +160,38 @@ def test_training_weights_are_kept_when_validation_has_none():
     assert (everything(source, "val")["weights"] == 1).all()
 
 
-def test_a_test_split_drawn_beside_a_given_validation_split_is_warned_of():
-    given = {"train": (X, Y), "val": (X, Y)}
-    assert "data.test_fraction=0" in as_source(given, Context(), {}).warnings[0]
-    assert not as_source(given, Context(), {"test_fraction": 0}).warnings
+def test_beside_a_given_validation_split_a_test_split_is_drawn_only_if_asked_for():
+    given = Returned({"train": (X, Y), "val": (X[:8], Y[:8])})
+    source = as_source(given, Context(), {})
+    assert (source.size("train"), source.size("test"), source.used) == (
+        40,
+        0,
+        {"data.test_fraction": 0},
+    )
+    assert as_source(given, Context(is_test_asked=True), {}).size("test") == 6
+
+
+def test_nothing_is_held_out_from_a_model_that_cannot_be_scored():
+    source = as_source(Returned((X, Y)), Context(), {}).for_model(ModelNeeds(True, is_scored=False))
+    assert [source.size(split) for split in ("train", "val", "test")] == [40, 0, 0]
+    assert as_source(Returned((X, Y)), Context(pinned=source.pins), {}).digest == source.digest
+
+
+@pytest.mark.parametrize(
+    ("inputs", "are_windows"),
+    [
+        (lambda series: sliding_window_view(series, 8), True),
+        (lambda series: sliding_window_view(series, 8)[::3, ::-1], True),
+        (lambda series: sliding_window_view((series * 30).astype(int), 12)[::4], True),
+        (lambda series: series.reshape(-1, 8), False),
+        (lambda series: np.pad((series.reshape(-1, 4) > 0.5), [(0, 0), (4, 4)]), False),
+    ],
+    ids=["windows", "lags", "tokens", "apart", "padded"],
+)
+def test_the_tail_is_held_out_only_from_overlapping_windows(inputs, are_windows):
+    x = inputs(np.random.default_rng(0).random(400))
+    source = as_source(Returned((x, np.arange(len(x)) % 2)), Context(), {})
+    assert (np.diff(source.split_codes.astype(int)) >= 0).all() == are_windows
 
 
 def classes():

@@ -10,7 +10,7 @@ from PIL import Image
 
 from runner.core.source import Context, ModelNeeds
 from runner.datasets import tfrecords
-from runner.datasets.users import as_source
+from runner.datasets.users import Returned, as_source
 from runner.errors import ConfigError, DataError
 from runner.workloads.images import image_files
 from runner.workloads.images.augmentation import Augmentation
@@ -216,10 +216,10 @@ def test_a_run_on_records_resumes_to_the_same_bits(project):
 
 def test_a_users_function_may_return_arrays_or_datasets():
     def opened(given):
-        return as_source(given, Context(), {})
+        return as_source(Returned(given), Context(), {})
 
     dataset = tf.data.Dataset.from_tensor_slices((X, Y))
-    alike = [dataset, dataset.batch(7), dataset.batch(3, drop_remainder=True), {"train": (X, Y)}]
+    alike = [dataset, {"train": (X, Y)}]
     assert {opened(each).digest for each in alike} == {opened((X, Y)).digest}
     assert opened(((X, Y), (X[:5], Y[:5]))).size("test") == 5
     assert opened({"train": dataset, "validation": dataset.take(4)}).size("val") == 4

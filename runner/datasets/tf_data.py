@@ -1,0 +1,127 @@
+"""A `tf.data.Dataset` as a pipeline."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from runner.core.source import Batch
+from runner.datasets.forms import flat, parts_of, refuse_composite
+from runner.datasets.pipelines import (
+    EXAMPLES_AT_A_TIME,
+    MOST_BATCHES,
+    GlobalDraws,
+    Pipeline,
+    draw_seed,
+)
+from runner.datasets.reseeding import DatasetGraph, OpSeeds
+from runner.errors import DataError
+from runner.nn.tensorflow_internals import has_batch_step
+
+
+class DatasetPipeline(Pipeline):
+    def __init__(
+        self, dataset: tf.data.Dataset, op_seeds: OpSeeds, batch_size: int, *, is_batched: bool
+    ) -> None:
+        self._dataset, leaves = dataset, tf.nest.flatten(dataset.element_spec)
+        positions = tf.nest.pack_sequence_as(dataset.element_spec, range(len(leaves)))
+        keys = {position: key for key, position in flat(parts_of(positions)).items()}
+        self._specs = {
+            keys[position]: spec
+            for position, spec in enumerate(leaves)
+            if spec.value_type is not type(None)
+        }
+        for key, spec in self._specs.items():
+            if not isinstance(spec, tf.TensorSpec):
+                raise refuse_composite(key, spec.value_type.__name__)
+        self.is_batched = is_batched or self._has_batches()
+        count = int(dataset.cardinality())
+        self.is_endless = count == tf.data.INFINITE_CARDINALITY
+        if count >= 0:
+            self.length = count if self.is_batched else -(-count // batch_size)
+        self.has_full_batches = (
+            all(spec.shape.rank and spec.shape[0] for spec in self._specs.values())
+            if self.is_batched
+            else self.is_endless or (count >= 0 and count % batch_size == 0)
+        )
+        self._graph: DatasetGraph | None = None
+        self._runs_python = self._has_unfilled_cache = False
+        self._analyse(op_seeds, is_length_known=count >= 0)
+        # Our global seed would have `tf.random` repeat its draws, except within one iterator.
+        self.never_restarts = self._graph is None and op_seeds.are_all_ours
+
+    def _has_batches(self) -> bool:
+        shapes = [spec.shape for spec in self._specs.values()]
+        if any(shape.rank == 0 for shape in shapes):
+            return False
+        # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
+        is_open = all(shape.rank and shape[0] is None for shape in shapes)
+        return is_open or has_batch_step(self._dataset)
+
+    def _analyse(self, op_seeds: OpSeeds, *, is_length_known: bool) -> None:
+        try:
+            graph = DatasetGraph(self._dataset, op_seeds)
+        except (tf.errors.OpError, ValueError) as error:
+            reason = getattr(error, "message", str(error))[:200]
+            self.inexact = [f"the dataset's passes cannot be repeated, since {reason}"]
+            self.is_random, self.checksum = True, ""
+            return
+        self.is_random, self.checksum = graph.is_random, str(graph.checksum)
+        self.is_endless |= graph.is_endless and not is_length_known
+        self.is_fixed = not (graph.is_random or graph.shuffles or graph.runs_python)
+        self.has_repeatable_order = not graph.reads_files
+        # Files that are listed in another order get other draws, and leave another remainder.
+        depends_on_order = graph.is_random or graph.runs_python or self.has_full_batches
+        self.has_repeatable_examples = not (graph.reads_files and depends_on_order)
+        if graph.reads_variables:
+            self.inexact = ["the dataset reads variables, whose values are in no checkpoint"]
+            self.is_random, self.is_fixed, self.may_read_ahead = True, False, False
+        elif graph.has_hidden_seeds:
+            self.inexact = ["Dataset.random or sample_from_datasets has no seed"]
+        else:
+            self._graph, self._runs_python = graph, graph.runs_python
+            self._has_unfilled_cache = graph.has_cache and not self.is_endless
+
+    def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
+        if self._graph is None:
+            return self._original(rows, is_repeated=self.never_restarts)
+        if self._has_unfilled_cache:  # Only a pass that reaches its end fills it.
+            self._has_unfilled_cache = False
+            deque(itertools.islice(self.batches(0, 0, rows), MOST_BATCHES), maxlen=0)
+        seed = draw_seed(seed, "pass", number)
+        specs = list(self._specs.values())
+        batches = self._read(self._graph.elements(seed, specs, None if self.is_batched else rows))
+        return GlobalDraws(seed).over(batches) if self._runs_python else batches
+
+    def held_out(self, number: int, rows: int) -> Iterator[Batch]:
+        return self.batches(0, number, rows) if self._graph else self._original(rows)
+
+    def once(self) -> Iterator[Batch]:
+        return self._original(EXAMPLES_AT_A_TIME)
+
+    def _original(self, rows: int, *, is_repeated: bool = False) -> Iterator[Batch]:
+        dataset = self._dataset if self.is_batched else self._dataset.batch(rows)
+        if is_repeated:
+            options = tf.data.Options()
+            options.experimental_optimization.inject_prefetch = False  # It would cross passes.
+            dataset = dataset.repeat().with_options(options)
+        leaves = (tf.nest.flatten(element) for element in dataset)
+        return self._read([leaf for leaf in each if leaf is not None] for each in leaves)
+
+    def _read(self, elements: Iterator[Sequence[tf.Tensor]]) -> Iterator[Batch]:
+        try:
+            for element in elements:
+                yield {key: leaf.numpy() for key, leaf in zip(self._specs, element, strict=True)}
+        except tf.errors.OpError as error:
+            if "Cannot batch" in error.message or "to the batch" in error.message:
+                raise DataError(
+                    "The dataset's examples differ in shape. Batch them with padded_batch."
+                ) from error
+            raise DataError(f"The dataset cannot be read: {error.message[:500]}") from error
+
+    def may_vary(self, key: str, axis: int) -> bool:
+        shape = self._specs[key].shape[int(self.is_batched) :]
+        # A decoded image's channels are often left undeclared, and layers need their number.
+        is_channels = shape.rank is not None and axis == shape.rank - 1 > 0
+        return shape.rank is not None and shape[axis] is None and not is_channels
