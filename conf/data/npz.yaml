@@ -13,7 +13,7 @@ time: null          # the key of the times: the latest examples are held out
 val_path: null      # separate files for validation, in place of val_fraction
 test_path: null     # separate files for the test, in place of test_fraction
 val_fraction: 0.15
-test_fraction: 0.15
+test_fraction: 0.15  # beside val_path, only if you set it
 folds: null         # cross-validation: cut the non-test data into this many folds
 fold: 0             # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0

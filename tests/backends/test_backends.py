@@ -272,7 +272,7 @@ def test_a_replicas_part_of_the_step_compiles_under_xla_with_static_shapes():
         lambda: [keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)], micro_batches=2
     )
     share = {name: tf.constant(values[0]) for name, values in batches().items()}
-    compiled = tf.function(engine.replica.propose, jit_compile=True, autograph=False)
+    compiled = tf.function(engine.replica.compute_gradients, jit_compile=True, autograph=False)
     hlo = compiled.experimental_get_compiler_ir(
         share, tf.constant([1, 2], tf.int64), tf.constant(0, tf.int64), None
     )()
