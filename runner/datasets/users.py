@@ -287,8 +287,14 @@ class _Pipelines:
         )
 
     def _for_refit(self, pipelines: dict[Split, Pipeline]) -> dict[Split, Pipeline]:
-        if self._splitting.get("train_on_val") and "val" in pipelines:
-            pipelines["train"] = Chained(pipelines["train"], pipelines.pop("val"))
+        if not (self._splitting.get("train_on_val") and "val" in pipelines):
+            return pipelines
+        if pipelines["train"].is_endless or pipelines["train"].never_restarts:
+            raise ConfigError(
+                "The training data goes on without end, so the validation examples cannot follow "
+                "it. Have your function return them as training data, and start a new run."
+            )
+        pipelines["train"] = Chained(pipelines["train"], pipelines.pop("val"))
         return pipelines
 
     def _live(self, reason: str) -> Planned:
