@@ -29,7 +29,7 @@ from runner.errors import ConfigError, TrialrunError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
 from runner.store import migrate, outgoing
-from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE
+from runner.store.folder import HELD_OUT, MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.utils.files import replacing, replacing_files
 from runner.utils.terminal import warn
 
@@ -163,6 +163,8 @@ def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator 
         if format == "archive":
             (scratch / SIGNATURE).write_text(signature.to_json(), "utf-8")
             write_folder(model, signature, scratch)
+            if (codes := trained.split_codes) is not None:
+                Folder(scratch).write_split_codes(codes)
             return packages.pack(scratch, output)
         specs = _litert_specs(model, signature)
         write_saved_model(model, signature, scratch / SAVED_MODEL, specs)
@@ -177,7 +179,7 @@ def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator 
 
 def _copy(run: Path, format: Format, output: Path) -> None:
     if format == "archive":
-        packages.pack(run, output, only=(MODEL, SAVED_MODEL, SIGNATURE))
+        packages.pack(run, output, only=(MODEL, SAVED_MODEL, SIGNATURE, HELD_OUT))
     elif format == "keras":
         shutil.copyfile(run / MODEL, output)
     else:

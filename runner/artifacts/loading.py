@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from runner.artifacts.signature import (
 )
 from runner.artifacts.tensors import read_checkpoint_weights
 from runner.core.batch import Nested, flatten, nest
+from runner.core.source import Array
 from runner.core.spec import Spec
 from runner.errors import TrialrunError, WeightsError
 from runner.factory.network import float32_model
@@ -52,6 +53,8 @@ class Trained:
     stored_model: keras.Model | None = None
     interpreter: Function | None = None
     run: InRun | None = None
+    unpacked: Path | None = None
+    """The folder of an archive's files."""
 
     @classmethod
     def of_keras(
@@ -63,6 +66,12 @@ class Trained:
     @property
     def folder(self) -> Folder | None:
         return self.run.folder if self.run else None
+
+    @property
+    def split_codes(self) -> Array | None:
+        """Which examples its run held out. Only a run and an archive have the record."""
+        folder = Folder(self.unpacked) if self.unpacked else self.folder
+        return folder.split_codes() if folder else None
 
     @property
     def spec(self) -> Spec:
@@ -118,7 +127,8 @@ def load(location: Location, *, may_build: bool = True) -> Trained:
         return _from_run(location, may_build)
     kind = packages.kind_of(location)
     if kind == "archive":
-        return _from_folder(packages.unpack_to_cache(location))
+        unpacked = packages.unpack_to_cache(location)
+        return replace(_from_folder(unpacked), unpacked=unpacked)
     signature = None if kind in ("weights", "checkpoint") else packages.signature_in(location)
     if kind == "keras":
         model = networks.load_keras(location)
@@ -197,7 +207,9 @@ def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
             if signature.settings.get("own_step"):
                 _build_as_its_step_does(model, spec_of(signature))
         else:  # Without a signature, only its data can tell.
-            source = open_source(settings.data, context_of(settings, settings.pinned.data))
+            source = open_source(
+                settings.data, context_of(settings, settings.pinned.data, folder.split_codes())
+            )
             require_usable(settings, source)
             model, task = float32_model(settings, source.spec), new_task(settings.task, source.spec)
             is_users = not is_ours(settings.model.target)
