@@ -123,12 +123,12 @@ def _read_settings(trained: Trained, trust: bool) -> dict[str, Any]:
     elif "data" not in stored:
         raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")
     elif not trust:
-        _require_our_code(stored["data"], stored["task"])
+        _require_our_code({key: stored[key] for key in ("data", "task")})
     return stored | {key: Config({key: stored[key]}).value(key) for key in ("data", "task")}
 
 
-def _require_our_code(*sections: Any) -> None:
-    if foreign := foreign_code(list(sections)):
+def _require_our_code(settings: dict[str, Any]) -> None:
+    if foreign := foreign_code([settings]):
         raise ConfigError(
             f"Scoring this file would run code that is not trialrun's: {', '.join(foreign)}. "
             "If you trust whoever made it, add --trust."
@@ -142,7 +142,7 @@ def _member_settings(
     own, usual = view.settings["data"], first.settings["data"]
     changes = {key: value for key, value in own.items() if value != usual.get(key)}
     if not trust:
-        _require_our_code(changes)
+        _require_our_code({"data": changes})
     kept = {key: view.settings[key] for key in ("data_digest", "data_pins")}
     return stored | kept | {"data": stored["data"] | Config({"data": changes}).value("data")}
 

@@ -8,10 +8,13 @@ from typing import Any
 from runner.config.marks import Mark
 from runner.config.problems import OUR_CONF
 from runner.config.settings import keys_with
-from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml, is_under
+from runner.config.tree import ABSENT, SPACE, Tree, assign, from_yaml
 from runner.usercode.user_code import targets_in
 
-_PLAIN_REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:\w+(,[^${}]*)?)\}")
+# A loss or a metric may name a function without a `_target_`. A swept `task` has keys in between.
+_LOSS_KEY = re.compile(r"\btask\.(.*\.)?(loss|metrics)\b")
+# A fetched config and a fetched plan get this machine's values for these.
+_REPLACED_KEY = re.compile(r"(bases\.)?(home|tracking\.uri)")
 _DOTTED_NAME = re.compile(r"\w\.[^\W\d]")
 _KERAS_PART = re.compile(r"keras\.(losses|metrics)\.[A-Z]\w+")
 
@@ -31,21 +34,31 @@ def foreign_code(stored: list[Any]) -> list[str]:
     foreign = sorted(target for target in unknown if not _KERAS_PART.fullmatch(target))
     if any("._target_" in str(node) for node in stored):
         foreign.append("a _target_ given as an override")
-    if any(map(_DOTTED_NAME.search, _loss_overrides(stored))):
+    settings = list(_find_settings(stored))
+    losses = (text for key, text in settings if _LOSS_KEY.search(key))
+    if any(_DOTTED_NAME.search(_KERAS_PART.sub("", text)) for text in losses):
         foreign.append("a function given as task.loss or task.metrics")
-    if "${" in _PLAIN_REFERENCE.sub("", str(stored)):  # A resolver could spell out a target.
-        foreign.append("a resolver")
-    for key in keys_with(Mark.NAMES_A_MODULE):
-        if re.search(rf"['.]{key.rpartition('.')[2]}': '[^']*:", str(stored)):
-            foreign.append(f"the module in {key}")
+    # One could spell out a target, or put a secret into a URL.
+    if any("${" in text for key, text in settings if not _REPLACED_KEY.fullmatch(key)):
+        foreign.append("an interpolation, which can read environment variables")
+    for marked in keys_with(Mark.NAMES_A_MODULE):
+        if any(
+            marked.rpartition(".")[2] in key.split(".") for key, text in settings if ":" in text
+        ):
+            foreign.append(f"the module in {marked}")
     return foreign
 
 
-def _loss_overrides(stored: list[Any]) -> Iterator[str]:
-    """What a sweep's plan lays over `task.loss`, which may name a function without `_target_`."""
-    for plan in (node for node in stored if isinstance(node, dict)):
-        values = [item for fixed in plan.get("fixed", []) for item in fixed.items()]
-        values += [(axis["key"], axis["dimension"]) for axis in plan.get("axes", [])]
-        for key, value in values:
-            if (name := key.lstrip("+")) == "task" or is_under(name, "task.loss", "task.metrics"):
-                yield _KERAS_PART.sub("", str(value))
+def _find_settings(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as text, with its dotted key. What a plan fixes or sweeps has the setting's."""
+    if isinstance(node, dict):
+        if key == "axes":
+            yield from _find_settings(node.get("dimension"), str(node.get("key")).lstrip("+"))
+        above = f"{key}." if key not in ("", "fixed") else ""
+        for name, value in node.items():
+            yield from _find_settings(value, above + str(name).lstrip("+"))
+    elif isinstance(node, list):
+        for item in node:
+            yield from _find_settings(item, key)
+    else:
+        yield key, str(node)
