@@ -7,7 +7,8 @@ has formats of its own, of which 1 to 3 likewise come with rules or without.
 """
 
 import json
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,15 @@ _OF_ONE_HOT_ROWS = "one-hot:"
 _OF_A_SAMPLE = "sample:"
 _CURSOR_TAG = "mlflow.trialrun.sync"
 _ONCE_SHOWN = ("sync", "renamed", "overrides", "command", "host", "weights_sha256", "version")
+# Ours have a kind, a folder with their name where MLflow would use their id, and our run first.
+_UNTAGGED_EXPERIMENTS = """
+    SELECT experiment_id FROM experiments AS e JOIN experiment_tags USING (experiment_id)
+    WHERE key = 'mlflow.experimentKind' AND artifact_location LIKE 'file:%/artifacts/%'
+    AND (artifact_location NOT LIKE '%/' || experiment_id OR name = experiment_id)
+    AND experiment_id NOT IN (SELECT experiment_id FROM experiment_tags WHERE key = ?)
+    AND (SELECT run_uuid FROM runs WHERE experiment_id = e.experiment_id ORDER BY rowid LIMIT 1)
+        IN (SELECT run_uuid FROM tags WHERE key IN ('trialrun.uuid', 'trialrun.id'))
+"""
 
 
 def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
@@ -112,6 +122,18 @@ def mlflow_tags(stored: dict[str, str]) -> dict[str, str]:
         tags.setdefault("mlflow.trialrun.files", json.dumps({"stamps": stamps, "is_spare": whole}))
         tags[_CURSOR_TAG] = json.dumps(cursor)
     return tags
+
+
+def tag_experiments(database: sqlite3.Connection, tag: str) -> None:
+    """Tag the experiments that trialrun made in a home's store before it tagged its own."""
+    for (id,) in database.execute(_UNTAGGED_EXPERIMENTS, [tag]).fetchall():
+        insert = "INSERT INTO experiment_tags (key, value, experiment_id) VALUES (?, 'true', ?)"
+        database.execute(insert, [tag, id])
+
+
+def is_our_untagged_model(code: Iterable[str]) -> bool:
+    """Whether trialrun logged a model before it tagged its own, by the paths in its `code/`."""
+    return "code/trialrun_model" in code
 
 
 def signature(text: str | bytes, origin: object) -> Signature:

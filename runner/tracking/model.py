@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from runner.store import migrate, outgoing, provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.model_code import find_modules, find_requirements, write_code
-from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG
+from runner.tracking.ownership import OWNER_TAG, REGISTERED_TAG, is_our_model
 from runner.tracking.runs import Record, Runs, local_folder
 from runner.tracking.store import delete_artifacts
 from runner.utils.files import replacing
@@ -105,7 +106,12 @@ class Models:
             if error.error_code == "ENDPOINT_NOT_FOUND":
                 return None
             raise
-        ours = [model for model in found if OWNER_TAG in model.tags]
+        uri = client.tracking_uri
+        ours = [model for model in found if is_our_model(model.tags, model.artifact_location, uri)]
+        for model in ours:
+            if OWNER_TAG not in model.tags:
+                with suppress(MlflowException):  # Not everyone who may read it may tag it.
+                    client.set_logged_model_tags(model.model_id, {OWNER_TAG: "true"})
         return sorted(ours, key=lambda model: -model.creation_timestamp)
 
     def _versions(self, run: Record, model: str) -> set[str]:

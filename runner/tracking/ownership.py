@@ -4,10 +4,13 @@ Any store, even a home's own, may hold other people's experiments, runs and mode
 """
 
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
+from runner.store import migrate
 from runner.tracking.description import UUID_TAG
+from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.sqlite import BUSY_SECONDS
 
 OWNER_TAG = "trialrun.owned"
@@ -22,9 +25,18 @@ _OUR_EXPERIMENTS = f"""
 """
 
 
+def is_our_model(tags: Mapping[str, str], location: str, tracking_uri: str | None = None) -> bool:
+    """Whether trialrun logged a model. Anyone can log one of their own to one of our runs."""
+    if OWNER_TAG in tags:
+        return True
+    code = artifact_repository(location, tracking_uri).list_artifacts("code")
+    return migrate.is_our_untagged_model(entry.path for entry in code)
+
+
 def follow_move(file: Path, artifacts: str) -> None:
     """MLflow stores absolute paths to artifacts. Point those that we wrote at their new place."""
     with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
+        migrate.tag_experiments(database, OWNER_TAG)
         old_roots = set()
         for id, location in database.execute(_OUR_EXPERIMENTS).fetchall():
             root, _, name = location.rpartition("/")
@@ -53,7 +65,7 @@ def _move_models(database: sqlite3.Connection, old: str, new: str) -> None:
     for id, location in models:
         query = "SELECT tag_key, tag_value FROM logged_model_tags WHERE model_id = ?"
         tags, moved = dict(database.execute(query, [id])), new + location.removeprefix(old)
-        if OWNER_TAG in tags:  # Anyone can log a model of their own to one of our runs.
+        if is_our_model(tags, moved):
             database.execute(
                 "UPDATE logged_models SET artifact_location = ? WHERE model_id = ?", [moved, id]
             )

@@ -13,6 +13,8 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from runner.tracking.model import Models
+from runner.tracking.runs import Record, Runs
 from tests.conftest import TrackingServer, unused_port
 from tests.harness import ROOT, TINY, Sweep, assert_mirrored, mlflow_runs
 
@@ -221,7 +223,8 @@ def test_other_peoples_rows_are_unchanged_by_a_run_a_sweep_sync_and_ui(
     assert files == {path: path.read_bytes() for path in files}
 
 
-def test_a_moved_home_updates_only_our_rows(tracked):
+@pytest.mark.parametrize("is_tagged", [True, False], ids=["today", "before tags"])
+def test_a_moved_home_updates_only_our_rows(tracked, is_tagged):
     stored_run(tracked.home)
     config = tracked.home / "digits/finished/config.yaml"
     _checksum, text = config.read_text().split("\n", 1)
@@ -229,6 +232,11 @@ def test_a_moved_home_updates_only_our_rows(tracked):
     tracked("sync")
     file, client = tracked.home / "mlflow.db", tracked.mlflow()
     (run,), (model,) = mlflow_runs(client), client.search_logged_models(["1"])
+    if not is_tagged:
+        execute(file, "DELETE FROM experiment_tags WHERE key = 'trialrun.owned'")
+        execute(file, "DELETE FROM logged_model_tags WHERE tag_key = 'trialrun.owned'")
+        (package,) = tracked.home.glob("artifacts/digits/models/*/artifacts/code/*")
+        package.rename(package.with_name("trialrun_model"))
     ours = rows(file)
     add_their_work(file, tracked.home / "artifacts", ["vision"])
     client.create_run("1")
@@ -246,6 +254,10 @@ def test_a_moved_home_updates_only_our_rows(tracked):
         client.get_model_version_download_uri("ours", "1"),
     ):
         assert location.startswith(moved.as_uri())
+    assert "trialrun.owned" in client.get_experiment("1").tags
+    found = Models(Runs(client)).location(Record.of(client.get_run(run.info.run_id)))
+    assert found == client.get_logged_model(model.model_id).artifact_location
+    assert "trialrun.owned" in client.get_logged_model(model.model_id).tags
 
 
 def test_delete_keeps_models_that_others_logged_or_registered(tracked):
