@@ -73,6 +73,9 @@ class Ensemble:
 
     def write(self, sweep: SweepFolder, folder: Folder) -> None:
         write_members(folder, self.members)
+        winner = sweep.trial(self.members[0].trial)
+        if (codes := winner.split_codes()) is not None:
+            folder.write_split_codes(codes)
         if sweep.code.is_dir():
             shutil.copytree(sweep.code, folder.code)
         model = build_average([_part(sweep, member) for member in self.members], self.signature)
@@ -80,7 +83,7 @@ class Ensemble:
         write_text(folder.path / SIGNATURE, self.signature.to_json())
         write_folder(model, self.signature, folder.path)
         trained = Trained.of_keras(self.signature, model, InRun(folder))
-        evaluator, winner = Evaluator.of(trained), sweep.trial(self.members[0].trial)
+        evaluator = Evaluator.of(trained)
         metrics: Scores = {**self.metrics}
         metrics |= measures(model, spec_of(self.signature), (folder.path / MODEL).stat().st_size)
         if (

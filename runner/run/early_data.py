@@ -16,9 +16,9 @@ _WANTED: dict[str, TargetKind | None] = {"runner.tasks.auto.auto": None}
 _WANTED |= {task: kind for kind, task in find_tasks().items()}
 
 
-def check_data_early(settings: Settings) -> Source | None:
+def check_data_early(settings: Settings, split_codes: Array | None = None) -> Source | None:
     """The data, if it is of a kind that can be opened now, and quickly again."""
-    return open_early(settings) if settings.data.target in _SOURCES else None
+    return open_early(settings, split_codes) if settings.data.target in _SOURCES else None
 
 
 def open_early(settings: Settings, split_codes: Array | None = None) -> Source | None:

@@ -30,7 +30,7 @@ def execute(arguments: Namespace) -> int:
         tree = composer.amend(tree, parse_overrides(words))
     config = without_stale_pins(stored, Config.new(tree))
     if not any(key_of(word).startswith("data") for word in arguments.overrides):
-        data = check_data_early(stored.settings)
+        data = check_data_early(stored.settings, source.split_codes())
         if data and not migrate.is_same_data(stored.settings.pinned.data_digest, data):
             warn(f"the data has changed since {source.ref}, so its test split is not that run's.")
     inherited = [word for word in source.result().overrides if key_of(word) not in _REPLACED]
