@@ -33,9 +33,9 @@ from runner.workloads.tables.type_inference import TypeInference
 DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 4
+_VERSION = 5
 _MOST_BYTES = 2 << 30
-_FILE = "table.feather"
+_ARRAYS, _NAMES = "arrays.bin", "names.feather"
 _SLOW_BYTES = 10 << 20
 
 
@@ -278,27 +278,35 @@ def _progress(files: Sequence[Path]) -> Iterator[Callable[[int], object]]:
 
 
 def _save(table: ParsedTable, folder: Path) -> Facts:
-    columns = [_to_arrow(values) for values in (table.lines, *table.values.values())]
-    stored = pa.table(columns, ["line", *table.values])
-    feather.write_feather(stored, folder / _FILE, "uncompressed", chunksize=len(stored))
+    """The arrays follow each other in one file. A Feather table is slow to open if it is wide."""
+    columns, names = [], []
+    with (folder / _ARRAYS).open("wb") as stream:
+        for values in (table.lines, *table.values.values()):
+            array, count = values, None
+            if isinstance(values, Categorical):
+                array, count = values.codes, len(values.names)
+                names.append(values.names)
+            stream.write(np.ascontiguousarray(array).data)
+            columns.append((np.asarray(array).dtype.str, count))
+    joined = pa.table({"names": pa.chunked_array(names, pa.string())})
+    feather.write_feather(joined.combine_chunks(), folder / _NAMES, "uncompressed")
     facts = {key: value for key, value in vars(table).items() if key not in ("values", "lines")}
-    return facts | {"schema": [field.to_stored() for field in table.schema.values()]}
+    schema = [field.to_stored() for field in table.schema.values()]
+    return {"table": facts | {"schema": schema}, "columns": columns, "rows": len(table.lines)}
 
 
 def _load(folder: Path, facts: Facts) -> ParsedTable:
-    schema = {field["name"]: SchemaField(**field) for field in facts["schema"]}
-    lines, *columns = (column.chunk(0) for column in feather.read_table(folder / _FILE).columns)
-    values = dict(zip(schema, map(_from_arrow, columns), strict=True))
-    return replace(ParsedTable(**facts, values=values, lines=lines.to_numpy()), schema=schema)
-
-
-def _to_arrow(values: Values) -> pa.Array:
-    if isinstance(values, Categorical):
-        return pa.DictionaryArray.from_arrays(values.codes, values.names, mask=values.codes < 0)
-    return pa.array(values)
-
-
-def _from_arrow(column: pa.Array) -> Values:
-    if isinstance(column, pa.DictionaryArray):
-        return Categorical(column.indices.fill_null(-1).to_numpy(), column.dictionary)
-    return np.asarray(column)
+    names, start = feather.read_table(folder / _NAMES)["names"].combine_chunks(), 0
+    columns: list[Any] = []
+    rows = facts["rows"]
+    with (folder / _ARRAYS).open("rb") as stream:
+        for dtype, count in facts["columns"]:
+            array = np.frombuffer(stream.read(rows * np.dtype(dtype).itemsize), dtype, rows)
+            if count is None:
+                columns.append(array)
+            else:
+                columns.append(Categorical(array, names.slice(start, count)))
+                start += count
+    schema = {field["name"]: SchemaField(**field) for field in facts["table"]["schema"]}
+    values = dict(zip(schema, columns[1:], strict=True))
+    return replace(ParsedTable(**facts["table"], values=values, lines=columns[0]), schema=schema)
