@@ -1,6 +1,7 @@
 """Nested settings as plain dictionaries, addressed by dotted keys."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -105,6 +106,11 @@ def to_yaml(tree: Tree) -> str:
 
 def from_yaml(text: str) -> Any:
     """Read what `to_yaml` wrote. People's YAML goes through Hydra instead."""
+    return deepcopy(_parse_yaml(text))
+
+
+@lru_cache(256)  # A folder's config is read again for each thing that is asked of it.
+def _parse_yaml(text: str) -> Any:
     depth = 0
     for event in yaml.parse(text, yaml.CSafeLoader):  # It may have been fetched from a server.
         if isinstance(event, yaml.CollectionStartEvent):

@@ -11,7 +11,7 @@ from runner.config.settings import Settings
 from runner.core.status import Status
 from runner.errors import ReasonCode
 from runner.store.formats import FORMAT
-from runner.utils.redaction import redact, redact_override
+from runner.utils.redaction import redact, redact_overrides
 
 
 class Best(BaseModel):
@@ -46,7 +46,7 @@ class Result(BaseModel):
     step: int = 0
     steps: int | None = None
     """The run's full length."""
-    overrides: list[Annotated[str, AfterValidator(redact_override)]]
+    overrides: Annotated[list[str], AfterValidator(redact_overrides)]
     objective: Objective
     metrics: dict[str, float | None] = {}
     """The last value of each metric. One that is not finite is None."""

@@ -31,7 +31,7 @@ def screen(content: bytes, name: str) -> bytes:
     return _screen(content, name.endswith(".py"), tuple(_environment()))
 
 
-@lru_cache(256)
+@lru_cache(4096)  # More than the files of a large project, which are screened in turn.
 def _screen(content: bytes, is_code: bool, secrets: tuple[str, ...]) -> bytes:
     try:
         text, encoding = content.decode("utf-8"), "utf-8"
@@ -53,8 +53,9 @@ def _mask_spans(text: str, spans: Iterable[Span]) -> str:
     return "".join(parts) + text[done:]
 
 
-def redact_override(word: str) -> str:
-    return _with_references(_redact_override(word), _environment())
+def redact_overrides(words: Sequence[str]) -> list[str]:
+    environment = _environment()
+    return [_with_references(_redact_override(word), environment) for word in words]
 
 
 @lru_cache(4096)
@@ -70,8 +71,8 @@ def redact_command(words: Sequence[str]) -> list[str]:
     return [
         MASK
         if re.fullmatch(r"--[\w-]+", flag) and word[:1] != "-" and is_secret(flag, word)
-        else redact_override(word)
-        for flag, word in itertools.pairwise(["", *words])
+        else clean
+        for flag, word, clean in zip(["", *words], words, redact_overrides(words), strict=False)
     ]
 
 
@@ -177,7 +178,11 @@ def has_secrets(file: Path) -> bool:
         return True
     if file.stat().st_size > _LARGEST_SEARCHED:
         return False
-    text = file.read_bytes().decode(errors="replace")
+    return _shows_a_secret(file.read_bytes().decode(errors="replace"))
+
+
+@lru_cache(64)  # A file is looked at when it is kept, when it is recorded and at each upload.
+def _shows_a_secret(text: str) -> bool:
     values = (text[start:end].strip("'\",}") for start, end in secret_patterns.in_text(text))
     return any(len(value) >= SHORTEST_SECRET and not value.isdecimal() for value in values)
 

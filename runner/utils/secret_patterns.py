@@ -94,6 +94,8 @@ SECRET_FILE_NAME = re.compile(
 _COMMENT_OR_STRING = re.compile(
     r"""#([^\n]*)|('{3}|"{3})((?:\\.|[^\\])*?)\2|(['"])((?:\\.|[^\\\n])*?)\4""", re.DOTALL
 )
+_MAY_NAME_A_SECRET = re.compile(rf"(?!path|pattern|patch)(?:{_KEYWORD}|login)")
+_LEAVES = (ast.Name, ast.Constant, ast.Attribute, ast.expr_context)  # Most nodes, and bind nothing.
 _LOOKUPS = ("get", "getenv", "setdefault", "putenv", "add_argument", "option")
 _SETTER = re.compile(r"get|getenv|option|config|(set|put|add|with).*")
 
@@ -159,6 +161,8 @@ def in_python(source: str) -> Iterator[Span]:
 
 
 def _named_literals(source: str) -> Iterator[Span]:
+    if not _MAY_NAME_A_SECRET.search(source.lower()):  # Parsing takes far longer than this.
+        return
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(source.removeprefix("\ufeff"))
@@ -175,6 +179,8 @@ def _named_literals(source: str) -> Iterator[Span]:
         return start + len(source[start : start + column].encode()[:column].decode())
 
     for node in ast.walk(module):
+        if isinstance(node, _LEAVES):
+            continue
         for name, value in _bindings(node):
             if not kind_of_name(name):
                 continue
