@@ -132,6 +132,8 @@ def in_text(text: str, *, is_code: bool = False) -> Iterator[Span]:
         for found in pattern.finditer(text):
             if not (is_code and re.fullmatch(r"\{.*\}|%s|\$\w+|<\w+>", found[1])):
                 yield found.span(1)
+    if not _MAY_NAME_A_SECRET.search(text.lower()):
+        return
     for pattern in _PAIRS:
         for found in pattern.finditer(text):
             value = found[2].strip("'\"")
