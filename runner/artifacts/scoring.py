@@ -54,7 +54,10 @@ class Evaluator:
         if views := trained.signature.member_signatures:
             sources = [
                 _open_data(
-                    Trained(view), _member_settings(stored, views[0], view, trust), other, stated
+                    replace(trained, signature=view),
+                    _member_settings(stored, views[0], view, trust),
+                    other,
+                    stated,
                 )
                 for view in views
             ]
@@ -118,7 +121,6 @@ def _read_settings(trained: Trained, trust: bool) -> dict[str, Any]:
             ),
             "data_digest": pinned.get("data_digest"),
             "data_pins": pinned.get("data"),
-            "split_codes": trained.folder.split_codes(),
         }
     elif "data" not in stored:
         raise ConfigError("This file does not say what it was trained on, so it cannot be scored.")
@@ -159,7 +161,7 @@ def _open_data(
         stored["batch_size"],
         stored["data_pins"] or {},
         table_format=stated,
-        split_codes=stored.get("split_codes"),
+        split_codes=trained.split_codes,
         embeds_columns=bool(trained.spec.table),
     )
     if other:

@@ -35,3 +35,16 @@ def test_a_run_is_scored_and_resumed_on_the_examples_that_it_stored(project):
     (run.path / HELD_OUT).write_bytes(b"\x1f\x8b")
     with pytest.raises(DataError, match="is damaged"):
         folder.split_codes()
+
+
+@pytest.mark.slow
+def test_an_ensemble_and_its_archive_keep_the_examples_that_the_trials_held_out(project):
+    sweep = project.sweep(*TINY, "seed=0,1", "sweep.workers=1")
+    for trial in (Folder(one.path) for one in sweep.trials):
+        codes = trial.split_codes().copy()
+        codes[np.flatnonzero(codes == 2)[:70]] = 1
+        trial.write_split_codes(codes)
+    project("ensemble", "swept", "id=mean")
+    project("export", "mean", "--format", "archive", "--output", "mean.tar.gz")
+    for ref in ("mean", "mean.tar.gz"):
+        assert project("evaluate", ref, "--split", "test", "--json").json["examples"] == 200
