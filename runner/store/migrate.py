@@ -73,6 +73,8 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
             pinned["corrected"] = "it began under a release whose arithmetic has been corrected"
         elif "why_live" in pinned.get("data", {}):
             pinned["corrected"] = "it began under a release that seeded its pipeline otherwise"
+        elif "task.loss" in pinned.get("used", {}) or tree["hooks"]:  # Compiled, or callbacks.
+            pinned["corrected"] = "it began under a release that measured training otherwise"
     return tree
 
 
