@@ -21,6 +21,7 @@ from runner.errors import TrialrunError
 from runner.hooks.debugging import eagerly
 from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers
+from runner.nn.optimizers import current_rate
 from runner.nn.variables import values_of
 from runner.run.build import Build, build
 from runner.run.cluster import in_one_process
@@ -180,7 +181,7 @@ def examine(folder: Folder) -> Findings:
     lr: float | None = trainer.hyperparams.lr
     has_own_step = not engine.shows_gradients
     if has_own_step:
-        lr = float(engine.optimizers[0].learning_rate) if len(engine.optimizers) == 1 else None
+        lr = float(current_rate(engine.optimizers[0])) if len(engine.optimizers) == 1 else None
     culprit = first_non_finite(engine, batch, key)
     norms = [norm for moment in lead_up[:-1] if (norm := moment.gradient_norm) is not None]
     has_exploded = not largest < _ABSURD_WEIGHT or (

@@ -1,15 +1,16 @@
 """Making the optimizer: the one of the settings, or a copy of a compiled model's."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import keras
-import numpy as np
 
 from runner.config.settings import OptimizerSettings, Settings
 from runner.config.targets import as_config_error, instantiate
 from runner.errors import ConfigError, did_you_mean, raise_all
-from runner.nn.keras_internals import given_learning_rate
+from runner.nn.keras_internals import given_learning_rate, optimizer_map
+from runner.nn.optimizers import has_plain_rate, inner_optimizers, peak_rate
 from runner.usercode.user_code import is_stock
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
@@ -24,7 +25,6 @@ _DONE_BY_THE_ENGINE = {
 }
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 _SHOWN = ("momentum", "weight_decay", *_CLIPPING)
-_SAMPLED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def choose_optimization(settings: Settings, model: keras.Model, replicas: int) -
     """Call in the strategy's scope."""
     compiled = model.optimizer if model.compiled else None
     if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
-        return _from_compiled(settings, compiled, replicas)
+        return _from_compiled(settings, model, replicas)
     optimizer, lr = new_optimizer(settings.optimizer), settings.optimizer.lr
     notes = [_describe(optimizer, lr)]
     if compiled is not None:
@@ -61,7 +61,7 @@ def new_optimizer(settings: OptimizerSettings) -> keras.Optimizer:
     # The step sets the learning rate. This is only for a user's function that asks for it.
     offered = {} if is_stock(settings.target) else {"lr": settings.lr, "learning_rate": settings.lr}
     optimizer = instantiate("optimizer", settings, **offered)
-    if not isinstance(getattr(optimizer, "learning_rate", None), keras.Variable):
+    if not has_plain_rate(optimizer):
         raise ConfigError(
             f"optimizer._target_ returned a {type(optimizer).__name__}. It must return a "
             "keras.Optimizer with a plain number as its rate. A schedule goes in decay."
@@ -78,21 +78,23 @@ def _refuse_what_the_engine_does(arguments: dict[str, Any]) -> None:
     )
 
 
-def _from_compiled(settings: Settings, compiled: keras.Optimizer, replicas: int) -> Optimization:
+def _from_compiled(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
+    compiled = model.optimizer
     given, notes, ema = settings.pinned.given, [], settings.train.ema
     scales_loss = isinstance(compiled, keras.optimizers.LossScaleOptimizer)
     if scales_loss:
         compiled = compiled.inner_optimizer
     rate = given_learning_rate(compiled)
-    if not isinstance(rate, keras.Variable | KerasSchedule):
-        raise ConfigError(
-            "The compiled optimizer's learning_rate is a function, which cannot be resumed. Make "
-            "it a number or a LearningRateSchedule."
-        )
     schedule = rate if isinstance(rate, KerasSchedule) else None
-    peak = _peak_rate(schedule) if schedule else _shortest_float(rate)
+    if isinstance(compiled, keras.optimizers.MultiOptimizer):
+        compiled = optimizer = _copy_each_without_state(compiled, model)
+    else:
+        optimizer = _copy_without_state(compiled, rate if callable(rate) and not schedule else 1.0)
+    with as_config_error("The compiled optimizer's learning_rate cannot be called"):
+        peak = peak_rate(compiled)
     lr = settings.optimizer.lr if "optimizer.lr" in given else peak
-    optimizer = _apply_given_settings(_copy_without_state(compiled), settings)
+    for inner in inner_optimizers(optimizer):
+        _apply_given_settings(inner, settings)
     used = _used_settings(optimizer, lr)
     if schedule and {"decay", "decay._target_"} & {*given}:
         notes.append(f"decay={settings.choices['decay']} replaces its {type(schedule).__name__}")
@@ -101,26 +103,43 @@ def _from_compiled(settings: Settings, compiled: keras.Optimizer, replicas: int)
         used["decay"] = type(schedule).__name__
         scaled = f", scaled by {lr / peak:.3g}" if lr != peak else ""
         notes.append(f"the rate follows its {used['decay']}{scaled}")
-    if compiled.use_ema and ema is None:
-        used["train.ema"] = ema = compiled.ema_momentum
-    if compiled.use_ema:
+    if momenta := [each.ema_momentum for each in inner_optimizers(compiled) if each.use_ema]:
+        if ema is None:
+            used["train.ema"] = ema = max(momenta)
         notes.append(f"use_ema becomes train.ema={ema}: the average is what is scored and saved")
-    if steps := compiled.gradient_accumulation_steps:
+    if steps := max(each.gradient_accumulation_steps or 0 for each in inner_optimizers(compiled)):
         if replicas > 1:
             raise ConfigError(
                 "Keras's gradient_accumulation_steps does not work on several devices. Leave it "
                 f"out, and set train.micro_batches={steps} with a batch {steps} times as large."
             )
         notes.append(f"it updates the weights once in {steps} steps")
-    if compiled.iterations.numpy():
+    if model.optimizer.iterations.numpy():
         notes.append("it starts afresh, without the state of its earlier training")
     notes.insert(0, f"{_describe(optimizer, lr)}, as compiled")
     used = {key: value for key, value in used.items() if key not in given}
     return Optimization(optimizer, lr, ema, notes, schedule, peak, scales_loss, used)
 
 
-def _copy_without_state(compiled: keras.Optimizer) -> keras.Optimizer:
-    """A copy with a plain rate and no state. The model's own optimizer is left as it is.
+def _copy_each_without_state(compiled: keras.Optimizer, model: keras.Model) -> keras.Optimizer:
+    """A `MultiOptimizer` of copies, which keep their own rates."""
+
+    @cache
+    def copy(inner: keras.Optimizer) -> keras.Optimizer:
+        rate = given_learning_rate(inner)
+        copied = _copy_without_state(inner, rate if callable(rate) else float(rate.numpy()))
+        copied.use_ema = inner.use_ema
+        return copied
+
+    choose = optimizer_map(compiled)
+    optimizer = keras.optimizers.MultiOptimizer(lambda variable: copy(choose(variable)))
+    inner = [*compiled.optimizers, *map(choose, model.trainable_variables)]
+    optimizer.optimizers.extend([*map(copy, dict.fromkeys(inner))])
+    return optimizer
+
+
+def _copy_without_state(compiled: keras.Optimizer, rate: Any) -> keras.Optimizer:
+    """A copy with this rate and no state. The model's own optimizer is left as it is.
 
     A config would lose `exclude_from_weight_decay`, and whatever a subclass does not put in it.
     """
@@ -129,7 +148,7 @@ def _copy_without_state(compiled: keras.Optimizer) -> keras.Optimizer:
     optimizer = object.__new__(type(compiled))
     keras.Optimizer.__init__(
         optimizer,
-        learning_rate=1.0,
+        learning_rate=rate,
         use_ema=bool(overwrites),
         ema_overwrite_frequency=overwrites,
         **{name: getattr(compiled, name) for name in kept},
@@ -139,7 +158,7 @@ def _copy_without_state(compiled: keras.Optimizer) -> keras.Optimizer:
     return optimizer
 
 
-def _apply_given_settings(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
+def _apply_given_settings(optimizer: keras.Optimizer, settings: Settings) -> None:
     """Apply the settings that were typed, and not the defaults of the optimizer that was not."""
     typed = {
         name: value
@@ -158,28 +177,11 @@ def _apply_given_settings(optimizer: keras.Optimizer, settings: Settings) -> ker
         typed = dict.fromkeys(_CLIPPING) | typed
     for name, value in typed.items():
         setattr(optimizer, name, value)
-    return optimizer
-
-
-def _peak_rate(schedule: Any) -> float:
-    """The rate that a schedule is written around: the one after its warm-up, or its highest."""
-    for name in ("warmup_target", "initial_learning_rate"):
-        if isinstance(rate := getattr(schedule, name, None), float) and rate > 0:
-            return rate
-    with as_config_error("The compiled optimizer's schedule cannot be called with a step"):
-        steps = [0, *(round(1.5**power) for power in range(_SAMPLED_STEPS))]
-        return (
-            max(_shortest_float(schedule(keras.ops.convert_to_tensor(step))) for step in steps)
-            or 1.0
-        )
-
-
-def _shortest_float(rate: Any) -> float:
-    """0.001, and not the float32 that is nearest to it."""
-    return float(str(np.float32(keras.ops.convert_to_numpy(rate))))
 
 
 def _config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return {}
     return {
         name: value
         for name, value in optimizer.get_config().items()

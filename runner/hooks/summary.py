@@ -63,27 +63,67 @@ class Summary:
         self._scores = state.get("scores", np.tile(unknown, (len(self._pending), 1)))
 
 
-class RunningSummary:
-    """The latest values of an engine whose metrics are already results over the epoch."""
+class EpochMeans:
+    """Each loss and metric over the epoch so far, as Keras reports them."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._speed = trainer, _Speed(trainer)
-        self._pending: dict[str, float] = {}
+    def __init__(self, trainer: Trainer, steps_per_epoch: int) -> None:
+        self._trainer, self._epoch = trainer, steps_per_epoch
+        terms = trainer.engine.terms
+        self._losses = [*terms, REGULARISATION] if terms else []
+        self._sums: dict[str, Array] = {}
+        """For each name, its sum over the examples, and their number."""
+
+    def collect(self, _: Report) -> None:
+        """Due after every execution."""
+        trainer, results = self._trainer, self._trainer.latest
+        if (trainer.step - results.steps) % self._epoch == 0:
+            self._sums = {}
+        columns = {name: results.values[name] for name in self._losses}
+        if not trainer.engine.has_running_metrics:
+            columns |= results.metrics
+        elif results.steps:
+            self._sums |= {name: np.array([x[-1], 1.0]) for name, x in results.metrics.items()}
+        for name, values in columns.items():
+            rows = np.isfinite(values) * trainer.latest_rows.astype(np.float64)
+            steps = np.stack([np.nan_to_num(values) * rows, rows], axis=1)
+            # A step at a time, so that how steps fall into executions changes no bit.
+            self._sums[name] = np.vstack([self._sums.get(name, np.zeros(2)), steps]).cumsum(0)[-1]
+
+    def result(self) -> dict[str, float]:
+        means = {name: float(total / rows) for name, (total, rows) in self._sums.items() if rows}
+        parts = {name: means.pop(name) for name in self._losses if name in means}
+        return (loss_terms(parts) if parts else {}) | means
+
+    def get_state(self) -> State:
+        return {"names": list(self._sums), "sums": list(self._sums.values())}
+
+    def set_state(self, state: State) -> None:
+        self._sums = dict(zip(state["names"], state["sums"], strict=True))
+
+
+class RunningSummary:
+    """The values over the epoch so far, for a model whose loss or step is its own."""
+
+    def __init__(self, trainer: Trainer, means: EpochMeans) -> None:
+        self._trainer, self._means, self._speed = trainer, means, _Speed(trainer)
+        self._rates: dict[str, float] | None = None
+        """Those of the latest step, unless it has been logged."""
 
     def collect(self, report: Report) -> None:
         """Due after every execution."""
         results = self._trainer.latest
         self._speed.collect()
         if results.steps:
-            rates = {name: _shortest_float(column[-1]) for name, column in results.values.items()}
-            self._pending = rates | {name: float(v[-1]) for name, v in results.metrics.items()}
+            rates = {"lr": results.lr} if self._trainer.engine.terms else results.values
+            self._rates = {name: _shortest_float(column[-1]) for name, column in rates.items()}
         if report.stop and report.stop.status is Status.DIVERGED:
             self(report)
 
     def __call__(self, report: Report) -> None:
-        if self._pending:
-            measured, self._pending = {_SPEED: self._speed.take()} | self._pending, {}
+        if self._rates is not None:
+            measured = self._rates | {_SPEED: self._speed.take()} | self._means.result()
             report.metrics |= {f"train/{name}": value for name, value in measured.items()}
+            self._rates = None
 
 
 class _Speed:

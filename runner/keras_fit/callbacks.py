@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
@@ -14,9 +14,11 @@ from runner.core.hook import Report
 from runner.core.state import State
 from runner.core.status import Stop
 from runner.errors import ConfigError, did_you_mean
+from runner.hooks.summary import EpochMeans
 from runner.keras_fit.callback_state import CallbackState
-from runner.nn.keras_internals import compilation
-from runner.training.replica import REGULARISATION
+from runner.keras_fit.recompiling import Recompiler
+from runner.nn.keras_internals import last_profiled_step
+from runner.nn.variables import values_of
 from runner.training.trainer import Trainer
 from runner.utils.terminal import warn
 
@@ -26,18 +28,17 @@ _BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_
 _TEST_BATCH_METHODS = ("on_test_batch_begin", "on_test_batch_end")
 _HOLD_FILES_OPEN = (stock.CSVLogger, stock.TensorBoard)
 _ONLY_WRITE = (*_HOLD_FILES_OPEN, stock.ModelCheckpoint, stock.RemoteMonitor)
-_REPLACED = {
-    stock.BackupAndRestore: "A run already keeps checkpoints, and `trialrun resume` continues it.",
-    stock.SwapEMAWeights: "Use train.ema, whose average is the one that is scored and saved.",
-}
+_AROUND_SCORING = ("on_test_begin", "on_test_end", "on_epoch_end", "on_train_end")
 
 
 def check_callback(key: str, callback: stock.Callback, every: int | None) -> None:
     if every:
         raise ConfigError(f"{key}.every cannot apply: a Keras callback follows the epochs.")
-    for kind, fix in _REPLACED.items():
-        if isinstance(callback, kind):
-            raise ConfigError(f"{key} is a {kind.__name__}, which cannot work here. {fix}")
+    if isinstance(callback, stock.BackupAndRestore):
+        raise ConfigError(
+            f"{key} is a BackupAndRestore, which cannot work here. A run already keeps "
+            "checkpoints, and `trialrun resume` continues it."
+        )
 
 
 class KerasCallbacks:
@@ -49,6 +50,8 @@ class KerasCallbacks:
         callbacks: Mapping[str, stock.Callback],
         steps_per_epoch: int,
         length: int,
+        means: EpochMeans,
+        recompiler: Recompiler,
         *,
         may_write: bool,
     ) -> None:
@@ -58,21 +61,27 @@ class KerasCallbacks:
             key: callback
             for key, callback in {**callbacks, "history": stock.History()}.items()
             if may_write or type(callback) not in _ONLY_WRITE
+            if not isinstance(callback, stock.SwapEMAWeights)  # The average is always swapped in.
         }
         self._params = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
         self._states = {key: CallbackState(cb, self._model) for key, cb in self._callbacks.items()}
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
-        self._logs, self._last_logs = _EpochLogs(trainer), Logs()
+        self.profiled = {
+            key: last_profiled_step(callback)
+            for key, callback in self._callbacks.items()
+            if isinstance(callback, stock.TensorBoard) and key not in self.by_batch
+        }
+        """Those that need every batch only up to a step."""
+        self._means, self._recompiler, self._last_logs = means, recompiler, Logs()
         self._is_running = False
         self._saved_states: State | None = None
         """The callbacks' state, before they have been started and after they have been ended."""
         self._stopped_by: str | None = None
         self._reported: set[str] = set()
-        self._without_effect: set[str] = set()
 
     def check(self, scores: Sequence[str]) -> None:
         """`scores` are the names of the validation metrics."""
-        names = [*self._logs.names, *(f"val_{name}" for name in scores), "learning_rate"]
+        names = [*self._log_names(), *(f"val_{name}" for name in scores), "learning_rate"]
         is_closed = all(map(_is_stock, self._callbacks.values()))  # Another could add to the logs.
         for key, callback in self._callbacks.items():
             monitor = getattr(callback, "monitor", None)
@@ -91,7 +100,8 @@ class KerasCallbacks:
     def inexact_because(self) -> list[str]:
         """What the restored checkpoint could not hold."""
         states = (self._saved_states or {}).items()
-        return [f"{key} has lost its {name}" for key, state in states for name in state["lost"]]
+        lost = [f"{key} has lost its {name}" for key, state in states for name in state["lost"]]
+        return [*lost, *self._recompiler.inexact_because]
 
     def before(self, step: int) -> None:
         """Due before every execution."""
@@ -99,17 +109,15 @@ class KerasCallbacks:
             self._start()
         epoch, batch = divmod(step, self._epoch)
         if batch == 0:
-            self._logs.reset()
             self._call("on_epoch_begin", epoch, {})
-        if self.by_batch:
-            self._call("on_train_batch_begin", batch, {}, only=self.by_batch)
+        if watching := self._watching(step + 1):
+            self._call("on_train_batch_begin", batch, {}, only=watching)
 
     def after(self, report: Report) -> Stop | None:
         """Due after every execution."""
-        self._logs.collect()
-        if self.by_batch and self._trainer.latest.steps:
+        if (watching := self._watching(report.step)) and self._trainer.latest.steps:
             batch = (report.step - 1) % self._epoch
-            self._call("on_train_batch_end", batch, self._logs.result(), only=self.by_batch)
+            self._call("on_train_batch_end", batch, self._logs(), only=watching)
         # Unless it is watching the batches, a callback is heard at the end of the epoch.
         return self._stop() if self.by_batch else None
 
@@ -134,11 +142,11 @@ class KerasCallbacks:
         """
         engine, self._saved_states = self._trainer.engine, self._get_states()
         with self._restoring_state():
-            weights = self._model.get_weights()
+            weights = values_of(engine.eval_weights)
             if report.step % self._epoch:
                 self._end_epoch(report)
             self._call("on_train_end", self._last_logs)
-            self._is_running, chosen = False, self._model.get_weights()
+            self._is_running, chosen = False, values_of(engine.eval_weights)
             epochs = [
                 getattr(callback, "best_epoch", 0) + 1
                 for callback in self._callbacks.values()
@@ -154,6 +162,19 @@ class KerasCallbacks:
         if self._is_running:
             keys = [key for key, cb in self._callbacks.items() if type(cb) in _HOLD_FILES_OPEN]
             self._call("on_train_end", self._last_logs, only=keys)
+
+    def _watching(self, step: int) -> list[str]:
+        return [*self.by_batch, *(key for key, last in self.profiled.items() if step <= last)]
+
+    def _log_names(self) -> list[str]:
+        engine = self._trainer.engine
+        terms = engine.terms if len(engine.terms) > 1 else []
+        return ["loss", *terms, *engine.metrics] if engine.terms else engine.metrics
+
+    def _logs(self) -> Logs:
+        """The training half of Keras's `logs`."""
+        means = self._means.result()
+        return {name: means[name] for name in self._log_names() if name in means}
 
     def _start(self) -> None:
         kept = {
@@ -179,7 +200,7 @@ class KerasCallbacks:
 
     def _end_epoch(self, report: Report) -> None:
         scores = {f"val_{name}": value for name, value in _scores(report).items()}
-        self._last_logs = logs = self._logs.result() | scores
+        self._last_logs = logs = self._logs() | scores
         known = {*logs, "learning_rate"}
         self._call("on_epoch_end", (report.step - 1) // self._epoch, logs)
         for name, value in logs.items():
@@ -188,31 +209,17 @@ class KerasCallbacks:
                     report.metrics[_metric_name(name)] = float(value)
 
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
-        with self._expose_optimizer():
+        engine = self._trainer.engine
+        with (
+            nullcontext() if method == "on_train_end" else self._recompiler.following(),
+            engine.expose_eval_weights() if method in _AROUND_SCORING else nullcontext(),
+            self._expose_optimizer(),
+        ):
             for key in self._callbacks if only is None else only:
-                before = self._compile_state(method)
                 getattr(self._callbacks[key], method)(*arguments)
-                if self._compile_state(method) != before:
-                    self._warn_of_no_effect(key)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = f"{key} ({type(self._callbacks[key]).__name__})"
-        self._trainer.engine.refresh_eval_weights()
-
-    def _compile_state(self, method: str) -> list[object]:
-        """What the step was traced for. Around each batch, the layers are too many to look at."""
-        if method == "on_train_end":
-            return []
-        trainable = [] if method in _BATCH_METHODS else self._model.trainable_variables
-        return [compilation(self._model), *map(id, trainable)]
-
-    def _warn_of_no_effect(self, key: str) -> None:
-        if key not in self._without_effect:
-            self._without_effect.add(key)
-            warn(
-                f"{key} compiled the model or changed which layers are trainable, and that has no "
-                "effect: the step stays as it began. Train each stage as a run of its own, with "
-                "train.init_from."
-            )
+        engine.refresh_eval_weights()
 
     def _stop(self) -> Stop | None:
         return Stop(f"{self._stopped_by} stopped training") if self._model.stop_training else None
@@ -225,9 +232,9 @@ class KerasCallbacks:
     @contextmanager
     def _restoring_state(self) -> Iterator[None]:
         trainer = self._trainer
-        state, hyperparams = trainer.engine.get_state(), trainer.hyperparams
+        state, hyperparams = self._recompiler.get_state(), trainer.hyperparams
         yield
-        trainer.engine.set_state(state)
+        self._recompiler.restore(state)
         trainer.engine.refresh_eval_weights()
         trainer.hyperparams = hyperparams
 
@@ -244,49 +251,10 @@ class KerasCallbacks:
 
     def get_state(self) -> State:
         states = self._get_states() if self._is_running else self._saved_states
-        return {"callbacks": states, "logs": self._logs.get_state()}
+        return {"callbacks": states}
 
     def set_state(self, state: State) -> None:
         self._saved_states = state["callbacks"]
-        self._logs.set_state(state["logs"])
-
-
-class _EpochLogs:
-    """The training half of Keras's `logs`: each value over the epoch so far."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        engine = trainer.engine
-        self._trainer, self._is_running = trainer, engine.has_running_metrics
-        terms = engine.terms if len(engine.terms) > 1 else []
-        losses = [] if self._is_running else ["loss", *terms]
-        self.names = [*losses, *engine.metrics]
-        self.reset()
-
-    def reset(self) -> None:
-        self._sums, self._rows = np.zeros((2, len(self.names)))
-
-    def collect(self) -> None:
-        results, terms = self._trainer.latest, self._trainer.engine.terms
-        columns = {**results.values, **results.metrics}
-        if not self._is_running:
-            columns["loss"] = sum((columns[name] for name in terms), columns[REGULARISATION])
-        table = np.array([columns[name] for name in self.names], np.float64)
-        # A step at a time, so that how steps fall into executions changes no bit.
-        for values, rows in zip(table.T, self._trainer.latest_rows, strict=False):
-            if self._is_running:  # The model's trackers do the averaging.
-                self.reset()
-            self._sums += np.nan_to_num(values) * rows
-            self._rows += np.isfinite(values) * rows
-
-    def result(self) -> dict[str, float]:
-        totals = zip(self.names, self._sums, self._rows, strict=True)
-        return {name: float(total / rows) for name, total, rows in totals if rows}
-
-    def get_state(self) -> State:
-        return {"sums": self._sums.copy(), "rows": self._rows.copy()}
-
-    def set_state(self, state: State) -> None:
-        self._sums, self._rows = state["sums"], state["rows"]
 
 
 def _scores(report: Report) -> Logs:

@@ -59,7 +59,7 @@ class Compiled(TaskExtras, TaskAdapter):
     """The model's `compute_loss` and `compute_metrics`, on the targets as the data gives them.
 
     Keras's metrics keep their sums in variables. These are only ever used in a stateless scope
-    that starts from `metric_state`, so the model is left as it was found.
+    whose caller holds the sums, so the model is left as it was found.
     """
 
     target: ClassVar[TargetKind] = GIVEN
@@ -93,20 +93,31 @@ class Compiled(TaskExtras, TaskAdapter):
         single = probe.fields.get("outputs")
         self.output_shape: tuple[Any, ...] = single.shape if single else ()
         self._spec, self._outputs = spec, Outputs(model, probe)
-        self.numbers.update(loss_weights_in(compiled))
-        compiled = with_named_weights(compiled)
-        self._arguments = choose_arguments(self._outputs, spec, compiled, loss, metrics)
-        self._attributes = as_if_compiled(model, **self._arguments)
+        self._given = loss, metrics
+        self._attributes: dict[str, Any] = {}
         self._class_weights = self._make_class_weights(class_weights)
         self._restored: dict[str, Any] = {}
+        self.is_from_compile = loss is None and compiled.get("loss") is not None
+        self.compile(compiled)
         self.threshold: Threshold | None = None
         self.threshold = self._make_threshold(threshold)
-        self.is_from_compile = loss is None and compiled.get("loss") is not None
+
+    def compile(self, compiled: dict[str, Any]) -> None:
+        """Take the loss and the metrics from these arguments, unless the settings give them."""
+        self.numbers.update(loss_weights_in(compiled))
+        compiled = with_named_weights(compiled)
+        self._arguments = choose_arguments(self._outputs, self._spec, compiled, *self._given)
+        self._attributes |= as_if_compiled(self.model, **self._arguments)
         self.train_metrics, self.metrics = self._build()
         with self._as_compiled():
-            model.reset_metrics()
-            variables = list({id(each): each for each in model.metrics_variables}.values())
+            self.model.reset_metrics()
+            variables = list({id(each): each for each in self.model.metrics_variables}.values())
         self.metric_state = list(zip(variables, values_of(variables), strict=True))
+
+    def metric_results(self, sums: Sequence[tf.Tensor]) -> Tensors:
+        variables = [variable for variable, _ in self.metric_state]
+        with self._as_compiled(), keras.StatelessScope(list(zip(variables, sums, strict=True))):
+            return _to_scalars(self.model.get_metrics_result())
 
     def train_with(self, optimizer: keras.Optimizer) -> None:
         """Let `compute_loss` see the optimizer that really steps, for its `iterations`, say."""

@@ -118,11 +118,5 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     return dict(walk((), model))
 
 
-def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
-    """None for an optimizer that follows a schedule of its own."""
-    rate = optimizer.learning_rate
-    return rate if isinstance(rate, keras.Variable) else None
-
-
 def _plain(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable

@@ -4,8 +4,8 @@ Such a step changes variables as it goes. So each call also returns the state th
 and after a non-finite step the engine goes back to that and replays the good steps.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -13,21 +13,34 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.core.source import Array
+from runner.core.source import Array, Source
 from runner.core.spec import Field, Spec
 from runner.core.state import State
 from runner.core.task import Task, Tensors
-from runner.keras_fit.own_state import OwnState, rate_variable
-from runner.keras_fit.own_test_step import as_data, scalars
-from runner.nn.keras_internals import seed_states
+from runner.keras_fit.own_state import OwnState, optimizers_of
+from runner.keras_fit.own_test_step import OwnStepScorer, as_data, scalars
+from runner.nn.keras_internals import moving_averages, seed_states
+from runner.nn.optimizers import current_rate, inner_optimizers, rebuilding, scaling_rates
 from runner.nn.variables import unique_names, values_of
+from runner.training.evaluation import Evaluation
 from runner.training.feed import Feed, Steps
 from runner.training.interface import AUGMENTATION_OFFSET, Batches, StepInputs, StepResults
 from runner.training.replica import Method, ReplicaOutput
-from runner.training.state import StepConfig
+from runner.training.state import StepConfig, showing
 
 WEIGHTS = "weights"
 """Stands among a bad step's values if those were finite, and the variables after it were not."""
+
+
+class _Scorer(OwnStepScorer):
+    """Scores the engine's `eval_weights`."""
+
+    weights: Callable[[], AbstractContextManager[None]]
+
+    @contextmanager
+    def start(self) -> Iterator[None]:
+        with self.weights(), super().start():
+            yield
 
 
 class OwnStepEngine:
@@ -57,6 +70,21 @@ class OwnStepEngine:
         """The settings that the model decided, by their dotted names."""
         self.full_rate: float | None = None
         """If set, each optimizer's own rate is scaled by a step's `lr` over this."""
+        self._sample, self._fields, self._is_eager = sample, fields, eager
+        self.eval_weights: list[Any] = []
+        self._make_step()
+
+    def retrace(self) -> None:
+        with rebuilding(list(optimizers_of(self.model).values())):
+            self._make_step()
+
+    def scale_rates(self, full_rate: float) -> None:
+        self.full_rate = full_rate
+        self._make_step()
+
+    def _make_step(self) -> None:
+        model, step_config = self.model, self.step_config
+        sample, eager = self._sample, self._is_eager
         self.feed = Feed(
             self._steps,
             steps_per_call=step_config.steps_per_call,
@@ -64,23 +92,35 @@ class OwnStepEngine:
             fast_paths=step_config.fast_paths,
             eager=eager,
         )
-        self.feed.expect(fields)
+        self.feed.expect(self._fields)
         self._shared_seed = seed_states(model)[-1]
         traced = tf.function(self.train_step, autograph=False)
         self._step: Any = self.train_step if eager else traced
         self.metrics: list[str] = []
-        key = tf.zeros([2], tf.int64)
+        key, factor = tf.zeros([2], tf.int64), tf.ones([])
         if eager:
             batch = {name: tf.constant(values[0]) for name, values in sample.items()}
-            self._state = OwnState.from_eager_step(model, lambda: self._step(batch, key))
+            self._state = OwnState.from_eager_step(model, lambda: self._step(batch, key, factor))
         else:
             shapes = self.feed.layout(sample).shapes
             specs = {name: tf.TensorSpec(shapes[name], sample[name][0].dtype) for name in shapes}
-            graph = traced.get_concrete_function(specs, tf.TensorSpec.from_tensor(key))
+            graph = traced.get_concrete_function(
+                specs, *map(tf.TensorSpec.from_tensor, (key, factor))
+            )
             self._state = OwnState.from_graph(model, graph)
         self.named_optimizers = self._state.optimizers
         self.trainable = list(model.trainable_variables)
-        self.train_weights = self.eval_weights = [weight.value for weight in model.weights]
+        self.train_weights = [weight.value for weight in model.weights]
+        averages: dict[int, keras.Variable] = {}
+        for optimizer in self.optimizers:
+            for inner in inner_optimizers(optimizer):
+                averages |= moving_averages(inner)
+        self.eval_weights[:] = [averages.get(id(weight), weight).value for weight in model.weights]
+
+    def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> Evaluation:
+        scorer = _Scorer(self.model, source, batch_size, eager=self._is_eager)
+        scorer.weights = self.expose_eval_weights
+        return Evaluation(source, self.task, batch_size, scorer)
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
@@ -137,15 +177,12 @@ class OwnStepEngine:
 
     def _steps(self, steps: Steps) -> Any:
         before = [variable.read_value() for variable in self._state.variables]
-        scaled = [] if self.full_rate is None else list(map(rate_variable, self.optimizers))
-        own_rates = [(rate, tf.convert_to_tensor(rate)) for rate in scaled if rate is not None]
 
         def body(index: tf.Tensor, _: tf.Tensor, table: tf.Tensor) -> tuple[Any, ...]:
             batch, step_inputs = steps.at(index)
-            for rate, own in own_rates:
-                rate.assign(own * (step_inputs.lr / self.full_rate))
-            rates = [tf.cast(optimizer.learning_rate, tf.float32) for optimizer in self.optimizers]
-            values = self._step(batch, step_inputs.key)
+            factor = step_inputs.lr / self.full_rate if self.full_rate else tf.ones([])
+            rates = [current_rate(optimizer) * factor for optimizer in self.optimizers]
+            values = self._step(batch, step_inputs.key, factor)
             table = tf.tensor_scatter_nd_update(table, [[index]], [tf.concat([values, rates], 0)])
             return index + 1, tf.reduce_all(tf.math.is_finite(values)), table
 
@@ -156,22 +193,21 @@ class OwnStepEngine:
             (tf.constant(0), tf.constant(True), table),
             parallel_iterations=1,
         )
-        for rate, own in own_rates:  # Between calls, a callback sees and sets the optimizer's own.
-            rate.assign(own)
         return tried, tf.logical_and(finite, self._state.is_finite()), table, before
 
-    def train_step(self, batch: Tensors, key: tf.Tensor) -> tf.Tensor:
+    def train_step(self, batch: Tensors, key: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
         """One step, with no check and no way back. It returns the value of each of `metrics`."""
         if self.method.augment:
             batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
-        logs = scalars(self.model.train_step(as_data(batch)), "train_step")
+        with scaling_rates(optimizers_of(self.model).values() if self.full_rate else [], factor):
+            logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)
         return tf.convert_to_tensor([logs[name] for name in self.metrics], tf.float32)
 
     def debug_step(self, batch: Tensors, key: tf.Tensor) -> list[ReplicaOutput]:
-        self.train_step(batch, key)
+        self.train_step(batch, key, tf.ones([]))
         return []
 
     def trace_model(self, spec: Spec) -> None:
@@ -183,11 +219,16 @@ class OwnStepEngine:
         """The step reads the model's own optimizers."""
         return nullcontext()
 
+    def expose_eval_weights(self) -> AbstractContextManager[None]:
+        return showing(self.model, self.eval_weights, self.eval_weights)
+
     def refresh_eval_weights(self) -> None:
-        """The evaluated weights are the model's own."""
+        """The step keeps them up to date."""
 
     def set_eval_weights(self, weights: Sequence[Array]) -> None:
         self.model.set_weights(weights)
+        for variable, value in zip(self.eval_weights, weights, strict=True):
+            variable.assign(value)
 
     def get_state(self) -> State:
         values = {group: values_of(variables) for group, variables in self._state.groups.items()}

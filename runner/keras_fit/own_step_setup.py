@@ -18,15 +18,15 @@ from runner.factory.task import can_test
 from runner.factory.validation import check_objective, objective_follower
 from runner.hooks.debugging import debugging
 from runner.hooks.summary import train_metric_names
-from runner.keras_fit.own_state import optimizers_of, rate_variable
+from runner.keras_fit.own_state import optimizers_of
 from runner.keras_fit.own_step import OwnStepEngine
-from runner.keras_fit.own_test_step import OwnStepScorer
 from runner.keras_fit.schedule import KerasSchedule
+from runner.nn.keras_internals import given_learning_rate
+from runner.nn.optimizers import has_plain_rate, inner_optimizers, peak_rate
 from runner.training.evaluation import Evaluation
 from runner.training.replica import Method
 from runner.training.schedules import Schedule
 from runner.training.state import StepConfig
-from runner.utils.terminal import warn
 
 _DEFAULT_OBJECTIVE = "val/loss"
 
@@ -60,18 +60,18 @@ def set_up_own_step(
                 backend, model, task, step_config, method, sample, source.spec.fields, eager=eager
             )
         with as_config_error("The model's test_step cannot run on this data"):
-            scorer = OwnStepScorer(model, source, batch_size, eager=eager)
+            evaluation = engine.make_evaluation(backend, source, batch_size)
+        _apply_rates(settings, engine, decay, is_ours=is_ours)
     if type(model).build is keras.Model.build:
         model.built = True  # Its step has built its layers, and it may have no `call` to do so.
     if not can_test(model) and (source.size("val") or source.size("test")):
         engine.notes["scores"] = "none, since the model has no test_step"
-    _apply_rates(settings, engine, decay, is_ours=is_ours)
     engine.notes["loss"] = (
         f"its own train_step, which returns {', '.join(engine.metrics) or 'nothing'}"
     )
     _describe_optimizers(settings, engine, is_ours=is_ours)
-    _check_objective(settings, source, engine, scorer, decay, declared)
-    return engine, Evaluation(source, task, batch_size, scorer)
+    _check_objective(settings, source, engine, evaluation.scorer.names, decay, declared)
+    return engine, evaluation
 
 
 def _inapplicable_settings(
@@ -134,31 +134,33 @@ def _apply_rates(
         )
     warms_up = settings.decay.warmup_steps or settings.decay.warmup_epochs
     decays = settings.choices.get("decay") != "constant" or warms_up
-    scheduled = [name for name, optimizer in named.items() if rate_variable(optimizer) is None]
-    if (setters or decays) and (scheduled or not named):
-        why = f"{scheduled[0]} follows a schedule of its own" if scheduled else found
+    has_own_rates = only is not None and not has_plain_rate(only)
+    if (decays and not named) or (has_own_rates and isinstance(decay, KerasSchedule)):
+        why = "it has a schedule or several rates of its own" if named else found
         raise ConfigError(
-            f"{'decay' if decays else setters[0]} cannot set the rate of the model's optimizer: "
-            f"{why}. Leave the setting out."
+            f"decay cannot set the rate of the model's optimizer: {why}. Leave the setting out."
         )
     if only is not None and (setters or takes_ours):
+        if has_own_rates:
+            engine.scale_rates(peak_rate(only))
+            return
         only.learning_rate = settings.optimizer.lr
     if decays:
-        engine.full_rate = settings.optimizer.lr
+        engine.scale_rates(settings.optimizer.lr)
 
 
 def _describe_optimizers(settings: Settings, engine: OwnStepEngine, *, is_ours: bool) -> None:
     named, texts = engine.named_optimizers, []
     for name, optimizer in named.items():
-        config = optimizer.get_config()
-        rate = config["learning_rate"]
-        rate = rate["class_name"] if isinstance(rate, dict) else float(f"{rate:.7g}")
+        inner = inner_optimizers(optimizer)
+        given = given_learning_rate(inner[0])
+        rate = type(given).__name__ if callable(given) else peak_rate(optimizer)
         kind = type(optimizer).__name__
         texts.append(f"{kind}, rate {rate}" if len(named) == 1 else f"{name}: {kind}, rate {rate}")
         key = "optimizer" if len(named) == 1 else f"optimizer.{name}"
         engine.used |= {f"{key}._target_": kind, f"{key}.lr": rate}
-        if config.get("use_ema"):
-            warn(f"the averages of {name} (use_ema) are not put into the saved model.")
+        if any(each.use_ema for each in inner):
+            texts[-1] += ", whose average is what is scored and saved"
     engine.notes["optimizer"] = "; ".join(texts) or "whatever the train_step uses"
     is_settings = is_ours and engine.optimizers == [engine.model.optimizer]
     used = {} if is_settings else {"optimizer": "compiled"} | engine.used
@@ -170,11 +172,11 @@ def _check_objective(
     settings: Settings,
     source: Source,
     engine: OwnStepEngine,
-    scorer: OwnStepScorer,
+    names: Sequence[str],
     decay: Schedule,
     declared: Sequence[str],
 ) -> None:
-    scores = [f"val/{name}" for name in scorer.names if source.size("val")]
+    scores = [f"val/{name}" for name in names if source.size("val")]
     logged = [f"train/{name}" for name in engine.metrics]
     if settings.objective.metric != [_DEFAULT_OBJECTIVE] or _DEFAULT_OBJECTIVE in scores:
         check_objective(settings, source, decay, [*scores, *train_metric_names(engine), *declared])

@@ -137,6 +137,41 @@ def given_learning_rate(optimizer: keras.Optimizer) -> Any:
     return require(keras, "_learning_rate", optimizer)
 
 
+def scaling_rate(optimizer: keras.Optimizer, factor: tf.Tensor) -> AbstractContextManager[None]:
+    """Multiply the rate for a while, whether it is a variable, a schedule or a function."""
+    require(keras, name := "_get_current_learning_rate", optimizer)
+    return overriding(optimizer, name, lambda stock: tf.cast(stock(), factor.dtype) * factor)
+
+
+def optimizer_map(optimizer: keras.optimizers.MultiOptimizer) -> Any:
+    """The function from a variable to its inner optimizer."""
+    return require(keras, "_optimizer_map", optimizer)
+
+
+def moving_averages(optimizer: keras.Optimizer) -> dict[int, keras.Variable]:
+    """Under `use_ema`, each variable's average, by the variable's id."""
+    if not (optimizer.use_ema and optimizer.built):
+        return {}
+    names = "_trainable_variables", "_model_variables_moving_average"
+    pairs = zip(*(require(keras, name, optimizer) for name in names), strict=True)
+    return {id(variable): average for variable, average in pairs if average is not None}
+
+
+def unbuild(optimizer: keras.Optimizer) -> None:
+    """Drop what `build` made, so that the optimizer can be built for other variables."""
+    kept = require(keras, "_iterations", optimizer), given_learning_rate(optimizer)
+    for variable in list(require(keras, "_variables", optimizer)):
+        if not any(variable is other for other in kept):
+            require(keras, "_untrack_variable", optimizer)(variable)
+    require(keras, "_trainable_variables_indices", optimizer).clear()
+    optimizer.built = False
+
+
+def last_profiled_step(board: keras.callbacks.TensorBoard) -> int:
+    """The end of its `profile_batch`, or 0."""
+    return int(require(keras, "_stop_batch", board))
+
+
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's variables without those of its inner layers, in the order that Keras saves them."""
     names = "_trainable_variables", "_non_trainable_variables"

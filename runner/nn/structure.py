@@ -29,6 +29,7 @@ from runner.nn.keras_internals import (
     spared_from_decay,
     start_names,
 )
+from runner.nn.optimizers import has_plain_rate
 
 _PLAIN = (NoneType, EllipsisType, bool, int, float, str, bytes, slice, range)
 _TRUSTED = ("keras", "runner")
@@ -60,6 +61,8 @@ class _UnknownError(Exception):
 
 def structure_of(model: keras.Model, optimizer: keras.Optimizer) -> Structure | None:
     """Call before they are traced. None unless they are made only of Keras's classes and ours."""
+    if not has_plain_rate(optimizer):
+        return None
     walk = _Walk([*model.variables, optimizer.learning_rate])
     compiled = compile_arguments(model) | {"optimizer": None}
     weights = compiled.get("loss_weights")  # The task holds their values.

@@ -8,9 +8,10 @@ from runner.core.state import Parts
 from runner.hooks.diagnostics import LossAverages, Resources, Tensors, Throughput
 from runner.hooks.selection import BestWeights, EarlyStopping
 from runner.hooks.stopping import share_chiefs_value, share_stop
-from runner.hooks.summary import RunningSummary, Summary
+from runner.hooks.summary import EpochMeans, RunningSummary, Summary
 from runner.hooks.updates import schedule_updates
 from runner.keras_fit.callbacks import KerasCallbacks
+from runner.keras_fit.recompiling import Recompiler
 from runner.run.build import Build
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
@@ -42,10 +43,19 @@ class DefaultHooks:
             "source": trainer.source,
             "decay": build.decay,
         }
+        self._means = EpochMeans(trainer, self._epoch)
         self.callbacks: KerasCallbacks | None = None
         if callbacks := {own.key: own.hook for own in build.hooks if own.is_callback}:
+            recompiler = Recompiler(trainer, build.evaluation, build.decay, callbacks.values())
+            self._parts["trainer"] = recompiler
             self._parts["callbacks"] = self.callbacks = KerasCallbacks(
-                trainer, callbacks, self._epoch, build.length, may_write=may_write
+                trainer,
+                callbacks,
+                self._epoch,
+                build.length,
+                self._means,
+                recompiler,
+                may_write=may_write,
             )
         self._metric_hooks = [
             *schedule_updates(trainer),
@@ -72,9 +82,11 @@ class DefaultHooks:
 
     def _make_summary_hooks(self) -> Iterator[Scheduled]:
         trainer = self._build.trainer
-        summary = (
-            RunningSummary(trainer) if trainer.engine.has_running_metrics else Summary(trainer)
-        )
+        is_running = trainer.engine.has_running_metrics
+        if is_running or self.callbacks:
+            self._parts["epoch_means"] = self._means
+            yield Scheduled(self._means.collect, always=True)
+        summary = RunningSummary(trainer, self._means) if is_running else Summary(trainer)
         self._parts["summary"] = summary
         yield Scheduled(summary.collect, always=True)
         yield Scheduled(summary, self._log_intervals)
@@ -87,7 +99,9 @@ class DefaultHooks:
             return
         collective = self._build.backend.collective
         each_batch = [1] if callbacks.by_batch else []
-        yield Scheduled(share_stop(callbacks.after, collective), each_batch, always=True)
+        profiled = range(1, max(callbacks.profiled.values(), default=0) + 1)
+        after = share_stop(callbacks.after, collective)
+        yield Scheduled(after, each_batch, always=True, steps=profiled)
         # Callbacks are shown scores only at the end of an epoch.
         also = [self._epoch] if self._eval_interval % self._epoch else []
         yield Scheduled(callbacks.wrap_evaluation(evaluation), [self._eval_interval, *also])

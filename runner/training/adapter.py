@@ -33,7 +33,7 @@ class TaskAdapter(ABC):
     is_models_own = False
     """Whether the loss is the model's own. It may then compare a batch's rows, or use any op."""
     metric_state: Sequence[tuple[keras.Variable, Any]] = ()
-    """Variables that the step changes, with the values from which each step starts."""
+    """The variables of Keras's metrics, with the values from which each epoch starts."""
 
     @property
     def used(self) -> dict[str, str]:
@@ -42,6 +42,10 @@ class TaskAdapter(ABC):
 
     def train_with(self, optimizer: keras.Optimizer) -> None:  # noqa: B027
         """Called with the optimizer that makes the updates."""
+
+    def metric_results(self, sums: Sequence[tf.Tensor]) -> Tensors:
+        """The metrics, given a value for each variable of `metric_state`."""
+        return {}
 
     @abstractmethod
     def step_losses(

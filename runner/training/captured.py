@@ -23,9 +23,15 @@ class CapturedVariables:
     The state has only those that have changed, since the others may be a whole frozen network.
     """
 
-    def __init__(self, variables: Iterable[tf.Variable] = ()) -> None:
-        self._variables = list(variables)
-        self._first = values_of(self._variables)
+    def __init__(self) -> None:
+        self._variables: list[tf.Variable] = []
+        self._first: list[Array] = []
+
+    def add(self, variables: Iterable[tf.Variable]) -> None:
+        known = set(map(id, self._variables))
+        new = {id(variable): variable for variable in variables if id(variable) not in known}
+        self._variables += new.values()
+        self._first += values_of(list(new.values()))
 
     def get_state(self) -> dict[str, Array]:
         pairs = enumerate(zip(values_of(self._variables), self._first, strict=True))

@@ -19,6 +19,7 @@ from runner.nn.graph_inputs import GraphInputs
 from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
+from runner.nn.optimizers import current_rate, rebuilding, scaling_rates
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
 from runner.training.adapter import adapter_of
@@ -45,7 +46,6 @@ from runner.training.state import StepConfig, TrainingState
 class Engine(TrainingState):
     """Runs our step, which differentiates a task's losses and applies the gradients."""
 
-    has_running_metrics = False
     shows_gradients = True
 
     def __init__(
@@ -63,6 +63,22 @@ class Engine(TrainingState):
         super().__init__(backend, model, trainable, task, optimizer, step_config, method)
         self.terms = [*task.terms, DISTILLATION] if method.distillation else [*task.terms]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
+        self.has_running_metrics = adapter_of(task).is_models_own
+        self.steps_per_second = 0.0
+        """The speed that a trainer last measured, from which it sizes the next execution."""
+        self._make_step()
+
+    def retrace(self) -> None:
+        self.trainable = list(self.model.trainable_variables)
+        with self.backend.strategy.scope():
+            with rebuilding(self.optimizers):
+                self.optimizer.build(self.trainable)
+            if self._summed is not adapter_of(self.task).metric_state:
+                self._make_metric_state()
+        self._make_step()
+
+    def _make_step(self) -> None:
+        model, task, backend, step_config = self.model, self.task, self.backend, self.step_config
         self.metrics = list(task_extras(task).train_metrics)
         # Batch norm must see the whole batch, so then only the convolutions are sharded.
         has_batch_norm = any(
@@ -71,13 +87,15 @@ class Engine(TrainingState):
         self.replica = Replica(
             model,
             task,
-            method,
-            trainable,
+            self.method,
+            self.trainable,
             step_config.micro_batches,
             1 if has_batch_norm else step_config.batch_shards,
             backend.replicas,
             seed_states(model),
             self.rnn_state,
+            self._metric_state,
+            list(model.weights),
             step_config.sparse_gradients,
         )
         # XLA compiles for one device. With several, each replica's part is compiled instead.
@@ -91,8 +109,6 @@ class Engine(TrainingState):
             on_first_trace=lambda graph: self.capture(graph, besides=self.inputs.variables),
         )
         self._compute_gradients = self.replica.compute_gradients
-        self.steps_per_second = 0.0
-        """The speed that a trainer last measured, from which it sizes the next execution."""
         if step_config.xla and not is_single:
             self._compute_gradients = tf.function(
                 self._compute_gradients, jit_compile=True, autograph=False
@@ -103,9 +119,6 @@ class Engine(TrainingState):
         terms = self.terms if len(self.terms) > 1 else []
         return ["loss", "data_loss", REGULARISATION, "lr", *terms, *self.metrics]
 
-    def start_epoch(self) -> None:
-        """Nothing is kept by epoch."""
-
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         tried, finite, table, gradients = self.feed(batches, step_inputs)
         self.refresh_eval_weights()
@@ -115,8 +128,9 @@ class Engine(TrainingState):
             last = rows[-1, :width].tolist()
             rows, non_finite = rows[:-1], dict(zip(self._columns, last, strict=True))
         values = dict(zip(self._columns, rows.T[:width], strict=True))
-        metrics = dict(zip(self.metrics, rows.T[width:], strict=True))
-        return StepResults(values, step_inputs.lr[: len(rows)], non_finite, gradients, metrics)
+        metrics = dict(zip(self.metrics, rows.T[width:], strict=False))
+        lr = rows[:, -1] if self._full_rate else step_inputs.lr[: len(rows)]
+        return StepResults(values, lr, non_finite, gradients, metrics)
 
     def predict(self, inputs: Nested) -> Nested:
         """The model's outputs in inference, with the evaluated weights."""
@@ -141,11 +155,12 @@ class Engine(TrainingState):
 
     @contextmanager
     def expose_optimizer(self, rate: float, set_rate: Callable[[float], None]) -> Iterator[None]:
-        self.optimizer.learning_rate.assign(np.float32(rate))
-        with swapping(self.model, {"optimizer": self.optimizer}):
+        optimizer, is_plain = self.optimizer, not self._full_rate
+        if is_plain:
+            optimizer.learning_rate.assign(np.float32(rate))
+        with swapping(self.model, {"optimizer": optimizer}):
             yield
-        wanted = self.optimizer.learning_rate.numpy()
-        if wanted != np.float32(rate):
+        if is_plain and (wanted := optimizer.learning_rate.numpy()) != np.float32(rate):
             set_rate(float(wanted))
 
     def _prepare_batch(self, batch: Tensors, key: tf.Tensor) -> Tensors:
@@ -180,7 +195,8 @@ class Engine(TrainingState):
                 gradients = list(map(tf.ensure_shape, gradients, (old.shape for old in kept)))
             return index + 1, finite, table, gradients
 
-        table = tf.zeros([steps.capacity, len(self._columns) + len(self.metrics)])
+        width = len(self._columns) + len(self.metrics) + bool(self._full_rate)
+        table = tf.zeros([steps.capacity, width])
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
         with self._fast_paths(), self.backend.on_first_replica():
             return tf.while_loop(
@@ -208,13 +224,17 @@ class Engine(TrainingState):
         # Only the gradients are computed inside `strategy.run`. There, Keras would clip on each
         # replica alone, and a NaN would reach the batch-norm statistics before it was noticed.
         total = self._sum_over_replicas(batch, step_inputs.key)
-        losses, metrics, gradients, rnn_state, statistics = total
+        losses, metrics, gradients, rnn_state, statistics, sums = total
+        if self.replica.parts > 1:  # Each part knew only some of the batch.
+            metrics |= adapter_of(self.task).metric_results(sums)
         if self.step_config.l2:
             penalty, gradients = self._with_l2(gradients, step_inputs.l2)
             losses[REGULARISATION] += penalty
         norm = tf.linalg.global_norm(gradients)
         terms = [losses[name] for name in self._columns[:-1]]
-        row = tf.stack([*terms, norm, *(metrics[name] for name in self.metrics)])
+        factor = step_inputs.lr / self._full_rate if self._full_rate else None
+        own_rate = [] if factor is None else [current_rate(self.optimizer) * factor]
+        row = tf.stack([*terms, norm, *(metrics[name] for name in self.metrics), *own_rate])
         floats = [value for value in statistics.values() if value.dtype.is_floating]
         losses_are_finite = tf.math.is_finite(
             tf.add_n([tf.reduce_sum(value) for value in (tf.stack(terms), *floats)])
@@ -226,11 +246,14 @@ class Engine(TrainingState):
             if self.step_config.clip:
                 clipped, _ = tf.clip_by_global_norm(gradients, step_inputs.clip_norm, norm)
             # The one place where the learning rate is applied.
-            self.optimizer.learning_rate.assign(step_inputs.lr)
-            self.optimizer.apply(clipped, self.trainable)
+            if factor is None:
+                self.optimizer.learning_rate.assign(step_inputs.lr)
+            with scaling_rates([] if factor is None else self.optimizers, factor):
+                self.optimizer.apply(clipped, self.trainable)
             for index, value in statistics.items():
-                self.model.weights[index].assign(value)
-            for variable, value in zip(self.rnn_state, rnn_state, strict=True):
+                self.replica.assignable[index].assign(value)
+            carried = [*self.rnn_state, *self._metric_state]
+            for variable, value in zip(carried, [*rnn_state, *sums], strict=True):
                 variable.assign(value)
             if self._average:
                 self._average.update(step_inputs.ema)

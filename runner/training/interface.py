@@ -9,12 +9,13 @@ import keras
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.core.source import Array
+from runner.core.source import Array, Source
 from runner.core.spec import Spec
 from runner.core.state import State
 from runner.core.task import Task, Tensors
 
 if TYPE_CHECKING:
+    from runner.training.evaluation import Evaluation
     from runner.training.feed import Feed
     from runner.training.replica import Method, ReplicaOutput
     from runner.training.state import StepConfig
@@ -94,6 +95,12 @@ class AnyEngine(Protocol):
 
     def start_epoch(self) -> None: ...
 
+    def retrace(self) -> None:
+        """Make the step anew, for the variables that are trainable now."""
+
+    def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> "Evaluation":
+        """It scores `eval_weights`, as they are at each call."""
+
     def run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
         """Make a step for each batch. The state afterwards is that of the last finite one."""
 
@@ -110,6 +117,9 @@ class AnyEngine(Protocol):
 
         `set_rate` is told of a new rate that the step would not find by itself.
         """
+
+    def expose_eval_weights(self) -> AbstractContextManager[None]:
+        """Within this, the model has `eval_weights`. Training goes on from any that are changed."""
 
     def refresh_eval_weights(self) -> None:
         """Bring `eval_weights` up to date, after something else has changed the weights."""

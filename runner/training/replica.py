@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 import keras
@@ -16,7 +15,6 @@ from runner.nn.gradients import Gradient, add_gradients, is_sparse
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import in_float32
 from runner.training.adapter import adapter_of
-from runner.utils.terminal import warn
 
 DISTILLATION = "distill_loss"
 REGULARISATION = "reg_loss"
@@ -58,7 +56,9 @@ class ReplicaOutput(NamedTuple):
     rnn_state: list[tf.Tensor]
     """The RNN state that this part's rows ended in, with zeros for the other rows."""
     statistics: dict[int, tf.Tensor]
-    """New values of non-trainable weights, by their index in `model.weights`."""
+    """New values of the variables that the model assigned, by their index in `assignable`."""
+    metric_state: list[tf.Tensor]
+    """What the Keras metrics have summed up in this epoch."""
 
     def with_mean_statistics(self, parts: int) -> "ReplicaOutput":
         """Turn the statistics of a sum of `parts` outputs into means."""
@@ -67,9 +67,9 @@ class ReplicaOutput(NamedTuple):
         return self._replace(statistics=means)
 
     def plus(self, other: "ReplicaOutput") -> "ReplicaOutput":
-        """With a later micro-batch added, which began from this one's statistics."""
-        total = tf.nest.map_structure(lambda *parts: add_gradients(parts), self[:-1], other[:-1])
-        return ReplicaOutput._make([*total, other.statistics])
+        """With a later micro-batch added, which began from this one's statistics and sums."""
+        total = tf.nest.map_structure(lambda *parts: add_gradients(parts), self[:-2], other[:-2])
+        return ReplicaOutput._make([*total, *other[-2:]])
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,9 @@ class Replica:
     replicas: int
     seed_states: Sequence[keras.Variable]
     rnn_state: Sequence[tf.Variable]
+    metric_state: Sequence[tf.Variable]
+    assignable: list[keras.Variable]
+    """The model's weights, and then any other variable that the step turns out to assign."""
     keeps_sparse: bool = False
     """Whether an embedding's gradient stays sparse, as under `fit`."""
 
@@ -94,43 +97,51 @@ class Replica:
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
     ) -> ReplicaOutput:
         """The losses and gradients of a share of the batch. The gradients are times `scale`."""
+        sums = list(map(tf.convert_to_tensor, self.metric_state))
+        if self.replicas > 1:  # Theirs are added up, so only one brings the earlier steps'.
+            sums = [tf.where(tf.equal(replica, 0), each, tf.zeros_like(each)) for each in sums]
         if self.batch_shards > 1:
-            return self._in_batch_shards(share, key, scale)
+            return self._in_batch_shards(share, key, scale, sums)
         if self.micro_batches > 1:
-            return self._in_micro_batches(share, key, replica, scale)
-        return self._compute_part(share, key, replica, scale, {})
+            return self._in_micro_batches(share, key, replica, scale, sums)
+        return self._compute_part(share, key, replica, scale, {}, sums)
 
     def _in_batch_shards(
-        self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None
+        self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None, sums: list[tf.Tensor]
     ) -> ReplicaOutput:
-        count = self.batch_shards
+        count, outputs = self.batch_shards, []
         split = {name: tf.split(values, count) for name, values in batch.items()}
-        shards = ({name: split[name][index] for name in split} for index in range(count))
-        outputs = [
-            self._compute_part(shard, key, tf.constant(index, tf.int64), scale, {})
-            for index, shard in enumerate(shards)
-        ]
+        for index in range(count):
+            shard = {name: split[name][index] for name in split}
+            output = self._compute_part(shard, key, tf.constant(index, tf.int64), scale, {}, sums)
+            sums = output.metric_state
+            outputs.append(output._replace(metric_state=[]))
         total: ReplicaOutput = tf.nest.map_structure(lambda *parts: add_gradients(parts), *outputs)
-        return total.with_mean_statistics(count)
+        return total.with_mean_statistics(count)._replace(metric_state=sums)
 
     def _in_micro_batches(
-        self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None
+        self,
+        share: Tensors,
+        key: tf.Tensor,
+        replica: tf.Tensor,
+        scale: tf.Tensor | None,
+        sums: list[tf.Tensor],
     ) -> ReplicaOutput:
         parts = {name: _split_rows(values, self.micro_batches) for name, values in share.items()}
 
-        def compute(index: tf.Tensor, statistics: dict[int, tf.Tensor]) -> ReplicaOutput:
+        def compute(index: tf.Tensor, *carried: Any) -> ReplicaOutput:
             part = {name: values[index] for name, values in parts.items()}
-            return self._compute_part(part, key, replica + index * self.replicas, scale, statistics)
+            return self._compute_part(part, key, replica + index * self.replicas, scale, *carried)
 
         def accumulate(index: tf.Tensor, total: ReplicaOutput) -> tuple[tf.Tensor, ReplicaOutput]:
-            return index + 1, total.plus(compute(index, total.statistics))
+            return index + 1, total.plus(compute(index, total.statistics, total.metric_state))
 
         def after(total: ReplicaOutput, index: int) -> tf.Tensor:
             # Otherwise two micro-batches would overlap, and save no memory.
             with tf.control_dependencies(tf.nest.flatten(total.gradients, expand_composites=True)):
                 return tf.identity(tf.constant(index, tf.int64))
 
-        total: ReplicaOutput = compute(tf.constant(0, tf.int64), {})
+        total: ReplicaOutput = compute(tf.constant(0, tf.int64), {}, sums)
         if any(map(is_sparse, total.gradients)):  # They grow, which a loop's variables may not.
             for index in range(1, self.micro_batches):
                 _, total = accumulate(after(total, index), total)
@@ -150,25 +161,25 @@ class Replica:
         part: tf.Tensor,
         scale: tf.Tensor | None,
         statistics: dict[int, tf.Tensor],
+        sums: list[tf.Tensor],
     ) -> ReplicaOutput:
         weights, distillation = self.model.weights, self.method.distillation
+        summing = [variable for variable, _ in adapter_of(self.task).metric_state]
         sources = [variable.value for variable in self.trainable]
         soft_targets = distillation.soft_targets(nest(batch, "inputs")) if distillation else None
         initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
         with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
             values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
             values = self.method.learner.constrain(values)
-            given = [*zip(weights, values, strict=True), *self._seeds(key, part)]
-            given += adapter_of(self.task).metric_state
+            latest = statistics | dict(enumerate(values))
+            given = [(self.assignable[index], value) for index, value in latest.items()]
+            given += [*self._seeds(key, part), *zip(summing, sums, strict=True)]
             with _StepScope(given, collect_losses=True) as scope:
-                before = list(map(scope.get_current_value, weights))
                 losses, metrics = self._compute_losses(batch, soft_targets)
             total = tf.add_n(list(losses.values()))
-        kept = [*(variable for variable, _ in given), *self.model.metrics_variables]
-        for dropped in scope.assigned.keys() - set(map(id, kept)):
-            _warn_of_dropped(scope.assigned[dropped].path)
+        known = set(map(id, [*self.assignable, *summing, *self.seed_states]))
+        self.assignable.extend(new for new in scope.assigned.values() if id(new) not in known)
         gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
-        after = enumerate(map(scope.get_current_value, weights))
         return ReplicaOutput(
             losses,
             metrics,
@@ -177,7 +188,12 @@ class Replica:
                 tf.scatter_nd(batch[ROW][:, None], state, whole.shape)
                 for state, whole in zip(final, self.rnn_state, strict=True)
             ],
-            {index: value for index, value in after if value is not before[index]},
+            {
+                index: scope.get_current_value(variable)
+                for index, variable in enumerate(self.assignable)
+                if id(variable) in scope.assigned
+            },
+            list(map(scope.get_current_value, summing)),
         )
 
     def _compute_losses(
@@ -216,14 +232,6 @@ class _StepScope(keras.StatelessScope):  # type: ignore[misc]
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         self.assigned[id(update[0])] = update[0]
         super().add_update(update)
-
-
-@cache
-def _warn_of_dropped(path: str) -> None:
-    warn(
-        f"the step assigns to {path}, which no layer of the model holds, so the new value is "
-        "dropped. Make it a weight of a layer, or a tf.Variable."
-    )
 
 
 def _split_rows(values: tf.Tensor, count: int) -> tf.Tensor:

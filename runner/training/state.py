@@ -1,6 +1,7 @@
 """All the variables of a training run, and which of them are scored and exported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
+from runner.nn.optimizers import has_plain_rate, peak_rate
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
 from runner.training.adapter import adapter_of
@@ -27,6 +29,25 @@ _STEPS_BEFORE_DOUBLING = 2000.0
 def warm_up_ema(ema: float, updates: Array) -> Array:
     """`train.ema` after so many updates: low at first, so that the start is soon forgotten."""
     return np.asarray(np.minimum(ema, (1 + updates) / (10 + updates)))
+
+
+@contextmanager
+def showing(model: keras.Model, shown: Sequence[Any], sources: Sequence[Any]) -> Iterator[None]:
+    """Give the model the values of `shown` for a while. What is changed goes to `sources` too."""
+    triples = zip(model.weights, shown, sources, strict=True)
+    swapped = [triple for triple in triples if triple[0].value is not triple[1]]
+    own = values_of([weight for weight, _, _ in swapped])
+    for weight, other, _ in swapped:
+        weight.assign(other)
+    try:
+        yield
+    finally:
+        for (weight, other, source), value in zip(swapped, own, strict=True):
+            now, before = values_of([weight, other])
+            if now.tobytes() == before.tobytes():
+                weight.assign(value)
+            else:
+                source.assign(now)
 
 
 class WeightAverage:
@@ -101,13 +122,13 @@ class TrainingState:
     ) -> None:
         self.backend, self.model, self.trainable = backend, model, list(trainable)
         self.task, self.step_config, self.method = task, step_config, method
-        self.optimizer = optimizer
-        adapter_of(task).train_with(optimizer)
+        self.use_optimizer(optimizer)
         rows, learner = step_config.rnn_state_rows, method.learner
         with backend.strategy.scope():
             optimizer.build(self.trainable)
             self._average = WeightAverage(model.weights) if step_config.ema else None
             self._scaling = LossScale() if step_config.loss_scaling else None
+            self._make_metric_state()
             self.rnn_state = variables_like(RnnState(model).zeros(rows) if rows else [])
             # The keys are those of the checkpoint.
             self._others = {
@@ -129,13 +150,29 @@ class TrainingState:
         self._constrain = tf.function(self._assign_constrained, autograph=False)
         self.refresh_eval_weights()
 
+    def use_optimizer(self, optimizer: keras.Optimizer) -> None:
+        self.optimizer = optimizer
+        self._full_rate = None if has_plain_rate(optimizer) else peak_rate(optimizer)
+        """If set, the optimizer has rates of its own, which are scaled by `lr` over this."""
+        adapter_of(self.task).train_with(optimizer)
+
+    def _make_metric_state(self) -> None:
+        self._summed = adapter_of(self.task).metric_state
+        self._metric_state = variables_like([first for _, first in self._summed])
+
+    def start_epoch(self) -> None:
+        for variable, (_, first) in zip(self._metric_state, self._summed, strict=True):
+            variable.assign(first)
+
+    def expose_eval_weights(self) -> AbstractContextManager[None]:
+        return showing(self.model, self.eval_weights, self._unmasked_weights)
+
     def capture(self, graph: Any, besides: Sequence[tf.Variable]) -> None:
         """Add to the state whatever other variables the traced step uses."""
         held = chain(besides, self.model.variables, *self._variables().values())
         known = {id(one.value if isinstance(one, keras.Variable) else one) for one in held}
         used = map(self.backend.strategy.extended.value_container, variables_of(graph))
-        others = {id(variable): variable for variable in used if id(variable) not in known}
-        self._captured = CapturedVariables(others.values())
+        self._captured.add(variable for variable in used if id(variable) not in known)
 
     def refresh_eval_weights(self) -> None:
         if self.method.learner.constrains:
@@ -157,7 +194,7 @@ class TrainingState:
 
     @property
     def can_reset(self) -> bool:
-        return self.method.learner.is_plain and not self._others["task"]
+        return self.method.learner.is_plain and not self._others["task"] and not self._full_rate
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
@@ -181,18 +218,22 @@ class TrainingState:
         for group, variables in self._variables().items():
             if group == "loss_scale" and len(state[group]) != len(variables):
                 continue  # The precision has changed.
+            if group == "metrics" and group not in state:
+                self.start_epoch()
+                continue
             _require_same_shapes(group, variables, state[group])
             for variable, value in zip(variables, state[group], strict=True):
                 variable.assign(value)
         self._captured.set_state(state.get("captured", {}))
 
     def _variables(self) -> dict[str, Sequence[Any]]:
+        optional = self._others | {"metrics": self._metric_state}
         return {
             "weights": self.model.weights,
             "optimizer": self.optimizer.variables,
             "average": self._average.shadows if self._average else [],
             "loss_scale": self._scaling.variables if self._scaling else [],
-        } | {group: variables for group, variables in self._others.items() if variables}
+        } | {group: variables for group, variables in optional.items() if variables}
 
 
 def _require_same_shapes(group: str, variables: Sequence[Any], values: Sequence[Array]) -> None:

@@ -45,17 +45,6 @@ def _users_code(project):
             def on_epoch_begin(self, epoch, logs):
                 self.dice.random()
 
-        class Staging(keras.callbacks.Callback):
-            def __init__(self, compiles):
-                super().__init__()
-                self.compiles = compiles
-
-            def on_epoch_begin(self, epoch, logs):
-                if epoch and self.compiles:
-                    self.model.compile("sgd", "mae")
-                elif epoch:
-                    self.model.layers[-1].trainable = False
-
         def freezing():
             return keras.callbacks.LearningRateScheduler(lambda epoch, lr: 0.0 if epoch else lr)
         """,
@@ -106,15 +95,6 @@ def test_restored_weights_are_the_runs_model(project):
 def test_a_schedulers_rate_reaches_the_step(project):
     run = project.train(*PLAIN, *hook("rate", "mine.freezing"))
     assert len({value for _, value in run.curve("val/loss")}) == 1
-
-
-@pytest.mark.slow
-def test_a_callback_that_would_change_the_step_is_told_that_it_cannot(project):
-    hooks = hook("again", "mine.Staging", compiles="true") + hook("count", "mine.Counting")
-    hooks += hook("freeze", "mine.Staging", compiles="false")
-    said = " ".join(project(*PLAIN, *hooks, "tracking.mode=offline").err.split())
-    counts = [said.count(f"hooks.{name} compiled") for name in ("again", "freeze", "count")]
-    assert counts == [1, 1, 0]
 
 
 @pytest.mark.slow

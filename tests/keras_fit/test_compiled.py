@@ -49,14 +49,13 @@ def assert_as_in_keras(run, twin, data, **options):
     batches = [{key: rows[step] for key, rows in taken.items()} for step in range(STEPS)]
     twin(nest(batches[0], "inputs"))
     twin.set_weights(model.get_weights())
+    losses = []
     for batch, ours in zip(batches, trained(run), strict=True):
-        twin.reset_metrics()
         parts = (nest(batch, part) for part in ("inputs", "targets", "weights"))
         theirs = twin.train_on_batch(*parts, return_dict=True, **options)
-        assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
-        assert ours.keys() == theirs.keys()
-        if run.trainer.engine.replica.parts == 1:
-            assert ours == pytest.approx(theirs, rel=1e-4)
+        losses.append(ours["loss"])
+        sizes = [len(next(iter(each.values()))) for each in batches[: len(losses)]]
+        assert ours | {"loss": np.average(losses, weights=sizes)} == pytest.approx(theirs, rel=1e-4)
     for ours, theirs in zip(model.get_weights(), twin.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
     val = getattr(programs, data)()["val"]

@@ -67,7 +67,7 @@ def test_a_bad_step_is_undone_wherever_the_graph_call_ends():
 
 def test_decay_scales_each_optimizers_own_rate():
     engine = engine_of(own_steps.gan)
-    engine.full_rate = 2.0
+    engine.scale_rates(2.0)
     rates = run(engine, 0, 2, lr=1.0).values
     assert rates["lr/by_part.d"].tolist() == pytest.approx([0.005, 0.005])
     assert rates["lr/by_part.g"].tolist() == pytest.approx([0.01, 0.01])

@@ -49,18 +49,22 @@ def test_their_order_is_that_of_first_use():
 
 def test_a_stored_variable_that_the_step_lacks_is_refused():
     with pytest.raises(WeightsError, match="no longer uses"):
-        CapturedVariables([tf.Variable(0.0)]).set_state({"1": np.ones(())})
+        CapturedVariables().set_state({"1": np.ones(())})
 
 
-def test_an_assignment_that_is_dropped_draws_a_warning(capsys):
-    centre = keras.Variable(0.0, name="stray_centre")
+@pytest.mark.parametrize("parts", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_variable_that_no_layer_holds_keeps_what_the_step_assigns(parts):
+    calls = keras.Variable(0.0)
 
-    def centred(x):
-        centre.assign(keras.ops.mean(x))
+    def counted(x):
+        calls.assign_add(1.0)
         return x
 
-    layers = keras.layers.BatchNormalization, lambda: keras.layers.Lambda(centred, (5,))
-    run(make_engine(lambda: [make() for make in layers]))
-    said = capsys.readouterr().err
-    assert "assigns to stray_centre" in said
-    assert said.count("Warning") == 1
+    engine = make_engine(lambda: [keras.layers.Lambda(counted, (5,))], micro_batches=parts)
+    run(engine, stop=3)
+    state = engine.get_state()
+    assert float(calls) == 3 * parts
+    engine.reset(state["weights"])
+    assert float(calls) == 0
+    engine.set_state(state)
+    assert float(calls) == 3 * parts
