@@ -141,12 +141,13 @@ class KerasCallbacks:
         All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
         """
         engine, self._saved_states = self._trainer.engine, self._get_states()
+        self._is_running = False
         with self._restoring_state():
             weights = values_of(engine.eval_weights)
             if report.step % self._epoch:
                 self._end_epoch(report)
             self._call("on_train_end", self._last_logs)
-            self._is_running, chosen = False, values_of(engine.eval_weights)
+            chosen = values_of(engine.eval_weights)
             epochs = [
                 getattr(callback, "best_epoch", 0) + 1
                 for callback in self._callbacks.values()
@@ -210,8 +211,9 @@ class KerasCallbacks:
 
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
         engine = self._trainer.engine
+        may_train_on = self._is_running or method == "on_train_begin"
         with (
-            nullcontext() if method == "on_train_end" else self._recompiler.following(),
+            self._recompiler.following() if may_train_on else nullcontext(),
             engine.expose_eval_weights() if method in _AROUND_SCORING else nullcontext(),
             self._expose_optimizer(),
         ):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from runner.config.targets import as_config_error
 from runner.core.state import State
@@ -62,7 +63,8 @@ class Recompiler:
                 self._take_compile_arguments(engine)
             engine.retrace()
             engine.feed.expect(trainer.source.spec.fields)
-            trainer.trace()
+            if not tf.config.functions_run_eagerly():
+                trainer.trace()  # Only the graph knows all the variables that a checkpoint fills.
             vars(evaluation)["scorer"] = engine.make_evaluation(
                 engine.backend, trainer.source, evaluation.batch_size
             ).scorer
@@ -101,24 +103,25 @@ class Recompiler:
 
     def _make_changes(self, state: State) -> State:
         """Make those that the state has. Return as much of it as then fits the engine."""
-        changes = state.get("changes", {})
-        if changes and (changes != self._changes or changes["trainable"] != self._flags()):
-            for part, flag in zip(self._parts, changes["trainable"], strict=True):
-                part.trainable = flag
-            is_compiled = "compile" in changes and self._compile(json.loads(changes["compile"]))
-            self._changes = changes
-            self._retrace(is_compiled=is_compiled)
-            if changes.get("is_remade"):
+        changes = state.get("changes")
+        if not changes or (changes == self._changes and changes["trainable"] == self._flags()):
+            return state
+        for part, flag in zip(self._parts, changes["trainable"], strict=True):
+            part.trainable = flag
+        wanted, present = changes.get("compile"), self._changes.get("compile")
+        is_compiled = wanted not in (None, present) and self._compile(json.loads(wanted))
+        self._changes = changes | {"compile": wanted if is_compiled else present}
+        self._retrace(is_compiled=is_compiled)
+        if self._changes["compile"] == wanted:
+            if changes.get("is_remade") and not self.inexact_because:
                 self.inexact_because = ["a callback had compiled the model again"]
-            if "compile" in changes and not is_compiled:
-                self.inexact_because = [
-                    "a callback had compiled the model with arguments that cannot be loaded, so it "
-                    "goes on with the first loss and optimizer"
-                ]
-                fresh = self._trainer.engine.get_state()
-                kept = {name: state["engine"][name] for name in ("weights", "average")}
-                state = {"step": state["step"], "engine": fresh | kept}
-        return state
+            return state
+        self.inexact_because = [
+            "a callback had compiled the model with arguments that cannot be loaded, so it goes on "
+            "as it was compiled at the start, with a fresh optimizer"
+        ]
+        kept = {name: state["engine"][name] for name in ("weights", "average")}
+        return {"step": state["step"], "engine": self._trainer.engine.get_state() | kept}
 
     def _compile(self, config: Any) -> bool:
         """Whether the config could be loaded, with the names that the callbacks' modules have."""

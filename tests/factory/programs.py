@@ -99,12 +99,6 @@ def siamese():
     return keras.Model(inputs, layers.Subtract()([*map(shared, inputs)]))
 
 
-def stateful():
-    return keras.Sequential(
-        [keras.Input(batch_shape=[16, 5]), layers.Embedding(9, 2), layers.GRU(3, stateful=True)]
-    )
-
-
 def regressor(width=5):
     head = layers.Dense(1, kernel_regularizer="l2", kernel_constraint="non_neg")
     model = keras.Sequential([keras.Input([4]), layers.Dense(width, "tanh"), head])

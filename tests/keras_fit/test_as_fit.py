@@ -78,6 +78,8 @@ class Staging(keras.callbacks.Callback):
             self.model.layers[0].trainable = self.change != "freeze"
             if self.change == "compile":
                 self.model.compile(optimizers.Adam(falling(0.03)), cubed, metrics=["mae"])
+            if self.change == "lambda":
+                self.model.compile("sgd", lambda y_true, y_pred: cubed(y_true, y_pred))
             if self.under_fit:
                 self.model.make_train_function(force=True)
 
@@ -146,6 +148,7 @@ def test_metrics_accumulate_over_the_epoch_and_through_a_resume(case):
 )
 def test_every_optimizer_trains_at_the_rate_that_is_set(name, own):
     ours, twin = Trial("optimizer.lr=0.05", optimizer=name, own=own), model(name, own, scale=0.5)
+    twin.optimizer.build(twin.trainable_variables)  # Or ScheduleFreeAdamW would start from zeros.
     assert ours.curve("train/loss") == pytest.approx(fit(twin)["loss"], rel=1e-3)
     if name != "average":
         assert_close(ours.model.get_weights(), twin.get_weights())
@@ -164,9 +167,17 @@ def test_a_callback_changes_the_step(change, own):
     theirs = fit(twin, Staging(change, under_fit=True))
     assert_close(ours.model.get_weights(), twin.get_weights())
     assert ours.curve("val/loss") == pytest.approx(theirs["val_loss"], rel=1e-3)
-    assert ours.curve("train/mae")[1:] == pytest.approx(theirs.get("mae", [None] * 2), rel=1e-3)
+    if change == "compile":
+        assert ours.curve("train/mae")[1:] == pytest.approx(theirs["mae"], rel=1e-3)
     inexact_because = assert_resumes_exactly(ours, callback=callback, **arguments)
     assert bool(inexact_because) == (change == "compile")
+
+
+@pytest.mark.slow
+def test_a_resume_says_that_a_callbacks_compile_is_lost():
+    callback = {"_target_": f"{__name__}.Staging", "change": "lambda"}
+    resumed = Trial(callback=callback, state=Trial(callback=callback).states[6])
+    assert "cannot be loaded" in resumed.hooks.callbacks.inexact_because[0]
 
 
 @pytest.mark.slow

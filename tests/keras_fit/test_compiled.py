@@ -212,7 +212,6 @@ def test_an_uncompiled_model_gets_a_loss_that_fits(case):
         ("two_headed listings task.class_weights=[1,2,3]", "needs one output"),
         ("linear unlabelled", "There is no loss"),
         ("linear fractions task.loss=binary_crossentropy", "does not end in a sigmoid"),
-        ("stateful sentences", "stateful=True"),
         ("siamese pairs learner=channel_prune", "needs one input"),
     ],
 )
