@@ -4,12 +4,12 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.model import Model
+from runner.artifacts.model import Model, passed_models
 from runner.artifacts.references import InRun, find_model
 from runner.config.compose import Composer
 from runner.config.config import single_run
@@ -152,13 +152,18 @@ def sweep(
 
 
 @leaving_no_trace()
-def load(ref: str | Path, *, home: str | Path | None = None, trust: bool = False) -> Model:
-    """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`."""
+def load(
+    ref: str | Path, *, home: str | Path | None = None, trust: bool = False, model: Any = None
+) -> Model:
+    """The model of a run or a sweep, in an exported file, or at a URL. `trust` is `--trust`.
+
+    `model` is as for `run`, and gets the run's weights. It is for one that cannot be built again.
+    """
     root = local_path("home", str(home)) if home else default_home()
     location = find_model(Home(root), str(ref), trust=trust)
     from runner.artifacts import loading
 
-    return Model(loading.load(location), trust=trust)
+    return Model(loading.load(location, trust=trust, given=model), trust=trust)
 
 
 def _words(overrides: Overrides, *, sweeping: bool = False) -> list[str]:
@@ -181,6 +186,8 @@ def _passing(typed: list[str], model: Any, data: Any, hooks: Hooks) -> Iterator[
         )
     if isinstance(data, str | Path):
         raise ConfigError("data takes a function or arrays. For a file, see data=csv or data=npz.")
+    with suppress(TypeError):  # None, or a callable that takes no weak reference.
+        passed_models.add(model)
     passed, words = InlineObjects(), []
     for group, given in {"model": model, "data": data}.items():
         if given is None:

@@ -118,10 +118,10 @@ def at_start_of(run: Path) -> Adapted:
 def in_folder(folder: Path) -> Adapted:
     if (folder / NAME).is_file() or not (folder / MODEL).is_file():
         return at_start_of(folder)
-    return _in_keras_file(folder / MODEL)
+    return in_keras_file(folder / MODEL)
 
 
-def _in_keras_file(file: Path) -> Adapted:
+def in_keras_file(file: Path) -> Adapted:
     with packages.reading(file), zipfile.ZipFile(file) as archive:
         return json.loads(archive.read(NAME)) if NAME in archive.namelist() else []
 
@@ -133,7 +133,7 @@ def _stored_at(location: Location) -> Adapted:
         return in_folder(packages.unpack_to_cache(location))
     if kind != "keras":
         return []
-    if (stored := _in_keras_file(location)) or networks.needs_code(location):
+    if (stored := in_keras_file(location)) or networks.needs_code(location):
         return stored
     return state_of(networks.load_keras(location))
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from runner.artifacts import networks, packages
 from runner.artifacts.formats import GRAPH_FILE, SUFFIXES, Format
+from runner.artifacts.keras_files import is_loadable_with_classes
 from runner.artifacts.litert import convert
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
@@ -45,7 +46,7 @@ class Exported:
     format: Format
     bytes: int
     latency_ms: float | None
-    """The time to predict one example. None for a model that cannot be called."""
+    """The time to predict one example. None for a model that cannot be called here."""
     metric: str | None = None
     before: float | None = None
     after: float | None = None
@@ -67,11 +68,12 @@ def export(trained: Trained, format: Format, output: Path, *, trust: bool = Fals
         if format == "keras":
             with tempfile.TemporaryDirectory() as folder:
                 shutil.move(outgoing.screen_model(scratch, Path(folder)), scratch)
-        again = _loaded_again(scratch, format, trained)
+        is_copy = format == "keras" and trained.model is None
+        again = None if is_copy else _loaded_again(scratch, format, trained)
         size = sum(
             path.stat().st_size for path in (scratch, *scratch.glob("**/*")) if path.is_file()
         )
-        if not trained.signature.output_fields:
+        if again is None or not trained.signature.output_fields:
             return Exported(output, format, size, None)
         change = _change(evaluator, trained, again) if evaluator else ()
         return Exported(output, format, size, _latency(again, evaluator), *change)
@@ -84,9 +86,11 @@ def _require_possible(trained: Trained, format: Format) -> None:
             f"This model has no call that takes its data's inputs, so it cannot be {format}. Use "
             "--format archive, or save its parts from trialrun.load(...).network."
         )
-    if model is None and not _stored_files(trained):
+    stored = _stored_files(trained)
+    if model is None and not stored:
         raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
-    if model is None and format not in ("archive", "saved_model"):
+    can_copy = format == "keras" and stored and is_loadable_with_classes(stored / MODEL)
+    if model is None and format not in ("archive", "saved_model") and not can_copy:
         raise ConfigError(
             f"This run's code cannot build its model, which {format} needs. Use --format archive "
             "or --format saved_model."

@@ -8,7 +8,8 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +24,8 @@ from runner.store.folder import MODEL
 _PARTS = "parts/"
 # In place of a config that Keras could not load. To any reader, this is a class that needs code.
 _NO_ARCHITECTURE = json.dumps({"module": None, "class_name": "OnlyWeights", "config": {}}).encode()
+ARGUMENTS = "arguments_from_attributes"
+"""The only key in the config of a layer whose arguments Keras could not write down."""
 
 
 def write_keras(
@@ -102,9 +105,30 @@ def _for_prediction(model: keras.Model) -> Iterator[None]:
                     stack.enter_context(
                         overriding(optimizer, "save_own_variables", lambda *_: None)
                     )
-            if not _is_keras(layer):
+            if isinstance(vars(layer).get("get_config"), partial):  # See `make_savable`.
+                stack.enter_context(overriding(layer, "get_config", partial(_infer_config, layer)))
+            elif not _is_keras(layer):
                 stack.enter_context(overriding(layer, "get_config", _accepted_by(type(layer))))
         yield
+
+
+def _infer_config(layer: keras.Layer, _: object) -> dict[str, Any]:
+    """Each argument from the attribute of its name. An array may be data, so it is never stored."""
+    with suppress(AttributeError, NotImplementedError, TypeError):
+        taken = inspect.signature(layer.__init__).parameters.values()
+        names = [one.name for one in taken if one.kind is not one.VAR_KEYWORD]
+        arguments = {name: getattr(layer, name) for name in names}
+        if not any(hasattr(value, "__array__") for value in keras.tree.flatten(arguments)):
+            return {ARGUMENTS: keras.saving.serialize_keras_object(arguments)}
+    return {ARGUMENTS: None}
+
+
+def is_loadable_with_classes(file: Path) -> bool:
+    """Whether Keras itself can load the file, given the user's classes."""
+    items = networks.foreign_objects(networks.read_config(file))
+    return not any(
+        item["class_name"] == "OnlyWeights" or ARGUMENTS in item["config"] for item in items
+    )
 
 
 def _is_keras(layer: keras.Layer) -> bool:

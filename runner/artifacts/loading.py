@@ -1,19 +1,23 @@
 """Loading a trained network and its signature from a run or a file."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.artifacts import adapted, networks, packages
+from runner.artifacts import adapted, at_hand, networks, packages
 from runner.artifacts.averaging import Part, build_average
 from runner.artifacts.keras_files import load_parts
+from runner.artifacts.model import passed_models
 from runner.artifacts.references import InRun, Location
+from runner.artifacts.saving import weights_digest
 from runner.artifacts.signature import (
     first_spec_of,
     foreign_signature,
@@ -25,10 +29,10 @@ from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Array
 from runner.core.spec import Spec
 from runner.errors import TrialrunError, WeightsError
-from runner.factory.network import float32_model
+from runner.factory.network import building, float32_model
 from runner.factory.parts import context_of, open_source
 from runner.factory.task import new_task
-from runner.factory.validation import require_fit, require_usable
+from runner.factory.validation import require_callable, require_fit, require_usable
 from runner.keras_fit.compile_arguments import batch_fields
 from runner.keras_fit.own_state import optimizers_of
 from runner.keras_fit.own_test_step import as_data
@@ -39,8 +43,9 @@ from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.store.members import read_members
-from runner.usercode import user_code
+from runner.usercode import from_python, user_code
 from runner.usercode.user_code import is_ours
+from runner.utils.terminal import warn
 
 Function = Callable[[Nested], Nested]
 
@@ -55,6 +60,11 @@ class Trained:
     run: InRun | None = None
     unpacked: Path | None = None
     """The folder of an archive's files."""
+    file: Path | None = None
+    """A Keras file of the model that needs the user's classes."""
+    trust: bool = False
+    given: Any = None
+    """A function or a model that the caller gave, in place of the one that the run names."""
 
     @classmethod
     def of_keras(
@@ -83,18 +93,42 @@ class Trained:
 
     @cached_property
     def model(self) -> keras.Model | None:
-        """The Keras model. One with the user's own layers is built only now, by the run's code."""
-        if self.stored_model is None and self.run:
-            with suppress(TrialrunError):
-                return self.rebuilt
-        return self.stored_model
+        """`own_model`, or None if it cannot be built."""
+        with suppress(TrialrunError):
+            return self.own_model
+        return None
+
+    @cached_property
+    def own_model(self) -> keras.Model:
+        """The Keras model. One with the user's own layers is built only now, by the user's code."""
+        if self.stored_model is not None:
+            return self.stored_model
+        if self.run:
+            return _make_own_model(self.run, self.trust)[1]
+        if self.file and self.trust:
+            return _from_config(self.file, self.signature, None, trust=True)
+        raise WeightsError(
+            "This file has no Keras model that loads without your code. Load its run, or define "
+            "or import your classes and load an archive with trust=True."
+        )
+
+    @cached_property
+    def own_model_or_parts(self) -> keras.Model:
+        """Of a model without `call`, the sub-models of Keras's own layers need no code."""
+        try:
+            return self.own_model
+        except TrialrunError as error:
+            if not (self.file and (parts := load_parts(self.file))):
+                raise
+            warn(f"this network is a stand-in, with only the sub-models of Keras's layers. {error}")
+            return parts
 
     @cached_property
     def rebuilt(self) -> keras.Model:
         """The model as the run's own function makes and compiles it, with these weights."""
         if self.run is None:
             raise WeightsError("That needs the model's code, so name its run instead of a file.")
-        return _rebuilt(self.run)[1]
+        return _rebuilt(self.run, self.given)[1]
 
     @cached_property
     def network(self) -> Function:
@@ -121,15 +155,23 @@ def _in_float32(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
 
 
-def load(location: Location, *, may_build: bool = True) -> Trained:
+def load(
+    location: Location, *, may_build: bool = True, trust: bool = False, given: Any = None
+) -> Trained:
     """With `may_build`, a run whose stored files do not suffice is rebuilt from its config."""
+    if given is not None:
+        if not isinstance(location, InRun) or location.folder.config().is_ensemble:
+            raise WeightsError("model= is for a single run or a sweep. Name one, or leave it out.")
+        return replace(Trained.of_keras(*_rebuilt(location, given), location), given=given)
     if isinstance(location, InRun):
-        return _from_run(location, may_build)
+        return replace(_from_run(location, may_build, trust), trust=trust)
     kind = packages.kind_of(location)
     if kind == "archive":
         unpacked = packages.unpack_to_cache(location)
-        return replace(_from_folder(unpacked), unpacked=unpacked)
+        return replace(_from_folder(unpacked), unpacked=unpacked, trust=trust)
     signature = None if kind in ("weights", "checkpoint") else packages.signature_in(location)
+    if kind == "keras" and trust and signature and networks.needs_code(location):
+        return Trained.of_keras(signature, _from_config(location, signature, None, trust=True))
     if kind == "keras":
         model = networks.load_keras(location)
         return Trained.of_keras(signature or _bare_signature(model, location), model)
@@ -152,13 +194,13 @@ def _from_folder(folder: Path, run: InRun | None = None) -> Trained:
     signature = _read_signature(folder)
     if (folder / SAVED_MODEL).is_dir():
         graph = networks.load_saved_model(folder / SAVED_MODEL, signature)
-        return Trained(signature, graph, run=run)
+        return Trained(signature, graph, run=run, file=folder / MODEL)
     if not signature.output_fields:
-        return Trained(signature, stored_model=load_parts(folder / MODEL), run=run)
+        return Trained(signature, run=run, file=folder / MODEL)
     return Trained.of_keras(signature, networks.load_keras(folder / MODEL), run)
 
 
-def _from_run(run: InRun, may_build: bool) -> Trained:
+def _from_run(run: InRun, may_build: bool, trust: bool) -> Trained:
     path = run.folder.path
     if run.moment != "best" and run.folder.config().is_ensemble:
         raise WeightsError(
@@ -179,12 +221,55 @@ def _from_run(run: InRun, may_build: bool) -> Trained:
     if run.is_stored and (path / SAVED_MODEL).is_dir():
         with suppress(TrialrunError):  # Such as a graph that calls back into Python.
             return _from_folder(path, run)
+    if run.is_stored and not _read_signature(path).output_fields:
+        return _from_folder(path, run)
+    return Trained.of_keras(*_make_own_model(run, trust), run)
+
+
+def _make_own_model(run: InRun, trust: bool) -> tuple[Signature, keras.Model]:
+    """By the run's function, or else from what this process has of the script that passed it."""
+    folder, config = run.folder, run.folder.config()
+    is_out_of_reach = at_hand.was_passed(config.settings) and not from_python.is_live()
+    function = at_hand.find_function(config.settings, folder.code, [*passed_models])
+    if not is_out_of_reach or (function and not config.is_ensemble):
+        return _rebuilt(run, function)
     try:
-        return Trained.of_keras(*_rebuilt(run), run)
-    except TrialrunError:
-        if run.is_stored and not _read_signature(path).output_fields:
-            return _from_folder(path, run)
-        raise
+        if not (folder.path / MODEL).is_file():
+            raise WeightsError("The run has not finished, so it has stored no architecture.")
+        signature = _read_signature(folder.path)
+        with user_code.importable(folder.code):
+            return signature, _from_config(folder.path / MODEL, signature, run, trust=trust)
+    except TrialrunError as error:
+        digest = folder.result().weights_sha256
+        for model in passed_models:  # It was trained in place, and may still be as the run left it.
+            if run.is_stored and isinstance(model, keras.Model) and weights_digest(model) == digest:
+                return _read_signature(folder.path), model
+        raise WeightsError(
+            f"The model of {run} was passed from Python, and cannot be built here. {error} In a "
+            "script that defines or imports its classes, call trialrun.load(REF, trust=True), or "
+            "add model= with its function or a new instance."
+        ) from error
+
+
+def _from_config(
+    file: Path, signature: Signature, run: InRun | None, *, trust: bool
+) -> keras.Model:
+    with building(0, "float32"), warnings.catch_warnings(action="ignore"):
+        model = at_hand.make_from_config(file, run.folder.code if run else None, trust=trust)
+        require_callable(model, spec_of(signature))
+        if signature.settings.get("own_step"):
+            _build_as_its_step_does(model, spec_of(signature))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model.load_weights(file)
+    except ValueError as error:
+        problem = networks.in_one_line(error)
+        raise WeightsError(f"The weights do not fit the classes here: {problem}.") from error
+    adapted.restore(model, adapted.in_keras_file(file))
+    adapted.make_portable(model)
+    if run and not run.is_stored:
+        _set_weights(model, run)
+    return model
 
 
 def _set_weights(model: keras.Model, run: InRun) -> None:
@@ -195,10 +280,11 @@ def _set_weights(model: keras.Model, run: InRun) -> None:
         raise WeightsError(f"The weights of {run} do not fit its model: {error}") from error
 
 
-def _rebuilt(run: InRun) -> tuple[Signature, keras.Model]:
+def _rebuilt(run: InRun, given: Any = None) -> tuple[Signature, keras.Model]:
     folder, config = run.folder, run.folder.config()
-    settings = config.settings
-    with user_code.importable(folder.code):
+    if given is None:
+        given = at_hand.find_function(config.settings, folder.code, [*passed_models])
+    with user_code.importable(folder.code), at_hand.naming(given, config.settings) as settings:
         if config.is_ensemble:
             return _rebuilt_ensemble(run)
         if (folder.path / SIGNATURE).is_file():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from runner.core.source import Split
 from runner.errors import ConfigError
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     import pandas
 
     from runner.artifacts.loading import Trained
+
+passed_models: WeakSet[Any] = WeakSet()
+"""The models, and the functions that make one, which this process has trained and still has."""
 
 
 class Model:
@@ -30,9 +34,9 @@ class Model:
 
     @property
     @leaving_no_trace()
-    def network(self) -> "keras.Model | None":
-        """Without the preprocessing. A SavedModel or a LiteRT file has none."""
-        return self._trained.model
+    def network(self) -> "keras.Model":
+        """The Keras model, of your own class, without the preprocessing."""
+        return self._trained.own_model_or_parts
 
     @leaving_no_trace()
     def predict(

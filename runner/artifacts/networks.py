@@ -35,17 +35,22 @@ _READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPy
 
 def needs_code(file: Path) -> bool:
     """Whether a Keras file names anything but Keras's own classes and functions."""
-    return bool(_foreign_objects(file))
+    with packages.reading(file):
+        return not is_stock(read_config(file))
 
 
-def _foreign_objects(file: Path) -> list[dict[str, Any]]:
+def read_config(file: Path) -> Any:
     with packages.reading(file), zipfile.ZipFile(file) as archive:
-        return list(filter(_is_foreign, _objects_in(json.loads(archive.read("config.json")))))
+        return json.loads(archive.read("config.json"))
+
+
+def foreign_objects(config: Any) -> list[dict[str, Any]]:
+    return list(filter(_is_foreign, _objects_in(config)))
 
 
 def is_stock(config: Any) -> bool:
     """Whether something that Keras serialized names only Keras's own classes and functions."""
-    return not any(map(_is_foreign, _objects_in(config)))
+    return not foreign_objects(config)
 
 
 def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
@@ -76,7 +81,7 @@ def load_keras(file: Path) -> keras.Model:
 def load_with_classes_of(model: keras.Model, file: Path) -> keras.Model:
     """Load a file just written from `model`. Its code is already running, so it is trusted."""
     known = {type(layer).__name__: type(layer) for layer in (model, *all_layers(model))}
-    for config in _foreign_objects(file):  # Activations, initializers and the like.
+    for config in foreign_objects(read_config(file)):  # Activations, initializers and the like.
         name = config["config"] if config["class_name"] == "function" else config["class_name"]
         if found := getattr(sys.modules.get(config.get("module") or ""), name, None):
             known.setdefault(name, found)

@@ -110,6 +110,8 @@ class ArrayEncoder(Encoder):
 
 
 def batch_size_for(signature: Signature) -> int:
+    if rows := signature.encoding.get("state_rows"):  # A stateful RNN takes no other size.
+        return int(rows)
     return int(np.clip(_MOST_VALUES_IN_A_BATCH // np.prod(signature.input_shape), 1, _BATCH_SIZE))
 
 
