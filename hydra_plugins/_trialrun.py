@@ -4,7 +4,6 @@ The underscore keeps other Hydra programs from loading them: trialrun registers 
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.config_search_path import ConfigSearchPath
@@ -17,11 +16,11 @@ from omegaconf import DictConfig
 class UserFoldersFirst(SearchPathPlugin):
     """Left alone, Hydra lets a packaged config beat the user's one of the same name."""
 
-    folders: ClassVar[Sequence[Path]] = ()
+    paths: ClassVar[Sequence[str]] = ()
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for folder in reversed(self.folders):
-            search_path.prepend("user", f"user://{folder}")
+        for path in reversed(self.paths):
+            search_path.prepend("user", path)
 
 
 class TrialrunSweeper(Sweeper):

@@ -101,8 +101,9 @@ def run(
 
     A bad setting raises a `TrialrunError`. A run that diverges or pauses returns with that status.
     """
-    with _passing(_words(overrides), model, data, hooks) as words:
-        config = single_run(Composer(config_dir), words).without_batch_shards()
+    composer = Composer(config_dir)
+    with composer.naming_files(), _passing(_words(overrides), model, data, hooks) as words:
+        config = single_run(composer, words).without_batch_shards()
         folder, result = runs.start(config, words, print_id=False)
         if folder and _is_built(model) and result.status.is_success and result.best.step:
             _give_weights(model, folder)
@@ -133,8 +134,9 @@ def sweep(
         raise ConfigError("A dry run has no result to return. Use trialrun -m on the command line.")
     if _is_built(model):
         raise ConfigError("Each trial needs a model of its own. Pass a function that builds one.")
-    with _passing(typed, model, data, hooks) as words:
-        folder = sweeps.start(Composer(config_dir), words, print_id=False)
+    composer = Composer(config_dir)
+    with composer.naming_files(), _passing(typed, model, data, hooks) as words:
+        folder = sweeps.start(composer, words, print_id=False)
     assert folder
     state = folder.state()
     _pass_on_interruption(state)

@@ -15,7 +15,6 @@ from runner.config.dimensions import Swept
 from runner.config.hydra_internals import get_args_parser, patch_for_command_line
 from runner.config.overrides import Override, parse_overrides
 from runner.config.tree import ABSENT, SPACE, assign, differences, select, without_spaces
-from runner.config.user_yaml import UserYaml
 from runner.errors import ConfigError
 from runner.utils.exits import exiting
 from runner.utils.redaction import redact_values
@@ -26,7 +25,17 @@ def main(words: Sequence[str]) -> None:
     flags = get_args_parser().parse_intermixed_args(words)
     if flags.config_path:
         raise ConfigError("--config-path would hide trialrun's own groups. Use --config-dir.")
-    composer = Composer(flags.config_dir, flags.config_name or CONFIG_NAME)
+    if flags.config_name and flags.config_name.removesuffix(".yaml") != CONFIG_NAME:
+        raise ConfigError(
+            "--config-name is not supported: trialrun has its own primary config. Put your "
+            "settings in a preset, conf/experiment/NAME.yaml, and choose it with experiment=NAME."
+        )
+    composer = Composer(flags.config_dir)
+    with composer.naming_files():
+        _start(composer, flags, words)
+
+
+def _start(composer: Composer, flags: Namespace, words: Sequence[str]) -> None:
     hydra_words = flags.overrides if flags.shell_completion else list(_for_hydra(composer, flags))
     typed = list(sys.argv)
     # Before Hydra composes twice more, so that a mistake is answered at once.
@@ -38,11 +47,11 @@ def main(words: Sequence[str]) -> None:
     @hydra.main(CONFIG_PATH, CONFIG_NAME, HYDRA_VERSION)
     def application(_: DictConfig) -> None:
         sys.argv[:] = typed
-        with exiting():  # Hydra would turn every error into exit code 1.
+        with exiting(), composer.naming_files():  # Hydra would turn every error into exit code 1.
             sys.exit(_run(config, flags.overrides) if config else _sweep(composer, flags.overrides))
 
-    UserFoldersFirst.folders = composer.user_folders
-    for plugin in (UserYaml, UserFoldersFirst, TrialrunSweeper):
+    UserFoldersFirst.paths = [source.full_path() for source in composer.user_sources]
+    for plugin in (UserFoldersFirst, TrialrunSweeper):
         Plugins.instance().register(plugin)
     # Hydra reads `sys.argv`, and takes overrides only in one unbroken run.
     sys.argv[1:] = [*hydra_words, *(word for word in words if word not in flags.overrides)]

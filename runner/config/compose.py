@@ -1,6 +1,8 @@
 """Composing the YAML groups with Hydra, and applying overrides by trialrun's rules."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -19,7 +21,7 @@ from runner.config.hydra_internals import composed_files, config_loader, version
 from runner.config.marks import Mark, OtherUnit
 from runner.config.overrides import Override, plain, spell
 from runner.config.problems import OUR_CONF
-from runner.config.settings import keys_with, marks_of_type
+from runner.config.settings import Settings, keys_with, marks_of_type
 from runner.config.tree import (
     ABSENT,
     SPACE,
@@ -31,8 +33,9 @@ from runner.config.tree import (
     select,
     without_spaces,
 )
-from runner.config.user_yaml import UserYaml
+from runner.config.user_yaml import ProjectYaml, UserYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
+from runner.utils.terminal import say
 
 CONFIG_PATH = "pkg://runner.conf"
 CONFIG_NAME = "trialrun"
@@ -54,18 +57,34 @@ OTHER_UNIT = dict(_UNIT_PAIRS) | {second: first for first, second in _UNIT_PAIRS
 class Composer:
     """Turns overrides into a tree of settings. Its section `choices` has each group's option."""
 
-    def __init__(self, config_dir: str | Path | None = None, config_name: str = CONFIG_NAME):
-        self.config_name = config_name
-        self.user_folders = _user_folders(config_dir)
+    config_name = CONFIG_NAME
+
+    def __init__(self, config_dir: str | Path | None = None) -> None:
+        self.user_sources = _user_sources(config_dir)
+        self._keys_by_file: dict[Path, list[str]] = {}
+        self._passed_over: set[str] = set()
         self._loaded: dict[tuple[str, ...], Tree] = {}
         self._given: dict[tuple[str, ...], list[str]] = {}
 
     @cached_property
     def loader(self) -> ConfigLoader:
-        if self.user_folders:
-            Plugins.instance().register(UserYaml)
-        folders = [f"{UserYaml.scheme()}://{folder}" for folder in self.user_folders]
-        return config_loader(CONFIG_PATH, folders)
+        for source in self.user_sources:
+            Plugins.instance().register(type(source))
+        return config_loader(CONFIG_PATH, [source.full_path() for source in self.user_sources])
+
+    @contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """Add to a `ConfigError` the user's files that set what it is about."""
+        try:
+            yield
+        except ConfigError as error:
+            named = set(re.findall(r"\w+(?:\.\w+)*", str(error)))
+            for file, keys in self._keys_by_file.items():
+                unknown = {key.partition(".")[0] for key in keys} - Settings.model_fields.keys()
+                is_cause = any(is_under(name, *keys, *unknown) for name in named)
+                if is_cause and str(file) not in str(error):
+                    error.args = (f"{error}\nSee your file {file}.",)
+            raise
 
     @cached_property
     def groups(self) -> list[str]:
@@ -139,7 +158,7 @@ class Composer:
     def given_by(self, choices: Sequence[Override]) -> list[str]:
         """The groups and keys that are set by these choices, by a preset or by the user's YAML."""
         keys = [choice.key for choice in choices]
-        if not (self.user_folders or PRESET in keys):
+        if not (self.user_sources or PRESET in keys):
             return keys
         words = tuple(map(str, choices))
         if words not in self._given:
@@ -148,7 +167,12 @@ class Composer:
             for place, file in files:
                 if file.provider == "user" or str(place.config_path).startswith(f"{PRESET}/"):
                     content = cast(Tree, OmegaConf.to_container(file.config))
-                    keys += flatten(content, f"{place.package}." if place.package else "")
+                    own = list(flatten(content, f"{place.package}." if place.package else ""))
+                    keys += own
+                    for source in self.user_sources:
+                        if file.path == f"file://{source.path}":
+                            path = source.file(str(place.config_path))
+                            self._keys_by_file[path] = [place.package] if place.package else own
                     keys += [str(getattr(item, "group", "")) for item in file.defaults_list or []]
             self._given[words] = [key.lstrip("/") for key in keys if SPACE not in key.split(".")]
         return self._given[words]
@@ -160,7 +184,16 @@ class Composer:
         tree = self._load(choices, checked=choices)
         chosen = tree["hydra"]["runtime"]["choices"]
         ours = {key: option for key, option in chosen.items() if key in self.groups}
+        for path in (f"{group}/{option}" for group, option in ours.items()):
+            self._note_if_passed_over(path)
         return assign(tree, "hydra", ABSENT) | {"choices": ours}
+
+    def _note_if_passed_over(self, path: str) -> None:
+        source = self.user_sources[0] if self.user_sources else None
+        is_new = isinstance(source, ProjectYaml) and path not in self._passed_over
+        if is_new and (reason := cast(ProjectYaml, source).why_passed_over(path)):
+            self._passed_over.add(path)
+            say(f"Your conf/{path} is not used, since {reason}. To use it, add --config-dir conf.")
 
     def unknown_options(self, choices: Iterable[Override]) -> Iterable[str]:
         for choice in choices:
@@ -263,12 +296,14 @@ def unknown_key(tree: Tree, key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
-def _user_folders(config_dir: str | Path | None) -> list[Path]:
+def _user_sources(config_dir: str | Path | None) -> list[UserYaml]:
     """Folders of YAML that come before ours: the one named, then the working folder's conf/."""
-    folders = [] if config_dir is None else [Path(config_dir).resolve()]
-    if folders and not folders[0].is_dir():
-        raise ConfigError(f"--config-dir {config_dir} is not a folder. Check the path.")
+    sources = []
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise ConfigError(f"--config-dir {config_dir} is not a folder. Check the path.")
+        sources.append(UserYaml("user", f"user://{Path(config_dir).resolve()}"))
     local = Path("conf").resolve()
     if local.is_dir() and local != OUR_CONF:
-        folders.append(local)
-    return folders
+        sources.append(ProjectYaml("user", f"project://{local}"))
+    return sources

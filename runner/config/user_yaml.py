@@ -7,15 +7,17 @@ from pathlib import Path
 import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.hydra_internals import FileConfigSource, parse_header, yaml_file_name
+from runner.config.problems import OUR_CONF
 from runner.config.tree import DEEPEST_NESTING
 from runner.errors import ConfigError
 
 LARGEST_FILE = 1 << 20
 MOST_VALUES = 100_000
+_REQUIRED_KEYS = {"_target_", "lr", "method", "mode"}
 
 
 class UserYaml(FileConfigSource):
@@ -23,19 +25,19 @@ class UserYaml(FileConfigSource):
     def scheme() -> str:
         return "user"
 
-    def _file(self, config_path: str) -> Path:
+    def file(self, config_path: str) -> Path:
         file = Path(self.path, yaml_file_name(config_path.removesuffix(".yml")))
         return file if file.is_file() else file.with_suffix(".yml")
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+        return self.file(config_path).is_file()
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names = super().list(config_path, results_filter)
         return sorted({name.removesuffix(".yml") for name in names})
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = self._file(config_path)
+        file = self.file(config_path)
         text = _read_text(file)
         try:
             _check_size(text, file)
@@ -44,9 +46,38 @@ class UserYaml(FileConfigSource):
             raise ConfigError(_describe_error(error, text, file)) from error
         except AssertionError:  # OmegaConf's answer to a lone number.
             raise ConfigError(f"{file} holds no settings. Write them as KEY: VALUE.") from None
+        if not isinstance(config, DictConfig):
+            raise ConfigError(f"{file} holds a list. Write settings as KEY: VALUE.")
         return ConfigResult(
             config=config, path=f"file://{self.path}", provider=self.provider, header=header
         )
+
+
+class ProjectYaml(UserYaml):
+    """The working folder's `conf/`, which nobody named, and which may be another program's."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "project"
+
+    def is_config(self, config_path: str) -> bool:
+        return super().is_config(config_path) and not self.why_passed_over(config_path)
+
+    def why_passed_over(self, config_path: str) -> str | None:
+        """Why a file that has the name of one of ours, or of Hydra's, does not replace it."""
+        file, ours = self.file(config_path), OUR_CONF / yaml_file_name(config_path)
+        is_hydras = re.fullmatch(r"hydra/(config|\w+/(default|none))(\.yaml)?", config_path)
+        if not (file.is_file() and (ours.is_file() or is_hydras)):
+            return None
+        for primary in sorted(Path(self.path).glob("*.y*ml")):
+            if not (OUR_CONF / f"{primary.stem}.yaml").is_file():
+                return f"{primary.name} makes that folder another program's"
+        try:
+            own = set(self.load_config(config_path).config)
+        except ConfigError:  # It is reported if the file is chosen.
+            return None
+        absent = (_REQUIRED_KEYS & set(OmegaConf.load(ours))) - own if ours.is_file() else ()
+        return f"it has no {min(absent)}" if absent and "defaults" not in own else None
 
 
 def _directives(text: str) -> str:
