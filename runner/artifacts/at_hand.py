@@ -96,11 +96,17 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
                 known[key] = SimpleNamespace(from_config=partial(_make, found))
     if changed:
         warn(f"the code of {', '.join(sorted(changed))} has changed since the model was trained.")
+    # A model without `call` was built without a shape, which Keras saves but cannot load.
+    if lacks_shape := config.get("build_config") == {"input_shape": None}:
+        del config["build_config"]
     try:
         with keras.saving.custom_object_scope(known):
-            return keras.saving.deserialize_keras_object(config, known, safe_mode=not trust)
+            model = keras.saving.deserialize_keras_object(config, known, safe_mode=not trust)
+        if lacks_shape and not model.built:
+            model.build(None)
     except Exception as error:  # The user's own code runs in there.
         raise WeightsError(f"Keras cannot load it: {networks.in_one_line(error)}.") from error
+    return model
 
 
 def _lacks_arguments(kind: type[keras.Layer], config: dict[str, Any]) -> bool:

@@ -98,11 +98,13 @@ def test_a_scripts_function_or_its_layers_suffice(script, project, capfd):  # no
     assert trialrun.load(run).network
     assert "the code of Times has changed" in capfd.readouterr().err
 
+    script("")  # A new process would run the last script again.
     project("export", run, "--output", "own.keras")
     main = script(CLASSES)
     assert type(trialrun.load("own.keras", trust=True).network.layers[1]) is main.Times
     with pytest.raises(WeightsError, match="loading runs no code"):
         trialrun.load("own.keras")
+    script("")
     np.save("x.npy", X)
     said = project("predict", f"{run}@last", "x.npy", code=4).err
     assert "has not defined or imported Times" in " ".join(said.split())
