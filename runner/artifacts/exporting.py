@@ -22,7 +22,7 @@ from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
 from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
 from runner.artifacts.scoring import Evaluator
-from runner.artifacts.signature import input_specs
+from runner.artifacts.signature import input_specs, with_sizes_as_trained
 from runner.artifacts.storable import keras_problem
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Split, source_extras
@@ -170,6 +170,8 @@ def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator 
             if (codes := trained.split_codes) is not None:
                 Folder(scratch).write_split_codes(codes)
             return packages.pack(scratch, output)
+        if format == "litert_int8" or _is_recurrent(model):
+            signature = with_sizes_as_trained(signature)
         specs = _litert_specs(model, signature)
         write_saved_model(model, signature, scratch / SAVED_MODEL, specs)
         calibration = (
@@ -193,8 +195,11 @@ def _copy(run: Path, format: Format, output: Path) -> None:
 def _litert_specs(model: keras.Model, signature: Signature) -> Nested:
     if signature.encoding.get("any_length"):
         return input_specs(signature, 1, _LITERT_LENGTH)
-    is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
-    return input_specs(signature, 1 if is_recurrent else None)
+    return input_specs(signature, 1 if _is_recurrent(model) else None)
+
+
+def _is_recurrent(model: keras.Model) -> bool:
+    return any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
 
 
 def _calibration(evaluator: Evaluator, specs: Nested, folder: Path) -> Path:
@@ -242,7 +247,7 @@ def _example(signature: Signature, evaluator: Evaluator | None) -> Nested:
         batch = next(evaluator.source.batches("train", 1))
         return nest({key: values[:1] for key, values in batch.items()}, "inputs")
     arrays: dict[str, Any] = {}
-    for key, field in signature.input_fields.items():
+    for key, field in with_sizes_as_trained(signature).input_fields.items():
         shape = [1, *(size or _TIMED_LENGTH for size in field["shape"])]
         is_text = field["dtype"] == "string"
         arrays[key] = np.full(shape, b"a", object) if is_text else np.ones(shape, field["dtype"])

@@ -30,7 +30,8 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._trained.signature.classes)
+        signature = self._trained.signature
+        return [] if "sigmoid" in signature.decoding else list(signature.classes)
 
     @property
     @leaving_no_trace()

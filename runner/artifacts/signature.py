@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import keras
@@ -45,6 +45,8 @@ def signature_of(
         inputs = {
             "inputs": {"name": "inputs", "dtype": spec.input_dtype, "shape": spec.input_shape}
         }
+        if encoding["kind"] == "arrays":
+            inputs = _with_free_sizes(inputs, spec, model)
     if task and task.output_shape and not has_named_inputs and not decoding.get("compiled"):
         outputs = {"dtype": "float32", "shape": task.output_shape}
     else:
@@ -57,7 +59,7 @@ def signature_of(
     if (first := source_extras(source).first_spec) and first != spec:
         settings["first_spec"] = stored_spec(first)
     signature = Signature(
-        inputs=_describe_arrays(inputs),
+        inputs=_describe_arrays(inputs) | ({} if has_named_inputs else {"shape": spec.input_shape}),
         outputs=outputs,
         classes=list(spec.classes or map(str, range(spec.outputs))),
         encoding=encoding,
@@ -118,6 +120,19 @@ def _input_fields(spec: Spec, model: keras.Model | None) -> dict[str, Json]:
             name = tensor.name if is_named and _is_by_position(key) else name
         found[key] = {"name": name, "dtype": dtype, "shape": shape}
     return found
+
+
+def _with_free_sizes(inputs: Json, spec: Spec, model: keras.Model | None) -> Json:
+    """Unless a layer needs to know the sizes when it is traced."""
+    shape = _input_fields(spec, model)["inputs"]["shape"]
+    free = {"inputs": inputs["inputs"] | {"shape": shape}}
+    return free if None in shape and _trace_outputs(model, free)["fields"] else inputs
+
+
+def with_sizes_as_trained(signature: Signature) -> Signature:
+    if signature.encoding["kind"] != "arrays" or "shape" not in signature.inputs:
+        return signature
+    return replace(signature, inputs={key: signature.inputs[key] for key in ("dtype", "shape")})
 
 
 def _is_by_position(key: str) -> bool:
@@ -199,7 +214,8 @@ def _spec(stored: Json) -> Spec:
 
 def accepted_shape(signature: Signature) -> list[int | None]:
     """The shape of one example of the first input, with None where the model takes any length."""
-    shape, encoding = next(iter(signature.input_fields.values()))["shape"], signature.encoding
+    fields, encoding = with_sizes_as_trained(signature).input_fields, signature.encoding
+    shape = next(iter(fields.values()))["shape"]
     return [None, *shape[1:]] if encoding.get("any_length") else [*shape]
 
 

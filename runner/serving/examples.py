@@ -52,12 +52,13 @@ class ArrayEncoder(Encoder):
         if files is not None:
             yield from self.encode_files(files, warn)
             return
-        array, size = self._with_batch_axis(np.asarray(raw)), batch_size_for(self.signature)
-        for start in range(0, len(array), size):
-            rows = array[start : start + size]
-            if not np.isfinite(rows).all():
-                raise DataError("The input holds NaN or infinity. Replace those values.")
-            yield self.encode_array(rows, warn)
+        for array in map(self._with_batch_axis, _split_by_shape(raw)):
+            size = batch_size_for(self.signature, array.shape[1:])
+            for start in range(0, len(array), size):
+                rows = array[start : start + size]
+                if not np.isfinite(rows).all():
+                    raise DataError("The input holds NaN or infinity. Replace those values.")
+                yield self.encode_array(rows, warn)
 
     def encode_files(self, files: Sequence[File], warn: Warn) -> Iterator[Inputs]:
         """`files` are the paths of files or of folders, or the contents of files."""
@@ -76,7 +77,12 @@ class ArrayEncoder(Encoder):
         return Inputs(values, pd.DataFrame(index=range(len(values))))
 
     def takes_shape_of(self, array: Array) -> bool:
-        return array.shape[1:] == self.signature.input_shape
+        return fits(array.shape[1:], self._shape)
+
+    @property
+    def _shape(self) -> tuple[int | None, ...]:
+        """Of one example, with None for a size that is free."""
+        return tuple(self.signature.input_fields["inputs"]["shape"])
 
     def parse_request(self, data: Any) -> Any:
         first = data[0] if isinstance(data, list) and data else data
@@ -86,17 +92,22 @@ class ArrayEncoder(Encoder):
         cells = np.asarray(data, object if isinstance(data, list | bytes) else None)
         if cells.size and isinstance(cells.flat[0], str | bytes):
             return [_content(each) for each in cells.flat]
-        return np.array(cells.tolist()) if cells.dtype == object else cells
+        if cells.dtype != object:
+            return cells
+        holds_arrays = cells.shape[1:] == (1,) and cells.size and np.iterable(cells.flat[0])
+        rows = (cells[:, 0] if holds_arrays else cells).tolist()
+        arrays = _split_by_shape(rows)
+        return arrays[0] if len(arrays) == 1 else rows
 
     def can_share_input_with(self, other: Signature) -> bool:
         kinds = {self.signature.encoding["kind"], other.encoding["kind"]}
         return kinds == {"arrays"} and self.signature.inputs == other.inputs
 
     def _with_batch_axis(self, array: Array) -> Array:
-        shape = self.signature.input_shape
+        shape = self._shape
         if array.dtype.kind not in "biuf":
             raise DataError(f"This model takes numbers, and the input holds {array.dtype}.")
-        if array.shape in (shape, shape[:-1] if shape[-1] == 1 else shape):
+        if fits(array.shape, shape) or (shape[-1] == 1 and fits(array.shape, shape[:-1])):
             array = array[None]
         if shape[-1] == 1 and array.ndim == len(shape):
             array = array[..., None]
@@ -109,10 +120,27 @@ class ArrayEncoder(Encoder):
         return array
 
 
-def batch_size_for(signature: Signature) -> int:
+def fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(size in (None, found) for found, size in pairs)
+
+
+def _split_by_shape(raw: Any) -> list[Array]:
+    """One array, or one for each example if their shapes differ."""
+    try:
+        return [np.asarray(raw)]
+    except ValueError:
+        try:
+            return [np.asarray(example)[None] for example in raw]
+        except ValueError:
+            raise DataError("An example's rows have different lengths. Make them equal.") from None
+
+
+def batch_size_for(signature: Signature, shape: Sequence[int] = ()) -> int:
     if rows := signature.encoding.get("state_rows"):  # A stateful RNN takes no other size.
         return int(rows)
-    return int(np.clip(_MOST_VALUES_IN_A_BATCH // np.prod(signature.input_shape), 1, _BATCH_SIZE))
+    values = max(1, int(np.prod(shape or signature.input_shape)))
+    return int(np.clip(_MOST_VALUES_IN_A_BATCH // values, 1, _BATCH_SIZE))
 
 
 def _content(cell: str | bytes) -> bytes:

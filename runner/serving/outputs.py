@@ -6,7 +6,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -32,10 +32,8 @@ def probabilities(outputs: Array, decoding: Json, xp: Any = np) -> Array:
     if decoding["kind"] == "labels":
         return outputs
     if is_independent:
-        outputs = xp.concatenate([1 - outputs, outputs], -1)
-    else:
-        outputs = outputs / xp.sum(outputs, -1, keepdims=True)
-    return outputs
+        return cast(Array, xp.concatenate([1 - outputs, outputs], -1))
+    return cast(Array, outputs / xp.sum(outputs, -1, keepdims=True))
 
 
 def decisions(probs: Array, decoding: Json, xp: Any = np) -> Any:
@@ -58,6 +56,8 @@ def values(outputs: Array, decoding: Json, xp: Any = np) -> Any:
     """A regression's outputs in the targets' own units."""
     scale, mean = np.float32(decoding.get("scale", 1)), np.float32(decoding.get("mean", 0))
     found = outputs * scale + mean
+    if decoding.get("sigmoid"):  # Logits of shares between 0 and 1.
+        found = probabilities(found, {"kind": "labels"}, xp)
     if "log_shift" in decoding:
         found = xp.exp(xp.minimum(found, LARGEST_LOG)) - np.float32(decoding["log_shift"])
     if "non_negative" in decoding:

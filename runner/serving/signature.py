@@ -21,7 +21,8 @@ class Signature:
     """Each has `fields`: every array's `name`, `dtype` and `shape`, by its key in a batch.
 
     A size that varies is null. If there is one array, its `dtype` and `shape` also stand beside
-    `fields`, and are enough to make the signature from.
+    `fields`, and are enough to make the signature from. That shape is the training data's, where
+    the model leaves a size free that the data did not.
     """
     classes: list[str]
     encoding: Json = field(default_factory=lambda: {"kind": "tensors"})

@@ -150,16 +150,8 @@ class Regression(TaskExtras):
         y_pred = in_own_units(outputs, self.decoding)
         return {"mae": tf.reduce_mean(tf.abs(y_pred - batch["targets"]))}
 
-    def _pairs(self, predictions: Iterable[Prediction]) -> tuple[Array, Array]:
-        pairs = [
-            (prediction.batch["targets"], values(prediction.outputs, self.decoding))
-            for prediction in predictions
-        ]
-        y_true, y_pred = map(np.concatenate, zip(*pairs, strict=True))
-        return y_true, y_pred
-
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        y_true, y_pred = self._pairs(predictions)
+        y_true, y_pred = _pairs(predictions, self.decoding)
         self._more.update(y_true, y_pred)
         errors = y_pred.astype(np.float64) - y_true
         with np.errstate(all="ignore"):
@@ -168,19 +160,32 @@ class Regression(TaskExtras):
         return dict(zip(self.metrics, map(float, own), strict=False)) | self._more.finish()
 
     def pictures(self, predictions: Iterable[Prediction]) -> dict[str, "Figure"]:
-        from matplotlib.figure import Figure
+        return plot_numbers(predictions, self.decoding, self._names)
 
-        y_true, y_pred = (column[:_MOST_POINTS] for column in self._pairs(predictions))
-        names = self._names[:_MOST_PANELS]
-        figure = Figure((1.5 + 4 * len(names), 4.5), layout="constrained")
-        figure.suptitle("Predicted against true")
-        for column, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
-            axes.scatter(y_true[:, column], y_pred[:, column], 10, alpha=0.6)
-            axes.axline((y_true[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
-            axes.set(
-                xlabel="true", ylabel="predicted", title=names[column] if len(names) > 1 else ""
-            )
-        return {"predicted_against_true": figure}
+
+def _pairs(predictions: Iterable[Prediction], decoding: dict[str, Any]) -> tuple[Array, Array]:
+    pairs = [
+        (prediction.batch["targets"], values(prediction.outputs, decoding))
+        for prediction in predictions
+    ]
+    y_true, y_pred = map(np.concatenate, zip(*pairs, strict=True))
+    return y_true.reshape(len(y_true), -1), y_pred
+
+
+def plot_numbers(
+    predictions: Iterable[Prediction], decoding: dict[str, Any], names: Sequence[str]
+) -> dict[str, "Figure"]:
+    from matplotlib.figure import Figure
+
+    y_true, y_pred = (column[:_MOST_POINTS] for column in _pairs(predictions, decoding))
+    names = (names or list(map(str, range(y_true.shape[1]))))[:_MOST_PANELS]
+    figure = Figure((1.5 + 4 * len(names), 4.5), layout="constrained")
+    figure.suptitle("Predicted against true")
+    for column, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
+        axes.scatter(y_true[:, column], y_pred[:, column], 10, alpha=0.6)
+        axes.axline((y_true[0, column],) * 2, slope=1, color="grey", linewidth=0.8)
+        axes.set(xlabel="true", ylabel="predicted", title=names[column] if len(names) > 1 else "")
+    return {"predicted_against_true": figure}
 
 
 def in_own_units(outputs: tf.Tensor, decoding: dict[str, Any]) -> tf.Tensor:
