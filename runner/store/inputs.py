@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -23,7 +23,7 @@ from runner.errors import DataError
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
 from runner.utils.files import file_sha256, stamp, to_json
-from runner.utils.redaction import has_secrets
+from runner.utils.redaction import has_secrets, redact
 
 NamedBy = Literal["module", "script", "setting"]
 
@@ -45,7 +45,7 @@ class Input(BaseModel):
     """It is absolute."""
     stamp: int
     sha256: str | None
-    """None if it takes long to read, or holds a secret, which could be guessed from it."""
+    """None if it takes long to read. Secrets are masked first, so that none can be guessed."""
     is_secret: bool = False
     named_by: NamedBy = "setting"
 
@@ -55,18 +55,20 @@ class Input(BaseModel):
         size = sum(file.stat().st_size for file in files)
         is_secret = os.path.isfile(name) and has_secrets(Path(name))
         is_quick = size <= _MOST_DIGESTED_BYTES and len(files) <= _MOST_DIGESTED_FILES
+        sha256 = _digest(name, files) if is_quick and not is_secret else None
+        is_secret = is_secret and size <= user_files.LARGEST_FILE
         return cls(
             path=os.path.abspath(name),
             stamp=stamp(*files),
-            sha256=_digest(name, files) if is_quick and not is_secret else None,
-            is_secret=is_secret and size <= user_files.LARGEST_FILE,
+            sha256=_masked_digest(Path(name)) if is_secret else sha256,
+            is_secret=is_secret,
             named_by=named_by,
         )
 
     def differs_from(self, name: str) -> bool:
         """What is gone cannot be compared, and a new password changes no result."""
         files = _files(name)
-        if self.is_secret or not files or stamp(*files) == self.stamp:
+        if (self.is_secret and not self.sha256) or not files or stamp(*files) == self.stamp:
             return False
         return self.sha256 is None or self.sha256 != Input.of(name).sha256
 
@@ -116,17 +118,27 @@ def outputs(folder: Folder) -> set[str]:
 @contextmanager
 def noting_outputs(folder: Folder) -> Iterator[None]:
     """Enter around training, in the process that trains."""
-    names = {os.path.realpath(one.path): name for name, one in read(folder).items()}
-    if names:
+    named = (os.path.realpath(one.path) for one in read(folder).values())
+    stamps = {path: stamp(Path(path)) for path in named if os.path.isfile(path)}
+    if stamps:
         _watch_opens()
     _written.append(written := set[str]())
     try:
         yield
     finally:
         _written.pop()
-        if lines := [f"{names[path]}\n" for path in names.keys() & map(os.path.realpath, written)]:
-            with folder.code.with_name(_OUTPUTS).open("a", encoding="utf-8") as file:
-                file.writelines(lines)
+        # A file may be opened for writing and only be read, as `np.memmap` does.
+        opened = stamps.keys() & map(os.path.realpath, written)
+        add_outputs(folder, [path for path in opened if stamp(*_files(path)) != stamps[path]])
+
+
+def add_outputs(folder: Folder, paths: Iterable[str]) -> None:
+    """Note that the run writes to these files, if its code names them."""
+    written = set(map(os.path.realpath, paths))
+    named = read(folder).items() if written else ()
+    if lines := [f"{name}\n" for name, one in named if os.path.realpath(one.path) in written]:
+        with folder.code.with_name(_OUTPUTS).open("a", encoding="utf-8") as file:
+            file.writelines(lines)
 
 
 @cache  # An audit hook cannot be removed.
@@ -172,6 +184,12 @@ def _files(name: str) -> list[Path]:
     for place in [name] if os.path.exists(name) else glob.glob(name, recursive=True):
         found += [place, *glob.glob(f"{glob.escape(place)}/**/*", recursive=True)]
     return [file for file in map(Path, sorted(found)) if file.is_file() and file.suffix != ".pyc"]
+
+
+def _masked_digest(file: Path) -> str | None:
+    """None if nothing is masked, since then the whole file may be the secret."""
+    masked = redact(text := file.read_bytes().decode(errors="replace"))
+    return None if masked == text else hashlib.sha256(masked.encode()).hexdigest()
 
 
 def _digest(name: str, files: Sequence[Path]) -> str | None:

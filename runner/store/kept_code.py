@@ -85,6 +85,6 @@ def replace(folder: Folder, configs: Sequence[Config]) -> bool:
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.touch(0o600)
             kept.write_bytes(content)
-    if has_new_inputs := bool(inputs.find_changed_inputs(folder)):
+    if has_changed := is_edited or bool(inputs.find_changed_inputs(folder)):
         inputs.record(folder, configs)
-    return is_edited or has_new_inputs
+    return has_changed

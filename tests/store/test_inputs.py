@@ -1,71 +1,63 @@
-"""The one record of the files that a run's own code names."""
+"""The record of the files that a run's code names."""
 
-import os
-from pathlib import Path
+import json
 
+import numpy as np
 import pytest
 
 from runner.config.compose import Composer
 from runner.config.config import single_run
-from runner.store import inputs, kept_code
+from runner.store import inputs, kept_code, outgoing
 from runner.store.folder import Folder
+from runner.store.provenance import observe_provenance
 from runner.usercode import user_code
-
-MINE = """
-from pathlib import Path
-
-def data(extra):
-    table = open(Path("tables") / "train.csv"), open(Path({elsewhere!r}) / "far.csv")
-    log, login = Path("log.txt"), open("db.ini")
-    table.to_csv("preds.csv")
-    return Path("pictures")
-"""
-NAMES = ("tables/train.csv", "train.csv", "log.txt", "preds.csv", "given.bin", "pictures/a/1.png")
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
-    for name in (*(f"here/{name}" for name in NAMES), "far/far.csv"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text("first")
-    monkeypatch.chdir(tmp_path / "here")
-    Path("db.ini").write_text("password = hunter22")
-    Path("mine.py").write_text(MINE.format(elsewhere=str(tmp_path / "far")))
+def start(project, monkeypatch):
+    """Makes the folder of a run whose module has this text."""
+    monkeypatch.chdir(project.path)
 
-    def start(**pins):
-        words = ["data=custom", "data._target_=mine.data", "data.extra=given.bin"]
-        config = single_run(Composer(), words).with_values({"pinned.data": pins})
-        (folder := Folder(tmp_path / "runs/custom/first")).path.mkdir(parents=True)
-        folder.write_config(config)
-        with user_code.importable():
-            kept_code.keep(folder, [config])
-        return folder
+    def make(text):
+        project.write("mine.py", text)
+        config = single_run(Composer(), ["model=custom", "model._target_=mine.net", "id=one"])
+        path = project.home / "digits/one"
+        with Folder.create(
+            path, config, [], observe_provenance(), lambda draft: kept_code.keep(draft, [config])
+        ) as folder:
+            return folder
 
-    return start
+    with user_code.importable():
+        yield make
 
 
-def test_joined_absolute_and_given_paths_are_compared_by_their_contents(start, tmp_path):
-    folder, far = start(), tmp_path / "far/far.csv"
-    assert tmp_path / "here/tables/train.csv" in inputs.paths(folder)
-    assert Path("preds.csv") not in inputs.paths(folder)
-    os.utime(far, (1, 1))
-    Path("db.ini").write_text("password = hunter333")
+def test_a_file_with_a_secret_changes_with_its_other_values_only(project, start):
+    def write(key, width):
+        project.write("options.json", json.dumps({"api_key": f"sk-{key * 10}", "width": width}))
+
+    write("a1B2", 8)
+    folder = start("open('options.json')")
+    assert outgoing.withheld(folder).files == {"options.json": None}
+    write("c3D4e", 8)
     assert inputs.find_changed_inputs(folder) == []
-    for name in (far, "tables/train.csv", "given.bin", "preds.csv", "pictures/a/1.png"):
-        Path(name).write_text("second")
-    assert set(inputs.find_changed_inputs(folder)) == {str(far), "tables/train.csv", "given.bin"}
+    write("a1B2", 16)
+    assert inputs.find_changed_inputs(folder) == ["options.json"]
 
 
-def test_a_streamed_pipelines_folder_is_compared(start):
-    folder = start(why_live="it is asked for")
-    Path("pictures/a/2.png").write_text("new")
-    assert inputs.find_changed_inputs(folder) == ["pictures"]
+def test_current_code_records_the_files_that_it_newly_names(project, start):
+    project.write("a.txt", "a")
+    project.write("b.txt", "b")
+    folder = start("open('a.txt')")
+    project.write("mine.py", "open('a.txt'), open('b.txt')")
+    assert kept_code.replace(folder, [folder.config()])
+    assert set(inputs.read(folder)) == {"a.txt", "b.txt"}
 
 
-def test_only_what_the_run_itself_writes_is_exempt(start):
-    folder = start()
+def test_a_file_becomes_an_output_only_by_being_changed(project, start):
+    project.write("x.bin", "1234")
+    log = project.write("log.txt", "old")
+    folder = start("NAMES = 'x.bin', 'log.txt'")
     with inputs.noting_outputs(folder):
-        Path("log.txt").write_text("the run's")
-        assert os.system("echo edited > given.bin") == 0
-    assert inputs.find_changed_inputs(folder) == ["given.bin"]
-    assert kept_code.find_edited(folder, [folder.config()]) == []
+        assert np.memmap("x.bin").size == 4
+        log.write_text("newer")
+    assert set(inputs.read(folder)) == {"x.bin"}
