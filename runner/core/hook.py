@@ -1,6 +1,7 @@
 """What a hook is, and what it is told."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from runner.core.status import Stop
@@ -19,6 +20,8 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)
     """What earlier hooks measured at this step. What a hook adds is recorded."""
     stop: Stop | None = None
+    folder: Path = field(default_factory=Path)
+    """For a hook's own files, which become the run's artifacts."""
 
     @property
     def is_last(self) -> bool:

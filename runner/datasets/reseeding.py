@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from runner.core.source import Array
 from runner.nn.tensorflow_internals import watching_op_seeds
+from runner.usercode.framework_internals import IMPORT_SEED
 from runner.utils.randomness import generator
 
 Node = Any
@@ -66,6 +67,8 @@ class OpSeeds:
             (self._ours if is_ours else self._users).add(tuple(seeds))
 
     def is_unseeded(self, seeds: tuple[int, int] | None) -> bool:
+        if seeds and seeds[0] == IMPORT_SEED:
+            return True
         return seeds == (0, 0) or (seeds in self._ours and seeds not in self._users)
 
     @property

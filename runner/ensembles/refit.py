@@ -4,6 +4,7 @@ Lengths are turned into epochs, which then scale with the data by themselves.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from runner.config.config import Config
@@ -109,10 +110,15 @@ def _watching_validation(source: Folder, settings: Settings) -> Iterator[tuple[s
     with capture_noise(), user_code.importable(source.code):
         import_tensorflow()
         from runner.artifacts.signature import spec_of
+        from runner.factory.network import float32_model
         from runner.hooks.users import UserHook
 
         spec = spec_of(_signature(source))
-        hooks = {name: UserHook.build(name, one, spec).hook for name, one in settings.hooks.items()}
+        model = partial(float32_model, settings, spec)
+        hooks = {
+            name: UserHook.build(name, one, spec, model).hook
+            for name, one in settings.hooks.items()
+        }
     for name, hook in hooks.items():
         is_read = getattr(hook, "save_best_only", True)
         if is_read and str(getattr(hook, "monitor", "")).startswith("val_"):

@@ -1,12 +1,17 @@
 """The user's own hooks, from the `hooks` section."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import keras
 
 from runner.config.settings import HookSettings
-from runner.config.targets import as_config_error, instantiate
+from runner.config.targets import as_config_error, instantiate, locate
 from runner.core.hook import Hook, Report
 from runner.core.spec import Spec
 from runner.core.state import Stateful
@@ -20,11 +25,21 @@ class UserHook:
     key: str
     hook: Hook | keras.callbacks.Callback
     every: int | None
+    takes_model: bool = False
+    folder: Path | None = None
+    """None in a replay and on a worker other than the chief, whose files are thrown away."""
 
     @classmethod
-    def build(cls, name: str, settings: HookSettings, spec: Spec) -> "UserHook":
+    def build(
+        cls, name: str, settings: HookSettings, spec: Spec, model: Callable[[], keras.Model]
+    ) -> "UserHook":
         key = f"hooks.{name}"
-        hook = instantiate(key, settings, spec=spec, every=settings.every)
+        needs_model = _needs_model(locate(key, settings.target))
+        offered = {"model": model()} if needs_model and "model" not in settings.arguments else {}
+        hook = instantiate(key, settings, spec=spec, every=settings.every, **offered)
+        if is_factory := _needs_model(hook):  # From Python, such a function comes as a value.
+            with as_config_error(f"{key} cannot be built"):
+                hook = hook(model=model())
         if not (callable(hook) or isinstance(hook, keras.callbacks.Callback)):
             raise ConfigError(
                 f"{key}._target_ returned a {type(hook).__name__}. It must return a hook: "
@@ -34,11 +49,21 @@ class UserHook:
             # Now, and not at the first checkpoint, minutes into the run.
             with as_config_error(f"The state of {key} cannot be saved"):
                 encode(hook.get_state())
-        return cls(key, hook, settings.every or getattr(hook, "every", None))
+        return cls(
+            key, hook, settings.every or getattr(hook, "every", None), is_factory or bool(offered)
+        )
 
     @property
     def is_callback(self) -> bool:
         return isinstance(self.hook, keras.callbacks.Callback)
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether it is a callback with code of the user's, which may change the step."""
+        is_lambda = isinstance(self.hook, keras.callbacks.LambdaCallback)
+        return is_lambda or (
+            self.is_callback and not type(self.hook).__module__.startswith("keras.")
+        )
 
     @property
     def metrics(self) -> list[str]:
@@ -49,10 +74,19 @@ class UserHook:
         return [name for name in declared if isinstance(name, str)] if is_listed else []
 
     def __call__(self, report: Report) -> Stop | None:
-        answer = self.hook(report)
+        with nullcontext(str(self.folder)) if self.folder else TemporaryDirectory() as folder:
+            report.folder = Path(folder)
+            report.folder.mkdir(exist_ok=True)
+            answer = self.hook(report)
         if not isinstance(answer, Stop | None):
             raise ConfigError(
                 f"{self.key} returned {answer!r}. A hook returns None, or trialrun.Stop(reason)."
             )
         report.metrics = {name: float(value) for name, value in report.metrics.items()}
         return answer
+
+
+def _needs_model(function: Any) -> bool:
+    with suppress(KeyError, TypeError, ValueError):  # It has no such parameter, or no signature.
+        return inspect.signature(function).parameters["model"].default is inspect.Parameter.empty
+    return False

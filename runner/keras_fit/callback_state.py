@@ -20,6 +20,7 @@ from runner.nn.variables import values_of
 # What `set_model`, `set_params` and `on_train_begin` make again at each start.
 _SET_AT_EACH_START = {"_model", "params"}
 _OF_A_CSV_LOGGER = {"append", "append_header", "writer", "csv_file"}
+_OF_A_PROFILER = {"_is_tracing", "_profiler_started", "_batch_trace_context"}
 _HOLD_NO_STATE = (io.IOBase, tf.data.Dataset, tf.summary.SummaryWriter, keras.Optimizer)
 _HOLD_VARIABLES = (keras.Variable, tf.Variable, keras.Metric, keras.Layer)
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
@@ -96,6 +97,8 @@ class CallbackState:
         callback, skipped = self._callback, set(_SET_AT_EACH_START)
         if isinstance(callback, keras.callbacks.CSVLogger):
             skipped |= _OF_A_CSV_LOGGER
+        if isinstance(callback, keras.callbacks.TensorBoard):  # A trace ends with its process.
+            skipped |= _OF_A_PROFILER
         if hasattr(callback, "monitor_op"):  # Keras flips its sign whenever it chooses the op.
             skipped |= {"monitor_op", "min_delta"}
         for name, value in vars(callback).items():

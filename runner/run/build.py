@@ -56,6 +56,7 @@ from runner.training.replica import Method
 from runner.training.schedules import Schedule, Timeline, with_warmup
 from runner.training.state import StepConfig
 from runner.training.trainer import Hyperparams, Trainer
+from runner.usercode.user_code import seeded_imports
 
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4
@@ -122,7 +123,11 @@ class _Run:
     """The steps of every run that will share the engine."""
     is_at_start: bool
     resumed: Path | None
-    hook_metrics: list[str]
+    hooks: list[UserHook]
+
+    @property
+    def hook_metrics(self) -> list[str]:
+        return [name for hook in self.hooks for name in hook.metrics]
 
     def step_config(self, model: keras.Model, task: Task) -> StepConfig:
         return self.hardware.step_config(
@@ -182,6 +187,7 @@ def build(
     """
     asked = config = with_references_pinned(config, is_at_start=is_at_start)
     settings, cache = config.settings, cache or BuildCache()
+    seeded_imports.seed = settings.seed
     hardware = cache.claim_hardware(settings)
     backend = hardware.backend
     validation.require_even_shares(settings.train, backend)
@@ -202,7 +208,7 @@ def build(
     length, timeline = _timeline(settings, source, backend.collective)
     learner: Learner = instantiate("learner", settings.learner, steps=timeline.total)
     validation.require_time_to_learn(learner, length)
-    hooks = _make_hooks(settings, source)
+    hooks = _make_hooks(settings, source, model)
     decay = _make_decay(settings, timeline)
 
     # The engine.
@@ -216,10 +222,12 @@ def build(
         steps=length * sharing,
         is_at_start=is_at_start,
         resumed=None if is_at_start else folder,
-        hook_metrics=[name for hook in hooks for name in hook.metrics],
+        hooks=hooks,
     )
     set_up = _set_up_own_step if overrides(model, "train_step") else _set_up_our_step
     setup = set_up(run, model, cache)
+    if setup.engine.model is not model and any(hook.takes_model for hook in hooks):
+        hooks = _make_hooks(settings, source, setup.engine.model)
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
 
     trainer = _make_trainer(settings, setup, source, timeline)
@@ -298,10 +306,10 @@ def _timeline(settings: Settings, source: Source, collective: Collective) -> tup
     return length, Timeline(total, epoch, warmup)
 
 
-def _make_hooks(settings: Settings, source: Source) -> list[UserHook]:
+def _make_hooks(settings: Settings, source: Source, model: keras.Model) -> list[UserHook]:
     hooks = []
     for name, hook_settings in settings.hooks.items():
-        hook = UserHook.build(name, hook_settings, source.spec)
+        hook = UserHook.build(name, hook_settings, source.spec, lambda: model)
         if hook.is_callback:
             check_callback(hook.key, hook.hook, hook_settings.every)
         hooks.append(hook)
@@ -395,7 +403,7 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
 def _graph_cache_key(
     run: _Run, model: keras.Model, optimization: Optimization
 ) -> GraphCacheKey | None:
-    if not run.learner.is_plain:
+    if not run.learner.is_plain or any(hook.may_compile for hook in run.hooks):
         return None
     settings = run.config.settings
     also: list[Any] = [run.hook_metrics, run.teacher and run.teacher.digest]

@@ -34,6 +34,7 @@ Baselines = dict[tuple[object, ...], dict[str, float]]
 """The baseline's scores, by the split and the task's numbers."""
 
 _TOLD_BY_STRUCTURE = ("model", "optimizer")
+_START_FROM_ZEROS = (keras.optimizers.Adam, keras.optimizers.AdamW, keras.optimizers.SGD)
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,11 @@ class CachedEngine:
         """Bring the engine to the step 0 of a run that made this model and optimizer."""
         engine = self.engine
         engine.reset(model.get_weights())
+        if type(optimizer) not in _START_FROM_ZEROS:  # Another may start from the weights.
+            with engine.backend.strategy.scope():
+                optimizer.build(engine.trainable)
+            for own, other in zip(engine.optimizer.variables, optimizer.variables, strict=True):
+                own.assign(other)
         engine.inputs.assign(values)
         engine.optimizer.learning_rate.assign(optimizer.learning_rate)
         for own, other in zip(engine.replica.seed_states, seed_states(model), strict=True):

@@ -1,5 +1,6 @@
 """The hardware choices that affect a run's results. Each is pinned, and made again on a resume."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
 from runner.training.adapter import adapter_of
 from runner.training.state import StepConfig
+from runner.usercode import from_python
 from runner.usercode.user_code import is_stock
 from runner.utils.machine import available_cores
 from runner.utils.terminal import format_count
@@ -83,6 +85,7 @@ class Hardware:
         """Call before TensorFlow's first op."""
         threads = _set_threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
+        from_python.unpack()
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
         is_sharded = _wants_batch_shards(settings, backend, threads) and _use_one_thread_per_op()
         shards = threads if is_sharded else 1
@@ -193,7 +196,9 @@ def _set_threads(settings: Settings) -> int:
     with suppress(RuntimeError):  # TensorFlow fixes the threads at a process's first op.
         tf.config.threading.set_intra_op_parallelism_threads(wanted)
         tf.config.threading.set_inter_op_parallelism_threads(wanted)
-    threads: int = tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
+    variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    by_default = (variable.isdecimal() and int(variable)) or available_cores()
+    threads: int = tf.config.threading.get_intra_op_parallelism_threads() or by_default
     if asked not in (None, threads):
         raise ConfigError(
             f"backend.threads={asked} cannot be set: TensorFlow already runs with {threads} in "
@@ -231,7 +236,7 @@ def _wants_batch_shards(settings: Settings, backend: Backend, threads: int) -> b
 def _max_batch_shards(settings: Settings) -> int:
     """What the model's function declares: a count, or a function of the model's settings."""
     target = settings.model.target
-    with building(settings.seed, settings.backend.precision):  # Its import may draw random numbers.
+    with building(settings.seed, settings.backend.precision):  # Its import may make layers.
         declared = getattr(locate("model", target), "max_batch_shards", 1)
     most = declared(settings.model.arguments) if callable(declared) else declared
     if type(most) is not int or most < 1:

@@ -27,7 +27,7 @@ def run_non_chief(config: Config, code: Path | None, passed: bytes = b"") -> Sto
     is_at_start = config.settings.pinned.steps_per_epoch is None
     with ExitStack() as stack:
         stack.enter_context(user_code.importable(code))
-        from_python.unpack(passed)
+        from_python.receive(passed)
         built = stack.enter_context(ready(config, is_at_start=is_at_start))
         signals = stack.enter_context(Signals())
         collective = built.backend.collective

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
@@ -23,6 +24,7 @@ from runner.hooks.recording import Checkpointer, Recorder, read_final_stop, writ
 from runner.hooks.stopping import pause, share_stop
 from runner.hooks.summary import train_metric_names
 from runner.hooks.tensorboard import TensorBoard
+from runner.keras_fit.callback_files import move_outputs, output_paths
 from runner.run.announcements import score_rows
 from runner.run.build import Build
 from runner.run.default_hooks import DefaultHooks
@@ -38,9 +40,10 @@ from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
 from runner.run.memory import translate_memory_errors
 from runner.run.multi_worker import translate_worker_errors
+from runner.store import inputs
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
-from runner.store.folder import SAMPLES, SIGNATURE, Folder
+from runner.store.folder import CALLBACK_FILES, HOOK_FILES, SAMPLES, SIGNATURE, Folder
 from runner.store.histograms import Stored
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
@@ -54,6 +57,7 @@ from runner.utils.terminal import say, say_rows, warn
 class Session:
     def __init__(self, folder: Folder, build: Build) -> None:
         """Continue a locked folder from its newest valid checkpoint."""
+        build = _with_hooks_in(folder, build)
         self._folder, self._build, self._settings = folder, build, build.config.settings
         self._trainer, self._collective = build.trainer, build.backend.collective
         self._diagnostics = self._settings.diagnostics.resolve_auto(
@@ -242,6 +246,16 @@ class Session:
                 self._board.add_images(step, pngs)
         progress = self._recorder.progress(step)
         return folder.end(stop, weights_sha256=digest, baseline=verdict, **progress)
+
+
+def _with_hooks_in(folder: Folder, build: Build) -> Build:
+    """Settle where the user's hooks write their files."""
+    root = folder.path.absolute()
+    for own in build.hooks:
+        inputs.add_outputs(folder, output_paths(own.hook).values())
+        if folder.sweep:
+            move_outputs(own.hook, root / CALLBACK_FILES)
+    return replace(build, hooks=[replace(own, folder=root / HOOK_FILES) for own in build.hooks])
 
 
 def try_quickly(built: Build) -> Result:

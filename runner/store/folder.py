@@ -59,6 +59,8 @@ STANDINGS = "leaderboard.json"
 PLOTS = "pictures"
 MISTAKES = "worst_mistakes.csv"
 SAMPLES = "samples"
+HOOK_FILES = "files"
+CALLBACK_FILES = "callbacks"
 TENSORBOARD = "tensorboard"
 SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
 RECORDS = (LOG, MISTAKES, PLOTS, SAMPLES)

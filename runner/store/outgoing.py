@@ -26,6 +26,7 @@ from runner.store.folder import (
     ENSEMBLE,
     EXPLANATION,
     HELD_OUT,
+    HOOK_FILES,
     JOURNAL,
     MEMBERS,
     PLAN,
@@ -54,7 +55,7 @@ FILES = (
     *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, HELD_OUT, *_RESULTS),
     *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
 )
-_PATTERNS = ("code/**/*.py", f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
+_PATTERNS = ("code/**/*.py", HOOK_FILES, f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
 _LARGEST_SCREENED = 16 << 20
 _FIRST_SIGNAL_CODE = 128
 _UNSENT_MESSAGE = "(the message is in the run's folder)"
@@ -85,7 +86,10 @@ def content_of(folder: Folder, name: str) -> bytes | Path:
         return file
     is_ours = name in FILES or name.startswith(f"{MEMBERS}/")
     if not is_ours and file.suffix != ".py" and file.stat().st_size > _LARGEST_SCREENED:
-        return file  # Only `tracking.files` sends such a file.
+        with file.open("rb") as stream:
+            # A file of `tracking.files` was asked for by name. A hook's text was not.
+            if not name.startswith(f"{HOOK_FILES}/") or b"\0" in stream.read(_LARGEST_SCREENED):
+                return file
     content = file.read_bytes()
     if name == DIFF:  # It was screened as it was made.
         return content
@@ -123,7 +127,7 @@ def withheld(folder: Folder) -> Withheld:
 def _named_files(folder: Folder) -> dict[str, str | None]:
     """The files that the code itself names in the working folder, each with its digest."""
     return {
-        name: one.sha256
+        name: None if one.is_secret else one.sha256
         for name, one in inputs.read(folder).items()
         if one.named_by != "setting"
         and Path(name).suffix

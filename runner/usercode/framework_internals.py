@@ -9,8 +9,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
+IMPORT_SEED = 1_618_033_988
+"""The first seed of an op that a module made at its top level without any."""
+
+_KERAS_SEEDS = "keras.src.random.seed_generator"
+_SEEDS = "tensorflow.python.framework.random_seed"
 _KERAS_STATE = "keras.src.backend.common.global_state"
 _CONTEXT = "tensorflow.python.eager.context"
 _CONFIG = "tensorflow.python.framework.config"
@@ -46,3 +54,49 @@ def keeping_tensorflow_state() -> Iterator[None]:
             context = sys.modules[_CONTEXT].context()
             context._seed, context._rng = seed, sequence
             (config.enable_op_determinism if is_deterministic else config.disable_op_determinism)()
+
+
+@contextmanager
+def seeding_keras(seed: int) -> Iterator[None]:
+    """Shift by `seed` the seeds that layers take from `random`, and fix `keras.random`'s draws."""
+    if not (seeds := sys.modules.get(_KERAS_SEEDS)):
+        yield
+        return
+
+    def randint(low: int, high: int) -> int:
+        return low + (random.randint(low, high) - low + seed) % (high - low + 1)
+
+    shared = cache(partial(seeds.SeedGenerator, 0))  # Only if it is needed, since it runs an op.
+    with _replacing(
+        seeds, python_random=SimpleNamespace(randint=randint), global_seed_generator=shared
+    ):
+        yield
+
+
+@contextmanager
+def seeding_tensorflow() -> Iterator[None]:
+    """Give `IMPORT_SEED` to each random op that has no seed, neither its own nor a global one."""
+    if not (seeds := sys.modules.get(_SEEDS)):
+        yield
+        return
+    context, stock, numbers = sys.modules[_CONTEXT].context(), seeds.get_seed, count(1)
+
+    def get_seed(op_seed: int | None) -> Any:
+        is_unseeded = op_seed is None and context._seed is None
+        return (IMPORT_SEED, next(numbers)) if is_unseeded else stock(op_seed)
+
+    with (
+        _replacing(context, _seed=None, _rng=random.Random()),
+        _replacing(seeds, get_seed=get_seed),
+    ):
+        yield
+
+
+@contextmanager
+def _replacing(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: vars(owner).get(name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

@@ -28,6 +28,8 @@ FOLDER = "from-python"
 _DIGESTS = f"{FOLDER}/.digests.json"
 _IGNORE_EXTERNAL_STATE = 1
 
+_hooks_as_given: list[tuple[object, dict[str, Any]]] = []
+
 
 class SourceFile(NamedTuple):
     text: bytes
@@ -89,18 +91,21 @@ def is_source(name: str) -> bool:
 
 
 @contextmanager
-def install_objects(objects: dict[str, Any], record: ObjectsRecord) -> Iterator[None]:
-    _install(objects, record)
+def install_objects(
+    objects: dict[str, Any], given: dict[str, Any], record: ObjectsRecord
+) -> Iterator[None]:
+    """`objects` are what a `_target_` can name, and `given` the call's arguments, by their keys."""
+    _install(objects, given, record)
     try:
         yield
     finally:
         sys.modules.pop(MODULE, None)
 
 
-def _install(objects: dict[str, Any], origin: ObjectsRecord | bytes) -> None:
+def _install(objects: dict[str, Any], given: dict[str, Any], origin: ObjectsRecord | bytes) -> None:
     """`origin` is the record in the caller's process, and the pickle in a worker's."""
     sys.modules[MODULE] = module = ModuleType(MODULE)
-    vars(module).update(objects, __passed__=(objects, origin))
+    vars(module).update(objects, __passed__=(objects, origin, given))
 
 
 def is_live() -> bool:
@@ -116,7 +121,7 @@ def pack_objects() -> bytes:
     """The objects of the current call for a worker, or nothing if there are none."""
     if not is_live():
         return b""
-    objects, origin = sys.modules[MODULE].__passed__
+    objects, origin, given = sys.modules[MODULE].__passed__
     if isinstance(origin, bytes):
         return origin
     keras = sys.modules.get("keras")
@@ -126,7 +131,7 @@ def pack_objects() -> bytes:
     stream = io.BytesIO()
     try:
         # AutoGraph reads a function's source, and a cell's is in no file.
-        _Pickler(stream).dump((objects, origin.cells, registered))
+        _Pickler(stream).dump((objects, given, origin.cells, registered))
     except Exception as error:  # Each library refuses in its own way.
         raise ConfigError(
             f"What was passed cannot be sent to the workers: {error}. Pass functions that make any "
@@ -175,12 +180,22 @@ def _rebuild_function(function: Any, options: dict[str, Any]) -> Any:
     return sys.modules["tensorflow"].function(function, **options)
 
 
-def unpack(content: bytes) -> None:
-    """Install the objects in a worker, once the user's modules can be imported."""
-    if not content or is_live():
+def receive(content: bytes) -> None:
+    """Call in a worker before each job. Hooks get back the attributes that they were given with."""
+    if content and not is_live():
+        _install({}, {}, content)
+    for hook, attributes in _hooks_as_given:
+        vars(hook).clear()
+        vars(hook).update(attributes)
+
+
+def unpack() -> None:
+    """Rebuild what a worker has received. That may run ops, so its devices must be chosen first."""
+    objects, content, _ = sys.modules[MODULE].__passed__ if is_live() else ({}, None, {})
+    if objects or not isinstance(content, bytes):
         return
     try:
-        objects, cells, registered = pickle.loads(content)
+        objects, given, cells, registered = pickle.loads(content)
     except Exception as error:
         raise ConfigError(
             f"A worker cannot rebuild what was passed: {error}. Pass functions that make it."
@@ -190,7 +205,26 @@ def unpack(content: bytes) -> None:
         package, _, own_name = name.rpartition(">")
         sys.modules["keras"].saving.register_keras_serializable(package, own_name)(value)
     vars(sys.modules["__main__"]).update(objects)  # Where a saved model says that they are.
-    _install(objects, content)
+    hooks = (value for key, value in given.items() if key.startswith("hooks."))
+    _hooks_as_given.extend(
+        (one, dict(vars(one))) for one in hooks if isinstance(getattr(one, "__dict__", None), dict)
+    )
+    # A worker is replaced once its modules hold something else. Arrays and datasets are only read.
+    tf = sys.modules["tensorflow"]
+    may_change = [
+        part
+        for part in _leaves(given)
+        if not (hasattr(part, "__array__") or isinstance(part, tf.data.Dataset))
+    ]
+    _install(objects | {"_may_change": may_change}, given, content)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (dict, tuple, list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    else:
+        yield value
 
 
 def not_stored(key: str) -> ConfigError:

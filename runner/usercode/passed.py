@@ -61,7 +61,7 @@ class InlineObjects:
             user_code.hand_over(module)
         defined = {name: item for one in found.values() for name, item in one.definitions.items()}
         try:
-            with from_python.install_objects(defined | self._functions, record):
+            with from_python.install_objects(defined | self._functions, self._given, record):
                 yield
         finally:
             for key, value in self._given.items():

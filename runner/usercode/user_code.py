@@ -17,6 +17,7 @@ import psutil
 from runner.errors import ConfigError
 from runner.usercode import from_python, user_files
 from runner.usercode.bytecode import functions_in, has_code, has_constants
+from runner.usercode.imports import SeededImports
 from runner.utils.files import file_sha256
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
@@ -42,6 +43,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     _forget_if_stale(folders)
     before = set(sys.modules)
     sys.path[:0] = folders
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), seeded_imports)
     importlib.invalidate_caches()
     dont_write_bytecode = sys.dont_write_bytecode
     if snapshot:
@@ -52,6 +54,7 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
             yield
     finally:
         _entered.pop()
+        sys.meta_path.remove(seeded_imports)
         sys.dont_write_bytecode = dont_write_bytecode
         for folder in folders:
             sys.path.remove(folder)
@@ -162,6 +165,9 @@ def is_user_file(filename: str) -> bool:
     is_ours = any(path.is_relative_to(folder) for folder in _OUR_FOLDERS)
     is_python = path.is_relative_to(Path(ast.__file__).parent) or filename.startswith("<")
     return not (is_installed or is_ours or is_python)
+
+
+seeded_imports = SeededImports(is_user_file)
 
 
 def is_user_module(name: str) -> bool:

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from runner.usercode import from_python
-from runner.usercode.user_code import is_user_file, is_user_module
+from runner.usercode.user_code import is_user_file, is_user_module, seeded_imports
 
 _WITH_HIDDEN_STATE = ("keras", "tensorflow", "tf_keras")
 _PYTHONS_OWN = re.compile(r"__\w+__|_abc_\w+")
@@ -41,17 +41,17 @@ class UserState(MetaPathFinder):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         """Python's own search, but each module of the user's is seen before anything uses it."""
-        spec = PathFinder.find_spec(name, path, target)
+        spec = seeded_imports.find_spec(name, path, target)
         loader = spec and spec.loader
         if not isinstance(loader, SourceFileLoader):
             return spec
         if not (name in self.installed or is_user_file(loader.path)):
             return spec
+        run = loader.exec_module
 
         def execute(module: ModuleType) -> None:
-            del loader.exec_module
             before = self._seeded()
-            loader.exec_module(module)
+            run(module)
             if before != self._seeded():  # Only the first model would come after this import.
                 self.holds_data |= self._is_reading_data
                 self._has_changed |= not self._is_reading_data
@@ -124,7 +124,8 @@ class _StatePickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         if (state := _state_of_code(value)) is None:
             kind = type(value)
-            if kind.__module__.partition(".")[0] in _WITH_HIDDEN_STATE and kind.__name__ != "DType":
+            is_plain = kind.__name__ == "DType" or ".callbacks." in kind.__module__
+            if kind.__module__.partition(".")[0] in _WITH_HIDDEN_STATE and not is_plain:
                 raise pickle.PicklingError(kind)
             return None
         if id(value) not in self.seen:

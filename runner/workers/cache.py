@@ -39,17 +39,19 @@ class WorkerCache(BuildCache):
         self,
         while_opening: Callable[[], AbstractContextManager[None]] = nullcontext,
         random_ops: RandomOps | None = None,
+        on_claim: Callable[[], None] = lambda: None,
     ) -> None:
         self.hardware: Hardware | None = None
         self.data = KeptData(while_opening)
         self.engines_built = self._parameters_built = 0
-        self._random_ops = random_ops
+        self._random_ops, self._on_claim = random_ops, on_claim
         self._spare_models: dict[str, tuple[keras.Model, Source]] = {}
         self._engines: list[CachedEngine] = []
         """The most recently used comes first."""
 
     def claim_hardware(self, settings: Settings) -> Hardware:
         self.hardware = self.hardware or Hardware.claim(settings)
+        self._on_claim()
         return self.hardware
 
     def open_data(
@@ -113,16 +115,20 @@ class WorkerProcess:
         self._user_state = UserState(_library_settings, self._seeded_state)
         self._user_state.install()
         self.is_used = False
-        self._cache = WorkerCache(self._user_state.reading_data, self._random_ops)
+        self._cache = WorkerCache(
+            self._user_state.reading_data, self._random_ops, self._watch_passed
+        )
 
     def start_job(self, config: Config) -> WorkerCache:
         """Call once the job's code can be imported, and before it is."""
         self.is_used = True
         own = (target for target in targets_in(config.tree) if not is_stock(target))
         self._user_state.installed |= {target.rpartition(".")[0] for target in own}
+        return self._cache
+
+    def _watch_passed(self) -> None:
         if from_python.is_live():
             self._user_state.watch(sys.modules[from_python.MODULE])
-        return self._cache
 
     def suits(self, config: Config) -> bool:
         """TensorFlow fixes its devices and threads at a process's first op."""

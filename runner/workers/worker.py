@@ -104,7 +104,7 @@ def _train(
 @contextmanager
 def _with_code(code: Path | None, passed: bytes) -> Iterator[None]:
     with user_code.importable(code):
-        from_python.unpack(passed)
+        from_python.receive(passed)
         yield
 
 
