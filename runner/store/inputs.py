@@ -161,7 +161,7 @@ def _find(folder: Folder, configs: Sequence[Config]) -> dict[str, NamedBy]:
     for module in folder.code.rglob("*.py"):
         is_script = from_python.is_source(module.relative_to(folder.code).as_posix())
         strings = in_scripts if is_script else in_modules
-        strings.update(user_files.paths_in(user_files.parse(module)))
+        strings.update(user_files.scan(module.read_bytes()).paths)
     if passed := from_python.current_record():
         in_modules |= passed.paths
     in_settings = {text for config in configs for text in user_code.arguments_in(config.tree)}

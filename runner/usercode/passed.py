@@ -1,6 +1,5 @@
 """The objects that a call passes in: a `_target_` for each, and the record that a run keeps."""
 
-import ast
 import inspect
 import json
 import linecache
@@ -134,6 +133,6 @@ def _read_script(
 
 def _paths_in(functions: Iterable[FunctionType]) -> Iterator[str]:
     for function in functions:
-        with suppress(OSError, SyntaxError):  # It has no source, or is a part of a statement.
+        with suppress(OSError, SyntaxError):  # It has no source.
             text = textwrap.dedent(inspect.getsource(function.__code__))
-            yield from user_files.paths_in(ast.parse(text))
+            yield from user_files.scan(text).paths

@@ -253,9 +253,9 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
             if overwrite or not copy.exists():
                 _require_as_imported(relative, source)
                 user_files.copy(source, copy)
-            module = user_files.parse(copy)
-            wanted += _imported_names(module)
-            named.update(user_files.paths_in(module))
+            module = user_files.scan(copy.read_bytes())
+            wanted += module.imports
+            named.update(module.paths)
             folders |= {source.parent: copy.parent, source.parents[len(relative.parts) - 1]: into}
     names = user_files.named_in(named)
     # Where a rerun takes its modules from an earlier run's copy, that has the right files too.
@@ -272,11 +272,3 @@ def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
             for file in place.rglob("*.py") if place.is_dir() else [place]:
                 if file.suffix == ".py":
                     yield file.relative_to(place.parent), file
-
-
-def _imported_names(module: ast.Module) -> Iterator[str]:
-    for node in ast.walk(module):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]

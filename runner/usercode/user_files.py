@@ -10,8 +10,9 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -68,20 +69,34 @@ def digest(file: Path) -> str | None:
     return None if has_secrets(file) else file_sha256(file)
 
 
-def parse(file: Path) -> ast.Module:
+class Scanned(NamedTuple):
+    """What a module's source names."""
+
+    imports: list[str]
+    """The top-level packages."""
+    paths: list[str]
+    """Its strings, except those that name a file only to write it or to look for it."""
+
+
+@lru_cache(4096)  # Both the snapshot and the record of inputs go through every module.
+def scan(source: str | bytes) -> Scanned:
+    found = Scanned([], [])
     try:
-        return ast.parse(file.read_bytes())
+        nodes: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
-        return ast.parse("")
-
-
-def paths_in(module: ast.AST) -> Iterator[str]:
-    """The strings in a module, except those that name a file only to write it or to look for it."""
-    if isinstance(module, ast.Constant) and isinstance(module.value, str):
-        yield module.value
-    elif not (isinstance(module, ast.Call) and _does_not_read(module)):
-        for child in ast.iter_child_nodes(module):
-            yield from paths_in(child)
+        return found
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found.paths.append(node.value)
+        elif isinstance(node, ast.Import):
+            found.imports.extend(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            found.imports.append(node.module.partition(".")[0])
+        elif not (
+            isinstance(node, ast.Name) or (isinstance(node, ast.Call) and _does_not_read(node))
+        ):
+            nodes += ast.iter_child_nodes(node)
+    return found
 
 
 def _does_not_read(call: ast.Call) -> bool:
@@ -163,7 +178,11 @@ def copy(source: Path, path: Path) -> None:
 
 def matching(folder: Path, pattern: str) -> list[Path]:
     """The files that a pattern names, or that are in the folders it names. None is hidden."""
-    found = (file for place in folder.glob(pattern) for file in (place, *place.glob("**/*")))
+    found = (
+        file
+        for place in folder.glob(pattern)
+        for file in (place.rglob("*") if place.is_dir() else [place])
+    )
     return [file for file in found if file.is_file() and not is_hidden(file.relative_to(folder))]
 
 
