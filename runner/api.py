@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.artifacts.model import Model, passed_models
-from runner.artifacts.references import InRun, find_model
+from runner.artifacts.model import Model
+from runner.artifacts.references import InRun, find_model, passed_models
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.config.overrides import key_of, spell

@@ -74,7 +74,8 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
     """The architecture in a Keras file, without its weights. `code` is a run's copy of modules."""
     if (config := networks.read_config(file))["class_name"] == "OnlyWeights":
         raise WeightsError("Keras could not store its architecture.")
-    known, stored, changed = {}, _stored_digests(code)["code"], set()
+    known: dict[str, Any] = {}
+    stored, changed = _stored_digests(code)["code"], set()
     for item in networks.foreign_objects(config):
         if item["class_name"] in ("Lambda", "__lambda__"):
             if not trust:

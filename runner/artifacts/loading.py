@@ -15,8 +15,7 @@ import tensorflow as tf
 from runner.artifacts import adapted, at_hand, networks, packages
 from runner.artifacts.averaging import Part, build_average
 from runner.artifacts.keras_files import load_parts
-from runner.artifacts.model import passed_models
-from runner.artifacts.references import InRun, Location
+from runner.artifacts.references import InRun, Location, passed_models
 from runner.artifacts.saving import weights_digest
 from runner.artifacts.signature import (
     first_spec_of,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
 from runner.core.source import Split
 from runner.errors import ConfigError
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
     import pandas
 
     from runner.artifacts.loading import Trained
-
-passed_models: WeakSet[Any] = WeakSet()
-"""The models, and the functions that make one, which this process has trained and still has."""
 
 
 class Model:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
+from weakref import WeakSet
 
 from runner.artifacts.packages import require_known_kind
 from runner.config.config import Config
@@ -49,6 +51,9 @@ class InRun:
 
 
 Location = InRun | Path
+
+passed_models: WeakSet[Any] = WeakSet()
+"""The models, and the functions that make one, which this process has trained and still has."""
 
 
 def archive_name(model: str, data: str) -> str:

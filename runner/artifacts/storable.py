@@ -30,7 +30,7 @@ def prepare(model: keras.Model, settings: Settings, spec: Spec, resumed: Path | 
     if is_ours(settings.model.target):
         return []
     if not can_be_called(model):
-        return ["weights only, since it has no call; trialrun.load(...).network has its parts"]
+        return ["weights only, since it has no call; trialrun.load(...).network is the model"]
     if problem := keras_problem(model):
         return [f"weights and a SavedModel, since Keras cannot load it again ({problem})"]
     if _has_own_code(model):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trialrun
-from runner.artifacts.model import passed_models
+from runner.artifacts.references import passed_models
 from runner.errors import WeightsError
 from tests.usercode.test_from_python import QUIET, X, Y, _in_project, script  # noqa: F401
 
