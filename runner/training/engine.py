@@ -242,16 +242,20 @@ class Engine(TrainingState):
         finite = tf.logical_and(losses_are_finite, tf.math.is_finite(norm * step_inputs.lr))
 
         def apply_update() -> None:
+            # First, since the update adds to what the model assigned, as in spectral normalisation.
+            for index, value in statistics.items():
+                self.replica.assignable[index].assign(value)
             clipped = gradients
             if self.step_config.clip:
                 clipped, _ = tf.clip_by_global_norm(gradients, step_inputs.clip_norm, norm)
+            if adapter_of(self.task).is_models_own:  # As under `fit`, they do not even decay.
+                left_out = self.replica.unconnected
+                clipped = [None if at in left_out else each for at, each in enumerate(clipped)]
             # The one place where the learning rate is applied.
             if factor is None:
                 self.optimizer.learning_rate.assign(step_inputs.lr)
             with scaling_rates([] if factor is None else self.optimizers, factor):
                 self.optimizer.apply(clipped, self.trainable)
-            for index, value in statistics.items():
-                self.replica.assignable[index].assign(value)
             carried = [*self.rnn_state, *self._metric_state]
             for variable, value in zip(carried, [*rnn_state, *sums], strict=True):
                 variable.assign(value)

@@ -88,6 +88,8 @@ class Replica:
     """The model's weights, and then any other variable that the step turns out to assign."""
     keeps_sparse: bool = False
     """Whether an embedding's gradient stays sparse, as under `fit`."""
+    unconnected: set[int] = field(default_factory=set)
+    """The indices in `trainable` of those that turn out to have no gradient."""
 
     @property
     def parts(self) -> int:
@@ -169,7 +171,10 @@ class Replica:
         soft_targets = distillation.soft_targets(nest(batch, "inputs")) if distillation else None
         initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
         with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
-            values = [statistics.get(index, weight.value) for index, weight in enumerate(weights)]
+            values = [
+                _as_assigned(weight, statistics[index]) if index in statistics else weight.value
+                for index, weight in enumerate(weights)
+            ]
             values = self.method.learner.constrain(values)
             latest = statistics | dict(enumerate(values))
             given = [(self.assignable[index], value) for index, value in latest.items()]
@@ -179,7 +184,11 @@ class Replica:
             total = tf.add_n(list(losses.values()))
         known = set(map(id, [*self.assignable, *summing, *self.seed_states]))
         self.assignable.extend(new for new in scope.assigned.values() if id(new) not in known)
-        gradients = tape.gradient(total, sources, scale, unconnected_gradients="zero")
+        gradients = tape.gradient(total, sources, scale)
+        for index, source in enumerate(sources):
+            if gradients[index] is None:
+                self.unconnected.add(index)
+                gradients[index] = tf.zeros_like(source)
         return ReplicaOutput(
             losses,
             metrics,
@@ -230,8 +239,18 @@ class _StepScope(keras.StatelessScope):  # type: ignore[misc]
         self.assigned: dict[int, keras.Variable] = {}
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
-        self.assigned[id(update[0])] = update[0]
-        super().add_update(update)
+        variable, value = update
+        self.assigned[id(variable)] = variable
+        super().add_update((variable, _as_assigned(variable, value)))
+
+
+def _as_assigned(variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
+    """As after a real assignment, a gradient goes to the variable, not to what made the value."""
+    value = tf.stop_gradient(value)
+    if not (variable.trainable and value.dtype.is_floating):
+        return value
+    earlier = tf.cast(variable.value, value.dtype)
+    return value + (earlier - tf.stop_gradient(earlier))
 
 
 def _split_rows(values: tf.Tensor, count: int) -> tf.Tensor:

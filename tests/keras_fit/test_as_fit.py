@@ -64,6 +64,23 @@ def model(optimizer="Adam", own=False, frozen=False, scale=1.0):
     return made
 
 
+def assigning():
+    """One kernel is assigned by its layer, and one weight has no gradient."""
+    keras.utils.set_random_seed(0)
+    normalised = keras.layers.SpectralNormalization(keras.layers.Dense(4))
+    made = keras.Sequential([keras.Input([3]), normalised, Shifted(), keras.layers.Dense(1)])
+    made.compile(optimizers.AdamW(0.05, weight_decay=0.5), "mse")
+    return made
+
+
+class Shifted(keras.Layer):
+    def build(self, shape):
+        self.shift = self.add_weight((), "ones")
+
+    def call(self, x):
+        return x + keras.ops.stop_gradient(self.shift)
+
+
 def cubed(y_true, y_pred):
     return keras.ops.abs(y_true - y_pred) ** 3
 
@@ -174,6 +191,13 @@ def test_a_callback_changes_the_step(change, own):
 
 
 @pytest.mark.slow
+def test_a_weight_that_is_assigned_or_has_no_gradient_is_updated_as_in_keras():
+    ours, twin = Trial(f"model._target_={__name__}.assigning"), assigning()
+    fit(twin)
+    assert_close(ours.model.get_weights(), twin.get_weights())
+
+
+@pytest.mark.slow
 def test_a_resume_says_that_a_callbacks_compile_is_lost():
     callback = {"_target_": f"{__name__}.Staging", "change": "lambda"}
     resumed = Trial(callback=callback, state=Trial(callback=callback).states[6])
@@ -206,3 +230,15 @@ def test_tensorboard_profiles_its_batches(tmp_path):
     board = {"_target_": "keras.callbacks.TensorBoard", "log_dir": tmp_path, "profile_batch": 3}
     Trial(callback=board)
     assert list(tmp_path.rglob("*.xplane.pb"))
+
+
+@pytest.mark.slow
+def test_metrics_accumulate_over_several_devices(project):
+    own = f"model._target_={__name__}.model", f"data._target_={__name__}.data"
+    words = "model=custom", "data=custom", *own, f"train.epochs={EPOCHS}", "model.optimizer=multi"
+    run, theirs = (
+        project.train(*words, "backend=mirrored", "backend.devices=2"),
+        fit(model("multi")),
+    )
+    for name in ("loss", "auc", "found"):
+        assert list(dict(run.curve(f"train/{name}")).values()) == pytest.approx(theirs[name], 1e-3)
