@@ -40,6 +40,7 @@ from runner.nn.probing import Probe
 from runner.nn.variables import values_of
 from runner.serving.outputs import probabilities
 from runner.tasks.probabilistic import ClassWeights, class_weights_for
+from runner.tasks.regression import plot_numbers
 from runner.tasks.thresholds import Threshold
 from runner.training.adapter import StepLosses, TaskAdapter
 from runner.training.baselines import Baseline, Prior, baseline_batch_size, plain_name
@@ -287,7 +288,11 @@ class Compiled(TaskExtras, TaskAdapter):
 
     def _decoding(self, key: str, loss: Any) -> dict[str, Any]:
         name, shape = describe(loss).lower(), self.probe.fields[key].shape
-        kind = "outputs"
+        kind, is_squashed = "outputs", self.probe.endings[key] in ("softmax", "sigmoid")
+        is_binary = name == "bce" or ("binary" in name and "crossentropy" in name)
+        # The spec has a minimum only of targets that are numbers, and neither classes nor labels.
+        if is_binary and self._spec.target == GIVEN and self._spec.target_min and len(shape) == 1:
+            return {"kind": "value", "mean": [0.0], "scale": [1.0], "sigmoid": not is_squashed}
         if self._spec.target in ("pixels", "labels"):
             kind = self._spec.target
         elif self._spec.target == "value":
@@ -296,7 +301,7 @@ class Compiled(TaskExtras, TaskAdapter):
             "crossentropy" in name and ("categorical" in name or shape == (1,))
         ):
             kind = "class"
-        return {"kind": kind, "from_logits": self.probe.endings[key] not in ("softmax", "sigmoid")}
+        return {"kind": kind, "from_logits": not is_squashed}
 
     def restore(self, shape: tuple[int, ...], decoding: dict[str, Any]) -> None:
         self._restored = decoding
@@ -315,6 +320,8 @@ class Compiled(TaskExtras, TaskAdapter):
         from runner.tasks.classification_plots import pictures
 
         classes = self._spec.classes
+        if "sigmoid" in self.decoding:
+            return plot_numbers(predictions, self.decoding, classes)
         is_plain = self.decoding["kind"] == "class" and len(self.output_shape) == 1
         if not is_plain or len(classes) != max(2, self.output_shape[0] or 0):
             return {}
