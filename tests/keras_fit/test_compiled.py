@@ -9,6 +9,7 @@ from runner.config.config import single_run
 from runner.core.batch import nest
 from runner.core.spec import Spec
 from runner.errors import ConfigError
+from runner.nn.internals import swapping
 from runner.nn.raw_inputs import raw_inputs
 from runner.run.build import build
 from tests.factory import programs
@@ -52,7 +53,8 @@ def assert_as_in_keras(run, twin, data, **options):
     losses = []
     for batch, ours in zip(batches, trained(run), strict=True):
         parts = (nest(batch, part) for part in ("inputs", "targets", "weights"))
-        theirs = twin.train_on_batch(*parts, return_dict=True, **options)
+        with swapping(twin, {"reset_metrics": lambda: None}):  # They accumulate, as in `fit`.
+            theirs = twin.train_on_batch(*parts, return_dict=True, **options)
         losses.append(ours["loss"])
         sizes = [len(next(iter(each.values()))) for each in batches[: len(losses)]]
         assert ours | {"loss": np.average(losses, weights=sizes)} == pytest.approx(theirs, rel=1e-4)
