@@ -128,7 +128,8 @@ def assert_ends_as(stored, run, then):
         assert not run.result["exact"]
     elif is_same_machine(stored):
         assert now["weights_sha256"] == then["weights_sha256"]
-        assert run.result["exact"]
+        # A compiled model's training is measured in another way now.
+        assert run.result["exact"] == (run.path.parent.name != "compiled")
 
 
 def is_corrected(stored):

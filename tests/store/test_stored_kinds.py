@@ -76,8 +76,10 @@ def test_it_resumes_to_the_same_end(stored, name):
         assert now["val/loss"] == pytest.approx(ending["val/loss"], rel=1e-3)
         if then["machine"] == machine():
             assert now["weights_sha256"] == ending["weights_sha256"]
-            # A repeated call brings its own code, which may not be comparable with what was stored.
-            assert now["exact"] or name == "objects"
+            # A compiled model's training is measured in another way now.
+            assert now["exact"] == (
+                name not in ("objects", "python_sweep", "functions", "two_heads")
+            )
 
 
 # Its data is not stored, and an export is scored.
