@@ -54,7 +54,7 @@ class Evaluator:
         if views := trained.signature.member_signatures:
             sources = [
                 _open_data(
-                    replace(trained, signature=view),
+                    Trained(view),
                     _member_settings(stored, views[0], view, trust),
                     other,
                     stated,
