@@ -2,15 +2,20 @@
 
 Its parts are `inputs`, `targets` and `weights`. A part that is one array has just that key. One
 that is a dictionary or a tuple has a key for each array: `inputs/title`, `targets/0`. The keys
-alone tell how to nest the arrays again.
+alone tell how to nest the arrays again. `core.composite` makes arrays of ragged and sparse tensors.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 Nested = Any
 """An array or a tensor, or a tuple or a dictionary of those, as Keras takes them."""
+
+_COMPOSITE = re.compile(r"/<(ragged|sparse) [^/]*>$")
 
 
 def flatten(part: str, nested: Nested) -> dict[str, Any]:
@@ -35,6 +40,10 @@ def nest(batch: Mapping[str, Any], part: str) -> Nested:
     names = dict.fromkeys(key[len(part) + 1 :].partition("/")[0] for key in select(batch, part))
     if not names:
         return None
+    if is_composite(key := f"{part}/{min(names)}") and not isinstance(batch[key], np.ndarray):
+        from runner.core.composite import Form  # Late, since it imports TensorFlow.
+
+        return Form.in_key(key).unpack(batch[key])
     if all(map(str.isdecimal, names)):
         count = max(map(int, names)) + 1
         return tuple(nest(batch, f"{part}/{index}") for index in range(count))
@@ -48,7 +57,13 @@ def select(batch: Mapping[str, Any], part: str) -> dict[str, Any]:
 
 def name_of(key: str) -> str:
     """What a user calls an entry: `title` for `inputs/title`, and `inputs` for `inputs`."""
+    key = _COMPOSITE.sub("", key)
     return unquote(key.partition("/")[2] or key)
+
+
+def is_composite(key: str) -> bool:
+    """Whether the entry is a ragged or a sparse tensor, as bytes."""
+    return bool(_COMPOSITE.search(key))
 
 
 def row_count(batch: Mapping[str, Any]) -> int:

@@ -59,6 +59,12 @@ class ModelNeeds:
     """The model's `keras.Input`s. A subclassed model has none."""
     is_scored: bool = True
     """False for a model with its own `train_step` and no way to test, such as most GANs."""
+    tests_as_it_trains: bool = True
+    """False if `train_step` is its own and `test_step` is Keras's, which pairs rows with targets."""
+    is_stateful: bool = False
+    """Whether it has a stateful RNN, so that each batch must continue the one before."""
+    state_rows: int | None = None
+    """The batch size of that RNN, if it is built."""
 
 
 class SourceExtras:

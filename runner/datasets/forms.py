@@ -1,7 +1,9 @@
 """Data in the forms that Keras's `fit` takes, as splits of flat dictionaries of arrays."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import keras
 import numpy as np
@@ -9,7 +11,8 @@ import pandas as pd
 import tensorflow as tf
 from scipy import sparse
 
-from runner.core.batch import Nested, flatten, name_of
+from runner.core.batch import Nested, flatten
+from runner.core.composite import Composite, Form, from_scipy
 from runner.core.source import SPLITS, Array, Batch, Split
 from runner.core.spec import Field
 from runner.errors import ConfigError, DataError
@@ -26,7 +29,6 @@ _EXPECTED = (
 )
 _PAD = "Pad them, with keras.utils.pad_sequences or a dataset's padded_batch."
 _MOST_UNNAMED_INPUTS = 64
-_MOST_DENSE_VALUES = 1 << 29
 
 
 def by_split(given: Any) -> dict[Split, Any]:
@@ -70,8 +72,8 @@ def flat(parts: Mapping[str, Nested]) -> dict[str, Any]:
     return {key: leaf for name in parts for key, leaf in flatten(name, parts[name]).items()}
 
 
-def arrays_of(given: Any) -> Batch:
-    """A whole split, or one batch, by the keys of a batch."""
+def arrays_of(given: Any, *, keeps_sparse: bool = False) -> Batch:
+    """A split or a batch, by the keys of a batch. `keeps_sparse` is for SciPy matrices."""
     if not isinstance(given, tuple | list | Mapping) and not hasattr(given, "shape"):
         raise ConfigError(f"data._target_ returned a {type(given).__name__}. {_EXPECTED}")
     parts = parts_of(given)
@@ -82,7 +84,25 @@ def arrays_of(given: Any) -> Batch:
         )
     rows = next(filter(None, map(_certain_rows, parts.values())), None)
     leaves = flat({name: _nested(part, rows) for name, part in parts.items()})
-    return {key: _array(key, leaf) for key, leaf in leaves.items()}
+    arrays = {}
+    for key, leaf in leaves.items():
+        if sparse.issparse(leaf):
+            leaf = from_scipy(leaf) if keeps_sparse and key.startswith("inputs") else leaf.toarray()
+        if isinstance(leaf, Composite):
+            form = Form.of(leaf)
+            arrays[f"{key}/{form.name}"] = form.pack(leaf)
+        else:
+            arrays[key] = _array(key, leaf)
+    return arrays
+
+
+def largest_sparse_matrix(given: Any) -> int:
+    """The number of values that the largest SciPy matrix in the data would have, were it dense."""
+    if isinstance(given, Mapping):
+        given = tuple(given.values())
+    if isinstance(given, tuple | list):
+        return max(map(largest_sparse_matrix, given[:_MOST_UNNAMED_INPUTS]), default=0)
+    return math.prod(given.shape) if sparse.issparse(given) else 0
 
 
 def column_names(given: Any) -> list[str] | None:
@@ -133,12 +153,7 @@ def as_keras_would(array: Array) -> Array:
 
 def describe(key: str) -> str:
     part = key.partition("/")[0]
-    return key if key == part else f"{part} {name_of(key)}"
-
-
-def refuse_composite(key: str, kind: str) -> ConfigError:
-    fix = _PAD if "Ragged" in kind else "Make them dense, with tf.sparse.to_dense."
-    return ConfigError(f"The {describe(key)} are a {kind}, and only dense tensors work. {fix}")
+    return key if key == part else f"{part} {unquote(key.partition('/')[2])}"
 
 
 def _certain_rows(part: Nested) -> int | None:
@@ -180,15 +195,6 @@ class _Examples:
 
 
 def _array(key: str, leaf: Any) -> Array:
-    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
-        raise refuse_composite(key, type(leaf).__name__)
-    if sparse.issparse(leaf):
-        if np.prod(leaf.shape) > _MOST_DENSE_VALUES:
-            raise DataError(
-                f"The {describe(key)} are a sparse matrix of shape {leaf.shape}, too large to "
-                "make dense. Return a keras.utils.PyDataset that makes one batch dense at a time."
-            )
-        return np.asarray(leaf.toarray())
     if isinstance(leaf, pd.DataFrame) and leaf.dtypes.nunique() > 1:
         leaf = leaf.astype(np.float64)
     try:

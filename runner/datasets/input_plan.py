@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.config.settings import Switch
-from runner.core.batch import select
+from runner.core.batch import is_composite, select
+from runner.core.composite import Form
 from runner.core.source import Array, Batch, Context, ModelNeeds
 from runner.core.spec import Field, Spec
 from runner.datasets.forms import describe
@@ -110,7 +111,9 @@ class InputPlan:
         """`others` are the fields of the targets and the weights."""
         fields = {key: each.fed for key, each in self.inputs.items()}
         shape: Any
-        shape, dtype = next(iter(fields.values()))
+        first, (shape, dtype) = next(iter(fields.items()))
+        if is_composite(first):
+            _, dtype, shape = Form.in_key(first)
         return replace(spec, input_shape=shape, input_dtype=dtype, fields=fields | dict(others))
 
     @property

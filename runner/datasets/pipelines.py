@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.core.batch import row_count
 from runner.core.source import Array, Batch
 from runner.datasets.forms import arrays_of
 from runner.errors import ConfigError
@@ -160,6 +161,21 @@ class InMemory(Pipeline):
         for start in range(0, self._count, rows):
             chosen = order[start : start + rows]
             yield {key: np.asarray(array[chosen]) for key, array in self.arrays.items()}
+
+
+class Consecutive(Pipeline):
+    """Arrays for a stateful RNN: in their order, and in whole batches, since it takes no other."""
+
+    is_fixed = has_full_batches = True
+
+    def __init__(self, arrays: Batch, rows: int) -> None:
+        self._arrays, self._rows, self.checksum = arrays, rows, digest_of(*arrays.values())
+        self.length = row_count(arrays) // rows
+
+    def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
+        for index in range(self.length or 0):
+            chosen = slice(index * self._rows, (index + 1) * self._rows)
+            yield {key: np.asarray(array[chosen]) for key, array in self._arrays.items()}
 
 
 class StoredBatches(Pipeline):

@@ -28,6 +28,8 @@ class Options:
     """How the data may have been misread, should the model take more inputs than it has."""
     may_be_batches: bool = False
     """Whether what were taken for examples may be batches, which only the model can tell."""
+    has_scipy: bool = False
+    has_uneven_parts: bool = False
     reopen: Callable[[Context], "Planned"] | None = None
     """Opens the same data under other pins."""
 
@@ -81,12 +83,21 @@ class SourceBuilder(Generic[Kind]):
 
     def _pins_for(self, needs: ModelNeeds) -> dict[str, Any]:
         """What the model changes about how the data is read, unless the run has begun."""
-        pins: dict[str, Any] = {} if needs.is_scored else {"may_draw": []}
+        is_scored = needs.is_scored and (
+            needs.tests_as_it_trains or not self.options.has_uneven_parts
+        )
+        pins: dict[str, Any] = {} if is_scored else {"may_draw": []}
         if self.options.may_be_batches and needs.is_compiled and needs.inputs:
             shape, declared = self.first_spec.input_shape, needs.inputs[0].shape
             sizes = zip(declared, shape[1:], strict=False)
             if len(shape) == len(declared) + 1 and all(a in (None, b) for a, b in sizes):
                 pins["batched"] = True
+        if needs.is_stateful:
+            pins["state_rows"] = needs.state_rows
+        # A `keras.Input` converts a sparse matrix as it needs. A subclassed model sees it as it is.
+        is_new = "model" not in self.context.pinned
+        if self.options.has_scipy and needs.is_compiled and not needs.inputs and is_new:
+            pins["sparse"] = True
         return {name: pin for name, pin in pins.items() if name not in self.context.pinned}
 
     def _build(self, needs: ModelNeeds) -> Kind:
@@ -96,6 +107,8 @@ class SourceBuilder(Generic[Kind]):
         source = self.new_source(self._spec(inputs, targets), inputs, targets)
         source.builder, source.first_spec = self, self.first_spec
         source.encoding = inputs.encoding | dict(options.encoding)
+        if "state_rows" in options.pins:
+            source.encoding["state_rows"] = source.batch_size
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
         undrawn = {"val", "test"} - set(options.pins.get("may_draw", ("val", "test")))

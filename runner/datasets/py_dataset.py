@@ -26,10 +26,10 @@ _forked: keras.utils.PyDataset
 class PyDatasetPipeline(Pipeline):
     """As under `fit`, training takes its batches in a new order in each epoch."""
 
-    shuffles_batches = True
-
-    def __init__(self, data: keras.utils.PyDataset, reopen: Reopen) -> None:
-        self._reopen, self._seed = reopen, 0
+    def __init__(
+        self, data: keras.utils.PyDataset, reopen: Reopen, *, shuffles: bool = True
+    ) -> None:
+        self._reopen, self._seed, self.shuffles_batches = reopen, 0, shuffles
         self.length = data.num_batches
         self.is_endless = self.length is None
         self.has_epoch_hooks = any(
@@ -66,8 +66,8 @@ class PyDatasetPipeline(Pipeline):
             self._epoch += 1
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
-        order: Iterable[int] = itertools.count()
-        if self.length is not None:
+        order: Iterable[int] = itertools.islice(itertools.count(), self.length)
+        if self.length is not None and self.shuffles_batches:
             order = generator(seed, "order", number).permutation(self.length).tolist()
         return self._read(order, seed, number)
 

@@ -3,11 +3,14 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from runner.core.source import Batch
-from runner.datasets.forms import flat, parts_of, refuse_composite
+from runner.core.batch import is_composite
+from runner.core.composite import Form
+from runner.core.source import Array, Batch
+from runner.datasets.forms import flat, parts_of
 from runner.datasets.pipelines import (
     EXAMPLES_AT_A_TIME,
     MOST_BATCHES,
@@ -32,10 +35,13 @@ class DatasetPipeline(Pipeline):
             for position, spec in enumerate(leaves)
             if spec.value_type is not type(None)
         }
-        for key, spec in self._specs.items():
-            if not isinstance(spec, tf.TensorSpec):
-                raise refuse_composite(key, spec.value_type.__name__)
         self.is_batched = is_batched or self._has_batches()
+        batches = tf.nest.flatten((dataset if self.is_batched else dataset.batch(1)).element_spec)
+        self._forms = {
+            keys[position]: Form.of(spec)
+            for position, spec in enumerate(batches)
+            if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec)
+        }
         count = int(dataset.cardinality())
         self.is_endless = count == tf.data.INFINITE_CARDINALITY
         if count >= 0:
@@ -53,7 +59,8 @@ class DatasetPipeline(Pipeline):
 
     def _has_batches(self) -> bool:
         shapes = [spec.shape for spec in self._specs.values()]
-        if any(shape.rank == 0 for shape in shapes):
+        ragged_ranks = [getattr(spec, "ragged_rank", None) for spec in self._specs.values()]
+        if 0 in ragged_ranks or any(shape.rank == 0 for shape in shapes):
             return False
         # A fixed first size could be a batch's or an example's. The pipeline's steps tell which.
         is_open = all(shape.rank and shape[0] is None for shape in shapes)
@@ -112,7 +119,7 @@ class DatasetPipeline(Pipeline):
     def _read(self, elements: Iterator[Sequence[tf.Tensor]]) -> Iterator[Batch]:
         try:
             for element in elements:
-                yield {key: leaf.numpy() for key, leaf in zip(self._specs, element, strict=True)}
+                yield dict(itertools.starmap(self._entry, zip(self._specs, element, strict=True)))
         except tf.errors.OpError as error:
             if "Cannot batch" in error.message or "to the batch" in error.message:
                 raise DataError(
@@ -120,7 +127,14 @@ class DatasetPipeline(Pipeline):
                 ) from error
             raise DataError(f"The dataset cannot be read: {error.message[:500]}") from error
 
+    def _entry(self, key: str, leaf: Any) -> tuple[str, Array]:
+        if form := self._forms.get(key):
+            return f"{key}/{form.name}", form.pack(leaf)
+        return key, leaf.numpy()
+
     def may_vary(self, key: str, axis: int) -> bool:
+        if is_composite(key):
+            return False
         shape = self._specs[key].shape[int(self.is_batched) :]
         # A decoded image's channels are often left undeclared, and layers need their number.
         is_channels = shape.rank is not None and axis == shape.rank - 1 > 0

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.config.settings import Switch
-from runner.core.batch import row_count, select
+from runner.core.batch import is_composite, row_count, select
 from runner.core.constraints import Count
 from runner.core.source import Batch, Context, Source, Split
 from runner.datasets.forms import (
@@ -20,11 +20,13 @@ from runner.datasets.forms import (
     column_names,
     is_pipeline,
     is_train_and_test,
+    largest_sparse_matrix,
 )
 from runner.datasets.labelled import Labelled, from_arrays, require_valid
 from runner.datasets.live import live_source, most_batches
 from runner.datasets.pipelines import (
     Chained,
+    Consecutive,
     Generated,
     GlobalDraws,
     InMemory,
@@ -57,6 +59,8 @@ from runner.datasets.tf_data import DatasetPipeline
 from runner.datasets.windows import window_order
 from runner.errors import ConfigError, DataError
 from runner.utils.spool import Spool
+
+_MOST_DENSE_VALUES = 1 << 29
 
 
 class Reading(TypedDict, total=False):
@@ -106,13 +110,24 @@ def _open(returned: Returned, splitting: Splitting, reading: Reading, context: C
     named = context.parts(by_split(given))
     names = column_names(next(iter(named.values())))
     are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
+    known = {**context.encoding, **context.pinned}
+    pins = {key: known[key] for key in ("sparse", "state_rows") if key in known}
+    largest = largest_sparse_matrix(named)
+    if (
+        any(map(is_composite, context.spec.fields))
+        if context.spec
+        else largest > _MOST_DENSE_VALUES
+    ):
+        pins["sparse"] = True
     options = Options(
         reading.get("scale", "auto"),
+        pins=pins,
+        has_scipy=largest > 0,
         encoding={"names": names} if names else {},
         hint=TWO_PAIRS if are_pairs else None,
         reopen=partial(_open, returned, splitting, reading),
     )
-    if not returned.are_arrays or reading.get("live") is True:
+    if not returned.are_arrays or reading.get("live") is True or "state_rows" in pins:
         return _Pipelines(returned, context, splitting, reading, options).source()
     if reading.get("steps_per_epoch"):
         raise ConfigError(
@@ -120,7 +135,9 @@ def _open(returned: Returned, splitting: Splitting, reading: Reading, context: C
             "and train.eval_every, or add data.live=true."
         )
     try:
-        arrays = {split: arrays_of(part) for split, part in named.items()}
+        arrays = {
+            split: arrays_of(part, keeps_sparse="sparse" in pins) for split, part in named.items()
+        }
         return _array_source(arrays, context, splitting, options)
     except DataError as error:
         if not are_pairs:
@@ -156,14 +173,19 @@ class _Pipelines:
         may_draw = drawable_splits(context, self._given)
         self._splitting = drawing_only(may_draw, splitting)
         self._drawn = drawn_splits(self._given, self._splitting) if "train" in self._given else []
-        self._pipelines = {split: self._pipeline(split) for split in self._given}
+        self._is_stateful, self._notes = "state_rows" in options.pins, list[str]()
+        self._pipelines = {split: self._pipeline(split, options.pins) for split in self._given}
         self._first = next(iter(self._pipelines.values()))
         pins = {"may_draw": may_draw} | ({"batched": True} if "batched" in context.pinned else {})
         may_be_batches = not self._first.is_batched and not isinstance(self._first, InMemory)
-        self._options = replace(options, pins=pins, may_be_batches=may_be_batches)
+        self._options = replace(
+            options, pins={**options.pins, **pins}, may_be_batches=may_be_batches
+        )
 
-    def _pipeline(self, split: Split) -> Pipeline:
+    def _pipeline(self, split: Split, pins: Mapping[str, Any]) -> Pipeline:
         given, context = self._given[split], self._context
+        rows = pins.get("state_rows") or context.batch_size
+        whole = ["kept in order for the stateful RNN; rows that fill no last batch are left out"]
 
         def reopen() -> Any:
             call = self._returned.call_again
@@ -172,20 +194,27 @@ class _Pipelines:
 
         if isinstance(given, tf.data.Dataset):
             op_seeds, is_batched = self._returned.op_seeds, "batched" in context.pinned
-            return DatasetPipeline(given, op_seeds, context.batch_size, is_batched=is_batched)
+            pipeline = DatasetPipeline(given, op_seeds, rows, is_batched=is_batched)
+            if pipeline.is_batched or not self._is_stateful:
+                return pipeline
+            self._notes, batched = whole, given.batch(rows, drop_remainder=True)
+            return DatasetPipeline(batched, op_seeds, rows, is_batched=True)
         if isinstance(given, keras.utils.PyDataset):
-            return PyDatasetPipeline(given, reopen)
+            return PyDatasetPipeline(given, reopen, shuffles=not self._is_stateful)
         if isinstance(given, Iterator):
             return OneShot(given) if reopen() is given else Generated(reopen)
         if callable(given):
             return Generated(given)
-        require_valid(split, Labelled(arrays := arrays_of(given)))
-        return InMemory(arrays, context.batch_size)
+        require_valid(split, Labelled(arrays := arrays_of(given, keeps_sparse="sparse" in pins)))
+        if not self._is_stateful:
+            return InMemory(arrays, rows)
+        self._notes = whole
+        return Consecutive(arrays, rows)
 
     def source(self) -> Planned:
         context, asked = self._context, self._reading.get("live", "auto")
         stated = self._reading.get("steps_per_epoch")
-        if asked is False or context.pinned.get("live") is False:
+        if (asked is False or context.pinned.get("live") is False) and not self._is_stateful:
             if stated:
                 raise ConfigError(
                     "data.steps_per_epoch needs a live pipeline. Leave out data.live=false."
@@ -211,6 +240,7 @@ class _Pipelines:
             return True
         wanted = self._context.batch_size
         is_asked = self._context.is_batch_size_given and "train" in self._given
+        is_asked &= not self._is_stateful
         return is_asked and row_count(next(self._first.held_out(0, wanted))) != wanted
 
     def _read_once(self) -> Planned:
@@ -281,7 +311,10 @@ class _Pipelines:
         if self._drawn:
             note += f", of which the last are held out for {' and '.join(self._drawn)}"
         pins = {**self._options.pins, "passes": passes}
-        options = replace(self._options, notes=[note], pins=pins)
+        is_uneven = len(set(map(len, batches[0].values()))) > 1
+        options = replace(
+            self._options, notes=[note, *self._notes], pins=pins, has_uneven_parts=is_uneven
+        )
         return live_source(
             self._for_refit(pipelines), self._context, options, None, membership_of(chosen)
         )
@@ -312,7 +345,7 @@ class _Pipelines:
                 "{'train': ..., 'val': ...}, or set data.val_fraction=0 to do without."
             )
         pins = {**self._options.pins, "why_live": reason}
-        options = replace(self._options, notes=notes, warnings=warnings, pins=pins)
+        options = replace(self._options, notes=notes + self._notes, warnings=warnings, pins=pins)
         stated = self._reading.get("steps_per_epoch")
         return live_source(self._for_refit(self._pipelines), self._context, options, stated)
 

@@ -6,6 +6,7 @@ import random
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,10 +19,15 @@ from runner.config.targets import instantiate, locate
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.factory.task import can_test, follows_keras, has_own_loss
-from runner.factory.validation import require_callable, require_model, require_stateless
+from runner.factory.validation import (
+    require_callable,
+    require_model,
+    require_whole_batches_in_order,
+)
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import overrides
 from runner.nn.raw_inputs import raw_inputs
+from runner.nn.rnn_state import state_variables, stateful_layers
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.training.state import StepConfig
 from runner.usercode.user_code import is_ours
@@ -65,22 +71,25 @@ def make_model_and_source(
             needs = _needs(settings, model, spec)
         with _preserving_rng_state(), in_precision("float32"):
             source = for_model(needs)
+        require_whole_batches_in_order(settings, backend, model, source)
         batch_size = source_extras(source).batch_size or settings.train.batch_size
         with backend.strategy.scope():
             require_callable(model, source.spec, batch_size)
-    require_stateless(model)
     return model, source
 
 
 def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
     tensors = keras.tree.flatten(getattr(model, "inputs", None) or [])
     inputs = tuple(Field(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors)
+    rows = next((state.shape[0] for state in state_variables(model)), None)
+    needs = ModelNeeds(inputs=inputs, is_stateful=bool(stateful_layers(model)), state_rows=rows)
     if is_ours(settings.model.target):
-        return ModelNeeds(inputs=inputs)
+        return needs
     if model.compiled or has_own_loss(model) or follows_keras(settings.task, model):
         is_scored = can_test(model) or not overrides(model, "train_step")
-        return ModelNeeds(is_compiled=True, inputs=inputs, is_scored=is_scored)
-    return ModelNeeds(raw_inputs=raw_inputs(model, spec), inputs=inputs)
+        is_alike = overrides(model, "test_step") or not overrides(model, "train_step")
+        return replace(needs, is_compiled=True, is_scored=is_scored, tests_as_it_trains=is_alike)
+    return replace(needs, raw_inputs=raw_inputs(model, spec))
 
 
 @contextmanager

@@ -18,9 +18,11 @@ from runner.errors import ConfigError, DataError, ReasonCode, describe_data, did
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
 from runner.nn.probing import Probe, probe
+from runner.nn.rnn_state import stateful_layers
 from runner.store import migrate
 from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule
+from runner.usercode.user_code import is_ours
 from runner.utils.terminal import warn
 
 
@@ -125,13 +127,22 @@ def require_callable(model: keras.Model, spec: Spec, batch_size: int = 1) -> Non
     make_savable(model)
 
 
-def require_stateless(model: keras.Model) -> None:
-    for layer in all_layers(model):
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise ConfigError(
-                f"The layer {layer.name} has stateful=True, but batches are shuffled here, and "
-                "its state would be in no checkpoint. Leave that out, and use longer windows."
-            )
+def require_whole_batches_in_order(
+    settings: Settings, backend: Backend, model: keras.Model, source: Source
+) -> None:
+    """Only a stateful RNN needs them."""
+    if not (layers := stateful_layers(model)):
+        return
+    cause = f"The layer {layers[0].name} has stateful=True"
+    if is_ours(settings.data.target) and "state_rows" not in (source_extras(source).pins or {}):
+        raise ConfigError(
+            f"{cause}, but this data is shuffled. Give arrays or a dataset of your own, which then "
+            "keep their order, or leave that out and use longer windows."
+        )
+    if backend.replicas * settings.train.micro_batches > 1:
+        raise ConfigError(
+            f"{cause}, so a batch cannot be divided. Use one device and train.micro_batches=1."
+        )
 
 
 def probe_model(model: keras.Model, spec: Spec, batch_size: int) -> Probe:

@@ -13,6 +13,7 @@ from runner.core.task import Tensors
 from runner.errors import ConfigError
 from runner.factory.task import can_test
 from runner.nn.keras_internals import seed_states
+from runner.nn.rnn_state import state_variables
 from runner.training.scorers import BatchLogs, LogsScorer
 
 
@@ -48,7 +49,7 @@ class OwnStepScorer(LogsScorer):
     def __init__(
         self, model: keras.Model, source: Source, batch_size: int, *, eager: bool = False
     ) -> None:
-        self._model = model
+        self._model, self.rnn_state = model, state_variables(model)
         self.names: list[str] = []
         self._step: Any = lambda batch: scalars(model.test_step(as_data(batch)), "test_step")
         self._seeds = seed_states(model)
@@ -60,14 +61,14 @@ class OwnStepScorer(LogsScorer):
             return
         sample = _tensors(next(source.batches(split, batch_size)))
         if self._is_eager:
-            with self._restoring_state():
+            with self._restoring_state(*self.rnn_state):
                 self.names = list(self._step(sample))
             return
         self._step = tf.function(self._step, autograph=False, reduce_retracing=True)
         traced = self._step.get_concrete_function(sample)
         self.names = list(traced.structured_outputs)
         self._untracked = _not_from_metrics(traced.graph, model)
-        weights = {id(weight.value) for weight in model.weights}
+        weights = {id(weight.value) for weight in (*model.weights, *self.rnn_state)}
         self._touched = [variable for variable in traced.variables if id(variable) not in weights]
 
     @contextmanager
@@ -87,9 +88,9 @@ class OwnStepScorer(LogsScorer):
         return BatchLogs(row_count(batch), {name: logs[name] for name in self.names}, self._running)
 
     @contextmanager
-    def _restoring_state(self) -> Iterator[None]:
+    def _restoring_state(self, *others: keras.Variable) -> Iterator[None]:
         """Training shares its trackers and seed generators, and may be in mid-epoch."""
-        shared = [*self._model.metrics_variables, *self._seeds, *self._touched]
+        shared = [*self._model.metrics_variables, *self._seeds, *self._touched, *others]
         before = [tf.identity(tf.convert_to_tensor(variable)) for variable in shared]
         try:
             yield

@@ -15,6 +15,7 @@ from runner.core.spec import Spec
 from runner.core.task import Prediction, Tensors
 from runner.nn.graphs import Graphs, batch_shapes, network_of
 from runner.nn.keras_internals import seed_states
+from runner.nn.rnn_state import keep_state, state_variables
 from runner.training.baselines import Prior, plain_name, safe_log
 from runner.training.scorers import BatchLogs, LogsScorer, Scorer, Scores
 
@@ -44,7 +45,7 @@ class CompiledScorer(LogsScorer):
         """
         self.names = ["loss", *task.metrics]
         self._task, self._weights, self._network = task, weights, network
-        self._tracing = tracing
+        self._tracing, self.rnn_state = tracing, state_variables(task.model)
         seeds = enumerate(seed_states(task.model))
         self._initial = [
             *task.metric_state,
@@ -86,6 +87,8 @@ class CompiledScorer(LogsScorer):
             for metric in by_output:
                 metric.reset_state()
             logs, summed = self._task.test_step(arrays, nest(arrays, "outputs"))
+        if self._network is None:  # It may be this very model, which has then moved on already.
+            keep_state(self._task.model, scope)
         for metric in by_output:
             summed.pop(metric.name, None)
         return logs, summed, list(map(scope.get_current_value, variables))

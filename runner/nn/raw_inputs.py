@@ -46,7 +46,8 @@ def raw_inputs(model: keras.Model, spec: Spec) -> frozenset[str]:
         with suppress(TypeError, ValueError, NotImplementedError):
             model(inputs, training=False)
         sources = _sources(reaching, transformed)
-        found.update(key for key, x in flatten("inputs", inputs).items() if x.op in sources)
+        given = flatten("inputs", inputs).items()
+        found.update(key for key, x in given if tf.is_symbolic_tensor(x) and x.op in sources)
 
     with ExitStack() as stack:
         for layer in layers:

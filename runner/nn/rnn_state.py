@@ -1,8 +1,4 @@
-"""Passing a model's RNN state from one call into the next.
-
-Keras's `stateful=True` would fix the batch size, leak validation into training, and be in no
-checkpoint. Here the model stays stateless, and is given its state for each call.
-"""
+"""Passing a model's RNN state from one call into the next: by `stateful=True`, or without it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +11,26 @@ import tensorflow as tf
 from runner.nn.keras_internals import all_layers, wrapping_rnn_loop
 
 
+def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
+    layers = all_layers(model)
+    return [layer for layer in layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
+
+
+def state_variables(model: keras.Model) -> list[keras.Variable]:
+    """Those of the stateful layers. Keras counts them neither as weights nor as variables."""
+    return list(keras.tree.flatten([layer.states or [] for layer in stateful_layers(model)]))
+
+
+def keep_state(model: keras.Model, scope: keras.StatelessScope) -> None:
+    """Give the stateful layers the state that they reached in a scope which has been left."""
+    for variable in state_variables(model):
+        if (value := scope.get_current_value(variable)) is not None:
+            variable.assign(value)
+
+
 class RnnState:
+    """Gives a stateless model its state for each call, so that any batch size can be scored."""
+
     def __init__(self, model: keras.Model) -> None:
         self._layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.RNN)]
 

@@ -12,6 +12,7 @@ from runner.core.batch import Nested
 from runner.core.source import Array
 from runner.errors import ConfigError
 from runner.nn.keras_internals import all_layers
+from runner.nn.rnn_state import keep_state
 
 _WITHOUT_L2 = ("bias", "beta")
 
@@ -65,8 +66,10 @@ def values_of(variables: Sequence[keras.Variable | tf.Variable]) -> list[Array]:
 def forward(model: keras.Model, weights: Sequence[Any], inputs: Nested) -> Nested:
     """The model's outputs in inference, with other values for its weights."""
     values = map(tf.convert_to_tensor, weights)
-    with keras.StatelessScope(list(zip(model.weights, values, strict=True))):
-        return in_float32(model(inputs, training=False))
+    with keras.StatelessScope(list(zip(model.weights, values, strict=True))) as scope:
+        outputs = in_float32(model(inputs, training=False))
+    keep_state(model, scope)
+    return outputs
 
 
 def in_float32(outputs: Nested) -> Nested:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from runner.core.batch import name_of, nest
+from runner.core.batch import is_composite, name_of, nest
 from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.serving.cells import as_text, find_name
@@ -60,28 +60,44 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
         raw = _from_file(Path(raw).expanduser(), fields, request)
     columns = _columns(raw, fields)
     given = _match_columns(columns, fields, keep)
+    given |= {key: _packed(key, given[key], fields[key]) for key in filter(is_composite, fields)}
     if all(_is_one_example(given[key], field) for key, field in fields.items()):
         given = {key: [value] for key, value in given.items()}
     examples = {key: _examples(given[key], field, warn) for key, field in fields.items()}
     count = _common_length({fields[key]["name"]: len(value) for key, value in examples.items()})
     beside = pd.DataFrame(_kept(columns, keep), pd.RangeIndex(count))
     scalings = signature.encoding.get("fields", {})
+    size = signature.encoding.get("state_rows", _BATCH_SIZE)
 
     def batch(rows: list[int]) -> Inputs:
         arrays = {key: np.stack([values[row] for row in rows]) for key, values in examples.items()}
         arrays |= {key: scale_array(arrays[key], scaling) for key, scaling in scalings.items()}
         return Inputs(nest(arrays, "inputs"), beside.iloc[rows])
 
-    for start in range(0, count, _ROWS_AT_A_TIME):
+    at_a_time = size * -(-_ROWS_AT_A_TIME // size)
+    for start in range(0, count, at_a_time):
         by_shapes = defaultdict(list)
-        for row in range(start, min(start + _ROWS_AT_A_TIME, count)):
+        for row in range(start, min(start + at_a_time, count)):
             shapes = tuple(one[row].shape for one in examples.values() if isinstance(one, list))
             by_shapes[shapes].append(row)
         yield [
-            batch(rows[first : first + _BATCH_SIZE])
+            batch(rows[first : first + size])
             for rows in by_shapes.values()
-            for first in range(0, len(rows), _BATCH_SIZE)
+            for first in range(0, len(rows), size)
         ]
+
+
+def _packed(key: str, examples: Any, field: Json) -> Any:
+    """A ragged or a sparse input, as the network takes it."""
+    from runner.core.composite import Form  # Late, since it imports TensorFlow.
+
+    form = Form.in_key(key)
+    if isinstance(examples, pd.Series):
+        examples = [_parse_cell(cell, field) for cell in examples]
+    try:
+        return form.pack(form.convert(examples))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The input {field['name']} takes {form.name} examples: {error}") from error
 
 
 def _from_file(file: Path, fields: dict[str, Json], request: Request) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from runner.core.batch import Nested
+from runner.core.batch import Nested, flatten, nest
 from runner.serving.outputs import decoder_of
 from runner.serving.signature import Signature
 
@@ -63,7 +63,13 @@ class Encoder:
             yield self.predict_batch(network, batch).reset_index(drop=True)
 
     def predict_batch(self, network: Network, batch: Inputs) -> pd.DataFrame:
-        frame = decoder_of(self.signature).decode(network(batch.values), batch.sizes)
+        count, rows = len(batch.beside), self.signature.encoding.get("state_rows", 0)
+        if count < rows:  # A stateful RNN takes only whole batches.
+            outputs = network(_rows_of(batch.values, np.arange(rows) % count))
+            outputs = _rows_of(outputs, np.arange(count))
+        else:
+            outputs = network(batch.values)
+        frame = decoder_of(self.signature).decode(outputs, batch.sizes)
         return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
 
     def parse_request(self, data: Any) -> Any:
@@ -96,6 +102,10 @@ class Encoder:
     def can_share_input_with(self, other: Signature) -> bool:
         """Whether an ensemble can feed one raw input to both, though they encode it differently."""
         return False
+
+
+def _rows_of(arrays: Nested, rows: Any) -> Nested:
+    return nest({key: array[rows] for key, array in flatten("all", arrays).items()}, "all")
 
 
 def join_views(values: Sequence[Nested]) -> Nested:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from runner.core.batch import Nested
+from runner.core.batch import Nested, flatten, nest
 from runner.serving.endpoints import named_outputs, nested_outputs
 from runner.serving.inputs import Network, Request
 from runner.serving.predicting import encoder_of
@@ -47,6 +47,7 @@ def _load_pyfunc(path: str) -> _Served:
         graph = tf.function(partial(model, training=False), autograph=False, reduce_retracing=True)
 
     def network(arrays: Nested) -> Nested:
-        return tf.nest.map_structure(np.asarray, graph(tf.nest.map_structure(tf.constant, arrays)))
+        tensors = {key: tf.constant(array) for key, array in flatten("inputs", arrays).items()}
+        return tf.nest.map_structure(np.asarray, graph(nest(tensors, "inputs")))
 
     return _Served(network, signature)

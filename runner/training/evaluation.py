@@ -1,15 +1,17 @@
 """Scoring a split, whatever the kind of model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from runner.core.hook import Report
-from runner.core.source import Batch, Source, Split
+from runner.core.source import Batch, Source, Split, source_extras
 from runner.core.task import Prediction, Task
+from runner.nn.variables import values_of
 from runner.training.scorers import Scorer, Scores
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evaluation:
     """Feeds a split to a scorer. As a hook, it reports the validation metrics."""
 
@@ -17,9 +19,14 @@ class Evaluation:
     task: Task
     batch_size: int
     scorer: Scorer
+    keeps_state: bool = False
+    """Whether stateful layers are left in the state that scoring brought them to."""
 
     def __call__(self, report: Report) -> None:
-        report.metrics |= self.metrics("val")
+        # As under `fit`, the next epoch starts from the RNN state in which validation ended.
+        epoch = source_extras(self.source).steps_per_epoch
+        ends_epoch = self.scorer.rnn_state and report.step % epoch(self.batch_size) == 0
+        report.metrics |= replace(self, keeps_state=bool(ends_epoch and report.step)).metrics("val")
 
     def metrics(self, split: Split) -> Scores:
         """The scores under their logged names, such as `val/loss`. An empty split has none."""
@@ -31,10 +38,21 @@ class Evaluation:
         return self.score(self.source.batches(split, self.batch_size))
 
     def score(self, batches: Iterable[Batch]) -> Scores:
-        with self.scorer.start():
+        with self._scoring():
             return self.scorer.result(map(self.scorer.step, batches))
 
     def predict(self, split: Split) -> Iterator[Prediction]:
         """Every example comes exactly once."""
-        with self.scorer.start():
+        with self._scoring():
             yield from map(self.scorer.predict, self.source.batches(split, self.batch_size))
+
+    @contextmanager
+    def _scoring(self) -> Iterator[None]:
+        restored = () if self.keeps_state else self.scorer.rnn_state
+        before = values_of(restored)
+        try:
+            with self.scorer.start():
+                yield
+        finally:
+            for variable, value in zip(restored, before, strict=True):
+                variable.assign(value)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,6 +16,7 @@ from runner.core.source import Array, Batch
 from runner.core.spec import Spec
 from runner.core.task import Prediction, Task, Tensors
 from runner.nn.graphs import Graphs, batch_shapes
+from runner.nn.rnn_state import state_variables
 from runner.utils.buffers import pad_rows
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Scorer(ABC):
     """The names of the scores. There are none if the model cannot be scored."""
     is_per_example = False
     """Whether each example has a loss of its own, whatever else is in its batch."""
+    rnn_state: Sequence[keras.Variable] = ()
+    """The state of the model's stateful layers, which each batch moves on."""
 
     def start(self) -> AbstractContextManager[None]:
         """Entered for each pass over the batches."""
@@ -102,7 +106,7 @@ class EngineScorer(TaskScorer):
     def __init__(self, engine: "Engine", backend: Backend, spec: Spec, batch_size: int) -> None:
         super().__init__(engine.task, self._predict_padded)
         self._replicas, self._batch_size = backend.replicas, batch_size
-        self._largest = 0
+        self._largest, self.rnn_state = 0, state_variables(engine.model)
 
         def on_replica(share: Tensors) -> list[tf.Tensor]:
             outputs = engine.predict(nest(share, "inputs"))
@@ -127,6 +131,7 @@ class EngineScorer(TaskScorer):
         self._largest = largest = max(self._largest, count)
         rows = min(self._batch_size, self._replicas << (largest - 1).bit_length())
         rows = max(rows, largest + -largest % self._replicas)  # A pipeline has its own size.
+        rows = count if self.rnn_state else rows
         padded = {name: pad_rows(values, rows) for name, values in batch.items()}
         outputs, losses = tf.nest.map_structure(lambda x: x.numpy()[:count], self._graphs(padded))
         return Prediction(batch, outputs, losses)

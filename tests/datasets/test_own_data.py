@@ -83,7 +83,6 @@ def test_each_form_is_read_as_fit_reads_it(given, shapes):
     ("given", "message"),
     [
         (([[1], [1, 2]], [0, 1]), "differ in shape. Pad them"),
-        ((tf.ragged.constant([[1], [1, 2]]), [0, 1]), "RaggedTensor.*Pad them"),
         ((pd.Series(["a", None]), [0, 1]), "Example 1 of the inputs is"),
         (({"a": X, "b": X[:5]}, Y), r"inputs b of shape \(5, 3\)"),
         ({"train": (X, Y), "val": (X,)}, "val split has no targets"),
