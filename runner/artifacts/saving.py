@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from runner.artifacts.keras_files import write_keras
 from runner.artifacts.networks import in_one_line, needs_code
@@ -60,7 +61,9 @@ def write_saved_model(
         with _without_cudnn(list(all_layers(model))):
             archive = keras.export.ExportArchive()
             archive.track(model)
-            archive.add_endpoint("serve", serve, [specs or input_specs(signature)])
+            # Keras itself would take no spec of a ragged or a sparse tensor.
+            taken = [specs or input_specs(signature)]
+            archive.add_endpoint("serve", tf.function(serve, taken, autograph=False))
             raw_endpoint = load_declared("endpoints", signature.encoding["kind"])
             if raw_endpoint and signature.gives_one_array and specs is None:
                 archive.add_endpoint("raw", *raw_endpoint(serve, signature))

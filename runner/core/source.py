@@ -60,7 +60,7 @@ class ModelNeeds:
     is_scored: bool = True
     """False for a model with its own `train_step` and no way to test, such as most GANs."""
     tests_as_it_trains: bool = True
-    """False if `train_step` is its own and `test_step` is Keras's, which pairs rows with targets."""
+    """False if `train_step` is its own and `test_step` is Keras's, which needs even parts."""
     is_stateful: bool = False
     """Whether it has a stateful RNN, so that each batch must continue the one before."""
     state_rows: int | None = None

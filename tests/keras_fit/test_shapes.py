@@ -1,5 +1,6 @@
 """Stateful RNNs, parts with different batch sizes, and ragged and sparse inputs, against `fit`."""
 
+import inspect
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +16,8 @@ ORDERED = f"train.batch_size={programs.ROWS}"
 
 
 def train(project, model, data, *more, **options):
-    module = programs.__name__
-    own = [f"model._target_={module}.{model}", f"data._target_={module}.{data}"]
+    project.write("programs.py", inspect.getsource(programs))
+    own = [f"model._target_=programs.{model}", f"data._target_=programs.{data}"]
     return project.train("model=custom", "data=custom", *own, "train.epochs=3", *more, **options)
 
 
@@ -86,7 +87,7 @@ def test_a_stateful_rnn_carries_its_state_as_under_fit(project, case):
 
 @pytest.mark.slow
 def test_a_callback_resets_the_state(project):
-    hook = f"+hooks.forget._target_={programs.__name__}.Forget"
+    hook = "+hooks.forget._target_=programs.Forget"
     expected = fit(programs.stateful(), programs.wave_batches(), callbacks=[programs.Forget()])
     assert losses(train(project, "stateful", "wave_batches", hook)) == expected
 
@@ -131,6 +132,7 @@ def test_composite_inputs_train_and_predict_as_under_fit(project, model):
     arguments = [SimpleNamespace(input_shape=(7,))] if model == "declared_sparse" else []
     run, twin = train(project, model, data), getattr(programs, model)(*arguments)
     splits = getattr(programs, data)()
+    assert (run.path / "saved_model").is_dir() == (model != "declared_sparse")
     assert losses(run) == fit(twin, splits)
     best = getattr(programs, model)(*arguments)
     best.fit(splits["train"], epochs=np.argmin(losses(run)) + 1, shuffle=False, verbose=0)
