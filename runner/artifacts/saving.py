@@ -17,7 +17,7 @@ from runner.artifacts.packages import sign
 from runner.artifacts.signature import input_specs
 from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
-from runner.core.batch import Nested
+from runner.core.batch import Nested, is_composite
 from runner.core.spec import Spec
 from runner.core.workload import load_declared
 from runner.errors import ConfigError
@@ -60,7 +60,13 @@ def write_saved_model(
     try:
         with _without_cudnn(list(all_layers(model))):
             archive = keras.export.ExportArchive()
-            archive.track(model)
+            tracked = [model]
+            if any(map(is_composite, signature.input_fields)):
+                # Keras would trace each model that it is given with dense tensors.
+                layers = (layer for layer in all_layers(model) if layer.built)
+                tracked = [layer for layer in layers if not isinstance(layer, keras.Model)]
+            for layer in tracked:
+                archive.track(layer)
             # Keras itself would take no spec of a ragged or a sparse tensor.
             taken = [specs or input_specs(signature)]
             archive.add_endpoint("serve", tf.function(serve, taken, autograph=False))

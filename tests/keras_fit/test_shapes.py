@@ -15,10 +15,10 @@ from tests.keras_fit import shaped_programs as programs
 ORDERED = f"train.batch_size={programs.ROWS}"
 
 
-def train(project, model, data, *more, **options):
+def train(project, model, data, *more, length="train.epochs=3"):
     project.write("programs.py", inspect.getsource(programs))
     own = [f"model._target_=programs.{model}", f"data._target_=programs.{data}"]
-    return project.train("model=custom", "data=custom", *own, "train.epochs=3", *more, **options)
+    return project.train("model=custom", "data=custom", *own, length, *more)
 
 
 def losses(run):
@@ -105,8 +105,8 @@ def test_a_callback_resets_the_state(project):
     ],
 )
 def test_a_resume_is_exact(project, case):
-    whole = train(project, *case.split(), "train.epochs=null", "train.steps=20")
-    part = train(project, *case.split(), "train.epochs=null", "train.steps=11")
+    whole = train(project, *case.split(), length="train.steps=20")
+    part = train(project, *case.split(), length="train.steps=11")
     project("resume", part.id, "train.steps=20")
     assert part.result["exact"]
     last = [np.load(max(run.path.glob("checkpoints/step-*.npz"))) for run in (whole, part)]
@@ -140,7 +140,7 @@ def test_composite_inputs_train_and_predict_as_under_fit(project, model):
     plain = x.to_list() if model == "bag" else programs.matrix()[0][24:27]
     for given in (x, plain):
         np.testing.assert_allclose(predictions(run, given), np.ravel(best(x)), atol=1e-4)
-    scores = project("evaluate", run.id, "--split", "val", "--json").json
+    scores = project("evaluate", run.id, "--split", "val", "--json").json["metrics"]
     assert scores["val/loss"] == pytest.approx(min(losses(run)), rel=1e-4)
 
 
