@@ -104,7 +104,7 @@ class PriorScorer(Scorer):
     def __init__(self, task: "Compiled", prior: Prior) -> None:
         self.names = ["loss", *(task.metrics or ("accuracy", "mae", "rmse"))]
         self._prior, self._loss = prior, plain_name(task.loss_name)
-        self._smoothing = task.label_smoothing
+        self._smoothing, self._are_shares = task.label_smoothing, "sigmoid" in task.decoding
 
     def step(self, batch: Batch) -> dict[str, Array]:
         """Each score, for each example."""
@@ -115,9 +115,15 @@ class PriorScorer(Scorer):
         else:
             errors = y_true - mean
             scores = {"mae": np.abs(errors).mean(1), "mse": np.square(errors).mean(1)}
+            if self._are_shares:
+                columns = (
+                    _cross_entropy(np.c_[1 - y, y], np.array([1 - p, p]), self._smoothing)
+                    for y, p in zip(y_true.T, mean, strict=True)
+                )
+                scores["entropy"] = np.mean(list(columns), 0)
         if self._loss in scores:
             losses = scores[self._loss]
-            if self._loss == "entropy":
+            if self._loss == "entropy" and not self._are_shares:
                 losses = _cross_entropy(y_true, mean, self._smoothing)
             scores["loss"] = losses * np.ravel(batch.get("weights", 1))
         return scores
