@@ -23,6 +23,7 @@ from runner.core.workload import load_declared
 from runner.errors import ConfigError
 from runner.nn.flops import flops
 from runner.nn.keras_internals import all_layers
+from runner.nn.rnn_state import restoring, state_variables, stateful_layers
 from runner.nn.variables import values_of
 from runner.serving.endpoints import named_outputs
 from runner.serving.signature import Signature
@@ -58,7 +59,9 @@ def write_saved_model(
         return named_outputs(model(inputs, training=False), signature)
 
     try:
-        with _without_cudnn(list(all_layers(model))):
+        with _without_cudnn(list(all_layers(model))), restoring(state_variables(model)):
+            for rnn in stateful_layers(model):  # It starts afresh, as from a Keras file.
+                rnn.reset_state()
             archive = keras.export.ExportArchive()
             tracked = [model]
             if any(map(is_composite, signature.input_fields)):

@@ -28,6 +28,16 @@ def keep_state(model: keras.Model, scope: keras.StatelessScope) -> None:
             variable.assign(value)
 
 
+@contextmanager
+def restoring(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    before = [variable.numpy() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+
+
 class RnnState:
     """Gives a stateless model its state for each call, so that any batch size can be scored."""
 

@@ -14,7 +14,7 @@ from runner.core.batch import is_composite, name_of, nest
 from runner.core.workload import load_declared
 from runner.errors import ConfigError, DataError, did_you_mean
 from runner.serving.cells import as_text, find_name
-from runner.serving.examples import read_array, scale_array
+from runner.serving.examples import fits, read_array, scale_array
 from runner.serving.inputs import Encoder, Inputs, Network, Request, Warn
 from runner.serving.outputs import Array
 from runner.serving.signature import Json, Signature
@@ -212,7 +212,7 @@ def _is_one_example(values: Any, field: Json) -> bool:
         return False
     array = _rectangular(values)
     is_written_out = field["dtype"] != "string" and array.dtype.kind in "OU"
-    return not is_written_out and _fits(array.shape, field["shape"])
+    return not is_written_out and fits(array.shape, field["shape"])
 
 
 def _rectangular(values: Any) -> Array:
@@ -223,11 +223,6 @@ def _rectangular(values: Any) -> Array:
         return np.asarray(values)
     except ValueError:
         return np.fromiter(values, object)
-
-
-def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
-    pairs = zip(shape, wanted, strict=False)
-    return len(shape) == len(wanted) and all(size in (None, found) for found, size in pairs)
 
 
 def _examples(values: Any, field: Json, warn: Warn) -> Examples:
@@ -262,7 +257,7 @@ def _fit_last_axis(array: Array, field: Json) -> Array:
     wanted, found = field["shape"], array.shape[1:]
     for shape in (found, (*found, 1), found[:-1] if found[-1:] == (1,) else found):
         is_guess = len(shape) > len(found) and wanted[-1:] != [1]
-        if _fits(shape, wanted) and not is_guess:
+        if fits(shape, wanted) and not is_guess:
             return array.reshape(len(array), *shape)
     if not len(array):
         return array

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from runner.core.hook import Report
 from runner.core.source import Batch, Source, Split, source_extras
 from runner.core.task import Prediction, Task
-from runner.nn.variables import values_of
+from runner.nn.rnn_state import restoring
 from runner.training.scorers import Scorer, Scores
 
 
@@ -48,11 +48,5 @@ class Evaluation:
 
     @contextmanager
     def _scoring(self) -> Iterator[None]:
-        restored = () if self.keeps_state else self.scorer.rnn_state
-        before = values_of(restored)
-        try:
-            with self.scorer.start():
-                yield
-        finally:
-            for variable, value in zip(restored, before, strict=True):
-                variable.assign(value)
+        with restoring(() if self.keeps_state else self.scorer.rnn_state), self.scorer.start():
+            yield

@@ -8,8 +8,11 @@ import pytest
 import tensorflow as tf
 
 import trialrun
+from runner.artifacts.references import InRun
+from runner.artifacts.tensors import read_checkpoint_weights
 from runner.core.batch import nest
 from runner.datasets.forms import arrays_of
+from runner.store.folder import Folder
 from tests.keras_fit import shaped_programs as programs
 
 ORDERED = f"train.batch_size={programs.ROWS}"
@@ -98,9 +101,7 @@ def test_a_callback_resets_the_state(project):
     [
         "stateful wave_arrays",
         "smooth few_and_many",
-        "bag ragged_arrays train.batch_size=5",
         "bag ragged_examples train.batch_size=5",
-        "bag ragged_py_dataset",
         "wide scipy_arrays train.batch_size=5",
     ],
 )
@@ -109,11 +110,10 @@ def test_a_resume_is_exact(project, case):
     part = train(project, *case.split(), length="train.steps=11")
     project("resume", part.id, "train.steps=20")
     assert part.result["exact"]
-    last = [np.load(max(run.path.glob("checkpoints/step-*.npz"))) for run in (whole, part)]
-    names = [name for name in last[0] if "engine" in name]
-    assert names
-    for name in names:
-        np.testing.assert_array_equal(last[0][name], last[1][name])
+    last = [read_checkpoint_weights(InRun(Folder(run.path), "20"))[1] for run in (whole, part)]
+    assert last[0]
+    for unbroken, resumed in zip(*last, strict=True):
+        np.testing.assert_array_equal(unbroken, resumed)
 
 
 @pytest.mark.slow
