@@ -78,13 +78,21 @@ class Scanned(NamedTuple):
     """Its strings, except those that name a file only to write it or to look for it."""
 
 
+def parse(file: Path) -> ast.Module:
+    return _parse(file.read_bytes())
+
+
+def _parse(source: str | bytes) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
+        return ast.parse("")
+
+
 @lru_cache(4096)  # Both the snapshot and the record of inputs go through every module.
 def scan(source: str | bytes) -> Scanned:
     found = Scanned([], [])
-    try:
-        nodes: list[ast.AST] = [ast.parse(source)]
-    except (SyntaxError, ValueError):  # Importing it will say so, if it is ever imported.
-        return found
+    nodes: list[ast.AST] = [_parse(source)]
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             found.paths.append(node.value)
