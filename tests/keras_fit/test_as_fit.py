@@ -13,7 +13,6 @@ from runner.run.build import build
 from runner.run.default_hooks import DefaultHooks
 from runner.store.archive import decode, encode
 from runner.training.loop import Scheduled, train
-from tests.harness import slow_except
 
 EPOCH, EPOCHS = 4, 3
 X = np.random.default_rng(0).normal(size=(8 * EPOCH, 3)).astype(np.float32)
@@ -147,7 +146,14 @@ def assert_resumes_exactly(whole, *words, **arguments):
 
 
 @pytest.mark.parametrize(
-    "case", slow_except(["seed=0", "model.own=true", "train.micro_batches=2"], "seed=0")
+    "case",
+    [
+        "seed=0",
+        *(
+            pytest.param(case, marks=pytest.mark.slow)
+            for case in ("model.own=true", "train.micro_batches=2")
+        ),
+    ],
 )
 def test_metrics_accumulate_over_the_epoch_and_through_a_resume(case):
     ours, theirs = Trial(case), fit(model())
