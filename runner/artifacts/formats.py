@@ -1,6 +1,8 @@
 """The export formats, and `train.export_to`. Nothing here imports TensorFlow."""
 
+import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +12,7 @@ from runner.config.config import Config
 from runner.config.settings import TrainSettings
 from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import Folder
+from runner.usercode import from_python
 from runner.utils.environment import python_command
 from runner.utils.terminal import say
 
@@ -64,10 +67,13 @@ def export_if_asked(folder: Folder, train: TrainSettings) -> None:
         return
     format = train.export_format or format_of(Path(train.export_to))
     arguments = ["export", str(folder.path), "--format", format, "--output", train.export_to]
-    done = subprocess.run(
-        [*python_command("runner.cli"), *arguments], capture_output=True, text=True
-    )
+    objects = b""
+    with suppress(ConfigError):  # Most exports need none of them, and the others say so.
+        objects = from_python.pack_objects()
+    command = [*python_command("runner.cli.export_main"), *arguments]
+    done = subprocess.run(command, input=objects, capture_output=True)
+    out, err = os.fsdecode(done.stdout), os.fsdecode(done.stderr)
     if done.returncode:
-        cause = done.stderr.strip().removeprefix("Error: ")
+        cause = err.strip().removeprefix("Error: ")
         raise TrialrunError(f"Training is complete and saved, but train.export_to failed. {cause}")
-    say(f"{done.stderr}Exported to {done.stdout.rstrip()}")
+    say(f"{err}Exported to {out.rstrip()}")
