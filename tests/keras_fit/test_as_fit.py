@@ -1,5 +1,7 @@
 """Metrics, optimizers and callbacks that change the model, each against Keras's own `fit`."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -240,7 +242,8 @@ def test_tensorboard_profiles_its_batches(tmp_path):
 
 @pytest.mark.slow
 def test_metrics_accumulate_over_several_devices(project):
-    own = f"model._target_={__name__}.model", f"data._target_={__name__}.data"
+    project.write("mine.py", Path(__file__).read_text())
+    own = "model._target_=mine.model", "data._target_=mine.data"
     words = "model=custom", "data=custom", *own, f"train.epochs={EPOCHS}", "model.optimizer=multi"
     run, theirs = (
         project.train(*words, "backend=mirrored", "backend.devices=2"),
