@@ -183,7 +183,8 @@ def _files(name: str) -> list[Path]:
     found: list[str] = []
     for place in [name] if os.path.exists(name) else glob.glob(name, recursive=True):
         found += [place, *glob.glob(f"{glob.escape(place)}/**/*", recursive=True)]
-    return [file for file in map(Path, sorted(found)) if file.is_file() and file.suffix != ".pyc"]
+    files = map(Path, filter(os.path.isfile, sorted(found)))  # `Path.is_file` raises if denied.
+    return [file for file in files if file.suffix != ".pyc"]
 
 
 def _masked_digest(file: Path) -> str | None:
