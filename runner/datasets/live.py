@@ -150,6 +150,8 @@ def live_source(
         pins["first_batch"] = digest_of(*surveys["train"].first.values())[:16]
     found = _fields(surveys)
     covered = [_digested(pipelines[split], surveys[split], reasons[split]) for split in pipelines]
+    if not all(isinstance(part, int) for part in covered):
+        pins["is_sampled"] = True  # The run then keeps track of the folders that the code names.
     digest = hashlib.sha256(repr([sorted(found.items()), lengths.one_pass, covered]).encode())
 
     raw, learned = None, np.arange(0)

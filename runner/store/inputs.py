@@ -29,6 +29,7 @@ NamedBy = Literal["module", "script", "setting"]
 
 _RECORD = "input_files.json"
 _OUTPUTS = ".outputs"
+_SYSTEM = ("/proc", "/sys", "/dev")
 _MOST_DIGESTED_BYTES = 64 << 20
 _MOST_DIGESTED_FILES = 10_000
 # A calling script also names its own outputs, such as an exported model.
@@ -165,17 +166,22 @@ def _find(folder: Folder, configs: Sequence[Config]) -> dict[str, NamedBy]:
     if passed := from_python.current_record():
         in_modules |= passed.paths
     in_settings = {text for config in configs for text in user_code.arguments_in(config.tree)}
-    # A streamed pipeline's digest covers only a sample. Any other data's covers all of it.
     pins = [config.tree.get("pinned", {}).get("data") or {} for config in configs]
-    with_folders = any("why_live" in pinned for pinned in pins)
+    with_folders = any("is_sampled" in pinned for pinned in pins)  # Else the digest covers it all.
     found: dict[str, NamedBy] = {
         name: "script" for name in user_files.find(in_scripts) if name.endswith(_DATA_SUFFIXES)
     }
     found |= dict.fromkeys(user_files.find(in_modules | in_settings, with_folders), "setting")
     found |= {name: "module" for name in user_files.find(in_modules, with_folders) if name in found}
     around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents, Path(gettempdir())}
+    around.add(Path.home())
     around |= {Path(str(config.tree["train"]["export_to"])).resolve() for config in configs}
-    return {name: by for name, by in found.items() if Path(name).resolve() not in around}
+    places = {name: Path(name).resolve() for name in found}
+    return {
+        name: by
+        for name, by in found.items()
+        if places[name] not in around and not any(map(places[name].is_relative_to, _SYSTEM))
+    }
 
 
 def _files(name: str) -> list[Path]:
