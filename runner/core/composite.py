@@ -4,12 +4,13 @@ In that form they are split, shuffled and fed as any other array. The last name 
 such as `<ragged 1 int32 ?x3>`, tells how to make the tensor again.
 """
 
-from typing import Any, NamedTuple, Self
+import math
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-Composite = tf.RaggedTensor | tf.SparseTensor
+Composite: TypeAlias = tf.RaggedTensor | tf.SparseTensor
 
 # The same for every batch, so that an example's bytes do not depend on the other examples.
 _RAGGED_WIDTH = 1 << 31
@@ -70,7 +71,7 @@ class Form(NamedTuple):
         values = tf.reshape(parts[-1].values, [-1, *inner])
         for part, size in zip(parts[-2::-1], self.shape[: self.ragged_rank][::-1], strict=False):
             values = _in_rows(values, part.values, size)
-        items = parts[0].indices[:: 1 if columns else int(np.prod(inner)), 0]
+        items = parts[0].indices[:: 1 if columns else math.prod(size or 1 for size in inner), 0]
         examples = tf.shape(packed, tf.int64)[0]
         lengths = tf.math.unsorted_segment_sum(tf.ones_like(items), items, examples)
         return _in_rows(values, tf.ensure_shape(lengths, shape[:1]), self.shape[0])

@@ -67,11 +67,17 @@ class LiveSource(Planned):
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
         batches = self._training(step, batch_size, seed)
+        epoch = self.lengths.epoch
+
+        def room(taken: int) -> int:
+            """A callback may change the data between epochs, or a variable of it at any step."""
+            return -(step + taken) % epoch if self.pipelines["train"].may_read_ahead else 0
+
         return Prefetcher(
             batches,
             has_varying_shapes=self.has_varying_shapes,
             reader=self.reader,
-            reads_ahead=self.pipelines["train"].may_read_ahead,
+            room=room,
         )
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
@@ -212,7 +218,11 @@ def _survey_training(
         has_sample = survey.examples >= _SAMPLED_EXAMPLES or survey.size >= _SAMPLED_BYTES
         return (has_sample and survey.batches > 1) or survey.batches == pipeline.look_ahead
 
-    survey.take_in("train", pipeline, pipeline.batches(0, 0, context.batch_size), is_enough)
+    rows = context.batch_size
+    one_pass = (
+        pipeline.held_out(0, rows) if pipeline.never_restarts else pipeline.batches(0, 0, rows)
+    )
+    survey.take_in("train", pipeline, one_pass, is_enough)
     length = pipeline.length
     if pinned:
         return survey, _Lengths(pinned[0], length or pinned[1])

@@ -1,10 +1,7 @@
 """A user's data as passes over batches under a seed: the interface, and its simple kinds."""
 
 import itertools
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,7 @@ from runner.core.source import Array, Batch
 from runner.datasets.forms import arrays_of
 from runner.errors import ConfigError
 from runner.utils.digests import digest_of
+from runner.utils.global_draws import GlobalDraws
 from runner.utils.randomness import generator
 from runner.utils.spool import Spool
 
@@ -42,6 +40,9 @@ class Pipeline:
     """Whether every process gets the same examples in the first pass, and in the same order."""
     shuffles_batches = False
     """Whether training takes the batches of `held_out` in another order."""
+    repeats = False
+    drops_a_remainder = False
+    """Whether its passes differ only in their order, and so in the examples that fill no batch."""
     has_epoch_hooks = False
     """Whether code of the user's changes it between passes."""
     may_read_ahead = True
@@ -71,42 +72,6 @@ class Pipeline:
         return False
 
 
-class GlobalDraws:
-    """A state of its own for `random` and `np.random`, which holds only while it is entered."""
-
-    def __init__(self, seed: int) -> None:
-        self._state = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
-        self._first = self._state
-
-    @property
-    def has_drawn(self) -> bool:
-        return pickle.dumps(self._state) != pickle.dumps(self._first)
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        outer = self._swap(self._state)
-        try:
-            yield
-        finally:
-            self._state = self._swap(outer)
-
-    def over(self, items: Iterable[Any]) -> Iterator[Any]:
-        items = iter(items)
-        while True:
-            with self.entered():
-                found = list(itertools.islice(items, 1))
-            if not found:
-                return
-            yield found[0]
-
-    @staticmethod
-    def _swap(state: Any) -> Any:
-        earlier = random.getstate(), np.random.get_state()
-        random.setstate(state[0])
-        np.random.set_state(state[1])
-        return earlier
-
-
 def draw_seed(seed: int, stream: str, *position: int) -> int:
     return int(generator(seed, stream, *position).integers(1, 2**31))
 
@@ -127,6 +92,8 @@ class OneShot(Generated):
 
     look_ahead = _REMEMBERED_BATCHES
     is_fixed = True
+    copy: Spool[Batch] | None = None
+    """All its batches, once they have been read."""
     checksum = ""
     inexact = ("the generator cannot be started again; give the function that makes it",)
 

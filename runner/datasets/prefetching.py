@@ -1,7 +1,8 @@
-"""Reading the next graph call's batches in a thread, while this one's are trained on."""
+"""Reading the next batches in a thread, while these are trained on."""
 
+import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
@@ -19,12 +20,13 @@ class Prefetcher:
         *,
         has_varying_shapes: bool = False,
         reader: ThreadPoolExecutor | None = None,
-        reads_ahead: bool = True,
+        room: Callable[[int], int] = lambda taken: sys.maxsize,
     ) -> None:
+        """`room` tells how many batches may be read ahead, once so many have been taken."""
         self._batches, self._has_varying_shapes = batches, has_varying_shapes
         self._reader = reader or ThreadPoolExecutor(1, "trialrun-data")
         self._coming: deque[Future[Batch]] = deque()
-        self._reads_ahead, self._is_in_use = reads_ahead, False
+        self._room, self._taken = room, 0
 
     @classmethod
     def over(cls, stream: Stream, *, has_varying_shapes: bool) -> Self:
@@ -36,9 +38,9 @@ class Prefetcher:
 
     def take(self, count: int) -> Batch:
         # A stream that is opened for one look at a batch should read no further.
-        wanted = 2 * count if self._reads_ahead and self._is_in_use else count
-        self._is_in_use = True
-        while len(self._coming) < wanted:
+        ahead = min(count, self._room(self._taken + count)) if self._taken else 0
+        self._taken += count
+        while len(self._coming) < count + ahead:
             self._coming.append(self._reader.submit(next, self._batches))
         batches = [self._coming.popleft().result() for _ in range(count)]
         join: Any = list if self._has_varying_shapes else np.stack

@@ -15,7 +15,8 @@ import keras
 
 from runner.core.source import Batch
 from runner.datasets.forms import arrays_of
-from runner.datasets.pipelines import GlobalDraws, Pipeline, Reopen, draw_seed
+from runner.datasets.pipelines import Pipeline, Reopen, draw_seed
+from runner.utils.global_draws import GlobalDraws
 from runner.utils.randomness import generator
 
 _ADVANCED: "weakref.WeakSet[keras.utils.PyDataset]" = weakref.WeakSet()

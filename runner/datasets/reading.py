@@ -73,10 +73,12 @@ def compare_passes(pipeline: Pipeline, first: Spool[Batch], rows: int) -> Passes
         return Passes.SAME
     before, after = list(map(example_hashes, first)), []
     unseen = Counter(itertools.chain.from_iterable(before))
+    new, most_new = 0, len(before[0]) - 1 if pipeline.drops_a_remainder else 0
     for batch in pipeline.held_out(1, rows):
         after.append(example_hashes(batch))
         unseen.subtract(after[-1])
-        if any(unseen[example] < 0 for example in after[-1]):
+        new += sum(unseen[example] < 0 for example in after[-1])
+        if new > most_new:
             raise RandomError
     if unseen.total():
         raise RandomError

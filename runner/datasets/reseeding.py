@@ -35,6 +35,7 @@ _SEED_INPUT = {
     "RandomDataset": 0,
     "RandomDatasetV2": 0,
 }
+_SELECTING = ("Take", "Skip", "Filter", "Shard")
 _ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
 _UNUSED: list[tf.Tensor] = []
 """The handles of variables that wait to be destroyed."""
@@ -55,9 +56,12 @@ class OpSeeds:
         self._users: set[tuple[int, int]] = set()
 
     @contextmanager
-    def seeding(self, seed: int) -> Iterator[None]:
-        """Seed every generator, for the function that makes the pipeline."""
-        keras.utils.set_random_seed(_OurSeed(seed))
+    def seeding(self, seed: int, *, is_users: bool) -> Iterator[None]:
+        """Seed every generator, for the function that makes the pipeline.
+
+        `is_users` says that it takes the place of a global seed that the user's code had set.
+        """
+        keras.utils.set_random_seed(seed if is_users else _OurSeed(seed))
         with watching_op_seeds(self._note):
             yield
 
@@ -102,6 +106,8 @@ class DatasetGraph:
         self.is_endless = any(
             _value(top[node.input[1]]) < 0 for node in repeats if node.name not in cut
         )
+        self.repeats = any(_value(top[node.input[1]]) > 1 for node in repeats)
+        self.selects = any(word in node.op for node in top.values() for word in _SELECTING)
         caches = [name for name, node in top.items() if node.op.startswith("CacheDataset")]
         self.has_cache = bool(caches)
         # No pass fills an endless pipeline's cache beforehand, so every seed must fill it alike.

@@ -14,13 +14,13 @@ from runner.datasets.forms import flat, parts_of
 from runner.datasets.pipelines import (
     EXAMPLES_AT_A_TIME,
     MOST_BATCHES,
-    GlobalDraws,
     Pipeline,
     draw_seed,
 )
 from runner.datasets.reseeding import DatasetGraph, OpSeeds
 from runner.errors import DataError
 from runner.nn.tensorflow_internals import has_batch_step
+from runner.utils.global_draws import GlobalDraws
 
 
 class DatasetPipeline(Pipeline):
@@ -77,6 +77,9 @@ class DatasetPipeline(Pipeline):
         self.is_random, self.checksum = graph.is_random, str(graph.checksum)
         self.is_endless |= graph.is_endless and not is_length_known
         self.is_fixed = not (graph.is_random or graph.shuffles or graph.runs_python)
+        self.repeats = graph.repeats
+        only_shuffles = graph.shuffles and not (graph.runs_python or graph.selects)
+        self.drops_a_remainder = only_shuffles and self.is_batched and self.has_full_batches
         self.has_repeatable_order = not graph.reads_files
         # Files that are listed in another order get other draws, and leave another remainder.
         depends_on_order = graph.is_random or graph.runs_python or self.has_full_batches

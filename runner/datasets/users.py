@@ -28,7 +28,6 @@ from runner.datasets.pipelines import (
     Chained,
     Consecutive,
     Generated,
-    GlobalDraws,
     InMemory,
     OneShot,
     Pipeline,
@@ -58,12 +57,14 @@ from runner.datasets.splits import (
 from runner.datasets.tf_data import DatasetPipeline
 from runner.datasets.windows import window_order
 from runner.errors import ConfigError, DataError
+from runner.usercode import from_python
+from runner.utils.global_draws import GlobalDraws
 from runner.utils.spool import Spool
 
 _MOST_DENSE_VALUES = 1 << 29
 
 
-class Reading(TypedDict, total=False):
+class ReadOptions(TypedDict, total=False):
     """The settings that say how a user's data is read."""
 
     live: Switch
@@ -78,12 +79,14 @@ class Returned:
     value: Any
     call_again: Callable[[], Any] | None = None
     op_seeds: OpSeeds = field(default_factory=OpSeeds)
+    one_shots: dict[Split, OneShot] = field(default_factory=dict)
+    """Its generators that cannot be started again, in case the data is opened a second time."""
 
     @classmethod
     def by(cls, function: Callable[[], Any], seed: int) -> "Returned":
         op_seeds = OpSeeds()
         # Keras's random layers would put their state on a GPU, where no pipeline can read it.
-        with op_seeds.seeding(seed), tf.device("CPU"):
+        with op_seeds.seeding(seed, is_users=from_python.has_global_seed()), tf.device("CPU"):
             return cls(function(), function, op_seeds)
 
     @property
@@ -95,7 +98,7 @@ class Returned:
 
 
 def as_source(
-    returned: Returned, context: Context, splitting: Splitting, reading: Reading | None = None
+    returned: Returned, context: Context, splitting: Splitting, reading: ReadOptions | None = None
 ) -> Source:
     reading = reading or {}
     if not isinstance(returned.value, Source):
@@ -105,13 +108,15 @@ def as_source(
     return returned.value
 
 
-def _open(returned: Returned, splitting: Splitting, reading: Reading, context: Context) -> Planned:
+def _open(
+    returned: Returned, splitting: Splitting, reading: ReadOptions, context: Context
+) -> Planned:
     given = returned.value
     named = context.parts(by_split(given))
     names = column_names(next(iter(named.values())))
     are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
     known = {**context.encoding, **context.pinned}
-    pins = {key: known[key] for key in ("sparse", "state_rows") if key in known}
+    pins: dict[str, Any] = {key: known[key] for key in ("sparse", "state_rows") if key in known}
     largest = largest_sparse_matrix(named)
     if (
         any(map(is_composite, context.spec.fields))
@@ -165,7 +170,7 @@ class _Pipelines:
         returned: Returned,
         context: Context,
         splitting: Splitting,
-        reading: Reading,
+        reading: ReadOptions,
         options: Options,
     ) -> None:
         self._returned, self._context, self._reading = returned, context, reading
@@ -202,7 +207,9 @@ class _Pipelines:
         if isinstance(given, keras.utils.PyDataset):
             return PyDatasetPipeline(given, reopen, shuffles=not self._is_stateful)
         if isinstance(given, Iterator):
-            return OneShot(given) if reopen() is given else Generated(reopen)
+            if split not in self._returned.one_shots and reopen() is given:
+                self._returned.one_shots[split] = OneShot(given)
+            return self._returned.one_shots.get(split) or Generated(reopen)
         if callable(given):
             return Generated(given)
         require_valid(split, Labelled(arrays := arrays_of(given, keeps_sparse="sparse" in pins)))
@@ -258,6 +265,8 @@ class _Pipelines:
         rows, copies, passes = self._context.batch_size, {}, {}
         if any(pipeline.is_random for pipeline in self._pipelines.values()):
             raise RandomError
+        if self._drawn and self._first.repeats:
+            raise NotCopiedError("it repeats its examples, and so would have them in every split")
         for split, pipeline in self._to_copy():
             copies[split] = self._copy(split, pipeline.held_out(0, rows))
             known = self._context.pinned.get("passes", {}).get(split)
@@ -274,7 +283,11 @@ class _Pipelines:
         return (item for item in self._pipelines.items() if not isinstance(item[1], InMemory))
 
     def _copy(self, split: Split, batches: Iterator[Batch]) -> Spool[Batch]:
-        return copy_batches(split, self._pipelines[split], batches, most_batches(self._context))
+        pipeline, most = self._pipelines[split], most_batches(self._context)
+        if not isinstance(pipeline, OneShot):
+            return copy_batches(split, pipeline, batches, most)
+        pipeline.copy = pipeline.copy or copy_batches(split, pipeline, batches, most)
+        return pipeline.copy
 
     def _as_examples(
         self,

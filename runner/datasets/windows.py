@@ -8,7 +8,7 @@ import numpy as np
 from runner.core.source import Array
 
 _PROBES, _MOST_MISSES = 16, 4
-_MOST_CANDIDATES = 8
+_MOST_CANDIDATES, _LONGEST_START = 8, 32
 
 
 def are_consecutive_windows(examples: Array) -> bool:
@@ -25,13 +25,14 @@ def window_order(examples: Array) -> Array | None:
     """For windows that were shuffled, their rows in the order of their series."""
     if not _could_be_windows(examples):
         return None
-    by_start = defaultdict(list)
+    # Enough of a window's start to tell it from the others, even if it is of a few kinds of token.
+    by_start, known = defaultdict(list), min(max(2, examples.shape[1] // 2), _LONGEST_START)
     for row, window in enumerate(examples):
-        by_start[window[:2].tobytes()].append(row)
+        by_start[window[:known].tobytes()].append(row)
 
     def follower(row: int, stride: int) -> int | None:
         window = examples[row]
-        others = by_start.get(window[stride : stride + 2].tobytes(), [])[:_MOST_CANDIDATES]
+        others = by_start.get(window[stride : stride + known].tobytes(), [])[:_MOST_CANDIDATES]
         return next((one for one in others if _overlap(window, examples[one], stride)), None)
 
     def strides(row: int) -> Iterator[int]:

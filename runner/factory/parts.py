@@ -13,7 +13,7 @@ from runner.datasets.adjusted import Augmented, Pixels, UserAugment
 from runner.datasets.input_plan import WHITE
 from runner.datasets.planned import Planned
 from runner.datasets.splits import Splitting
-from runner.datasets.users import Reading, Returned, as_source
+from runner.datasets.users import ReadOptions, Returned, as_source
 from runner.errors import ConfigError
 from runner.usercode.user_code import is_ours
 
@@ -48,7 +48,7 @@ def open_source(data: Target, context: Context, returned: dict[str, Any] | None 
     ours = {
         key: value
         for key, value in data.arguments.items()
-        if key in (*Reading.__annotations__, "augment")
+        if key in (*ReadOptions.__annotations__, "augment")
         and key not in parameters
         and not (takes_any and not _names_a_function(value))
     }
@@ -71,7 +71,7 @@ def open_source(data: Target, context: Context, returned: dict[str, Any] | None 
     return cast(Source, Augmented(source, _make_augment(augment), context))
 
 
-def _open_our_source(data: Target, context: Context, reading: Reading) -> Source:
+def _open_our_source(data: Target, context: Context, reading: ReadOptions) -> Source:
     source: Source = instantiate("data", data, context=context)
     extras = source_extras(source)
     encoding, scale = extras.encoding or {}, reading.get("scale", "auto")
@@ -91,7 +91,7 @@ def _open_users_source(
     given: dict[str, Any],
     taken: Collection[str],
     context: Context,
-    reading: Reading,
+    reading: ReadOptions,
     kept: dict[str, Any] | None,
 ) -> Source:
     # The split is ours to make, even if the user's function asks for its settings too.
@@ -140,5 +140,5 @@ def _splitting(**settings: Unpack[Splitting]) -> Splitting:
     return settings
 
 
-def _reading(**settings: Unpack[Reading]) -> Reading:
+def _reading(**settings: Unpack[ReadOptions]) -> ReadOptions:
     return settings

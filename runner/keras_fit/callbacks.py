@@ -20,6 +20,7 @@ from runner.keras_fit.recompiling import Recompiler
 from runner.nn.keras_internals import last_profiled_step
 from runner.nn.variables import values_of
 from runner.training.trainer import Trainer
+from runner.utils.global_draws import GlobalDraws
 from runner.utils.terminal import warn
 
 Logs = dict[str, Any]
@@ -52,11 +53,13 @@ class KerasCallbacks:
         length: int,
         means: EpochMeans,
         recompiler: Recompiler,
+        draws: GlobalDraws,
         *,
         may_write: bool,
     ) -> None:
         """A replay, and a worker other than the chief, may not write the run's files again."""
         self._trainer, self._model, self._epoch = trainer, trainer.engine.model, steps_per_epoch
+        self._draws = draws
         self._callbacks = {
             key: callback
             for key, callback in {**callbacks, "history": stock.History()}.items()
@@ -189,9 +192,8 @@ class KerasCallbacks:
                 callback.set_model(self._model)
                 self._states[key].prepare(kept.get(key, {}))
         if kept:
-            with (
-                self._restoring_state()
-            ):  # What they do to the model at the start, they have done before.
+            # What they do to the model at the start, they have done before.
+            with self._restoring_state():
                 self._call("on_train_begin", {})
         else:
             self._call("on_train_begin", {})
@@ -216,6 +218,7 @@ class KerasCallbacks:
             self._recompiler.following() if may_train_on else nullcontext(),
             engine.expose_eval_weights() if method in _AROUND_SCORING else nullcontext(),
             self._expose_optimizer(),
+            self._draws.entered(),
         ):
             for key in self._callbacks if only is None else only:
                 getattr(self._callbacks[key], method)(*arguments)
@@ -235,7 +238,9 @@ class KerasCallbacks:
     def _restoring_state(self) -> Iterator[None]:
         trainer = self._trainer
         state, hyperparams = self._recompiler.get_state(), trainer.hyperparams
+        draws = self._draws.get_state()
         yield
+        self._draws.set_state(draws)
         self._recompiler.restore(state)
         trainer.engine.refresh_eval_weights()
         trainer.hyperparams = hyperparams

@@ -65,7 +65,7 @@ class Recompiler:
             engine.feed.expect(trainer.source.spec.fields)
             if not tf.config.functions_run_eagerly():
                 trainer.trace()  # Only the graph knows all the variables that a checkpoint fills.
-            vars(evaluation)["scorer"] = engine.make_evaluation(
+            evaluation.scorer = engine.make_evaluation(
                 engine.backend, trainer.source, evaluation.batch_size
             ).scorer
 

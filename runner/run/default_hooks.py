@@ -15,6 +15,8 @@ from runner.keras_fit.recompiling import Recompiler
 from runner.run.build import Build
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
+from runner.utils.global_draws import GlobalDraws
+from runner.utils.randomness import generator
 
 OnHistograms = Callable[[int, dict[str, Histogram]], None]
 
@@ -44,6 +46,9 @@ class DefaultHooks:
             "decay": build.decay,
         }
         self._means = EpochMeans(trainer, self._epoch)
+        self._draws = GlobalDraws(int(generator(self._settings.seed, "hooks").integers(2**31)))
+        if build.hooks:
+            self._parts["draws"] = self._draws
         self.callbacks: KerasCallbacks | None = None
         if callbacks := {own.key: own.hook for own in build.hooks if own.is_callback}:
             recompiler = Recompiler(trainer, build.evaluation, build.decay, callbacks.values())
@@ -55,6 +60,7 @@ class DefaultHooks:
                 build.length,
                 self._means,
                 recompiler,
+                self._draws,
                 may_write=may_write,
             )
         self._metric_hooks = [
@@ -114,7 +120,8 @@ class DefaultHooks:
                 intervals = (
                     [own.every] if own.every else [*self._log_intervals, self._eval_interval]
                 )
-                yield Scheduled(share_stop(own, self._build.backend.collective), intervals)
+                hook = self._draws.entered()(own)
+                yield Scheduled(share_stop(hook, self._build.backend.collective), intervals)
 
     def _make_stopping_hooks(self) -> Iterator[Scheduled]:
         build, objective = self._build, self._settings.objective.first

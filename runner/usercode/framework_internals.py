@@ -22,6 +22,8 @@ _SEEDS = "tensorflow.python.framework.random_seed"
 _KERAS_STATE = "keras.src.backend.common.global_state"
 _CONTEXT = "tensorflow.python.eager.context"
 _CONFIG = "tensorflow.python.framework.config"
+seeded_by_an_import = threading.Event()
+"""Set once a module of the user's has set TensorFlow's global seed at its top level."""
 
 
 @contextmanager
@@ -90,6 +92,12 @@ def seeding_tensorflow() -> Iterator[None]:
         _replacing(seeds, get_seed=get_seed),
     ):
         yield
+        if has_tensorflow_seed():
+            seeded_by_an_import.set()
+
+
+def has_tensorflow_seed() -> bool:
+    return _CONTEXT in sys.modules and sys.modules[_CONTEXT].context()._seed is not None
 
 
 @contextmanager

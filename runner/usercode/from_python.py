@@ -21,9 +21,11 @@ import cloudpickle
 
 from runner.errors import ConfigError
 from runner.usercode import user_files
+from runner.usercode.framework_internals import seeded_by_an_import
 from runner.utils.files import replacing
 
 MODULE = "from_python"
+HAS_SEED = "_has_global_seed"
 FOLDER = "from-python"
 _DIGESTS = f"{FOLDER}/.digests.json"
 _IGNORE_EXTERNAL_STATE = 1
@@ -108,6 +110,11 @@ def _install(objects: dict[str, Any], given: dict[str, Any], origin: ObjectsReco
     vars(module).update(objects, __passed__=(objects, origin, given))
 
 
+def has_global_seed() -> bool:
+    """Whether the calling script, or a module at its top level, has seeded TensorFlow."""
+    return seeded_by_an_import.is_set() or getattr(sys.modules.get(MODULE), HAS_SEED, False)
+
+
 def is_live() -> bool:
     return hasattr(sys.modules.get(MODULE), "__passed__")
 
@@ -167,7 +174,28 @@ def _serialize_dataset(dataset: Any) -> bytes:
     ).numpy()
     if not graph or b"PyFunc" in graph:
         raise ValueError("a tf.data.Dataset runs Python functions, or holds more than 2 GB")
+    if _is_split_by_shared_draws(tf.compat.v1.GraphDef.FromString(graph)):
+        raise ValueError(
+            "a tf.data.Dataset is split after a cached shuffle or a fixed one without a seed, and "
+            "a worker's copies would mix up the splits"
+        )
     return graph
+
+
+def _is_split_by_shared_draws(graph: Any) -> bool:
+    """Datasets share such draws through a resource or an object, which no graph holds."""
+    nodes, has_drawn, is_shared = {node.name: node for node in graph.node}, False, False
+    for node in graph.node:  # Each comes after those that it reads.
+        if node.op.startswith(("Shuffle", "RandomDataset")):
+            seeds = node.input[2:4] if node.op.startswith("Shuffle") else node.input[:2]
+            has_seed = any(any(nodes[name].attr["value"].tensor.int64_val) for name in seeds)
+            is_fresh = any(node.attr[name].b for name in node.attr if name.endswith("_iteration"))
+            has_drawn, is_shared = True, is_shared or not (has_seed or is_fresh)
+        elif node.op.startswith("Cache"):
+            is_shared |= has_drawn
+        elif is_shared and node.op.startswith(("Take", "Skip", "Filter", "Shard")):
+            return True
+    return False
 
 
 def _rebuild_dataset(graph: bytes, element_spec: Any) -> Any:

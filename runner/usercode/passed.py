@@ -17,6 +17,7 @@ from runner.errors import ConfigError
 from runner.usercode import from_python, user_code, user_files
 from runner.usercode.bytecode import has_code
 from runner.usercode.fingerprint import Fingerprint, import_path
+from runner.usercode.framework_internals import has_tensorflow_seed
 from runner.usercode.from_python import MODULE, Digests, ObjectsRecord, SourceFile
 
 _before_training: dict[str, Digests] = {}
@@ -59,8 +60,11 @@ class InlineObjects:
         for module in record.modules:
             user_code.hand_over(module)
         defined = {name: item for one in found.values() for name, item in one.definitions.items()}
+        seeded = {from_python.HAS_SEED: has_tensorflow_seed()}
         try:
-            with from_python.install_objects(defined | self._functions, self._given, record):
+            with from_python.install_objects(
+                defined | self._functions | seeded, self._given, record
+            ):
                 yield
         finally:
             for key, value in self._given.items():

@@ -1,5 +1,6 @@
 """Pipelines that are read once, and those that stream with fresh draws and an exact resume."""
 
+import contextlib
 import itertools
 import random
 import threading
@@ -16,8 +17,10 @@ from runner.core.spec import Field
 from runner.datasets import users
 from runner.datasets.live import LiveSource
 from runner.datasets.reseeding import DatasetGraph, OpSeeds
+from runner.datasets.windows import window_order
 from runner.errors import ConfigError, DataError
 from runner.nn.tensorflow_internals import disable_op_determinism
+from runner.usercode import from_python
 
 WHOLE = {"val_fraction": 0, "test_fraction": 0}
 X = np.arange(20, dtype="float32")[:, None].repeat(2, 1)
@@ -409,3 +412,74 @@ def test_validation_is_the_same_throughout_an_epoch_and_must_end():
 )
 def test_a_dataset_keeps_its_batch_size(context, size):
     assert opened(lambda: examples().batch(5), context=context).batch_size == size
+
+
+def test_a_shuffle_that_drops_a_remainder_can_be_split_but_a_repeat_cannot():
+    source = opened(lambda: examples().shuffle(20).batch(3, drop_remainder=True), {})
+    assert [source.size(split) for split in ("train", "val", "test")] == [12, 3, 3]
+    source = opened(lambda: examples().repeat(3).batch(4), {})
+    assert source.size("val") == 0
+    assert "repeats its examples" in source.warnings[0]
+
+
+def test_the_last_of_shuffled_windows_of_tokens_are_held_out():
+    tokens = np.random.default_rng(0).integers(0, 3, 640)
+    places = np.random.default_rng(1).permutation(600)
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, 40)[places]
+    assert (places[window_order(windows)] == np.arange(600)).all()
+
+
+def test_a_generator_that_cannot_be_started_again_survives_a_second_opening():
+    given = users.Returned(
+        (X[row : row + 2], Y[row : row + 2]) for row in list(range(0, 20, 2)) * 7
+    )
+    source = users.as_source(given, Context(), {}).for_model(ModelNeeds(True, is_scored=False))
+    assert (source.steps_per_epoch(2), source.size("val")) == (70, 0)
+
+
+def test_a_change_between_epochs_applies_from_the_next_batch():
+    class Curriculum(Batches):
+        level = 0
+
+        def __getitem__(self, index):
+            return np.full((2, 1), self.level, "float32"), Y[:2]
+
+    data = Curriculum()
+    source = opened(lambda: data)
+    stream = source.stream(step=0, batch_size=2, seed=0)
+    for data.level in range(4):
+        assert {*np.ravel([stream.take(1)["inputs"] for _ in range(3)])} == {data.level}
+        stream.wait()
+
+
+def test_a_filtered_dataset_that_reads_a_variable_is_counted():
+    def function():
+        scale = tf.Variable(1.0)
+        noisy = examples().map(lambda x, y: (x + scale * tf.random.uniform([]), y))
+        return noisy.filter(lambda x, y: tf.reduce_min(x) < 1e9).batch(4)
+
+    assert opened(function).steps_per_epoch(4) == 5
+
+
+def test_under_a_global_seed_of_the_users_a_random_filter_keeps_its_examples(monkeypatch):
+    monkeypatch.setattr("runner.usercode.from_python.has_global_seed", lambda: True)
+    source = opened(lambda: examples().filter(lambda x, y: tf.random.uniform([]) < 0.5).batch(20))
+    first, second = source.stream(step=0, batch_size=20, seed=0).take(2)["inputs"]
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("mixed", "is_refused"),
+    [
+        (lambda rows: rows.shuffle(20, reshuffle_each_iteration=False), True),
+        (lambda rows: rows.shuffle(20, seed=1).cache(), True),
+        (lambda rows: rows.shuffle(20, seed=1, reshuffle_each_iteration=False), False),
+        (lambda rows: rows.cache().shuffle(20), False),
+    ],
+)
+def test_a_split_that_a_worker_would_draw_otherwise_is_not_sent_to_it(mixed, is_refused):
+    disable_op_determinism()
+    tf.random.set_seed(None)
+    refusal = pytest.raises(ValueError, match="mix up") if is_refused else contextlib.nullcontext()
+    with refusal:
+        assert from_python._serialize_dataset(mixed(examples()).skip(5))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from runner.core.source import Context, ModelNeeds
 from runner.datasets.users import Returned, as_source
+from runner.nn.tensorflow_internals import disable_op_determinism
 from tests.harness import slow_except
 
 Dataset = tf.data.Dataset
@@ -102,6 +103,7 @@ def are_apart(epochs):
 
 @pytest.fixture(autouse=True)
 def unseeded():
+    disable_op_determinism()  # A run in this process may have left it on.
     tf.random.set_seed(None)
     yield
     tf.random.set_seed(None)

@@ -24,6 +24,7 @@ def _users_code(project):
         """
         import random
         import keras
+        import numpy as np
 
         class Counting(keras.callbacks.Callback):
             def on_train_begin(self, logs):
@@ -32,6 +33,17 @@ def _users_code(project):
             def on_epoch_end(self, epoch, logs):
                 self.epochs.append(epoch)
                 logs["val_epochs"] = len(self.epochs) / self.params["epochs"]
+
+        class Jitter(keras.callbacks.Callback):
+            def on_train_begin(self, logs):
+                random.random()
+
+            def on_epoch_end(self, epoch, logs):
+                noise = np.random.normal(0, 0.1) + random.random() / 10
+                self.model.weights[0].assign_add(0 * self.model.weights[0] + noise)
+
+        def coin():
+            return lambda report: report.metrics.update({"coin/side": np.random.rand()})
 
         class Impatient(keras.callbacks.Callback):
             def on_train_batch_end(self, batch, logs):
@@ -102,6 +114,16 @@ def test_a_callback_can_watch_every_batch(project):
     done = project(*PLAIN, *hook("stop", "mine.Impatient"), "tracking.mode=offline")
     assert "hooks.stop needs every batch" in done.err
     assert project.run(done.id).result["step"] == 4
+
+
+@pytest.mark.slow
+def test_hooks_that_draw_from_the_global_generators_resume_exactly(project):
+    words = (*PLAIN, *hook("jitter", "mine.Jitter"), *hook("coin", "mine.coin"))
+    whole, broken = project.train(*words), project.train(*words, "train.stop_at=15")
+    project("resume", broken.id)
+    assert (broken.digest, broken.result["exact"]) == (whole.digest, True)
+    assert broken.curve("coin/side") == whole.curve("coin/side")
+    assert len({side for _, side in whole.curve("coin/side")}) == 4
 
 
 @pytest.mark.slow
