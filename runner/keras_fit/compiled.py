@@ -31,7 +31,7 @@ from runner.nn.keras_internals import (
     compute_loss,
     holders_of_numbers,
     losses_of_a_part,
-    output_losses,
+    output_losses_over,
     overrides,
     reweighting,
     with_mask_of,
@@ -174,7 +174,7 @@ class Compiled(TaskExtras, TaskAdapter):
         x, y, weights = (nest(batch, part) for part in ("inputs", "targets", "weights"))
         if training and self._class_weights is not None:
             weights = self._with_class_weights(y, weights)
-        with self._as_compiled(), losses_of_a_part(parts):
+        with self._as_compiled(), losses_of_a_part(parts), output_losses_over(self.model, x):
             loss = _reduce_loss(compute_loss(self.model, x, y, outputs, weights, training), parts)
             metrics = _to_scalars(self.model.compute_metrics(x, y, outputs, weights))
         metrics.pop("loss", None)
@@ -192,7 +192,7 @@ class Compiled(TaskExtras, TaskAdapter):
         logs, summed = {}, {}
         has_own_test = overrides(self.model, "test_step") and outputs is None
         if has_own_test:
-            with self._as_compiled():
+            with self._as_compiled(), output_losses_over(self.model, x):
                 logs = _to_scalars(
                     self.model.test_step(keras.utils.pack_x_y_sample_weight(x, y, weights))
                 )
@@ -208,11 +208,6 @@ class Compiled(TaskExtras, TaskAdapter):
                 summed = dict(logs)
             logs = {"loss": loss} | logs
         return logs, summed
-
-    @property
-    def output_losses(self) -> list[keras.Metric]:
-        """The running means of each output's loss, if there are several outputs."""
-        return output_losses(self._attributes)
 
     def losses(self, batch: Tensors, outputs: Nested) -> Tensors:
         """The batch's loss, for a caller that has run the model itself."""

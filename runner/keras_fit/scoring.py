@@ -81,16 +81,10 @@ class CompiledScorer(LogsScorer):
             *zip(self._task.model.weights, map(tf.convert_to_tensor, self._weights), strict=True),
             *zip(variables, nest(arrays, "state"), strict=True),
         ]
-        by_output = self._task.output_losses
         with self._tracing(), keras.StatelessScope(given, collect_losses=True) as scope:
-            # Keras would give a short batch the weight of a full one in each output's loss.
-            for metric in by_output:
-                metric.reset_state()
             logs, summed = self._task.test_step(arrays, nest(arrays, "outputs"))
         if self._network is None:  # It may be this very model, which has then moved on already.
             keep_state(self._task.model, scope)
-        for metric in by_output:
-            summed.pop(metric.name, None)
         return logs, summed, list(map(scope.get_current_value, variables))
 
 

@@ -89,9 +89,20 @@ def as_if_compiled(
     }
 
 
-def output_losses(attributes: dict[str, Any]) -> list[keras.Metric]:
-    """The metrics in which the loss from `as_if_compiled` reports on each output."""
-    return list(loss.metrics) if (loss := attributes["_compile_loss"]) is not None else []
+@contextmanager
+def output_losses_over(model: keras.Model, inputs: Any) -> Iterator[None]:
+    """Have this batch count in each output's mean loss by its number of examples.
+
+    Keras goes by its static shape, and so gives every batch the same weight if that is unknown.
+    """
+
+    def update_state(update: Callable[..., None], value: Any, sample_weight: Any) -> None:
+        update(value, tf.shape(tf.nest.flatten(inputs)[0])[0])
+
+    with ExitStack() as stack:
+        for metric in getattr(find("_compile_loss", model), "metrics", ()):
+            stack.enter_context(overriding(metric, "update_state", update_state))
+        yield
 
 
 def compute_loss(

@@ -82,6 +82,19 @@ class Shifted(keras.Layer):
         return x + keras.ops.stop_gradient(self.shift)
 
 
+def two_outputs():
+    inputs = keras.Input([1])
+    made = keras.Model(inputs, {key: keras.layers.Dense(1, name=key)(inputs) for key in "ab"})
+    made.compile(optimizers.SGD(1e-9), {"a": "mae", "b": "mae"})
+    return made
+
+
+def wrong_in_a_short_last_batch():
+    y = np.eye(25, dtype=np.float32)[:, -1:]
+    batches = tf.data.Dataset.from_tensor_slices((0 * y, {"a": y, "b": y})).batch(8)
+    return {"train": batches, "val": batches}
+
+
 def cubed(y_true, y_pred):
     return keras.ops.abs(y_true - y_pred) ** 3
 
@@ -163,6 +176,15 @@ def test_metrics_accumulate_over_the_epoch_and_through_a_resume(case):
         assert ours.curve(f"train/{name}") == pytest.approx(theirs[name], rel=1e-4)
         assert ours.built.hooks[0].hook.history[name] == ours.curve(f"train/{name}")
     assert not assert_resumes_exactly(ours, case)
+
+
+def test_each_outputs_loss_is_a_mean_over_the_examples():
+    ours = Trial(
+        f"model._target_={__name__}.two_outputs",
+        f"data._target_={__name__}.wrong_in_a_short_last_batch",
+    )
+    for name in ("train/a_loss", "val/b_loss"):
+        assert ours.curve(name) == pytest.approx([1 / 25] * EPOCHS, rel=1e-4)
 
 
 @pytest.mark.slow

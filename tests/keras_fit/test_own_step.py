@@ -23,7 +23,7 @@ def test_a_gan_resumes_exactly_in_the_middle_of_an_epoch(project):
     broken = project.train(*words("gan", "train.stop_at=8", "train.log_every=5"))
     said = project("resume", broken.id).err
     assert "the model has no test_step: the last weights are kept" in " ".join(said.split())
-    assert "held out are never scored" in " ".join(said.split())
+    assert "scores none, since the model has no test_step" in " ".join(said.split())
     assert (broken.digest, broken.result["exact"]) == (whole.digest, True)
     assert broken.curve("model/bytes") == whole.curve("model/bytes")
     assert [step for step, _ in whole.curve("train/g_loss")] == [6, 12, 18]
