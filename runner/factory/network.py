@@ -27,7 +27,7 @@ from runner.factory.validation import (
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import overrides
 from runner.nn.raw_inputs import raw_inputs
-from runner.nn.rnn_state import state_variables, stateful_layers
+from runner.nn.rnn_state import state_rows, stateful_layers
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
 from runner.training.state import StepConfig
 from runner.usercode.user_code import is_ours
@@ -81,7 +81,7 @@ def make_model_and_source(
 def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
     tensors = keras.tree.flatten(getattr(model, "inputs", None) or [])
     inputs = tuple(Field(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors)
-    rows = next((state.shape[0] for state in state_variables(model)), None)
+    rows = state_rows(model)
     needs = ModelNeeds(inputs=inputs, is_stateful=bool(stateful_layers(model)), state_rows=rows)
     if is_ours(settings.model.target):
         return needs

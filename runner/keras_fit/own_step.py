@@ -21,6 +21,7 @@ from runner.keras_fit.own_state import OwnState, optimizers_of
 from runner.keras_fit.own_test_step import OwnStepScorer, as_data, scalars
 from runner.nn.keras_internals import moving_averages, seed_states
 from runner.nn.optimizers import current_rate, inner_optimizers, rebuilding, scaling_rates
+from runner.nn.rnn_state import state_rows
 from runner.nn.variables import unique_names, values_of
 from runner.training.evaluation import Evaluation
 from runner.training.feed import Feed, Steps
@@ -91,6 +92,7 @@ class OwnStepEngine:
             xla=step_config.xla,
             fast_paths=step_config.fast_paths,
             eager=eager,
+            rows=state_rows(model),
         )
         self.feed.expect(self._fields)
         self._shared_seed = seed_states(model)[-1]

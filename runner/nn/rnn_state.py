@@ -21,6 +21,11 @@ def state_variables(model: keras.Model) -> list[keras.Variable]:
     return list(keras.tree.flatten([layer.states or [] for layer in stateful_layers(model)]))
 
 
+def state_rows(model: keras.Model) -> int | None:
+    """The one batch size that a stateful model takes, once it is built."""
+    return next((state.shape[0] for state in state_variables(model)), None)
+
+
 def keep_state(model: keras.Model, scope: keras.StatelessScope) -> None:
     """Give the stateful layers the state that they reached in a scope which has been left."""
     for variable in state_variables(model):

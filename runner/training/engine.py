@@ -20,6 +20,7 @@ from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
 from runner.nn.optimizers import current_rate, rebuilding, scaling_rates
+from runner.nn.rnn_state import state_rows
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
 from runner.training.adapter import adapter_of
@@ -106,6 +107,7 @@ class Engine(TrainingState):
             steps_per_call=step_config.steps_per_call,
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
+            rows=state_rows(self.model),
             on_first_trace=lambda graph: self.capture(graph, besides=self.inputs.variables),
         )
         self._compute_gradients = self.replica.compute_gradients

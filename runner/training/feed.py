@@ -76,9 +76,11 @@ class Feed:
         xla: bool = False,
         fast_paths: bool = True,
         eager: bool = False,
+        rows: int | None = None,
         on_first_trace: Callable[[Any], None] | None = None,
     ) -> None:
-        self._function, self._steps_per_call = function, steps_per_call
+        """`rows` is the batch size, if the model can be traced for no other."""
+        self._function, self._steps_per_call, self._rows = function, steps_per_call, rows
         self._xla, self._fast_paths, self._is_eager = xla, fast_paths, eager
         self._on_first_trace = on_first_trace
         self._declared: dict[str, Shape] = {}
@@ -137,7 +139,7 @@ class Feed:
         declared = self._declared.get(name)
         if declared is None or len(declared) + 1 != len(first):
             declared = first[1:]
-        shape = self._varying.get(name, (None, *declared))
+        shape = self._varying.get(name, (self._rows, *declared))
         for other_dtype, other in {(values.dtype, values.shape) for values in arrays}:
             if other_dtype != dtype or len(other) != len(first):
                 raise DataError(

@@ -26,8 +26,8 @@ def recurrent(kind):
     return kind(4, stateful=True, kernel_initializer=seeded(2), recurrent_initializer=seeded(3))
 
 
-def stateful():
-    inputs = keras.Input(batch_shape=(ROWS, 2, 1))
+def stateful(rows=ROWS):
+    inputs = keras.Input(batch_shape=(rows, 2, 1))
     return compiled(keras.Sequential([inputs, recurrent(layers.LSTM), head()]))
 
 
@@ -67,9 +67,9 @@ def with_val(x, y):
     return {"train": (x[:24], y[:24]), "val": (x[24:], y[24:])}
 
 
-def batched(splits):
+def batched(splits, rows=ROWS):
     slices = tf.data.Dataset.from_tensor_slices
-    return {name: slices(split).batch(ROWS) for name, split in splits.items()}
+    return {name: slices(split).batch(rows) for name, split in splits.items()}
 
 
 class Batches(keras.utils.PyDataset):
@@ -88,8 +88,8 @@ def wave_arrays():
     return with_val(*wave())
 
 
-def wave_batches():
-    return batched(wave_arrays())
+def wave_batches(rows=ROWS):
+    return batched(wave_arrays(), rows)
 
 
 def wave_examples():

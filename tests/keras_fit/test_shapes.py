@@ -89,6 +89,12 @@ def test_a_stateful_rnn_carries_its_state_as_under_fit(project, case):
 
 
 @pytest.mark.slow
+def test_a_state_of_one_row_is_not_broadcast_to_any_number(project):
+    run = train(project, "stateful", "wave_batches", "model.rows=1", "data.rows=1")
+    assert losses(run) == fit(programs.stateful(1), programs.wave_batches(1))
+
+
+@pytest.mark.slow
 def test_a_callback_resets_the_state(project):
     hook = "+hooks.forget._target_=programs.Forget"
     expected = fit(programs.stateful(), programs.wave_batches(), callbacks=[programs.Forget()])
