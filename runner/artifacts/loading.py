@@ -143,7 +143,8 @@ class Trained:
         def forward(batch: dict[str, tf.Tensor]) -> Nested:
             return tf.nest.map_structure(_in_float32, graph(nest(batch, "inputs")))
 
-        shapes = {key: (None, *one["shape"]) for key, one in self.signature.input_fields.items()}
+        rows = self.signature.encoding.get("state_rows")
+        shapes = {key: (rows, *one["shape"]) for key, one in self.signature.input_fields.items()}
         # Examples of free lengths come in batches of every size, which one graph then serves.
         has_free_length = any(None in shape[1:] for shape in shapes.values())
         graphs = Graphs(forward, free=shapes if has_free_length else None)

@@ -15,6 +15,7 @@ from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
 from runner.nn.keras_internals import overrides
+from runner.nn.rnn_state import state_rows
 from runner.serving.signature import Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
@@ -146,7 +147,7 @@ def can_be_called(model: keras.Model) -> bool:
 def _trace_outputs(model: keras.Model | None, inputs: dict[str, Json]) -> Json:
     if model is None or not can_be_called(model):
         return _describe_arrays({})
-    specs = _tensor_specs(inputs, None)
+    specs = _tensor_specs(inputs, state_rows(model))
     function = tf.function(lambda given: model(given, training=False), autograph=False)
     try:
         outputs = flatten("outputs", function.get_concrete_function(specs).structured_outputs)
@@ -224,7 +225,7 @@ def input_specs(signature: Signature, rows: int | None = None, length: int | Non
     arrays = signature.input_fields
     if signature.encoding.get("any_length"):
         arrays["inputs"] = arrays["inputs"] | {"shape": [length, *signature.input_shape[1:]]}
-    return _tensor_specs(arrays, rows)
+    return _tensor_specs(arrays, signature.encoding.get("state_rows", rows))
 
 
 def _tensor_specs(arrays: Mapping[str, Json], rows: int | None) -> Nested:

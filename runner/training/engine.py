@@ -153,7 +153,7 @@ class Engine(TrainingState):
 
     def trace_model(self, spec: Spec) -> Any:
         call = tf.function(lambda inputs: self.model(inputs, training=False), autograph=False)
-        return call.get_concrete_function(input_specs(spec))
+        return call.get_concrete_function(input_specs(spec, state_rows(self.model)))
 
     @contextmanager
     def expose_optimizer(self, rate: float, set_rate: Callable[[float], None]) -> Iterator[None]:

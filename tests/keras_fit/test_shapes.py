@@ -91,7 +91,14 @@ def test_a_stateful_rnn_carries_its_state_as_under_fit(project, case):
 @pytest.mark.slow
 def test_a_state_of_one_row_is_not_broadcast_to_any_number(project):
     run = train(project, "stateful", "wave_batches", "model.rows=1", "data.rows=1")
-    assert losses(run) == fit(programs.stateful(1), programs.wave_batches(1))
+    twin, x = programs.stateful(1), programs.wave()[0]
+    assert losses(run) == fit(twin, programs.wave_batches(1))
+    twin.layers[0].reset_state()
+    expected = twin.predict(x, 1, verbose=0).ravel()
+    np.testing.assert_allclose(predictions(run, x), expected, atol=1e-4)
+    project("export", run.id, "--format", "saved_model", "--output", "saved")
+    saved = trialrun.load(str(project.path / "saved")).predict(x)
+    np.testing.assert_allclose(np.stack(saved.iloc[:, -1]).ravel(), expected, atol=1e-4)
 
 
 @pytest.mark.slow
