@@ -105,13 +105,16 @@ def slurm_tasks_by_host(hostlist: str, tasks_per_node: str) -> list[tuple[str, i
 
 
 def has_batch_step(dataset: tf.data.Dataset) -> bool:
-    """Whether any step of the dataset's pipeline batches, judged by the name of its class."""
+    """Whether the pipeline batches more often than it unbatches, by its steps' class names."""
     if "Batch" not in type(dataset.batch(1)).__name__:
         raise make_version_error(tf, "BatchDataset")
-    steps = [dataset]
-    for step in steps:
-        steps += require(tf, "_inputs", step)()
-    return any("Batch" in type(step).__name__ for step in steps)
+    steps = [(dataset, 0)]
+    for step, depth in steps:
+        name = type(step).__name__
+        if (depth := depth + ("Batch" in name) - ("Unbatch" in name)) > 0:
+            return True
+        steps += [(earlier, depth) for earlier in require(tf, "_inputs", step)()]
+    return False
 
 
 @cache
