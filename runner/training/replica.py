@@ -189,6 +189,9 @@ class Replica:
             if gradients[index] is None:
                 self.unconnected.add(index)
                 gradients[index] = tf.zeros_like(source)
+            elif not is_sparse(gradients[index]):
+                # Flattening inputs of a free length loses it, and a loop's variables must keep it.
+                gradients[index].set_shape(source.shape)
         return ReplicaOutput(
             losses,
             metrics,
