@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from tests.examples import under_fit
 from tests.harness import ROOT, slow_except
@@ -20,6 +21,8 @@ FIT_ARGUMENTS = {"class_weights": {"class_weight": {0: 1.0, 1: 9.0}}}
 # Two would be too few for the towers to learn anything, or for the callbacks to act.
 EPOCHS = {"two_tower": 8, "callbacks": 12}
 SEEDS = 8
+# A 99.9% prediction interval for one more seed, in standard deviations of so small a sample.
+SPREAD = stats.t.ppf(0.9995, SEEDS - 1) * np.sqrt(1 + 1 / SEEDS)
 KEEPS_FIRST_WEIGHTS = """
     import keras
     import numpy as np
@@ -95,7 +98,7 @@ def test_a_recipe_trains_as_under_fit_resumes_exactly_and_can_be_used(gallery, n
         for loss, values in ours.items():
             theirs = np.array([model.history.history[loss][-1] for model in models])
             print(f"{name} {loss}: {values[-1]:.4f}, fit {theirs.min():.4f} to {theirs.max():.4f}")
-            assert abs(values[-1] - theirs.mean()) < 3 * theirs.std(ddof=1)
+            assert abs(values[-1] - theirs.mean()) < SPREAD * theirs.std(ddof=1)
         model = models[0]
     else:
         model = replay.fit(**FIT_ARGUMENTS.get(name, {}))
