@@ -19,6 +19,7 @@ from runner.datasets.pipelines import Pipeline, Reopen, draw_seed
 from runner.utils.global_draws import GlobalDraws
 from runner.utils.randomness import generator
 
+_BEGUN: "weakref.WeakSet[keras.utils.PyDataset]" = weakref.WeakSet()
 _ADVANCED: "weakref.WeakSet[keras.utils.PyDataset]" = weakref.WeakSet()
 _forked: keras.utils.PyDataset
 """In a worker process, the dataset that it reads."""
@@ -49,8 +50,11 @@ class PyDatasetPipeline(Pipeline):
 
     def _begin(self, data: keras.utils.PyDataset) -> None:
         self._data, self._epoch = data, 0
-        with GlobalDraws(0).entered():
-            data.on_epoch_begin()
+        if data not in _BEGUN:  # A run may open it more than once.
+            _BEGUN.add(data)
+            with GlobalDraws(0).entered():
+                data.on_epoch_end()  # As in `fit`, so a shuffle there mixes the first epoch.
+                data.on_epoch_begin()
 
     def _advance(self, seed: int, epoch: int) -> None:
         """What `on_epoch_end` does adds up, so an earlier epoch needs a new object."""

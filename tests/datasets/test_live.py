@@ -452,6 +452,19 @@ def test_a_change_between_epochs_applies_from_the_next_batch():
         stream.wait()
 
 
+def test_a_py_dataset_ends_an_epoch_before_its_first_as_under_fit():
+    class Counting(Batches):
+        ended = 0
+
+        def __getitem__(self, index):
+            return np.full((8, 1), self.ended, "float32"), Y[:8]
+
+        def on_epoch_end(self):
+            self.ended += 1
+
+    assert inputs_of(opened(Counting), 0, 6)[:, 0].tolist() == [1] * 24 + [2] * 24
+
+
 def test_a_filtered_dataset_that_reads_a_variable_is_counted():
     def function():
         scale = tf.Variable(1.0)
