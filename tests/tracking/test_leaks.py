@@ -15,7 +15,7 @@ import zipfile
 
 import pytest
 
-from tests.harness import Project, mlflow_runs
+from tests.harness import ROOT, Project, mlflow_runs
 
 MINE = """
     import os
@@ -151,7 +151,8 @@ def test_nothing_planted_reaches_the_server_or_an_archive(project, server, tmp_p
     sweep = project.start("-m", *table, *hook, "id=swept", env=env).wait()
     assert "could not convert string to float: 'PLANTED0@" in sweep.err
     script = [sys.executable, "train.py", "--password", "PLANTED16flag"]
-    subprocess.run(script, cwd=project.path, env=os.environ | env, check=True)
+    importable = {"PYTHONPATH": str(ROOT)}
+    subprocess.run(script, cwd=project.path, env=os.environ | env | importable, check=True)
     exports = tmp_path_factory.mktemp("exports")
     for id in ("own", "table"):
         project("export", id, "--output", exports / f"{id}.tar.gz", env=env)
