@@ -59,6 +59,7 @@ def test_a_zipped_key_may_repeat_a_value():
     assert len(points(words)) == 3
 
 
+@pytest.mark.slow
 def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
     project.write(
         "conf/experiment/mine.yaml",

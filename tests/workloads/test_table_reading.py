@@ -230,6 +230,7 @@ def test_a_split_may_have_files_of_its_own(read, tmp_path):
     assert list(whole(source, "test")["targets"]) == [0, 1, 2, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_regression_from_an_odd_path_reports_in_the_targets_units(project):
     file = project.write("my données/a=b, c.csv", TEXT)
     words = ("data=csv", "data.path=~/my données/a=b, c.csv", "data.target=Grams", *BRIEFLY)

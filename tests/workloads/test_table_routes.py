@@ -69,6 +69,7 @@ def served(signature, frame):
     separator=st.sampled_from(",;\t"),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_a_row_means_the_same_alone_in_company_and_by_every_route(
     tmp_path, categories, sizes, day, is_declared, separator, data
 ):
