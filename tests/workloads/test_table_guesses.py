@@ -84,7 +84,7 @@ def test_a_table_in_another_form_equals_the_clean_one(read, tmp_path, how):
     np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("suffix", ["zip", "zst", "tar.gz"])
+@pytest.mark.parametrize("suffix", ["zip", "xz", "tar.gz"])
 def test_it_reads_what_pandas_compresses(read, tmp_path, suffix):
     TABLE.to_csv(file := tmp_path / f"packed.csv.{suffix}", index=False)
     assert source_of("csv", file, target="fruit").digest == read(TEXT).digest
