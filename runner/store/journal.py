@@ -91,56 +91,64 @@ class Journal:
         os.truncate(file, len(content))
         self.latest: dict[str, float] = {}
         """Each metric's last value, up to the step that the run has now reached."""
-        self._earlier: dict[int, dict[str, float]] = {}
-        """What an earlier start recorded from the checkpoint on, by step."""
-        self._replayed: list[Entry] = []
         entries = sorted(parse(content), key=lambda entry: entry.step)
         self.damaged_lines = content.count(b"\n") - len(entries)
         self.reach = entries[-1].step if entries else 0
         for entry in entries:
             if entry.step <= step:
                 self.latest |= entry.metrics
-            if entry.step >= step:
-                self._earlier.setdefault(entry.step, {}).update(entry.metrics)
-        self._horizon = max(self._earlier, default=-1)
+        self._earlier = _by_step(entries)
+        """What earlier starts recorded. A script repeats some of it from before the checkpoint."""
+        self._measured: dict[int, Entry] = {}
+        """What this start has recorded, by step."""
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         """Write what is missing. A replay that gives other values replaces the earlier start's."""
         values = {name: float(value) for name, value in metrics.items()}
-        entry = Entry(step, round(time.time(), 3), values)
-        if step <= self._horizon:
-            self._replayed.append(entry)
-        earlier = self._earlier.get(step, {})
-        missing = {name: value for name, value in values.items() if name not in earlier}
-        if any(_contradicts(name, earlier[name], values[name]) for name in values.keys() - missing):
+        now, earlier = round(time.time(), 3), self._earlier.get(step, {})
+        measured = self._measured.setdefault(step, Entry(step, now, {})).metrics
+        missing = {
+            name: value
+            for name, value in values.items()
+            if name not in earlier and measured.get(name) != value
+        }
+        measured |= values
+        repeated = {name: earlier[name] for name in values if name in earlier}
+        self.latest |= values
+        if any(_contradicts(name, stored, values[name]) for name, stored in repeated.items()):
             self._cut_back()
-            self.latest |= values
             return
-        if earlier and all(map(is_timing, missing)):
-            missing = {}
-        self.latest |= earlier | missing
-        if missing:
+        self.latest |= repeated
+        if missing and not (earlier and all(map(is_timing, missing))):
             with self._file.open("a", encoding="utf-8") as stream:
-                stream.write(Entry(step, entry.time, missing).line)
+                stream.write(Entry(step, now, missing).line)
 
     def end_at(self, step: int) -> None:
         """The run is over. Drop whatever an earlier start recorded beyond its last step."""
-        if step < self._horizon:
+        if any(later > step and later not in self._measured for later in self._earlier):
             self._cut_back()
 
     def commit(self) -> None:
         flush_to_disk(self._file)
 
     def _cut_back(self) -> None:
-        """Keep what was logged up to the checkpoint, and what this start has measured since."""
-        replayed, kept = curves(self._replayed), []
+        """Keep what was logged up to the checkpoint, and what this start has measured."""
+        measured, kept = curves(self._measured.values()), []
         for entry in read(self._file):
             step, values = entry.step, entry.metrics.items()
-            rest = {name: value for name, value in values if step not in replayed.get(name, ())}
+            rest = {name: value for name, value in values if step not in measured.get(name, ())}
             if step <= self._checkpoint and rest:
                 kept.append(Entry(step, entry.time, rest))
-        write_text(self._file, "".join(entry.line for entry in [*kept, *self._replayed]))
-        self._earlier, self._replayed, self._horizon = {}, [], -1
+        lines = (entry.line for entry in [*kept, *self._measured.values()] if entry.metrics)
+        write_text(self._file, "".join(lines))
+        self._earlier = _by_step(kept)
+
+
+def _by_step(entries: Iterable[Entry]) -> dict[int, dict[str, float]]:
+    found: dict[int, dict[str, float]] = {}
+    for entry in entries:
+        found.setdefault(entry.step, {}).update(entry.metrics)
+    return found
 
 
 def _contradicts(metric: str, stored: float, replayed: float) -> bool:

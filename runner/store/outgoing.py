@@ -43,6 +43,7 @@ from runner.store.folder import (
     is_without_records,
 )
 from runner.store.formats import with_checksum, without_checksum
+from runner.store.logged import LOGGED_FILES, LOGGED_VALUES
 from runner.store.result import Result
 from runner.usercode import user_files
 from runner.usercode.user_files import Withheld
@@ -53,9 +54,14 @@ from runner.utils.terminal import warn
 _RESULTS = (Folder.result_name, SweepFolder.result_name)
 FILES = (
     *(CONFIG, PROVENANCE, SIGNATURE, ADAPTED, HELD_OUT, *_RESULTS),
-    *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS),
+    *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS, LOGGED_VALUES),
 )
-_PATTERNS = ("code/**/*.py", HOOK_FILES, f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
+_WRITTEN = (HOOK_FILES, LOGGED_FILES)
+_PATTERNS = ("code/**/*.py", *_WRITTEN, f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
+_OUR_ARTIFACTS = (
+    *(*FILES, *RECORDS, *_WRITTEN, MEMBERS, user_files.WITHHELD),
+    *("code", "model", "checkpoints", "resume"),
+)
 _LARGEST_SCREENED = 16 << 20
 _FIRST_SIGNAL_CODE = 128
 _UNSENT_MESSAGE = "(the message is in the run's folder)"
@@ -77,6 +83,12 @@ def files_of(folder: Folder) -> dict[str, Path]:
     return {str(file.relative_to(path)): file for file in found}
 
 
+def artifact_name(name: str) -> str:
+    """What the user logged has the path that they gave it, unless that is one of ours."""
+    inside = name.removeprefix(f"{LOGGED_FILES}/")
+    return name if inside.partition("/")[0] in _OUR_ARTIFACTS else inside
+
+
 def content_of(folder: Folder, name: str) -> bytes | Path:
     """A file as it may leave. It is given as its path if that changes nothing."""
     file = folder.path / name
@@ -88,7 +100,7 @@ def content_of(folder: Folder, name: str) -> bytes | Path:
     if not is_ours and file.suffix != ".py" and file.stat().st_size > _LARGEST_SCREENED:
         with file.open("rb") as stream:
             # A file of `tracking.files` was asked for by name. A hook's text was not.
-            if not name.startswith(f"{HOOK_FILES}/") or b"\0" in stream.read(_LARGEST_SCREENED):
+            if name.partition("/")[0] not in _WRITTEN or b"\0" in stream.read(_LARGEST_SCREENED):
                 return file
     content = file.read_bytes()
     if name == DIFF:  # It was screened as it was made.
@@ -154,7 +166,7 @@ def _screen_ours(folder: Folder, name: str, text: str) -> str:
         return _screen_signature(text)
     if name == CONFIG:
         return _rewrite(text, from_yaml, redact_values, to_yaml)
-    if name in (PROVENANCE, PLAN):
+    if name in (PROVENANCE, PLAN, LOGGED_VALUES):
         return _rewrite(text, json.loads, redact_values, _as_json)
     if name in _RESULTS:
         return _rewrite(text, json.loads, lambda raw: _screen_result(folder, raw), _as_json)

@@ -12,6 +12,7 @@ from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
 from runner.core.status import Status
+from runner.store.logged import Logged
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
 from runner.utils.redaction import masking_known, redact_command, redact_message, redact_values
@@ -65,11 +66,16 @@ def run_key(id: str, user: str, login: str | None) -> str:
     return hashlib.sha256(json.dumps([id, user, login]).encode()).hexdigest()[:32]
 
 
-def parameters(provenance: Provenance) -> dict[str, str]:
-    return _as_text(redact_values(provenance.parameters))
+def parameters(config: Config, provenance: Provenance, logged: Logged) -> dict[str, str]:
+    """Ours, and the user's. MLflow cannot change one, so a second value of `lr` is `lr.2`."""
+    theirs: dict[str, object] = {}
+    for key, values in logged.parameters.items():
+        name = f"logged.{key}" if key.partition(".")[0] in config.tree else key
+        theirs |= {f"{name}.{i}" if i > 1 else name: one for i, one in enumerate(values, 1)}
+    return _as_text(redact_values(theirs | provenance.parameters))
 
 
-def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, str]:
+def tags(config: Config, provenance: Provenance, result: Result, logged: Logged) -> dict[str, str]:
     first = redact_values(provenance.parameters)
     changed = {
         f"{CHANGED_TAG}{key}": value
@@ -105,9 +111,9 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
         if key not in ("plan", "used")
     }
     known = flatten(pinned | {"version": provenance.versions}, HIDDEN_TAG_PREFIX)
-    found = _as_text(
-        flatten(redact_values(config.tree["tracking"]["tags"])) | known | changed | facts
-    )
+    theirs = {key: value for key, value in logged.tags.items() if not key.startswith("trialrun.")}
+    given = flatten(redact_values(theirs | config.tree["tracking"]["tags"]))
+    found = _as_text(given | known | changed | facts)
     return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
 
 

@@ -18,6 +18,7 @@ from runner.errors import TrialrunError
 from runner.store import journal, migrate, outgoing
 from runner.store.folder import Folder
 from runner.store.formats import FORMAT, require_known_format
+from runner.store.logged import Logged
 from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
@@ -102,7 +103,7 @@ class Transfer:
     ) -> None:
         self._runs, self._run, self._folder = runs, run, folder
         self._result, self._provenance = outgoing.result_of(result), provenance
-        self._config = folder.config()
+        self._config, self._logged = folder.config(), Logged.read(folder)
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.
         self._tags = dict(run.tags)
@@ -134,7 +135,7 @@ class Transfer:
             self._runs.add_dataset(self._run, name, digest[:_LONGEST_DIGEST], source)
 
     def _send_values(self, lines: bytes, cursor: Cursor) -> None:
-        parameters = description.parameters(self._provenance)
+        parameters = description.parameters(self._config, self._provenance, self._logged)
         missing = {key: parameters[key] for key in parameters.keys() - self._run.parameters.keys()}
         entries = list(journal.parse(lines[cursor.sent :]))
         metrics = [
@@ -155,7 +156,7 @@ class Transfer:
         cursor.sent = len(lines)
 
     def _send_description(self, cursor: Cursor, links: dict[str, str]) -> None:
-        tags = description.tags(self._config, self._provenance, self._result)
+        tags = description.tags(self._config, self._provenance, self._result, self._logged)
         self._send_tags(tags | links | cursor.tag)
         known = migrate.mlflow_tags(self._run.tags)
         for key in self._run.tags.keys() - tags.keys():

@@ -198,7 +198,8 @@ class Uploads:
         sent: dict[str, Path | bytes] = {}
         for group in list(changed):
             if all(os.access(file, os.R_OK) for file in groups[group].values()):
-                sent |= {name: outgoing.content_of(self._folder, name) for name in groups[group]}
+                for name in groups[group]:
+                    sent[outgoing.artifact_name(name)] = outgoing.content_of(self._folder, name)
             else:
                 del changed[group]
         self._upload(sent)
