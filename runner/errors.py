@@ -13,6 +13,8 @@ class ReasonCode(StrEnum):
     DISK_FULL = "disk_full"
     NOT_PROMOTED = "not_promoted"
     """It stopped at a rung, from which ASHA may yet promote it."""
+    NO_OBJECTIVE = "no_objective"
+    """A script ended without the metric that it is to be ranked by."""
 
 
 class TrialrunError(Exception):
