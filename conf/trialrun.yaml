@@ -101,6 +101,8 @@ hydra:
       trialrun trains TensorFlow models from composable configs and records them in MLflow.
 
         trialrun [GROUP=OPTION]... [KEY=VALUE]...   train; with no arguments, an MLP on digits
+        trialrun train.py [KEY=VALUE]... [-- ARGS]  run a script or a notebook, as it is. Its own
+                                                    settings are script.NAME; --cfg job lists them
         trialrun -m KEY=A,B [KEY=VALUE]...          sweep; add sweep=tpe to search intervals
         trialrun -m sweep=tpe                       search the model's and optimizer's own ranges
         trialrun ui                                 open the results in MLflow

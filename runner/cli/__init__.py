@@ -1,4 +1,4 @@
-"""The entry point: a first word without `=` or `-` is a subcommand, and all else goes to Hydra."""
+"""The entry point: a bare first word that is no script is a subcommand. All else goes to Hydra."""
 
 import atexit
 import gc
@@ -8,6 +8,7 @@ import signal
 import sys
 from argparse import ArgumentParser
 from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
 
 from runner.core.signals import terminations
@@ -41,9 +42,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
     words = sys.argv[1:]
     with exiting():
-        if words and "=" not in words[0] and not words[0].startswith(("-", "~")):
+        first = words[0] if words else "-"
+        if not ("=" in first or first.startswith(("-", "~")) or first.endswith((".py", ".ipynb"))):
             sys.exit(_subcommand(words[0], words[1:]))
-        with head_start() if {"-m", "--multirun"} & set(words) else nullcontext():
+        ours = takewhile(lambda word: word != "--", words)
+        with head_start() if {"-m", "--multirun"} & set(ours) else nullcontext():
             from runner.cli import application
 
             application.main(words)
@@ -58,7 +61,7 @@ def find_commands() -> dict[str, str]:
 def _subcommand(name: str, words: list[str]) -> int:
     commands = find_commands()
     if name not in commands:
-        hint = did_you_mean(name, commands)
+        hint = did_you_mean(name, [f"{name}.py"] if os.path.isfile(f"{name}.py") else commands)
         raise ConfigError(f"{name} is neither a command nor an override (KEY=VALUE). {hint}")
     from runner.store.home import Home
 

@@ -14,6 +14,7 @@ from runner.config.config import Config, single_run
 from runner.config.dimensions import Swept
 from runner.config.hydra_internals import get_args_parser, patch_for_command_line
 from runner.config.overrides import Override, parse_overrides
+from runner.config.script import PREFIX, take_script
 from runner.config.tree import ABSENT, SPACE, assign, differences, select, without_spaces
 from runner.errors import ConfigError
 from runner.utils.exits import exiting
@@ -22,7 +23,14 @@ from runner.utils.redaction import redact_values
 
 def main(words: Sequence[str]) -> None:
     patch_for_command_line()
-    flags = get_args_parser().parse_intermixed_args(words)
+    script, words = take_script(words)
+    parser = get_args_parser()
+    if script and (unknown := parser.parse_known_intermixed_args(words)[1]):
+        raise ConfigError(
+            f"{unknown[0]} is no flag of trialrun's. Put the script's own arguments after --, "
+            "or give its settings as script.NAME=VALUE."
+        )
+    flags = parser.parse_intermixed_args(words)
     if flags.config_path:
         raise ConfigError("--config-path would hide trialrun's own groups. Use --config-dir.")
     if flags.config_name and flags.config_name.removesuffix(".yaml") != CONFIG_NAME:
@@ -30,7 +38,7 @@ def main(words: Sequence[str]) -> None:
             "--config-name is not supported: trialrun has its own primary config. Put your "
             "settings in a preset, conf/experiment/NAME.yaml, and choose it with experiment=NAME."
         )
-    composer = Composer(flags.config_dir)
+    composer = Composer(flags.config_dir, script)
     with composer.naming_files():
         _start(composer, flags, words)
 
@@ -47,6 +55,7 @@ def _start(composer: Composer, flags: Namespace, words: Sequence[str]) -> None:
     @hydra.main(CONFIG_PATH, CONFIG_NAME, HYDRA_VERSION)
     def application(_: DictConfig) -> None:
         sys.argv[:] = typed
+        UserFoldersFirst.paths = ()  # They are not for a script's own Hydra.
         with exiting(), composer.naming_files():  # Hydra would turn every error into exit code 1.
             sys.exit(_run(config, flags.overrides) if config else _sweep(composer, flags.overrides))
 
@@ -76,6 +85,7 @@ def _for_hydra(composer: Composer, flags: Namespace) -> Iterator[str]:
     overrides = parse_overrides(flags.overrides, sweeping=flags.multirun)
     fixed = [override for override in overrides if not isinstance(override.value, Swept)]
     choices, _ = composer.partition(fixed)
+    choices = [choice for choice in choices if not choice.key.startswith(PREFIX)]
     plain = composer.as_hydra_composes(choices)
     hydras = list(filter(is_for_hydra, overrides))
     for override in hydras:

@@ -20,7 +20,15 @@ from runner.config.given import with_given, without_given
 from runner.config.hydra_internals import composed_files, config_loader, version_base
 from runner.config.marks import Mark, OtherUnit
 from runner.config.overrides import Override, plain, spell
-from runner.config.problems import OUR_CONF
+from runner.config.problems import OUR_CONF, defaults
+from runner.config.script import (
+    PREFIX,
+    describe_unknown,
+    refuse_own_parts,
+    script_of,
+    with_other_choices,
+    with_script,
+)
 from runner.config.settings import Settings, keys_with, marks_of_type
 from runner.config.tree import (
     ABSENT,
@@ -35,6 +43,8 @@ from runner.config.tree import (
 )
 from runner.config.user_yaml import ProjectYaml, UserYaml
 from runner.errors import ConfigError, did_you_mean, raise_all
+from runner.scripts.source import Script
+from runner.usercode.script_files import ScriptFile
 from runner.utils.terminal import say
 
 CONFIG_PATH = "pkg://runner.conf"
@@ -59,8 +69,9 @@ class Composer:
 
     config_name = CONFIG_NAME
 
-    def __init__(self, config_dir: str | Path | None = None) -> None:
-        self.user_sources = _user_sources(config_dir)
+    def __init__(self, config_dir: str | Path | None = None, script: Script | None = None) -> None:
+        self.script = script
+        self.user_sources = _user_sources(config_dir, script.hydra_folders if script else [])
         self._keys_by_file: dict[Path, list[str]] = {}
         self._passed_over: set[str] = set()
         self._loaded: dict[tuple[str, ...], Tree] = {}
@@ -89,10 +100,27 @@ class Composer:
     @cached_property
     def groups(self) -> list[str]:
         found = self.loader.get_group_options("", results_filter=ObjectType.GROUP)
-        return [group for group in found if not group.startswith(("hydra", "_"))]
+        ours = [group for group in found if not group.startswith(("hydra", "_"))]
+        return [*ours, *self._script_groups]
+
+    @cached_property
+    def _script_groups(self) -> dict[str, list[str]]:
+        options = self.script.compose({}).options if self.script else {}
+        return {PREFIX + group: names for group, names in options.items()}
 
     def options(self, group: str) -> list[str]:
-        return list(self.loader.get_group_options(group))
+        return self._script_groups.get(group) or list(self.loader.get_group_options(group))
+
+    def adopt_script(self, tree: Tree, overrides: Sequence[Override]) -> None:
+        """Get ready to amend a stored tree. Its script is read only for another group's option."""
+        if not ScriptFile.named_in(tree):
+            return
+        refuse_own_parts(overrides)
+        typed = (one.key for one in overrides if one.key.startswith(PREFIX))
+        if not self.script and any(key in tree["choices"] for key in typed):
+            self.script = script_of(tree)
+            for cached in ("groups", "_script_groups"):
+                vars(self).pop(cached, None)
 
     def compose(self, overrides: Sequence[Override]) -> Tree:
         choices, values = self.partition(overrides)
@@ -100,8 +128,13 @@ class Composer:
 
     def amend(self, tree: Tree, overrides: Sequence[Override]) -> Tree:
         """Apply overrides to a stored tree. Only a group whose choice changes is read from YAML."""
+        self.adopt_script(tree, overrides)
         choices, values = self.partition(overrides)
         for choice in choices:
+            if self.script and choice.key in self._script_groups:
+                raise_all(self.unknown_options([choice]))
+                tree = with_other_choices(tree, self.script, [choice])
+                continue
             if choice.value == tree["choices"].get(choice.key):
                 tree = with_given(tree, [choice.key])
                 continue
@@ -116,6 +149,8 @@ class Composer:
     def partition(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """Split overrides into choices of groups and values of settings, leaving out Hydra's."""
         ours = [override for override in overrides if not is_for_hydra(override)]
+        if self.script:
+            refuse_own_parts(ours)
         choices = [override for override in ours if override.key in self.groups]
         return choices, [override for override in ours if override.key not in self.groups]
 
@@ -134,6 +169,20 @@ class Composer:
         return {key: values for key, values in space.items() if values is not None}
 
     def _with_spaces(self, choices: list[Override]) -> Tree:
+        ours = [choice for choice in choices if choice.key not in self._script_groups]
+        tree = self._compose_ours(ours)
+        if not self.script:
+            return tree
+        raise_all(self.unknown_options(choices))
+        given = self.given_by(ours)
+        refuse_own_parts(
+            [Override(key, tree["choices"][key]) for key in ("model", "data") if key in given]
+        )
+        if "train.epochs" not in given and tree["train"]["epochs"] == defaults()["train"]["epochs"]:
+            tree = assign(tree, "train.epochs", None)  # Each `fit` has its own.
+        return with_script(tree, self.script, [one for one in choices if one not in ours])
+
+    def _compose_ours(self, choices: list[Override]) -> Tree:
         tree = with_given(self.as_hydra_composes(choices), self.given_by(choices))
         presets = [choice for choice in choices if choice.key == PRESET]
         if not presets:
@@ -157,6 +206,7 @@ class Composer:
 
     def given_by(self, choices: Sequence[Override]) -> list[str]:
         """The groups and keys that are set by these choices, by a preset or by the user's YAML."""
+        choices = [choice for choice in choices if choice.key not in self._script_groups]
         keys = [choice.key for choice in choices]
         if not (self.user_sources or PRESET in keys):
             return keys
@@ -213,7 +263,7 @@ class Composer:
 
     def _load(self, overrides: Sequence[Override], *, checked: Sequence[Override]) -> Tree:
         """Compose with Hydra. That takes a tenth of a second, so the result is cached."""
-        words = tuple(map(str, overrides))
+        words = tuple(str(one) for one in overrides if one.key not in self._script_groups)
         if words not in self._loaded:
             raise_all(self.unknown_options(checked))
             try:
@@ -282,6 +332,8 @@ def unknown_key(tree: Tree, key: str) -> str:
             f"{section}={spell(items)} has no element {leaf}. Elements are counted from 0, and "
             f"for more of them, give a longer {section}."
         )
+    if key.startswith(PREFIX) and ScriptFile.named_in(tree):
+        return describe_unknown(tree, key)
     if _is_missing_element(tree, key):
         return f"There is no list {section} for {key} to change. Give it too: '{section}=[…]'."
     known = [name for name in flatten(tree) if not is_under(name, "choices", "pinned")]
@@ -296,7 +348,7 @@ def unknown_key(tree: Tree, key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
-def _user_sources(config_dir: str | Path | None) -> list[UserYaml]:
+def _user_sources(config_dir: str | Path | None, scripts_own: Sequence[Path]) -> list[UserYaml]:
     """Folders of YAML that come before ours: the one named, then the working folder's conf/."""
     sources = []
     if config_dir is not None:
@@ -304,6 +356,6 @@ def _user_sources(config_dir: str | Path | None) -> list[UserYaml]:
             raise ConfigError(f"--config-dir {config_dir} is not a folder. Check the path.")
         sources.append(UserYaml("user", f"user://{Path(config_dir).resolve()}"))
     local = Path("conf").resolve()
-    if local.is_dir() and local != OUR_CONF:
+    if local.is_dir() and local not in (OUR_CONF, *scripts_own):
         sources.append(ProjectYaml("user", f"project://{local}"))
     return sources

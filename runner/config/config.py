@@ -18,10 +18,12 @@ from runner.config.given import as_used, without_undecided
 from runner.config.marks import Mark
 from runner.config.overrides import parse_overrides
 from runner.config.problems import describe
+from runner.config.script import parameters_that_apply, with_checked_values, with_defaults_following
 from runner.config.settings import RESERVED_NAMES, Settings, keys_with, tracking_uri
 from runner.config.stored import shipped_option
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
 from runner.errors import ConfigError, raise_all
+from runner.usercode.script_files import ScriptFile
 from runner.usercode.user_code import is_named_in
 from runner.utils.environment import default_home, url_problem
 from runner.utils.redaction import is_masked, redact, remember_secrets
@@ -43,10 +45,11 @@ class Config:
     @classmethod
     def new(cls, composed: Tree) -> Self:
         """Fix whatever depends on where and when a tree was composed, and check it."""
-        tree = _resolve(_escape_environment(composed))
+        tree = with_checked_values(_resolve(_escape_environment(with_defaults_following(composed))))
         choices = tree["choices"]
+        own_name = _script_name(tree) or file_name(tree)
         implied = {
-            "name": choices.get("experiment") or file_name(tree) or choices.get("data"),
+            "name": choices.get("experiment") or own_name or choices.get("data"),
             "home": str(default_home()),
         }
         if select(tree, "tracking.uri") is None:
@@ -116,6 +119,8 @@ class Config:
             shared = ("name", "data", "task", "objective")
             typed = {key: value for key, value in typed.items() if is_under(key, *shared)}
             return typed | {"model": chosen["model"]}
+        if ScriptFile.named_in(self.tree):
+            return parameters_that_apply(typed, self.tree) | space
         if self.awaits_users_code:  # MLflow's parameters can be added to, but never changed.
             return without_undecided(typed, self.tree) | space
         return as_used(typed, self.tree) | space
@@ -181,6 +186,12 @@ def file_name(tree: Tree) -> str | None:
     if option.get("path") != "???" or path is None:
         return None
     name = as_name(path.name).partition(".")[0].strip()
+    return None if name in ("", *RESERVED_NAMES) else name
+
+
+def _script_name(tree: Tree) -> str | None:
+    script = ScriptFile.named_in(tree)
+    name = as_name(script.path.stem) if script else ""
     return None if name in ("", *RESERVED_NAMES) else name
 
 
@@ -263,7 +274,7 @@ def _protect_names(tree: Tree) -> Tree:
 
     names = set(keys_with(Mark.TEXT_OR_LIST)) - set(keys_with(Mark.PATH))
     columns = [key for key in names if is_under(key, "data")]
-    for key in ("tracking.tags", "pinned.data", "sweep.space", *columns):
+    for key in ("tracking.tags", "pinned.data", "sweep.space", "script._args_", *columns):
         if (value := select(tree, key)) is not ABSENT:
             tree = assign(tree, key, _map_text(value, partial(_INTERPOLATION.sub, protect)))
     return tree

@@ -60,7 +60,7 @@ def only_given(tree: Tree) -> Tree:
 
 def with_given(tree: Tree, keys: Iterable[str]) -> Tree:
     """The tree with these keys noted as given. A group's name stands for its choice."""
-    noted = [key for key in keys if is_under(key, *keys_with(Mark.YIELDS_TO_USERS_CODE))]
+    noted = [key for key in keys if is_under(key, "script", *keys_with(Mark.YIELDS_TO_USERS_CODE))]
     return assign(tree, GIVEN, sorted({*given_in(tree), *noted})) if noted else tree
 
 

@@ -292,6 +292,22 @@ class TrackingSettings(Section):
     )
 
 
+class ScriptSettings(Section):
+    """A script that is the whole run. Keys that are not declared are its own settings."""
+
+    model_config = ConfigDict(extra="allow")
+    file: Annotated[str, Mark.TEXT, Mark.SWEEP_WIDE] = Field(alias="_file_")
+    """It is relative to `folder`, if it is inside that."""
+    folder: Annotated[str, Mark.TEXT, Mark.PATH, Mark.RESUMABLE] = Field(alias="_folder_")
+    args: list[str] = Field(alias="_args_")
+    groups: dict[str, str | None] = Field(alias="_groups_", default_factory=dict)
+    """The option of each group of its own Hydra config."""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
 # A config may come from a server, so its pins can reach no other setting.
 _Migrated = Literal["data.types", "data.scale", "task", "pinned.given"]
 
@@ -320,6 +336,8 @@ class Pinned(Section):
     """What the data source has pinned."""
     plan: dict[str, Any] | None = None
     """What the learner has pinned."""
+    script: dict[str, Any] | None = None
+    """The types of a script's settings, and the files of its Hydra config."""
     init_from: str | None = None
     teacher: str | None = None
     teacher_digest: str | None = None
@@ -379,6 +397,7 @@ class Settings(Section):
         Mark.OUTSIDE_GRAPH,
         CheckedWith("hooks"),
     ]
+    script: ScriptSettings | None = None
     debug: DebugSettings | None = None
     sweep: Annotated[SweepSettings | None, Mark.SWEEP_WIDE] = None
     choices: Annotated[dict[str, str | None], Mark.CHECKED_WITHOUT_BUILD]

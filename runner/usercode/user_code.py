@@ -18,6 +18,7 @@ from runner.errors import ConfigError
 from runner.usercode import from_python, user_files
 from runner.usercode.bytecode import functions_in, has_code, has_constants
 from runner.usercode.imports import SeededImports
+from runner.usercode.script_files import HYDRA_FOLDER, ScriptFile
 from runner.utils.files import file_sha256
 
 _OURS = ("runner", "trialrun", "hydra_plugins")
@@ -102,7 +103,8 @@ def edited_since(config: Any, stored: Path) -> list[str]:
     """The stored files, and the objects passed from Python, that differ from the present ones."""
     with tempfile.TemporaryDirectory() as scratch, _on_path(str(Path.cwd())):
         present = Path(scratch)
-        snapshot(config, present)
+        with user_files.using(present):  # Not an earlier run's copy, if one is in use.
+            snapshot(config, present)
         files = [file.relative_to(present) for file in present.rglob("*") if file.is_file()]
         edited = sorted(
             str(file)
@@ -233,6 +235,9 @@ def arguments_in(value: Any, without: tuple[str, ...] = ()) -> Iterator[str]:
 def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     """Copy the user's modules that a config names, those they import, and the small files that
     they name. Nothing is run."""
+    trees = config if isinstance(config, list) else [config]
+    if script := ScriptFile.named_in(trees[0] if trees else None):
+        _snapshot_script(script, trees, into, overwrite=overwrite)
     wanted = [target.partition(".")[0] for target in targets_in(config)]
     named = set(arguments_in(config, without=("data",)))
     folders: dict[Path, Path] = {}
@@ -263,8 +268,36 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
         user_files.keep(names, source, copy, into, overwrite=overwrite)
 
 
-def _files_of(name: str) -> Iterator[tuple[Path, Path]]:
-    spec = PathFinder.find_spec(name) if name.isidentifier() else None
+def _snapshot_script(script: ScriptFile, trees: list[Any], into: Path, *, overwrite: bool) -> None:
+    """A script reads its data where that is, so only its code and its Hydra config are kept."""
+    earlier = user_files.snapshot_in_use()
+    files = {Path(script.stored_name): script.path}
+    for pins in (tree.get("pinned", {}).get("script", {}) for tree in trees):
+        for name in pins.get("hydra_files", ()):
+            if not user_files.is_hidden(Path(HYDRA_FOLDER, name)) and not Path(name).is_absolute():
+                folder = script.beside / pins["hydra_folder"].removeprefix("pkg://")
+                files[Path(HYDRA_FOLDER, name)] = folder / name
+    # The working folder too, since a script in a subfolder may put that on the path.
+    folders = [str(one) for one in (earlier, script.beside, script.working_folder) if one]
+    pending, seen = list(files.items()), set(_OURS)
+    for relative, source in pending:
+        copy = into / relative
+        if earlier and (earlier / relative).is_file():
+            source = earlier / relative
+        if (overwrite or not copy.exists()) and source.is_file():
+            user_files.copy(source, copy, script.read() if source.suffix == ".ipynb" else None)
+        if relative.suffix == ".py" and copy.exists():
+            names = set(user_files.scan(copy.read_bytes()).imports) - seen
+            seen |= names
+            for name in sorted(names):
+                # A folder of data may have the name of an installed package, which comes first.
+                spec = PathFinder.find_spec(name, [*folders, *sys.path])
+                is_installed = spec and spec.origin and not is_user_file(spec.origin)
+                pending += () if is_installed else _files_of(name, folders)
+
+
+def _files_of(name: str, folders: list[str] | None = None) -> Iterator[tuple[Path, Path]]:
+    spec = PathFinder.find_spec(name, folders) if name.isidentifier() else None
     if spec is None:
         return
     for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]):

@@ -167,8 +167,8 @@ def keep(names: Names, source: Path, into: Path, snapshot: Path, *, overwrite: b
             room -= kept.stat().st_size
 
 
-def copy(source: Path, path: Path) -> None:
-    """Copy a file, for nobody to read who cannot read the original."""
+def copy(source: Path, path: Path, content: bytes | None = None) -> None:
+    """Copy a file, or `content` from it, for nobody to read who cannot read the original."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         scratch.touch()
@@ -181,7 +181,10 @@ def copy(source: Path, path: Path) -> None:
         if not (is_same_group or mode & stat.S_IROTH):
             mode &= ~stat.S_IRWXG
         scratch.chmod(stat.S_IMODE(mode))
-        shutil.copyfile(source, scratch)
+        if content is None:
+            shutil.copyfile(source, scratch)
+        else:
+            scratch.write_bytes(content)
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
@@ -281,6 +284,10 @@ def using(snapshot: Path | None) -> Iterator[None]:
             _snapshots.append((snapshot.absolute(), stack))
             stack.callback(_snapshots.pop)
         yield
+
+
+def snapshot_in_use() -> Path | None:
+    return _snapshots[-1][0] if _snapshots else None
 
 
 @contextmanager
