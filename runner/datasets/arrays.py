@@ -2,12 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from runner.core.source import SPLITS, Array, Batch, SourceExtras, Split, Stream, steps_per_epoch
 from runner.core.spec import Spec
 from runner.utils.randomness import generator
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How Keras's `fit` makes batches of arrays: the last one has the rows that are left."""
+
+    size: int
+    shuffle: bool | Literal["batch"] = False
+
+    def order(self, count: int, seed: int, number: int) -> Array:
+        """The rows of pass `number`. "batch" shuffles them within each batch."""
+        if not self.shuffle:
+            return np.arange(count)
+        rows = generator(seed, "order", number).permutation(count)
+        is_within = self.shuffle == "batch"
+        return rows[np.argsort(rows // self.size, kind="stable")] if is_within else rows
 
 
 @dataclass
@@ -58,6 +75,27 @@ class _ShuffledStream:
         return np.resize(shuffled, self._epoch_shape)
 
 
+class BatchedStream:
+    """The training batches that a `Batching` makes."""
+
+    def __init__(self, source: ArraySource, batching: Batching, step: int, seed: int) -> None:
+        self._source, self._batching, self._seed = source, batching, seed
+        self._pass, done = divmod(step, steps_per_epoch(source.size("train"), batching.size))
+        self._waiting = self._order()[done * batching.size :]
+
+    def take(self, count: int) -> Batch:
+        size = min(self._batching.size, len(self._waiting) or self._source.size("train"))
+        while len(self._waiting) < count * size:
+            self._pass += 1
+            self._waiting = np.concatenate([self._waiting, self._order()])
+        rows, self._waiting = np.split(self._waiting, [count * size])
+        return self._source.examples(rows.reshape(count, size))
+
+    def _order(self) -> Array:
+        rows = self._source.rows["train"]
+        return rows[self._batching.order(len(rows), self._seed, self._pass)]
+
+
 class Joined:
     """Arrays that are indexed as one, without being copied into one."""
 
@@ -66,8 +104,8 @@ class Joined:
         self._starts = np.cumsum([0, *map(len, parts)])
 
     def __getitem__(self, rows: Array) -> Array:
-        if len(self.parts) == 1:
-            return np.asarray(self.parts[0][rows])
+        if rows.max(initial=0) < len(self.parts[0]):
+            return np.asarray(self.parts[0][rows], self.dtype)
         found = np.empty((*rows.shape, *self.shape), self.dtype)
         for part, start in zip(self.parts, self._starts, strict=False):
             inside = (start <= rows) & (rows < start + len(part))

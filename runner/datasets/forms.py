@@ -96,6 +96,11 @@ def arrays_of(given: Any, *, keeps_sparse: bool = False) -> Batch:
     return arrays
 
 
+def batch_of(item: Any) -> Batch:
+    """A copy of what a generator or a PyDataset gave, since it may fill the same arrays again."""
+    return {key: array.copy() for key, array in arrays_of(item).items()}
+
+
 def largest_sparse_matrix(given: Any) -> int:
     """The number of values that the largest SciPy matrix in the data would have, were it dense."""
     if isinstance(given, Mapping):

@@ -1,6 +1,6 @@
 """A source from arrays of inputs and targets, in memory or mapped from disk."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.core.batch import select
-from runner.core.source import Array, Batch, Context, ModelNeeds, Split
+from runner.core.source import Array, Batch, Context, ModelNeeds, Split, Stream
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource, Joined
+from runner.datasets.arrays import ArraySource, BatchedStream, Joined
 from runner.datasets.forms import describe, field_of, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.planned import Options, Planned, SourceBuilder
@@ -37,6 +37,20 @@ class Labelled(NamedTuple):
 
 class LabelledSource(Planned, ArraySource):
     pass
+
+
+class _BatchedSource(LabelledSource):
+    """The arrays of a call of `fit`, in the batches that it would make."""
+
+    def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
+        return BatchedStream(self, self.builder.options.batchings["train"], step, seed)
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        batching = self.builder.options.batchings.get(split)
+        return super().batches(split, batching.size if batching else batch_size)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return self.builder.options.epoch or super().steps_per_epoch(batch_size)
 
 
 def from_arrays(
@@ -87,12 +101,17 @@ def from_arrays(
             batch = inputs({key: joined[key][rows] for key in inputs.inputs})
             return batch | targets.at(joined, rows)
 
-        source = LabelledSource(spec, digest, rows, fetch)
-        source.batch_size = own_size
+        source = (_BatchedSource if batching else LabelledSource)(spec, digest, rows, fetch)
+        source.batch_size, source.short_every = own_size, short_every
         return source
 
     own_size = min(options.batch_size or 0, len(rows["train"])) or None
-    if spare := -len(rows["train"]) % (own_size or context.batch_size):
+    short_every = None
+    if batching := options.batchings.get("train"):
+        own_size = batching.size
+        full, left = divmod(len(rows["train"]), own_size)
+        short_every = full + 1 if full and left else None
+    elif spare := -len(rows["train"]) % (own_size or context.batch_size):
         note = f"each epoch's last batch is filled up with {spare} of its first examples"
         options = replace(options, notes=[*options.notes, note])
     if is_ordered:

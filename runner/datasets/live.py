@@ -14,7 +14,7 @@ from runner.core.source import SPLITS, Array, Batch, Context, Split, Stream
 from runner.core.spec import GIVEN, Field, Spec
 from runner.datasets.forms import describe, made_alike
 from runner.datasets.input_plan import InputPlan
-from runner.datasets.pipelines import MOST_BATCHES, Pipeline
+from runner.datasets.pipelines import MOST_BATCHES, OneShot, Pipeline
 from runner.datasets.planned import Options, Planned, SourceBuilder
 from runner.datasets.prefetching import Prefetcher
 from runner.datasets.reading import Survey, merged, require_batch
@@ -101,7 +101,7 @@ class LiveSource(Planned):
     def _training(self, step: int, rows: int, seed: int) -> Iterator[Batch]:
         """A resume reads its pass again up to its step, since each draw follows the one before."""
         pipeline, length = self.pipelines["train"], self.lengths.one_pass
-        if pipeline.never_restarts or pipeline.look_ahead:
+        if pipeline.never_restarts or isinstance(pipeline, OneShot):
             first, done, length = 0, 0, None
         else:
             first, done = divmod(step, length) if length else (0, step)
@@ -134,14 +134,19 @@ def live_source(
 ) -> LiveSource:
     """`stated` is `data.steps_per_epoch`, and `codes` are the source's `split_codes`."""
     surveys: dict[Split, Survey] = {
-        split: _held_out(split, pipeline, context.batch_size)
+        split: _held_out(split, pipeline, context.batch_size, is_sample=options.is_fit)
         for split, pipeline in pipelines.items()
         if split != "train"
     }
-    sizes = {split: survey.examples for split, survey in surveys.items()}
+    sizes = {
+        split: survey.examples * (pipelines[split].length or survey.batches) // survey.batches
+        if survey.contents is None
+        else survey.examples
+        for split, survey in surveys.items()
+    }
     lengths, own_size, pins = _Lengths(1, 1), None, dict(options.pins)
     if train := pipelines.get("train"):
-        sample, lengths = _survey_training(train, context, stated)
+        sample, lengths = _survey_training(train, context, stated, is_sample=options.is_fit)
         own_size = sample.largest_batch if train.is_batched else None
         rows = own_size or context.batch_size
         is_whole = sample.batches == lengths.one_pass
@@ -158,6 +163,8 @@ def live_source(
     covered = [_digested(pipelines[split], surveys[split], reasons[split]) for split in pipelines]
     if not all(isinstance(part, int) for part in covered):
         pins["is_sampled"] = True  # The run then keeps track of the folders that the code names.
+    if options.is_fit:
+        covered += [_sample_digest(pipelines[one], surveys[one], reasons[one]) for one in pipelines]
     digest = hashlib.sha256(repr([sorted(found.items()), lengths.one_pass, covered]).encode())
 
     raw, learned = None, np.arange(0)
@@ -185,7 +192,12 @@ def live_source(
         source.batch_size, source.inexact = own_size, inexact
         if train:
             source.notes = [*train.notes]
-            others = (f"{source.size(split):,} {split}" for split in SPLITS[1:])
+            others = (
+                f"{pipelines[split].length:,} batches of {split}"
+                if split in surveys and surveys[split].contents is None
+                else f"{source.size(split):,} {split}"
+                for split in SPLITS[1:]
+            )
             source.sizes_note = ", ".join([f"{lengths.epoch:,} batches of train", *others])
         return source
 
@@ -201,7 +213,7 @@ def live_source(
 
 
 def _survey_training(
-    pipeline: Pipeline, context: Context, stated: int | None
+    pipeline: Pipeline, context: Context, stated: int | None, *, is_sample: bool
 ) -> tuple[Survey, _Lengths]:
     """A sample of the first pass. It is all read to count it, or if its examples never change."""
     survey, pinned = Survey(), context.pinned.get("lengths")
@@ -213,10 +225,11 @@ def _survey_training(
         if must_count:
             return not pinned and survey.batches > most_batches(context)
         is_small = survey.expected_size(pipeline) <= _MOST_BYTES_WORTH_READING
-        if may_read_all and is_small and not pipeline.is_random:
+        if may_read_all and is_small and not (pipeline.is_random or is_sample):
             return False
-        has_sample = survey.examples >= _SAMPLED_EXAMPLES or survey.size >= _SAMPLED_BYTES
-        return (has_sample and survey.batches > 1) or survey.batches == pipeline.look_ahead
+        if is_sample and survey.batches == stated:  # The next batch would end its first epoch.
+            return True
+        return _has_sample(survey) or survey.batches == pipeline.look_ahead
 
     rows = context.batch_size
     one_pass = (
@@ -233,17 +246,25 @@ def _survey_training(
     return survey, _Lengths(epoch, length)
 
 
-def _held_out(split: Split, pipeline: Pipeline, rows: int) -> Survey:
-    survey = Survey()
+def _has_sample(survey: Survey) -> bool:
+    is_large = survey.examples >= _SAMPLED_EXAMPLES or survey.size >= _SAMPLED_BYTES
+    return is_large and survey.batches > 1
 
-    def is_too_long() -> bool:
+
+def _held_out(split: Split, pipeline: Pipeline, rows: int, *, is_sample: bool) -> Survey:
+    """All of it, unless a sample will do and its length is known."""
+    survey, is_sample = Survey(), is_sample and pipeline.length is not None
+
+    def is_enough() -> bool:
+        if is_sample:
+            return _has_sample(survey)
         if survey.batches == pipeline.look_ahead:
             raise ConfigError(f"The {split} generator can be read only once. Give its function.")
         return pipeline.length is None and survey.batches > MOST_BATCHES
 
     if not pipeline.is_endless:
-        survey.take_in(split, pipeline, pipeline.held_out(0, rows), is_too_long)
-    if survey.contents is None:
+        survey.take_in(split, pipeline, pipeline.held_out(0, rows), is_enough)
+    if survey.contents is None and not is_sample:
         raise ConfigError(
             f"The {split} data never ends. Leave out repeat(), or end it with take(N) or "
             "itertools.islice."
@@ -298,6 +319,12 @@ def _fitted(split: Split, batch: Batch, fields: Mapping[str, Field]) -> Batch:
                 )
             batch[key] = array.astype(dtype)
     return batch
+
+
+def _sample_digest(pipeline: Pipeline, survey: Survey, inexact: list[str]) -> int | None:
+    """Of all the examples that were read, if every process reads the same ones."""
+    is_repeatable = pipeline.has_repeatable_examples and pipeline.has_repeatable_order
+    return survey.hashes if is_repeatable and not inexact else None
 
 
 def _digested(pipeline: Pipeline, survey: Survey, inexact: list[str]) -> object:

@@ -8,7 +8,8 @@ import numpy as np
 
 from runner.core.batch import row_count
 from runner.core.source import Array, Batch
-from runner.datasets.forms import arrays_of
+from runner.datasets.arrays import Batching
+from runner.datasets.forms import batch_of
 from runner.errors import ConfigError
 from runner.utils.digests import digest_of
 from runner.utils.global_draws import GlobalDraws
@@ -82,7 +83,7 @@ class Generated(Pipeline):
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
         def items() -> Iterator[Batch]:
-            yield from map(arrays_of, self._start())
+            yield from map(batch_of, self._start())
 
         return GlobalDraws(draw_seed(seed, "pass", number)).over(items())
 
@@ -98,7 +99,7 @@ class OneShot(Generated):
     inexact = ("the generator cannot be started again; give the function that makes it",)
 
     def __init__(self, items: Iterator[Any]) -> None:
-        self._rest = map(arrays_of, items)
+        self._rest = map(batch_of, items)
         self._head = list(itertools.islice(self._rest, _REMEMBERED_BATCHES))
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
@@ -128,6 +129,20 @@ class InMemory(Pipeline):
         for start in range(0, self._count, rows):
             chosen = order[start : start + rows]
             yield {key: np.asarray(array[chosen]) for key, array in self.arrays.items()}
+
+
+class Batched(InMemory):
+    """Arrays in the batches that `fit` would make."""
+
+    def __init__(self, arrays: Batch, batching: Batching) -> None:
+        super().__init__(arrays, batching.size)
+        self._batching, self.is_batched = batching, True
+
+    def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
+        return self._in(self._batching.order(self._count, seed, number), self._batching.size)
+
+    def held_out(self, number: int, rows: int) -> Iterator[Batch]:
+        return super().held_out(number, self._batching.size)
 
 
 class Consecutive(Pipeline):
@@ -166,6 +181,25 @@ class StoredBatches(Pipeline):
 
     def may_vary(self, key: str, axis: int) -> bool:
         return self._original.may_vary(key, axis)
+
+
+class Weighted(Pipeline):
+    """Another pipeline, with a function that gives each of its batches weights."""
+
+    def __init__(self, original: Pipeline, change: Callable[[Batch], Batch]) -> None:
+        for name, default in vars(Pipeline).items():
+            if not (name.startswith("_") or callable(default)):
+                setattr(self, name, getattr(original, name))
+        self._original, self._change = original, change
+
+    def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
+        return map(self._change, self._original.batches(seed, number, rows))
+
+    def held_out(self, number: int, rows: int) -> Iterator[Batch]:
+        return map(self._change, self._original.held_out(number, rows))
+
+    def may_vary(self, key: str, axis: int) -> bool:
+        return self._original.may_vary("targets" if key == "weights" else key, axis)
 
 
 class Chained(Pipeline):

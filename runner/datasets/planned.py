@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
 from runner.config.settings import Switch
-from runner.core.source import Array, Context, ModelNeeds, Source, SourceExtras
+from runner.core.source import Array, Context, ModelNeeds, Source, SourceExtras, Split
 from runner.core.spec import Spec
+from runner.datasets.arrays import Batching
 from runner.datasets.input_plan import InputPlan, needs_as_pins, pinned_needs
 from runner.datasets.target_plan import TargetPlan
 from runner.errors import ConfigError
@@ -30,6 +31,13 @@ class Options:
     """Whether what were taken for examples may be batches, which only the model can tell."""
     has_scipy: bool = False
     has_uneven_parts: bool = False
+    batchings: Mapping[Split, Batching] = field(default_factory=dict)
+    """For a call of `fit`, how each split of arrays is batched."""
+    epoch: int | None = None
+    """For a call of `fit`, the steps in an epoch, if it is not one pass."""
+    is_fit: bool = False
+    """Whether it is the data of a call of `fit`: targets stay as they are, and only a sample of a
+    pipeline is read beforehand."""
     reopen: Callable[[Context], "Planned"] | None = None
     """Opens the same data under other pins."""
 
@@ -77,7 +85,7 @@ class SourceBuilder(Generic[Kind]):
             raise ConfigError(
                 f"The model takes {len(needs.inputs)} inputs, and the data has {found}. {hint}"
             )
-        if (problem := self.targets.problem) and not needs.is_compiled:
+        if (problem := self.targets.problem) and not (needs.is_compiled or self.options.is_fit):
             raise type(problem)(f"{problem} {hint}" if hint else str(problem))
         return self._build(needs)
 
@@ -103,7 +111,9 @@ class SourceBuilder(Generic[Kind]):
     def _build(self, needs: ModelNeeds) -> Kind:
         context, options, inputs = self.context, self.options, self.plan_inputs(needs)
         are_left_as_given = needs.is_compiled and context.wanted is None and not context.spec
-        targets = self.targets.for_compiled_model() if are_left_as_given else self.targets
+        targets = self.targets
+        if are_left_as_given or options.is_fit:
+            targets = targets.for_compiled_model(numbers_names=not options.is_fit)
         source = self.new_source(self._spec(inputs, targets), inputs, targets)
         source.builder, source.first_spec = self, self.first_spec
         source.encoding = inputs.encoding | dict(options.encoding)
@@ -112,7 +122,8 @@ class SourceBuilder(Generic[Kind]):
         source.notes = [*targets.notes, *inputs.notes, *options.notes, *source.notes]
         source.warnings = [*options.warnings, *source.warnings]
         undrawn = {"val", "test"} - set(options.pins.get("may_draw", ("val", "test")))
-        source.used = {f"data.{split}_fraction": 0 for split in sorted(undrawn)}
+        if not options.is_fit:
+            source.used = {f"data.{split}_fraction": 0 for split in sorted(undrawn)}
         source.pins = dict(options.pins) | needs_as_pins(needs) or None
         return source
 

@@ -144,8 +144,10 @@ class Survey:
     targets: list[Array] = field(default_factory=list)
     """The first of them, if each is a value or a row."""
     first: Batch = field(default_factory=dict)
+    hashes: int = 0
+    """A digest of the examples that were read, which does not depend on their order."""
     contents: int | None = None
-    """If they were all read, a digest of the examples that does not depend on their order."""
+    """That digest, if they were all read."""
 
     def expected_size(self, pipeline: Pipeline) -> int:
         """Of a whole pass, as far as its length and the batches so far tell."""
@@ -158,13 +160,12 @@ class Survey:
         batches: Iterable[Batch],
         is_enough: Callable[[], bool],
     ) -> None:
-        total = 0
         for batch in self.over(split, pipeline, batches):
             if not pipeline.is_random:
-                total += sum(example_hashes(batch))
+                self.hashes += sum(example_hashes(batch))
             if is_enough():
                 return
-        self.contents = total
+        self.contents = self.hashes
 
     def over(self, split: Split, pipeline: Pipeline, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Take in the batches one at a time, so that the caller can stop."""

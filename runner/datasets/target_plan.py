@@ -71,11 +71,12 @@ class TargetPlan:
         )
         return cls(read, True, found, [note])
 
-    def for_compiled_model(self) -> "TargetPlan":
+    def for_compiled_model(self, *, numbers_names: bool) -> "TargetPlan":
         read = self.read
         if read and self.found["targets"].dtype == "string":
             # No loss takes the names of classes. Text that seldom repeats is something else.
-            return self if 2 * len(read.names) <= len(read.values) else self._given(self.found)
+            are_names = numbers_names and 2 * len(read.names) <= len(read.values)
+            return self if are_names else self._given(self.found)
         is_row = read and self.found["targets"].shape == (len(read.names),)
         is_true = read and (read.kind != "class" or is_row or _are_numbered(read.names))
         return replace(self._given(self.found, read), names_apply=bool(is_true))

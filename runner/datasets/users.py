@@ -108,13 +108,9 @@ def as_source(
     return returned.value
 
 
-def _open(
-    returned: Returned, splitting: Splitting, reading: ReadOptions, context: Context
-) -> Planned:
-    given = returned.value
-    named = context.parts(by_split(given))
+def options_for(named: Mapping[Split, Any], context: Context) -> Options:
+    """What follows from the forms of the splits, and from the model if that is known."""
     names = column_names(next(iter(named.values())))
-    are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
     known = {**context.encoding, **context.pinned}
     pins: dict[str, Any] = {key: known[key] for key in ("sparse", "state_rows") if key in known}
     largest = largest_sparse_matrix(named)
@@ -124,14 +120,22 @@ def _open(
         else largest > _MOST_DENSE_VALUES
     ):
         pins["sparse"] = True
-    options = Options(
-        reading.get("scale", "auto"),
-        pins=pins,
-        has_scipy=largest > 0,
-        encoding={"names": names} if names else {},
+    return Options(pins=pins, has_scipy=largest > 0, encoding={"names": names} if names else {})
+
+
+def _open(
+    returned: Returned, splitting: Splitting, reading: ReadOptions, context: Context
+) -> Planned:
+    given = returned.value
+    named = context.parts(by_split(given))
+    are_pairs = is_train_and_test(given) and not any(map(is_pipeline, given))
+    options = replace(
+        options_for(named, context),
+        scale=reading.get("scale", "auto"),
         hint=TWO_PAIRS if are_pairs else None,
         reopen=partial(_open, returned, splitting, reading),
     )
+    pins = options.pins
     if not returned.are_arrays or reading.get("live") is True or "state_rows" in pins:
         return _Pipelines(returned, context, splitting, reading, options).source()
     if reading.get("steps_per_epoch"):

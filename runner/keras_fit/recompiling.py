@@ -62,7 +62,7 @@ class Recompiler:
             if is_compiled and isinstance(engine, Engine):
                 self._take_compile_arguments(engine)
             engine.retrace()
-            engine.feed.expect(trainer.source.spec.fields)
+            trainer.prepare_feed()
             if not tf.config.functions_run_eagerly():
                 trainer.trace()  # Only the graph knows all the variables that a checkpoint fills.
             evaluation.scorer = engine.make_evaluation(

@@ -1,10 +1,12 @@
 """Getting the batches and the numbers of N steps into one execution of the graph.
 
 Batches of one shape arrive stacked, and are padded to a fixed count because XLA would compile again
-for each new one. Batches whose shapes vary arrive as lists. Each key then travels as a flat buffer
-and a table of shapes, so that one trace serves them all.
+for each new one. If an epoch's last batch is short, their number of rows is left open, so that it
+needs no trace of its own. Batches whose shapes vary arrive as lists. Each key then travels as a
+flat buffer and a table of shapes, so that one trace serves them all.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,12 +88,14 @@ class Feed:
         self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
+        self._do_rows_vary = False
         self._graphs: dict[tuple[Any, ...], Graph] = {}
 
-    def expect(self, fields: Mapping[str, Field]) -> None:
+    def expect(self, fields: Mapping[str, Field], *, do_rows_vary: bool = False) -> None:
         """Learn which sizes of an example vary, so that the first trace fits every batch."""
         self._declared = {name: tuple(field.shape) for name, field in fields.items()}
-        self._varying = {}  # An earlier run's batches must not choose this run's graph.
+        self._do_rows_vary = do_rows_vary
+        self._first, self._varying = {}, {}  # An earlier run's batches must not choose the graph.
 
     @property
     def graphs(self) -> list[Any]:
@@ -99,7 +103,9 @@ class Feed:
 
     def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""
-        size = sum(values.nbytes for values in batch.values())
+        return self._capacity(sum(values.nbytes for values in batch.values()))
+
+    def _capacity(self, size: int) -> int:
         return max(1, min(self._steps_per_call, _MOST_BUFFER_BYTES // max(1, size)))
 
     def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
@@ -121,18 +127,24 @@ class Feed:
         self._first = first = self._first or {
             name: (values[0].dtype, values[0].shape) for name, values in batches.items()
         }
-        if batches.keys() == first.keys() and all(
-            isinstance(values, np.ndarray) and (values.dtype, values.shape[1:]) == first[name]
-            for name, values in batches.items()
-        ):
-            return BatchLayout({name: shape for name, (_, shape) in first.items()}, is_stacked=True)
         if batches.keys() != first.keys():
             raise DataError(
                 f"The first batch had {', '.join(first)}, and a later one has "
                 f"{', '.join(batches)}. Give every batch the same parts."
             )
+        shapes = {name: self._stacked_shape(shape) for name, (_, shape) in first.items()}
+        if all(
+            isinstance(values, np.ndarray)
+            and values.dtype == first[name][0]
+            and self._stacked_shape(values.shape[1:]) == shapes[name]
+            for name, values in batches.items()
+        ):
+            return BatchLayout(shapes, is_stacked=True)
         self._varying = {name: self._merge_shapes(name, batches[name]) for name in first}
         return BatchLayout(self._varying, is_stacked=False)
+
+    def _stacked_shape(self, shape: Shape) -> Shape:
+        return (None, *shape[1:]) if self._do_rows_vary else shape
 
     def _merge_shapes(self, name: str, arrays: Any) -> Shape:
         dtype, first = self._first[name]
@@ -152,7 +164,8 @@ class Feed:
 
     def _pack(self, layout: BatchLayout, batches: Batches, inputs: StepInputs) -> dict[str, Array]:
         if layout.is_stacked:
-            rows = self.capacity({name: values[0] for name, values in batches.items()})
+            sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in self._first.values())
+            rows = self._capacity(sum(sizes))
             arrays = {name: pad_rows(batches[name], rows) for name in layout.shapes}
         else:
             rows, arrays = self._steps_per_call, {}
@@ -166,7 +179,7 @@ class Feed:
         }
 
     def _get_graph(self, layout: BatchLayout, arrays: dict[str, Array]) -> Graph:
-        key = (layout.is_stacked, *layout.shapes.values())
+        key = (layout.is_stacked, len(arrays[_KEY]), *layout.shapes.values())
         if key not in self._graphs:
             if self._xla and not layout.is_stacked:
                 raise ConfigError(
@@ -177,7 +190,11 @@ class Feed:
                 xla=self._xla,
                 fast_paths=self._fast_paths,
             )
-            graph.trace(arrays, {} if layout.is_stacked else dict.fromkeys(layout.shapes, (None,)))
+            shapes = {
+                name: (len(arrays[name]), *shape) if layout.is_stacked else (None,)
+                for name, shape in layout.shapes.items()
+            }
+            graph.trace(arrays, shapes)
             self._graphs[key] = graph
             if self._on_first_trace and len(self._graphs) == 1:
                 self._on_first_trace(graph.traced)

@@ -71,8 +71,13 @@ class Trainer:
         self._sample = self._open_stream().take(1)
         self._first_lr = hyperparams.lr
         source_extras(source).set_step(0)
-        engine.feed.expect(source.spec.fields)
+        self.prepare_feed()
         self._capacity = engine.feed.capacity({key: rows[0] for key, rows in self._sample.items()})
+
+    def prepare_feed(self) -> None:
+        """Tell the engine which sizes vary, before it traces its step."""
+        has_short_batches = bool(source_extras(self.source).short_every)
+        self.engine.feed.expect(self.source.spec.fields, do_rows_vary=has_short_batches)
 
     def next_batch(self) -> Batch:
         """The batch of the coming step, without consuming it."""
@@ -88,6 +93,8 @@ class Trainer:
         is_inspected = inspected == self.step + 1
         # An inspected step is an execution of its own, so that the weights before it can be seen.
         until = min(until, inspected if is_inspected else inspected - 1)
+        if every := source_extras(self.source).short_every:  # So is a short batch.
+            until = min(until, self.step + (-(self.step + 1) % every or 1))
         in_time = max(1, int(_SECONDS_PER_CALL * self.engine.steps_per_second))
         count = min(
             self.engine.backend.collective.gather(min(until - self.step, self._capacity, in_time))
