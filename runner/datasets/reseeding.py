@@ -140,19 +140,30 @@ class DatasetGraph:
         self, seed: int, specs: Sequence[tf.TensorSpec], rows: int | None
     ) -> Iterator[Any]:
         """One pass, as flat tuples of tensors, in batches of `rows` if that is given."""
-        graph = tf.compat.v1.GraphDef()
-        graph.CopyFrom(self._graph)
-        names = self._reseed(graph, seed)
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-        # The dataset holds its variables by name, so they can go only when it has.
-        handles = [_handle(name, tf.int64, ()) for name in names]
-        dataset = tf.data.experimental.from_variant(variant, tuple(specs))
+        dataset, handles = self._make_pass(seed, tuple(specs))
         iterator = iter(dataset.batch(rows) if rows else dataset)
         try:
             yield from iterator
         finally:
             del iterator
             _destroy(handles)
+
+    def iterator(self, seed: int) -> Any:
+        """One pass, as the dataset's own iterator would give it."""
+        dataset, handles = self._make_pass(seed, self._dataset.element_spec)
+        iterator = iter(dataset)
+        weakref.finalize(iterator, _destroy, handles).atexit = False
+        iterator.graph = self  # It owns the large constants.
+        return iterator
+
+    def _make_pass(self, seed: int, spec: Any) -> tuple[tf.data.Dataset, list[tf.Tensor]]:
+        graph = tf.compat.v1.GraphDef()
+        graph.CopyFrom(self._graph)
+        names = self._reseed(graph, seed)
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+        # The dataset holds its variables by name, so they can go only when it has.
+        handles = [_handle(name, tf.int64, ()) for name in names]
+        return tf.data.experimental.from_variant(variant, spec), handles
 
     def _reseed(self, graph: Any, seed: int) -> list[str]:
         """Equal seeds stay equal, so that an image and its mask are still flipped together."""

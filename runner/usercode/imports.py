@@ -20,7 +20,7 @@ class SeededImports(MetaPathFinder):
 
     def __init__(self, is_users: Callable[[str], bool]) -> None:
         self.seed = 0
-        self._is_users, self._is_importing = is_users, False
+        self._is_users, self.is_importing = is_users, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -28,7 +28,7 @@ class SeededImports(MetaPathFinder):
         spec = PathFinder.find_spec(name, path, target)
         loader = spec and spec.loader
         # A module that another one imports goes on from that one's draws and seeds.
-        if self._is_importing or not isinstance(loader, SourceFileLoader):
+        if self.is_importing or not isinstance(loader, SourceFileLoader):
             return spec
 
         def execute(module: ModuleType) -> None:
@@ -42,12 +42,12 @@ class SeededImports(MetaPathFinder):
     @contextmanager
     def _seeding(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_is_importing", self._is_importing)
+            stack.callback(setattr, self, "is_importing", self.is_importing)
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state(legacy=False))
             stack.enter_context(seeding_keras(self.seed))
             stack.enter_context(seeding_tensorflow())
-            self._is_importing = True
+            self.is_importing = True
             random.seed(0)
             np.random.seed(0)
             yield
