@@ -63,7 +63,8 @@ class OwnLogging:
         def redirect_mlflow() -> None:
             from runner.tracking.own_mlflow_internals import logging_into
 
-            later.enter_context(logging_into(self._folder, partial(self._record, "mlflow")))
+            record = partial(self._record, "mlflow")
+            later.enter_context(logging_into(self._folder, record, lambda: self._is_in_stage))
 
         with (
             ExitStack() as later,

@@ -4,6 +4,7 @@ It has a file store in a scratch folder, from which it can read back whatever it
 passes all values on to the run, and keeps its artifacts in the run's folder.
 """
 
+# mypy: disable-error-code="no-untyped-call, override"
 import importlib
 import os
 import tempfile
@@ -26,6 +27,7 @@ from mlflow.tracking._tracking_service import utils as tracking_state
 from mlflow.utils import autologging_utils, import_hooks
 from mlflow.utils.async_logging.run_operations import RunOperations
 from mlflow.utils.autologging_utils import safety
+from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.thread_utils import ThreadLocalVariable
 
 from runner.config.tree import is_under
@@ -163,7 +165,7 @@ class _WithFallback:
 
 
 @contextmanager
-def logging_into(folder: Folder, record: Record) -> Iterator[None]:
+def logging_into(folder: Folder, record: Record, is_in_stage: Callable[[], bool]) -> Iterator[None]:
     """Send MLflow's calls to a run. A run that is active hands on its parameters and tags."""
     outer = None
     if active := mlflow.active_run():
@@ -182,6 +184,7 @@ def logging_into(folder: Folder, record: Record) -> Iterator[None]:
             stack.enter_context(patch.object(stores, "get_store", opened))
         stack.enter_context(_with_fresh_state())
         stack.enter_context(_with_light_autolog(store, folder))
+        stack.enter_context(_with_tables_begun_anew(store, is_in_stage))
         if active:
             mlflow.start_run()
         if outer:
@@ -217,6 +220,22 @@ def _with_fresh_state() -> Iterator[None]:
             for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
                 del os.environ[name]
             os.environ.update(environment)
+
+
+def _with_tables_begun_anew(store: _Store, is_in_stage: Callable[[], bool]) -> Any:
+    """`log_table` appends. A resume repeats all that is outside `fit`, which must not add rows."""
+    append, begun = mlflow.MlflowClient.log_table, set()
+
+    def log_table(client: Any, run_id: str, data: Any, artifact_file: str) -> None:
+        if (run_id, artifact_file) not in begun and not is_in_stage():
+            with suppress(MlflowException):  # The run is another store's.
+                files = Path(local_file_uri_to_path(store.get_run(run_id).info.artifact_uri))
+                if (table := files / artifact_file) in files.rglob("*.*"):
+                    table.unlink()
+        begun.add((run_id, artifact_file))
+        append(client, run_id, data, artifact_file)
+
+    return patch.object(mlflow.MlflowClient, "log_table", log_table)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The user's own MLflow and `tf.summary` calls, on a run's folder."""
 
+import json
 import os
 import sys
 
@@ -103,6 +104,8 @@ def test_a_stage_keeps_its_names_and_a_replay_repeats_no_line(folder):
             log_metric("val_loss", 0.25, step=1)
             log_metric("val_loss", 0.3)
             log_metric("loss", 0.4)
+            for row in range(2):
+                mlflow.log_table({"row": [row]}, "rows.json")
         return log.latest
 
     latest = script(0, seconds=2)
@@ -119,6 +122,7 @@ def test_a_stage_keeps_its_names_and_a_replay_repeats_no_line(folder):
     assert (script(40, seconds=2), folder.journal.read_bytes()) == (latest, lines)
     assert script(40, seconds=3) == latest | {"loading": 3}
     assert curves(folder) == first | {"loading": [(0, 3)]}
+    assert json.loads((folder.path / "logged/rows.json").read_text())["data"] == [[0], [1]]
 
 
 def test_summaries_are_recorded_by_their_writers_folder_and_still_written(folder, tracked):
