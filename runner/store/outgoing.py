@@ -46,6 +46,7 @@ from runner.store.formats import with_checksum, without_checksum
 from runner.store.logged import LOGGED_FILES, LOGGED_VALUES
 from runner.store.result import Result
 from runner.usercode import user_files
+from runner.usercode.script_files import HYDRA_FOLDER
 from runner.usercode.user_files import Withheld
 from runner.utils.files import to_json
 from runner.utils.redaction import masked_lines, masking_known, redact_layers, redact_values, screen
@@ -57,10 +58,13 @@ FILES = (
     *(DIFF, JOURNAL, EXPLANATION, ENSEMBLE, PLAN, STANDINGS, *SWEEP_OUTPUTS, LOGGED_VALUES),
 )
 _WRITTEN = (HOOK_FILES, LOGGED_FILES)
-_PATTERNS = ("code/**/*.py", *_WRITTEN, f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}")
+_PATTERNS = (
+    *("code/**/*.py", f"code/{HYDRA_FOLDER}/**/*.yaml", *_WRITTEN),
+    *(f"{MEMBERS}/*/{CONFIG}", f"{MEMBERS}/*/{SIGNATURE}"),
+)
 _OUR_ARTIFACTS = (
     *(*FILES, *RECORDS, *_WRITTEN, MEMBERS, user_files.WITHHELD),
-    *("code", "model", "checkpoints", "resume"),
+    *("code", "model", "checkpoints", "stages", "resume"),
 )
 _LARGEST_SCREENED = 16 << 20
 _FIRST_SIGNAL_CODE = 128
