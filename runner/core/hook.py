@@ -22,6 +22,13 @@ class Report:
     stop: Stop | None = None
     folder: Path = field(default_factory=Path)
     """For a hook's own files, which become the run's artifacts."""
+    first_step: int = 0
+    """How many of those updates a script's earlier calls of `fit` made."""
+
+    @property
+    def stage_step(self) -> int:
+        """The step from which epochs, intervals and schedules are counted."""
+        return self.step - self.first_step
 
     @property
     def is_last(self) -> bool:

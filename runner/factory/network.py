@@ -63,19 +63,30 @@ def make_model_and_source(
     settings: Settings, backend: Backend, source: Source, for_model: Callable[[ModelNeeds], Source]
 ) -> tuple[keras.Model, Source]:
     """The built model, and the source as that model needs it."""
-    extras = source_extras(source)
     with building(settings.seed, settings.backend.precision):
         with backend.strategy.scope():
-            spec = extras.first_spec or source.spec
+            spec = source_extras(source).first_spec or source.spec
             model = require_model(instantiate("model", settings.model, spec=spec))
-            needs = _needs(settings, model, spec)
-        with _preserving_rng_state(), in_precision("float32"):
-            source = for_model(needs)
-        require_whole_batches_in_order(settings, backend, model, source)
-        batch_size = source_extras(source).batch_size or settings.train.batch_size
-        with backend.strategy.scope():
-            require_callable(model, source.spec, batch_size)
-    return model, source
+        return model, fit_together(settings, backend, model, source, for_model)
+
+
+def fit_together(
+    settings: Settings,
+    backend: Backend,
+    model: keras.Model,
+    source: Source,
+    for_model: Callable[[ModelNeeds], Source],
+) -> Source:
+    """Return the source as the model needs it, and build the model for that."""
+    with backend.strategy.scope():
+        needs = _needs(settings, model, source_extras(source).first_spec or source.spec)
+    with _preserving_rng_state(), in_precision("float32"):
+        source = for_model(needs)
+    require_whole_batches_in_order(settings, backend, model, source)
+    batch_size = source_extras(source).batch_size or settings.train.batch_size
+    with backend.strategy.scope():
+        require_callable(model, source.spec, batch_size)
+    return source
 
 
 def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import keras
 
@@ -26,6 +27,8 @@ _DONE_BY_THE_ENGINE = {
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 _SHOWN = ("momentum", "weight_decay", *_CLIPPING)
 
+_given_to_scripts: "WeakSet[keras.Optimizer]" = WeakSet()
+
 
 @dataclass(frozen=True)
 class Optimization:
@@ -46,14 +49,54 @@ class Optimization:
 
 def choose_optimization(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
     """Call in the strategy's scope."""
+    if settings.script:
+        return _in_place(settings, model, replicas)
     compiled = model.optimizer if model.compiled else None
-    if compiled is not None and not {"optimizer", "optimizer._target_"} & {*settings.pinned.given}:
+    if compiled is not None and not _is_chosen(settings, "optimizer"):
         return _from_compiled(settings, model, replicas)
     optimizer, lr = new_optimizer(settings.optimizer), settings.optimizer.lr
     notes = [_describe(optimizer, lr)]
     if compiled is not None:
         notes.append(f"it replaces the compiled {type(compiled).__name__}")
     return Optimization(optimizer, lr, settings.train.ema, notes)
+
+
+def _is_chosen(settings: Settings, group: str) -> bool:
+    return bool({group, f"{group}._target_"} & {*settings.pinned.given})
+
+
+def give_typed_optimizer(settings: Settings, model: keras.Model) -> None:
+    """Make a script's model hold the optimizer that was typed. One fitted twice keeps its state."""
+    if _is_chosen(settings, "optimizer"):
+        if model.optimizer not in _given_to_scripts:
+            model.optimizer = new_optimizer(settings.optimizer)
+            _given_to_scripts.add(model.optimizer)
+        model.optimizer.learning_rate = settings.optimizer.lr
+        return
+    if model.optimizer is None:
+        return
+    has_schedule = isinstance(given_learning_rate(model.optimizer), KerasSchedule)
+    if has_schedule and _is_chosen(settings, "decay"):
+        model.optimizer = _copy_without_state(model.optimizer, peak_rate(model.optimizer))
+    for inner in inner_optimizers(model.optimizer):
+        _apply_given_settings(inner, settings)
+    if "optimizer.lr" in settings.pinned.given and has_plain_rate(model.optimizer):
+        model.optimizer.learning_rate = settings.optimizer.lr
+
+
+def _in_place(settings: Settings, model: keras.Model, replicas: int) -> Optimization:
+    """The model's own optimizer, whose state, schedule and average work as they do under `fit`."""
+    scales_loss = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    optimizer = model.optimizer.inner_optimizer if scales_loss else model.optimizer
+    given = settings.pinned.given
+    lr = settings.optimizer.lr if "optimizer.lr" in given else peak_rate(optimizer)
+    notes = [_describe(optimizer, lr), *_accumulation_notes(optimizer, replicas)]
+    used = {} if _is_chosen(settings, "optimizer") else _used_settings(optimizer, lr)
+    if isinstance(rate := given_learning_rate(optimizer), KerasSchedule):
+        used["decay"] = type(rate).__name__
+        notes.append(f"the rate follows its {used['decay']}")
+    used = {key: value for key, value in used.items() if key not in given}
+    return Optimization(optimizer, lr, settings.train.ema, notes, None, 1.0, scales_loss, used)
 
 
 def new_optimizer(settings: OptimizerSettings) -> keras.Optimizer:
@@ -96,7 +139,7 @@ def _from_compiled(settings: Settings, model: keras.Model, replicas: int) -> Opt
     for inner in inner_optimizers(optimizer):
         _apply_given_settings(inner, settings)
     used = _used_settings(optimizer, lr)
-    if schedule and {"decay", "decay._target_"} & {*given}:
+    if schedule and _is_chosen(settings, "decay"):
         notes.append(f"decay={settings.choices['decay']} replaces its {type(schedule).__name__}")
         schedule = None
     elif schedule:
@@ -107,18 +150,22 @@ def _from_compiled(settings: Settings, model: keras.Model, replicas: int) -> Opt
         if ema is None:
             used["train.ema"] = ema = max(momenta)
         notes.append(f"use_ema becomes train.ema={ema}: the average is what is scored and saved")
-    if steps := max(each.gradient_accumulation_steps or 0 for each in inner_optimizers(compiled)):
-        if replicas > 1:
-            raise ConfigError(
-                "Keras's gradient_accumulation_steps does not work on several devices. Leave it "
-                f"out, and set train.micro_batches={steps} with a batch {steps} times as large."
-            )
-        notes.append(f"it updates the weights once in {steps} steps")
+    notes += _accumulation_notes(compiled, replicas)
     if model.optimizer.iterations.numpy():
         notes.append("it starts afresh, without the state of its earlier training")
     notes.insert(0, f"{_describe(optimizer, lr)}, as compiled")
     used = {key: value for key, value in used.items() if key not in given}
     return Optimization(optimizer, lr, ema, notes, schedule, peak, scales_loss, used)
+
+
+def _accumulation_notes(optimizer: keras.Optimizer, replicas: int) -> list[str]:
+    steps = max(each.gradient_accumulation_steps or 0 for each in inner_optimizers(optimizer))
+    if steps and replicas > 1:
+        raise ConfigError(
+            "Keras's gradient_accumulation_steps does not work on several devices. Leave it "
+            f"out, and set train.micro_batches={steps} with a batch {steps} times as large."
+        )
+    return [f"it updates the weights once in {steps} steps"] if steps else []
 
 
 def _copy_each_without_state(compiled: keras.Optimizer, model: keras.Model) -> keras.Optimizer:

@@ -57,7 +57,8 @@ def require_usable(settings: Settings, source: Source) -> None:
 
 def check_objective(settings: Settings, source: Source, decay: Schedule, known: list[str]) -> None:
     """`known` are the names of the run's metrics."""
-    _require_known_metrics(settings, known)
+    if not settings.script:  # Any of its calls of `fit` may log it, or the script itself.
+        _require_known_metrics(settings, known)
     metric, follower = settings.objective.first.metric, objective_follower(settings, decay)
     if follower and metric.startswith("val/") and not source.size("val"):
         raise ConfigError(

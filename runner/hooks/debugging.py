@@ -60,7 +60,7 @@ def catch_numerics(train: Loop) -> Loop:
         except tf.errors.InvalidArgumentError as error:
             if "Detected Infinity or NaN" not in error.message:
                 raise
-            reason = f"at step {trainer.step + 1}, {_culprit(error.message)}"
+            reason = f"at step {hooks.first_step + trainer.step + 1}, {_culprit(error.message)}"
             return Stop(reason, Status.DIVERGED, EXIT_DIVERGED)
 
     return loop
@@ -119,9 +119,9 @@ def profiling(span: tuple[int, int] | None, step: int, folder: Folder) -> Iterat
             running.enter_context(tf.profiler.experimental.Profile(str(directory)))
 
         def hook(report: Report) -> None:
-            if report.step == first - 1 and not report.stop:
+            if report.stage_step == first - 1 and not report.stop:
                 start()
-            elif report.step == last:
+            elif report.stage_step == last:
                 running.close()
 
         if step >= first - 1:

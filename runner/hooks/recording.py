@@ -67,7 +67,7 @@ class Checkpointer:
 
     def __call__(self, report: Report) -> None:
         settings, minutes = self._settings, (time.monotonic() - self._saved) / 60
-        at_interval = settings.every and report.step % settings.every == 0
+        at_interval = settings.every and report.stage_step % settings.every == 0
         on_timer = settings.every_minutes and minutes >= settings.every_minutes
         if not (report.stop or at_interval or on_timer):
             return

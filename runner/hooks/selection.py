@@ -24,8 +24,8 @@ class BestWeights:
         self.weights: list[Array] = []
 
     def __call__(self, report: Report) -> None:
-        is_between = report.step % self._every and not report.is_last
-        if is_between or report.step < self._engine.method.learner.ready_at:
+        is_between = report.stage_step % self._every and not report.is_last
+        if is_between or report.stage_step < self._engine.method.learner.ready_at:
             return
         metric, cost = self._objective.metric, self._objective.cost
         value = report.metrics.get(metric)
@@ -74,7 +74,7 @@ class EarlyStopping:
 
     def __call__(self, report: Report) -> Stop | None:
         metric, cost = self._objective.metric, self._objective.cost
-        is_counted = report.step % self._every == 0 and report.step >= self._first_step
+        is_counted = report.stage_step % self._every == 0 and report.stage_step >= self._first_step
         if metric not in report.metrics or not is_counted:
             return None
         self._waited += 1

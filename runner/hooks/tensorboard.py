@@ -30,8 +30,8 @@ _SECONDS_BETWEEN_FLUSHES = 5
 
 
 class TensorBoard:
-    def __init__(self, folder: Folder, trainer: Trainer) -> None:
-        self._folder, self._trainer = folder, trainer
+    def __init__(self, folder: Folder, trainer: Trainer, step: int) -> None:
+        self._folder, self._trainer, self._first_step = folder, trainer, step
         self._writers: dict[str, EventFileWriter] = {}
         self._stack = ExitStack()
         self._written: set[str] = set()
@@ -40,7 +40,7 @@ class TensorBoard:
     def __enter__(self) -> Self:
         for file in (self._folder.path / TENSORBOARD).glob("*/events.out.tfevents.*"):
             file.unlink()
-        self._first_step = step = self._trainer.step
+        step = self._first_step
         self._describe()
         for entry in sorted(journal.read(self._folder.journal), key=lambda entry: entry.step):
             if entry.step <= step:

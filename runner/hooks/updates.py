@@ -15,7 +15,7 @@ def schedule_updates(trainer: Trainer) -> Iterator[Scheduled]:
     task, learner = task_extras(engine.task), engine.method.learner
 
     def learn(report: Report) -> None:
-        learner.update(report.step)
+        learner.update(report.stage_step)
         engine.refresh_eval_weights()
 
     if source.act_every:
@@ -33,7 +33,7 @@ def _strictly_every(interval: int, action: Callable[[Report], None]) -> Schedule
 
     def hook(report: Report) -> None:
         has_diverged = report.stop and report.stop.status is Status.DIVERGED
-        if report.step % interval == 0 and not has_diverged:
+        if report.stage_step % interval == 0 and not has_diverged:
             action(report)
 
     return Scheduled(hook, [interval])

@@ -7,6 +7,7 @@ import os
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import tensorflow as tf
 
 from runner.core.state import State, Stateful
 from runner.nn.variables import values_of
+from runner.usercode.user_code import is_user_module
 
 # What `set_model`, `set_params` and `on_train_begin` make again at each start.
 _SET_AT_EACH_START = {"_model", "params"}
@@ -23,6 +25,7 @@ _OF_A_CSV_LOGGER = {"append", "append_header", "writer", "csv_file"}
 _OF_A_PROFILER = {"_is_tracing", "_profiler_started", "_batch_trace_context"}
 _HOLD_NO_STATE = (io.IOBase, tf.data.Dataset, tf.summary.SummaryWriter, keras.Optimizer)
 _HOLD_VARIABLES = (keras.Variable, tf.Variable, keras.Metric, keras.Layer)
+_CONTAINERS = (list, dict, set, deque)
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -34,6 +37,7 @@ class CallbackState:
 
     def __init__(self, callback: keras.callbacks.Callback, model: keras.Model) -> None:
         self._callback, self._model = callback, model
+        self._shared = dict(_shared_containers(callback))
         self._initial = {name: (value, _digest(value)) for name, value in self._attributes()}
         self._digests_at_begin: dict[str, object] = {}
 
@@ -80,17 +84,17 @@ class CallbackState:
         fixed = {
             name for name, old in self._attributes() if is_stock and isinstance(old, str | Path)
         }
-        vars(callback).update(
-            {
-                name: value
-                for name, (value, _) in self._initial.items()
-                if name in state["unchanged"]
-            }
-            | {name: _unpack(value) for name, value in changed if name not in fixed}
-        )
-        for name, values in state["variables"].items():
+        first = {name: value for name, (value, _) in self._initial.items()}
+        values = {name: first[name] for name in state["unchanged"] if name in first}
+        values |= {name: _unpack(value) for name, value in changed if name not in fixed}
+        for name, value in values.items():
+            if isinstance(value, _CONTAINERS) and type(value) is type(first.get(name)):
+                value = _refill(first[name], value)  # The caller may hold it too.
+            if name not in self._shared:
+                vars(callback)[name] = value
+        for name, stored in state["variables"].items():
             variables = self._variables(getattr(callback, name, None))
-            for variable, value in zip(variables, values, strict=False):
+            for variable, value in zip(variables, stored, strict=False):
                 variable.assign(value)
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
@@ -101,7 +105,7 @@ class CallbackState:
             skipped |= _OF_A_PROFILER
         if hasattr(callback, "monitor_op"):  # Keras flips its sign whenever it chooses the op.
             skipped |= {"monitor_op", "min_delta"}
-        for name, value in vars(callback).items():
+        for name, value in (vars(callback) | self._shared).items():
             is_code = inspect.isroutine(value) or inspect.isclass(value)
             if not (name in skipped or is_code or isinstance(value, _HOLD_NO_STATE)):
                 yield name, value
@@ -112,6 +116,24 @@ class CallbackState:
         in_the_model = set(map(id, self._model.variables))
         variables = [value] if is_one else getattr(value, "variables", [])
         return [variable for variable in variables if id(variable) not in in_the_model]
+
+
+def _shared_containers(callback: keras.callbacks.Callback) -> Iterator[tuple[str, Any]]:
+    """The lists and dictionaries around it that its code names, such as a script's `rates`."""
+    kinds = (kind for kind in type(callback).__mro__ if is_user_module(kind.__module__))
+    for owner in (callback, *kinds):
+        for function in filter(inspect.isfunction, vars(owner).values()):
+            with suppress(ValueError):  # A name around it has no value yet.
+                around = inspect.getclosurevars(function)
+                named = {**around.globals, **around.nonlocals}.items()
+                yield from ((f"outer {name}", x) for name, x in named if isinstance(x, _CONTAINERS))
+
+
+def _refill(container: Any, items: Any) -> Any:
+    if container is not items:
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(items)
+    return container
 
 
 def _digest(value: object) -> object:

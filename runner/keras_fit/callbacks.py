@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -25,6 +25,12 @@ from runner.utils.terminal import warn
 
 Logs = dict[str, Any]
 
+
+class Keep(Protocol):
+    def __call__(self, step: int, *, is_scored: bool = False) -> None:
+        """Make the present weights the run's. `is_scored` if the report has their scores."""
+
+
 _BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_METHODS = ("on_test_batch_begin", "on_test_batch_end")
 _HOLD_FILES_OPEN = (stock.CSVLogger, stock.TensorBoard)
@@ -42,8 +48,14 @@ def check_callback(key: str, callback: stock.Callback, every: int | None) -> Non
         )
 
 
+def needs_test_batches(callback: stock.Callback) -> bool:
+    return not _is_stock(callback) and _defines(callback, _TEST_BATCH_METHODS)
+
+
 class KerasCallbacks:
     """All of a run's callbacks. As in `fit`, they share one `logs`, in the order of the config."""
+
+    _first_epoch = 0
 
     def __init__(
         self,
@@ -62,11 +74,10 @@ class KerasCallbacks:
         self._draws = draws
         self._callbacks = {
             key: callback
-            for key, callback in {**callbacks, "history": stock.History()}.items()
+            for key, callback in self._choose(callbacks).items()
             if may_write or type(callback) not in _ONLY_WRITE
-            if not isinstance(callback, stock.SwapEMAWeights)  # The average is always swapped in.
         }
-        self._params = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
+        self._params: dict[str, Any] = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
         self._states = {key: CallbackState(cb, self._model) for key, cb in self._callbacks.items()}
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
         self.profiled = {
@@ -82,6 +93,11 @@ class KerasCallbacks:
         self._stopped_by: str | None = None
         self._reported: set[str] = set()
 
+    def _choose(self, given: Mapping[str, stock.Callback]) -> dict[str, stock.Callback]:
+        """The average is always swapped in, so no callback need do that."""
+        kept = {key: cb for key, cb in given.items() if not isinstance(cb, stock.SwapEMAWeights)}
+        return kept | {"history": stock.History()}
+
     def check(self, scores: Sequence[str]) -> None:
         """`scores` are the names of the validation metrics."""
         names = [*self._log_names(), *(f"val_{name}" for name in scores), "learning_rate"]
@@ -96,7 +112,7 @@ class KerasCallbacks:
                 )
             if key in self.by_batch:
                 warn(f"{key} needs every batch, so steps run singly, which can be far slower.")
-            if not _is_stock(callback) and _defines(callback, _TEST_BATCH_METHODS):
+            if needs_test_batches(callback):
                 warn(f"{key} is not told of single validation batches, only of on_test_end.")
 
     @property
@@ -112,14 +128,14 @@ class KerasCallbacks:
             self._start()
         epoch, batch = divmod(step, self._epoch)
         if batch == 0:
-            self._call("on_epoch_begin", epoch, {})
+            self._call("on_epoch_begin", self._first_epoch + epoch, {})
         if watching := self._watching(step + 1):
             self._call("on_train_batch_begin", batch, {}, only=watching)
 
     def after(self, report: Report) -> Stop | None:
         """Due after every execution."""
-        if (watching := self._watching(report.step)) and self._trainer.latest.steps:
-            batch = (report.step - 1) % self._epoch
+        if (watching := self._watching(report.stage_step)) and self._trainer.latest.steps:
+            batch = (report.stage_step - 1) % self._epoch
             self._call("on_train_batch_end", batch, self._logs(), only=watching)
         # Unless it is watching the batches, a callback is heard at the end of the epoch.
         return self._stop() if self.by_batch else None
@@ -134,11 +150,11 @@ class KerasCallbacks:
 
     def end_epoch(self, report: Report) -> Stop | None:
         """Due after each epoch's evaluation. An epoch that is cut short is left to `end`."""
-        if report.step % self._epoch == 0:
+        if report.stage_step % self._epoch == 0:
             self._end_epoch(report)
         return self._stop()
 
-    def end(self, report: Report, keep: Callable[[int], None]) -> None:
+    def end(self, report: Report, keep: Keep) -> None:
         """End training. If a callback chooses the final weights, `keep` is given their step.
 
         All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
@@ -147,19 +163,28 @@ class KerasCallbacks:
         self._is_running = False
         with self._restoring_state():
             weights = values_of(engine.eval_weights)
-            if report.step % self._epoch:
+            if report.stage_step % self._epoch:
                 self._end_epoch(report)
-            self._call("on_train_end", self._last_logs)
+            self._end_training()
             chosen = values_of(engine.eval_weights)
             epochs = [
-                getattr(callback, "best_epoch", 0) + 1
+                getattr(callback, "best_epoch", 0) + 1 - self._first_epoch
                 for callback in self._callbacks.values()
                 if getattr(callback, "restore_best_weights", False)
                 and getattr(callback, "best_weights", None) is not None
             ]
             if epochs or not all(map(np.array_equal, weights, chosen)):
                 engine.set_eval_weights(chosen)
-                keep(min(report.step, epochs[-1] * self._epoch) if epochs else report.step)
+                restored = report.first_step + epochs[-1] * self._epoch if epochs else report.step
+                keep(min(report.step, restored))
+            else:
+                self._keep_last(report, keep)
+
+    def _end_training(self) -> None:
+        self._call("on_train_end", self._last_logs)
+
+    def _keep_last(self, report: Report, keep: Keep) -> None:
+        """The callbacks have left the weights alone, so the objective's choice stands."""
 
     def close(self) -> None:
         """Training stops without having ended, as at a pause."""
@@ -178,19 +203,23 @@ class KerasCallbacks:
     def _logs(self) -> Logs:
         """The training half of Keras's `logs`."""
         means = self._means.result()
-        return {name: means[name] for name in self._log_names() if name in means}
+        return {name: means[name] for name in sorted(self._log_names()) if name in means}
+
+    def _attach(self) -> None:
+        with self._expose_optimizer():
+            for callback in self._callbacks.values():
+                _choose_mode(callback)
+                callback.set_params(self._params | {"steps": self._epoch})
+                callback.set_model(self._model)
 
     def _start(self) -> None:
         kept = {
             key: state for key, state in (self._saved_states or {}).items() if key in self._states
         }
         self._model.stop_training = False
-        with self._expose_optimizer():
-            for key, callback in self._callbacks.items():
-                _choose_mode(callback)
-                callback.set_params(self._params | {"steps": self._epoch})
-                callback.set_model(self._model)
-                self._states[key].prepare(kept.get(key, {}))
+        self._attach()
+        for key, state in self._states.items():
+            state.prepare(kept.get(key, {}))
         if kept:
             # What they do to the model at the start, they have done before.
             with self._restoring_state():
@@ -202,14 +231,17 @@ class KerasCallbacks:
         self._is_running, self._saved_states = True, None
 
     def _end_epoch(self, report: Report) -> None:
-        scores = {f"val_{name}": value for name, value in _scores(report).items()}
+        scores = {f"val_{name}": value for name, value in sorted(_scores(report).items())}
         self._last_logs = logs = self._logs() | scores
         known = {*logs, "learning_rate"}
-        self._call("on_epoch_end", (report.step - 1) // self._epoch, logs)
+        self._call("on_epoch_end", self._epoch_of(report), logs)
         for name, value in logs.items():
             if name not in known and np.ndim(value) == 0:
                 with suppress(TypeError, ValueError):  # Text is for other callbacks.
-                    report.metrics[_metric_name(name)] = float(value)
+                    report.metrics[metric_name(name)] = float(value)
+
+    def _epoch_of(self, report: Report) -> int:
+        return self._first_epoch + (report.stage_step - 1) // self._epoch
 
     def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
         engine = self._trainer.engine
@@ -269,7 +301,7 @@ def _scores(report: Report) -> Logs:
     return {name.removeprefix("val/"): value for name, value in metrics if name.startswith("val/")}
 
 
-def _metric_name(name: str) -> str:
+def metric_name(name: str) -> str:
     if "/" in name:
         return name
     return f"val/{name.removeprefix('val_')}" if name.startswith("val_") else f"train/{name}"
@@ -288,8 +320,12 @@ def _needs_every_batch(callback: stock.Callback) -> bool:
             return bool(callback.save_freq != "epoch")
         case stock.TensorBoard:
             return bool(callback.update_freq != "epoch")
+        case stock.ProgbarLogger:
+            return False
         case stock.TerminateOnNaN:  # The engine already stops at the step that is not finite.
             return False
+    if getattr(callback.on_batch_end, "__module__", "").startswith("mlflow."):  # It repeats ours.
+        return _defines(callback, [name for name in _BATCH_METHODS if name != "on_batch_end"])
     return _defines(callback, _BATCH_METHODS)
 
 

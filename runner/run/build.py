@@ -32,6 +32,7 @@ from runner.hooks.summary import train_metric_names
 from runner.hooks.users import UserHook
 from runner.keras_fit.callbacks import check_callback
 from runner.keras_fit.compile_arguments import loss_weights_in
+from runner.keras_fit.fit_call import FitCall
 from runner.keras_fit.own_step_setup import set_up_own_step
 from runner.keras_fit.schedule import KerasSchedule, to_schedule
 from runner.learners.learner import Learner
@@ -84,6 +85,15 @@ class Build:
     """That of the model and the optimizer, if they and the task are known to be stock."""
     baselines: Baselines
     """Those that earlier runs on this engine have found."""
+    call: FitCall | None = None
+    """In a script, the call of `fit` that this build stands in for."""
+    first_step: int = 0
+    """The steps of the calls before it."""
+
+    @property
+    def step(self) -> int:
+        """How far the run has come."""
+        return self.first_step + self.trainer.step
 
     @property
     def backend(self) -> Backend:
@@ -403,9 +413,9 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
 def _graph_cache_key(
     run: _Run, model: keras.Model, optimization: Optimization
 ) -> GraphCacheKey | None:
-    if not run.learner.is_plain or any(hook.may_compile for hook in run.hooks):
-        return None
     settings = run.config.settings
+    if settings.script or not run.learner.is_plain or any(hook.may_compile for hook in run.hooks):
+        return None
     also: list[Any] = [run.hook_metrics, run.teacher and run.teacher.digest]
     if any(adapted.layers_of(model)):  # What they take from there becomes part of the graph.
         also += [settings.pinned.init_from, settings.train.init_from]
@@ -526,9 +536,10 @@ def _pin_decisions(
     settings, used = config.settings, {**setup.used, **source_extras(trainer.source).used}
     if trainer.hyperparams.batch_size != settings.train.batch_size:
         used["train.batch_size"] = trainer.hyperparams.batch_size
-    used |= default_arguments(settings)
+    used |= {} if settings.script else default_arguments(settings)
     pinned = Pinned(
         earlier_defaults=settings.pinned.earlier_defaults,
+        script=settings.pinned.script,
         given=given_in(config.tree),
         used={key: value for key, value in used.items() if key not in settings.pinned.given},
         data_digest=settings.pinned.data_digest or trainer.source.digest,

@@ -1,7 +1,7 @@
 """What a run and a sweep both hold while they work: the captured output and the MLflow mirror."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +38,7 @@ class RunContext:
 def open_context(settings: Settings, *, print_id: bool) -> Iterator[RunContext]:
     with (
         capture_noise(quiet=not settings.debugs("eager")) as capture,
-        showing_user_warnings(),
+        nullcontext() if settings.script else showing_user_warnings(),
         running_mirror(settings) as mirror,
     ):
         yield RunContext(capture, mirror, print_id)

@@ -1,6 +1,7 @@
 """The hooks that measure a run or steer it. They write nothing, so a replay can use them too."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from runner.config.settings import DiagnosticsSettings
 from runner.core.hook import Report
@@ -11,6 +12,7 @@ from runner.hooks.stopping import share_chiefs_value, share_stop
 from runner.hooks.summary import EpochMeans, RunningSummary, Summary
 from runner.hooks.updates import schedule_updates
 from runner.keras_fit.callbacks import KerasCallbacks
+from runner.keras_fit.fit_callbacks import FitCallbacks
 from runner.keras_fit.recompiling import Recompiler
 from runner.run.build import Build
 from runner.training.inspection import Histogram
@@ -40,20 +42,22 @@ class DefaultHooks:
         if trainer.engine.has_running_metrics:  # They are complete at the end of an epoch.
             self._log_intervals.append(self._epoch)
         self._eval_interval = train.eval_every or self._epoch
-        self._parts: dict[str, object] = {
+        self.parts: dict[str, object] = {
             "trainer": trainer,
             "source": trainer.source,
             "decay": build.decay,
         }
         self._means = EpochMeans(trainer, self._epoch)
         self._draws = GlobalDraws(int(generator(self._settings.seed, "hooks").integers(2**31)))
-        if build.hooks:
-            self._parts["draws"] = self._draws
+        if build.hooks or build.call:
+            self.parts["draws"] = self._draws
         self.callbacks: KerasCallbacks | None = None
-        if callbacks := {own.key: own.hook for own in build.hooks if own.is_callback}:
+        callbacks = {own.key: own.hook for own in build.hooks if own.is_callback}
+        if callbacks or build.call:
+            make = partial(FitCallbacks, build.call) if build.call else KerasCallbacks
             recompiler = Recompiler(trainer, build.evaluation, build.decay, callbacks.values())
-            self._parts["trainer"] = recompiler
-            self._parts["callbacks"] = self.callbacks = KerasCallbacks(
+            self.parts["trainer"] = recompiler
+            self.parts["callbacks"] = self.callbacks = make(
                 trainer,
                 callbacks,
                 self._epoch,
@@ -72,12 +76,16 @@ class DefaultHooks:
             *self._make_user_hooks(),
         ]
         self._stopping_hooks = list(self._make_stopping_hooks())
-        self.state = Parts(self._parts)
+        self.state = Parts(self.parts)
 
     def make_hooks(self, *logging_hooks: Scheduled) -> Hooks:
         ending = Scheduled(self._end_callbacks)
         return Hooks(
-            self._metric_hooks, self._stopping_hooks, [ending, *logging_hooks], [self._before]
+            self._metric_hooks,
+            self._stopping_hooks,
+            [ending, *logging_hooks],
+            [self._before],
+            self._build.first_step,
         )
 
     def _before(self, step: int) -> None:
@@ -90,10 +98,10 @@ class DefaultHooks:
         trainer = self._build.trainer
         is_running = trainer.engine.has_running_metrics
         if is_running or self.callbacks:
-            self._parts["epoch_means"] = self._means
+            self.parts["epoch_means"] = self._means
             yield Scheduled(self._means.collect, always=True)
         summary = RunningSummary(trainer, self._means) if is_running else Summary(trainer)
-        self._parts["summary"] = summary
+        self.parts["summary"] = summary
         yield Scheduled(summary.collect, always=True)
         yield Scheduled(summary, self._log_intervals)
 
@@ -116,7 +124,7 @@ class DefaultHooks:
     def _make_user_hooks(self) -> Iterator[Scheduled]:
         for own in self._build.hooks:
             if not own.is_callback:
-                self._parts[own.key] = own.hook
+                self.parts[own.key] = own.hook
                 intervals = (
                     [own.every] if own.every else [*self._log_intervals, self._eval_interval]
                 )
@@ -133,7 +141,7 @@ class DefaultHooks:
         observer, first_step = getattr(build.decay, "observe", None), engine.method.learner.ready_at
         limit = self._settings.train.patience
         patience = EarlyStopping(objective, interval, limit, observer, first_step)
-        self._parts |= {"selection": self.selection, "patience": patience}
+        self.parts |= {"selection": self.selection, "patience": patience}
         # Scores are the same on every worker. A timing or a hook's own metric may not be.
         if collective.size > 1 and section != "val":
             yield Scheduled(share_chiefs_value(objective.metric, collective), always=True)
@@ -144,8 +152,10 @@ class DefaultHooks:
         """Weights that a callback puts in place at the end are the run's result, as under `fit`."""
         metric = self._settings.objective.first.metric
 
-        def keep(step: int) -> None:
-            value = self._build.evaluation.metrics("val").get(metric, self.selection.value)
+        def keep(step: int, *, is_scored: bool = False) -> None:
+            is_known = is_scored and metric in report.metrics
+            scores = report.metrics if is_known else self._build.evaluation.metrics("val")
+            value = scores.get(metric, self.selection.value)
             self.selection.keep(step, value)
             if value is not None:
                 report.metrics |= {f"best/{metric}": value, "best/step": step}
@@ -160,7 +170,7 @@ class DefaultHooks:
         if not trainer.engine.shows_gradients:
             wanted = wanted.model_copy(update={"loss_averages": False, "gradient_norms": False})
         if wanted.loss_averages:
-            self._parts["loss_averages"] = averages = LossAverages(trainer, trainer.engine.terms)
+            self.parts["loss_averages"] = averages = LossAverages(trainer, trainer.engine.terms)
             yield Scheduled(averages.collect, always=True)
             yield Scheduled(averages, self._log_intervals)
         if wanted.throughput:

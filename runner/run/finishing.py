@@ -32,8 +32,6 @@ from runner.utils.terminal import say, warn
 
 def keep_adapted(folder: Folder, build: Build) -> None:
     """Store the vocabularies and statistics that the run begins with, for every later build."""
-    if build.trainer.step:
-        return
     if state := adapted.state_of(build.trainer.engine.model):
         write_text(folder.path / adapted.NAME, json.dumps(state))
 
@@ -57,7 +55,8 @@ def save_model(folder: Folder, build: Build) -> dict[str, float]:
     """Write the model's files, and return its sizes as metrics."""
     settings, spec = build.config.settings, build.trainer.source.spec
     model = build.trainer.engine.model
-    if settings.backend.precision != "float32" or build.backend.replicas > 1:
+    is_plain = settings.backend.precision == "float32" and build.backend.replicas == 1
+    if not (is_plain or build.call):  # Only the script itself can make its model.
         trained, model = model, float32_model(settings, spec)
         adapted.restore(model, adapted.state_of(trained))
         adapted.make_portable(model)
@@ -117,7 +116,7 @@ def draw_plots(
 def _figures(
     folder: Folder, build: Build, settings: DiagnosticsSettings, stop: Stop
 ) -> Iterator[tuple[str, Figure]]:
-    yield from plots.distributions(folder.histograms.read(up_to=build.trainer.step))
+    yield from plots.distributions(folder.histograms.read(up_to=build.step))
     if not settings.pictures:
         return
     yield from plots.curves(journal.curves(journal.read(folder.journal)))

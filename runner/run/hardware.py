@@ -83,7 +83,7 @@ class Hardware:
     @classmethod
     def claim(cls, settings: Settings) -> Self:
         """Call before TensorFlow's first op."""
-        threads = _set_threads(settings)
+        threads = set_threads(settings)
         backend: Backend = instantiate("backend", settings.backend)
         from_python.unpack()
         is_deterministic = use_determinism(settings.backend.deterministic, backend.device_kind)
@@ -191,7 +191,7 @@ def _wanted_threads(settings: Settings) -> int:
     return settings.backend.threads or earlier or available_cores()
 
 
-def _set_threads(settings: Settings) -> int:
+def set_threads(settings: Settings) -> int:
     asked, wanted = settings.backend.threads, _wanted_threads(settings)
     with suppress(RuntimeError):  # TensorFlow fixes the threads at a process's first op.
         tf.config.threading.set_intra_op_parallelism_threads(wanted)

@@ -1,9 +1,14 @@
 """What a run says when it starts."""
 
+from runner.config.settings import Settings
 from runner.core.source import SPLITS, Source, source_extras
 from runner.run.build import Build
 from runner.utils.redaction import redact_message
 from runner.utils.terminal import format_count, say, say_rows, warn
+
+
+def say_title(settings: Settings) -> None:
+    say("/".join(filter(None, (settings.name, settings.id))), "bold")
 
 
 def say_header(build: Build) -> None:
@@ -13,7 +18,8 @@ def say_header(build: Build) -> None:
     trained = sum(int(variable.shape.num_elements()) for variable in engine.trainable)
     epochs = format_count(round(build.length / build.steps_per_epoch, 2), "epoch")
     batch, replicas = trainer.hyperparams.batch_size, build.backend.replicas
-    say("/".join(filter(None, (settings.name, settings.id))), "bold")
+    if not build.call:
+        say_title(settings)
     source = source_extras(trainer.source)
     frozen = f" ({trained:,} trained)" if trained != parameters else ""
     say_rows(model=f"{choices['model']}, {parameters:,} parameters{frozen}")
@@ -28,7 +34,7 @@ def say_header(build: Build) -> None:
     for label, lines in build.notes.items():
         _say_lines(label, lines)
     _say_lines("saved as", build.start.storage)
-    resuming = f", resuming from step {trainer.step:,}" if trainer.step else ""
+    resuming = f", resuming from step {build.step:,}" if trainer.step else ""
     device = [build.hardware.description]
     if replicas > 1:
         device.append(f"{batch // replicas} examples for each of {replicas} replicas")

@@ -5,9 +5,10 @@ TensorFlow is imported late, after every check that can do without it.
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -80,20 +81,32 @@ def start(
     Home(Path(settings.home).absolute()).require_writable(name)
     require_exportable(config)
 
-    def fill(draft: Folder) -> None:
-        if fetched:
-            fetched.move_into(draft)
-        keep_inputs(draft, [built.config])
+    def create(config: Config, fetched: Fetched | None) -> AbstractContextManager[Folder]:
+        def fill(draft: Folder) -> None:
+            if fetched:
+                fetched.move_into(draft)
+            keep_inputs(draft, [config])
+
+        return Folder.create(path, config, overrides, observe_provenance(source), fill)
 
     with (
         open_context(settings, print_id=print_id) as context,
         open_takeover(context.mirror, path, is_named=bool(settings.id)) as takeover,
         user_code.importable(code),
-        _build_first(config, code, takeover) as (built, fetched),
-        Signals() as signals,
-        Folder.create(path, built.config, overrides, observe_provenance(source), fill) as folder,
     ):
-        result = _train(context, folder, built, signals)
+        if settings.script:
+            config = with_references_pinned(config)
+            fetched = takeover.fetch(config, [config]) if takeover else None
+            config = adopt_pins(fetched.folder, config) if fetched else config
+            with create(config, fetched) as folder:
+                result = _run_script(context, folder, config)
+        else:
+            with (
+                _build_first(config, code, takeover) as (built, fetched),
+                Signals() as signals,
+                create(built.config, fetched) as folder,
+            ):
+                result = _train(context, folder, built, signals)
     export_if_asked(folder, settings.train)
     return folder, result
 
@@ -122,6 +135,10 @@ def resume(
             context.start_tracking(folder)
             say("There is nothing left to train.")
             say_ending(folder, result)
+        elif config.settings.script:
+            say_edited(edited)
+            context.mirror.require_not_elsewhere(folder)
+            result = _run_script(context, folder, config, current_code=current_code)
         else:
             say_edited(edited)
             with _build(config, code, folder) as built, Signals() as signals:
@@ -200,6 +217,8 @@ def _run_quickly(config: Config, steps: int, code: Path | None) -> Result:
         "train.stop_at": None,
     }
     config = cluster.in_one_process(config.with_values(short | {"id": "quick"}))
+    if config.settings.script:
+        return _try_script(config, code)
     with (
         capture_noise(),
         showing_user_warnings(),
@@ -209,6 +228,23 @@ def _run_quickly(config: Config, steps: int, code: Path | None) -> Result:
         from runner.run.session import try_quickly
 
         return try_quickly(built)
+
+
+def _try_script(config: Config, code: Path | None) -> Result:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        user_code.importable(code),
+        Folder.create(Path(scratch, "quick"), config, [], observe_provenance()) as folder,
+        capture_noise() as capture,
+        capture.passing_prints(),
+    ):
+        user_code.snapshot([config.tree], folder.code)
+        import_tensorflow()
+        from runner.run.script import run_script
+
+        result = run_script(folder, config)
+    say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold")
+    return result
 
 
 def _run_non_chief(config: Config, code: Path | None) -> Result:
@@ -284,11 +320,30 @@ def _train(
 
     started = time.monotonic()
     session = Session(folder, built)
-    is_replaced = current_code and kept_code.replace(folder, [built.config])
-    if is_replaced or kept_code.changed_packages(folder):
-        session.inexact_because.append("the code has changed")
+    session.inexact_because += _take_up_code(folder, built.config, current_code=current_code)
     with context.recording(folder), inputs.noting_outputs(folder):
         say_header(built)
         result = session.run(signals)
     say_ending(folder, result, time.monotonic() - started)
     return result
+
+
+def _run_script(
+    context: RunContext, folder: Folder, config: Config, *, current_code: bool = False
+) -> Result:
+    with context.recording(folder), inputs.noting_outputs(folder):
+        import_tensorflow()
+        from runner.run.script import run_script
+
+        started = time.monotonic()
+        inexact = _take_up_code(folder, config, current_code=current_code)
+        with context.capture.passing_prints():
+            result = run_script(folder, config, inexact_because=inexact)
+    say_ending(folder, result, time.monotonic() - started)
+    return result
+
+
+def _take_up_code(folder: Folder, config: Config, *, current_code: bool) -> list[str]:
+    """Store the present code if that was asked for, and say why a resume is not exact, if so."""
+    is_replaced = current_code and kept_code.replace(folder, [config])
+    return ["the code has changed"] if is_replaced or kept_code.changed_packages(folder) else []

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +11,12 @@ import tensorflow as tf
 from runner.artifacts.loading import load
 from runner.artifacts.references import InRun
 from runner.artifacts.saving import weights_digest
+from runner.config.config import Config
 from runner.config.settings import Pinned
 from runner.core.hook import Hook
 from runner.core.signals import Signals
 from runner.core.source import source_extras
+from runner.core.state import Stateful
 from runner.core.status import Status, Stop
 from runner.core.task import task_extras
 from runner.errors import ConfigError
@@ -48,6 +50,7 @@ from runner.store.histograms import Stored
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
 from runner.store.result import Result
+from runner.tracking.own_logging import OwnLogging
 from runner.training.loop import Scheduled, train
 from runner.usercode import user_code
 from runner.utils.files import write_text
@@ -68,17 +71,21 @@ class Session:
         )
         self._callbacks = self._default_hooks.callbacks
         self._selection = self._default_hooks.selection
+        self._state: Stateful = self._default_hooks.state
         self._notes: list[Note] = []
         self._final_stop: Stop | None = None
         self._board: TensorBoard | None = None
         self.inexact_because: list[str] = []
-        if checkpoint := folder.checkpoints.recover():
-            self._restore(checkpoint)
-        self._journal = Journal(folder.journal, self._trainer.step)
+        self._journal = self._recover()
         self._recorder = Recorder(folder, self._journal, self._selection)
 
+    def _recover(self) -> Journal:
+        if checkpoint := self._folder.checkpoints.recover():
+            self._restore(checkpoint)
+        return Journal(self._folder.journal, self._build.step)
+
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._default_hooks.state.set_state(checkpoint.state)
+        self._state.set_state(checkpoint.state)
         if self._callbacks:
             self.inexact_because += self._callbacks.inexact_because
         self._selection.weights, self._notes = checkpoint.best_weights, checkpoint.notes
@@ -87,7 +94,7 @@ class Session:
             self.inexact_because.append(
                 f"the best weights, of step {self._selection.step}, are lost"
             )
-            self._selection.keep(step, None)
+            self._selection.keep(self._build.step, None)
         was_extended = ending and ending.status is Status.FINISHED and step != length
         was_undone = ending and ending.status is Status.DIVERGED  # The bad step is tried again.
         self._final_stop = None if was_extended or was_undone else ending
@@ -103,37 +110,72 @@ class Session:
         With `stop`, the run ends where its checkpoint stands.
         """
         self._final_stop = self._final_stop or stop
-        self._warn_if_inexact()
+        self._warn_if_inexact(self._folder.config())
         if self._callbacks:
             self._callbacks.check(self._score_names())
-        progress = self._recorder.progress(self._trainer.step)
-        # In this order, or a kill in between would leave a longer run that says it has finished.
-        self._folder.begin(steps=self._build.length, weights_sha256=None, baseline=None, **progress)
+        self._begin()
+        # Only now, or a kill in between would leave a longer run that says it has finished.
         self._folder.write_config(self._build.config)
-        write_text(self._folder.path / SIGNATURE, self._build.signature.to_json())
         if (codes := source_extras(self._trainer.source).split_codes) is not None:
             self._folder.write_split_codes(codes)
-        keep_adapted(self._folder, self._build)
-        if self._build.start.metrics and not self._trainer.step:
-            self._journal.append(0, self._build.start.metrics)
+        if not self._trainer.step:
+            keep_adapted(self._folder, self._build)
+        with self._running(), self._with_own_logging():
+            if self._collective.size > 1:
+                state = self._state.get_state()
+                self._collective.broadcast(encode(state | {"is_over": bool(self._final_stop)}))
+            result = self._finish(self._final_stop or self._train_in_view(signals, watchers))
+        with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
+            self._collective.barrier()
+        return result
+
+    def _begin(self) -> None:
+        build, progress = self._build, self._recorder.progress(self._build.step)
+        length = build.first_step + build.length
+        self._folder.begin(steps=length, weights_sha256=None, baseline=None, **progress)
+        write_text(self._folder.path / SIGNATURE, build.signature.to_json())
+        if build.start.metrics and not self._trainer.step:
+            self._journal.append(build.step, build.start.metrics)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self._recorder.even_on_failure(lambda: self._trainer.step))
+            stack.enter_context(self._recorder.even_on_failure(lambda: self._build.step))
             # Here as well as around the build, so that the folder records these reasons.
             stack.enter_context(translate_worker_errors(self._build.config))
             stack.enter_context(translate_kernel_errors())
             stack.enter_context(translate_memory_errors(self._settings, is_training=True))
             if self._callbacks:
                 stack.callback(self._callbacks.close)
-            if self._collective.size > 1:
-                state = self._default_hooks.state.get_state()
-                self._collective.broadcast(encode(state | {"is_over": bool(self._final_stop)}))
             if self._diagnostics.tensorboard:
-                self._board = stack.enter_context(TensorBoard(self._folder, self._trainer))
-                watchers = (self._board, *watchers)
-            result = self._finish(self._final_stop or self._train(signals, watchers), stack)
-        with suppress(tf.errors.OpError):  # All is saved, so a worker lost now costs nothing.
-            self._collective.barrier()
-        return result
+                board = TensorBoard(self._folder, self._trainer, self._build.step)
+                self._board = stack.enter_context(board)
+            yield
+
+    @contextmanager
+    def _with_own_logging(self) -> Iterator[None]:
+        if not user_code.is_named_in(self._build.config.tree):
+            yield
+            return
+        own = OwnLogging(self._folder, self._journal, lambda: self._build.step)
+        with own.entered(), own.in_stage(self.metric_names):
+            yield
+
+    @property
+    def metric_names(self) -> list[str]:
+        scores = (f"val/{name}" for name in self._score_names())
+        return [*train_metric_names(self._trainer.engine), *scores]
+
+    def _train_in_view(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
+        settings, build = self._settings, self._build
+        names = train_metric_names(self._trainer.engine)
+        losses = [name for name in names if name.endswith("loss")]
+        shown = ["train/loss"] if "train/loss" in losses else losses[:2]
+        shown.append(settings.objective.first.metric)
+        pausing = pause(signals, settings.train.stop_at, settings.train.max_minutes)
+        has_bar = not settings.debugs("eager")
+        with ProgressDisplay(build.step, build.length, shown, bar=has_bar) as bar:
+            return self._train(pausing, bar, *watchers)
 
     def _score_names(self) -> Sequence[str]:
         build = self._build
@@ -142,7 +184,7 @@ class Session:
         terms = build.task.terms if len(build.task.terms) > 1 else []
         return [*build.evaluation.scorer.names, *terms]
 
-    def _warn_if_inexact(self) -> None:
+    def _warn_if_inexact(self, stored: Config) -> None:
         """Warn of anything that makes this start differ from an unbroken run."""
         settings, pinned = self._settings, self._settings.pinned
         has_users_code = user_code.is_named_in(self._build.config.tree)
@@ -163,8 +205,7 @@ class Session:
             say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
         if not pinned.deterministic:
             self.inexact_because.append("backend.deterministic is off")
-        stored = self._folder.config()
-        is_cut = self._trainer.step - self._journal.reach >= stored.value("train.log_every")
+        is_cut = self._build.step - self._journal.reach >= stored.value("train.log_every")
         if is_cut or self._journal.damaged_lines:
             warn(f"{self._folder.journal} is damaged, so its curves may have a gap.")
         before = Pinned.model_validate(stored.tree.get("pinned", {}))
@@ -172,31 +213,25 @@ class Session:
             warn(f"this resume will not match an unbroken run bit for bit: {'; '.join(reasons)}.")
             self._folder.update(exact=False)
 
-    def _train(self, signals: Signals, watchers: Sequence[Hook]) -> Stop:
+    def _train(self, pausing: Hook, *watchers: Hook) -> Stop:
         settings, trainer, length = self._settings, self._trainer, self._build.length
         stop_at, every = settings.train.stop_at, settings.checkpoint.every
-        pausing = share_stop(pause(signals, stop_at, settings.train.max_minutes), self._collective)
         checkpointer = Checkpointer(
             self._folder.checkpoints,
             settings.checkpoint,
-            self._default_hooks.state,
+            self._state,
             self._selection,
             self._journal,
             self._notes,
         )
-        losses = [name for name in train_metric_names(trainer.engine) if name.endswith("loss")]
-        shown = ["train/loss"] if "train/loss" in losses else losses[:2]
-        shown.append(settings.objective.first.metric)
-        with (
-            ProgressDisplay(trainer.step, length, shown, bar=not settings.debugs("eager")) as bar,
-            profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler,
-        ):
-            following: list[Hook] = [self._recorder, bar, *watchers]
+        following: list[Hook] = [self._recorder, *filter(None, [self._board]), *watchers]
+        marks = [stop_at - self._build.first_step] if stop_at else []
+        with profiling(self._diagnostics.profile, trainer.step, self._folder) as profiler:
             hooks = self._default_hooks.make_hooks(
                 *profiler,
                 *self._sample_hooks(),
                 *(Scheduled(hook, always=True) for hook in following),
-                Scheduled(pausing, always=True, steps=[stop_at] if stop_at else []),
+                Scheduled(share_stop(pausing, self._collective), always=True, steps=marks),
                 Scheduled(checkpointer, [every] if every else [], always=True),
             )
             loop = catch_numerics(train) if settings.debugs("numerics") else train
@@ -216,9 +251,13 @@ class Session:
         if self._board:
             self._board.add_histograms(step, histograms)
 
-    def _finish(self, stop: Stop, stack: ExitStack) -> Result:
+    def _finish(self, stop: Stop) -> Result:
         """Safe to repeat, and the status is written last, so a kill in here loses nothing."""
-        folder, build, step = self._folder, self._build, self._trainer.step
+        with ExitStack() as stack:
+            return self._finish_within(stack, stop)
+
+    def _finish_within(self, stack: ExitStack, stop: Stop) -> Result:
+        folder, build, step = self._folder, self._build, self._build.step
         digest, verdict = weights_digest(self._trainer.engine.model), None
         if stop.status.is_final:
             self._journal.end_at(step)

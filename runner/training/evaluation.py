@@ -25,7 +25,7 @@ class Evaluation:
     def __call__(self, report: Report) -> None:
         # As under `fit`, the next epoch starts from the RNN state in which validation ended.
         epoch = source_extras(self.source).steps_per_epoch
-        ends_epoch = self.scorer.rnn_state and report.step % epoch(self.batch_size) == 0
+        ends_epoch = self.scorer.rnn_state and report.stage_step % epoch(self.batch_size) == 0
         report.metrics |= replace(self, keeps_state=bool(ends_epoch and report.step)).metrics("val")
 
     def metrics(self, split: Split) -> Scores:

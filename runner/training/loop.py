@@ -22,7 +22,8 @@ class Scheduled:
     def is_due(self, report: Report) -> bool:
         if self.always or report.is_last:
             return True
-        return report.stop is None and any(report.step % every == 0 for every in self.intervals)
+        step = report.stage_step
+        return report.stop is None and any(step % every == 0 for every in self.intervals)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Hooks:
     logging_hooks: Sequence[Scheduled] = ()
     before: Sequence[Callable[[int], None]] = ()
     """These are given the step before every execution."""
+    first_step: int = 0
+    """Where the trainer's step 0 stands in the run."""
 
     def next_due(self, step: int, length: int) -> int:
         hooks = (*self.metric_hooks, *self.stopping_hooks, *self.logging_hooks)
@@ -49,11 +52,12 @@ def train(trainer: Trainer, length: int, hooks: Hooks) -> Stop:
         for prepare in hooks.before:
             prepare(trainer.step)
         results = trainer.run_steps(until=hooks.next_due(trainer.step, length))
-        report = Report(trainer.step, trainer.engine.model)
+        step = hooks.first_step + trainer.step
+        report = Report(step, trainer.engine.model, first_step=hooks.first_step)
         if results.non_finite:
-            report.stop = _divergence(trainer.step + 1, results.non_finite)
+            report.stop = _divergence(step + 1, results.non_finite)
         elif trainer.step == length:
-            report.stop = Stop(f"reached step {length}", Status.FINISHED)
+            report.stop = Stop(f"reached step {step}", Status.FINISHED)
 
         # A hook that stops the run makes this its last step, at which the waiting ones are due too.
         waiting = _call_due(hooks.metric_hooks, report)

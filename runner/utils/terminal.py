@@ -218,6 +218,16 @@ class Capture:
         with _unless_unread(self.stdout):
             print(result, file=self.stdout, flush=True)
 
+    @contextmanager
+    def passing_prints(self) -> Iterator[None]:
+        """Let a script write to the real stdout and stderr. Native noise stays in the log."""
+        stdout: Any = _Screen(self.stdout)
+        with redirect_stdout(stdout), redirect_stderr(console.file):
+            try:
+                yield
+            finally:
+                stdout.flush()
+
     def _redirect(self) -> None:
         # TensorFlow's C++ writes straight to the descriptor, past `sys.stderr` and `logging`.
         if self._quiet:
