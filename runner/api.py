@@ -14,6 +14,7 @@ from runner.artifacts.references import InRun, find_model, passed_models
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.config.overrides import key_of, spell
+from runner.config.script import take_script
 from runner.core.status import Status
 from runner.errors import ConfigError
 from runner.run import launch as runs
@@ -101,8 +102,9 @@ def run(
 
     A bad setting raises a `TrialrunError`. A run that diverges or pauses returns with that status.
     """
-    composer = Composer(config_dir)
-    with composer.naming_files(), _passing(_words(overrides), model, data, hooks) as words:
+    script, typed = take_script(_words(overrides))
+    composer = Composer(config_dir, script)
+    with composer.naming_files(), _passing(typed, model, data, hooks) as words:
         config = single_run(composer, words).without_batch_shards()
         folder, result = runs.start(config, words, print_id=False)
         if folder and _is_built(model) and result.status.is_success and result.best.step:
@@ -129,12 +131,12 @@ def sweep(
     """
     import pandas
 
-    typed = _words(overrides, sweeping=True)
+    script, typed = take_script(_words(overrides, sweeping=True))
     if "sweep.dry_run=true" in map(str.lower, typed):
         raise ConfigError("A dry run has no result to return. Use trialrun -m on the command line.")
     if _is_built(model):
         raise ConfigError("Each trial needs a model of its own. Pass a function that builds one.")
-    composer = Composer(config_dir)
+    composer = Composer(config_dir, script)
     with composer.naming_files(), _passing(typed, model, data, hooks) as words:
         folder = sweeps.start(composer, words, print_id=False)
     assert folder

@@ -22,7 +22,8 @@ _WORD = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]+)(?:=(?P<value>.*))?", re
 _DEPTH_CHANGE = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 _PLAIN_KEY = re.compile(r"[\w./@-]+")
 # By its name alone, so that it holds for the arguments of a user's own functions too.
-_PATH_LIKE_KEY = re.compile(r".*[._]path")
+# A script's settings have types instead: its `drop_path` is a rate.
+_PATH_LIKE_KEY = re.compile(r"(?!script\.).*[._]path")
 _BARE_TEXT = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 

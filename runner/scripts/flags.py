@@ -7,15 +7,24 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from runner.errors import ConfigError
-from runner.scripts.settings import NAME, UNKNOWN, Setting, evaluate, name_of, type_of
+from runner.scripts.settings import NAME, UNKNOWN, Setting, convert, evaluate, name_of, type_of
 
 _TYPES = {"int": "int", "float": "float", "bool": "bool", "str": "str", "Path": "str", "": "str"}
 _SWITCHES = {"store_true": False, "store_false": True, "BooleanOptionalAction": None}
 _ABSEIL_TYPES = {
-    "integer": "int", "float": "float", "bool": "bool", "boolean": "bool",
-    "string": "str", "enum": "str", "list": "list[any]", "spaceseplist": "list[any]",
-    "multi_integer": "list[int]", "multi_float": "list[float]", "multi_string": "list[str]",
-    "multi_enum": "list[str]", "enum_class": "str",
+    "integer": "int",
+    "float": "float",
+    "bool": "bool",
+    "boolean": "bool",
+    "string": "str",
+    "enum": "str",
+    "list": "list[any]",
+    "spaceseplist": "list[any]",
+    "multi_integer": "list[int]",
+    "multi_float": "list[float]",
+    "multi_string": "list[str]",
+    "multi_enum": "list[str]",
+    "enum_class": "str",
 }
 _CONVERTERS = {"int": int, "float": float, "list[int]": int, "list[float]": float, "bool": bool}
 
@@ -45,6 +54,8 @@ def find_flags(
         if name in flags and value not in (None, []):
             flag = flags[name]
             flag.value, flag.is_in_arguments = value, True
+            if type_of(value) == "str" and flag.type != "str":  # The flag has no `type`.
+                flag.type = "any"
             flag.is_required, flag.follows = False, None
     return [flag for flag in flags.values() if NAME.fullmatch(flag.name)]
 
@@ -56,22 +67,23 @@ def _set_default(flag: Setting, node: ast.expr, constants: Mapping[str, Setting]
         flag.follows = f"{{{constant.name}}}" if constant.name != flag.name else None
     if isinstance(flag.value, dict):
         flag.value = UNKNOWN
-    elif isinstance(flag.value, str) and flag.type in ("int", "float"):
-        flag.value = _CONVERTERS[flag.type](flag.value)
-    elif flag.value not in (None, UNKNOWN):
-        # The parser does not check a default, as in `default=32` without a `type`.
-        own = type_of(flag.value)
-        if flag.type == "list[any]" and own == "str":
-            flag.value = flag.value.replace(",", " ").split()
-        elif flag.type.removeprefix("list[")[:3] == "str":
-            flag.type = own if own[:4] == "list" or flag.type == "str" else "any"
-        elif (own[:4] == "list") != (flag.type[:4] == "list") or (flag.type, own) in (
-            ("int", "float"),
-            ("bool", "str"),
-            ("bool", "int"),
-            ("bool", "number"),
-        ):
-            flag.type = "any"
+    if flag.value in (None, UNKNOWN):
+        return
+    if isinstance(flag.value, str) and flag.type in ("int", "float"):
+        flag.value, flag.follows = _CONVERTERS[flag.type](flag.value), None
+    elif isinstance(flag.value, str) and flag.type == "list[any]":
+        flag.value, flag.follows = _split(flag.value), None
+    try:  # A parser does not check its default, as in `default=32` without a `type`.
+        convert(flag.recorded, f"{flag.type}?")
+    except ValueError:
+        flag.type = type_of(flag.value) if flag.type == "str" else "any"
+    if flag.choices:
+        own = flag.value if isinstance(flag.value, list | tuple) else [flag.value]
+        flag.choices += [one for one in own if one not in flag.choices]
+
+
+def _split(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _declare(
@@ -136,13 +148,10 @@ def _declare_argparse(parser: _Parser, names: list[str], nodes: Mapping[str, ast
 
 
 def _declare_abseil(parser: _Parser, name: str, kind: str) -> None:
-    def split(text: str) -> list[str]:
-        return text.replace(",", " ").split()
-
     def read_switch(text: str) -> bool:
         return text.lower() in ("true", "t", "1")
 
-    options: dict[str, Any] = {"type": split if kind == "list[any]" else _CONVERTERS.get(kind)}
+    options: dict[str, Any] = {"type": _split if kind == "list[any]" else _CONVERTERS.get(kind)}
     if kind == "bool":
         parser.add_argument(f"--no{name}", dest=name, action="store_false", default=None)
         options = {"type": read_switch, "nargs": "?", "const": True}

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -89,7 +90,7 @@ class HydraMain:
         """`folders` hold the YAML, and the first one counts."""
         search_path = create_config_search_path(str(folders[0]) if folders else None)
         for folder in filter(Path.is_dir, folders[1:]):
-            search_path.append("main", str(folder))
+            search_path.prepend("main", str(folder), SearchPathQuery("schema"))
         with apart(), warnings.catch_warnings(action="ignore"):
             setbase(self.version)
             names = {"__name__": __name__}
@@ -152,7 +153,7 @@ def _as_setting(name: str, leaves: Mapping[str, Any], typed: set[str]) -> Settin
     value = leaves[name] if is_plain(leaves[name]) else UNKNOWN
     setting = Setting(name, value, is_in_arguments=name in typed)
     if setting.recorded is not None:
-        setting.type = type_of(value)
+        setting.type = f"{type_of(value)}?"
     elif isinstance(value, str) and (keys := _REFERENCE.findall(value)):
         is_simple = not set(_REFERENCE.sub("", value)) & set("{}")
         if is_simple and all(Setting(key, leaves.get(key)).recorded is not None for key in keys):

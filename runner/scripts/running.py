@@ -1,15 +1,18 @@
 """Running a run's copy of a script as `python train.py` would run the user's own."""
 
+import atexit
 import builtins
 import linecache
 import os
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager
+from functools import partial
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -20,10 +23,13 @@ from runner.errors import TrialrunError
 from runner.scripts import hydra_internals
 from runner.scripts.constants import replace_constants
 from runner.scripts.flag_internals import forget_abseil_flags, setting_flags
+from runner.scripts.hydra_internals import spell
 from runner.scripts.settings import UNKNOWN, Setting
 from runner.scripts.source import Script
+from runner.usercode import user_files
 from runner.usercode.script_files import NOTEBOOK_NAMES, ScriptFile
 from runner.usercode.user_code import is_user_file
+from runner.utils.terminal import say, warn
 
 _OUR_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -49,11 +55,12 @@ def open_stored(code: Path, script: Invocation) -> Script:
 
 def execute(code: Path, script: Invocation) -> dict[str, Any]:
     """Run the copy under `code` with the config's settings, and return its top-level names."""
+    user_files.require_whole(code)
     source = open_stored(code, script)
     place, main = source.place, ModuleType("__main__")
     vars(main).update(NOTEBOOK_NAMES if place.is_notebook else {})
     vars(main).update(__file__=str(place.path), __builtins__=builtins, __cached__=None)
-    with _as_main(main, source), _with_settings(source, script):
+    with _as_main(main, source), _with_settings(source, script), _ending_as_python():
         _show_in_tracebacks(place.path, source.text)
         try:
             exec(compile(source.module, place.path, "exec", dont_inherit=True), vars(main))
@@ -87,7 +94,8 @@ def _with_settings(source: Script, script: Invocation) -> Iterator[None]:
         value: Any = script.values
         for part in name.split("."):
             value = value.get(part, UNKNOWN) if isinstance(value, Mapping) else UNKNOWN
-        if value is not UNKNOWN and (setting.follows or _differ(value, setting.recorded)):
+        is_left = value is UNKNOWN or (value is None and not setting.type.endswith(("?", "any")))
+        if not is_left and (setting.follows or _differ(value, setting.recorded)):
             changes[name] = setting, value
     # A constant that is its namesake's default changes with it.
     namesakes = [
@@ -98,11 +106,14 @@ def _with_settings(source: Script, script: Invocation) -> Iterator[None]:
     replace_constants(source.module, [*changes.values(), *namesakes])
     composed = source.compose(script.groups)
     own = {setting.name for setting in composed.settings}
-    words = [
-        f"{'++' * (name not in own)}{name}={hydra_internals.spell(value)}"
-        for name, value in hydra_internals.flatten(script.values)
-        if name not in settings or (name in own and name in changes)
+    leaves = dict(hydra_internals.flatten(script.values))
+    added = [
+        name for name in leaves if not f"{name}.".startswith(tuple(f"{one}." for one in settings))
     ]
+    if added and not source.hydra:
+        warn(f"{script.file} no longer has script.{', script.'.join(added)}, so that is not used.")
+    words = [f"++{name}={spell(leaves[name])}" for name in added]
+    words += [f"++{name}={spell(value)}" for name, (_, value) in changes.items() if name in own]
     with ExitStack() as stack:
         flags = {name: value for name, (_, value) in changes.items() if name in source.flags}
         if flags:
@@ -136,7 +147,7 @@ def _as_main(main: ModuleType, source: Script) -> Iterator[None]:
         if matplotlib := sys.modules.get("matplotlib"):
             matplotlib.use("agg")
         sys.modules["__main__"] = main
-        sys.meta_path.insert(sys.meta_path.index(PathFinder) - 1, finder)
+        sys.meta_path.insert(sys.meta_path.index(FrozenImporter) + 1, finder)
         try:
             yield
         finally:
@@ -146,6 +157,43 @@ def _as_main(main: ModuleType, source: Script) -> Iterator[None]:
             sys.modules["__main__"] = ours
             for name in imported:
                 del sys.modules[name]
+
+
+@contextmanager
+def _ending_as_python() -> Iterator[None]:
+    """Wait for the script's own threads and call its exit handlers, since this process goes on."""
+    handlers: list[partial[Any]] = []
+    threads: list[threading.Thread] = []
+    register, start = atexit.register, threading.Thread.start
+
+    def is_called_by_user() -> bool:
+        return is_user_file(traceback.extract_stack(limit=3)[0].filename)
+
+    def note_handler(function: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if not is_called_by_user():
+            return register(function, *given, **named)
+        handlers.append(partial(function, *given, **named))
+        return function
+
+    def note_thread(thread: threading.Thread) -> None:
+        start(thread)
+        if not thread.daemon and is_called_by_user():
+            threads.append(thread)
+
+    with (
+        patch.object(atexit, "register", note_handler),
+        patch.object(threading.Thread, "start", note_thread),
+    ):
+        try:
+            yield
+            for thread in threads:
+                thread.join()
+        finally:
+            for handler in reversed(handlers):
+                try:
+                    handler()
+                except Exception as error:  # As under Python, it does not change how the run ends.
+                    say(format_traceback(error))
 
 
 def _show_in_tracebacks(path: Path, text: bytes) -> None:

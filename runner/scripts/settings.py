@@ -17,6 +17,7 @@ _LITERAL_NODES = (
     *(ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Load),
     *(ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator),
 )
+_MEANS_MORE = re.compile(r"\$\{|'\?\?\?'|\*\*\*")  # In a config: a reference, a gap, a mask.
 _CASTS = {"int": int, "float": float}
 _WANTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
@@ -28,7 +29,7 @@ class Setting:
     value: Any
     """What the script has if it is left alone. It may be `UNKNOWN`."""
     type: str = "any"
-    """`int`, `float`, `bool`, `str`, `any` or `list[TYPE]`. After a `?`, it may be null."""
+    """`int`, `float`, `number`, `bool`, `str`, `any` or `list[TYPE]`. A last `?` allows null."""
     choices: list[Any] | None = None
     is_required: bool = False
     follows: str | None = None
@@ -45,7 +46,7 @@ class Setting:
             return None
         value, line = _with_lists(self.value), f"{self.name} = {self.value!r}"
         is_secret = redact_values(value, self.name) != value or redact(line, is_code=True) != line
-        return None if is_secret or re.search(r"\$\{|'\?\?\?'", repr(value)) else value
+        return None if is_secret or _MEANS_MORE.search(repr(value)) else value
 
     def describe(self) -> dict[str, Any]:
         """What a config keeps to check other values, whatever becomes of the source."""

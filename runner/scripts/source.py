@@ -48,15 +48,13 @@ class Script:
 
     @cached_property
     def constants(self) -> dict[str, Setting]:
-        found = {setting.name: setting for setting in find_constants(self.module)}
-        if self.hydra:  # Those that name its config cannot change after it has been composed.
-            named = (self.hydra.path, self.hydra.name)
-            return {
-                name: setting
-                for name, setting in found.items()
-                if setting.value is None or setting.value not in named
-            }
-        return found
+        found = find_constants(self.module)
+        if self.hydra:  # What names its config, or is the schema of that, is no setting beside it.
+            names = (self.hydra.path or "", self.hydra.name or "")
+            classes = {getattr(node, "name", None) for node in self.hydra.schemas}
+            found = [one for one in found if not (one.value and one.value in names)]
+            found = [one for one in found if one.name.partition(".")[0] not in classes]
+        return {setting.name: setting for setting in found}
 
     @cached_property
     def flags(self) -> dict[str, Setting]:

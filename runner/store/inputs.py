@@ -22,6 +22,7 @@ from runner.config.config import Config
 from runner.errors import DataError
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
+from runner.usercode.script_files import ScriptFile
 from runner.utils.files import file_sha256, stamp, to_json
 from runner.utils.redaction import has_secrets, redact
 
@@ -120,7 +121,8 @@ def outputs(folder: Folder) -> set[str]:
 def noting_outputs(folder: Folder) -> Iterator[None]:
     """Enter around training, in the process that trains."""
     named = (os.path.realpath(one.path) for one in read(folder).values())
-    stamps = {path: stamp(Path(path)) for path in named if os.path.isfile(path)}
+    is_script = bool(ScriptFile.named_in(folder.config().tree))
+    stamps = {path: stamp(*_files(path)) for path in named if is_script or os.path.isfile(path)}
     if stamps:
         _watch_opens()
     _written.append(written := set[str]())
@@ -130,6 +132,8 @@ def noting_outputs(folder: Folder) -> Iterator[None]:
         _written.pop()
         # A file may be opened for writing and only be read, as `np.memmap` does.
         opened = stamps.keys() & map(os.path.realpath, written)
+        if is_script:  # It also fills folders, and has TensorFlow and HDF5 write past Python.
+            opened |= {path for path in stamps if not path.endswith(_DATA_SUFFIXES)}
         add_outputs(folder, [path for path in opened if stamp(*_files(path)) != stamps[path]])
 
 
@@ -168,13 +172,19 @@ def _find(folder: Folder, configs: Sequence[Config]) -> dict[str, NamedBy]:
     in_settings = {text for config in configs for text in user_code.arguments_in(config.tree)}
     pins = [config.tree.get("pinned", {}).get("data") or {} for config in configs]
     with_folders = any("is_sampled" in pinned for pinned in pins)  # Else the digest covers it all.
+    if script := ScriptFile.named_in(configs[0].tree):
+        in_modules.add(os.path.dirname(script.file))  # What it names may lie beside it.
+        with_folders = True
     found: dict[str, NamedBy] = {
         name: "script" for name in user_files.find(in_scripts) if name.endswith(_DATA_SUFFIXES)
     }
     found |= dict.fromkeys(user_files.find(in_modules | in_settings, with_folders), "setting")
     found |= {name: "module" for name in user_files.find(in_modules, with_folders) if name in found}
     around = {*folder.path.resolve().parents, Path.cwd(), *Path.cwd().parents, Path(gettempdir())}
-    around.add(Path.home())
+    around |= {
+        Path.home(),
+        *([script.beside, *script.beside.parents, script.path] if script else []),
+    }
     around |= {Path(str(config.tree["train"]["export_to"])).resolve() for config in configs}
     places = {name: Path(name).resolve() for name in found}
     return {

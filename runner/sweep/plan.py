@@ -37,6 +37,7 @@ from runner.sweep.space import (
     setting_in,
     split,
     with_budget,
+    with_script_types,
 )
 from runner.usercode.user_code import is_named_in
 from runner.workers.launchers import LauncherChoice
@@ -87,6 +88,7 @@ class SweepPlan:
             for combination in _combinations(composer, axes)
         ]
         launcher = LauncherChoice.compose(composer, choices, overrides)
+        axes = with_script_types(axes, bases)
         plan = cls(axes, values, bases, launcher, has_default_space=bool(default))
         plan.require_known_keys()
         plan.require_possible_conditions()
@@ -95,6 +97,7 @@ class SweepPlan:
     def amend(self, composer: Composer, overrides: Sequence[Override]) -> "SweepPlan":
         """The plan with more overrides. One value for a swept key sweeps just that value."""
         before = self.bases[0]["choices"]
+        composer.adopt_script(self.bases[0], overrides)
         kept_axes = {
             key: axis
             for key, axis in self.axes.items()
@@ -125,7 +128,7 @@ class SweepPlan:
         launcher = self.launcher.amend(composer, overrides)
         plan = replace(
             self,
-            axes=axes,
+            axes=with_script_types(axes, bases),
             fixed=[*kept, *values],
             bases=bases,
             launcher=launcher,

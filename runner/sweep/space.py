@@ -13,6 +13,7 @@ from runner.config.config import anchor_paths
 from runner.config.dimensions import Choice, Dimension, Interval, Swept
 from runner.config.marks import Mark
 from runner.config.overrides import Override, parse_overrides, plain, spell
+from runner.config.script import declared_in
 from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, SPACE, Tree, flatten, is_under, select
 from runner.errors import ConfigError, did_you_mean, raise_all
@@ -90,6 +91,21 @@ def _axis(composer: Composer, override: Override) -> Axis:
     if isinstance(swept, Choice):
         swept = Choice([anchor_paths(key, value) for value in swept])
     return Axis(key, swept, str(override).partition("=")[2], override.prefix)
+
+
+def with_script_types(axes: Mapping[str, Axis], bases: Sequence[Tree]) -> dict[str, Axis]:
+    """The axes, with an interval of whole numbers for each such setting of a script."""
+    types = {key: one["type"] for base in bases for key, one in declared_in(base).items()}
+    typed = dict(axes)
+    for key, axis in axes.items():
+        whole, _, index = key.rpartition(".")
+        is_element = index.isdigit() and types.get(whole, "").startswith("list[int]")
+        is_int = is_element or types.get(key) in ("int", "int?")
+        span = axis.dimension
+        # Between other bounds, it is reported as any value of the wrong type is.
+        if is_int and isinstance(span, Interval) and span.low % 1 == span.high % 1 == 0:
+            typed[key] = replace(axis, dimension=Interval(int(span.low), int(span.high), span.log))
+    return typed
 
 
 def _problems(composer: Composer, axis: Axis) -> Iterator[str]:

@@ -30,7 +30,8 @@ class ScriptFile:
     @classmethod
     def named_in(cls, tree: Any) -> Self | None:
         section = tree.get("script") if isinstance(tree, dict) else None
-        return cls(section["_file_"], section["_folder_"]) if section else None
+        is_ours = isinstance(section, dict) and {"_file_", "_folder_"} <= section.keys()
+        return cls(tree["script"]["_file_"], tree["script"]["_folder_"]) if is_ours else None
 
     @property
     def working_folder(self) -> Path:

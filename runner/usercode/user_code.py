@@ -224,6 +224,9 @@ def _strings_in(value: Any, unless: str = "") -> Iterator[str]:
 
 def arguments_in(value: Any, without: tuple[str, ...] = ()) -> Iterator[str]:
     """The strings that a config passes to the user's code, other than under the keys `without`."""
+    if "script" not in without and ScriptFile.named_in(value):
+        words = _strings_in(value["script"] | {"_file_": None, "_folder_": None})
+        yield from (word.partition("=")[2] or word for word in words)
     if isinstance(value, dict) and not is_stock(str(value.get("_target_", "runner."))):
         yield from _strings_in(value)
     elif isinstance(value, dict | list):
@@ -239,7 +242,7 @@ def snapshot(config: Any, into: Path, *, overwrite: bool = False) -> None:
     if script := ScriptFile.named_in(trees[0] if trees else None):
         _snapshot_script(script, trees, into, overwrite=overwrite)
     wanted = [target.partition(".")[0] for target in targets_in(config)]
-    named = set(arguments_in(config, without=("data",)))
+    named = set(arguments_in(config, without=("data", "script")))
     folders: dict[Path, Path] = {}
     seen = set(_OURS)
     if record := from_python.current_record():
@@ -280,6 +283,7 @@ def _snapshot_script(script: ScriptFile, trees: list[Any], into: Path, *, overwr
     # The working folder too, since a script in a subfolder may put that on the path.
     folders = [str(one) for one in (earlier, script.beside, script.working_folder) if one]
     pending, seen = list(files.items()), set(_OURS)
+    named = {target.partition(".")[0] for tree in trees for target in targets_in(tree["script"])}
     for relative, source in pending:
         copy = into / relative
         if earlier and (earlier / relative).is_file():
@@ -287,7 +291,7 @@ def _snapshot_script(script: ScriptFile, trees: list[Any], into: Path, *, overwr
         if (overwrite or not copy.exists()) and source.is_file():
             user_files.copy(source, copy, script.read() if source.suffix == ".ipynb" else None)
         if relative.suffix == ".py" and copy.exists():
-            names = set(user_files.scan(copy.read_bytes()).imports) - seen
+            names = {*named, *user_files.scan(copy.read_bytes()).imports} - seen
             seen |= names
             for name in sorted(names):
                 # A folder of data may have the name of an installed package, which comes first.

@@ -15,6 +15,7 @@ MASK = "***"
 
 _LARGEST_SEARCHED = 1 << 20
 _WAS_SECRET = "(a secret)"  # Where neither the name nor the rest of a setting shows that.
+_SCRIPT_ARGUMENTS = "script._args_"
 _PLAIN_WORD = re.compile(r"[a-z]{,11}|[\d.]{,9}|True|False")
 
 _known_secrets: set[str] = set()
@@ -87,7 +88,8 @@ def redact_values(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: copy(item, f"{key}.{name}") for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [copy(item, key) for item in value]
+            is_command = key.endswith(_SCRIPT_ARGUMENTS) and set(map(type, value)) == {str}
+            return redact_command(value) if is_command else [copy(item, key) for item in value]
         if _is_secret(key, value):
             return MASK
         if not isinstance(value, str):
@@ -138,7 +140,7 @@ def is_masked(key: str, value: Any) -> bool:
     if not isinstance(value, str) or MASK not in value:
         return False
     # Under any other name, three stars are just text.
-    is_named = bool(_secret_name(key)) or "token" in key.lower()
+    is_named = bool(_secret_name(key)) or "token" in key.lower() or key == _SCRIPT_ARGUMENTS
     return is_named or bool(set(value) & set(":=")) or value.endswith(_WAS_SECRET)
 
 
