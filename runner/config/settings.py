@@ -296,7 +296,7 @@ class ScriptSettings(Section):
     """A script that is the whole run. Keys that are not declared are its own settings."""
 
     model_config = ConfigDict(extra="allow")
-    file: Annotated[str, Mark.TEXT, Mark.SWEEP_WIDE] = Field(alias="_file_")
+    file: Annotated[str, Mark.TEXT] = Field(alias="_file_")
     """It is relative to `folder`, if it is inside that."""
     folder: Annotated[str, Mark.TEXT, Mark.PATH, Mark.RESUMABLE] = Field(alias="_folder_")
     args: list[str] = Field(alias="_args_")
