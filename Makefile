@@ -15,10 +15,10 @@ test: .venv/.requirements-dev bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # The browser, servers, launchers, several workers, the wheel, a short drill and long variations.
-test-slow: .venv/.requirements-dev .venv/mlflow-2/.installed bytecode
+test-slow: .venv/.requirements-dev .venv/mlflow-2/.installed .venv/hub/.installed bytecode
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.requirements-dev .venv/mlflow-2/.installed bytecode
+test-all: .venv/.requirements-dev .venv/mlflow-2/.installed .venv/hub/.installed bytecode
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.requirements-dev
@@ -51,6 +51,12 @@ $(BIN)/uv:
 .venv/mlflow-2/.installed: | $(BIN)/uv
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	@$(BIN)/uv pip install --quiet --python $(@D)/bin/python 'mlflow==2.22.*' 'sqlalchemy<2.1' 'setuptools<80'
+	@touch $@
+
+# The extra `hub`, with its older Keras. Tests put these before the other packages.
+.venv/hub/.installed: requirements-hub.txt | $(BIN)/uv
+	@rm -rf $(@D)
+	@$(INSTALL) --no-deps --target $(@D)/site-packages --requirement $<
 	@touch $@
 
 .venv/.requirements-dev: requirements.txt

@@ -18,13 +18,13 @@ from typing import Any
 import keras
 
 from runner.artifacts import networks
-from runner.artifacts.keras_files import ARGUMENTS
+from runner.artifacts.keras_files import ARGUMENTS, noted_code
 from runner.config.settings import Settings
 from runner.errors import WeightsError
 from runner.usercode import from_python, user_files
 from runner.usercode.fingerprint import Fingerprint
 from runner.usercode.user_code import is_user_module
-from runner.utils.terminal import warn
+from runner.utils.importing import optional
 
 _MODULE = "given_to_load"
 
@@ -75,7 +75,7 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
     if (config := networks.read_config(file))["class_name"] == "OnlyWeights":
         raise WeightsError("Keras could not store its architecture.")
     known: dict[str, Any] = {}
-    stored, changed = _stored_digests(code)["code"], set()
+    stored, changed = _stored_digests(code)["code"] | noted_code(file), set()
     for item in networks.foreign_objects(config):
         if item["class_name"] in ("Lambda", "__lambda__"):
             if not trust:
@@ -96,7 +96,11 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
             if ARGUMENTS in item["config"]:
                 known[key] = SimpleNamespace(from_config=partial(_make, found))
     if changed:
-        warn(f"the code of {', '.join(sorted(changed))} has changed since the model was trained.")
+        raise WeightsError(
+            f"The code of {', '.join(sorted(changed))} has changed since the model was trained, so "
+            "its weights may mean something else there. Restore that code, or load its run with "
+            "model= to use it as it is now."
+        )
     # A model without `call` was built without a shape, which Keras saves but cannot load.
     if lacks_shape := config.get("build_config") == {"input_shape": None}:
         del config["build_config"]
@@ -131,7 +135,9 @@ def _make(kind: type[keras.Layer], config: dict[str, Any]) -> keras.Layer:
 
 
 def _find(name: str, module: str | None, code: Path | None) -> Any:
-    """A class or a function by its name. Only a module that the run has stored is imported."""
+    """A class or a function by its name. Only KerasHub and stored modules are imported."""
+    if (module or "").startswith("keras_hub."):
+        optional("keras_hub", "hub")
     for place in (module, "__main__"):
         found = vars(sys.modules[place]).get(name) if place in sys.modules else None
         if callable(found):

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import re
+import sys
 import tempfile
 import warnings
 import zipfile
@@ -20,8 +21,11 @@ from runner.artifacts.signature import can_be_called
 from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers, remembering_what_to_save
 from runner.store.folder import MODEL
+from runner.usercode.fingerprint import Fingerprint
 
 _PARTS = "parts/"
+# The digests are of bytecode, so those of another Python say nothing.
+_CODE = f"code.{sys.implementation.cache_tag}.json"
 # In place of a config that Keras could not load. To any reader, this is a class that needs code.
 _NO_ARCHITECTURE = json.dumps({"module": None, "class_name": "OnlyWeights", "config": {}}).encode()
 ARGUMENTS = "arguments_from_attributes"
@@ -41,6 +45,18 @@ def write_keras(
     ):
         for name, content in _members(model, Path(scratch), only_weights):
             packed.writestr(zipfile.ZipInfo(name), content, method, level)
+
+
+def note_code(model: keras.Model, file: Path) -> None:
+    """Add digests of the user's classes, by which a later process can tell if its own differ."""
+    if code := Fingerprint(model).code:
+        with zipfile.ZipFile(file, "a") as packed:
+            packed.writestr(zipfile.ZipInfo(_CODE), json.dumps(code, sort_keys=True))
+
+
+def noted_code(file: Path) -> dict[str, str]:
+    with zipfile.ZipFile(file) as packed:
+        return dict(json.loads(packed.read(_CODE))) if _CODE in packed.namelist() else {}
 
 
 def _members(model: keras.Model, scratch: Path, only_weights: bool) -> Iterator[tuple[str, bytes]]:

@@ -18,6 +18,7 @@ from runner.artifacts.keras_files import load_parts
 from runner.artifacts.references import InRun, Location, passed_models
 from runner.artifacts.saving import weights_digest
 from runner.artifacts.signature import (
+    as_signed,
     first_spec_of,
     foreign_signature,
     signature_of,
@@ -36,8 +37,9 @@ from runner.keras_fit.compile_arguments import batch_fields
 from runner.keras_fit.own_state import optimizers_of
 from runner.keras_fit.own_test_step import as_data
 from runner.nn.graphs import Graphs
-from runner.nn.keras_internals import all_layers
+from runner.nn.keras_internals import all_layers, load_assets
 from runner.nn.probing import find_output_activation
+from runner.serving.endpoints import widen_floats
 from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
@@ -69,8 +71,8 @@ class Trained:
     def of_keras(
         cls, signature: Signature, model: keras.Model, run: InRun | None = None
     ) -> "Trained":
-        graph = partial(model, training=False) if signature.output_fields else None
-        return cls(signature, graph, model, run=run)
+        graph = partial(as_signed(model, signature), training=False)
+        return cls(signature, graph if signature.output_fields else None, model, run=run)
 
     @property
     def folder(self) -> Folder | None:
@@ -141,7 +143,7 @@ class Trained:
             )
 
         def forward(batch: dict[str, tf.Tensor]) -> Nested:
-            return tf.nest.map_structure(_in_float32, graph(nest(batch, "inputs")))
+            return widen_floats(graph(nest(batch, "inputs")))
 
         rows = self.signature.encoding.get("state_rows")
         shapes = {key: (rows, *one["shape"]) for key, one in self.signature.input_fields.items()}
@@ -149,10 +151,6 @@ class Trained:
         has_free_length = any(None in shape[1:] for shape in shapes.values())
         graphs = Graphs(forward, free=shapes if has_free_length else None)
         return lambda inputs: tf.nest.map_structure(np.asarray, graphs(flatten("inputs", inputs)))
-
-
-def _in_float32(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
 
 
 def load(
@@ -256,7 +254,8 @@ def _from_config(
 ) -> keras.Model:
     with building(0, "float32"), warnings.catch_warnings(action="ignore"):
         model = at_hand.make_from_config(file, run.folder.code if run else None, trust=trust)
-        require_callable(model, spec_of(signature))
+        load_assets(model, file)
+        require_callable(as_signed(model, signature), spec_of(signature))
         if signature.settings.get("own_step"):
             _build_as_its_step_does(model, spec_of(signature))
     try:

@@ -20,7 +20,7 @@ from runner.core.batch import Nested, flatten, nest, row_count
 from runner.errors import ConfigError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.endpoints import nested_outputs
-from runner.serving.signature import Json, Signature, endpoint_names
+from runner.serving.signature import TEXT_OPS, Json, Signature, endpoint_names
 from runner.utils.importing import optional
 
 # Of the ops that have effects, these touch nothing but the model's own variables and tables.
@@ -28,7 +28,7 @@ _HARMLESS = (
     *("VarHandleOp", "VarIsInitializedOp", "ReadVariableOp", "Assign", "Resource", "Assert"),
     *("DisableCopyOnRead", "StatefulPartitionedCall", "While", "If", "Case", "TensorList"),
     *("HashTable", "LookupTable", "Random", "TruncatedNormal", "CudnnRNN", "CheckNumerics"),
-    *("MutableHashTable", "MutableDenseHashTable"),
+    *("MutableHashTable", "MutableDenseHashTable", "Sentencepiece"),
 )
 _READ_FILES = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFunc", "EagerPyFunc")
 
@@ -104,6 +104,8 @@ def in_one_line(error: BaseException) -> str:
 
 def load_saved_model(folder: Path, signature: Signature) -> Callable[[Nested], Nested]:
     """Load a SavedModel as a function of tensors, unless its graph could touch files."""
+    if TEXT_OPS in signature.settings:
+        optional(TEXT_OPS, "hub")
     with packages.reading(folder):
         try:
             stored = SavedModel.FromString((folder / "saved_model.pb").read_bytes())

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from runner.artifacts.keras_files import write_keras
+from runner.artifacts.keras_files import note_code, write_keras
 from runner.artifacts.networks import in_one_line, needs_code
 from runner.artifacts.packages import sign
-from runner.artifacts.signature import input_specs
+from runner.artifacts.signature import as_signed, input_specs
 from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
 from runner.core.batch import Nested, is_composite
@@ -25,7 +25,7 @@ from runner.nn.flops import flops
 from runner.nn.keras_internals import all_layers
 from runner.nn.rnn_state import restoring, state_variables, stateful_layers
 from runner.nn.variables import values_of
-from runner.serving.endpoints import named_outputs
+from runner.serving.endpoints import named_outputs, widen_floats
 from runner.serving.signature import Signature
 from runner.store.folder import MODEL, SAVED_MODEL
 from runner.utils.files import replacing
@@ -48,15 +48,18 @@ def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> 
     tightly = signature.settings.get("choices", {}).get("learner", "plain") != "plain"
     write_keras(model, file, tightly=tightly, only_weights=bool(keras_problem(model)))
     sign(file, signature)
+    if needs_code(file):
+        note_code(model, file)
 
 
 def write_saved_model(
     model: keras.Model, signature: Signature, folder: Path, specs: Nested = None
 ) -> None:
     """`serve` takes the model's inputs, or these `specs`. A workload may add `raw`."""
+    called = as_signed(model, signature)
 
     def serve(inputs: Nested) -> Nested:
-        return named_outputs(model(inputs, training=False), signature)
+        return named_outputs(widen_floats(called(inputs, training=False)), signature)
 
     try:
         with _without_cudnn(list(all_layers(model))), restoring(state_variables(model)):

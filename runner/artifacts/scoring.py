@@ -49,6 +49,11 @@ class Evaluator:
         trust: bool = False,
     ) -> "Evaluator":
         """With `other`, the test split is all of that data, read as the model's own was."""
+        if not trained.signature.settings.get("preprocessing", {}).get("keeps_targets", True):
+            raise ConfigError(
+                "This model's own preprocessing makes its targets, so only it can score itself. "
+                "In Python, compile trialrun.load(REF).network and call its evaluate."
+            )
         stored, stated = _read_settings(trained, trust), table_format or {}
         task = Target.model_validate(stored["task"])
         if views := trained.signature.member_signatures:

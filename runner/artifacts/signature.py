@@ -1,6 +1,7 @@
 """Making the signature that is stored with a model, and reading shapes back from it."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -14,9 +15,11 @@ from runner.core.batch import Nested, flatten, name_of, nest
 from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
+from runner.factory.preprocessed import raw_data_of
 from runner.nn.keras_internals import overrides
+from runner.nn.preprocessing import WithPreprocessing
 from runner.nn.rnn_state import state_rows
-from runner.serving.signature import Json, Signature, endpoint_names
+from runner.serving.signature import TEXT_OPS, Json, Signature, endpoint_names
 from runner.utils.redaction import redact_values
 
 _FOR_SCORING = ("choices", "data", "task", "objective")
@@ -33,6 +36,9 @@ def signature_of(
     """`outputs` are those of an earlier signature of the same structure, which saves a trace."""
     spec, tree = source.spec, config.in_effect
     encoding = source_extras(source).encoding or {"kind": "tensors"}
+    called = model
+    if raw := raw_data_of(source):
+        spec, encoding, called = raw.spec, raw.encoding, model and WithPreprocessing(model)
     decoding = task_extras(task).decoding if task else {"kind": "outputs"}
     settings = {key: tree[key] for key in _FOR_SCORING} | {
         "batch_size": tree["train"]["batch_size"],
@@ -41,18 +47,23 @@ def signature_of(
     }
     has_named_inputs = encoding["kind"] == "fields" or bool(spec.table)
     if has_named_inputs:
-        inputs = _input_fields(spec, model)
+        inputs = _input_fields(spec, called)
     else:
         inputs = {
             "inputs": {"name": "inputs", "dtype": spec.input_dtype, "shape": spec.input_shape}
         }
         if encoding["kind"] == "arrays":
-            inputs = _with_free_sizes(inputs, spec, model)
+            inputs = _with_free_sizes(inputs, spec, called)
     if task and task.output_shape and not has_named_inputs and not decoding.get("compiled"):
         outputs = {"dtype": "float32", "shape": task.output_shape}
     else:
-        outputs = outputs or _trace_outputs(model, inputs)
+        outputs = outputs or _trace_outputs(called, inputs)
     settings = redact_values(settings)
+    if raw:
+        settings["preprocessing"] = {"keeps_targets": raw.keeps_targets}
+    takes_text = any(field["dtype"] == "string" for field in inputs.values())
+    if takes_text and (text_ops := sys.modules.get(TEXT_OPS)):
+        settings[TEXT_OPS] = text_ops.__version__
     if model and overrides(model, "train_step"):
         settings["own_step"] = True
     elif model and decoding.get("compiled") and tree["choices"].get("learner") == "plain":
@@ -69,6 +80,11 @@ def signature_of(
         settings=settings,
     )
     return Signature(**json.loads(signature.to_json()))  # As it will be once it is read back.
+
+
+def as_signed(model: keras.Model, signature: Signature) -> keras.Model:
+    """The model as one that is called with the signature's inputs."""
+    return WithPreprocessing(model) if "preprocessing" in signature.settings else model
 
 
 def stored_spec(spec: Spec) -> Json:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from runner.artifacts.loading import Trained
 from runner.artifacts.networks import is_stock
+from runner.artifacts.signature import as_signed
 from runner.config.settings import Target
 from runner.core.batch import Nested, flatten, nest
 from runner.core.task import Task
@@ -41,6 +42,8 @@ def load_compiled_task(trained: Trained, node: Target, batch_size: int) -> Task:
         model, compiled = trained.model or _StandIn(trained), keras.Model()
         if stored:
             compiled.compile(None, **keras.saving.deserialize_keras_object(stored))
+    if not isinstance(model, _StandIn):
+        model = as_signed(model, trained.signature)
     return make_task(node, trained.spec, model, batch_size=batch_size, original=compiled)
 
 

@@ -1,9 +1,11 @@
 """Every use of Keras's private API. Each falls back on the public one, or raises a clear error."""
 
 import inspect
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -293,6 +295,20 @@ def remembering_what_to_save() -> AbstractContextManager[None]:
 @cache
 def _call_once(function: Callable[[str], set[str]], kind: str) -> set[str]:
     return function(kind)
+
+
+def load_assets(model: keras.Model, file: Path) -> None:
+    """Give layers that are not Keras's the files that they saved, such as a tokenizer's words."""
+    layers = (layer for layer in all_layers(model) if hasattr(layer, "load_assets"))
+    if all(type(layer).__module__.startswith("keras.") for layer in layers):
+        return
+    saving = require(keras, "keras.src.saving:saving_lib")
+    with zipfile.ZipFile(file) as archive:
+        store = require(keras, "DiskIOStore", saving)("assets", archive=archive, mode="r")
+        try:
+            require(keras, "_load_state", saving)(model, None, store, "", visited_saveables=set())
+        finally:
+            store.close()
 
 
 def start_names(owner: object) -> list[str]:

@@ -117,6 +117,19 @@ def has_batch_step(dataset: tf.data.Dataset) -> bool:
     return False
 
 
+def dataset_before_map(dataset: tf.data.Dataset, function: Callable[..., Any]) -> Any:
+    """The dataset over which the pipeline maps this function, if it does."""
+    steps = [dataset]
+    for step in steps:
+        earlier = require(tf, "_inputs", step)()
+        if type(step).__name__ in ("_MapDataset", "_ParallelMapDataset") and (
+            require(tf, "_func", require(tf, "_map_func", step)) == function
+        ):
+            return earlier[0]
+        steps += earlier
+    return None
+
+
 @cache
 def run_xla_kernels_in_order() -> None:
     """Handing a small model's kernels from thread to thread takes longer than running them.

@@ -4,6 +4,15 @@ from runner.core.batch import Nested, flatten, nest
 from runner.serving.signature import Signature, endpoint_names
 
 
+def widen_floats(outputs: Nested) -> Nested:
+    """Tensors of real numbers as float32, whatever the precision that the model computes in."""
+    import tensorflow as tf
+
+    return tf.nest.map_structure(
+        lambda tensor: tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor, outputs
+    )
+
+
 def named_outputs(outputs: Nested, signature: Signature) -> Nested:
     flat = flatten("outputs", outputs)
     if "outputs" in flat:

@@ -1,5 +1,6 @@
 """What MLflow loads for a logged model. It needs neither trialrun nor the user's code."""
 
+import importlib
 import json
 import warnings
 from collections.abc import Callable
@@ -12,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from runner.core.batch import Nested, flatten, nest
-from runner.serving.endpoints import named_outputs, nested_outputs
+from runner.serving.endpoints import named_outputs, nested_outputs, widen_floats
 from runner.serving.inputs import Network, Request
 from runner.serving.predicting import encoder_of
-from runner.serving.signature import NAME, Signature
+from runner.serving.signature import NAME, TEXT_OPS, Signature
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def _load_pyfunc(path: str) -> _Served:
     signature = Signature(**json.loads((folder / NAME).read_bytes()))
     graph: Callable[[Nested], Nested]
     if (folder / "saved_model").is_dir():
+        if TEXT_OPS in signature.settings:
+            importlib.import_module(TEXT_OPS)
         saved = tf.saved_model.load(str(folder / "saved_model"))
         graph = lambda tensors: nested_outputs(saved.serve(tensors), signature)  # noqa: E731
     else:
@@ -48,6 +51,6 @@ def _load_pyfunc(path: str) -> _Served:
 
     def network(arrays: Nested) -> Nested:
         tensors = {key: tf.constant(array) for key, array in flatten("inputs", arrays).items()}
-        return tf.nest.map_structure(np.asarray, graph(nest(tensors, "inputs")))
+        return tf.nest.map_structure(np.asarray, widen_floats(graph(nest(tensors, "inputs"))))
 
     return _Served(network, signature)

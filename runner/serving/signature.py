@@ -9,6 +9,8 @@ from runner.core.workload import find_declared
 
 NAME = "signature.json"
 FORMAT = 4
+TEXT_OPS = "tensorflow_text"
+"""A library that adds ops to TensorFlow. If the model may use any, `settings` has its version."""
 
 Json = dict[str, Any]
 

@@ -13,7 +13,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from runner.config.tree import to_yaml
-from runner.serving.signature import Signature
+from runner.serving.signature import TEXT_OPS, Signature
 from runner.store import migrate, outgoing, provenance
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.tracking.mlflow_internals import artifact_repository
@@ -142,6 +142,8 @@ def _write_package(package: Path, folder: Folder, model: Model) -> None:
     code_package = write_code(modules, package / "code")
     pinned = (name for name in ("mlflow", "tensorflow", "keras") if name in versions)
     requirements = [*(f"{name}=={versions[name]}" for name in pinned), *find_requirements(modules)]
+    if TEXT_OPS in signature.settings:
+        requirements.append(f"tensorflow-text=={signature.settings[TEXT_OPS]}")
     (package / "requirements.txt").write_text("\n".join(requirements) + "\n")
     environment = {
         "python": versions["python"],

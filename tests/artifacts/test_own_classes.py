@@ -78,7 +78,7 @@ def test_a_scripts_instance_comes_back_where_its_classes_are(script):  # noqa: F
     assert np.array_equal(fresh.sample(X), expected)
 
 
-def test_a_scripts_function_or_its_layers_suffice(script, project, capfd):  # noqa: F811
+def test_a_scripts_function_or_its_layers_suffice(script, project):  # noqa: F811
     main = script(CLASSES)
     run = trialrun.run(QUIET + "model.width=5", model=main.classifier, data=(X, Y)).id
     expected = trialrun.load(run).predict(X)["prob_1"].to_numpy()
@@ -93,10 +93,11 @@ def test_a_scripts_function_or_its_layers_suffice(script, project, capfd):  # no
         assert type(network.layers[1]) is main.Times
         assert keras.ops.softmax(network(X))[:, 1].numpy() == pytest.approx(expected, abs=1e-6)
     assert len(trialrun.load(f"{run}@last").predict(X)) == len(X)
-    assert "has changed" not in capfd.readouterr().err
-    script(CLASSES.replace("factor * x", "factor + x"))
-    assert trialrun.load(run).network
-    assert "the code of Times has changed" in capfd.readouterr().err
+    main = script(CLASSES.replace("factor * x", "factor + x"))
+    with pytest.raises(WeightsError, match=r"The code of Times has changed.*model="):
+        trialrun.load(run).network  # noqa: B018
+    assert trialrun.load(run).predict(X)["prob_1"].to_numpy() == pytest.approx(expected, abs=1e-6)
+    assert type(trialrun.load(run, model=main.classifier).network.layers[1]) is main.Times
 
     script("")  # A new process would run the last script again.
     project("export", run, "--output", "own.keras")
@@ -104,6 +105,9 @@ def test_a_scripts_function_or_its_layers_suffice(script, project, capfd):  # no
     assert type(trialrun.load("own.keras", trust=True).network.layers[1]) is main.Times
     with pytest.raises(WeightsError, match="loading runs no code"):
         trialrun.load("own.keras")
+    script(CLASSES.replace("factor * x", "factor + x"))
+    with pytest.raises(WeightsError, match="The code of Times has changed"):
+        trialrun.load("own.keras", trust=True)
     script("")
     np.save("x.npy", X)
     said = project("predict", f"{run}@last", "x.npy", code=4).err
