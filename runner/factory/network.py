@@ -18,6 +18,7 @@ from runner.config.settings import Settings
 from runner.config.targets import instantiate, locate
 from runner.core.source import ModelNeeds, Source, source_extras
 from runner.core.spec import Field, Spec
+from runner.factory.preprocessed import apply_preprocessing
 from runner.factory.task import can_test, follows_keras, has_own_loss
 from runner.factory.validation import (
     require_callable,
@@ -84,6 +85,8 @@ def fit_together(
         source = for_model(needs)
     require_whole_batches_in_order(settings, backend, model, source)
     batch_size = source_extras(source).batch_size or settings.train.batch_size
+    if not settings.script:  # There the model's own `fit` has done it.
+        source = apply_preprocessing(source, model, batch_size)
     with backend.strategy.scope():
         require_callable(model, source.spec, batch_size)
     return source

@@ -17,6 +17,7 @@ from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, DataError, ReasonCode, describe_data, did_you_mean
 from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers, overrides
+from runner.nn.preprocessing import preprocesses
 from runner.nn.probing import Probe, probe
 from runner.nn.rnn_state import stateful_layers
 from runner.store import migrate
@@ -119,8 +120,8 @@ def require_model(model: object) -> keras.Model:
 
 def require_callable(model: keras.Model, spec: Spec, batch_size: int = 1) -> None:
     """Calling it is also what builds a subclassed model."""
-    if overrides(model, "train_step"):
-        # Its step may never call it, or may do so with something other than the data's inputs.
+    if overrides(model, "train_step") or preprocesses(model):
+        # Its own code may never call it, or may do so with something other than the data's inputs.
         with suppress(ConfigError, NotImplementedError):
             probe_model(model, spec, batch_size)
     else:

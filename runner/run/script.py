@@ -41,7 +41,7 @@ from runner.store.stages import Stages
 from runner.tracking.own_logging import OwnLogging
 from runner.usercode.user_code import is_user_file
 from runner.utils.randomness import generator
-from runner.utils.terminal import log, say, say_rows
+from runner.utils.terminal import log, say, say_rows, warn
 
 KerasFit = Callable[..., Any]
 
@@ -81,6 +81,7 @@ class _ScriptRun:
         self._pause = pause(self._signals, stop_at, train.max_minutes)
         self._objective = self._settings.objective.first
         self._hardware: Hardware | None = None
+        self._scope = ExitStack()
         self._stage: Stage | KerasStage | None = None
         self._count, self._is_in_fit = 0, False
         self._fitted: WeakSet[keras.Model] = WeakSet()
@@ -106,6 +107,7 @@ class _ScriptRun:
             names: Mapping[str, Any] = {}
             try:
                 with (
+                    self._scope,
                     self._seeds.entered(),
                     self._logging.entered(),
                     _replacing_fit(self._fit),
@@ -138,8 +140,12 @@ class _ScriptRun:
             set_threads(settings)
             return
         self._hardware = Hardware.claim(self._config.without_batch_shards().settings)
-        if self._hardware.backend.strategy is not tf.distribute.get_strategy():
-            stack.enter_context(self._hardware.backend.strategy.scope())
+        self._enter_scope()
+
+    def _enter_scope(self) -> None:
+        """The script makes its models in the backend's scope. The engine enters that by itself."""
+        if self._hardware and self._hardware.backend.strategy is not tf.distribute.get_strategy():
+            self._scope.enter_context(self._hardware.backend.strategy.scope())
 
     @contextmanager
     def _leaving_on_signals(self) -> Iterator[None]:
@@ -161,12 +167,14 @@ class _ScriptRun:
         if self._outcome:
             self._leave(self._outcome)
         self._is_in_fit = True
+        self._scope.close()
         try:
             return self._train_stage(keras_fit, model, call)
         except TrialrunError as error:
             self._leave(error)
         finally:
             self._is_in_fit = False
+            self._enter_scope()
 
     def _train_stage(self, keras_fit: KerasFit, model: keras.Model, call: FitCall) -> Any:
         call = self._with_typed_lengths(call)
@@ -177,7 +185,8 @@ class _ScriptRun:
             self._leave_if_asked(Report(self._step, model))  # Not heard at a stage's last step.
         config = self._config_for(place, call)
         self._use_objective(config.settings.objective.first)
-        give_typed_optimizer(config.settings, model)
+        with model.distribute_strategy.scope():
+            give_typed_optimizer(config.settings, model)
         if place.number == 1:
             self._say_seeds()
         say(f"Stage {place.number}", "bold")
@@ -256,7 +265,7 @@ class _ScriptRun:
         needs_engine = [*find_inapplicable(self._settings), *(["backend"] * bool(self._hardware))]
         if needs_engine and isinstance(error, TrialrunError):
             raise ConfigError(
-                f"{error} Without {needs_engine[0]}, Keras's own fit would take this call."
+                f"{error} Keras's own fit cannot stand in, as it lacks {', '.join(needs_engine)}."
             ) from error
         if needs_engine:
             raise error
@@ -319,8 +328,8 @@ class _ScriptRun:
     def _finish(self, stop: Stop | None, names: Mapping[str, Any]) -> Result:
         folder, stage, log = self._folder, self._stage, self._journal
         if stop and not (stop.status.is_final and stage):
-            if not isinstance(stage, Stage):
-                say("It has no checkpoint of this training, which starts again on a resume.")
+            if not isinstance(stage, Stage) and stop.status is not Status.FAILED:
+                say("No checkpoint holds this training, so it starts again on a resume.")
             return folder.end(stop, metrics=log.latest, **(stage.progress() if stage else {}))
         best = stage.progress()["best"] if stage else self._own_best
         if not stop:
@@ -348,8 +357,10 @@ class _ScriptRun:
                 f"The script ended without objective.metric={missing[0]}. Choose from: "
                 f"{', '.join(known) or 'whatever it comes to log with MLflow'}."
             )
-            if self._folder.sweep or not is_default:
+            if not is_default:
                 raise ConfigError(problem, reason_code=ReasonCode.NO_OBJECTIVE)
+            if self._folder.sweep:  # It may only be meant to write its files.
+                warn(problem)
         return best
 
 

@@ -20,6 +20,7 @@ from runner.datasets.reseeding import OpSeeds
 from runner.errors import ConfigError
 from runner.factory.network import fit_together
 from runner.factory.parts import context_of
+from runner.factory.preprocessed import note_raw_data
 from runner.keras_fit.callbacks import check_callback, needs_test_batches
 from runner.keras_fit.fit_call import FitCall
 from runner.keras_fit.fit_callbacks import FitCallbacks
@@ -79,7 +80,8 @@ class Given(BuildCache):
         self, settings: Settings, backend: Backend, source: Source
     ) -> tuple[keras.Model, Source]:
         for_model = source_extras(source).for_model
-        return self.model, fit_together(settings, backend, self.model, source, for_model)
+        source = fit_together(settings, backend, self.model, source, for_model)
+        return self.model, note_raw_data(source, self.model, self.call.x, settings.train.batch_size)
 
 
 def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: bool) -> Build:
@@ -91,7 +93,9 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
         check_callback("A callback", callback, None)
         if needs_test_batches(callback):
             raise ConfigError(f"{type(callback).__name__} follows single validation batches.")
-    if own := [name for name in _BYPASSED if overrides(model, name)]:
+    # KerasHub's `evaluate` only preprocesses, and leaves alone the data that `fit` passes it.
+    harmless = {"evaluate"} if hasattr(model, "preprocess_samples") else set()
+    if own := [name for name in _BYPASSED if overrides(model, name) and name not in harmless]:
         raise ConfigError(f"The model has its own {own[0]}.")
     if model.run_eagerly and not overrides(model, "train_step"):
         raise ConfigError("The model is compiled with run_eagerly.")

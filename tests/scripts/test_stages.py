@@ -166,7 +166,7 @@ def test_the_last_call_can_be_made_longer(project):
     [
         "optimizer=sgd optimizer.lr=0.25 decay=cosine train.batch_size=50 train.epochs=3",
         "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 backend=mirrored backend.devices=2",
-        "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 learner=prune train.ema=0.5",
+        "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 learner=prune learner.spare_ends=false",
     ],
 )
 def test_typed_groups_apply_to_every_call(project, words):
@@ -208,7 +208,7 @@ show(model, model.fit(x, y, epochs=3, verbose=0, validation_split=0.2))
     project("train.py", "id=b", "train.stop_at=4", *QUIET)
     assert printed(project("resume", "b")) == printed(whole)
     assert project.run("b").results_of_training == run.results_of_training
-    assert "Without decay" in project("train.py", "decay=cosine", *QUIET, code=2).err
+    assert "lacks decay" in project("train.py", "decay=cosine", *QUIET, code=2).err
 
 
 def test_a_failure_points_at_the_scripts_line(project):
