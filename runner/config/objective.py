@@ -13,8 +13,8 @@ MODEL_SIZES = tuple(f"model/{name}" for name in ("parameters", "nonzero", "flops
 """Metrics that are measured once, on the finished model."""
 _WORDS: dict[Mode, str] = {
     "min": "loss|error|mse|mae|rmse|crossentropy|perplexity|mape|bits_per_byte"
-    "|flops|bytes|parameters|nonzero",
-    "max": "accuracy|auc|f1|precision|recall|iou|r2|per_second|return",
+    "|flops|bytes|parameters|nonzero|logloss|rmsle|brier",
+    "max": "accuracy|auc|f1|precision|recall|iou|r2|per_second|return|acc|score|reward",
 }
 
 
@@ -48,6 +48,6 @@ class Objective:
 def mode_of(metric: str) -> Mode | None:
     """Which way is better, if the metric's name tells."""
     for mode, words in _WORDS.items():
-        if re.search(rf"(^|[/_])({words})($|[/_])", metric):
+        if re.search(rf"(^|[/_])({words})($|[/_])", metric.lower()):
             return mode
     return None

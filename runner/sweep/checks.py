@@ -121,6 +121,12 @@ def check_sweep(plan: SweepPlan, config: Config, problems: CheckProblems) -> Non
         problems.add(f"debug={settings.choices['debug']} is for a single run. Leave out -m.", {})
     if sweep.prune and len(metrics) > 1:
         problems.add("sweep.prune needs a single objective.metric. Drop the one or the other.", {})
+    if sweep.prune and metrics[0].startswith("script/"):
+        problems.add(
+            f"sweep.prune cannot go by {metrics[0]}, which is known only when the script has "
+            "ended. Drop sweep.prune, or rank by a metric of the training, such as val/loss.",
+            {},
+        )
     for key, metric in itertools.product(plan.varied, metrics):
         varies = plan.axes[key].dimension.size > 1
         if is_under(key, "task") and metric.endswith("loss") and varies:
@@ -152,6 +158,9 @@ def check_builds(
     built = []
     found: dict[str, Done] = {}
     for point, config in checked:
+        if config.settings.script:  # Only running it could tell more.
+            built.append(config)
+            continue
         if (aspects := _aspects(config.tree)) <= passed:
             continue
         built.append(config)

@@ -38,7 +38,7 @@ class BestSoFar(Pruner):
 
     def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
         self._table, self._first = table, settings.prune_after
-        self._evaluations: dict[Trial, Evaluations] = {}
+        self._evaluations: dict[tuple[Trial, str], Evaluations] = {}
 
     def after_evaluation(self, trial: Trial) -> None:
         self._evaluations_of(trial).update()
@@ -53,12 +53,11 @@ class BestSoFar(Pruner):
         raise NotImplementedError
 
     def _evaluations_of(self, trial: Trial) -> Evaluations:
-        if trial not in self._evaluations:
-            self._evaluations[trial] = Evaluations(
-                trial.folder.journal, self._table.objective.metric
-            )
-            self._evaluations[trial].update()
-        return self._evaluations[trial]
+        metric = self._table.objective.metric
+        if (key := (trial, metric)) not in self._evaluations:
+            self._evaluations[key] = Evaluations(trial.folder.journal, metric)
+            self._evaluations[key].update()
+        return self._evaluations[key]
 
     def _cost(self, trials: Iterable[Trial], count: int) -> float:
         """The trials' mean, of the best in each one's first `count` evaluations."""

@@ -18,7 +18,7 @@ from runner.config.tree import to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
 from runner.run.announcements import STYLES, say_what_follows
 from runner.store import journal
-from runner.store.folder import PRESET, REPORT, TABLE, SweepFolder
+from runner.store.folder import LOG, PRESET, REPORT, TABLE, SweepFolder
 from runner.store.home import typed_command
 from runner.store.result import Result
 from runner.store.scores import Scores, under
@@ -155,7 +155,9 @@ def _natural_end(table: TrialTable, *, has_winner: bool) -> Stop:
         return Stop(f"{format_count(len(paused), 'trial')} paused", Status.PAUSED, code)
     if counts.keys() == {Status.DIVERGED}:
         return Stop("every trial diverged", Status.DIVERGED, EXIT_DIVERGED)
-    if not has_winner:
+    # A grid of a script that logs nothing is run for what it prints and writes.
+    is_unranked = "script" in table.plan.bases[0] and counts.keys() == {Status.FINISHED}
+    if not (has_winner or is_unranked):
         return Stop("no trial gave a result", Status.FAILED, EXIT_FAILED)
     if failed := counts[Status.FAILED]:
         return Stop(f"{failed} of {len(table.trials)} trials failed", Status.FINISHED, EXIT_FAILED)
@@ -204,14 +206,26 @@ def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds:
     say_rows(**summary_rows(folder, board), folder=readable_path(folder.path))
     if report.exists():
         say_rows(report=readable_path(report))
-    remedy = "resume {} --retry-failed" if table.counts()[Status.FAILED] else None
+    if failed := [trial.folder.path for trial in table.trials if trial.status is Status.FAILED]:
+        say_rows(log=readable_path(failed[0] / LOG))
+    remedy = "resume {} --retry-failed" if failed else None
     say_what_follows(folder, result, remedy)
 
 
 def findings(board: Leaderboard) -> dict[str, str]:
     """Rows for the summary: the gain over the baseline, and ranges that may be too narrow."""
-    rows = {"gain": _gain(board), "edge": " ".join(_edges(board))}
+    rows = {"gain": _gain(board), "edge": " ".join(_edges(board)), "unranked": _unranked(board)}
     return {label: text for label, text in rows.items() if text}
+
+
+def _unranked(board: Leaderboard) -> str:
+    metric = board.table.objective.metric
+    others = [
+        trial
+        for trial in board.table.trials
+        if trial.status.is_success and trial.objective and trial.objective.metric != metric
+    ]
+    return f"{format_count(len(others), 'trial')}, for lack of {metric}" if others else ""
 
 
 def _gain(board: Leaderboard) -> str:

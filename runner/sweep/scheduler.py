@@ -4,7 +4,9 @@ import errno
 import itertools
 import math
 import os
+import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,13 +17,14 @@ from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import ReasonCode
-from runner.store.folder import SweepFolder
+from runner.store.folder import MODEL, SIGNATURE, SweepFolder
 from runner.store.provenance import observe_provenance
 from runner.sweep.display import SweepDisplay, say_header
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Asha, Median, Pruner
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.routing import Routes, order_by_affinity
+from runner.sweep.space import Repeat
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.workers.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_SAVES = 2
+# Of a script that has never worked.
+_MOST_LIKE_FAILURES, _MOST_FAILURES = 3, 8
 
 
 @dataclass
@@ -47,11 +52,12 @@ class Scheduler:
     routes: Routes
     grid: Sequence[Candidate]
     """In its order. A search has none."""
+    is_script: bool
 
     _running: dict[Path, Trial] = field(default_factory=dict)
     _started: float = field(default_factory=time.monotonic)
     _saved: float = field(default_factory=time.monotonic)
-    _failures: int = 0
+    _failed: list[Trial] = field(default_factory=list)
     _stop: Stop | None = None
 
     def run(self, unfinished: Sequence[Trial]) -> Stop | None:
@@ -86,9 +92,15 @@ class Scheduler:
     def _work_through(self, next_trial: Callable[[], Trial | None]) -> None:
         while True:
             self._stop_if_due()
-            while not self._stop and self.launcher.has_room and (trial := next_trial()):
+            is_broken = self._is_script_broken()  # Unless a running trial shows otherwise.
+            while not (self._stop or is_broken) and self.launcher.has_room:
+                if not (trial := next_trial()):
+                    break
                 self._launch(trial)
             if not self._running:
+                if is_broken and not self._stop:
+                    reason = f"the script failed in every trial: {self._failed[-1].reason}"
+                    self._stop = Stop(reason, Status.FAILED, EXIT_FAILED)
                 return
             for job, answer in self.launcher.answers(_POLL_SECONDS):
                 assert isinstance(job, Train)
@@ -98,6 +110,27 @@ class Scheduler:
                 else:
                     self._record_end(self._running.pop(job.folder), answer)
             self._show_progress()
+
+    @property
+    def _has_only_failed(self) -> bool:
+        ended = (trial for trial in self.table.trials if trial.is_at_rest)
+        return bool(self._failed) and all(trial.status is Status.FAILED for trial in ended)
+
+    def _is_script_broken(self) -> bool:
+        """Whether its trials have all failed, and no swept value can be to blame."""
+        if not (self.is_script and self._has_only_failed) or self.settings.max_failures:
+            return False
+        points = [trial.candidate.point for trial in self._failed]
+        is_suspect = any(
+            axis.dimension.size > 1 and all(one.get(key) == points[0].get(key) for one in points)
+            for key, axis in self.table.plan.axes.items()
+            if key in self.table.plan.varied
+        )
+        # Shapes and paths differ from trial to trial.
+        is_alike = len({re.sub(r"\d+", "", trial.reason) for trial in self._failed}) == 1
+        return (
+            len(points) >= (_MOST_LIKE_FAILURES if is_alike else _MOST_FAILURES) and not is_suspect
+        )
 
     @cached_property
     def _new(self) -> Iterator[Trial]:
@@ -113,14 +146,22 @@ class Scheduler:
         """They are numbered in the grid's order, whichever order suits the workers."""
         table = self.table
         missing = [(each, repeat) for each in self.grid for repeat in table.missing_repeats(each)]
-        keyed = (
+        numbered = deque(
+            (*each, number) for each, number in zip(missing, table.free_numbers(), strict=False)
+        )
+        if self.is_script:
+            # The far end has other values, so it tells a broken script from a bad value soonest.
+            ordered: Iterator[tuple[Candidate, Repeat, int]] = (
+                numbered.pop() if self._has_only_failed else numbered.popleft() for _ in missing
+            )
+        else:
             # A pruner's verdicts depend on the order, so then that is kept.
-            ("" if self.settings.prune else self.routes.key(each.point), (each, repeat, number))
-            for (each, repeat), number in zip(missing, table.free_numbers(), strict=False)
-        )
-        return itertools.starmap(
-            self.folders.create, order_by_affinity(keyed, self.launcher.affinity)
-        )
+            keyed = (
+                ("" if self.settings.prune else self.routes.key(each[0].point), each)
+                for each in numbered
+            )
+            ordered = order_by_affinity(keyed, self.launcher.affinity)
+        return itertools.starmap(self.folders.create, ordered)
 
     def _prune_waiting(self) -> None:
         for trial in self.table.trials:
@@ -129,8 +170,13 @@ class Scheduler:
                 trial.refresh(self.table.objectives)
 
     def _request_tests(self, winner: Candidate) -> Iterator[Trial]:
+        """A script has no test split. It runs again only for a model that `keep_top` deleted."""
         for trial in winner.successes:
-            if not (trial.folder.is_requested("test") and trial.tested):
+            if self.is_script:
+                path = trial.folder.path
+                if (path / SIGNATURE).exists() and not (path / MODEL).exists():
+                    yield trial
+            elif not (trial.folder.is_requested("test") and trial.tested):
                 trial.folder.request("test")
                 yield trial
 
@@ -170,13 +216,28 @@ class Scheduler:
             self._stop_for_the_data(trial, earlier if was_only_tested else None)
             return
         if trial.status is Status.FAILED:
-            self._failures += 1
+            self._failed.append(trial)
+        if self.is_script:
+            self._check_objective(trial)
         if was_only_tested and trial.status.is_success:
             return
         self.pruner.after_stop(trial)
         if trial.is_settled and not was_only_tested:
             self.folders.tidy([trial])
         self.display.note(trial)
+
+    def _check_objective(self, trial: Trial) -> None:
+        """Only a script's trials tell what there is to rank them by."""
+        table = self.table
+        if table.follow_objective():
+            self.folders.sweep.update(**table.progress())  # Later trials read it from there.
+        if any(one.scores[0] is not None for one in table.trials if one.status.is_success):
+            return
+        if trial.reason_code is ReasonCode.NO_OBJECTIVE:
+            self._pause(Stop(trial.reason, Status.FAILED, trial.exit_code))
+        elif self.settings.method == "tpe" and trial.status.is_success:
+            reason = f"the search has no {table.objective.metric} to go by. Set objective.metric"
+            self._pause(Stop(reason, Status.FAILED, EXIT_FAILED))
 
     def _stop_for_the_data(self, trial: Trial, earlier: Stop | None) -> None:
         """Pause the sweep, since every later trial would fail in the same way."""
@@ -217,7 +278,7 @@ class Scheduler:
 
     def _limit_reached(self) -> Stop | None:
         failures, minutes = self.settings.max_failures, self.settings.max_minutes
-        if self._failures >= (failures or math.inf):
+        if len(self._failed) >= (failures or math.inf):
             return Stop(f"reached sweep.max_failures={failures}", Status.FAILED, EXIT_FAILED)
         if self._is_late and not self.settings.is_open_ended:
             return Stop(f"used sweep.max_minutes={minutes:g}", Status.PAUSED, EXIT_RUN_AGAIN)
@@ -250,7 +311,7 @@ def run_trials(
         search = Search(table, settings)
     total = preflight.trials_with(len(table.candidates))
     say_header(preflight, table, total)
-    folder.begin(steps=total)
+    folder.begin(steps=total, objective=table.objective)
     pruner = _pruner(table, settings)
     with SweepDisplay(table, total, preflight.warn_once) as display:
         scheduler = Scheduler(
@@ -264,6 +325,7 @@ def run_trials(
             signals,
             preflight.routes,
             grid,
+            is_script=bool(preflight.config.settings.script),
         )
         return scheduler.run(unfinished)
 

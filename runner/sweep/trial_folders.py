@@ -7,11 +7,11 @@ from typing import Any
 from runner.config.compose import accepts
 from runner.config.config import Config
 from runner.config.overrides import Override, key_of
-from runner.config.resuming import FREE
+from runner.config.resuming import FREE, LENGTHS
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
 from runner.errors import ConfigError, ReasonCode
-from runner.store.folder import MODEL, SAVED_MODEL, Folder, SweepFolder
+from runner.store.folder import MODEL, SAVED_MODEL, STAGES, Folder, SweepFolder
 from runner.store.provenance import Provenance, TrialPosition
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import SWEEP_WIDE, Repeat, trial_name, words_for
@@ -99,6 +99,8 @@ class TrialFolders:
                 remove(trial.folder.checkpoints.folder)
                 for name in (MODEL, SAVED_MODEL):
                     remove(trial.folder.path / name)
+                for ending in (trial.folder.path / STAGES).glob("*.npz"):
+                    remove(ending)
                 self._emptied.add(trial)
 
 
@@ -118,6 +120,15 @@ def _planned_config(table: TrialTable, trial: Trial) -> Config:
 
 
 def _length(trial: Trial, config: Config) -> int | None:
-    """A trial's length in steps, or None if it has never started and so not read its data."""
-    epoch = trial.folder.config().tree.get("pinned", {}).get("steps_per_epoch")
+    """A trial's length in steps, or None if that is not known, as before it has read its data."""
+    stored = trial.folder.config()
+    if config.settings.script:  # Its calls of `fit` have lengths of their own.
+        if all(stored.value(key) == config.value(key) for key in LENGTHS):
+            return None
+        if any((trial.folder.path / STAGES).glob("2.*")):
+            raise ConfigError(
+                f"{trial.folder.ref} has gone on from its first call of fit, which so cannot get "
+                "another length. Use rerun."
+            )
+    epoch = stored.tree.get("pinned", {}).get("steps_per_epoch")
     return config.settings.train.length(epoch) if epoch else None

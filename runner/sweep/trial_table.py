@@ -51,6 +51,8 @@ class Trial:
     """The value of each objective at the best step."""
     tested: dict[str, float | None] = field(default_factory=dict)
     weights_sha256: str | None = None
+    objective: Objective | None = None
+    """Its own first objective. A script's default one is known only once it has ended."""
     is_new: bool = False
     """Whether its folder has just been made, and so already says that it is running."""
 
@@ -79,7 +81,7 @@ class Trial:
         result = self.folder.result()
         self.status, self.exit_code = result.status, result.exit_code
         self.reason, self.reason_code = result.reason, result.reason_code
-        self.step, self.best_step = result.step, result.best.step
+        self.step, self.best_step, self.objective = result.step, result.best.step, result.objective
         self.weights_sha256, final = result.weights_sha256, result.metrics
         self.tested = {name: score for name, score in final.items() if name.startswith("test/")}
         others = [objective.metric for objective in objectives[1:]]
@@ -87,7 +89,8 @@ class Trial:
         at_best = [
             curves.get(name, {}).get(self.best_step or -1, final.get(name)) for name in others
         ]
-        self.scores = [result.best.value, *at_best]
+        is_comparable = result.objective.metric == objectives[0].metric
+        self.scores = [result.best.value if is_comparable else None, *at_best]
 
 
 @dataclass(eq=False, slots=True)
@@ -122,6 +125,7 @@ class TrialTable:
         self.plan, self.objectives = plan, objectives
         self.objective = objectives[0]
         """The objective that ranks the configs."""
+        self._configured = self.objective
         self.trials: list[Trial] = []
         self.candidates: dict[str, Candidate] = {}
         """The configs so far, keyed by their digest."""
@@ -131,6 +135,22 @@ class TrialTable:
             assert place
             candidate = self.candidate_at(plan.complete(place.point))
             self.add(number, stored, repeat, candidate).refresh(objectives)
+        self.follow_objective()
+
+    def follow_objective(self) -> bool:
+        """Rank by what the trials that succeeded have used. Returns whether that is a change.
+
+        A script's default is `train/loss` if its last `fit` has no validation.
+        """
+        found = [one.objective for one in self.trials if one.status.is_success and one.objective]
+        first = found[0] if found and self._configured not in found else self._configured
+        if first == self.objective:
+            return False
+        self.objective, self.objectives = first, [first, *self.objectives[1:]]
+        for trial in self.trials:
+            if trial.status is not Status.RUNNING:
+                trial.refresh(self.objectives)
+        return True
 
     def candidate_at(self, point: Point) -> Candidate:
         """The candidate with this point's config. It is added if there is none yet."""
@@ -162,7 +182,8 @@ class TrialTable:
 
     def progress(self) -> dict[str, object]:
         """The sweep's progress, as `sweep.json` stores it."""
-        return {"step": sum(trial.is_at_rest for trial in self.trials), "counts": self.counts()}
+        step = sum(trial.is_at_rest for trial in self.trials)
+        return {"step": step, "counts": self.counts(), "objective": self.objective}
 
     def missing_repeats(self, candidate: Candidate) -> list[Repeat]:
         tried = {trial.repeat for trial in candidate.trials}

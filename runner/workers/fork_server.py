@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -18,6 +19,12 @@ from typing import NoReturn
 
 from runner.utils.environment import keep_freed_memory
 from runner.utils.importing import import_tensorflow
+
+# Importing these starts no thread, runs no op, and draws no random number.
+_SAFE_TO_FORK = (
+    *("runner", "tensorflow", "keras", "tensorboard", "mlflow", "hydra", "omegaconf", "absl"),
+    *("numpy", "scipy", "pandas", "sklearn", "matplotlib", "seaborn", "PIL", "h5py", "yaml"),
+)
 
 
 def main() -> NoReturn:
@@ -45,6 +52,8 @@ def main() -> NoReturn:
                 os.setpgid(pid, pid)
                 workers.add(pid)
                 control.send(pid)
+            elif request == "import":
+                control.send(_preload(argument))
             elif request == "count GPUs":
                 control.send(_count_gpus(argument))
             else:
@@ -53,6 +62,17 @@ def main() -> NoReturn:
     for pid in workers:  # The parent is gone, however it went.
         _end(pid)
     os._exit(0)
+
+
+def _preload(modules: Iterable[str]) -> int:
+    """Import those of a trial's modules that later forks can share, and return how many."""
+    known = len(sys.modules)
+    for module in modules:
+        if module.partition(".")[0] in _SAFE_TO_FORK:
+            with suppress(Exception):  # A trial that needs it tries for itself.
+                importlib.import_module(module)
+    gc.freeze()
+    return len(sys.modules) - known
 
 
 def _end(pid: int) -> int:

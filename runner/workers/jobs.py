@@ -75,6 +75,8 @@ class Done:
     problems: tuple[str, ...] = ()
     is_disk_full: bool = False
     exit_code: int = 0
+    imported: tuple[str, ...] = ()
+    """The modules that a script's trial had to import, which the next should find ready."""
 
 
 @dataclass(frozen=True)

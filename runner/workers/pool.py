@@ -228,6 +228,8 @@ class Pool:
             worker.job = None
             if not answer.is_reusable or worker.overdue:
                 self._retire(worker)
+            if answer.imported:
+                self._server.call("import", answer.imported)
         return answer
 
     def _end_overdue(self, worker: _Worker) -> None:

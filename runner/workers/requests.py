@@ -12,14 +12,17 @@ from runner.workers.jobs import AT_A_RUNG
 class Requests:
     """A hook. `await_verdict` lets the sweep see each evaluation before the trial goes on."""
 
-    def __init__(
-        self, folder: Folder, metric: str, await_verdict: Callable[[], None] | None
-    ) -> None:
-        self._folder, self._metric, self._await_verdict = folder, metric, await_verdict
-        self._evaluations = Evaluations(folder.journal, metric)
+    def __init__(self, folder: Folder, await_verdict: Callable[[], None] | None) -> None:
+        self._folder, self._await_verdict = folder, await_verdict
+        self._metric = (folder.sweep or folder).result().objective.metric
+        self._evaluations = Evaluations(folder.journal, self._metric)
+        self._is_unjudged = False
 
     def __call__(self, report: Report) -> Stop | None:
-        if self._await_verdict and self._metric in report.metrics and not report.stop:
+        # A stage's last evaluation is judged only if the script goes on to another.
+        self._is_unjudged |= self._metric in report.metrics
+        if self._await_verdict and self._is_unjudged and not report.stop:
+            self._is_unjudged = False
             self._await_verdict()
         if self._is_due("prune", report.step):
             return Stop("it fell behind the other trials", Status.PRUNED)

@@ -1,5 +1,8 @@
 """A sweep's worker: it takes jobs from its parent, and keeps its data and engines between them."""
 
+import gc
+import io
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,6 +19,7 @@ from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.memory import expected_bytes, translate_memory_errors
+from runner.run.script import run_script
 from runner.run.session import Session
 from runner.store import inputs, kept_code
 from runner.store.folder import LOG, Folder
@@ -70,7 +74,6 @@ def _can_take(job: Train | Check, passed: bytes, process: WorkerProcess) -> bool
 def _train(
     folder: Folder, passed: bytes, process: WorkerProcess, on_evaluation: Callable[[], None] | None
 ) -> Done:
-    place = folder.provenance().place
     with (
         Signals() as signals,
         folder.held(),
@@ -79,7 +82,40 @@ def _train(
         recording_failure(folder),
         _with_code(folder.code, passed),
         inputs.noting_outputs(folder),
-        local_workers(folder.config(), folder.code) as config,
+    ):
+        config, requests = folder.config(), Requests(folder, on_evaluation)
+        if config.settings.script:
+            return _train_script(folder, config, signals, requests)
+        return _train_model(folder, config, signals, requests, process)
+
+
+def _train_script(folder: Folder, config: Config, signals: Signals, requests: Requests) -> Done:
+    """A script can leave anything behind, so its process runs no other trial."""
+    if signals.stop:
+        folder.end(signals.stop)
+        return Done()
+    known = set(sys.modules)
+    try:
+        run_script(folder, config, requests)
+    finally:
+        _flush_open_files()
+    return Done(imported=tuple(name for name in list(sys.modules) if name not in known))
+
+
+def _flush_open_files() -> None:
+    """Python would at its exit, but a worker is killed."""
+    for value in gc.get_objects():
+        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):  # It is closed.
+                value.flush()
+
+
+def _train_model(
+    folder: Folder, config: Config, signals: Signals, requests: Requests, process: WorkerProcess
+) -> Done:
+    place = folder.provenance().place
+    with (
+        local_workers(config, folder.code) as config,
         ready(
             config,
             is_at_start=not folder.checkpoints.has_one,
@@ -94,7 +130,6 @@ def _train(
         if kept_code.changed_packages(folder):
             session.inexact_because.append("the code has changed")
         say_header(built)
-        requests = Requests(folder, config.settings.objective.first.metric, on_evaluation)
         # It may have been killed between its checkpoint at a rung and its status.
         session.run(signals, requests, stop=requests.at_a_rung(built.trainer.step))
     needs_own_process = is_multi_worker(config) or isinstance(built.trainer.source, Stateful)
