@@ -113,6 +113,11 @@ def find_candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
 
     The folds are in the same order in all of them, with that of the winner's best trial first.
     """
+    if "script" in sweep.config().tree:
+        raise ConfigError(
+            f"{sweep.ref} is a script's sweep, and an ensemble is chosen on validation data that "
+            "only the script has."
+        )
     if sweep.result().status is Status.RUNNING:
         raise ConfigError(f"The sweep {sweep.ref} is still running. Wait for it, or stop it.")
     board = Leaderboard(table := read_trial_table(sweep))

@@ -29,6 +29,11 @@ def refit_overrides(source: Folder) -> list[str]:
     config, result = source.config(), source.result()
     settings, step = config.settings, result.best.step
     config.require_trainable()
+    if settings.script:
+        raise ConfigError(
+            f"{source.ref} is a script's run, and only the script can add its validation data to "
+            "its training data."
+        )
     if not (result.status.is_final and step):
         raise ConfigError(f"{source.ref} has not ended with best weights. Resume it first.")
     if not under("val", result.metrics):

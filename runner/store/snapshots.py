@@ -8,12 +8,13 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import DataError
 from runner.store import outgoing
 from runner.store.archive import DamagedError, encode, read_state
-from runner.store.folder import Folder, folder_at
+from runner.store.folder import STAGES, Folder, folder_at
 from runner.utils.redaction import screen
 
 # A trial is asked again to pause or to test, since its model does not come along.
@@ -67,3 +68,21 @@ def unpack(file: Path, into: Path, what: str) -> tuple[Folder, dict[str, str]]:
     if (folder := folder_at(into)) is None:
         raise DataError(f"{what} has no result.")
     return folder, snapshot.code
+
+
+def stage_endings(folder: Folder) -> list[Path]:
+    """How a script's finished calls of `fit` ended. Its checkpoint is of no use without them."""
+    return [file for file in (folder.path / STAGES).glob("*.npz") if file.stem.isdecimal()]
+
+
+def pack_stages(folder: Folder) -> bytes:
+    return encode({file.stem: np.fromfile(file, np.uint8) for file in stage_endings(folder)})
+
+
+def unpack_stages(file: Path, folder: Folder) -> None:
+    """Raises `DamagedError` unless the file, which may come from anywhere, is of `pack_stages`."""
+    (folder.path / STAGES).mkdir(exist_ok=True)
+    for number, content in read_state(file).items():
+        if not (number.isdecimal() and isinstance(content, np.ndarray)):
+            raise DamagedError(f"{file.name} holds {number!r}, which is no stage")
+        content.tofile(folder.path / STAGES / f"{number}.npz")

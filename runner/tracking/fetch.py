@@ -190,6 +190,9 @@ def _restore(mirror: Mirror, run: Run, path: Path) -> Folder:
     try:
         if "last" in files:
             folder.checkpoints.adopt(files["last"], files.get("best"))
+        if "stages" in files:
+            snapshots.unpack_stages(files["stages"], folder)
+            files["stages"].unlink()
     except DamagedError as error:
         raise DataError(f"The checkpoint of the MLflow run {record.id}: {error}.") from error
     if not mirror.address.is_embedded:

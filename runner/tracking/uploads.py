@@ -33,7 +33,7 @@ REPLACES_TAG = f"{HIDDEN_TAG_PREFIX}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
 _UPLOADED_TAG = f"{HIDDEN_TAG_PREFIX}files"
 
-Part = Literal["last", "best", "snapshot"]
+Part = Literal["last", "best", "stages", "snapshot"]
 _WEIGHTS: tuple[Part, ...] = ("last", "best")
 _SPARE_WEIGHTS, _SNAPSHOTS = "checkpoints/spare", "resume"
 
@@ -60,6 +60,8 @@ class Uploaded(BaseModel):
 def place_of(part: Part, *, is_spare: bool = False) -> str:
     if part == "snapshot":
         return f"{_SNAPSHOTS}/{int(is_spare)}.npz"
+    if part == "stages":
+        return f"{_SNAPSHOTS}/stages-{int(is_spare)}.npz"
     return f"{_SPARE_WEIGHTS if is_spare else 'checkpoints'}/{part}.npz"
 
 
@@ -93,6 +95,8 @@ class Uploads:
         """The run is over and all of it is in MLflow, so no other machine has to continue it."""
         if self._uploaded.is_spare.pop("snapshot", None) is not None:
             self._uploaded.stamps.pop(place_of("snapshot"), None)
+            self._uploaded.stamps.pop(place_of("stages"), None)
+            self._uploaded.is_spare.pop("stages", None)
             self._commit()
             self._delete(_SNAPSHOTS)
 
@@ -156,11 +160,14 @@ class Uploads:
     def _send_parts(self, files: dict[Part, Path], snapshot_stamp: int | None) -> None:
         stamps = {part: stamp(file) for part, file in files.items()}
         if snapshot_stamp is not None:
+            if files and (endings := snapshots.stage_endings(self._folder)):
+                stamps["stages"] = stamp(*sorted(endings))
             stamps["snapshot"] = snapshot_stamp
+        packs = {"stages": snapshots.pack_stages, "snapshot": snapshots.take}
         known = self._uploaded.stamps
         changed: dict[Part, Path | bytes] = {
             # The snapshot is taken after the checkpoint, so that its journal reaches that far.
-            part: files.get(part) or snapshots.take(self._folder)
+            part: files.get(part) or packs[part](self._folder)
             for part in stamps
             if stamps[part] != known.get(place_of(part))
         }

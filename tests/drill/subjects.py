@@ -35,6 +35,7 @@ SUBJECTS = {
         "promoted": (*_PROMOTING, "sweep.trials=7"),
         "promoted with seeds": (*_PROMOTING, "sweep.trials=4", "seed=0,1"),
     },
+    "script": {"two stages": ("two_stages.py", "checkpoint.every=7")},
     "ensemble": {"ensemble": ("ensemble", "swept", "tracking.mode=live")},
     "refit": {"refit": ("refit", "swept", "tracking.mode=live", "checkpoint.every=13")},
     "search": {
@@ -53,7 +54,7 @@ TURNS = (*SUBJECTS, "workload")
 WITHOUT_EXPORTS = {"own step"}
 """The kinds whose models cannot be exported as a Keras file."""
 
-_MODULES = ("tests/drill/pipelines.py", "tests/training/own_steps.py")
+_MODULES = ("tests/drill/pipelines.py", "tests/drill/two_stages.py", "tests/training/own_steps.py")
 
 
 def write_files(folder):

@@ -36,6 +36,9 @@ def execute(arguments: Namespace) -> int:
         )
     if (status := folder.result().status) is not Status.DIVERGED:
         raise ConfigError(f"{folder.ref} has not diverged: its status is {status}. Try show.")
+    if "script" in folder.config().tree:
+        again = typed_command(folder, f"rerun {shlex.quote(folder.ref)} debug=numerics")
+        raise ConfigError(f"A script cannot be replayed from outside, so to find the line: {again}")
     with capture_noise(), user_code.importable(folder.code):
         from runner.analysis.postmortem import examine
 
