@@ -164,9 +164,9 @@ def test_the_last_call_can_be_made_longer(project):
 @pytest.mark.parametrize(
     "words",
     [
-        "optimizer=sgd optimizer.lr=0.25 decay=cosine train.batch_size=50 train.epochs=3",
-        "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 backend=mirrored backend.devices=2",
-        "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 learner=prune learner.spare_ends=false",
+        "optimizer=sgd decay=cosine",
+        "backend=mirrored backend.devices=2",
+        "learner=prune learner.spare_ends=false",
     ],
 )
 def test_typed_groups_apply_to_every_call(project, words):
@@ -179,8 +179,9 @@ kind, steps = type(model.optimizer).__name__, int(model.optimizer.iterations)
 show(model, history, kind=kind, steps=steps, zeros=zeros)
 """
     project.write("train.py", START + script)
+    common = "optimizer.lr=0.25 train.batch_size=50 train.epochs=3 train.log_every=1"
     found = json.loads(
-        printed(project("train.py", "id=a", *words.split(), "train.log_every=1", *QUIET))[0]
+        printed(project("train.py", "id=a", *words.split(), *common.split(), *QUIET))[0]
     )
     assert (found["kind"], found["steps"]) == ("SGD" if "sgd" in words else "Adam", 12)
     assert (found["zeros"] > 0.3) == ("prune" in words)
