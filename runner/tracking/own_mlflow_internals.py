@@ -72,7 +72,7 @@ class _Store(FileStore):
         self._uses[""] += 1
         # A run for each fold gives its files the same names.
         self._next_place = self._files / (f"run_{count}" if (count := self._uses[""]) > 1 else "")
-        if run_name:
+        if run_name and count == 1:
             add_logged(self._folder, {}, {"run_name": run_name})
         return super().create_run(_EXPERIMENT, user_id, start_time, tags, run_name)
 

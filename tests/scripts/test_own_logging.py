@@ -54,7 +54,7 @@ def test_values_and_files_reach_the_runs_record_and_no_other_store(folder, track
             mlflow.log_text("password = 'hunter2hunter2'", "notes/how.txt")
             mlflow.log_dict({"a": 1}, "config.yaml")
             for fold in range(2):
-                with mlflow.start_run(nested=True):
+                with mlflow.start_run(run_name=f"fold {fold}", nested=True):
                     mlflow.log_param("fold", fold)
                     mlflow.log_text(str(fold), "fold.txt")
                     for epoch in range(2):
