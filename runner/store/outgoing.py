@@ -64,7 +64,7 @@ _PATTERNS = (
 )
 _OUR_ARTIFACTS = (
     *(*FILES, *RECORDS, *_WRITTEN, MEMBERS, user_files.WITHHELD),
-    *("code", "model", "checkpoints", "stages", "resume"),
+    *("code", "model", "checkpoints", "stages", "outputs", "resume"),
 )
 _LARGEST_SCREENED = 16 << 20
 _FIRST_SIGNAL_CODE = 128
@@ -82,7 +82,7 @@ def files_of(folder: Folder) -> dict[str, Path]:
         found += user_files.matching(path, pattern)
     for pattern in folder.config().tree["tracking"]["files"]:
         # The run's own records go only by name, so that `*.csv` does not send its worst rows.
-        is_record = Path(pattern).parts[0] in RECORDS
+        is_record = Path(pattern).parts[0] in (*RECORDS, "outputs")
         found += user_files.matching(path if is_record else path / "code", pattern)
     return {str(file.relative_to(path)): file for file in found}
 

@@ -13,8 +13,8 @@ def after_import(package: str, action: Callable[[], None]) -> Iterator[None]:
     """Call `action` as soon as a package has been imported, which may be at once."""
 
     class Finder:
-        def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-            if name != package or (spec := PathFinder.find_spec(name)) is None:
+        def find_spec(self, name: str, path: Any = None, *_: Any) -> ModuleSpec | None:
+            if name != package or (spec := PathFinder.find_spec(name, path)) is None:
                 return None
             loader: Any = spec.loader
 
