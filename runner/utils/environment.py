@@ -38,6 +38,18 @@ def prepare_environment() -> None:
     os.environ.update(_DEFAULTS | threads | dict(os.environ) | _REQUIRED)
 
 
+def fix_hash_order() -> None:
+    """Start this command anew with `PYTHONHASHSEED` set, which its workers then inherit.
+
+    A script that numbers a `set` of words would otherwise number them differently on a resume.
+    """
+    words = sys.argv[1:]
+    # Not if another program calls the command line, since that program would start again.
+    if "PYTHONHASHSEED" not in os.environ and sys.orig_argv[-len(words) :] == words:
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from releasing buffers that the next call needs. Only for our own processes."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -1,0 +1,322 @@
+"""The functions by which Python and native libraries reach files, sent through a trial's view."""
+
+import errno
+import inspect
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial, reduce, wraps
+from typing import Any, Self
+from unittest.mock import patch
+
+import numpy as np
+import tensorflow as tf
+
+from runner.scripts.view import VIEW, Use, View
+from runner.utils.import_hooks import after_import
+
+_TF = "tensorflow.python"
+# Each function's first parameters, with the use of those that are paths. `open` goes by the mode.
+_FUNCTIONS = {
+    "builtins": {"open": "file=open mode"},
+    "io": {"open": "file=open mode"},
+    "os": {
+        "open": "path=open flags",
+        **dict.fromkeys(("stat", "lstat", "readlink", "access", "statvfs"), "path=inspect"),
+        **dict.fromkeys(("listxattr", "getxattr"), "path=inspect"),
+        **dict.fromkeys(("listdir", "scandir"), "path=list"),
+        **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), "path=change"),
+        **dict.fromkeys(("remove", "unlink", "mkfifo"), "path=entry"),
+        **dict.fromkeys(("mkdir", "rmdir", "chdir"), "path=folder"),
+        **dict.fromkeys(("rename", "replace"), "src=entry dst=entry"),
+        "link": "src=change dst=entry",
+        "symlink": "src dst=entry",
+        "system": "command=command",
+    },
+    "subprocess": {"Popen.__init__": "self args=command _ _ _ _ _ _ _ _ cwd=folder"},
+    "sqlite3": dict.fromkeys(("connect", "dbapi2.connect"), "database=change"),
+    # These keep a function of the above from when they were imported.
+    "tarfile": {"bltn_open": "file=open mode"},
+    "bz2": {"_builtin_open": "file=open mode"},
+    "glob": {"_StringGlobber.scandir": "path=list", "_StringGlobber.lstat": "path=inspect"},
+    "tempfile": {"NamedTemporaryFile": "_ _ _ _ _ _ dir=folder"},
+    "numpy.lib._datasource": {"open": "path=open mode"},
+    "h5py": {"File.__init__": "self name=open mode"},
+    "cv2": {"imread": "filename=read", "imwrite": "filename=create"},
+    "pyarrow": {"OSFile": "path=open mode", "output_stream": "source=create"},
+    "pyarrow.parquet": {
+        "ParquetWriter.__init__": "self where=create",
+        "ParquetFile.__init__": "self source=read",
+        "read_table": "source=list",
+    },
+    "pyarrow.feather": {"write_feather": "df dest=create", "read_table": "source=read"},
+    "pyarrow.csv": {"write_csv": "data output_file=create", "read_csv": "input_file=read"},
+    "pyarrow.dataset": {"write_dataset": "data base_dir=folder", "dataset": "source=list"},
+    "ai_edge_litert.interpreter": {"Interpreter.__init__": "self model_path=read"},
+    "tensorflow": {
+        "io.write_file": "filename=create",
+        "io.matching_files": "pattern=read",
+        "io.TFRecordWriter.__init__": "self path=create",
+        "data.Dataset.cache": "self filename=entry",
+        "data.Dataset.save": "self path=folder",
+        "data.Dataset.snapshot": "self path=folder",
+        "data.Dataset.load": "path=list",
+        "lookup.TextFileInitializer.__init__": "self filename=read",
+        "lite.Interpreter.__init__": "self model_path=read",
+        "lite.TFLiteConverter.from_saved_model": "saved_model_dir=list",
+        "profiler.experimental.start": "logdir=folder",
+    },
+    f"{_TF}.lib.io._pywrap_file_io": {
+        **dict.fromkeys(("FileExists", "IsDirectory", "Stat", "GetMatchingFiles"), "path=read"),
+        **dict.fromkeys(("CreateDir", "RecursivelyCreateDir"), "path=folder"),
+        "BufferedInputStream": "filename=read",
+        "WritableFile": "filename=open mode",
+        "GetChildren": "path=list",
+        "CopyFile": "src=read dst=create",
+        "RenameFile": "src=entry dst=entry",
+        "DeleteFile": "path=entry",
+        "DeleteRecursively": "path=empty",
+    },
+    f"{_TF}.ops.io_ops": {"save_v2": "prefix=prefix", "restore_v2": "prefix=read"},
+    f"{_TF}.ops.gen_io_ops": {
+        "merge_v2_checkpoints": "checkpoint_prefixes=entry destination_prefix=prefix",
+        "matching_files": "pattern=read",
+        "read_file": "filename=stream",
+    },
+    f"{_TF}.ops.gen_dataset_ops": dict.fromkeys(
+        ("tf_record_dataset", "text_line_dataset", "fixed_length_record_dataset_v2"),
+        "filenames=stream",
+    ),
+    f"{_TF}.ops.gen_experimental_dataset_ops": {"csv_dataset_v2": "filenames=stream"},
+    f"{_TF}.ops.gen_summary_ops": {"create_summary_file_writer": "writer logdir=folder"},
+    f"{_TF}.training.py_checkpoint_reader": {"NewCheckpointReader": "filepattern=read"},
+    f"{_TF}.saved_model.save": {"save_and_return_nodes": "obj export_dir=folder"},
+    f"{_TF}.saved_model.load": {"load_partial": "export_dir=list"},
+}
+_NO_FILE = re.compile(r"$|:memory:|file:|[\w+.-]+://")
+_WORD = re.compile(r"""[^\s'"=<>|;&()]+""")
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+_views: list[View] = []
+"""Looked up at each call, since a module that is imported during one trial outlives it."""
+_open_folders: dict[int, str] = {}
+_thread = threading.local()
+
+
+@contextmanager
+def redirecting(view: View) -> Iterator[None]:
+    _watch_audit_events()
+    with ExitStack() as stack:
+        for module in _FUNCTIONS:
+            stack.enter_context(after_import(module, partial(_patch_module, module, stack)))
+        _views.append(view)
+        stack.callback(_views.pop)
+        yield
+
+
+def _patch_module(module: str, stack: ExitStack) -> None:
+    for path, parameters in _FUNCTIONS[module].items():
+        *owners, name = path.split(".")
+        with suppress(AttributeError):  # Not on this system, or not in this version.
+            owner = reduce(getattr, owners, sys.modules[module])
+            stock = getattr(owner, name)
+            ours: Any = _redirect(stock, name, parameters.split())
+            if inspect.ismodule(owner):  # Pickle finds a function by these.
+                ours.__module__, ours.__qualname__ = owner.__name__, name
+            elif isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod):
+                ours = staticmethod(ours)
+            stack.enter_context(patch.object(owner, name, ours))
+            if stock in os.supports_follow_symlinks:
+                os.supports_follow_symlinks.add(ours)
+
+
+def _redirect(stock: Callable[..., Any], function: str, parameters: list[str]) -> Any:
+    names, uses = zip(*(parameter.partition("=")[::2] for parameter in parameters), strict=True)
+
+    @wraps(stock, updated=())
+    def call(*arguments: Any, **options: Any) -> Any:
+        if not _views or hasattr(_thread, "is_unredirected"):
+            return stock(*arguments, **options)
+        given, placed = dict(zip(names, arguments, strict=False)) | options, list(arguments)
+        with _unredirected() as view:
+            path = None
+            for position, (name, use) in enumerate(zip(names, uses, strict=True)):
+                if use and name in given:
+                    use = _use_of(given.get("mode", given.get("flags"))) if use == "open" else use
+                    value, path = _translate_argument(view, name, given[name], use, options)
+                    if name in options:
+                        options[name] = value
+                    else:
+                        placed[position] = value
+            if function == "mkdir" and path and view.is_made_again(path):
+                return None
+        try:
+            result = stock(*placed, **options)
+        except OSError as error:  # The view may be on another disk than the script's path.
+            if error.errno != errno.EXDEV or function not in ("rename", "replace"):
+                raise
+            with _unredirected():
+                shutil.move(error.filename, error.filename2)
+            return None
+        if "flags" in names:
+            _open_folders[result] = path or ""
+        elif function == "scandir":
+            return _Scan(result, given.get("path") or ".")
+        elif function in ("listdir", "GetChildren"):
+            return [name for name in result if os.fsdecode(name) != VIEW]
+        return result
+
+    vars(call)["autograph_info__"] = None  # AutoGraph leaves alone what has this.
+    return call
+
+
+@contextmanager
+def _unredirected() -> Iterator[View]:
+    _thread.is_unredirected = True
+    try:
+        yield _views[-1]
+    finally:
+        del _thread.is_unredirected
+
+
+def _use_of(mode: Any) -> Use:
+    if isinstance(mode, int):
+        if not mode & _WRITING:
+            return "list"  # It may be a folder, to be listed by its descriptor.
+        mode = "x" if mode & os.O_EXCL else "w" if mode & os.O_TRUNC else "a"
+    letters = set(os.fsdecode(mode) if isinstance(mode, str | bytes) else "r")
+    if letters & set("x-"):
+        return "entry"
+    return "create" if "w" in letters else "change" if letters & set("a+") else "read"
+
+
+def _translate_argument(
+    view: View, name: str, value: Any, use: Any, options: dict[str, Any]
+) -> tuple[Any, str | None]:
+    """The argument's new value, and its path in the view if it is one."""
+    if isinstance(value, list | tuple):
+        return [_translate_argument(view, name, one, use, options)[0] for one in value], None
+    if tf.is_tensor(value):
+        return _translate_tensor(view, value, use), None
+    if not isinstance(value, str | bytes | os.PathLike) or _NO_FILE.match(
+        text := os.fsdecode(value)
+    ):
+        return value, None
+    if use == "command":
+        return _WORD.sub(lambda word: view.prepare_word(word[0]), text), None
+    key = f"{name}_dir_fd" if name in ("src", "dst") and "dir_fd" not in options else "dir_fd"
+    if options.get(key) is not None and not os.path.isabs(text):
+        if not (folder := _open_folders.get(options[key])):
+            return value, None
+        del options[key]
+        path = value = text = os.path.normpath(os.path.join(folder, text))
+    elif view.is_shared(path := view.spell(text)):
+        return value if os.path.isabs(text) else path, None
+    is_folder = text.endswith("/")
+    place = view.locate(path, "folder" if is_folder and use == "entry" else use)
+    is_plain = not os.path.isabs(text) and ".." not in text.lstrip("./").split("/")
+    # A relative path stays as it is wherever it can, since it shows in messages and results.
+    if place == text or (is_plain and place == os.path.abspath(text)):
+        return value, path
+    if is_plain and use != "inspect" and place == path and os.getcwd().startswith(view.root):
+        return value, path
+    place += "/" * is_folder
+    return os.fsencode(place) if isinstance(value, bytes) else place, path
+
+
+def _translate_tensor(view: View, tensor: Any, use: Use) -> Any:
+    def translate(paths: Any) -> Any:
+        places = _translate_argument(view, "", np.ravel(paths).tolist(), use, {})[0]
+        return np.array(places, object).reshape(np.shape(paths))
+
+    def translate_later(paths: Any) -> Any:
+        with _unredirected():
+            return translate(paths)
+
+    if (paths := tf.get_static_value(tensor)) is not None:
+        return tf.constant(translate(paths), tf.string)
+    if use == "create":
+        return tf.numpy_function(translate_later, [tensor], tf.string)
+    if use == "stream" and (written := view.written_pattern()):
+        pattern = f"^(?:{re.escape(view.root)})?({written})"
+        return tf.strings.regex_replace(tensor, pattern, rf"{view.root}\1")
+    return tensor  # A SavedModel's own functions, which must not hold this trial's paths.
+
+
+@cache  # An audit hook cannot be removed.
+def _watch_audit_events() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if not _views or hasattr(_thread, "is_unredirected"):
+            return
+        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+            # No other trial has this name, and whatever it is passed to may be native.
+            if os.path.dirname(path := os.fsdecode(arguments[0])) == tempfile.gettempdir():
+                _views[-1].shared.add(path)
+        elif event == "open" and arguments[1] and arguments[2] & _WRITING:
+            with _unredirected() as view:  # For an `open` that was kept under another name.
+                _translate_argument(view, "", arguments[0], _use_of(arguments[2]), {})
+
+    sys.addaudithook(note)
+
+
+class _Scan:
+    """`os.scandir`'s iterator, with the paths that the script spelt and without our links."""
+
+    def __init__(self, entries: Any, folder: Any) -> None:
+        self._entries, self._folder, self.close = entries, folder, entries.close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while os.fsdecode((entry := next(self._entries)).name) == VIEW:
+            pass
+        if isinstance(self._folder, int):
+            return entry
+        path = os.path.join(self._folder, entry.name)
+        return entry if path == entry.path and not entry.is_symlink() else _Entry(entry.name, path)
+
+
+class _Entry:
+    """An `os.DirEntry` that asks the view."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self.path = name, path
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def _is(self, kind: Callable[[int], bool], follow_symlinks: bool) -> bool:
+        with suppress(FileNotFoundError):
+            return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISDIR, follow_symlinks)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISREG, follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return self._is(stat.S_ISLNK, follow_symlinks=False)
+
+    def is_junction(self) -> bool:
+        return False

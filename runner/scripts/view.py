@@ -1,0 +1,261 @@
+"""A trial's own view of the file system, which is a folder inside the trial's.
+
+It has real folders along each path that was written to, and links to everything else, so even
+native code finds its files by relative paths. Before a write, a link gives way to a folder of links
+or to a copy.
+"""
+
+import os
+import re
+import shutil
+import threading
+from contextlib import suppress
+from os.path import basename, dirname, isdir, isfile, islink, join, lexists
+from pathlib import Path
+from typing import Literal
+
+VIEW = ".trialrun-view"
+"""No listing shows it, or a walk through the working folder would never end."""
+Use = Literal[
+    "read", "stream", "inspect", "list", "create", "change", "entry", "folder", "empty", "prefix"
+]
+"""`stream` reads, perhaps in a graph. `inspect` must not see our link. `create` overwrites and
+`change` keeps the content. `entry` adds, moves or removes a name, `folder` writes in or onto one,
+`empty` removes all below one, following links, and `prefix` names a checkpoint to be written."""
+
+OUTSIDE = "_outside"
+"""The outputs whose paths are not in the working folder."""
+
+_MARK = "/./."
+"""Starts the target of each of our links, which tells them from the script's."""
+_CACHES = ("/dev", "/proc", "/sys", "/tmp/.keras", "/tmp/tfhub_modules", "~/Library/Caches")
+_CACHES += ("~/tensorflow_datasets", "~/nltk_data", "~/scikit_learn_data", "~/gensim-data")
+_CACHE_VARIABLES = ("KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+_CACHE_VARIABLES += ("TFDS_DATA_DIR", "TFHUB_CACHE_DIR", "KAGGLEHUB_CACHE", "MPLCONFIGDIR")
+_LINKED_PARENTS = 2  # For native code that reads `../../data`.
+_MOST_NAMED = 200
+_LARGEST_COPY_FOR_A_COMMAND = 64 << 20
+
+
+def set_up_view(outputs: Path, working: Path) -> "View":
+    """Make a trial's view, with the outputs that it has so far."""
+    collect_outputs(outputs, working)
+    root, inside = _places(outputs, working)
+    if (outputs / OUTSIDE).exists():
+        (outputs / OUTSIDE).rename(root)
+    inside.parent.mkdir(parents=True, exist_ok=True)
+    outputs.mkdir(exist_ok=True)
+    outputs.rename(inside)
+    return View(str(root), str(working.resolve()), str(outputs.parent.absolute()))
+
+
+def collect_outputs(outputs: Path, working: Path) -> None:
+    """Take down a view, even one that a killed process left, and keep only what was written."""
+    root, inside = _places(outputs, working)
+    for folder, folders, files in os.walk(root, topdown=False):
+        for path in (join(folder, name) for name in (*folders, *files)):
+            original = path.removeprefix(str(root))
+            if _source_of(path) or _is_unchanged_copy(path, original):
+                os.unlink(path)
+            elif isdir(original):
+                with suppress(OSError):  # It holds outputs.
+                    os.rmdir(path)
+    if inside.exists():
+        inside.rename(outputs)
+    for parent in inside.parents[: len(inside.parts) - len(root.parts)]:
+        with suppress(OSError):
+            parent.rmdir()
+    if root.exists():
+        outputs.mkdir(exist_ok=True)
+        root.rename(outputs / OUTSIDE)
+
+
+def _places(outputs: Path, working: Path) -> tuple[Path, Path]:
+    root = outputs.parent.resolve() / VIEW
+    return root, root.joinpath(*working.resolve().parts[1:])
+
+
+def _is_unchanged_copy(path: str, original: str) -> bool:
+    if islink(path) or not (isfile(path) and isfile(original)):
+        return False
+    return len({(each.st_size, each.st_mtime_ns) for each in map(os.stat, (path, original))}) == 1
+
+
+def _source_of(path: str) -> str | None:
+    """What `path` stands in for, if it is a link of ours."""
+    with suppress(OSError):
+        if (target := os.readlink(path)).startswith(_MARK):
+            return target.removeprefix(_MARK)
+    return None
+
+
+class View:
+    """The file system as one trial sees it. Paths are absolute, as the script would spell them."""
+
+    def __init__(self, root: str, working: str, trial: str) -> None:
+        self.root, self._working, self._home = root, working, os.path.expanduser("~")
+        named = (*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES)), trial)
+        self.shared = {dirname(root), *(os.path.abspath(os.path.expanduser(p)) for p in named)}
+        """What is written where it is, as are the hidden folders of the user's home."""
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._sources: dict[str, str] = {}
+        """For each folder of the view, the folder whose entries it shows."""
+        self._filled: set[str] = set()
+        self._shown: set[str] = set()
+        """No entry is linked twice, so what the script has removed stays away."""
+        self._written: set[str] = set()
+        self._made: set[str] = set()
+        near = {working, *map(str, Path(working).parents[:_LINKED_PARENTS])}
+        for place, _, files in list(os.walk(root)):
+            folder = self.spell(place)
+            self._sources[folder] = folder
+            self._shown.add(folder)
+            for name in files:
+                self._note_written(join(folder, name))
+            if files or folder in near or Path(folder).is_relative_to(working):
+                self._fill(folder)
+
+    def spell(self, path: str) -> str:
+        path = os.path.abspath(path)
+        is_in_view = f"{path}/".startswith(f"{self.root}/")
+        return (path.removeprefix(self.root) or "/") if is_in_view else path
+
+    def is_shared(self, path: str) -> bool:
+        while path != self._working and path != (parent := dirname(path)):
+            if path in self.shared or (parent == self._home and basename(path).startswith(".")):
+                return True
+            path = parent
+        return False
+
+    def locate(self, path: str, use: Use) -> str:
+        """Where `path` really is, having made it safe for this use."""
+        if self._process != os.getpid():  # Another thread may have held it at the fork.
+            self._lock, self._process = threading.RLock(), os.getpid()
+        with self._lock:
+            if use in ("read", "stream", "inspect", "list"):
+                return self._find(path, use)
+            if use == "prefix":  # Its other files are put in place by renaming.
+                return self.root + self._prepare(f"{path}.index", "create").removesuffix(".index")
+            return self.root + self._prepare(path, use)
+
+    def is_made_again(self, path: str) -> bool:
+        """Whether a `mkdir` meets a folder of the user's, or one from before a resume."""
+        is_first = path not in self._made
+        self._made.add(path)
+        return is_first and isdir(self.root + path)
+
+    def written_pattern(self) -> str | None:
+        """Matches the absolute paths that lead elsewhere in the view than outside of it."""
+        with self._lock:
+            paths = set(self._written)
+        if len(paths) > _MOST_NAMED:
+            paths = set(map(dirname, paths))
+        return f"(?:{'|'.join(map(re.escape, sorted(paths)))})(?:/|$)" if paths else None
+
+    def prepare_word(self, word: str) -> str:
+        """A word of a command, which may name a file that the command changes."""
+        path, is_absolute = self.spell(word), os.path.isabs(word)
+        is_written = (pattern := self.written_pattern()) and re.match(pattern, path)
+        is_near = not is_absolute or Path(path).is_relative_to(self._working)
+        if self.is_shared(path) or not (is_near or is_written):
+            return word
+        found = self.locate(path, "read")
+        if isfile(found) and os.access(found, os.X_OK) and not is_written:
+            return word  # A program may look for its parts beside itself.
+        is_small = isfile(found) and os.path.getsize(found) <= _LARGEST_COPY_FOR_A_COMMAND
+        place = self.locate(path, "change" if is_small else "folder")
+        return place + "/" * word.endswith("/") if is_absolute else word
+
+    def _find(self, path: str, use: Use) -> str:
+        part = "/"
+        for name in filter(None, path.split("/")):
+            self._show(part := join(part, name))
+            if source := _source_of(self.root + part):
+                if use == "inspect" and part == path:
+                    return source
+                return path if source == part else self.root + path
+            if not lexists(self.root + part):
+                self._fill(dirname(part))  # It may be a pattern, or the prefix of a checkpoint.
+                break
+        if use == "list":
+            self._filled.discard(path)
+            self._fill(path)
+        return self.root + path
+
+    def _prepare(self, path: str, use: Use) -> str:
+        path = join(self._own(dirname(path)), basename(path))
+        self._fill(dirname(path))
+        self._show(path)
+        place = self.root + path
+        source = _source_of(place)
+        if use == "entry":
+            self._fill(path)
+        elif islink(place) and not source:
+            return self._prepare(self._follow(path), use)
+        elif isdir(place):
+            self._fill(self._own(path))
+            if use == "empty":
+                _remove_links(place)
+        elif source and use in ("create", "change") and (isfile(source) or not lexists(source)):
+            os.unlink(place)
+            if use == "change" and isfile(source):
+                shutil.copy2(source, place)
+        if not isdir(path):
+            self._note_written(path)
+        return path
+
+    def _own(self, folder: str) -> str:
+        """Make a folder real in the view, if it exists. Returns it with its own links followed."""
+        if folder == "/":
+            return folder
+        self._show(folder := join(self._own(dirname(folder)), basename(folder)))
+        place = self.root + folder
+        if not (islink(place) and isdir(place)):
+            return folder
+        if not (source := _source_of(place)):
+            return self._own(self._follow(folder))
+        # It is filled under another name, since a pipeline may be reading through the link.
+        os.mkdir(draft := f"{place}{VIEW}")
+        for name in _list(source):
+            os.symlink(_MARK + join(source, name), join(draft, name))
+            self._shown.add(join(folder, name))
+        os.unlink(place)
+        os.rename(draft, place)
+        self._sources[folder] = source
+        self._filled.add(folder)
+        return folder
+
+    def _follow(self, link: str) -> str:
+        return self.spell(join(dirname(link), os.readlink(self.root + link)))
+
+    def _fill(self, folder: str) -> None:
+        if folder in self._sources and folder not in self._filled:
+            self._filled.add(folder)
+            for name in _list(self._sources[folder]):
+                self._show(join(folder, name))
+
+    def _show(self, path: str) -> None:
+        if path in self._shown or not (folder := self._sources.get(dirname(path))):
+            return
+        if lexists(source := join(folder, basename(path))):
+            self._shown.add(path)
+            with suppress(FileExistsError, FileNotFoundError):  # It is replaced, or removed.
+                os.symlink(_MARK + source, self.root + path)
+
+    def _note_written(self, path: str) -> None:
+        while not lexists(dirname(path)):
+            path = dirname(path)
+        self._written.add(path)
+
+
+def _list(folder: str) -> list[str]:
+    with suppress(OSError):  # There is none, or it may only be passed through.
+        return [name for name in os.listdir(folder) if name != VIEW]
+    return []
+
+
+def _remove_links(folder: str) -> None:
+    for parent, folders, files in os.walk(folder):
+        for path in (join(parent, name) for name in (*folders, *files)):
+            if islink(path):
+                os.unlink(path)
