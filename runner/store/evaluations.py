@@ -13,6 +13,7 @@ class Evaluations:
     def __init__(self, file: Path, metric: str) -> None:
         self._file, self._metric = file, metric
         self._inode = self._offset = 0
+        self._logged: int | None = None
         self._steps: list[int] = []
         self._best: list[float | None] = []
 
@@ -33,10 +34,15 @@ class Evaluations:
         lines = journal.whole_lines(self._file, self._offset)
         self._offset += len(lines)
         for entry in journal.parse(lines):
+            best = entry.metrics.get(f"best/{self._metric}")
             value = entry.metrics.get(self._metric)
+            if value is None and best is not None and entry.step == self._logged:
+                # What a script logs itself is found to be the best only on the next line.
+                count = self.count_at(entry.step - 1)
+                self._steps[count:], self._best[count:] = [entry.step], [best]
             if value is None or (self._steps and entry.step <= self._steps[-1]):
                 continue
-            best = entry.metrics.get(f"best/{self._metric}", self.best_of_first(len(self)))
+            best, self._logged = self.best_of_first(len(self)) if best is None else best, entry.step
             # Until a learner has reached its target, its scores cannot be the best, and so they
             # say nothing of how the run will rank.
             if best is not None or not math.isfinite(value):

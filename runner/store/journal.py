@@ -110,7 +110,7 @@ class Journal:
         missing = {
             name: value
             for name, value in values.items()
-            if name not in earlier and measured.get(name) != value
+            if name not in earlier and str(measured.get(name)) != str(value)  # A NaN repeats too.
         }
         measured |= values
         repeated = {name: earlier[name] for name in values if name in earlier}
