@@ -75,7 +75,7 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
     if (config := networks.read_config(file))["class_name"] == "OnlyWeights":
         raise WeightsError("Keras could not store its architecture.")
     known: dict[str, Any] = {}
-    stored, changed = _stored_digests(code)["code"] | noted_code(file), set()
+    passed, noted, changed = _stored_digests(code)["code"], noted_code(file), set()
     for item in networks.foreign_objects(config):
         if item["class_name"] in ("Lambda", "__lambda__"):
             if not trust:
@@ -87,7 +87,10 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
         found = keras.saving.get_registered_object(key) or _find(name, item.get("module"), code)
         if found is None:
             raise WeightsError(f"This process has not defined or imported {name}.")
-        now = Fingerprint(found).code
+        here = Fingerprint(found)
+        # A class that a function defines goes by that function, of which it is only a part.
+        whole = {one: passed[one] for one in passed.keys() & here.definitions.keys()}
+        now, stored = here.code, noted.get(name, whole)
         changed |= {one for one in now.keys() & stored.keys() if now[one] != stored[one]}
         known.setdefault(key, found)
         if isinstance(found, type) and issubclass(found, keras.Layer):

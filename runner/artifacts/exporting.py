@@ -6,13 +6,15 @@ import shutil
 import statistics
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from runner.artifacts import networks, packages
 from runner.artifacts.formats import GRAPH_FILE, SUFFIXES, Format
@@ -25,7 +27,7 @@ from runner.artifacts.scoring import Evaluator
 from runner.artifacts.signature import input_specs, with_sizes_as_trained
 from runner.artifacts.storable import keras_problem
 from runner.core.batch import Nested, flatten, nest
-from runner.core.source import Split, source_extras
+from runner.core.source import source_extras
 from runner.errors import ConfigError, TrialrunError, WeightsError
 from runner.nn.keras_internals import all_layers
 from runner.serving.signature import Signature
@@ -52,12 +54,19 @@ class Exported:
     after: float | None = None
 
 
-def export(trained: Trained, format: Format, output: Path, *, trust: bool = False) -> Exported:
-    """Export the model. `output` is replaced only after the export has been loaded and scored."""
+def export(
+    trained: Trained, format: Format, output: Path, *, data: Path | None = None, trust: bool = False
+) -> Exported:
+    """Export the model. `output` is replaced only after the export has been loaded and scored.
+
+    `data` takes the place of the run's own, for scoring and for calibration.
+    """
     _require_possible(trained, format)
     try:
-        evaluator = Evaluator.of(trained, trust=trust)
+        evaluator = Evaluator.of(trained, other=data, trust=trust)
     except (ConfigError, WeightsError) as error:
+        if data:
+            raise
         if format == "litert_int8":
             raise ConfigError(f"int8 is calibrated on the training data. {error}") from error
         evaluator = None
@@ -90,7 +99,7 @@ def _require_possible(trained: Trained, format: Format) -> None:
     if model is None and not stored:
         raise WeightsError("Only a run, or a file of Keras's own layers, can be exported again.")
     can_copy = format == "keras" and stored and is_loadable_with_classes(stored / MODEL)
-    if model is None and format not in ("archive", "saved_model") and not can_copy:
+    if model is None and format == "keras" and not can_copy:
         raise ConfigError(
             f"This run's code cannot build its model, which {format} needs. Use --format archive "
             "or --format saved_model."
@@ -100,9 +109,10 @@ def _require_possible(trained: Trained, format: Format) -> None:
             f"Keras cannot load this model again: {problem}. Use --format archive or --format "
             "saved_model."
         )
-    if model and format.startswith("litert"):
+    if format.startswith("litert"):
         takes_text = any(field["dtype"] == "string" for field in signature.input_fields.values())
-        if takes_text or any(hasattr(layer, "get_vocabulary") for layer in all_layers(model)):
+        layers = all_layers(model) if model else ()
+        if takes_text or any(hasattr(layer, "get_vocabulary") for layer in layers):
             raise ConfigError("LiteRT cannot hold text or vocabularies. Use --format saved_model.")
 
 
@@ -152,35 +162,70 @@ def _default_name(trained: Trained, format: Format) -> str:
 
 def _write(trained: Trained, format: Format, output: Path, evaluator: Evaluator | None) -> None:
     model, signature = trained.model, trained.signature
-    if (stored := _stored_files(trained)) and (model is None or not signature.output_fields):
-        return _copy(stored, format, output)
-    assert model
     if trained.folder:
         run = {"run": trained.folder.provenance().uuid}
         signature = replace(signature, settings=signature.settings | run)
+    if format.startswith("litert"):
+        calibrating = evaluator if format == "litert_int8" else None
+        return _write_litert(trained, signature, output, calibrating)
+    if (stored := _stored_files(trained)) and (model is None or not signature.output_fields):
+        return _copy(stored, format, output)
+    assert model
     if format == "keras":
         return write_signed_keras(model, signature, output)
     if format == "saved_model":
         return write_saved_model(model, signature, output)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if format == "archive":
-            (scratch / SIGNATURE).write_text(signature.to_json(), "utf-8")
-            write_folder(model, signature, scratch)
-            if (codes := trained.split_codes) is not None:
-                Folder(scratch).write_split_codes(codes)
-            return packages.pack(scratch, output)
-        if format == "litert_int8" or _is_recurrent(model):
-            signature = with_sizes_as_trained(signature)
-        specs = _litert_specs(model, signature)
-        write_saved_model(model, signature, scratch / SAVED_MODEL, specs)
-        calibration = (
-            _calibration(evaluator, specs, scratch)
-            if evaluator and format == "litert_int8"
-            else None
-        )
-        convert(scratch / SAVED_MODEL, output, calibration)
-        return packages.sign(output, signature)
+        (scratch / SIGNATURE).write_text(signature.to_json(), "utf-8")
+        write_folder(model, signature, scratch)
+        if (codes := trained.split_codes) is not None:
+            Folder(scratch).write_split_codes(codes)
+        return packages.pack(scratch, output)
+
+
+def _write_litert(
+    trained: Trained, signature: Signature, output: Path, calibrating: Evaluator | None
+) -> None:
+    """Without the user's classes, it is converted from the run's SavedModel."""
+    model, stored = trained.model, _stored_files(trained)
+    if model:
+        is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+    else:
+        assert stored
+        is_recurrent = b"TensorListReserve" in (stored / SAVED_MODEL / GRAPH_FILE).read_bytes()
+    if calibrating or is_recurrent:
+        signature = with_sizes_as_trained(signature)
+    if signature.encoding.get("any_length"):
+        specs = input_specs(signature, 1, _LITERT_LENGTH)
+    else:
+        specs = input_specs(signature, 1 if is_recurrent else None)
+    with tempfile.TemporaryDirectory() as name:
+        saved = Path(name, SAVED_MODEL)
+        if model:
+            with _in_float32(model):
+                write_saved_model(model, signature, saved, specs)
+        else:
+            assert stored
+            loaded = tf.saved_model.load(str(stored / SAVED_MODEL))
+            serve = tf.function(lambda inputs: loaded.serve(inputs), autograph=False)
+            tf.saved_model.save(loaded, str(saved), serve.get_concrete_function(specs))
+        convert(saved, output, calibrating and _calibration(calibrating, specs, Path(name)))
+    packages.sign(output, signature)
+
+
+@contextmanager
+def _in_float32(model: keras.Model) -> Iterator[None]:
+    """A script's model keeps its mixed precision, for which LiteRT has no kernels."""
+    policies = ((layer, layer.dtype_policy) for layer in (model, *all_layers(model)))
+    mixed = [(layer, policy) for layer, policy in policies if policy.name.startswith("mixed")]
+    for layer, _ in mixed:
+        layer.dtype_policy = "float32"
+    try:
+        yield
+    finally:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy
 
 
 def _copy(run: Path, format: Format, output: Path) -> None:
@@ -192,21 +237,19 @@ def _copy(run: Path, format: Format, output: Path) -> None:
         shutil.copytree(run / SAVED_MODEL, output)
 
 
-def _litert_specs(model: keras.Model, signature: Signature) -> Nested:
-    if signature.encoding.get("any_length"):
-        return input_specs(signature, 1, _LITERT_LENGTH)
-    return input_specs(signature, 1 if _is_recurrent(model) else None)
-
-
-def _is_recurrent(model: keras.Model) -> bool:
-    return any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
-
-
 def _calibration(evaluator: Evaluator, specs: Nested, folder: Path) -> Path:
     """Training examples, each input under the name that it has in the SavedModel."""
     source, wanted = evaluator.source, flatten("inputs", specs)
     rows = source_extras(source).batch_size or evaluator.batch_size
-    taken = source.stream(step=0, batch_size=rows, seed=0).take(-(-_CALIBRATION_EXAMPLES // rows))
+    count = -(-_CALIBRATION_EXAMPLES // rows)
+    taken: dict[str, Any]
+    if source.size("train"):
+        taken = source.stream(step=0, batch_size=rows, seed=0).take(count)
+    else:  # Spread over the file, which may be sorted by class.
+        every = max(1, source.size("test") // _CALIBRATION_EXAMPLES)
+        batches = source.batches("test", rows * every)
+        spread = [{key: batch[key][::every] for key in wanted} for batch in batches]
+        taken = {key: [batch[key] for batch in spread] for key in wanted}
     arrays: dict[str, Any] = {}
     for key, spec in wanted.items():
         if not spec.shape[1:].is_fully_defined():
@@ -235,7 +278,7 @@ def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[Any,
     """The objective's name, and its value before and after. A model's own step takes no export."""
     if evaluator.task is None:
         return ()
-    split: Split = "val" if evaluator.source.size("val") else "train"
+    split = evaluator.first_of("val", "train")
     old, new = (evaluator.score(form, split, by_outputs=True) for form in (before, after))
     name = evaluator.objective.metric.removeprefix("val/")
     name = name if name in old else "loss"
@@ -244,7 +287,7 @@ def _change(evaluator: Evaluator, before: Trained, after: Trained) -> tuple[Any,
 
 def _example(signature: Signature, evaluator: Evaluator | None) -> Nested:
     if evaluator:
-        batch = next(evaluator.source.batches("train", 1))
+        batch = next(evaluator.source.batches(evaluator.first_of("train"), 1))
         return nest({key: values[:1] for key, values in batch.items()}, "inputs")
     arrays: dict[str, Any] = {}
     for key, field in with_sizes_as_trained(signature).input_fields.items():

@@ -49,12 +49,17 @@ def write_keras(
 
 def note_code(model: keras.Model, file: Path) -> None:
     """Add digests of the user's classes, by which a later process can tell if its own differ."""
-    if code := Fingerprint(model).code:
+    layers = (model, *all_layers(model))
+    parts = [*map(type, layers), *(getattr(layer, "activation", None) for layer in layers)]
+    named = {part.__name__: part for part in parts if hasattr(part, "__name__")}
+    code = {name: Fingerprint(part).code for name, part in named.items()}
+    if code := {name: digests for name, digests in code.items() if digests}:
         with zipfile.ZipFile(file, "a") as packed:
             packed.writestr(zipfile.ZipInfo(_CODE), json.dumps(code, sort_keys=True))
 
 
-def noted_code(file: Path) -> dict[str, str]:
+def noted_code(file: Path) -> dict[str, dict[str, str]]:
+    """For each class or function, by its name, the digests of its code and of what it uses."""
     with zipfile.ZipFile(file) as packed:
         return dict(json.loads(packed.read(_CODE))) if _CODE in packed.namelist() else {}
 

@@ -44,6 +44,7 @@ from runner.serving.signature import Signature
 from runner.store import migrate
 from runner.store.folder import MODEL, SAVED_MODEL, SIGNATURE, Folder
 from runner.store.members import read_members
+from runner.store.stages import Stages
 from runner.usercode import from_python, user_code
 from runner.usercode.user_code import is_ours
 from runner.utils.terminal import warn
@@ -129,6 +130,11 @@ class Trained:
         """The model as the run's own function makes and compiles it, with these weights."""
         if self.run is None:
             raise WeightsError("That needs the model's code, so name its run instead of a file.")
+        if self.given is None and self.run.folder.config().settings.script:
+            raise WeightsError(
+                "Only the script can make that. In Python, use trialrun.load(REF, model=MODEL) "
+                "with a new, compiled instance."
+            )
         return _rebuilt(self.run, self.given)[1]
 
     @cached_property
@@ -157,6 +163,8 @@ def load(
     location: Location, *, may_build: bool = True, trust: bool = False, given: Any = None
 ) -> Trained:
     """With `may_build`, a run whose stored files do not suffice is rebuilt from its config."""
+    if isinstance(location, InRun) and location.folder.config().settings.script:
+        _require_scripts_model(location)
     if given is not None:
         if not isinstance(location, InRun) or location.folder.config().is_ensemble:
             raise WeightsError("model= is for a single run or a sweep. Name one, or leave it out.")
@@ -181,6 +189,25 @@ def load(
     if kind != "litert":
         return Trained(signature, networks.load_saved_model(location, signature))
     return Trained(signature, interpreter=networks.LiteRt(location, signature))
+
+
+def _require_scripts_model(run: InRun) -> None:
+    folder = run.folder
+    if (folder.path / MODEL).is_file():
+        return
+    if not folder.result().status.is_success:
+        raise WeightsError(
+            f"{folder.ref} has no model yet, since a script's is stored when the script has ended. "
+            f"Continue it with: trialrun resume {folder.ref}"
+        )
+    if Stages(folder).ending(1):
+        raise WeightsError(
+            f"{folder.ref} has stored no model: its last fit ran under Keras's own fit, with a "
+            "model that declares no keras.Input. Have the script save the model."
+        )
+    raise WeightsError(
+        f"{folder.ref} has no model, since its script never calls fit. Have the script save one."
+    )
 
 
 def _read_signature(folder: Path) -> Signature:
@@ -242,8 +269,9 @@ def _make_own_model(run: InRun, trust: bool) -> tuple[Signature, keras.Model]:
         for model in passed_models:  # It was trained in place, and may still be as the run left it.
             if run.is_stored and isinstance(model, keras.Model) and weights_digest(model) == digest:
                 return _read_signature(folder.path), model
+        origin = "made by its script" if config.settings.script else "passed from Python"
         raise WeightsError(
-            f"The model of {run} was passed from Python, and cannot be built here. {error} In a "
+            f"The model of {run} was {origin}, and cannot be built here. {error} In a "
             "script that defines or imports its classes, call trialrun.load(REF, trust=True), or "
             "add model= with its function or a new instance."
         ) from error

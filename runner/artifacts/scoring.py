@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from runner.artifacts.labelled_files import has_columns, read_labelled
 from runner.artifacts.loading import Trained
 from runner.artifacts.stored_task import load_compiled_task, rebuild_model
 from runner.artifacts.views import WithoutValidation, side_by_side
@@ -88,6 +89,10 @@ class Evaluator:
     def held_out(self) -> Split:
         return "test" if self.source.size("test") else "val"
 
+    def first_of(self, *splits: Split) -> Split:
+        """The first of these that has examples. Other data has only a test split."""
+        return next(filter(self.source.size, splits), "test")
+
     def score(
         self, trained: Trained, split: Split, *, by_outputs: bool = False
     ) -> dict[str, float]:
@@ -117,6 +122,11 @@ class Evaluator:
 
 def _read_settings(trained: Trained, trust: bool) -> dict[str, Any]:
     stored = dict(trained.signature.settings)
+    if trained.folder and stored.get("is_foreign"):
+        raise ConfigError(
+            f"The last fit of {trained.folder.ref} ran under Keras's own fit, so the run does not "
+            "know its targets. Score the output of predict, or trialrun.load(REF).network."
+        )
     if trained.folder:  # A resume may have told its config where the data has moved.
         tree = trained.folder.config().in_effect
         pinned = tree.get("pinned", {})
@@ -157,7 +167,10 @@ def _member_settings(
 def _open_data(
     trained: Trained, stored: dict[str, Any], other: Path | None, stated: Mapping[str, Any]
 ) -> Source:
-    if stated and not encoder_of(trained.signature).reads_columns:
+    choice, signature = stored["choices"]["data"], trained.signature
+    path = other.expanduser().absolute() if other else None
+    is_named = path and choice in ("custom", "script") and has_columns(path, signature)
+    if stated and not (is_named or encoder_of(signature).reads_columns):
         raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
     data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
     context = Context(
@@ -169,11 +182,17 @@ def _open_data(
         split_codes=trained.split_codes,
         embeds_columns=bool(trained.spec.table),
     )
-    if other:
-        choice, path = stored["choices"]["data"], other.expanduser().absolute()
-        settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
-        return _open_other_data(Target.model_validate(settings), context, trained)
-    return _open_training_data(data, context, stored["data_digest"])
+    if not path:
+        if choice == "script":
+            raise ConfigError("Only the script can make its data. Name labelled data with --data.")
+        return _open_training_data(data, context, stored["data_digest"])
+    context = replace(
+        context, spec=trained.spec, encoding=signature.encoding, pinned={}, split_codes=None
+    )
+    if is_named:
+        return read_labelled(path, signature, context)
+    settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
+    return _open_other_data(Target.model_validate(settings), context, trained)
 
 
 def _open_training_data(data: Target, context: Context, digest: str | None) -> Source:
@@ -190,10 +209,7 @@ def _open_training_data(data: Target, context: Context, digest: str | None) -> S
 
 
 def _open_other_data(data: Target, context: Context, trained: Trained) -> Source:
-    known = replace(
-        context, spec=trained.spec, encoding=trained.signature.encoding, pinned={}, split_codes=None
-    )
-    source = open_source(data, known)
+    source = open_source(data, context)
     found, wanted = source.spec.input_fields, trained.spec.input_fields
     if found.keys() != wanted.keys():
         raise DataError(

@@ -47,7 +47,7 @@ class ArrayEncoder(Encoder):
         if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
             raw = read_array(Path(raw).expanduser(), encoding.get("key"))
         elif "names" in encoding:
-            raw = _in_order(raw, encoding["names"], warn)
+            raw = in_order(raw, encoding["names"], warn)
         files = _as_files(raw)
         if files is not None:
             yield from self.encode_files(files, warn)
@@ -150,7 +150,7 @@ def _content(cell: str | bytes) -> bytes:
         raise DataError("Give an image as its file's bytes, or as those in base64.") from None
 
 
-def _in_order(raw: Any, names: Sequence[str], warn: Warn) -> Any:
+def in_order(raw: Any, names: Sequence[str], warn: Warn) -> Any:
     """For a model that was trained on a data frame: the same columns, in the same order."""
     if isinstance(raw, str | Path) and Path(raw).expanduser().is_file():
         read_columns = load_declared("readers", "columns")

@@ -55,17 +55,11 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
 
     Nothing is padded, so that no prediction depends on the other examples.
     """
-    fields, keep, warn = signature.input_fields, request.keep, request.warn
-    if isinstance(raw, str | Path):
-        raw = _from_file(Path(raw).expanduser(), fields, request)
-    columns = _columns(raw, fields)
-    given = _match_columns(columns, fields, keep)
-    given |= {key: _packed(key, given[key], fields[key]) for key in filter(is_composite, fields)}
-    if all(_is_one_example(given[key], field) for key, field in fields.items()):
-        given = {key: [value] for key, value in given.items()}
-    examples = {key: _examples(given[key], field, warn) for key, field in fields.items()}
+    fields = signature.input_fields
+    columns = read_columns(raw, fields, request)
+    examples = read_examples(columns, fields, request)
     count = _common_length({fields[key]["name"]: len(value) for key, value in examples.items()})
-    beside = pd.DataFrame(_kept(columns, keep), pd.RangeIndex(count))
+    beside = pd.DataFrame(_kept(columns, request.keep), pd.RangeIndex(count))
     scalings = signature.encoding.get("fields", {})
     size = signature.encoding.get("state_rows", _BATCH_SIZE)
 
@@ -85,6 +79,22 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
             for rows in by_shapes.values()
             for first in range(0, len(rows), size)
         ]
+
+
+def read_columns(raw: Any, fields: dict[str, Json], request: Request) -> Columns:
+    if isinstance(raw, str | Path):
+        raw = _from_file(Path(raw).expanduser(), fields, request)
+    return _columns(raw, fields)
+
+
+def read_examples(
+    columns: Columns, fields: dict[str, Json], request: Request
+) -> dict[str, Examples]:
+    given = _match_columns(columns, fields, request.keep)
+    given |= {key: _packed(key, given[key], fields[key]) for key in filter(is_composite, fields)}
+    if all(_is_one_example(given[key], field) for key, field in fields.items()):
+        given = {key: [value] for key, value in given.items()}
+    return {key: _examples(given[key], field, request.warn) for key, field in fields.items()}
 
 
 def _packed(key: str, examples: Any, field: Json) -> Any:

@@ -17,6 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="PATH", help="default: in the working folder"
     )
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="labelled data to score and calibrate it on"
+    )
     add_json(parser)
 
 
@@ -30,7 +33,7 @@ def execute(arguments: Namespace) -> int:
         output = destination(trained, format, output)
         require_free(output, format, location, Config(trained.signature.settings))
         with writing_to(output):
-            done = export(trained, format, output, trust=arguments.trust)
+            done = export(trained, format, output, data=arguments.data, trust=arguments.trust)
     if arguments.json:
         print(to_json(asdict(done), 2))
         return 0
