@@ -1,18 +1,24 @@
-"""Labelled examples in a file, for a model whose own data came from the user's code."""
+"""Labelled examples in files, for a model whose own data came from the user's code."""
 
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from runner.core.batch import name_of, select
 from runner.core.source import Context, Source
+from runner.core.spec import GIVEN
 from runner.datasets.labelled import Labelled, from_arrays
 from runner.datasets.planned import Options
+from runner.datasets.users import Returned, as_source
 from runner.errors import DataError
 from runner.serving.cells import find_name
-from runner.serving.examples import in_order
+from runner.serving.examples import in_order, takes_pixels
 from runner.serving.fields import read_columns, read_examples
 from runner.serving.inputs import Request
 from runner.serving.signature import Json, Signature
@@ -42,12 +48,47 @@ def read_labelled(file: Path, signature: Signature, context: Context) -> Source:
     is_matrix = signature.encoding["kind"] == "arrays" and len(columns) > 1
     if is_matrix and not (find_name("inputs", columns) or find_name("x", columns)):
         columns = {"inputs": in_order(columns, signature.encoding.get("names", [*columns]), warn)}
+    examples = read_examples(columns, inputs, request) | labels
     try:
-        examples = read_examples(columns, inputs, request) | labels
-        arrays = {key: np.stack(list(values)) for key, values in examples.items()}
+        arrays = {key: np.asarray(values) for key, values in examples.items()}
     except ValueError as error:
         raise DataError(f"The examples in {file} differ in length. Pad them.") from error
     return from_arrays({"train": Labelled(arrays)}, context, {}, Options())
+
+
+def has_class_folders(folder: Path, signature: Signature) -> bool:
+    """Whether it holds images for a compiled model, which knows its classes only by number."""
+    is_given = signature.encoding["kind"] == "arrays" and signature.spec.get("target") == GIVEN
+    return is_given and folder.is_dir() and not any(folder.glob("*.npy"))
+
+
+def read_class_folders(folder: Path, signature: Signature, context: Context) -> Source:
+    """Classes are numbered in the order of their folders' names, as Keras does."""
+    shape, target = signature.input_shape, _target_fields(signature).get("targets")
+    if not (takes_pixels(signature) and target and signature.decoding["kind"] == "class"):
+        raise DataError(
+            "This model is not known to classify pixels from 0 to 255. Give an .npz file with the "
+            "arrays x and y, prepared as its training data was."
+        )
+    count = max(2, signature.outputs["shape"][-1])
+    try:
+        with redirect_stdout(io.StringIO()):
+            images = keras.utils.image_dataset_from_directory(
+                folder,
+                label_mode="categorical" if target["shape"] == [count] else "int",
+                color_mode="rgb" if shape[2] == 3 else "grayscale",
+                image_size=shape[:2],
+                batch_size=context.batch_size,
+                shuffle=False,
+            )
+        if len(images.class_names) != count:
+            raise ValueError(f"it has {len(images.class_names)} folders, for {count} classes")
+    except ValueError as error:
+        raise DataError(f"{folder} needs a folder of images for each class: {error}") from error
+    as_trained = images.map(
+        lambda x, y: (x, tf.reshape(tf.cast(y, target["dtype"]), [-1, *target["shape"]]))
+    )
+    return as_source(Returned({"train": as_trained}), context, {})
 
 
 def _target_fields(signature: Signature) -> dict[str, Json]:

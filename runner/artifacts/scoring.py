@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from runner.artifacts.labelled_files import has_columns, read_labelled
+from runner.artifacts import labelled_files
 from runner.artifacts.loading import Trained
 from runner.artifacts.stored_task import load_compiled_task, rebuild_model
 from runner.artifacts.views import WithoutValidation, side_by_side
@@ -169,7 +169,8 @@ def _open_data(
 ) -> Source:
     choice, signature = stored["choices"]["data"], trained.signature
     path = other.expanduser().absolute() if other else None
-    is_named = path and choice in ("custom", "script") and has_columns(path, signature)
+    is_users = choice in ("custom", "script")
+    is_named = path and is_users and labelled_files.has_columns(path, signature)
     if stated and not (is_named or encoder_of(signature).reads_columns):
         raise ConfigError(f"{min(stated)} describes a table, and this model does not read tables.")
     data, task = (Target.model_validate(stored[key]) for key in ("data", "task"))
@@ -190,7 +191,9 @@ def _open_data(
         context, spec=trained.spec, encoding=signature.encoding, pinned={}, split_codes=None
     )
     if is_named:
-        return read_labelled(path, signature, context)
+        return labelled_files.read_labelled(path, signature, context)
+    if is_users and labelled_files.has_class_folders(path, signature):
+        return labelled_files.read_class_folders(path, signature, context)
     settings = locate("data", _FOR_OTHER_DATA)(choice, data.target, data.arguments, path)
     return _open_other_data(Target.model_validate(settings), context, trained)
 

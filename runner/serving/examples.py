@@ -45,7 +45,7 @@ class ArrayEncoder(Encoder):
         """The batches of one view."""
         encoding = self.signature.encoding
         if isinstance(raw, str | Path) and Path(raw).suffix.lower() in (".npy", ".npz"):
-            raw = read_array(Path(raw).expanduser(), encoding.get("key"))
+            raw = read_array(Path(raw).expanduser(), encoding.get("key", "x"))
         elif "names" in encoding:
             raw = in_order(raw, encoding["names"], warn)
         files = _as_files(raw)
