@@ -57,7 +57,7 @@ def _is_script(word: str) -> bool:
 def script_of(tree: Tree) -> Script | None:
     """A stored config's script, as the user's file is now."""
     place = ScriptFile.named_in(tree)
-    return place and Script(place, tree[SCRIPT]["_args_"])
+    return Script(place, tree[SCRIPT]["_args_"]) if place else None
 
 
 def refuse_own_parts(overrides: Sequence[Override]) -> None:

@@ -58,6 +58,8 @@ def _as_setting(module: ast.Module, assignments: Sequence[_Assignment]) -> Setti
         for node in ast.walk(module)
         if getattr(node, "lineno", last.lineno) < last.lineno
     )
+    if has_several and kind == "str":  # A name that is used over and over, as for a title.
+        return None
     return Setting(name, UNKNOWN if has_several else values[-1], kind, places=places)
 
 

@@ -49,7 +49,7 @@ def forget_abseil_flags(modules: set[str]) -> None:
     """Remove the flags that these modules defined, which a later run would define again."""
     for module in modules:
         for flag in flags.FLAGS.get_flags_for_module(module):
-            for name in {flag.name, flag.short_name} & set(flags.FLAGS):
+            for name in set(flags.FLAGS) & {flag.name, flag.short_name}:
                 delattr(flags.FLAGS, name)
 
 

@@ -50,14 +50,26 @@ def find_flags(
                 first = flags.setdefault(flag.name, flag)
                 if has_commands and first.value != flag.value:
                     first.value = UNKNOWN
-    for name, value in vars(parser.parse_known_args(arguments)[0]).items():
+    own = _find_own_words(calls)
+    for name, value in vars(parser.parse_known_args(arguments if own is None else own)[0]).items():
         if name in flags and value not in (None, []):
             flag = flags[name]
-            flag.value, flag.is_in_arguments = value, True
+            flag.value, flag.is_in_arguments = value, own is None
             if type_of(value) == "str" and flag.type != "str":  # The flag has no `type`.
                 flag.type = "any"
             flag.is_required, flag.follows = False, None
     return [flag for flag in flags.values() if NAME.fullmatch(flag.name)]
+
+
+def _find_own_words(calls: Sequence[ast.Call]) -> list[str] | None:
+    """What the script parses in place of its command line, as notebooks do."""
+    parsing = [call for call in calls if name_of(call.func) in ("parse_args", "parse_known_args")]
+    if len(parsing) != 1:
+        return None
+    words = evaluate(
+        next(iter([*parsing[0].args, *(one.value for one in parsing[0].keywords)]), None)
+    )
+    return list(words) if isinstance(words, list | tuple | str) else None
 
 
 def _set_default(flag: Setting, node: ast.expr, constants: Mapping[str, Setting]) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import linecache
+import logging
 import os
 import sys
 import threading
@@ -142,7 +143,10 @@ def _as_main(main: ModuleType, source: Script) -> Iterator[None]:
         patch.object(sys, "path", [str(source.code), str(place.beside), *sys.path]),
         patch.dict(os.environ, MPLBACKEND="agg"),  # Or `plt.show()` would wait for a window.
         warnings.catch_warnings(),
+        patch.object(logging.root, "handlers", [*logging.root.handlers]),
+        ExitStack() as stack,
     ):
+        stack.callback(logging.root.setLevel, logging.root.level)
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         if matplotlib := sys.modules.get("matplotlib"):
             matplotlib.use("agg")

@@ -133,7 +133,7 @@ def convert(value: Any, kind: str) -> Any:
     raise ValueError(_WANTED.get(kind, "a number"))
 
 
-def name_of(node: ast.expr | None) -> str:
+def name_of(node: ast.AST | None) -> str:
     """The last name in `a.b.c`, or nothing."""
     return getattr(node, "attr", None) or getattr(node, "id", "")
 

@@ -39,7 +39,8 @@ class Script:
                 compile(self.text, self.place.file, "exec", dont_inherit=True)
                 return ast.parse(self.text)
         except (SyntaxError, ValueError) as error:
-            line, text = getattr(error, "lineno", None), getattr(error, "text", None) or ""
+            line = getattr(error, "lineno", None) or 0
+            text = b"".join(self.text.splitlines()[line - 1 : line]).decode(errors="replace")
             where = f", line {line}" if line and not self.place.is_notebook else ""
             cause = getattr(error, "msg", error)
             raise ConfigError(
@@ -112,15 +113,24 @@ class Script:
                 for file in (path.parent / f"{path.name}.py", path / "__init__.py"):
                     if name not in seen and file.is_file():
                         seen.add(name)
-                        body = user_files.parse(file).body
-                        modules.append(ast.Module([*_without_main(body)], []))
+                        modules.append(_used_part(user_files.parse(file), module))
 
 
-def _without_main(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """A module's statements, less its own command line."""
-    own = [node for node in body if is_main_guard(node)]
-    called = {name_of(call.func) for node in own for call in _calls_in(node)} & {"main"}
-    return (node for node in body if node not in own and getattr(node, "name", "") not in called)
+def _used_part(module: ast.Module, importer: ast.Module) -> ast.Module:
+    """A module less its own command line: without what is named only under its `__main__`."""
+    rest = [node for node in module.body if not is_main_guard(node)]
+    functions = {node.name: node for node in rest if isinstance(node, ast.FunctionDef)}
+    body = [node for node in rest if not isinstance(node, ast.FunctionDef)]
+    trees: list[ast.AST] = [importer, *body]
+    importers_own = {getattr(node, "name", "") for node in importer.body}  # Such as its `main`.
+    for tree in trees:
+        for node in ast.walk(tree):
+            name = node.name if isinstance(node, ast.alias) else name_of(node)
+            is_another = tree is importer and isinstance(node, ast.Name) and name in importers_own
+            if name in functions and not is_another:
+                body.append(functions.pop(name))
+                trees.append(body[-1])
+    return ast.Module(body, [])
 
 
 def _imports_in(module: ast.Module) -> Iterator[str]:

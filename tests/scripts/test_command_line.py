@@ -1,5 +1,10 @@
 """A script on the command line: its mistakes, its listed settings, and when its result is stale."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -27,8 +32,12 @@ def test_cfg_lists_its_settings(project):
     project.write("train.py", "SIZES = (4, 2)\nTEXT = 'it\\'s a, b\\n'\nWEIGHTS = {0: 1.5}")
     shown = yaml.safe_load(project("--cfg", "job", "train.py", "script.SIZES=[3]", "--", "-m").out)
     assert shown["script"] == {
-        "_file_": "train.py", "_folder_": str(project.path), "_args_": ["-m"],
-        "SIZES": [3], "TEXT": "it's a, b\n", "WEIGHTS": {"0": 1.5},
+        "_file_": "train.py",
+        "_folder_": str(project.path),
+        "_args_": ["-m"],
+        "SIZES": [3],
+        "TEXT": "it's a, b\n",
+        "WEIGHTS": {"0": 1.5},
     }
 
 
@@ -65,3 +74,15 @@ def test_its_data_and_code_make_it_stale_but_not_its_outputs(project):
     project.write("src/own_scale.py", "FACTOR = 2")
     project.write("src/numbers.csv", "10")
     assert "src/numbers.csv has changed" in project(*command, code=2).err
+
+
+@pytest.mark.slow
+def test_it_runs_from_python_too(project):
+    project.write("train.py", "import sys\nSIZE = 1\nloss = SIZE * len(sys.argv)")
+    call = f"train.py script.SIZE=3 objective.metric=script/loss {' '.join(QUIET)} -- one"
+    project.write("call.py", f"import trialrun\nprint(trialrun.run({call!r}).best.value)")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    printed = subprocess.check_output(
+        [sys.executable, "call.py"], cwd=project.path, env=environment
+    )
+    assert float(printed) == 6

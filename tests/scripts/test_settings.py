@@ -226,6 +226,34 @@ def test_flags_are_checked(project, stored, words, message):
         stored(f"train.py {words}")
 
 
+def test_only_parsers_in_use_count_with_the_words_that_they_parse(project, stored):
+    project.write(
+        "own_tools.py",
+        """
+        import argparse
+        def options():
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--depth", type=int, required=True)
+            return parser
+        def main():
+            argparse.ArgumentParser().add_argument("url")
+        if __name__ == "__main__":
+            main()
+        """,
+    )
+    project.write(
+        "train.py",
+        """
+        from own_tools import options
+        def main():
+            return options().parse_args(["--depth", "2"]).depth
+        depth = main()
+        """,
+    )
+    script = stored("train.py")
+    assert (script.values, script.run("script.depth=3").depth) == ({"depth": 2}, 3)
+
+
 def test_abseil_flags_of_a_module_are_settings_and_it_runs_twice(project, stored):
     project.write(
         "own_options.py",
