@@ -14,8 +14,10 @@ from pathlib import Path
 from runner.core.signals import terminations
 from runner.core.workload import find_declared
 from runner.errors import ConfigError, did_you_mean
+from runner.usercode.script_files import SUFFIXES
 from runner.utils.environment import (
     default_home,
+    fix_hash_order,
     keep_freed_memory,
     local_path,
     prepare_environment,
@@ -31,6 +33,10 @@ _OWN_COMMANDS = (
 
 
 def main() -> None:
+    words = sys.argv[1:]
+    first = words[0] if words else "-"
+    if first in ("resume", "rerun", "refit") or any(word.endswith(SUFFIXES) for word in words):
+        fix_hash_order()  # It may be a script's run, which must repeat.
     # Imports make millions of lasting objects, and by default the collector keeps going over them.
     gc.set_threshold(100_000, 10, 10)
     atexit.register(gc.freeze)
@@ -40,10 +46,8 @@ def main() -> None:
     for termination in terminations():
         signal.signal(termination, lambda number, _: sys.exit(128 + number))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
-    words = sys.argv[1:]
     with exiting():
-        first = words[0] if words else "-"
-        if not ("=" in first or first.startswith(("-", "~")) or first.endswith((".py", ".ipynb"))):
+        if not ("=" in first or first.startswith(("-", "~")) or first.endswith(SUFFIXES)):
             sys.exit(_subcommand(words[0], words[1:]))
         ours = takewhile(lambda word: word != "--", words)
         with head_start() if {"-m", "--multirun"} & set(ours) else nullcontext():

@@ -310,6 +310,7 @@ def hydra_script(project):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hydra_script")
 def test_its_hydra_config_is_stored_and_apart_from_ours(project, stored):
     script = stored("train.py script.optimizer=sgd optimizer=adam -- seed=8")
@@ -327,6 +328,7 @@ def test_its_hydra_config_is_stored_and_apart_from_ours(project, stored):
     assert edited == ["hydra-config/optimizer/sgd.yaml"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hydra_script")
 def test_its_hydra_groups_are_swept():
     plan = plan_of("train.py script.optimizer=adam,sgd script.optimizer.momentum=0.1,0.2")
