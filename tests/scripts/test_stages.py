@@ -175,7 +175,7 @@ model = make("adam")
 for _ in range(2):
     history = model.fit(x, y, epochs=9, verbose=0)
 zeros = float(np.mean(model.get_weights()[0] == 0))
-kind, steps = type(model.optimizer).__name__, int(model.optimizer.iterations)
+kind, steps = type(model.optimizer).__name__, int(model.optimizer.iterations.numpy())
 show(model, history, kind=kind, steps=steps, zeros=zeros)
 """
     project.write("train.py", START + script)
