@@ -7,14 +7,15 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, NoReturn
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.config.config import Config
@@ -33,9 +34,10 @@ from runner.run.header import say_header, say_title
 from runner.run.keras_stage import KerasStage, find_inapplicable
 from runner.run.seeding import Seeds
 from runner.run.stage import Given, Place, Stage, build_stage
+from runner.scripts.files import writing_into
 from runner.scripts.running import execute, format_traceback, open_stored
 from runner.store import journal
-from runner.store.folder import Folder
+from runner.store.folder import OUTPUTS, Folder
 from runner.store.result import Result
 from runner.store.stages import Stages
 from runner.tracking.own_logging import OwnLogging
@@ -50,6 +52,8 @@ _OWN_LOSSES = (_DEFAULT_OBJECTIVE, _WITHOUT_VALIDATION, "train_loss", "loss")
 """The default objective of a script without `fit` is the first of these that it logs."""
 _OF_A_STAGE = ("data", "data_digest", "plan", "schedule_steps", "xla")
 """The pins that each stage has for itself."""
+# A loop may call `fit` thousands of times, and each stage on our engine is traced anew.
+_MOST_BRIEF_CALLS, _MOST_BRIEF_STEPS = 3, 100
 
 
 class _Leaving(BaseException):
@@ -84,7 +88,7 @@ class _ScriptRun:
         self._scope = ExitStack()
         self._stage: Stage | KerasStage | None = None
         self._count, self._is_in_fit = 0, False
-        self._fitted: WeakSet[keras.Model] = WeakSet()
+        self._calls: WeakKeyDictionary[keras.Model, int] = WeakKeyDictionary()
         self._own_best: dict[str, Any] = {}
         self._outcome: Stop | BaseException | None = None
         """Why the script was left. It is kept, since a bare `except` would swallow `_Leaving`."""
@@ -105,8 +109,11 @@ class _ScriptRun:
         with ExitStack() as stack:
             self._choose_hardware(stack)
             names: Mapping[str, Any] = {}
+            is_apart = self._folder.sweep or self._settings.debugs("quick")
+            outputs = self._folder.path / OUTPUTS
             try:
                 with (
+                    writing_into(outputs, Path(script.folder)) if is_apart else nullcontext(),
                     self._scope,
                     self._seeds.entered(),
                     self._logging.entered(),
@@ -189,16 +196,21 @@ class _ScriptRun:
             give_typed_optimizer(config.settings, model)
         if place.number == 1:
             self._say_seeds()
+        earlier_calls = self._calls[model] = self._calls.get(model, -1) + 1
+        may_hand_over = not any(find_inapplicable(self._settings))
+        if may_hand_over and earlier_calls >= _MOST_BRIEF_CALLS and _is_brief(call):
+            if earlier_calls == _MOST_BRIEF_CALLS:
+                say("Further brief calls of fit run under Keras's own, and restart on a resume.")
+            return self._train_under_keras(place, keras_fit, model, call)
         say(f"Stage {place.number}", "bold")
         try:
             given = Given(model, call, self._seeds.op_seeds, self._hardware_for(config, model))
-            built = build_stage(config, given, self._step, is_new_model=model not in self._fitted)
+            built = build_stage(config, given, self._step, is_new_model=not earlier_calls)
         except Exception as error:  # Keras raises its own, at the script's line, if that is wrong.
             self._require_keras_will_do(place, error)
             say_rows(training=f"by Keras's own fit, so this stage restarts on a resume. {error}")
             log(traceback.format_exc())
         else:
-            self._fitted.add(model)
             say_header(built)
             if place.number == 1:
                 self._store_pins(built.config)
@@ -262,7 +274,7 @@ class _ScriptRun:
             ) from error
         if "pinned" in place.record:
             raise ConfigError(f"Stage {place.number} cannot go on as it began. {error}") from error
-        needs_engine = [*find_inapplicable(self._settings), *(["backend"] * bool(self._hardware))]
+        needs_engine = list(find_inapplicable(self._settings))
         if needs_engine and isinstance(error, TrialrunError):
             raise ConfigError(
                 f"{error} Keras's own fit cannot stand in, as it lacks {', '.join(needs_engine)}."
@@ -382,6 +394,14 @@ def _replacing_fit(fit: Callable[[KerasFit, keras.Model, FitCall], Any]) -> Iter
         yield
     finally:
         trainer.fit = keras_fit
+
+
+def _is_brief(call: FitCall) -> bool:
+    steps = call.steps_per_epoch
+    if call.has_arrays and not steps:
+        rows, *_ = np.shape(keras.tree.flatten(call.x)[0]) or [1]
+        steps = math.ceil(rows / (call.batch_size or 32))
+    return bool(steps and steps * call.epochs_to_train <= _MOST_BRIEF_STEPS)
 
 
 def _report_failure(error: BaseException) -> Stop:

@@ -212,6 +212,23 @@ show(model, model.fit(x, y, epochs=3, verbose=0, validation_split=0.2))
     assert "lacks decay" in project("train.py", "decay=cosine", *QUIET, code=2).err
 
 
+@pytest.mark.slow
+def test_a_loop_of_brief_calls_is_traced_only_a_few_times(project):
+    script = """
+model = make("adam")
+for start in range(0, 100, 5):
+    history = model.fit(x[start : start + 5], y[start : start + 5], verbose=0)
+show(model, history, steps=int(model.optimizer.iterations))
+"""
+    project.write("train.py", START + script)
+    whole = project("train.py", "id=a", *QUIET)
+    assert (whole.err.count("Stage "), json.loads(printed(whole)[0])["steps"]) == (3, 20)
+    assert len(project.run("a").curve("train/loss")) == 20
+    project("train.py", "id=b", "train.stop_at=10", *QUIET)
+    assert printed(project("resume", "b")) == printed(whole)
+    assert project.run("b").curve("train/loss") == project.run("a").curve("train/loss")
+
+
 def test_a_failure_points_at_the_scripts_line(project):
     project.write("train.py", "import keras\n\nprint('before')\nkeras.Sequential().fit([1], [2])\n")
     done = project("train.py", "id=a", *QUIET, code=1)
