@@ -94,10 +94,6 @@ def watching_kernel_restarts(note: Callable[[], None]) -> AbstractContextManager
     return overriding(require(tf, "tensorflow.python.pywrap_tfe"), "TFE_ContextClearCaches", clear)
 
 
-def restart_random_kernels() -> None:
-    require(tf, f"{_CONTEXT}:context")().clear_kernel_cache()
-
-
 def has_unseeded_step(dataset: tf.data.Dataset) -> bool:
     """Whether a function of the pipeline draws without a seed. This copies none of its arrays."""
     steps = [dataset]

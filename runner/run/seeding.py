@@ -49,7 +49,7 @@ class Seeds:
         """Counts on at each start and end of a stage, so it is odd inside one."""
         self._counts = defaultdict[str, Iterator[int]](itertools.count)
         self._kernels: dict[object, int] = {}
-        self._moves_ops = self._has_random_ops = self._has_unseeded_steps = False
+        self._moves_ops = self._has_unseeded_steps = False
 
     @property
     def note(self) -> str:
@@ -87,11 +87,12 @@ class Seeds:
         self._start_part()
         try:
             with _keeping_generators():
+                if self._part > 1:  # Or its callbacks would repeat the draws of the stage before.
+                    random.seed(self._draw("stage"))
+                    np.random.seed(self._draw("stage"))
                 yield
         finally:
             self._start_part()
-            if self._has_random_ops:
-                seed_internals.restart_random_kernels()
 
     @property
     def _is_in_stage(self) -> bool:
@@ -129,7 +130,6 @@ class Seeds:
             self._moves_ops = seed is not None and not is_by_keras
 
     def _choose_op_seeds(self, stock: Callable[..., Any], op_seed: Any, is_in_step: bool) -> Any:
-        self._has_random_ops |= not self._is_in_stage
         if op_seed is not None:
             return stock(op_seed)
         if not seed_internals.has_global_seed():

@@ -99,6 +99,7 @@ _FUNCTIONS = {
     f"{_TF}.saved_model.save": {"save_and_return_nodes": "obj export_dir=folder"},
     f"{_TF}.saved_model.load": {"load_partial": "export_dir=list"},
 }
+_MODES: dict[str, Use] = {"x": "entry", "-": "entry", "w": "create", "a": "append", "+": "change"}
 _NO_FILE = re.compile(r"$|:memory:|file:|[\w+.-]+://")
 _WORD = re.compile(r"""[^\s'"=<>|;&()]+""")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -117,6 +118,7 @@ def redirecting(view: View) -> Iterator[None]:
             stack.enter_context(after_import(module, partial(_patch_module, module, stack)))
         _views.append(view)
         stack.callback(_views.pop)
+        stack.callback(_open_folders.clear)
         yield
 
 
@@ -189,11 +191,10 @@ def _use_of(mode: Any) -> Use:
     if isinstance(mode, int):
         if not mode & _WRITING:
             return "list"  # It may be a folder, to be listed by its descriptor.
-        mode = "x" if mode & os.O_EXCL else "w" if mode & os.O_TRUNC else "a"
-    letters = set(os.fsdecode(mode) if isinstance(mode, str | bytes) else "r")
-    if letters & set("x-"):
-        return "entry"
-    return "create" if "w" in letters else "change" if letters & set("a+") else "read"
+        flags = {"x": os.O_EXCL, "w": os.O_TRUNC, "a": os.O_APPEND, "+": _WRITING}
+        mode = "".join(letter for letter, flag in flags.items() if mode & flag)
+    letters = os.fsdecode(mode) if isinstance(mode, str | bytes) else "r"
+    return next((use for letter, use in _MODES.items() if letter in letters), "read")
 
 
 def _translate_argument(

@@ -17,11 +17,18 @@ from typing import Literal
 VIEW = ".trialrun-view"
 """No listing shows it, or a walk through the working folder would never end."""
 Use = Literal[
-    "read", "stream", "inspect", "list", "create", "change", "entry", "folder", "empty", "prefix"
+    "read",
+    "stream",  # Read, perhaps by a path that a graph computes.
+    "inspect",  # Look at it, but not at our link.
+    "list",
+    "create",
+    "change",  # Write, keeping the content.
+    "append",
+    "entry",  # Add, move or remove the name.
+    "folder",  # Write in it.
+    "empty",  # Remove all below it, following links.
+    "prefix",  # Write a checkpoint.
 ]
-"""`stream` reads, perhaps in a graph. `inspect` must not see our link. `create` overwrites and
-`change` keeps the content. `entry` adds, moves or removes a name, `folder` writes in or onto one,
-`empty` removes all below one, following links, and `prefix` names a checkpoint to be written."""
 
 OUTSIDE = "_outside"
 """The outputs whose paths are not in the working folder."""
@@ -196,10 +203,11 @@ class View:
             self._fill(self._own(path))
             if use == "empty":
                 _remove_links(place)
-        elif source and use in ("create", "change") and (isfile(source) or not lexists(source)):
+        elif source and use not in ("folder", "empty") and (isfile(source) or not lexists(source)):
             os.unlink(place)
-            if use == "change" and isfile(source):
-                shutil.copy2(source, place)
+            if use in ("change", "append") and isfile(source):
+                # A copy with the old time is dropped in the end. An append may still be buffered.
+                (shutil.copy if use == "append" else shutil.copy2)(source, place)
         if not isdir(path):
             self._note_written(path)
         return path

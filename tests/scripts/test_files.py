@@ -303,6 +303,14 @@ def test_only_outputs_remain_and_no_data_is_linked_one_by_one(machine: Machine) 
     }
 
 
+def test_an_append_that_is_closed_late_is_kept(machine: Machine) -> None:
+    with machine.trial():
+        file = open("notes.txt", "a")  # noqa: SIM115
+        file.write("!")
+    file.close()
+    assert contents(machine.outputs()) == {"notes.txt": b"user!"}
+
+
 def test_a_killed_trial_goes_on_with_its_outputs(machine: Machine) -> None:
     if not (child := os.fork()):
         with machine.trial():

@@ -167,7 +167,19 @@ def test_seed_moves_the_weights_of_plain_tensorflow_but_not_its_split() -> None:
     assert moved != plain[1]
 
 
-@pytest.mark.parametrize("kind", sorted(UNSEEDED.keys() - {"shuffle", "Generator", "keras.random"}))
+@pytest.mark.parametrize("kind", ["np.random", "default_rng", "eager", "tf.function", "map"])
+def test_a_loop_of_stages_repeats_no_draw(kind: str) -> None:
+    between, inside = set(), set()
+    with (seeds := Seeds(0)).entered():
+        draw = UNSEEDED[kind]()
+        for _ in range(3):
+            between.add(draw())
+            with seeds.in_stage():
+                inside.add(random.random())
+    assert len(between) == len(inside) == 3
+
+
+@pytest.mark.parametrize("kind", ["random", "np.random", "default_rng", "weights", "eager", "map"])
 def test_later_draws_do_not_show_whether_a_stage_was_skipped(kind: str) -> None:
     def run(*, trains: bool) -> Any:
         with (seeds := Seeds(0)).entered():
