@@ -289,7 +289,11 @@ def _autolog_fit(
             prefix = "opt" if flavor == "tensorflow" else "optimizer"
             mlflow.log_params({f"{prefix}_{k}": v for k, v in model.optimizer.get_config().items()})
         history = train()
-        with patch.object(store, "is_autologging", True):
+        with (
+            patch.object(store, "is_autologging", True),
+            # It reads the metadata of every installed package.
+            patch("mlflow.utils.environment.warn_dependency_requirement_mismatches"),
+        ):
             try:
                 for name, values in history.history.items():
                     for epoch, value in zip(history.epoch, values, strict=False):

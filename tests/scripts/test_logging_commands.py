@@ -110,7 +110,7 @@ def test_a_loop_without_fit_is_tracked_swept_and_pruned(tracked):
     assert len(last.curve("val/loss")) == 2
     assert assert_mirrored(tracked.mlflow(), sweep.trials[1]).data.params["rate"] == "0.11"
     assert (sweep.trials[1].path / "logged/w.txt").read_text() == "0.11"
-    assert not list(tracked.path.glob("ml*"))
+    assert sorted(os.listdir(tracked.path)) == ["loop.py", "runs"]
 
 
 def test_a_script_with_autolog_has_each_value_once_after_a_resume(tracked):
