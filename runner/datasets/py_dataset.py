@@ -70,7 +70,7 @@ class PyDatasetPipeline(Pipeline):
 
     def _order(self, seed: int, number: int) -> Iterator[int]:
         if self.length is not None and self.shuffles_batches:
-            return iter(generator(seed, "order", number).permutation(self.length).tolist())
+            return map(int, generator(seed, "order", number).permutation(self.length))
         return itertools.islice(itertools.count(), self.length)
 
     def _read(self, order: Iterable[int], seed: int, epoch: int) -> Iterator[Batch]:
@@ -95,14 +95,22 @@ class FitPyDataset(PyDatasetPipeline):
     """The batches in an epoch, if it is not one pass."""
 
     def __init__(
-        self, data: keras.utils.PyDataset, seed: int, *, shuffles: bool, is_held_out: bool
+        self,
+        data: keras.utils.PyDataset,
+        seed: int,
+        *,
+        shuffles: bool,
+        validations: Callable[[int], int] | None,
     ) -> None:
-        self._hooks_seed, self._is_held_out = seed, is_held_out
+        """For validation data, `validations` tells how often it is read in so many epochs."""
+        self._hooks_seed, self._validations = seed, validations
         super().__init__(data, lambda: data, shuffles=shuffles)
 
     def _advance(self, seed: int, epoch: int) -> None:
         seed_of = partial(draw_seed, self._hooks_seed, "epoch end")
-        _advance(self._data, epoch, seed_of, ends_twice=self._is_held_out)
+        if self._validations:
+            epoch = self._validations(epoch + 1) - 1
+        _advance(self._data, epoch, seed_of, ends_twice=bool(self._validations))
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
         """Its hooks are called for each epoch, of which a pass may have several."""

@@ -195,7 +195,14 @@ class FitCall:
         return DatasetPipeline(data, op_seeds, rows, is_batched=True)
 
     def _open_py_dataset(self, data: keras.utils.PyDataset, seed: int) -> FitPyDataset:
-        return FitPyDataset(data, seed, shuffles=bool(self.shuffle), is_held_out=data is not self.x)
+        validations = None if data is self.x else self._count_validations
+        return FitPyDataset(data, seed, shuffles=bool(self.shuffle), validations=validations)
+
+    def _count_validations(self, epochs: int) -> int:
+        first, every = self.initial_epoch, self.validation_freq
+        if isinstance(every, int):
+            return (first + epochs) // every - first // every
+        return sum(first < number <= first + epochs for number in set(every))
 
     def _open_generator(self, seed: int, total: int | None) -> FitGenerator:
         if steps := _capped(self.steps_per_epoch) or total:

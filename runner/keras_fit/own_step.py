@@ -59,6 +59,7 @@ class OwnStepEngine:
         fields: Mapping[str, Field],
         *,
         eager: bool = False,
+        do_rows_vary: bool = False,
     ) -> None:
         """`sample` is one step's batch, with which the step builds its layers and optimizers."""
         self.backend, self.model, self.task = backend, model, task
@@ -72,6 +73,7 @@ class OwnStepEngine:
         self.full_rate: float | None = None
         """If set, each optimizer's own rate is scaled by a step's `lr` over this."""
         self._sample, self._fields, self._is_eager = sample, fields, eager
+        self._do_rows_vary = do_rows_vary
         self.eval_weights: list[Any] = []
         self._make_step()
 
@@ -94,7 +96,7 @@ class OwnStepEngine:
             eager=eager,
             rows=state_rows(model),
         )
-        self.feed.expect(self._fields)
+        self.feed.expect(self._fields, do_rows_vary=self._do_rows_vary)
         self._shared_seed = seed_states(model)[-1]
         traced = tf.function(self.train_step, autograph=False)
         self._step: Any = self.train_step if eager else traced
