@@ -5,6 +5,7 @@ import math
 import numbers
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -52,6 +53,7 @@ _OWN_LOSSES = (_DEFAULT_OBJECTIVE, _WITHOUT_VALIDATION, "train_loss", "loss")
 """The default objective of a script without `fit` is the first of these that it logs."""
 _OF_A_STAGE = ("data", "data_digest", "plan", "schedule_steps", "xla")
 """The pins that each stage has for itself."""
+_SECONDS_BETWEEN_RESULTS = 5
 # A loop may call `fit` thousands of times, and each stage on our engine is traced anew.
 _MOST_BRIEF_CALLS, _MOST_BRIEF_STEPS = 3, 100
 
@@ -90,6 +92,7 @@ class _ScriptRun:
         self._count, self._is_in_fit = 0, False
         self._calls: WeakKeyDictionary[keras.Model, int] = WeakKeyDictionary()
         self._own_best: dict[str, Any] = {}
+        self._own_step, self._updated = 0, 0.0
         self._outcome: Stop | BaseException | None = None
         """Why the script was left. It is kept, since a bare `except` would swallow `_Leaving`."""
 
@@ -322,35 +325,38 @@ class _ScriptRun:
     def _follow(self, report: Report) -> None:
         """Record a step that no session records, and leave if the run is to stop there."""
         metric, cost = self._objective.metric, self._objective.cost
+        self._own_step = max(self._own_step, report.step)
         if cost(value := report.metrics.get(metric)) < cost(self._own_best.get("value")):
             self._own_best = {"step": report.step, "value": value}
             report.metrics |= {f"best/{metric}": self._own_best["value"], "best/step": report.step}
         if report.metrics:
             self._journal.append(report.step, report.metrics)
-        if metric in report.metrics:
+        if report.metrics and time.monotonic() - self._updated > _SECONDS_BETWEEN_RESULTS:
+            self._updated = time.monotonic()
             self._folder.update(step=report.step, metrics=self._journal.latest, best=self._own_best)
         self._leave_if_asked(report)
 
     def _leave_if_asked(self, report: Report) -> None:
         for hook in (*self._watchers, self._pause):
             if stop := hook(report):
-                self._folder.update(step=report.step)
                 self._leave(stop)
 
     def _finish(self, stop: Stop | None, names: Mapping[str, Any]) -> Result:
-        folder, stage, log = self._folder, self._stage, self._journal
-        if stop and not (stop.status.is_final and stage):
+        stage = self._stage
+        own: dict[str, Any] = {"step": self._own_step, "best": self._own_best}
+        progress = stage.progress() if stage else own
+        if stop and not stop.status.is_final:
             if not isinstance(stage, Stage) and stop.status is not Status.FAILED:
                 say("No checkpoint holds this training, so it starts again on a resume.")
-            return folder.end(stop, metrics=log.latest, **(stage.progress() if stage else {}))
-        best = stage.progress()["best"] if stage else self._own_best
+            return self._folder.end(stop, metrics=self._journal.latest, **progress)
         if not stop:
-            best = self._score(names, best)
+            progress["best"] = self._score(names, progress["best"])
         stop = stop or Stop("the script ended", Status.FINISHED)
         if stage:
-            return stage.finish(stop, best)
-        log.commit()
-        return folder.end(stop, metrics=log.latest, best=best)
+            return stage.finish(stop, progress["best"])
+        self._journal.end_at(self._own_step)
+        self._journal.commit()
+        return self._folder.end(stop, metrics=self._journal.latest, **progress)
 
     def _score(self, names: Mapping[str, Any], best: dict[str, Any]) -> dict[str, Any]:
         """The objective of a script that has ended. `best` is that of its training."""
