@@ -17,6 +17,7 @@ from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
 from runner.errors import ReasonCode
+from runner.scripts.view import collect_outputs
 from runner.store.folder import MODEL, SIGNATURE, SweepFolder
 from runner.store.provenance import observe_provenance
 from runner.sweep.display import SweepDisplay, say_header
@@ -258,6 +259,9 @@ class Scheduler:
         else:
             cause = answer.reason if isinstance(answer, Died) else "; ".join(answer.problems)
             trial.folder.end(Stop(cause or trial.reason, Status.FAILED, EXIT_FAILED))
+        if self.is_script and not trial.folder.is_held:  # It could not tidy up after itself.
+            working = Path(trial.folder.config().value("script._folder_"))
+            collect_outputs(trial.folder.path / "outputs", working)
 
     def _show_progress(self) -> None:
         self.display.refresh(self._running.values())

@@ -24,6 +24,7 @@ from runner.utils.importing import import_tensorflow
 _SAFE_TO_FORK = (
     *("runner", "tensorflow", "keras", "tensorboard", "mlflow", "hydra", "omegaconf", "absl"),
     *("numpy", "scipy", "pandas", "sklearn", "matplotlib", "seaborn", "PIL", "h5py", "yaml"),
+    *("sqlalchemy", "git"),  # MLflow imports them late.
 )
 
 

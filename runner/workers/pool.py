@@ -44,6 +44,7 @@ class ForkServer:
         self._process = subprocess.Popen(
             [*python_command(module), str(theirs.fileno()), str(lifeline)],
             pass_fds=(theirs.fileno(), lifeline),
+            env={"PYTHONHASHSEED": "0", **os.environ},  # A set has one order in every worker.
             stdin=subprocess.DEVNULL,
             stdout=self._noise,
             stderr=self._noise,

@@ -172,6 +172,13 @@ def test_a_stopped_sweep_ends_as_an_unbroken_one(project, number):
     assert [one.digest for one in swept.trials] == [one.digest for one in whole.trials]
 
 
+def test_a_crashed_trial_keeps_what_it_wrote(project):
+    script = "import os\nwith open('so_far.txt', 'w') as file:\n    file.write('x')\nos._exit(3)\n"
+    (trial,) = sweep(project, script, code=1).trials
+    assert trial.result["reason"] == "its process exited with code 3"
+    assert [file.name for file in (trial.path / "outputs").iterdir()] == ["so_far.txt"]
+
+
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_hydras_launchers_run_a_scripts_trials(project, launcher):
     words = "script.A=1,2,3", "objective.metric=script/score", "sweep.workers=2"
