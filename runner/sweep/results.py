@@ -14,7 +14,7 @@ from runner.config.config import Config
 from runner.config.dimensions import Choice, Dimension, is_number
 from runner.config.given import only_given
 from runner.config.overrides import plain
-from runner.config.tree import to_yaml
+from runner.config.tree import Tree, assign, is_under, to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
 from runner.run.announcements import STYLES, say_what_follows
 from runner.store import journal
@@ -81,14 +81,31 @@ def _cell(value: Any) -> str:
 
 def preset(config: Config, ref: str) -> str:
     tree = only_given(config.tree)  # Or a default would replace what the user's code supplied.
+    usage = "experiment=NAME"
+    if script := config.settings.script:
+        tree = _for_a_script(config)
+        groups = [f"script.{group}={plain(option)}" for group, option in script.groups.items()]
+        arguments = ["--", *script.args] if script.args else []
+        usage = " ".join(shlex.join([script.file, usage, *groups, *arguments]).splitlines())
     chosen = [(group, option) for group, option in tree["choices"].items() if option]
     defaults = [{f"override /{group}": option} for group, option in chosen if group != "experiment"]
     settings = {key: value for key, value in tree.items() if key not in _NOT_FOR_A_PRESET}
     return (
         "# @package _global_\n"
-        f"# The settings of {ref}. Copied to conf/experiment/NAME.yaml, they are experiment=NAME.\n"
+        f"# The settings of {ref}. Copied to conf/experiment/NAME.yaml, they are {usage}.\n"
         + to_yaml({"defaults": defaults} | settings)
     )
+
+
+def _for_a_script(config: Config) -> Tree:
+    """Its own settings, and those of ours that applied. Any more would replace what it sets."""
+    assert config.settings.script
+    tree: Tree = {"choices": {}}
+    for key, value in config.parameters().items():
+        if not is_under(key, "script"):
+            tree = assign(tree, f"choices.{key}" if key in config.tree["choices"] else key, value)
+    own = config.settings.script.values
+    return tree | {"script": {name: config.tree["script"][name] for name in own}}
 
 
 def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:

@@ -79,7 +79,7 @@ def test_rerun_takes_the_stored_script_unless_told_and_compare_shows_the_edit(
 
 
 def test_commands_that_need_the_data_refuse(shared_project, whole):
-    for command in ("evaluate", "explain", "refit"):
+    for command in ("evaluate", "refit"):
         assert "script" in shared_project(command, "whole", code=2).err
 
 

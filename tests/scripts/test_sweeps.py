@@ -71,6 +71,7 @@ def test_a_grid_runs_each_trial_once_as_it_would_run_alone(project):
     project.write("conf/experiment/best.yaml", (swept.path / "best.yaml").read_text())
     project("train.py", "experiment=best", "id=preset", "tracking.mode=offline")
     assert project.run("preset").result["best"] == pytest.approx(best.result["best"])
+    assert "optimizer" not in (swept.path / "best.yaml").read_text()
     assert "Use rerun" in project("resume", "swept", "train.epochs=5", code=2).err
     assert "script's sweep" in project("ensemble", "swept", code=2).err
     assert "script's run" in project("refit", "swept", code=2).err

@@ -62,7 +62,7 @@ def _show_run(folder: Folder, *, as_json: bool) -> None:
         print(to_json(describe_as_json(folder, result) | {"scores": of_best} | more, 2))
         return
     standing = {
-        "step": f"{result.step:,} of {result.steps or 0:,}",
+        "step": f"{result.step:,}" + (f" of {result.steps:,}" if result.steps else ""),
         **score_rows(result),
         "checkpoints": ", ".join(map(str, steps)) or "none",
         "weights": result.weights_sha256 or "-",
