@@ -22,9 +22,14 @@ from runner.artifacts.keras_files import is_loadable_with_classes
 from runner.artifacts.litert import convert
 from runner.artifacts.loading import Trained, load
 from runner.artifacts.references import archive_name
-from runner.artifacts.saving import write_folder, write_saved_model, write_signed_keras
+from runner.artifacts.saving import (
+    is_recurrent,
+    write_folder,
+    write_saved_model,
+    write_signed_keras,
+)
 from runner.artifacts.scoring import Evaluator
-from runner.artifacts.signature import input_specs, with_sizes_as_trained
+from runner.artifacts.signature import input_specs, one_example_specs, with_sizes_as_trained
 from runner.artifacts.storable import keras_problem
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import source_extras
@@ -39,7 +44,6 @@ from runner.utils.terminal import warn
 _CALIBRATION_EXAMPLES = 512
 _SECONDS_OF_TIMING = 0.5
 _TIMED_LENGTH = 32  # For an input of any length, where the data is not at hand.
-_LITERT_LENGTH = 1024  # For a model of any length, since LiteRT converts it at a fixed one.
 
 
 @dataclass(frozen=True)
@@ -189,27 +193,21 @@ def _write_litert(
 ) -> None:
     """Without the user's classes, it is converted from the run's SavedModel."""
     model, stored = trained.model, _stored_files(trained)
-    if model:
-        is_recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
-    else:
-        assert stored
-        is_recurrent = b"TensorListReserve" in (stored / SAVED_MODEL / GRAPH_FILE).read_bytes()
-    if calibrating or is_recurrent:
+    loaded = tf.saved_model.load(str(stored / SAVED_MODEL)) if stored and not model else None
+    takes_one = is_recurrent(model) if model else hasattr(loaded, "serve_one")
+    if calibrating or takes_one:
         signature = with_sizes_as_trained(signature)
-    if signature.encoding.get("any_length"):
-        specs = input_specs(signature, 1, _LITERT_LENGTH)
-    else:
-        specs = input_specs(signature, 1 if is_recurrent else None)
+    takes_one |= bool(signature.encoding.get("any_length"))
+    specs = one_example_specs(signature) if takes_one else input_specs(signature)
     with tempfile.TemporaryDirectory() as name:
         saved = Path(name, SAVED_MODEL)
-        if model:
+        if loaded:
+            endpoint = getattr(loaded, "serve_one", loaded.serve)
+            serve = tf.function(lambda inputs: endpoint(inputs), autograph=False)
+            tf.saved_model.save(loaded, str(saved), serve.get_concrete_function(specs))
+        else:
             with _in_float32(model):
                 write_saved_model(model, signature, saved, specs)
-        else:
-            assert stored
-            loaded = tf.saved_model.load(str(stored / SAVED_MODEL))
-            serve = tf.function(lambda inputs: loaded.serve(inputs), autograph=False)
-            tf.saved_model.save(loaded, str(saved), serve.get_concrete_function(specs))
         convert(saved, output, calibrating and _calibration(calibrating, specs, Path(name)))
     packages.sign(output, signature)
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from runner.artifacts.keras_files import note_code, write_keras
 from runner.artifacts.networks import in_one_line, needs_code
 from runner.artifacts.packages import sign
-from runner.artifacts.signature import as_signed, input_specs
+from runner.artifacts.signature import as_signed, input_specs, one_example_specs
 from runner.artifacts.storable import keras_problem
 from runner.config.objective import MODEL_SIZES
 from runner.core.batch import Nested, is_composite
@@ -39,7 +39,7 @@ def write_folder(model: keras.Model, signature: Signature, folder: Path) -> None
         if needs_code(scratch) and signature.output_fields:
             try:
                 with replacing(folder / SAVED_MODEL) as saved:
-                    write_saved_model(model, signature, saved)
+                    write_saved_model(model, signature, saved, for_litert=is_recurrent(model))
             except ConfigError as error:  # A finished training is worth more than this file.
                 warn(f"only the weights are stored, so predicting needs the run's code. {error}")
 
@@ -53,9 +53,17 @@ def write_signed_keras(model: keras.Model, signature: Signature, file: Path) -> 
 
 
 def write_saved_model(
-    model: keras.Model, signature: Signature, folder: Path, specs: Nested = None
+    model: keras.Model,
+    signature: Signature,
+    folder: Path,
+    specs: Nested = None,
+    *,
+    for_litert: bool = False,
 ) -> None:
-    """`serve` takes the model's inputs, or these `specs`. A workload may add `raw`."""
+    """`serve` takes the model's inputs, or these `specs`. A workload may add `raw`.
+
+    `for_litert` adds `serve_one`, from which it can be converted without the model's code.
+    """
     called = as_signed(model, signature)
 
     def serve(inputs: Nested) -> Nested:
@@ -76,6 +84,9 @@ def write_saved_model(
             # Keras itself would take no spec of a ragged or a sparse tensor.
             taken = [specs or input_specs(signature)]
             archive.add_endpoint("serve", tf.function(serve, taken, autograph=False))
+            if for_litert:
+                one = [one_example_specs(signature)]
+                archive.add_endpoint("serve_one", tf.function(serve, one, autograph=False))
             raw_endpoint = load_declared("endpoints", signature.encoding["kind"])
             if raw_endpoint and signature.gives_one_array and specs is None:
                 archive.add_endpoint("raw", *raw_endpoint(serve, signature))
@@ -85,6 +96,10 @@ def write_saved_model(
             f"TensorFlow cannot make a SavedModel of this model: {in_one_line(error)}."
         ) from error
     sign(folder, signature)
+
+
+def is_recurrent(model: keras.Model) -> bool:
+    return any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
 
 
 @contextmanager

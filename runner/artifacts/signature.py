@@ -16,7 +16,7 @@ from runner.core.source import Source, source_extras
 from runner.core.spec import Field, Spec
 from runner.core.task import Task, task_extras
 from runner.factory.preprocessed import raw_data_of
-from runner.nn.keras_internals import overrides
+from runner.nn.keras_internals import compile_arguments, overrides
 from runner.nn.preprocessing import WithPreprocessing
 from runner.nn.rnn_state import state_rows
 from runner.serving.signature import TEXT_OPS, Json, Signature, endpoint_names
@@ -24,6 +24,7 @@ from runner.utils.redaction import redact_values
 
 _FOR_SCORING = ("choices", "data", "task", "objective")
 _COMPILED_FOR_SCORING = ("loss", "loss_weights", "metrics", "weighted_metrics")
+_LITERT_LENGTH = 1024  # For a model of any length.
 
 
 def signature_of(
@@ -193,8 +194,9 @@ def _read_compile_config(model: keras.Model) -> Json | None:
     if not model.compiled:
         return {}
     try:
-        config = model.get_compile_config()
-        wanted = json.loads(json.dumps({key: config[key] for key in _COMPILED_FOR_SCORING}))
+        given = compile_arguments(model)
+        config = {key: given[key] for key in _COMPILED_FOR_SCORING}
+        wanted = json.loads(json.dumps(keras.saving.serialize_keras_object(config)))
     except (NotImplementedError, TypeError, KeyError):
         return None
     return dict(wanted) if is_stock(wanted) else None
@@ -242,6 +244,11 @@ def input_specs(signature: Signature, rows: int | None = None, length: int | Non
     if signature.encoding.get("any_length"):
         arrays["inputs"] = arrays["inputs"] | {"shape": [length, *signature.input_shape[1:]]}
     return _tensor_specs(arrays, signature.encoding.get("state_rows", rows))
+
+
+def one_example_specs(signature: Signature) -> Nested:
+    """For LiteRT, which converts a recurrent model only at fixed sizes."""
+    return input_specs(with_sizes_as_trained(signature), 1, _LITERT_LENGTH)
 
 
 def _tensor_specs(arrays: Mapping[str, Json], rows: int | None) -> Nested:

@@ -38,6 +38,10 @@ _NOT_SHAPING_IN = {
     keras.Function: ("_nodes",),
     keras.Model: ("optimizer", "_compile_config", "_compiled_trainable_state"),
 }
+_KEPT_BY_COMPILE = {
+    "_compile_loss": ("loss", "loss_weights"),
+    "_compile_metrics": ("metrics", "weighted_metrics"),
+}
 _TABLES = ("lookup_table", "idf_weights", "token_counts", "token_document_counts", "num_documents")
 
 
@@ -52,10 +56,18 @@ def overrides(model: keras.Model, method: str) -> bool:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """What was passed to `compile`. Empty if the model is not compiled."""
+    """What was passed to `compile`. Empty if the model is not compiled.
+
+    Keras keeps an earlier call's loss, or its metrics, if a later call gives none.
+    """
     if not model.compiled:
         return {}
-    return dict(require(keras, "config", require(keras, "_compile_config", model)))
+    given = dict(require(keras, "config", require(keras, "_compile_config", model)))
+    for holder, names in _KEPT_BY_COMPILE.items():
+        is_left_out = all(given.get(name) is None for name in names if name != "loss_weights")
+        if is_left_out and (kept := find(holder, model)):
+            given |= {name: find(f"_user_{name}", kept) for name in names}
+    return given
 
 
 def compilation(model: keras.Model) -> object:
