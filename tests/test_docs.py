@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import shutil
 from argparse import ArgumentParser
 from itertools import chain
 
@@ -13,6 +14,7 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.dimensions import Swept
 from runner.config.overrides import parse_overrides
+from runner.config.script import take_script
 from tests.harness import ROOT
 
 README = ROOT / "README.md"
@@ -51,12 +53,15 @@ def commands_in(page):
 
 
 @pytest.fixture(scope="module")
-def composer():
+def plain():
     return Composer(ROOT / "examples/pumps/conf")
 
 
 @pytest.mark.parametrize("page", [README, *MANUAL], ids=name_of)
-def test_each_command_is_understood(page, composer):
+def test_each_command_is_understood(page, plain, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples/scripts", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "digits.py", tmp_path / "train.py")
+    monkeypatch.chdir(tmp_path)
     for words in commands_in(page):
         if words and words[0] in find_commands():
             importlib.import_module(find_commands()[words[0]]).add_arguments(
@@ -64,6 +69,8 @@ def test_each_command_is_understood(page, composer):
             )
             parser.parse_intermixed_args(words[1:])
         else:
+            script, words = take_script(words)
+            composer = Composer(ROOT / "examples/pumps/conf", script) if script else plain
             overrides = parse_overrides(
                 [each for each in words if each != "-m"], sweeping="-m" in words
             )
@@ -97,6 +104,7 @@ def test_the_readmes_commands_run_in_order(project):
     rows = "".join(f"{number},{'ab'[number > 50]}\n" for number in list(range(0, 100, 2)) * 3)
     project.write("table.csv", f"size,kind\n{rows}")
     project.write("new_rows.csv", "size\n3\n")
+    project.write("train.py", (ROOT / "examples/scripts/digits.py").read_text())
     shorter = ["train.steps=2", "tracking.mode=offline", "diagnostics.pictures=false"]
     printed = []
     for words in commands_in(README):
@@ -106,5 +114,6 @@ def test_the_readmes_commands_run_in_order(project):
         fewer = [
             word.replace("trials=40", "trials=2").replace("seed=0,1,2", "seed=0") for word in words
         ]
-        printed.append(project(*fewer, *shorter * (words[0] not in find_commands())).out)
+        done = project(*fewer, *shorter * (words[0] not in find_commands()))
+        printed.append(done.out)
     assert any(each.startswith("prediction,prob_a,prob_b\n") for each in printed)

@@ -81,7 +81,7 @@ def fit_together(
     """Return the source as the model needs it, and build the model for that."""
     with backend.strategy.scope():
         needs = _needs(settings, model, source_extras(source).first_spec or source.spec)
-    with _preserving_rng_state(), in_precision("float32"):
+    with preserving_rng_state(), in_precision("float32"):
         source = for_model(needs)
     require_whole_batches_in_order(settings, backend, model, source)
     batch_size = source_extras(source).batch_size or settings.train.batch_size
@@ -107,7 +107,7 @@ def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
 
 
 @contextmanager
-def _preserving_rng_state() -> Iterator[None]:
+def preserving_rng_state() -> Iterator[None]:
     """Layers that are built later start from the same weights, whatever is drawn in here."""
     python, numpy = random.getstate(), np.random.get_state()
     yield

@@ -57,7 +57,15 @@ def set_up_own_step(
     with debugging(settings):
         with as_config_error("The model's train_step cannot run on this data"):
             engine = OwnStepEngine(
-                backend, model, task, step_config, method, sample, source.spec.fields, eager=eager
+                backend,
+                model,
+                task,
+                step_config,
+                method,
+                sample,
+                source.spec.fields,
+                eager=eager,
+                do_rows_vary=bool(source_extras(source).short_every),
             )
         with as_config_error("The model's test_step cannot run on this data"):
             evaluation = engine.make_evaluation(backend, source, batch_size)

@@ -308,7 +308,7 @@ class _ScriptRun:
         callbacks, self._own_best = call.callbacks, {}
         if isinstance(callbacks, keras.callbacks.CallbackList):
             stage.set_model(model)
-            callbacks.append(stage)
+            callbacks.callbacks.append(stage)
         else:
             callbacks = [*keras.tree.flatten(callbacks or []), stage]
         with self._logging.in_stage(stage.metric_names):

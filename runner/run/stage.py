@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import keras
+import numpy as np
 
 from runner.backends.backend import Backend
 from runner.config.config import Config
@@ -18,13 +19,13 @@ from runner.core.state import Parts, State
 from runner.core.status import Status, Stop
 from runner.datasets.reseeding import OpSeeds
 from runner.errors import ConfigError
-from runner.factory.network import fit_together
+from runner.factory.network import fit_together, preserving_rng_state
 from runner.factory.parts import context_of
 from runner.factory.preprocessed import note_raw_data
 from runner.keras_fit.callbacks import check_callback, needs_test_batches
 from runner.keras_fit.fit_call import FitCall
 from runner.keras_fit.fit_callbacks import FitCallbacks
-from runner.nn.keras_internals import overrides, seed_states
+from runner.nn.keras_internals import compile_arguments, overrides, seed_states
 from runner.nn.variables import values_of
 from runner.run.build import Build, build
 from runner.run.cache import BuildCache
@@ -99,6 +100,8 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
         raise ConfigError(f"The model has its own {own[0]}.")
     if model.run_eagerly and not overrides(model, "train_step"):
         raise ConfigError("The model is compiled with run_eagerly.")
+    with preserving_rng_state():  # Making Keras's shared generator would shift the next model's.
+        seed_states(model)
     built = build(config, is_at_start=is_new_model, cache=given)
     if built.trainer.engine.model is not model:
         raise ConfigError(
@@ -107,6 +110,9 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
         )
     with translate_kernel_errors():
         built.trace()
+    for metric in keras.tree.flatten(compile_arguments(model)):
+        if isinstance(metric, keras.Metric) and metric.variables and np.size(metric.result()) > 1:
+            raise ConfigError(f"The metric {metric.name} has several values.")
     return replace(built, call=call, first_step=first_step)
 
 
