@@ -35,10 +35,14 @@ OUTSIDE = "_outside"
 
 _MARK = "/./."
 """Starts the target of each of our links, which tells them from the script's."""
-_CACHES = ("/dev", "/proc", "/sys", "/tmp/.keras", "/tmp/tfhub_modules", "~/Library/Caches")
-_CACHES += ("~/tensorflow_datasets", "~/nltk_data", "~/scikit_learn_data", "~/gensim-data")
-_CACHE_VARIABLES = ("KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
-_CACHE_VARIABLES += ("TFDS_DATA_DIR", "TFHUB_CACHE_DIR", "KAGGLEHUB_CACHE", "MPLCONFIGDIR")
+_CACHES = (
+    *("/dev", "/proc", "/sys", "/tmp/.keras", "/tmp/tfhub_modules", "~/Library/Caches"),
+    *("~/tensorflow_datasets", "~/nltk_data", "~/scikit_learn_data", "~/gensim-data"),
+)
+_CACHE_VARIABLES = (
+    *("KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"),
+    *("TFDS_DATA_DIR", "TFHUB_CACHE_DIR", "KAGGLEHUB_CACHE", "MPLCONFIGDIR"),
+)
 _LINKED_PARENTS = 2  # For native code that reads `../../data`.
 _MOST_NAMED = 200
 _LARGEST_COPY_FOR_A_COMMAND = 64 << 20
@@ -176,13 +180,16 @@ class View:
     def _find(self, path: str, use: Use) -> str:
         part = "/"
         for name in filter(None, path.split("/")):
-            self._show(part := join(part, name))
+            parent, part = part, join(part, name)
+            if parent in self._filled:
+                self._show(part)  # It may be new since then.
             if source := _source_of(self.root + part):
                 if use == "inspect" and part == path:
                     return source
                 return path if source == part else self.root + path
             if not lexists(self.root + part):
-                self._fill(dirname(part))  # It may be a pattern, or the prefix of a checkpoint.
+                if parent in self._sources and parent not in self._filled:
+                    return path  # Nothing was written there.
                 break
         if use == "list":
             self._filled.discard(path)
