@@ -147,7 +147,7 @@ def live_source(
     lengths, own_size, pins = _Lengths(1, 1), None, dict(options.pins)
     if train := pipelines.get("train"):
         sample, lengths = _survey_training(train, context, stated, is_sample=options.is_fit)
-        own_size = sample.largest_batch if train.is_batched else None
+        own_size = (options.batch_size or sample.largest_batch) if train.is_batched else None
         rows = own_size or context.batch_size
         is_whole = sample.batches == lengths.one_pass
         sizes["train"] = sample.examples if is_whole else (lengths.one_pass or lengths.epoch) * rows

@@ -32,6 +32,7 @@ from runner.errors import ConfigError, DataError
 
 _DEFAULT_BATCH_SIZE = 32
 _FEWEST_COUNTED = 256
+_OWN_BATCHES = GeneratorType | keras.utils.PyDataset
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +148,8 @@ class FitCall:
             train.epoch = epoch or (None if train.length else context.steps)
         if self.class_weight and "train" not in arrays:
             train = Weighted(train, _weigher(self.class_weight))
+        if context.is_batch_size_given and not isinstance(self.x, _OWN_BATCHES):
+            options = replace(options, batch_size=context.batch_size)  # The data may have fewer.
         return live_source({"train": train, **pipelines}, context, options, epoch)
 
     def _read_arrays(self, given: dict[Split, Any], *, keeps_sparse: bool) -> dict[Split, Batch]:

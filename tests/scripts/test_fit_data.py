@@ -280,3 +280,13 @@ def test_a_long_pipeline_is_only_sampled_and_changed_data_has_another_digest():
     first, same, other = (opened(call).digest for call in calls)
     assert first == same != other
     assert calls[0].x.reads + calls[0].validation_data.reads < 20
+
+
+@pytest.mark.parametrize(("typed", "sizes"), [(9, [9, 9, 4]), (50, [22])])
+@pytest.mark.parametrize("name", ["short last batch", "arrays and dataset", "dataset and arrays"])
+def test_a_typed_batch_size_applies_to_arrays_and_datasets(name, typed, sizes):
+    context = Context(batch_size=typed, is_batch_size_given=True)
+    source = make_call(name).open_source(context, OpSeeds())
+    stream = source.stream(step=0, batch_size=typed, seed=0)
+    assert (source.batch_size, source.steps_per_epoch(typed)) == (typed, len(sizes))
+    assert [len(stream.take(1)["inputs"][0]) for _ in sizes] == sizes
