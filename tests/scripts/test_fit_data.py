@@ -14,6 +14,7 @@ from runner.core.source import Context, ModelNeeds
 from runner.datasets.reseeding import OpSeeds
 from runner.errors import ConfigError, DataError
 from runner.keras_fit.fit_call import FitCall
+from tests.harness import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -174,7 +175,9 @@ def make_call(name):
     return FitCall(**{"epochs": 3, "shuffle": False, "verbose": 0} | CALLS[name]())
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", slow_except(CALLS, "tail", "class weights", "nested", "weighted dataset", "generator")
+)
 def test_the_batches_are_those_of_keras_and_the_same_on_a_resume(name):
     model = Recorder()
     model.fit(**vars(make_call(name)))
@@ -253,7 +256,7 @@ def test_a_generator_may_fill_the_same_array_again():
     assert [batch[0, 0] for batch in taken["inputs"]] == list(range(1, 81))
 
 
-@pytest.mark.parametrize("first", [0, 8, 18])
+@pytest.mark.parametrize("first", slow_except([0, 8, 18], 8))
 def test_a_py_dataset_is_left_as_keras_leaves_it(first):
     ours, theirs = make_call("PyDataset"), make_call("PyDataset")
     for _ in range(2):
