@@ -67,7 +67,7 @@ class Replay:
     def _train(self, folder: Folder) -> Iterator[Answer]:
         objective, curve = folder.result().objective, self._curve_of(folder)
         step, stop = self._checkpoints.get(folder.path, (0, None))
-        journal, requests = Journal(folder.journal, step), Requests(folder, objective.metric, None)
+        journal, requests = Journal(folder.journal, step), Requests(folder, None)
 
         def best() -> int:
             return min((at for at in curve if at <= step), key=lambda at: objective.cost(curve[at]))
