@@ -91,7 +91,6 @@ np.testing.assert_allclose(
 """
 WITH_PRIVATE_NAMES = (
     "tests/nn",
-    "tests/scripts/test_stages.py",
     "tests/keras_fit/test_compiled.py",
     "tests/keras_fit/test_own_step_engine.py",
 )
