@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def _time_sweep(sweep: Callable[[Grid, Path], list[float]], grid: Grid) -> Outco
         folder = Path(scratch)
         shutil.copy(_ROOT / "benchmarks/users_script.py", folder / "train.py")
         if sweep is not _ours:  # Two scripts would race to make its tables. This is not timed.
-            MlflowClient(f"sqlite:///{folder}/mlflow.db")
+            with chdir(folder):  # Which is where its artifacts will go.
+                MlflowClient(f"sqlite:///{folder}/mlflow.db")
         started, used = time.perf_counter(), _processor_seconds()
         losses = sweep(grid, folder)
         seconds = time.perf_counter() - started
