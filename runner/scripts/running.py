@@ -142,6 +142,7 @@ def _as_main(main: ModuleType, source: Script) -> Iterator[None]:
         patch.object(sys, "argv", [place.file, *source.arguments]),
         patch.object(sys, "path", [str(source.code), str(place.beside), *sys.path]),
         patch.dict(os.environ, MPLBACKEND="agg"),  # Or `plt.show()` would wait for a window.
+        patch.object(linecache, "updatecache", partial(_read_lines, linecache.updatecache)),
         warnings.catch_warnings(),
         patch.object(logging.root, "handlers", [*logging.root.handlers]),
         ExitStack() as stack,
@@ -204,6 +205,14 @@ def _show_in_tracebacks(path: Path, text: bytes) -> None:
     """Without a time, the entry outlasts edits to the file. `inspect` and AutoGraph read it too."""
     lines = [f"{line}\n" for line in decode_source(text).removesuffix("\n").split("\n")]
     linecache.cache[str(path)] = len(text), None, lines, str(path)
+
+
+def _read_lines(read: Callable[..., list[str]], filename: str, module_globals: Any = None) -> Any:
+    """AutoGraph has the file read anew, and would compile a later edit or a notebook's JSON."""
+    match linecache.cache.get(filename):
+        case (_, None, lines, _):
+            return lines
+    return read(filename, module_globals)
 
 
 class _StoredModules(MetaPathFinder):

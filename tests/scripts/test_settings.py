@@ -430,3 +430,22 @@ def test_a_notebook_is_its_code_cells(project, stored):
     script = stored("study.ipynb script.WORD=b")
     assert script.run().said == ["b"]
     assert not any(b"private" in file.read_bytes() for file in script.code.iterdir())
+
+
+@pytest.mark.parametrize("name", ["train.py", "train.ipynb"])
+def test_autograph_compiles_the_stored_copy(project, stored, name):
+    text = """import tensorflow as tf
+@tf.function
+def total(count):
+    found = 0
+    for each in tf.range(count):
+        found += 2 * each
+    return found
+found = int(total(tf.constant(4)))
+"""
+    notebook = json.dumps({"cells": [{"cell_type": "code", "source": text}]})
+    content = text if name.endswith(".py") else notebook
+    project.write(name, content)
+    script = stored(name)
+    project.write(name, content.replace("2 * each", "3 * each"))
+    assert script.run().found == 12
