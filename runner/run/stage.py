@@ -90,9 +90,10 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
     model, call = given.model, given.call
     if isinstance(call.callbacks, keras.callbacks.CallbackList):
         raise ConfigError("Its callbacks are a CallbackList.")
+    is_validated = call.validation_data is not None or call.validation_split
     for callback in keras.tree.flatten(call.callbacks or []):
         check_callback("A callback", callback, None)
-        if needs_test_batches(callback):
+        if is_validated and needs_test_batches(callback):
             raise ConfigError(f"{type(callback).__name__} follows single validation batches.")
     # KerasHub's `evaluate` only preprocesses, and leaves alone the data that `fit` passes it.
     harmless = {"evaluate"} if hasattr(model, "preprocess_samples") else set()
