@@ -17,7 +17,7 @@ from runner.store.journal import Journal
 from runner.utils.files import write_text
 from runner.utils.terminal import say
 
-_SECONDS_BETWEEN_RESULTS = 5
+SECONDS_BETWEEN_RESULTS = 5
 
 
 class Recorder:
@@ -30,7 +30,7 @@ class Recorder:
     def __call__(self, report: Report) -> None:
         if report.metrics:
             self._journal.append(report.step, report.metrics)
-        if time.monotonic() - self._updated >= _SECONDS_BETWEEN_RESULTS:
+        if time.monotonic() - self._updated >= SECONDS_BETWEEN_RESULTS:
             self._updated = time.monotonic()
             self._folder.update(**self.progress(report.step))
 

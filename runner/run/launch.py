@@ -138,7 +138,8 @@ def resume(
         elif config.settings.script:
             say_edited(edited)
             context.mirror.require_not_elsewhere(folder)
-            result = _run_script(context, folder, config, current_code=current_code)
+            with _undone_if_refused(folder):
+                result = _run_script(context, folder, config, current_code=current_code)
         else:
             say_edited(edited)
             with _build(config, code, folder) as built, Signals() as signals:
@@ -240,7 +241,7 @@ def _try_script(config: Config, code: Path | None) -> Result:
     ):
         user_code.snapshot([config.tree], folder.code)
         import_tensorflow()
-        from runner.run.script import run_script
+        from runner.run.stages.script import run_script
 
         result = run_script(folder, config)
     say(f"{result.status.capitalize()}: {result.reason}. Nothing was recorded.", "bold")
@@ -333,7 +334,7 @@ def _run_script(
 ) -> Result:
     with context.recording(folder), inputs.noting_outputs(folder):
         import_tensorflow()
-        from runner.run.script import run_script
+        from runner.run.stages.script import run_script
 
         started = time.monotonic()
         inexact = _take_up_code(folder, config, current_code=current_code)
@@ -341,6 +342,19 @@ def _run_script(
             result = run_script(folder, config, inexact_because=inexact)
     say_ending(folder, result, time.monotonic() - started)
     return result
+
+
+@contextmanager
+def _undone_if_refused(folder: Folder) -> Iterator[None]:
+    """Only a script that runs can show that a resume is impossible. That must cost it nothing."""
+    result, config = folder.result(), folder.config()
+    try:
+        yield
+    except ConfigError:
+        if folder.result().step <= result.step and result.status is not Status.RUNNING:
+            folder.write_config(config)
+            folder.update(**dict(result))
+        raise
 
 
 def _take_up_code(folder: Folder, config: Config, *, current_code: bool) -> list[str]:

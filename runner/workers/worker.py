@@ -19,8 +19,8 @@ from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.memory import expected_bytes, translate_memory_errors
-from runner.run.script import run_script
 from runner.run.session import Session
+from runner.run.stages.script import run_script
 from runner.store import inputs, kept_code
 from runner.store.folder import LOG, Folder
 from runner.usercode import from_python, user_code

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 from runner.nn.tensorflow_internals import disable_op_determinism
-from runner.run.seeding import Seeds
+from runner.run.stages.seeding import Seeds
 from runner.usercode.framework_internals import keeping_keras_state, keeping_tensorflow_state
 
 

@@ -71,10 +71,11 @@ for rate in (0.05, 0.01):
     model = make(keras.optimizers.Adam(rate), dropout=0.2)
     history = model.fit(x, y, 20, 3, 0, callbacks, validation_split=0.2)
     show(model, history, rates=rates, draw=np.random.rand())
-    last = model.predict(x[:2], verbose=0)
     model.load_weights("best.weights.h5")
     print(model.evaluate(x, y, verbose=0))
-print(last.ravel().tolist())
+model.set_weights([0.9 * weight for weight in model.get_weights()])
+print(model.evaluate(x[80:], y[80:], verbose=0)[0])
+print(model.predict(x[:2], verbose=0).ravel().tolist())
 """
 
 
@@ -119,7 +120,7 @@ def test_a_paused_script_ends_with_the_same_bits_and_prints(shared_project, unbr
     assert run.results_of_training == whole.results_of_training
 
 
-def test_the_model_is_the_one_that_the_last_call_left(shared_project, unbroken):
+def test_the_model_is_scored_and_stored_as_the_script_leaves_it(shared_project, unbroken):
     import keras
     import numpy as np
 
@@ -127,7 +128,45 @@ def test_the_model_is_the_one_that_the_last_call_left(shared_project, unbroken):
     x = np.random.default_rng(0).normal(size=(100, 4))[:2]
     found = keras.saving.load_model(run.path / "model.keras")(x).numpy().ravel()
     assert found == pytest.approx(json.loads(printed(unbroken)[-1]), abs=1e-6)
-    assert run.result["best"] == {"step": 24, "value": run.curve("val/loss")[-1][1]}
+    assert run.result["best"]["value"] == pytest.approx(float(printed(unbroken)[-2]), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_refused_resume_leaves_the_run_as_it_was(shared_project, unbroken):
+    run = shared_project.run("whole")
+    before, config = run.result, (run.path / "config.yaml").read_text()
+    assert "Use rerun" in shared_project("resume", "whole", "train.epochs=9", code=2).err
+    assert run.result | {"updated": 0} == before | {"updated": 0}
+    assert (run.path / "config.yaml").read_text() == config
+
+
+@pytest.mark.slow
+def test_other_code_after_a_finished_stage_is_not_exact(project):
+    project.write("train.py", START + TWO_STAGES)
+    project("train.py", "id=a", "train.stop_at=12", *QUIET)
+    project.write("train.py", START + TWO_STAGES.replace("(0.05, 0.01)", "(0.05, 0.02)"))
+    assert "the code has changed" in project("resume", "a", "--current-code").err
+    assert not project.run("a").result["exact"]
+
+
+@pytest.mark.slow
+def test_a_setting_that_nothing_follows_is_refused(project):
+    project.write("loop.py", "print('no fit here')")
+    assert "had no effect" in project("loop.py", "optimizer.lr=0.1", *QUIET, code=2).err
+    gan = """
+class Pair(keras.Sequential):
+    def train_step(self, data):
+        for optimizer, weight in zip(self.own, self.weights):
+            optimizer.apply([weight * 1.0], [weight])
+        return {"loss": 0.0}
+
+
+model = make("sgd", kind=Pair)
+model.own = [keras.optimizers.SGD(), keras.optimizers.SGD()]
+model.fit(x, y)
+"""
+    project.write("train.py", START + gan)
+    assert "lacks optimizer.lr" in project("train.py", "optimizer.lr=0.1", *QUIET, code=2).err
 
 
 @pytest.mark.slow

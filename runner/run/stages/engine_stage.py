@@ -32,36 +32,19 @@ from runner.run.cache import BuildCache
 from runner.run.finishing import keep_adapted
 from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.session import Session
-from runner.store.checkpoints import Checkpoint
-from runner.store.folder import Folder
+from runner.run.stages.stage import StageStart
+from runner.store.archive import write_state
 from runner.store.journal import Journal
-from runner.store.result import Result
+from runner.store.result import Best, Result
 from runner.store.stages import Stages
+from runner.utils.terminal import say
 
 _BYPASSED = ("make_train_function", "make_test_function", "evaluate")
 """The methods of a model that Keras's `fit` calls, and our engine does not."""
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a call of `fit` stands in its run, and what an earlier start left of it."""
-
-    folder: Folder
-    journal: Journal
-    number: int
-    first_step: int
-    checkpoint: Checkpoint | None
-    ending: State | None
-
-    @property
-    def record(self) -> State:
-        """What is stored of the stage besides its state. It is empty for a new one."""
-        state = self.checkpoint.state if self.checkpoint else self.ending or {}
-        return dict(state.get("stage", {}))
-
-
-@dataclass(frozen=True)
-class Given(BuildCache):
+class ScriptParts(BuildCache):
     """Hands a build the model and the data that the script has made."""
 
     model: keras.Model
@@ -85,9 +68,13 @@ class Given(BuildCache):
         return self.model, note_raw_data(source, self.model, self.call.x, settings.train.batch_size)
 
 
-def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: bool) -> Build:
+def build_stage(
+    config: Config, parts: ScriptParts, first_step: int, *, is_new_model: bool
+) -> Build:
     """Raises if the engine cannot do just what Keras's `fit` would."""
-    model, call = given.model, given.call
+    model, call = parts.model, parts.call
+    if model.distribute_strategy is not parts.hardware.backend.strategy:
+        raise ConfigError("The script has made its model under a strategy of its own.")
     if isinstance(call.callbacks, keras.callbacks.CallbackList):
         raise ConfigError("Its callbacks are a CallbackList.")
     is_validated = call.validation_data is not None or call.validation_split
@@ -103,7 +90,7 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
         raise ConfigError("The model is compiled with run_eagerly.")
     with preserving_rng_state():  # Making Keras's shared generator would shift the next model's.
         seed_states(model)
-    built = build(config, is_at_start=is_new_model, cache=given)
+    built = build(config, is_at_start=is_new_model, cache=parts)
     if built.trainer.engine.model is not model:
         raise ConfigError(
             "The learner makes a new model, and the script would go on with the untrained one. "
@@ -117,36 +104,39 @@ def build_stage(config: Config, given: Given, first_step: int, *, is_new_model: 
     return replace(built, call=call, first_step=first_step)
 
 
-class Stage(Session):
-    def __init__(self, place: Place, build: Build) -> None:
-        self._place, self._stages = place, Stages(place.folder)
-        self._printed = _Printed(self._stages.file(place.number, "txt"))
-        self._record = _Record(place.number, build.config, self._printed)
-        self._ending = place.ending
-        super().__init__(place.folder, build)
+class EngineStage(Session):
+    has_checkpoints = True
+
+    def __init__(self, start: StageStart, build: Build) -> None:
+        self._start, self._stages = start, Stages(start.folder)
+        self._printed = _Printed(self._stages.file(start.number, "txt"))
+        self._record = _Record(start.number, build.config, self._printed)
+        self._ending, self._has_model = start.ending, True
+        super().__init__(start.folder, build)
         self._fit_callbacks = cast(FitCallbacks, self._callbacks)
 
     def _recover(self) -> Journal:
-        place, length = self._place, self._build.first_step + self._build.length
+        start, length = self._start, self._build.first_step + self._build.length
         self._state = Parts({**self._default_hooks.parts, "stage": self._record})
         ending = self._ending
         if ending and ending["status"] == Status.FINISHED and ending["step"] != length:
-            if not place.checkpoint:
+            if not start.checkpoint:
                 raise ConfigError(
-                    f"The script has gone on from its call {place.number} of fit, which so cannot "
+                    f"The script has gone on from its call {start.number} of fit, which so cannot "
                     "get another length. Use rerun."
                 )
             self._ending = None
-        if place.checkpoint and not self._ending:
-            self._restore(place.checkpoint)
-        return place.journal
+        if start.checkpoint and not self._ending:
+            self._restore(start.checkpoint)
+        return start.journal
 
     @property
     def step(self) -> int:
         return self._build.step
 
-    def progress(self) -> State:
-        return {"step": self.step, "best": self._selection.get_state()}
+    @property
+    def best(self) -> Best:
+        return Best(step=self._selection.step, value=self._selection.value)
 
     def train(self, pausing: Hook, watchers: Sequence[Hook]) -> Stop:
         """Go on to the end of the call, unless the run stops first."""
@@ -154,17 +144,19 @@ class Stage(Session):
             self._record.set_state(self._ending["stage"])
             self._printed.repeat()
             return Stop(self._ending["reason"], Status(self._ending["status"]))
-        self._stages.file(self._place.number).unlink(missing_ok=True)
-        pinned = self._place.record.get("pinned", {})
-        self._warn_if_inexact(self._build.config.with_values({"pinned": pinned}))
+        self._stages.file(self._start.number).unlink(missing_ok=True)
+        self._judge_exactness()
         self._begin()
         self._printed.repeat()
         with self._running(), self._printed.copying():
             stop = self._final_stop or self._train(pausing, *watchers)
         if stop.status.is_success:
             self._ending = self._make_ending(stop)
-            self._stages.write_ending(self._place.number, self._ending)
+            self._stages.write_ending(self._start.number, self._ending)
         return stop
+
+    def _judge_exactness(self) -> None:
+        self._warn_if_inexact(self._build.config.with_values({"pinned": self._start.pinned}))
 
     def _make_ending(self, stop: Stop) -> State:
         assert self._fit_callbacks.ending
@@ -177,8 +169,8 @@ class Stage(Session):
             "reason": stop.reason,
         }
 
-    def hand_back(self) -> keras.callbacks.History:
-        """From the stored ending, also in an unbroken run, so that a resume cannot differ."""
+    def restore_ending(self) -> keras.callbacks.History:
+        """Leave all as `fit` would. An unbroken run does it too, so that a resume cannot differ."""
         assert self._ending
         trainer, engine = self._trainer, self._trainer.engine
         history = self._fit_callbacks.restore_ending(self._ending)
@@ -192,13 +184,35 @@ class Stage(Session):
         assert self._build.call
         epoch = self._build.steps_per_epoch
         self._build.call.leave_data(self._settings.seed, -(-trainer.step // epoch), epoch)
+        if self._ending is self._start.ending and self._folder.result().exact:
+            self.inexact_because += self._fit_callbacks.inexact_because
+            self._judge_exactness()
         return history
 
-    def finish(self, stop: Stop, best: State) -> Result:
-        """End the run with this stage's model, and this score."""
-        self._selection.set_state(best)
-        if stop.status.is_success:  # The script may have changed it since.
-            self._trainer.engine.set_eval_weights(self._selection.weights)
+    def adopt_weights(self) -> None:
+        """The script may have loaded others, such as those of its best epoch."""
+        engine, selection = self._trainer.engine, self._selection
+        weights = values_of(engine.model.weights)
+        if [one.shape for one in weights] != [one.shape for one in selection.weights]:
+            say("No model is stored, since the script has added or removed layers after its fit.")
+            self._has_model = False
+            return
+        if all(map(np.array_equal, weights, selection.weights)):
+            return
+        engine.set_eval_weights(weights)
+        metric = self._settings.objective.first.metric
+        value = self._build.evaluation.metrics("val").get(metric, selection.value)
+        selection.keep(selection.step or 0, value)
+        write_state(
+            self._folder.checkpoints.file("best", self.best.step or 0), {"weights": weights}
+        )
+        if selection.value is not None:  # A step later, since each step has one value.
+            self._journal.append(self.step + 1, {f"best/{metric}": selection.value})
+
+    def finish(self, stop: Stop, best: Best) -> Result:
+        self._selection.set_state(dict(best))
+        if not self._has_model:
+            return self._folder.end(stop, **self._recorder.progress(self.step))
         self._begin()
         keep_adapted(self._folder, self._build)
         with self._running():
