@@ -208,7 +208,8 @@ def _write_litert(
         else:
             with _in_float32(model):
                 write_saved_model(model, signature, saved, specs)
-        convert(saved, output, calibrating and _calibration(calibrating, specs, Path(name)))
+        calibration = _calibration(calibrating, specs, Path(name)) if calibrating else None
+        convert(saved, output, calibration)
     packages.sign(output, signature)
 
 

@@ -50,7 +50,10 @@ def write_keras(
 def note_code(model: keras.Model, file: Path) -> None:
     """Add digests of the user's classes, by which a later process can tell if its own differ."""
     layers = (model, *all_layers(model))
-    parts = [*map(type, layers), *(getattr(layer, "activation", None) for layer in layers)]
+    parts: list[Any] = [
+        *map(type, layers),
+        *(getattr(layer, "activation", None) for layer in layers),
+    ]
     named = {part.__name__: part for part in parts if hasattr(part, "__name__")}
     code = {name: Fingerprint(part).code for name, part in named.items()}
     if code := {name: digests for name, digests in code.items() if digests}:

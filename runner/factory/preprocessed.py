@@ -164,9 +164,10 @@ def _undo_scaling(model: keras.Model, batch: Batch, raw: Field) -> Any:
     """The values that a batch of images had, given that preprocessing only resizes and scales."""
     if "inputs" not in batch or len(raw.shape) != 3:
         return None
+    shape: Any = (1, *raw.shape)
     zeros, ones = (
         np.asarray(_preprocess(model, {"inputs": tf.cast(plain, raw.dtype)})["inputs"], float)
-        for plain in (np.zeros((1, *raw.shape)), np.full((1, *raw.shape), WHITE))
+        for plain in (np.zeros(shape), np.full(shape, WHITE))
     )
     with np.errstate(all="ignore"):
         return np.where(ones == zeros, 0, WHITE * (batch["inputs"] - zeros) / (ones - zeros))
