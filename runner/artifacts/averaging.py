@@ -37,6 +37,8 @@ class Part:
 def require_averageable(signature: Signature) -> None:
     if signature.settings.get("own_step"):
         raise ConfigError("Models with their own train_step cannot be averaged.")
+    if "preprocessing" in signature.settings:
+        raise ConfigError("Models that preprocess their own input cannot be averaged.")
     for key, field in signature.output_fields.items():
         if (kind := _decoding(signature, key)["kind"]) not in _KINDS:
             raise ConfigError(
