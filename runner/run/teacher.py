@@ -50,6 +50,8 @@ class Teacher:
         own, graph = self.trained.signature, self.trained.graph
         if graph is None:
             raise WeightsError(f"{self.location} is a LiteRT file. Name its run as the teacher.")
+        if "preprocessing" in student.settings:  # Its batches no longer hold the raw input.
+            raise ConfigError("distill.teacher cannot teach a model that preprocesses its input.")
         ours, theirs = task_extras(task), task_extras(copy.copy(task))
         wanted = ours.logits(tf.ones([1, *student.outputs["shape"]]))
         if wanted is None:
