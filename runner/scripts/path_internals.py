@@ -1,6 +1,8 @@
 """The functions by which Python and native libraries reach files, sent through a trial's view."""
 
+import atexit
 import errno
+import importlib
 import inspect
 import os
 import re
@@ -12,12 +14,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce, wraps
+from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
 
-import numpy as np
-import tensorflow as tf
-
+from runner.errors import ConfigError
 from runner.scripts.view import VIEW, Use, View
 from runner.utils.import_hooks import after_import
 
@@ -32,7 +33,7 @@ _FUNCTIONS = {
         **dict.fromkeys(("listxattr", "getxattr"), "path=inspect"),
         **dict.fromkeys(("listdir", "scandir"), "path=list"),
         **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), "path=change"),
-        **dict.fromkeys(("remove", "unlink", "mkfifo"), "path=entry"),
+        **dict.fromkeys(("remove", "unlink"), "path=entry"),
         **dict.fromkeys(("mkdir", "rmdir", "chdir"), "path=folder"),
         **dict.fromkeys(("rename", "replace"), "src=entry dst=entry"),
         "link": "src=change dst=entry",
@@ -49,15 +50,11 @@ _FUNCTIONS = {
     "numpy.lib._datasource": {"open": "path=open mode"},
     "h5py": {"File.__init__": "self name=open mode"},
     "cv2": {"imread": "filename=read", "imwrite": "filename=create"},
-    "pyarrow": {"OSFile": "path=open mode", "output_stream": "source=create"},
     "pyarrow.parquet": {
         "ParquetWriter.__init__": "self where=create",
         "ParquetFile.__init__": "self source=read",
         "read_table": "source=list",
     },
-    "pyarrow.feather": {"write_feather": "df dest=create", "read_table": "source=read"},
-    "pyarrow.csv": {"write_csv": "data output_file=create", "read_csv": "input_file=read"},
-    "pyarrow.dataset": {"write_dataset": "data base_dir=folder", "dataset": "source=list"},
     "ai_edge_litert.interpreter": {"Interpreter.__init__": "self model_path=read"},
     "tensorflow": {
         "io.write_file": "filename=create",
@@ -65,7 +62,6 @@ _FUNCTIONS = {
         "io.TFRecordWriter.__init__": "self path=create",
         "data.Dataset.cache": "self filename=entry",
         "data.Dataset.save": "self path=folder",
-        "data.Dataset.snapshot": "self path=folder",
         "data.Dataset.load": "path=list",
         "lookup.TextFileInitializer.__init__": "self filename=read",
         "lite.Interpreter.__init__": "self model_path=read",
@@ -107,12 +103,11 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _views: list[View] = []
 """Looked up at each call, since a module that is imported during one trial outlives it."""
 _open_folders: dict[int, str] = {}
-_thread = threading.local()
+_thread, _for_good = threading.local(), ExitStack()
 
 
 @contextmanager
 def redirecting(view: View) -> Iterator[None]:
-    _watch_audit_events()
     with ExitStack() as stack:
         for module in _FUNCTIONS:
             stack.enter_context(after_import(module, partial(_patch_module, module, stack)))
@@ -122,12 +117,78 @@ def redirecting(view: View) -> Iterator[None]:
         yield
 
 
+def join_view(arguments: tuple[str, str, str, list[str]]) -> None:
+    """The `sitecustomize` of a Python that a trial starts. It goes on to the one that it hides."""
+    ours = sys.modules.pop("sitecustomize")
+    sys.path.remove(os.path.dirname(ours.__file__ or ""))
+    if os.path.isdir(arguments[0]):  # A child may outlive the trial.
+        _for_good.enter_context(redirecting(View(*arguments, is_child=True)))
+    importlib.import_module("sitecustomize")  # Python expects that there may be none.
+
+
+@cache
+def make_scratch() -> str:
+    """The process's own temporary folder. The common one may hold the user's files."""
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    return scratch
+
+
+@contextmanager
+def using_scratch() -> Iterator[None]:
+    """Temporary files go there. `gettempdir` stays, since a script may have its data in that."""
+    stock, common, scratch = (
+        vars(tempfile)["_sanitize_params"],
+        tempfile.gettempdir(),
+        make_scratch(),
+    )
+
+    def choose(*given: Any) -> tuple[Any, ...]:
+        prefix, suffix, folder, kind = stock(*given)
+        return prefix, suffix, scratch if folder == common else folder, kind
+
+    with patch.dict(os.environ, TMPDIR=scratch), patch("tempfile._sanitize_params", choose):
+        yield
+
+
+@contextmanager
+def making_again(run: Path) -> Iterator[None]:
+    """Let a resume get past `mkdir` and `open(..., "x")`, once, for what the run itself made."""
+    record, stock_mkdir, stock_open = run.resolve() / ".made", os.mkdir, open
+    earlier = set(os.fsdecode(record.read_bytes()).split("\0")) if record.exists() else set()
+
+    def make(name: Any, anew: Callable[[], Any], again: Callable[[], Any]) -> Any:
+        path = os.path.abspath(os.fsdecode(name))
+        result = again() if path in earlier and os.path.exists(path) else anew()
+        earlier.discard(path)
+        if VIEW in path or not path.startswith((f"{record.parent}/", f"{tempfile.tempdir}/tmp")):
+            with suppress(OSError), stock_open(record, "ab") as file:
+                file.write(os.fsencode(path) + b"\0")
+        return result
+
+    def mkdir(path: Any, *rest: Any, **options: Any) -> None:
+        make(path, partial(stock_mkdir, path, *rest, **options), lambda: None)
+
+    @wraps(stock_open)
+    def open_file(file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        def open_as(letter: str) -> Any:
+            return stock_open(file, mode.replace("x", letter), *rest, **options)
+
+        if "x" not in mode or isinstance(file, int):
+            return open_as("x")
+        return make(file, partial(open_as, "x"), partial(open_as, "w"))
+
+    vars(open_file)["autograph_info__"] = None
+    with patch("os.mkdir", mkdir), patch("builtins.open", open_file), patch("io.open", open_file):
+        yield
+
+
 def _patch_module(module: str, stack: ExitStack) -> None:
     for path, parameters in _FUNCTIONS[module].items():
         *owners, name = path.split(".")
-        with suppress(AttributeError):  # Not on this system, or not in this version.
-            owner = reduce(getattr, owners, sys.modules[module])
-            stock = getattr(owner, name)
+        owner = reduce(lambda one, part: getattr(one, part, None), owners, sys.modules[module])
+        if not (stock := getattr(owner, name, None)) and module.startswith(_TF):
+            raise ConfigError(f"trialrun needs {module}.{path}, which this TensorFlow lacks.")
+        if stock:  # The others differ by system and by version.
             ours: Any = _redirect(stock, name, parameters.split())
             if inspect.ismodule(owner):  # Pickle finds a function by these.
                 ours.__module__, ours.__qualname__ = owner.__name__, name
@@ -203,7 +264,7 @@ def _translate_argument(
     """The argument's new value, and its path in the view if it is one."""
     if isinstance(value, list | tuple):
         return [_translate_argument(view, name, one, use, options)[0] for one in value], None
-    if tf.is_tensor(value):
+    if type(value).__module__.startswith(_TF) and sys.modules["tensorflow"].is_tensor(value):
         return _translate_tensor(view, value, use), None
     if not isinstance(value, str | bytes | os.PathLike) or _NO_FILE.match(
         text := os.fsdecode(value)
@@ -232,6 +293,9 @@ def _translate_argument(
 
 
 def _translate_tensor(view: View, tensor: Any, use: Use) -> Any:
+    import numpy as np
+    import tensorflow as tf  # Late, since every Python that a trial starts imports this module.
+
     def translate(paths: Any) -> Any:
         places = _translate_argument(view, "", np.ravel(paths).tolist(), use, {})[0]
         return np.array(places, object).reshape(np.shape(paths))
@@ -248,22 +312,6 @@ def _translate_tensor(view: View, tensor: Any, use: Use) -> Any:
         pattern = f"^(?:{re.escape(view.root)})?({written})"
         return tf.strings.regex_replace(tensor, pattern, rf"{view.root}\1")
     return tensor  # A SavedModel's own functions, which must not hold this trial's paths.
-
-
-@cache  # An audit hook cannot be removed.
-def _watch_audit_events() -> None:
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if not _views or hasattr(_thread, "is_unredirected"):
-            return
-        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
-            # No other trial has this name, and whatever it is passed to may be native.
-            if os.path.dirname(path := os.fsdecode(arguments[0])) == tempfile.gettempdir():
-                _views[-1].shared.add(path)
-        elif event == "open" and arguments[1] and arguments[2] & _WRITING:
-            with _unredirected() as view:  # For an `open` that was kept under another name.
-                _translate_argument(view, "", arguments[0], _use_of(arguments[2]), {})
-
-    sys.addaudithook(note)
 
 
 class _Scan:

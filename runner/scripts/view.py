@@ -5,12 +5,15 @@ native code finds its files by relative paths. Before a write, a link gives way 
 or to a copy.
 """
 
+import fcntl
 import os
 import re
 import shutil
-import threading
+import sysconfig
 from contextlib import suppress
-from os.path import basename, dirname, isdir, isfile, islink, join, lexists
+from glob import escape, glob
+from importlib.util import find_spec
+from os.path import basename, dirname, expanduser, isdir, isfile, islink, join, lexists
 from pathlib import Path
 from typing import Literal
 
@@ -35,21 +38,38 @@ OUTSIDE = "_outside"
 
 _MARK = "/./."
 """Starts the target of each of our links, which tells them from the script's."""
-_CACHES = (
-    *("/dev", "/proc", "/sys", "/tmp/.keras", "/tmp/tfhub_modules", "~/Library/Caches"),
-    *("~/tensorflow_datasets", "~/nltk_data", "~/scikit_learn_data", "~/gensim-data"),
-)
+_CACHES = ("/dev", "/proc", "/sys", "/tmp/.keras", "~/Library/Caches", "~/scikit_learn_data")
+_LIBRARY_CACHES = {
+    "tensorflow_datasets": "~/tensorflow_datasets",
+    "tensorflow_hub": "/tmp/tfhub_modules",
+    "nltk": "~/nltk_data",
+    "gensim": "~/gensim-data",
+}
 _CACHE_VARIABLES = (
     *("KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"),
     *("TFDS_DATA_DIR", "TFHUB_CACHE_DIR", "KAGGLEHUB_CACHE", "MPLCONFIGDIR"),
 )
 _LINKED_PARENTS = 2  # For native code that reads `../../data`.
 _MOST_NAMED = 200
-_LARGEST_COPY_FOR_A_COMMAND = 64 << 20
 
 
-def set_up_view(outputs: Path, working: Path) -> "View":
-    """Make a trial's view, with the outputs that it has so far."""
+def find_caches() -> list[str]:
+    """The folders that all trials write in place. The guard can only allow those that exist."""
+    wanted = ["~/.cache", *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+    wanted += [cache for library, cache in _LIBRARY_CACHES.items() if find_spec(library)]
+    for cache in wanted:
+        with suppress(OSError):
+            os.makedirs(expanduser(cache))
+    found = [os.path.abspath(expanduser(cache)) for cache in (*wanted, *_CACHES)]
+    found += glob(f"{escape(expanduser('~'))}/.*")
+    found += map(sysconfig.get_path, ("purelib", "scripts"))  # A script may run pip.
+    large = (cache for cache in found if basename(cache) in (".cache", ".keras", "huggingface"))
+    found += [link for cache in large for link in glob(f"{escape(cache)}/*") if islink(link)]
+    return list(filter(isdir, found))
+
+
+def set_up_view(outputs: Path, working: Path) -> str:
+    """Make a trial's view, with the outputs that it has so far, and return its root."""
     collect_outputs(outputs, working)
     root, inside = _places(outputs, working)
     if (outputs / OUTSIDE).exists():
@@ -57,7 +77,7 @@ def set_up_view(outputs: Path, working: Path) -> "View":
     inside.parent.mkdir(parents=True, exist_ok=True)
     outputs.mkdir(exist_ok=True)
     outputs.rename(inside)
-    return View(str(root), str(working.resolve()), str(outputs.parent.absolute()))
+    return str(root)
 
 
 def collect_outputs(outputs: Path, working: Path) -> None:
@@ -103,27 +123,24 @@ def _source_of(path: str) -> str | None:
 class View:
     """The file system as one trial sees it. Paths are absolute, as the script would spell them."""
 
-    def __init__(self, root: str, working: str, trial: str) -> None:
-        self.root, self._working, self._home = root, working, os.path.expanduser("~")
-        named = (*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES)), trial)
-        self.shared = {dirname(root), *(os.path.abspath(os.path.expanduser(p)) for p in named)}
-        """What is written where it is, as are the hidden folders of the user's home."""
-        self._lock, self._process = threading.RLock(), os.getpid()
+    def __init__(
+        self, root: str, working: str, scratch: str, shared: list[str], *, is_child: bool = False
+    ) -> None:
+        self.root, self._working, self._scratch = root, working, scratch
+        self._shared = {dirname(root), scratch, *shared}
         self._sources: dict[str, str] = {}
         """For each folder of the view, the folder whose entries it shows."""
         self._filled: set[str] = set()
         self._shown: set[str] = set()
         """No entry is linked twice, so what the script has removed stays away."""
-        self._written: set[str] = set()
         self._made: set[str] = set()
         near = {working, *map(str, Path(working).parents[:_LINKED_PARENTS])}
         for place, _, files in list(os.walk(root)):
-            folder = self.spell(place)
-            self._sources[folder] = folder
-            self._shown.add(folder)
-            for name in files:
-                self._note_written(join(folder, name))
-            if files or folder in near or Path(folder).is_relative_to(working):
+            self._shown.add(folder := self.spell(place))
+            is_whole = files or folder in near or Path(folder).is_relative_to(working)
+            if not (is_whole and is_child):  # What its parent has removed stays away.
+                self._sources[folder] = folder
+            if is_whole:
                 self._fill(folder)
 
     def spell(self, path: str) -> str:
@@ -133,21 +150,24 @@ class View:
 
     def is_shared(self, path: str) -> bool:
         while path != self._working and path != (parent := dirname(path)):
-            if path in self.shared or (parent == self._home and basename(path).startswith(".")):
+            if path in self._shared:
                 return True
             path = parent
         return False
 
     def locate(self, path: str, use: Use) -> str:
         """Where `path` really is, having made it safe for this use."""
-        if self._process != os.getpid():  # Another thread may have held it at the fork.
-            self._lock, self._process = threading.RLock(), os.getpid()
-        with self._lock:
+        lock = os.open(self._scratch, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Against the trial's other threads and processes.
             if use in ("read", "stream", "inspect", "list"):
                 return self._find(path, use)
             if use == "prefix":  # Its other files are put in place by renaming.
                 return self.root + self._prepare(f"{path}.index", "create").removesuffix(".index")
             return self.root + self._prepare(path, use)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A fork may keep it open.
+            os.close(lock)
 
     def is_made_again(self, path: str) -> bool:
         """Whether a `mkdir` meets a folder of the user's, or one from before a resume."""
@@ -157,8 +177,11 @@ class View:
 
     def written_pattern(self) -> str | None:
         """Matches the absolute paths that lead elsewhere in the view than outside of it."""
-        with self._lock:
-            paths = set(self._written)
+        paths = set()
+        for place, folders, files in os.walk(self.root):
+            names = (name for name in (*folders, *files) if not _source_of(join(place, name)))
+            paths |= {path for name in names if not isdir(path := self.spell(join(place, name)))}
+            folders[:] = [name for name in folders if self.spell(join(place, name)) not in paths]
         if len(paths) > _MOST_NAMED:
             paths = set(map(dirname, paths))
         return f"(?:{'|'.join(map(re.escape, sorted(paths)))})(?:/|$)" if paths else None
@@ -166,15 +189,15 @@ class View:
     def prepare_word(self, word: str) -> str:
         """A word of a command, which may name a file that the command changes."""
         path, is_absolute = self.spell(word), os.path.isabs(word)
-        is_written = (pattern := self.written_pattern()) and re.match(pattern, path)
-        is_near = not is_absolute or Path(path).is_relative_to(self._working)
-        if self.is_shared(path) or not (is_near or is_written):
+        # `/^a/` is a pattern, and `/bin:/usr/bin` a list.
+        is_path = path != "/" and ":" not in word and lexists(Path(*Path(path).parts[:2]))
+        if self.is_shared(path) or not is_path:
             return word
-        found = self.locate(path, "read")
-        if isfile(found) and os.access(found, os.X_OK) and not is_written:
+        found = self.locate(path, "inspect")
+        is_users = isfile(found) and not found.startswith(self.root)
+        if is_users and (os.access(found, os.X_OK) or not os.access(found, os.W_OK)):
             return word  # A program may look for its parts beside itself.
-        is_small = isfile(found) and os.path.getsize(found) <= _LARGEST_COPY_FOR_A_COMMAND
-        place = self.locate(path, "change" if is_small else "folder")
+        place = self.locate(path, "change" if isfile(found) else "folder")
         return place + "/" * word.endswith("/") if is_absolute else word
 
     def _find(self, path: str, use: Use) -> str:
@@ -215,8 +238,6 @@ class View:
             if use in ("change", "append") and isfile(source):
                 # A copy with the old time is dropped in the end. An append may still be buffered.
                 (shutil.copy if use == "append" else shutil.copy2)(source, place)
-        if not isdir(path):
-            self._note_written(path)
         return path
 
     def _own(self, folder: str) -> str:
@@ -256,11 +277,6 @@ class View:
             self._shown.add(path)
             with suppress(FileExistsError, FileNotFoundError):  # It is replaced, or removed.
                 os.symlink(_MARK + source, self.root + path)
-
-    def _note_written(self, path: str) -> None:
-        while not lexists(dirname(path)):
-            path = dirname(path)
-        self._written.add(path)
 
 
 def _list(folder: str) -> list[str]:

@@ -29,6 +29,7 @@ from runner.store.folder import (
     HOOK_FILES,
     JOURNAL,
     MEMBERS,
+    OUTPUTS,
     PLAN,
     PLOTS,
     PROVENANCE,
@@ -46,7 +47,7 @@ from runner.store.formats import with_checksum, without_checksum
 from runner.store.logged import LOGGED_FILES, LOGGED_VALUES
 from runner.store.result import Result
 from runner.usercode import user_files
-from runner.usercode.script_files import HYDRA_FOLDER
+from runner.usercode.script_files import HYDRA_FOLDER, ScriptFile
 from runner.usercode.user_files import Withheld
 from runner.utils.files import to_json
 from runner.utils.redaction import masked_lines, masking_known, redact_layers, redact_values, screen
@@ -80,9 +81,11 @@ def files_of(folder: Folder) -> dict[str, Path]:
     found += [file for file in path.glob(f"{PLOTS}/*.png") if is_without_records(file.stem)]
     for pattern in _PATTERNS:
         found += user_files.matching(path, pattern)
-    for pattern in folder.config().tree["tracking"]["files"]:
+    tree = folder.config().tree
+    records = (*RECORDS, OUTPUTS) if ScriptFile.named_in(tree) else RECORDS
+    for pattern in tree["tracking"]["files"]:
         # The run's own records go only by name, so that `*.csv` does not send its worst rows.
-        is_record = Path(pattern).parts[0] in (*RECORDS, "outputs")
+        is_record = Path(pattern).parts[0] in records
         found += user_files.matching(path if is_record else path / "code", pattern)
     return {str(file.relative_to(path)): file for file in found}
 

@@ -4,7 +4,7 @@ It has a file store in a scratch folder, from which it can read back whatever it
 passes all values on to the run, and keeps its artifacts in the run's folder.
 """
 
-# mypy: disable-error-code="no-untyped-call, override"
+# mypy: disable-error-code="no-untyped-call, misc, no-any-return"
 import importlib
 import os
 import tempfile
@@ -15,28 +15,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import unquote, urlparse
 
 import mlflow
 from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
-from mlflow.store.model_registry.file_store import FileStore as FileRegistry
-from mlflow.store.tracking.file_store import FileStore
-from mlflow.tracking import fluent
-from mlflow.tracking._model_registry import utils as registry_state
-from mlflow.tracking._tracking_service import utils as tracking_state
-from mlflow.utils import autologging_utils, import_hooks
-from mlflow.utils.async_logging.run_operations import RunOperations
-from mlflow.utils.autologging_utils import safety
-from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.thread_utils import ThreadLocalVariable
 
 from runner.config.tree import is_under
+from runner.nn.internals import require, swapping
 from runner.store.folder import Folder
 from runner.store.logged import LOGGED_FILES, add_logged
 from runner.utils.terminal import warn
 
 Record = Callable[[int, dict[str, float]], None]
 
+_private = partial(require, mlflow)
+FileStore = _private("mlflow.store.tracking.file_store:FileStore")
+FileRegistry = _private("mlflow.store.model_registry.file_store:FileStore")
+ThreadLocalVariable = _private("mlflow.utils.thread_utils:ThreadLocalVariable")
+fluent = _private("mlflow.tracking.fluent")
+autologging_utils = _private("mlflow.utils.autologging_utils")
+_TRACKING = "mlflow.tracking._tracking_service.utils"
+_REGISTRY = "mlflow.tracking._model_registry.utils"
 _EXPERIMENT = FileStore.DEFAULT_EXPERIMENT_ID
 
 
@@ -44,6 +44,9 @@ class _Store(FileStore):
     """It has one experiment, which answers to every name and id."""
 
     def __init__(self, scratch: str, folder: Folder, record: Record) -> None:
+        for name in vars(_Store).keys() - vars(object).keys():
+            if callable(vars(_Store)[name]):  # One that MLflow has renamed would never be called.
+                _private(f"{FileStore.__module__}:FileStore.{name}")
         super().__init__(scratch)
         self._folder, self._record = folder, record
         self._files = folder.path.absolute() / LOGGED_FILES
@@ -57,7 +60,7 @@ class _Store(FileStore):
 
     def get_experiment_by_name(self, experiment_name: str) -> Any:
         experiment = self.get_experiment(_EXPERIMENT)
-        experiment._set_name(experiment_name)
+        _private("_set_name", experiment)(experiment_name)
         return experiment
 
     def create_experiment(self, *args: Any, **kwargs: Any) -> str:
@@ -116,22 +119,15 @@ class _Store(FileStore):
                 self._record(int(metric.step), line)
                 line = {}
 
-    def log_batch_async(self, run_id: str, metrics: Any, params: Any, tags: Any) -> RunOperations:
+    def log_batch_async(self, run_id: str, metrics: Any, params: Any, tags: Any) -> Any:
         self.log_batch(run_id, metrics, params, tags)  # At once, while its step is the present one.
-        return RunOperations([])
+        return _private("mlflow.utils.async_logging.run_operations:RunOperations")([])
 
     def _set_run_tag(self, run_info: Any, tag: Any) -> None:
         super()._set_run_tag(run_info, tag)
         key = "description" if tag.key == "mlflow.note.content" else tag.key
         if not key.startswith("mlflow."):
             add_logged(self._folder, {}, {key: str(tag.value)})
-
-    def log_inputs(self, run_id: str, datasets: Any = None, models: Any = None) -> None:
-        super().log_inputs(run_id, datasets, models)
-        for given in datasets or ():
-            context = [tag.value for tag in given.tags if tag.key == "mlflow.data.context"]
-            key, dataset = ".".join(["dataset", *context]), given.dataset
-            add_logged(self._folder, {key: f"{dataset.name} ({dataset.digest})"}, {})
 
 
 class _Registry(FileRegistry):
@@ -177,8 +173,8 @@ def logging_into(folder: Folder, record: Record, is_in_stage: Callable[[], bool]
             store = _Store(f"{scratch}/runs", folder, record)
             registry = _Registry(f"{scratch}/registry")
         for stores, ours in (
-            (tracking_state._tracking_store_registry, store),
-            (registry_state._get_store_registry(), registry),
+            (_private(f"{_TRACKING}:_tracking_store_registry"), store),
+            (_private(f"{_REGISTRY}:_get_store_registry")(), registry),
         ):
             opened = partial(_WithFallback, ours, stores.get_store)
             stack.enter_context(patch.object(stores, "get_store", opened))
@@ -201,17 +197,19 @@ def logging_into(folder: Folder, record: Record, is_in_stage: Callable[[], bool]
 def _with_fresh_state() -> Iterator[None]:
     """No run is active at first. Afterwards, MLflow's global state is as it was."""
     environment = {name: os.environ[name] for name in os.environ if name.startswith("MLFLOW_")}
+    fresh = {
+        "_active_run_stack": ThreadLocalVariable(list),
+        "_last_active_run_id": ThreadLocalVariable(lambda: None),
+        "_last_logged_model_id": ThreadLocalVariable(lambda: None),
+        "_ACTIVE_MODEL_CONTEXT": ThreadLocalVariable(_private("ActiveModelContext", fluent)),
+    }
+    for name in fresh:
+        _private(name, fluent)
+    tracking, registry = _private(_TRACKING), _private(_REGISTRY)
     with (
-        patch.multiple(
-            fluent,
-            _active_experiment_id=None,
-            _active_run_stack=ThreadLocalVariable(list),
-            _last_active_run_id=ThreadLocalVariable(lambda: None),
-            _last_logged_model_id=ThreadLocalVariable(lambda: None),
-            _ACTIVE_MODEL_CONTEXT=ThreadLocalVariable(fluent.ActiveModelContext),
-        ),
-        patch.object(tracking_state, "_tracking_uri", tracking_state._tracking_uri),
-        patch.object(registry_state, "_registry_uri", registry_state._registry_uri),
+        swapping(fluent, fresh | {"_active_experiment_id": None}),
+        swapping(tracking, {"_tracking_uri": vars(tracking).get("_tracking_uri")}),
+        swapping(registry, {"_registry_uri": vars(registry).get("_registry_uri")}),
     ):
         os.environ.pop("MLFLOW_RUN_ID", None)
         try:
@@ -229,7 +227,7 @@ def _with_tables_begun_anew(store: _Store, is_in_stage: Callable[[], bool]) -> A
     def log_table(client: Any, run_id: str, data: Any, artifact_file: str) -> None:
         if (run_id, artifact_file) not in begun and not is_in_stage():
             with suppress(MlflowException):  # The run is another store's.
-                files = Path(local_file_uri_to_path(store.get_run(run_id).info.artifact_uri))
+                files = Path(unquote(urlparse(store.get_run(run_id).info.artifact_uri).path))
                 if (table := files / artifact_file) in files.rglob("*.*"):
                     table.unlink()
         begun.add((run_id, artifact_file))
@@ -241,7 +239,9 @@ def _with_tables_begun_anew(store: _Store, is_in_stage: Callable[[], bool]) -> A
 @contextmanager
 def _with_light_autolog(store: _Store, folder: Folder) -> Iterator[None]:
     """Keras's autolog wraps `fit` as `_autolog_fit` does. Every autolog ends with the run."""
-    apply, configs = safety._wrap_patch, autologging_utils.AUTOLOGGING_INTEGRATIONS
+    safety = _private("mlflow.utils.autologging_utils.safety")
+    apply = _private("_wrap_patch", safety)
+    configs = _private("AUTOLOGGING_INTEGRATIONS", autologging_utils)
     before = dict(configs)
 
     def apply_ours(owner: Any, name: str, replacement: Any, *rest: Any) -> Any:
@@ -257,7 +257,7 @@ def _with_light_autolog(store: _Store, folder: Folder) -> Iterator[None]:
     with (
         ExitStack() as stack,
         patch.object(safety, "_wrap_patch", apply_ours),
-        patch.dict(import_hooks._post_import_hooks),
+        patch.dict(_private("mlflow.utils.import_hooks:_post_import_hooks")),
     ):
         try:
             yield
@@ -265,7 +265,7 @@ def _with_light_autolog(store: _Store, folder: Folder) -> Iterator[None]:
             for name in reversed(
                 [name for name in configs if configs[name] is not before.get(name)]
             ):
-                safety.revert_patches(name)
+                _private("revert_patches", safety)(name)
                 configs[name] = {}
 
 
@@ -292,7 +292,7 @@ def _autolog_fit(
         with (
             patch.object(store, "is_autologging", True),
             # It reads the metadata of every installed package.
-            patch("mlflow.utils.environment.warn_dependency_requirement_mismatches"),
+            patch("mlflow.utils.environment.warn_dependency_requirement_mismatches", create=True),
         ):
             try:
                 for name, values in history.history.items():

@@ -21,6 +21,7 @@ from runner.run.header import say_header
 from runner.run.memory import expected_bytes, translate_memory_errors
 from runner.run.session import Session
 from runner.run.stages.script import run_script
+from runner.scripts.files import guarding
 from runner.store import inputs, kept_code
 from runner.store.folder import LOG, Folder
 from runner.usercode import from_python, user_code
@@ -96,7 +97,8 @@ def _train_script(folder: Folder, config: Config, signals: Signals, requests: Re
         return Done()
     known = set(sys.modules)
     try:
-        run_script(folder, config, requests)
+        with guarding((folder.sweep or folder).path, inputs.paths(folder)):
+            run_script(folder, config, requests)
     finally:
         _flush_open_files()
     return Done(imported=tuple(name for name in list(sys.modules) if name not in known))

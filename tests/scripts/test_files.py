@@ -1,10 +1,12 @@
 """Where a trial's script writes, and what it reads back."""
 
 import io
+import multiprocessing
 import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -250,15 +252,24 @@ def overwrite_the_start(path: str) -> None:
         file.write("U")
 
 
-def write_unseen(path: str) -> None:
-    with io.FileIO(os.path.relpath(path, os.path.dirname(path) or "."), "a") as file:
-        file.write(b"!")
+def in_a_child(code: str) -> None:
+    subprocess.run([sys.executable, "-c", f"import os, pathlib; {code}"], check=True)
+
+
+def in_spawned_workers(at: str) -> None:
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        names = ("notes.txt", "logs/old/a.txt", "logs/old/b.txt", "logs/old/c.txt")
+        pool.starmap(Path.write_text, [(Path(at + name), "child") for name in names], 1)
 
 
 CHANGES: dict[str, Callable[[str], Any]] = {
     "append": lambda at: append(f"{at}logs/old/a.txt"),
     "r+": lambda at: overwrite_the_start(f"{at}notes.txt"),
-    "FileIO": lambda at: write_unseen(f"{at}notes.txt"),
+    "child": lambda at: (
+        os.remove(f"{at}logs/old/a.txt"),
+        in_a_child("assert not os.listdir('logs/old'); open('no' + 'tes.txt', 'a').write('!')"),
+    ),
+    "spawn": in_spawned_workers,
     "remove": lambda at: os.remove(f"{at}logs/old/a.txt"),
     "truncate": lambda at: os.truncate(f"{at}notes.txt", 1),
     "rename": lambda at: (os.rename(f"{at}logs", f"{at}kept"), append(f"{at}kept/old/a.txt")),
@@ -332,6 +343,7 @@ def test_caches_and_the_run_are_written_in_place(
     machine: Machine, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setenv("HOME", str(machine.working))
+    (machine.working / ".keras").mkdir()
     monkeypatch.setenv("HF_HOME", str(machine.root / "hub"))
     files = [machine.working / ".keras/a", machine.root / "hub/a", machine.outputs().with_name("a")]
     with machine.trial(), tempfile.TemporaryDirectory() as scratch:
