@@ -9,10 +9,12 @@ from typing import Any
 from unittest.mock import patch
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.nn.internals import overriding, require, swapping
 
+RANDOM_OPS = require(tf, "tensorflow.python.ops.random_ops").__name__
 _SEEDS = "tensorflow.python.framework.random_seed"
 _CONTEXT = "tensorflow.python.eager.context"
 _GENERATORS = "tensorflow.python.ops.stateful_random_ops"
@@ -45,6 +47,12 @@ def choosing_op_seeds(choose: Callable[..., Any]) -> Iterator[None]:
         swapping(require(tf, _GENERATORS), {"global_generator": None}),
     ):
         yield
+
+
+def choosing_numpy_entropy(draw: Callable[[int], int]) -> AbstractContextManager[None]:
+    """Have `draw` give that many bits to each generator of NumPy's that is made without a seed."""
+    require(np, "numpy.random.bit_generator:randbits")
+    return swapping(np.random.bit_generator, {"randbits": draw})
 
 
 def watching_global_seed(note: Callable[[Any, bool], None]) -> AbstractContextManager[None]:

@@ -47,10 +47,6 @@ def writing_into(outputs: Path, working: Path) -> Iterator[None]:
             redirecting(View(*arguments)),
         ):
             yield
-    except Exception as error:
-        if "Permission denied" in str(error):  # Native code has no common type for it.
-            error.add_note("A trial may not change your files. Have it write under a new name.")
-        raise
     finally:
         collect_outputs(outputs, working)
 

@@ -50,6 +50,7 @@ _FUNCTIONS = {
     "numpy.lib._datasource": {"open": "path=open mode"},
     "h5py": {"File.__init__": "self name=open mode"},
     "cv2": {"imread": "filename=read", "imwrite": "filename=create"},
+    "pyarrow": {"OSFile": "path=open mode"},  # pandas writes Parquet with it.
     "pyarrow.parquet": {
         "ParquetWriter.__init__": "self where=create",
         "ParquetFile.__init__": "self source=read",

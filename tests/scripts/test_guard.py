@@ -98,5 +98,5 @@ def test_a_resume_gets_past_only_what_the_run_made(working):
                 with pytest.raises(FileExistsError):
                     refused()
             with pytest.raises(FileExistsError):
-                open("notes.txt", "x")
+                Path("notes.txt").open("x").close()
         assert Path("out/a.txt").read_text() == start

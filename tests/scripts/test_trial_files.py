@@ -11,10 +11,12 @@ from tests.harness import ROOT
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
+import ctypes
 import os
 import shutil
 from pathlib import Path
 
+import joblib
 import keras
 import numpy as np
 
@@ -24,6 +26,10 @@ keras.utils.set_random_seed(3)
 x = np.loadtxt("../table.csv") + np.random.normal(size=(8, 2))
 shutil.rmtree("logs")
 os.makedirs(FOLDER)
+joblib.Parallel(2)([joblib.delayed(Path("notes.txt").write_text)("own")])
+assert Path("notes.txt").read_text() == "own"
+if ctypes.CDLL(None).syscall(444, None, 0, 1) >= 2:  # Landlock
+    assert ctypes.CDLL(None).creat(b"../table.csv", 0) < 0
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(UNITS), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 callbacks = [
@@ -44,7 +50,7 @@ def test_trials_that_run_at_once_keep_their_files_apart(project):
     project.path = working = root / "code"
     project.home, far = working / "runs", root / "far"
     project.write("train.py", SCRIPT.replace("/FAR", str(far)))
-    for name in ("model.keras", "history.csv", "logs/old"):
+    for name in ("model.keras", "history.csv", "logs/old", "notes.txt"):
         project.write(name, "earlier\n")
     words = ("script.UNITS=2,3", "seed=0,1", "sweep.workers=2", "name=digits")
     trials = project.sweep("train.py", *words).trials
@@ -60,9 +66,28 @@ def test_trials_that_run_at_once_keep_their_files_apart(project):
         assert (outputs / f"_outside{far}/best.keras").is_file()
         assert not any(path.is_symlink() for path in trial.path.rglob("*"))
     assert not far.exists()
-    assert set(os.listdir(working)) == {"runs", "train.py", "model.keras", "history.csv", "logs"}
-    for name in ("model.keras", "history.csv", "logs/old"):
+    assert set(os.listdir(working)) == {
+        "runs",
+        "notes.txt",
+        "train.py",
+        "model.keras",
+        "history.csv",
+        "logs",
+    }
+    for name in ("model.keras", "history.csv", "logs/old", "notes.txt"):
         assert (working / name).read_text() == "earlier\n"
+
+
+def test_a_resume_makes_its_folder_again(project):
+    project.write(
+        "loop.py",
+        "import os, mlflow\nos.mkdir('out')\nopen('out/a', 'x').close()\n"
+        "for step in range(4): mlflow.log_metric('loss', 1.0, step)",
+    )
+    run = project.train("loop.py", "id=a", "train.stop_at=2")
+    assert run.result["status"] == "paused"
+    project("resume", "a")
+    assert project.run("a").result["status"] == "finished"
 
 
 def test_a_set_has_one_order_in_every_process(tmp_path):

@@ -61,3 +61,15 @@ def test_a_file_becomes_an_output_only_by_being_changed(project, start):
         assert np.memmap("x.bin").size == 4
         log.write_text("newer")
     assert set(inputs.read(folder)) == {"x.bin"}
+
+
+def test_a_file_to_track_in_a_folder_named_outputs_is_the_users(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    project.write("outputs/vocab.txt", "a")
+    config = single_run(Composer(), ["tracking.files=[outputs/vocab.txt]", "id=one"])
+    with Folder.create(
+        project.home / "digits/one",
+        *(config, [], observe_provenance()),
+        lambda draft: kept_code.keep(draft, [config]),
+    ) as folder:
+        assert "code/outputs/vocab.txt" in outgoing.files_of(folder)

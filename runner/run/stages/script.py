@@ -47,6 +47,7 @@ from runner.run.stages.stage_config import (
     with_typed_lengths,
 )
 from runner.scripts.files import writing_into
+from runner.scripts.path_internals import making_again
 from runner.scripts.running import execute, format_traceback, open_stored
 from runner.store.folder import OUTPUTS, Folder
 from runner.store.journal import Journal
@@ -113,6 +114,7 @@ class _ScriptRun:
                 stack.enter_context(writing_into(folder.path / OUTPUTS, Path(script.folder)))
             try:
                 with (
+                    making_again(folder.path),
                     self._on_hardware(),
                     self._seeds.entered(),
                     self._logging.entered(),
@@ -125,6 +127,8 @@ class _ScriptRun:
             except TrialrunError as error:
                 self._outcome = self._outcome or error
             except Exception as error:
+                if folder.sweep and "Permission denied" in str(error):  # Native code has no type.
+                    error.add_note("A trial may not write among your files. Give it a new name.")
                 self._outcome = self._outcome or _report_failure(error)
             if isinstance(self._outcome, BaseException):
                 raise self._outcome

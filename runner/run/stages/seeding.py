@@ -33,7 +33,6 @@ from runner.usercode.user_code import seeded_imports
 
 _KEPT_UNPREDICTABLE = {*sys.stdlib_module_names, "runner"} - {"__main__"}
 _GRAPH = "trialrun_graph"
-_EAGER_OPS = "tensorflow.python.ops.random_ops"
 _FRAMES_TO_AN_OP = 10
 
 
@@ -145,7 +144,7 @@ class Seeds:
     def _draw_op_seed(self) -> int:
         """Each new seed costs an eager op a kernel of 35 kB, so a line of code keeps its first."""
         frames = list(itertools.islice(_callers(), _FRAMES_TO_AN_OP))
-        if not (tf.executing_eagerly() and _EAGER_OPS in map(_module_of, frames)):
+        if not (tf.executing_eagerly() and seed_internals.RANDOM_OPS in map(_module_of, frames)):
             return self._draw("ops")
         line = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         if line not in self._kernels:
@@ -186,7 +185,7 @@ class Seeds:
             patch("random.seed", lambda a=None, version=2: seed_random(given_or_drawn(a), version)),
             patch("numpy.random.seed", lambda seed=None: seed_numpy(given_or_drawn(seed))),
             patch("random.Random.seed", seed_any_instance),
-            patch("numpy.random.bit_generator.randbits", self._draw_for_caller),
+            seed_internals.choosing_numpy_entropy(self._draw_for_caller),
             patch.object(tf.data.Dataset, "__iter__", lambda data: self._iterate(iterate, data)),
             patch.object(
                 tf.random.Generator, "from_non_deterministic_state", classmethod(make_generator)
