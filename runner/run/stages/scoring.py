@@ -42,6 +42,8 @@ def score_script(
         if in_sweep:  # It may only be meant to write its files.
             warn(problem)
     if f"best/{metric}" in latest:  # Its training was judged by it.
+        if in_sweep and stage.best.value is None:
+            warn(f"the script's last model has no {metric} to rank by. Set objective.metric.")
         return stage.best
     return Best(step=stage.best.step or stage.step, value=latest.get(metric))
 

@@ -270,12 +270,16 @@ class _ScriptRun:
             say_rows(training=f"by Keras's own fit, so this stage restarts on a resume. {error}")
             log(traceback.format_exc())
             return None
-        say_header(built)
         if start.number == 1:  # Its choice of hardware holds for a resume.
             self._folder.write_config(
                 self._config.with_values({"pinned": shared_pins(built.config)})
             )
-        return EngineStage(start, built)
+        stage = EngineStage(start, built)
+        if start.ending and not built.trainer.step:
+            say_rows(training="done before, and restored")
+        else:
+            say_header(built)
+        return stage
 
     def _train_on_engine(self, stage: EngineStage) -> keras.callbacks.History:
         self._stage = stage
