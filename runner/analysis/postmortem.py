@@ -201,7 +201,7 @@ def examine(folder: Folder) -> Findings:
 def _replay(folder: Folder, built: Build) -> list[Moment]:
     """Bring the trainer to just before the bad step. Nothing is written."""
     trainer, reached = built.trainer, folder.result().step
-    default_hooks = DefaultHooks(built, DiagnosticsSettings.all_off())
+    default_hooks = DefaultHooks(built, DiagnosticsSettings.all_off(), folder=folder)
     steps = folder.checkpoints.steps()
     # The run's last checkpoint is at its last good step, too late to show what led up to it.
     early_enough = [step for step in steps if step <= reached - _LEAD_UP_STEPS]

@@ -6,8 +6,7 @@ import io
 import os
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ import tensorflow as tf
 
 from runner.core.state import State, Stateful
 from runner.nn.variables import values_of
-from runner.usercode.user_code import is_user_module
 
 # What `set_model`, `set_params` and `on_train_begin` make again at each start.
 _SET_AT_EACH_START = {"_model", "params"}
@@ -25,7 +23,7 @@ _OF_A_CSV_LOGGER = {"append", "append_header", "writer", "csv_file"}
 _OF_A_PROFILER = {"_is_tracing", "_profiler_started", "_batch_trace_context"}
 _HOLD_NO_STATE = (io.IOBase, tf.data.Dataset, tf.summary.SummaryWriter, keras.Optimizer)
 _HOLD_VARIABLES = (keras.Variable, tf.Variable, keras.Metric, keras.Layer)
-_CONTAINERS = (list, dict, set, deque)
+CONTAINERS = (list, dict, set, deque)
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -37,7 +35,6 @@ class CallbackState:
 
     def __init__(self, callback: keras.callbacks.Callback, model: keras.Model) -> None:
         self._callback, self._model = callback, model
-        self._shared = dict(_shared_containers(callback))
         self._initial = {name: (value, _digest(value)) for name, value in self._attributes()}
         self._digests_at_begin: dict[str, object] = {}
 
@@ -47,6 +44,11 @@ class CallbackState:
         if isinstance(callback, Stateful):
             return {"own": callback.get_state(), "lost": []}
         state: State = {"changed": {}, "unchanged": [], "variables": {}, "lost": []}
+        state["replaced"] = [
+            name
+            for name, (first, _) in self._initial.items()
+            if vars(callback).get(name) is not first
+        ]
         for name, value in self._attributes():
             if isinstance(value, _HOLD_VARIABLES):
                 state["variables"][name] = values_of(self._variables(value))
@@ -56,7 +58,7 @@ class CallbackState:
                 state["unchanged"].append(name)
             else:
                 try:
-                    state["changed"][name] = _pack(value)
+                    state["changed"][name] = pack(value)
                 except TypeError:
                     is_stock = type(callback).__module__.startswith("keras.")
                     if not is_stock and _digest(value) != self._digests_at_begin.get(name):
@@ -86,12 +88,11 @@ class CallbackState:
         }
         first = {name: value for name, (value, _) in self._initial.items()}
         values = {name: first[name] for name in state["unchanged"] if name in first}
-        values |= {name: _unpack(value) for name, value in changed if name not in fixed}
+        values |= {name: unpack(value) for name, value in changed if name not in fixed}
         for name, value in values.items():
-            if isinstance(value, _CONTAINERS) and type(value) is type(first.get(name)):
-                value = _refill(first[name], value)  # The caller may hold it too.
-            if name not in self._shared:
-                vars(callback)[name] = value
+            is_in_place = name not in state.get("replaced", ()) and _fits(value, first.get(name))
+            # The caller may hold it too.
+            vars(callback)[name] = refill(first[name], value) if is_in_place else value
         for name, stored in state["variables"].items():
             variables = self._variables(getattr(callback, name, None))
             for variable, value in zip(variables, stored, strict=False):
@@ -105,7 +106,7 @@ class CallbackState:
             skipped |= _OF_A_PROFILER
         if hasattr(callback, "monitor_op"):  # Keras flips its sign whenever it chooses the op.
             skipped |= {"monitor_op", "min_delta"}
-        for name, value in (vars(callback) | self._shared).items():
+        for name, value in vars(callback).items():
             is_code = inspect.isroutine(value) or inspect.isclass(value)
             if not (name in skipped or is_code or isinstance(value, _HOLD_NO_STATE)):
                 yield name, value
@@ -118,19 +119,18 @@ class CallbackState:
         return [variable for variable in variables if id(variable) not in in_the_model]
 
 
-def _shared_containers(callback: keras.callbacks.Callback) -> Iterator[tuple[str, Any]]:
-    """The lists and dictionaries around it that its code names, such as a script's `rates`."""
-    kinds = (kind for kind in type(callback).__mro__ if is_user_module(kind.__module__))
-    for owner in (callback, *kinds):
-        for function in filter(inspect.isfunction, vars(owner).values()):
-            with suppress(ValueError):  # A name around it has no value yet.
-                around = inspect.getclosurevars(function)
-                named = {**around.globals, **around.nonlocals}.items()
-                yield from ((f"outer {name}", x) for name, x in named if isinstance(x, _CONTAINERS))
+def _fits(value: Any, old: Any) -> bool:
+    if isinstance(value, np.ndarray) and isinstance(old, np.ndarray):
+        return (value.shape, value.dtype, True) == (old.shape, old.dtype, old.flags.writeable)
+    return isinstance(value, CONTAINERS) and type(value) is type(old)
 
 
-def _refill(container: Any, items: Any) -> Any:
-    if container is not items:
+def refill(container: Any, items: Any) -> Any:
+    if container is items:
+        return container
+    if isinstance(container, np.ndarray):
+        container[...] = items
+    else:
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(items)
     return container
@@ -146,41 +146,47 @@ def _digest(value: object) -> object:
         return id(value)
 
 
-def _pack(value: Any) -> Any:
+def pack(value: Any, pack_item: Callable[[Any], Any] | None = None) -> Any:
     """As plain state that keeps its types, since a callback may compute differently with others."""
+    each = pack_item or pack
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, np.generic | np.ndarray | tf.Tensor):
-        if (array := np.array(value)).dtype.hasobject:
+        if (array := np.array(value)).dtype.hasobject or array.dtype.kind == "V":
             raise TypeError
+        if isinstance(value, tf.Tensor):
+            return ["tensor", array]
         return ["array" if isinstance(value, np.ndarray) else "number", array]
     if type(value) is dict or (type(value) is defaultdict and value.default_factory is list):
-        return [type(value).__name__, [_pack(item) for item in value.items()]]
+        return [type(value).__name__, [each(item) for item in value.items()]]
     if type(value) is deque:
-        return ["deque", [_pack(item) for item in value], value.maxlen]
+        return ["deque", [each(item) for item in value], value.maxlen]
     if type(value) in _COLLECTIONS.values():
-        return [type(value).__name__, [_pack(item) for item in value]]
+        return [type(value).__name__, [each(item) for item in value]]
     if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
         return ["generator", value.bit_generator.state]
     raise TypeError
 
 
-def _unpack(value: Any) -> Any:
+def unpack(value: Any, unpack_item: Callable[[Any], Any] | None = None) -> Any:
+    each = unpack_item or unpack
     match value:
         case ["array", array]:
             return array
         case ["number", array]:
             return array[()]
+        case ["tensor", array]:
+            return tf.constant(array)
         case ["dict", items]:
-            return dict(map(_unpack, items))
+            return dict(map(each, items))
         case ["defaultdict", items]:
-            return defaultdict(list, map(_unpack, items))
+            return defaultdict(list, map(each, items))
         case ["deque", items, longest]:
-            return deque(map(_unpack, items), longest)
+            return deque(map(each, items), longest)
         case ["generator", state]:
             generator = np.random.default_rng()
             generator.bit_generator.state = state
             return generator
         case [kind, items]:
-            return _COLLECTIONS[kind](map(_unpack, items))
+            return _COLLECTIONS[kind](map(each, items))
     return value

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import keras
@@ -15,10 +16,13 @@ from runner.core.state import State
 from runner.core.status import Stop
 from runner.errors import ConfigError, did_you_mean
 from runner.hooks.summary import EpochMeans
+from runner.keras_fit.callback_files import CallbackFiles
 from runner.keras_fit.callback_state import CallbackState
+from runner.keras_fit.outer_state import OuterState
 from runner.keras_fit.recompiling import Recompiler
 from runner.nn.keras_internals import last_profiled_step
 from runner.nn.variables import values_of
+from runner.store.copies import Copies
 from runner.training.trainer import Trainer
 from runner.utils.global_draws import GlobalDraws
 from runner.utils.terminal import warn
@@ -52,33 +56,56 @@ def needs_test_batches(callback: stock.Callback) -> bool:
     return not _is_stock(callback) and _defines(callback, _TEST_BATCH_METHODS)
 
 
+def choose_callbacks(
+    given: Mapping[str, stock.Callback], *, may_write: bool
+) -> dict[str, stock.Callback]:
+    """Those that a run calls. The average is always swapped in, so no callback need do that.
+
+    A replay, and a worker other than the chief, may not write the run's files again.
+    """
+    return {
+        key: callback
+        for key, callback in {**given, "history": stock.History()}.items()
+        if not isinstance(callback, stock.SwapEMAWeights)
+        and (may_write or type(callback) not in _ONLY_WRITE)
+    }
+
+
+@dataclass(frozen=True)
+class Training:
+    """The parts of a run that its callbacks work with."""
+
+    trainer: Trainer
+    recompiler: Recompiler
+    means: EpochMeans
+    draws: GlobalDraws
+    copies: Copies
+    steps_per_epoch: int
+    length: int
+
+
 class KerasCallbacks:
     """All of a run's callbacks. As in `fit`, they share one `logs`, in the order of the config."""
 
-    _first_epoch = 0
-
     def __init__(
         self,
-        trainer: Trainer,
+        training: Training,
         callbacks: Mapping[str, stock.Callback],
-        steps_per_epoch: int,
-        length: int,
-        means: EpochMeans,
-        recompiler: Recompiler,
-        draws: GlobalDraws,
         *,
-        may_write: bool,
+        first_epoch: int = 0,
+        verbose: int | str = 0,
+        keeps_files: bool = False,
     ) -> None:
-        """A replay, and a worker other than the chief, may not write the run's files again."""
-        self._trainer, self._model, self._epoch = trainer, trainer.engine.model, steps_per_epoch
-        self._draws = draws
-        self._callbacks = {
-            key: callback
-            for key, callback in self._choose(callbacks).items()
-            if may_write or type(callback) not in _ONLY_WRITE
-        }
-        self._params: dict[str, Any] = {"verbose": 0, "epochs": math.ceil(length / steps_per_epoch)}
-        self._states = {key: CallbackState(cb, self._model) for key, cb in self._callbacks.items()}
+        self._trainer, self._model = training.trainer, training.trainer.engine.model
+        self._means, self._recompiler = training.means, training.recompiler
+        self._draws, self._copies = training.draws, training.copies
+        self._callbacks, self._epoch = callbacks, training.steps_per_epoch
+        self._first_epoch = first_epoch
+        epochs = first_epoch + math.ceil(training.length / self._epoch)
+        self._params = {"verbose": verbose, "epochs": epochs, "steps": self._epoch}
+        self._states = {key: CallbackState(cb, self._model) for key, cb in callbacks.items()}
+        self._outer = OuterState(callbacks, self._model, self._copies)
+        self._files = CallbackFiles(callbacks if keeps_files else {}, self._copies)
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
         self.profiled = {
             key: last_profiled_step(callback)
@@ -86,17 +113,14 @@ class KerasCallbacks:
             if isinstance(callback, stock.TensorBoard) and key not in self.by_batch
         }
         """Those that need every batch only up to a step."""
-        self._means, self._recompiler, self._last_logs = means, recompiler, Logs()
+        self._last_logs = Logs()
         self._is_running = False
-        self._saved_states: State | None = None
+        self._saved: State = {}
         """The callbacks' state, before they have been started and after they have been ended."""
+        self._copies_in_use: list[str] = []
+        self._lost: list[str] = []
         self._stopped_by: str | None = None
         self._reported: set[str] = set()
-
-    def _choose(self, given: Mapping[str, stock.Callback]) -> dict[str, stock.Callback]:
-        """The average is always swapped in, so no callback need do that."""
-        kept = {key: cb for key, cb in given.items() if not isinstance(cb, stock.SwapEMAWeights)}
-        return kept | {"history": stock.History()}
 
     def check(self, scores: Sequence[str]) -> None:
         """`scores` are the names of the validation metrics."""
@@ -117,10 +141,8 @@ class KerasCallbacks:
 
     @property
     def inexact_because(self) -> list[str]:
-        """What the restored checkpoint could not hold."""
-        states = (self._saved_states or {}).items()
-        lost = [f"{key} has lost its {name}" for key, state in states for name in state["lost"]]
-        return [*lost, *self._recompiler.inexact_because]
+        """What could not be restored from a checkpoint, or from a stage's ending."""
+        return [*self._lost, *self._recompiler.inexact_because]
 
     def before(self, step: int) -> None:
         """Due before every execution."""
@@ -159,7 +181,7 @@ class KerasCallbacks:
 
         All that it changes is undone, so that a run that is made longer goes on as an unbroken one.
         """
-        engine, self._saved_states = self._trainer.engine, self._get_states()
+        engine, self._saved = self._trainer.engine, self._take_state()
         self._is_running = False
         with self._restoring_state():
             weights = values_of(engine.eval_weights)
@@ -191,6 +213,7 @@ class KerasCallbacks:
         if self._is_running:
             keys = [key for key, cb in self._callbacks.items() if type(cb) in _HOLD_FILES_OPEN]
             self._call("on_train_end", self._last_logs, only=keys)
+        self._copies.remove_unused(self._copies_in_use)
 
     def _watching(self, step: int) -> list[str]:
         return [*self.by_batch, *(key for key, last in self.profiled.items() if step <= last)]
@@ -205,17 +228,18 @@ class KerasCallbacks:
         means = self._means.result()
         return {name: means[name] for name in sorted(self._log_names()) if name in means}
 
+    def _epoch_logs(self, scores: Logs) -> Logs:
+        return self._logs() | scores
+
     def _attach(self) -> None:
         with self._expose_optimizer():
             for callback in self._callbacks.values():
                 _choose_mode(callback)
-                callback.set_params(self._params | {"steps": self._epoch})
+                callback.set_params(dict(self._params))
                 callback.set_model(self._model)
 
     def _start(self) -> None:
-        kept = {
-            key: state for key, state in (self._saved_states or {}).items() if key in self._states
-        }
+        kept = self._saved.get("callbacks") or {}
         self._model.stop_training = False
         self._attach()
         for key, state in self._states.items():
@@ -226,13 +250,12 @@ class KerasCallbacks:
                 self._call("on_train_begin", {})
         else:
             self._call("on_train_begin", {})
-        for key, state in self._states.items():
-            state.set(kept.get(key, {}))
-        self._is_running, self._saved_states = True, None
+        self._set_values(self._saved)
+        self._is_running, self._saved = True, {}
 
     def _end_epoch(self, report: Report) -> None:
         scores = {f"val_{name}": value for name, value in sorted(_scores(report).items())}
-        self._last_logs = logs = self._logs() | scores
+        self._last_logs = logs = self._epoch_logs(scores)
         known = {*logs, "learning_rate"}
         self._call("on_epoch_end", self._epoch_of(report), logs)
         for name, value in logs.items():
@@ -256,6 +279,7 @@ class KerasCallbacks:
                 getattr(self._callbacks[key], method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = f"{key} ({type(self._callbacks[key]).__name__})"
+        self._outer.note_call()
         engine.refresh_eval_weights()
 
     def _stop(self) -> Stop | None:
@@ -277,23 +301,48 @@ class KerasCallbacks:
         trainer.engine.refresh_eval_weights()
         trainer.hyperparams = hyperparams
 
-    def _get_states(self) -> State:
+    def _take_state(self) -> State:
         states = {key: state.get() for key, state in self._states.items()}
+        outer, files = self._outer.get(), self._files.get()
         for key, state in states.items():
-            if state["lost"] and key not in self._reported:
-                self._reported.add(key)
-                warn(
+            if state["lost"]:
+                self._warn_once(
                     f"a checkpoint cannot hold the {', '.join(state['lost'])} of {key}, so no "
                     "resume can be exact. Give the callback get_state and set_state."
                 )
-        return states
+        for name in outer["lost"]:
+            self._warn_once(
+                f"a checkpoint cannot hold {name}, which a callback may change, so no resume can "
+                "be exact. Use numbers, text, arrays, lists and dictionaries for it."
+            )
+        digests = [digest for each in files.values() for _, digest in each]
+        copies = [*digests, *filter(None, [outer["copy"]])]
+        self._copies_in_use = [*copies, *self._saved.get("copies", [])]
+        self._copies.remove_unused(self._copies_in_use)
+        return {"callbacks": states, "outer": outer, "files": files, "copies": copies}
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            warn(message)
+
+    def _set_values(self, saved: State) -> None:
+        for key, state in self._states.items():
+            state.set((saved.get("callbacks") or {}).get(key, {}))
+        if "outer" in saved:
+            self._outer.set(saved["outer"])
 
     def get_state(self) -> State:
-        states = self._get_states() if self._is_running else self._saved_states
-        return {"callbacks": states}
+        return self._take_state() if self._is_running else {"callbacks": None} | self._saved
 
     def set_state(self, state: State) -> None:
-        self._saved_states = state["callbacks"]
+        """The files come back now, and the values after `on_train_begin`, which resets many."""
+        self._saved, states = state, (state["callbacks"] or {}).items()
+        self._lost = [f"{key} has lost its {name}" for key, one in states for name in one["lost"]]
+        lost_files = self._files.set(state.get("files", {}))
+        self._lost += [f"the files that {key} wrote are lost" for key in lost_files]
+        lost_names = self._outer.find_lost(state["outer"]) if "outer" in state else []
+        self._lost += [f"what a callback did to {name} is lost" for name in lost_names]
 
 
 def _scores(report: Report) -> Logs:

@@ -1,53 +1,78 @@
 """The callbacks of a script's call of `fit`, with its epochs, progress bar and `History`."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, redirect_stdout
-from pathlib import Path
-from typing import Any
 
 import keras
-import numpy as np
 from keras import callbacks as stock
 
 from runner.core.hook import Report
 from runner.core.state import State
-from runner.core.status import Stop
-from runner.keras_fit.callback_files import output_paths
-from runner.keras_fit.callbacks import Keep, KerasCallbacks
+from runner.core.status import Status, Stop
+from runner.keras_fit.callbacks import Keep, KerasCallbacks, Logs, Training
 from runner.keras_fit.fit_call import FitCall
 
 
 class FitCallbacks(KerasCallbacks):
     """The run's model is the one that `fit` leaves, whatever the objective was before."""
 
-    def __init__(self, call: FitCall, *arguments: Any, **options: Any) -> None:
-        self._fit, self._first_epoch = call, call.initial_epoch
-        super().__init__(*arguments, **options)
-        epochs = self._first_epoch + self._params["epochs"]
-        self._params = {"verbose": call.verbose, "epochs": epochs}
-        self._bars = [key for key, cb in self._callbacks.items() if type(cb) is stock.ProgbarLogger]
+    def __init__(
+        self, training: Training, hooks: Mapping[str, stock.Callback], call: FitCall
+    ) -> None:
+        own = keras.tree.flatten(call.callbacks or [])
+        listed = stock.CallbackList(own, add_history=True, add_progbar=call.verbose != 0)
+        callbacks = {**hooks, **{f"callbacks[{at}]": cb for at, cb in enumerate(listed.callbacks)}}
+        super().__init__(
+            training,
+            callbacks,
+            first_epoch=call.initial_epoch,
+            verbose=call.verbose,
+            keeps_files=True,
+        )
+        self._frequency, self._has_diverged = call.validation_freq, False
+        bars = [cb for cb in callbacks.values() if type(cb) is stock.ProgbarLogger]
+        self._bars = bars if call.verbose in (1, "auto") else []
         self.ending: State | None = None
         """The state of the trainer and the callbacks as `fit` returns."""
-
-    def _choose(self, given: Mapping[str, stock.Callback]) -> dict[str, stock.Callback]:
-        own = keras.tree.flatten(self._fit.callbacks or [])
-        listed = stock.CallbackList(own, add_history=True, add_progbar=self._fit.verbose != 0)
-        return {**given, **{f"callbacks[{at}]": cb for at, cb in enumerate(listed.callbacks)}}
-
-    def check(self, scores: Sequence[str]) -> None:
-        """A callback says for itself if it misses a metric."""
 
     def after(self, report: Report) -> Stop | None:
         stop = super().after(report)
         batch = (report.stage_step - 1) % self._epoch
-        if self._fit.verbose in (1, "auto") and batch + 1 < self._epoch:
-            for key in self._bars:
-                self._callbacks[key].on_train_batch_end(batch, self._logs())
+        if report.stop and report.stop.status is Status.DIVERGED:
+            self._tell_of_divergence(report, report.stop.reason)
+        elif batch + 1 < self._epoch:
+            for bar in self._bars:
+                bar.on_train_batch_end(batch, self._logs())
         return stop
 
+    def _tell_of_divergence(self, report: Report, reason: str) -> None:
+        """If a callback stops at the bad batch, as `TerminateOnNaN` does, only this call ends."""
+        keys = [
+            key
+            for key, callback in self._callbacks.items()
+            if key in self.by_batch or isinstance(callback, stock.TerminateOnNaN)
+        ]
+        self._has_diverged, batch = True, report.stage_step % self._epoch
+        self._call("on_train_batch_end", batch, self._epoch_logs({}), only=keys)
+        if self._model.stop_training:
+            report.stop = Stop(f"{reason}, so {self._stopped_by} stopped training")
+
+    def _epoch_logs(self, scores: Logs) -> Logs:
+        """The bad step was not applied. Under Keras it is, and a script looks for its NaN."""
+        logs = super()._epoch_logs(scores)
+        if not self._has_diverged:
+            return logs
+        logs = dict.fromkeys(sorted(self._log_names()), math.nan) | logs
+        return logs | {name: math.nan for name in logs if name.endswith("loss")}
+
+    def _epoch_of(self, report: Report) -> int:
+        """The bad step may have been the first of its epoch."""
+        return self._first_epoch + (report.stage_step + self._has_diverged - 1) // self._epoch
+
     def wrap_evaluation(self, evaluation: Callable[[Report], None]) -> Callable[[Report], None]:
-        hook, frequency = super().wrap_evaluation(evaluation), self._fit.validation_freq
+        hook, frequency = super().wrap_evaluation(evaluation), self._frequency
 
         def if_asked(report: Report) -> None:
             epoch = self._epoch_of(report) + 1
@@ -59,28 +84,8 @@ class FitCallbacks(KerasCallbacks):
 
     def _start(self) -> None:
         """What they print at the start, a resumed stage has printed before."""
-        with redirect_stdout(io.StringIO()) if self._saved_states else nullcontext():
-            self._restore_files(self._saved_states or {})
+        with redirect_stdout(io.StringIO()) if self._saved else nullcontext():
             super()._start()
-
-    def _get_states(self) -> State:
-        """With their files, which the script may overwrite, as in its next fold."""
-        states = super()._get_states()
-        for key, file in self._files().items():
-            if file.is_file():
-                states[key]["file"] = np.fromfile(file, np.uint8)
-        return states
-
-    def _restore_files(self, states: State) -> None:
-        for key, file in self._files().items():
-            content = states.get(key, {}).get("file")
-            if content is not None and not (file.is_file() and file.read_bytes() == content.data):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content)
-
-    def _files(self) -> dict[str, Path]:
-        callbacks = self._callbacks.items()
-        return {key: Path(path) for key, cb in callbacks for path in output_paths(cb).values()}
 
     def _end_training(self) -> None:
         engine = self._trainer.engine
@@ -88,7 +93,7 @@ class FitCallbacks(KerasCallbacks):
             optimizer.finalize_variable_values(self._model.trainable_weights)
             engine.refresh_eval_weights()
         super()._end_training()
-        self.ending = {"trainer": self._recompiler.get_state(), "callbacks": self._get_states()}
+        self.ending = {"trainer": self._recompiler.get_state(), "callbacks": self._take_state()}
 
     def _keep_last(self, report: Report, keep: Keep) -> None:
         keep(report.step, is_scored=True)
@@ -96,10 +101,10 @@ class FitCallbacks(KerasCallbacks):
     def restore_ending(self, ending: State) -> stock.History:
         """Leave the model, the optimizer and the callbacks as `fit` would, calling none of them."""
         self._attach()
-        self._restore_files(ending["callbacks"])
         self._recompiler.set_state(ending["trainer"])
-        for key, state in self._states.items():
-            state.set(ending["callbacks"].get(key, {}))
+        if self.ending is None:  # Otherwise they have just ended, and have lost nothing.
+            self.set_state(ending["callbacks"])
+            self._set_values(ending["callbacks"])
         histories = [cb for cb in self._callbacks.values() if isinstance(cb, stock.History)]
         self._model.history = histories[-1]
         return histories[-1]

@@ -1,7 +1,6 @@
 """The hooks that measure a run or steer it. They write nothing, so a replay can use them too."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from runner.config.settings import DiagnosticsSettings
 from runner.core.hook import Report
@@ -11,10 +10,12 @@ from runner.hooks.selection import BestWeights, EarlyStopping
 from runner.hooks.stopping import share_chiefs_value, share_stop
 from runner.hooks.summary import EpochMeans, RunningSummary, Summary
 from runner.hooks.updates import schedule_updates
-from runner.keras_fit.callbacks import KerasCallbacks
+from runner.keras_fit.callbacks import KerasCallbacks, Training, choose_callbacks
 from runner.keras_fit.fit_callbacks import FitCallbacks
 from runner.keras_fit.recompiling import Recompiler
 from runner.run.build import Build
+from runner.store.copies import Copies
+from runner.store.folder import Folder
 from runner.training.inspection import Histogram
 from runner.training.loop import Hooks, Scheduled
 from runner.utils.global_draws import GlobalDraws
@@ -33,9 +34,13 @@ class DefaultHooks:
         diagnostics: DiagnosticsSettings,
         on_histograms: OnHistograms | None = None,
         *,
+        folder: Folder | None = None,
         may_write: bool = False,
     ) -> None:
-        """With `may_write`, the Keras callbacks that write files are called too."""
+        """With `may_write`, the Keras callbacks that write files are called too.
+
+        `folder` has the copies of what they changed around themselves.
+        """
         self._build, self._settings = build, build.config.settings
         trainer, train, self._epoch = build.trainer, self._settings.train, build.steps_per_epoch
         self._log_intervals = [train.log_every]
@@ -54,19 +59,18 @@ class DefaultHooks:
         self.callbacks: KerasCallbacks | None = None
         callbacks = {own.key: own.hook for own in build.hooks if own.is_callback}
         if callbacks or build.call:
-            make = partial(FitCallbacks, build.call) if build.call else KerasCallbacks
             recompiler = Recompiler(trainer, build.evaluation, build.decay, callbacks.values())
-            self.parts["trainer"] = recompiler
-            self.parts["callbacks"] = self.callbacks = make(
-                trainer,
-                callbacks,
-                self._epoch,
-                build.length,
-                self._means,
-                recompiler,
-                self._draws,
-                may_write=may_write,
+            # The other workers have no copies, and all must go on from the same values.
+            copies = Copies(folder if build.backend.collective.size == 1 else None, may_write)
+            training = Training(
+                trainer, recompiler, self._means, self._draws, copies, self._epoch, build.length
             )
+            self.callbacks = (
+                FitCallbacks(training, callbacks, build.call)
+                if build.call
+                else KerasCallbacks(training, choose_callbacks(callbacks, may_write=may_write))
+            )
+            self.parts |= {"trainer": recompiler, "callbacks": self.callbacks}
         self._metric_hooks = [
             *schedule_updates(trainer),
             *self._make_summary_hooks(),

@@ -67,7 +67,7 @@ class Session:
             in_sweep=folder.sweep is not None
         )
         self._default_hooks = DefaultHooks(
-            build, self._diagnostics, self._keep_histograms, may_write=True
+            build, self._diagnostics, self._keep_histograms, folder=folder, may_write=True
         )
         self._callbacks = self._default_hooks.callbacks
         self._selection = self._default_hooks.selection

@@ -4,11 +4,11 @@ A snapshot holds no code, only a digest of each file of it.
 """
 
 import hashlib
+import itertools
 import os
 import re
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from runner.errors import DataError
@@ -72,17 +72,9 @@ def unpack(file: Path, into: Path, what: str) -> tuple[Folder, dict[str, str]]:
 
 def stage_endings(folder: Folder) -> list[Path]:
     """How a script's finished calls of `fit` ended. Its checkpoint is of no use without them."""
-    return [file for file in (folder.path / STAGES).glob("*.npz") if file.stem.isdecimal()]
+    files = (ending_file(folder, number) for number in itertools.count(1))
+    return list(itertools.takewhile(Path.exists, files))
 
 
-def pack_stages(folder: Folder) -> bytes:
-    return encode({file.stem: np.fromfile(file, np.uint8) for file in stage_endings(folder)})
-
-
-def unpack_stages(file: Path, folder: Folder) -> None:
-    """Raises `DamagedError` unless the file, which may come from anywhere, is of `pack_stages`."""
-    (folder.path / STAGES).mkdir(exist_ok=True)
-    for number, content in read_state(file).items():
-        if not (number.isdecimal() and isinstance(content, np.ndarray)):
-            raise DamagedError(f"{file.name} holds {number!r}, which is no stage")
-        content.tofile(folder.path / STAGES / f"{number}.npz")
+def ending_file(folder: Folder, number: int) -> Path:
+    return folder.path / STAGES / f"{number}.npz"

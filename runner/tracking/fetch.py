@@ -44,7 +44,7 @@ from runner.tracking.mirror import Mirror
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.runs import Record
 from runner.tracking.transfer import RENAMED_TAG, Copy, Cursor
-from runner.tracking.uploads import REPLACES_TAG, Uploaded
+from runner.tracking.uploads import REPLACES_TAG, Uploaded, place_of_ending
 from runner.usercode.user_files import WITHHELD
 from runner.utils.files import PARTIAL
 from runner.utils.redaction import redact_values
@@ -190,11 +190,11 @@ def _restore(mirror: Mirror, run: Run, path: Path) -> Folder:
     try:
         if "last" in files:
             folder.checkpoints.adopt(files["last"], files.get("best"))
-        if "stages" in files:
-            snapshots.unpack_stages(files["stages"], folder)
-            files["stages"].unlink()
     except DamagedError as error:
         raise DataError(f"The checkpoint of the MLflow run {record.id}: {error}.") from error
+    for number in range(1, Uploaded.of(record).endings + 1):
+        file = snapshots.ending_file(folder, number)
+        _download(client, record.artifacts, place_of_ending(number), file)
     if not mirror.address.is_embedded:
         Copy.mark(folder, Cursor.of(Record.of(run)), _complete_journal(client, run, folder))
     return folder

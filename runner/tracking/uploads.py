@@ -33,9 +33,10 @@ REPLACES_TAG = f"{HIDDEN_TAG_PREFIX}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
 _UPLOADED_TAG = f"{HIDDEN_TAG_PREFIX}files"
 
-Part = Literal["last", "best", "stages", "snapshot"]
+Part = Literal["last", "best", "snapshot"]
 _WEIGHTS: tuple[Part, ...] = ("last", "best")
 _SPARE_WEIGHTS, _SNAPSHOTS = "checkpoints/spare", "resume"
+_ENDINGS, _ENDING_COUNT = f"{_SNAPSHOTS}/stages", "stages"
 
 
 class Uploaded(BaseModel):
@@ -56,12 +57,19 @@ class Uploaded(BaseModel):
     def places(self) -> dict[Part, str]:
         return {part: place_of(part, is_spare=spare) for part, spare in self.is_spare.items()}
 
+    @property
+    def endings(self) -> int:
+        """How many of a script's stages have their ending there."""
+        return self.stamps.get(_ENDING_COUNT, 0)
+
+
+def place_of_ending(number: int) -> str:
+    return f"{_ENDINGS}/{number}.npz"
+
 
 def place_of(part: Part, *, is_spare: bool = False) -> str:
     if part == "snapshot":
         return f"{_SNAPSHOTS}/{int(is_spare)}.npz"
-    if part == "stages":
-        return f"{_SNAPSHOTS}/stages-{int(is_spare)}.npz"
     return f"{_SPARE_WEIGHTS if is_spare else 'checkpoints'}/{part}.npz"
 
 
@@ -95,8 +103,7 @@ class Uploads:
         """The run is over and all of it is in MLflow, so no other machine has to continue it."""
         if self._uploaded.is_spare.pop("snapshot", None) is not None:
             self._uploaded.stamps.pop(place_of("snapshot"), None)
-            self._uploaded.stamps.pop(place_of("stages"), None)
-            self._uploaded.is_spare.pop("stages", None)
+            self._forget_endings()
             self._commit()
             self._delete(_SNAPSHOTS)
 
@@ -159,19 +166,39 @@ class Uploads:
 
     def _send_parts(self, files: dict[Part, Path], snapshot_stamp: int | None) -> None:
         stamps = {part: stamp(file) for part, file in files.items()}
+        endings = self._send_endings() if files and snapshot_stamp is not None else {}
         if snapshot_stamp is not None:
-            if files and (endings := snapshots.stage_endings(self._folder)):
-                stamps["stages"] = stamp(*sorted(endings))
             stamps["snapshot"] = snapshot_stamp
-        packs = {"stages": snapshots.pack_stages, "snapshot": snapshots.take}
         known = self._uploaded.stamps
         changed: dict[Part, Path | bytes] = {
             # The snapshot is taken after the checkpoint, so that its journal reaches that far.
-            part: files.get(part) or packs[part](self._folder)
+            part: files.get(part) or snapshots.take(self._folder)
             for part in stamps
             if stamps[part] != known.get(place_of(part))
         }
-        self._put_parts(changed, {place_of(part): value for part, value in stamps.items()})
+        placed = {place_of(part): value for part, value in stamps.items()}
+        self._put_parts(changed, placed | endings)
+        known |= endings
+
+    def _send_endings(self) -> dict[str, int]:
+        """Send the new ones. Returns their stamps, which hold once the snapshot has followed.
+
+        A tag has no room for a stamp on each, so all go again if an earlier one has changed.
+        """
+        uploaded, endings = self._uploaded, snapshots.stage_endings(self._folder)
+        if uploaded.endings and stamp(*endings[: uploaded.endings]) != uploaded.stamps.get(
+            _ENDINGS
+        ):
+            self._forget_endings()
+            self._commit()
+        stamps = {_ENDING_COUNT: len(endings), _ENDINGS: stamp(*endings)} if endings else {}
+        new = enumerate(endings[uploaded.endings :], uploaded.endings + 1)
+        self._upload({place_of_ending(number): file for number, file in new})
+        return stamps
+
+    def _forget_endings(self) -> None:
+        for key in (_ENDINGS, _ENDING_COUNT):
+            self._uploaded.stamps.pop(key, None)
 
     def _put_parts(
         self, parts: Mapping[Part, Path | bytes], stamps: dict[str, int] | None = None

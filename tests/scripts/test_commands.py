@@ -46,7 +46,7 @@ def test_kills_in_each_stage_and_between_them_change_no_bit_and_no_print(project
 def test_another_machine_goes_on_in_the_second_stage(project, server, whole):
     def has_arrived():
         runs = mlflow_runs(server.client(), id="lost")
-        return runs and "stages" in Uploaded.of(Record.of(runs[0])).places
+        return runs and Uploaded.of(Record.of(runs[0])).endings
 
     project.write("train.py", SCRIPT)
     words = (*WORDS, "id=lost", f"tracking.uri={server.uri}")

@@ -1,0 +1,70 @@
+"""A script's callbacks: what they change around themselves, and stopping at a NaN."""
+
+import shutil
+
+import pytest
+
+from tests.scripts.test_stages import QUIET, START, printed
+
+COUNTING = """
+seen, notes = 0, []
+
+
+def note(epoch, logs):
+    global seen
+    seen += 1
+    notes.append("hunter" + str(seen))
+
+
+for fold in range(2):
+    counting = keras.callbacks.LambdaCallback(on_epoch_end=note)
+    callbacks = [counting, keras.callbacks.CSVLogger("log.csv")]
+    make(keras.optimizers.SGD(0.1 / (1 + seen))).fit(x, y, 50, 3, 0, callbacks)
+    print(seen, notes, open("log.csv").read())
+"""
+SEARCHING = """
+for rate, size in ((1e30, 100), (1e30, 20), (np.nan, 20), (0.1, 20)):
+    model = make("sgd")
+    model.compile(keras.optimizers.SGD(0.1 if np.isnan(rate) else rate), "mse")
+    model.layers[-1].activation = keras.activations.linear
+    targets = y * (np.nan if np.isnan(rate) else 1)
+    stop = keras.callbacks.TerminateOnNaN()
+    history = model.fit(x, targets, size, 3, 0, [stop], validation_data=(x, y))
+    print(history.epoch, np.isfinite(history.history["loss"]).tolist())
+"""
+
+
+@pytest.mark.slow
+def test_a_global_comes_back_in_and_after_a_stage_or_the_run_is_inexact(project):
+    project.write("train.py", START + COUNTING)
+    whole = project("train.py", "id=whole", *QUIET)
+    project("train.py", "id=a", "train.stop_at=9", *QUIET)
+    path = project.run("a").path
+    states = [*path.glob("stages/*.npz"), *path.glob("checkpoints/*")]
+    assert [file for file in states if b"hunter" in file.read_bytes()] == []
+    assert printed(project("resume", "a")) == printed(whole)
+    run = project.run("a")
+    assert (run.digest, run.result["exact"]) == (project.run("whole").digest, True)
+
+    project("train.py", "id=b", "train.stop_at=6", *QUIET)
+    shutil.rmtree(project.run("b").path / "stages/copies")
+    assert "what a callback did to seen is lost" in project("resume", "b").err
+    assert not project.run("b").result["exact"]
+
+
+@pytest.mark.slow
+def test_terminate_on_nan_ends_only_its_call(project):
+    project.write("train.py", START + SEARCHING)
+    lines = printed(whole := project("train.py", "id=a", *QUIET))
+    assert "Keras's own fit" not in whole.err
+    assert lines == [
+        *("Batch 0: Invalid loss, terminating training", "[0, 1] [True, False]"),
+        *("Batch 1: Invalid loss, terminating training", "[0] [False]"),
+        *("Batch 0: Invalid loss, terminating training", "[0] [False]"),
+        "[0, 1, 2] [True, True, True]",
+    ]
+    project("train.py", "id=b", "train.stop_at=8", *QUIET)
+    assert printed(project("resume", "b")) == lines
+    run = project.run("b")
+    assert (run.result["status"], run.result["exact"]) == ("finished", True)
+    assert run.digest == project.run("a").digest
