@@ -30,8 +30,8 @@ from runner.utils.terminal import warn
 Record = Callable[[int, dict[str, float]], None]
 
 _private = partial(require, mlflow)
-FileStore = _private("mlflow.store.tracking.file_store:FileStore")
-FileRegistry = _private("mlflow.store.model_registry.file_store:FileStore")
+FileStore: Any = _private("mlflow.store.tracking.file_store:FileStore")
+FileRegistry: Any = _private("mlflow.store.model_registry.file_store:FileStore")
 ThreadLocalVariable = _private("mlflow.utils.thread_utils:ThreadLocalVariable")
 fluent = _private("mlflow.tracking.fluent")
 autologging_utils = _private("mlflow.utils.autologging_utils")

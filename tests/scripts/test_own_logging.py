@@ -13,6 +13,7 @@ from mlflow import log_metric
 
 from runner.config.compose import Composer
 from runner.config.config import single_run
+from runner.errors import ConfigError
 from runner.store import journal
 from runner.store.folder import Folder
 from runner.store.journal import Journal
@@ -177,3 +178,9 @@ def test_autolog_and_logged_models_can_be_read_back(folder, flavor):
     assert not list(journal.read(folder.journal))
     assert Logged.read(folder).parameters["epochs"] == ["2"]
     assert [file.parent.name for file in folder.path.rglob("MLmodel")] == ["net"]
+
+
+def test_a_private_name_that_mlflow_has_dropped_is_named(folder, monkeypatch):
+    monkeypatch.delattr("mlflow.store.tracking.file_store.FileStore._set_run_tag")
+    with pytest.raises(ConfigError, match=r"needs .*_set_run_tag"), start(folder)[0].entered():
+        pass
