@@ -108,8 +108,8 @@ class OuterValues:
                 code = (item if _is_code(item) else type(item) for item in few)
                 self._follow_code(f"{path}/{at}", code)
             else:
-                code = value if _is_code(value) else type(value)
-                self._pending.append((f"{path}/{at}", "state", code))
+                found = value if _is_code(value) else type(value)
+                self._pending.append((f"{path}/{at}", "state", found))
 
     def _add(self, path: str, label: str, slot: Slot) -> None:
         slot.label, self.slots[path] = label, slot

@@ -11,6 +11,7 @@ from runner.config.resuming import FREE, LENGTHS
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
 from runner.errors import ConfigError, ReasonCode
+from runner.store.copies import COPIES
 from runner.store.folder import MODEL, SAVED_MODEL, STAGES, Folder, SweepFolder
 from runner.store.provenance import Provenance, TrialPosition
 from runner.sweep.ranking import Leaderboard
@@ -97,7 +98,7 @@ class TrialFolders:
             for trial in set(candidate.trials) - self._emptied:
                 # If they are ever wanted again, the trial is retrained, with identical results.
                 remove(trial.folder.checkpoints.folder)
-                for name in (MODEL, SAVED_MODEL):
+                for name in (MODEL, SAVED_MODEL, COPIES):
                     remove(trial.folder.path / name)
                 for ending in (trial.folder.path / STAGES).glob("*.npz"):
                     remove(ending)

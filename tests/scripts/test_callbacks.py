@@ -1,9 +1,12 @@
 """A script's callbacks: what they change around themselves, and stopping at a NaN."""
 
 import shutil
+from unittest.mock import MagicMock
 
 import pytest
 
+from runner.store.folder import Folder
+from runner.tracking.uploads import Uploads
 from tests.scripts.test_stages import QUIET, START, printed
 
 COUNTING = """
@@ -50,6 +53,19 @@ def test_a_global_comes_back_in_and_after_a_stage_or_the_run_is_inexact(project)
     shutil.rmtree(project.run("b").path / "stages/copies")
     assert "what a callback did to seen is lost" in project("resume", "b").err
     assert not project.run("b").result["exact"]
+    assert_each_ending_goes_once(Folder(path))
+
+
+def assert_each_ending_goes_once(folder):
+    runs, second = MagicMock(), folder.path / "stages/2.npz"
+    uploads = Uploads(runs, MagicMock(), MagicMock(tags={}), folder, is_remote=True)
+    aside = second.rename(folder.path / "aside")
+    uploads.send(weights=True, model=False, snapshot=True)
+    aside.rename(second)
+    for _ in range(2):
+        uploads.send(weights=True, model=False, snapshot=True)
+    sent = [name for call in runs.upload.call_args_list for name in call.args[1]]
+    assert [name for name in sent if "stages" in name] == [f"resume/stages/{n}.npz" for n in (1, 2)]
 
 
 @pytest.mark.slow
