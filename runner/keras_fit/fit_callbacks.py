@@ -86,6 +86,10 @@ class FitCallbacks(KerasCallbacks):
         """What they print at the start, a resumed stage has printed before."""
         with redirect_stdout(io.StringIO()) if self._saved else nullcontext():
             super()._start()
+            if self._trainer.step % self._epoch:  # No checkpoint holds the bar of the epoch.
+                for callback in self._callbacks.values():
+                    if type(callback) is stock.ProgbarLogger:
+                        callback.on_epoch_begin(0)
 
     def _end_training(self) -> None:
         engine = self._trainer.engine
