@@ -37,7 +37,7 @@ UNITS, x = 1, np.eye(8, 2)
 for kind in (keras.Sequential, Scoreless):
     model = kind([keras.Input((2,)), keras.layers.Dense(UNITS)])
     model.compile("sgd", "mse")
-    model.fit(x, x[:, :1], 2, verbose=0)
+    model.fit(x, x[:, :1], 2, verbose=2)
 """
 
 
@@ -45,9 +45,11 @@ for kind in (keras.Sequential, Scoreless):
 def test_a_resume_says_where_each_stage_stands(project):
     project.write("train.py", TWO_CALLS)
     project("train.py", "id=a", "train.stop_at=6", "tracking.mode=offline")
-    first, second = project("resume", "a").err.split("Stage ")[1:]
+    done = project("resume", "a")
+    first, second = done.err.split("Stage ")[1:]
     assert "restored" in first
     assert "resuming from step 6" in second
+    assert [line.split()[0] for line in done.out.splitlines()] == ["a", "4/4", "4/4"]
 
 
 @pytest.mark.slow
