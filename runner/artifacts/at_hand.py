@@ -21,8 +21,10 @@ from runner.artifacts import networks
 from runner.artifacts.keras_files import ARGUMENTS, noted_code
 from runner.config.settings import Settings
 from runner.errors import WeightsError
+from runner.store.folder import Folder
 from runner.usercode import from_python, user_files
 from runner.usercode.fingerprint import Fingerprint
+from runner.usercode.script_files import ScriptFile
 from runner.usercode.user_code import is_user_module
 from runner.utils.importing import optional
 
@@ -70,8 +72,9 @@ def naming(given: Any, settings: Settings) -> Iterator[Settings]:
         del sys.modules[_MODULE]
 
 
-def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Model:
-    """The architecture in a Keras file, without its weights. `code` is a run's copy of modules."""
+def make_from_config(file: Path, run: Folder | None, *, trust: bool) -> keras.Model:
+    """The architecture in a Keras file, without its weights. A `run` lends its copy of modules."""
+    code = run.code if run else None
     if (config := networks.read_config(file))["class_name"] == "OnlyWeights":
         raise WeightsError("Keras could not store its architecture.")
     known: dict[str, Any] = {}
@@ -84,7 +87,7 @@ def make_from_config(file: Path, code: Path | None, *, trust: bool) -> keras.Mod
         is_function = item["class_name"] == "function"
         key = item["config"] if is_function else item.get("registered_name") or item["class_name"]
         name = key.rpartition(">")[2] if is_function else item["class_name"]
-        found = keras.saving.get_registered_object(key) or _find(name, item.get("module"), code)
+        found = keras.saving.get_registered_object(key) or _find(name, item.get("module"), run)
         if found is None:
             raise WeightsError(f"This process has not defined or imported {name}.")
         here = Fingerprint(found)
@@ -137,7 +140,7 @@ def _make(kind: type[keras.Layer], config: dict[str, Any]) -> keras.Layer:
     return layer
 
 
-def _find(name: str, module: str | None, code: Path | None) -> Any:
+def _find(name: str, module: str | None, run: Folder | None) -> Any:
     """A class or a function by its name. Only KerasHub and stored modules are imported."""
     if (module or "").startswith("keras_hub."):
         optional("keras_hub", "hub")
@@ -145,19 +148,25 @@ def _find(name: str, module: str | None, code: Path | None) -> Any:
         found = vars(sys.modules[place]).get(name) if place in sys.modules else None
         if callable(found):
             return found
-    for file in sorted(code.rglob("*.py")) if code and module != "__main__" else ():
-        assert code
-        parts = file.relative_to(code).with_suffix("").parts
+    for stored, file in _find_stored_modules(run) if run and module != "__main__" else ():
         defined = (
             node.name
             for node in user_files.parse(file).body
             if isinstance(node, ast.ClassDef | ast.FunctionDef)
         )
-        stored = ".".join(parts).removesuffix(".__init__")
-        if parts[0] != from_python.FOLDER and module in (None, stored) and name in defined:
+        if module in (None, stored) and name in defined:
             return getattr(importlib.import_module(stored), name, None)
     kinds = [keras.Layer]  # Such as one that a function defines. The newest comes last.
     for kind in kinds:
         kinds += kind.__subclasses__()
     named = [kind for kind in kinds if kind.__name__ == name]
     return max(reversed(named), key=lambda kind: is_user_module(kind.__module__), default=None)
+
+
+def _find_stored_modules(run: Folder) -> Iterator[tuple[str, Path]]:
+    """No script is among them, since importing one would run it."""
+    script = ScriptFile.named_in(run.config().tree)
+    for file in sorted(run.code.rglob("*.py")):
+        name = file.relative_to(run.code)
+        if name.parts[0] != from_python.FOLDER and not (script and str(name) == script.stored_name):
+            yield ".".join(name.with_suffix("").parts).removesuffix(".__init__"), file

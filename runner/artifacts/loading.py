@@ -281,7 +281,7 @@ def _from_config(
     file: Path, signature: Signature, run: InRun | None, *, trust: bool
 ) -> keras.Model:
     with building(0, "float32"), warnings.catch_warnings(action="ignore"):
-        model = at_hand.make_from_config(file, run.folder.code if run else None, trust=trust)
+        model = at_hand.make_from_config(file, run.folder if run else None, trust=trust)
         load_assets(model, file)
         require_callable(as_signed(model, signature), spec_of(signature))
         if signature.settings.get("own_step"):

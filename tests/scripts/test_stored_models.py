@@ -53,6 +53,14 @@ class Net(keras.Model):
 
 model = Net()
 """
+OWN_FUNCTION = """
+def squash(values):
+    return keras.ops.tanh(2 * values)
+
+
+layers = [keras.layers.Dense(4, squash), keras.layers.Dense(3, "softmax")]
+model = keras.Sequential([keras.Input((4,)), *layers])
+"""
 MIXED = """
 keras.mixed_precision.set_global_policy("mixed_bfloat16")
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
@@ -85,7 +93,8 @@ def train(project, text):
     project.write("train.py", START + text + END)
     project("train.py", "id=a", *QUIET)
     (project.path / "train.py").unlink()
-    (project.run("a").path / "code/train.py").write_text("raise SystemExit('It was run.')")
+    stored = project.run("a").path / "code/train.py"
+    stored.write_text(f"raise SystemExit('It was run.')\n{stored.read_text()}")
     return json.loads((project.path / "expected.json").read_text())
 
 
@@ -104,6 +113,7 @@ def assert_scores(project, data, expected, tolerance=1e-5):
     ("text", "data", "formats", "tolerance"),
     [
         pytest.param(SUBCLASSED + ARRAYS, "data.npz", EVERY[:4], 1e-5, id="subclassed"),
+        pytest.param(OWN_FUNCTION + ARRAYS, "data.npz", EVERY[:2], 1e-5, id="function"),
         pytest.param(MIXED + ARRAYS, "data.npz", ("saved_model", "litert"), 2e-2, id="mixed"),
         pytest.param(SEVERAL, "data.npz", ("litert_int8",), 1e-5, id="several"),
         pytest.param(TEXT, "data.csv", ("archive",), 1e-5, id="text"),
