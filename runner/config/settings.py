@@ -331,6 +331,8 @@ class Pinned(Section):
     batch_shards: int | None = None
     deterministic: bool | None = None
     xla: bool | None = None
+    hashed_masks: bool | None = None
+    """True if the step draws dropout masks from our hash."""
     environment: str | None = None
     data: dict[str, Any] | None = None
     """What the data source has pinned."""

@@ -19,6 +19,7 @@ from runner.core.state import State
 from runner.core.task import Task, Tensors
 from runner.keras_fit.own_state import OwnState, optimizers_of
 from runner.keras_fit.own_test_step import OwnStepScorer, as_data, scalars
+from runner.nn.dropout import HashedMasks
 from runner.nn.keras_internals import moving_averages, seed_states
 from runner.nn.optimizers import current_rate, inner_optimizers, rebuilding, scaling_rates
 from runner.nn.rnn_state import state_rows
@@ -75,6 +76,7 @@ class OwnStepEngine:
         self._sample, self._fields, self._is_eager = sample, fields, eager
         self._do_rows_vary = do_rows_vary
         self.eval_weights: list[Any] = []
+        self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
         self._make_step()
 
     def retrace(self) -> None:
@@ -205,7 +207,8 @@ class OwnStepEngine:
             batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
-        with scaling_rates(optimizers_of(self.model).values() if self.full_rate else [], factor):
+        scaled = optimizers_of(self.model).values() if self.full_rate else []
+        with scaling_rates(scaled, factor), self.masks.in_place():
             logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)
         return tf.convert_to_tensor([logs[name] for name in self.metrics], tf.float32)

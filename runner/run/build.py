@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import keras
 import numpy as np
@@ -112,11 +112,16 @@ class Build:
             self.backend.alone(), self.trainer.source, self.evaluation.batch_size
         )
 
-    def trace(self) -> None:
-        """Build the step's graph now, so that a model that cannot train fails up front."""
+    def trace(self) -> Self:
+        """Build the step's graph now, so that a model that cannot train fails up front.
+
+        The result's config also has the pins that follow from the graph.
+        """
         if not self.config.settings.debugs("eager"):
             with as_config_error("The model cannot be trained on this data"):
                 self.trainer.trace()
+        pins = {"pinned.hashed_masks": True} if self.trainer.engine.masks.were_drawn else {}
+        return replace(self, config=self.config.with_values(pins))
 
 
 @dataclass(frozen=True)
@@ -179,8 +184,7 @@ def ready(
     ):
         built = build(config, is_at_start=is_at_start, cache=cache, sharing=sharing, folder=folder)
         with debugging(config.settings), translate_kernel_errors():
-            built.trace()
-            yield built
+            yield built.trace()
 
 
 def build(

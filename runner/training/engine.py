@@ -13,6 +13,7 @@ from runner.core.batch import Nested, select
 from runner.core.source import Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
+from runner.nn.dropout import HashedMasks
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
 from runner.nn.graph_inputs import GraphInputs
@@ -67,6 +68,7 @@ class Engine(TrainingState):
         self.has_running_metrics = adapter_of(task).is_models_own
         self.steps_per_second = 0.0
         """The speed that a trainer last measured, from which it sizes the next execution."""
+        self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
         self._make_step()
 
     def retrace(self) -> None:
@@ -149,7 +151,9 @@ class Engine(TrainingState):
         whole, replicas = self._prepare_batch(batch, key), self.backend.replicas
         for replica in range(replicas):
             share = {name: tf.split(values, replicas)[replica] for name, values in whole.items()}
-            yield self.replica.compute_gradients(share, key, tf.constant(replica, tf.int64))
+            with self.masks.in_place():
+                output = self.replica.compute_gradients(share, key, tf.constant(replica, tf.int64))
+            yield output
 
     def trace_model(self, spec: Spec) -> Any:
         call = tf.function(lambda inputs: self.model(inputs, training=False), autograph=False)
@@ -214,6 +218,7 @@ class Engine(TrainingState):
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
             stack.enter_context(self.inputs.in_place())
+            stack.enter_context(self.masks.in_place())
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
                 if self.backend.replicas == 1:

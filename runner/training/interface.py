@@ -13,6 +13,7 @@ from runner.core.source import Array, Source
 from runner.core.spec import Spec
 from runner.core.state import State
 from runner.core.task import Task, Tensors
+from runner.nn.dropout import HashedMasks
 
 if TYPE_CHECKING:
     from runner.training.evaluation import Evaluation
@@ -70,6 +71,7 @@ class AnyEngine(Protocol):
     step_config: "StepConfig"
     method: "Method"
     feed: "Feed"
+    masks: HashedMasks
     terms: list[str]
     """The names of the losses that add up to the data loss."""
     metrics: list[str]

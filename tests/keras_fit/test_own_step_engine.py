@@ -8,6 +8,7 @@ import tensorflow as tf
 from runner.backends.backend import Backend
 from runner.keras_fit.own_step import OwnStepEngine
 from runner.keras_fit.own_test_step import OwnStepScorer
+from runner.nn.dropout import HashedMasks
 from runner.training.evaluation import Evaluation
 from runner.training.interface import StepInputs
 from runner.training.replica import Method
@@ -42,7 +43,8 @@ def assert_same(state, other):
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_gan_trains_as_under_fit(eager):
     model = made(own_steps.gan)
-    history = model.fit(own_steps.rows(), batch_size=8, shuffle=False, verbose=0).history
+    with HashedMasks(is_on=True).in_place():
+        history = model.fit(own_steps.rows(), batch_size=8, shuffle=False, verbose=0).history
     engine = engine_of(own_steps.gan, eager=eager)
     results = run(engine, 0, 6)
     assert list(engine.named_optimizers) == ["by_part.d", "by_part.g"]

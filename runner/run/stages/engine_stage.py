@@ -97,7 +97,7 @@ def build_stage(
             "Use learner=prune, learner=cluster, or learner=quantize without activation_bits."
         )
     with translate_kernel_errors():
-        built.trace()
+        built = built.trace()
     for metric in keras.tree.flatten(compile_arguments(model)):
         if isinstance(metric, keras.Metric) and metric.variables and np.size(metric.result()) > 1:
             raise ConfigError(f"The metric {metric.name} has several values.")
