@@ -20,8 +20,8 @@ class Recipe(NamedTuple):
     module: str
     stretch: int
     """The steps between two looks at the clock. It is also the tuned `steps_per_execution`."""
-    model: Mapping[str, int] = {}
-    data: Mapping[str, int] = {}
+    model: Mapping[str, int | str] = {}
+    data: Mapping[str, int | str] = {}
     tries_xla: bool = False
     """XLA cannot take strings, compiles again for each length, and slows convolutions on a CPU."""
     is_live: bool = False
@@ -45,6 +45,9 @@ RECIPES = {
     "tagging": Recipe("tagging", 40),
     "gan": Recipe("gan", 200, tries_xla=True),
     "images": Recipe("benchmarks.image_pipeline", 25, data={"images": _IMAGES}, is_live=True),
+} | {
+    kind: Recipe("benchmarks.with_dropout", stretch, {"kind": kind}, {"kind": kind}, tries_xla=True)
+    for kind, stretch in (("dense", 200), ("attention", 50), ("lstm", 50))
 }
 
 
@@ -121,7 +124,7 @@ def main() -> None:
             stretches = max(round(3 * arguments.seconds * tuned / recipe.stretch), 8)
             steps = stretches * recipe.stretch
             ours, _ = _ours(recipe, steps, Path(home))
-            setting = "backend.xla=true" if recipe.tries_xla else "backend.threads=1"
+            setting = "backend.xla=false" if recipe.tries_xla else "backend.threads=1"
             ours_tuned, _ = _ours(recipe, steps, Path(home), setting)
             print(
                 f"  {name:<12}{ours:>9,.1f}{plain:>9,.1f} ({ours / plain:.2f}x)"

@@ -1,48 +1,72 @@
-"""Whether compiling the training loop with XLA pays for itself."""
+"""After how many steps compiling with XLA has paid for itself. No clock takes part."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import keras
+import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers
+from runner.nn.step_cost import StepCost
 
-# On a CPU, XLA speeds up these layers alone. It slows down dropout, and convolutions far more.
-_FASTER_ON_CPU = (
-    keras.layers.InputLayer,
-    keras.layers.Dense,
-    keras.layers.Flatten,
-    keras.layers.Reshape,
-    keras.layers.Activation,
-    keras.layers.ReLU,
-)
-# Compiling takes about as long as XLA saves over this many steps.
-_BREAK_EVEN_STEPS = 8000
-# What XLA saves is the overhead of each op, which a larger model does not feel.
-_LARGEST_MODEL_ON_CPU = 200_000
+STATEFUL_RANDOM_OPS = {
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
+}
+# XLA compiles these, but drops the checks and ignores the seeds.
+_CHANGED_BY_XLA = {"Assert", "CheckNumerics", "CheckNumericsV2", *STATEFUL_RANDOM_OPS}
+# Inside XLA's loop on a CPU, these take many times as long.
+_SLOW_ON_CPU = ("Conv", "DepthwiseConv", "MaxPool", "AvgPool", "Resize")
+
+# Times, in units of the overhead that XLA saves on one op. They are rough, and err against XLA.
+_TO_COMPILE, _TO_COMPILE_A_NODE = 160_000, 6_400
+_SAVED_ON_AN_ELEMENT = 2e-4  # Fused ops make fewer passes over memory.
+_LOST_ON_A_MULTIPLICATION = 4e-6  # Without XLA, several products run at once.
+_LOST_ON_A_RANDOM_NUMBER = 0.02
+_LOST_ON_A_WEIGHT = 6e-4  # If only a table's rows were updated, since XLA updates it whole.
 
 
-def pays_off(model: keras.Model, backend: Backend, steps: int) -> bool:
-    """`steps` counts all that the compiled loop will run, over every trial that shares it."""
-    return (
-        is_small_on_one_cpu(model, backend)
-        and steps >= _BREAK_EVEN_STEPS
-        and isinstance(model, keras.Function | keras.Sequential)
-        and all(type(layer) in _FASTER_ON_CPU or _does_nothing(layer) for layer in model.layers)
+def break_even_steps(cost: StepCost, model: keras.Model, backend: Backend) -> float:
+    """`cost` is that of the step without XLA. Infinite if XLA would not do, or never pays off."""
+    if cost.ops.keys() & _CHANGED_BY_XLA:
+        return math.inf
+    if backend.device_kind == "GPU":  # The rule of `fit`, which leaves recurrent layers to cuDNN.
+        return 0 if all(layer.supports_jit for layer in (model, *all_layers(model))) else math.inf
+    if any(op.startswith(_SLOW_ON_CPU) for op in cost.ops):
+        return math.inf
+    drawn = sum(count for op, count in cost.elements.items() if "Random" in op or "Normal" in op)
+    saved = (
+        cost.ops.total()
+        + _SAVED_ON_AN_ELEMENT * cost.elements.total()
+        - _LOST_ON_A_MULTIPLICATION * cost.multiplications
+        - _LOST_ON_A_RANDOM_NUMBER * drawn
     )
+    if any(op.startswith("ResourceScatter") for op in cost.ops):
+        saved -= _LOST_ON_A_WEIGHT * count_weights(model)
+    return (_TO_COMPILE + _TO_COMPILE_A_NODE * cost.nodes) / saved if saved > 0 else math.inf
 
 
-def _does_nothing(layer: keras.Layer) -> bool:
-    return type(layer) is keras.layers.Dropout and layer.rate == 0
+def count_weights(model: keras.Model) -> int:
+    """`count_params` would refuse a model that has only its own step, and so is never built."""
+    return sum(math.prod(weight.shape) for weight in model.weights)
 
 
-def suits_a_gpu(model: keras.Model, backend: Backend) -> bool:
-    """The rule of `fit`. It leaves out recurrent layers that cuDNN runs, and lookups of text."""
-    is_on_one_gpu = backend.device_kind == "GPU" and backend.replicas == 1
-    return is_on_one_gpu and all(layer.supports_jit for layer in (model, *all_layers(model)))
+@contextmanager
+def checking_ids(model: keras.Model) -> Iterator[None]:
+    """Make an id that is outside its embedding table give NaN. XLA would take the nearest row."""
 
+    def call(layer: keras.Layer, stock: Any, inputs: Any) -> tf.Tensor:
+        ids, rows = tf.cast(inputs, tf.int64), stock(inputs)
+        are_known = tf.reduce_all((ids >= -layer.input_dim) & (ids < layer.input_dim))
+        return rows * tf.cast(tf.where(are_known, 1.0, math.nan), rows.dtype)
 
-def is_small_on_one_cpu(model: keras.Model, backend: Backend) -> bool:
-    is_on_one_cpu = backend.device_kind == "CPU" and backend.replicas == 1
-    # `count_params` would refuse a model that has only its own step, and so is never built.
-    return is_on_one_cpu and sum(math.prod(w.shape) for w in model.weights) <= _LARGEST_MODEL_ON_CPU
+    with ExitStack() as stack:
+        for layer in all_layers(model):
+            if type(layer) is keras.layers.Embedding:
+                stack.enter_context(overriding(layer, "call", partial(call, layer)))
+        yield

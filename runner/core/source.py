@@ -92,6 +92,8 @@ class SourceExtras:
     """The number of steps between calls of `act`."""
     has_varying_shapes: bool = False
     """Whether training batches differ in shape, so that `Stream.take` gives lists of arrays."""
+    only_rows_vary: bool = False
+    """Whether such batches differ in nothing but their number of examples."""
     short_every: int | None = None
     """If set, the last of each so many batches is short, and must be taken on its own."""
     batch_size: int | None = None

@@ -189,6 +189,7 @@ def live_source(
         )
         is_fixed = not any(None in field.shape for field in found.values())
         source.has_varying_shapes = not (is_fixed and train and train.has_full_batches)
+        source.only_rows_vary = is_fixed
         source.batch_size, source.inexact = own_size, inexact
         if train:
             source.notes = [*train.notes]

@@ -13,7 +13,6 @@ import keras
 import numpy as np
 
 from runner.backends.backend import Backend
-from runner.backends.xla import is_small_on_one_cpu
 from runner.config.settings import Settings
 from runner.config.targets import instantiate, locate
 from runner.core.source import ModelNeeds, Source, source_extras
@@ -29,8 +28,6 @@ from runner.learners.learner import Learner
 from runner.nn.keras_internals import overrides
 from runner.nn.raw_inputs import raw_inputs
 from runner.nn.rnn_state import state_rows, stateful_layers
-from runner.nn.tensorflow_internals import run_xla_kernels_in_order
-from runner.training.state import StepConfig
 from runner.usercode.user_code import is_ours
 
 
@@ -160,8 +157,3 @@ def float32_model(settings: Settings, spec: Spec) -> keras.Model:
     learner: Learner = instantiate("learner", settings.learner, steps=1)
     with building(settings.seed, "float32"):
         return learner.prepare(new_model(settings, spec), settings.pinned.plan or {})
-
-
-def prepare_xla(model: keras.Model, backend: Backend, step_config: StepConfig) -> None:
-    if step_config.xla and step_config.fast_paths and is_small_on_one_cpu(model, backend):
-        run_xla_kernels_in_order()

@@ -6,6 +6,7 @@ and after a non-finite step the engine goes back to that and replays the good st
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.backends.xla import checking_ids
 from runner.core.source import Array, Source
 from runner.core.spec import Field, Spec
 from runner.core.state import State
@@ -82,6 +84,10 @@ class OwnStepEngine:
     def retrace(self) -> None:
         with rebuilding(list(optimizers_of(self.model).values())):
             self._make_step()
+
+    def set_xla(self, xla: bool) -> None:
+        self.step_config = replace(self.step_config, xla=xla)
+        self._make_step()
 
     def scale_rates(self, full_rate: float) -> None:
         self.full_rate = full_rate
@@ -208,7 +214,8 @@ class OwnStepEngine:
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
         scaled = optimizers_of(self.model).values() if self.full_rate else []
-        with scaling_rates(scaled, factor), self.masks.in_place():
+        checking = checking_ids(self.model) if self.step_config.xla else nullcontext()
+        with scaling_rates(scaled, factor), self.masks.in_place(), checking:
             logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)
         return tf.convert_to_tensor([logs[name] for name in self.metrics], tf.float32)

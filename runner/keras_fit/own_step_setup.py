@@ -12,7 +12,6 @@ from runner.config.tree import is_under
 from runner.core.source import Source, source_extras
 from runner.core.task import Task
 from runner.errors import ConfigError, raise_all
-from runner.factory.network import prepare_xla
 from runner.factory.optimizers import new_optimizer
 from runner.factory.task import can_test
 from runner.factory.validation import check_objective, objective_follower
@@ -48,9 +47,9 @@ def set_up_own_step(
     )
     is_ours = _give_optimizer(settings, model)
     eager = settings.debugs("eager") or model.run_eagerly
-    xla = settings.backend.xla is True and not (eager or settings.debugs("numerics"))
-    step_config = replace(step_config, xla=xla, batch_shards=1)
-    prepare_xla(model, backend, step_config)
+    step_config = replace(step_config, batch_shards=1)
+    if eager:
+        step_config = replace(step_config, xla=False, may_switch_xla=False)
     batch_size = settings.train.batch_size
     sample = source.stream(step=0, batch_size=batch_size, seed=settings.seed).take(1)
     method = Method(source_extras(source).augment or None)

@@ -63,6 +63,8 @@ class Recompiler:
                 self._take_compile_arguments(engine)
             engine.retrace()
             trainer.prepare_feed()
+            if engine.step_config.may_switch_xla:  # XLA may lack an op of the new step.
+                trainer.set_xla(engine.step_config.xla)
             if not tf.config.functions_run_eagerly():
                 trainer.trace()  # Only the graph knows all the variables that a checkpoint fills.
             evaluation.scorer = engine.make_evaluation(

@@ -24,7 +24,7 @@ from runner.core.source import Source, source_extras
 from runner.core.task import NoTask, Task, task_extras
 from runner.errors import ConfigError, ReasonCode, TrialrunError
 from runner.factory import validation
-from runner.factory.network import default_arguments, in_precision, prepare_xla
+from runner.factory.network import default_arguments, in_precision
 from runner.factory.optimizers import Optimization, choose_optimization
 from runner.factory.task import has_own_loss, new_task
 from runner.hooks.debugging import debugging, repeat_first_batch
@@ -47,6 +47,7 @@ from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.starting import Start, apply_warm_start, prepare_model
 from runner.run.teacher import Teacher
+from runner.run.xla_choice import choose_xla
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.training.adapter import adapter_of
@@ -85,6 +86,8 @@ class Build:
     """That of the model and the optimizer, if they and the task are known to be stock."""
     baselines: Baselines
     """Those that earlier runs on this engine have found."""
+    sharing: int
+    """How many runs are expected to use its engine."""
     call: FitCall | None = None
     """In a script, the call of `fit` that this build stands in for."""
     first_step: int = 0
@@ -117,10 +120,14 @@ class Build:
 
         The result's config also has the pins that follow from the graph.
         """
-        if not self.config.settings.debugs("eager"):
+        settings, engine = self.config.settings, self.trainer.engine
+        if not settings.debugs("eager"):
             with as_config_error("The model cannot be trained on this data"):
+                choose_xla(self.trainer, self.length * self.sharing, settings.pinned.xla)
                 self.trainer.trace()
-        pins = {"pinned.hashed_masks": True} if self.trainer.engine.masks.were_drawn else {}
+        pins = {"pinned.xla": engine.step_config.xla}
+        if engine.masks.were_drawn:
+            pins["pinned.hashed_masks"] = True
         return replace(self, config=self.config.with_values(pins))
 
 
@@ -134,8 +141,6 @@ class _Run:
     learner: Learner
     decay: Schedule
     teacher: Teacher | None
-    steps: int
-    """The steps of every run that will share the engine."""
     is_at_start: bool
     resumed: Path | None
     hooks: list[UserHook]
@@ -145,9 +150,7 @@ class _Run:
         return [name for hook in self.hooks for name in hook.metrics]
 
     def step_config(self, model: keras.Model, task: Task) -> StepConfig:
-        return self.hardware.step_config(
-            self.config.settings, model, task, self.learner, self.source, self.steps
-        )
+        return self.hardware.step_config(self.config.settings, model, task, self.source)
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,7 @@ class _Setup:
     """What the user's code supplied in place of a setting."""
     structure: Structure | None = None
     baselines: Baselines = field(default_factory=dict)
+    is_reusable: bool = False
 
 
 @contextmanager
@@ -233,7 +237,6 @@ def build(
         learner,
         decay,
         teacher,
-        steps=length * sharing,
         is_at_start=is_at_start,
         resumed=None if is_at_start else folder,
         hooks=hooks,
@@ -259,6 +262,7 @@ def build(
         notes=setup.notes,
         structure=setup.structure,
         baselines=setup.baselines,
+        sharing=sharing if setup.is_reusable else 1,
     )
 
 
@@ -411,6 +415,7 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
         used=optimization.used | adapter_of(task).used,
         structure=key.structure if key else None,
         baselines=cached.baselines if cached else {},
+        is_reusable=key is not None and engine.can_reset,
     )
 
 
@@ -441,6 +446,8 @@ def _find_engine(
     for cached in cache.list_engines():
         task, step_config = cached.engine.task, cached.engine.step_config
         values = cached.values_for(key, partial(task_numbers, task))
+        if step_config.may_switch_xla:  # Each run chooses for itself.
+            step_config = replace(step_config, xla=False)
         if values is not None and step_config == _step_config(run, model, task, optimization):
             return cached, values
     return None, []
@@ -460,7 +467,6 @@ def _make_engine(
     step_config, inputs = _step_config(run, model, task, optimization), None
     if key and key.structure and _takes_graph_inputs(backend, step_config):
         inputs = graph_inputs(key.structure, task)
-    prepare_xla(model, backend, step_config)
     trainable = select_trainable(model, settings.train.trainable)
     optimizer = optimization.optimizer
     return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)
@@ -478,9 +484,7 @@ def _step_config(
 
 
 def _takes_graph_inputs(backend: Backend, step_config: StepConfig) -> bool:
-    """On a CPU, XLA folds a step's constants together, and would round otherwise without."""
-    is_plain_cpu = backend.device_kind == "CPU" and not step_config.xla
-    is_suited = is_plain_cpu or backend.device_kind == "GPU"
+    is_suited = backend.device_kind in ("CPU", "GPU")
     return step_config.fast_paths and is_suited and backend.replicas == 1
 
 
@@ -552,7 +556,7 @@ def _pin_decisions(
         precision=settings.backend.precision,
         **hardware.pins,
         environment=environment_digest(config),
-        xla=trainer.engine.step_config.xla,
+        xla=hardware.pinned_xla(settings),
         data=source_extras(trainer.source).pins,
         plan=setup.start.plan,
         init_from=settings.pinned.init_from,

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from runner.backends.xla import STATEFUL_RANDOM_OPS
 from runner.config.config import Config
 from runner.config.resuming import FREE
 from runner.config.settings import Pinned
 from runner.config.tree import flatten, is_under
 from runner.utils.redaction import redact_values
 
-_STATEFUL_RANDOM_OPS = {
-    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
-    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
-}
 _IN_WORDS = {
     "environment": "a setting that comes from the environment has changed",
     "used": "the model's own optimizer, loss or default arguments have changed",
@@ -49,5 +46,5 @@ def raw_random_ops(traced: Any) -> list[str]:
     if traced not in _found:
         functions = traced.graph.as_graph_def().library.function
         ops = {node.op for function in functions for node in function.node_def}
-        _found[traced] = sorted(ops & _STATEFUL_RANDOM_OPS)
+        _found[traced] = sorted(ops & STATEFUL_RANDOM_OPS)
     return _found[traced]

@@ -10,7 +10,6 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from runner.backends import xla
 from runner.backends.backend import Backend
 from runner.config.settings import BackendSettings, Settings, Switch
 from runner.config.targets import instantiate, locate
@@ -18,7 +17,6 @@ from runner.core.source import Source, source_extras
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError
 from runner.factory.network import building
-from runner.learners.learner import Learner
 from runner.nn.keras_internals import all_layers
 from runner.nn.tensorflow_internals import disable_op_determinism
 from runner.store.provenance import processor, versions
@@ -105,29 +103,16 @@ class Hardware:
         return is_same and is_sharded == _wants_batch_shards(settings, self.backend, self.threads)
 
     def step_config(
-        self,
-        settings: Settings,
-        model: keras.Model,
-        task: Task,
-        learner: Learner,
-        source: Source,
-        steps: int,
+        self, settings: Settings, model: keras.Model, task: Task, source: Source
     ) -> StepConfig:
-        """`steps` counts those of every run that will share the compiled step."""
         train = settings.train
         between_hooks = min(train.log_every, train.eval_every or train.log_every)
         extras, is_compiled = source_extras(source), adapter_of(task).is_models_own
         has_text = any(field.dtype == "string" for field in source.spec.fields.values())
-        # A user's loss may compare a batch's rows, or have ops that XLA lacks.
         is_regular = not (has_text or extras.has_varying_shapes or extras.batch_size)
-        is_plain = is_regular and not is_compiled
-        may_shard = is_plain or (is_regular and settings.backend.batch_shards is True)
-        # XLA lacks deterministic kernels for some ops, so `fit` too leaves it off then.
-        may_compile = not (has_text or extras.has_varying_shapes or self.is_deterministic)
-        is_faster = (may_compile and xla.suits_a_gpu(model, self.backend)) or (
-            is_plain and xla.pays_off(model, self.backend, steps)
-        )
-        uses_xla = self._uses_xla(settings, learner, is_faster=is_faster)
+        # A user's loss may compare a batch's rows.
+        may_shard = is_regular and (not is_compiled or settings.backend.batch_shards is True)
+        may_compile = not settings.debugs("eager", "numerics")
         return StepConfig(
             micro_batches=train.micro_batches,
             batch_shards=self.batch_shards if may_shard else 1,
@@ -136,27 +121,31 @@ class Hardware:
             clip=train.clip_norm is not None,
             ema=train.ema is not None,
             loss_scaling=settings.backend.precision == "mixed_float16",
-            xla=uses_xla,
-            sparse_gradients=not uses_xla
-            and (model.compiled or is_compiled or _has_large_table(model)),
+            xla=may_compile and settings.backend.xla is True,
+            may_switch_xla=may_compile and not has_text and self._may_switch_xla(settings, source),
+            sparse_gradients=model.compiled or is_compiled or _has_large_table(model),
             rnn_state_rows=train.batch_size if task_extras(task).stateful_rnn else 0,
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
         )
 
-    def _uses_xla(self, settings: Settings, learner: Learner, *, is_faster: bool) -> bool:
+    def pinned_xla(self, settings: Settings) -> bool | None:
+        """What `auto` chose earlier, if that was on this hardware."""
         pinned = settings.pinned
-        if settings.debugs("eager", "numerics"):
-            return False
-        if settings.backend.xla != "auto":
-            return settings.backend.xla
-        is_same_hardware = (
-            pinned.processor == processor() and pinned.devices == self.backend.devices
+        is_same = (pinned.processor, pinned.devices) == (processor(), self.backend.devices)
+        return pinned.xla if is_same else None
+
+    def _may_switch_xla(self, settings: Settings, source: Source) -> bool:
+        extras, backend = source_extras(source), self.backend
+        is_of_one_shape = not extras.has_varying_shapes or (
+            extras.only_rows_vary
+            and not any(None in field.shape for field in source.spec.fields.values())
         )
-        if pinned.xla is not None and is_same_hardware:
-            return pinned.xla
-        # A teacher, a learner or a task of the user's may have ops that XLA lacks or slows down.
-        is_plain = learner.is_plain and is_stock(settings.task.target)
-        return is_faster and is_plain and not settings.distill.teacher
+        # On a GPU, XLA lacks deterministic kernels for some ops, so `fit` too leaves it off then.
+        suits_device = backend.device_kind == "CPU" or (
+            backend.device_kind == "GPU" and not self.is_deterministic
+        )
+        is_whole = backend.replicas == self.batch_shards == 1
+        return settings.backend.xla == "auto" and is_of_one_shape and suits_device and is_whole
 
     @property
     def description(self) -> str:

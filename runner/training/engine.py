@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
+from runner.backends.xla import checking_ids
 from runner.core.batch import Nested, select
 from runner.core.source import Source
 from runner.core.spec import Spec
@@ -61,7 +63,7 @@ class Engine(TrainingState):
         method: Method | None = None,
         inputs: GraphInputs | None = None,
     ) -> None:
-        method, self.inputs = method or Method(), inputs or GraphInputs()
+        method, self._inputs = method or Method(), inputs or GraphInputs()
         super().__init__(backend, model, trainable, task, optimizer, step_config, method)
         self.terms = [*task.terms, DISTILLATION] if method.distillation else [*task.terms]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
@@ -79,6 +81,16 @@ class Engine(TrainingState):
             if self._summed is not adapter_of(self.task).metric_state:
                 self._make_metric_state()
         self._make_step()
+
+    def set_xla(self, xla: bool) -> None:
+        self.step_config = replace(self.step_config, xla=xla)
+        self._make_step()
+
+    @property
+    def inputs(self) -> GraphInputs:
+        """On a CPU, XLA folds a step's constants together, and would round otherwise without."""
+        are_folded = self.step_config.xla and self.backend.device_kind == "CPU"
+        return GraphInputs() if are_folded else self._inputs
 
     def _make_step(self) -> None:
         model, task, backend, step_config = self.model, self.task, self.backend, self.step_config
@@ -99,7 +111,7 @@ class Engine(TrainingState):
             self.rnn_state,
             self._metric_state,
             list(model.weights),
-            step_config.sparse_gradients,
+            step_config.sparse_gradients and not step_config.xla,
         )
         # XLA compiles for one device. With several, each replica's part is compiled instead.
         is_single = backend.replicas == 1
@@ -110,7 +122,7 @@ class Engine(TrainingState):
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
             rows=state_rows(self.model),
-            on_first_trace=lambda graph: self.capture(graph, besides=self.inputs.variables),
+            on_first_trace=lambda graph: self.capture(graph, besides=self._inputs.variables),
         )
         self._compute_gradients = self.replica.compute_gradients
         if step_config.xla and not is_single:
@@ -219,6 +231,8 @@ class Engine(TrainingState):
         with ExitStack() as stack:
             stack.enter_context(self.inputs.in_place())
             stack.enter_context(self.masks.in_place())
+            if self.step_config.xla:
+                stack.enter_context(checking_ids(self.model))
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
                 if self.backend.replicas == 1:

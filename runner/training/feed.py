@@ -114,6 +114,12 @@ class Feed:
         arrays = self._pack(layout, batches, step_inputs)
         return None if self._is_eager else self._get_graph(layout, arrays).traced
 
+    def compile(self, batches: Batches, step_inputs: StepInputs) -> None:
+        """Call the graph for no steps, which has XLA compile it and changes no variable."""
+        layout = self.layout(batches)
+        arrays = self._pack(layout, batches, step_inputs) | {_COUNT: np.array(0, np.int32)}
+        self._get_graph(layout, arrays)(arrays)
+
     def __call__(self, batches: Batches, step_inputs: StepInputs) -> Any:
         layout = self.layout(batches)
         arrays = self._pack(layout, batches, step_inputs)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
@@ -60,6 +61,13 @@ class StepResults(NamedTuple):
     def steps(self) -> int:
         return len(self.lr)
 
+    def followed_by(self, later: "StepResults") -> "StepResults":
+        values, lr, metrics = tf.nest.map_structure(
+            lambda *parts: np.concatenate(parts),
+            *((each.values, each.lr, dict(each.metrics)) for each in (self, later)),
+        )
+        return later._replace(values=values, lr=lr, metrics=metrics)
+
 
 class AnyEngine(Protocol):
     """`Engine` runs our step on a model's outputs, and `OwnStepEngine` a model's `train_step`."""
@@ -99,6 +107,9 @@ class AnyEngine(Protocol):
 
     def retrace(self) -> None:
         """Make the step anew, for the variables that are trainable now."""
+
+    def set_xla(self, xla: bool) -> None:
+        """Make the step anew, with or without XLA."""
 
     def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> "Evaluation":
         """It scores `eval_weights`, as they are at each call."""

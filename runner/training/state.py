@@ -101,6 +101,8 @@ class StepConfig:
     ema: bool = False
     loss_scaling: bool = False
     xla: bool = False
+    may_switch_xla: bool = False
+    """Whether `xla` is to be chosen from the traced step."""
     sparse_gradients: bool = False
     rnn_state_rows: int = 0
     """The number of batch rows whose RNN state is kept from one step to the next."""

@@ -1,18 +1,20 @@
 """Feeding the engine: the batches and the numbers for each step, an execution at a time."""
 
+import itertools
 import sys
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from runner.core.batch import select
 from runner.core.source import Array, Batch, Source, Stream, source_extras
 from runner.core.state import State, Stateful
 from runner.datasets.prefetching import Prefetcher
 from runner.training.inspection import Inspection, snapshot
-from runner.training.interface import GRADIENT_NORM, AnyEngine, StepInputs, StepResults
+from runner.training.interface import GRADIENT_NORM, AnyEngine, Batches, StepInputs, StepResults
 from runner.training.schedules import Schedule
 from runner.training.state import warm_up_ema
 from runner.utils.randomness import step_keys
@@ -76,15 +78,36 @@ class Trainer:
 
     def prepare_feed(self) -> None:
         """Tell the engine which sizes vary, before it traces its step."""
-        has_short_batches = bool(source_extras(self.source).short_every)
+        has_short_batches = bool(source_extras(self.source).short_every) or self._stacks_batches
         self.engine.feed.expect(self.source.spec.fields, do_rows_vary=has_short_batches)
+
+    @property
+    def _stacks_batches(self) -> bool:
+        """Whether batches that come in lists are stacked here, since XLA takes no others."""
+        extras = source_extras(self.source)
+        return self.engine.step_config.xla and extras.has_varying_shapes and extras.only_rows_vary
+
+    def set_xla(self, xla: bool) -> None:
+        """Switch XLA on or off. It stays off if it cannot compile the step."""
+        if xla != self.engine.step_config.xla:
+            self.engine.set_xla(xla)
+            self.prepare_feed()
+        if xla:
+            try:
+                self.engine.feed.compile(*self._first_step())
+            except (tf.errors.OpError, TypeError, ValueError):
+                self.set_xla(False)
+
+    def _first_step(self) -> tuple[Batches, StepInputs]:
+        sample = _stack(self._sample, slice(1)) if self._stacks_batches else self._sample
+        return sample, self.hyperparams.step_inputs(self.step, 1)
 
     def next_batch(self) -> Batch:
         """The batch of the coming step, without consuming it."""
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
     def trace(self) -> Any:
-        return self.engine.feed.trace(self._sample, self.hyperparams.step_inputs(self.step, 1))
+        return self.engine.feed.trace(*self._first_step())
 
     def run_steps(self, until: int) -> StepResults:
         """Make one execution towards step `until`. How steps fall into calls changes no result."""
@@ -105,7 +128,9 @@ class Trainer:
         batches = stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
         before = snapshot(self.engine.trainable) if is_inspected else None
-        results = self.engine.run(batches, step_inputs)
+        results = self._run(batches, step_inputs)
+        if results.non_finite and self.engine.step_config.xla:
+            self._raise_hidden_error(batches, step_inputs, results.steps)
         fetching = time.perf_counter()
         if self._prefetcher:
             self._prefetcher.wait()  # No hook may run beside a user's source.
@@ -126,6 +151,34 @@ class Trainer:
             self.inspection = Inspection.of(self.engine.trainable, before, results.gradients)
         self.latest = results._replace(gradients=[])  # Frees their memory for the next call.
         return self.latest
+
+    def _run(self, batches: Batches, step_inputs: StepInputs) -> StepResults:
+        if not self._stacks_batches:
+            return self.engine.run(batches, step_inputs)
+        results, end = None, 0
+        for _, alike in itertools.groupby(map(len, next(iter(batches.values())))):
+            part = slice(end, end := end + len(list(alike)))
+            inputs = StepInputs._make(values[part] for values in step_inputs)
+            latest = self.engine.run(_stack(batches, part), inputs)
+            results = results.followed_by(latest) if results else latest
+            if results.non_finite:
+                break
+        assert results
+        return results
+
+    def _raise_hidden_error(self, batches: Batches, step_inputs: StepInputs, index: int) -> None:
+        """For a label or an id that is out of range, XLA gives NaN where TensorFlow raises."""
+        if self.engine.backend.replicas == 1:
+            batch = {name: tf.constant(values[index]) for name, values in batches.items()}
+            engine, key = self.engine, tf.constant(step_inputs.key[index])
+            state = engine.get_state()
+            try:
+                tf.function(
+                    lambda: [output.losses for output in engine.debug_step(batch, key)],
+                    autograph=False,
+                )()
+            finally:
+                engine.set_state(state)
 
     def set_rate(self, rate: float) -> None:
         """Make this the coming step's learning rate. The schedule goes on from there."""
@@ -163,3 +216,7 @@ class Trainer:
         return self.source.stream(
             step=self.step, batch_size=self.hyperparams.batch_size, seed=self.hyperparams.seed
         )
+
+
+def _stack(batches: Batches, part: slice) -> Batches:
+    return {name: np.stack(values[part]) for name, values in batches.items()}

@@ -15,12 +15,13 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from runner.artifacts.saving import write_saved_model
 from runner.artifacts.signature import foreign_signature
 from runner.backends import local, multi_worker
+from runner.backends.xla import break_even_steps
 from runner.config.compose import Composer
 from runner.config.config import single_run
 from runner.core.spec import Spec
 from runner.datasets.prefetching import Prefetcher
 from runner.errors import DataError
-from runner.learners.learner import Learner
+from runner.nn.step_cost import StepCost
 from runner.run.hardware import Hardware
 from runner.store import provenance
 from runner.training.trainer import Hyperparams, Trainer
@@ -142,7 +143,8 @@ def test_auto_compiles_on_a_gpu(monkeypatch, layer, is_deterministic, has_varyin
     source = SimpleNamespace(spec=SPEC, has_varying_shapes=has_varying_shapes)
     hardware = Hardware(a_gpu(), 1, 1, is_deterministic, fast_paths=True)
     task = make_engine().task
-    assert hardware.step_config(settings, model, task, Learner(), source, 100).xla is compiles
+    may_compile = hardware.step_config(settings, model, task, source).may_switch_xla
+    assert (may_compile and break_even_steps(StepCost(), model, a_gpu()) == 0) is compiles
 
 
 @pytest.mark.slow

@@ -166,7 +166,7 @@ def test_xla_is_used_only_where_it_pays(project):
         return ", XLA" in done.err
 
     assert uses_xla("train.steps=50000")
-    assert not uses_xla("train.steps=50000", "model.dropout=0.1")
+    assert uses_xla("train.steps=50000", "model.dropout=0.1")
     assert not uses_xla("train.steps=500")
 
 
