@@ -12,12 +12,8 @@ import tensorflow as tf
 from runner.backends.backend import Backend
 from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers
-from runner.nn.step_cost import StepCost
+from runner.nn.step_cost import STATEFUL_RANDOM_OPS, StepCost
 
-STATEFUL_RANDOM_OPS = {
-    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
-    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
-}
 # XLA compiles these, but drops the checks and ignores the seeds.
 _CHANGED_BY_XLA = {"Assert", "CheckNumerics", "CheckNumericsV2", *STATEFUL_RANDOM_OPS}
 # Inside XLA's loop on a CPU, these take many times as long.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from runner.backends.xla import STATEFUL_RANDOM_OPS
 from runner.config.config import Config
 from runner.config.resuming import FREE
 from runner.config.settings import Pinned
 from runner.config.tree import flatten, is_under
+from runner.nn.step_cost import STATEFUL_RANDOM_OPS
 from runner.utils.redaction import redact_values
 
 _IN_WORDS = {
