@@ -16,7 +16,6 @@ from runner.core.state import State
 from runner.core.status import Stop
 from runner.errors import ConfigError, did_you_mean
 from runner.hooks.summary import EpochMeans
-from runner.keras_fit.callback_files import CallbackFiles
 from runner.keras_fit.callback_state import CallbackState
 from runner.keras_fit.outer_state import OuterState
 from runner.keras_fit.recompiling import Recompiler
@@ -94,7 +93,6 @@ class KerasCallbacks:
         *,
         first_epoch: int = 0,
         verbose: int | str = 0,
-        keeps_files: bool = False,
     ) -> None:
         self._trainer, self._model = training.trainer, training.trainer.engine.model
         self._means, self._recompiler = training.means, training.recompiler
@@ -105,7 +103,6 @@ class KerasCallbacks:
         self._params = {"verbose": verbose, "epochs": epochs, "steps": self._epoch}
         self._states = {key: CallbackState(cb, self._model) for key, cb in callbacks.items()}
         self._outer = OuterState(callbacks, self._model, self._copies)
-        self._files = CallbackFiles(callbacks if keeps_files else {}, self._copies)
         self.by_batch = [key for key, cb in self._callbacks.items() if _needs_every_batch(cb)]
         self.profiled = {
             key: last_profiled_step(callback)
@@ -303,7 +300,7 @@ class KerasCallbacks:
 
     def _take_state(self) -> State:
         states = {key: state.get() for key, state in self._states.items()}
-        outer, files = self._outer.get(), self._files.get()
+        outer, files = self._outer.get(), self._keep_files()
         for key, state in states.items():
             if state["lost"]:
                 self._warn_once(
@@ -315,11 +312,14 @@ class KerasCallbacks:
                 f"a checkpoint cannot hold {name}, which a callback may change, so no resume can "
                 "be exact. Use numbers, text, arrays, lists and dictionaries for it."
             )
-        digests = [digest for each in files.values() for _, digest in each]
-        copies = [*digests, *filter(None, [outer["copy"]])]
+        copies = [*files, *filter(None, [outer["copy"]])]
         self._copies_in_use = [*copies, *self._saved.get("copies", [])]
         self._copies.remove_unused(self._copies_in_use)
         return {"callbacks": states, "outer": outer, "files": files, "copies": copies}
+
+    def _keep_files(self) -> list[str]:
+        """The names of the copies. Only a script's files are kept."""
+        return []
 
     def _warn_once(self, message: str) -> None:
         if message not in self._reported:
@@ -336,11 +336,9 @@ class KerasCallbacks:
         return self._take_state() if self._is_running else {"callbacks": None} | self._saved
 
     def set_state(self, state: State) -> None:
-        """The files come back now, and the values after `on_train_begin`, which resets many."""
+        """The values come back after `on_train_begin`, which resets many."""
         self._saved, states = state, (state["callbacks"] or {}).items()
         self._lost = [f"{key} has lost its {name}" for key, one in states for name in one["lost"]]
-        lost_files = self._files.set(state.get("files", {}))
-        self._lost += [f"the files that {key} wrote are lost" for key in lost_files]
         lost_names = self._outer.find_lost(state["outer"]) if "outer" in state else []
         self._lost += [f"what a callback did to {name} is lost" for name in lost_names]
 

@@ -2,8 +2,9 @@
 
 import io
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, redirect_stdout
+from typing import Any
 
 import keras
 from keras import callbacks as stock
@@ -11,8 +12,12 @@ from keras import callbacks as stock
 from runner.core.hook import Report
 from runner.core.state import State
 from runner.core.status import Status, Stop
+from runner.keras_fit.callback_files import CallbackFiles
 from runner.keras_fit.callbacks import Keep, KerasCallbacks, Logs, Training
 from runner.keras_fit.fit_call import FitCall
+from runner.scripts.path_internals import announcing_writes
+from runner.store.inputs import noting_writes
+from runner.utils.terminal import warn
 
 
 class FitCallbacks(KerasCallbacks):
@@ -24,13 +29,8 @@ class FitCallbacks(KerasCallbacks):
         own = keras.tree.flatten(call.callbacks or [])
         listed = stock.CallbackList(own, add_history=True, add_progbar=call.verbose != 0)
         callbacks = {**hooks, **{f"callbacks[{at}]": cb for at, cb in enumerate(listed.callbacks)}}
-        super().__init__(
-            training,
-            callbacks,
-            first_epoch=call.initial_epoch,
-            verbose=call.verbose,
-            keeps_files=True,
-        )
+        super().__init__(training, callbacks, first_epoch=call.initial_epoch, verbose=call.verbose)
+        self._files, self._patches = CallbackFiles(callbacks, self._copies), ExitStack()
         self._frequency, self._has_diverged = call.validation_freq, False
         bars = [cb for cb in callbacks.values() if type(cb) is stock.ProgbarLogger]
         self._bars = bars if call.verbose in (1, "auto") else []
@@ -84,12 +84,34 @@ class FitCallbacks(KerasCallbacks):
 
     def _start(self) -> None:
         """What they print at the start, a resumed stage has printed before."""
-        with redirect_stdout(io.StringIO()) if self._saved else nullcontext():
+        saved = self._saved
+        self._patches.enter_context(announcing_writes())
+        with redirect_stdout(io.StringIO()) if saved else nullcontext():
             super()._start()
             if self._trainer.step % self._epoch:  # No checkpoint holds the bar of the epoch.
                 for callback in self._callbacks.values():
                     if type(callback) is stock.ProgbarLogger:
                         callback.on_epoch_begin(0)
+        # `on_train_begin` may have started a file afresh.
+        lost = [one for one in self._files.set(saved.get("files", [])) if one not in self._lost]
+        if lost and self._copies.folder:
+            warn(f"this resume will not match an unbroken run: {'; '.join(lost)}.")
+            self._copies.folder.update(exact=False)
+
+    def close(self) -> None:
+        with self._patches:
+            super().close()
+
+    def _call(self, method: str, *arguments: Any, only: Sequence[str] | None = None) -> None:
+        with noting_writes(self._files.note):
+            super()._call(method, *arguments, only=only)
+
+    def _keep_files(self) -> list[str]:
+        return self._files.get()
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._lost += self._files.set(state.get("files", []))
 
     def _end_training(self) -> None:
         engine = self._trainer.engine

@@ -22,6 +22,11 @@ from runner.errors import ConfigError
 from runner.scripts.view import VIEW, Use, View
 from runner.utils.import_hooks import after_import
 
+NATIVE_WRITE = "trialrun.write"
+"""The audit event for a path that a library writes past Python's `open`."""
+folders_asked_for: set[str] = set()
+"""Those that the running script has called `mkdir` for."""
+
 _TF = "tensorflow.python"
 # Each function's first parameters, with the use of those that are paths. `open` goes by the mode.
 _FUNCTIONS = {
@@ -96,6 +101,10 @@ _FUNCTIONS = {
     f"{_TF}.saved_model.save": {"save_and_return_nodes": "obj export_dir=folder"},
     f"{_TF}.saved_model.load": {"load_partial": "export_dir=list"},
 }
+_NATIVE_WRITERS = (
+    *("h5py", "cv2", "pyarrow", "pyarrow.parquet", "tensorflow"),
+    *(f"{_TF}.lib.io._pywrap_file_io", f"{_TF}.ops.io_ops", f"{_TF}.ops.gen_io_ops"),
+)
 _MODES: dict[str, Use] = {"x": "entry", "-": "entry", "w": "create", "a": "append", "+": "change"}
 _NO_FILE = re.compile(r"$|:memory:|file:|[\w+.-]+://")
 _WORD = re.compile(r"""[^\s'"=<>|;&()]+""")
@@ -111,11 +120,27 @@ _thread, _for_good = threading.local(), ExitStack()
 def redirecting(view: View) -> Iterator[None]:
     with ExitStack() as stack:
         for module in _FUNCTIONS:
-            stack.enter_context(after_import(module, partial(_patch_module, module, stack)))
+            stack.enter_context(
+                after_import(module, partial(_patch_module, module, stack, _redirect))
+            )
         _views.append(view)
         stack.callback(_views.pop)
         stack.callback(_open_folders.clear)
         yield
+
+
+@contextmanager
+def announcing_writes() -> Iterator[None]:
+    """Have the libraries that are in use raise `NATIVE_WRITE`."""
+    with ExitStack() as stack:
+        for module in sys.modules.keys() & _NATIVE_WRITERS:
+            _patch_module(module, stack, _announce)
+        yield
+
+
+def spell(path: str) -> str:
+    """The absolute path as the script would give it, also in a trial."""
+    return _views[-1].spell(path) if _views else os.path.abspath(path)
 
 
 def join_view(arguments: tuple[str, str, str, list[str]]) -> None:
@@ -167,6 +192,7 @@ def making_again(run: Path) -> Iterator[None]:
         return result
 
     def mkdir(path: Any, *rest: Any, **options: Any) -> None:
+        folders_asked_for.add(spell(os.fsdecode(path)))
         make(path, partial(stock_mkdir, path, *rest, **options), lambda: None)
 
     @wraps(stock_open)
@@ -179,18 +205,19 @@ def making_again(run: Path) -> Iterator[None]:
         return make(file, partial(open_as, "x"), partial(open_as, "w"))
 
     vars(open_file)["autograph_info__"] = None
+    folders_asked_for.clear()
     with patch("os.mkdir", mkdir), patch("builtins.open", open_file), patch("io.open", open_file):
         yield
 
 
-def _patch_module(module: str, stack: ExitStack) -> None:
+def _patch_module(module: str, stack: ExitStack, wrap: Callable[..., Any]) -> None:
     for path, parameters in _FUNCTIONS[module].items():
         *owners, name = path.split(".")
         owner = reduce(lambda one, part: getattr(one, part, None), owners, sys.modules[module])
         if not (stock := getattr(owner, name, None)) and module.startswith(_TF):
             raise ConfigError(f"trialrun needs {module}.{path}, which this TensorFlow lacks.")
-        if stock:  # The others differ by system and by version.
-            ours: Any = _redirect(stock, name, parameters.split())
+        # The others differ by system and by version.
+        if stock and (ours := wrap(stock, name, parameters.split())):
             if inspect.ismodule(owner):  # Pickle finds a function by these.
                 ours.__module__, ours.__qualname__ = owner.__name__, name
             elif isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod):
@@ -198,6 +225,31 @@ def _patch_module(module: str, stack: ExitStack) -> None:
             stack.enter_context(patch.object(owner, name, ours))
             if stock in os.supports_follow_symlinks:
                 os.supports_follow_symlinks.add(ours)
+
+
+def _announce(stock: Callable[..., Any], function: str, parameters: list[str]) -> Any:
+    """None if the function writes no file."""
+    names, uses = zip(*(parameter.partition("=")[::2] for parameter in parameters), strict=True)
+    written = {
+        name: (".index", ".data-00000-of-00001") if use == "prefix" else ("",)
+        for name, use in zip(names, uses, strict=True)
+        if use in ("open", "create", "prefix") or name == "dst"
+    }
+
+    @wraps(stock, updated=())
+    def call(*arguments: Any, **options: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False)) | options
+        for name, suffixes in written.items():
+            path: Any = given.get(name)
+            path = path.numpy() if hasattr(path, "numpy") else path
+            is_read = "open" in uses and _use_of(given.get("mode")) == "read"
+            if isinstance(path, str | bytes | os.PathLike) and not is_read:
+                for suffix in suffixes:
+                    sys.audit(NATIVE_WRITE, os.fsdecode(path) + suffix)
+        return stock(*arguments, **options)
+
+    vars(call)["autograph_info__"] = None
+    return call if written else None
 
 
 def _redirect(stock: Callable[..., Any], function: str, parameters: list[str]) -> Any:

@@ -53,11 +53,11 @@ _LINKED_PARENTS = 2  # For native code that reads `../../data`.
 _MOST_NAMED = 200
 
 
-def find_caches() -> list[str]:
+def find_caches(*, may_make: bool = True) -> list[str]:
     """The folders that all trials write in place. The guard can only allow those that exist."""
     wanted = ["~/.cache", *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
     wanted += [cache for library, cache in _LIBRARY_CACHES.items() if find_spec(library)]
-    for cache in wanted:
+    for cache in wanted if may_make else ():
         with suppress(OSError):
             os.makedirs(expanduser(cache))
     found = [os.path.abspath(expanduser(cache)) for cache in (*wanted, *_CACHES)]

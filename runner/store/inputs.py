@@ -9,8 +9,8 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import gettempdir
@@ -20,6 +20,7 @@ from pydantic import BaseModel
 
 from runner.config.config import Config
 from runner.errors import DataError
+from runner.scripts.path_internals import NATIVE_WRITE
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
 from runner.usercode.script_files import ScriptFile
@@ -36,8 +37,7 @@ _MOST_DIGESTED_FILES = 10_000
 # A calling script also names its own outputs, such as an exported model.
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx", ".npy", ".npz")
 
-_written: list[set[str]] = []
-"""For each open `noting_outputs`, the paths that Python has opened for writing since."""
+_listeners: list[Callable[[str], None]] = []
 
 
 class Input(BaseModel):
@@ -123,13 +123,11 @@ def noting_outputs(folder: Folder) -> Iterator[None]:
     named = (os.path.realpath(one.path) for one in read(folder).values())
     is_script = bool(ScriptFile.named_in(folder.config().tree))
     stamps = {path: stamp(*_files(path)) for path in named if is_script or os.path.isfile(path)}
-    if stamps:
-        _watch_opens()
-    _written.append(written := set[str]())
+    written = set[str]()
     try:
-        yield
+        with noting_writes(written.add) if stamps else nullcontext():
+            yield
     finally:
-        _written.pop()
         # A file may be opened for writing and only be read, as `np.memmap` does.
         opened = stamps.keys() & map(os.path.realpath, written)
         if is_script:  # It also fills folders, and has TensorFlow and HDF5 write past Python.
@@ -146,17 +144,28 @@ def add_outputs(folder: Folder, paths: Iterable[str]) -> None:
             file.writelines(lines)
 
 
+@contextmanager
+def noting_writes(listener: Callable[[str], None]) -> Iterator[None]:
+    """Tell `listener` of each path, before it is opened for writing or a file is moved there."""
+    _watch_opens()
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
 @cache  # An audit hook cannot be removed.
 def _watch_opens() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if event == NATIVE_WRITE or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             path = arguments[0]
         elif event == "os.rename":
             path = arguments[1]
         else:
             return
-        if _written and not isinstance(path, int):
-            _written[-1].add(os.fsdecode(path))
+        for listener in () if isinstance(path, int) else _listeners:
+            listener(os.fsdecode(path))
 
     sys.addaudithook(note)
 

@@ -168,7 +168,7 @@ def logging_into(folder: Folder, record: Record, is_in_stage: Callable[[], bool]
         with suppress(MlflowException):
             outer = mlflow.get_run(active.info.run_id).data
     with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(".trialrun-store"))
         with patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"):
             store = _Store(f"{scratch}/runs", folder, record)
             registry = _Registry(f"{scratch}/registry")

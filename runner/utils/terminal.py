@@ -19,7 +19,7 @@ from rich.text import Text
 
 from runner.utils.redaction import redact_message
 
-_STDERR = 2
+_STDOUT, _STDERR = 1, 2
 _LARGEST_IN_FULL = 1e15
 # Control characters, the marks that reverse text, and a file name's bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -274,11 +274,15 @@ def capture_everything(path: Path) -> Iterator[None]:
     console.quiet = True
     with capture_noise() as capture, redirect_stdout(sys.stderr):
         capture.move_to(path)
+        earlier = os.dup(_STDOUT)
+        os.dup2(capture.file.fileno(), _STDOUT)  # For the programs that a script starts.
         try:
             yield
         finally:  # Or an unfinished line would turn up in the next trial's log.
             with suppress(OSError):
                 sys.stderr.flush()
+            os.dup2(earlier, _STDOUT)
+            os.close(earlier)
 
 
 def say_rows(**rows: str) -> None:

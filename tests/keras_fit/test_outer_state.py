@@ -1,15 +1,19 @@
 """What callbacks change around themselves, and the files that they write, across a resume."""
 
+import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from runner.keras_fit.callback_files import CallbackFiles
 from runner.keras_fit.callback_state import CallbackState
 from runner.keras_fit.outer_state import OuterState
+from runner.scripts.path_internals import announcing_writes
 from runner.store.archive import decode, encode, write_state
 from runner.store.copies import COPIES, Copies
 from runner.store.folder import Folder
+from runner.store.inputs import noting_writes
 
 START = """
 import argparse, collections, functools, io, logging, random, types
@@ -142,20 +146,31 @@ def test_values_stay_out_of_the_state_and_are_lost_elsewhere(tmp_path):
 
 
 def test_files_come_back_from_their_copies(tmp_path):
-    def start(run):
-        saving = keras.callbacks.ModelCheckpoint(tmp_path / "at-{epoch:02d}.keras")
+    def start(run, folder="1"):
+        saving = keras.callbacks.ModelCheckpoint(tmp_path / folder / "at-{epoch:02d}.keras")
         return CallbackFiles({"saving": saving}, Copies(Folder(tmp_path / run)))
 
-    (tmp_path / "at-09.keras").write_text("the user's earlier file")
-    first, file = start("here"), tmp_path / "at-01.keras"
-    file.write_text("fold 1")
+    def names():
+        return {file.name for file in (tmp_path / "2").iterdir()}
+
+    (out := tmp_path / "1").mkdir()
+    (out / "only read").write_text("data")
+    first, file = start("here"), out / "at-01.keras"
+    with announcing_writes(), noting_writes(first.note):
+        file.write_text("fold 1")
+        (out / "only read").open("r+").close()
+        (out / "events.out.tfevents.1").write_text("curves")
+        np.save(out / "a.npy", 1)
+        h5py.File(out / "b.h5", "w").close()
+        tf.train.Checkpoint(x=tf.Variable(1)).write(str(out / "c"))
     state = first.get()
-    assert [fields for fields, _ in state["saving"]] == [["01"]]
-    assert start("elsewhere").set(state) == []
     file.write_text("fold 2")
-    assert start("a third place").set(state) == ["saving"]
-    assert start("here").set({"saving": [[["/../x"], state["saving"][0][1]]]}) == ["saving"]
+    assert start("elsewhere").set(state) == ["the files that callbacks wrote are lost"]
+    with file.open("ab"):
+        assert "cannot be put back" in start("here").set(state)[0]
     assert (start("here").set(state), file.read_text()) == ([], "fold 1")
+    assert start("here", "2").set(state) == []
+    assert names() == {"at-01.keras", "a.npy", "b.h5", "c.index", "c.data-00000-of-00001"}
 
 
 def test_only_the_copies_that_something_names_are_kept(tmp_path):

@@ -1,6 +1,7 @@
 """A script's callbacks: what they change around themselves, and stopping at a NaN."""
 
 import shutil
+import signal
 from unittest.mock import MagicMock
 
 import pytest
@@ -24,6 +25,35 @@ for fold in range(2):
     callbacks = [counting, keras.callbacks.CSVLogger("log.csv")]
     make(keras.optimizers.SGD(0.1 / (1 + seen))).fit(x, y, 50, 3, 0, callbacks)
     print(seen, notes, open("log.csv").read())
+"""
+WRITING = """
+import os, shutil, time, uuid
+import mlflow
+
+shutil.rmtree("out", ignore_errors=True)
+os.makedirs(out := "out/" + (uuid.uuid4().hex if os.path.exists("rename") else "same"))
+os.system("echo from a shell")
+log = open(f"{out}/held.txt", "w")
+
+
+class Writing(keras.callbacks.Callback):
+    def on_train_begin(self, logs):
+        open(f"{out}/{fold}.txt", "w").close()
+
+    def on_epoch_end(self, epoch, logs):
+        self.model.save_weights(f"{out}/{fold}-{epoch}.weights.h5")
+        self.model.predict(x, verbose=0)
+        mlflow.log_text("text", "note.txt")
+        with open(f"{out}/{fold}.txt", "a") as file:
+            file.write(str(epoch))
+        log.write(str(epoch))
+
+
+for fold in range(2):
+    make("sgd").fit(x, y, 50, 3, 0, [Writing()], validation_data=(x, y))
+log.close()
+while os.path.exists("gate"):
+    time.sleep(0.01)
 """
 SEARCHING = """
 for rate, size in ((1e30, 100), (1e30, 20), (np.nan, 20), (0.1, 20)):
@@ -54,6 +84,44 @@ def test_a_global_comes_back_in_and_after_a_stage_or_the_run_is_inexact(project)
     assert "what a callback did to seen is lost" in project("resume", "b").err
     assert not project.run("b").result["exact"]
     assert_each_ending_goes_once(Folder(path))
+
+
+def assert_all_is_written(folder):
+    assert len(list(folder.glob("*.h5"))) == 6
+    texts = [(folder / f"{name}.txt").read_text() for name in (0, 1, "held")]
+    assert texts == ["012", "012", "012012"]
+
+
+@pytest.mark.slow
+def test_files_come_back_in_and_after_a_stage_or_the_run_is_inexact(project):
+    project.write("train.py", START + WRITING)
+    project("train.py", "id=a", "train.stop_at=10", *QUIET)
+    project("resume", "a")
+    assert_all_is_written(project.path / "out/same")
+    assert project.run("a").result["exact"]
+
+    project.write("rename", "")
+    project("train.py", "id=b", "train.stop_at=10", *QUIET)
+    assert "has a new name now" in project("resume", "b").err
+    assert not project.run("b").result["exact"]
+
+
+@pytest.mark.slow
+def test_a_trial_gets_its_files_back_and_logs_what_a_shell_prints(project):
+    project.write("train.py", START + WRITING)
+    gate, swept = project.write("gate", ""), project.swept()
+    running = project.start("-m", "train.py", "seed=1", "id=swept", "name=digits", *QUIET)
+    running.until((swept.path / "trials/0/stages/2.npz").exists)
+    running.signal(signal.SIGINT)
+    running.wait()
+    assert swept.statuses != ["finished"]
+    gate.unlink()
+    project("resume", "swept")
+    (trial,) = swept.trials
+    assert_all_is_written(trial.path / "outputs/out/same")
+    assert trial.result["exact"]
+    assert "from a shell" in (trial.path / "run.log").read_text()
+    assert not (project.path / "out").exists()
 
 
 def assert_each_ending_goes_once(folder):
