@@ -19,11 +19,9 @@ from typing import Any, Self
 from unittest.mock import patch
 
 from runner.errors import ConfigError
-from runner.scripts.view import VIEW, Use, View
+from runner.scripts.view import NATIVE_WRITE, VIEW, Use, View
 from runner.utils.import_hooks import after_import
 
-NATIVE_WRITE = "trialrun.write"
-"""The audit event for a path that a library writes past Python's `open`."""
 folders_asked_for: set[str] = set()
 """Those that the running script has called `mkdir` for."""
 
@@ -213,7 +211,8 @@ def making_again(run: Path) -> Iterator[None]:
 def _patch_module(module: str, stack: ExitStack, wrap: Callable[..., Any]) -> None:
     for path, parameters in _FUNCTIONS[module].items():
         *owners, name = path.split(".")
-        owner = reduce(lambda one, part: getattr(one, part, None), owners, sys.modules[module])
+        root: Any = sys.modules[module]
+        owner = reduce(lambda one, part: getattr(one, part, None), owners, root)
         if not (stock := getattr(owner, name, None)) and module.startswith(_TF):
             raise ConfigError(f"trialrun needs {module}.{path}, which this TensorFlow lacks.")
         # The others differ by system and by version.

@@ -33,6 +33,8 @@ Use = Literal[
     "prefix",  # Write a checkpoint.
 ]
 
+NATIVE_WRITE = "trialrun.write"
+"""The audit event for a path that a library writes past Python's `open`."""
 OUTSIDE = "_outside"
 """The outputs whose paths are not in the working folder."""
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from runner.config.config import Config
 from runner.errors import DataError
-from runner.scripts.path_internals import NATIVE_WRITE
+from runner.scripts.view import NATIVE_WRITE
 from runner.store.folder import Folder
 from runner.usercode import from_python, user_code, user_files
 from runner.usercode.script_files import ScriptFile
