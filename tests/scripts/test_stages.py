@@ -268,6 +268,27 @@ show(model, history, steps=int(model.optimizer.iterations))
     assert project.run("b").curve("train/loss") == project.run("a").curve("train/loss")
 
 
+@pytest.mark.slow
+def test_a_winner_that_stores_no_model_is_run_once(project):
+    script = """
+class Net(keras.Model):
+    def call(self, values):
+        return first(values)
+
+
+first = make("sgd")
+first.fit(x, y, verbose=0)
+last = Net()
+last.compile("sgd", "mse", run_eagerly=True)
+last.fit(x, y, verbose=0)
+print("the end")
+"""
+    project.write("train.py", START + script)
+    project("-m", "train.py", "id=a", "seed=0,1", *QUIET)
+    log = (project.home / "train/a/trials/0/run.log").read_text()
+    assert (log.count("the end"), log.count("No model is stored")) == (1, 1)
+
+
 def test_a_failure_points_at_the_scripts_line(project):
     project.write("train.py", "import keras\n\nprint('before')\nkeras.Sequential().fit([1], [2])\n")
     done = project("train.py", "id=a", *QUIET, code=1)

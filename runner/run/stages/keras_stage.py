@@ -67,6 +67,7 @@ class KerasStage(Followed):
 
     def finish(self, stop: Stop, best: Best) -> Result:
         folder, model = self._folder, self._model
+        (folder.path / SIGNATURE).unlink(missing_ok=True)  # It is an earlier stage's.
         if stop.status is Status.FINISHED and getattr(model, "inputs", None):
             signature = foreign_signature(model)
             write_text(folder.path / SIGNATURE, signature.to_json())
