@@ -34,6 +34,7 @@ from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.session import Session
 from runner.run.stages.stage import StageStart
 from runner.store.archive import write_state
+from runner.store.folder import SIGNATURE
 from runner.store.journal import Journal
 from runner.store.result import Best, Result
 from runner.store.stages import Stages
@@ -212,6 +213,7 @@ class EngineStage(Session):
     def finish(self, stop: Stop, best: Best) -> Result:
         self._selection.set_state(dict(best))
         if not self._has_model:
+            (self._folder.path / SIGNATURE).unlink(missing_ok=True)
             return self._folder.end(stop, **self._recorder.progress(self.step))
         self._begin()
         keep_adapted(self._folder, self._build)
