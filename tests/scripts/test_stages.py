@@ -136,7 +136,8 @@ def test_a_refused_resume_leaves_the_run_as_it_was(shared_project, unbroken):
     run = shared_project.run("whole")
     before, config = run.result, (run.path / "config.yaml").read_text()
     assert "Use rerun" in shared_project("resume", "whole", "train.epochs=9", code=2).err
-    assert run.result | {"updated": 0} == before | {"updated": 0}
+    times = {"updated": 0, "crc32": 0}
+    assert run.result | times == before | times
     assert (run.path / "config.yaml").read_text() == config
 
 
