@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 from tests.examples import under_fit
-from tests.harness import ROOT, slow_except
+from tests.harness import ROOT
 from tests.test_docs import commands_in
 
 GALLERY = ROOT / "examples/gallery"
@@ -72,7 +72,8 @@ def losses_by_epoch(run):
     return {names[key]: [y for _, y in curve] for key, curve in run.curves.items() if key in names}
 
 
-@pytest.mark.parametrize("name", slow_except(COMMANDS, "multi_output"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_recipe_trains_as_under_fit_resumes_exactly_and_can_be_used(gallery, name):
     splits = under_fit.splits_of(module_of(COMMANDS[name]))
     steps, epochs = under_fit.epoch_length(splits["train"]), EPOCHS.get(name, 2)

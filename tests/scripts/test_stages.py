@@ -83,6 +83,7 @@ def printed(done):
     return done.out.splitlines()[1:]
 
 
+@pytest.mark.slow
 def test_each_call_leaves_what_keras_leaves(project):
     project.write("train.py", START + AS_KERAS)
     plain = subprocess.run(
