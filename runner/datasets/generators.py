@@ -9,9 +9,9 @@ from typing import Any
 from runner.core.source import Batch
 from runner.datasets.forms import arrays_of, batch_of
 from runner.datasets.pipelines import Pipeline, draw_seed
+from runner.errors import DataError
 from runner.utils.global_draws import GlobalDraws
 from runner.utils.spool import Spool
-from runner.utils.terminal import warn
 
 _FEWEST_KEPT, _MOST_KEPT_BYTES = 64, 1 << 30
 
@@ -68,10 +68,10 @@ class FitGenerator(Pipeline):
         return map(arrays_of, itertools.islice(self._kept, self.length))
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
-        if number == 1:
-            warn(
-                "The generator ran out of data, so training goes on with its first batches. Make "
-                "it yield at least steps_per_epoch * epochs batches."
+        if number:  # Its kept batches are only a few, and must not be learned by heart.
+            raise DataError(
+                "The generator ran out of data before the last epoch. Make it yield at least "
+                "steps_per_epoch * epochs batches, or train for fewer epochs."
             )
         yield from self.held_out(0, rows)
         if self.length is None:

@@ -194,6 +194,16 @@ def test_the_batches_are_those_of_keras_and_the_same_on_a_resume(name):
     assert_same(fed(make_call(name), first)[0], train[first:])
 
 
+def test_a_generator_that_runs_out_late_is_not_repeated():
+    def call(count):
+        batches = ((X[:4], np.arange(4)) for _ in range(count))
+        return FitCall(batches, steps_per_epoch=10, epochs=9)
+
+    assert len(fed(call(90))[0]) == 90
+    with pytest.raises(DataError, match="ran out of data"):
+        fed(call(80))
+
+
 @pytest.mark.parametrize("shuffle", [True, "batch"])
 def test_each_epoch_has_every_example_once_in_a_new_order(shuffle):
     call = FitCall(X, np.arange(22), batch_size=8, epochs=2, shuffle=shuffle)
