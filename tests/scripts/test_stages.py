@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.harness import ROOT
 
@@ -135,11 +136,11 @@ def test_the_model_is_scored_and_stored_as_the_script_leaves_it(shared_project, 
 @pytest.mark.slow
 def test_a_refused_resume_leaves_the_run_as_it_was(shared_project, unbroken):
     run = shared_project.run("whole")
-    before, config = run.result, (run.path / "config.yaml").read_text()
+    before, config = run.result, yaml.safe_load((run.path / "config.yaml").read_text())
     assert "Use rerun" in shared_project("resume", "whole", "train.epochs=9", code=2).err
     times = {"updated": 0, "crc32": 0}
     assert run.result | times == before | times
-    assert (run.path / "config.yaml").read_text() == config
+    assert yaml.safe_load((run.path / "config.yaml").read_text()) == config
 
 
 @pytest.mark.slow
