@@ -70,9 +70,12 @@ def test_a_scripts_instance_comes_back_where_its_classes_are(script):  # noqa: F
         assert np.array_equal(network.sample(X), expected)
 
     # The attribute is then not the argument, and guessing would give other samples.
-    main = script(CLASSES.replace("= generator, noise", "= generator, 2 * noise"))
+    doubling = CLASSES.replace("= generator, noise", "= generator, 2 * noise")
+    other = trialrun.run(QUIET, model=script(doubling).sampler(), data=X).id
+    forget_this_process()
+    script(doubling)
     with pytest.raises(WeightsError, match=r"changes its argument noise.*add model="):
-        trialrun.load(run, trust=True).network  # noqa: B018
+        trialrun.load(other, trust=True).network  # noqa: B018
     fresh = script(CLASSES).sampler()
     assert trialrun.load(run, model=fresh).network is fresh
     assert np.array_equal(fresh.sample(X), expected)
