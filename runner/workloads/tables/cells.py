@@ -193,6 +193,16 @@ class Cells:
                 days[_mask(is_date)] = _days(texts.filter(is_date), day_first)
         return np.where(self.present, self._for_rows(self._parsed[day_first]), np.nan)
 
+    def utc_offsets(self) -> Array:
+        """In minutes, for the times that are written with one. NaN for other cells."""
+        if self.is_plain or self._iso_dates is not None:
+            return np.full(len(self.array), np.nan)
+        found = pc.extract_regex(self.distinct[1], spellings.UTC_OFFSET)
+        sign, hours, minutes = (pc.struct_field(found, index) for index in range(3))
+        hours, minutes = (_floats(pc.utf8_lpad(n, 1, "0").cast("double")) for n in (hours, minutes))
+        is_behind = _mask(pc.equal(sign, "-").fill_null(False))
+        return self._for_rows(np.where(is_behind, -1, 1) * (60 * hours + minutes))
+
     def year_last_dates(self) -> list[str]:
         """The distinct cells such as 01/02/2024."""
         is_other = self.is_plain or self._iso_dates is not None

@@ -33,7 +33,7 @@ from runner.workloads.tables.type_inference import TypeInference
 DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 5
+_VERSION = 6
 _MOST_BYTES = 2 << 30
 _ARRAYS, _NAMES = "arrays.bin", "names.feather"
 _SLOW_BYTES = 10 << 20
@@ -61,6 +61,8 @@ class ParsedTable:
     """By column, for the rows of all the files, in order."""
     lines: Array
     """Each row's line in its file."""
+    utc_offsets: Array
+    """Those of each row's `time`, in minutes. NaN where it has none."""
     files: list[tuple[str, Split, int]]
     """Each file's name, its split and its number of rows."""
     targets: list[str]
@@ -132,6 +134,7 @@ def parse(
         {one.name: one for one in schema},
         {name: concatenate_values([piece.pop(name) for piece in pieces]) for name in fields},
         np.concatenate([table.lines for table in tables]),
+        np.concatenate([_utc_offsets(table, roles.get("time")) for table in tables]),
         [(table.name, split, len(table)) for split, part in parts.items() for table in part],
         targets,
         roles,
@@ -147,6 +150,12 @@ def parse(
             *problems.warnings(),
         ],
     )
+
+
+def _utc_offsets(table: Table, time: str | None) -> Array:
+    if time is None:
+        return np.full(len(table), np.nan, np.float16)
+    return table.columns[table.column(time, "data.time")].utc_offsets().astype(np.float16)
 
 
 def _types(table: Table, declared: Declarations, needed: Sequence[str]) -> dict[str, DeclaredType]:
@@ -281,7 +290,7 @@ def _save(table: ParsedTable, folder: Path) -> Facts:
     """The arrays follow each other in one file. A Feather table is slow to open if it is wide."""
     columns, names = [], []
     with (folder / _ARRAYS).open("wb") as stream:
-        for values in (table.lines, *table.values.values()):
+        for values in (table.lines, table.utc_offsets, *table.values.values()):
             array, count = values, None
             if isinstance(values, Categorical):
                 array, count = values.codes, len(values.names)
@@ -290,7 +299,8 @@ def _save(table: ParsedTable, folder: Path) -> Facts:
             columns.append((np.asarray(array).dtype.str, count))
     joined = pa.table({"names": pa.chunked_array(names, pa.string())})
     feather.write_feather(joined.combine_chunks(), folder / _NAMES, "uncompressed")
-    facts = {key: value for key, value in vars(table).items() if key not in ("values", "lines")}
+    arrays = ("values", "lines", "utc_offsets")
+    facts = {key: value for key, value in vars(table).items() if key not in arrays}
     schema = [field.to_stored() for field in table.schema.values()]
     return {"table": facts | {"schema": schema}, "columns": columns, "rows": len(table.lines)}
 
@@ -308,5 +318,6 @@ def _load(folder: Path, facts: Facts) -> ParsedTable:
                 columns.append(Categorical(array, names.slice(start, count)))
                 start += count
     schema = {field["name"]: SchemaField(**field) for field in facts["table"]["schema"]}
-    values = dict(zip(schema, columns[1:], strict=True))
-    return replace(ParsedTable(**facts["table"], values=values, lines=columns[0]), schema=schema)
+    values = dict(zip(schema, columns[2:], strict=True))
+    table = ParsedTable(**facts["table"], values=values, lines=columns[0], utc_offsets=columns[1])
+    return replace(table, schema=schema)

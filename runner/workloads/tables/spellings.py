@@ -29,6 +29,7 @@ BOOLEAN_PAIRS = [
 BOOLEANS = {word: truth for pair in BOOLEAN_PAIRS for truth, word in enumerate(pair)}
 
 YEAR_LAST = r"^(\d\d?)[./-](\d\d?)[./-]\d\d(\d\d)?( |$)"
+UTC_OFFSET = r":\d\d(?:\.\d+)? ?(?:Z|UTC|(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)$"
 _YEAR = r"(?:1[6-9]|2[01])\d\d"
 PERIOD = rf"(?i:^(?:{_YEAR}[ -]?(?:q[1-4]|w\d\d)|q[1-4][ -]?{_YEAR})$)"
 """A quarter or an ISO week. It is a category, unless it is declared a date."""
