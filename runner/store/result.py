@@ -57,6 +57,8 @@ class Result(BaseModel):
     """False once a resume could not promise results identical to an unbroken run's."""
     created: float
     updated: float
+    idle: float = 0.0
+    """The seconds between those two in which it was stopped, or waited to start."""
 
     @classmethod
     def new(cls, settings: Settings, id: str, overrides: Sequence[str]) -> Self:
