@@ -1,16 +1,21 @@
 """The sets of values that Hydra's sweep syntax stands for."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from hydra.core.override_parser import types as hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 
 from runner.config.hydra_internals import plain_value, sweep_of
 from runner.errors import ConfigError
+
+_MOST_TO_LIST = 100_000
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,38 @@ Swept = Dimension | Glob
 
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
+
+
+def make_parser() -> OverridesParser:
+    """Hydra's, whose `sort` and casts would make a range of other values, and drop its tags."""
+    parser = OverridesParser.create()
+    functions = parser.functions.functions
+    for name in ("sort", "shuffle", "int", "float"):
+        functions[name] = partial(_call_on_values, name, functions[name])
+    return parser
+
+
+def _call_on_values(name: str, function: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    sweep = given[0] if len(given) == 1 else options.get("sweep", options.get("value"))
+    if name == "shuffle" and isinstance(found := function(*given, **options), hydra.ChoiceSweep):
+        return replace(found, list=_shuffle(found.list))
+    if not isinstance(sweep, hydra.RangeSweep) or not (span := _range(sweep, log=False)):
+        return function(*given, **options)
+    if name == "sort":
+        if (span.step < 0) == options.get("reverse", False):
+            return sweep
+        return replace(sweep, start=span[span.size - 1], stop=span[-1], step=-span.step)
+    if name == "float" or (name == "int" and span.start % 1 == span.step % 1 == 0):
+        return replace(function(replace(sweep, stop=span[span.size])), tags=sweep.tags)
+    if span.size > _MOST_TO_LIST:
+        raise ValueError("The range is too long to list.")
+    values: list[Any] = [*dict.fromkeys(map(int, span))] if name == "int" else _shuffle([*span])
+    return hydra.ChoiceSweep(list=values)
+
+
+def _shuffle(values: list[Any]) -> list[Any]:
+    """By a fixed seed, since the same command must give the same sweep."""
+    return random.Random(0).sample(values, len(values))
 
 
 def from_hydra(parsed: hydra.Override, word: str) -> Swept:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from runner.config.dimensions import Choice, from_hydra
+from runner.config.dimensions import Choice, from_hydra, make_parser
 from runner.config.marks import Mark
 from runner.config.settings import keys_with
 from runner.config.tree import ABSENT, DEEPEST_NESTING
@@ -67,7 +66,7 @@ def _parse(word: str, sweeping: bool) -> Override:
     if max(itertools.accumulate(steps, initial=key.count("."))) > DEEPEST_NESTING:
         raise ConfigError(f"{key:.100} is nested more than {DEEPEST_NESTING} deep, the limit.")
     try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
+        parsed = make_parser().parse_override(f"key={text}")
     except HydraException:
         if _is_text_or_list(key) and text.startswith("[") and not set(text) & set("'\""):
             return Override(key, [item.strip() for item in text[1:-1].split(",")], prefix, word)
