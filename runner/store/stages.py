@@ -1,6 +1,7 @@
 """A script's `stages/` folder: how each finished call of `fit` ended, and what it printed."""
 
 import itertools
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from runner.core.status import Status
 from runner.store.archive import DamagedError, read_state, write_state
 from runner.store.checkpoints import Checkpoint
 from runner.store.folder import STAGES, Folder
+from runner.utils.files import write_text
 from runner.utils.terminal import warn
+
+_VALIDATION = f"{STAGES}/validation.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,16 @@ class Stages:
     def write_ending(self, number: int, ending: State) -> None:
         self.file(number).parent.mkdir(exist_ok=True)
         write_state(self.file(number), ending)
+
+    def write_validation(self, number: int, description: dict[str, str]) -> None:
+        """What the scores of a trial's latest stage measure, for its sweep to compare."""
+        self.file(number).parent.mkdir(exist_ok=True)
+        write_text(self.folder.path / _VALIDATION, json.dumps([number, description]))
+
+    def validation(self) -> tuple[int, dict[str, str]]:
+        file = self.folder.path / _VALIDATION
+        number, description = json.loads(file.read_text()) if file.exists() else (0, {})
+        return number, description
 
     def recover(self) -> tuple[Checkpoint | None, int]:
         """The checkpoint to go on from, and the step that the run has reached for good.
