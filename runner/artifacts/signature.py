@@ -28,13 +28,8 @@ _LITERT_LENGTH = 1024  # For a model of any length.
 
 
 def signature_of(
-    config: Config,
-    source: Source,
-    task: Task | None,
-    model: keras.Model | None = None,
-    outputs: Json | None = None,
+    config: Config, source: Source, task: Task | None, model: keras.Model | None = None
 ) -> Signature:
-    """`outputs` are those of an earlier signature of the same structure, which saves a trace."""
     spec, tree = source.spec, config.in_effect
     encoding = source_extras(source).encoding or {"kind": "tensors"}
     called = model
@@ -56,9 +51,9 @@ def signature_of(
         if encoding["kind"] == "arrays":
             inputs = _with_free_sizes(inputs, spec, called)
     if task and task.output_shape and not has_named_inputs and not decoding.get("compiled"):
-        outputs = {"dtype": "float32", "shape": task.output_shape}
+        outputs: Json = {"dtype": "float32", "shape": task.output_shape}
     else:
-        outputs = outputs or _trace_outputs(called, inputs)
+        outputs = _trace_outputs(called, inputs)
     settings = redact_values(settings)
     if raw:
         settings["preprocessing"] = {"keeps_targets": raw.keeps_targets}

@@ -1,7 +1,7 @@
 """What the runner asks of a task, and what one may offer besides."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
@@ -47,11 +47,6 @@ class TaskExtras:
     update_every: int | None = None
     train_metrics: Sequence[str] = ()
     """The names of what `measure` returns. They are logged as `train/NAME`."""
-
-    @cached_property
-    def numbers(self) -> dict[str, float]:
-        """Settings that the losses only do arithmetic with, so that they can be graph inputs."""
-        return {}
 
     baseline_name: str | None = None
     """What `baseline` predicts, such as "the last value". None if the task does not define it."""

@@ -58,14 +58,6 @@ class UserHook:
         return isinstance(self.hook, keras.callbacks.Callback)
 
     @property
-    def may_compile(self) -> bool:
-        """Whether it is a callback with code of the user's, which may change the step."""
-        is_lambda = isinstance(self.hook, keras.callbacks.LambdaCallback)
-        return is_lambda or (
-            self.is_callback and not type(self.hook).__module__.startswith("keras.")
-        )
-
-    @property
     def metrics(self) -> list[str]:
         """The metrics that the hook declares. Any of them may be the objective."""
         declared = getattr(self.hook, "metrics", ())

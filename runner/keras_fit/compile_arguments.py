@@ -8,7 +8,6 @@ import keras
 from runner.core.batch import name_of, nest, select
 from runner.core.spec import Field, Spec
 from runner.errors import ConfigError, did_you_mean, raise_all
-from runner.nn.graph_inputs import is_number, map_weights
 from runner.nn.keras_internals import overrides
 from runner.nn.probing import Probe
 from runner.tasks.keras_parts import make_named_loss, require_class
@@ -53,35 +52,6 @@ class Outputs:
         if isinstance(nest(fields, "targets"), dict):
             return self.by_output(by_name)
         return self.by_output([*fields.values()] if len(fields) == len(self.names) else None)
-
-
-class NamedWeight(float):
-    """A loss weight that can be told from an equal one, wherever Keras has put it."""
-
-    name: str
-    dtype = float  # Keras would otherwise go by its class.
-
-
-def loss_weights_in(compiled: dict[str, Any]) -> dict[str, float]:
-    """Those of `compile`'s loss weights that are plain numbers, each under a name."""
-    weights: list[Any] = []
-    map_weights(weights.append, compiled.get("loss_weights"))
-    numbers = [weight for weight in weights if is_number(weight)]
-    return {f"loss weight {index}": weight for index, weight in enumerate(numbers)}
-
-
-def with_named_weights(compiled: dict[str, Any]) -> dict[str, Any]:
-    if not (numbers := loss_weights_in(compiled)):
-        return compiled
-    names = iter(numbers)
-
-    def name(weight: Any) -> Any:
-        if is_number(weight):
-            weight = NamedWeight(weight)
-            weight.name = next(names)
-        return weight
-
-    return compiled | {"loss_weights": map_weights(name, compiled["loss_weights"])}
 
 
 def choose_arguments(

@@ -1,7 +1,7 @@
 """The task of a model that says for itself what its loss is, as it does to `fit`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
@@ -15,16 +15,12 @@ from runner.core.spec import GIVEN, Spec, TargetKind
 from runner.core.task import Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError, raise_all
 from runner.keras_fit.compile_arguments import (
-    NamedWeight,
     Outputs,
     batch_fields,
     choose_arguments,
     describe,
-    loss_weights_in,
-    with_named_weights,
 )
 from runner.keras_fit.scoring import CompiledScorer, PriorScorer
-from runner.nn.graph_inputs import map_weights
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import (
     as_if_compiled,
@@ -33,7 +29,6 @@ from runner.nn.keras_internals import (
     losses_of_a_part,
     output_losses_over,
     overrides,
-    reweighting,
     with_mask_of,
 )
 from runner.nn.probing import Probe
@@ -105,8 +100,6 @@ class Compiled(TaskExtras, TaskAdapter):
 
     def compile(self, compiled: dict[str, Any]) -> None:
         """Take the loss and the metrics from these arguments, unless the settings give them."""
-        self.numbers.update(loss_weights_in(compiled))
-        compiled = with_named_weights(compiled)
         self._arguments = choose_arguments(self._outputs, self._spec, compiled, *self._given)
         self._attributes |= as_if_compiled(self.model, **self._arguments)
         self.train_metrics, self.metrics = self._build()
@@ -134,11 +127,7 @@ class Compiled(TaskExtras, TaskAdapter):
         self, engine: Engine, backend: Backend, source: Source, batch_size: int
     ) -> Evaluation:
         scorer = CompiledScorer(
-            self,
-            engine.eval_weights,
-            source.spec,
-            fast_paths=engine.step_config.fast_paths,
-            tracing=engine.inputs.in_place,
+            self, engine.eval_weights, source.spec, fast_paths=engine.step_config.fast_paths
         )
         return Evaluation(source, self, batch_size, scorer)
 
@@ -234,7 +223,8 @@ class Compiled(TaskExtras, TaskAdapter):
     @property
     def _is_plain_mean(self) -> bool:
         """Whether the loss is a mean over all the examples, with no factor."""
-        is_weighted = any(w not in (None, 1) for w in keras.tree.flatten(self._loss_weights))
+        weights = keras.tree.flatten(self._arguments["loss_weights"])
+        is_weighted = any(weight not in (None, 1) for weight in weights)
         is_mean = not {"sum", "mean_with_sample_weight"} & {*self._loss_argument("reduction")}
         return is_mean and not is_weighted and not self._loss_argument("ignore_class")
 
@@ -255,8 +245,8 @@ class Compiled(TaskExtras, TaskAdapter):
     @property
     def notes(self) -> list[str]:
         notes = [f"{self.loss_name}, as compiled" if self.is_from_compile else self.loss_name]
-        if self._loss_weights is not None:
-            notes.append(f"weighted by {describe(self._loss_weights)}")
+        if (weights := self._arguments["loss_weights"]) is not None:
+            notes.append(f"weighted by {describe(weights)}")
         if self._class_weights is not None:
             notes.append("class weights count in training and not in validation, as under fit")
         if self.threshold:
@@ -267,10 +257,9 @@ class Compiled(TaskExtras, TaskAdapter):
     def used(self) -> dict[str, str]:
         """What was used, by the name of its setting."""
         found = {"task.loss": self.loss_name}
-        arguments = self._arguments | {"loss_weights": self._loss_weights}
         for name in ("loss_weights", "metrics", "weighted_metrics"):
-            if arguments[name]:
-                found[f"task.{name}"] = describe(arguments[name])
+            if self._arguments[name]:
+                found[f"task.{name}"] = describe(self._arguments[name])
         return found
 
     @property
@@ -330,17 +319,8 @@ class Compiled(TaskExtras, TaskAdapter):
 
         return pictures(map(as_classes, predictions), classes, self.decoding)
 
-    @property
-    def _loss_weights(self) -> Any:
-        return map_weights(self._current_weight, self._arguments["loss_weights"])
-
-    def _current_weight(self, weight: Any) -> Any:
-        return self.numbers[weight.name] if isinstance(weight, NamedWeight) else weight
-
-    @contextmanager
-    def _as_compiled(self) -> Iterator[None]:
-        with swapping(self.model, self._attributes), reweighting(self.model, self._current_weight):
-            yield
+    def _as_compiled(self) -> AbstractContextManager[None]:
+        return swapping(self.model, self._attributes)
 
     def _build(self) -> tuple[Sequence[str], Sequence[str]]:
         """Keras makes its metrics on first use. Return their names in training and in testing."""

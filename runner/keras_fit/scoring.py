@@ -1,7 +1,7 @@
 """Scoring a compiled model as `model.evaluate` does, and the baseline that it should beat."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +37,11 @@ class CompiledScorer(LogsScorer):
         network: Network | None = None,
         *,
         fast_paths: bool = True,
-        tracing: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """The outputs of `network`, or those in a batch, are scored in place of the model's.
-
-        `tracing` is entered wherever the model may be traced.
-        """
+        """The outputs of `network`, or those in a batch, are scored in place of the model's."""
         self.names = ["loss", *task.metrics]
         self._task, self._weights, self._network = task, weights, network
-        self._tracing, self.rnn_state = tracing, state_variables(task.model)
+        self.rnn_state = state_variables(task.model)
         seeds = enumerate(seed_states(task.model))
         self._initial = [
             *task.metric_state,
@@ -72,8 +68,7 @@ class CompiledScorer(LogsScorer):
         return BatchLogs(row_count(batch), {"loss": logs["loss"]} | logs, running)
 
     def predict(self, batch: Batch) -> Prediction:
-        with self._tracing():
-            return Prediction(batch, self._predict(nest(batch, "inputs")), np.zeros(0))
+        return Prediction(batch, self._predict(nest(batch, "inputs")), np.zeros(0))
 
     def _test_step(self, arrays: Tensors) -> tuple[Tensors, Tensors, list[tf.Tensor]]:
         variables = [variable for variable, _ in self._initial]
@@ -81,7 +76,7 @@ class CompiledScorer(LogsScorer):
             *zip(self._task.model.weights, map(tf.convert_to_tensor, self._weights), strict=True),
             *zip(variables, nest(arrays, "state"), strict=True),
         ]
-        with self._tracing(), keras.StatelessScope(given, collect_losses=True) as scope:
+        with keras.StatelessScope(given, collect_losses=True) as scope:
             logs, summed = self._task.test_step(arrays, nest(arrays, "outputs"))
         if self._network is None:  # It may be this very model, which has then moved on already.
             keep_state(self._task.model, scope)

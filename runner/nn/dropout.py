@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from runner.nn.graph_cache import as_argument
 from runner.nn.internals import overriding
 
 _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B], np.uint32)
@@ -41,8 +42,8 @@ class HashedMasks:
         self.were_drawn = True
         x = tf.convert_to_tensor(x)
         shape = tf.shape(x) if noise_shape is None else tf.cast(noise_shape, tf.int32)
-        threshold = tf.cast(tf.convert_to_tensor(rate * (2.0**32 - 1), tf.float64), tf.uint32)
-        scaled = x * tf.convert_to_tensor(1 / (1 - rate), x.dtype)
+        threshold = as_argument(int(float(rate) * (2**32 - 1)), tf.uint32)
+        scaled = x * as_argument(1 / (1 - rate), x.dtype)
         kept = tf.where(_random_bits(shape, seed) >= threshold, scaled, tf.zeros([], x.dtype))
         kept.set_shape(x.shape)
         return kept

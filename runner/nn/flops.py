@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
@@ -20,9 +19,6 @@ TRANSPOSED = (
     keras.layers.Conv2DTranspose,
     keras.layers.Conv3DTranspose,
 )
-
-_counted: WeakKeyDictionary[keras.Model, dict[str, int]] = WeakKeyDictionary()
-"""A sweep's worker saves the same model after many trials, and counting may take a trace."""
 
 
 class Call(NamedTuple):
@@ -48,11 +44,7 @@ class Call(NamedTuple):
 
 
 def flops(model: keras.Model, spec: Spec) -> int:
-    known, inputs = _counted.setdefault(model, {}), repr(spec.input_fields)
-    if inputs not in known:
-        calls = _calls_in_graph(model) or _calls_when_traced(model, spec)
-        known[inputs] = sum(call.flops for call in calls)
-    return known[inputs]
+    return sum(call.flops for call in _calls_in_graph(model) or _calls_when_traced(model, spec))
 
 
 def _calls_in_graph(model: keras.Model) -> list[Call]:

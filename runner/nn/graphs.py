@@ -1,6 +1,7 @@
 """Calling a TensorFlow graph with NumPy arrays, at the least cost for each call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -10,7 +11,8 @@ import tensorflow as tf
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Array
 from runner.core.spec import Spec
-from runner.nn.tensorflow_internals import call_traced
+from runner.nn.graph_cache import digest_of, find_function
+from runner.nn.tensorflow_internals import call_flat, can_call_flat, detach
 from runner.nn.variables import forward
 
 Shapes = Mapping[str, Sequence[int | None]]
@@ -21,7 +23,8 @@ class Graph:
     """A function traced once, for named arrays of fixed shapes.
 
     `tf.function` examines its arguments at each call, which takes as long as several small steps.
-    With `fast_paths=False`, only TensorFlow's public API is used.
+    It is compiled only if this process has not run the same graph before. With `fast_paths=False`,
+    only TensorFlow's public API is used.
     """
 
     def __init__(
@@ -54,8 +57,15 @@ class Graph:
     def __call__(self, arrays: dict[str, Array]) -> Any:
         if tf.config.functions_run_eagerly():
             return self._function({name: tf.constant(values) for name, values in arrays.items()})
-        traced = self.trace(arrays)
-        return call_traced(traced, [arrays[name] for name in self._names], fast=self._fast_paths)
+        traced, values = self.trace(arrays), [arrays[name] for name in self._names]
+        if not (self._fast_paths and can_call_flat()):
+            return traced(*map(tf.constant, values))
+        return call_flat(self._compiled, traced, values)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        digest = digest_of(self.traced)
+        return find_function(self.traced, digest) if digest else detach(self.traced)
 
 
 class Graphs:

@@ -16,33 +16,14 @@ from runner.nn.internals import (
     make_version_error,
     overriding,
     require,
-    swapping,
     warn_of_fallback,
 )
 
 _SLOWER = "its stock code runs instead, which is slower and rounds differently"
-# Bookkeeping, copies of other attributes, and what only `fit` reads. All else tells graphs apart.
-_NOT_SHAPING = (
-    *(
-        "_tracker",
-        "_tracked",
-        "_self_",
-        "_saved_model_",
-        "_call_signature",
-    ),
-    *("_distribution_strategy", "_distribute_strategy", "_user_loss_weights"),
-)
-_NOT_SHAPING_IN = {
-    keras.Variable: ("_value",),
-    keras.Optimizer: ("_exclude_from_weight_decay",),
-    keras.Function: ("_nodes",),
-    keras.Model: ("optimizer", "_compile_config", "_compiled_trainable_state"),
-}
 _KEPT_BY_COMPILE = {
     "_compile_loss": ("loss", "loss_weights"),
     "_compile_metrics": ("metrics", "weighted_metrics"),
 }
-_TABLES = ("lookup_table", "idf_weights", "token_counts", "token_document_counts", "num_documents")
 
 
 def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
@@ -73,12 +54,6 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 def compilation(model: keras.Model) -> object:
     """An object that each call to `compile` replaces."""
     return find("_compile_config", model)
-
-
-def take_compile_arguments(model: keras.Model, other: keras.Model) -> None:
-    """Have a model save what `other` was compiled with."""
-    names = vars(other).keys() & {"optimizer", "_compile_config"}
-    vars(model).update({name: vars(other)[name] for name in names})
 
 
 def as_if_compiled(
@@ -272,30 +247,6 @@ def wrapping_rnn_loop(
     return overriding(layer, "inner_loop", function)
 
 
-def shaping_attributes(owner: object) -> dict[str, Any]:
-    """An object's attributes, less those that cannot reach the graph of our step."""
-    left_out = [
-        name for kind, names in _NOT_SHAPING_IN.items() if isinstance(owner, kind) for name in names
-    ]
-    if type(owner).__module__.startswith("keras."):
-        left_out.append("_auto_config")
-    found = {
-        name: value
-        for name, value in vars(owner).items()
-        if not (name in left_out or name.startswith(_NOT_SHAPING))
-    }
-    if isinstance(owner, keras.layers.StringLookup | keras.layers.IntegerLookup):
-        found |= dict.fromkeys(_TABLES) | {"lookup_table": owner.get_vocabulary()}
-    return found
-
-
-def spared_from_decay(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> list[bool]:
-    """For each variable, whether `exclude_from_weight_decay` was given it."""
-    if not (keys := find("_exclude_from_weight_decay", optimizer)):
-        return []
-    return [require(keras, "_var_key", optimizer)(variable) in keys for variable in variables]
-
-
 def remembering_what_to_save() -> AbstractContextManager[None]:
     """Which attributes to skip takes Keras half of a small save to find, after each new session."""
     module, name = find("keras.src.saving:saving_lib"), "get_attr_skipset"
@@ -323,31 +274,6 @@ def load_assets(model: keras.Model, file: Path) -> None:
             store.close()
 
 
-def start_names(owner: object) -> list[str]:
-    """The attributes that are read only when a variable is made."""
-    if isinstance(owner, keras.random.SeedGenerator):
-        return list(vars(owner).keys() & {"_initial_seed"})
-    names = [name for name in vars(owner) if name.endswith("initializer")]
-    return [*names, "seed"] if type(owner) is keras.layers.Dropout else names
-
-
 def holders_of_numbers(owner: object) -> list[dict[str, Any]]:
     """Where an object keeps its arguments. A loss has a second copy, for its function."""
     return [vars(owner), *filter(None, [find("_fn_kwargs", owner)])]
-
-
-def trusting_label_smoothing(kind: type) -> AbstractContextManager[None]:
-    """Spare a stand-in of this kind the check of its range, which would ask for its value."""
-    module, name = find("keras.src.losses:losses"), "_validate_label_smoothing"
-    if not (module and find(name, module)):
-        return nullcontext()
-    return overriding(module, name, lambda check, value: isinstance(value, kind) or check(value))
-
-
-def reweighting(model: keras.Model, change: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """Change the weight of each part of the model's compiled loss for a while, if that is built."""
-    if not ((loss := find("_compile_loss", model)) and loss.built):
-        return nullcontext()
-    parts = require(keras, "_flat_losses", loss)
-    changed = [part._replace(loss_weights=change(part.loss_weights)) for part in parts]
-    return swapping(loss, {"_flat_losses": changed})

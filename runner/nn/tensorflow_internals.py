@@ -19,24 +19,56 @@ _IN_ORDER = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 _KNOWN_TO_HAVE_THAT_FLAG = ("2.22.",)  # XLA ends the process at a flag that it does not know.
 
 
-def call_traced(traced: Any, arrays: Sequence[Array], *, fast: bool = True) -> Any:
-    """Call a concrete function. The public way copies and checks every argument each time."""
-    if fast and (tensor := _uncopied_tensor()):
-        return traced._call_flat([tensor(array, "") for array in arrays], traced.captured_inputs)
-    return traced(*map(tf.constant, arrays))
+def call_flat(function: Any, traced: Any, arrays: Sequence[Array]) -> Any:
+    """Call a detached function as `traced`. The public way copies and checks every argument."""
+    tensor = _eager_tensor()
+    outputs = function.call_flat(*(tensor(array, "") for array in arrays), *traced.captured_inputs)
+    return traced.function_type.pack_output(outputs)
 
 
 @cache
-def _uncopied_tensor() -> Any:
-    """The class that wraps an array without copying it, if a direct call with one works."""
-    tensor = find("tensorflow.python.framework.ops:EagerTensor")
+def _eager_tensor() -> Any:
+    """The class that wraps an array without copying it."""
+    return find("tensorflow.python.framework.ops:EagerTensor")
+
+
+@cache
+def can_call_flat() -> bool:
     traced = tf.function(lambda x: x, autograph=False).get_concrete_function(tf.TensorSpec([1]))
     try:
-        find("_call_flat", traced)([tensor(np.ones(1, np.float32), "")], traced.captured_inputs)
-    except (TypeError, ValueError):
-        warn_of_fallback(tf, "_call_flat or EagerTensor", "small models train more slowly")
-        return None
-    return tensor
+        call_flat(detach(traced), traced, [np.ones(1, np.float32)])
+    except (AttributeError, TypeError, ValueError):
+        warn_of_fallback(tf, "AtomicFunction or EagerTensor", "small models train more slowly")
+        return False
+    return True
+
+
+def detach(traced: Any) -> Any:
+    """A concrete function as the runtime has it, without its graph and what that has captured."""
+
+    def copy(atomic: Any) -> Any:
+        context, children = find("_bound_context", atomic), list(map(copy, atomic.children))
+        return type(atomic)(
+            atomic.name, context, atomic.function_type, children, atomic.call_options
+        )
+
+    return copy(find("_inference_function", traced))
+
+
+def definitions_of(traced: Any) -> dict[str, Any]:
+    """A copy of a concrete function's `FunctionDef`, and then of all that it calls, by name."""
+    found, functions = {}, [find("_inference_function", traced)]
+    for function in functions:
+        if (name := function.name.decode()) not in found:
+            found[name] = function.definition
+            functions += function.children
+    return found
+
+
+def resource_type(tensor: tf.Tensor) -> bytes | None:
+    """The dtype and the shape of the variable behind a handle."""
+    data = find("_handle_data", tensor)
+    return data.SerializeToString() if data else None
 
 
 def never_inlined(function: Callable[..., Any]) -> Any:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -26,21 +26,19 @@ from runner.errors import ConfigError, ReasonCode, TrialrunError
 from runner.factory import validation
 from runner.factory.network import default_arguments, in_precision
 from runner.factory.optimizers import Optimization, choose_optimization
-from runner.factory.task import has_own_loss, new_task
+from runner.factory.task import has_own_loss
 from runner.hooks.debugging import debugging, repeat_first_batch
 from runner.hooks.summary import train_metric_names
 from runner.hooks.users import UserHook
 from runner.keras_fit.callbacks import check_callback
-from runner.keras_fit.compile_arguments import loss_weights_in
 from runner.keras_fit.fit_call import FitCall
 from runner.keras_fit.own_step_setup import set_up_own_step
 from runner.keras_fit.schedule import KerasSchedule, to_schedule
 from runner.learners.learner import Learner
 from runner.nn.graphs import network_of
 from runner.nn.keras_internals import compile_arguments, overrides
-from runner.nn.structure import Structure, structure_of
 from runner.nn.variables import select_trainable
-from runner.run.cache import Baselines, BuildCache, CachedEngine, GraphCacheKey, graph_inputs
+from runner.run.cache import BuildCache
 from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.memory import require_memory, translate_memory_errors
@@ -82,12 +80,8 @@ class Build:
     steps_per_epoch: int
     notes: dict[str, list[str]]
     """Lines for the header, by their label."""
-    structure: Structure | None
-    """That of the model and the optimizer, if they and the task are known to be stock."""
-    baselines: Baselines
-    """Those that earlier runs on this engine have found."""
     sharing: int
-    """How many runs are expected to use its engine."""
+    """How many runs are expected to share its compiled step."""
     call: FitCall | None = None
     """In a script, the call of `fit` that this build stands in for."""
     first_step: int = 0
@@ -167,9 +161,6 @@ class _Setup:
     notes: dict[str, list[str]]
     used: dict[str, Any]
     """What the user's code supplied in place of a setting."""
-    structure: Structure | None = None
-    baselines: Baselines = field(default_factory=dict)
-    is_reusable: bool = False
 
 
 @contextmanager
@@ -201,7 +192,7 @@ def build(
 ) -> Build:
     """Make every part of a run. Unless `is_at_start`, a checkpoint in `folder` is to fill it.
 
-    `sharing` is how many runs are expected to use the same engine.
+    `sharing` is how many runs are expected to share its compiled step.
     """
     asked = config = with_references_pinned(config, is_at_start=is_at_start)
     settings, cache = config.settings, cache or BuildCache()
@@ -242,7 +233,7 @@ def build(
         hooks=hooks,
     )
     set_up = _set_up_own_step if overrides(model, "train_step") else _set_up_our_step
-    setup = set_up(run, model, cache)
+    setup = set_up(run, model)
     if setup.engine.model is not model and any(hook.takes_model for hook in hooks):
         hooks = _make_hooks(settings, source, setup.engine.model)
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
@@ -260,9 +251,7 @@ def build(
         length=length,
         steps_per_epoch=timeline.steps_per_epoch,
         notes=setup.notes,
-        structure=setup.structure,
-        baselines=setup.baselines,
-        sharing=sharing if setup.is_reusable else 1,
+        sharing=sharing,
     )
 
 
@@ -334,9 +323,8 @@ def _make_hooks(settings: Settings, source: Source, model: keras.Model) -> list[
     return hooks
 
 
-def _set_up_own_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup:
+def _set_up_own_step(run: _Run, model: keras.Model) -> _Setup:
     settings, source, task = run.config.settings, run.source, NoTask()
-    cache.make_room(model)
     if run.resumed:
         adapted.restore(model, adapted.at_start_of(run.resumed))
     elif run.is_at_start and any(adapted.layers_of(model)):
@@ -362,15 +350,10 @@ def _set_up_own_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
     )
 
 
-def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup:
-    """On a cached engine if one has the graph that this run would trace, or else on a new one."""
+def _set_up_our_step(run: _Run, model: keras.Model) -> _Setup:
     settings, backend, source = run.config.settings, run.hardware.backend, run.source
     with backend.strategy.scope():
         optimization = choose_optimization(settings, model, backend.replicas)
-    key = _graph_cache_key(run, model, optimization)
-    cached, values = _find_engine(run, model, optimization, key, cache) if key else (None, [])
-    if cached is None:
-        cache.make_room(model)
     start = prepare_model(
         settings,
         backend,
@@ -380,23 +363,11 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
         is_at_start=run.is_at_start,
         resumed=run.resumed,
         logged=run.hook_metrics,
-        task=cached.engine.task if cached else None,
     )
     task = start.task
-    if key and cached:
-        cached.reset_from(key, model, optimization.optimizer, values)
-        engine, evaluation = cached.engine, cached.evaluation
-        start = replace(start, model=engine.model)
-        signature = signature_of(run.config, source, task, model, cached.outputs)
-        cache.keep_engine(cached)
-        if run.is_at_start:
-            cache.keep_model(settings, model, source)
-    else:
-        signature = signature_of(run.config, source, task, start.model)
-        engine = _make_engine(run, start, signature, optimization, key)
-        evaluation = engine.make_evaluation(backend, source, _evaluation_batch_size(settings, task))
-        if key and engine.can_reset:
-            cache.keep_engine(CachedEngine(key, engine, evaluation, signature.outputs))
+    signature = signature_of(run.config, source, task, start.model)
+    engine = _make_engine(run, start, signature, optimization)
+    evaluation = engine.make_evaluation(backend, source, _evaluation_batch_size(settings, task))
 
     decay = _decay_under(optimization, run.decay, settings)
     scores = [f"val/{name}" for name in evaluation.scorer.names]
@@ -413,79 +384,24 @@ def _set_up_our_step(run: _Run, model: keras.Model, cache: BuildCache) -> _Setup
         decay=decay,
         notes={"loss": _loss_notes(model, task), "optimizer": optimization.notes},
         used=optimization.used | adapter_of(task).used,
-        structure=key.structure if key else None,
-        baselines=cached.baselines if cached else {},
-        is_reusable=key is not None and engine.can_reset,
     )
 
 
-def _graph_cache_key(
-    run: _Run, model: keras.Model, optimization: Optimization
-) -> GraphCacheKey | None:
-    settings = run.config.settings
-    if settings.script or not run.learner.is_plain or any(hook.may_compile for hook in run.hooks):
-        return None
-    also: list[Any] = [run.hook_metrics, run.teacher and run.teacher.digest]
-    if any(adapted.layers_of(model)):  # What they take from there becomes part of the graph.
-        also += [settings.pinned.init_from, settings.train.init_from]
-        also.append(run.resumed and adapted.in_folder(run.resumed))
-    structure = structure_of(model, optimization.optimizer)
-    return GraphCacheKey.from_config(run.config, run.source, structure, also)
-
-
-def _find_engine(
-    run: _Run, model: keras.Model, optimization: Optimization, key: GraphCacheKey, cache: BuildCache
-) -> tuple[CachedEngine | None, list[float]]:
-    """A cached engine that fits, and the values of its graph's inputs for this run."""
-
-    def task_numbers(like: Task) -> dict[str, float]:
-        if adapter_of(like).is_models_own:
-            return loss_weights_in(compile_arguments(model))
-        return task_extras(new_task(run.config.settings.task, run.source.spec)).numbers
-
-    for cached in cache.list_engines():
-        task, step_config = cached.engine.task, cached.engine.step_config
-        values = cached.values_for(key, partial(task_numbers, task))
-        if step_config.may_switch_xla:  # Each run chooses for itself.
-            step_config = replace(step_config, xla=False)
-        if values is not None and step_config == _step_config(run, model, task, optimization):
-            return cached, values
-    return None, []
-
-
 def _make_engine(
-    run: _Run,
-    start: Start,
-    signature: Signature,
-    optimization: Optimization,
-    key: GraphCacheKey | None,
+    run: _Run, start: Start, signature: Signature, optimization: Optimization
 ) -> Engine:
     settings, backend = run.config.settings, run.hardware.backend
     model, task, teacher = start.model, start.task, run.teacher
     distillation = teacher.make_distillation(settings.distill, signature, task) if teacher else None
     method = Method(source_extras(run.source).augment or None, run.learner, distillation)
-    step_config, inputs = _step_config(run, model, task, optimization), None
-    if key and key.structure and _takes_graph_inputs(backend, step_config):
-        inputs = graph_inputs(key.structure, task)
-    trainable = select_trainable(model, settings.train.trainable)
-    optimizer = optimization.optimizer
-    return Engine(backend, model, trainable, task, optimizer, step_config, method, inputs)
-
-
-def _step_config(
-    run: _Run, model: keras.Model, task: Task, optimization: Optimization
-) -> StepConfig:
     step_config = run.step_config(model, task)
-    return replace(
+    step_config = replace(
         step_config,
         ema=optimization.ema is not None,
         loss_scaling=step_config.loss_scaling or optimization.scales_loss,
     )
-
-
-def _takes_graph_inputs(backend: Backend, step_config: StepConfig) -> bool:
-    is_suited = backend.device_kind in ("CPU", "GPU")
-    return step_config.fast_paths and is_suited and backend.replicas == 1
+    trainable = select_trainable(model, settings.train.trainable)
+    return Engine(backend, model, trainable, task, optimization.optimizer, step_config, method)
 
 
 def _decay_under(optimization: Optimization, decay: Schedule, settings: Settings) -> Schedule:

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from runner.config.config import Config
 from runner.config.resuming import FREE
@@ -20,8 +19,6 @@ _IN_WORDS = {
     "hashed_masks": "its dropout masks are drawn in another way",
     "teacher_digest": "the teacher has changed",
 }
-
-_found: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def environment_digest(config: Config) -> str | None:
@@ -43,8 +40,6 @@ def changed_pins(before: Pinned, now: Pinned) -> Iterator[str]:
 
 def raw_random_ops(traced: Any) -> list[str]:
     """The stateful random ops in a graph. Their state is in no checkpoint."""
-    if traced not in _found:
-        functions = traced.graph.as_graph_def().library.function
-        ops = {node.op for function in functions for node in function.node_def}
-        _found[traced] = sorted(ops & STATEFUL_RANDOM_OPS)
-    return _found[traced]
+    functions = traced.graph.as_graph_def().library.function
+    ops = {node.op for function in functions for node in function.node_def}
+    return sorted(ops & STATEFUL_RANDOM_OPS)

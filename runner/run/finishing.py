@@ -14,7 +14,6 @@ from runner.artifacts.tuning import Tuned
 from runner.config.settings import DiagnosticsSettings
 from runner.core.source import Split, source_extras
 from runner.core.status import Stop
-from runner.core.task import task_extras
 from runner.factory.network import float32_model
 from runner.run import mistakes, plots
 from runner.run.build import Build
@@ -76,11 +75,8 @@ def compare_with_baseline(
         if baseline is None:
             return {}, None
         guessed: dict[str, float] = {}
-        known = build.baselines
         for split in splits:
-            if (key := (split, *task_extras(build.task).numbers.values())) not in known:
-                known[key] = baseline.metrics(split)
-            guessed |= known[key]
+            guessed |= baseline.metrics(split)
     except Exception as error:  # A finished run is worth more than its baseline.
         warn(f"the baseline could not be scored: {type(error).__name__}: {error}")
         return {}, None

@@ -43,7 +43,7 @@ class Classification(Probabilistic):
         threshold: Any = None,
     ) -> None:
         super().__init__(spec, class_weights, from_logits)
-        self.numbers["label_smoothing"] = label_smoothing
+        self._smoothing = label_smoothing
         self._has_several_sigmoids = False
         self._loss = None if loss is None else keras_parts.keras_loss(loss)
         if self._loss and label_smoothing and keras_parts.takes_class_numbers(self._loss):

@@ -35,7 +35,7 @@ class Multilabel(Probabilistic):
     ) -> None:
         super().__init__(spec, class_weights, from_logits)
         self.threshold = Threshold.of(threshold, self.target, self._classes)
-        self.numbers["label_smoothing"] = label_smoothing
+        self._smoothing = label_smoothing
         self._loss = keras_parts.keras_loss(loss or "BinaryCrossentropy")
         self._more = keras_parts.KerasMetrics(
             keras_parts.with_f1(metrics, threshold),

@@ -23,6 +23,7 @@ _TINY = 1e-30
 class Probabilistic(TaskExtras):
     target: ClassVar[TargetKind]
     threshold: Threshold | None = None
+    _smoothing: float
 
     def __init__(self, spec: Spec, class_weights: ClassWeights, from_logits: bool | None) -> None:
         require_target(spec, self.target)
@@ -30,10 +31,6 @@ class Probabilistic(TaskExtras):
         self._classes = spec.classes or tuple(map(str, range(spec.outputs)))
         self._class_weights = class_weights_for(class_weights, self._classes, spec.frequencies)
         self._asked, self._from_logits = from_logits, from_logits is not False
-
-    @property
-    def _smoothing(self) -> float:
-        return self.numbers["label_smoothing"]
 
     @property
     def decoding(self) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
-from runner.nn.graph_inputs import GraphInputs
 from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
@@ -61,9 +60,8 @@ class Engine(TrainingState):
         optimizer: keras.Optimizer,
         step_config: StepConfig,
         method: Method | None = None,
-        inputs: GraphInputs | None = None,
     ) -> None:
-        method, self._inputs = method or Method(), inputs or GraphInputs()
+        method = method or Method()
         super().__init__(backend, model, trainable, task, optimizer, step_config, method)
         self.terms = [*task.terms, DISTILLATION] if method.distillation else [*task.terms]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
@@ -85,12 +83,6 @@ class Engine(TrainingState):
     def set_xla(self, xla: bool) -> None:
         self.step_config = replace(self.step_config, xla=xla)
         self._make_step()
-
-    @property
-    def inputs(self) -> GraphInputs:
-        """On a CPU, XLA folds a step's constants together, and would round otherwise without."""
-        are_folded = self.step_config.xla and self.backend.device_kind == "CPU"
-        return GraphInputs() if are_folded else self._inputs
 
     def _make_step(self) -> None:
         model, task, backend, step_config = self.model, self.task, self.backend, self.step_config
@@ -122,7 +114,7 @@ class Engine(TrainingState):
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
             rows=state_rows(self.model),
-            on_first_trace=lambda graph: self.capture(graph, besides=self._inputs.variables),
+            on_first_trace=self.capture,
         )
         self._compute_gradients = self.replica.compute_gradients
         if step_config.xla and not is_single:
@@ -226,10 +218,9 @@ class Engine(TrainingState):
 
     @contextmanager
     def _fast_paths(self) -> Iterator[None]:
-        """Swap in the graph's inputs, faster layers and a fused optimizer, for the trace."""
+        """Swap in cheap masks, faster layers and a fused optimizer, for the trace."""
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
-            stack.enter_context(self.inputs.in_place())
             stack.enter_context(self.masks.in_place())
             if self.step_config.xla:
                 stack.enter_context(checking_ids(self.model))

@@ -112,7 +112,6 @@ class EngineScorer(TaskScorer):
             outputs = engine.predict(nest(share, "inputs"))
             return [outputs, _data_loss(engine.task, share, outputs)]
 
-        @engine.inputs.in_place()
         def on_all_replicas(batch: Tensors) -> Any:
             shares, _ = backend.shard_batch(batch)
             results = backend.strategy.run(on_replica, (shares,))

@@ -145,9 +145,6 @@ class TrainingState:
         """The weights that a source or a task computes with: after a learner's masks, if any."""
         self.eval_weights = self._others["constrained"] or self._unmasked_weights
         """The weights to score and to export: averaged and constrained, if the run does either."""
-        self._at_start = {
-            group: values_of(self._variables()[group]) for group in ("optimizer", "loss_scale")
-        }
         self._captured = CapturedVariables()
         self._constrain = tf.function(self._assign_constrained, autograph=False)
         self.refresh_eval_weights()
@@ -169,9 +166,9 @@ class TrainingState:
     def expose_eval_weights(self) -> AbstractContextManager[None]:
         return showing(self.model, self.eval_weights, self._unmasked_weights)
 
-    def capture(self, graph: Any, besides: Sequence[tf.Variable]) -> None:
+    def capture(self, graph: Any) -> None:
         """Add to the state whatever other variables the traced step uses."""
-        held = chain(besides, self.model.variables, *self._variables().values())
+        held = chain(self.model.variables, *self._variables().values())
         known = {id(one.value if isinstance(one, keras.Variable) else one) for one in held}
         used = map(self.backend.strategy.extended.value_container, variables_of(graph))
         self._captured.add(variable for variable in used if id(variable) not in known)
@@ -195,18 +192,8 @@ class TrainingState:
         task_extras(self.task).update(self.eval_weights)
 
     @property
-    def can_reset(self) -> bool:
-        return self.method.learner.is_plain and not self._others["task"] and not self._full_rate
-
-    @property
     def optimizers(self) -> list[keras.Optimizer]:
         return [self.optimizer]
-
-    def reset(self, weights: Sequence[Array]) -> None:
-        """Reset to step 0 with these weights."""
-        zeros = [np.zeros(state.shape, np.float32) for state in self.rnn_state]
-        average = weights if self._average else []
-        self.set_state(self._at_start | {"weights": weights, "average": average, "carry": zeros})
 
     def get_state(self) -> State:
         # The layers' seed states are left out: each step sets them afresh.

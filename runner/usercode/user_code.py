@@ -191,16 +191,6 @@ def is_named_in(config: Any) -> bool:
     return not all(map(is_stock, targets_in(config)))
 
 
-def is_marked_reusable(settings: Any) -> bool:
-    """Whether all the code that these settings name is stock, or is marked `reusable`."""
-    return all(is_stock(target) or _is_marked(target) for target in targets_in(settings))
-
-
-def _is_marked(target: str) -> bool:
-    module, _, name = target.rpartition(".")
-    return bool(getattr(getattr(sys.modules.get(module), name, None), "reusable", False))
-
-
 def targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and isinstance(value.get("_target_"), str):
         yield value["_target_"]

@@ -1,6 +1,7 @@
 """What a sweep's worker keeps between its jobs, and whether it is fit for the next one."""
 
 import gc
+import math
 import random
 import sys
 from collections.abc import Callable
@@ -15,23 +16,21 @@ from runner.backends.backend import Backend
 from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.core.source import Array, Source
-from runner.factory.network import building, make_model_and_source
+from runner.factory.network import make_model_and_source
 from runner.nn.tensorflow_internals import RandomOps
-from runner.run.cache import BuildCache, CachedEngine
+from runner.run.cache import BuildCache
 from runner.run.hardware import Hardware
 from runner.usercode import from_python
-from runner.usercode.user_code import is_marked_reusable, is_ours, is_stock, targets_in
+from runner.usercode.user_code import is_named_in, is_stock, targets_in
 from runner.usercode.user_state import UserState
 from runner.workers.data_reuse import KeptData, OpenedData
 
-_MOST_ENGINES, _MOST_PARAMETERS = 16, 10_000_000
-# TensorFlow never gives back all the memory of a graph.
-_MOST_ENGINES_IN_A_PROCESS = 200
-_MOST_SPARE_MODELS, _LARGEST_SPARE_MODEL = 64, 100_000
+_MOST_MODELS_IN_A_PROCESS = 200  # TensorFlow never gives back all the memory of a graph.
+_MOST_UNCOLLECTED_PARAMETERS = 5_000_000
 
 
 class WorkerCache(BuildCache):
-    """A worker's cache of data, models and compiled steps."""
+    """A worker's hardware, data and kernels, which it keeps from one trial to the next."""
 
     _latest_data: OpenedData
 
@@ -43,11 +42,8 @@ class WorkerCache(BuildCache):
     ) -> None:
         self.hardware: Hardware | None = None
         self.data = KeptData(while_opening)
-        self.engines_built = self._parameters_built = 0
+        self.models_made = self._uncollected_parameters = 0
         self._random_ops, self._on_claim = random_ops, on_claim
-        self._spare_models: dict[str, tuple[keras.Model, Source]] = {}
-        self._engines: list[CachedEngine] = []
-        """The most recently used comes first."""
 
     def claim_hardware(self, settings: Settings) -> Hardware:
         self.hardware = self.hardware or Hardware.claim(settings)
@@ -58,48 +54,19 @@ class WorkerCache(BuildCache):
         self, settings: Settings, pins: dict[str, Any] | None, split_codes: Array | None
     ) -> Source:
         self._latest_data = self.data.open(settings, pins, split_codes)
-        still_open = {id(data.in_use) for data in self.data.opened}
-        self._engines = [cached for cached in self._engines if id(cached.key.source) in still_open]
-        self._spare_models = {
-            key: (model, source)
-            for key, (model, source) in self._spare_models.items()
-            if id(source) in still_open
-        }
         return self._latest_data.source
 
     def make_model(
         self, settings: Settings, backend: Backend, source: Source
     ) -> tuple[keras.Model, Source]:
-        data = self._latest_data
-        model, its_source = self._spare_models.pop(_model_key(settings), (None, None))
-        with self.keeping_kernels(settings):
-            if model is None or its_source is not data.in_use:
-                return make_model_and_source(settings, backend, source, data.for_model)
-            with building(settings.seed, settings.backend.precision):
-                return model, data.in_use
-
-    def keep_model(self, settings: Settings, model: keras.Model, source: Source) -> None:
-        """Building a small model takes a tenth of its trial."""
-        is_as_built = is_ours(settings.model.target) and not settings.train.init_from
-        has_room = len(self._spare_models) < _MOST_SPARE_MODELS
-        if is_as_built and has_room and model.count_params() <= _LARGEST_SPARE_MODEL:
-            self._spare_models[_model_key(settings)] = model, source
-
-    def list_engines(self) -> list[CachedEngine]:
-        return self._engines
-
-    def make_room(self, model: keras.Model) -> None:
-        room = _size(model)
-        sizes = [_size(cached.engine.model) for cached in self._engines]
-        while sizes and (len(sizes) >= _MOST_ENGINES or sum(sizes) + room > _MOST_PARAMETERS):
-            del sizes[-1], self._engines[-1]
-        if self._parameters_built > _MOST_PARAMETERS:
+        if self._uncollected_parameters > _MOST_UNCOLLECTED_PARAMETERS:
             gc.collect()  # A model is full of cycles, so nothing else frees its variables in time.
-        self.engines_built += 1
-        self._parameters_built += room
-
-    def keep_engine(self, cached: CachedEngine) -> None:
-        self._engines = [cached, *(other for other in self._engines if other is not cached)]
+            self._uncollected_parameters = 0
+        with self.keeping_kernels(settings):
+            made = make_model_and_source(settings, backend, source, self._latest_data.for_model)
+        self.models_made += 1
+        self._uncollected_parameters += sum(math.prod(weight.shape) for weight in made[0].weights)
+        return made
 
     def keeping_kernels(self, settings: Settings) -> AbstractContextManager[None]:
         if settings.backend.fast_paths and self._random_ops:
@@ -142,25 +109,17 @@ class WorkerProcess:
             data.times_opened == 1 and data.find(settings, settings.pinned.data)
         ):
             return False
-        return not self._user_state.has_changed() or is_marked_reusable(config.tree)
+        return not (is_named_in(config.tree) and self._user_state.has_changed())
 
     @property
     def should_restart(self) -> bool:
-        return self._cache.engines_built >= _MOST_ENGINES_IN_A_PROCESS
+        return self._cache.models_made >= _MOST_MODELS_IN_A_PROCESS
 
     def _seeded_state(self) -> object:
         numpy = np.random.get_state(legacy=False)["state"]
         draws = self._random_ops and (self._random_ops.made, self._random_ops.seedings)
         policy = keras.config.dtype_policy().name
         return random.getstate(), numpy["key"].tobytes(), numpy["pos"], draws, policy
-
-
-def _size(model: keras.Model) -> int:
-    return sum(int(weight.shape.num_elements()) for weight in model.weights)
-
-
-def _model_key(settings: Settings) -> str:
-    return repr((settings.model, settings.seed))
 
 
 def _library_settings() -> object:

@@ -18,7 +18,7 @@ from runner.core.state import Stateful
 from runner.datasets.adjusted import Augmented
 from runner.datasets.cache import stamps
 from runner.factory.parts import context_of, open_source
-from runner.usercode.user_code import is_marked_reusable, is_ours
+from runner.usercode.user_code import is_named_in, is_ours
 from runner.usercode.user_state import checksum
 
 Pins = dict[str, Any] | None
@@ -39,7 +39,7 @@ class OpenedData:
     _latest: tuple[ModelNeeds, Source] | None = None
 
     def for_model(self, needs: ModelNeeds) -> Source:
-        """The same object for the same needs, so that an engine can tell that it has this data."""
+        """The same object for the same needs, since making it may read all the data."""
         if not self._latest or self._latest[0] != needs:
             self._latest = needs, source_extras(self.source).for_model(needs)
             if _to_json(None) in self.pins:
@@ -90,9 +90,7 @@ class KeptData:
         is_users = isinstance(source, Augmented) or not type(source).__module__.startswith(
             "runner."
         )
-        may_have_state = is_users and not is_marked_reusable(
-            settings.data.model_dump(by_alias=True)
-        )
+        may_have_state = is_users and is_named_in(settings.data.model_dump(by_alias=True))
         self.opened.append(OpenedData(source, _key(settings), {_to_json(pins)}, may_have_state))
         return self.opened[-1]
 

@@ -1,4 +1,4 @@
-"""A sweep's worker: it takes jobs from its parent, and keeps its data and engines between them."""
+"""A sweep's worker: it takes jobs from its parent, and keeps its data and graphs between them."""
 
 import gc
 import io
@@ -151,26 +151,23 @@ def _as_checked(job: Check) -> Config:
 
 def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
     config = _as_checked(job)
-    warnings: list[str] = []  # A trial that reuses this data or engine does not repeat them.
+    warnings: list[str] = []  # A trial that reuses this data does not repeat them.
     try:
         with (
             forwarding_warnings(warnings.append),
             _with_code(job.code, passed),
             translate_memory_errors(config.settings, is_training=False),
         ):
-            is_first = not process.is_used
             cache = process.start_job(config)
             built = build(config, is_at_start=job.is_new, cache=cache, sharing=job.sharing)
-            # Stock layers that can be called can be trained, so one trace speaks for them all.
-            if user_code.is_named_in(job.tree) and (is_first or not built.structure):
+            if user_code.is_named_in(job.tree):
                 built.trace()
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
-    engine, structure = built.trainer.engine, built.structure
+    engine = built.trainer.engine
     return Done(
         is_reusable=not process.should_restart,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
-        structure=structure.digest if structure else None,
         data_digest=built.config.settings.pinned.data_digest,
         data_pins=built.config.settings.pinned.data,
         warnings=(*warnings, *source_extras(built.trainer.source).warnings),

@@ -25,7 +25,8 @@ def warnings(monkeypatch):
     cached = (
         internals.warn_of_fallback,
         keras_internals._caches_logits,
-        tensorflow_internals._uncopied_tensor,
+        tensorflow_internals._eager_tensor,
+        tensorflow_internals.can_call_flat,
     )
     monkeypatch.setattr(internals, "warn", (given := []).append)
     for function in cached:
@@ -100,7 +101,7 @@ def test_an_unknown_function_attribute_is_an_error(monkeypatch):
         tensorflow_internals.never_inlined(tf.negative)
 
 
-@pytest.mark.parametrize("name", ["_call_flat", "EagerTensor", None])
+@pytest.mark.parametrize("name", ["_inference_function", "EagerTensor", None])
 def test_a_graph_falls_back_on_the_public_call(hide, warnings, name):
     hide(name)
     graph = Graph(lambda given: given["a"] - 3 * given["b"])

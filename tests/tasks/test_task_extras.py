@@ -18,4 +18,4 @@ def test_a_task_has_its_own_parts_and_the_defaults_of_the_others():
     extras = task_extras(Plain())
     extras.restore((3,), {})  # The default calls the task's `adapt`.
     assert (extras.train_metrics, extras.notes) == (("spread",), ["for (3,)"])
-    assert (extras.decoding, extras.numbers, extras.attach(None)) == ({"kind": "outputs"}, {}, [])
+    assert (extras.decoding, extras.attach(None)) == ({"kind": "outputs"}, [])

@@ -24,9 +24,9 @@ class Annealed(keras.Layer):
         return shape
 
 
-def test_they_survive_a_checkpoint_and_are_reset_for_the_next_trial():
+def test_they_survive_a_checkpoint_and_go_back_to_their_first_values():
     whole, resumed = (make_engine(lambda: [Annealed()]) for _ in range(2))
-    weights = whole.model.get_weights()
+    first = whole.get_state()
     run(whole, stop=3)
     whole.model.layers[1].scale.assign(0.5)
     state = decode(encode(whole.get_state()), "state")
@@ -36,7 +36,7 @@ def test_they_survive_a_checkpoint_and_are_reset_for_the_next_trial():
     for engine in (whole, resumed):
         run(engine, start=3)
     np.testing.assert_equal(everything(resumed), everything(whole))
-    whole.reset(weights)
+    whole.set_state(first)
     layer = whole.model.layers[1]
     assert (float(layer.calls), float(layer.scale)) == (0, 1)
 
@@ -64,7 +64,7 @@ def test_a_variable_that_no_layer_holds_keeps_what_the_step_assigns(parts):
     run(engine, stop=3)
     state = engine.get_state()
     assert float(calls) == 3 * parts
-    engine.reset(state["weights"])
+    engine.set_state(state | {"captured": {}})
     assert float(calls) == 0
     engine.set_state(state)
     assert float(calls) == 3 * parts

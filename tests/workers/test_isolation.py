@@ -62,7 +62,7 @@ def test_no_optimizer_starts_from_another_trials_state(project):
     words = (*WORDS, *NAMED, f"model.optimizer={','.join(names)}", "sweep.workers=1")
     both = project.sweep(*words, "seed=0,1")
     assert len(processes(both)) == 1
-    # Each optimizer has a step of its own, so here no trial follows another on its engine.
+    # Each optimizer has a step of its own, so here no trial calls another's.
     alone = project.sweep(*words, "seed=1", id="alone")
     seconds = [one for one, row in zip(both.trials, both.table, strict=True) if row["seed"] == "1"]
     expected = {name: one.digest for name, one in zip(names, alone.trials, strict=True)}
@@ -234,8 +234,6 @@ HOOK = """
             (report.folder / f"{report.step}.txt").write_text(note)
 
         return hook
-
-    watch.reusable = True
 """
 
 

@@ -29,7 +29,7 @@ class PolicyAndValue(TaskExtras):
 
     def __init__(self, spec: Spec, *, value_weight: NonNegative = 1.0) -> None:
         require_target(spec, self.target)
-        self.output_shape, self.numbers["value_weight"] = spec.output_shape, value_weight
+        self.output_shape, self._value_weight = spec.output_shape, value_weight
 
     @property
     def decoding(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class PolicyAndValue(TaskExtras):
             "policy_loss": tf.nn.softmax_cross_entropy_with_logits(
                 batch["targets"], outputs[:, :-1]
             ),
-            "value_loss": self.numbers["value_weight"] * squared_error,
+            "value_loss": self._value_weight * squared_error,
         }
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
