@@ -21,7 +21,10 @@ _KEYS_LOOKED_AT = 64
 def affects_graph(key: str) -> bool:
     """Whether two values of a setting may need two compiled graphs."""
     shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
-    return not is_under(key, *shared)
+    is_dropout = (
+        is_under(key, "model") and "dropout" in key
+    )  # Its rate is an argument of the graph.
+    return not (is_dropout or is_under(key, *shared))
 
 
 @dataclass(frozen=True)
@@ -32,23 +35,14 @@ class Routes:
     def learn(self, point: Point, structure: str) -> None:
         self.structures.setdefault(_model_key(point), structure)
 
-    def key(self, point: Point) -> str:
-        """It is shared by points that probably share a graph. Only a worker can tell for sure."""
-        model = _model_key(point)
-        others = {
-            key: bool(value) if _is_likely_an_input(key, value) else value
-            for key, value in point.items()
-            if affects_graph(key) and not is_under(key, "model")
-        }
-        return f"{self.structures.get(model, model)} {spell(others)}"
+
+def graph_key(point: Point) -> str:
+    """It is shared by points that probably share a graph. Only a worker can tell for sure."""
+    return spell({key: value for key, value in point.items() if affects_graph(key)})
 
 
 def _model_key(point: Mapping[str, object]) -> str:
     return spell({key: value for key, value in point.items() if is_under(key, "model")})
-
-
-def _is_likely_an_input(key: str, value: object) -> bool:
-    return isinstance(value, float) and is_under(key, "optimizer", "task")
 
 
 def order_by_affinity(

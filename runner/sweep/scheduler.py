@@ -24,7 +24,7 @@ from runner.sweep.display import SweepDisplay, say_header
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Asha, Median, Pruner
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.routing import Routes, order_by_affinity
+from runner.sweep.routing import graph_key, order_by_affinity
 from runner.sweep.space import Repeat
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -50,7 +50,6 @@ class Scheduler:
     pruner: Pruner
     display: SweepDisplay
     signals: Signals
-    routes: Routes
     grid: Sequence[Candidate]
     """In its order. A search has none."""
     is_script: bool
@@ -158,8 +157,7 @@ class Scheduler:
         else:
             # A pruner's verdicts depend on the order, so then that is kept.
             keyed = (
-                ("" if self.settings.prune else self.routes.key(each[0].point), each)
-                for each in numbered
+                ("" if self.settings.prune else graph_key(each[0].point), each) for each in numbered
             )
             ordered = order_by_affinity(keyed, self.launcher.affinity)
         return itertools.starmap(self.folders.create, ordered)
@@ -198,9 +196,7 @@ class Scheduler:
             folder.begin()
         job = Train(folder.path, waits_for_verdicts=bool(self.settings.prune) and not is_tested)
         trial.is_new = False
-        self.launcher.submit(
-            job, self.routes.key(trial.candidate.point), self.settings.trial_minutes
-        )
+        self.launcher.submit(job, graph_key(trial.candidate.point), self.settings.trial_minutes)
         self._running[job.folder] = trial
 
     def _record_end(self, trial: Trial, answer: Done | Died) -> None:
@@ -327,7 +323,6 @@ def run_trials(
             pruner,
             display,
             signals,
-            preflight.routes,
             grid,
             is_script=bool(preflight.config.settings.script),
         )

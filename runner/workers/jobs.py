@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.config.tree import Tree
@@ -55,6 +55,8 @@ class Check:
     """A sweep that is resumed may no longer need its `train.init_from`."""
     sharing: int = 1
     """As for its trial, so that the engine that is built here is the one that the trial needs."""
+    reads_validation: bool = False
+    """Whether to tell which examples it validates on, which takes a pass over them."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,13 @@ class Done:
     """The memory that a worker should need to train the config that was checked."""
     structure: str | None = None
     """A digest of what the checked model is made of, if that is known."""
+    validation: dict[str, str] = field(default_factory=dict)
+    """What its validation scores would measure, as `describe_validation` gives it."""
+    examples: int = 0
+    """Those for training and validation."""
+    input_values: int = 0
+    """The size of one example's inputs."""
+    weights: int = 0
     problems: tuple[str, ...] = ()
     is_disk_full: bool = False
     exit_code: int = 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.sweep.routing import Routes, order_by_affinity
+from runner.sweep.routing import graph_key, order_by_affinity
 from runner.workers.launchers import CacheAffinity
 
 NETS = """
@@ -78,11 +78,10 @@ def test_trials_have_the_digests_of_runs_alone(project, case):
     assert sweep.trials[1].digest == project.train(*WORDS, "model.number=0.4").digest
 
 
-def test_each_worker_stays_with_a_structure_until_it_must_help_another():
-    routes = Routes()
-    points = [{"model.rate": rate, "model.width": width} for rate in (0.1, 0.2) for width in "abc"]
-    for point in points:
-        routes.learn(point, point["model.width"])
+def test_each_worker_stays_with_a_graph_until_it_must_help_another():
+    points = [
+        {"model.dropout": rate, "model.width": width} for rate in (0.1, 0.2) for width in "abc"
+    ]
     had, order = [set(), set()], []
 
     def affinity(key):
@@ -90,8 +89,8 @@ def test_each_worker_stays_with_a_structure_until_it_must_help_another():
             return CacheAffinity.IDLE_WORKER
         return CacheAffinity.BUSY_WORKER if key in set.union(*had) else CacheAffinity.NONE
 
-    for point in order_by_affinity(((routes.key(point), point) for point in points), affinity):
-        had[len(order) % 2].add(routes.key(point))
+    for point in order_by_affinity(((graph_key(point), point) for point in points), affinity):
+        had[len(order) % 2].add(graph_key(point))
         order.append(point["model.width"])
     assert "".join(order) == "ababcc"
 
