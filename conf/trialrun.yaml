@@ -78,8 +78,11 @@ sweep:                 # these apply with -m
   space: {}            # for presets: the keys to sweep and their values, in override syntax
   when: {}             # {KEY: {OTHER: [VALUES]}}: sweep KEY only where OTHER has one of the values
   from: null           # the REF of an earlier sweep, whose results a search starts from
+  around: []           # settings that a search varies around their present values
+  budget: null         # the most that a search may compute, in full trainings. It turns on asha
+  confirm: auto        # fresh seeds that measure a search's gain. auto: under a budget or deadline
   workers: null        # trials at once (per batch on a cluster). null: one per GPU, else per core
-  max_minutes: null    # pause after this long; the clock restarts on each resume
+  max_minutes: null    # a deadline; the clock restarts on each resume
   trial_minutes: null  # stop a trial that takes longer than this, and count it as failed
   max_failures: null   # stop once this many trials have failed
   prune: null          # asha: train on only the best third at each rung; median: stop those behind

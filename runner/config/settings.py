@@ -220,6 +220,9 @@ class SweepSettings(Section):
     space: Annotated[dict[str, Any], Mark.OPEN_MAPPING, Mark.RESUMABLE]
     when: Annotated[dict[str, Any], Mark.OPEN_MAPPING]
     earlier: Annotated[str | None, Mark.TEXT] = Field(alias="from")
+    around: Annotated[list[str], _OneOrMore]
+    budget: Annotated[Positive | None, Mark.RESUMABLE]
+    confirm: Annotated[CountOrZero | Literal["auto"] | None, Mark.RESUMABLE]
     workers: Annotated[Count | None, Mark.RESUMABLE]
     max_minutes: Annotated[Positive | None, Mark.RESUMABLE]
     trial_minutes: Annotated[Positive | None, Mark.RESUMABLE]
@@ -236,7 +239,7 @@ class SweepSettings(Section):
 
     @property
     def is_open_ended(self) -> bool:
-        """A search whose whole budget is its time."""
+        """A search that only its budget or its deadline ends."""
         return self.method != "grid" and self.trials is None
 
 
