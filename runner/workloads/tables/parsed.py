@@ -46,6 +46,8 @@ class Declarations:
     targets: Sequence[str]
     types: Sequence[tuple[str, DeclaredType, str]] = ()
     """Each is a column, its type, and the setting that gave it."""
+    still_read: Sequence[str] = ()
+    """Ignored columns to read as categories all the same, if every file has them."""
     keep: Sequence[str] = ()
     weight: str | None = None
     group: str | None = None
@@ -72,6 +74,7 @@ class ParsedTable:
     """The columns in the files' order, if the files did not name them."""
     is_headless: bool = False
     first_column: str = ""
+    still_read: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -109,6 +112,12 @@ def parse(
     roles = {role: first.column(name, f"data.{role}") for role, name in wanted.items() if name}
     types = {} if known else _types(first, declared, [*targets, *roles.values()])
     _refuse_totals(tables, types, known)
+    still_read = [
+        name
+        for name in map(first.find, declared.still_read)
+        if name and types.get(name) == "ignore" and all(table.find(name) for table in tables)
+    ]
+    types |= dict.fromkeys(still_read, "category")
 
     inference, fields = TypeInference(training, declared.keep), {}
     if known:
@@ -140,6 +149,7 @@ def parse(
         roles,
         names=list(first.columns) if first.is_headless or options.names else [],
         is_headless=first.is_headless,
+        still_read=still_read,
         first_column=next(iter(first.columns)),
         left_out=[f"{name} (lists or structs)" for name in nested],
         notes=list(notes),
