@@ -61,6 +61,8 @@ class ModelNeeds:
     """False for a model with its own `train_step` and no way to test, such as most GANs."""
     tests_as_it_trains: bool = True
     """False if `train_step` is its own and `test_step` is Keras's, which needs even parts."""
+    has_own_step: bool = False
+    """Whether it has its own `train_step`, which gets nothing but inputs, targets and weights."""
     is_stateful: bool = False
     """Whether it has a stateful RNN, so that each batch must continue the one before."""
     state_rows: int | None = None
