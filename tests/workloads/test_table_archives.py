@@ -38,9 +38,10 @@ def test_a_compressed_table_is_read_whole_or_not_at_all(tmp_path, compress):
     file, content = tmp_path / "table", compress(CONTENT)
     file.write_bytes(content)
     assert squares(file) == SQUARES
-    file.write_bytes(content[:-200])
-    with pytest.raises(DataError, match="is damaged"):
-        squares(file)
+    for size in (20, len(content) // 2, len(content) - 200, len(content) - 1):
+        file.write_bytes(content[:size])
+        with pytest.raises(DataError, match="is damaged"):
+            squares(file)
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
@@ -56,7 +57,14 @@ def test_an_archive_holds_one_file(tmp_path, kind):
 
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/a.csv").write_bytes(CONTENT)
-    assert squares(archive()) == SQUARES
+    (tmp_path / "folder/__MACOSX").mkdir()
+    for added_by_a_mac in (".DS_Store", "._a.csv", "__MACOSX/._a.csv"):
+        (tmp_path / "folder" / added_by_a_mac).write_bytes(b"\0\5\26\7")
+    file = archive()
+    assert squares(file) == SQUARES
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(DataError, match="is damaged"):
+        squares(file)
     (tmp_path / "folder/b.csv").write_bytes(CONTENT)
     with pytest.raises(DataError, match="it holds 2 files"):
         squares(archive())

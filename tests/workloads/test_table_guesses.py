@@ -114,24 +114,20 @@ def test_lines_are_counted_across_blocks_and_cells_with_line_breaks(read, monkey
 def test_what_is_not_read_is_named(read):
     with pytest.raises(DataError, match="an ARFF file"):
         read("% Fruit\n@relation fruit\n@attribute width numeric\n@data\n1\n")
-    assert "box (lists or structs), tags (lists or structs)" in read(SAVED["lists"]).notes[-2]
+    assert "box (lists or structs), tags (lists or structs)" in str(read(SAVED["lists"]).notes)
     with pytest.raises(DataError, match=r"column tags, .* holds lists"):
         read(SAVED["lists"], target="tags")
 
 
-def test_a_sheet_can_be_chosen(read):
-    book = workbook(early=TABLE[:30], late=TABLE)
-    assert "read with: sheet early, header on line 3" in read(book).notes
-    assert read(book, sheet="late").digest == read(book, sheet=2).digest == read(TEXT).digest
+def test_among_sheets_with_the_same_columns_one_or_all_are_chosen(read):
+    book, clean = workbook(notes=NOTES, early=TABLE[:20], late=TABLE[20:]), read(TEXT).digest
+    with pytest.raises(DataError, match=r"early, late\. .*data\.sheet=early.*data\.sheet=all"):
+        read(book)
+    assert read(book, sheet="all").digest == clean
+    assert "read with: sheet early, header on line 3" in read(book, sheet="early").notes
+    assert read(book, sheet="late").digest == read(book, sheet=3).digest == read(TABLE[20:]).digest
     with pytest.raises(ConfigError, match="Did you mean late"):
         read(book, sheet="lat")
-
-
-def test_sheets_with_the_same_columns_are_not_left_out_in_silence(read):
-    book = workbook(notes=NOTES, early=TABLE[:30], late=TABLE[30:])
-    assert "only the sheet early of t.csv is read, and not late," in warned(read(book))
-    assert "sheet" not in warned(read(book, sheet="early"))
-    assert "sheet" not in warned(read(workbook(notes=NOTES, all=TABLE)))
 
 
 def test_a_merged_cell_counts_in_each_of_its_rows(read):
@@ -173,7 +169,7 @@ def test_a_file_without_a_header_loses_no_row(read):
 
 def test_years_can_be_the_names_of_columns(read):
     table = pd.DataFrame({"farm": TABLE["farm"], 2019: TABLE["width"], 2020: TABLE["grams"]})
-    assert read(table, target=2020).notes[1:-1] == ["numbers: 2019", "categories: farm (2)"]
+    assert read(table, target=2020).notes[1:3] == ["numbers: 2019", "categories: farm (2)"]
 
 
 def test_types_come_from_all_the_training_files(tmp_path):
@@ -210,10 +206,14 @@ def test_compact_dates_can_be_declared(read):
     assert read(table, types={"picked": "date"}).digest == read(TEXT).digest
 
 
-def test_na_is_a_class_among_codes_or_when_it_is_kept(read):
-    assert read(TABLE.assign(fruit=["EU", "NA", "AS"] * 20)).spec.classes == ("AS", "EU", "NA")
-    table = TABLE.assign(fruit=["high", "NA", "low"] * 20)
-    assert "left out: 20" in warned(read(table))
+def test_a_rare_na_is_a_class_among_codes_or_when_it_is_kept(read):
+    assert read(TABLE.assign(fruit=["NA"] * 2 + ["EU", "AS"] * 29)).spec.classes == (
+        "AS",
+        "EU",
+        "NA",
+    )
+    table = TABLE.assign(fruit=["NA"] * 2 + ["high", "low"] * 29)
+    assert "left out: 2." in warned(read(table))
     for settings in ({"keep": "NA"}, {"types": {"fruit": "category"}}, {"categories": "fruit"}):
         assert read(table, **settings).spec.classes == ("NA", "high", "low")
 
@@ -228,7 +228,7 @@ def test_declared_classes_are_taken_as_written(read):
 def test_text_is_kept_in_the_schema_and_is_not_an_input(read):
     source = read(TEXT, types={"farm": "text", "sugar": "ignore"})
     assert {"name": "farm", "kind": "text", "declared": True} in source.encoding["schema"]
-    assert source.notes[-2] == "left out: farm (free text)"
+    assert "left out: farm (free text)" in source.notes
     assert source.digest == read(TEXT, drop=["farm", "sugar"]).digest
 
 
@@ -239,7 +239,8 @@ def test_a_column_is_found_whatever_its_name_holds(read):
 
 
 def test_targets_that_cannot_be_learned_are_reported(read, tmp_path):
-    assert "task=classification" in warned(read(TABLE.assign(fruit=np.arange(60) % 26)))
+    with pytest.raises(DataError, match=r"task=regression.*task=classification"):
+        read(TABLE.assign(fruit=np.arange(60) % 26))
     assert not read(TABLE.assign(fruit=np.arange(60) % 26), wanted="value").warnings
     with pytest.raises(DataError, match="nearly one for each row"):
         read(TABLE.assign(fruit=[f"tree {index}" for index in range(60)]))

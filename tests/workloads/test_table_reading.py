@@ -123,7 +123,7 @@ def test_a_split_that_is_wanted_gets_a_whole_group_or_is_refused(read):
         (TEXT.replace("Nord", "Nord, Ost", 1), r"line \d: there are 8 cells"),
         (TEXT.replace("L14,", '"L14,'), "line 4: a quoted cell is not closed"),
         (TEXT.replace("sugar", "width"), "two columns named width"),
-        (TEXT.replace("Süd", "Южная").encode("cp1251", "ignore"), r"line \d: .* data.encoding"),
+        (TEXT.replace("Süd", "Южная").encode("cp1251", "ignore"), r"line \d, .* data.encoding"),
         (TABLE.assign(fruit=None), "No row has a value for fruit"),
         (HEADER, "no rows below it"),
         (b"PK\x03\x04", "is damaged"),
@@ -156,18 +156,18 @@ def test_it_says_what_each_column_was_taken_for(read):
     table = TABLE.assign(remark=remarks, row=range(len(TABLE)), year=2024, shelf=[1, 2] * 60)
     table.loc[:1, "fruit"] = None
     source = read(table, drop="Grams", categories="shelf")
-    assert source.notes == [
+    assert source.notes[:6] == [
         f"target: fruit, one of 3 classes ({', '.join(FRUITS)})",
         "numbers: sugar, width",
         "dates: picked",
         "categories: farm (2), shelf (2)",
         "with missing values: sugar",
         "left out: lot (an id), remark (free text), row (an id), year (never varies)",
-        "experiment=table usually gives a better model, and can use text",
     ]
     assert "rows with no fruit are left out: 2" in source.warnings[0]
-    assert "remark looks like free text" in source.warnings[2]
-    assert source.warnings[2].endswith("use experiment=table.")
+    assert source.warnings[3] == (
+        "this model leaves out the text in remark. To learn from that, use experiment=table."
+    )
     mixed = read(TABLE.assign(age=[3, 4, "unknown"] * 40))
     assert "line 4, column age: unknown is not a number" in mixed.warnings[0]
     with pytest.raises(ConfigError, match="Did you mean fruit"):

@@ -22,7 +22,7 @@ from runner.workloads.tables import delimited
 from tests.artifacts.test_using_models import serving
 from tests.samples import source_of
 
-WARNING = "dtype=str, keep_default_na=False"
+ADVICE = "dtype=str, keep_default_na=False"
 CATEGORIES = ["None", "NA", "", "008.45", "8.45", "01", "1", "1e3", "Average", "true", "TRUE", "no"]
 CATEGORIES += ["oak", "Oak", "-", "+", "a, b"]
 NUMBERS = ["1.234", "237.333", "240.000", "1,234", "5,5", "2.5", "17", "", "NA", "None", "1e2"]
@@ -87,13 +87,21 @@ def test_a_row_means_the_same_alone_in_company_and_by_every_route(
 
     alone = [inputs(signature, write(tmp_path / "one.csv", [row]))[0] for row in rows]
     file = write(tmp_path / "new.csv", rows, separator=separator)
-    expected, _ = inputs(signature, file)
+    try:
+        expected, _ = inputs(signature, file)
+    except DataError as error:
+        assert "can be read in two ways" in str(error)  # noqa: PT017
+        return
     np.testing.assert_array_equal(expected, np.vstack(alone))
     as_text = pd.read_csv(file, sep=separator, dtype=str, keep_default_na=False)
     for route in (partial(inputs, signature), partial(served, signature)):
         np.testing.assert_array_equal(route(as_text)[0], expected)
-        found, warned = route(pd.read_csv(file, sep=separator))
-        assert np.allclose(found, expected) or WARNING in warned
+        try:
+            found, _ = route(as_text.assign(kind=pd.read_csv(file, sep=separator)["kind"]))
+        except DataError as error:
+            assert ADVICE in str(error)  # noqa: PT017
+        else:
+            np.testing.assert_array_equal(found, expected)
 
 
 @pytest.fixture
@@ -102,23 +110,36 @@ def cars(tmp_path):
     return trained_on(write(tmp_path / "cars.csv", rows, separator=";"), decimal="comma")
 
 
-def test_a_new_file_is_read_by_the_stored_formats(cars, tmp_path):
-    file = write(
-        tmp_path / "new.csv", [("None", "237.500", "01/02/1970"), ("Average", "1.5", "01/27/1970")]
-    )
-    found, warned = inputs(cars, file)
-    assert np.allclose(found, [[6, 0, 1, 0.375], [1, 1, 0, -1.999985]])
-    assert "237.500 is read with a decimal comma" in warned
-    assert "totals" not in warned
+def test_a_new_file_is_read_by_the_stored_formats_unless_it_mixes_them(cars, tmp_path):
+    rows = [("None", "237.500", "01/02/1970"), ("Average", "1.5", "01/27/1970")]
+    alone = [inputs(cars, write(tmp_path / "new.csv", [row])) for row in rows]
+    assert np.allclose([found[0] for found, _ in alone], [[6, 0, 1, 0.375], [1, 1, 0, -1.999985]])
+    assert "totals" not in alone[1][1]
+    file = write(tmp_path / "new.csv", rows)
+    with pytest.raises(DataError, match=r"line 2, column size: 237\.500 .* --decimal"):
+        inputs(cars, file)
+    with pytest.raises(DataError, match=r"line 2, column day: 01/02/1970 .* --day-first"):
+        inputs(cars, file, decimal="point")
     stated, _ = inputs(cars, file, decimal="point", day_first=False)
     assert np.allclose(stated[0], [-24, 0, 1, -1.997625])
 
 
-def test_what_pandas_did_is_undone_where_it_can_be(cars, tmp_path):
-    file = write(tmp_path / "new.csv", [("None", "237.333", "01/02/1970")])
-    found, warned = served(cars, pd.read_csv(file))
-    assert np.array_equal(found, inputs(cars, file)[0])
-    assert warned.count(WARNING) == 2
+def test_what_pandas_did_is_undone_or_refused(cars, tmp_path):
+    file = write(tmp_path / "new.csv", [("Average", "237.333", "01/02/1970")])
+    assert np.array_equal(served(cars, pd.read_csv(file))[0], inputs(cars, file)[0])
+    for row, doubt in [
+        (("None", "237.333"), "NaN could be the category None"),
+        (("Average", "237.500"), "237.5 could be 237500"),
+    ]:
+        with pytest.raises(DataError, match=f"{doubt}.*{ADVICE}"):
+            served(cars, pd.read_csv(write(file, [(*row, "01/02/1970")])))
+    codes = trained_on(
+        write(file, [("007", 0.5), ("01", 1.5), ("001", 2.5)], ("kind", "y")), categories="kind"
+    )
+    found, warned = served(codes, pd.DataFrame({"kind": [7]}))
+    assert (found.tolist(), warned) == (served(codes, {"kind": ["007"]})[0].tolist(), "")
+    with pytest.raises(DataError, match=r"row 2, column kind: 1 could be the category 0+1 or 0+1"):
+        served(codes, pd.DataFrame({"kind": [7, 1]}))
 
 
 def test_a_file_without_a_header_or_a_target_is_read_by_position(tmp_path):
@@ -136,13 +157,15 @@ def test_no_route_skips_a_table_in_silence(tmp_path):
         for sheet in ("May", "June"):
             pd.read_csv(file).to_excel(writer, sheet_name=sheet, index=False)
     (folder / "~$b.xlsx").write_bytes(b"\x05Excel")
-    assert "and not June, with the same columns" in inputs(signature, folder)[1]
+    with pytest.raises(DataError, match=r"May, June\. .*--sheet=all"):
+        inputs(signature, folder)
+    assert len(inputs(signature, folder, sheet="all")[0]) == 4
 
     write(folder / "a.csv", rows)
-    assert inputs(signature, folder)[1].endswith("name them:\n  b.xlsx")
-    for setting, other in (("val_path", "test_fraction"), ("test_path", "val_fraction")):
-        source = source_of("csv", file, target="y", **{setting: f"{tmp_path}/n*", other: 0})
-        assert source.warnings[0].endswith("name them:\n  b.xlsx")
+    with pytest.raises(DataError, match=r"new/\*\.csv, .*new/\*\.xlsx, or both"):
+        inputs(signature, folder)
+    with pytest.raises(DataError, match=r"holds both a\.csv and b\.xlsx"):
+        source_of("csv", file, target="y", val_path=str(folder), test_fraction=0)
 
 
 def test_predictions_begin_before_the_file_has_been_read(cars, tmp_path, monkeypatch):
@@ -168,7 +191,7 @@ def test_the_saved_models_raw_endpoint_applies_the_schema(tmp_path, types):
     signature = trained_on(write(tmp_path / "t.csv", training, names), types=types, missing=[-9])
     kinds = [*CATEGORIES, " oak ", "OAK.", "-9", "?"]
     sold = (["true", "0", "YES", "maybe", ""] * 5)[: len(kinds)]
-    sizes = ([1.5, -9, np.nan] * 7)[: len(kinds)]
+    sizes = ([1.5, -9, np.nan, -999] * 6)[: len(kinds)]
     file = write(tmp_path / "new.csv", list(zip(kinds, sizes, sold, strict=True)), names)
     raw, specs = raw_endpoint(tf.identity, signature)
     given = {"kind": kinds, "size": np.array(sizes), "sold": sold}
@@ -214,11 +237,14 @@ def test_a_run_its_logged_model_and_its_server_agree(tracked, tmp_path_factory):
     expected = pd.read_csv(io.StringIO(tracked("predict", run.id, file).out)).iloc[:3, 1:]
 
     (version,) = tracked.mlflow().search_model_versions("name = 'codes'")
-    with pytest.warns(UserWarning, match=WARNING):
-        found = mlflow.pyfunc.load_model(version.source).predict(pd.read_csv(new))
+    model = mlflow.pyfunc.load_model(version.source)
+    with pytest.raises(Exception, match=ADVICE):  # The model has its own copy of DataError.
+        model.predict(pd.read_csv(new))
+    found = model.predict(pd.read_csv(new, keep_default_na=False))
     assert np.allclose(found.iloc[:, 1:], expected, atol=1e-6)
     as_text = pd.read_csv(new, dtype=str, keep_default_na=False).to_json(orient="records")
     with serving(tracked, "models:/codes/1", tmp_path_factory.mktemp("server")) as ask:
-        assert np.allclose(ask(new.read_text(), "text/csv").iloc[:, 1:], expected, atol=1e-6)
+        found = ask(write(new, [row[:3] for row in rows[1:3]]).read_text(), "text/csv")
+        assert np.allclose(found.iloc[:, 1:], expected[1:], atol=1e-6)
         found = ask(f'{{"dataframe_records": {as_text}}}', "application/json")
         assert np.allclose(found.iloc[:, 1:], expected, atol=1e-6)

@@ -22,6 +22,8 @@ from runner.workloads.tables.spellings import DecimalMark
 Array = NDArray[Any]
 
 _DAY_SECONDS = 86_400
+_SERIAL_OF_1970 = 25_569
+_LARGEST_EXACT_FLOAT = 2**53
 _CELLS_TO_TRY = 50
 _SAMPLE_ROWS = 1000
 _COMMONLY_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "?"])
@@ -95,7 +97,7 @@ class Cells:
         encoded = pc.dictionary_encode(self.array, "encode")
         texts = encoded.dictionary
         if self.is_numeric:
-            texts = pa.array(map(as_text, texts.to_pylist()), pa.string())
+            texts = pa.array(map(cell_text, texts.to_pylist()), pa.string())
         texts = pc.ascii_trim_whitespace(texts.fill_null(""))
         return encoded.indices.to_numpy(), _replace_matching(texts, r"[^ -~]|  ", clean_text)
 
@@ -118,6 +120,7 @@ class Cells:
         if self._iso_dates is not None:
             return ~np.isnan(self._iso_dates)
         found = ~_mask(self._is_any_of(spellings.MISSING_NUMBERS))
+        found &= ~_mask(pc.match_substring_regex(self.distinct[1], spellings.NO_NUMBER))
         if self._missing:
             found &= ~np.isin(self._parse_numbers("."), spellings.numbers_in(self._missing))
         return self._for_rows(found)
@@ -191,6 +194,10 @@ class Cells:
             self._parsed[day_first] = days = np.full(len(texts), np.nan)
             if is_date.true_count:
                 days[_mask(is_date)] = _days(texts.filter(is_date), day_first)
+            if (is_serial := pc.match_substring_regex(texts, spellings.SERIAL_DATE)).true_count:
+                serials = pc.replace_substring(texts.filter(is_serial), ",", ".").cast("double")
+                seconds = ((_floats(serials) - _SERIAL_OF_1970) * _DAY_SECONDS).round()
+                days[_mask(is_serial)] = seconds / _DAY_SECONDS
         return np.where(self.present, self._for_rows(self._parsed[day_first]), np.nan)
 
     def utc_offsets(self) -> Array:
@@ -210,9 +217,7 @@ class Cells:
 
     def matching(self, pattern: str) -> Array:
         """Whether each row's cell matches a regular expression."""
-        if self.is_numeric:
-            return np.zeros(len(self.array), bool)
-        if self.is_plain:
+        if self.is_plain and not self.is_numeric:
             return _mask(pc.match_substring_regex(self.array, pattern).fill_null(False))
         return self._for_rows(_mask(pc.match_substring_regex(self.distinct[1], pattern)))
 
@@ -251,7 +256,13 @@ class Cells:
         return not self.is_plain and bool((self.matching(",") & self.present).any())
 
     def __getitem__(self, row: int) -> str:
-        return clean_text(as_text(self.array[int(row)].as_py()))
+        return clean_text(cell_text(self.array[int(row)].as_py()))
+
+
+def cell_text(value: object) -> str:
+    """A float that is too large to be exact keeps its exponent, and gains no made-up digits."""
+    is_rounded = isinstance(value, float) and abs(value) > _LARGEST_EXACT_FLOAT
+    return str(value) if is_rounded else as_text(value)
 
 
 def _cast(texts: pa.Array, to: pa.DataType) -> pa.Array | None:

@@ -96,6 +96,9 @@ class Column:
     def is_missing(self, values: Any, xp: Any = np) -> Any:
         return values == MISSING if self.kind == "category" else xp.isnan(values)
 
+    def is_far(self, numbers: Array) -> Array:
+        return np.asarray(abs(numbers - self.mean) > _SUSPICIOUSLY_FAR * self.scale)
+
     def standardise(self, numbers: Any, xp: Any = np) -> Any:
         """A missing number counts as the mean."""
         return xp.where(~xp.isnan(numbers), (numbers - self.mean) / self.scale, 0)
@@ -117,7 +120,7 @@ class Column:
             if len(rows := np.flatnonzero(found == UNSEEN)):
                 name = values.names[values.codes[rows[0]]]
                 yield CellProblem("unseen", rows, f"{name} was not seen in training")
-        elif len(rows := np.flatnonzero(abs(found - self.mean) > _SUSPICIOUSLY_FAR * self.scale)):
+        elif len(rows := np.flatnonzero(self.is_far(found))):
             yield CellProblem("far", rows, f"{found[rows[0]]} is far outside the training data")
         if not self.has_gaps and len(rows := np.flatnonzero(self.is_missing(found))):
             yield CellProblem(

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -79,6 +80,7 @@ def _next_lines(text: IO[str]) -> str:
 
 
 def _guess_separator(sample: str, options: ReadOptions, expected: Sequence[str]) -> str:
+    @cache
     def split(separator: str) -> list[list[str]]:
         lines = io.StringIO(re.sub(r" +$", "", sample, flags=re.M) if separator == " " else sample)
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -183,11 +185,12 @@ def _columns(block: _Block, layout: TableLayout, name: str) -> tuple[dict[str, p
         row = block.row(index)
         if _is_blank(row) or _repeats(row, header):
             is_kept[index] = False
-        elif len(row) < width or any(map(str.strip, row[width:])):
+        elif len(row) < width or any(map(str.strip, row[width + layout.spare :])):
             other = f"the header on line {layout.header.line}" if layout.header else "the table"
             raise DataError(
                 f"{name}, line {block.lines[index]}: there are {len(row)} cells, and {other} has "
-                f"{width}. Correct or delete the line. Quote a cell that holds the separator."
+                f"{width + layout.spare}. Correct or delete the line. Quote a cell that holds the "
+                "separator."
             )
     starts, cells = block.starts[is_kept], block.cells
     if (count := len(starts)) != block.stride or not is_kept.all():  # Or it is by column already.

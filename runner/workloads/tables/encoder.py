@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,9 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.errors import ConfigError, DataError
-from runner.serving.cells import as_text
 from runner.serving.inputs import Encoder, Inputs, Request, Warn, join_views
 from runner.serving.signature import Json, Signature
-from runner.workloads.tables.cells import Cells
+from runner.workloads.tables.cells import Array, Cells
 from runner.workloads.tables.columns import (
     VERSION,
     Column,
@@ -29,7 +29,6 @@ from runner.workloads.tables.files import (
     make_rereadable,
     read_pieces,
     read_table,
-    warn_of_skipped_tables,
 )
 from runner.workloads.tables.format_options import FORMAT_OPTIONS
 from runner.workloads.tables.schema import (
@@ -44,7 +43,6 @@ from runner.workloads.tables.spellings import (
     PANDAS_MISSING,
     YEAR_LAST,
     numbers_in,
-    spelling_key,
 )
 from runner.workloads.tables.table import (
     ReadOptions,
@@ -56,7 +54,10 @@ from runner.workloads.tables.table import (
     from_frame,
 )
 
-_PANDAS_FIX = "Read the file with pandas.read_csv(..., dtype=str, keep_default_na=False)"
+_PANDAS_FIX = (
+    "Give the cells as strings, and an empty one for a missing value: send JSON, or use "
+    "pandas.read_csv(..., dtype=str, keep_default_na=False)"
+)
 
 _MOST_ROWS_IN_A_BATCH = 8192
 _MOST_VALUES_IN_A_BATCH = 1 << 22
@@ -137,21 +138,19 @@ def parse_pieces(
     """Each piece of a file or a data frame, with the values of the model's columns."""
     problems = CellWarnings()
     options, names = model.options_for(stated), [column.name for column in model.columns]
-    for source in _files(Path(raw).expanduser(), warn) if isinstance(raw, str | Path) else [raw]:
+    for source in _files(Path(raw).expanduser()) if isinstance(raw, str | Path) else [raw]:
         with ExitStack() as stack:
             if isinstance(source, Path):
                 read = partial(
                     read_pieces, stack.enter_context(make_rereadable(source)), options, names
                 )
             else:
-                read = partial(iter, [_from_pandas(pd.DataFrame(source), model, options, problems)])
+                read = partial(iter, [_from_pandas(source, model, options)])
             schema = [model.schema[name] for name in names]
             for table in read():
                 model.require_columns(table)
-                for warning in table.warnings:
-                    warn(warning)
                 schema = [settle_format(field, table, read, problems) for field in schema]
-                values = apply_schema(table, schema, problems)
+                values = apply_schema(table, schema)
                 model.report_out_of_distribution(table, values, problems)
                 yield table, values
             _report_totals(table, model, problems)
@@ -159,11 +158,9 @@ def parse_pieces(
         warn(warning)
 
 
-def _files(path: Path, warn: Warn) -> list[Path]:
+def _files(path: Path) -> list[Path]:
     if not (files := list_tables(path)):
         raise DataError(f"There is no table in {path}. {TABLES_HINT}")
-    for warning in warn_of_skipped_tables(path, files):
-        warn(warning)
     return files
 
 
@@ -174,7 +171,7 @@ def _select_kept(table: Table, keep: Sequence[str], source: Any) -> pd.DataFrame
         if isinstance(source, pd.DataFrame) and name in source.columns:
             kept[name] = source[name].reset_index(drop=True)
         else:
-            cells = table.columns[name].array.to_pandas()
+            cells = table.columns[name].array.to_pandas(integer_object_nulls=True)
             kept[name] = cells.str.lstrip(" ") if table.separator else cells
     return pd.DataFrame(kept, pd.RangeIndex(len(table)))
 
@@ -211,79 +208,63 @@ def _report_totals(table: Table, model: TableEncoding, problems: CellWarnings) -
             problems.add(table, name, problem)
 
 
-def _from_pandas(
-    frame: pd.DataFrame, model: TableEncoding, options: ReadOptions, problems: CellWarnings
-) -> Table:
-    """Undo what `pandas.read_csv` did to the cells where that is possible, and warn of it."""
+def _from_pandas(source: Any, model: TableEncoding, options: ReadOptions) -> Table:
+    """A frame may have come through `pandas.read_csv`, which gives different cells one value."""
+    frame = source if isinstance(source, pd.DataFrame) else pd.DataFrame(source, dtype=object)
     table = from_frame(frame, "The input", options)
     for column in model.columns:
         if (name := table.find(column.name)) is None:
             continue
-        cells, field = table.columns[name], model.schema[column.name]
+        field = model.schema[column.name]
         if column.kind == "category":
-            array, rows, problem = _categories_as_written(cells, column, field)
-        elif field.decimal == "," and cells.is_numeric and not options.decimal:
-            array, rows, problem = _numbers_as_written(cells, field)
+            array = _restore_categories(table, name, column)
+        elif field.dotted and table.columns[name].is_numeric and not options.decimal:
+            array = pa.array(_restore_thousands(table, name, column, field), from_pandas=True)
         else:
             continue
-        if len(rows):
-            problems.add(table, name, CellProblem("pandas", rows, f"{problem}. {_PANDAS_FIX}"))
-            table.columns[name] = Cells(array, options.missing)
+        table.columns[name] = Cells(array, options.missing)
     return table
 
 
-def _categories_as_written(
-    cells: Cells, column: Column, field: SchemaField
-) -> tuple[Any, Any, str]:
-    """The cells, the rows in which pandas may have merged categories, and what it merged."""
+def _restore_categories(table: Table, name: str, column: Column) -> pa.Array:
+    """Each cell as the one category that it can have been. It is an error if there are two."""
+    cells = table.columns[name]
+    lost = [category for category in column.categories if category in PANDAS_MISSING]
+    if lost and cells.array.null_count:
+        problem = f"NaN could be the category {lost[0]}, or a missing value. {_PANDAS_FIX}."
+        raise table.error(name, cells.array.to_pylist().index(None), problem)
     codes, distinct = cells.distinct
-    texts, problems = distinct.to_pylist(), {}
-    is_nan = cells.array.is_null().to_numpy(zero_copy_only=False)
-    lost = [name for name in column.categories if name in PANDAS_MISSING]
-    if lost and is_nan.any():
-        index = codes[is_nan.argmax()]
-        problems[index] = f"pandas reads both the category {lost[0]} and an empty cell as NaN"
-        if len(lost) == 1 and not column.has_gaps:
-            texts[index] = lost[0]
-            problems[index] += f", so this is taken for {lost[0]}"
-    by_value: dict[str, list[str]] = {}
-    for name in column.categories:
-        if cells.is_numeric and (numbers := numbers_in([name])):
-            by_value.setdefault(as_text(numbers[0]), []).append(name)
-        elif name.lower() in ("true", "false"):
-            by_value.setdefault(name.title(), []).append(name)
+    texts = distinct.to_pylist()
+    if not (cells.is_numeric or set(texts) <= {"True", "False", ""}):
+        return cells.array
+    by_value: dict[object, list[str]] = {}
+    for category in column.categories:
+        by_value.setdefault(_parse_as_pandas(category), []).append(category)
     for index, text in enumerate(texts):
-        key = as_text(float(text)) if cells.is_numeric and numbers_in([text]) else text
-        alike = by_value.get(key, [])
-        if len(alike) > 1 and (cells.is_numeric or set(texts) <= {"True", "False", ""}):
-            problems[index] = f"pandas reads the categories {alike[0]} and {alike[1]} as {text}"
-        elif len(alike) == 1 and spelling_key(alike[0]) != spelling_key(text):
-            problems[index] = f"pandas reads the category {alike[0]} as {text}"
-            texts[index] = alike[0]
-    rows = np.flatnonzero(np.isin(codes, list(problems)))
-    problem = problems[codes[rows[0]]] if len(rows) else ""
-    return pa.array(texts, pa.string()).take(codes), rows, problem
+        texts[index], *others = by_value.get(_parse_as_pandas(text), [text])
+        if others:
+            problem = f"{text} could be the category {texts[index]} or {others[0]}. {_PANDAS_FIX}."
+            raise table.error(name, int(np.argmax(codes == index)), problem)
+    return pa.array(texts, pa.string()).take(codes)
 
 
-def _numbers_as_written(cells: Cells, field: SchemaField) -> tuple[Any, Any, str]:
-    """Under a decimal comma 237.333 is 237333, which pandas does not know."""
+def _parse_as_pandas(text: str) -> object:
+    """Equal for texts that pandas reads as one number or boolean."""
+    return Decimal(text) if numbers_in([text]) else text.lower()
+
+
+def _restore_thousands(table: Table, name: str, column: Column, field: SchemaField) -> Array:
+    """Training had 237.333 for 237333, which pandas does not know."""
+    cells = table.columns[name]
     values = cells.numbers(".")
-
-    def has_at_most(decimals: int) -> Any:
-        return np.abs(values - values.round(decimals)) < 1e-9
-
-    could_be = (np.abs(values) >= 1) & (np.abs(values) < 1000) & has_at_most(3)
-    is_certain = could_be & field.whole & ~has_at_most(0)
-    is_float = pa.types.is_floating(cells.array.type)
-    rows = np.flatnonzero(is_certain | could_be & is_float & (field.dotted | ~has_at_most(2)))
-    fixed = np.where(is_certain, (values * 1000).round(), values)
-    problem = (
-        f"training had dots between thousands, which pandas reads as decimal points. This is "
-        f"taken for {fixed[rows[0]]:g}"
-        if len(rows)
-        else ""
-    )
-    return pa.array(fixed, from_pandas=True), rows, problem
+    size, thousands = np.abs(values), (values * 1000).round()
+    could_be = (size >= 1) & (size < 1000) & (np.abs(values * 1000 - thousands) < 1e-6)
+    could_be &= pa.types.is_floating(cells.array.type)
+    is_certain = could_be & field.whole & (thousands % 10 != 0)
+    if len(rows := np.flatnonzero(could_be & ~is_certain & ~column.is_far(thousands))):
+        problem = f"{cells[rows[0]]} could be {thousands[rows[0]]:.0f}, since training had dots "
+        raise table.error(name, rows[0], f"{problem}between thousands. {_PANDAS_FIX}.")
+    return np.where(is_certain, thousands, values)
 
 
 class TableEncoder(Encoder):
@@ -327,8 +308,6 @@ def read_columns(
     mark = DECIMAL_MARKS.get(request.stated.get("decimal"))
     options = ReadOptions(**{**request.stated, "decimal": mark}, trained=ReadOptions())
     table = read_table(file, options, [*names, *request.keep])
-    for warning in table.warnings:
-        request.warn(warning)
     first = next(iter(table.columns))
     if len(table.columns) == 1 and not (table.is_headless or table.find(names[0])):
         request.warn(

@@ -12,11 +12,11 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import IO, Any, cast
 from urllib.parse import unquote
@@ -26,15 +26,14 @@ import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError
 
-from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.cells import as_text
-from runner.serving.files import files_in, format_list
+from runner.errors import ConfigError, DataError
+from runner.serving.files import files_in, is_hidden
 from runner.workloads.tables.delimited import read_delimited
-from runner.workloads.tables.headers import ROWS_TO_LOOK_AT, FileRow, find_layout, names_any
 from runner.workloads.tables.table import ReadOptions, Table, from_frame
+from runner.workloads.tables.workbooks import read_workbook
 
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
-"""What is read of a folder. `_OTHER_SUFFIXES` count in a folder that has none of these."""
+"""What is read of a folder. So are `_OTHER_SUFFIXES`, but not together with these."""
 _OTHER_SUFFIXES = (
     *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".jsonl", ".ndjson", ".jsonl.gz", ".pq"),
     *(f".{a}.{b}" for a in ("csv", "tsv", "jsonl") for b in ("bz2", "xz", "zst", "zip")),
@@ -48,7 +47,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\xfd7zXZ": lzma.open,
     rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, "zstd"),
 }
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tar.bz2", ".tar.xz")
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _ZIP = b"PK\x03\x04"
 _WORKBOOK = rb"\xd0\xcf\x11\xe0"
 _NOT_READ = {
@@ -61,14 +60,13 @@ _NOT_READ = {
     rb"\$FL[23]@": "an SPSS",
     rb"<stata_dta>": "a Stata",
     rb"RD[AX][23]\n|X\n\0\0": "an R data",
+    rb"(?s).{257}ustar[\0 ]": "a tar",
     rb"%PDF-": "a PDF",
     rb"(?i)\s*<(\?xml|!doctype|html|table)": "an XML or HTML",
 }
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # Among all the encodings that chardet knows, it takes most short Western files for another.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# Western text has accents here and there. Runs of them are another script, misread.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
 _DAMAGE = (
     *(OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
     *(tarfile.TarError, CalamineError),
@@ -76,44 +74,46 @@ _DAMAGE = (
 
 
 def list_tables(path: Path) -> list[Path]:
-    """A folder's tables, or the file itself. A workbook beside a CSV file is most often a copy."""
+    """A folder's tables, or the file itself."""
     if not path.is_dir():
         return [path]
-    return files_in(path, _SUFFIXES) or _other_tables(path)
+    usual = files_in(path, _SUFFIXES)
+    # Excel keeps a lock file beside an open workbook.
+    others = [file for file in files_in(path, _OTHER_SUFFIXES) if not file.name.startswith("~$")]
+    if usual and others:
+        first, second = (f"{files[0].parent}/*{files[0].suffix}" for files in (usual, others))
+        raise DataError(
+            f"{path} holds both {usual[0].name} and {others[0].name}, which may be more rows, a "
+            f"copy or something else. Name the files to read: {first}, {second}, or both."
+        )
+    return usual or others
 
 
 def warn_of_skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
-    """A warning, if the path is a folder with tables other than those that are `read`."""
-    if path.is_dir() and (skipped := sorted({*_other_tables(path)} - {*read})):
-        heading = f"{path.name} has tables of another format, which are read only if you name them:"
-        yield format_list(heading, [file.relative_to(path) for file in skipped])
+    return (f"{file} is not read." for file in list_tables(path) if file not in read)
 
 
-def _other_tables(folder: Path) -> list[Path]:
-    """Without the lock file that Excel keeps beside an open workbook."""
-    return [file for file in files_in(folder, _OTHER_SUFFIXES) if not file.name.startswith("~$")]
+def read_tables(file: Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Table]:
+    """All of a file. It is one table, unless several sheets of it are read."""
+    for _, group in groupby(read_pieces(file, options, expected), lambda piece: piece.name):
+        first, *_ = pieces = list(group)
+        if len(pieces) > 1:
+            arrays = {
+                name: pa.concat_arrays([piece.columns.pop(name).array for piece in pieces])
+                for name in list(first.columns)
+            }
+            lines = pa.chunked_array([piece.lines for piece in pieces]).to_numpy()
+            first = replace(
+                first, columns=Table.of("", arrays, lines, options).columns, lines=lines
+            )
+        yield first
 
 
-def read_table(
-    file: Path,
-    options: ReadOptions,
-    expected: Sequence[str],
-    on_rows: Callable[[int], object] = lambda rows: None,
-) -> Table:
-    """All of a file. `on_rows` is told how many more rows have been read."""
-    pieces = []
-    for piece in read_pieces(file, options, expected):
-        pieces.append(piece)
-        on_rows(len(piece))
-    first = pieces[0]
-    if len(pieces) == 1:
-        return first
-    arrays = {
-        name: pa.concat_arrays([piece.columns.pop(name).array for piece in pieces])
-        for name in list(first.columns)
-    }
-    lines = pa.chunked_array([piece.lines for piece in pieces]).to_numpy()
-    return replace(first, columns=Table.of("", arrays, lines, options).columns, lines=lines)
+def read_table(file: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
+    table, *others = read_tables(file, options, expected)
+    if others:
+        raise ConfigError(f"Only one sheet of {file.name} can be read here. Name it.")
+    return table
 
 
 def read_pieces(file: Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Table]:
@@ -148,27 +148,21 @@ def _read_by_format(
             yield _read_parquet(head + stream.read(), file, options)
             return
         if re.match(_WORKBOOK, head) or head.startswith(_ZIP):
-            yield _read_workbook(head + stream.read(), file.name, options, expected)
+            yield from read_workbook(head + stream.read(), file.name, options, expected)
             return
     if kind := next((kind for magic, kind in _NOT_READ.items() if re.match(magic, head)), None):
         raise DataError(f"{file} is {kind} file, which is not read. Save it as CSV or Parquet.")
     encoding = _detect_encoding(path, options)
-    notes = [] if options.encoding or encoding.startswith("utf") else [f"{encoding} text"]
-    try:
-        with _open_bytes(path) as stream:
-            text = io.TextIOWrapper(stream, encoding)
-            if start := _JSON.match(head.decode(encoding, "ignore")):
-                # pandas's own reader would guess at dates.
-                records = json.load(text) if start[1] else map(json.loads, filter(str.strip, text))
-                frame = pd.DataFrame(list(records))
-                yield from_frame(frame, file.name, options, notes=notes)
-                return
-            for piece in read_delimited(text, file.name, options, expected):
-                yield replace(piece, notes=[*notes, *piece.notes])
-    except UnicodeError as error:
-        with _open_bytes(path) as stream:
-            before = stream.read().decode(encoding, "replace").partition("\ufffd")[0]
-        raise _encoding_error(file.name, before.count("\n") + 1, encoding, options) from error
+    with _open_bytes(path) as stream:
+        text = io.TextIOWrapper(stream, encoding, "replace")
+        if start := _JSON.match(head.decode(encoding, "ignore")):
+            # pandas's own reader would guess at dates, and make floats of long whole numbers.
+            records = json.load(text) if start[1] else map(json.loads, filter(str.strip, text))
+            pieces = iter([from_frame(pd.DataFrame(records, dtype=object), file.name, options)])
+        else:
+            pieces = read_delimited(text, file.name, options, expected)
+        for piece in pieces:
+            yield piece if encoding.startswith("utf") else replace(piece, encoding=encoding)
 
 
 @contextmanager
@@ -197,42 +191,29 @@ def _is_workbook(path: Path) -> bool:
 
 
 def _only_file(names: Sequence[str]) -> str:
+    """A Mac adds hidden files to every archive."""
+    names = [name for name in names if not is_hidden(Path(name))]
     if len(names) != 1:
         raise ValueError(f"it holds {len(names)} files. Unpack it.")
     return names[0]
 
 
 def _detect_encoding(path: Path, options: ReadOptions) -> str:
-    lines, sample = 1, b""
     with _open_bytes(path) as stream:
         # Plain ASCII tells nothing, so the sample is the first block that has anything else.
-        while (sample := stream.read(_SAMPLE)) and sample.isascii() and b"\0" not in sample:
-            lines += sample.count(b"\n")
+        blocks = iter(partial(stream.read, _SAMPLE), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         sample += stream.read(4)
-    # chardet takes colour codes and padding for signs of a binary file.
-    sample = sample.replace(b"\x1b", b" ").replace(b"\0" * 4, b" " * 4)
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLE)["encoding"]
-    found = codecs.lookup(found or "utf-8").name
-    if found in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.
-        return found
-    trained = options.trained.encoding if options.trained and found == "cp1252" else None
-    if stated := options.encoding or trained:
-        try:
-            return codecs.lookup(stated).name
-        except LookupError:
-            setting = options.setting("encoding")
-            raise ConfigError(f"{setting}={stated} is unknown. Try cp1251 or shift_jis.") from None
-    if found == "cp1252" and (strange := _NOT_WESTERN.search(sample)):
-        line = lines + sample.count(b"\n", 0, strange.start())
-        raise _encoding_error(path.name, line, "UTF-8 or Windows-1252", options)
-    return found
-
-
-def _encoding_error(name: str, line: int, encoding: str, options: ReadOptions) -> DataError:
-    return DataError(
-        f"{name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its "
-        f"encoding with {options.setting('encoding')}."
-    )
+    sample = sample.replace(b"\0" * 4, b"")  # Padding is not text, and would pass for UTF-16.
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
+    name = codecs.lookup(found["encoding"] or "cp1252").name
+    if name in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.
+        return name
+    trained = options.trained.encoding if options.trained and name == "cp1252" else None
+    try:
+        return codecs.lookup(options.encoding or trained or name).name
+    except LookupError as error:
+        raise ConfigError(f"{options.setting('encoding')}: {error}. Try cp1251.") from None
 
 
 def partitions(file: Path) -> dict[str, str]:
@@ -243,69 +224,9 @@ def partitions(file: Path) -> dict[str, str]:
 
 
 def _read_parquet(content: bytes, file: Path, options: ReadOptions) -> Table:
-    frame = pd.read_parquet(io.BytesIO(content))
+    # By default, one missing value would make floats of a column of long whole numbers.
+    frame = pd.read_parquet(io.BytesIO(content), dtype_backend="numpy_nullable")
     for key, value in partitions(file).items():
         if key not in frame.columns:
             frame[key] = value
     return from_frame(frame, file.name, options)
-
-
-def _read_workbook(
-    content: bytes, name: str, options: ReadOptions, expected: Sequence[str]
-) -> Table:
-    """The sheet that is asked for, or else the first that has an `expected` name."""
-    as_written: Any = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
-    book = pd.ExcelFile(io.BytesIO(content), engine="calamine")
-    sheets = pd.read_excel(book, None, **as_written)
-    count = ROWS_TO_LOOK_AT + (options.header or 0)
-    sheets = {title: sheet.dropna(how="all") for title, sheet in sheets.items()}
-    heads = {title: _first_rows(sheet[:count]) for title, sheet in sheets.items()}
-    usual = options.trained.sheet if options.trained else None
-    if options.sheet is not None:
-        numbered = {str(number): title for number, title in enumerate(sheets, 1)}
-        title = options.sheet if options.sheet in sheets else numbered.get(options.sheet)
-        if title is None:
-            hint = did_you_mean(options.sheet, sheets)
-            raise ConfigError(f"{name} has no sheet {options.sheet}. {hint}")
-    else:
-        fits = {key: any(names_any(row, expected) for row in heads[key]) for key in heads}
-        title = max(sheets, key=lambda key: (key == usual, fits[key], len(heads[key]) > 1))
-    layout = find_layout(heads[title], name, options, expected)
-    sheet, width = sheets[title], len(layout.names)
-    if sheet.loc[layout.first_line - 1 :].iloc[:, width:].notna().any(axis=None):
-        raise DataError(f"{name}, sheet {title}: the last column has no name. Name or delete it.")
-    if sheet.loc[layout.first_line - 1 :].isna().any(axis=None):
-        merged = book.book.get_sheet_by_name(title).merged_cell_ranges
-        _fill_merged(sheet, merged or (), layout.first_line - 1)
-    sheet = sheet.iloc[:, :width].set_axis(layout.names, axis=1)
-    body = sheet.loc[layout.first_line - 1 :]
-    if layout.header:  # Sheets that were pasted together each bring theirs.
-        body = body[(body.to_numpy() != sheet.loc[layout.header.line - 1].to_numpy()).any(axis=1)]
-    notes = [f"sheet {title}", *layout.notes] if len(sheets) > 1 else layout.notes
-    lines = body.index.to_numpy() + 1
-    table = from_frame(body, name, options, lines, notes=notes, is_headless=not layout.header)
-    if options.sheet is None and layout.header and title != usual:
-        names = {*layout.header.cells} - {""}
-        alike = [key for key in heads if any(names <= {*row.cells} for row in heads[key])]
-        if others := [key for key in alike if key != title]:
-            warning = (
-                f"only the sheet {title} of {name} is read, and not {', '.join(others)}, with the "
-                f"same columns. Choose one with {options.setting('sheet')}, or join them."
-            )
-            return replace(table, warnings=[warning])
-    return table
-
-
-def _fill_merged(sheet: pd.DataFrame, ranges: Iterable[Any], first_row: int) -> None:
-    """A cell that is merged down several rows is stored in the first, and is meant for all."""
-    for (top, left), (bottom, _) in ranges:
-        if bottom > top >= first_row and top in sheet.index and left in sheet.columns:
-            sheet.loc[top:bottom, left] = sheet.loc[top, left]
-
-
-def _first_rows(sheet: pd.DataFrame) -> list[FileRow]:
-    rows = [
-        FileRow(index + 1, ["" if pd.isna(cell) else as_text(cell) for cell in cells])
-        for index, *cells in sheet.itertuples()
-    ]
-    return [row for row in rows if any(map(str.strip, row.cells))]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from statistics import median_low
 from typing import Literal, NamedTuple
 
 from runner.errors import ConfigError, DataError
@@ -33,6 +34,8 @@ class TableLayout(NamedTuple):
     first_line: int
     """Where the rows begin."""
     notes: list[str]
+    spare: int = 0
+    """How many cells may follow the last column, under blank names. They are not read."""
 
 
 def find_layout(
@@ -46,23 +49,26 @@ def find_layout(
     body = rows[start + 1 :] if has_header else rows[start:]
     if not body:
         raise DataError(f"{name} has a header on line {first.line}, and no rows below it.")
-    notes = []
+    notes, spare = [], 0
     if not has_header:
         own = [str(index) for index in range(max(_width(row) for row in body))]
         notes.append("no header")
     else:
-        own = first.cells[: _width(first)]
+        # A column needs no name if most rows fill it.
+        width = min(len(first.cells), max(_width(first), median_low(map(_width, body))))
+        own, spare = first.cells[:width], len(first.cells) - width
         if first.line > 1:
             notes.append(f"header on line {first.line}")
         if _has_row_names(first, body):
             own = ["", *own]
             notes.append("row names first")
     names = _given_names(own, name, options, expected if has_header else ()) or own
-    return TableLayout(check_names(names, name), first if has_header else None, body[0].line, notes)
+    header = first if has_header else None
+    return TableLayout(check_names(names, name), header, body[0].line, notes, spare)
 
 
-def names_any(row: FileRow, expected: Sequence[str]) -> bool:
-    return not set(map(fold_name, expected)).isdisjoint(map(fold_name, row.cells))
+def count_names(row: FileRow, expected: Sequence[str]) -> int:
+    return len(set(map(fold_name, expected)).intersection(map(fold_name, row.cells)))
 
 
 def _find_start(
@@ -82,8 +88,12 @@ def _find_start(
     if options.header is False:
         return top, False
     for index in full:
-        if names_any(rows[index], expected) and not _is_data(rows[index:], expected):
+        if count_names(rows[index], expected) and not _is_data(rows[index:], expected):
             return index, True
+    # A header in which most names are blank is not full.
+    above = full[0] - 1
+    if above >= top and count_names(rows[above], expected) and _is_data(rows[full[0] :], ()):
+        return above, True
     is_data = _is_data(rows[full[0] :], ())
     if is_data is None:
         is_data = bool(options.names or (options.trained and options.trained.header is False))
@@ -91,9 +101,10 @@ def _find_start(
 
 
 def _full_rows(rows: Sequence[FileRow]) -> list[int]:
-    """The indices of those that could be a header: more than half as full as the fullest."""
-    filled = [sum(1 for cell in row.cells if cell.strip()) for row in rows[:_ROWS_ABOVE_A_HEADER]]
-    return [index for index, count in enumerate(filled) if 2 * count > max(filled)]
+    """The indices of those that could be a header: more than half as full as the fuller ones."""
+    filled = [sum(map(bool, map(str.strip, row.cells))) for row in rows[:_ROWS_ABOVE_A_HEADER]]
+    most = sorted(filled)[-1 - len(filled) // 10]
+    return [index for index, count in enumerate(filled) if 2 * count > most]
 
 
 def _is_data(rows: Sequence[FileRow], expected: Sequence[str]) -> bool | None:
@@ -162,7 +173,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _width(row: FileRow) -> int:
-    return max(index for index, cell in enumerate(row.cells, 1) if cell.strip())
+    return next(index for index in range(len(row.cells), 0, -1) if row.cells[index - 1].strip())
 
 
 def _has_row_names(header: FileRow, body: Sequence[FileRow]) -> bool:
@@ -188,7 +199,7 @@ def _given_names(
             f"{len(own)} columns. Give a name for each."
         )
     trained = options.trained
-    if options.names or not trained or names_any(FileRow(0, list(own)), expected):
+    if options.names or not trained or count_names(FileRow(0, list(own)), expected):
         return options.names
     inputs = [column for column in trained.names if column not in trained.targets]
     return next((names for names in (trained.names, inputs) if len(names) == len(own)), ())

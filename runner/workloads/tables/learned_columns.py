@@ -1,8 +1,8 @@
 """Learning from the training rows how to encode each column, or that it is of no use."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,8 @@ _INDEX_NAME = re.compile(
     r"(?i)unnamed:? \d+(\.\d+)*|index|idx|level_\d|_+index_level_\d+_+|row_?(names?|num|nr|id)?"
     r"|\.\.\.1|_c0"
 )
+_BLANK_NAME = re.compile(r"(?i)unnamed:? \d+")
 _FEWEST_DISTINCT_IDS = 20
-_WORDS_IN_FREE_TEXT = 4
 _RARE_SPELLING = 0.1
 
 # With fewer rows than these, an embedding would only learn those rows by heart.
@@ -51,16 +51,12 @@ _CYCLE_DAYS = {"month": 365, "day": 31, "weekday": 7, "hour": 1}
 
 _WORDS_IN_A_SENTENCE, _WORDS_IN_A_TITLE = 4, 2
 _MOST_SENTENCES_THAT_ARE_CATEGORIES = 50
+_MOST_DIGITS_IN_WORDS = 0.15
 _MOST_WORDS_FOR_LETTERS = 24
 _MOST_TERMS = 40_000
 _MOST_TERMS_IN_A_TEXT = 512
 _MOST_TEXTS_TO_LEARN_FROM = 100_000
 _SHARE_OF_TEXTS_KEPT_WHOLE = 0.9
-
-
-class _Unusable(StrEnum):
-    ID = "an id"
-    TEXT = "free text"
 
 
 @dataclass
@@ -70,7 +66,6 @@ class LearnedColumns:
     columns: list[Column] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    has_unused_text: bool = False
 
 
 def learn_columns(
@@ -84,101 +79,74 @@ def learn_columns(
 
     Given their `outcomes`, the columns are for a model that embeds them.
     """
-    learned, aside = (
-        LearnedColumns(left_out=[*table.left_out]),
-        {*table.targets, *table.roles.values()},
-    )
-    embeds = outcomes is not None
+    learned = LearnedColumns(left_out=[*table.left_out])
+    aside, embeds = {*table.targets, *table.roles.values()}, outcomes is not None
+    lost = []  # What only a model that embeds the columns can use.
     # Sorted, so that their order in the file changes nothing.
     for name in sorted(table.schema.keys() - aside, key=lambda name: (fold_name(name), name)):
         field, seen = table.schema[name], table.values[name].take(train)
-        unusable = _why_unusable(field, seen, name == table.first_column)
-        if isinstance(seen, Categorical):
-            looks_like_text = (embeds or unusable) and not field.declared and _is_text(seen)
-            if field.kind == "text" or looks_like_text:
-                _add_text(learned, field, seen, embeds)
-                continue
-            if embeds and _often_repeat(seen):
-                unusable = None
-        if unusable:
-            learned.has_unused_text |= unusable is _Unusable.TEXT
-            learned.left_out.append(f"{name} ({unusable})")
+        column: Column | None = None
+        if isinstance(seen, Categorical) and _is_text(field, seen, embeds):
+            column = _learn_text(name, seen) if embeds else None
+            reason = "text, in which no word recurs" if embeds else "free text"
+            if not (embeds or field.declared):
+                lost.append(f"the text in {name}")
+        elif _is_id(field, seen, name == table.first_column, embeds):
+            reason = "an id"
             learned.warnings.append(
-                f"{name} looks like {unusable}, and is left out. "
+                f"{name} looks like an id, and is left out. "
                 f"{suggest_declaration(name, field.kind)} keeps it."
             )
+        elif _BLANK_NAME.fullmatch(name) and not field.declared and is_missing(seen).mean() > 0.5:
+            reason = "mostly empty"
         else:
-            _add_column(learned, field, seen, outcomes)
+            if isinstance(seen, Categorical) and not field.declared:
+                seen = _merge_rare_spellings(name, seen, learned.warnings)
+            column = _learn(field, seen)
+            reason = "empty" if not column and is_missing(seen).all() else "never varies"
+            if column and outcomes is not None:
+                column = _learn_embedded(column, seen, outcomes)
+            elif isinstance(seen, Categorical) and len(_counts(seen)) > MOST_CATEGORIES:
+                lost.append(f"all but the {MOST_CATEGORIES} commonest categories of {name}")
+        if column:
+            learned.columns.append(column)
+        else:
+            learned.left_out.append(f"{name} ({reason})")
+    # A forecast, which may have no other column, has no such preset.
+    fix = " To learn from that, use experiment=table." if lost and not may_be_none else ""
     if not learned.columns and not may_be_none:
-        fix = " To learn from text, use experiment=table." if learned.has_unused_text else ""
         raise ConfigError(
             f"{table.files[0][0]} has no column left to learn from. Left out: "
             f"{', '.join([*learned.left_out, *sorted(aside)])}.{fix}"
         )
+    if lost:
+        learned.warnings.append(f"this model leaves out {', and '.join(lost)}.{fix}")
     return learned
 
 
-def _add_column(
-    learned: LearnedColumns, field: SchemaField, values: Values, outcomes: Array | None
-) -> None:
-    if isinstance(values, Categorical):
-        values, warnings = merge_rare_spellings(field, values)
-        learned.warnings += warnings
-    if column := _learn(field, values):
-        learned.columns.append(
-            column if outcomes is None else _learn_embedded(column, values, outcomes)
-        )
-    else:
-        reason = "empty" if is_missing(values).all() else "never varies"
-        learned.left_out.append(f"{field.name} ({reason})")
-
-
-def _add_text(
-    learned: LearnedColumns, field: SchemaField, values: Categorical, embeds: bool
-) -> None:
-    name = field.name
-    if not embeds:
-        learned.has_unused_text = True
-        learned.left_out.append(f"{name} (free text)")
-        if not field.declared:
-            learned.warnings.append(
-                f"{name} looks like free text, and is left out. To learn from its words, use "
-                "experiment=table."
-            )
-    elif column := _learn_text(name, values):
-        learned.columns.append(column)
-    else:
-        learned.left_out.append(f"{name} (text, in which no word recurs)")
-
-
-def _why_unusable(field: SchemaField, values: Values, is_first: bool) -> _Unusable | None:
+def _is_id(field: SchemaField, values: Values, is_first: bool, embeds: bool) -> bool:
     if field.declared or field.kind == "date":
-        return None
+        return False
     is_index = bool(_INDEX_NAME.fullmatch(field.name))
     if isinstance(values, Categorical):
-        counts = values.counts()
-        distinct, present = len(counts), sum(counts.values())
-        if distinct > max(5, present / 10):
-            spaces = sum(name.count(" ") * count for name, count in counts.items())
-            if spaces / present + 1 >= _WORDS_IN_FREE_TEXT:
-                return _Unusable.TEXT
-            if distinct > max(_FEWEST_DISTINCT_IDS, present / 2):
-                return _Unusable.ID
-        return _Unusable.ID if is_index and distinct == present > 2 else None
+        counts = _counts(values)
+        if embeds and _share_in_common_categories(counts) > 0.1:
+            return False
+        return _are_mostly_distinct(counts) or (is_index and len(counts) == counts.sum() > 2)
     numbers = values[~np.isnan(values)]
     if (numbers != np.floor(numbers)).any():
-        return None
+        return False
     distinct, present = len(pd.unique(numbers)), len(numbers)
     if is_index and (distinct == present > 2 or field.name.startswith("Unnamed: 0")):
-        return _Unusable.ID
+        return True
     if distinct <= _FEWEST_DISTINCT_IDS:
-        return None
+        return False
     # The training rows' share of a row counter. Measurements this dense would have repeats.
     # A first column may be the index of a sample, which is sparser.
     density, least = distinct / np.ptp(numbers), 0 if is_first else 0.25
     counts_rows = present == distinct and density > max(least, 12 / distinct)
     is_named_so = (is_index or _ID_NAME.search(field.name)) and distinct > present / 4
-    return _Unusable.ID if counts_rows or is_named_so else None
+    return bool(counts_rows or is_named_so)
 
 
 def _learn(field: SchemaField, values: Values) -> Column | None:
@@ -198,56 +166,80 @@ def _learn(field: SchemaField, values: Values) -> Column | None:
     return Column(name=name, kind=kind, mean=mean, scale=scale or 1.0, has_gaps=has_gaps)
 
 
-def merge_rare_spellings(field: SchemaField, values: Categorical) -> tuple[Categorical, list[str]]:
-    """The values with each rare spelling of a category made the usual one, and what to warn of."""
-    if field.declared:
-        return values, []
+def find_rare_spellings(values: Categorical) -> dict[str, str]:
+    """The usual spelling of a category, by each of its rare ones."""
     names = values.names.to_pylist()
     if len({spelling_key(name) for name in names}) == len(names):
-        return values, []
+        return {}
     counts = values.counts()
     in_order = [names[code] for code in pd.unique(values.codes) if code >= 0]
     alike: dict[str, list[str]] = {}
     for name in sorted(in_order, key=lambda name: -counts[name]):
         alike.setdefault(spelling_key(name), []).append(name)
     usual: dict[str, str] = {}
-    warnings = []
     for first, *others in alike.values():
-        rare = [name for name in others if counts[name] <= max(1, _RARE_SPELLING * counts[first])]
-        if rare != others:
-            rare = []  # Beside AA and Aa, aa is no slip.
-        usual |= dict.fromkeys(rare, first)
-        warnings += [
-            f"in {field.name}, {name} is taken for {first}. "
-            f"{suggest_declaration(field.name, 'category')} keeps them apart."
-            if name in rare
-            else f"in {field.name}, {name} and {first} count as different categories."
-            for name in others
-        ]
-    return values.rename(lambda name: usual.get(name, name)), warnings[:3]
+        # Beside a common AA and a common Aa, aa is no slip.
+        if all(counts[name] <= max(1, _RARE_SPELLING * counts[first]) for name in others):
+            usual |= dict.fromkeys(others, first)
+    return usual
 
 
-def _is_text(values: Categorical) -> bool:
-    """Whether the cells have several words each, and too few of them repeat to be categories."""
-    present = values.codes[values.codes >= 0]
-    distinct = len(np.unique(present))
-    if distinct <= max(5, min(len(present) / 10, _MOST_SENTENCES_THAT_ARE_CATEGORIES)):
+def describe_merges(column: str, merged: Mapping[str, str]) -> list[str]:
+    if not merged:
+        return []
+    merges = ", ".join(f"{name} is taken for {usual}" for name, usual in merged.items())
+    return [f"in {column}, {merges}. {suggest_declaration(column, 'category')} keeps them apart."]
+
+
+def _merge_rare_spellings(name: str, values: Categorical, warnings: list[str]) -> Categorical:
+    merged = find_rare_spellings(values)
+    warnings += describe_merges(name, merged)
+    return values.rename(lambda one: merged.get(one, one)) if merged else values
+
+
+def _is_text(field: SchemaField, values: Categorical, embeds: bool) -> bool:
+    """Whether the cells are words, and too few of them repeat to be categories."""
+    if field.declared or field.kind == "text":
+        return field.kind == "text"
+    counts, rows = _counts(values), values.codes[values.codes >= 0]
+    # A model that cannot use text is better off with categories, as far as there are any.
+    most = _MOST_SENTENCES_THAT_ARE_CATEGORIES if embeds else np.inf
+    if len(counts) <= max(5, min(len(rows) / 10, most)):
         return False
-    words = _word_counts(values.names)[present].mean()
-    is_varied = distinct > max(20, len(present) / 10)
-    return bool(words >= (_WORDS_IN_A_TITLE if is_varied else _WORDS_IN_A_SENTENCE))
+    words = _word_counts(values.names)[rows].mean()
+    if words >= _WORDS_IN_A_SENTENCE:
+        return True
+    is_varied = len(counts) > max(_FEWEST_DISTINCT_IDS, len(rows) / 10)
+    if not (is_varied if embeds else _are_mostly_distinct(counts)):
+        return False
+    if words >= _WORDS_IN_A_TITLE:
+        return True
+    if _ID_NAME.search(field.name) or _share_in_common_categories(counts) > 0.5:
+        return False
+    # Names, and other single words, are told from ids by their letters.
+    digits = pc.sum(pc.count_substring_regex(values.names, r"\d")).as_py()
+    return bool(digits < _MOST_DIGITS_IN_WORDS * pc.sum(pc.utf8_length(values.names)).as_py())
+
+
+def _counts(values: Categorical) -> Array:
+    """The number of rows of each category that has any."""
+    counts = np.bincount(values.codes + 1)[1:]
+    return np.asarray(counts[counts > 0])
+
+
+def _are_mostly_distinct(counts: Array) -> bool:
+    return bool(len(counts) > max(_FEWEST_DISTINCT_IDS, counts.sum() / 2))
+
+
+def _share_in_common_categories(counts: Array) -> float:
+    """Of the rows, those whose category is common enough to embed."""
+    return float(counts[counts >= _FEWEST_ROWS_OF_A_CATEGORY].sum() / max(1, counts.sum()))
 
 
 def _word_counts(texts: pa.Array) -> Array:
     """Where there are no spaces, a word has about two characters."""
     spaces, unspaced = (pc.count_substring_regex(texts, what) for what in (" ", UNSPACED))
     return np.asarray(np.maximum(spaces.to_numpy() + 1, unspaced.to_numpy() / 2))
-
-
-def _often_repeat(values: Categorical) -> bool:
-    """Whether many rows have a category that is common enough to embed, unlike those of an id."""
-    counts = np.bincount(values.codes[values.codes >= 0])
-    return bool(counts[counts >= _FEWEST_ROWS_OF_A_CATEGORY].sum() > counts.sum() / 10)
 
 
 def _learn_embedded(column: Column, values: Values, outcomes: Array) -> EmbeddedColumn:

@@ -1,8 +1,9 @@
 """A data set's files as one table of typed columns, which is cached by the files' contents."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,10 @@ from runner.core.source import Array, Split
 from runner.datasets.cache import CacheError, Facts, cached
 from runner.errors import ConfigError
 from runner.utils.files import file_sha256
-from runner.utils.terminal import console, say
-from runner.workloads.tables.cells import Categorical
+from runner.utils.terminal import say
+from runner.workloads.tables.cells import Categorical, Cells
 from runner.workloads.tables.encoder import TableEncoding, settle_format
-from runner.workloads.tables.files import make_rereadable, partitions, read_table
+from runner.workloads.tables.files import make_rereadable, partitions, read_tables
 from runner.workloads.tables.schema import (
     CellWarnings,
     ColumnKind,
@@ -33,7 +34,7 @@ from runner.workloads.tables.type_inference import TypeInference
 DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 6
+_VERSION = 7
 _MOST_BYTES = 2 << 30
 _ARRAYS, _NAMES = "arrays.bin", "names.feather"
 _SLOW_BYTES = 10 << 20
@@ -97,18 +98,21 @@ def parse(
     options: ReadOptions,
     declared: Declarations,
     known: TableEncoding | None,
-    on_rows: Callable[[int], object],
 ) -> ParsedTable:
     """The schema is inferred from the files of the first split, unless it is `known`."""
+    _announce([file for paths in files.values() for file in paths])
+    wanted = {"weight": declared.weight, "group": declared.group, "time": declared.time}
+    expected = [*declared.targets, *filter(None, wanted.values())]
     parts = {
-        split: [read_table(file, options, declared.targets, on_rows) for file in paths]
+        split: [table for file in paths for table in read_tables(file, options, expected)]
         for split, paths in files.items()
     }
     tables = [table for part in parts.values() for table in part]
     training = next(iter(parts.values()))
     first = training[0]
+    if not known:
+        _add_later_columns(training)
     targets = [first.column(name, "data.target") for name in declared.targets]
-    wanted = {"weight": declared.weight, "group": declared.group, "time": declared.time}
     roles = {role: first.column(name, f"data.{role}") for role, name in wanted.items() if name}
     types = {} if known else _types(first, declared, [*targets, *roles.values()])
     _refuse_totals(tables, types, known)
@@ -123,22 +127,28 @@ def parse(
     if known:
         for table in tables:
             known.require_columns(table)
-        used = {column.name for column in known.columns}
-        fields = {n: one for n, one in known.schema.items() if one.kind != "text" or n in used}
+        inputs = {column.name for column in known.columns}
+        fields = {n: one for n, one in known.schema.items() if one.kind != "text" or n in inputs}
         targets = [next((n for n in fields if first.find(n) == name), name) for name in targets]
     for name in [*targets, *roles.values()] if known else first.columns:
         if name not in fields and (kind := types.get(name)) != "ignore":
             role = "target" if name in targets else _role_of(name, roles)
-            fields[name] = _field(inference, name, kind, role)
+            fields[name] = inference.field(name, kind, role)
     schema = inference.with_usual_decimal(list(fields.values()))
 
     problems = CellWarnings()
-    pieces = [_values(table, schema, not known and table in training, problems) for table in tables]
+    used = [one for one in schema if one.name not in still_read]
+    pieces = [
+        _values(table, used, not known and table in training, problems)
+        | {name: table.columns[table.column(name, "data.drop")].categories() for name in still_read}
+        for table in tables
+    ]
     if known:
         for table, piece in zip(tables, pieces, strict=True):
             known.report_out_of_distribution(table, piece, problems)
     nested = [] if known else [name for name in sorted(first.nested) if name not in types]
-    notes = dict.fromkeys(note for table in training for note in table.notes)
+    notes = [f"{table.encoding} text" for table in training if table.encoding]
+    notes += [*(note for table in training for note in table.notes), *inference.notes]
     return ParsedTable(
         {one.name: one for one in schema},
         {name: concatenate_values([piece.pop(name) for piece in pieces]) for name in fields},
@@ -152,14 +162,24 @@ def parse(
         still_read=still_read,
         first_column=next(iter(first.columns)),
         left_out=[f"{name} (lists or structs)" for name in nested],
-        notes=list(notes),
-        warnings=[
-            *(warning for table in tables for warning in table.warnings),
-            *_file_warnings(training, nested),
-            *inference.warnings,
-            *problems.warnings(),
-        ],
+        notes=list(dict.fromkeys(notes)),
+        warnings=[*_file_warnings(first, nested), *inference.warnings, *problems.warnings()],
     )
+
+
+def _announce(files: Sequence[Path]) -> None:
+    if (size := sum(file.stat().st_size for file in files)) >= _SLOW_BYTES:
+        what = files[0].name if len(files) == 1 else f"{len(files)} files"
+        say(f"Reading {what} ({size / 1e6:,.0f} MB). The result is cached for later runs.")
+
+
+def _add_later_columns(tables: Sequence[Table]) -> None:
+    """A column that the first file lacks is missing in the rows of any file that lacks it."""
+    later = (name for table in tables[1:] for name in table.columns if not tables[0].find(name))
+    for name in list(later):
+        for table in tables:
+            if not table.find(name):
+                table.columns[name] = Cells(pa.nulls(len(table), pa.string()), ())
 
 
 def _utc_offsets(table: Table, time: str | None) -> Array:
@@ -185,31 +205,15 @@ def _role_of(name: str, roles: Mapping[str, str]) -> str | None:
     return next((role for role, column in roles.items() if column == name), None)
 
 
-def _field(
-    inference: TypeInference, name: str, kind: ColumnKind | None, role: str | None
-) -> SchemaField:
-    """A column with a role has one of the kinds that the role allows."""
-    if role == "weight":
-        return inference.field(name, "number")
-    if role == "group" and kind != "category":
-        return inference.category(name)
-    found = inference.field(name, kind)
-    if role == "time" and found.is_categorical:
-        return inference.time(name)
-    if role == "target" and found.kind in ("date", "text"):
-        return inference.field(name, "category") if kind else inference.category(name)
-    return found
-
-
 def _values(
     table: Table, schema: Sequence[SchemaField], is_training: bool, problems: CellWarnings
 ) -> dict[str, Values]:
     if not is_training:
         settled = [settle_format(one, table, lambda: [table], problems) for one in schema]
-        return apply_schema(table, settled, problems)
+        return apply_schema(table, settled)
     # Training files that were saved by different programs each keep their own format.
     guessed = {one.name: read_by_own_format(table, one) for one in schema if not one.stated}
-    return guessed | apply_schema(table, [one for one in schema if one.stated], problems)
+    return guessed | apply_schema(table, [one for one in schema if one.stated])
 
 
 def _refuse_totals(
@@ -231,15 +235,11 @@ def _refuse_totals(
             raise table.error(name, -1, problem)
 
 
-def _file_warnings(tables: Sequence[Table], nested: Sequence[str]) -> list[str]:
-    first, options = tables[0], tables[0].options
+def _file_warnings(first: Table, nested: Sequence[str]) -> list[str]:
+    options = first.options
     warnings = [f"{name} holds lists or structs, and is left out." for name in nested]
     if first.is_headless and options.header is None and not options.names:
         warnings.append(f"the first row of {first.name} looks like the rest. {first.header_hint()}")
-    if options.trained is None:
-        others = (name for table in tables[1:] for name in table.columns if not first.find(name))
-        if extra := dict.fromkeys(others):
-            warnings.append(f"{first.name} lacks {', '.join(extra)}, so that is left out.")
     return warnings
 
 
@@ -255,10 +255,7 @@ def load_table(
             for split, paths in files.items()
         }
 
-        def parse_files() -> ParsedTable:
-            with _progress([file for paths in files.values() for file in paths]) as on_rows:
-                return parse(files, options, declared, known, on_rows)
-
+        parse_files = partial(parse, files, options, declared, known)
         contents = {split: list(map(_identity, paths)) for split, paths in files.items()}
         key = [_VERSION, contents, asdict(options), asdict(declared), known and asdict(known)]
         try:
@@ -276,24 +273,6 @@ def _identity(file: Path) -> list[Any]:
         return [file_sha256(file), file.name, partitions(file)]
     except OSError as error:
         raise ConfigError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
-
-
-@contextmanager
-def _progress(files: Sequence[Path]) -> Iterator[Callable[[int], object]]:
-    size, done = sum(file.stat().st_size for file in files), 0
-    if size < _SLOW_BYTES:
-        yield lambda rows: None
-        return
-    what = files[0].name if len(files) == 1 else f"{len(files)} files"
-    say(f"Reading {what} ({size / 1e6:,.0f} MB). The result is cached for later runs.")
-    with console.status("Reading") as status:
-
-        def advance(rows: int) -> None:
-            nonlocal done
-            done += rows
-            status.update(f"Read {done:,} rows")
-
-        yield advance
 
 
 def _save(table: ParsedTable, folder: Path) -> Facts:

@@ -121,9 +121,10 @@ def _text_inputs(
 def _read(values: tf.Tensor, column: Column, field: SchemaField, options: ReadOptions) -> tf.Tensor:
     """A column as numbers with NaN where missing, or as the indices of its categories or terms."""
     if column.kind not in _CATEGORICAL:
-        for marker in [*spellings.numbers_in(options.missing), np.inf, -np.inf]:
-            values = tf.where(values == np.float64(marker), np.float64("nan"), values)
-        return values
+        markers = np.array(
+            [*spellings.numbers_in(options.missing), *field.markers, np.inf, -np.inf]
+        )
+        return tf.where(tf.reduce_any(values[:, None] == markers, 1), np.float64("nan"), values)
     if not isinstance(column, EmbeddedColumn):
         return _find_categories(values, column, field, options)
     values = _normalise(values)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
 from runner.workloads.tables.cells import Array, Categorical, Cells
-from runner.workloads.tables.spellings import BOOLEANS, DecimalMark
+from runner.workloads.tables.spellings import BOOLEANS, GARBLED, ROUNDED_CODE, DecimalMark
 from runner.workloads.tables.table import (
     ReadOptions,
     Table,
@@ -41,6 +41,8 @@ class SchemaField:
     """Categories that would otherwise count as missing."""
     booleans: Sequence[str] = ()
     """What every spelling of false, and of true, is read as."""
+    markers: Sequence[float] = ()
+    """Numbers that stand for a missing value, such as -999."""
     whole: bool = False
     dotted: bool = False
     """Under a decimal comma: all numbers were whole, and some had dots between thousands."""
@@ -75,7 +77,7 @@ class SchemaField:
 class CellProblem(NamedTuple):
     """Something in a column's rows that does not stop the reading."""
 
-    kind: Literal["unseen", "far", "missing", "mixed_formats", "date_order", "totals", "pandas"]
+    kind: Literal["unseen", "far", "missing", "date_order", "totals"]
     rows: Array
     message: str
     """About the first of the rows."""
@@ -100,23 +102,54 @@ class CellWarnings:
         ]
 
 
-def apply_schema(
-    table: Table, schema: Sequence[SchemaField], problems: CellWarnings
-) -> dict[str, Values]:
+def apply_schema(table: Table, schema: Sequence[SchemaField]) -> dict[str, Values]:
     """Each field's values. A cell that is not of its field's kind is an error.
 
-    A cell is read by its field's format, and by the other only if that fails. So no row depends on
-    another.
+    A cell is read by its field's format, and by the other only if that fails. So no row's values
+    depend on another row.
     """
-    options = table.options
-    schema = [field.as_stated(options) for field in schema]
-    cells = {field.name: table.columns[table.column(field.name, "the model")] for field in schema}
+    schema = [field.as_stated(table.options) for field in schema]
+    cells = {field.name: _intact_cells(table, field) for field in schema}
     values: dict[str, Any] = {field.name: _read(cells[field.name], field) for field in schema}
     for kind in ("number", "date"):
         alike = [field for field in schema if field.kind == kind]
         if any(_unread(cells[field.name], values[field.name]).any() for field in alike):
-            values |= _read_with_fallback(table, alike, cells, values, problems)
-    return values
+            values |= _read_with_fallback(table, alike, cells, values)
+    return {field.name: _without_markers(values[field.name], field) for field in schema}
+
+
+def _intact_cells(table: Table, field: SchemaField) -> Cells:
+    """The field's column, unless it has lost what it held."""
+    name = table.column(field.name, "the model")
+    cells, options = table.columns[name], table.options
+    if name in table.uncalculated:
+        problem = (
+            "this formula was saved without its value. Open the workbook in a spreadsheet and save "
+            "it, or train without the column, by data.drop."
+        )
+        raise table.error(name, table.uncalculated[name], problem)
+    if field.kind == "category" and (rounded := cells.distinct_matching(ROUNDED_CODE)):
+        problem = (
+            f"{rounded[0]} is a code that has lost digits, as it does in a spreadsheet or as a "
+            "float. Give the codes as text, or list the column in data.numbers or data.drop."
+        )
+        raise table.error(name, cells.to_text().index(rounded[0]), problem)
+    is_guessed = table.encoding and not (options.encoding or (options.trained or options).encoding)
+    if field.is_categorical and is_guessed:
+        rows = np.flatnonzero(cells.matching(GARBLED))
+        if len(rows) > max(1, len(table) / 100, cells.matching("[^ -~]").sum() / 2):
+            problem = (
+                f"{cells[rows[0]][:40]} looks garbled, as do {len(rows) - 1:,} more cells. Name "
+                f"the file's encoding with {options.setting('encoding')}, such as utf-8 or cp1251."
+            )
+            raise table.error(name, rows[0], problem)
+    return cells
+
+
+def _without_markers(values: Any, field: SchemaField) -> Values:
+    if field.markers and (is_marker := np.isin(values, field.markers)).any():
+        return np.where(is_marker, np.nan, values)
+    return cast(Values, values)
 
 
 def _read_with_fallback(
@@ -124,7 +157,6 @@ def _read_with_fallback(
     schema: Sequence[SchemaField],
     cells: dict[str, Cells],
     first: dict[str, Array],
-    problems: CellWarnings,
 ) -> dict[str, Array]:
     second: dict[str, Any] = {f.name: _read(cells[f.name], f.with_other_format()) for f in schema}
     only_first, only_second = np.zeros((2, len(table)), bool)
@@ -139,13 +171,14 @@ def _read_with_fallback(
         values = np.where(is_other | np.isnan(first[name]), second[name], first[name])
         found[name] = _require_all_read(table, field, cells[name], values)
         doubtful = find_ambiguous_rows(np.where(is_other, np.nan, values), second[name])
-        if len(doubtful) and only_second.any():
-            setting = table.options.setting("decimal" if field.kind == "number" else "day_first")
+        setting = "decimal" if field.kind == "number" else "day_first"
+        if len(doubtful) and only_second.any() and getattr(table.options, setting) is None:
             problem = (
-                f"{cells[name][doubtful[0]]} is read with {_format_name(field)}, although other "
-                f"cells are written otherwise. To state the file's format, use {setting}"
+                f"{cells[name][doubtful[0]]} can be read in two ways. Training had "
+                f"{_format_name(field)}, and other cells here have not. State this file's format "
+                f"with {table.options.setting(setting)}."
             )
-            problems.add(table, name, CellProblem("mixed_formats", doubtful, problem))
+            raise table.error(name, doubtful[0], problem)
     return found
 
 
@@ -157,14 +190,15 @@ def _format_name(field: SchemaField) -> str:
 
 def read_by_own_format(table: Table, field: SchemaField) -> Values:
     """By the format that a training file itself shows. The field's format settles a doubt."""
-    name = table.column(field.name, "the model")
-    cells = table.columns[name]
+    name, cells = table.column(field.name, "the model"), _intact_cells(table, field)
     if field.kind == "number":
         field = replace(field, decimal=choose_decimal(table, name, field.decimal))
     elif field.kind == "date":
         field = replace(field, day_first=choose_day_first(table, name, field.day_first))
     values: Any = _read(cells, field)
-    return values if field.is_categorical else _require_all_read(table, field, cells, values)
+    if not field.is_categorical:
+        _require_all_read(table, field, cells, values)
+    return _without_markers(values, field)
 
 
 def _read(cells: Cells, field: SchemaField) -> Values:

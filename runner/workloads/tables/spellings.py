@@ -19,7 +19,19 @@ PANDAS_MISSING = frozenset(
     | {"NULL", "null", "None", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 )
 """What `pandas.read_csv` turns into NaN by default."""
-MISSING_NUMBERS = MISSING | {word.lower() for word in PANDAS_MISSING}
+MISSING_NUMBERS = (
+    MISSING
+    | {word.lower() for word in PANDAS_MISSING}
+    | {"n.a.", "n.d.", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+)
+NO_NUMBER = r"^[*#.?_:/\p{Pd}]+$"
+"""Such as *** or --, which stand in for a number or a date."""
+ROUNDED_CODE = r"^-?\d\.\d{4,}[eE]\+[1-3]\d$"
+"""What a spreadsheet, or a float, leaves of a long code."""
+GARBLED = r"[\x{80}-\x{17f}\x{fffd}]{3}|Ã[^A-Z\s]|â€|\x{fffd}"
+"""What becomes of another script, or of UTF-8, if it is read as Windows-1252."""
+SERIAL_DATE = r"^[2-5]\d{4}(?:[.,]\d+)?$"
+"""A spreadsheet's count of days, for 1954 to 2064."""
 
 BOOLEAN_PAIRS = [
     *(("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("off", "on")),
@@ -110,6 +122,11 @@ def spelling_key(category: str, *, as_written: bool = False) -> str:
         for pattern, replacement in NUMBER_KEY:
             key = re.sub(pattern, replacement, key, flags=re.ASCII)
     return key
+
+
+def words_in(name: str) -> list[str]:
+    """Those of a column's name, in lower case."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def numbers_in(texts: Iterable[str]) -> list[float]:

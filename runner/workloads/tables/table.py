@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.errors import ConfigError, DataError, did_you_mean
-from runner.serving.cells import as_text, clean_text, find_name
-from runner.workloads.tables.cells import Array, Cells
+from runner.serving.cells import clean_text, find_name
+from runner.workloads.tables.cells import Array, Cells, cell_text
 from runner.workloads.tables.spellings import YEAR_LAST, DecimalMark
 
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|average):?", re.IGNORECASE)
@@ -56,8 +56,10 @@ class Table:
     """Columns of lists or structs, which are not among `columns`."""
     notes: Sequence[str] = ()
     """What was guessed about the file."""
-    warnings: Sequence[str] = ()
-    """What of the file was not read."""
+    encoding: str | None = None
+    """That of a text file which is not Unicode."""
+    uncalculated: Mapping[str, int] = field(default_factory=dict)
+    """For each column that has one, the first row with a formula that has no value."""
     is_headless: bool = False
     votes: dict[str, int] = field(default_factory=dict)
     """Kept so that a wide table is searched for its decimal mark only once."""
@@ -139,7 +141,8 @@ def from_frame(
 
 def _as_arrow(column: pd.Series) -> pa.Array | None:
     """Numbers or text. None for lists and structs."""
-    column = column.infer_objects()
+    if pd.api.types.infer_dtype(column) != "integer":  # Beside a NaN, they would become floats.
+        column = column.infer_objects()
     if column.dtype.kind == "f":
         return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
     if column.dtype.kind == "M" or isinstance(column.dtype, pd.StringDtype):
@@ -156,7 +159,7 @@ def _as_arrow(column: pd.Series) -> pa.Array | None:
 
 def _to_unambiguous_text(value: object) -> str:
     """A number among text gets a fourth decimal, so that 1.234 is never taken for 1234."""
-    text = as_text(value)
+    text = cell_text(value)
     return text if isinstance(value, str) or not _LIKE_THOUSANDS.fullmatch(text) else f"{text}0"
 
 

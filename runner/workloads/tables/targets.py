@@ -9,20 +9,24 @@ import pandas as pd
 import pyarrow as pa
 
 from runner.core.source import Array, Context, Split
+from runner.core.spec import TargetKind
 from runner.datasets.targets import Targets
 from runner.errors import DataError
 from runner.serving.cells import as_text
 from runner.workloads.tables.cells import Categorical
-from runner.workloads.tables.learned_columns import merge_rare_spellings
+from runner.workloads.tables.learned_columns import describe_merges, find_rare_spellings
 from runner.workloads.tables.parsed import ParsedTable
 from runner.workloads.tables.schema import SchemaField, Values, is_missing
-from runner.workloads.tables.spellings import spelling_key
+from runner.workloads.tables.spellings import spelling_key, words_in
 from runner.workloads.tables.type_inference import suggest_declaration
 
 _FEWEST_ROWS_TO_JUDGE = 20
 _NEARLY_ALL = 0.8
-_MOST_SPARSE_CLASSES = 100
-_NEARLY_CONSECUTIVE = 1.05
+_CLASS_WORDS = {"class", "label", "category", "type", "kind", "code", "id", "group", "cluster"}
+_CLASS_WORDS |= {"rating", "stars", "grade", "level", "quality", "stage", "digit"}
+_COUNT_WORDS = {"count", "counts", "cnt", "n", "num", "qty", "quantity", "total"}
+_FEWEST_COUNTS, _SURELY_COUNTS = 4, 7
+_MOST_USUAL_CLASSES = 20
 
 
 class TableTargets(NamedTuple):
@@ -50,12 +54,9 @@ def read_targets(table: ParsedTable, context: Context) -> TableTargets:
             Targets.of(raw, wanted, names=names, known=context.spec), rows, warnings
         )
     if not isinstance(first, Categorical):
-        is_declared = table.schema[names[0]].declared
-        targets = Targets.of(
-            first[rows], wanted or ("value" if is_declared else None), known=context.spec
-        )
-        if not (wanted or is_declared or context.spec) and targets.kind == "value":
-            warnings += _may_be_classes(names[0], first[rows])
+        if not (wanted or context.spec):
+            wanted = _kind_of_numbers(table.schema[names[0]], first[rows])
+        targets = Targets.of(first[rows], wanted, known=context.spec)
         return TableTargets(targets, rows, warnings)
     if context.spec:
         rows = _with_known_classes(first, rows, context.spec.classes, names[0], warnings)
@@ -82,27 +83,19 @@ def _column(
             raise DataError(f"The target {field.name} is true or false, and not {min(others)}.")
         numbers = [booleans.get(name, np.nan) for name in values.names.to_pylist()]
         return np.array([*numbers, np.nan])[values.codes]
+    if field.declared and field.is_categorical:
+        return values
     if known:
         classes = list(known.classes)
     else:
-        training, found = merge_rare_spellings(field, values.take(np.arange(table.sizes["train"])))
-        classes = list(training.counts())
-        warnings += found
-    if field.declared and field.is_categorical:
-        return values
+        training = values.take(np.arange(table.sizes["train"]))
+        classes = list(training.counts().keys() - find_rare_spellings(training).keys())
     # Rare spellings, and those of the held-out files, become the class that training has.
-    usual = {spelling_key(name): name for name in classes}
-    others = values.counts().keys() - set(classes)
-    new_names = {
-        name: usual[key] for name in sorted(others) if (key := spelling_key(name)) in usual
-    }
-    for name, new_name in list(new_names.items())[:3]:
-        warning = f"in {field.name}, {name} is taken for {new_name}."
-        if not any(given.startswith(warning) for given in warnings):
-            warnings.append(
-                f"{warning} {suggest_declaration(field.name, 'category')} keeps them apart."
-            )
-    return values.rename(lambda name: new_names.get(name, name))
+    usual = {spelling_key(name): name for name in sorted(classes)}
+    others = sorted(values.counts().keys() - set(classes))
+    merged = {name: usual[key] for name in others if (key := spelling_key(name)) in usual}
+    warnings += describe_merges(field.name, merged)
+    return values.rename(lambda name: merged.get(name, name))
 
 
 def _to_names(values: Values) -> Array:
@@ -111,17 +104,45 @@ def _to_names(values: Values) -> Array:
     return np.array(values.names.to_pylist(), object)[values.codes]
 
 
-def _may_be_classes(name: str, values: Array) -> list[str]:
-    if (values != np.floor(values)).any():
-        return []
-    distinct = len(pd.unique(values))
-    is_dense = np.ptp(values) < _NEARLY_CONSECUTIVE * distinct
-    if 2 * distinct > len(values) or not (is_dense or distinct <= _MOST_SPARSE_CLASSES):
-        return []
-    return [
-        f"{name} has {distinct:,} distinct whole numbers, and is predicted as a quantity. If they "
-        "are classes, set task=classification. task=regression silences this."
-    ]
+def _kind_of_numbers(field: SchemaField, values: Array) -> TargetKind | None:
+    """Whether whole numbers are classes or quantities. None if their number decides it."""
+    if field.declared or (values % 1).any():
+        return "value"
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) < 3 or 2 * len(distinct) > len(values):
+        return None
+    words = words_in(field.name)
+    if _COUNT_WORDS.intersection(words) or words[:2] == ["number", "of"]:
+        return "value"
+    is_numbered = distinct[0] in (0, 1) and np.ptp(distinct) == len(distinct) - 1
+    is_few = len(distinct) <= _MOST_USUAL_CLASSES
+    if _CLASS_WORDS.intersection(words[-1:]) and (is_few or is_numbered):
+        return "class"
+    if _tapers(distinct, counts):
+        if len(distinct) >= _SURELY_COUNTS:
+            return "value"
+    elif is_few or not is_numbered:
+        return None
+    raise DataError(
+        f"{field.name} holds {len(distinct):,} whole numbers from {distinct[0]:.0f} to "
+        f"{distinct[-1]:.0f}. If they are counts or other quantities, set task=regression. If they "
+        "stand for classes, set task=classification."
+    )
+
+
+def _tapers(distinct: Array, counts: Array) -> bool:
+    """Whether the numbers grow rarer on both sides of the commonest, as counts do, to a thin tail.
+
+    Zero is left aside, since counts often have far more of it, or none.
+    """
+    if len(distinct) < _FEWEST_COUNTS or 5 * counts[-1] > counts.max():
+        return False
+    # A count's square root has a standard deviation of about a half.
+    roots = np.sqrt(counts[distinct != 0])
+    peak = roots.argmax()
+    sides = (roots[peak::-1], roots[peak:])
+    rise = max((side - np.minimum.accumulate(side)).max() for side in sides)
+    return bool(rise < 3 and np.median(np.diff(distinct)) == 1)
 
 
 def _with_known_classes(
@@ -135,7 +156,10 @@ def _with_known_classes(
     count = f"{(~is_known).sum():,} of {len(rows):,} rows have a {name} that training never saw"
     if 2 * is_known.sum() < len(rows):
         raise DataError(f"{count}, such as {example}. Check the labels that --data holds.")
-    warnings.append(f"{count}, such as {example}, and are left out. Check the labels in --data.")
+    warnings.append(
+        f"{count}, such as {example}. They count as mistakes in the accuracy, and the other "
+        "scores leave them out."
+    )
     return np.asarray(rows[is_known])
 
 
@@ -159,7 +183,7 @@ def check_classes(
         fix = (
             f"Check the labels in data.{split}_path"
             if split in own_files
-            else "Try another data.split_seed, data.group or data.time"
+            else "Try another data.split_seed, or data.split_by=random"
         )
         problem = (
             f"{len(unseen):,} of {len(labels):,} {split} rows have a {name} that training never "

@@ -1,16 +1,28 @@
 """Inferring each column's type and format from the training files."""
 
+import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from itertools import takewhile
+from typing import Any, TypeVar
 
 import numpy as np
 
+from runner.errors import DataError
+from runner.serving.cells import as_text
 from runner.workloads.tables.cells import Array, Cells
 from runner.workloads.tables.schema import ColumnKind, SchemaField
-from runner.workloads.tables.spellings import BOOLEAN_PAIRS, BOOLEANS, PERIOD, DecimalMark
+from runner.workloads.tables.spellings import (
+    BOOLEAN_PAIRS,
+    BOOLEANS,
+    PERIOD,
+    SERIAL_DATE,
+    DecimalMark,
+    numbers_in,
+    words_in,
+)
 from runner.workloads.tables.table import (
     Table,
     choose_day_first,
@@ -20,10 +32,19 @@ from runner.workloads.tables.table import (
 )
 
 Format = TypeVar("Format")
+Columns = Sequence[tuple[Table, str]]
+"""One column in each training file, by the name that it has there."""
 
 # A column this near to being all numbers has typing errors. One further off is text.
 _SHARE_THAT_DECIDES = 0.9
 _MOST_SPELLINGS = 50
+_DIGITS_OF_A_CODE, _ROWS_OF_A_CODE = 10, 5
+_DIGITS_OF_A_FLOAT = 15
+_DATE_WORDS = {"date", "datetime", "datum", "fecha", "dob"}
+_USUAL_MARKERS = (-99.0, -999.0, -9999.0)
+_NINES = re.compile(r"-9|-?9+[6-9](\.9+)?")
+_MOST_MARKERS = 3
+_SHARE_OF_A_CLASS, _ROWS_OF_A_CLASS = 0.05, 5
 
 
 class TypeInference:
@@ -33,24 +54,29 @@ class TypeInference:
         self._reading, self._keep = tables[0].options, keep
         self._tables = tables
         self._shown: dict[str, DecimalMark | None] = {}
+        self.notes: list[str] = []
         self.warnings: list[str] = []
 
-    def field(self, name: str, declared: ColumnKind | None = None) -> SchemaField:
+    def field(self, name: str, declared: ColumnKind | None, role: str | None) -> SchemaField:
+        """A column with a role has one of the kinds that the role allows."""
         columns = self._columns(name)
-        field = SchemaField(
-            name=name, kind=declared or self._kind(columns), declared=bool(declared)
-        )
-        if field.kind == "number":
-            return self._number(field, columns)
-        if field.kind == "date":
+        if role == "weight":
+            kind: ColumnKind = "number"
+        elif role == "group":
+            kind, declared = "category", declared if declared == "category" else None
+        else:
+            kind = declared or self._kind(columns, role)
+        if role == "time" and kind in ("category", "text"):
+            has_numbers = any(self._are_numbers(table.columns[key]).any() for table, key in columns)
+            kind = declared = "number" if has_numbers else "date"
+        elif role == "target" and kind in ("date", "text"):
+            kind = "category"
+        field = SchemaField(name=name, kind=kind, declared=bool(declared))
+        if kind == "number":
+            return self._number(field, columns, role)
+        if kind == "date":
             return self._date(field, columns)
-        return field if declared else self.category(name)
-
-    def time(self, name: str) -> SchemaField:
-        """The field for a column of times that does not look like numbers or dates throughout."""
-        columns = (table.columns[key] for table, key in self._columns(name))
-        has_numbers = any(self._are_numbers(cells).any() for cells in columns)
-        return self.field(name, "number" if has_numbers else "date")
+        return field if declared else self._category(field, columns, role)
 
     def with_usual_decimal(self, fields: Sequence[SchemaField]) -> list[SchemaField]:
         """A column of whole numbers shows no decimal mark, and takes that of the others."""
@@ -63,7 +89,7 @@ class TypeInference:
     def _columns(self, name: str) -> list[tuple[Table, str]]:
         return [(table, table.column(name, self._tables[0].name)) for table in self._tables]
 
-    def _kind(self, columns: Sequence[tuple[Table, str]]) -> ColumnKind:
+    def _kind(self, columns: Columns, role: str | None) -> ColumnKind:
         cells = [table.columns[key] for table, key in columns]
         present = sum(int(one.present.sum()) for one in cells)
         needed = max(1, min(_SHARE_THAT_DECIDES * present, max(3, present - 2)))
@@ -72,7 +98,9 @@ class TypeInference:
         if numbers < present and _booleans(cells):
             return "category"
         if numbers >= needed:
-            return "category" if self._are_codes(columns) else "number"
+            if role != "target" and _are_serials(columns[0][1], cells):
+                return "date"
+            return "category" if role != "time" and self._are_codes(columns) else "number"
         if sum(map(_count_dates, cells)) >= needed:
             return "date"
         for (table, key), found in zip(columns, are_numbers, strict=True):
@@ -96,8 +124,10 @@ class TypeInference:
             return point
         return point | ~np.isnan(cells.numbers(","))
 
-    def _are_codes(self, columns: Sequence[tuple[Table, str]]) -> bool:
-        """Whole numbers with leading zeros, which nobody would add up."""
+    def _are_codes(self, columns: Columns) -> bool:
+        """Whole numbers that nobody would add up: long ones, or those with leading zeros."""
+        if any(_are_long_codes(table.columns[key]) for table, key in columns):
+            return True
         for table, key in columns:
             if padded := table.columns[key].zero_padded():
                 self.warnings.append(
@@ -107,7 +137,7 @@ class TypeInference:
                 return True
         return False
 
-    def _number(self, field: SchemaField, columns: Sequence[tuple[Table, str]]) -> SchemaField:
+    def _number(self, field: SchemaField, columns: Columns, role: str | None) -> SchemaField:
         field = field.as_stated(self._reading)
         if not field.stated:
             shown = _pick_commonest(
@@ -119,15 +149,38 @@ class TypeInference:
             self._shown[field.name] = shown
             field = replace(field, decimal=shown or ".")
         cells = [table.columns[key] for table, key in columns]
-        values = [one.numbers(field.decimal) for one in cells]
-        if not any(((one != 0) & (one != 1) & ~np.isnan(one)).any() for one in values):
-            field = replace(field, booleans=["0", "1"])
+        values = np.concatenate([one.numbers(field.decimal) for one in cells])
+        values = values[~np.isnan(values)]
+        changes: dict[str, Any] = {}
+        if role in (None, "target") and len(values):
+            changes["markers"] = self._markers(field.name, values, role == "target")
+        if ((values == 0) | (values == 1)).all():
+            changes["booleans"] = ["0", "1"]
         if field.decimal == "," and any(one.has_points for one in cells):
-            whole = not any((one % 1 > 0).any() for one in values)
-            field = replace(field, dotted=True, whole=whole)
-        return field
+            changes |= {"dotted": True, "whole": not (values % 1).any()}
+        return replace(field, **changes)
 
-    def _date(self, field: SchemaField, columns: Sequence[tuple[Table, str]]) -> SchemaField:
+    def _markers(self, name: str, values: Array, is_target: bool) -> list[float]:
+        """The numbers that stand for a missing value, in these files or in any later one.
+
+        A model is told where an input is missing, so it loses nothing if that was a value after
+        all. A row without a target is lost, so a doubt about a target stops the run.
+        """
+        kept = numbers_in(self._keep)
+        found = {marker: is_sure for marker, is_sure in _find_markers(values) if marker not in kept}
+        for marker, is_sure in found.items():
+            text = as_text(marker)
+            if is_target and not is_sure:
+                raise DataError(
+                    f"In {name}, {text} stands apart from the other values. If it means a missing "
+                    f"value, set data.missing=[{text}]. If it is a value, set data.keep=[{text}]."
+                )
+            self.notes.append(f"{text} as missing in {name}")
+        least = values[~np.isin(values, list(found))].min() if found else values.min()
+        usual = (marker for marker in _USUAL_MARKERS if marker < 10 * least and marker not in kept)
+        return sorted({*found, *usual})
+
+    def _date(self, field: SchemaField, columns: Columns) -> SchemaField:
         if (field := field.as_stated(self._reading)).stated:
             return field
         shown = _pick_commonest(
@@ -136,22 +189,42 @@ class TypeInference:
         orders = ((choose_day_first(table, key, shown), len(table)) for table, key in columns)
         return replace(field, day_first=_pick_commonest(orders) if shown is None else shown)
 
-    def category(self, name: str) -> SchemaField:
-        """The field for categories that were not declared."""
-        field, keep = SchemaField(name=name, kind="category"), list(self._keep)
-        cells = [table.columns[key] for table, key in self._columns(name)]
-        if booleans := _booleans(cells):
+    def _category(self, field: SchemaField, columns: Columns, role: str | None) -> SchemaField:
+        """For categories that were not declared."""
+        cells, keep = [table.columns[key] for table, key in columns], list(self._keep)
+        if role == "target":
+            keep += self._classes_spelt_na(field.name, cells)
+        if booleans := _booleans(cells, keep):
             return replace(field, booleans=booleans, keep=keep)
         special = {word for one in cells for word in one.distinct_matching(r"^(\+|NA)$")}
         if "+" in special:
             keep.append("-")
-        if "NA" in special and _are_two_letter_codes(cells) and "NA" not in self._reading.missing:
+        if "NA" in special - {*keep, *self._reading.missing} and _are_two_letter_codes(cells):
             keep.append("NA")
-            self.warnings.append(
-                f"in {field.name}, NA counts as a value, since the others are codes like it. "
-                "data.missing=[NA] makes it a missing value."
-            )
+        self.notes += [f"{word} as a value in {field.name}" for word in keep[len(self._keep) :]]
         return replace(field, keep=keep)
+
+    def _classes_spelt_na(self, name: str, cells: Sequence[Cells]) -> list[str]:
+        """A frequent NA is a class. It is in doubt if the file uses it for missing values too."""
+        counts: Counter[str] = Counter()
+        for one in cells:
+            for word in one.distinct_matching("(?i)^n/?a$"):
+                counts[word] += int(one.matching(f"^{word}$").sum())
+        least = max(_ROWS_OF_A_CLASS, _SHARE_OF_A_CLASS * sum(map(len, self._tables)))
+        settled = {word.lower() for word in (*self._keep, *self._reading.missing)}
+        words = [w for w, count in counts.items() if count >= least and w.lower() not in settled]
+        if not words or _are_two_letter_codes(cells):
+            return words
+        word = words[0]
+        others = (one for table in self._tables for one in table.columns.values())
+        if _booleans(cells) or any(
+            one.is_plain and one.matching(f"^{word}$").any() for one in others
+        ):
+            raise DataError(
+                f"{name} is {word} in {counts[word]:,} rows. If that is a class, set "
+                f"data.keep=[{word}]. If those rows have no label, set data.missing=[{word}]."
+            )
+        return words
 
 
 def suggest_declaration(name: str, kind: ColumnKind) -> str:
@@ -167,6 +240,62 @@ def _pick_commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None
         if choice is not None:
             totals[choice] += weight
     return totals.most_common(1)[0][0] if totals else None
+
+
+def _are_long_codes(cells: Cells) -> bool:
+    """Whole numbers too long for a float, or long ones of one length that keep coming again."""
+    values = np.abs(cells.numbers("."))
+    values = values[values > 0]
+    if not len(values) or values.max() < 10 ** (_DIGITS_OF_A_CODE - 1) or (values % 1).any():
+        return False
+    is_long = values >= 10**_DIGITS_OF_A_FLOAT
+    # A float says nothing of its digits, and may be a large quantity.
+    is_in_digits = bool(cells.distinct_matching(rf"^-?\d{{{_DIGITS_OF_A_FLOAT + 1},}}$"))
+    if is_in_digits and (2 * is_long.sum() > len(values) or _repeat(values[is_long])):
+        return True
+    is_even = np.ptp(np.floor(np.log10(values))) == 0
+    # Amounts, and the times of whole minutes, end in zeros.
+    return bool(is_even and _repeat(values) and (is_long.all() or (values % 10).any()))
+
+
+def _repeat(values: Array) -> bool:
+    return len(values) >= _ROWS_OF_A_CODE * len(np.unique(values))
+
+
+def _are_serials(name: str, cells: Sequence[Cells]) -> bool:
+    """Whether the numbers are a spreadsheet's dates, which only their name can tell."""
+    words = words_in(name)
+    is_date = _DATE_WORDS.intersection(words) and "to" not in words  # Not sales_to_date.
+    if not (is_date or words in (["day"], ["week"], ["month"])):
+        return False
+    return all(one.matching(SERIAL_DATE)[one.present].all() for one in cells)
+
+
+def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
+    """The extreme values that stand apart from the rest, and whether each is surely no reading."""
+
+    def is_suspect(value: float) -> bool:
+        return bool(_NINES.fullmatch(as_text(value)) or (value < 0 and (values == value).sum() > 1))
+
+    if not (is_suspect(float(values.min())) or is_suspect(float(values.max()))):
+        return
+    distinct = np.unique(values).tolist()
+    lowest = list(takewhile(lambda one: one < 0 and is_suspect(one), distinct[:_MOST_MARKERS]))
+    highest = list(
+        takewhile(lambda one: one > 0 and is_suspect(one), distinct[::-1][:_MOST_MARKERS])
+    )
+    rest = distinct[len(lowest) : len(distinct) - len(highest)]
+    if len(rest) < 2:
+        return
+    span, step = rest[-1] - rest[0], np.median(np.diff(rest))
+    for value in lowest:
+        gap, is_nines = rest[0] - value, value <= -99 and bool(_NINES.fullmatch(as_text(value)))
+        is_impossible = value <= -9 and rest[0] >= 0 and (is_nines or gap > 5 * step)
+        if is_impossible or gap > max(span, 5 * step):
+            yield value, is_nines or (value <= -99 and gap > 3 * span)
+    for value in highest:
+        if value - rest[-1] > max(2 * span, 5 * step):
+            yield value, False
 
 
 def _count_dates(cells: Cells) -> int:
@@ -187,13 +316,13 @@ def _are_two_letter_codes(cells: Sequence[Cells]) -> bool:
     return len(codes) > 1 and 2 * len(codes) > len(names)
 
 
-def _booleans(cells: Sequence[Cells]) -> list[str]:
+def _booleans(cells: Sequence[Cells], keep: Sequence[str] = ()) -> list[str]:
     """The usual spellings of false and of true, if the column holds nothing else."""
     if any(len(one.random_sample.distinct[1]) > _MOST_SPELLINGS for one in cells):
         return []
     counts: Counter[str] = Counter()
     for one in cells:
-        counts.update(one.categories().counts())
+        counts.update(one.categories(keep).counts())
     words = {name.lower() for name in counts}
     if not words <= BOOLEANS.keys() or len({BOOLEANS[word] for word in words}) < 2:
         return []
