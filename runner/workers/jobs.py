@@ -18,6 +18,7 @@ NEVER_PROMOTED = Stop(
 
 # In the trial's folder, since that is all that a job on a cluster shares with its parent.
 _WARNINGS = "warnings.jsonl"
+_CANCELLED = "cancel.request"
 
 
 def record_warning(folder: Path, message: str) -> None:
@@ -44,6 +45,17 @@ class Train:
     waits_for_verdicts: bool = False
     """After each evaluation, wait until the parent has had the chance to prune."""
 
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether its process is to be ended, by whichever pool has it."""
+        return (self.folder / _CANCELLED).exists()
+
+    def cancel(self) -> None:
+        (self.folder / _CANCELLED).touch()
+
+    def reinstate(self) -> None:
+        (self.folder / _CANCELLED).unlink(missing_ok=True)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -69,6 +81,8 @@ class Done:
     is_reusable: bool = False
     data_digest: str | None = None
     data_pins: Tree | None = None
+    used: Tree | None = None
+    """What the user's code supplied to the config that was checked."""
     warnings: tuple[str, ...] = ()
     bytes: int = 0
     """The memory that a worker should need to train the config that was checked."""
@@ -100,6 +114,9 @@ class Died:
     reason: str
     signal: int | None = None
 
+
+SECONDS_TO_ANSWER = 5
+"""How long a job has, once it is told to stop or the deadline has passed."""
 
 Job = Train | Check
 Answer = Evaluated | Done | Died
