@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,16 @@ from typing import Any
 from runner.artifacts.formats import require_exportable
 from runner.config.config import Config
 from runner.config.marks import CheckedWith, Mark
+from runner.config.objective import Objective
 from runner.config.settings import keys_with, marks_of_type
 from runner.config.tree import Tree, flatten, is_under
 from runner.errors import ConfigError, DataError, TrialrunError
 from runner.run.cluster import require_trusted_network
 from runner.run.early_data import check_data_early
+from runner.store.stages import Stages
 from runner.sweep.plan import SweepPlan, data_key
-from runner.sweep.routing import Routes
-from runner.sweep.space import Axis, Point, label_of
+from runner.sweep.space import FOLD, Axis, Point, label_of
+from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact_values
 from runner.workers.jobs import Check, Done
 from runner.workers.pool import Pool
@@ -29,8 +31,8 @@ _INNER_FRACTION = 0.381966
 
 def probe_points(plan: SweepPlan) -> Iterator[Point]:
     """The points that check a search: every setting's bounds, under every choice of groups."""
-    if plan.baseline is not None:
-        yield plan.baseline
+    if plan.has_default_space:
+        yield plan.baseline or {}
         # A default space has many keys. Moving them all at once takes far fewer builds.
         probes = {axis.key: _probes(axis) for axis in plan.settings_axes}
         for index in range(max(map(len, probes.values()))):
@@ -46,6 +48,8 @@ def probe_points(plan: SweepPlan) -> Iterator[Point]:
             values = _probes(axis) if enabling else _probes(axis)[1:]  # `first` has the first.
             for value in values:
                 yield plan.applicable(first | enabling | {axis.key: value})
+    if plan.baseline is not None:
+        yield plan.baseline
 
 
 def _probes(axis: Axis) -> list[Any]:
@@ -89,16 +93,15 @@ def check_settings(
     repeats = plan.repeats
     for point in points:
         try:
-            for repeat in reversed(repeats):
-                config = plan.sweep_config(point, repeat)
-            Config(redact_values(config.tree)).require_secrets()
-            require_trusted_network(config)
+            configs = [plan.sweep_config(point, repeat) for repeat in repeats]
+            Config(redact_values(configs[0].tree)).require_secrets()
+            require_trusted_network(configs[0])
         except ConfigError as error:
             for message in error.problems:
                 problems.add(message, point)
         else:
             repeats = repeats[:1]  # Those that are good for one point are good for all.
-            yield point, config
+            yield from ((point, config) for config in configs[: len(plan.folds)])
 
 
 def check_sweep(plan: SweepPlan, config: Config, problems: CheckProblems) -> None:
@@ -115,8 +118,10 @@ def check_sweep(plan: SweepPlan, config: Config, problems: CheckProblems) -> Non
             "'optimizer.lr=interval(0.001,0.1)'.",
             {},
         )
-    if sweep.is_open_ended and not sweep.max_minutes:
-        problems.add("This search would never end. Set sweep.trials or sweep.max_minutes.", {})
+    if sweep.is_open_ended and not (sweep.max_minutes or sweep.budget):
+        problems.add(
+            "This search would never end. Set sweep.trials, sweep.budget or sweep.max_minutes.", {}
+        )
     if settings.debugs("eager", "quick"):
         problems.add(f"debug={settings.choices['debug']} is for a single run. Leave out -m.", {})
     if sweep.prune and len(metrics) > 1:
@@ -129,12 +134,55 @@ def check_sweep(plan: SweepPlan, config: Config, problems: CheckProblems) -> Non
         )
     for key, metric in itertools.product(plan.varied, metrics):
         varies = plan.axes[key].dimension.size > 1
-        if is_under(key, "task") and metric.endswith("loss") and varies:
+        is_of_one_class = key == "task.positive" and not metric.endswith(("accuracy", "auc"))
+        if varies and (is_of_one_class or (is_under(key, "task") and metric.endswith("loss"))):
             problems.add(
                 f"{key} changes what {metric} measures, so trials cannot be compared by it. "
                 "Try objective.metric=val/accuracy.",
                 {},
             )
+
+
+def explain_mismatch(
+    first: tuple[Point, Mapping[str, str]],
+    second: tuple[Point, Mapping[str, str]],
+    objectives: Sequence[Objective],
+) -> str | None:
+    """Why two configs cannot be compared, given their points and what their scores measure."""
+    (point, ours), (other, theirs) = first, second
+    metrics = [one.metric for one in objectives if one.metric.startswith("val/")]
+    differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    keys = [key for key in point | other if point.get(key) != other.get(key)]
+    if not (metrics and differing and keys):
+        return None
+    cause = keys[0] if len(keys) == 1 else f"One of {', '.join(keys)}"
+    if any(name.startswith("examples") for name in differing):
+        return (
+            f"{cause} changes which examples are validated, so the trials cannot be compared by "
+            f"{metrics[0]}. Give them all the same validation examples, or start a sweep for each "
+            "value. To repeat every config on other splits, sweep data.fold."
+        )
+    if losses := [metric for metric in metrics if metric.endswith("loss")]:
+        part = {"loss": "formula"}.get(differing[0], differing[0])
+        return (
+            f"{cause} changes the {part} of {losses[0]}, so the trials cannot be compared by it. "
+            "Rank them by a metric, such as objective.metric=val/accuracy or val/mae."
+        )
+    return None
+
+
+def find_script_mismatch(trial: Trial, table: TrialTable) -> str | None:
+    """Why a script's trial cannot be ranked with the earlier ones. Only running it can tell."""
+    stage, ours = Stages(trial.folder).validation()
+    for other in table.trials:
+        if other is trial or other.repeat != trial.repeat or other.has_failed:
+            continue
+        their_stage, theirs = Stages(other.folder).validation()
+        have_ended = trial.status.is_success and other.status.is_success
+        if other.is_at_rest and theirs and (have_ended or stage == their_stage):
+            pair = (other.candidate.point, theirs), (trial.candidate.point, ours)
+            return explain_mismatch(*pair, table.objectives)
+    return None
 
 
 def check_builds(
@@ -146,17 +194,18 @@ def check_builds(
     on_cpu: bool,
     is_new: bool,
     pins: Mapping[str, Any],
-    sharing: int,
-    routes: Routes,
+    varies_data: bool,
 ) -> tuple[list[Config], dict[str, Done]]:
     """Have a worker build each config with anything new. Return those, and the findings.
 
     `on_cpu` is for trials that will run elsewhere, on hardware that this machine may lack. `pins`
-    and `sharing` are the trials', so that they find their data and engines ready.
+    are the trials', so that they find their data ready.
     """
     passed: set[str] = set()
     built = []
     found: dict[str, Done] = {}
+    validated: list[tuple[Point, Mapping[str, str]]] = []
+    read: set[str] = set()
     for point, config in checked:
         if config.settings.script:  # Only running it could tell more.
             built.append(config)
@@ -172,20 +221,26 @@ def check_builds(
                 problems.add(message, point, error.exit_code)
             continue
         sweep = config.settings.sweep
-        job = Check(
-            (_on_cpu(config) if on_cpu else config.with_values(pins)).tree, code, is_new, sharing
-        )
+        tree = (_on_cpu(config) if on_cpu else config.with_values(pins)).tree
+        # Once for each data, since a model may have the same targets put in a form of its own.
+        data = repr([config.settings.data, config.settings.train.batch_size])
+        job = Check(tree, code, is_new, reads_validation=varies_data and data not in read)
         pool.submit(job, "check", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
         if isinstance(done := pool.answer(), Done):
             for message in done.problems:
                 problems.add(message, point, done.exit_code)
-            if done.structure:
-                routes.learn(point, done.structure)
             if done.data_digest:
                 passed |= aspects
+                read.add(data)
+                if config.value(FOLD) == built[0].value(FOLD):
+                    validated.append((point, done.validation))
                 earlier = found.get(key := data_key(config), Done()).warnings
                 found[key] = replace(done, warnings=(*earlier, *done.warnings))
+    for other in validated[1:]:
+        if message := explain_mismatch(validated[0], other, built[0].settings.objective.all):
+            problems.add(message, {})
+            break
     return built, found
 
 

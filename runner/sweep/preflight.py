@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +15,8 @@ from runner.config.config import Config
 from runner.config.dimensions import Interval
 from runner.config.overrides import spell
 from runner.config.settings import REFERENCES, SweepSettings
-from runner.config.tree import ABSENT, select
-from runner.errors import ConfigError, did_you_mean
+from runner.config.tree import ABSENT, is_under, select
+from runner.errors import ConfigError, TrialrunError, did_you_mean
 from runner.store.provenance import processor
 from runner.sweep.checks import (
     CheckProblems,
@@ -23,12 +25,14 @@ from runner.sweep.checks import (
     check_sweep,
     probe_points,
 )
+from runner.sweep.folds import FOLDS, with_folds
 from runner.sweep.plan import SweepPlan, expected_sharing
-from runner.sweep.routing import Routes, affects_graph
+from runner.sweep.routing import affects_graph
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.usercode import user_code
 from runner.utils.redaction import redact_message
-from runner.utils.terminal import warn
+from runner.utils.terminal import say, warn
+from runner.workers.jobs import Done
 from runner.workers.pool import Pool
 from runner.workers.shares import Shares, listed_gpus, share_machine, usable_gpus
 
@@ -96,7 +100,6 @@ class Preflight:
     """All of a grid's, or those that stand for a search's space."""
     gpus: list[str] | None = None
     """Those that the trials can use, once that has been checked."""
-    routes: Routes = field(default_factory=Routes)
     warned: set[str] = field(default_factory=set)
 
     @classmethod
@@ -164,7 +167,25 @@ class Preflight:
         """Check the trials, and raise all their problems at once.
 
         Returns a copy with the data's digests fixed, and configs that name all the user's code.
+        A new search of small data comes back with folds.
         """
+        checked, configs, found = self.check_as_planned(pool, code)
+        is_new_search = found and not (self.is_grid or self.plan.data_digests)
+        if is_new_search and (folded := with_folds(self.plan, self.config, found[0])):
+            # Only the data knows whether it can be folded: it may be in order of time, or be split.
+            with suppress(TrialrunError):
+                checked, configs, found = replace(self, plan=folded).check_as_planned(pool, code)
+                say(
+                    f"The data is small, so each config is scored on {FOLDS} folds. For one "
+                    "validation split, set data.folds=null."
+                )
+        self.warn_once(text for done in found for text in done.warnings)
+        pool.resize(checked.shares.workers, checked.shares.gpus)
+        return checked, configs
+
+    def check_as_planned(
+        self, pool: Pool, code: Path | None
+    ) -> tuple["Preflight", list[Config], list[Done]]:
         plan, problems = self.plan, CheckProblems()
         check_sweep(plan, self.config, problems)
         plan = replace(plan, references=self._references())
@@ -181,12 +202,11 @@ class Preflight:
             on_cpu=not plan.launcher.is_ours,
             is_new=not plan.data_digests,
             pins=self.pins,
-            sharing=self.sharing,
-            routes=self.routes,
+            varies_data="${" in str(self.config.tree["data"])
+            or any(is_under(key, "data", "train.batch_size") for key in plan.varied),
         )
         if problems:
             raise problems.error()
-        self.warn_once(text for done in found.values() for text in done.warnings)
         digests = {key: done.data_digest for key, done in found.items() if done.data_digest}
         pins = {key: done.data_pins for key, done in found.items() if done.data_pins}
         plan = replace(
@@ -196,14 +216,15 @@ class Preflight:
             worker_bytes=plan.worker_bytes or max([0, *(done.bytes for done in found.values())]),
         )
         checked = replace(self, plan=plan, gpus=gpus)
-        pool.resize(checked.shares.workers, checked.shares.gpus)
-        return checked, list(map(plan.with_data_pins, built))
+        return checked, list(map(plan.with_data_pins, built)), [*found.values()]
 
     def warn_once(self, warnings: Iterable[str]) -> None:
         """Show those warnings of a check or a trial that this sweep has not shown yet."""
         for warning in map(redact_message, warnings):
-            if warning not in self.warned:
-                self.warned.add(warning)
+            # Each fold has its own counts of the same thing.
+            kind = re.sub(r"\b\d[\d,.]*", "", warning) if len(self.plan.folds) > 1 else warning
+            if kind not in self.warned:
+                self.warned.add(kind)
                 warn(warning)
 
     def _references(self) -> dict[str, str]:

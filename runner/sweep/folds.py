@@ -1,0 +1,45 @@
+"""Searching small data over folds, since one small validation split picks its winner by luck."""
+
+import math
+from dataclasses import replace
+
+from runner.config.config import Config
+from runner.config.dimensions import Choice
+from runner.config.tree import is_under
+from runner.sweep.plan import SweepPlan
+from runner.sweep.space import FOLD, Axis
+from runner.workers.jobs import Done
+
+FOLDS = 5
+_MOST_EXAMPLES = 10_000
+# Beyond these, as for photos or a pretrained model, a training is too slow to do five times.
+_MOST_INPUT_VALUES, _MOST_WEIGHTS = 10_000_000, 2_000_000
+_FEWEST_CONFIGS = 10
+_DEFAULT_VAL_FRACTION = 0.15
+
+
+def with_folds(plan: SweepPlan, config: Config, checked: Done) -> SweepPlan | None:
+    """A new search's plan over folds, if its data is small and the user has chosen no split."""
+    settings, data = config.settings, config.tree["data"]
+    assert settings.sweep
+    typed = [*plan.axes, *(override.key for override in plan.fixed)]
+    is_ours_to_choose = (
+        data.get("folds", True) is None
+        and data.get("val_fraction") == _DEFAULT_VAL_FRACTION
+        and not any(is_under(key, "data.folds", FOLD, "data.val_fraction") for key in typed)
+        # The built-in data sets keep the split that their published scores are of.
+        and settings.choices["data"] not in ("digits", "fashion_mnist")
+        # Those weights may have been trained on the other folds.
+        and not (settings.train.init_from or settings.distill.teacher)
+    )
+    is_worth_it = (
+        0 < checked.examples <= _MOST_EXAMPLES
+        and checked.examples * checked.input_values <= _MOST_INPUT_VALUES
+        and checked.weights <= _MOST_WEIGHTS
+        and settings.objective.first.metric.startswith("val/")
+        and (settings.sweep.budget or math.inf) >= FOLDS * _FEWEST_CONFIGS
+    )
+    if not (is_ours_to_choose and is_worth_it):
+        return None
+    folds = Axis(FOLD, Choice([*range(FOLDS)]), f"range({FOLDS})")
+    return replace(plan.fix({"data.folds": FOLDS}), axes=plan.axes | {FOLD: folds})
