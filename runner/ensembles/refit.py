@@ -5,13 +5,18 @@ Lengths are turned into epochs, which then scale with the data by themselves.
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from runner.config.config import Config
 from runner.config.given import used_in
 from runner.config.overrides import spell
 from runner.config.settings import Settings
-from runner.errors import ConfigError
+from runner.core.source import SPLITS, Array, source_extras
+from runner.errors import ConfigError, DataError, describe_data
+from runner.run.launch import reopen_data
 from runner.serving.signature import Signature
 from runner.store import journal, migrate
 from runner.store.folder import SIGNATURE, Folder
@@ -61,6 +66,23 @@ def refit_overrides(source: Folder) -> list[str]:
         changes["task.threshold"] = _signature(source).decoding["threshold"]
     words = [f"{key}={spell(value)}" for key, value in changes.items()]
     return [*words, *(f"~hooks.{name}" for name in watchers)]
+
+
+def find_held_out(source: Folder, code: Path | None) -> Array | None:
+    """The run's split codes, with validation joined to training. Raises if the data has changed."""
+    config = source.config()
+    with capture_noise():
+        data = reopen_data(source, config, code)
+    if not migrate.is_same_data(config.settings.pinned.data_digest, data):
+        origin = describe_data(config.settings.data.target, config.settings.data.arguments)
+        raise DataError(
+            f"The data from {origin} has changed since {source.ref}, so a refit could train on "
+            "that run's test examples. Restore the data. To train on it as it is now, name it "
+            "with data.path, or start a new run with data.train_on_val=true."
+        )
+    if (codes := source_extras(data).split_codes) is None:
+        return None
+    return np.where(codes == SPLITS.index("val"), SPLITS.index("train"), codes)
 
 
 def _data(config: Config) -> dict[str, Any]:

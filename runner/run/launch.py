@@ -21,6 +21,7 @@ from runner.config.given import require_same_given, used_in
 from runner.config.resuming import LENGTHS, changed_keys
 from runner.config.tree import is_under
 from runner.core.signals import Signals
+from runner.core.source import Source
 from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError, describe_data
 from runner.run import cluster
@@ -54,9 +55,11 @@ def start(
     code: Path | None = None,
     print_id: bool = True,
     source: Parent | None = None,
+    split_of: Folder | None = None,
 ) -> tuple[Folder | None, Result]:
     """Train a new run, or continue the one that its `id` names. `code` is an earlier run's.
 
+    A new run holds out the examples that are stored in `split_of`, if there are any.
     With `debug=quick`, and for a worker that is not the chief, there is no folder.
     """
     settings = config.settings
@@ -102,7 +105,7 @@ def start(
                 result = _run_script(context, folder, config)
         else:
             with (
-                _build_first(config, code, takeover) as (built, fetched),
+                _build_first(config, code, takeover, split_of) as (built, fetched),
                 Signals() as signals,
                 create(built.config, fetched) as folder,
             ):
@@ -172,19 +175,24 @@ def require_same_data(folder: Folder, config: Config, code: Path | None) -> None
     if not settings.pinned.data_digest:
         return
     try:
-        split_codes = folder.split_codes()
-        if (source := open_early(settings, split_codes)) is None:
-            import_tensorflow()
-            from runner.factory.parts import context_of, open_source
-
-            with user_code.importable(code or _code_for_data(folder.code, config)):
-                context = context_of(settings, settings.pinned.data, split_codes)
-                source = open_source(settings.data, context)
+        source = reopen_data(folder, config, code)
     except TrialrunError as error:
         raise stale_error(folder, f"its data can no longer be read as it was. {error}") from error
     if not migrate.is_same_data(settings.pinned.data_digest, source):
         origin = describe_data(settings.data.target, settings.data.arguments)
         raise stale_error(folder, f"the data from {origin} has changed")
+
+
+def reopen_data(folder: Folder, config: Config, code: Path | None) -> Source:
+    """A run's data as it is now, under the split that the run stored."""
+    settings, split_codes = config.settings, folder.split_codes()
+    if (source := open_early(settings, split_codes)) is not None:
+        return source
+    import_tensorflow()
+    from runner.factory.parts import context_of, open_source
+
+    with user_code.importable(code or _code_for_data(folder.code, config)):
+        return open_source(settings.data, context_of(settings, settings.pinned.data, split_codes))
 
 
 def _code_for_data(stored: Path, config: Config) -> Path | None:
@@ -258,7 +266,7 @@ def _run_non_chief(config: Config, code: Path | None) -> Result:
 
 @contextmanager
 def _build_first(
-    config: Config, code: Path | None, takeover: Takeover | None
+    config: Config, code: Path | None, takeover: Takeover | None, split_of: Folder | None
 ) -> Iterator[tuple["Build", Fetched | None]]:
     """The build of a new run, or of a lost machine's run that the server has."""
     with ExitStack() as stack:
@@ -274,7 +282,8 @@ def _build_first(
             except TrialrunError as error:  # Only a build tells whether the data is the same.
                 takeover.pass_over(fetched.run_id, error)
                 fetched = None
-        yield built or stack.enter_context(_build(with_references_pinned(config), code)), fetched
+        built = built or stack.enter_context(_build(with_references_pinned(config), code, split_of))
+        yield built, fetched
 
 
 @contextmanager
@@ -296,7 +305,7 @@ def _build_fetched(fetched: Folder, config: Config, code: Path | None) -> Iterat
 def _build(config: Config, code: Path | None, folder: Folder | None = None) -> Iterator["Build"]:
     config.require_trainable()
     config.require_secrets()
-    check_data_early(config.settings)
+    check_data_early(config.settings, folder.split_codes() if folder else None)
     with cluster.local_workers(config, code) as config:
         import_tensorflow()
         from runner.run.build import ready

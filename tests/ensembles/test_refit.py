@@ -7,6 +7,7 @@ import pytest
 import trialrun
 from runner.core.source import Context
 from runner.datasets.splits import split_rows
+from runner.store.folder import Folder
 from tests.harness import assert_mirrored, mlflow_runs
 from tests.samples import ON_CHURN, churn
 
@@ -76,3 +77,31 @@ def test_what_followed_validation_is_replayed_or_left_out(project):
     then = [rate for _, rate in first.curve("train/lr")[: first.result["best"]["step"]]][8::16]
     assert [rate for _, rate in project.run(done.id).curve("train/lr")][10::20] == then
     assert len(set(then)) > 1
+
+
+@pytest.mark.slow
+def test_a_refit_holds_out_what_its_source_did_and_refuses_changed_data(project):
+    project.write(
+        "own.py",
+        """
+        import numpy as np
+
+        def load():
+            x = np.load("x.npy")
+            return x, x[:, 0] > 0
+        """,
+    )
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    np.save(project.path / "x.npy", x)
+    first = project.train("data=custom", "data._target_=own.load", "train.steps=4")
+    # As if another release had drawn its split.
+    source = Folder(first.path)
+    codes = np.roll(source.split_codes(), 7)
+    source.write_split_codes(codes)
+    source.write_config(source.config().with_values({"pinned.data_digest": None}))
+    refit = project.run(project("refit", first.id).id)
+    assert Folder(refit.path).split_codes().tolist() == np.where(codes == 2, 2, 0).tolist()
+
+    second = project.train("data=custom", "data._target_=own.load", "train.steps=4", "id=second")
+    np.save(project.path / "x.npy", x[::-1])
+    assert "has changed since" in project("refit", second.id, code=3).err
