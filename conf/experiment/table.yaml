@@ -15,8 +15,8 @@ optimizer:
   beta_2: 0.95
   weight_decay: 0.3
   _space_:
-    lr: tag(log, interval(1e-3, 2e-2))
-    weight_decay: tag(log, interval(0.03, 3))
+    lr: tag(log, interval(3e-3, 3e-2))
+    weight_decay: tag(log, interval(0.02, 1))
 train:
   epochs: auto
   ema: 0.99

@@ -8,7 +8,7 @@ dropout: 0.15         # the dropout rate after each hidden layer
 frequency: 0.1        # of the waves that embed a number, at first; higher resolves finer detail
 term_dropout: 0.5     # the fraction of a text's terms that each training step hides
 _space_:  # what a search tries if it is given no ranges
-  width: [64, 128, 256]
-  depth: [1, 2, 3, 4]
+  width: [128, 256]
+  depth: [2, 3]
   dropout: interval(0, 0.5)
-  frequency: tag(log, interval(0.02, 1))
+  frequency: tag(log, interval(0.05, 1))

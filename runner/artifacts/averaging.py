@@ -174,7 +174,7 @@ def build_average(parts: Sequence[Part], signature: Signature) -> keras.Model:
     terms: dict[str, list[Any]] = {key: [] for key in signature.output_fields}
     for part in parts:
         part.model.name = part.name
-        _drop_penalties(part.model)
+        drop_penalties(part.model)
         own = (
             inputs[views.index(view_of(part.signature))] if signature.member_signatures else inputs
         )
@@ -190,7 +190,7 @@ def build_average(parts: Sequence[Part], signature: Signature) -> keras.Model:
     return keras.Model(inputs, nest(outputs, "outputs"), name="ensemble")
 
 
-def _drop_penalties(model: keras.Model) -> None:
+def drop_penalties(model: keras.Model) -> None:
     """Or a compiled loss would count those of every part in full."""
     for weight in model.weights:
         weight.regularizer = None

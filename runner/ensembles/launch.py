@@ -25,7 +25,7 @@ from runner.store.members import read_members
 from runner.store.provenance import observe_provenance
 from runner.store.scores import under
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.trial_table import Trial, read_trial_table
+from runner.sweep.trial_table import Trial, TrialTable, read_trial_table
 from runner.usercode import user_code
 from runner.utils.files import PARTIAL, explaining_the_disk
 from runner.utils.importing import import_tensorflow
@@ -58,7 +58,9 @@ def make_ensemble(
             import_tensorflow()
             from runner.ensembles.model import Ensemble
 
-            ensemble = Ensemble.choose(candidates, config, rounds)
+            ensemble = Ensemble.choose(
+                candidates, _anchors(read_trial_table(sweep)), config, rounds
+            )
             config = config.with_values({"pinned.members": len(ensemble.members)})
             provenance, populate = observe_provenance(source), partial(ensemble.write, sweep)
             with (
@@ -109,9 +111,10 @@ def _say_summary(folder: Folder, sweep: SweepFolder) -> None:
 
 
 def find_candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
-    """The winner, and then the best of the rest. Each is one config under one seed, on every fold.
+    """The winner, the other anchors, and then the best of the rest.
 
-    The folds are in the same order in all of them, with that of the winner's best trial first.
+    Each is one config under one seed, on every fold. The folds are in the same order in all of
+    them, with that of the winner's best trial first.
     """
     if "script" in sweep.config().tree:
         raise ConfigError(
@@ -136,10 +139,11 @@ def find_candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
         [group[fold] for fold in folds] for group in groups.values() if group.keys() >= set(folds)
     ]
 
-    def rank(trials: list[Trial]) -> tuple[bool, float]:
-        return best not in trials, statistics.fmean(
-            table.objective.cost(t.scores[0]) for t in trials
-        )
+    anchors = _anchors(table)
+
+    def rank(trials: list[Trial]) -> tuple[bool, bool, float]:
+        cost = statistics.fmean(table.objective.cost(trial.scores[0]) for trial in trials)
+        return best not in trials, trials[0].folder not in anchors, cost
 
     whole.sort(key=rank)
     if not whole or best not in whole[0]:
@@ -154,6 +158,12 @@ def find_candidates(sweep: SweepFolder, most: int) -> list[list[Folder]]:
             "MLflow comes with few. To have them all, rerun it with sweep.keep_top=null."
         )
     return [[trial.folder for trial in trials] for trials in whole[:most]]
+
+
+def _anchors(table: TrialTable) -> set[Folder]:
+    """The trials that an ensemble stays near: the winner's and the user's config, by any seed."""
+    configs = (Leaderboard(table).leader, table.baseline)
+    return {trial.folder for trial in table.trials if trial.candidate in configs}
 
 
 def _has_weights(trial: Trial) -> bool:

@@ -1,7 +1,7 @@
 """Choosing an ensemble's members, and writing its model and its scores into a folder."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,7 +18,7 @@ from runner.artifacts.tuning import Tuned
 from runner.config.config import Config
 from runner.config.objective import Objective
 from runner.core.status import Status, Stop
-from runner.ensembles.selection import Selection, mean_scores
+from runner.ensembles.selection import Selection, evaluator_without_penalties, mean_of, mean_scores
 from runner.errors import ConfigError, TrialrunError
 from runner.keras_fit.compiled import Compiled
 from runner.nn.keras_internals import overrides
@@ -27,9 +27,8 @@ from runner.store import migrate
 from runner.store.folder import MODEL, SIGNATURE, Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.members import Member, write_members
-from runner.store.scores import Scores, tested_scores, under
+from runner.store.scores import Scores, under
 from runner.tasks.thresholds import deciding_at, threshold_of
-from runner.training.adapter import adapter_of
 from runner.training.baselines import is_beaten
 from runner.utils.files import write_text
 from runner.utils.terminal import format_count, say, warn
@@ -40,26 +39,34 @@ _BY_LOSS = Objective("val/loss", "min")
 @dataclass(frozen=True)
 class Ensemble:
     members: list[Member]
+    winner: Sequence[Folder]
+    """Its trial on each fold."""
     signature: Signature
     objective: Objective
     metrics: dict[str, float]
     """Its validation scores and the winner's, and those of any threshold."""
 
     @classmethod
-    def choose(cls, candidates: Sequence[Sequence[Folder]], config: Config, rounds: int) -> Self:
+    def choose(
+        cls,
+        candidates: Sequence[Sequence[Folder]],
+        anchors: Set[Folder],
+        config: Config,
+        rounds: int,
+    ) -> Self:
         selection = _predict_candidates(candidates)
         objective = config.settings.objective.first
         if objective.metric.removeprefix("val/") not in mean_scores(selection.predictions({0: 1})):
             say(f"{objective.metric} is no score of predictions, so val/loss chooses the trials.")
             objective = _BY_LOSS
-        weights = selection.weights(objective, rounds)
+        weights = selection.weights(objective, rounds, anchors)
         members = [
             _member(trial, selection.signatures[trial], weight / len(candidates[0]))
             for index, weight in weights.items()
             for trial in selection.candidates[index]
         ]
         if len(weights) == 1 and len(selection.candidates) > 1:
-            say("No other trial improves on the winner's validation score.")
+            say("The other trials are clearly behind the winner, and add nothing beyond chance.")
         signature = joint_signature(list(map(_signature_of, members)))
         if len(candidates[0]) > 1:
             signature = replace(signature, settings=signature.settings | {"has_all_folds": True})
@@ -69,11 +76,11 @@ class Ensemble:
         if tuned:
             say(f"Threshold: {tuned}.")
             signature, metrics = tuned.signature, metrics | tuned.metrics
-        return cls(members, signature, objective, metrics)
+        return cls(members, candidates[0], signature, objective, metrics)
 
     def write(self, sweep: SweepFolder, folder: Folder) -> None:
         write_members(folder, self.members)
-        winner = sweep.trial(self.members[0].trial)
+        winner = self.winner[0]
         if (codes := winner.split_codes()) is not None:
             folder.write_split_codes(codes)
         if sweep.code.is_dir():
@@ -86,15 +93,9 @@ class Ensemble:
         evaluator = Evaluator.of(trained)
         metrics: Scores = {**self.metrics}
         metrics |= measures(model, spec_of(self.signature), (folder.path / MODEL).stat().st_size)
-        if (
-            evaluator.task
-            and adapter_of(evaluator.task).is_models_own
-            and evaluator.source.size("val")
-        ):
-            metrics |= _prefix("val", evaluator.score(trained, "val"))  # Without any penalties.
         if evaluator.source.size("test"):
             metrics |= _prefix("test", evaluator.score(trained, "test"))
-            metrics |= _prefix("winner", _winners_test(sweep, winner))
+            metrics |= _prefix("winner/test", _test_winner(self.winner))
         if verdict := winner.result().baseline:
             metrics |= under("baseline/test", winner.result().metrics)
         value = metrics[self.objective.metric]
@@ -175,13 +176,10 @@ def _validate(
         return {f"val/{name}": value for name, value in mean_scores(folds).items()}, tuned
 
 
-def _winners_test(sweep: SweepFolder, winner: Folder) -> Scores:
-    """As the sweep reports them. One that was stopped may not have tested its winner."""
-    state = sweep.state()
-    if state.winner and sweep.trial(state.winner.trial) == winner and tested_scores(state):
-        return tested_scores(state)
-    trained = load(InRun(winner))
-    return _prefix("test", Evaluator.of(trained).score(trained, "test"))
+def _test_winner(trials: Sequence[Folder]) -> dict[str, float]:
+    """The mean over the very trials that gave the winner's validation scores."""
+    loaded = (load(InRun(trial)) for trial in trials)
+    return mean_of([evaluator_without_penalties(one).score(one, "test") for one in loaded])
 
 
 def _prefix(section: str, scores: Scores | dict[str, float]) -> Scores:

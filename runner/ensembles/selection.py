@@ -1,8 +1,13 @@
-"""Choosing an ensemble's members greedily, on validation examples (Caruana et al., 2004)."""
+"""Choosing an ensemble's members on validation examples.
 
+It is greedy selection (Caruana et al., 2004), but from a mean of the best, and each step must be
+beyond chance. On few examples, plain greedy selection fits their noise.
+"""
+
+import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -12,6 +17,7 @@ import tensorflow as tf
 from runner.artifacts.averaging import (
     as_outputs,
     decode_for_averaging,
+    drop_penalties,
     meaning_of,
     require_averageable,
     view_of,
@@ -29,15 +35,19 @@ from runner.artifacts.references import InRun
 from runner.artifacts.scoring import Evaluator
 from runner.config.objective import Objective
 from runner.core.batch import flatten, nest, select
-from runner.core.source import Batch, Source, Split
+from runner.core.source import Array, Batch, Source, Split
 from runner.datasets.arrays import ArraySource
 from runner.errors import ConfigError
+from runner.keras_fit.compiled import Compiled
 from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.tasks.thresholds import threshold_of
 from runner.utils.digests import digest_of
 from runner.utils.spool import Spool
+
+_BLOCKS, _NEXT_BEST = 20, 4
+_ERRORS_TO_DROP, _ERRORS_TO_ADD = 2.0, 1.5
 
 Means = list[Spool[Batch]]
 """For each fold, the predictions in the form that is averaged."""
@@ -73,11 +83,11 @@ class Selection:
         self.signatures[trial] = trained.signature
         return trained
 
-    def weights(self, objective: Objective, rounds: int) -> dict[int, float]:
+    def weights(self, objective: Objective, rounds: int, anchors: Set[Folder]) -> dict[int, float]:
         """Each chosen candidate's share, by its index.
 
-        From the winner on, each round adds the candidate that helps most, even if it is in already.
-        The best round is kept.
+        From the first picks on, each round adds the candidate that helps most, even if it is in
+        already, for as long as the gain is beyond chance.
         """
 
         def cost(picks: list[int]) -> tuple[float, float]:
@@ -87,13 +97,41 @@ class Selection:
             scores = mean_scores(found)  # The loss decides between equal accuracies.
             return objective.cost(scores.get(objective.metric.removeprefix("val/"))), scores["loss"]
 
-        if len(self.candidates) == 1:
-            return {0: 1.0}
-        history = [(cost([0]), [0])]
-        for _ in range(rounds - 1):
-            tried = ([*history[-1][1], index] for index in range(len(self.candidates)))
-            history.append(min((cost(picks), picks) for picks in tried))
-        return _shares(min(history, key=lambda entry: entry[0])[1])
+        picks = self._first_picks(anchors)[:rounds]
+        while len(picks) < rounds:
+            more = min(([*picks, index] for index in range(len(self.candidates))), key=cost)
+            gains = self._block_losses(picks) - self._block_losses(more)
+            if not (cost(more) < cost(picks) and _is_positive(gains, _ERRORS_TO_ADD)):
+                break
+            picks = more
+        return _shares(picks)
+
+    def _first_picks(self, anchors: Set[Folder]) -> list[int]:
+        """The anchors, for half or more, and the next best: those not clearly behind the winner.
+
+        Validation cannot tell these apart, so their plain mean is safer than any one of them.
+        """
+        winners = self._block_losses([0])
+
+        def keep_close(indices: Iterable[int]) -> list[int]:
+            behind = {index: self._block_losses([index]) - winners for index in indices}
+            return [index for index in behind if not _is_positive(behind[index], _ERRORS_TO_DROP)]
+
+        rest = range(1, len(self.candidates))
+        own = [0, *keep_close(i for i in rest if self.candidates[i][0] in anchors)]
+        others = keep_close([i for i in rest if self.candidates[i][0] not in anchors][:_NEXT_BEST])
+        return own * (math.ceil(len(others) / len(own)) or 1) + others
+
+    def _block_losses(self, picks: Sequence[int]) -> Array:
+        """The loss on each of some runs of examples. Their spread tells how much is chance."""
+        count = math.ceil(_BLOCKS / len(self._folds))
+        return np.array(
+            [
+                fold.take(rows).loss
+                for fold in self.predictions(_shares(picks))
+                for rows in np.array_split(np.arange(len(fold)), min(count, len(fold)))
+            ]
+        )
 
     def predictions(self, weights: dict[int, float]) -> list[Predictions]:
         """For each fold, those of this weighted mean of the candidates."""
@@ -106,9 +144,27 @@ class Selection:
 
 
 def mean_scores(folds: Sequence[Predictions]) -> dict[str, float]:
-    scores = [fold.scores() for fold in folds]
+    return mean_of([fold.scores() for fold in folds])
+
+
+def mean_of(scores: Sequence[dict[str, float]]) -> dict[str, float]:
     shared = (name for name in scores[0] if all(name in each for each in scores))
     return {name: statistics.fmean(each[name] for each in scores) for name in shared}
+
+
+def _is_positive(values: Array, errors: float) -> bool:
+    """Whether their mean is above 0 by more than so many standard errors."""
+    return len(values) > 1 and bool(
+        values.mean() > errors * values.std(ddof=1) / len(values) ** 0.5
+    )
+
+
+def evaluator_without_penalties(trained: Trained) -> Evaluator:
+    """It scores a trial as an ensemble is scored."""
+    evaluator = Evaluator.of(trained)
+    if isinstance(evaluator.task, Compiled):
+        drop_penalties(evaluator.task.model)
+    return evaluator
 
 
 def _shares(picks: Sequence[int]) -> dict[int, float]:
@@ -120,7 +176,7 @@ class _Fold:
 
     def __init__(self, winner: Trained) -> None:
         require_averageable(winner.signature)
-        self.signature, self.evaluator = winner.signature, Evaluator.of(winner)
+        self.signature, self.evaluator = winner.signature, evaluator_without_penalties(winner)
         if (threshold := threshold_of(self.evaluator.task)) and threshold.metric:
             threshold.value = None  # The ensemble will get one of its own.
         self.predictions = predictions_of(winner, "val", self.evaluator)

@@ -70,9 +70,9 @@ def test_an_ensemble_is_a_run_that_outlives_its_sweep(tracked):
         "tracking.mode=live",
     )
     done = tracked("ensemble", "swept", "id=mean")
-    run, tested = tracked.run("mean"), sweep.state["metrics"]["test/loss"]
-    metrics = run.result["metrics"]
-    assert (done.out, metrics["winner/test/loss"]) == ("mean\n", tested)
+    run, winner = tracked.run("mean"), sweep.trials[sweep.state["winner"]["trial"]]
+    metrics, tested = run.result["metrics"], winner.result["metrics"]["test/loss"]
+    assert (done.out, metrics["winner/test/loss"]) == ("mean\n", pytest.approx(tested, abs=1e-5))
     assert f"loss {metrics['test/loss']:.4g} (winner {tested:.4g})" in done.err
     best = min(trial.result["best"]["value"] for trial in sweep.trials)
     assert metrics["val/loss"] < metrics["winner/val/loss"] == pytest.approx(best, abs=1e-5)
@@ -138,3 +138,13 @@ def test_compiled_models_with_code_of_their_own(project):
     assert_is_mean_of_members(run, sweep, "prob_yes")
     shutil.rmtree(sweep.path)
     assert_scores_repeat(run, trialrun.load(run.path), "test")
+
+
+def test_a_compiled_ensemble_of_the_winner_alone_scores_as_the_winner(project):
+    project.write("gains.py", OWN_CODE)
+    sweep = swept(project, *ON_CHURN, "model=custom", "model._target_=gains.net", "seed=0,1")
+    metrics = project.run(project("ensemble", "swept", "--size", "1").id).result["metrics"]
+    for name in ("val/loss", "test/loss"):
+        assert metrics[name] == pytest.approx(metrics[f"winner/{name}"], abs=1e-5)
+    with_penalty = min(trial.result["best"]["value"] for trial in sweep.trials)
+    assert metrics["val/loss"] < with_penalty - 1e-3
