@@ -42,10 +42,20 @@ class Case:
     test_file: str | None = None
     drop: Sequence[str] = ()
     is_text: bool = False
+    split_seed: int = 0
 
     def settings(self, folder: Path) -> dict[str, Any]:
-        given = {"path": str(folder / self.file), "target": self.target, "drop": list(self.drop)}
+        given: dict[str, Any] = {
+            "path": str(folder / self.file),
+            "target": self.target,
+            "drop": list(self.drop),
+        }
+        given["split_seed"] = self.split_seed
         return given | {"test_path": str(folder / self.test_file)} if self.test_file else given
+
+    def words(self, folder: Path) -> list[str]:
+        settings = self.settings(folder) | {"drop": f"[{','.join(self.drop)}]"}
+        return ["experiment=table", *(f"data.{key}={value}" for key, value in settings.items())]
 
     def error(self, score: float) -> float:
         return score if self.metric == "rmse" else 1 - score
@@ -68,10 +78,8 @@ CASES = {
 
 def ours(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[float, float, float]:
     """The test score, and the whole command's seconds on the clock and of CPU time."""
-    settings = case.settings(folder) | {"drop": f"[{','.join(case.drop)}]"}
-    data = [f"data.{key}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as home:
-        words = ["experiment=table", *data, f"home={home}", *overrides]
+        words = [*case.words(folder), f"home={home}", *overrides]
         started, cpu = time.perf_counter(), _cpu_of_children()
         done = subprocess.run(
             [sys.executable, ROOT / "run.py", *words], capture_output=True, text=True
@@ -79,8 +87,8 @@ def ours(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[float, flo
         if done.returncode:
             sys.exit(done.stderr)
         result = json.loads(next(Path(home).glob("*/*/result.json")).read_text())
-    score = result["metrics"][f"test/{case.metric}"]
-    return score, time.perf_counter() - started, _cpu_of_children() - cpu
+    tested = result["metrics"][f"test/{case.metric}"]
+    return tested, time.perf_counter() - started, _cpu_of_children() - cpu
 
 
 def _cpu_of_children() -> float:
@@ -88,8 +96,8 @@ def _cpu_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def peer(case: Case, folder: Path, seeds: Sequence[int]) -> list[float]:
-    """The test score for each seed, from the rows and the columns that our run uses."""
+def peer_data(case: Case, folder: Path) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """The inputs and targets to train and to test on: the rows and columns that our run uses."""
     settings = from_yaml((ROOT / "conf/data/csv.yaml").read_text()) | case.settings(folder)
     source: ArraySource = instantiate(
         "data", Target(**settings), context=Context(embeds_columns=True)
@@ -101,11 +109,14 @@ def peer(case: Case, folder: Path, seeds: Sequence[int]) -> list[float]:
     kinds = {column["name"]: column["kind"] for column in source.encoding["columns"]}
     x, y = _texts(table, kinds) if case.is_text else _columns(table, kinds), table[case.target]
     train, test = source.rows["train"], source.rows["test"]
-    scores = []
-    for seed in seeds[:1] if case.is_text else seeds:  # A linear model has no seed.
-        model = _model(case, seed).fit(x.iloc[train], y.iloc[train])
-        scores.append(_score(case, model, x.iloc[test], y.iloc[test]))
-    return scores
+    return (x.iloc[train], y.iloc[train]), (x.iloc[test], y.iloc[test])
+
+
+def peer(case: Case, folder: Path, seeds: Sequence[int]) -> list[float]:
+    """The test score for each seed."""
+    train, test = peer_data(case, folder)
+    seeds = seeds[:1] if case.is_text else seeds  # A linear model has no seed.
+    return [score(case, _model(case, seed).fit(*train), *test) for seed in seeds]
 
 
 def _texts(table: pd.DataFrame, kinds: dict[str, str]) -> Any:
@@ -131,11 +142,11 @@ def _model(case: Case, seed: int) -> Any:
     return ensemble.HistGradientBoostingClassifier(random_state=seed)
 
 
-def _score(case: Case, model: Any, x: Any, y: Any) -> float:
+def score(case: Case, model: Any, x: Any, y: Any) -> float:
     if case.metric == "auc":
         return float(metrics.roc_auc_score(y, model.predict_proba(x)[:, 1]))
-    score = metrics.root_mean_squared_error if case.metric == "rmse" else metrics.accuracy_score
-    return float(score(y, model.predict(x)))
+    metric = metrics.root_mean_squared_error if case.metric == "rmse" else metrics.accuracy_score
+    return float(metric(y, model.predict(x)))
 
 
 def main() -> None:
