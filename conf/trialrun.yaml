@@ -50,8 +50,9 @@ checkpoint:
   keep_every_hours: 2  # also keep one per this many hours of training; null: keep no extra ones
 
 objective:           # decides which checkpoint and which trial are the best
-  metric: val/loss   # a Keras metric, such as val/auc, is added to the task if need be. In a
-                     # sweep, a list gives a Pareto front; the first picks the checkpoints
+  metric: null       # null: val/loss, or val/return for data=gym. A Keras metric, such as val/auc,
+                     # is added to the task if need be. In a sweep, a list gives a Pareto front;
+                     # the first picks the checkpoints
   mode: auto         # min, max, or auto: infer it from the metric's name
 
 tracking:

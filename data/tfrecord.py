@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import math
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Unpack
@@ -14,7 +15,8 @@ from runner.core.source import Array, Batch, Context
 from runner.datasets.cache import Facts, cached, stamps
 from runner.datasets.paths import data_files
 from runner.datasets.records import RecordSource, membership_of
-from runner.datasets.splits import Splitting, read_parts, split_rows, strata_of
+from runner.datasets.related import Inputs
+from runner.datasets.splits import Splitting, read_parts, split_examples
 from runner.datasets.targets import Targets
 from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import ConfigError, DataError
@@ -86,20 +88,24 @@ def tfrecord(
     used = {name: features[name] for name in (*inputs, *small.values())}
 
     folder, facts = cached(
-        "tfrecords", [stamps(files), used, small], lambda folder: _scan(files, used, small, folder)
+        "tfrecords",
+        [stamps(files), used, small, "checksums"],
+        lambda folder: _scan(files, used, small, folder),
     )
     kept = {role: np.load(folder / f"{role}.npy") for role in small}
     targets = Targets.of(kept["target"], context.wanted, names=classes, known=context.spec)
     counts = iter(facts["counts"])
     sizes = {split: sum(itertools.islice(counts, len(part))) for split, part in parts.items()}
-    rows = split_rows(
+    splits = split_examples(
         context,
         sizes,
         splitting,
-        strata=strata_of(targets.values),
+        lambda: Inputs(codes=[np.load(folder / "checksums.npy")], are_detailed=True),
+        targets,
         groups=kept.get("group"),
         times=kept.get("time"),
     )
+    rows = splits.rows
     extents = [(record, Extent(*extent)) for record, extent in facts["extents"]]
     membership, train = membership_of(rows), set(rows["train"].tolist() if extents else ())
     ranges = choose_ranges(
@@ -139,6 +145,7 @@ def tfrecord(
     ]
     named = {f"record {record}": extent for record, extent in extents}
     source.warnings = range_warnings(named, ranges)
+    splits.report_in(source)
     return source
 
 
@@ -193,7 +200,7 @@ def _scan(
 ) -> Facts:
     """Check every record, and keep the features that the split needs."""
     digest, counts, extents = hashlib.sha256(), list[int](), []
-    kept: dict[str, list[Array]] = {role: [] for role in small}
+    kept: dict[str, list[Array]] = {role: [] for role in (*small, "checksums")}
     for file in files:
         records, count = read_records(file), 0
         while chunk := list(itertools.islice(records, _RECORDS_AT_A_TIME)):
@@ -201,6 +208,7 @@ def _scan(
             extents += [(sum(counts) + record, extent) for record, extent in found]
             for role, name in small.items():
                 kept[role].append(parsed[name].copy())
+            kept["checksums"].append(np.array(list(map(zlib.crc32, chunk))))
             digest.update(b"".join(chunk))
             count += len(chunk)
         counts.append(count)

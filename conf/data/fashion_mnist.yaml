@@ -5,3 +5,4 @@ val_fraction: 0.1  # of the 60,000 training images
 folds: null  # cross-validation: cut the non-test data into this many folds
 fold: 0      # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0
+split_by: auto  # auto: keep related examples together; random: do not; order: hold out the last

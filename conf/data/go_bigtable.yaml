@@ -10,3 +10,4 @@ symmetries: true       # give each training position a random one of the board's
 val_fraction: 0.05
 test_fraction: 0.05
 split_seed: 0
+split_by: auto  # auto: keep related examples together; random: do not; order: hold out the last

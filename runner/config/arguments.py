@@ -36,6 +36,7 @@ class DataArguments:
     options: _Mapping
     test_fraction: Annotated[Any, Mark.YIELDS_TO_USERS_CODE]
     train_on_val: _ForAnyData
+    split_by: _ForAnyData
     live: _ForAnyData
     scale: _ForAnyData
     steps_per_epoch: _ForAnyData

@@ -22,6 +22,7 @@ from runner.config.script import parameters_that_apply, with_checked_values, wit
 from runner.config.settings import RESERVED_NAMES, Settings, keys_with, tracking_uri
 from runner.config.stored import shipped_option
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
+from runner.core.workload import default_objective
 from runner.errors import ConfigError, raise_all
 from runner.usercode.script_files import ScriptFile
 from runner.usercode.user_code import is_named_in
@@ -51,6 +52,7 @@ class Config:
         implied = {
             "name": choices.get("experiment") or own_name or choices.get("data"),
             "home": str(default_home()),
+            "objective.metric": default_objective(choices.get("data")),
         }
         if select(tree, "tracking.uri") is None:
             is_offline = select(tree, "tracking.mode") == "offline"

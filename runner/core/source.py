@@ -84,8 +84,10 @@ class SourceExtras:
     warnings: Sequence[str] = ()
     sizes_note: str | None = None
     """Replaces the header's counts of examples, if `size` counts something else."""
-    objective_warnings: Mapping[str, str] = {}
-    """A warning for each metric that would mislead as the run's objective."""
+    blocks: Array | None = None
+    """For each `index`, its group or its time, if examples that share one are not independent."""
+    unknown_targets: int = 0
+    """How many examples to score were left out, because the model has no output for their class."""
     pins: dict[str, Any] | None = None
     """What the source decided when the run began. A resume passes it back as `Context.pinned`."""
     used: Mapping[str, Any] = {}

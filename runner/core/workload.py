@@ -53,6 +53,8 @@ class Workload:
 
     It gets the trained settings and the path. Without one, the path replaces `data.path`.
     """
+    objectives: Mapping[str, str] = field(default_factory=dict)
+    """By `data` option, the default `objective.metric`, where the loss would mislead."""
     parts_read: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For a source that reads only parts of its folder, their globs. Outputs may go beside them."""
     format_options: str | None = None
@@ -100,3 +102,8 @@ def resolve(name: str, allowed: Iterable[str]) -> Any:
             "trialrun wrote it, upgrade trialrun."
         )
     return pkgutil.resolve_name(_ROOT + name.removeprefix("runner"))
+
+
+def default_objective(data_option: str | None) -> str:
+    found = (one.objectives.get(data_option or "") for one in find_workloads().values())
+    return next(filter(None, found), "val/loss")

@@ -14,12 +14,13 @@ from runner.datasets.arrays import ArraySource, BatchedStream, Joined
 from runner.datasets.forms import describe, field_of, made_alike
 from runner.datasets.input_plan import InputPlan
 from runner.datasets.planned import Options, Planned, SourceBuilder
+from runner.datasets.related import Inputs
 from runner.datasets.splits import (
     Splitting,
     drawable_splits,
     drawing_only,
-    drawn_splits,
-    split_rows,
+    is_split_open,
+    split_examples,
     strata_of,
 )
 from runner.datasets.target_plan import TargetPlan, is_plain
@@ -74,15 +75,22 @@ def from_arrays(
     strata = None if first_targets.strata is None else strata_of(first_targets.strata)
     may_draw = drawable_splits(context, sizes)
     splitting = drawing_only(may_draw, splitting)
-    is_ordered = context.pinned.get("windows")
+    is_open, is_ordered = is_split_open(sizes, splitting), context.pinned.get("windows")
     if is_ordered is None:
-        is_open = "train" in sizes and groups is None and times is None
         first_input = next(iter(select(arrays[0], "inputs").values()))
-        is_drawn = is_open and bool(drawn_splits(sizes, splitting))
-        is_ordered = is_drawn and are_consecutive_windows(first_input)
-    rows = split_rows(
-        context, sizes, splitting, strata=strata, groups=groups, times=times, is_ordered=is_ordered
+        is_ordered = is_open and groups is None and times is None
+        is_ordered = is_ordered and are_consecutive_windows(first_input)
+    splits = split_examples(
+        context,
+        sizes,
+        splitting,
+        lambda: Inputs.of_arrays(select(joined, "inputs").values()) if is_open else Inputs(),
+        first_targets.read if is_open else None,
+        strata=strata,
+        groups=groups,
+        times=np.arange(sum(sizes.values())) if is_ordered else times,
     )
+    rows = splits.rows
     digest = digest_of(*_digested_arrays(joined, first_targets, rows))
 
     @cache
@@ -103,6 +111,7 @@ def from_arrays(
 
         source = (_BatchedSource if batching else LabelledSource)(spec, digest, rows, fetch)
         source.batch_size, source.short_every = own_size, short_every
+        splits.report_in(source)
         return source
 
     own_size = min(options.batch_size or 0, len(rows["train"])) or None

@@ -24,7 +24,6 @@ from runner.store import migrate
 from runner.tasks.thresholds import threshold_of
 from runner.training.schedules import Schedule
 from runner.usercode.user_code import is_ours
-from runner.utils.terminal import warn
 
 
 def require_even_shares(train: TrainSettings, backend: Backend) -> None:
@@ -66,8 +65,6 @@ def check_objective(settings: Settings, source: Source, decay: Schedule, known: 
             f"{follower} follows {metric}, but there are no validation examples. Raise "
             "data.val_fraction, or set objective.metric=train/loss."
         )
-    if warning := source_extras(source).objective_warnings.get(metric):
-        warn(warning)
 
 
 def objective_follower(settings: Settings, decay: Schedule) -> str | None:
@@ -99,6 +96,14 @@ def require_time_to_learn(learner: Learner, length: int) -> None:
         raise ConfigError(
             f"The learner reaches its target at step {learner.ready_at}, after the run's last. "
             f"Try train.steps={learner.ready_at} or more."
+        )
+
+
+def require_rate_to_go_on(schedule: Schedule, first_length: int, length: int) -> None:
+    if length > first_length and not schedule(length - 1):
+        raise ConfigError(
+            f"The learning rate is 0 before step {length:,}, so a longer run would learn nothing. "
+            "Use rerun with a longer schedule, or start a new run with train.init_from."
         )
 
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 from data.go import go
 from data.go_bigtable import go_bigtable
 from runner.core.source import SPLITS, Context
-from runner.errors import DataError
+from runner.datasets.tfrecords import framed
+from runner.errors import ConfigError, DataError
 from runner.workloads.go import examples, sgf
 from tests.conftest import unused_port
 from tests.workloads import random_game
@@ -138,6 +139,20 @@ def from_files(folder, games, **settings):
 
 def whole(source, split):
     return next(source.batches(split, 1000))
+
+
+def test_copies_of_a_game_stay_together_and_shuffled_positions_are_refused(tmp_path):
+    games = [random_game(seed, 8) for seed in range(10)]
+    (tmp_path / "twice.sgf").write_text("".join(games * 2))
+    first, second = np.split(go(Context(), path=[tmp_path], **SPLITTING).split_codes, 2)
+    assert (first.tolist(), len(set(first))) == (second.tolist(), 3)
+
+    records = [one for text in games for one in examples.serialise_game(game(text))]
+    order, path = np.random.default_rng(0).permutation(80), tmp_path / "mixed.tfrecord"
+    path.write_bytes(b"".join(framed(records[index]) for index in order))
+    with pytest.raises(ConfigError, match=r"data\.val_path"):
+        go(Context(), path=[path], **SPLITTING)
+    assert go(Context(), path=[path], **SPLITTING, split_by="random").size("train") > 40
 
 
 def test_no_game_is_in_two_splits_and_a_share_can_be_kept(tmp_path):

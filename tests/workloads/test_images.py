@@ -185,7 +185,7 @@ def test_an_odd_exif_tag_does_not_stop_an_image(tmp_path):
 )
 def test_folders_named_for_splits_are_the_splits(tmp_path, names):
     for name, count in zip(names, (4, 3, 2), strict=True):
-        write_images(tmp_path / name, count)
+        write_images(tmp_path / name, count, side=6 + count)
     source = source_of("image_folder", tmp_path)
     assert (source.spec.classes, source.warnings) == (("blue", "red"), [])
     assert [source.size(split) for split in ("train", "val", "test")] == [8, 6, 4]

@@ -1,5 +1,6 @@
 import random
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Unpack
@@ -10,10 +11,11 @@ import numpy as np
 from runner.core.constraints import Count, Fraction, Name, Paths, Size
 from runner.core.source import Array, Batch, Context
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource
+from runner.datasets.arrays import ArraySource, Joined
 from runner.datasets.cache import Facts, cached
 from runner.datasets.paths import data_files
-from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows
+from runner.datasets.related import Inputs
+from runner.datasets.splits import Splitting, read_parts, sizes_within, split_examples
 from runner.errors import ConfigError, DataError
 from runner.utils.digests import digest_of
 from runner.utils.importing import optional
@@ -51,18 +53,19 @@ def captcha(
         files = [file for part in parts.values() for file in part]
         decoded, texts = decode_images(files, shape), _labels(files, context.spec)
         valid = decoded.valid(skip_bad=skip_bad)
-        rows = split_rows(
-            context,
-            sizes_within({split: len(part) for split, part in parts.items()}, valid),
-            splitting,
-        )
-        decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
-        pixels, digest = decoded.pixels, decoded.digest
+        sizes = sizes_within({split: len(part) for split, part in parts.items()}, valid)
+        pixels = decoded.pixels
     elif val_path or test_path:
         raise ConfigError("data.val_path and data.test_path need data.path too.")
     else:
         pixels, texts, digest = _drawn(alphabet, length, count, shape)
-        valid, rows = np.arange(count), split_rows(context, {"train": count}, splitting)
+        valid, sizes = np.arange(count), {"train": count}
+    inputs = partial(Inputs.of_arrays, [Joined([pixels])], valid)
+    splits = split_examples(context, sizes, splitting, inputs)
+    rows = splits.rows
+    if decoded:
+        decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
+        pixels, digest = decoded.pixels, decoded.digest
     letters = context.spec.classes if context.spec else tuple(sorted(set("".join(texts))))
     labels = np.array([list(map(letters.index, texts[index])) for index in valid], np.int32)
 
@@ -87,6 +90,7 @@ def captcha(
     ]
     source.warnings = [*decoded.warnings, *skipped_warnings(skipped)] if decoded else []
     source.augment = Augmentation(crop=crop, brightness=brightness, contrast=contrast)
+    splits.report_in(source)
     return source
 
 

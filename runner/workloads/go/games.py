@@ -7,7 +7,8 @@ import numpy as np
 
 from runner.core.source import Array, Context, Split
 from runner.datasets.records import RecordSource, Shard, membership_of
-from runner.datasets.splits import Splitting, split_rows
+from runner.datasets.related import Inputs
+from runner.datasets.splits import Splitting, split_examples
 from runner.utils.digests import digest_of
 from runner.workloads.go import examples
 
@@ -19,13 +20,18 @@ class Sampling(NamedTuple):
 
 
 def split_by_game(
-    context: Context, games: dict[Split, int], lengths: Sequence[int], splitting: Splitting
+    context: Context,
+    games: dict[Split, int],
+    lengths: Sequence[int],
+    splitting: Splitting,
+    checksums: Sequence[int] = (),
 ) -> Array:
     """Each game's split. Positions of one game are too alike to be on both sides."""
     stored = context.split_codes
     if stored is not None and len(stored) == sum(lengths):
         return np.asarray(stored[np.cumsum([0, *lengths[:-1]])])
-    return membership_of(split_rows(Context(), games, splitting))
+    inputs = Inputs(codes=[np.array(checksums)] if checksums else [], are_detailed=True)
+    return membership_of(split_examples(Context(), games, splitting, lambda: inputs).rows)
 
 
 def go_source(

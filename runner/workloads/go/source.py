@@ -1,5 +1,6 @@
 import hashlib
 import itertools
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,7 @@ from runner.core.source import Context
 from runner.datasets.cache import Facts, cached, stamps
 from runner.datasets.paths import data_files
 from runner.datasets.records import RecordSource
-from runner.datasets.splits import Splitting, read_parts
+from runner.datasets.splits import Splitting, is_split_open, read_parts, refuse_to_guess
 from runner.datasets.tfrecords import read_records, shards_of
 from runner.errors import DataError
 from runner.utils.terminal import format_count, log, say
@@ -43,25 +44,27 @@ def go(
         read_parts(lambda paths: _records(paths, size, warnings), path, val_path, test_path)
     )
     files = [file for part in parts.values() for file in part]
-    _, facts = cached("go", stamps(files), lambda folder: _scan(files))
+    _, facts = cached("go", [stamps(files), "checksums"], lambda folder: _scan(files))
     if size not in (None, facts["size"]):
         raise DataError(f"The records are of a board of {facts['size']}, not of {size}.")
     by_file = facts["games"]
     counts = list(map(sum, by_file))
-    if 2 * sum(map(len, by_file)) > sum(counts):
-        is_by_file = len(files) >= _FILES_ENOUGH_TO_SPLIT_BY
-        by_file = [[count] for count in counts] if is_by_file else by_file
-        warnings.append(
-            "the positions are not in the order of their games, so the split is by "
-            f"{'file' if is_by_file else 'position'}. To keep games apart, use data.val_path."
-        )
+    checksums = facts["checksums"]
+    if 2 * len(checksums) > sum(counts):
+        if is_split_open(parts, splitting):
+            refuse_to_guess(
+                "The positions are not in the order of their games, so no game can be kept whole.",
+                {"data.val_path=FILES data.test_fraction=0": "to validate on other games"},
+            )
+        if len(files) >= _FILES_ENOUGH_TO_SPLIT_BY:
+            by_file, checksums = [[count] for count in counts], []
     each_file = iter(by_file)
     games = {
         split: sum(map(len, itertools.islice(each_file, len(part))))
         for split, part in parts.items()
     }
     lengths = list(itertools.chain(*by_file))
-    membership = np.repeat(split_by_game(context, games, lengths, splitting), lengths)
+    membership = np.repeat(split_by_game(context, games, lengths, splitting, checksums), lengths)
     size, sampling = facts["size"], Sampling(shuffle_buffer, keep, symmetries)
     source = go_source(size, facts["digest"], shards_of(files, counts), membership, sampling)
     source.notes = [f"{format_count(sum(games.values()), 'game')} of {size}x{size}"]
@@ -88,12 +91,14 @@ def _records(paths: Sequence[Path], size: int | None, warnings: list[str]) -> li
 
 
 def _scan(files: Sequence[Path]) -> Facts:
-    """Check every record, and find the length of each game in each file."""
-    digest, sizes, games = hashlib.sha256(), set[int](), []
+    """Check every record, and find the length and the checksum of each game in each file."""
+    digest, sizes, games, checksums = hashlib.sha256(), set[int](), [], []
     for file in files:
         records, is_first, last = read_records(file), list[bool](), None
+        sums: list[int] = []
         while chunk := list(itertools.islice(records, _RECORDS_AT_A_TIME)):
             digest.update(b"".join(chunk))
+            sums += map(zlib.crc32, chunk)
             try:
                 planes = examples.parse_records(chunk)["inputs"].astype(np.uint8)
             except DataError as error:
@@ -108,6 +113,12 @@ def _scan(files: Sequence[Path]) -> Facts:
             planes, last = planes if last is None else np.concatenate([last, planes]), planes[-1:]
             is_first += (~examples.continues(planes[:-1], planes[1:])).tolist()
         games.append(np.diff(np.flatnonzero([*is_first, True])).tolist())
+        checksums += np.add.reduceat(sums, np.flatnonzero(is_first)).tolist()
     if not sizes:
         raise DataError(f"There are no positions in {files[0].parent}.")
-    return {"size": sizes.pop(), "games": games, "digest": digest.hexdigest()}
+    return {
+        "size": sizes.pop(),
+        "games": games,
+        "checksums": checksums,
+        "digest": digest.hexdigest(),
+    }

@@ -1,6 +1,7 @@
 import re
 import shlex
 import unicodedata
+from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from runner.core.constraints import Fraction, Names, Paths, Size
 from runner.core.source import Array, Batch, Context
-from runner.datasets.arrays import ArraySource
-from runner.datasets.splits import Splitting, sizes_within, split_rows, strata_of
+from runner.datasets.arrays import ArraySource, Joined
+from runner.datasets.related import Inputs
+from runner.datasets.splits import Splitting, sizes_within, split_examples
 from runner.datasets.targets import Targets
 from runner.errors import ConfigError
 from runner.utils.digests import digest_of
@@ -62,8 +64,10 @@ def image_folder(
     raw = np.array([known.by_file[files[index]] for index in valid])
     targets = Targets.of(raw, context.wanted or known.kind, names=known.names, known=context.spec)
     groups = np.array([_group_of(files[index], group) for index in valid]) if group else None
-    strata = strata_of(targets.values)
-    rows = split_rows(context, sizes_within(sizes, valid), splitting, strata=strata, groups=groups)
+    pixels = partial(Inputs.of_arrays, [Joined([decoded.pixels])], valid)
+    sizes = sizes_within(sizes, valid)
+    splits = split_examples(context, sizes, splitting, pixels, targets, groups=groups)
+    rows = splits.rows
     decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:
@@ -77,6 +81,7 @@ def image_folder(
     source.encoding = image_encoding(decoded.ranges)
     source.notes = [f"target: {targets}", *known.notes, *decoded.notes, *listing.notes]
     source.warnings = [*decoded.warnings, *known.warnings, *listing.warnings]
+    splits.report_in(source)
     source.augment = Augmentation(
         flip=flip, crop=crop, brightness=brightness, contrast=contrast, saturation=saturation
     )

@@ -9,6 +9,7 @@ from runner.errors import ConfigError
 WORKLOAD = Workload(
     tasks={"actions": "runner.workloads.q_learning.task.QLearning"},
     decoders={"actions": "runner.workloads.q_learning.predicting.ActionDecoder"},
+    objectives={"gym": "val/return"},  # The loss is lowest before anything is learned.
     other_data={"gym": "runner.workloads.q_learning.refuse_other_data"},
 )
 

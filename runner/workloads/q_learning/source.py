@@ -64,9 +64,6 @@ class Replay(SourceExtras):
         self.sizes_note = (
             f"a memory of {capacity:,}; episodes: {val_episodes:,} val, {test_episodes:,} test"
         )
-        self.objective_warnings = {
-            "val/loss": "val/loss favours an untrained Q-learner. Try objective.metric=val/return."
-        }
         self._acted = self._episode = 0
         self._begin_episode()
         self._play(warmup, None)

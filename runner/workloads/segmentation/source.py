@@ -1,6 +1,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, Unpack
 
@@ -10,8 +11,9 @@ from pydantic import Field
 from runner.core.constraints import Fraction, Names, Paths, Size
 from runner.core.source import Array, Batch, Context, Split
 from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource
-from runner.datasets.splits import Splitting, sizes_within, split_rows
+from runner.datasets.arrays import ArraySource, Joined
+from runner.datasets.related import Inputs
+from runner.datasets.splits import Splitting, sizes_within, split_examples
 from runner.errors import ConfigError, DataError
 from runner.serving.files import format_list
 from runner.utils.digests import digest_of
@@ -70,9 +72,10 @@ def masks(
     numbers, names = _classes(
         counts.sum(0), void, context.spec.classes if context.spec else classes
     )
-    rows = split_rows(
-        context, sizes_within({split: len(part) for split, part in parts.items()}, valid), splitting
-    )
+    sizes = sizes_within({split: len(part) for split, part in parts.items()}, valid)
+    pixels = partial(Inputs.of_arrays, [Joined([decoded.pixels])], valid)
+    splits = split_examples(context, sizes, splitting, pixels)
+    rows = splits.rows
     decoded = decoded.rescale(context, pixel_range, valid[rows["train"]])
 
     def fetch(rows: Array) -> Batch:
@@ -99,6 +102,7 @@ def masks(
     source.encoding = image_encoding(decoded.ranges)
     source.notes = [f"classes: {', '.join(names)}", *decoded.notes, *listing.notes]
     source.warnings = [*unpaired, *decoded.warnings, *listing.warnings]
+    splits.report_in(source)
     source.augment = Augmentation(
         flip=flip, crop=crop, brightness=brightness, contrast=contrast, with_masks=True
     )

@@ -41,7 +41,8 @@ def leak_warnings(
         if np.ptp(y) and (leak := _find_leak(columns, y, are_classes)):
             warnings.append(
                 f"{leak} all but gives the target {target} away, which may be a leak. If a column "
-                "will not be known when you predict, leave it out with data.drop."
+                "will not be known when you predict, leave it out with data.drop, or with "
+                "data.group if it says whose row it is."
             )
     return warnings
 
@@ -79,7 +80,7 @@ def _pick_strongest(numbers: Mapping[str, Array], y: Array) -> dict[str, Array]:
 
 def _decides(key: Array, y: Array, are_classes: bool) -> bool:
     """Whether rows that are neighbours by this column have the same target, by any rule."""
-    order = np.argsort(key, kind="stable")
+    order = np.argsort(key)
     counts = np.unique(key, return_counts=True)[1]
     is_common = np.repeat(counts >= _ROWS_OF_A_COMMON_VALUE, counts)
     # Between two common values, such as two categories, the target is free to jump.

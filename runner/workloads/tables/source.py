@@ -15,7 +15,16 @@ from runner.core.source import Array, Batch, Context
 from runner.core.spec import Field, Spec
 from runner.datasets.arrays import ArraySource
 from runner.datasets.paths import matches
-from runner.datasets.splits import Splitting, read_parts, sizes_within, split_rows, strata_of
+from runner.datasets.related import find_equal_rows
+from runner.datasets.splits import (
+    Splits,
+    Splitting,
+    is_split_open,
+    read_parts,
+    sizes_within,
+    split_examples,
+)
+from runner.datasets.targets import Targets
 from runner.errors import DataError
 from runner.utils.buffers import take_aligned
 from runner.utils.digests import digest_of
@@ -27,7 +36,8 @@ from runner.workloads.tables.files import TABLES_HINT, list_tables, warn_of_skip
 from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
-from runner.workloads.tables.schema import is_missing
+from runner.workloads.tables.roles import RoleFinder, may_have_role, to_inputs, to_keys
+from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
 from runner.workloads.tables.targets import check_classes, read_targets
@@ -84,19 +94,16 @@ def csv(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
     files = context.parts(read_parts(find_table_files, path, val_path, test_path))
+    if is_split_open(files, splitting):
+        ignored = (name for name, kind, _ in declarations if kind == "ignore")
+        declared = replace(declared, still_read=list(filter(may_have_role, ignored)))
     if known:
         options = known.options_for(context.table_format)
     table = load_table(files, options, declared, known)
 
     targets, examples, warnings = read_targets(table, context)
-    rows = split_rows(
-        context,
-        sizes_within(table.sizes, examples),
-        splitting,
-        strata=strata_of(targets.values),
-        groups=_read_role(table, "group", examples),
-        times=_read_role(table, "time", examples),
-    )
+    table, splits = _split(table, examples, targets, context, splitting)
+    rows = splits.rows
     if targets.kind == "class" and not known:
         warnings += check_classes(" and ".join(table.targets), targets, rows, list(files))
     arrays = {"targets": targets.values}
@@ -137,8 +144,53 @@ def csv(
         *table.warnings,
     ]
     source.warnings += [*learned.warnings, *leaks]
+    splits.report_in(source)
+    if known:
+        lacks = np.any([is_missing(table.values[name]) for name in table.targets], axis=0)
+        source.unknown_targets = int((~lacks).sum()) - len(examples)
     source.show_rows = partial(show_rows, table, examples)
     return source
+
+
+def _split(
+    table: ParsedTable,
+    examples: Array,
+    targets: Targets,
+    context: Context,
+    splitting: Splitting,
+) -> tuple[ParsedTable, Splits]:
+    """The splits, and the table without the columns that only served to draw them."""
+    sizes, aside = sizes_within(table.sizes, examples), {*table.targets, *table.roles.values()}
+    rows = slice(None) if len(examples) == len(table.lines) else examples
+    names = sorted(table.schema.keys() - aside)
+    columns = {name: _take(table.values[name], rows) for name in names}
+    groups, times = (_read_role(table, role, examples) for role in ("group", "time"))
+    found, notes, dropped = {}, [], table.still_read
+    if columns and groups is None and times is None and is_split_open(sizes, splitting):
+        drawn = {name: _take(values, slice(sizes["train"])) for name, values in columns.items()}
+        found = RoleFinder(table, drawn, dropped, targets).find()
+    if name := found.get("group"):
+        keys = to_keys(columns[name])
+        groups = find_equal_rows([keys, np.isnan(keys) * np.arange(len(keys))])
+        notes.append(f"rows with the same {name} stay in one split, and it is not an input")
+        dropped = [*dropped, name]
+    elif name := found.get("time"):
+        times = np.nan_to_num(to_keys(columns[name]), nan=-np.inf)
+        notes.append(f"the latest rows by {name} are held out")
+    inputs = partial(
+        to_inputs, table, {name: columns[name] for name in names if name not in dropped}
+    )
+    splits = split_examples(context, sizes, splitting, inputs, targets, groups=groups, times=times)
+    splits.notes.extend(f"{note} (data.split_by=random undoes that)" for note in notes)
+    unused = set(dropped) - aside
+    schema = {name: field for name, field in table.schema.items() if name not in unused}
+    return replace(table, schema=schema), splits
+
+
+def _take(values: Values, rows: Array | slice) -> Values:
+    if isinstance(values, Categorical):
+        return values._replace(codes=values.codes[rows])
+    return values[rows]
 
 
 def _with_embedded(spec: Spec, inputs: EmbeddedInputs, batch: Batch, rows: int) -> Spec:
@@ -203,8 +255,6 @@ def _describe(table: ParsedTable, learned: LearnedColumns) -> Iterator[str]:
     for heading, names in lists.items():
         if names:
             yield f"{heading}: {abbreviate_names(names)}"
-    if not embedded:
-        yield "experiment=table usually gives a better model, and can use text"
 
 
 def find_table_files(paths: Sequence[Path]) -> list[Path]:
