@@ -11,6 +11,7 @@ import numpy as np
 
 from runner.config.config import Config
 from runner.config.tree import ABSENT, Tree, is_under
+from runner.core.source import source_extras
 from runner.errors import TrialrunError
 from runner.store import migrate
 from runner.store.folder import SIGNATURE, Folder
@@ -196,10 +197,17 @@ class Jackknife:
 
     @classmethod
     def of(cls, predictions: "Predictions", *, in_blocks: bool = False) -> Self:
-        """`in_blocks` is for a series in time, whose neighbouring examples are alike."""
-        count = len(predictions)
-        rows, groups = np.arange(count), min(count, _GROUPS)
-        group_of = rows * groups // count if in_blocks else rows % groups
+        """`in_blocks` is for a series in time, whose neighbouring examples are alike.
+
+        Examples that the split kept together are left out together.
+        """
+        rows = units = np.arange(len(predictions))
+        if (blocks := source_extras(predictions.evaluation.source).blocks) is not None:
+            index = np.concatenate([chunk["index"] for chunk in predictions.chunks()])
+            units, in_blocks = np.unique(blocks[index], return_inverse=True)[1].ravel(), True
+        count = units.max() + 1
+        groups = min(count, _GROUPS)
+        group_of = units * groups // count if in_blocks else units % groups
         left_out = range(groups if groups > 1 else 0)
         rests = (predictions.take(rows[group_of != group]) for group in left_out)
         return cls(predictions.scores(), [rest.scores() for rest in rests])

@@ -25,7 +25,9 @@ from runner.keras_fit.own_test_step import OwnStepScorer
 from runner.serving.predicting import encoder_of
 from runner.serving.signature import Signature
 from runner.store import migrate
+from runner.tasks.thresholds import threshold_of
 from runner.training.adapter import adapter_of
+from runner.training.baselines import plain_name
 from runner.training.evaluation import Evaluation
 from runner.utils.terminal import warn
 
@@ -79,6 +81,8 @@ class Evaluator:
         elif signature.decoding.get("compiled"):
             make = partial(load_compiled_task, trained, batch_size=stored["batch_size"])
             made = make_task_for_objectives(make, task, spec, objective.metric)
+            if threshold := threshold_of(made):
+                threshold.value = signature.decoding.get("threshold")
         else:
             make = partial(new_task, spec=spec)
             made = make_task_for_objectives(make, task, spec, objective.metric)
@@ -104,7 +108,16 @@ class Evaluator:
             )
         if not self.source.size(split):
             raise ConfigError(f"The data has no {split} examples. Choose another --split.")
-        return self.evaluation(trained, by_outputs=by_outputs).scores(split)
+        scores = self.evaluation(trained, by_outputs=by_outputs).scores(split)
+        # An example of a class that the model has no output for is a mistake, whatever it says.
+        known = self.source.size(split) / self.count(split)
+        return {
+            name: value * known if "accuracy" in plain_name(name) else value
+            for name, value in scores.items()
+        }
+
+    def count(self, split: Split) -> int:
+        return self.source.size(split) + source_extras(self.source).unknown_targets
 
     def evaluation(self, trained: Trained, *, by_outputs: bool = False) -> Evaluation:
         if self.task is None:

@@ -31,10 +31,14 @@ class Cluster(Learner):
         self._kernels = [model.weights[index] for index in bits]
         first = [
             refit_codebook(np.quantile(values, np.arange(1, 2**width + 1) / (2**width + 1)), values)
-            for values, width in zip(values_of(self._kernels), bits.values(), strict=True)
+            for values, width in zip(self._nonzero_values(), bits.values(), strict=True)
         ]
         self._codebooks = dict(zip(bits, variables_like(first), strict=True))
         return list(self._codebooks.values())
+
+    def _nonzero_values(self) -> list[Array]:
+        """A pruned kernel's zeros would take up most of its codebook."""
+        return [one[one != 0] if one.any() else one for one in values_of(self._kernels)]
 
     def constrain(self, weights: list[Any]) -> list[Any]:
         return [
@@ -45,7 +49,7 @@ class Cluster(Learner):
         ]
 
     def update(self, step: int) -> None:
-        kernels = values_of(self._kernels)
+        kernels = self._nonzero_values()
         for codebook, values in zip(self._codebooks.values(), kernels, strict=True):
             codebook.assign(refit_codebook(values_of([codebook])[0], values))
 

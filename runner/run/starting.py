@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from runner.artifacts import storable
-from runner.artifacts.references import InRun, Location, locate_weights
+from runner.artifacts.references import locate_weights
 from runner.artifacts.saving import measures
 from runner.artifacts.warm_start import warm_start
 from runner.backends.backend import Backend
@@ -17,7 +17,6 @@ from runner.config.settings import Settings
 from runner.core.source import Batch, Source
 from runner.core.spec import Spec
 from runner.core.task import Task
-from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, WeightsError
 from runner.factory.network import in_precision
 from runner.factory.task import make_task, make_task_for_objectives
@@ -25,7 +24,6 @@ from runner.learners.learner import Learner, Plan, Sample
 from runner.nn.graphs import network_of
 from runner.training.adapter import adapter_of
 from runner.usercode.user_code import is_ours
-from runner.utils.terminal import warn
 
 _SAMPLE_BATCHES = 16
 
@@ -110,7 +108,6 @@ def apply_warm_start(model: keras.Model, settings: Settings, learner: Learner) -
     if not settings.train.init_from:
         return []
     location, fresh = locate_weights(settings, "train.init_from"), model.get_weights()
-    warn_of_other_split(location, settings)
     notes = warm_start(model, location)
     pairs = zip(fresh, model.get_weights(), strict=True)
     untouched = sum(old.size for old, new in pairs if np.array_equal(old, new))
@@ -121,18 +118,6 @@ def apply_warm_start(model: keras.Model, settings: Settings, learner: Learner) -
             "learner=channel_prune, no other learner can follow."
         )
     return notes
-
-
-def warn_of_other_split(location: Location, settings: Settings) -> None:
-    """Warn if the other run may have trained on examples that this run is scored on."""
-    if not isinstance(location, InRun):
-        return
-    data = location.folder.config().settings.data
-    theirs, ours = data.arguments, settings.data.arguments
-    is_same_data = data.target == settings.data.target and theirs.get("path") == ours.get("path")
-    keys = [key for key in Splitting.__annotations__ if theirs.get(key) != ours.get(key)]
-    if is_same_data and keys:
-        warn(f"{location} was trained with another data.{keys[0]}, so the scores will be too good.")
 
 
 def _sample(settings: Settings, source: Source) -> Iterator[Batch]:

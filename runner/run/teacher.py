@@ -16,7 +16,6 @@ from runner.backends.backend import Backend
 from runner.config.settings import DistillSettings, Settings
 from runner.core.task import Task, task_extras
 from runner.errors import ConfigError, WeightsError
-from runner.run.starting import warn_of_other_split
 from runner.serving.signature import Signature
 from runner.training.replica import Distillation
 
@@ -29,7 +28,6 @@ class Teacher:
     @classmethod
     def load(cls, settings: Settings, backend: Backend) -> Self:
         location = locate_weights(settings, "distill.teacher")
-        warn_of_other_split(location, settings)
         with backend.strategy.scope():  # XLA cannot read a variable of another device.
             return cls(location, load(location, may_build=False))
 

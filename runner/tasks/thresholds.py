@@ -160,6 +160,16 @@ class Threshold:
             return float(scores[0])
         return float(scores[y_true.any(0)].mean()) if y_true.any() else 0.0
 
+    def report(self, y_true: Array, y_pred: Array) -> dict[str, float]:
+        """Scores of these decisions, named apart from those of a compiled model's own metrics."""
+        columns = y_true.any(0) if self.positive is None else [self.positive]
+        counts = Counts.of(y_true[:, columns], y_pred[:, columns])
+        scores = {"precision": counts.precision, "recall": counts.recall}
+        scores |= {name: METRICS[name](counts) for name in ("f1", self.metric or "f1")}
+        means = {name: x.sum() / max(1, len(x)) for name, x in scores.items()}
+        means["accuracy"] = (y_true == y_pred).mean()
+        return {f"{name}_at_threshold": float(mean) for name, mean in means.items()}
+
 
 def _parse_metric(asked: str) -> str:
     name = asked.lower().removeprefix("val/").replace("f1_score", "f1")

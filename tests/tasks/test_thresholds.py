@@ -11,6 +11,7 @@ from runner.core.spec import Spec
 from runner.core.task import Prediction
 from runner.errors import ConfigError
 from runner.serving.outputs import decisions
+from runner.store.folder import Folder
 from runner.tasks.classification import Classification
 from runner.tasks.multilabel import Multilabel
 from runner.tasks.thresholds import METRICS, Counts, best_threshold
@@ -120,3 +121,9 @@ def test_every_way_of_predicting_uses_the_tuned_threshold(tracked, model):
         assert metrics["threshold/val/f1"] > dict(run.curve("val/f1"))[run.result["best"]["step"]]
         assert loaded.evaluate("test")["f1"] == pytest.approx(metrics["test/f1"])
         assert metrics["baseline/test/f1"] == 0
+    else:
+        scores = trialrun.load(run.path).evaluate("val")
+        assert scores["f1_at_threshold"] == pytest.approx(metrics["threshold/val/f1"], abs=1e-5)
+        is_tested = Folder(run.path).split_codes() == 2
+        hits = (found.prediction == churn().left)[is_tested]
+        assert metrics["test/accuracy_at_threshold"] == pytest.approx(hits.mean())

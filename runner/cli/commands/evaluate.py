@@ -40,7 +40,7 @@ def execute(arguments: Namespace) -> int:
         split: Split = arguments.split or evaluator.held_out
         scores = evaluator.score(trained, split)
     metrics = {f"{split}/{name}": value for name, value in scores.items()}
-    examples = evaluator.source.size(split)
+    examples = evaluator.count(split)
     if arguments.json:
         print(to_json({"split": split, "examples": examples, "metrics": metrics}, 2))
         return 0
