@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 from collections import defaultdict
+from numbers import Real
 from typing import Any
 
 import keras
@@ -64,18 +65,18 @@ def _digest_examples(source: Source) -> list[str]:
 
 def _spell(part: Any) -> str:
     """A loss, its weight or a regularizer, with the numbers that it holds or closes over."""
-    if isinstance(part, int | float):
+    if isinstance(part, Real):
         return str(float(part))
     if inspect.isfunction(part):
         closure = inspect.getclosurevars(part)
         # A whole number at a script's top is more likely its batch size than a part of the loss.
         held = [closure.nonlocals, {k: v for k, v in closure.globals.items() if type(v) is float}]
     else:
-        held = [] if isinstance(part, str) else holders_of_numbers(part)
+        held = holders_of_numbers(part) if hasattr(part, "__dict__") else []
     numbers = {
         name: float(value)
         for holder in [*held, getattr(part, "keywords", {})]
         for name, value in holder.items()
-        if isinstance(value, int | float) and value and name not in _NOT_OF_THE_VALUE
+        if isinstance(value, Real) and value and name not in _NOT_OF_THE_VALUE
     }
     return f"{plain_name(describe(part))}{sorted(numbers.items())}"

@@ -204,7 +204,7 @@ def check_builds(
     passed: set[str] = set()
     built = []
     found: dict[str, Done] = {}
-    validated: list[tuple[Point, Mapping[str, str]]] = []
+    validated: dict[str, tuple[Point, Mapping[str, str]]] = {}
     read: set[str] = set()
     for point, config in checked:
         if config.settings.script:  # Only running it could tell more.
@@ -234,11 +234,11 @@ def check_builds(
                 passed |= aspects
                 read.add(data)
                 if config.value(FOLD) == built[0].value(FOLD):
-                    validated.append((point, done.validation))
+                    validated.setdefault(repr(done.validation), (point, done.validation))
                 earlier = found.get(key := data_key(config), Done()).warnings
                 found[key] = replace(done, warnings=(*earlier, *done.warnings))
-    for other in validated[1:]:
-        if message := explain_mismatch(validated[0], other, built[0].settings.objective.all):
+    for first, second in itertools.combinations(validated.values(), 2):
+        if message := explain_mismatch(first, second, built[0].settings.objective.all):
             problems.add(message, {})
             break
     return built, found
