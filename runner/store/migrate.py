@@ -68,6 +68,10 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
         pinned["earlier_defaults"] = {}
     if not has_rules:
         pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
+    if _draws_splits(data):
+        pinned["earlier_defaults"] = pinned.get("earlier_defaults", {}) | {
+            "data.split_by": "random"
+        }
     if "steps_per_epoch" in pinned or "sweep" in tree:
         if not has_rules:
             pinned["corrected"] = "it began under a release whose arithmetic has been corrected"
@@ -204,6 +208,11 @@ def _is_users(data: Tree) -> bool:
     return not is_ours(data["_target_"]) or data["_target_"] == "runner.data.npz.npz"
 
 
+def _draws_splits(data: Tree) -> bool:
+    """Those splits went by `data.group` or `data.time`, and never by a look at the examples."""
+    return "split_seed" in data or _is_users(data)
+
+
 def _digest(digest: str | None, data: Tree, pins: Json | None, has_rules: bool) -> str | None:
     """With a mark, if today's digest of the same data is another."""
     if digest and "why_live" in (pins or {}):  # It was of draws that are no longer made.
@@ -259,6 +268,8 @@ def _signature(stored: Json, origin: object) -> Json:
         pins, has_rules = settings.get("data_pins"), _has_rules(settings)
         settings["data_digest"] = _digest(settings.get("data_digest"), data, pins, has_rules)
         settings["data_pins"] = _data_pins(data, pins, has_rules)
+        if _draws_splits(data):
+            data["split_by"] = "random"
         if encoding["kind"] == "table" and not has_rules:
             encoding["schema"] = _implied_schema(encoding, settings["data"]["target"])
             settings["data"]["types"] = _number_columns(encoding)
