@@ -47,7 +47,8 @@ from runner.utils.digests import digest_of
 from runner.utils.spool import Spool
 
 _BLOCKS, _NEXT_BEST = 20, 4
-_ERRORS_TO_DROP, _ERRORS_TO_ADD = 2.0, 1.5
+# Dropping takes more, since the winner has been picked for its luck too.
+_ERRORS_TO_DROP, _ERRORS_TO_ADD = 3.0, 1.5
 
 Means = list[Spool[Batch]]
 """For each fold, the predictions in the form that is averaged."""
