@@ -27,3 +27,4 @@ test_fraction: 0.15
 folds: null      # cross-validation: cut the non-test data into this many folds
 fold: 0          # the fold to validate on. A sweep treats folds as repeats, like seeds
 split_seed: 0
+split_by: auto  # auto: keep related examples together; random: do not; order: hold out the last
