@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -67,17 +68,16 @@ class LiveSource(Planned):
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
         batches = self._training(step, batch_size, seed)
-        epoch = self.lengths.epoch
+        epoch, train = self.lengths.epoch, self.pipelines["train"]
 
         def room(taken: int) -> int:
             """A callback may change the data between epochs, or a variable of it at any step."""
-            return -(step + taken) % epoch if self.pipelines["train"].may_read_ahead else 0
+            if train.is_self_contained:
+                return sys.maxsize
+            return -(step + taken) % epoch if train.may_read_ahead else 0
 
         return Prefetcher(
-            batches,
-            has_varying_shapes=self.has_varying_shapes,
-            reader=self.reader,
-            room=room,
+            batches, has_varying_shapes=self.has_varying_shapes, reader=self.reader, room=room
         )
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:

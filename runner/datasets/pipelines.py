@@ -47,7 +47,9 @@ class Pipeline:
     has_epoch_hooks = False
     """Whether code of the user's changes it between passes."""
     may_read_ahead = True
-    """False if a callback may change what it gives."""
+    """False if a callback may change what it gives at any step, and not only between epochs."""
+    is_self_contained = False
+    """Whether it is known that nothing else can change what it gives."""
     has_full_batches = False
     look_ahead: int | None = None
     """The number of batches that can be read again, if there is a limit."""
@@ -162,6 +164,8 @@ class Consecutive(Pipeline):
 
 class StoredBatches(Pipeline):
     """Some of the batches that one pass gave, when every pass gives the same ones."""
+
+    is_self_contained = True
 
     def __init__(
         self, batches: Spool[Batch], chosen: Array, original: Pipeline, *, shuffles: bool

@@ -36,6 +36,8 @@ _SEED_INPUT = {
     "RandomDatasetV2": 0,
 }
 _SELECTING = ("Take", "Skip", "Filter", "Shard")
+# Parts of the names of the ops that read from outside the graph. `IO>` is for TensorFlow I/O.
+_READING = ("File", "Record", "TextLine", "CSV", "Load", "Sql", "DataService", "Timestamp", "IO>")
 _ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
 _UNUSED: list[tf.Tensor] = []
 """The handles of variables that wait to be destroyed."""
@@ -123,6 +125,7 @@ class DatasetGraph:
         filled = _upstream(self._graph, [name for name in caches if name not in cut])
         each_pass = [node for owner, node in _nodes(self._graph) if owner not in filled]
         self.runs_python = any("PyFunc" in node.op for node in each_pass)
+        self.reads_outside = any(word in node.op for node in each_pass for word in _READING)
         self.shuffles = any(
             node.op in _SEED_INPUT and (owner not in top or _rerandomizes(node))
             for owner, node in _nodes(self._graph)

@@ -1,6 +1,7 @@
 """A `tf.data.Dataset` as a pipeline."""
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ from runner.datasets.reseeding import DatasetGraph, OpSeeds
 from runner.errors import DataError
 from runner.nn.tensorflow_internals import has_batch_step
 from runner.utils.global_draws import GlobalDraws
+
+_MOST_KEPT_BYTES = 32 << 20
 
 
 class DatasetPipeline(Pipeline):
@@ -52,6 +55,8 @@ class DatasetPipeline(Pipeline):
             else self.is_endless or (count >= 0 and count % batch_size == 0)
         )
         self._graph: DatasetGraph | None = None
+        self._kept: list[Batch] = []
+        """The batches of a pass, if they are few and are the same in each."""
         self._runs_python = self._has_unfilled_cache = False
         self._analyse(op_seeds, is_length_known=count >= 0)
         # Our global seed would have `tf.random` repeat its draws, except within one iterator.
@@ -92,17 +97,33 @@ class DatasetPipeline(Pipeline):
         else:
             self._graph, self._runs_python = graph, graph.runs_python
             self._has_unfilled_cache = graph.has_cache and not self.is_endless
+            self.is_self_contained = not (graph.runs_python or graph.reads_outside)
 
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
         if self._graph is None:
             return self._original(rows, is_repeated=self.never_restarts)
+        if self._kept:
+            return map(_copy, self._kept)
         if self._has_unfilled_cache:  # Only a pass that reaches its end fills it.
             self._has_unfilled_cache = False
             deque(itertools.islice(self.batches(0, 0, rows), MOST_BATCHES), maxlen=0)
         seed = draw_seed(seed, "pass", number)
         specs = list(self._specs.values())
         batches = self._read(self._graph.elements(seed, specs, None if self.is_batched else rows))
+        if self.is_fixed and self.is_self_contained and self.is_batched and not self.is_endless:
+            return self._keep(batches)
         return GlobalDraws(seed).over(batches) if self._runs_python else batches
+
+    def _keep(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        kept, size = [], 0
+        for batch in batches:
+            kept.append(batch)
+            if (size := size + sum(map(_count_bytes, batch.values()))) > _MOST_KEPT_BYTES:
+                kept.clear()
+            elif len(kept) == self.length:  # A reader that knows the length asks for no more.
+                self._kept = kept
+            yield _copy(batch) if kept else batch
+        self._kept = kept
 
     def held_out(self, number: int, rows: int) -> Iterator[Batch]:
         return self.batches(0, number, rows) if self._graph else self._original(rows)
@@ -142,3 +163,12 @@ class DatasetPipeline(Pipeline):
         # A decoded image's channels are often left undeclared, and layers need their number.
         is_channels = shape.rank is not None and axis == shape.rank - 1 > 0
         return shape.rank is not None and shape[axis] is None and not is_channels
+
+
+def _copy(batch: Batch) -> Batch:
+    """A user's augmentation may change its arrays in place."""
+    return {key: array.copy() for key, array in batch.items()}
+
+
+def _count_bytes(array: Array) -> int:
+    return array.nbytes + (sum(map(sys.getsizeof, array.flat)) if array.dtype == object else 0)

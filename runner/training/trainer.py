@@ -119,14 +119,14 @@ class Trainer:
         if every := source_extras(self.source).short_every:  # So is a short batch.
             until = min(until, self.step + (-(self.step + 1) % every or 1))
         in_time = max(1, int(_SECONDS_PER_CALL * self.engine.steps_per_second))
-        count = min(
-            self.engine.backend.collective.gather(min(until - self.step, self._capacity, in_time))
-        )
-        step_inputs = self.hyperparams.step_inputs(self.step, count)
-        fetching = time.perf_counter()
+        count, fetching = min(until - self.step, self._capacity, in_time), time.perf_counter()
         stream = self._stream = self._stream or self._training_stream()
+        if isinstance(stream, Prefetcher):
+            count = stream.count_ready(count)
+        count = min(self.engine.backend.collective.gather(count))
         batches = stream.take(count)
         self.seconds_waiting += time.perf_counter() - fetching
+        step_inputs = self.hyperparams.step_inputs(self.step, count)
         before = snapshot(self.engine.trainable) if is_inspected else None
         results = self._run(batches, step_inputs)
         if results.non_finite and self.engine.step_config.xla:

@@ -1,0 +1,58 @@
+"""Training overlaps reading, and a pipeline is run again unless that cannot change its batches."""
+
+import itertools
+from threading import Event
+
+import numpy as np
+import tensorflow as tf
+
+from runner.datasets.prefetching import Prefetcher
+from runner.datasets.reseeding import OpSeeds
+from runner.datasets.tf_data import DatasetPipeline
+
+
+def test_the_batches_that_are_ready_do_not_wait_for_the_others():
+    has_stalled, may_go_on = Event(), Event()
+
+    def batches():
+        for number in itertools.count():
+            if number == 3:
+                has_stalled.set()
+                may_go_on.wait(60)
+            yield {"inputs": np.array(number)}
+
+    stream = Prefetcher(batches())
+    stream.count_ready(10)
+    has_stalled.wait(60)
+    assert stream.count_ready(10) == 3
+    assert stream.take(3)["inputs"].tolist() == [0, 1, 2]
+    may_go_on.set()
+    assert stream.take(2)["inputs"].tolist() == [3, 4]
+
+
+def passes_of(dataset):
+    pipeline = DatasetPipeline(dataset, OpSeeds(), 2, is_batched=True)
+    for number in itertools.count():
+        batches = [batch["inputs"] for batch in pipeline.batches(0, number, 2)]
+        yield np.concatenate(batches).tolist()
+        for batch in batches:
+            batch[:] = 0  # As an augmentation may.
+
+
+def test_a_fixed_pipeline_is_run_once_and_keeps_its_values(capfd):
+    def shout(x):
+        tf.print("decoded")
+        return x + 1
+
+    passes = passes_of(tf.data.Dataset.range(3).map(shout).batch(2))
+    assert list(itertools.islice(passes, 3)) == [[1, 2, 3]] * 3
+    assert capfd.readouterr().err.count("decoded") == 3
+
+
+def test_a_file_is_read_again_in_each_pass(tmp_path):
+    path = tmp_path / "lines.txt"
+    path.write_text("a\nb\n")
+    passes = passes_of(tf.data.TextLineDataset(str(path)).batch(2))
+    assert next(passes) == [b"a", b"b"]
+    path.write_text("c\nd\n")
+    assert next(passes) == [b"c", b"d"]
