@@ -34,7 +34,8 @@ class Keep(Protocol):
         """Make the present weights the run's. `is_scored` if the report has their scores."""
 
 
-_BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_BEGIN_BATCH = ("on_batch_begin", "on_train_batch_begin")
+_END_BATCH = ("on_batch_end", "on_train_batch_end")
 _TEST_BATCH_METHODS = ("on_test_batch_begin", "on_test_batch_end")
 _HOLD_FILES_OPEN = (stock.CSVLogger, stock.TensorBoard)
 _ONLY_WRITE = (*_HOLD_FILES_OPEN, stock.ModelCheckpoint, stock.RemoteMonitor)
@@ -148,12 +149,13 @@ class KerasCallbacks:
         epoch, batch = divmod(step, self._epoch)
         if batch == 0:
             self._call("on_epoch_begin", self._first_epoch + epoch, {})
-        if watching := self._watching(step + 1):
+        if watching := self._watching(step + 1, _BEGIN_BATCH):
             self._call("on_train_batch_begin", batch, {}, only=watching)
 
     def after(self, report: Report) -> Stop | None:
         """Due after every execution."""
-        if (watching := self._watching(report.stage_step)) and self._trainer.latest.steps:
+        watching = self._watching(report.stage_step, _END_BATCH)
+        if watching and self._trainer.latest.steps:
             batch = (report.stage_step - 1) % self._epoch
             self._call("on_train_batch_end", batch, self._logs(), only=watching)
         # Unless it is watching the batches, a callback is heard at the end of the epoch.
@@ -212,8 +214,9 @@ class KerasCallbacks:
             self._call("on_train_end", self._last_logs, only=keys)
         self._copies.remove_unused(self._copies_in_use)
 
-    def _watching(self, step: int) -> list[str]:
-        return [*self.by_batch, *(key for key, last in self.profiled.items() if step <= last)]
+    def _watching(self, step: int, methods: Sequence[str]) -> list[str]:
+        keys = [*self.by_batch, *(key for key, last in self.profiled.items() if step <= last)]
+        return [key for key in keys if _defines(self._callbacks[key], methods)]
 
     def _log_names(self) -> list[str]:
         engine = self._trainer.engine
@@ -372,8 +375,8 @@ def _needs_every_batch(callback: stock.Callback) -> bool:
         case stock.TerminateOnNaN:  # The engine already stops at the step that is not finite.
             return False
     if getattr(callback.on_batch_end, "__module__", "").startswith("mlflow."):  # It repeats ours.
-        return _defines(callback, [name for name in _BATCH_METHODS if name != "on_batch_end"])
-    return _defines(callback, _BATCH_METHODS)
+        return _defines(callback, (*_BEGIN_BATCH, "on_train_batch_end"))
+    return _defines(callback, _BEGIN_BATCH + _END_BATCH)
 
 
 def _defines(callback: stock.Callback, methods: Sequence[str]) -> bool:
