@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import sys
 import time
 from contextlib import redirect_stdout
@@ -11,49 +12,49 @@ import keras
 import tensorflow as tf
 
 from benchmarks.recipes import RECIPES, Recipe
-
-_UNTIL_STOPPED = 10**6
-
-
-def _batches(recipe: Recipe, module: Any) -> tf.data.Dataset:
-    """Whatever does not change is served from memory, which is the best case for `fit`."""
-    train = module.data(**recipe.data)["train"]
-    if not isinstance(train, tf.data.Dataset):
-        train = tf.data.Dataset.from_tensor_slices(train).batch(64)
-    return (train if recipe.is_live else train.cache()).repeat()
+from benchmarks.turns import Outcome
 
 
-def steps_per_second(recipe: Recipe, seconds: float, steps_per_execution: int, xla: bool) -> float:
+def _batches(split: Any) -> tf.data.Dataset:
+    """A pipeline is left as it is. Arrays are batched once, which is the best case for `fit`."""
+    if isinstance(split, tf.data.Dataset):
+        return split
+    return tf.data.Dataset.from_tensor_slices(split).batch(64).cache()
+
+
+def train(recipe: Recipe, xla: bool, *, is_trial: bool) -> Outcome:
+    """A trial of some settings is a third as long, and does not validate."""
+    keras.utils.set_random_seed(0)
     module = importlib.import_module(recipe.module)
-    model = module.model(**recipe.model)
+    model, splits = module.model(**recipe.model), module.data(**recipe.data)
     # As attributes, since a model's own `compile` may not take them.
-    model.steps_per_execution, model.jit_compile = steps_per_execution, xla
+    model.steps_per_execution, model.jit_compile = recipe.stretch, xla
     ends: list[float] = []
-
-    def on_epoch_end(*_: object) -> None:
-        ends.append(time.perf_counter())
-        model.stop_training = ends[-1] - ends[0] > seconds
-
     model.fit(
-        _batches(recipe, module),
+        _batches(splits["train"]).repeat(),
         steps_per_epoch=recipe.stretch,
-        epochs=_UNTIL_STOPPED,
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)],
+        epochs=recipe.steps // recipe.stretch // (3 if is_trial else 1),
+        callbacks=[
+            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+        ],
         shuffle=False,
         verbose=0,
     )
-    # The first epoch, which traces and fills the cache, is left out.
-    return recipe.stretch * (len(ends) - 1) / (ends[-1] - ends[0])
+    ends = ends[(len(ends) - 1) // 4 :]
+    loss = math.nan
+    if "val" in splits and not is_trial:
+        loss = model.evaluate(_batches(splits["val"]), verbose=0, return_dict=True)["loss"]
+    return Outcome(recipe.stretch * (len(ends) - 1) / (ends[-1] - ends[0]), loss)
 
 
 def main() -> None:
-    """The argument is JSON: the threads, the seconds for each fit, and the fits."""
-    (within_ops, between_ops), seconds, fits = json.loads(sys.argv[1])
+    """The argument is JSON: the threads, whether these are trials, and the fits."""
+    (within_ops, between_ops), is_trial, fits = json.loads(sys.argv[1])
     tf.config.threading.set_intra_op_parallelism_threads(within_ops)
     tf.config.threading.set_inter_op_parallelism_threads(between_ops)
     with redirect_stdout(sys.stderr):  # `adapt` shows a progress bar.
-        rates = [steps_per_second(RECIPES[name], seconds, *tuning) for name, *tuning in fits]
-    print(json.dumps(rates))
+        outcomes = [train(RECIPES[name], xla, is_trial=is_trial) for name, xla in fits]
+    print(json.dumps(outcomes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A dense, an attention and an LSTM model with dropout, as a user would write and compile them."""
+"""Dense, attention, LSTM and convolutional models with dropout, as a user would write them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-_FEATURES, _TOKENS, _LENGTH, _WIDTH, _CLASSES = 64, 1000, 32, 32, 10
+_FEATURES, _TOKENS, _LENGTH, _WIDTH, _SIDE, _CLASSES = 64, 1000, 32, 32, 28, 10
 
 
 def data(kind: str) -> dict[str, Any]:
@@ -14,6 +14,10 @@ def data(kind: str) -> dict[str, Any]:
     if kind == "dense":
         x: Any = random.normal(size=(6656, _FEATURES)).astype(np.float32)
         y = x[:, :_CLASSES].argmax(1)
+    elif kind == "conv":  # Noise, with one brighter row.
+        x = random.normal(size=(6656, _SIDE, _SIDE, 1)).astype(np.float32)
+        y = random.integers(_CLASSES, size=len(x))
+        x[np.arange(len(x)), 2 * y] += 0.5
     else:
         x = random.integers(_TOKENS, size=(6656, _LENGTH), dtype=np.int32)
         y = x[:, -1] % _CLASSES
@@ -26,6 +30,11 @@ def model(kind: str) -> keras.Model:
         x = inputs = keras.Input([_FEATURES])
         for width in (256, 128):
             x = layers.Dropout(0.3)(layers.BatchNormalization()(layers.Dense(width, "relu")(x)))
+    elif kind == "conv":
+        x = inputs = keras.Input([_SIDE, _SIDE, 1])
+        for filters in (16, 32):
+            x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, activation="relu")(x))
+        x = layers.Dropout(0.5)(layers.Flatten()(x))
     else:
         inputs = keras.Input([_LENGTH], dtype="int32")
         x = layers.Embedding(_TOKENS, _WIDTH)(inputs)
