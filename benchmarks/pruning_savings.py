@@ -7,22 +7,15 @@ then takes the config as it stands and 19 of the others, in an order drawn from 
 real scheduler replays their curves. The noise is that of the best config over five seeds.
 """
 
-import contextlib
-import io
 import random
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 import trialrun
-from benchmarks.replay import Curve, Replay
-from runner.config.compose import Composer
-from runner.config.overrides import parse_overrides
+from benchmarks.replay import Curve, Replay, plan_search
 from runner.store import journal
 from runner.store.folder import SweepFolder
-from runner.sweep.plan import SweepPlan
-from runner.sweep.preflight import Preflight
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import words_for
 from runner.sweep.trial_table import TrialTable, read_trial_table
@@ -40,10 +33,7 @@ def record_sweep(home: Path, id: str, words: list[str]) -> TrialTable:
 
 def replay_sweep(curves: list[Curve], rule: str = "asha") -> TrialTable:
     words = ("sweep=random", f"sweep.trials={len(curves)}", f"sweep.prune={rule}", *COMMON)
-    preflight = Preflight.of(SweepPlan.compose(Composer(), parse_overrides(words, sweeping=True)))
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-        launcher = Replay(lambda trial: curves[int(trial.path.name)])
-        return launcher.sweep(Path(scratch, "replayed"), preflight)
+    return Replay(lambda trial: curves[int(trial.path.name)]).rank(plan_search(words, {})).table
 
 
 def main() -> None:

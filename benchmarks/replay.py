@@ -1,33 +1,55 @@
 """The real scheduler, search and pruners, over trials that replay a curve and train nothing."""
 
+import io
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
 from typing import Any, cast
 
+from runner.config.compose import Composer
+from runner.config.overrides import parse_overrides
 from runner.core.hook import Report
 from runner.core.signals import Signals
 from runner.core.status import Status, Stop
 from runner.store.folder import Folder, SweepFolder
 from runner.store.journal import Journal
 from runner.store.provenance import observe_provenance
+from runner.sweep.plan import SweepPlan
 from runner.sweep.preflight import Preflight
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.scheduler import run_trials
+from runner.sweep.space import Point
 from runner.sweep.trial_table import TrialTable, write_plan
 from runner.workers.jobs import Answer, Done, Evaluated, Job, Train
 from runner.workers.launchers import CacheAffinity
 from runner.workers.requests import Requests
 
+_COMPOSER = Composer()
+
 Curve = Mapping[int, float]
 """The objective by step. A value that is not finite stands for divergence."""
+
+
+def plan_search(words: Sequence[str], own_values: Point) -> Preflight:
+    """A search whose swept settings have `own_values` now, as if a function's defaults."""
+    plan = SweepPlan.compose(_COMPOSER, parse_overrides(["sweep.workers=1", *words], sweeping=True))
+    return Preflight.of(replace(plan, supplied=own_values))
 
 
 class Replay:
     """A launcher. As a real trial does, each goes on from where it last stopped."""
 
-    def __init__(self, curve_of: Callable[[Folder], Curve], workers: int = 1) -> None:
-        self._curve_of, self._workers = curve_of, workers
+    def __init__(
+        self,
+        curve_of: Callable[[Folder], Curve],
+        workers: int = 1,
+        split_noise_of: Callable[[Folder], list[float]] = lambda trial: [],
+    ) -> None:
+        self._curve_of, self._workers, self._split_noise_of = curve_of, workers, split_noise_of
         self._running: dict[Job, Iterator[Answer]] = {}
         self._checkpoints: dict[Path, tuple[int, Stop | None]] = {}
 
@@ -39,8 +61,13 @@ class Replay:
             write_plan(folder, preflight.plan)
         table = TrialTable(folder, preflight.plan, config.settings.objective.all)
         with folder.held():
-            run_trials(folder, preflight, table, self, Signals(), retry_failed=False)
+            run_trials(folder, preflight, table, self, Signals(), monotonic(), retry_failed=False)
         return table
+
+    def rank(self, preflight: Preflight) -> Leaderboard:
+        """Run a sweep without a word, in a folder that is then thrown away."""
+        with TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
+            return Leaderboard(self.sweep(Path(scratch, "replayed"), preflight))
 
     @property
     def has_room(self) -> bool:
@@ -85,5 +112,6 @@ class Replay:
                 yield Evaluated()
                 stop = requests(Report(step, cast(Any, None)))
         self._checkpoints[folder.path] = step, stop if stop.status.is_final else None
-        folder.end(stop, step=step, best={"step": best(), "value": curve[best()]})
+        scored = {"step": best(), "value": curve[best()]}
+        folder.end(stop, step=step, best=scored, split_noise=self._split_noise_of(folder))
         yield Done()

@@ -21,7 +21,7 @@ from runner.run import launch as runs
 from runner.store import journal
 from runner.store.folder import Folder
 from runner.store.home import Home
-from runner.store.result import Best, Result
+from runner.store.result import Best, Gain, Result
 from runner.sweep import driver as sweeps
 from runner.sweep.results import trial_records
 from runner.sweep.trial_table import read_trial_table
@@ -83,6 +83,8 @@ class SweepResult:
     best_value: float | None
     """Its objective, as a mean over the seeds."""
     best_trial: RunResult | None
+    gain: Gain
+    """What a search has gained over the config as it stands."""
 
 
 @explaining_the_disk()
@@ -152,6 +154,7 @@ def sweep(
         best_settings=state.winner.settings if state.winner else None,
         best_value=state.best.value,
         best_trial=_run_result(best, best.result()) if best else None,
+        gain=state.gain,
     )
 
 

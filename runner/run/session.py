@@ -42,6 +42,7 @@ from runner.run.hardware import translate_kernel_errors
 from runner.run.header import say_header
 from runner.run.memory import translate_memory_errors
 from runner.run.multi_worker import translate_worker_errors
+from runner.run.split_noise import measure_split_noise
 from runner.store import inputs
 from runner.store.archive import encode
 from runner.store.checkpoints import Checkpoint, Note
@@ -202,7 +203,11 @@ class Session:
                 warn(f"no resume of this run can be exact: {'; '.join(of_the_data)}.")
             return
         if pinned.schedule_steps != self._build.length and settings.choices["decay"] != "constant":
-            say(f"The run keeps its first schedule, laid out for {pinned.schedule_steps:,} steps.")
+            hyperparams = self._trainer.hyperparams
+            say(
+                f"The run's schedule was laid out for {pinned.schedule_steps:,} steps. It goes on "
+                f"at a rate of {hyperparams.lr * hyperparams.schedule(self._trainer.step):.3g}."
+            )
         if not pinned.deterministic:
             self.inexact_because.append("backend.deterministic is off")
         is_cut = self._build.step - self._journal.reach >= stored.value("train.log_every")
@@ -278,6 +283,9 @@ class Session:
                 self._journal.append(step, scores)
                 if self._board:
                     self._board.add_scalars(step, scores)
+                if (place := folder.provenance().place) and place.is_confirmation:
+                    metric = folder.result().objective.metric
+                    folder.update(split_noise=measure_split_noise(build.chief_evaluation(), metric))
             self._journal.commit()
         if stop.status is not Status.INTERRUPTED:  # A signal should not wait for plots.
             pngs = draw_plots(folder, build, self._diagnostics, stop)

@@ -20,6 +20,12 @@ class Evaluations:
     def __len__(self) -> int:
         return len(self._steps)
 
+    @property
+    def intervals(self) -> float:
+        """How many there are, where a last one that came early counts only in part."""
+        has_first = self._steps and self._steps[0] > 0
+        return min(len(self), self._steps[-1] / self._steps[0]) if has_first else len(self)
+
     def count_at(self, step: int) -> int:
         """How many there are up to a step. A run that replays is behind its own journal."""
         return bisect.bisect_right(self._steps, step)

@@ -43,6 +43,8 @@ class TrialPosition(BaseModel):
     label: str
     sharing: int
     """About how many trials will share its compiled engine."""
+    is_confirmation: bool = False
+    """Whether it repeats a config under a fresh seed, after the search."""
 
 
 class Parent(BaseModel):

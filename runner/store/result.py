@@ -52,6 +52,8 @@ class Result(BaseModel):
     """The last value of each metric. One that is not finite is None."""
     best: Best = Best()
     baseline: BaselineVerdict | None = None
+    split_noise: list[float] = []
+    """Of a trial that confirms a search: what `run.split_noise` measured for its best weights."""
     weights_sha256: str | None = None
     exact: bool = True
     """False once a resume could not promise results identical to an unbroken run's."""
@@ -82,8 +84,29 @@ class Winner(BaseModel):
     settings: dict[str, Any]
 
 
+class Gain(BaseModel):
+    """How much better a search's best other config is than the user's own, in the objective."""
+
+    model_config = ConfigDict(frozen=True)
+    is_real: bool | None = None
+    """Whether luck cannot explain it. None without confirmation."""
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    """These two bound its 95% interval."""
+    seeds: int = 0
+    """The fresh seeds that measured it. With none, `value` is the search's own, and optimistic."""
+    has_split_noise: bool = False
+    """Whether the interval allows for the noise of the validation split."""
+    baseline: float | None = None
+    """What the user's config scored."""
+    trial: int | None = None
+    """The first trial of the other config."""
+
+
 class SweepState(Result):
     """The contents of `sweep.json`. Its steps are trials, and its best is a mean over seeds."""
 
     counts: dict[Status, int] = {}
     winner: Winner | None = None
+    gain: Gain = Gain()

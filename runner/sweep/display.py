@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from runner.config.settings import SweepSettings
 from runner.core.status import Status
 from runner.store import journal
 from runner.sweep.preflight import Preflight
@@ -26,7 +27,7 @@ _JOURNAL_TAIL_BYTES = 4096
 
 def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> None:
     settings, shares = preflight.config.settings, preflight.shares
-    done = sum(trial.is_at_rest for trial in table.trials)
+    done = table.progress()["step"]
     workers = shares.description
     if not preflight.plan.launcher.is_ours:
         workers = f"{preflight.plan.launcher.name}, in batches of {shares.workers}"
@@ -40,17 +41,23 @@ def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> No
         sweep=f"{preflight.settings.method} over {over}"
         + (f", pruned by {preflight.settings.prune}" if preflight.settings.prune else "")
     )
-    if plan.has_default_space:
+    if plan.has_default_space or plan.around:
         for index, axis in enumerate(plan.axes.values()):
             say_rows(**{"" if index else "space": f"{axis.key}={axis.text}"})
     if plan.prior:
         known = format_count(len(plan.prior["results"]), "result")
         say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
     say_rows(
-        trials=(f"{total:,}" if total else "as many as time allows")
+        trials=(f"{total:,}" if total else describe_limits(preflight.settings))
         + (f", of which {done:,} are done" if done else ""),
         workers=workers,
     )
+
+
+def describe_limits(settings: SweepSettings) -> str:
+    budget, minutes = settings.budget, settings.max_minutes
+    limits = [budget and f"{budget:g} full trainings", minutes and duration(60 * minutes)]
+    return f"as many as fit in {' and '.join(filter(None, limits))}"
 
 
 class SweepDisplay:
@@ -58,7 +65,7 @@ class SweepDisplay:
         self, table: TrialTable, total: int | None, warn_once: Callable[[Iterable[str]], None]
     ) -> None:
         self._table, self._total, self._warn_once = table, total, warn_once
-        self._at_rest = {trial for trial in table.trials if trial.is_at_rest}
+        self._at_rest = {one for one in table.trials if one.is_at_rest and not one.is_confirmation}
         self._done = self._done_before = len(self._at_rest)
         self._started = time.monotonic()
         self._drawn = 0.0
@@ -76,14 +83,15 @@ class SweepDisplay:
         self._warn_once(read_warnings(trial.folder.path))
 
     def note(self, trial: Trial) -> None:
-        if trial.is_at_rest:  # One that is promoted comes to rest again.
+        if trial.is_at_rest and not trial.is_confirmation:  # A promoted one comes to rest again.
             self._at_rest.add(trial)
         self._done = len(self._at_rest)
         score = f"{self._table.objective.metric} {number(trial.scores[0])}"
         outcome = score if trial.status.is_success else f"at step {trial.step}: {trial.reason}"
         if trial.is_waiting:
             outcome = f"{score} {outcome}"
-        line = f"[{self._progress()}] {_name(trial)}  {trial.status}  {outcome}"
+        progress = "confirming" if trial.is_confirmation else self._progress()
+        line = f"[{progress}] {_name(trial)}  {trial.status}  {outcome}"
         if console.is_terminal and trial.status is not Status.FAILED:
             log(line)
         else:

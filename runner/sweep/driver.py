@@ -2,8 +2,9 @@
 
 import importlib
 import itertools
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,12 +27,16 @@ from runner.store.folder import PLAN, Folder, SweepFolder, folder_at
 from runner.store.home import Home, fresh_id
 from runner.store.naming import experiment_name
 from runner.store.provenance import observe_provenance
+from runner.sweep.baseline import with_baseline
+from runner.sweep.budget import Budget
+from runner.sweep.confirmation import count_seeds, require_room
+from runner.sweep.display import describe_limits
 from runner.sweep.plan import SweepPlan, data_key
 from runner.sweep.preflight import Preflight
 from runner.sweep.prior import with_prior
 from runner.sweep.results import close, say_closing
 from runner.sweep.scheduler import run_trials
-from runner.sweep.space import FOLD, SEED, words_for
+from runner.sweep.space import FOLD, SEED, Point, words_for
 from runner.sweep.trial_folders import require_not_shortened
 from runner.sweep.trial_table import TrialTable, read_plan, write_plan
 from runner.usercode import user_code
@@ -61,7 +66,14 @@ def rerun(
     if stale_under_new_defaults(earlier.bases[0]):
         bases = [assign(base, "pinned", {}) for base in earlier.bases]
         earlier = replace(earlier, bases=bases, data_digests={}, data_pins={})
+    axes = {key: axis for key, axis in earlier.axes.items() if key not in earlier.around}
+    has_baseline = earlier.has_baseline or not earlier.group_axes
+    earlier = replace(
+        earlier, axes=axes, supplied={}, has_baseline=has_baseline, earlier_confirmations=0
+    )
     plan = earlier.amend(composer, parse_overrides(words, sweeping=True))
+    if {"sweep.budget", "sweep.confirm", "sweep.around"} & set(map(key_of, words)):
+        plan = plan.with_limits()
     if plan.axes != earlier.axes:
         plan = replace(plan, earlier_points=[], earlier_seeds=[])
     inherited = [word for word in original.result().overrides if key_of(word) != "id"]
@@ -80,9 +92,8 @@ def _start(
 ) -> SweepFolder | None:
     is_named = bool(preflight.config.settings.id)
     identity = preflight.config.with_values({"id": preflight.config.settings.id or fresh_id()})
-    preflight = replace(
-        preflight, plan=with_prior(preflight.plan.fix_identity(identity), identity.settings)
-    )
+    preflight = replace(preflight, plan=preflight.plan.fix_identity(identity))
+    require_room(preflight.plan, preflight.settings)
     if preflight.settings.dry_run:
         _dry_run(preflight, code, None)
         return None
@@ -91,9 +102,9 @@ def _start(
     with (
         open_context(preflight.config.settings, print_id=print_id) as context,
         open_takeover(context.mirror, path, is_named=is_named) as takeover,
-        _open_launchers(preflight, path) as (pool, launcher),
+        _open_launchers(preflight, path, started) as (pool, launcher),
     ):
-        preflight, configs = _check(preflight, pool, launcher, code)
+        preflight, configs = _check(_complete(preflight, pool, code), pool, launcher, code)
         with user_code.importable(code):
             fetched = takeover and fetch_sweep(takeover, preflight, configs)
 
@@ -113,6 +124,12 @@ def _start(
     return folder
 
 
+def _complete(preflight: Preflight, pool: Pool, code: Path | None) -> Preflight:
+    """A new sweep with its whole space, and with what an earlier one has found there."""
+    preflight = with_baseline(preflight, pool, code)
+    return replace(preflight, plan=with_prior(preflight.plan, preflight.config.settings))
+
+
 def resume(
     folder: SweepFolder,
     composer: Composer,
@@ -127,8 +144,10 @@ def resume(
 
     `is_repeat` is for the sweep's own command, which names the code and data as they are now.
     """
-    preflight = amend_for_resume(read_plan(folder), composer, parse_overrides(words, sweeping=True))
-    if numbers := folder.trial_numbers():
+    earlier, numbers = read_plan(folder), folder.trial_numbers()
+    overrides = parse_overrides(words, sweeping=True)
+    preflight = amend_for_resume(earlier, composer, overrides, map(folder.trial, numbers))
+    if numbers:
         used = used_in(folder.trial(numbers[0]).config().tree)
         require_same_given(folder.config().tree, preflight.config.tree, used)
     if not preflight.settings.dry_run:
@@ -136,6 +155,7 @@ def resume(
             stored.repair_result()
     trial_table = TrialTable(folder, preflight.plan, preflight.config.settings.objective.all)
     require_not_shortened(trial_table)
+    preflight = with_new_budget(folder, preflight, trial_table)
     code = None if current_code else folder.code
     if preflight.settings.dry_run:
         _dry_run(preflight, code, trial_table)
@@ -152,7 +172,7 @@ def resume(
         say_edited(kept_code.find_edited(folder, [preflight.config]))
     with (
         open_context(preflight.config.settings, print_id=print_id) as context,
-        _open_launchers(preflight, folder.path) as (pool, launcher),
+        _open_launchers(preflight, folder.path, started) as (pool, launcher),
         folder.held(),
     ):
         try:
@@ -177,6 +197,23 @@ def resume(
     return folder
 
 
+def with_new_budget(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> Preflight:
+    """Raises if the resume asks for more than the budget covers."""
+    settings, plan = preflight.settings, preflight.plan.with_limits(["sweep.trials", "sweep.prune"])
+    require_room(plan, settings)
+    if not (budget := Budget(table, settings)).covers(0):
+        raise ConfigError(
+            f"This sweep's configs take {math.ceil(budget.spent)} trainings, which is more than "
+            f"sweep.budget={settings.budget:g}. Raise it."
+        )
+    if settings.budget == folder.config().value("sweep.budget"):
+        return preflight
+    # A new winner will have to be confirmed again, though against the same trials of the baseline.
+    others = (trial for trial in table.trials if trial.candidate is not table.baseline)
+    spent = sum(trial.is_confirmation for trial in others)
+    return replace(preflight, plan=replace(plan, earlier_confirmations=spent))
+
+
 def _mark_code_changed(folder: SweepFolder, table: TrialTable) -> None:
     warn("the code has changed, so trials from here on may not compare with earlier ones.")
     folder.update(exact=False)
@@ -192,15 +229,18 @@ def _is_over(folder: SweepFolder, preflight: Preflight, table: TrialTable) -> bo
             table.candidate_at(point)
     total, before = preflight.trials_with(len(table.candidates)), folder.config()
     # A search whose space ran out has fewer trials than it was asked for.
-    is_widened = total is None or total > max(len(table.trials), folder.result().steps or 0)
-    is_longer = any(before.value(key) != preflight.config.value(key) for key in LENGTHS)
+    is_widened = (total or 0) > max(len(table.trials), folder.result().steps or 0)
+    is_widened |= total is None and bool(preflight.settings.max_minutes)
+    limits = (*LENGTHS, "sweep.budget", "sweep.confirm")
+    is_longer = any(before.value(key) != preflight.config.value(key) for key in limits)
     return folder.result().status.is_success and not (is_widened or is_longer)
 
 
 def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | None) -> None:
     """List the trials that would run. `trial_table` has those that already have."""
     with preflight.pool() as pool:
-        preflight.check(pool, code)
+        preflight = preflight if trial_table else _complete(preflight, pool, code)
+        preflight, _ = preflight.check(pool, code)
     if preflight.is_grid:
         trials = trial_table.trials if trial_table else []
         done = [(trial.candidate.point, trial.repeat) for trial in trials if trial.is_settled]
@@ -209,18 +249,19 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
                 print_result(" ".join(words_for(point | repeat.settings)))
     else:
         print_result("\n".join(f"{key}={axis.text}" for key, axis in preflight.plan.axes.items()))
-    say(
-        "The checks passed, and nothing was written. Trials in all: "
-        f"{preflight.trials or 'as time allows'}."
-    )
+    total = preflight.trials or describe_limits(preflight.settings)
+    say(f"The checks passed, and nothing was written. Trials in all: {total}.")
 
 
 @contextmanager
-def _open_launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, Launcher]]:
+def _open_launchers(
+    preflight: Preflight, path: Path, started: float
+) -> Iterator[tuple[Pool, Launcher]]:
     """The pool that checks the trials, and the launcher that runs them, which may be that pool."""
     with ExitStack() as stack:
         launcher: Launcher
         launcher = pool = stack.enter_context(preflight.pool())
+        pool.deadline = started + 60 * (preflight.settings.max_minutes or math.inf)
         say("Checking the trials…")
         if not preflight.plan.launcher.is_ours:
             from runner.workers.hydra_launcher import HydraLauncher
@@ -230,7 +271,7 @@ def _open_launchers(preflight: Preflight, path: Path) -> Iterator[tuple[Pool, La
             )
         # These are slow to import, and there is time to spare while the workers import TensorFlow.
         importlib.import_module("runner.sweep.report")
-        if len(preflight.plan.repeats) > 1:
+        if len(preflight.plan.repeats) > 1 or count_seeds(preflight.settings):
             importlib.import_module("scipy.special")
         yield pool, launcher
 
@@ -239,6 +280,7 @@ def _check(
     preflight: Preflight, pool: Pool, launcher: Launcher, code: Path | None
 ) -> tuple[Preflight, list[Config]]:
     checked = preflight.check(pool, code)
+    pool.deadline = math.inf  # From here on, the scheduler sees to it.
     if launcher is not pool:
         pool.close()  # It was there only for the checks.
     return checked
@@ -259,7 +301,7 @@ def _run(
     with context.recording(folder):
         trial_table = TrialTable(folder, preflight.plan, settings.objective.all)
         stop = run_trials(
-            folder, preflight, trial_table, launcher, signals, retry_failed=retry_failed
+            folder, preflight, trial_table, launcher, signals, started, retry_failed=retry_failed
         )
         result = close(folder, trial_table, stop)
     say_closing(folder, trial_table, result, time.monotonic() - started)
@@ -267,7 +309,7 @@ def _run(
 
 
 def amend_for_resume(
-    earlier: SweepPlan, composer: Composer, overrides: Sequence[Override]
+    earlier: SweepPlan, composer: Composer, overrides: Sequence[Override], trials: Iterable[Folder]
 ) -> Preflight:
     """An earlier plan with a resume's overrides. Raises if they would make it another sweep."""
     before, plan = Preflight.of(earlier), earlier.amend(composer, overrides)
@@ -294,19 +336,34 @@ def amend_for_resume(
         changed_keys(old, new)
         if digest := digests.get(data_key(old)):  # The data may have moved, but not changed.
             digests[data_key(new)] = digest
-    # Trials from before the folds were swept have the fold that was fixed.
-    folds = earlier.folds
-    if FOLD not in earlier.axes:
+    plan = _with_earlier_values(plan, before, overrides, trials)
+    return Preflight.of(replace(plan, data_digests=digests))
+
+
+def _with_earlier_values(
+    plan: SweepPlan, before: Preflight, overrides: Sequence[Override], trials: Iterable[Folder]
+) -> SweepPlan:
+    """Of the points, seeds and folds that a resume no longer lists, those with trials are kept."""
+    earlier, started = before.plan, []
+    listed = {one.key: plan.axes[one.key].dimension for one in overrides if one.key in earlier.axes}
+    for trial in trials if listed else ():
+        if (place := trial.provenance().place) and not place.is_confirmation:
+            started.append(
+                earlier.complete(place.point) | earlier.repeat_of(trial.config()).settings
+            )
+
+    def is_kept(values: Point) -> bool:
+        is_listed = all(values[key] in listed[key] for key in values.keys() & listed.keys())
+        return is_listed or any(values.items() <= one.items() for one in started)
+
+    folds = [fold for fold in earlier.folds if is_kept({FOLD: fold})]
+    if FOLD not in earlier.axes:  # Trials from before the folds were swept have the fixed one.
         folds = [before.config.value(FOLD)] if FOLD in plan.axes else []
-    points = before.points if before.is_grid else []
-    return Preflight.of(
-        replace(
-            plan,
-            earlier_points=points,
-            earlier_seeds=earlier.seeds,
-            earlier_folds=folds,
-            data_digests=digests,
-        )
+    return replace(
+        plan,
+        earlier_points=list(filter(is_kept, before.points)) if before.is_grid else [],
+        earlier_seeds=[seed for seed in earlier.seeds if is_kept({SEED: seed})],
+        earlier_folds=folds,
     )
 
 
@@ -334,7 +391,7 @@ def fetch_sweep(
 def _local_config(trial: Folder, plan: SweepPlan) -> Config:
     """A trial's config by the local plan. A swept value may name code, so it must be the plan's."""
     place, repeat = trial.provenance().place, plan.repeat_of(trial.config())
-    if place is None or repeat not in plan.repeats:
+    if place is None or not (repeat in plan.repeats or place.is_confirmation):
         raise ConfigError("it has trials with other seeds or folds")
     for key, value in place.point.items():
         is_baseline = (key, value) in (plan.baseline or {}).items()

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from runner.config.overrides import Override
 from runner.config.resuming import FREE
 from runner.config.settings import REFERENCES
 from runner.config.tree import ABSENT, Tree, assign, flatten, is_under, select
-from runner.errors import raise_all
+from runner.errors import ConfigError, raise_all
 from runner.sweep.routing import affects_graph
 from runner.sweep.space import (
     AUTO,
@@ -32,15 +32,18 @@ from runner.sweep.space import (
     amend_axes,
     default_axes,
     from_preset,
+    implied_by_limits,
     one_value,
     read_conditions,
     setting_in,
     split,
-    with_budget,
     with_script_types,
 )
 from runner.usercode.user_code import is_named_in
 from runner.workers.launchers import LauncherChoice
+
+_FIRST_FRESH_SEED = 1000
+_OF_A_SEARCH = ("around", "budget", "confirm")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class SweepPlan:
     fixed: list[Override]
     """Values that every trial gets, if its choices have the key. A swept value beats them."""
     bases: list[Tree]
-    """The YAML as it was composed, for each combination of the swept groups' options."""
+    """The YAML as it was composed, for each combination of the swept groups' options.
+
+    If groups are swept and there is a baseline, the last is that of the baseline."""
     launcher: LauncherChoice
     earlier_points: list[Point] = field(default_factory=list)
     """The grid's points before it was widened. They lack the keys that were added since."""
@@ -64,6 +69,12 @@ class SweepPlan:
     """What each REF meant when it was first checked."""
     has_default_space: bool = False
     """Whether the axes come from the options' YAML, because none were given."""
+    has_baseline: bool = False
+    """Whether a search starts with the user's own config. That of the default space always does."""
+    supplied: Point = field(default_factory=dict)
+    """The values that the user's code gives to swept settings, such as a function's defaults."""
+    earlier_confirmations: int = 0
+    """The trials that confirmed other configs, before the budget was raised."""
     prior: Tree = field(default_factory=dict)
     """The results that `sweep.from` named, as `prior.with_prior` restates them."""
     worker_bytes: int = 0
@@ -76,20 +87,28 @@ class SweepPlan:
         fixed, axes = split(composer, [*preset_space, *overrides])
         choices, values = composer.partition(fixed)
         base, default = composer.base(choices), {}
+        sweep = base["sweep"] | {one.key.removeprefix("sweep."): one.value for one in values}
         has_typed_axes = any(isinstance(override.value, Swept) for override in overrides)
-        if base["choices"]["sweep"] == AUTO and has_typed_axes:
+        is_search = any(sweep[name] and sweep[name] != "auto" for name in _OF_A_SEARCH)
+        if base["choices"]["sweep"] == AUTO and has_typed_axes and not is_search:
             choices = [choice for choice in choices if choice.key != "sweep"]
             choices.append(Override("sweep", "grid"))
-        elif base["sweep"]["method"] != "grid" and set(axes) <= set(REPEATED):
+        elif sweep["method"] != "grid" and set(axes) <= set(REPEATED) and not sweep["around"]:
             default = default_axes(composer, choices, values)
-            axes, values = default | axes, with_budget(composer, choices, values)
-        bases = [
-            _freeze(composer.base([*choices, *combination]))
-            for combination in _combinations(composer, axes)
-        ]
-        launcher = LauncherChoice.compose(composer, choices, overrides)
-        axes = with_script_types(axes, bases)
-        plan = cls(axes, values, bases, launcher, has_default_space=bool(default))
+            axes = default | axes
+        combinations = list(_combinations(composer, axes))
+        has_baseline = composer.base(choices)["sweep"]["method"] != "grid"
+        if has_baseline and any(combinations):
+            combinations.append(())
+        bases = [_freeze(composer.base([*choices, *each])) for each in combinations]
+        plan = cls(
+            with_script_types(axes, bases),
+            values,
+            bases,
+            LauncherChoice.compose(composer, choices, overrides),
+            has_default_space=bool(default),
+            has_baseline=has_baseline,
+        ).with_limits(composer.given_by(choices))
         plan.require_known_keys()
         plan.require_possible_conditions()
         return plan
@@ -103,9 +122,10 @@ class SweepPlan:
             for key, axis in self.axes.items()
             if key in REPEATED or not self.has_default_space
         }
+        listed = kept_axes.keys() - set(self.around)  # For those, one value is the centre.
         overrides = [
             one_value(override)
-            if override.key in kept_axes and not isinstance(override.value, Swept)
+            if override.key in listed and not isinstance(override.value, Swept)
             else override
             for override in overrides
             if (override.key, override.value) != ("sweep", AUTO)  # It has been decided.
@@ -117,14 +137,18 @@ class SweepPlan:
         replaced += [OTHER_UNIT[value.key] for value in values if value.key in OTHER_UNIT]
         kept = [override for override in self.fixed if not is_under(override.key, *replaced)]
         default = {}
-        if self.has_default_space and set(new_axes) <= set(REPEATED):
+        is_around = any(one.key == "sweep.around" and one.value for one in values)
+        if self.has_default_space and set(new_axes) <= set(REPEATED) and not is_around:
             default = amend_axes(composer, self.axes, changed, [*kept, *values])
         axes = default | kept_axes | new_axes
         bases = [composer.amend(base, choices) for base in self.bases]
+        own = bases.pop() if self.has_baseline and self.group_axes else bases[0]
         for combination in _combinations(composer, axes):
             nearest = max(bases, key=partial(_agreement, combination))
             if _agreement(combination, nearest) < len(combination):
                 bases.append(_freeze(composer.amend(nearest, combination)))
+        if self.has_baseline and any(_combinations(composer, axes)):
+            bases.append(own)
         launcher = self.launcher.amend(composer, overrides)
         plan = replace(
             self,
@@ -136,6 +160,15 @@ class SweepPlan:
         )
         plan.require_known_keys()
         return plan
+
+    def with_limits(self, given: Iterable[str] = ()) -> "SweepPlan":
+        """The plan with what its budget or deadline implies. `given` are a preset's keys."""
+        tree, typed = self._trees[0], [override.key for override in self.fixed]
+        sweep = tree["sweep"]
+        for name in _OF_A_SEARCH:
+            if sweep["method"] == "grid" and sweep[name] and sweep[name] != "auto":
+                raise ConfigError(f"sweep.{name} is for a search. Add sweep=tpe or sweep=random.")
+        return replace(self, fixed=[*self.fixed, *implied_by_limits(tree, {*given, *typed})])
 
     def fix(self, values: dict[str, Any]) -> "SweepPlan":
         kept = [override for override in self.fixed if not is_under(override.key, *values)]
@@ -223,6 +256,11 @@ class SweepPlan:
     def varied(self) -> list[str]:
         return [key for key in self.axes if key not in REPEATED]
 
+    @property
+    def around(self) -> list[str]:
+        keys = self._trees[0]["sweep"]["around"]
+        return list(map(str, keys)) if isinstance(keys, list) else [str(keys)]
+
     @cached_property
     def seeds(self) -> list[Any]:
         axis = self.axes.get(SEED)
@@ -241,11 +279,19 @@ class SweepPlan:
     def repeats(self) -> list[Repeat]:
         return [Repeat(seed, fold) for seed in self.seeds for fold in self.folds]
 
+    def fresh_repeats(self, index: int) -> list[Repeat]:
+        """Every fold, under one of the seeds that the search has not used."""
+        unused = (seed for seed in itertools.count(_FIRST_FRESH_SEED) if seed not in self.seeds)
+        seed = next(itertools.islice(unused, index, None))
+        return [Repeat(seed, fold) for fold in self.folds]
+
     def repeat_of(self, config: Config) -> Repeat:
         return Repeat(config.tree[SEED], select(config.tree, FOLD) if FOLD in self.axes else None)
 
     def tree_for(self, point: Point) -> Tree:
         """The settings before any swept value, for a point's choices."""
+        if self.group_axes and point == self.baseline:
+            return self._own_tree
         chosen = [(axis.key, point[axis.key]) for axis in self.group_axes if axis.key in point]
         return next(
             tree
@@ -275,19 +321,45 @@ class SweepPlan:
 
         return {key: point[key] for key in self.axes if applies(key)}
 
-    @cached_property
-    def baseline(self) -> Point | None:
-        """The config as it stands, which a search of the default space tries first."""
-        if not self.has_default_space:
-            return None
-        tree = self._trees[0]
-        values = {key: select(tree, key) for key in self.varied}
+    @property
+    def _own_tree(self) -> Tree:
+        return self._trees[-1 if self.has_baseline and self.group_axes else 0]
+
+    def written_values(self, keys: Iterable[str]) -> Point:
+        """Those of the user's own values that can be given again without changing the config."""
+        tree = self._own_tree
+        found = ((key, setting_in(tree, key)) for key in keys)
+        values = {key: one for key, one in found if one is not ABSENT and "${" not in str(one)}
         # Naming a default would make it replace what the user's code supplies.
         return without_undecided(values, tree) if is_named_in(tree) else values
 
+    @cached_property
+    def baseline(self) -> Point | None:
+        """The config as it stands, which a search tries first."""
+        is_search = self._trees[0]["sweep"]["method"] != "grid"
+        has_one = is_search and (self.has_baseline or self.has_default_space)
+        return self.written_values(self.varied) if has_one else None
+
+    @cached_property
+    def baseline_values(self) -> Point:
+        """The swept settings as the baseline has them, with those that it leaves to the code."""
+        tree = self.trial_config(self.baseline or {}, self.repeats[0]).tree
+        values = {key: self.supplied.get(key, setting_in(tree, key)) for key in self.varied}
+        if all(values[axis.key] in axis.dimension for axis in self.group_axes):
+            values = self.applicable(values)
+        return {key: value for key, value in values.items() if value is not ABSENT}
+
+    @cached_property
+    def has_baseline_inside(self) -> bool:
+        """Whether the space could have given the baseline."""
+        values = self.baseline_values
+        if any(value not in self.axes[key].dimension for key, value in values.items()):
+            return False
+        return self.applicable(dict.fromkeys(self.varied) | values).keys() == values.keys()
+
     def complete(self, point: Point) -> Point:
         """An earlier point, with the values that it had for the keys that are swept by now."""
-        if self.has_default_space:  # Its keys never change, and the baseline may lack some.
+        if self.baseline is not None:  # A search's keys never change, and the baseline lacks some.
             return point
         tree = self.tree_for(point)
         values = {key: setting_in(tree, key) for key in self.varied if key not in self._parents}
@@ -322,6 +394,10 @@ class SweepPlan:
 
     def digest(self, point: Point) -> str:
         """A hash of a point's config, leaving out the settings that a resume may change."""
+        if self.supplied and point == self.baseline:  # Its config does not tell what it trains.
+            if not self.has_baseline_inside:
+                return "baseline"
+            point = self.baseline_values
         decisive = {
             key: float(value) if type(value) is int else value
             for key, value in flatten(self.trial_config(point, self.repeats[0]).tree).items()

@@ -51,13 +51,13 @@ def _restate(earlier: TrialTable, plan: SweepPlan, settings: Settings) -> Tree:
     results = []
     for digest, candidate in earlier.candidates.items():
         # A key that was fixed then is left out, or the sampler would flee from its one value.
-        point = {key: value for key, value in candidate.point.items() if key in plan.varied}
+        point = {key: value for key, value in candidate.settings.items() if key in plan.varied}
         # A score is of no use if it may be owed to a value that is now out of range.
         is_inside = all(value in plan.axes[key].dimension for key, value in point.items())
         if point and is_inside and any(trial.is_at_rest for trial in candidate.trials):
             results.append({"point": point, "scores": earlier.scores(candidate), "digest": digest})
     tree = board.leader.trials[0].folder.config().tree
-    best = {key: setting_in(tree, key) for key in plan.varied}
+    best = {key: board.leader.settings.get(key, setting_in(tree, key)) for key in plan.varied}
     return {"best": _move_inside(best, plan), "results": results}
 
 

@@ -9,7 +9,6 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 
 from runner.config.settings import SweepSettings
-from runner.store.evaluations import Evaluations
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 
 STARTUP_CONFIGS = 5
@@ -25,9 +24,6 @@ class Pruner:
     def after_evaluation(self, trial: Trial) -> None:
         """A local trial waits until this has returned."""
 
-    def after_stop(self, trial: Trial) -> None:
-        pass
-
     def promote(self, *, is_closing: bool) -> Trial | None:
         """A waiting trial that should go on. `is_closing` says that no new config will come."""
         return None
@@ -38,31 +34,23 @@ class BestSoFar(Pruner):
 
     def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
         self._table, self._first = table, settings.prune_after
-        self._evaluations: dict[tuple[Trial, str], Evaluations] = {}
 
     def after_evaluation(self, trial: Trial) -> None:
-        self._evaluations_of(trial).update()
-        # The config as it stands is trained in full, since the search's gain is measured from it.
-        if trial.candidate is not self._table.baseline:
+        self._table.evaluations(trial).update()
+        if self._may_prune(trial):
             self._judge(trial)
 
-    def after_stop(self, trial: Trial) -> None:
-        self._evaluations_of(trial).update()
+    def _may_prune(self, trial: Trial) -> bool:
+        """The trials that measure the search's gain are trained in full."""
+        return not (trial.is_confirmation or trial.candidate is self._table.baseline)
 
     def _judge(self, trial: Trial) -> None:
         raise NotImplementedError
 
-    def _evaluations_of(self, trial: Trial) -> Evaluations:
-        metric = self._table.objective.metric
-        if (key := (trial, metric)) not in self._evaluations:
-            self._evaluations[key] = Evaluations(trial.folder.journal, metric)
-            self._evaluations[key].update()
-        return self._evaluations[key]
-
     def _cost(self, trials: Iterable[Trial], count: int) -> float:
         """The trials' mean, of the best in each one's first `count` evaluations."""
         cost = self._table.objective.cost
-        costs = [cost(self._evaluations_of(trial).best_of_first(count)) for trial in trials]
+        costs = [cost(self._table.evaluations(trial).best_of_first(count)) for trial in trials]
         return statistics.fmean(costs) if costs else math.inf
 
 
@@ -70,14 +58,14 @@ class Median(BestSoFar):
     """Stops a config that is behind the median of the finished ones, at the same evaluation."""
 
     def _judge(self, trial: Trial) -> None:
-        count, siblings = len(self._evaluations_of(trial)), trial.candidate.trials
-        finished = list(filter(self._has_finished, self._table.candidates.values()))
+        count, siblings = len(self._table.evaluations(trial)), trial.candidate.trials
+        finished = list(filter(self._table.has_finished, self._table.candidates.values()))
         if count < self._first or len(finished) < STARTUP_CONFIGS:
             return
         ours = [
             one
             for one in siblings
-            if one.status.is_success or len(self._evaluations_of(one)) >= count
+            if one.status.is_success or len(self._table.evaluations(one)) >= count
         ]
         # Like with like, since one fold may be harder than another.
         repeats = {one.repeat for one in ours}
@@ -88,9 +76,6 @@ class Median(BestSoFar):
             if not (one.is_settled or one.folder.is_requested("prune")):
                 one.folder.request("prune", after=count if one is trial else 0)
 
-    def _has_finished(self, candidate: Candidate) -> bool:
-        return len(candidate.successes) == len(self._table.plan.repeats)
-
 
 class Asha(BestSoFar):
     """Every config pauses at a rung, and the best third there are promoted (Li et al., 2020).
@@ -98,25 +83,27 @@ class Asha(BestSoFar):
     A rung is a number of evaluations. The rung that a trial may train up to is its `wait` request.
     """
 
-    def __init__(self, table: TrialTable, settings: SweepSettings) -> None:
+    def __init__(
+        self, table: TrialTable, settings: SweepSettings, may_go_on: Callable[[Candidate], bool]
+    ) -> None:
         super().__init__(table, settings)
-        self._rungs: dict[Candidate, int] = {}
-        for trial in table.trials:
-            rung = trial.folder.requested_after("wait") or 0
-            self._rungs[trial.candidate] = max(rung, self._rung_of(trial.candidate))
+        self._may_go_on = may_go_on
+        self._is_hurried = settings.is_open_ended and settings.max_minutes
 
     def before_launch(self, trial: Trial) -> None:
-        if trial.candidate is not self._table.baseline:
+        if self._may_prune(trial):
             trial.folder.request("wait", after=self._rung_of(trial.candidate))
 
     def _judge(self, trial: Trial) -> None:
         """A config that can be promoted as it arrives is spared the pause."""
         candidate, rung = trial.candidate, self._rung_of(trial.candidate)
-        if self._has_reached(candidate, rung) and candidate in self._leaders(rung, math.floor):
+        leads = self._has_reached(candidate, rung) and candidate in self._leaders(rung)
+        if leads and self._may_go_on(candidate):
             self._move_up(candidate)
 
     def promote(self, *, is_closing: bool) -> Trial | None:
-        if not self._promoted_trial() and (candidate := next(self._promotable(is_closing), None)):
+        promotable = filter(self._may_go_on, self._promotable(is_closing))
+        if not self._promoted_trial() and (candidate := next(promotable, None)):
             self._move_up(candidate)
         return self._promoted_trial()
 
@@ -125,7 +112,7 @@ class Asha(BestSoFar):
         due = (
             trial
             for trial in waiting
-            if len(self._evaluations_of(trial)) < self._rung_of(trial.candidate)
+            if len(self._table.evaluations(trial)) < self._rung_of(trial.candidate)
         )
         return next(due, None)
 
@@ -133,12 +120,12 @@ class Asha(BestSoFar):
         """The waiting configs that lead at their rung, in the order in which they should go on."""
         waiting = {trial.candidate for trial in self._table.trials if trial.is_waiting}
         rungs = sorted({self._rung_of(candidate) for candidate in waiting})
-        if is_closing:
+        if is_closing and not self._is_hurried:
             # Rounding up gives every rung a leader, so that some config is trained in full. A
-            # rung is closed only once everything that is bound for it has arrived.
+            # rung is closed only once everything that is bound for it has arrived, time allowing.
             rungs = list(filter(self._is_full, rungs))
         for rung in rungs if is_closing else reversed(rungs):
-            for candidate in self._leaders(rung, math.ceil if is_closing else math.floor):
+            for candidate in self._leaders(rung, is_closing=is_closing):
                 if candidate in waiting and self._rung_of(candidate) == rung:
                     yield candidate
 
@@ -149,7 +136,7 @@ class Asha(BestSoFar):
             for one in self._table.candidates.values()
         )
 
-    def _leaders(self, rung: int, rounded: Callable[[float], int]) -> list[Candidate]:
+    def _leaders(self, rung: int, *, is_closing: bool = False) -> list[Candidate]:
         def standing(candidate: Candidate) -> tuple[bool, float]:
             sound = [trial for trial in candidate.trials if not trial.has_failed]
             return len(sound) < len(candidate.trials), self._cost(sound, rung)
@@ -161,19 +148,23 @@ class Asha(BestSoFar):
             # One that has ended early competes at the higher rungs only if it ended well.
             and (self._rung_of(candidate) >= rung or not standing(candidate)[0])
         ]
+        if is_closing:  # Some other config than the user's own must come to the end.
+            there = [candidate for candidate in there if candidate is not self._table.baseline]
+        rounded = math.ceil if is_closing else math.floor
         return sorted(there, key=standing)[: rounded(len(there) / REDUCTION_FACTOR)]
 
     def _has_reached(self, candidate: Candidate, rung: int) -> bool:
         """Whether all its seeds and folds have, so that every config's mean is over the same."""
         return len(candidate.trials) == len(self._table.plan.repeats) and all(
-            (trial.is_settled and not trial.is_waiting) or len(self._evaluations_of(trial)) >= rung
+            (trial.is_settled and not trial.is_waiting)
+            or len(self._table.evaluations(trial)) >= rung
             for trial in candidate.trials
         )
 
     def _rung_of(self, candidate: Candidate) -> int:
-        return self._rungs.get(candidate, self._first)
+        return candidate.rung or self._first
 
     def _move_up(self, candidate: Candidate) -> None:
-        self._rungs[candidate] = REDUCTION_FACTOR * self._rung_of(candidate)
+        candidate.rung = REDUCTION_FACTOR * self._rung_of(candidate)
         for trial in candidate.trials:
             self.before_launch(trial)

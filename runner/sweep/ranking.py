@@ -5,11 +5,14 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rich.table import Column, Table
 
 from runner.config.objective import Objective
+from runner.store.result import Gain
+from runner.sweep.gain import FINALISTS, advise, measure_gain, play_off
 from runner.sweep.space import short
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.redaction import redact
@@ -44,14 +47,25 @@ class Leaderboard:
         self._has_front = len(table.objectives) > 1
         begun = (candidate for candidate in table.candidates.values() if candidate.trials)
         self.ranked = sorted(begun, key=self._sort_key)
-        self.successful = [candidate for candidate in self.ranked if candidate.successes]
+        others = (one for one in self.ranked if one is not table.baseline)
+        self.finalists = list(filter(table.has_finished, others))[:FINALISTS]
+        self.challenger = play_off(table, self.finalists)
+        """The config that is measured against the baseline."""
+        if self.challenger and (self.ranked[0] is not table.baseline or self.gain.is_real):
+            self.ranked.sort(key=lambda candidate: candidate is not self.challenger)
+        self.successful = [one for one in self.ranked if one.successes and table.may_win(one)]
         self.leader = self.successful[0] if self.successful else None
         self.front = _pareto_front(self.successful, table.objectives) if self._has_front else []
 
-    def _sort_key(self, candidate: Candidate) -> tuple[bool, bool, float]:
-        """A config with an unsuccessful seed comes after the rest."""
-        fell_short = len(candidate.successes) < len(self.table.plan.repeats)
-        return not candidate.successes, fell_short, self._cost(candidate.mean())
+    @cached_property
+    def gain(self) -> Gain:
+        return measure_gain(self.table, self.challenger)
+
+    def _sort_key(self, candidate: Candidate) -> tuple[bool, bool, bool, float]:
+        """A config with an unsuccessful seed comes after the rest, and so does a mere reference."""
+        table, cost = self.table, self._cost(candidate.mean())
+        is_reference, fell_short = not table.may_win(candidate), not table.has_finished(candidate)
+        return not candidate.successes, is_reference, fell_short, cost
 
     def best_trial(self, candidate: Candidate) -> Trial:
         trials = candidate.successes or candidate.trials
@@ -65,7 +79,11 @@ class Leaderboard:
             str(one.status) for one in candidate.trials if one not in candidate.successes
         )
         endings += Counter({"not started": repeats - len(candidate.trials)})
-        if repeats == 1:
+        if not self.table.may_win(candidate):
+            cause = "it is the config as it stands, which lies outside the ranges"
+        elif not endings:
+            cause = "it did worse under fresh seeds"
+        elif repeats == 1:
             cause = (
                 f"its trial is {candidate.trials[0].status} at step {candidate.trials[0].step:,}"
             )
@@ -81,7 +99,7 @@ class Leaderboard:
         notes = [f"#{rank} {note}." for rank, note in ranked if note]
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"The like holds for {len(notes) - _MOST_NOTES} more."]
-        return " ".join(filter(None, [self._significance(), *notes])) or None
+        return " ".join(filter(None, [advise(self.gain) or self._significance(), *notes])) or None
 
     def _significance(self) -> str | None:
         """Whether the leader is really ahead, by Welch's t-test on the scores of the seeds."""
@@ -100,7 +118,7 @@ class Leaderboard:
         return [
             LeaderboardRow(
                 rank=rank,
-                settings=candidate.point,
+                settings=candidate.settings,
                 mean={name: candidate.mean(index) for index, name in enumerate(self._metrics)},
                 spread={name: candidate.spread(index) for index, name in enumerate(self._metrics)},
                 test=_mean_test_scores(candidate),

@@ -31,7 +31,7 @@ _MOST_BINS = 8
 def curves(board: Leaderboard) -> dict[str, Any]:
     lines = [
         (
-            f"{rank}. {label_of(config.point)}",
+            f"{rank}. {label_of(config.settings)}",
             [Curves.of(one.folder, one.best_step) for one in config.successes or config.trials],
         )
         for rank, config in enumerate(board.ranked[:_MOST_CURVES], 1)
@@ -83,13 +83,13 @@ def _seconds_until_each_ends(trials: list[Trial]) -> dict[Trial, float]:
 
 def against_settings(table: TrialTable) -> Iterator[Figure]:
     """A plot for each swept key, of every trial's objective against its value."""
-    scored = [trial for trial in table.trials if trial.scores[0] is not None]
+    scored = [one for one in table.trials if not (one.scores[0] is None or one.is_confirmation)]
     for key in table.plan.varied:
-        trials = [trial for trial in scored if key in trial.candidate.point]
+        trials = [trial for trial in scored if key in trial.candidate.settings]
         if not trials:
             continue
         figure, (axes,) = chart(3.5, 2.9, bottom=0.75)
-        positions = _x_positions(axes, [trial.candidate.point[key] for trial in trials])
+        positions = _x_positions(axes, [trial.candidate.settings[key] for trial in trials])
         colours = ["C0" if trial.status.is_success else "0.7" for trial in trials]
         scores = [trial.scores[0] or 0.0 for trial in trials]
         axes.scatter(positions, scores, s=16, c=colours, alpha=0.7, linewidths=0)
@@ -150,7 +150,7 @@ def report(board: Leaderboard, result: Result, summary: dict[str, str]) -> str:
 
 def importances(table: TrialTable) -> dict[str, float]:
     """Each setting's share of the effects, the largest first. Too few configs give none."""
-    means = ((config.point, config.mean()) for config in table.candidates.values())
+    means = ((config.settings, config.mean()) for config in table.candidates.values())
     scored = [(point, mean) for point, mean in means if mean is not None and math.isfinite(mean)]
     is_grid = table.plan.bases[0]["sweep"]["method"] == "grid"
     return main_effects(scored, table.plan.varied, is_grid=is_grid)

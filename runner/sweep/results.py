@@ -14,6 +14,7 @@ from runner.config.config import Config
 from runner.config.dimensions import Choice, Dimension, is_number
 from runner.config.given import only_given
 from runner.config.overrides import plain
+from runner.config.settings import SweepSettings
 from runner.config.tree import Tree, assign, is_under, to_yaml
 from runner.core.status import EXIT_DIVERGED, EXIT_FAILED, Status, Stop
 from runner.run.announcements import STYLES, say_what_follows
@@ -23,6 +24,8 @@ from runner.store.home import typed_command
 from runner.store.result import Result
 from runner.store.scores import Scores, under
 from runner.store.standings import Standing, Standings
+from runner.sweep.budget import Budget
+from runner.sweep.gain import describe
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import label_of
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -44,12 +47,14 @@ def trial_records(table: TrialTable) -> list[dict[str, Any]]:
     metrics = [objective.metric for objective in table.objectives]
     validated = {trial: _at_best_step(trial) for trial in table.trials}
     others = {name: None for scores in validated.values() for name in scores if name not in metrics}
+    has_confirmations = table.count_confirmations()
     return [
         {
             "trial": trial.number,
             "status": str(trial.status),
-            **{key: trial.candidate.point.get(key) for key in table.plan.varied},
+            **{key: trial.candidate.settings.get(key) for key in table.plan.varied},
             **trial.repeat.settings,
+            **({"confirms": trial.is_confirmation} if has_confirmations else {}),
             **dict(itertools.zip_longest(metrics, trial.scores)),
             **{name: validated[trial].get(name) for name in others},
             "best_step": trial.best_step,
@@ -125,7 +130,7 @@ def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
         write_text(folder.path / PRESET, preset(trial.folder.config(), trial.folder.ref))
         standing = {
             "best": {"step": trial.best_step, "value": winner.mean()},
-            "winner": {"trial": trial.number, "settings": winner.point},
+            "winner": {"trial": trial.number, "settings": winner.settings},
             "metrics": metrics,
             "baseline": trial.folder.result().baseline,
         }
@@ -135,7 +140,7 @@ def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
         write_text(
             folder.path / REPORT, report(board, folder.result(), summary_rows(folder, board))
         )
-    return folder.end(stop, **table.progress(), **standing)
+    return folder.end(stop, **table.progress(), **standing, gain=board.gain)
 
 
 def _more_means(winner: Candidate) -> dict[str, float]:
@@ -191,9 +196,14 @@ def _record_best(folder: SweepFolder, metrics: dict[str, float]) -> None:
 def summary_rows(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
     counts = board.table.counts().items()
     rows = {"trials": ", ".join(f"{count} {status}" for status, count in counts)}
+    if confirming := board.table.count_confirmations():
+        rows["trials"] += f" ({confirming} of them to confirm)"
+    sweep = SweepSettings.model_validate(folder.config().value("sweep"))
+    if sweep.budget:
+        rows["budget"] = f"{Budget(board.table, sweep).spent:.1f} of {sweep.budget:g} trainings"
     if winner := board.leader:
         score = f"{board.table.objective.metric} {number(winner.mean())}"
-        rows["best"] = f"{score} with {label_of(winner.point)}" if winner.point else score
+        rows["best"] = f"{score} with {label_of(winner.settings)}" if winner.settings else score
         if tested := board.rows(1)[0].test.items():
             rows["test"] = ", ".join(
                 f"{name.removeprefix('test/')} {number(value)}" for name, value in tested
@@ -231,7 +241,8 @@ def say_closing(folder: SweepFolder, table: TrialTable, result: Result, seconds:
 
 def findings(board: Leaderboard) -> dict[str, str]:
     """Rows for the summary: the gain over the baseline, and ranges that may be too narrow."""
-    rows = {"gain": _gain(board), "edge": " ".join(_edges(board)), "unranked": _unranked(board)}
+    edges = " ".join(_edges(board))
+    rows = {"gain": describe(board.gain, board.table), "edge": edges, "unranked": _unranked(board)}
     return {label: text for label, text in rows.items() if text}
 
 
@@ -245,24 +256,10 @@ def _unranked(board: Leaderboard) -> str:
     return f"{format_count(len(others), 'trial')}, for lack of {metric}" if others else ""
 
 
-def _gain(board: Leaderboard) -> str:
-    baseline, winner, objective = board.table.baseline, board.leader, board.table.objective
-    if not (baseline and winner and board.table.is_complete(baseline)):
-        return ""
-    unchanged = f"the config as it stands (trial {baseline.trials[0].number})"
-    if fell_short := [trial for trial in baseline.trials if trial not in baseline.successes]:
-        return f"not known, since {unchanged} ended as {fell_short[0].status}"
-    before, after = baseline.mean(), winner.mean()
-    if (gain := objective.cost(before) - objective.cost(after)) <= 0:
-        return f"nothing: no trial beat {unchanged}"
-    share = f" ({gain / abs(before):.1%})" if before else ""
-    return f"{number(gain)}{share} over {unchanged}, which had {objective.metric} {number(before)}"
-
-
 def _edges(board: Leaderboard) -> Iterator[str]:
     if board.leader is None:
         return
-    for key, value in board.leader.point.items():
+    for key, value in board.leader.settings.items():
         axis = board.table.plan.axes[key]
         if end := _end_near(value, axis.dimension):
             is_limit = end == "low" and min(axis.dimension.bounds) == 0

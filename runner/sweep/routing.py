@@ -2,8 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from runner.config.marks import Mark
@@ -21,28 +20,13 @@ _KEYS_LOOKED_AT = 64
 def affects_graph(key: str) -> bool:
     """Whether two values of a setting may need two compiled graphs."""
     shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
-    is_dropout = (
-        is_under(key, "model") and "dropout" in key
-    )  # Its rate is an argument of the graph.
+    is_dropout = is_under(key, "model") and "dropout" in key  # A rate is an input of the graph.
     return not (is_dropout or is_under(key, *shared))
-
-
-@dataclass(frozen=True)
-class Routes:
-    structures: dict[str, str] = field(default_factory=dict)
-    """What the preflight found each of the swept models to be made of."""
-
-    def learn(self, point: Point, structure: str) -> None:
-        self.structures.setdefault(_model_key(point), structure)
 
 
 def graph_key(point: Point) -> str:
     """It is shared by points that probably share a graph. Only a worker can tell for sure."""
     return spell({key: value for key, value in point.items() if affects_graph(key)})
-
-
-def _model_key(point: Mapping[str, object]) -> str:
-    return spell({key: value for key, value in point.items() if is_under(key, "model")})
 
 
 def order_by_affinity(

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import re
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,14 @@ from typing import TYPE_CHECKING
 from runner.config.settings import SweepSettings
 from runner.core.signals import Signals
 from runner.core.status import EXIT_FAILED, EXIT_RUN_AGAIN, Status, Stop
-from runner.errors import ReasonCode
+from runner.errors import ConfigError, ReasonCode
 from runner.scripts.view import collect_outputs
 from runner.store.folder import MODEL, SIGNATURE, SweepFolder
 from runner.store.provenance import observe_provenance
+from runner.sweep.budget import Budget
+from runner.sweep.checks import find_script_mismatch
+from runner.sweep.confirmation import Confirmation, count_seeds
+from runner.sweep.deadline import Deadline
 from runner.sweep.display import SweepDisplay, say_header
 from runner.sweep.preflight import Preflight
 from runner.sweep.pruning import Asha, Median, Pruner
@@ -28,7 +33,7 @@ from runner.sweep.routing import graph_key, order_by_affinity
 from runner.sweep.space import Repeat
 from runner.sweep.trial_folders import TrialFolders
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
-from runner.workers.jobs import NEVER_PROMOTED, Died, Done, Evaluated, Train
+from runner.workers.jobs import NEVER_PROMOTED, SECONDS_TO_ANSWER, Died, Done, Evaluated, Train
 from runner.workers.launchers import Launcher
 
 if TYPE_CHECKING:
@@ -36,6 +41,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_SAVES = 2
+_SECONDS_BETWEEN_WRITES = 2
 # Of a script that has never worked.
 _MOST_LIKE_FAILURES, _MOST_FAILURES = 3, 8
 
@@ -47,7 +53,7 @@ class Scheduler:
     folders: TrialFolders
     launcher: Launcher
     search: "Search | None"
-    pruner: Pruner
+    deadline: Deadline
     display: SweepDisplay
     signals: Signals
     grid: Sequence[Candidate]
@@ -55,29 +61,47 @@ class Scheduler:
     is_script: bool
 
     _running: dict[Path, Trial] = field(default_factory=dict)
-    _started: float = field(default_factory=time.monotonic)
     _saved: float = field(default_factory=time.monotonic)
     _failed: list[Trial] = field(default_factory=list)
     _stop: Stop | None = None
+    _is_late: bool = False
+    """Whether the present part of the sweep has run out of time."""
+    _cancel_at: float = math.inf
+
+    def __post_init__(self) -> None:
+        table, settings = self.table, self.settings
+        self.budget = Budget(table, settings)
+        self.confirmation = Confirmation(table, settings, self.budget, self.deadline)
+        self.pruner = Median(table, settings) if settings.prune == "median" else Pruner()
+        if settings.prune == "asha":
+            self.pruner = Asha(table, settings, self._may_go_on)
 
     def run(self, unfinished: Sequence[Trial]) -> Stop | None:
-        """Run earlier trials to their end, then every seed of every candidate, then the test.
+        """Run earlier trials to their end, then the new ones, those that confirm, and the test.
 
         Returns what stopped the sweep short, if anything did.
         """
         self._train(iter(unfinished))
         # A trial that was still running from an earlier start has not been given a new length yet.
         finished = (trial for trial in unfinished if trial.status is Status.FINISHED)
-        self._train(
-            trial for trial in finished if self.folders.bring_up_to_date(trial, retry_failed=False)
-        )
-        if self._stop is None and all(trial.is_at_rest for trial in self.table.trials):
+        if not self._is_late:
+            self._train(
+                one for one in finished if self.folders.bring_up_to_date(one, retry_failed=False)
+            )
+        is_cut = self._is_late
+        if self._stop is None and (is_cut or all(one.is_at_rest for one in self.table.trials)):
             self._prune_waiting()
+            self._work_through(self._create_confirmation, lambda: self.deadline.end_before(0))
+            is_cut |= self._is_late
         if self._stop is None and (winner := Leaderboard(self.table).leader):
             untested = self._request_tests(winner)
-            self._work_through(lambda: next(untested, None))
+            end = max(self.deadline.end, time.monotonic()) + SECONDS_TO_ANSWER
+            self._work_through(lambda: next(untested, None), lambda: end)
+            if is_cut and not (self._stop or self._is_late):  # As planned, so it is no pause.
+                code = EXIT_FAILED if self.table.counts()[Status.FAILED] else 0
+                self._stop = Stop(self._out_of_time.reason, Status.FINISHED, code)
         self.folders.tidy(self.table.trials)
-        return self._stop
+        return self._stop or (self._out_of_time if is_cut or self._is_late else None)
 
     def _train(self, begun: Iterator[Trial]) -> None:
         self._work_through(
@@ -85,15 +109,28 @@ class Scheduler:
                 next(begun, None)
                 or self.pruner.promote(is_closing=False)
                 or next(self._new, None)
-                or self.pruner.promote(is_closing=True)
-            )
+                or (None if self.budget.is_provisional else self.pruner.promote(is_closing=True))
+            ),
+            lambda: self.deadline.end_before(self.confirmation.reserve),
         )
 
-    def _work_through(self, next_trial: Callable[[], Trial | None]) -> None:
+    def _may_go_on(self, candidate: Candidate | None) -> bool:
+        """Whether a config, or a new one, could be trained in full in time, and on budget."""
+        if not (self.settings.budget or self.deadline.is_planned):
+            return True
+        reserve, share = self.confirmation.reserve, self.budget.share_left(candidate)
+        is_in_time = self.deadline.covers(len(self.table.plan.repeats), share, reserve)
+        return is_in_time and self.budget.covers_search(candidate, reserve)
+
+    def _work_through(
+        self, next_trial: Callable[[], Trial | None], end: Callable[[], float]
+    ) -> None:
+        """Until no trial is left, or the moment that `end` gives. The first start in any case."""
+        self._is_late, self._cancel_at = False, math.inf
         while True:
             self._stop_if_due()
             is_broken = self._is_script_broken()  # Unless a running trial shows otherwise.
-            while not (self._stop or is_broken) and self.launcher.has_room:
+            while not (self._stop or self._is_late or is_broken) and self.launcher.has_room:
                 if not (trial := next_trial()):
                     break
                 self._launch(trial)
@@ -109,6 +146,9 @@ class Scheduler:
                     self.launcher.release(job)
                 else:
                     self._record_end(self._running.pop(job.folder), answer)
+            if not self._is_late and time.monotonic() >= end():
+                self._run_out_of_time()
+            self._cancel_silent_trials()
             self._show_progress()
 
     @property
@@ -133,14 +173,23 @@ class Scheduler:
         )
 
     @cached_property
-    def _new(self) -> Iterator[Trial]:
+    def _new(self) -> Iterator[Trial | None]:
+        """None stands for a search that has no room for a new config, which may change."""
         yield from self._create_grid_trials()
-        known = list(self.table.candidates.values())
-        for candidate in itertools.chain(known, self.search or ()):
+        known = deque(self.table.candidates.values())
+        while known or self.search:
+            candidate = known.popleft() if known else None
+            if self.search and not candidate and self._may_go_on(None):
+                candidate = self.search.draw()
+            if candidate is None:
+                yield None
+                continue
             for repeat in self.table.missing_repeats(candidate):
                 yield self.folders.create(candidate, repeat, self.table.next_number)
-            if self.settings.is_open_ended and self._is_late:
-                return
+
+    def _create_confirmation(self) -> Trial | None:
+        run = self.confirmation.find_next()
+        return run and self.folders.create(*run, self.table.next_number, is_confirmation=True)
 
     def _create_grid_trials(self) -> Iterator[Trial]:
         """They are numbered in the grid's order, whichever order suits the workers."""
@@ -195,6 +244,9 @@ class Scheduler:
             # From here on, a folder that still says so when its job has ended has lost its process.
             folder.begin()
         job = Train(folder.path, waits_for_verdicts=bool(self.settings.prune) and not is_tested)
+        if is_tested:  # It may have finished just as it was told to stop.
+            folder.withdraw("pause")
+            job.reinstate()
         trial.is_new = False
         self.launcher.submit(job, graph_key(trial.candidate.point), self.settings.trial_minutes)
         self._running[job.folder] = trial
@@ -207,20 +259,27 @@ class Scheduler:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         trial.refresh(self.table.objectives)
         if trial.status in (Status.RUNNING, Status.INTERRUPTED):
-            self._record_loss(trial, answer)
+            self._record_loss(trial, answer, earlier if was_only_tested else None)
             trial.refresh(self.table.objectives)
         if trial.status is Status.FAILED and trial.reason_code is ReasonCode.DATA_CHANGED:
             self._stop_for_the_data(trial, earlier if was_only_tested else None)
             return
+        is_scored = self.is_script and trial.is_at_rest and not trial.has_failed
+        if is_scored and (mismatch := find_script_mismatch(trial, self.table)):
+            stop = Stop(mismatch, Status.FAILED, ConfigError.exit_code)
+            trial.folder.end(stop, best={})
+            trial.refresh(self.table.objectives)
+            self._pause(stop)
         if trial.status is Status.FAILED:
             self._failed.append(trial)
         if self.is_script:
             self._check_objective(trial)
         if was_only_tested and trial.status.is_success:
             return
-        self.pruner.after_stop(trial)
+        if self.settings.prune:
+            self.table.evaluations(trial).update()
         if trial.is_settled and not was_only_tested:
-            self.folders.tidy([trial])
+            self.folders.tidy([trial], spares_finalists=bool(count_seeds(self.settings)))
         self.display.note(trial)
 
     def _check_objective(self, trial: Trial) -> None:
@@ -243,15 +302,16 @@ class Scheduler:
         trial.refresh(self.table.objectives)
         self._pause(stop)
 
-    def _pause(self, stop: Stop) -> None:
+    def _pause(self, stop: Stop | None) -> None:
         self._stop = self._stop or stop
         for trial in self._running.values():
             trial.folder.request("pause")
 
-    def _record_loss(self, trial: Trial, answer: Done | Died) -> None:
+    def _record_loss(self, trial: Trial, answer: Done | Died, earlier: Stop | None) -> None:
         """A trial whose process died, or was stopped by someone else, cannot say that it failed."""
-        if self._stop and (self.signals.stop or trial.folder.is_requested("pause")):
-            trial.folder.end(Stop(self._stop.reason, Status.INTERRUPTED, self._stop.exit_code))
+        stop = self._stop or (self._out_of_time if self._is_late else None)
+        if stop and (self.signals.stop or trial.folder.is_requested("pause")):
+            trial.folder.end(earlier or Stop(stop.reason, Status.INTERRUPTED, stop.exit_code))
         else:
             cause = answer.reason if isinstance(answer, Died) else "; ".join(answer.problems)
             trial.folder.end(Stop(cause or trial.reason, Status.FAILED, EXIT_FAILED))
@@ -265,24 +325,40 @@ class Scheduler:
             self._saved = time.monotonic()
             self.folders.sweep.update(**self.table.progress())
 
-    @property
-    def _is_late(self) -> bool:
-        return time.monotonic() - self._started >= 60 * (self.settings.max_minutes or math.inf)
-
     def _stop_if_due(self) -> None:
-        if self.signals.stop and self._stop is not self.signals.stop:
-            self._stop = self.signals.stop
-            self.launcher.interrupt(self._stop.exit_code - 128)
-        elif self._stop is None and (stop := self._limit_reached()):
-            self._pause(stop)
+        failures = self.settings.max_failures
+        if (stop := self.signals.stop) and self._stop is not stop:
+            self._stop, number = stop, stop.exit_code - 128
+            self.launcher.interrupt(number)
+            if number != signal.SIGINT:  # Whoever is at the keyboard decides how long to wait.
+                self._cancel_at = min(self._cancel_at, time.monotonic() + SECONDS_TO_ANSWER)
+        elif self._stop is None and len(self._failed) >= (failures or math.inf):
+            self._pause(Stop(f"reached sweep.max_failures={failures}", Status.FAILED, EXIT_FAILED))
 
-    def _limit_reached(self) -> Stop | None:
-        failures, minutes = self.settings.max_failures, self.settings.max_minutes
-        if len(self._failed) >= (failures or math.inf):
-            return Stop(f"reached sweep.max_failures={failures}", Status.FAILED, EXIT_FAILED)
-        if self._is_late and not self.settings.is_open_ended:
-            return Stop(f"used sweep.max_minutes={minutes:g}", Status.PAUSED, EXIT_RUN_AGAIN)
-        return None
+    @property
+    def _out_of_time(self) -> Stop:
+        reason = f"used sweep.max_minutes={self.settings.max_minutes:g}"
+        return Stop(reason, Status.PAUSED, EXIT_RUN_AGAIN)
+
+    def _run_out_of_time(self) -> None:
+        self._is_late = True
+        self._cancel_at = min(self._cancel_at, time.monotonic() + SECONDS_TO_ANSWER)
+        self._pause(None if self.deadline.is_planned else self._out_of_time)
+
+    def _cancel_silent_trials(self) -> None:
+        """End those that were told to stop and have not, unless they are writing a checkpoint."""
+        if time.monotonic() >= self._cancel_at:
+            for path, trial in self._running.items():
+                if not _is_being_written(trial.folder.checkpoints.folder):
+                    Train(path).cancel()
+
+
+def _is_being_written(folder: Path) -> bool:
+    try:
+        changed = max((file.stat().st_mtime for file in folder.glob("*")), default=0)
+    except FileNotFoundError:  # One has just been renamed.
+        return True
+    return abs(time.time() - changed) < _SECONDS_BETWEEN_WRITES
 
 
 def run_trials(
@@ -291,6 +367,7 @@ def run_trials(
     table: TrialTable,
     launcher: Launcher,
     signals: Signals,
+    started: float,
     *,
     retry_failed: bool,
 ) -> Stop | None:
@@ -312,7 +389,6 @@ def run_trials(
     total = preflight.trials_with(len(table.candidates))
     say_header(preflight, table, total)
     folder.begin(steps=total, objective=table.objective)
-    pruner = _pruner(table, settings)
     with SweepDisplay(table, total, preflight.warn_once) as display:
         scheduler = Scheduler(
             settings,
@@ -320,16 +396,10 @@ def run_trials(
             folders,
             launcher,
             search,
-            pruner,
+            Deadline(table, settings, started, preflight.shares.workers),
             display,
             signals,
             grid,
             is_script=bool(preflight.config.settings.script),
         )
         return scheduler.run(unfinished)
-
-
-def _pruner(table: TrialTable, settings: SweepSettings) -> Pruner:
-    if settings.prune is None:
-        return Pruner()
-    return Asha(table, settings) if settings.prune == "asha" else Median(table, settings)

@@ -67,15 +67,19 @@ class Search:
         axes = [*self._plan.group_axes, *self._plan.settings_axes]
         self._distributions = {axis.key: distribution_of(axis.dimension) for axis in axes}
         self._earlier = self._plan.prior.get("results", [])
+        self._is_exhausted = False
 
-    def __iter__(self) -> Iterator[Candidate]:
-        """New configs until the budget is spent. Each is drawn only when it is needed."""
-        while len(self._table.candidates) < (self._settings.trials or math.inf):
-            if candidate := self._draw():
-                yield candidate
-            else:
-                say("The search has tried every config that it can find.")
-                return
+    def draw(self) -> Candidate | None:
+        """A new config, unless `sweep.trials` have been tried, or all that there are."""
+        table = self._table
+        may_win = any(map(table.may_win, table.candidates.values()))
+        has_enough = may_win and len(table.candidates) >= (self._settings.trials or math.inf)
+        if self._is_exhausted or has_enough:
+            return None
+        if (candidate := self._draw()) is None:
+            say("The search has tried every config that it can find.")
+            self._is_exhausted = True
+        return candidate
 
     def _draw(self) -> Candidate | None:
         known, refusal = len(self._table.candidates), None
@@ -86,7 +90,7 @@ class Search:
                 refusal = error
                 continue
             if digest not in self._table.candidates and digest not in unwanted:
-                return self._table.candidates.setdefault(digest, Candidate(point))
+                return self._table.candidate_at(point)
         if refusal and not known:
             raise refusal
         return None
@@ -96,7 +100,7 @@ class Search:
         if number == 0 and self._plan.baseline is not None:
             yield self._plan.baseline, ()
         study = self._study()
-        if self._plan.prior and number == int(self._plan.has_default_space):
+        if self._plan.prior and number == int(self._plan.baseline is not None):
             # It is trained again, so that this sweep has a model at least as good.
             yield self._plan.applicable(self._ask(study, number, 0) | self._plan.prior["best"]), ()
         tried = {result["digest"] for result in self._earlier}
@@ -116,7 +120,7 @@ class Search:
         for candidate in table.candidates.values():
             is_running = not all(trial.is_at_rest for trial in candidate.trials)
             scores = None if is_running else table.scores(candidate)
-            study.add_trial(self._to_trial(candidate.point, scores, is_running=is_running))
+            study.add_trial(self._to_trial(candidate.settings, scores, is_running=is_running))
         return study
 
     def _to_trial(

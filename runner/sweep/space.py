@@ -1,6 +1,6 @@
 """A sweep's space: its axes as typed or by default, and the conditions of `sweep.when`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import PurePath
@@ -187,15 +187,17 @@ def amend_axes(
     } | {key: axis for key, axis in new.items() if is_under(key, *groups)}
 
 
-def with_budget(
-    composer: Composer, choices: list[Override], values: list[Override]
-) -> list[Override]:
-    """The values, with time as the search's whole budget if no number of trials is given."""
-    typed = {override.key: override.value for override in values}
-    minutes = typed.get("sweep.max_minutes", composer.base(choices)["sweep"]["max_minutes"])
-    if not minutes or "sweep.trials" in (*typed, *composer.given_by(choices)):
-        return values
-    return [*values, Override("sweep.trials", None)]
+def implied_by_limits(tree: Tree, given: Collection[str]) -> list[Override]:
+    """What a search's budget or deadline means for the settings that were not `given`."""
+    sweep, metric = tree["sweep"], tree["objective"]["metric"]
+    implied: Tree = {}
+    if sweep["method"] != "grid" and (sweep["budget"] or sweep["max_minutes"]):
+        implied["sweep.trials"] = None
+        metrics = metric if isinstance(metric, list) else [metric]
+        may_prune = len(metrics) == 1 and not str(metrics[0]).startswith("script/")
+        if sweep["budget"] and may_prune and not sweep["prune"]:
+            implied["sweep.prune"] = "asha"
+    return [Override(key, value) for key, value in implied.items() if key not in given]
 
 
 def _is_fixed(key: str, values: Sequence[Override]) -> bool:

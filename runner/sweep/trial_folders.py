@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.compose import accepts
 from runner.config.config import Config
-from runner.config.overrides import Override, key_of
+from runner.config.overrides import Override, key_of, merged_words
 from runner.config.resuming import FREE, LENGTHS
 from runner.config.tree import differences, is_under
 from runner.core.status import Status
@@ -15,9 +15,10 @@ from runner.store.copies import COPIES
 from runner.store.folder import MODEL, SAVED_MODEL, STAGES, Folder, SweepFolder
 from runner.store.provenance import Provenance, TrialPosition
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.space import SWEEP_WIDE, Repeat, trial_name, words_for
+from runner.sweep.space import SEED, SWEEP_WIDE, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.files import remove
+from runner.workers.jobs import Train
 
 _ALWAYS_RETRIED = (ReasonCode.DISK_FULL, ReasonCode.DATA_CHANGED)
 
@@ -33,23 +34,29 @@ class TrialFolders:
     keep_top: int | None
     _emptied: set[Trial] = field(default_factory=set)
 
-    def create(self, candidate: Candidate, repeat: Repeat, number: int) -> Trial:
+    def create(
+        self, candidate: Candidate, repeat: Repeat, number: int, *, is_confirmation: bool = False
+    ) -> Trial:
         plan = self.table.plan
         config = plan.trial_config(candidate.point, repeat).with_values(self.pins)
         swept = {key: value for key, value in repeat.settings.items() if key in plan.axes}
-        varied = candidate.point | swept
-        label = trial_name(number, varied)
-        place = TrialPosition(point=candidate.point, label=label, sharing=self.sharing)
-        overrides = [*self._fixed_words(config), *words_for(varied)]
+        swept |= {SEED: repeat.seed} if is_confirmation else {}
+        place = TrialPosition(
+            point=candidate.point,
+            label=trial_name(number, candidate.settings | swept),
+            sharing=self.sharing,
+            is_confirmation=is_confirmation,
+        )
+        overrides = merged_words(self._fixed_words(config), words_for(candidate.point | swept))
         provenance = self.provenance.model_copy(update={"place": place})
         with Folder.create(self.sweep.trial(number).path, config, overrides, provenance) as folder:
-            trial = self.table.add(number, folder, repeat, candidate)
+            trial = self.table.add(Trial(number, folder, repeat, candidate, is_confirmation))
         trial.is_new = True
         return trial
 
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
-        swept = self.table.plan.axes
+        swept = self.table.plan.axes.keys() - set(self.table.plan.around)
         return [
             word
             for word in self.sweep.result().overrides
@@ -62,6 +69,7 @@ class TrialFolders:
         """Give an earlier trial what this resume has changed, and say whether it has more to do."""
         folder = trial.folder
         folder.withdraw("pause")
+        Train(folder.path).reinstate()
         if folder.is_held:  # Its job has outlived an earlier parent, on a cluster.
             return True
         stored, wanted = folder.config(), _planned_config(self.table, trial)
@@ -83,7 +91,7 @@ class TrialFolders:
         trial.refresh(self.table.objectives)
         return not trial.is_at_rest
 
-    def tidy(self, trials: Iterable[Trial]) -> None:
+    def tidy(self, trials: Iterable[Trial], *, spares_finalists: bool = False) -> None:
         """Thin out these trials' checkpoints, and delete the weights of all outside the top."""
         for trial in trials:
             # A post-mortem starts from a checkpoint before the last.
@@ -93,9 +101,10 @@ class TrialFolders:
             return
         board = Leaderboard(self.table)
         for candidate in list(filter(self.table.is_complete, board.ranked))[self.keep_top :]:
-            if candidate in board.front:
+            if candidate in board.front or (spares_finalists and candidate in board.finalists):
                 continue
-            for trial in set(candidate.trials) - self._emptied:
+            ended = (trial for trial in candidate.confirmations if trial.is_settled)
+            for trial in {*candidate.trials, *ended} - self._emptied:
                 # If they are ever wanted again, the trial is retrained, with identical results.
                 remove(trial.folder.checkpoints.folder)
                 for name in (MODEL, SAVED_MODEL, COPIES):

@@ -16,6 +16,7 @@ from runner.config.settings import ObjectiveSettings
 from runner.core.status import Status
 from runner.errors import ReasonCode
 from runner.store import journal, migrate
+from runner.store.evaluations import Evaluations
 from runner.store.folder import PLAN, Folder, SweepFolder
 from runner.store.formats import FORMAT, require_known_format
 from runner.sweep.plan import SweepPlan
@@ -30,6 +31,9 @@ _OPTIONAL = (
     "earlier_folds",
     "references",
     "has_default_space",
+    "has_baseline",
+    "supplied",
+    "earlier_confirmations",
     "prior",
     "worker_bytes",
 )
@@ -41,6 +45,7 @@ class Trial:
     folder: Folder
     repeat: Repeat
     candidate: "Candidate"
+    is_confirmation: bool = False
     status: Status = Status.RUNNING
     reason: str = ""
     reason_code: ReasonCode | None = None
@@ -53,6 +58,8 @@ class Trial:
     weights_sha256: str | None = None
     objective: Objective | None = None
     """Its own first objective. A script's default one is known only once it has ended."""
+    seconds: float = 0.0
+    split_noise: Sequence[float] = ()
     is_new: bool = False
     """Whether its folder has just been made, and so already says that it is running."""
 
@@ -75,13 +82,15 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return label_of(self.candidate.point | self.repeat.settings)
+        return label_of(self.candidate.settings | self.repeat.settings)
 
     def refresh(self, objectives: Sequence[Objective]) -> None:
         result = self.folder.result()
         self.status, self.exit_code = result.status, result.exit_code
         self.reason, self.reason_code = result.reason, result.reason_code
         self.step, self.best_step, self.objective = result.step, result.best.step, result.objective
+        self.seconds = result.updated - result.created - result.idle
+        self.split_noise = result.split_noise
         self.weights_sha256, final = result.weights_sha256, result.metrics
         self.tested = {name: score for name, score in final.items() if name.startswith("test/")}
         others = [objective.metric for objective in objectives[1:]]
@@ -98,7 +107,13 @@ class Candidate:
     """One config, under all of its seeds and folds."""
 
     point: Point
+    settings: Point
+    """The point as it is shown. The baseline's has the values that it leaves to the user's code."""
     trials: list[Trial] = field(default_factory=list)
+    confirmations: list[Trial] = field(default_factory=list)
+    """Its trials under fresh seeds, which have no part in its score."""
+    rung: int = 0
+    """The evaluations that ASHA lets its trials train up to, once it has said so."""
 
     @property
     def successes(self) -> list[Trial]:
@@ -129,12 +144,15 @@ class TrialTable:
         self.trials: list[Trial] = []
         self.candidates: dict[str, Candidate] = {}
         """The configs so far, keyed by their digest."""
+        self._evaluations: dict[tuple[Trial, str], Evaluations] = {}
         for number in folder.trial_numbers():
             stored = folder.trial(number)
             place, repeat = stored.provenance().place, plan.repeat_of(stored.config())
             assert place
             candidate = self.candidate_at(plan.complete(place.point))
-            self.add(number, stored, repeat, candidate).refresh(objectives)
+            candidate.rung = max(candidate.rung, stored.requested_after("wait") or 0)
+            trial = Trial(number, stored, repeat, candidate, place.is_confirmation)
+            self.add(trial).refresh(objectives)
         self.follow_objective()
 
     def follow_objective(self) -> bool:
@@ -154,19 +172,41 @@ class TrialTable:
 
     def candidate_at(self, point: Point) -> Candidate:
         """The candidate with this point's config. It is added if there is none yet."""
-        return self.candidates.setdefault(self.plan.digest(point), Candidate(point))
+        settings = self.plan.baseline_values if point == self.plan.baseline else point
+        return self.candidates.setdefault(self.plan.digest(point), Candidate(point, settings))
 
     @property
     def baseline(self) -> Candidate | None:
         """The config as it stands, if the search began with that."""
         first = next(iter(self.candidates.values()), None)
-        return first if self.plan.has_default_space else None
+        return None if self.plan.baseline is None else first
 
-    def add(self, number: int, folder: Folder, repeat: Repeat, candidate: Candidate) -> Trial:
-        trial = Trial(number, folder, repeat, candidate)
-        for trials in (self.trials, candidate.trials):
+    def may_win(self, candidate: Candidate) -> bool:
+        """A baseline outside the ranges that were typed is there only to be compared with."""
+        plan = self.plan
+        return candidate is not self.baseline or plan.has_default_space or plan.has_baseline_inside
+
+    def add(self, trial: Trial) -> Trial:
+        candidate = trial.candidate
+        own = candidate.confirmations if trial.is_confirmation else candidate.trials
+        for trials in (self.trials, own):
             bisect.insort(trials, trial, key=lambda each: each.number)
         return trial
+
+    def confirmations(self, candidate: Candidate, index: int) -> list[Trial]:
+        """A config's trials under one fresh seed, in the order of the folds."""
+        repeats = self.plan.fresh_repeats(index)
+        return [one for each in repeats for one in candidate.confirmations if one.repeat == each]
+
+    def count_confirmations(self) -> int:
+        return sum(trial.is_confirmation for trial in self.trials)
+
+    def evaluations(self, trial: Trial) -> Evaluations:
+        """Those of the objective, as far as they were read. Call `update` on them to read on."""
+        if (key := (trial, self.objective.metric)) not in self._evaluations:
+            self._evaluations[key] = Evaluations(trial.folder.journal, self.objective.metric)
+            self._evaluations[key].update()
+        return self._evaluations[key]
 
     @property
     def next_number(self) -> int:
@@ -182,7 +222,7 @@ class TrialTable:
 
     def progress(self) -> dict[str, object]:
         """The sweep's progress, as `sweep.json` stores it."""
-        step = sum(trial.is_at_rest for trial in self.trials)
+        step = sum(trial.is_at_rest and not trial.is_confirmation for trial in self.trials)
         return {"step": step, "counts": self.counts(), "objective": self.objective}
 
     def missing_repeats(self, candidate: Candidate) -> list[Repeat]:
@@ -196,6 +236,10 @@ class TrialTable:
         means = [candidate.mean(index) for index in range(len(self.objectives))]
         scores = [mean for mean in means if mean is not None and math.isfinite(mean)]
         return scores if len(scores) == len(means) else None
+
+    def has_finished(self, candidate: Candidate) -> bool:
+        """Whether it has a score under every seed and fold."""
+        return len(candidate.successes) == len(self.plan.repeats)
 
     def is_complete(self, candidate: Candidate) -> bool:
         is_settled = all(trial.is_settled for trial in candidate.trials)

@@ -40,6 +40,7 @@ from runner.workers.pool import Pool
 
 _MOST_STALLED_ATTEMPTS = 3
 _SECONDS_TO_RETURN = 30
+_POLLS_FOR_A_CANCELLED_JOB = 8
 
 FOLDER_KEY = "trial_folder"
 _PASSED_KEY = "passed_file"
@@ -57,6 +58,7 @@ class _Sent:
     checkpoints: Sequence[int] = ()
     """The steps of its checkpoints when it was last sent."""
     stalled_attempts: int = 0
+    cancelled_polls: int = 0
 
     @property
     def folder(self) -> Folder:
@@ -152,12 +154,15 @@ class HydraLauncher:
         folder = sent.folder
         if folder.is_held:
             sent.has_started = self._any_has_started = True
-            return Evaluated()
+            sent.cancelled_polls += sent.job.is_cancelled
+            if sent.cancelled_polls <= _POLLS_FOR_A_CANCELLED_JOB:  # Or its machine is stuck.
+                return Evaluated()
         if folder.result().status not in (Status.RUNNING, Status.INTERRUPTED):
             self._any_has_started = True
             return Done()
         if folder.is_requested("pause"):
-            return Died("it had not started")
+            self._is_stopping = True  # Its job may be queued, and is not worth waiting for.
+            return Died("it did not answer")
         if is_launching or sent.is_waiting:
             return None
         # A launcher gives up at its first lost job, when the others may still be queued. Those
@@ -220,10 +225,11 @@ def job(config: DictConfig) -> None:
     prepare_environment()
     _pin_threads(folder)
     pool, minutes = _pool(passed), sweep.config().value("sweep.trial_minutes")
-    pool.submit(Train(folder.path), "trial", minutes)
+    pool.submit(train := Train(folder.path), "trial", minutes)
     answer = pool.answer()
     # SIGTERM is how a scheduler takes a job away, which is no fault of the trial's.
-    if isinstance(answer, Died) and answer.signal != signal.SIGTERM and not folder.is_held:
+    is_ours = not (folder.is_held or train.is_cancelled)
+    if isinstance(answer, Died) and answer.signal != signal.SIGTERM and is_ours:
         folder.end(Stop(answer.reason, Status.FAILED, EXIT_FAILED))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import os
 import signal
 import subprocess
@@ -21,7 +22,7 @@ from runner.usercode import from_python
 from runner.utils.environment import python_command
 from runner.utils.importing import import_tensorflow
 from runner.utils.machine import out_of_memory_kills
-from runner.workers.jobs import Answer, Declined, Died, Done, Job
+from runner.workers.jobs import SECONDS_TO_ANSWER, Answer, Declined, Died, Done, Job, Train
 from runner.workers.launchers import CacheAffinity
 
 _SERVER = "runner.workers.fork_server"
@@ -111,7 +112,7 @@ class _Worker:
     keys: list[str] = field(default_factory=list)
     """Those of its latest jobs."""
     job: Job | None = None
-    deadline: float | None = None
+    deadline: float = math.inf
     overdue: str | None = None
     earlier_kills: int = 0
     """How many processes the kernel had killed for memory when its job began."""
@@ -126,6 +127,8 @@ class Pool:
         They get the `passed` objects, which by default are those of the current call from Python.
         """
         self.size, self._gpus = size, gpus
+        self.deadline = math.inf
+        """From this moment of `time.monotonic` on, a job has only a few seconds."""
         self._workers: list[_Worker] = []
         self._server = ForkServer.importing(modules, passed or from_python.pack_objects())
 
@@ -175,9 +178,11 @@ class Pool:
             self._retire(worker)
         found = next((worker for worker in idle if key in worker.keys), None)
         found = found or (idle[0] if idle else self._fork())
-        self._send(found, job, key, minutes and time.monotonic() + 60 * minutes)
+        now = time.monotonic()
+        latest = max(self.deadline, now + SECONDS_TO_ANSWER)
+        self._send(found, job, key, min(latest, now + 60 * (minutes or math.inf)))
 
-    def _send(self, worker: _Worker, job: Job, key: str, deadline: float | None) -> None:
+    def _send(self, worker: _Worker, job: Job, key: str, deadline: float) -> None:
         worker.job, worker.deadline = job, deadline
         worker.keys = [*(other for other in worker.keys if other != key), key][-_MOST_KEYS:]
         worker.overdue, worker.earlier_kills = None, out_of_memory_kills()
@@ -194,8 +199,10 @@ class Pool:
                     self._send(self._fork(), job, worker.keys[-1], worker.deadline)
                 else:
                     news.append((job, answer))
-            elif worker.deadline and time.monotonic() > worker.deadline:
-                self._end_overdue(worker)
+            elif time.monotonic() > worker.deadline:
+                self._end_overdue(worker, "it ran past sweep.trial_minutes")
+            elif isinstance(job, Train) and job.is_cancelled and not worker.overdue:
+                self._end_overdue(worker, "it did not answer")
         return news
 
     def answer(self) -> Answer:
@@ -233,9 +240,9 @@ class Pool:
                 self._server.call("import", answer.imported)
         return answer
 
-    def _end_overdue(self, worker: _Worker) -> None:
+    def _end_overdue(self, worker: _Worker, reason: str) -> None:
         os.kill(worker.pid, signal.SIGKILL if worker.overdue else signal.SIGUSR1)
-        worker.overdue = "it ran past sweep.trial_minutes"
+        worker.overdue = worker.overdue or reason
         worker.deadline = time.monotonic() + _SECONDS_TO_SHOW_A_HANG
 
     def _fork(self) -> _Worker:

@@ -190,7 +190,13 @@ def test_widening_an_unfinished_grid_drops_nothing_and_repeats_nothing(tracked):
     )
     sweep = tracked.sweep(*words, "backend.xla=false", "sweep.max_minutes=0.001", code=75)
     assert len(sweep.trials) == 1
-    tracked("resume", "swept", "sweep.max_minutes=null", "optimizer.lr=0.003", "tracking.mode=live")
+    tracked(
+        "resume",
+        "swept",
+        "sweep.max_minutes=null",
+        "optimizer.lr=0.002,0.003",
+        "tracking.mode=live",
+    )
     tracked("resume", "swept", "optimizer.lr=0.03", "backend.threads=1")
     assert [(row["optimizer.lr"], row["seed"]) for row in sweep.table] == [
         (rate, seed) for rate in ("0.001", "0.002", "0.003", "0.03") for seed in "01"

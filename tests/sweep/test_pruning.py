@@ -158,7 +158,7 @@ def test_the_config_as_it_stands_comes_first_and_is_never_pruned(tmp_path):
     [("1e-4,1e-3,3e-3", "high"), ("1e-3,1e-2,1", None), ("range(0.03,9,3)", "low"), ("1,3", None)],
 )
 def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(tmp_path, rates, edge):
-    search = preflight(f"sweep=random sweep.trials={rates.count(',') + 1} optimizer.lr={rates}")
+    search = preflight(f"sweep=random sweep.trials={rates.count(',') + 2} optimizer.lr={rates}")
     found = findings(Leaderboard(Replay(bowl).sweep(tmp_path / "sweep", search)))
     assert f"at the {edge} edge of {rates}" in found["edge"] if edge else "edge" not in found
 
@@ -172,7 +172,7 @@ def test_a_search_starts_from_an_earlier_ones_results_in_a_changed_space(tmp_pat
     rates = "optimizer.lr=1e-6,1e-5,3e-5,1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,0.1,0.3,1,3"
     Replay(bowl).sweep(tmp_path / "digits/earlier", preflight(rates))
     space = "optimizer.lr=tag(log,interval(1e-5,3)) model.dropout=interval(0,0.5)"
-    search, above = continued(tmp_path, f"sweep.trials=7 {space}"), "optimizer.lr=interval(0.2,9)"
+    search, above = continued(tmp_path, f"sweep.trials=8 {space}"), "optimizer.lr=interval(0.2,9)"
     assert len(search.plan.prior["results"]) == 12
     assert continued(tmp_path, above).plan.prior["best"] == {"optimizer.lr": 0.2}
     few = continued(tmp_path, "optimizer.lr=0.01,0.1,0.5")
@@ -180,12 +180,12 @@ def test_a_search_starts_from_an_earlier_ones_results_in_a_changed_space(tmp_pat
         continued(tmp_path, "objective.metric=val/accuracy")
     shutil.rmtree(tmp_path / "digits/earlier")
 
-    first, *drawn = Replay(bowl).sweep(tmp_path / "later", search).candidates.values()
+    _, first, *drawn = Replay(bowl).sweep(tmp_path / "later", search).candidates.values()
     assert first.point == {"optimizer.lr": 0.01, "model.dropout": 0}
     misses = [abs(math.log10(one.point["optimizer.lr"]) + 2) for one in drawn]
     assert statistics.median(misses) < 0.7  # For random draws, it would be 1.4 decades.
     tried = Replay(bowl).sweep(tmp_path / "few", few).candidates.values()
-    assert [one.point["optimizer.lr"] for one in tried] == [0.01, 0.5]
+    assert [one.point["optimizer.lr"] for one in tried] == [0.001, 0.01, 0.5]
 
 
 @pytest.mark.slow
@@ -193,4 +193,4 @@ def test_a_search_never_draws_what_its_conditions_make_the_same(tmp_path):
     when = "sweep.when={model.width2:{model.depth:[2,3]}}"
     search = preflight(f"sweep=tpe sweep.random_trials=2 +model.depth=1,2 +model.width2=8,9 {when}")
     tried = Replay(bowl).sweep(tmp_path / "sweep", search).candidates.values()
-    assert sorted(tuple(one.point.values()) for one in tried) == [(1,), (2, 8), (2, 9)]
+    assert sorted(tuple(one.point.values()) for one in tried) == [(), (1,), (2, 8), (2, 9)]

@@ -66,10 +66,10 @@ def test_a_small_space_is_tried_once_and_divergence_is_no_failure(project):
 @pytest.mark.slow
 def test_time_can_be_the_whole_budget(project):
     sweep = project.sweep(
-        *TINY, "sweep=random", "sweep.trials=null", "sweep.max_minutes=0.03", RATES
+        *TINY, "sweep=random", "sweep.trials=null", "sweep.max_minutes=0.25", RATES
     )
     assert sweep.state["status"] == "finished"
-    assert (set(sweep.statuses), len(sweep.trials) > 1) == ({"finished"}, True)
+    assert sweep.statuses.count("finished") > 1
 
 
 @pytest.mark.parametrize("rule", ["asha", "median"])

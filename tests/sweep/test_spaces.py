@@ -39,7 +39,7 @@ def test_what_is_typed_is_not_searched():
     assert preflight("sweep=tpe model.widths.0=8 optimizer.lr=1").plan.varied == ["model.dropout"]
     assert preflight("sweep=tpe train.init_from=last").plan.varied == ["optimizer.lr"]
     typed = preflight("sweep=tpe train.l2=0,0.1").plan
-    assert (typed.varied, typed.baseline) == (["train.l2"], None)
+    assert (typed.varied, typed.baseline) == (["train.l2"], {"train.l2": 0})
 
 
 def test_the_baseline_leaves_to_a_users_code_what_it_may_supply():
@@ -52,10 +52,11 @@ def test_the_baseline_leaves_to_a_users_code_what_it_may_supply():
         ("", 20),
         ("sweep.max_minutes=3", None),
         ("sweep.max_minutes=3 sweep.trials=20", 20),
-        ("sweep.max_minutes=3 train.l2=interval(0,1)", 20),
+        ("sweep.max_minutes=3 train.l2=interval(0,1)", None),
+        ("sweep.budget=9", None),
     ],
 )
-def test_minutes_alone_are_the_whole_budget_of_a_default_search(words, trials):
+def test_a_deadline_or_a_budget_replaces_the_default_number_of_trials(words, trials):
     assert preflight(f"sweep=tpe {words}").trials == trials
 
 
@@ -98,12 +99,12 @@ def test_a_rerun_works_the_default_space_out_again_and_a_resume_keeps_it():
     assert amend("sweep=tpe", "optimizer.lr=0.1").plan.varied == DEFAULT[:2]
     assert amend("sweep=tpe", "optimizer=momentum").plan.varied[-1] == "optimizer.momentum"
     typed = amend("sweep=tpe", "train.l2=0,1").plan
-    assert (typed.varied, typed.baseline) == (["train.l2"], None)
+    assert (typed.varied, typed.baseline) == (["train.l2"], {"train.l2": 0})
     plan = preflight("sweep=tpe").plan
     seeds = parse_overrides(["seed=0,1", "sweep=tpe"], sweeping=True)
-    assert amend_for_resume(plan, COMPOSER, seeds).plan.baseline == plan.baseline
+    assert amend_for_resume(plan, COMPOSER, seeds, []).plan.baseline == plan.baseline
     with pytest.raises(ConfigError, match=r"optimizer\.lr"):
-        amend_for_resume(plan, COMPOSER, parse_overrides(["optimizer.lr=0.1"]))
+        amend_for_resume(plan, COMPOSER, parse_overrides(["optimizer.lr=0.1"]), [])
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def _show_sweep(folder: SweepFolder, *, as_json: bool) -> None:
     result, board = folder.result(), Leaderboard(read_trial_table(folder))
     if as_json:
         more = {"leaderboard": list(map(vars, board.rows())), "trials": trial_records(board.table)}
-        print(to_json(redact_values(describe_as_json(folder, result) | more), 2))
+        described = describe_as_json(folder, result) | {"gain": board.gain.model_dump()} | more
+        print(to_json(redact_values(described), 2))
         return
     print_table(None, [*_identity(folder, result), *summary_rows(folder, board).items()])
     print()
