@@ -66,7 +66,7 @@ def train(work: str, number: int, *, xla: bool = False) -> float:
     import numpy as np
     import tensorflow as tf
 
-    from benchmarks.users_model import mlp
+    from benchmarks import users_model
 
     point = SWEEPS[work].points[number]
     keras.utils.set_random_seed(point.seed)
@@ -77,7 +77,7 @@ def train(work: str, number: int, *, xla: bool = False) -> float:
         (examples["inputs"][rows], examples["targets"][rows])
     )
 
-    model = mlp(point.width, point.dropout)
+    model = getattr(users_model, SWEEPS[work].model)(point.width, point.dropout)
     model.compile(
         keras.optimizers.Adam(point.lr),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),

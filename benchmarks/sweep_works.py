@@ -17,9 +17,10 @@ class Point(NamedTuple):
 class SweepWork(NamedTuple):
     words: tuple[str, ...]
     points: list[Point]
+    model: str = "mlp"
+    """The function in `users_model` that the peers call."""
 
 
-_USERS = ("model=custom", "model._target_=benchmarks.users_model.mlp")
 _WIDTHS, _DROPOUTS, _RATES = (32, 64, 128, 256), (0.1, 0.3), (0.0003, 0.001, 0.003, 0.01)
 _MORE_RATES = (0.0003, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03)
 
@@ -28,10 +29,15 @@ def _format_axis(key: str, values: tuple[float, ...]) -> str:
     return f"{key}={','.join(map(str, values))}"
 
 
-def _users_grid(seeds: int) -> SweepWork:
+def _users(model: str) -> tuple[str, ...]:
+    return "model=custom", f"model._target_=benchmarks.users_model.{model}"
+
+
+def _users_grid(seeds: int, model: str = "mlp") -> SweepWork:
     axes = _WIDTHS, _DROPOUTS, _RATES, tuple(range(seeds))
     words = map(_format_axis, ("model.width", "model.dropout", "optimizer.lr", "seed"), axes)
-    return SweepWork((*_USERS, *words), list(map(Point._make, itertools.product(*axes))))
+    points = list(map(Point._make, itertools.product(*axes)))
+    return SweepWork((*_users(model), *words), points, model)
 
 
 def _users_draws(count: int) -> SweepWork:
@@ -45,7 +51,7 @@ def _users_draws(count: int) -> SweepWork:
         Point(rng.randint(16, 256), rng.uniform(0.1, 0.3), 10 ** rng.uniform(-4, -2), 0)
         for _ in range(count)
     ]
-    return SweepWork((*_USERS, *words), points)
+    return SweepWork((*_users("mlp"), *words), points)
 
 
 def _built_in(seeds: int) -> SweepWork:
@@ -55,6 +61,7 @@ def _built_in(seeds: int) -> SweepWork:
 
 SWEEPS = {
     "own32": _users_grid(1),
+    "own32_layer": _users_grid(1, "gated_mlp"),
     "own128": _users_grid(4),
     "own_random": _users_draws(64),
     "sweep32": _built_in(4),

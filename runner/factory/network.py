@@ -99,6 +99,7 @@ def _needs(settings: Settings, model: keras.Model, spec: Spec) -> ModelNeeds:
     if model.compiled or has_own_loss(model) or follows_keras(settings.task, model):
         is_scored = can_test(model) or not overrides(model, "train_step")
         is_alike = overrides(model, "test_step") or not overrides(model, "train_step")
+        needs = replace(needs, has_own_step=overrides(model, "train_step"))
         return replace(needs, is_compiled=True, is_scored=is_scored, tests_as_it_trains=is_alike)
     return replace(needs, raw_inputs=raw_inputs(model, spec))
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from runner.nn.graph_cache import as_argument
 from runner.nn.internals import overriding
 
 _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B], np.uint32)
@@ -20,15 +20,25 @@ class HashedMasks:
     """Replaces the one function that all of Keras's dropout calls. Keras supplies the seeds."""
 
     is_on: bool
-    were_drawn: bool = False
+    _numbers: dict[tuple[float, tf.DType], tf.Tensor] = field(default_factory=dict)
 
-    def in_place(self) -> AbstractContextManager[None]:
+    def in_place(self, *, is_outline: bool = False) -> AbstractContextManager[None]:
+        """An outline is never run, so a single op stands for the hash."""
         if not self.is_on:
             return nullcontext()
-        return overriding(tf.nn.experimental, "stateless_dropout", self._dropout)
+        dropout = partial(self._dropout, _placeholder_bits if is_outline else _random_bits)
+        return overriding(tf.nn.experimental, "stateless_dropout", dropout)
+
+    def _argument(self, number: float, dtype: tf.DType) -> tf.Tensor:
+        """A captured tensor is an argument of the graph, so another rate gives the same graph."""
+        if (number, dtype) not in self._numbers:
+            with tf.init_scope():
+                self._numbers[number, dtype] = tf.constant(number, dtype)
+        return self._numbers[number, dtype]
 
     def _dropout(
         self,
+        draw: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
         stock: Callable[..., tf.Tensor],
         x: tf.Tensor,
         rate: Any,
@@ -39,14 +49,17 @@ class HashedMasks:
     ) -> tf.Tensor:
         if rng_alg is not None or tf.is_tensor(rate) or not 0 < rate < 1:
             return stock(x, rate, seed, rng_alg, noise_shape, name)
-        self.were_drawn = True
         x = tf.convert_to_tensor(x)
         shape = tf.shape(x) if noise_shape is None else tf.cast(noise_shape, tf.int32)
-        threshold = as_argument(int(float(rate) * (2**32 - 1)), tf.uint32)
-        scaled = x * as_argument(1 / (1 - rate), x.dtype)
-        kept = tf.where(_random_bits(shape, seed) >= threshold, scaled, tf.zeros([], x.dtype))
+        threshold = self._argument(int(float(rate) * (2**32 - 1)), tf.uint32)
+        scaled = x * self._argument(1 / (1 - rate), x.dtype)
+        kept = tf.where(draw(shape, seed) >= threshold, scaled, tf.zeros([], x.dtype))
         kept.set_shape(x.shape)
         return kept
+
+
+def _placeholder_bits(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.StatelessRandomUniformFullInt(shape=shape, seed=seed, dtype=tf.uint32)
 
 
 def _random_bits(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

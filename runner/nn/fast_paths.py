@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -90,31 +90,43 @@ def _fused_batch_norm(
 
 
 def fused_adam(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
-    """Make Adam and AdamW update each variable with a single op. For one device only."""
+    """Make Adam and AdamW update each variable with a single op. For one step on one device."""
     if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
-        return speeding_up(optimizer, "update_step", partial(_adam, optimizer))
+        numbers = cache(partial(_adam_numbers, optimizer))
+        return speeding_up(optimizer, "update_step", partial(_adam, optimizer, numbers))
     return nullcontext()
 
 
 def _adam(
-    adam: keras.Optimizer, stock: Callable[..., None], gradient: tf.Tensor, variable: Any, rate: Any
+    adam: keras.Optimizer,
+    numbers: Callable[[], dict[str, tf.Tensor]],
+    stock: Callable[..., None],
+    gradient: tf.Tensor,
+    variable: Any,
+    rate: Any,
 ) -> None:
     """Adam's update in one pass over each tensor, where Keras makes a dozen."""
     is_plain = gradient.dtype == tf.float32 and not is_sparse(gradient)
     if not is_plain or not (moments := adam_moments(adam, variable)):
         return stock(gradient, variable, rate)
-    step = tf.cast(adam.iterations + 1, tf.float32)
-    beta_1, beta_2 = (tf.convert_to_tensor(beta, tf.float32) for beta in (adam.beta_1, adam.beta_2))
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
         m=moments[0].handle,
         v=moments[1].handle,
-        beta1_power=tf.pow(beta_1, step),
-        beta2_power=tf.pow(beta_2, step),
         lr=tf.cast(rate, tf.float32),
-        beta1=beta_1,
-        beta2=beta_2,
-        epsilon=float(adam.epsilon),
         grad=gradient,
+        **numbers(),
     )
     return None
+
+
+def _adam_numbers(adam: keras.Optimizer) -> dict[str, tf.Tensor]:
+    step = tf.cast(adam.iterations + 1, tf.float32)
+    beta_1, beta_2 = (tf.convert_to_tensor(beta, tf.float32) for beta in (adam.beta_1, adam.beta_2))
+    return {
+        "beta1_power": tf.pow(beta_1, step),
+        "beta2_power": tf.pow(beta_2, step),
+        "beta1": beta_1,
+        "beta2": beta_2,
+        "epsilon": tf.constant(float(adam.epsilon)),
+    }

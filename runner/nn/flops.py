@@ -49,7 +49,8 @@ def flops(model: keras.Model, spec: Spec) -> int:
 
 def _calls_in_graph(model: keras.Model) -> list[Call]:
     """The calls in a simple functional model, found without tracing. Empty for any other."""
-    if not isinstance(model, keras.Function) or any(None in x.shape[1:] for x in model.inputs):
+    inputs = isinstance(model, keras.Function | keras.Sequential) and getattr(model, "inputs", None)
+    if not inputs or any(None in x.shape[1:] for x in inputs):
         return []
     if any(not is_called_once(layer) or any(all_layers(layer)) for layer in model.layers):
         return []

@@ -1,18 +1,19 @@
 """Calling the function that was compiled for an earlier graph, if a new graph is the same.
 
-Variables, tables and captured tensors are arguments of such a function. Each caller passes its own, so
-nothing goes from one to the next. A graph whose kernels hold any state themselves is never shared.
+Variables, tables and captured tensors are arguments of such a function. Each caller passes its own,
+so nothing goes from one to the next. A graph whose kernels hold state themselves is never shared.
+Tracing a whole graph takes longer than training a small model, so an `Outline` can stand for it.
 """
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from runner.nn.tensorflow_internals import definitions_of, detach, resource_type
+from runner.nn.tensorflow_internals import Detached, definitions_of, resource_type
 
 _MOST_FUNCTIONS, _MOST_BYTES = 64, 64 << 20
 
@@ -26,9 +27,28 @@ _WITHOUT_OWN_STATE = re.compile(
 _FOR_TRACING = ("_gradient_op_type", "_user_specified_name")
 
 
+class Outline(NamedTuple):
+    """What tells a graph from all others, at less cost than tracing it."""
+
+    key: str
+    tensors: Sequence[tf.Tensor]
+    """What the graph may capture, in an order that is the same wherever the key is."""
+    lacks_numbers: bool = False
+    """Whether `tensors` has only the variables, since the key decides every other value."""
+
+
+class Compiled(NamedTuple):
+    function: Detached
+    captures: Sequence[tf.Tensor]
+    pack: Callable[[list[tf.Tensor]], Any]
+    """From flat outputs to what the traced function returned."""
+
+
 class _Kept(NamedTuple):
-    function: Any
+    function: Detached
     size: int
+    outlined: dict[str, tuple[Callable[..., Any], list[int | tf.Tensor]]]
+    """By an outline's key: `Compiled.pack`, and each capture or its place among the outline's."""
 
 
 _kept: dict[str, _Kept] = {}
@@ -39,21 +59,40 @@ class _OwnStateError(Exception):
     pass
 
 
-def as_argument(number: float, dtype: tf.DType) -> tf.Tensor:
-    """A number that is no part of the graph being traced, so that another gives the same graph."""
-    with tf.init_scope():
-        return tf.constant(number, dtype)
+def recall(outline: Outline) -> Compiled | None:
+    """The function of an earlier graph with this outline, on the outline's own tensors."""
+    for digest, kept in _kept.items():
+        if outline.key in kept.outlined:
+            _kept[digest] = _kept.pop(digest)
+            pack, places = kept.outlined[outline.key]
+            captures = [outline.tensors[at] if isinstance(at, int) else at for at in places]
+            return Compiled(kept.function, captures, pack)
+    return None
 
 
-def find_function(traced: Any, digest: str) -> Any:
-    """The function of the first graph with this digest. It holds none of that graph's variables."""
+def share(traced: Any, digest: str | None, outline: Outline | None) -> Compiled:
+    """The function of the first graph with this digest, on what `traced` has captured."""
+    captures, pack = traced.captured_inputs, traced.function_type.pack_output
+    if digest is None:
+        return Compiled(Detached(traced), captures, pack)
     if not (kept := _kept.pop(digest, None)):
         size = sum(definition.ByteSize() for definition in definitions_of(traced).values())
-        kept = _Kept(detach(traced), size)
+        kept = _Kept(Detached(traced), size, {})
+    if outline and (places := _find_places(captures, outline)) is not None:
+        kept.outlined[outline.key] = pack, places
     _kept[digest] = kept
     while len(_kept) > _MOST_FUNCTIONS or sum(each.size for each in _kept.values()) > _MOST_BYTES:
         del _kept[next(iter(_kept))]
-    return kept.function
+    return Compiled(kept.function, captures, pack)
+
+
+def _find_places(captures: Sequence[tf.Tensor], outline: Outline) -> list[int | tf.Tensor] | None:
+    """None if the graph has captured something that the outline knows nothing of."""
+    known = {id(tensor): place for place, tensor in enumerate(outline.tensors)}
+    others = [each for each in captures if id(each) not in known]
+    if any(each.dtype == tf.resource or not outline.lacks_numbers for each in others):
+        return None
+    return [known.get(id(each), each) for each in captures]
 
 
 def digest_of(traced: Any) -> str | None:

@@ -1,8 +1,8 @@
 """Calling a TensorFlow graph with NumPy arrays, at the least cost for each call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -11,61 +11,92 @@ import tensorflow as tf
 from runner.core.batch import Nested, flatten, nest
 from runner.core.source import Array
 from runner.core.spec import Spec
-from runner.nn.graph_cache import digest_of, find_function
-from runner.nn.tensorflow_internals import call_flat, can_call_flat, detach
+from runner.nn.graph_cache import Compiled, Outline, digest_of, recall, share
+from runner.nn.tensorflow_internals import can_detach
 from runner.nn.variables import forward
+from runner.utils.global_draws import undoing_draws
 
+Function = Callable[[dict[str, tf.Tensor]], Any]
 Shapes = Mapping[str, Sequence[int | None]]
 """The shapes of named arrays, with None for a size that varies."""
 
 
 class Graph:
-    """A function traced once, for named arrays of fixed shapes.
+    """A function of named arrays. It is traced at most once, when that is first needed.
 
     `tf.function` examines its arguments at each call, which takes as long as several small steps.
-    It is compiled only if this process has not run the same graph before. With `fast_paths=False`,
-    only TensorFlow's public API is used.
+    With `fast_paths=False`, only TensorFlow's public API is used, and nothing is shared.
     """
 
     def __init__(
         self,
-        function: Callable[[dict[str, tf.Tensor]], Any],
+        function: Function,
         *,
         xla: bool = False,
         fast_paths: bool = True,
+        outliner: "Outliner | None" = None,
+        on_trace: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        self._function, self._xla, self._fast_paths = function, xla, fast_paths
-        self._names: Sequence[str] = ()
-        self.traced: Any = None
+        self._function, self._xla, self._outliner = function, xla, outliner
+        self._is_shared, self._on_trace = fast_paths and can_detach(), on_trace
+        self._specs: dict[str, tf.TensorSpec] = {}
 
-    def trace(self, arrays: dict[str, Array], shapes: Shapes | None = None) -> Any:
+    def expect(self, arrays: dict[str, Array], shapes: Shapes | None = None) -> Self:
         """`shapes` has those of the arrays whose sizes will vary."""
-        if self.traced is None:
-            self._names = names = list(arrays)
-            function = tf.function(
-                lambda *tensors: self._function(dict(zip(names, tensors, strict=True))),
-                jit_compile=self._xla,
-                autograph=False,
-            )
-            specs = [
-                tf.TensorSpec((shapes or {}).get(name, values.shape), values.dtype)
-                for name, values in arrays.items()
-            ]
-            self.traced = function.get_concrete_function(*specs)
-        return self.traced
+        self._specs = self._specs or {
+            name: tf.TensorSpec((shapes or {}).get(name, values.shape), values.dtype)
+            for name, values in arrays.items()
+        }
+        return self
+
+    def trace(self, function: Function) -> Any:
+        """The concrete function of this or any other function of the same arrays."""
+        names = list(self._specs)
+        wrapped = tf.function(
+            lambda *tensors: function(dict(zip(names, tensors, strict=True))),
+            jit_compile=self._xla,
+            autograph=False,
+        )
+        with undoing_draws():  # How often a run traces depends on what its process ran before.
+            traced = wrapped.get_concrete_function(*self._specs.values())
+        self._on_trace(traced)
+        return traced
+
+    @cached_property
+    def traced(self) -> Any:
+        return self.trace(self._function)
+
+    @cached_property
+    def outline(self) -> Outline | None:
+        found = self._outliner(self) if self._outliner and self._is_shared else None
+        return found and found._replace(key=repr((found.key, self._xla, self._specs)))
+
+    @property
+    def key(self) -> str | None:
+        """Graphs that have the same one compute the same. None if it cannot be shared."""
+        return self.outline.key if self.outline else self._digest
+
+    @cached_property
+    def _digest(self) -> str | None:
+        return digest_of(self.traced) if self._is_shared else None
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        recalled = recall(self.outline) if self.outline else None
+        return recalled or share(self.traced, self._digest, self.outline)
 
     def __call__(self, arrays: dict[str, Array]) -> Any:
         if tf.config.functions_run_eagerly():
             return self._function({name: tf.constant(values) for name, values in arrays.items()})
-        traced, values = self.trace(arrays), [arrays[name] for name in self._names]
-        if not (self._fast_paths and can_call_flat()):
-            return traced(*map(tf.constant, values))
-        return call_flat(self._compiled, traced, values)
+        self.expect(arrays)
+        values = [arrays[name] for name in self._specs]
+        if not self._is_shared:
+            return self.traced(*map(tf.constant, values))
+        function, captures, pack = self._compiled
+        return pack(function(values, captures))
 
-    @cached_property
-    def _compiled(self) -> Any:
-        digest = digest_of(self.traced)
-        return find_function(self.traced, digest) if digest else detach(self.traced)
+
+Outliner = Callable[[Graph], Outline | None]
 
 
 class Graphs:
@@ -76,22 +107,21 @@ class Graphs:
 
     def __init__(
         self,
-        function: Callable[[dict[str, tf.Tensor]], Any],
+        function: Function,
         *,
         fast_paths: bool = True,
         free: Shapes | None = None,
+        outliner: Outliner | None = None,
     ) -> None:
-        self._function, self._fast_paths, self._free = function, fast_paths, free or {}
+        self._make = partial(Graph, function, fast_paths=fast_paths, outliner=outliner)
+        self._free = free or {}
         self._by_shapes: dict[tuple[Any, ...], Graph] = {}
 
     def __call__(self, arrays: dict[str, Array]) -> Any:
         shapes = {name: self._shape(name, values) for name, values in arrays.items()}
         if (key := tuple(shapes.items())) not in self._by_shapes:
-            self._by_shapes[key] = Graph(self._function, fast_paths=self._fast_paths)
-        graph = self._by_shapes[key]
-        if not tf.config.functions_run_eagerly():
-            graph.trace(arrays, shapes)
-        return graph(arrays)
+            self._by_shapes[key] = self._make().expect(arrays, shapes)
+        return self._by_shapes[key](arrays)
 
     def _shape(self, name: str, values: Array) -> tuple[int | None, ...]:
         if None not in (free := self._free.get(name, ())):

@@ -19,11 +19,22 @@ _IN_ORDER = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 _KNOWN_TO_HAVE_THAT_FLAG = ("2.22.",)  # XLA ends the process at a flag that it does not know.
 
 
-def call_flat(function: Any, traced: Any, arrays: Sequence[Array]) -> Any:
-    """Call a detached function as `traced`. The public way copies and checks every argument."""
-    tensor = _eager_tensor()
-    outputs = function.call_flat(*(tensor(array, "") for array in arrays), *traced.captured_inputs)
-    return traced.function_type.pack_output(outputs)
+class Detached:
+    """A concrete function as the runtime has it, without its graph and what that has captured."""
+
+    def __init__(self, traced: Any) -> None:
+        def copy(atomic: Any) -> Any:
+            context, children = find("_bound_context", atomic), list(map(copy, atomic.children))
+            return type(atomic)(
+                atomic.name, context, atomic.function_type, children, atomic.call_options
+            )
+
+        self._atomic = copy(find("_inference_function", traced))
+
+    def __call__(self, arrays: Sequence[Array], captures: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The flat outputs. The public way copies and checks every argument each time."""
+        tensor = _eager_tensor()
+        return list(self._atomic.call_flat(*(tensor(array, "") for array in arrays), *captures))
 
 
 @cache
@@ -33,26 +44,14 @@ def _eager_tensor() -> Any:
 
 
 @cache
-def can_call_flat() -> bool:
+def can_detach() -> bool:
     traced = tf.function(lambda x: x, autograph=False).get_concrete_function(tf.TensorSpec([1]))
     try:
-        call_flat(detach(traced), traced, [np.ones(1, np.float32)])
+        traced.function_type.pack_output(Detached(traced)([np.ones(1, np.float32)], []))
     except (AttributeError, TypeError, ValueError):
         warn_of_fallback(tf, "AtomicFunction or EagerTensor", "small models train more slowly")
         return False
     return True
-
-
-def detach(traced: Any) -> Any:
-    """A concrete function as the runtime has it, without its graph and what that has captured."""
-
-    def copy(atomic: Any) -> Any:
-        context, children = find("_bound_context", atomic), list(map(copy, atomic.children))
-        return type(atomic)(
-            atomic.name, context, atomic.function_type, children, atomic.call_options
-        )
-
-    return copy(find("_inference_function", traced))
 
 
 def definitions_of(traced: Any) -> dict[str, Any]:

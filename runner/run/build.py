@@ -58,6 +58,8 @@ from runner.training.state import StepConfig
 from runner.training.trainer import Hyperparams, Trainer
 from runner.usercode.user_code import seeded_imports
 
+UNTRAINABLE = "The model cannot be trained on this data"
+
 # Evaluation keeps no activations, so it has room for larger batches than training.
 _EVALUATION_BATCH_FACTOR = 4
 _NOT_FROM_COMPILE = {"run_eagerly": "debug=eager", "jit_compile": "backend.xla=true"}
@@ -116,12 +118,10 @@ class Build:
         """
         settings, engine = self.config.settings, self.trainer.engine
         if not settings.debugs("eager"):
-            with as_config_error("The model cannot be trained on this data"):
+            with as_config_error(UNTRAINABLE):
                 choose_xla(self.trainer, self.length * self.sharing, settings.pinned.xla)
                 self.trainer.trace()
         pins = {"pinned.xla": engine.step_config.xla}
-        if engine.masks.were_drawn:
-            pins["pinned.hashed_masks"] = True
         return replace(self, config=self.config.with_values(pins))
 
 
@@ -138,6 +138,8 @@ class _Run:
     is_at_start: bool
     resumed: Path | None
     hooks: list[UserHook]
+    stock_key: str | None
+    sharing: int
 
     @property
     def hook_metrics(self) -> list[str]:
@@ -231,6 +233,8 @@ def build(
         is_at_start=is_at_start,
         resumed=None if is_at_start else folder,
         hooks=hooks,
+        stock_key=cache.stock_key(config),
+        sharing=sharing,
     )
     set_up = _set_up_own_step if overrides(model, "train_step") else _set_up_our_step
     setup = set_up(run, model)
@@ -401,7 +405,19 @@ def _make_engine(
         loss_scaling=step_config.loss_scaling or optimization.scales_loss,
     )
     trainable = select_trainable(model, settings.train.trainable)
-    return Engine(backend, model, trainable, task, optimization.optimizer, step_config, method)
+    # These put more into a graph than the settings tell.
+    has_more = teacher or not run.learner.is_plain or any(adapted.layers_of(model))
+    return Engine(
+        backend,
+        model,
+        trainable,
+        task,
+        optimization.optimizer,
+        step_config,
+        method,
+        stock_key=None if has_more or backend.replicas > 1 else run.stock_key,
+        is_shared=run.sharing > 1,
+    )
 
 
 def _decay_under(optimization: Optimization, decay: Schedule, settings: Settings) -> Schedule:

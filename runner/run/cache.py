@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from runner.backends.backend import Backend
+from runner.config.config import Config
 from runner.config.settings import Settings
 from runner.core.source import Array, Source, source_extras
 from runner.factory.network import make_model_and_source
@@ -28,3 +29,7 @@ class BuildCache:
     ) -> tuple[keras.Model, Source]:
         """The model, and the source that `open_data` last gave as that model needs it."""
         return make_model_and_source(settings, backend, source, source_extras(source).for_model)
+
+    def stock_key(self, config: Config) -> str | None:
+        """What decides the graphs of the model last made, if no code of the user's has a say."""
+        return None

@@ -16,7 +16,6 @@ _IN_WORDS = {
     "environment": "a setting that comes from the environment has changed",
     "used": "the model's own optimizer, loss or default arguments have changed",
     "data": "the data is read in another order or way",
-    "hashed_masks": "its dropout masks are drawn in another way",
     "teacher_digest": "the teacher has changed",
 }
 

@@ -1,8 +1,9 @@
 """Running N steps on the training state as one execution of a graph, like `steps_per_execution`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
+from runner.nn.graph_cache import Outline, digest_of
 from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
@@ -60,8 +62,15 @@ class Engine(TrainingState):
         optimizer: keras.Optimizer,
         step_config: StepConfig,
         method: Method | None = None,
+        *,
+        stock_key: str | None = None,
+        is_shared: bool = False,
     ) -> None:
-        method = method or Method()
+        """`stock_key` tells all that shapes the graphs, if none of the user's code takes part.
+
+        `is_shared` says that other runs in this process probably have the same step.
+        """
+        method, self._stock_key, self._is_shared = method or Method(), stock_key, is_shared
         super().__init__(backend, model, trainable, task, optimizer, step_config, method)
         self.terms = [*task.terms, DISTILLATION] if method.distillation else [*task.terms]
         self._columns = [*self.terms, REGULARISATION, GRADIENT_NORM]
@@ -107,6 +116,7 @@ class Engine(TrainingState):
         )
         # XLA compiles for one device. With several, each replica's part is compiled instead.
         is_single = backend.replicas == 1
+        self._is_on_one_cpu = backend.device_kind == "CPU" and is_single
         self._is_on_plain_cpu = backend.device_kind == "CPU" and not step_config.xla
         self.feed = Feed(
             self._steps,
@@ -114,7 +124,8 @@ class Engine(TrainingState):
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
             rows=state_rows(self.model),
-            on_first_trace=self.capture,
+            outliner=self._outline_step,
+            on_trace=self.capture,
         )
         self._compute_gradients = self.replica.compute_gradients
         if step_config.xla and not is_single:
@@ -185,12 +196,35 @@ class Engine(TrainingState):
             batch = {name: tf.gather(values, rows) for name, values in batch.items()}
         return batch | {ROW: tf.range(first.shape[0])} if self.rnn_state else batch
 
+    def stock_outline(self, purpose: str) -> Outline | None:
+        """That of one of this engine's graphs, if the settings alone decide it."""
+        if self._stock_key is None:
+            return None
+        held = chain(self.model.variables, self.replica.seed_states, *self._variables().values())
+        key = repr((purpose, self._stock_key, self.step_config, self._full_rate))
+        return Outline(key, [variable.handle for variable in held], lacks_numbers=True)
+
+    def _outline_step(self, trace: Callable[[Callable[[Steps], Any]], Any]) -> Outline | None:
+        """A single step has all of the user's code. What `_steps` puts around it is ours alone."""
+        if self._stock_key or not self._is_shared or self.backend.replicas > 1:
+            return self.stock_outline("step")
+
+        def one_step(steps: Steps) -> Any:
+            with self._fast_paths(is_outline=True), self.backend.on_first_replica():
+                return self._step(*steps.at(tf.constant(0)), cond=lambda _, update, __: update())
+
+        if (digest := digest_of(traced := trace(one_step))) is None:
+            return None
+        return Outline(repr((digest, self.step_config, self._is_apart)), traced.captured_inputs)
+
+    @property
+    def _is_apart(self) -> bool:
+        """Inside a loop, whether oneDNN takes over a pooling's gradient is left to chance."""
+        is_plain = self._is_on_one_cpu and self._is_on_plain_cpu
+        return is_plain and keras.layers.MaxPooling2D in map(type, all_layers(self.model))
+
     def _steps(self, steps: Steps) -> Any:
-        step = self._step
-        is_on_one_cpu = self._is_on_plain_cpu and self.backend.replicas == 1
-        if is_on_one_cpu and keras.layers.MaxPooling2D in map(type, all_layers(self.model)):
-            # Inside a loop, whether oneDNN takes over a pooling's gradient is left to chance.
-            step = never_inlined(step)
+        step = never_inlined(self._step) if self._is_apart else self._step
 
         def body(index: tf.Tensor, _: tf.Tensor, table: tf.Tensor, kept: Any) -> tuple[Any, ...]:
             finite, row, gradients = step(*steps.at(index))
@@ -217,22 +251,22 @@ class Engine(TrainingState):
             )
 
     @contextmanager
-    def _fast_paths(self) -> Iterator[None]:
-        """Swap in cheap masks, faster layers and a fused optimizer, for the trace."""
+    def _fast_paths(self, *, is_outline: bool = False) -> Iterator[None]:
+        """Swap in cheap masks and faster layers, for the trace."""
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
-            stack.enter_context(self.masks.in_place())
+            stack.enter_context(self.masks.in_place(is_outline=is_outline))
             if self.step_config.xla:
                 stack.enter_context(checking_ids(self.model))
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
-                if self.backend.replicas == 1:
-                    stack.enter_context(fused_adam(self.optimizer))
             if shards > self.replica.batch_shards:
                 stack.enter_context(convolving_in_shards(self.model, shards))
             yield
 
-    def _step(self, batch: Tensors, step_inputs: StepInputs) -> tuple[tf.Tensor, tf.Tensor, Any]:
+    def _step(
+        self, batch: Tensors, step_inputs: StepInputs, cond: Callable[..., Any] = tf.cond
+    ) -> tuple[tf.Tensor, tf.Tensor, Any]:
         # Only the gradients are computed inside `strategy.run`. There, Keras would clip on each
         # replica alone, and a NaN would reach the batch-norm statistics before it was noticed.
         total = self._sum_over_replicas(batch, step_inputs.key)
@@ -266,7 +300,11 @@ class Engine(TrainingState):
             # The one place where the learning rate is applied.
             if factor is None:
                 self.optimizer.learning_rate.assign(step_inputs.lr)
-            with scaling_rates([] if factor is None else self.optimizers, factor):
+            is_fused = self.step_config.fast_paths and self._is_on_one_cpu
+            with (
+                scaling_rates([] if factor is None else self.optimizers, factor),
+                fused_adam(self.optimizer) if is_fused else nullcontext(),
+            ):
                 self.optimizer.apply(clipped, self.trainable)
             carried = [*self.rnn_state, *self._metric_state]
             for variable, value in zip(carried, [*rnn_state, *sums], strict=True):
@@ -274,7 +312,7 @@ class Engine(TrainingState):
             if self._average:
                 self._average.update(step_inputs.ema)
 
-        tf.cond(finite, apply_update, lambda: None)
+        cond(finite, apply_update, lambda: None)
         if self._scaling is None:
             return finite, row, gradients
         skipped = tf.logical_and(

@@ -18,7 +18,8 @@ from runner.core.source import Array, Batch
 from runner.core.spec import Field
 from runner.core.task import Tensors
 from runner.errors import ConfigError, DataError
-from runner.nn.graphs import Graph
+from runner.nn.graph_cache import Outline
+from runner.nn.graphs import Function, Graph
 from runner.training.interface import Batches, StepInputs
 from runner.utils.buffers import pad_rows
 
@@ -79,12 +80,17 @@ class Feed:
         fast_paths: bool = True,
         eager: bool = False,
         rows: int | None = None,
-        on_first_trace: Callable[[Any], None] | None = None,
+        outliner: Callable[[Callable[[Callable[[Steps], Any]], Any]], Outline | None] | None = None,
+        on_trace: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        """`rows` is the batch size, if the model can be traced for no other."""
+        """`rows` is the batch size, if the model can be traced for no other.
+
+        `outliner` is given a way to trace another function of `Steps`. `on_trace` sees each trace
+        of the first graph.
+        """
         self._function, self._steps_per_call, self._rows = function, steps_per_call, rows
         self._xla, self._fast_paths, self._is_eager = xla, fast_paths, eager
-        self._on_first_trace = on_first_trace
+        self._outliner, self._on_trace = outliner, on_trace
         self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
@@ -95,11 +101,11 @@ class Feed:
         """Learn which sizes of an example vary, so that the first trace fits every batch."""
         self._declared = {name: tuple(field.shape) for name, field in fields.items()}
         self._do_rows_vary = do_rows_vary
-        self._first, self._varying = {}, {}  # An earlier run's batches must not choose the graph.
+        self._first, self._varying = {}, {}
 
     @property
-    def graphs(self) -> list[Any]:
-        return [graph.traced for graph in self._graphs.values()]
+    def first_graph(self) -> Graph:
+        return next(iter(self._graphs.values()))
 
     def capacity(self, batch: Batch) -> int:
         """The most steps in one call, for batches like this one."""
@@ -109,10 +115,15 @@ class Feed:
         return max(1, min(self._steps_per_call, _MOST_BUFFER_BYTES // max(1, size)))
 
     def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
-        """Build the graph, so that a model which cannot train says so before a run begins."""
+        """Build the graph, so that a model which cannot train says so before a run begins.
+
+        Returns its concrete function, or None if the step is eager or has an outline.
+        """
         layout = self.layout(batches)
         arrays = self._pack(layout, batches, step_inputs)
-        return None if self._is_eager else self._get_graph(layout, arrays).traced
+        if self._is_eager or (graph := self._get_graph(layout, arrays)).outline:
+            return None
+        return graph.traced
 
     def compile(self, batches: Batches, step_inputs: StepInputs) -> None:
         """Call the graph for no steps, which has XLA compile it and changes no variable."""
@@ -191,19 +202,26 @@ class Feed:
                 raise ConfigError(
                     "XLA needs batches of one shape, and these vary. Set backend.xla=false."
                 )
+
+            def on_steps(function: Callable[[Steps], Any]) -> Function:
+                return lambda tensors: function(Steps(tensors, layout))
+
+            def outline(graph: Graph) -> Outline | None:
+                outliner = self._outliner
+                return outliner(lambda other: graph.trace(on_steps(other))) if outliner else None
+
             graph = Graph(
-                lambda tensors: self._function(Steps(tensors, layout)),
+                on_steps(self._function),
                 xla=self._xla,
                 fast_paths=self._fast_paths,
+                outliner=outline,
+                on_trace=(lambda _: None) if self._graphs else self._on_trace,
             )
             shapes = {
                 name: (len(arrays[name]), *shape) if layout.is_stacked else (None,)
                 for name, shape in layout.shapes.items()
             }
-            graph.trace(arrays, shapes)
-            self._graphs[key] = graph
-            if self._on_first_trace and len(self._graphs) == 1:
-                self._on_first_trace(graph.traced)
+            self._graphs[key] = graph.expect(arrays, shapes)
         return self._graphs[key]
 
 

@@ -118,7 +118,12 @@ class EngineScorer(TaskScorer):
             return tf.nest.map_structure(partial(backend.strategy.gather, axis=0), results)
 
         fast_paths = engine.step_config.fast_paths
-        self._graphs = Graphs(on_all_replicas, fast_paths=fast_paths, free=batch_shapes(spec, 1))
+        self._graphs = Graphs(
+            on_all_replicas,
+            fast_paths=fast_paths,
+            free=batch_shapes(spec, 1),
+            outliner=lambda _: engine.stock_outline("evaluation"),
+        )
 
     def start(self) -> AbstractContextManager[None]:
         self._largest = 0

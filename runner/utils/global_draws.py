@@ -23,6 +23,18 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+@contextmanager
+def undoing_draws() -> Iterator[None]:
+    """Leave both generators as they were. No other thread gets at them meanwhile."""
+    with _lock:
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
 class GlobalDraws:
     """A state for both generators, which holds only while it is entered."""
 

@@ -14,8 +14,10 @@ import tensorflow as tf
 
 from runner.backends.backend import Backend
 from runner.config.config import Config
-from runner.config.settings import Settings
-from runner.core.source import Array, Source
+from runner.config.marks import Mark
+from runner.config.settings import Settings, keys_with
+from runner.config.tree import flatten, is_under
+from runner.core.source import Array, Source, source_extras
 from runner.factory.network import make_model_and_source
 from runner.nn.tensorflow_internals import RandomOps
 from runner.run.cache import BuildCache
@@ -67,6 +69,17 @@ class WorkerCache(BuildCache):
         self.models_made += 1
         self._uncollected_parameters += sum(math.prod(weight.shape) for weight in made[0].weights)
         return made
+
+    def stock_key(self, config: Config) -> str | None:
+        tree, data = config.tree, self._latest_data
+        has_own_augment = data.may_have_state and source_extras(data.in_use).augment
+        if has_own_augment or is_named_in(tree | {"data": None}):
+            return None
+        outside = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
+        shaping = {
+            key: value for key, value in flatten(tree).items() if not is_under(key, *outside)
+        }
+        return repr((shaping, config.settings.pinned.given, data.token))
 
     def keeping_kernels(self, settings: Settings) -> AbstractContextManager[None]:
         if settings.backend.fast_paths and self._random_ops:

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,8 @@ class OpenedData:
     """Each `pinned.data` under which the data would be opened as it was here."""
     may_have_state: bool = False
     """Whether it holds an object of the user's, such as a `Source` or an augmentation."""
+    token: str = ""
+    """It is another for each source that `for_model` makes."""
     _state: int | None = None
     _latest: tuple[ModelNeeds, Source] | None = None
 
@@ -44,7 +47,7 @@ class OpenedData:
             self._latest = needs, source_extras(self.source).for_model(needs)
             if _to_json(None) in self.pins:
                 self.pins.add(_to_json(source_extras(self._latest[1]).pins))
-            self._state = self._checksum()
+            self.token, self._state = uuid.uuid4().hex, self._checksum()
         return self._latest[1]
 
     @property

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,13 +10,18 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import keras
+
+from runner.artifacts.networks import is_stock
 from runner.config.config import Config
+from runner.config.targets import as_config_error
 from runner.core.signals import Signals
 from runner.core.source import source_extras
 from runner.core.state import Stateful
 from runner.errors import TrialrunError
-from runner.run.build import build, ready
+from runner.run.build import UNTRAINABLE, Build, build, ready
 from runner.run.cluster import in_one_process, is_multi_worker, local_workers
+from runner.run.comparability import describe_validation
 from runner.run.failures import recording_failure
 from runner.run.header import say_header
 from runner.run.memory import expected_bytes, translate_memory_errors
@@ -149,6 +155,14 @@ def _as_checked(job: Check) -> Config:
     return in_one_process(Config(job.tree))
 
 
+def _has_stock_step(built: Build) -> bool:
+    """Stock layers that can be called can be trained, so one trace speaks for them all."""
+    model, tree = built.start.model, built.config.tree
+    if built.start.storage or user_code.is_named_in(tree | {"model": None, "data": None}):
+        return False
+    return is_stock(keras.saving.serialize_keras_object(model))
+
+
 def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
     config = _as_checked(job)
     warnings: list[str] = []  # A trial that reuses this data does not repeat them.
@@ -158,17 +172,26 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
             _with_code(job.code, passed),
             translate_memory_errors(config.settings, is_training=False),
         ):
+            is_first = not process.is_used
             cache = process.start_job(config)
-            built = build(config, is_at_start=job.is_new, cache=cache, sharing=job.sharing)
-            if user_code.is_named_in(job.tree):
-                built.trace()
+            # A step that is to be shared is only outlined, which takes half as long.
+            built = build(config, is_at_start=job.is_new, cache=cache, sharing=2)
+            if user_code.is_named_in(job.tree) and (is_first or not _has_stock_step(built)):
+                with as_config_error(UNTRAINABLE):
+                    built.trainer.trace()
+            validation = describe_validation(built, with_examples=job.reads_validation)
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)
-    engine = built.trainer.engine
+    engine, source = built.trainer.engine, built.trainer.source
+    shapes = (field.shape for field in source.spec.input_fields.values())
     return Done(
         is_reusable=not process.should_restart,
         bytes=expected_bytes(built.backend, engine.model, engine.optimizers),
+        validation=validation,
+        examples=source.size("train") + source.size("val"),
+        input_values=sum(math.prod(filter(None, shape)) for shape in shapes),
+        weights=sum(math.prod(weight.shape) for weight in engine.model.weights),
         data_digest=built.config.settings.pinned.data_digest,
         data_pins=built.config.settings.pinned.data,
-        warnings=(*warnings, *source_extras(built.trainer.source).warnings),
+        warnings=(*warnings, *source_extras(source).warnings),
     )

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from runner.nn import dropout
 from runner.nn.dropout import HashedMasks
 from runner.utils.randomness import step_keys
 
@@ -85,11 +86,12 @@ def test_masks_are_the_same_under_xla_and_in_any_precision():
         lambda x: keras.random.dropout(x, 0.5, seed=1),
     ],
 )
-def test_all_of_keras_dropout_is_covered(call, is_on):
-    hashed = HashedMasks(is_on)
-    with hashed.in_place():
+def test_all_of_keras_dropout_is_covered(call, is_on, monkeypatch):
+    drawn, draw = [], dropout._random_bits
+    monkeypatch.setattr(dropout, "_random_bits", lambda *given: drawn.append(1) or draw(*given))
+    with HashedMasks(is_on).in_place():
         call(tf.ones([2, 3, 4]))
-    assert hashed.were_drawn is is_on
+    assert bool(drawn) is is_on
 
 
 def test_kept_values_are_scaled_and_the_noise_shape_is_followed():

@@ -58,7 +58,6 @@ TIMES = {
     "variable": (with_variable, 1),
     "table": (with_table, 1),
     "large tensor": (lambda n: with_tensor(1000, n), 1),
-    "argument": (lambda n: lambda x: x * graph_cache.as_argument(n, tf.float32), 1),
     "small tensor": (lambda n: with_tensor(2, n), 1),
     "captured shape": (with_shape, 2),
     "constant": (lambda n: lambda x: x * n, 2),

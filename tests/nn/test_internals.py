@@ -26,7 +26,7 @@ def warnings(monkeypatch):
         internals.warn_of_fallback,
         keras_internals._caches_logits,
         tensorflow_internals._eager_tensor,
-        tensorflow_internals.can_call_flat,
+        tensorflow_internals.can_detach,
     )
     monkeypatch.setattr(internals, "warn", (given := []).append)
     for function in cached:

@@ -75,7 +75,6 @@ def trained(built, steps=7):
 def test_a_long_run_is_compiled_and_trains_as_a_short_one(kind, words):
     long, short = traced(kind, LONG, *words), traced(kind, "train.steps=100", *words)
     assert (long.config.settings.pinned.xla, short.config.settings.pinned.xla) == (True, False)
-    assert long.config.settings.pinned.hashed_masks
     assert trained(long) == pytest.approx(trained(short), abs=1e-5)
 
 
@@ -99,7 +98,8 @@ def test_an_id_outside_the_table_is_an_error_under_xla_too():
 
 def test_stock_masks_are_kept_without_fast_paths():
     built = traced("dropout", "train.steps=1", "backend.fast_paths=false")
-    assert not built.config.settings.pinned.hashed_masks
+    ops = measure_step(built.trainer.trace(), ROWS).ops
+    assert any(op.startswith("StatelessRandomUniform") for op in ops)
 
 
 def test_a_loop_over_time_counts_for_each_of_its_turns():

@@ -74,6 +74,18 @@ def custom(factor=2.0):
 custom.reusable = True  # It is ignored, so another factor must not share its step.
 
 
+def backwards(factor=2.0, norm=0.1):
+    """Neither number takes part in the forward pass."""
+
+    @tf.custom_gradient
+    def scale_gradient(x):
+        return tf.identity(x), lambda upstream: factor * upstream
+
+    dense = layers.Dense(3, kernel_constraint=keras.constraints.MaxNorm(norm))
+    last = layers.Lambda(lambda x: scale_gradient(x), (3,))
+    return keras.Sequential([keras.Input((4, 3)), layers.Flatten(), dense, last])
+
+
 class Stepping(keras.Sequential):
     def train_step(self, data):
         return super().train_step(data)
@@ -105,13 +117,13 @@ def pipeline():
     return {"train": noisy, "val": examples}
 
 
-def built(words, cache=None):
+def built(words, cache=None, sharing=1):
     words = [word.replace("@", f"{__name__}.") for word in f"data._target_=@rows {words}".split()]
     words = dict(word.split("=") for word in words)
     words = {"data": "custom", "model": "custom", "train.batch_size": "12"} | words
     words = list(map("=".join, words.items()))
     config = single_run(Composer(), words).without_batch_shards()
-    return build(config, is_at_start=True, cache=cache)
+    return build(config, is_at_start=True, cache=cache, sharing=sharing)
 
 
 def outcome(run):
@@ -131,8 +143,10 @@ def outcome(run):
 
 PLAIN = "model._target_=@plain"
 COMPILED = "model._target_=@compiled data._target_=@rows_with_two_targets"
+MLP = "model=mlp model.widths=[4] model.dropout=0.2 optimizer.lr=0.01"
 SHARED = {
     "plain": (PLAIN, "model.rate=0.3 model.scale=0.2 optimizer.lr=0.1 seed=1"),
+    "built in": (MLP, "optimizer.lr=0.1 seed=1"),
     "under XLA": (f"{PLAIN} backend.xla=true", "model.rate=0.3"),
     "recurrent": ("model._target_=@recurrent model.rate=0.1", "model.rate=0.35"),
     "compiled": (COMPILED, "model.rate=0.3"),
@@ -143,6 +157,9 @@ SHARED = {
     "live": (f"{PLAIN} data._target_=@pipeline", "seed=1"),
 }
 APART = {
+    "a built-in setting": (MLP, "task.label_smoothing=0.1"),
+    "in a gradient": ("model._target_=@backwards", "model.factor=3.0"),
+    "in a constraint": ("model._target_=@backwards", "model.norm=0.2"),
     "a constant": (PLAIN, "model.slope=0.2"),
     "in a custom layer": ("model._target_=@custom", "model.factor=3.0"),
     "in the optimizer": (PLAIN, "optimizer.beta_1=0.5"),
@@ -150,16 +167,19 @@ APART = {
 }
 
 
-@pytest.mark.parametrize("case", slow_except([*SHARED, *APART], "plain"))
+@pytest.mark.parametrize("case", slow_except([*SHARED, *APART], "plain", "built in"))
 def test_a_run_after_another_equals_that_run_alone(case, monkeypatch):
     first, changes = (SHARED | APART)[case]
     monkeypatch.setattr(graph_cache, "_kept", kept := {})
     cache = WorkerCache()
-    before, known = outcome(built(first, cache)), set(kept)
-    after = outcome(built(f"{first} {changes}", cache))
+    before, known = outcome(earlier := built(first, cache, sharing=2)), set(kept)
+    after = outcome(later := built(f"{first} {changes}", cache, sharing=2))
 
-    assert known
-    assert (kept.keys() == known) == (case in SHARED)
+    graphs = [run.trainer.engine.feed.first_graph for run in (earlier, later)]
+    assert (graphs[0].key == graphs[1].key) == (case in SHARED)
+    assert ("traced" in vars(graphs[1])) == (case in (*APART, "own step"))
+    # Keras leaves an RNN's unused masks, with their rates, in the graph that evaluates it.
+    assert (kept.keys() == known) == (case in SHARED and case != "recurrent")
     assert after["weights"] != before["weights"]
     kept.clear()
     assert after == outcome(built(f"{first} {changes}"))

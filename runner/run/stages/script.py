@@ -29,6 +29,7 @@ from runner.hooks.debugging import debugging
 from runner.hooks.stopping import pause
 from runner.keras_fit.fit_call import FitCall
 from runner.run.cluster import is_multi_worker
+from runner.run.comparability import describe_validation
 from runner.run.hardware import Hardware, set_threads
 from runner.run.header import say_header, say_title
 from runner.run.stages.engine_stage import EngineStage, ScriptParts, build_stage
@@ -274,6 +275,8 @@ class _ScriptRun:
             self._folder.write_config(
                 self._config.with_values({"pinned": shared_pins(built.config)})
             )
+        if self._folder.sweep:
+            Stages(self._folder).write_validation(start.number, describe_validation(built))
         stage = EngineStage(start, built)
         if start.ending and not built.trainer.step:
             say_rows(training="done before, and restored")

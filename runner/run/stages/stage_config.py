@@ -17,7 +17,7 @@ from runner.run.stages.stage import StageStart
 from runner.utils.randomness import generator
 
 DEFAULT_OBJECTIVE, WITHOUT_VALIDATION = "val/loss", "train/loss"
-_PER_STAGE_PINS = ("data", "data_digest", "plan", "schedule_steps", "xla", "hashed_masks")
+_PER_STAGE_PINS = ("data", "data_digest", "plan", "schedule_steps", "xla")
 _OF_THE_ENGINE = "steps l2 clip_norm ema trainable init_from patience eval_every"
 
 
