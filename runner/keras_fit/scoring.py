@@ -15,7 +15,9 @@ from runner.core.spec import Spec
 from runner.core.task import Prediction, Tensors
 from runner.nn.graphs import Graphs, batch_shapes, network_of
 from runner.nn.keras_internals import seed_states
-from runner.nn.rnn_state import keep_state, state_variables
+from runner.nn.rnn_state import keep_state, restoring, state_variables
+from runner.serving.outputs import decisions, probabilities
+from runner.tasks.thresholds import indicators
 from runner.training.baselines import Prior, plain_name, safe_log
 from runner.training.scorers import BatchLogs, LogsScorer, Scorer, Scores
 
@@ -56,16 +58,34 @@ class CompiledScorer(LogsScorer):
 
     def start(self) -> AbstractContextManager[None]:
         self._state = [value for _, value in self._initial]
+        self._decoding, self._decided = self._task.decoding, list[tuple[Array, Array]]()
         return nullcontext()
 
     def step(self, batch: Batch) -> BatchLogs:
         arrays = batch | {f"state/{index}": value for index, value in enumerate(self._state)}
         if self._network:
             arrays |= flatten("outputs", self._network(nest(batch, "inputs")))
+        if "threshold" in self._decoding:
+            self._decided.append(self._decide(arrays))
         logs, summed, state = self._graphs(arrays)
         self._state = [np.asarray(value) for value in state]
         running = [name for name in logs if name in summed and _are_equal(summed[name], logs[name])]
         return BatchLogs(row_count(batch), {"loss": logs["loss"]} | logs, running)
+
+    def _decide(self, batch: Batch) -> tuple[Array, Array]:
+        """The true classes, and those that `predict` gives at the threshold."""
+        with restoring(self.rnn_state):
+            outputs = batch["outputs"] if "outputs" in batch else self.predict(batch).outputs
+        probs = probabilities(np.asarray(outputs), self._decoding)
+        y_true = indicators(batch["targets"], probs, self._decoding["kind"])
+        return y_true, decisions(probs, self._decoding).astype(bool)
+
+    def result(self, steps: Iterable[BatchLogs]) -> Scores:
+        scores = super().result(steps)
+        if self._task.threshold and self._decided:
+            y_true, y_pred = map(np.concatenate, zip(*self._decided, strict=True))
+            scores |= self._task.threshold.report(y_true, y_pred)
+        return scores
 
     def predict(self, batch: Batch) -> Prediction:
         return Prediction(batch, self._predict(nest(batch, "inputs")), np.zeros(0))

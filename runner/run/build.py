@@ -35,6 +35,7 @@ from runner.keras_fit.fit_call import FitCall
 from runner.keras_fit.own_step_setup import set_up_own_step
 from runner.keras_fit.schedule import KerasSchedule, to_schedule
 from runner.learners.learner import Learner
+from runner.learners.zeros import KeepingZeros
 from runner.nn.graphs import network_of
 from runner.nn.keras_internals import compile_arguments, overrides
 from runner.nn.variables import select_trainable
@@ -43,6 +44,7 @@ from runner.run.exactness import environment_digest
 from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
+from runner.run.seen_examples import require_unseen
 from runner.run.starting import Start, apply_warm_start, prepare_model
 from runner.run.teacher import Teacher
 from runner.run.xla_choice import choose_xla
@@ -210,6 +212,8 @@ def build(
     config = _with_batch_size_of(source, config)
     settings = config.settings
     validation.require_usable(settings, source)
+    if is_at_start:
+        require_unseen(settings, source)
     require_memory(settings, backend, model)
     require_same_run(asked, source.digest, backend.collective)
     if settings.debugs("overfit"):
@@ -218,9 +222,14 @@ def build(
     # What depends on the run's length.
     length, timeline = _timeline(settings, source, backend.collective)
     learner: Learner = instantiate("learner", settings.learner, steps=timeline.total)
+    if settings.train.init_from and not learner.is_plain:
+        learner = KeepingZeros(learner)
     validation.require_time_to_learn(learner, length)
     hooks = _make_hooks(settings, source, model)
     decay = _make_decay(settings, timeline)
+    if length > timeline.total and not with_warmup(decay, timeline.warmup)(length - 1):
+        # The added steps would learn nothing. A learner keeps the first timeline.
+        decay = _make_decay(settings, replace(timeline, total=length))
 
     # The engine.
     run = _Run(
@@ -243,6 +252,7 @@ def build(
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
 
     trainer = _make_trainer(settings, setup, source, timeline)
+    validation.require_rate_to_go_on(trainer.hyperparams.schedule, timeline.total, length)
     return Build(
         config=_pin_decisions(asked, hardware, trainer, timeline, setup, teacher),
         hardware=hardware,
@@ -308,7 +318,7 @@ def _make_decay(settings: Settings, timeline: Timeline) -> Schedule:
 
 
 def _timeline(settings: Settings, source: Source, collective: Collective) -> tuple[int, Timeline]:
-    """The run's length, and the schedule's timeline, which an extended run keeps as it was."""
+    """The run's length, and the schedule's timeline, which an extended run keeps if it can."""
     epoch = source_extras(source).steps_per_epoch(settings.train.batch_size)
     length = settings.train.length(epoch)
     # Only the chief is sure to see the folder, and so the length that the schedule was made for.

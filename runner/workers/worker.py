@@ -193,5 +193,6 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
         weights=sum(math.prod(weight.shape) for weight in engine.model.weights),
         data_digest=built.config.settings.pinned.data_digest,
         data_pins=built.config.settings.pinned.data,
+        used=built.config.settings.pinned.used,
         warnings=(*warnings, *source_extras(source).warnings),
     )

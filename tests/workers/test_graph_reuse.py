@@ -82,7 +82,8 @@ def backwards(factor=2.0, norm=0.1):
         return tf.identity(x), lambda upstream: factor * upstream
 
     dense = layers.Dense(3, kernel_constraint=keras.constraints.MaxNorm(norm))
-    last = layers.Lambda(lambda x: scale_gradient(x), (3,))
+    last = layers.Identity()
+    last.call = scale_gradient
     return keras.Sequential([keras.Input((4, 3)), layers.Flatten(), dense, last])
 
 
