@@ -11,6 +11,7 @@ import tensorflow as tf
 from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
 from runner.nn.keras_internals import adam_moments, all_layers, speeding_up
+from runner.nn.lstm import fused_lstm
 
 
 @contextmanager
@@ -23,6 +24,8 @@ def faster_on_cpu(model: keras.Model) -> Iterator[None]:
                 stack.enter_context(speeding_up(layer, "call", _pooling_before_relu))
             elif type(layer) is keras.layers.GRU:
                 stack.enter_context(speeding_up(layer, "inner_loop", partial(unrolled_gru, layer)))
+            elif type(layer) is keras.layers.LSTM:
+                stack.enter_context(speeding_up(layer, "inner_loop", partial(fused_lstm, layer)))
         yield
 
 

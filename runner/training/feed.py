@@ -183,7 +183,7 @@ class Feed:
         if layout.is_stacked:
             sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in self._first.values())
             rows = self._capacity(sum(sizes))
-            arrays = {name: pad_rows(batches[name], rows) for name in layout.shapes}
+            arrays = {name: pad_rows(batches[name], rows, are_read=False) for name in layout.shapes}
         else:
             rows, arrays = self._steps_per_call, {}
             for name in layout.shapes:
