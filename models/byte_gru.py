@@ -21,7 +21,3 @@ def byte_gru(
     for layer in [*stack, keras.layers.Dense(spec.outputs, name="logits")]:
         x = layer(keras.layers.Dropout(dropout)(x) if dropout else x)
     return keras.Model(inputs, x, name="byte_gru")
-
-
-# Its ops are too small to share among threads, but each shard has its own copy of the graph.
-byte_gru.max_batch_shards = 4  # type: ignore[attr-defined]

@@ -43,7 +43,3 @@ def _require_room_to_pool(spec: Spec, stages: int) -> None:
             f"model.filters has {stages} stages, but images of {height}x{width} can be halved "
             f"only {most} times. List at most {most}."
         )
-
-
-# With batch norm, batch shards make it slower.
-convnet.max_batch_shards = lambda settings: 1 if settings.get("batch_norm") else 2  # type: ignore[attr-defined]

@@ -32,7 +32,3 @@ def _normalised_convolution(
     return keras.layers.BatchNormalization(
         momentum=0.95, epsilon=1e-5, center=is_affine, scale=is_affine
     )(x)
-
-
-# A convolution has two gradients to run in parallel.
-dual_net.max_batch_shards = 2  # type: ignore[attr-defined]

@@ -107,7 +107,7 @@ def run(
     script, typed = take_script(_words(overrides))
     composer = Composer(config_dir, script)
     with composer.naming_files(), _passing(typed, model, data, hooks) as words:
-        config = single_run(composer, words).without_batch_shards()
+        config = single_run(composer, words)
         folder, result = runs.start(config, words, print_id=False)
         if folder and _is_built(model) and result.status.is_success and result.best.step:
             _give_weights(model, folder)

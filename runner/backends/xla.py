@@ -1,16 +1,10 @@
 """After how many steps compiling with XLA has paid for itself. No clock takes part."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
 
 import keras
-import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers
 from runner.nn.step_cost import STATEFUL_RANDOM_OPS, StepCost
 
@@ -50,19 +44,3 @@ def break_even_steps(cost: StepCost, model: keras.Model, backend: Backend) -> fl
 def count_weights(model: keras.Model) -> int:
     """`count_params` would refuse a model that has only its own step, and so is never built."""
     return sum(math.prod(weight.shape) for weight in model.weights)
-
-
-@contextmanager
-def checking_ids(model: keras.Model) -> Iterator[None]:
-    """Make an id that is outside its embedding table give NaN. XLA would take the nearest row."""
-
-    def call(layer: keras.Layer, stock: Any, inputs: Any) -> tf.Tensor:
-        ids, rows = tf.cast(inputs, tf.int64), stock(inputs)
-        are_known = tf.reduce_all((ids >= -layer.input_dim) & (ids < layer.input_dim))
-        return rows * tf.cast(tf.where(are_known, 1.0, math.nan), rows.dtype)
-
-    with ExitStack() as stack:
-        for layer in all_layers(model):
-            if type(layer) is keras.layers.Embedding:
-                stack.enter_context(overriding(layer, "call", partial(call, layer)))
-        yield

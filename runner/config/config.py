@@ -96,10 +96,6 @@ class Config:
         common = {key: value for key, value in self.tree["backend"].items() if key not in own}
         return self.with_values({"backend": common | {"_target_": target} | arguments})
 
-    def without_batch_shards(self) -> Self:
-        """A config for a process that builds other runs, which shards would limit to one thread."""
-        return self.with_values({"pinned.batch_shards": 1})
-
     @property
     def awaits_users_code(self) -> bool:
         """Whether the user's code, not yet run, may still supply some of the settings."""

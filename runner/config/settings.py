@@ -93,6 +93,7 @@ RunLength = Annotated[
     CheckedWith("schedule"),
     Decides("schedule_steps"),
     Decides("xla"),
+    Decides("batch_shards"),
 ]
 StepPart = Annotated[_T, Decides("batch_shards"), Decides("xla")]
 """A section that decides what the training step computes, and so how it is best run."""
@@ -334,8 +335,6 @@ class Pinned(Section):
     batch_shards: int | None = None
     deterministic: bool | None = None
     xla: bool | None = None
-    hashed_masks: bool | None = None
-    """True if the step draws dropout masks from our hash."""
     environment: str | None = None
     data: dict[str, Any] | None = None
     """What the data source has pinned."""

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.backends.xla import checking_ids
 from runner.core.source import Array, Source
 from runner.core.spec import Field, Spec
 from runner.core.state import State
@@ -214,7 +213,7 @@ class OwnStepEngine:
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
         scaled = optimizers_of(self.model).values() if self.full_rate else []
-        checking = checking_ids(self.model) if self.step_config.xla else nullcontext()
+        checking = self.step_config.checking_indices()
         with scaling_rates(scaled, factor), self.masks.in_place(), checking:
             logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)

@@ -47,7 +47,6 @@ def set_up_own_step(
     )
     is_ours = _give_optimizer(settings, model)
     eager = settings.debugs("eager") or model.run_eagerly
-    step_config = replace(step_config, batch_shards=1)
     if eager:
         step_config = replace(step_config, xla=False, may_switch_xla=False)
     batch_size = settings.train.batch_size

@@ -53,7 +53,9 @@ def _sharded_convolution(
                 whole = stock(inputs, kernel)  # Nothing reads it, so the graph drops it.
             return tape.gradient(whole, [inputs, kernel], upstream)
 
-        return tf.concat([stock(rows, kernel) for rows in tf.split(inputs, shards)], 0), gradients
+        rows = keras.ops.shape(inputs)[0]
+        parts = tf.split(inputs, [(rows + index) // shards for index in range(shards)])
+        return tf.concat([stock(part, kernel) for part in parts], 0), gradients
 
     return convolve(inputs, tf.convert_to_tensor(kernel))
 

@@ -70,14 +70,17 @@ def recall(outline: Outline) -> Compiled | None:
     return None
 
 
-def share(traced: Any, digest: str | None, outline: Outline | None) -> Compiled:
+def share(
+    traced: Any, digest: str | None, outline: Outline | None, *, one_thread_per_op: bool
+) -> Compiled:
     """The function of the first graph with this digest, on what `traced` has captured."""
     captures, pack = traced.captured_inputs, traced.function_type.pack_output
     if digest is None:
-        return Compiled(Detached(traced), captures, pack)
+        return Compiled(Detached(traced, one_thread_per_op=one_thread_per_op), captures, pack)
+    digest = repr((digest, one_thread_per_op))
     if not (kept := _kept.pop(digest, None)):
         size = sum(definition.ByteSize() for definition in definitions_of(traced).values())
-        kept = _Kept(Detached(traced), size, {})
+        kept = _Kept(Detached(traced, one_thread_per_op=one_thread_per_op), size, {})
     if outline and (places := _find_places(captures, outline)) is not None:
         kept.outlined[outline.key] = pack, places
     _kept[digest] = kept

@@ -34,11 +34,13 @@ class Graph:
         *,
         xla: bool = False,
         fast_paths: bool = True,
+        one_thread_per_op: bool = False,
         outliner: "Outliner | None" = None,
         on_trace: Callable[[Any], None] = lambda _: None,
     ) -> None:
         self._function, self._xla, self._outliner = function, xla, outliner
         self._is_shared, self._on_trace = fast_paths and can_detach(), on_trace
+        self._one_thread_per_op = one_thread_per_op
         self._specs: dict[str, tf.TensorSpec] = {}
 
     def expect(self, arrays: dict[str, Array], shapes: Shapes | None = None) -> Self:
@@ -83,7 +85,9 @@ class Graph:
     @cached_property
     def _compiled(self) -> Compiled:
         recalled = recall(self.outline) if self.outline else None
-        return recalled or share(self.traced, self._digest, self.outline)
+        return recalled or share(
+            self.traced, self._digest, self.outline, one_thread_per_op=self._one_thread_per_op
+        )
 
     def __call__(self, arrays: dict[str, Array]) -> Any:
         if tf.config.functions_run_eagerly():

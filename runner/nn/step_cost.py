@@ -31,7 +31,16 @@ class StepCost:
     elements: Counter[str] = field(default_factory=Counter)
     """Of the ops' last outputs, by the ops' type."""
     multiplications: int = 0
-    """In products of matrices."""
+    """In products of matrices, and in convolutions."""
+
+    @property
+    def convolves(self) -> bool:
+        return any(op.startswith(("Conv", "DepthwiseConv")) for op in self.ops)
+
+    @property
+    def has_only_variables(self) -> bool:
+        """As opposed to tables, which are the other state that a graph may be given."""
+        return not any(op.startswith("LookupTable") for op in self.ops)
 
 
 def measure_step(traced: Any, rows: int) -> StepCost:
@@ -81,7 +90,9 @@ def _called_by(node: Any) -> Iterator[str]:
 
 
 def _summed_over(node: Any, operands: Sequence[Shape]) -> int:
-    """The multiplications for each element of a matrix product. 0 for any other op."""
+    """The multiplications for each element of a product or a convolution. 0 for any other op."""
+    if node.op in ("Conv2D", "Conv3D"):  # Its two gradients take about as many each.
+        return 3 * math.prod(operands[1][:-1])
     if node.op in _MATMULS and len(operands[0]) > 1:
         is_transposed = node.attr["transpose_a" if node.op == "MatMul" else "adj_x"].b
         return operands[0][-2 if is_transposed else -1]

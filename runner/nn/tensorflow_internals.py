@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from runner.core.source import Array
 from runner.nn.internals import find, make_version_error, overriding, require, warn_of_fallback
+from runner.nn.runtime_internals import add_to_second_runtime
 
 _SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
 _SEEDS = "tensorflow.python.framework.random_seed"
@@ -22,9 +23,11 @@ _KNOWN_TO_HAVE_THAT_FLAG = ("2.22.",)  # XLA ends the process at a flag that it 
 class Detached:
     """A concrete function as the runtime has it, without its graph and what that has captured."""
 
-    def __init__(self, traced: Any) -> None:
+    def __init__(self, traced: Any, *, one_thread_per_op: bool = False) -> None:
         def copy(atomic: Any) -> Any:
             context, children = find("_bound_context", atomic), list(map(copy, atomic.children))
+            if one_thread_per_op:
+                context = add_to_second_runtime(atomic.definition)
             return type(atomic)(
                 atomic.name, context, atomic.function_type, children, atomic.call_options
             )

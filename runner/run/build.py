@@ -45,6 +45,7 @@ from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.seen_examples import require_unseen
+from runner.run.shard_choice import choose_batch_shards
 from runner.run.starting import Start, apply_warm_start, prepare_model
 from runner.run.teacher import Teacher
 from runner.run.xla_choice import choose_xla
@@ -121,9 +122,13 @@ class Build:
         settings, engine = self.config.settings, self.trainer.engine
         if not settings.debugs("eager"):
             with as_config_error(UNTRAINABLE):
-                choose_xla(self.trainer, self.length * self.sharing, settings.pinned.xla)
+                steps, pinned = self.length * self.sharing, settings.pinned
+                asked = settings.backend.batch_shards
+                choose_batch_shards(self.trainer, steps, asked, pinned.batch_shards)
+                choose_xla(self.trainer, steps, pinned.xla)
                 self.trainer.trace()
-        pins = {"pinned.xla": engine.step_config.xla}
+        chosen = engine.step_config
+        pins = {"pinned.xla": chosen.xla, "pinned.batch_shards": chosen.batch_shards}
         return replace(self, config=self.config.with_values(pins))
 
 
@@ -498,7 +503,7 @@ def _pin_decisions(
         precision=settings.backend.precision,
         **hardware.pins,
         environment=environment_digest(config),
-        xla=hardware.pinned_xla(settings),
+        **hardware.earlier_choices(settings),
         data=source_extras(trainer.source).pins,
         plan=setup.start.plan,
         init_from=settings.pinned.init_from,

@@ -40,11 +40,13 @@ def say_header(build: Build) -> None:
         device.append(f"{batch // replicas} examples for each of {replicas} replicas")
     if settings.backend.precision != "float32":
         device.append(settings.backend.precision)
+    is_sharded = engine.step_config.batch_shards > 1
+    if is_sharded:
+        device.append("one for each batch shard")
     if engine.step_config.xla:
         device.append("XLA")
     steps = f"{build.length:,} of {batch} examples ({epochs}){resuming}"
     say_rows(steps=steps, device=", ".join(device))
-    is_sharded = engine.step_config.batch_shards > 1
     if settings.backend.batch_shards is True and not is_sharded and build.hardware.threads > 1:
         warn(
             "backend.batch_shards=true has no effect on this run, whose batches cannot be sharded. "

@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from runner.backends.backend import Backend
-from runner.backends.xla import checking_ids
 from runner.core.batch import Nested, select
-from runner.core.source import Source
+from runner.core.source import Batch, Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
@@ -44,6 +43,7 @@ from runner.training.replica import (
     Method,
     Replica,
     ReplicaOutput,
+    topped_up,
 )
 from runner.training.state import StepConfig, TrainingState
 
@@ -78,6 +78,8 @@ class Engine(TrainingState):
         self.steps_per_second = 0.0
         """The speed that a trainer last measured, from which it sizes the next execution."""
         self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
+        self._sample: Batch | None = None
+        """With batch shards, a batch to trace the model on."""
         self._make_step()
 
     def retrace(self) -> None:
@@ -93,20 +95,43 @@ class Engine(TrainingState):
         self.step_config = replace(self.step_config, xla=xla)
         self._make_step()
 
+    def shard(self, sample: Batch) -> None:
+        """Make the step anew, in batch shards."""
+        step_config, self._sample = self.step_config, sample
+        self.step_config = replace(
+            step_config, batch_shards=step_config.most_batch_shards, may_switch_xla=False
+        )
+        self._make_step()
+
+    def keeps_rows_apart(self, sample: Batch) -> bool:
+        """Whether the graph shows that the model computes each row of a batch on its own."""
+        answers = []
+
+        def trace(batch: Tensors, key: tf.Tensor) -> None:
+            batch = {
+                name: tf.compat.v1.placeholder(values.dtype, (None, *values.shape[1:]))
+                for name, values in self._prepare_batch(batch, key).items()
+            }
+            answers.append(self.replica.keeps_rows_apart(batch, key))
+
+        specs = {name: tf.TensorSpec(values.shape, values.dtype) for name, values in sample.items()}
+        try:
+            function = tf.function(trace, autograph=False)
+            function.get_concrete_function(specs, tf.TensorSpec([2], tf.int64))
+        except Exception:  # The user's code needs the batch size as a number.
+            return False
+        return answers[-1]
+
     def _make_step(self) -> None:
         model, task, backend, step_config = self.model, self.task, self.backend, self.step_config
         self.metrics = list(task_extras(task).train_metrics)
-        # Batch norm must see the whole batch, so then only the convolutions are sharded.
-        has_batch_norm = any(
-            isinstance(layer, keras.layers.BatchNormalization) for layer in all_layers(model)
-        )
         self.replica = Replica(
             model,
             task,
             self.method,
             self.trainable,
             step_config.micro_batches,
-            1 if has_batch_norm else step_config.batch_shards,
+            1,
             backend.replicas,
             seed_states(model),
             self.rnn_state,
@@ -114,6 +139,8 @@ class Engine(TrainingState):
             list(model.weights),
             step_config.sparse_gradients and not step_config.xla,
         )
+        if self._sample and self.keeps_rows_apart(self._sample):  # Else only convolutions are.
+            self.replica = replace(self.replica, batch_shards=step_config.batch_shards)
         # XLA compiles for one device. With several, each replica's part is compiled instead.
         is_single = backend.replicas == 1
         self._is_on_one_cpu = backend.device_kind == "CPU" and is_single
@@ -123,6 +150,7 @@ class Engine(TrainingState):
             steps_per_call=step_config.steps_per_call,
             xla=step_config.xla and is_single,
             fast_paths=step_config.fast_paths,
+            one_thread_per_op=step_config.batch_shards > 1,
             rows=state_rows(self.model),
             outliner=self._outline_step,
             on_trace=self.capture,
@@ -153,11 +181,7 @@ class Engine(TrainingState):
 
     def predict(self, inputs: Nested) -> Nested:
         """The model's outputs in inference, with the evaluated weights."""
-        count = self.step_config.batch_shards
-        if count == 1 or tf.nest.is_nested(inputs) or (inputs.shape[0] or 1) % count:
-            return forward(self.model, self.eval_weights, inputs)
-        shards = tf.split(inputs, count)
-        return tf.concat([forward(self.model, self.eval_weights, shard) for shard in shards], 0)
+        return forward(self.model, self.eval_weights, inputs)
 
     def make_evaluation(self, backend: Backend, source: Source, batch_size: int) -> Evaluation:
         return adapter_of(self.task).engine_evaluation(self, backend, source, batch_size)
@@ -190,10 +214,7 @@ class Engine(TrainingState):
             batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         first, parts = next(iter(select(batch, "inputs").values())), self.replica.parts
         if parts > 1 and (first.shape[0] or 1) % parts:
-            # A short batch is topped up from its own first rows, so that it divides evenly.
-            count = tf.shape(first)[0]
-            rows = tf.range(count + -count % parts) % count
-            batch = {name: tf.gather(values, rows) for name, values in batch.items()}
+            batch = topped_up(batch, parts)
         return batch | {ROW: tf.range(first.shape[0])} if self.rnn_state else batch
 
     def stock_outline(self, purpose: str) -> Outline | None:
@@ -256,8 +277,6 @@ class Engine(TrainingState):
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
             stack.enter_context(self.masks.in_place(is_outline=is_outline))
-            if self.step_config.xla:
-                stack.enter_context(checking_ids(self.model))
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
             if shards > self.replica.batch_shards:
@@ -324,9 +343,10 @@ class Engine(TrainingState):
     def _sum_over_replicas(self, batch: Tensors, key: tf.Tensor) -> ReplicaOutput:
         shares, replica = self.backend.shard_batch(self._prepare_batch(batch, key))
         scale = tf.identity(self._scaling.scale) if self._scaling else None
-        total: ReplicaOutput = self.backend.sum_over_replicas(
-            self._compute_gradients, shares, key, replica, scale
-        )
+        with self.step_config.checking_indices():
+            total: ReplicaOutput = self.backend.sum_over_replicas(
+                self._compute_gradients, shares, key, replica, scale
+            )
         if scale is not None:
             total = total._replace(
                 gradients=[divide_gradient(each, scale) for each in total.gradients]

@@ -78,6 +78,7 @@ class Feed:
         steps_per_call: int,
         xla: bool = False,
         fast_paths: bool = True,
+        one_thread_per_op: bool = False,
         eager: bool = False,
         rows: int | None = None,
         outliner: Callable[[Callable[[Callable[[Steps], Any]], Any]], Outline | None] | None = None,
@@ -90,6 +91,7 @@ class Feed:
         """
         self._function, self._steps_per_call, self._rows = function, steps_per_call, rows
         self._xla, self._fast_paths, self._is_eager = xla, fast_paths, eager
+        self._one_thread_per_op = one_thread_per_op
         self._outliner, self._on_trace = outliner, on_trace
         self._declared: dict[str, Shape] = {}
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
@@ -214,6 +216,7 @@ class Feed:
                 on_steps(self._function),
                 xla=self._xla,
                 fast_paths=self._fast_paths,
+                one_thread_per_op=self._one_thread_per_op,
                 outliner=outline,
                 on_trace=(lambda _: None) if self._graphs else self._on_trace,
             )

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from runner.core.batch import Nested, nest
+from runner.core.batch import Nested, nest, select
 from runner.core.source import Augment
 from runner.core.task import Task, Tensors
 from runner.learners.learner import Learner
 from runner.nn.gradients import Gradient, add_gradients, is_sparse
+from runner.nn.op_internals import join_outputs
 from runner.nn.rnn_state import RnnState
+from runner.nn.row_mixing import keeping_shapes, keeps_rows_apart
 from runner.nn.variables import in_float32
 from runner.training.adapter import adapter_of
 
@@ -80,6 +82,7 @@ class Replica:
     trainable: Sequence[keras.Variable]
     micro_batches: int
     batch_shards: int
+    """The parts in which the model is called. The losses see them joined again."""
     replicas: int
     seed_states: Sequence[keras.Variable]
     rnn_state: Sequence[tf.Variable]
@@ -93,7 +96,7 @@ class Replica:
 
     @property
     def parts(self) -> int:
-        return self.micro_batches * self.batch_shards * self.replicas
+        return self.micro_batches * self.replicas
 
     def compute_gradients(
         self, share: Tensors, key: tf.Tensor, replica: tf.Tensor, scale: tf.Tensor | None = None
@@ -102,24 +105,27 @@ class Replica:
         sums = list(map(tf.convert_to_tensor, self.metric_state))
         if self.replicas > 1:  # Theirs are added up, so only one brings the earlier steps'.
             sums = [tf.where(tf.equal(replica, 0), each, tf.zeros_like(each)) for each in sums]
-        if self.batch_shards > 1:
-            return self._in_batch_shards(share, key, scale, sums)
         if self.micro_batches > 1:
             return self._in_micro_batches(share, key, replica, scale, sums)
         return self._compute_part(share, key, replica, scale, {}, sums)
 
-    def _in_batch_shards(
-        self, batch: Tensors, key: tf.Tensor, scale: tf.Tensor | None, sums: list[tf.Tensor]
-    ) -> ReplicaOutput:
-        count, outputs = self.batch_shards, []
-        split = {name: tf.split(values, count) for name, values in batch.items()}
-        for index in range(count):
-            shard = {name: split[name][index] for name in split}
-            output = self._compute_part(shard, key, tf.constant(index, tf.int64), scale, {}, sums)
-            sums = output.metric_state
-            outputs.append(output._replace(metric_state=[]))
-        total: ReplicaOutput = tf.nest.map_structure(lambda *parts: add_gradients(parts), *outputs)
-        return total.with_mean_statistics(count)._replace(metric_state=sums)
+    def keeps_rows_apart(self, batch: Tensors, key: tf.Tensor) -> bool:
+        """Whether the model may be called on shards. Call it in a trace with an open batch size."""
+        ops = tf.compat.v1.get_default_graph().get_operations
+        with _StepScope(self._seeds(key, key[0]), collect_losses=True) as scope, keeping_shapes():
+            first = len(ops())
+            results = self._call_model(batch)
+            inside = ops()[first:]
+            assigns = scope.assigned.keys() - map(id, self.seed_states)
+            outputs, _ = tf.nest.map_structure(
+                lambda whole: join_outputs([whole], tf.identity), results
+            )
+            first = len(ops())
+            self._compute_losses(batch, outputs, None)
+        # A loss might read what a layer has kept of its last call, which is only one shard.
+        read = [tensor for op in ops()[first:] for tensor in op.inputs]
+        is_reached = set(inside) & {each.op for each in read if not each.shape.is_fully_defined()}
+        return not (assigns or is_reached) and keeps_rows_apart(inside, tf.nest.flatten(results))
 
     def _in_micro_batches(
         self,
@@ -169,8 +175,7 @@ class Replica:
         summing = [variable for variable, _ in adapter_of(self.task).metric_state]
         sources = [variable.value for variable in self.trainable]
         soft_targets = distillation.soft_targets(nest(batch, "inputs")) if distillation else None
-        initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
-        with tf.GradientTape() as tape, RnnState(self.model).starting_from(initial) as final:
+        with tf.GradientTape() as tape:
             values = [
                 _as_assigned(weight, statistics[index]) if index in statistics else weight.value
                 for index, weight in enumerate(weights)
@@ -180,7 +185,8 @@ class Replica:
             given = [(self.assignable[index], value) for index, value in latest.items()]
             given += [*self._seeds(key, part), *zip(summing, sums, strict=True)]
             with _StepScope(given, collect_losses=True) as scope:
-                losses, metrics = self._compute_losses(batch, soft_targets)
+                outputs, final = _in_shards(self._call_model, batch, self.batch_shards)
+                losses, metrics = self._compute_losses(batch, outputs, soft_targets)
             total = tf.add_n(list(losses.values()))
         known = set(map(id, [*self.assignable, *summing, *self.seed_states]))
         self.assignable.extend(new for new in scope.assigned.values() if id(new) not in known)
@@ -208,15 +214,20 @@ class Replica:
             list(map(scope.get_current_value, summing)),
         )
 
+    def _call_model(self, batch: Tensors) -> tuple[Nested, list[tf.Tensor]]:
+        """The model's outputs, and the RNN state that it ends in."""
+        initial = [tf.gather(state, batch[ROW]) for state in self.rnn_state]
+        with RnnState(self.model).starting_from(initial) as final:
+            return self.model(nest(batch, "inputs"), training=True), final
+
     def _compute_losses(
-        self, batch: Tensors, soft_targets: tf.Tensor | None
+        self, batch: Tensors, outputs: Nested, soft_targets: tf.Tensor | None
     ) -> tuple[Tensors, Tensors]:
         """This part's share of each mean loss and of each metric, over the global batch."""
-        outputs = self.model(nest(batch, "inputs"), training=True)
         terms, regularisation, metrics = adapter_of(self.task).step_losses(
             self.model, batch, outputs, self.parts
         )
-        if distillation := self.method.distillation:
+        if (distillation := self.method.distillation) and soft_targets is not None:
             terms = terms | {DISTILLATION: distillation.loss(soft_targets, in_float32(outputs))}
         means = {name: tf.reduce_mean(losses) for name, losses in terms.items()}
         return self._divide_among_parts(
@@ -254,6 +265,33 @@ def _as_assigned(variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
         return value
     earlier = tf.cast(variable.value, value.dtype)
     return value + (earlier - tf.stop_gradient(earlier))
+
+
+def _in_shards(call: Callable[[Tensors], Any], batch: Tensors, count: int) -> Any:
+    """What `call` gives for the batch, from `count` calls that TensorFlow can run side by side."""
+    if count == 1:
+        return call(batch)
+    batch = select(batch, "inputs") | select(batch, ROW)
+    rows = keras.ops.shape(next(iter(batch.values())))[0]
+    is_even = isinstance(rows, int) and rows % count == 0
+    if not is_even:
+        batch = topped_up(batch, count)
+    split = {name: tf.split(values, count) for name, values in batch.items()}
+    results = [call({name: split[name][index] for name in split}) for index in range(count)]
+
+    def keep(joined: tf.Tensor) -> tf.Tensor:
+        if is_even:
+            return joined
+        return joined[: keras.ops.shape(joined)[0] * rows // (rows + -rows % count)]
+
+    return tf.nest.map_structure(lambda *parts: join_outputs(parts, keep), *results)
+
+
+def topped_up(batch: Tensors, parts: int) -> Tensors:
+    """The batch with its own first rows added, until it divides evenly into `parts`."""
+    count = keras.ops.shape(next(iter(select(batch, "inputs").values())))[0]
+    rows = tf.range(count + -count % parts) % count
+    return {name: tf.gather(values, rows) for name, values in batch.items()}
 
 
 def _split_rows(values: tf.Tensor, count: int) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """All the variables of a training run, and which of them are scored and exported."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from runner.core.source import Array
 from runner.core.state import State
 from runner.core.task import Task, task_extras
 from runner.errors import WeightsError
+from runner.nn.index_checks import checking_indices
 from runner.nn.optimizers import has_plain_rate, peak_rate
 from runner.nn.rnn_state import RnnState
 from runner.nn.variables import unique_names, values_of, variables_like
@@ -95,6 +96,8 @@ class StepConfig:
     micro_batches: int = 1
     batch_shards: int = 1
     """The parts of a batch that are computed in parallel, on one thread each."""
+    most_batch_shards: int = 1
+    """What `batch_shards` becomes, if the traced step calls for them."""
     fast_paths: bool = True
     l2: bool = False
     clip: bool = False
@@ -107,6 +110,10 @@ class StepConfig:
     rnn_state_rows: int = 0
     """The number of batch rows whose RNN state is kept from one step to the next."""
     steps_per_call: int = 50
+
+    def checking_indices(self) -> AbstractContextManager[None]:
+        """For the trace of the user's part of the step."""
+        return checking_indices(is_strict=self.may_switch_xla) if self.xla else nullcontext()
 
 
 class TrainingState:

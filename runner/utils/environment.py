@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import sys
 from pathlib import Path
@@ -27,6 +28,8 @@ _DEFAULTS = {
     # Otherwise a process that only loads a model takes all the memory of every GPU.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+OWN_THREAD_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
+"""Lets batch shards have other threads than the rest. TensorFlow reads it at its first op."""
 _THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -35,7 +38,10 @@ def prepare_environment() -> None:
     """Call before TensorFlow or MLflow is imported. Child processes inherit the result."""
     cores = available_cores()
     threads = dict.fromkeys(_THREADS, str(cores)) if cores < visible_cores() else {}
-    os.environ.update(_DEFAULTS | threads | dict(os.environ) | _REQUIRED)
+    # TensorFlow leaves oneDNN off without AVX-512, though it is up to twice as fast there too.
+    kernels = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
+    pools = {} if "tensorflow" in sys.modules else {OWN_THREAD_POOLS: "true"}
+    os.environ.update(_DEFAULTS | threads | kernels | pools | dict(os.environ) | _REQUIRED)
 
 
 def fix_hash_order() -> None:

@@ -141,7 +141,7 @@ def test_auto_compiles_on_a_gpu(monkeypatch, layer, is_deterministic, has_varyin
     model = keras.Sequential([keras.Input([4, 1]), layer()])
     settings = single_run(Composer(), []).settings
     source = SimpleNamespace(spec=SPEC, has_varying_shapes=has_varying_shapes)
-    hardware = Hardware(a_gpu(), 1, 1, is_deterministic, fast_paths=True)
+    hardware = Hardware(a_gpu(), 1, is_deterministic, fast_paths=True)
     task = make_engine().task
     may_compile = hardware.step_config(settings, model, task, source).may_switch_xla
     assert (may_compile and break_even_steps(StepCost(), model, a_gpu()) == 0) is compiles

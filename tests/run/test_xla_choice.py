@@ -25,6 +25,12 @@ class Custom(layers.Layer):
             return x + tf.reshape(tf.numpy_function(lambda: np.float32(0), [], tf.float32), [])
         if self.kind == "check":
             return tf.debugging.check_numerics(x, "x")
+        if self.kind == "gather":
+            return x + tf.gather(tf.zeros([9]), tf.argmax(tf.one_hot([9], 10) + 0 * x[0, 0, 0], 1))
+        if self.kind == "integer_gather":
+            return tf.gather(
+                x, tf.gather([1, 0, 0, 1], tf.argmax(x[0, 0])[None])[0] + [0] * 5, axis=1
+            )
         if self.kind == "noise":
             return x + tf.random.normal([])
         return keras.random.dropout(x, 0.25, seed=self.seeds)
@@ -78,7 +84,7 @@ def test_a_long_run_is_compiled_and_trains_as_a_short_one(kind, words):
     assert trained(long) == pytest.approx(trained(short), abs=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["convolution", "check", "noise"])
+@pytest.mark.parametrize("kind", ["convolution", "check", "noise", "integer_gather"])
 def test_what_xla_would_slow_down_or_change_is_not_compiled(kind):
     assert traced(kind, LONG).config.settings.pinned.xla is False
 
@@ -89,10 +95,11 @@ def test_an_op_that_xla_lacks_leaves_the_run_as_it_is_without():
     assert (trained(tried) == trained(traced("python", LONG, "backend.xla=false"))).all()
 
 
-def test_an_id_outside_the_table_is_an_error_under_xla_too():
-    built = traced("dropout", LONG, "data.largest=10")
+@pytest.mark.parametrize(("kind", "largest"), [("dropout", 10), ("own_step", 10), ("gather", 9)])
+def test_an_index_out_of_range_is_an_error_under_xla_too(kind, largest):
+    built = traced(kind, LONG, f"data.largest={largest}")
     assert built.config.settings.pinned.xla
-    with pytest.raises(tf.errors.InvalidArgumentError, match="10"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{largest} is not in"):
         trained(built)
 
 

@@ -209,19 +209,3 @@ def test_label_smoothing_and_class_weights():
     )
     found = task.losses({"targets": targets}, logits)["cross_entropy"]
     assert found.numpy() == pytest.approx(plain.numpy() * [1, 2, 0], rel=1e-6)
-
-
-def normalised_convolution():
-    convolution = keras.layers.Conv2D(2, (3, 1), strides=2, padding="same")
-    normalising = [keras.layers.BatchNormalization(), keras.layers.Flatten()]
-    return [keras.layers.Reshape([5, 1, 1]), convolution, *normalising]
-
-
-@pytest.mark.parametrize("middle", [list, normalised_convolution])
-def test_batch_shards_add_up_to_the_batch(middle):
-    whole, sharded = (
-        make_engine(middle, l2=True, clip=True, batch_shards=count) for count in (1, 2)
-    )
-    losses = [run(engine, l2=0.1, clip=0.5).values["cross_entropy"] for engine in (whole, sharded)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    assert everything(whole) == pytest.approx(everything(sharded), abs=1e-6)

@@ -51,8 +51,8 @@ def trained(**step_config):
 
 
 def test_fast_paths_train_as_stock_keras_does(monkeypatch):
-    before, fast, fast_losses, fast_ops = trained(batch_shards=2)
-    monkeypatch.setattr(tensorflow_internals, "_uncopied_tensor", lambda: pytest.fail("private"))
+    before, fast, fast_losses, fast_ops = trained()
+    monkeypatch.setattr(tensorflow_internals, "_eager_tensor", lambda: pytest.fail("private"))
     _, stock, stock_losses, stock_ops = trained(fast_paths=False)
 
     assert fast_ops >= FAST_OPS
@@ -72,12 +72,10 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
         def net(spec):
             layers = [keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
             return keras.Sequential([keras.Input(spec.input_shape), *layers])
-
-        net.max_batch_shards = 2
         """,
     )
     words = ("model=custom", "model._target_=nets.net", "backend.threads=2", "train.batch_size=32")
-    run = project.train(*words, "train.steps=4", "train.stop_at=2")
+    run = project.train(*words, "backend.batch_shards=true", "train.steps=4", "train.stop_at=2")
     folder = Folder(run.path)
     assert folder.config().settings.pinned.batch_shards == 2
     assert folder.result().exact
@@ -85,28 +83,3 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
     assert "without fast paths" in project("resume", run.id, "backend.fast_paths=false").err
     assert folder.config().settings.pinned.batch_shards == 1
     assert (folder.result().step, folder.result().exact) == (4, False)
-
-
-@pytest.mark.slow
-def test_a_users_copy_of_convnet_gets_the_same_shards_from_a_setting(project):
-    project.write(
-        "nets.py",
-        """
-        from runner.models.convnet import convnet
-
-        def net(spec, **settings):
-            return convnet(spec, **settings)
-
-        def compiled(spec, **settings):
-            model = convnet(spec, **settings)
-            model.compile("adam")
-            return model
-        """,
-    )
-    words = ("model=convnet", "model.filters=[2]", "backend.threads=2", "train.steps=2")
-    copy = project.train(*words, "model._target_=nets.net", "backend.batch_shards=true")
-    assert copy.digest == project.train(*words).digest
-    assert copy.digest != project.train(*words, "backend.batch_shards=false").digest
-
-    compiled = project.train(*words, "model._target_=nets.compiled", "backend.batch_shards=true")
-    assert "batch_shards=true has no effect" not in (compiled.path / "run.log").read_text()

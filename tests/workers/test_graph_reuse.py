@@ -123,7 +123,7 @@ def built(words, cache=None, sharing=1):
     words = dict(word.split("=") for word in words)
     words = {"data": "custom", "model": "custom", "train.batch_size": "12"} | words
     words = list(map("=".join, words.items()))
-    config = single_run(Composer(), words).without_batch_shards()
+    config = single_run(Composer(), words)
     return build(config, is_at_start=True, cache=cache, sharing=sharing)
 
 

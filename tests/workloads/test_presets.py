@@ -164,7 +164,7 @@ def test_batch_shards_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_ru
     project, model
 ):
     words = (*SHARDED[model], "train.batch_size=32", "backend.threads=2", "train.steps=8")
-    words += ("train.log_every=1",)
+    words += ("train.log_every=1", "backend.batch_shards=true")
     sharded, paused = project.train(*words), project.train(*words, "train.stop_at=3")
     assert "bit for bit" not in project("resume", paused.id).err
     assert (paused.digest, pinned(paused)["batch_shards"]) == (sharded.digest, 2)
@@ -182,24 +182,9 @@ def test_batch_shards_follow_the_whole_batch_resume_exactly_and_are_kept_as_a_ru
 
 
 @pytest.mark.slow
-def test_a_users_task_sees_the_whole_batch(project):
-    project.write(
-        "whole.py",
-        """
-        from runner.tasks.classification import Classification
-
-        class Whole(Classification):
-            pass
-        """,
-    )
-    words = (*SHARDED["convnet"], "train.batch_size=32", "backend.threads=2", "train.steps=1")
-    assert pinned(project.train(*words, "task._target_=whole.Whole"))["batch_shards"] == 1
-
-
-@pytest.mark.slow
 def test_a_warm_worker_keeps_its_batch_shards(project):
     words = (*SHARDED["byte_gru"], "train.batch_size=32", "backend.threads=2", "train.steps=4")
-    words += ("name=digits",)
+    words += ("name=digits", "backend.batch_shards=true")
     warm = project.sweep(*words, "seed=0,1", "sweep.workers=1").trials[1]
     assert "2 threads, one for each batch shard" in (warm.path / "run.log").read_text()
     assert warm.digest == project.train(*words, "seed=1").digest

@@ -167,7 +167,7 @@ class _ScriptRun:
         if self._settings.choices["backend"] == "auto":
             set_threads(self._settings)
         else:
-            self._hardware = Hardware.claim(self._config.without_batch_shards().settings)
+            self._hardware = Hardware.claim(self._config.settings)
         with self._scope:
             self._enter_scope()
             yield

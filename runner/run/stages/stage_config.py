@@ -17,7 +17,7 @@ from runner.run.stages.stage import StageStart
 from runner.utils.randomness import generator
 
 DEFAULT_OBJECTIVE, WITHOUT_VALIDATION = "val/loss", "train/loss"
-_PER_STAGE_PINS = ("data", "data_digest", "plan", "schedule_steps", "xla")
+_PER_STAGE_PINS = ("data", "data_digest", "plan", "schedule_steps", "xla", "batch_shards")
 _OF_THE_ENGINE = "steps l2 clip_norm ema trainable init_from patience eval_every"
 
 
@@ -46,7 +46,7 @@ def make_stage_config(run: Config, start: StageStart, call: FitCall, own_seed: i
         is_validated = call.validation_data is not None or call.validation_split
         metric = DEFAULT_OBJECTIVE if is_validated else WITHOUT_VALIDATION
         values["objective"] = {"metric": metric, "mode": "min"}
-    return run.with_values(values).without_batch_shards()
+    return run.with_values(values)
 
 
 def shared_pins(config: Config) -> Tree:
