@@ -73,12 +73,7 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
             "data.split_by": "random"
         }
     if "steps_per_epoch" in pinned or "sweep" in tree:
-        if not has_rules:
-            pinned["corrected"] = "it began under a release whose arithmetic has been corrected"
-        elif "why_live" in pinned.get("data", {}):
-            pinned["corrected"] = "it began under a release that seeded its pipeline otherwise"
-        elif "task.loss" in pinned.get("used", {}) or tree["hooks"]:  # Compiled, or callbacks.
-            pinned["corrected"] = "it began under a release that measured training otherwise"
+        pinned["corrected"] = "it began under a release whose arithmetic has been corrected"
     return tree
 
 

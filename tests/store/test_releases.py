@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.fixtures.write import machine, outcome
+from tests.fixtures.write import outcome
 from tests.harness import ROOT, Project, Sweep, assert_mirrored, slow_except
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -107,10 +107,6 @@ def expected(stored):
     return json.loads((stored.path / "expected/outcomes.json").read_text())
 
 
-def is_same_machine(stored):
-    return expected(stored)["machine"] == machine()
-
-
 def assert_predicts(stored, name, predictions):
     then = pd.read_csv(stored.path / f"expected/{name}.csv")
     pd.testing.assert_frame_equal(predictions, then, check_dtype=False, rtol=1e-4, atol=1e-6)
@@ -121,21 +117,16 @@ def predict(stored, ref, inputs):
 
 
 def assert_ends_as(stored, run, then):
-    """Bit for bit with the processor and the libraries that wrote it, else to within rounding."""
+    """To within rounding, which has changed since."""
     now = outcome(run)
     assert (now["status"], now["step"]) == (then["status"], then["step"])
     is_reseeded = run.path.parent.name in RESEEDED
     assert now["val/loss"] == pytest.approx(then["val/loss"], rel=0.5 if is_reseeded else 1e-3)
-    if is_corrected(stored) or is_reseeded:
-        assert not run.result["exact"]
-    elif is_same_machine(stored):
-        assert now["weights_sha256"] == then["weights_sha256"]
-        # A compiled model's training is measured in another way now.
-        assert run.result["exact"] == (run.path.parent.name != "compiled")
+    assert not run.result["exact"]
 
 
-def is_corrected(stored):
-    """Whether the project was written by a release whose arithmetic has since changed."""
+def prunes_otherwise(stored):
+    """Whether the project was written by a release whose rule for pruning has since changed."""
     return not (stored.home / "compiled").exists()
 
 
@@ -166,7 +157,7 @@ def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
 @pytest.mark.slow
 def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
-    assert set(search.statuses) == ({"paused", "pruned"} if is_corrected(stored) else {"paused"})
+    assert set(search.statuses) == ({"paused", "pruned"} if prunes_otherwise(stored) else {"paused"})
     assert {ending["status"] for ending in then} == {"finished", "pruned"}
     rates = [row["optimizer.lr"] for row in search.table]
     one_more = (f"sweep.trials={len(then) + 1}", "train.stop_at=null")
@@ -176,8 +167,8 @@ def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     assert len({row["optimizer.lr"] for row in search.table} - set(rates)) == len(then) + 1 - len(
         rates
     )
-    assert (search.state["status"], search.state["exact"]) == ("finished", not is_corrected(stored))
-    if is_corrected(stored):  # Today's rule may prune other trials.
+    assert (search.state["status"], search.state["exact"]) == ("finished", False)
+    if prunes_otherwise(stored):  # Today's rule may prune other trials.
         assert set(search.statuses) == {"finished", "pruned"}
         return
     for trial, ending in zip(earlier, then, strict=True):

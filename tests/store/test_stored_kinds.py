@@ -8,7 +8,6 @@ import pytest
 
 from tests.fixtures import kinds
 from tests.fixtures.kinds import EXPORTS, KINDS
-from tests.fixtures.write import machine
 from tests.harness import ROOT, Project, Run, Sweep, assert_mirrored
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -70,21 +69,13 @@ def test_it_shows_scores_and_predicts_as_it_did(stored, name):
 
 @each_kind("by_group")
 def test_it_resumes_to_the_same_end(stored, name):
-    """Bit for bit with the processor and the libraries that wrote it, else to within rounding."""
+    """To within rounding, which has changed since."""
     then = expected(stored, name)
     for now, ending in zip(kinds.resume(stored, name, "paused"), then["resumed"], strict=True):
         assert (now["status"], now["step"]) == (ending["status"], ending["step"])
-        if name in RESEEDED:
-            assert now["val/loss"] == pytest.approx(ending["val/loss"], rel=0.5)
-            assert not now["exact"]
-            continue
-        assert now["val/loss"] == pytest.approx(ending["val/loss"], rel=1e-3)
-        if then["machine"] == machine():
-            assert now["weights_sha256"] == ending["weights_sha256"]
-            # A compiled model's training is measured in another way now.
-            assert now["exact"] == (
-                name not in ("objects", "python_sweep", "functions", "two_heads")
-            )
+        tolerance = 0.5 if name in RESEEDED else 1e-3
+        assert now["val/loss"] == pytest.approx(ending["val/loss"], rel=tolerance)
+        assert not now["exact"]
 
 
 # Its data is not stored, and an export is scored.
