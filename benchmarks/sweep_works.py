@@ -30,7 +30,7 @@ def _format_axis(key: str, values: tuple[float, ...]) -> str:
 
 
 def _users(model: str) -> tuple[str, ...]:
-    return "model=custom", f"model._target_=benchmarks.users_model.{model}"
+    return "model=custom", f"model._target_=users_model.{model}"
 
 
 def _users_grid(seeds: int, model: str = "mlp") -> SweepWork:

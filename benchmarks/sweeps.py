@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -28,7 +29,7 @@ def _ours(work: str, home: str) -> list[str]:
     lengths = f"train.steps={STEPS}", f"train.eval_every={EVAL_EVERY}"
     logging = f"train.log_every={EVAL_EVERY}"  # As often as the peers record.
     words = f"home={home}", f"sweep.workers={WORKERS}", *lengths, logging, *SWEEPS[work].words
-    return [sys.executable, "run.py", "-m", *words]
+    return [sys.executable, str(Path("run.py").absolute()), "-m", *words]
 
 
 def _joblib(work: str, home: str, *, xla: bool) -> list[str]:
@@ -59,8 +60,13 @@ PEERS = list(_SIDES)[1:]
 def _time_sweep(command: Callable[[str, str], list[str]], work: str) -> Outcome:
     trials = len(SWEEPS[work].points)
     with tempfile.TemporaryDirectory() as home:
+        # A run stores its model's whole package, which from here would be all the benchmarks.
+        project = Path(home, "project")
+        project.mkdir()
+        shutil.copy(Path(__file__).with_name("users_model.py"), project)
         started = time.perf_counter()
-        output_of(command(work, home), env=os.environ | {"PEER_HOME": home})
+        environment = os.environ | {"PEER_HOME": home}
+        output_of(command(work, home), env=environment, cwd=project if command is _ours else None)
         seconds = time.perf_counter() - started
         losses = [float(file.read_text()) for file in Path(home).glob("*.loss")]
         for table in Path(home).glob("*/*/trials.csv"):

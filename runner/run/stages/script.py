@@ -60,7 +60,7 @@ from runner.utils.terminal import log, say, say_rows
 
 _OWN_LOSSES = (DEFAULT_OBJECTIVE, WITHOUT_VALIDATION, "train_loss", "loss")
 """The default objective of a script without `fit` is the first of these that it logs."""
-# A loop may call `fit` thousands of times, and each stage on our engine is traced anew.
+# A loop may call `fit` thousands of times, and a stage is traced even if it is compiled already.
 _MOST_BRIEF_CALLS, _MOST_BRIEF_STEPS = 3, 100
 
 
