@@ -157,7 +157,9 @@ def test_a_paused_run_ends_as_the_unbroken_one(stored, name):
 @pytest.mark.slow
 def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     search, then = Sweep(stored.home / "search/paused"), expected(stored)["search"]
-    assert set(search.statuses) == ({"paused", "pruned"} if prunes_otherwise(stored) else {"paused"})
+    assert set(search.statuses) == (
+        {"paused", "pruned"} if prunes_otherwise(stored) else {"paused"}
+    )
     assert {ending["status"] for ending in then} == {"finished", "pruned"}
     rates = [row["optimizer.lr"] for row in search.table]
     one_more = (f"sweep.trials={len(then) + 1}", "train.stop_at=null")
