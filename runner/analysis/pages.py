@@ -40,13 +40,13 @@ def page(template: str, **values: Any) -> str:
 
 
 def image(figure: Figure) -> str:
+    if any(label.get_rotation() for axes in figure.axes for label in axes.get_xticklabels()):
+        figure.set_layout_engine("constrained")  # No fixed margin suits slanted labels.
     return f"data:image/svg+xml;base64,{base64.b64encode(render_figure(figure, 'svg')).decode()}"
 
 
-def chart(
-    width: float, height: float, *, panels: int = 1, bottom: float = 0.55
-) -> tuple[Figure, list[Axes]]:
-    """Panels side by side, on one y axis. Sizes are in inches."""
+def chart(width: float, height: float, *, bottom: float = 0.55) -> tuple[Figure, list[Axes]]:
+    """Sizes are in inches."""
     figure = Figure((width, height))
     # Fixed margins, because Matplotlib's layout engines draw everything twice.
     margins = {
@@ -54,10 +54,8 @@ def chart(
         "right": 1 - _RIGHT_MARGIN / width,
         "bottom": bottom / height,
         "top": 1 - _TOP_MARGIN / height,
-        "wspace": 0.06,
     }
-    row = figure.subplots(1, panels, sharex=True, sharey=True, squeeze=False, gridspec_kw=margins)
-    return figure, list(row[0])
+    return figure, [figure.subplots(gridspec_kw=margins)]
 
 
 @dataclass(frozen=True)
@@ -79,8 +77,9 @@ Line = tuple[str, Sequence[Curves]]
 def overlay_curves(lines: Sequence[Line], objective: str) -> dict[str, Any]:
     """The images and the legend for a page. The legend is text there, so that it can wrap."""
     names = dict.fromkeys(name for _, runs in lines for run in runs for name in run.by_metric)
+    rows = main_curves(names, objective)
     return {
-        "images": [image(_row(lines, row, objective)) for row in main_curves(names, objective)],
+        "images": [image(figure) for row in rows for figure in _draw_row(lines, row, objective)],
         "legend": [(label, *_style(index)) for index, (label, _) in enumerate(lines)],
     }
 
@@ -89,8 +88,13 @@ def _style(index: int) -> tuple[str, str]:
     return to_hex(f"C{index % _COLOURS}"), _LINE_STYLES[index // _COLOURS % len(_LINE_STYLES)]
 
 
-def _row(lines: Sequence[Line], metrics: Sequence[str], objective: str) -> Figure:
-    figure, panels = chart(10.5, 3.1, panels=len(metrics))
+def _draw_row(lines: Sequence[Line], metrics: Sequence[str], objective: str) -> list[Figure]:
+    """Charts on the same axes. Each is a figure, so that a narrow page can stack them."""
+    charts = [chart(4.9, 3.1) for _ in metrics]
+    panels = [axes for _, (axes,) in charts]
+    for axes in panels[1:]:
+        axes.sharex(panels[0])
+        axes.sharey(panels[0])
     drawn: list[float] = []
     for axes, metric in zip(panels, metrics, strict=True):
         for index, (_, runs) in reversed(list(enumerate(lines))):  # The first lies on top.
@@ -101,7 +105,7 @@ def _row(lines: Sequence[Line], metrics: Sequence[str], objective: str) -> Figur
         axes.grid(axis="y", alpha=0.25)
     if spans_decades(drawn):
         use_log_scale(panels[0], "y")
-    return figure
+    return [figure for figure, _ in charts]
 
 
 def _draw_mean(
@@ -116,6 +120,9 @@ def _draw_mean(
     steps = sorted(by_step)[:: 1 + len(by_step) // _MOST_POINTS]
     spans = [by_step[step] for step in steps]
     means = list(map(statistics.fmean, spans))
+    # A short run logs its training only once, as the mean over all its steps.
+    if len(steps) == 1 and metric.startswith("train/"):
+        steps, spans, means = [0, *steps], spans * 2, means * 2
     axes.plot(steps, means, color=colour, linestyle=style, marker="." if len(steps) == 1 else None)
     if len(runs) > 1:
         lowest, highest = list(map(min, spans)), list(map(max, spans))

@@ -117,6 +117,7 @@ def find_folder(
         raise home.not_found(ref)
     from mlflow.exceptions import MlflowException
 
+    from runner.tracking.description import folder_id
     from runner.tracking.fetch import fetch
     from runner.tracking.mirror import Mirrors
     from runner.tracking.store import explain
@@ -129,10 +130,10 @@ def find_folder(
         except TrialrunError as error:
             problems.append(f"  {error}")
             continue
-        if "trialrun.id" not in run.data.tags:
+        if not folder_id(run.data.tags):
             raise ConfigError(f"The MLflow run {ref} was not made by trialrun.")
         try:
-            return _folder_of(home, run.data.tags) or fetch(mirror, run, home, trust=trust)
+            return _folder_of(home, ref, run.data.tags) or fetch(mirror, run, home, trust=trust)
         except (MlflowException, OSError) as error:
             raise TrialrunError(explain(error, address)) from error
     fix = "Name its store with $MLFLOW_TRACKING_URI, or its home with --home."
@@ -168,13 +169,15 @@ def with_references_pinned(config: Config, *, is_at_start: bool = True) -> Confi
     return config
 
 
-def _folder_of(home: Home, tags: dict[str, str]) -> Folder | None:
-    from runner.tracking.description import UUID_TAG
+def _folder_of(home: Home, run_id: str, tags: dict[str, str]) -> Folder | None:
+    from runner.tracking.description import UUID_TAG, folder_id
+    from runner.tracking.identity import id_file
 
-    name, _, number = tags["trialrun.id"].partition("/")
+    name, _, number = folder_id(tags).partition("/")
     for folder in (folder for folder, result in home.results() if result.id == name):
         found = folder.trial(int(number)) if number and isinstance(folder, SweepFolder) else folder
-        if found.exists and found.provenance().uuid == tags.get(UUID_TAG):
+        is_named = id_file(found, run_id).exists()
+        if is_named or (found.exists and found.provenance().uuid == tags.get(UUID_TAG)):
             return found
     return None
 

@@ -68,10 +68,16 @@ SWEEP_OUTPUTS = TABLE, PRESET, REPORT = "trials.csv", "best.yaml", "report.html"
 RECORDS = (LOG, MISTAKES, PLOTS, SAMPLES)
 """What can show the user's data, unless it is one of the plots below."""
 
+_PLOTS_OF_EXPLAIN = ("importance", "scores_by_class", "calibration", "precision_recall")
+EXPLANATION_FILES = (
+    EXPLANATION,
+    *(f"{PLOTS}/{name}.png" for name in (*_PLOTS_OF_EXPLAIN, "residuals")),
+)
 _PLOTS_OF_TOTALS = (
     *("curves", "updates", "distributions", "confusion_matrix", "error_by_step"),
-    *("importance", "scores_by_class", "calibration", "precision_recall"),
+    *_PLOTS_OF_EXPLAIN,
 )
+_PROCESS_BEGAN = time.time()
 
 
 def is_without_records(plot: str) -> bool:
@@ -251,8 +257,15 @@ class Folder:
         return result
 
     def update(self, **changes: Any) -> Result:
-        changed = self._stored_result().model_dump() | changes | {"updated": time.time()}
-        text = self._write(self.result_name, self.result_type.model_validate(changed))
+        stored, now = self._stored_result(), time.time()
+        # If it says that it is running, it has been at least since this process began.
+        woke = _PROCESS_BEGAN if stored.status is Status.RUNNING else now
+        times = {"updated": now, "idle": stored.idle + max(0.0, woke - stored.updated)}
+        changed = self.result_type.model_validate(stored.model_dump() | changes | times)
+        if changed.best.step != stored.best.step and (self.path / EXPLANATION).exists():
+            for name in reversed(EXPLANATION_FILES):  # They are of the earlier best weights.
+                remove(self.path / name)
+        text = self._write(self.result_name, changed)
         return self.result_type.model_validate(json.loads(text))
 
     def begin(self, **changes: Any) -> None:

@@ -29,9 +29,6 @@ def keep(folder: Folder, configs: Sequence[Config]) -> None:
         _keep_listed(folder, pattern)
     inputs.record(folder, configs)
     withheld = outgoing.withheld(folder)
-    if withheld.files:
-        files = ", ".join(sorted(withheld.files))
-        say(f"Not sent to MLflow: {files}. To send one, list it in tracking.files.")
     secrets = list(_secret_settings(configs[0]))
     for name, lines in sorted(withheld.secrets.items()):
         secrets.append(f"{name} (line {', '.join(map(str, lines))})")

@@ -39,6 +39,7 @@ from runner.store.folder import (
     STANDINGS,
     SWEEP_OUTPUTS,
     TABLE,
+    TRIALS,
     Folder,
     SweepFolder,
     is_without_records,
@@ -141,6 +142,13 @@ def withheld(folder: Folder) -> Withheld:
     records = {str(file.relative_to(folder.path)) for file in local} - sent.keys()
     secrets = {name: lines for name, lines in secrets.items() if lines}
     return Withheld(is_copy=True, files=files, secrets=secrets, records=sorted(records))
+
+
+def unsent_inputs(folder: Folder) -> list[str]:
+    """The files that the code names and MLflow lacks. The code may have logged one itself."""
+    places = (f"{LOGGED_FILES}/**/*", f"{TRIALS}/*/{LOGGED_FILES}/**/*")
+    logged = {file.name for place in places for file in folder.path.glob(place)}
+    return sorted(name for name in withheld(folder).files if Path(name).name not in logged)
 
 
 def _named_files(folder: Folder) -> dict[str, str | None]:

@@ -1,7 +1,7 @@
 """Choosing among a home's runs, fast enough for thousands of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,25 +19,37 @@ from runner.utils.terminal import warn
 Listed = Sequence[tuple[Folder, Result]]
 
 _IN_THE_RESULT = ("id", "name", "status")
+_TAGS = "tracking.tags"
 
 
-def where(listed: Listed, conditions: Sequence[Override]) -> Listed:
-    """The runs that meet every condition. A condition with several values takes any of them."""
+def where(
+    listed: Listed, conditions: Sequence[Override], read_tags: Callable[[Folder], Mapping[str, str]]
+) -> Listed:
+    """The runs that meet every condition. A condition with several values takes any of them.
+
+    A key that is no setting is a tag. Only then are the tags read, which takes longer.
+    """
     wanted = [(condition.key, _alternatives(condition)) for condition in conditions]
-    keys, kept, seen = [key for key, _ in wanted], [], set[str]()
+    keys, found = [key for key, _ in wanted], []
     for folder, result in listed:
         try:
-            values = _settings(folder, result, keys)
+            found.append((folder, result, _settings(folder, result, keys)))
         except DataError as error:
             warn(str(error))
-            continue
-        seen.update(values)
-        if all(key in values and _is_among(values[key], allowed) for key, allowed in wanted):
-            kept.append((folder, result))
-    if listed and (unknown := [key for key in keys if key not in seen]):
+    seen = {key for _, _, values in found for key in values if not is_under(key, _TAGS)}
+    names = {key: re.sub(r"^(tracking\.)?tags\.", "", key) for key in keys if key not in seen}
+    if names:
+        for folder, _, values in found:
+            seen.update(tags := read_tags(folder))
+            values |= {key: tags.get(name, ABSENT) for key, name in names.items()}
+    if found and (unknown := [key for key, name in names.items() if name not in seen]):
         hint = did_you_mean(unknown[0], seen, otherwise="show REF --json has a run's settings.")
-        raise ConfigError(f"None of these runs has the setting {unknown[0]}. {hint}")
-    return kept
+        raise ConfigError(f"None of these runs has the setting or tag {unknown[0]}. {hint}")
+    return [
+        (folder, result)
+        for folder, result, values in found
+        if all(_is_among(values.get(key, ABSENT), allowed) for key, allowed in wanted)
+    ]
 
 
 def _alternatives(condition: Override) -> list[Any]:
@@ -50,7 +62,7 @@ def _alternatives(condition: Override) -> list[Any]:
 
 def _is_among(value: Any, allowed: list[Any]) -> bool:
     """By its text too, since a tag or a name may be a number on the command line."""
-    return value in allowed or plain(value) in map(plain, allowed)
+    return value is not ABSENT and (value in allowed or plain(value) in map(plain, allowed))
 
 
 def _settings(folder: Folder, result: Result, keys: Sequence[str]) -> Tree:

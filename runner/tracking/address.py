@@ -1,9 +1,12 @@
 """Which MLflow store has a folder's record."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
+
+import psutil
 
 from runner.config.config import ambient_tracking_uri
 from runner.errors import ConfigError
@@ -11,7 +14,8 @@ from runner.store.folder import Folder
 from runner.store.home import ARTIFACTS, DATABASE, Home
 from runner.utils.redaction import MASK, redact
 
-UI_PORT = 5000
+UI_FILE = ".ui"
+"""In a home, the process id and the URL of the `ui` that is running."""
 _SQLITE = "sqlite:///"
 
 
@@ -78,3 +82,10 @@ class Address:
 
     def __str__(self) -> str:
         return str(self.sqlite_file or redact(self.uri))
+
+
+def find_ui(home: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        pid, url = (home / UI_FILE).read_text("utf-8").split()
+        return url if psutil.pid_exists(int(pid)) else None
+    return None

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 import shlex
 import zlib
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from runner.config.config import Config
 from runner.config.overrides import plain
 from runner.config.tree import flatten
 from runner.core.status import Status
+from runner.store.inputs import Input
 from runner.store.logged import Logged
 from runner.store.provenance import Provenance
 from runner.store.result import Result, SweepState
@@ -20,7 +23,9 @@ from runner.utils.terminal import number
 
 HIDDEN_TAG_PREFIX = "mlflow.trialrun."
 """What bookkeeping tags begin with. MLflow's UI hides those that begin with `mlflow.`."""
+ID_TAG = "trialrun.id"
 UUID_TAG = "trialrun.uuid"
+STATUS_TAG = "trialrun.status"
 CHANGED_TAG = "trialrun.changed."
 BEST_TAG = "trialrun.best."
 SOURCE_RUN_TAG = "trialrun.source_run_id"
@@ -28,6 +33,10 @@ SCORE_TAG = "trialrun.score"
 PASSING_TAGS = (CHANGED_TAG, BEST_TAG, SCORE_TAG)
 """The beginnings of the tags that are deleted once they no longer hold."""
 KEY_TAG = f"{HIDDEN_TAG_PREFIX}key"
+DISCARDED_TAG = f"{HIDDEN_TAG_PREFIX}discarded"
+GIVEN_TAG = f"{HIDDEN_TAG_PREFIX}given"
+"""A checksum of each tag that has been sent once, and is now for people to edit."""
+SOURCE_NAME_TAG = "mlflow.source.name"
 PARENT_TAG = "mlflow.parentRunId"
 NAME_TAG = "mlflow.runName"
 
@@ -61,6 +70,15 @@ def run_name(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - len(checksum)] + checksum
 
 
+def milliseconds(seconds: float) -> int:
+    return round(1000 * seconds)
+
+
+def folder_id(tags: Mapping[str, str]) -> str:
+    """The id of the folder that a run records, such as `sweep/3`. Empty for anyone else's run."""
+    return tags.get(f"{HIDDEN_TAG_PREFIX}id") or tags.get(ID_TAG, "")
+
+
 def run_key(id: str, user: str, login: str | None) -> str:
     """What the same command finds its run by, on another machine."""
     return hashlib.sha256(json.dumps([id, user, login]).encode()).hexdigest()[:32]
@@ -75,17 +93,35 @@ def parameters(config: Config, provenance: Provenance, logged: Logged) -> dict[s
     return _as_text(redact_values(theirs | provenance.parameters))
 
 
-def tags(config: Config, provenance: Provenance, result: Result, logged: Logged) -> dict[str, str]:
-    first = redact_values(provenance.parameters)
-    changed = {
-        f"{CHANGED_TAG}{key}": value
-        for key, value in redact_values(config.parameters()).items()
-        if value != first.get(key, value)
-    }
+def changed_settings(config: Config, provenance: Provenance) -> dict[str, str]:
+    """The present value of each setting that a resume has changed."""
+    first, present = redact_values(provenance.parameters), redact_values(config.parameters())
+    return _as_text(
+        {key: value for key, value in present.items() if value != first.get(key, value)}
+    )
+
+
+def given_tags(config: Config, logged: Logged) -> dict[str, str]:
+    """Those of `tracking.tags` and of the user's code."""
+    theirs = {key: value for key, value in logged.tags.items() if not key.startswith("trialrun.")}
+    found = _as_text(flatten(redact_values(theirs | config.tree["tracking"]["tags"])))
+    return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
+
+
+def find_unsent(given: dict[str, str], present: Mapping[str, str]) -> dict[str, str]:
+    """The given tags that a run has never had, and the note that it has now had them all."""
+    sums = {key: f"{zlib.crc32(ascii((key, given[key])).encode()):08x}" for key in given}
+    unsent = {key: given[key] for key in given if sums[key] not in present.get(GIVEN_TAG, "")}
+    return unsent and unsent | {GIVEN_TAG: " ".join(sums.values())[:_LONGEST_VALUE]}
+
+
+def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, str]:
+    """The tags that are always kept true."""
     facts = {
-        "trialrun.id": result.id,
+        ID_TAG: result.id,
+        f"{HIDDEN_TAG_PREFIX}id": result.id,
         UUID_TAG: provenance.uuid,
-        "trialrun.status": result.status,
+        STATUS_TAG: result.status,
         "trialrun.reason": result.reason,
         "trialrun.exact": result.exact,
         f"{HIDDEN_TAG_PREFIX}overrides": " ".join(result.overrides),
@@ -93,7 +129,7 @@ def tags(config: Config, provenance: Provenance, result: Result, logged: Logged)
         f"{HIDDEN_TAG_PREFIX}host": provenance.host,
         f"{HIDDEN_TAG_PREFIX}weights_sha256": result.weights_sha256 or "",
         "mlflow.user": provenance.user,
-        "mlflow.source.name": "trialrun",
+        SOURCE_NAME_TAG: "trialrun",
         "mlflow.source.type": "LOCAL",
     }
     if source := provenance.source:
@@ -111,20 +147,35 @@ def tags(config: Config, provenance: Provenance, result: Result, logged: Logged)
         if key not in ("plan", "used")
     }
     known = flatten(pinned | {"version": provenance.versions}, HIDDEN_TAG_PREFIX)
-    theirs = {key: value for key, value in logged.tags.items() if not key.startswith("trialrun.")}
-    given = flatten(redact_values(theirs | config.tree["tracking"]["tags"]))
-    found = _as_text(given | known | changed | facts)
-    return found | {key: run_name(found[key]) for key in found.keys() & {NAME_TAG}}
+    return _as_text(known | facts)
+
+
+def _data_paths(config: Config) -> list[str]:
+    path = config.tree["data"].get("path")
+    return [each for each in (path if isinstance(path, list) else [path]) if isinstance(each, str)]
 
 
 def dataset_name(config: Config) -> str:
     """The data's file or folder, or else its option."""
-    path = config.tree["data"].get("path")
-    paths = [each for each in (path if isinstance(path, list) else [path]) if isinstance(each, str)]
-    if not paths:
+    if not (paths := _data_paths(config)):
         return str(config.tree["choices"]["data"])
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return run_name((Path(paths[0]).name or paths[0]) + more)
+
+
+def digest_data_files(config: Config, began: float) -> str | None:
+    """A digest that is the same however they are split. None if they have changed since."""
+    paths = tuple(_data_paths(config))
+    if paths and all(os.path.isfile(path) and os.path.getctime(path) <= began for path in paths):
+        return _digest_files(paths, began)
+    return None
+
+
+@lru_cache(16)
+def _digest_files(paths: tuple[str, ...], began: float) -> str:
+    """`began` only keys the cache, which a sweep's trials share."""
+    digests = [str(file.sha256 or file.stamp) for file in map(Input.of, paths)]
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
 def _as_text(values: dict[str, object]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +38,9 @@ from runner.store.folder import (
 )
 from runner.store.home import Home
 from runner.tracking.address import Address
-from runner.tracking.description import KEY_TAG, PARENT_TAG, run_key, safe_key
+from runner.tracking.description import KEY_TAG, PARENT_TAG, UUID_TAG, folder_id, run_key, safe_key
 from runner.tracking.heartbeat import require_not_alive
+from runner.tracking.identity import store_id
 from runner.tracking.mirror import Mirror
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.runs import Record
@@ -56,13 +57,13 @@ _FETCHED = (*outgoing.FILES, *RECORDS, WITHHELD, MEMBERS, "code")
 
 def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
     """Download a run's folder into a home. A trial comes back as part of its sweep."""
-    client = mirror.client
-    top = client.get_run(run.data.tags[PARENT_TAG]) if PARENT_TAG in run.data.tags else run
+    tags, trial = run.data.tags, folder_id(run.data.tags).partition("/")[2]
+    top = mirror.client.get_run(tags[PARENT_TAG]) if trial and PARENT_TAG in tags else run
     home.require_writable("")
     home.path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home.path) as scratch:
         draft = _download_all(mirror, top, Path(scratch, "top"))
-        for number, child in _trials(client, top).items():
+        for number, child in _trials(mirror, top).items():
             _download_all(mirror, child, draft.path / TRIALS / str(number))
         if not trust:
             _require_only_our_code(draft, run.info.run_id)
@@ -77,7 +78,6 @@ def fetch(mirror: Mirror, run: Run, home: Home, *, trust: bool) -> Folder:
         place.parent.mkdir(exist_ok=True)
         draft.path.rename(place)
     say(f"Fetched {readable_path(place)} from {mirror.address}.")
-    trial = run.data.tags["trialrun.id"].partition("/")[2]
     return SweepFolder(place).trial(int(trial)) if trial.isdecimal() else type(draft)(place)
 
 
@@ -86,12 +86,11 @@ def find_unfinished(
 ) -> list[str]:
     """The ids of a user's unfinished runs that would have the folder `path`, the newest first."""
     client, login = mirror.client, mirror.address.login
-    experiment = client.get_experiment_by_name(path.parent.name)
-    if experiment is None or experiment.lifecycle_stage != "active":
-        return []
-    found, key = [], run_key(path.name, user, login)
-    for run in map(Record.of, _search_by_tag(client, experiment.experiment_id, KEY_TAG, key)):
-        if run.tags.get("mlflow.user") not in (user, login):
+    found, query = [], f"tags.`{KEY_TAG}` = '{run_key(path.name, user, login)}'"
+    experiments = mirror.runs.experiments_once_named(name := path.parent.name)
+    for run in map(Record.of, mirror.runs.search(experiments, query)):
+        is_named_so = run.parameters.get("name", name) == name
+        if not (run.is_active and is_named_so and run.tags.get("mlflow.user") in (user, login)):
             continue
         if "snapshot" in Uploaded.of(run).places:
             found.append(run.id)
@@ -116,27 +115,25 @@ def take_over(mirror: Mirror, run_id: str, into: Path, tell: Callable[[str], Non
     top = client.get_run(run_id)
     if not isinstance(folder := _restore(mirror, top, into), SweepFolder):
         return
-    for number, child in _trials(client, top).items():
+    for number, child in _trials(mirror, top).items():
         if "snapshot" in Uploaded.of(record := Record.of(child)).places:
             _restore(mirror, child, folder.trial(number).path)
         else:
-            mirror.leftovers[record.tags["trialrun.id"]] = record
+            mirror.leftovers[folder_id(record.tags)] = record
 
 
-def _search_by_tag(client: MlflowClient, experiment: str, tag: str, value: str) -> Iterator[Run]:
-    query, token = f"tags.`{tag}` = '{value}'", None
-    while True:
-        page = client.search_runs([experiment], query, page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
-
-
-def _trials(client: MlflowClient, sweep: Run) -> dict[int, Run]:
-    """A sweep's trials by number. Of two with one number, the newer has replaced the older."""
-    children = _search_by_tag(client, sweep.info.experiment_id, PARENT_TAG, sweep.info.run_id)
-    numbered = ((run.data.tags.get("trialrun.id", "").partition("/")[2], run) for run in children)
-    return {int(number): run for number, run in reversed(list(numbered)) if number.isdecimal()}
+def _trials(mirror: Mirror, sweep: Run) -> dict[int, Run]:
+    """A sweep's trials by number, and the deleted ones too, which would else be trained again."""
+    query = f"tags.`{PARENT_TAG}` = '{sweep.info.run_id}'"
+    trials = {}
+    for run in reversed(list(mirror.runs.search([sweep.info.experiment_id], query))):
+        owner, _, number = folder_id(run.data.tags).partition("/")
+        is_trial = owner == folder_id(sweep.data.tags) and number.isdecimal()
+        record = Record.of(run)
+        is_whole = UUID_TAG in record.tags and Uploaded.of(record).stamps
+        if is_trial and (record.is_active or (is_whole and not record.is_discarded)):
+            trials[int(number)] = run
+    return trials
 
 
 def _folder_name(name: object) -> str:
@@ -179,6 +176,7 @@ def _restore(mirror: Mirror, run: Run, path: Path) -> Folder:
         file.unlink()
     if (folder := folder_at(path)) is None:
         raise DataError(f"The MLflow run {record.id} has none of trialrun's artifacts.")
+    store_id(folder, record.id)
     if "last" not in Uploaded.of(record).places and REPLACES_TAG in record.tags:
         with suppress(MlflowException):  # `mlflow gc` may have removed it.
             record = Record.of(client.get_run(record.tags[REPLACES_TAG]))

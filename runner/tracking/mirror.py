@@ -18,36 +18,47 @@ from mlflow import MlflowClient
 
 from runner.core.status import Status
 from runner.errors import ConfigError, DataError, TrialrunError
-from runner.store import journal
+from runner.store import journal, migrate
 from runner.store.folder import TRIALS, Folder, SweepFolder
+from runner.store.home import Home
 from runner.store.provenance import Parent, Provenance
 from runner.store.result import Result
 from runner.tracking.address import Address
 from runner.tracking.description import (
+    DISCARDED_TAG,
+    GIVEN_TAG,
+    HIDDEN_TAG_PREFIX,
+    ID_TAG,
     KEY_TAG,
     NAME_TAG,
     PARENT_TAG,
     SOURCE_RUN_TAG,
+    STATUS_TAG,
     UUID_TAG,
+    milliseconds,
     run_key,
     run_name,
 )
 from runner.tracking.heartbeat import Heartbeat, require_not_alive
+from runner.tracking.identity import find_by_id, find_run, id_file, store_id
 from runner.tracking.model import Models
-from runner.tracking.notes import NOTE_TAG
-from runner.tracking.runs import Record
+from runner.tracking.notes import replaced_note
+from runner.tracking.runs import Record, Runs
 from runner.tracking.sqlite import fastest_runs
 from runner.tracking.store import (
+    DeletedExperimentError,
     attempt_all,
     connect,
     delete_artifacts,
     experiment_id,
     explain,
     is_silent,
+    require_active,
+    where_allowed,
 )
-from runner.tracking.transfer import Copy, Cursor, Transfer, milliseconds
-from runner.tracking.uploads import REPLACES_TAG, Uploaded, Uploads
-from runner.tracking.views import arrange_trials, table_link
+from runner.tracking.transfer import Copy, Cursor, Transfer
+from runner.tracking.uploads import REPLACES_TAG, STATE, Uploaded, Uploads
+from runner.tracking.views import arrange_trials
 from runner.utils.terminal import say, warn
 
 # Runs that start together race to create what they share, such as a dataset, and the losers fail.
@@ -69,6 +80,8 @@ class Mirror:
         self.heartbeat: Heartbeat | None = None
         self.leftovers: dict[str, Record] = {}
         """Runs that a lost machine had only just created, by the id of their folder."""
+        self.deleted: set[Folder] = set()
+        """The runs and sweeps that were left be, since someone has deleted them in MLflow."""
         self._recorded: dict[str, Stamp] = {}
         self._uploaded: dict[str, Stamp] = {}
         """This and `_recorded` stamp each trial's result at its last pass, if it had ended."""
@@ -81,6 +94,10 @@ class Mirror:
     @property
     def client(self) -> MlflowClient:
         return self._runs.client
+
+    @property
+    def runs(self) -> Runs:
+        return self._runs
 
     @property
     def is_uploading(self) -> bool:
@@ -106,51 +123,61 @@ class Mirror:
             )
         return found
 
-    def sync(self, folder: Folder, *, revive: bool = True) -> Record:
+    def sync(self, folder: Folder, *, revive: bool = True) -> Record | None:
         """Record and upload. Without `revive`, a deleted run or another copy's is left alone."""
         try:
-            parent = self.record(folder, revive=revive)
+            run = self.record(folder, revive=revive)
         except DataError:  # A damaged trial must not keep the others' files out of MLflow.
             self.upload(folder)
             raise
         self.upload(folder)
-        return parent
+        return run
 
-    def record(self, folder: Folder, *, revive: bool = True) -> Record:
+    def record(self, folder: Folder, *, revive: bool = True) -> Record | None:
+        """The run of the folder or of its sweep, unless that was left alone."""
         top = folder.sweep or folder
-        result = top.result()
-        experiment = experiment_id(self.client, self.address, result.name)
-        parent, is_ours = self._record_one(top, experiment, revive=revive)
-        if isinstance(top, SweepFolder) and is_ours:
-            trials = (
-                partial(self._record_trial, trial, parent, done, revive=revive)
-                for trial, done in self._changed_trials(top, self._recorded, lambda _: parent.id)
-            )
+        is_final = top.result().status.is_final
+        try:
+            parent = self._record_one(top, revive=revive, restore=revive)
+        except DeletedExperimentError:
+            if revive:
+                raise
+            self.deleted.add(top)
+            return None
+        if isinstance(top, SweepFolder) and parent:
+            # A deleted trial returns if it is named itself, or along with its deleted sweep.
+            def record_trial(trial: Folder, settle: Callable[[], None]) -> None:
+                has_ended = trial.result().status is not Status.RUNNING
+                restore = revive and (trial == folder or parent.is_deleted)
+                self._record_one(trial, parent, revive=revive, restore=restore)
+                if has_ended:
+                    settle()
+
+            changed = self._changed_trials(top, self._recorded, lambda _: parent.id)
+            trials = (partial(record_trial, *due) for due in changed)
             arrange = partial(arrange_trials, self._runs, parent, top, self._on_progress)
             attempt_all(itertools.chain(trials, [arrange]))
-        self._is_over[top] = result.status.is_final
+        self._is_over[top] = is_final
         return parent
 
     def upload(self, folder: Folder) -> None:
         """Send the files of whatever `record` has recorded."""
         top = folder.sweep or folder
-        result = top.result()
-        experiment = experiment_id(self.client, self.address, result.name)
-        is_over = result.status.is_final and self._is_over.get(top, False)
-        with self._uploads(top, experiment) as uploads:
+        is_over = top.result().status.is_final and self._is_over.get(top, False)
+        with self._uploads(top) as uploads:
             if uploads is None:
                 return
             uploads.send(weights=True, model=True, snapshot=self.address.is_server and not is_over)
             if isinstance(top, SweepFolder):
-                self._upload_trials(top, experiment)
+                self._upload_trials(top, uploads.run)
             if is_over:
                 uploads.drop_snapshot()
             uploads.register()
 
-    def table_of(self, sweep: SweepFolder) -> str:
-        """The link to a sweep's trials, from the `#` on."""
-        parent = self.record(sweep, revive=False)
-        return table_link(parent.experiment, parent.id)
+    def find(self, folder: Folder) -> Record | None:
+        """The folder's run, unless it has been deleted."""
+        run = find_run(self._runs, folder)
+        return run if run and run.is_active else None
 
     def require_not_elsewhere(self, folder: Folder, on_watch: Callable[[str], None]) -> None:
         """Raise if another copy of the folder has taken over its run, and is alive."""
@@ -159,27 +186,27 @@ class Mirror:
 
     def run_of_another_copy(self, folder: Folder) -> Record | None:
         """The folder's run, if that is recorded from another copy of it."""
-        experiment = self.client.get_experiment_by_name(folder.result().name)
-        run = experiment and self._runs.find(experiment.experiment_id, folder.provenance().uuid)
+        run = find_run(self._runs, folder)
         return run if run and Cursor.of(run).copy != Copy.of(folder).token else None
 
     def delete(self, folder: Folder) -> None:
         """Delete a folder's record, and those of its trials."""
-        experiment = self.client.get_experiment_by_name(folder.result().name)
-        if experiment is None or experiment.lifecycle_stage != "active":
+        top = find_run(self._runs, folder)
+        if not top or self.client.get_experiment(top.experiment).lifecycle_stage != "active":
             return
 
-        def discard(owner: Folder) -> None:
-            if run := self._runs.find(experiment.experiment_id, owner.provenance().uuid):
-                self._discard(run)
+        def delete(run: Record) -> None:
+            self.client.restore_run(run.id)  # This raises if the login may not delete.
+            self._discard(run, [] if self.models.is_serving_files_of(run) else [None])
 
         if isinstance(folder, SweepFolder):
             for trial in map(folder.trial, folder.trial_numbers()):
                 try:
-                    discard(trial)
+                    if run := find_run(self._runs, trial, top.experiment):
+                        delete(run)
                 except DataError:  # It must not keep the others' records.
                     warn(f"{trial.ref} is too damaged to find its record, which stays in MLflow.")
-        discard(folder)
+        delete(top)
 
     def _changed_trials(
         self, sweep: SweepFolder, settled: dict[str, Stamp], state_of: Callable[[int], object]
@@ -197,58 +224,62 @@ class Mirror:
                 yield sweep.trial(number), partial(settled.__setitem__, file, stamp)
                 self._on_progress()
 
-    def _record_trial(
-        self, trial: Folder, parent: Record, settle: Callable[[], None], *, revive: bool
-    ) -> None:
-        has_ended = trial.result().status is not Status.RUNNING
-        self._record_one(trial, parent.experiment, parent.id, revive=revive)
-        if has_ended:
-            settle()
-
     def _record_one(
-        self, folder: Folder, experiment: str, parent: str | None = None, *, revive: bool
-    ) -> tuple[Record, bool]:
-        """The folder's run, and whether it is recorded from this folder."""
+        self, folder: Folder, parent: Record | None = None, *, revive: bool, restore: bool
+    ) -> Record | None:
+        """The folder's run as it was found, unless it is deleted or another copy's and stays so."""
         with _lock(folder, "mirror"), self._runs.together():
             # In this order: once a result says that the run has ended, its journal is complete.
             result, provenance = folder.result(), folder.provenance()
             lines, copy = journal.whole_lines(folder.journal), Copy.of(folder)
-            run = self._runs.find(experiment, provenance.uuid)
-            if run and not self._claim(run, folder, copy, is_top=not parent, revive=revive):
-                return run, False
-            links = {UUID_TAG: provenance.uuid} | ({PARENT_TAG: parent} if parent else {})
+            run = find_run(self._runs, folder, parent.experiment if parent else None)
+            if run and not run.is_discarded:
+                store_id(folder, run.id)
+                if not self._claim(run, folder, copy, revive=revive, restore=restore):
+                    return None
+            links = {UUID_TAG: provenance.uuid} | ({PARENT_TAG: parent.id} if parent else {})
             if provenance.source and not (run and SOURCE_RUN_TAG in run.tags):
-                links |= self._link_to(provenance.source)
+                links |= self._link_to(provenance.source, Home.of(folder))
             if self.address.is_server and not parent and not (run and KEY_TAG in run.tags):
                 links[KEY_TAG] = run_key(result.id, provenance.user, self.address.login)
             cursor = copy.claim(Cursor.of(run)) if run else Cursor(copy=copy.token)
             # If the journal was cut back, the run is replaced, since MLflow cannot delete a metric.
-            is_new = run is None or not cursor.matches(lines)
+            is_new = run is None or run.is_discarded or not cursor.matches(lines)
             if is_new:
                 cursor = Cursor(copy=copy.token)
-                run = self._create(experiment, result, provenance, links | cursor.tag, run)
+                if run:
+                    run = self._replace(run, folder, links | cursor.tag)
+                else:
+                    run = self._create(folder, result, provenance, links | cursor.tag, parent)
+                store_id(folder, run.id)
             assert run
             if self.heartbeat and not parent:
                 self.heartbeat.move_to(run.id)
             has_just_ended = parent and run.status == "RUNNING" and result.status.is_final
             if self.address.is_server and (is_new or has_just_ended):
-                self._snapshot_first(folder, experiment)
+                self._snapshot_first(folder)
             Transfer(self._runs, run, folder, result, provenance).send(lines, cursor, links)
-            return run, True
+            return run
 
-    def _link_to(self, source: Parent) -> dict[str, str]:
+    def _link_to(self, source: Parent, home: Home) -> dict[str, str]:
         """Empty until the source itself is in MLflow."""
-        experiment = self.client.get_experiment_by_name(source.name)
-        run = experiment and self._runs.find(experiment.experiment_id, source.uuid)
-        return {SOURCE_RUN_TAG: run.id} if run else {}
+        with suppress(ConfigError, DataError):
+            folder = home.find(f"{source.name}/{source.id}", by_prefix=False)
+            if folder and folder.provenance().uuid == source.uuid and (run := self.find(folder)):
+                return {SOURCE_RUN_TAG: run.id}
+        experiments = self._runs.experiments_once_named(source.name)
+        found = next(self._runs.search(experiments, f"tags.`{UUID_TAG}` = '{source.uuid}'"), None)
+        return {SOURCE_RUN_TAG: found.info.run_id} if found else {}
 
     def _claim(
-        self, run: Record, folder: Folder, copy: Copy, *, is_top: bool, revive: bool
+        self, run: Record, folder: Folder, copy: Copy, *, revive: bool, restore: bool
     ) -> bool:
         """Whether a run is to be recorded from this folder."""
-        is_from_another_copy = Cursor.of(run).copy != copy.token
-        if (is_from_another_copy or run.is_deleted) and not revive:
-            if is_top and is_from_another_copy:
+        is_from_another_copy, is_top = Cursor.of(run).copy != copy.token, not folder.sweep
+        if (is_from_another_copy and not revive) or (run.is_deleted and not restore):
+            if is_top and run.is_deleted:
+                self.deleted.add(folder)
+            elif is_top:
                 self._outdated[folder.ref] = None
             if is_top and self.heartbeat:
                 self.heartbeat.move_to(None)
@@ -256,41 +287,78 @@ class Mirror:
         if is_from_another_copy and is_top:
             require_not_alive(self.client, run.id, say)
         if run.is_deleted:
-            self.client.restore_run(run.id)
+            require_active(self.client.get_experiment(run.experiment), self.address)
+            with where_allowed():
+                self.client.restore_run(run.id)
+                return True
+            raise TrialrunError(
+                f"the run {run.id} was deleted there, and this login may not restore it. Ask "
+                "someone who manages its experiment to"
+            )
         return True
 
     def _create(
         self,
-        experiment: str,
+        folder: Folder,
         result: Result,
         provenance: Provenance,
         tags: dict[str, str],
-        replaced: Record | None,
+        parent: Record | None,
     ) -> Record:
-        tags = tags | {"mlflow.user": provenance.user, "trialrun.id": result.id}
+        tags = tags | {"mlflow.user": provenance.user, ID_TAG: result.id}
         name = run_name(provenance.place.label if provenance.place else result.id)
         leftover = self.leftovers.pop(result.id, None)
         if leftover and leftover.tags.get(PARENT_TAG) == tags.get(PARENT_TAG):
-            if leftover.is_empty:
+            if leftover.is_empty and not leftover.is_deleted:
                 self._runs.set_tags(leftover, tags | {NAME_TAG: name})
                 return replace(leftover, tags=leftover.tags | tags)
-            self._discard(leftover)
-        if replaced:
-            tags |= {key: replaced.tags[key] for key in replaced.tags.keys() & {KEY_TAG, NOTE_TAG}}
-            # Until the new run has a checkpoint, a lost machine goes on from the old run's.
-            keeps_files = self.address.is_server and "last" in Uploaded.of(replaced).is_spare
-            earlier = replaced.id if keeps_files else replaced.tags.get(REPLACES_TAG)
-            if earlier:
-                tags[REPLACES_TAG] = earlier
-            self._discard(replaced, keep_files=keeps_files)
-        return self._runs.create(experiment, name, milliseconds(result.created), tags)
+            return self._replace(leftover, folder, tags)
+        place = (
+            parent.experiment if parent else experiment_id(self.client, self.address, result.name)
+        )
+        return self._runs.create(place, name, milliseconds(result.created), tags)
 
-    def _snapshot_first(self, folder: Folder, experiment: str) -> None:
+    def _replace(self, old: Record, folder: Folder, links: dict[str, str]) -> Record:
+        """A new run with the old one's name and tags. After a crash, this is done again."""
+        require_active(self.client.get_experiment(old.experiment), self.address)
+        result, provenance = folder.result(), folder.provenance()
+        tags = {
+            key: value
+            for key, value in migrate.mlflow_tags(old.tags).items()
+            if key in (KEY_TAG, GIVEN_TAG, REPLACES_TAG) or not key.startswith(HIDDEN_TAG_PREFIX)
+        }
+        # Until the new run has a checkpoint, a lost machine goes on from the old run's.
+        if keeps_state := self.address.is_server and "last" in Uploaded.of(old).is_spare:
+            tags[REPLACES_TAG] = old.id
+        if (now := self._runs.get(old.id)) and not now.is_deleted:
+            self._runs.set_tags(old, replaced_note(old, provenance.uuid))
+            self._discard(old, () if keeps_state else STATE)
+        tags |= links | {"mlflow.user": provenance.user, ID_TAG: result.id}
+        new = self._runs.create(old.experiment, tags[NAME_TAG], milliseconds(result.created), tags)
+        if (left := self._runs.get(old.id)) and not left.is_deleted:
+            self._runs.set_tags(left, {PARENT_TAG: new.id})  # This takes it out of the tables.
+        id_file(folder, old.id).unlink(missing_ok=True)
+        return new
+
+    def _discard(self, run: Record, artifacts: Iterable[str | None]) -> None:
+        """End a run and disown it. Then delete it and these artifacts, if the login may."""
+        self._runs.set_status(run, "KILLED", run.ended or milliseconds(time.time()))
+        self._runs.set_tags(run, {DISCARDED_TAG: "true"})
+        for key in run.tags.keys() & {UUID_TAG, ID_TAG, STATUS_TAG}:
+            self.client.delete_tag(run.id, key)
+        self.models.retire(run)
+        with where_allowed():
+            for path in artifacts:
+                delete_artifacts(self.client, run.artifacts, path)
+        with where_allowed():
+            self.client.delete_run(run.id)
+
+    def _snapshot_first(self, folder: Folder) -> None:
         """Send a snapshot before the values, so that they survive the machine, if it is quick."""
 
         def send() -> None:
             # Whatever goes wrong comes up again in `upload`.
-            with suppress(Exception), self._uploads(folder, experiment) as uploads:
+            with suppress(Exception), self._uploads(folder) as uploads:
                 if uploads:
                     uploads.send_snapshot()
 
@@ -303,7 +371,7 @@ class Mirror:
                     return
                 self._on_progress()
 
-    def _upload_trials(self, sweep: SweepFolder, experiment: str) -> None:
+    def _upload_trials(self, sweep: SweepFolder, run: Record) -> None:
         state, is_remote = sweep.state(), self.address.is_server
         leader = state.winner.trial if state.winner else None
         winner = leader if state.status is not Status.RUNNING else None
@@ -311,18 +379,18 @@ class Mirror:
 
         def upload_state(number: int) -> object:
             is_due = self._with_weights and sweep.trial(number) in self._with_weights
-            return experiment, number == winner and state.status, bool(is_due) and not may_be_lost
+            return run.id, number == winner and state.status, bool(is_due) and not may_be_lost
 
         def upload(trial: Folder, settle: Callable[[], None]) -> None:
             result, is_winner = trial.result(), trial.path.name == str(winner)
-            is_costly = result.updated - result.created >= _SECONDS_WORTH_ITS_WEIGHTS
+            is_costly = result.updated - result.idle - result.created >= _SECONDS_WORTH_ITS_WEIGHTS
             is_needed = may_be_lost and (is_costly or not result.status.is_final)
             weights = is_needed or trial.path.name == str(leader)
-            with self._uploads(trial, experiment) as uploads:
+            with self._uploads(trial) as uploads:
                 if uploads is None:
                     return
                 uploads.send(weights=weights, model=is_winner, snapshot=is_remote)
-                if state.status.is_success:  # Until then, the best trial is only the best so far.
+                if is_winner and state.status.is_success:  # Until then, it is the best so far.
                     uploads.register()
             if is_needed:
                 self._with_weights.add(trial)
@@ -338,24 +406,16 @@ class Mirror:
         )
 
     @contextmanager
-    def _uploads(self, folder: Folder, experiment: str) -> Iterator[Uploads | None]:
+    def _uploads(self, folder: Folder) -> Iterator[Uploads | None]:
         """None if the folder has no run yet, or none that is recorded from it."""
         with _lock(folder, "upload"):
-            run = self._runs.find(experiment, folder.provenance().uuid)
-            if run is None or run.is_deleted or Cursor.of(run).copy != Copy.of(folder).token:
+            run = find_by_id(self._runs, folder)
+            if not (run and run.is_active) or Cursor.of(run).copy != Copy.of(folder).token:
                 yield None
             else:
                 yield Uploads(
                     self._runs, self.models, run, folder, is_remote=self.address.is_server
                 )
-
-    def _discard(self, run: Record, *, keep_files: bool = False) -> None:
-        self.client.restore_run(run.id)
-        self.models.delete(run)
-        if not keep_files:
-            delete_artifacts(self.client, run.artifacts)
-        self.client.delete_tag(run.id, UUID_TAG)
-        self.client.delete_run(run.id)
 
 
 def _lock(folder: Folder, name: str) -> FileLock:
@@ -370,6 +430,10 @@ class Mirrors:
     @property
     def warnings(self) -> list[str]:
         return [warning for mirror in self._open.values() for warning in mirror.warnings]
+
+    @property
+    def deleted(self) -> set[Folder]:
+        return {folder for mirror in self._open.values() for folder in mirror.deleted}
 
     @contextmanager
     def at(self, address: Address) -> Iterator[Mirror]:

@@ -25,6 +25,7 @@ from runner.tracking.heartbeat import Heartbeat
 from runner.tracking.mirror import Mirror, Mirrors
 from runner.tracking.mirror_process import NO_DATABASE_YET
 from runner.tracking.store import blank_database, is_away
+from runner.tracking.views import table_link
 
 _SECONDS_BETWEEN_SYNCS = 2
 _LONGEST_WAIT_SECONDS = 15
@@ -137,7 +138,7 @@ class RequestHandler:
             problem = uploader.finish(problem, lambda: self._tell("uploading"))
         if isinstance(folder, SweepFolder) and not problem:
             with suppress(TrialrunError), mirrors.at(Address.of(folder, uri)) as mirror:
-                view = f"/{mirror.table_of(folder)}"
+                view = (run := mirror.find(folder)) and f"/{table_link(run.experiment, run.id)}"
         return {"problem": problem, "view": view, "warnings": mirrors.warnings}
 
     def _tell_progress(self) -> None:

@@ -19,10 +19,11 @@ from typing import Any
 from runner.config.settings import Settings
 from runner.core.status import Status
 from runner.errors import ConfigError, TemporaryError, TrialrunError
+from runner.store import outgoing
 from runner.store.folder import Folder, folder_at
 from runner.store.home import DATABASE, Home, typed_command
 from runner.store.lock import host_elsewhere
-from runner.tracking.address import UI_PORT, Address
+from runner.tracking.address import Address, find_ui
 from runner.utils.environment import python_command
 from runner.utils.terminal import say, say_rows, warn
 
@@ -115,6 +116,8 @@ class MirrorProcess:
             say(f"Tracking is offline. To put this in MLflow: {sync}")
         elif problem := self._last_sync(self._folder):
             warn(f"{problem} Nothing is lost. To catch up: {sync}")
+        elif files := ", ".join(outgoing.unsent_inputs(self._folder)):
+            say(f"Not sent to MLflow: {files}. To send one, list it in tracking.files.")
 
     def _last_sync(self, folder: Folder) -> str | None:
         is_hurried = folder.result().status is Status.INTERRUPTED
@@ -131,7 +134,7 @@ class MirrorProcess:
         for warning in answer["warnings"]:
             warn(warning)
         if view := answer["view"]:
-            _say_link(Address.of(folder, self._uri), view)
+            _say_link(folder, Address.of(folder, self._uri), view)
         return str(answer["problem"]) if answer["problem"] else None
 
     def _send(self, request: str, **arguments: object) -> None:
@@ -175,11 +178,12 @@ def _other_host_on_sqlite(folder: Folder, uri: str | None) -> str | None:
     return None
 
 
-def _say_link(address: Address, view: str) -> None:
+def _say_link(folder: Folder, address: Address, view: str) -> None:
     if address.uri.startswith("http"):
         say_rows(table=re.sub(r"//[^/]*@", "//", address.uri).rstrip("/") + view)
     elif address == Address.from_home(Home(address.home)):
-        say_rows(table=f"http://127.0.0.1:{UI_PORT}{view} (while ui runs)")
+        url = find_ui(address.home)
+        say_rows(table=url + view if url else f"{typed_command(folder, 'ui')} prints its link")
 
 
 @contextmanager

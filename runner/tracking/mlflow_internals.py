@@ -2,8 +2,11 @@
 
 import os
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
+from unittest.mock import patch
 
 import mlflow
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
@@ -21,6 +24,8 @@ _LOCATIONS = {
     "verify_schema": "store.db.utils:_verify_schema",
     "sql_store": "store.tracking.sqlalchemy_store:SqlAlchemyStore",
     "open_engines": "store.tracking.sqlalchemy_store:SqlAlchemyStore._engine_map",
+    "tracking": "tracking._tracking_service.utils:",
+    "default_uri": "tracking._tracking_service.utils:_tracking_uri",
     "join_uri": "utils.uri:append_to_uri_path",
 }
 
@@ -76,6 +81,13 @@ def close_connections(uri: str) -> None:
     """Close the connections that MLflow keeps to a database for all its clients."""
     if engine := probe()["open_engines"].get(uri):
         engine.dispose()
+
+
+@contextmanager
+def as_default_store(uri: str) -> Iterator[None]:
+    """A database's registry looks up `models:/ID` in the default store, and not in its client's."""
+    with patch.object(probe()["tracking"], "_tracking_uri", uri):
+        yield
 
 
 def join_uri(uri: str, *parts: str) -> str:

@@ -7,20 +7,21 @@ kept. If they have changed or removed our part, the whole description is theirs 
 import re
 import shlex
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from runner.config.config import Config
 from runner.config.overrides import key_of
 from runner.core.status import Status
 from runner.errors import TrialrunError
-from runner.store.folder import MODEL, REPORT, Folder, SweepFolder
+from runner.store.folder import EXPLANATION, MODEL, PLOTS, REPORT, Folder, SweepFolder
 from runner.store.provenance import Parent
 from runner.store.result import Result, SweepState
 from runner.store.scores import main_curves, tested_scores, under, validation_scores
 from runner.store.standings import Standings
 from runner.tracking import views
-from runner.tracking.description import SOURCE_RUN_TAG
+from runner.tracking.description import SOURCE_RUN_TAG, UUID_TAG, changed_settings
 from runner.tracking.runs import Record
 from runner.utils.redaction import masking_known
 from runner.utils.terminal import number, printable
@@ -35,18 +36,28 @@ _LONGEST_OWN_PART = 3800
 _LONGEST_LINE = 600
 _MOST_CONFIGS = 8
 _MOST_SCORES = 16
-_MARKDOWN = re.compile(r"[<&|*`\\\n]|(?<=\])\(")
+_MARKDOWN = re.compile(r"[<&|*~`\\\n]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
 
 
 def note(run: Record, folder: Folder, config: Config, result: Result) -> dict[str, str]:
     """The tag with an up-to-date description, unless that would change what a user wrote."""
+    return _write_our_part(run, _paragraphs(run, folder, config, result))
+
+
+def replaced_note(run: Record, uuid: str) -> dict[str, str]:
+    link = views.search_link(run.experiment, f"tags.`{UUID_TAG}` = '{uuid}'")
+    why = "a resume changed its metrics, and MLflow cannot delete a metric"
+    return _write_our_part(run, [f"**Replaced by [a new run]({link})**: {why}."])
+
+
+def _write_our_part(run: Record, paragraphs: Iterable[str]) -> dict[str, str]:
     present = run.tags.get(NOTE_TAG, "")
     found = _OURS.search(present)
     if present.strip() and not (found and _checksum(found[1]) == found[2]):
         return {}
     before, after = (present[: found.start()], present[found.end() :]) if found else ("", "")
     text = ""
-    for part in map(masking_known(), filter(None, _paragraphs(run, folder, config, result))):
+    for part in map(masking_known(), filter(None, paragraphs)):
         if len(longer := f"{text}\n\n{part}".lstrip()) <= _LONGEST_OWN_PART:
             text = longer
     whole = f"{before}{_OPENING}{text}\n\n<!-- trialrun {_checksum(text)} -->{after}"
@@ -70,13 +81,16 @@ def _paragraphs(run: Record, folder: Folder, config: Config, result: Result) -> 
     # Not as a block of code, which does not wrap and would widen the whole page.
     typed = re.sub(r"[`\n]", " ", _cut(shlex.join(result.overrides)))
     yield f"{origin} with `{typed}`" if typed else f"{origin} with no overrides."
+    if changed := changed_settings(config, folder.provenance()):
+        now = _escape(" ".join(f"{key}={value}" for key, value in changed.items()))
+        yield f"A resume has changed it to {now}."
     commands = _commands(folder, config, result, may_rerun=not source)
     yield "To use it:\n\n" + "\n".join(f"    {printable(command)}" for command in commands)
 
 
 def _link_source(run: Record, source: Parent) -> str:
     name, run_id = _escape(source.id), run.tags.get(SOURCE_RUN_TAG)
-    return f"[{name}]({views.run_link(run.experiment, run_id)})" if run_id else name
+    return f"[{name}]({views.run_link(run_id)})" if run_id else name
 
 
 def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
@@ -94,6 +108,10 @@ def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
         headline.append(f"Curves: {', '.join(pages)}")
         values = " and ".join(f"{_escape(name)} {number(last[name])}" for name in rows[0])
         ending += f" Last values: {values}."
+    if (folder.path / EXPLANATION).exists():
+        plot = f"{PLOTS}/importance.png"
+        file = plot if (folder.path / plot).exists() else EXPLANATION
+        headline.append(f"· [Explanation]({views.artifact_link(run, file)})")
     yield f"{' '.join(headline)}\n{ending}".lstrip()
     yield _warning(result)
     at_best = validation_scores(folder, result) | tested_scores(result)
@@ -111,7 +129,7 @@ def _describe_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iter
         "Curves": views.charts_link(run.experiment, run.id),
         **({"Report": views.artifact_link(run, REPORT)} if (folder.path / REPORT).exists() else {}),
     }
-    counts = ", ".join(f"{count} {status}" for status, count in state.counts.items())
+    counts = ", ".join(f"{count} {status}" for status, count in _count(folder, state).items())
     progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}."
     menu = " · ".join(f"[{title}]({link})" for title, link in pages.items())
     if state.status is Status.RUNNING or not state.winner:
@@ -129,6 +147,17 @@ def _describe_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iter
         yield _table(standings.headings, rows)
     scores = validation_scores(folder, state) | tested_scores(state)
     yield _scores(state, list(scores), {"mean of the best config": scores})
+
+
+def _count(folder: SweepFolder, state: SweepState) -> dict[Status, int]:
+    """A sweep that is killed leaves counts from a moment before."""
+    if state.status is Status.RUNNING or Status.RUNNING not in state.counts:
+        return state.counts
+    counts = Counter[Status]()
+    for trial in map(folder.trial, folder.trial_numbers()):
+        with suppress(TrialrunError):  # Recording the trial reports it.
+            counts[trial.result().status] += 1
+    return counts
 
 
 def _margin(standings: Standings | None) -> Iterator[str]:

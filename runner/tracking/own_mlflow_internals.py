@@ -7,6 +7,7 @@ passes all values on to the run, and keeps its artifacts in the run's folder.
 # mypy: disable-error-code="no-untyped-call, misc, no-any-return"
 import importlib
 import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,15 +17,19 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import unquote, urlparse
+from uuid import uuid4
 
 import mlflow
+from mlflow.artifacts import download_artifacts
 from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
 
 from runner.config.tree import is_under
 from runner.nn.internals import require, swapping
 from runner.store.folder import Folder
-from runner.store.logged import LOGGED_FILES, add_logged
+from runner.store.logged import LOGGED_FILES, REGISTERED, Logged, Version, add_logged
+from runner.utils.files import remove
+from runner.utils.redaction import redact_values
 from runner.utils.terminal import warn
 
 Record = Callable[[int, dict[str, float]], None]
@@ -131,10 +136,38 @@ class _Store(FileStore):
 
 
 class _Registry(FileRegistry):
-    def create_registered_model(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        model = super().create_registered_model(name, *args, **kwargs)
-        warn(f"{name} is registered only until this run ends. To keep it, give tracking.register.")
-        return model
+    """It writes its versions into the run's folder, from which the mirror registers them."""
+
+    def __init__(self, scratch: str, folder: Folder) -> None:
+        super().__init__(scratch)
+        self._folder, self._files = folder, folder.path / LOGGED_FILES
+        self._places: dict[tuple[str, str], str] = {}
+
+    def save(self) -> None:
+        """They take the place of an earlier start's, since a resume repeats the code."""
+        found = sorted(self.search_model_versions(max_results=1000), key=lambda one: one.version)
+        logged = Logged.read(self._folder)
+        versions = list(map(self._keep, found))
+        if self._places and versions != logged.versions:
+            logged.model_copy(update={"versions": versions}).write(self._folder)
+            for place in {old.place for old in logged.versions} - {new.place for new in versions}:
+                remove(self._files / place)
+
+    def _keep(self, found: Any) -> Version:
+        if (key := (found.name, found.version)) not in self._places:
+            # A copy, since a version must not change when the code logs that model again.
+            place = f"{REGISTERED}/{uuid4().hex[:12]}"
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = download_artifacts(
+                    self.get_model_version_download_uri(*key), dst_path=scratch
+                )
+                shutil.copytree(copy, self._files / place)
+            self._places[key] = place
+        texts = redact_values({"description": found.description, "tags": found.tags})
+        aliases, stage = self.get_model_version(*key).aliases, found.current_stage
+        return Version(
+            name=found.name, place=self._places[key], aliases=aliases, stage=stage, **texts
+        )
 
 
 class _WithFallback:
@@ -149,12 +182,16 @@ class _WithFallback:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                return method(*args, **kwargs)
+                answer = method(*args, **kwargs)
             except MlflowException as error:
                 # Without an address, MLflow would make a database in the working folder.
                 is_there = mlflow.is_tracking_uri_set() or os.path.exists("mlflow.db")
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST" or not is_there:
                     raise
+            else:
+                if isinstance(self._ours, _Registry) and not name.startswith(("get", "search")):
+                    self._ours.save()
+                return answer
             return getattr(self._open_theirs(), name)(*args, **kwargs)
 
         return call
@@ -171,7 +208,7 @@ def logging_into(folder: Folder, record: Record, is_in_stage: Callable[[], bool]
         scratch = stack.enter_context(tempfile.TemporaryDirectory(".trialrun-store"))
         with patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"):
             store = _Store(f"{scratch}/runs", folder, record)
-            registry = _Registry(f"{scratch}/registry")
+            registry = _Registry(f"{scratch}/registry", folder)
         for stores, ours in (
             (_private(f"{_TRACKING}:_tracking_store_registry"), store),
             (_private(f"{_REGISTRY}:_get_store_registry")(), registry),

@@ -9,16 +9,14 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.store import migrate
-from runner.tracking.description import UUID_TAG
+from runner.tracking.description import HIDDEN_TAG_PREFIX, ID_TAG
 from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.sqlite import BUSY_SECONDS
 
 OWNER_TAG = "trialrun.owned"
 """Marks the experiments and logged models that trialrun creates."""
-REGISTERED_TAG = "trialrun.registered"
 
-# A run that the mirror discarded has lost its uuid, but not its id.
-_OUR_RUNS = f"SELECT run_uuid FROM tags WHERE key IN ('{UUID_TAG}', 'trialrun.id')"
+_OUR_RUNS = f"SELECT run_uuid FROM tags WHERE key IN ('{ID_TAG}', '{HIDDEN_TAG_PREFIX}id')"
 _OUR_EXPERIMENTS = f"""
     SELECT experiment_id, artifact_location FROM experiments JOIN experiment_tags
     USING (experiment_id) WHERE key = '{OWNER_TAG}' AND artifact_location LIKE 'file:%/artifacts/%'
@@ -48,6 +46,13 @@ def follow_move(file: Path, artifacts: str) -> None:
                 )
         for root in old_roots:
             old, new = f"{root}/", f"{artifacts}/"
+            runs = database.execute(
+                "SELECT artifact_uri FROM runs "
+                f"WHERE instr(artifact_uri, ?) = 1 AND run_uuid IN ({_OUR_RUNS})",
+                [old],
+            ).fetchall()
+            for (location,) in runs:
+                _move_versions(database, location, new + location.removeprefix(old))
             database.execute(
                 "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
                 f"WHERE instr(artifact_uri, :old) = 1 AND run_uuid IN ({_OUR_RUNS})",
@@ -69,9 +74,13 @@ def _move_models(database: sqlite3.Connection, old: str, new: str) -> None:
             database.execute(
                 "UPDATE logged_models SET artifact_location = ? WHERE model_id = ?", [moved, id]
             )
-            # A version that was registered by hand has `models:/ID` as its source.
-            database.execute(
-                "UPDATE model_versions SET storage_location = :moved, source = :moved "
-                "WHERE storage_location = :location AND name = :name AND source LIKE 'file:%'",
-                {"moved": moved, "location": location, "name": tags.get(REGISTERED_TAG)},
-            )
+            _move_versions(database, location, moved)
+
+
+def _move_versions(database: sqlite3.Connection, old: str, new: str) -> None:
+    """Whoever registered these files of ours, and whatever their name is now."""
+    database.execute(
+        "UPDATE model_versions SET storage_location = replace(storage_location, :old, :new), "
+        "source = replace(source, :old, :new) WHERE instr(storage_location, :old) = 1",
+        {"old": old, "new": new},
+    )

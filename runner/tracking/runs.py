@@ -5,18 +5,22 @@ import posixpath
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 
-from runner.tracking.description import UUID_TAG
+from runner.tracking.description import DISCARDED_TAG, UUID_TAG
 from runner.tracking.mlflow_internals import artifact_repository, seconds_to_upload
 from runner.utils.files import link_or_copy
 
@@ -73,11 +77,22 @@ class Record:
         )
 
     @property
+    def is_discarded(self) -> bool:
+        """Whether trialrun has replaced or deleted it. Not every login may delete."""
+        return DISCARDED_TAG in self.tags
+
+    @property
+    def is_active(self) -> bool:
+        return not (self.is_deleted or self.is_discarded)
+
+    @property
     def is_empty(self) -> bool:
         return not (self.parameters or self.has_dataset)
 
 
 class Runs:
+    can_change_parameters = False
+
     def __init__(self, client: MlflowClient) -> None:
         self._client = client
         self.uploads_due = 0.0
@@ -94,10 +109,33 @@ class Runs:
         """Write only while this is entered. A store may then make several writes as one."""
         return nullcontext()
 
-    def find(self, experiment: str, uuid: str) -> Record | None:
-        query = f"tags.`{UUID_TAG}` = '{uuid}'"
-        found = self.client.search_runs([experiment], query, ViewType.ALL, 1)
-        return Record.of(found[0]) if found else None
+    def get(self, id: str) -> Record | None:
+        try:
+            return Record.of(self.client.get_run(id))
+        except MlflowException as error:
+            # A server with logins does not tell a run that is missing from one that is hidden.
+            if error.get_http_status_code() in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                return None
+            raise
+
+    def experiments_once_named(self, name: str) -> list[str]:
+        """The experiment of this name, and all that have been edited, as by renaming them."""
+        found = _all_pages(partial(self.client.search_experiments, ViewType.ALL))
+        return [
+            each.experiment_id
+            for each in found
+            if each.name == name or each.last_update_time != each.creation_time
+        ]
+
+    def search(self, experiments: Sequence[str], query: str) -> Iterator[Run]:
+        """The newest first, and the deleted ones too."""
+        search = partial(self.client.search_runs, list(experiments), query, ViewType.ALL)
+        return _all_pages(search) if experiments else iter(())
+
+    def candidates(self, experiments: Sequence[str], uuid: str, started: int) -> list[Record]:
+        """The runs that have this uuid, and those that have this start."""
+        queries = f"tags.`{UUID_TAG}` = '{uuid}'", f"attributes.start_time = {started}"
+        return [Record.of(run) for query in queries for run in self.search(experiments, query)]
 
     def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
         return Record.of(self.client.create_run(experiment, started, tags, name))
@@ -106,7 +144,6 @@ class Runs:
         self.client.log_inputs(run.id, [DatasetInput(Dataset(name, digest, "local", source))])
 
     def add_values(self, run: Record, metrics: list[Metric], parameters: dict[str, str]) -> None:
-        """Sent again after a crash, a metric with its stored timestamp is still stored once."""
         params = [Param(*pair) for pair in parameters.items()]
         self.client.log_batch(run.id, metrics, params, synchronous=True)
 
@@ -142,6 +179,12 @@ class Runs:
             put_files(files, Path(staging), os.symlink)
             list(pool.map(send, files))
         return None
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 def local_folder(location: str) -> Path | None:

@@ -7,6 +7,7 @@ tenth of that. It is used only on tables that have exactly the columns known her
 import math
 import sqlite3
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from uuid import uuid4
 
@@ -45,6 +46,8 @@ def fastest_runs(client: MlflowClient, file: Path | None) -> Runs:
 
 
 class SqliteRuns(Runs):
+    can_change_parameters = True
+
     def __init__(self, client: MlflowClient, database: sqlite3.Connection) -> None:
         super().__init__(client)
         self._database, self._execute = database, database.execute
@@ -61,16 +64,15 @@ class SqliteRuns(Runs):
     def together(self) -> sqlite3.Connection:
         return self._database  # A `with` block on a connection is one transaction.
 
-    def find(self, experiment: str, uuid: str) -> Record | None:
+    def get(self, id: str) -> Record | None:
         found = self._execute(
-            "SELECT run_uuid, artifact_uri, status, end_time, lifecycle_stage FROM tags "
-            "JOIN runs USING (run_uuid) WHERE key = ? AND value = ? AND experiment_id = ? "
-            "ORDER BY start_time DESC",
-            [UUID_TAG, uuid, experiment],
+            "SELECT experiment_id, artifact_uri, status, end_time, lifecycle_stage FROM runs "
+            "WHERE run_uuid = ?",
+            [id],
         ).fetchall()
         if not found:
             return None
-        id, artifacts, status, ended, stage = found[0]
+        experiment, artifacts, status, ended, stage = found[0]
         parameters, tags = (
             dict(self._execute(f"SELECT key, value FROM {table} WHERE run_uuid = ?", [id]))
             for table in ("params", "tags")
@@ -80,10 +82,19 @@ class SqliteRuns(Runs):
             "AND source_type = 'DATASET'",
             [id],
         ).fetchall()
-        is_deleted = stage != "active"
+        is_deleted, experiment = stage != "active", str(experiment)
         return Record(
             id, experiment, artifacts, status, ended, is_deleted, bool(datasets), parameters, tags
         )
+
+    def candidates(self, experiments: Sequence[str], uuid: str, started: int) -> list[Record]:
+        """In every experiment, which here costs no more."""
+        found = self._execute(
+            "SELECT run_uuid FROM tags WHERE key = ? AND value = ? "
+            "UNION ALL SELECT run_uuid FROM runs WHERE start_time = ?",
+            [UUID_TAG, uuid, started],
+        ).fetchall()
+        return [run for (id,) in found if (run := self.get(id))]
 
     def create(self, experiment: str, name: str, started: int, tags: dict[str, str]) -> Record:
         query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"

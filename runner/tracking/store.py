@@ -5,13 +5,15 @@ import re
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 from sqlalchemy import inspect
 
@@ -93,6 +95,10 @@ def _create(file: Path, artifacts: str) -> None:
     draft.replace(file)
 
 
+class DeletedExperimentError(TrialrunError):
+    """The experiment of a run's name has been deleted in MLflow, and so takes no runs."""
+
+
 def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
     """The experiment of this name, made if need be."""
     experiment = client.get_experiment_by_name(name)
@@ -103,10 +109,16 @@ def experiment_id(client: MlflowClient, address: Address, name: str) -> str:
         except MlflowException:  # Another run may have made it in the meantime.
             if (experiment := client.get_experiment_by_name(name)) is None:
                 raise
+    return require_active(experiment, address)
+
+
+def require_active(experiment: Experiment, address: Address) -> str:
+    """Returns its id."""
     if experiment.lifecycle_stage != "active":
-        raise TrialrunError(
-            f"the experiment {name} was deleted there. Bring it back with: mlflow experiments "
-            f"restore -x {experiment.experiment_id} (with MLFLOW_TRACKING_URI={address.uri})"
+        raise DeletedExperimentError(
+            f"the experiment {experiment.name} was deleted there. Bring it back with: mlflow "
+            f"experiments restore -x {experiment.experiment_id} (with "
+            f"MLFLOW_TRACKING_URI={redact(address.uri)})"
         )
     return str(experiment.experiment_id)
 
@@ -121,6 +133,19 @@ def _location(address: Address, name: str) -> str:
 def delete_artifacts(client: MlflowClient, location: str, path: str | None = None) -> None:
     with suppress(NotImplementedError):  # Not every kind of artifact store can.
         mlflow_internals.artifact_repository(location, client.tracking_uri).delete_artifacts(path)
+
+
+@contextmanager
+def where_allowed() -> Iterator[None]:
+    """Go on if a server refuses. The right to edit lets nobody delete or restore anything."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.get_http_status_code() != HTTPStatus.FORBIDDEN:
+            raise
+    except OSError as error:  # From the server's artifact store.
+        if getattr(getattr(error, "response", None), "status_code", 0) != HTTPStatus.FORBIDDEN:
+            raise
 
 
 def attempt_all(steps: Iterable[Callable[[], object]]) -> None:

@@ -5,6 +5,7 @@ How far the copy has come is kept with the copy, as a tag, so a lost or new stor
 
 import json
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,6 @@ from uuid import uuid4
 
 from mlflow.entities import Metric
 
-from runner.config.tree import flatten
 from runner.core.status import Status
 from runner.errors import TrialrunError
 from runner.store import journal, migrate, outgoing
@@ -22,7 +22,14 @@ from runner.store.logged import Logged
 from runner.store.provenance import Provenance
 from runner.store.result import Result
 from runner.tracking import description
-from runner.tracking.description import HIDDEN_TAG_PREFIX, NEAREST_STATUS, safe_key
+from runner.tracking.description import (
+    CHANGED_TAG,
+    HIDDEN_TAG_PREFIX,
+    NEAREST_STATUS,
+    PARENT_TAG,
+    milliseconds,
+    safe_key,
+)
 from runner.tracking.notes import NOTE_TAG, note
 from runner.tracking.runs import Record, Runs
 from runner.tracking.store import attempt_all
@@ -107,6 +114,8 @@ class Transfer:
         with suppress(TrialrunError):
             _ = self._config.settings  # Reading them makes their secrets known to the redactor.
         self._tags = dict(run.tags)
+        self._given = description.given_tags(self._config, self._logged)
+        self._changed = description.changed_settings(self._config, provenance)
 
     def send(self, lines: bytes, cursor: Cursor, links: dict[str, str]) -> None:
         """`lines` is the journal. Whatever the store refuses, the rest is still sent."""
@@ -123,7 +132,7 @@ class Transfer:
 
     def _send_note(self) -> None:
         """This goes first, so that a user has the least time to edit it after it was read."""
-        if NOTE_TAG not in flatten(self._config.tree["tracking"]["tags"]):
+        if NOTE_TAG not in self._given:
             self._send_tags(note(self._run, self._folder, self._config, self._result))
 
     def _send_dataset(self) -> None:
@@ -131,18 +140,24 @@ class Transfer:
         digest = tree.get("pinned", {}).get("data_digest")
         if digest and not self._run.has_dataset:
             name, data = description.dataset_name(self._config), redact_values(tree["data"])
+            began = (self._folder.sweep or self._folder).result().created
+            digest = description.digest_data_files(self._config, began) or digest
             source = json.dumps({"uri": str(data.get("path") or data["_target_"])})
             self._runs.add_dataset(self._run, name, digest[:_LONGEST_DIGEST], source)
 
     def _send_values(self, lines: bytes, cursor: Cursor) -> None:
         parameters = description.parameters(self._config, self._provenance, self._logged)
         missing = {key: parameters[key] for key in parameters.keys() - self._run.parameters.keys()}
+        missing |= {key: self._changed[key] for key in missing.keys() & self._changed.keys()}
+        if self._runs.can_change_parameters:
+            missing |= dict((parameters | self._changed).items() - self._run.parameters.items())
         entries = list(journal.parse(lines[cursor.sent :]))
-        metrics = [
-            Metric(safe_key(name), value, milliseconds(entry.time), entry.step)
-            for entry in entries
-            for name, value in entry.metrics.items()
-        ]
+        metrics = list(as_metrics(entries))
+        if cursor.sent < cursor.begun:  # Some may be there, and a file store would keep both.
+            history = partial(self._runs.client.get_metric_history, self._run.id)
+            keys = {metric.key for metric in metrics}
+            known = {(key, point.step) for key in keys for point in history(key)}
+            metrics = [metric for metric in metrics if (metric.key, metric.step) not in known]
         cursor.begun, cursor.checksum = len(lines), zlib.crc32(lines)
         if metrics:
             renamed = {
@@ -156,8 +171,12 @@ class Transfer:
         cursor.sent = len(lines)
 
     def _send_description(self, cursor: Cursor, links: dict[str, str]) -> None:
-        tags = description.tags(self._config, self._provenance, self._result, self._logged)
-        self._send_tags(tags | links | cursor.tag)
+        tags = description.tags(self._config, self._provenance, self._result)
+        tags |= {safe_key(f"{CHANGED_TAG}{key}"): value for key, value in self._changed.items()}
+        # People may move a trial from under its sweep, as they may edit the other given tags.
+        parent = {PARENT_TAG: links[PARENT_TAG]} if PARENT_TAG in links else {}
+        given = description.find_unsent(self._given | parent, self._run.tags)
+        self._send_tags(given | tags | dict(links.items() - parent.items()) | cursor.tag)
         known = migrate.mlflow_tags(self._run.tags)
         for key in self._run.tags.keys() - tags.keys():
             if key not in known or key.startswith(description.PASSING_TAGS):
@@ -171,10 +190,14 @@ class Transfer:
     def _send_status(self) -> None:
         run, result = self._run, self._result
         status = NEAREST_STATUS[result.status]
-        ended = None if result.status is Status.RUNNING else milliseconds(result.updated)
+        # MLflow shows the end only as a duration, in which a pause has no place.
+        end = milliseconds(result.updated - result.idle)
+        ended = None if result.status is Status.RUNNING else end
         if (status, ended or run.ended) != (run.status, run.ended):
             self._runs.set_status(run, status, ended)
 
 
-def milliseconds(seconds: float) -> int:
-    return round(1000 * seconds)
+def as_metrics(entries: Iterable[journal.Entry], model: str | None = None) -> Iterator[Metric]:
+    for entry in entries:
+        for name, value in entry.metrics.items():
+            yield Metric(safe_key(name), value, milliseconds(entry.time), entry.step, model)

@@ -15,19 +15,20 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 
 from runner.core.status import Status
 from runner.store import migrate, outgoing, snapshots
-from runner.store.folder import JOURNAL, MODEL, Folder
+from runner.store.folder import EXPLANATION, EXPLANATION_FILES, JOURNAL, MODEL, PLOTS, Folder
 from runner.store.formats import FORMAT, require_known_format
+from runner.store.logged import Logged
 from runner.tracking.description import HIDDEN_TAG_PREFIX
+from runner.tracking.mlflow_internals import artifact_repository
 from runner.tracking.model import Models
 from runner.tracking.runs import Files, Record, Runs
 from runner.tracking.store import attempt_all, delete_artifacts
 from runner.usercode.user_files import WITHHELD
-from runner.utils.files import stamp
+from runner.utils.files import file_sha256, stamp
 
 REPLACES_TAG = f"{HIDDEN_TAG_PREFIX}replaces"
 """The id of a deleted run whose checkpoint is kept until this run has one."""
@@ -36,6 +37,9 @@ _UPLOADED_TAG = f"{HIDDEN_TAG_PREFIX}files"
 Part = Literal["last", "best", "snapshot"]
 _WEIGHTS: tuple[Part, ...] = ("last", "best")
 _SPARE_WEIGHTS, _SNAPSHOTS = "checkpoints/spare", "resume"
+STATE = ("checkpoints", _SNAPSHOTS)
+"""The artifacts from which a run is continued."""
+_MODEL_CONTENT = "model's content"
 _ENDINGS, _ENDING_COUNT = f"{_SNAPSHOTS}/stages", "stages"
 
 
@@ -77,7 +81,7 @@ class Uploads:
     def __init__(
         self, runs: Runs, models: Models, run: Record, folder: Folder, *, is_remote: bool
     ) -> None:
-        self._runs, self._models, self._run = runs, models, run
+        self._runs, self._models, self.run = runs, models, run
         self._folder, self._is_remote = folder, is_remote
         self._result = folder.result()  # First: once it has ended, its files are complete.
         self._uploaded = Uploaded.of(run)
@@ -108,12 +112,19 @@ class Uploads:
             self._delete(_SNAPSHOTS)
 
     def register(self) -> None:
+        """Register what the user's code did, and the run's own model. Each happens only once."""
         stamps = self._uploaded.stamps
+        if self._result.status.is_final or self._result.status is Status.FAILED:
+            for version in Logged.read(self._folder).versions:
+                if version.place not in stamps:
+                    self._models.register_artifact(self.run, version)
+                    stamps[version.place] = 1
+                    self._commit()
         if MODEL not in stamps or not self._result.status.is_success:
             return
         name = self._folder.config().tree["tracking"]["register"]
         if name and stamps.get(key := f"registered as {name}") != stamps[MODEL]:
-            self._models.register(self._run, name)
+            self._models.register(self.run, name)
             stamps[key] = stamps[MODEL]
             self._commit()
 
@@ -134,7 +145,7 @@ class Uploads:
         if is_at_rest and uploaded.has_spares and not any(map(uploaded.is_spare.get, _WEIGHTS)):
             uploaded.has_spares = False
             self._delete(_SPARE_WEIGHTS)
-        if REPLACES_TAG in self._run.tags and (files or self._result.status.is_final):
+        if REPLACES_TAG in self.run.tags and (files or self._result.status.is_final):
             self._delete_replaced()
 
     @contextmanager
@@ -222,6 +233,8 @@ class Uploads:
         for name, file in outgoing.files_of(self._folder).items():
             groups[name.partition("/")[0]][name] = file
         stamps = {group: stamp(*members.values()) for group, members in groups.items()}
+        if EXPLANATION in self._uploaded.stamps.keys() - stamps.keys():
+            self._withdraw_explanation()
         changed = dict(stamps.items() - self._uploaded.stamps.items())
         is_only_progress = changed.keys() <= {JOURNAL, self._folder.result_name}
         if changed and not (is_only_progress and self._result.status is Status.RUNNING):
@@ -245,34 +258,46 @@ class Uploads:
             self._upload({WITHHELD: withheld})
             self._uploaded.stamps[WITHHELD] = zlib.crc32(withheld)
 
+    def _withdraw_explanation(self) -> None:
+        """It is of a model that a resume has changed. If it may not be deleted, it is emptied."""
+        files = artifact_repository(self.run.artifacts, self._runs.client.tracking_uri)
+        listed = {file.path for folder in (None, PLOTS) for file in files.list_artifacts(folder)}
+        self._upload(dict.fromkeys(outdated := listed & set(EXPLANATION_FILES), b""))
+        for name in outdated:
+            self._delete(name)
+        del self._uploaded.stamps[EXPLANATION]
+
     def _send_model(self, *, wanted: bool) -> None:
         stamps, file = self._uploaded.stamps, self._folder.path / MODEL
         if not wanted and MODEL in stamps:
-            self._models.delete(self._run)
+            self._models.retire(self.run)
             del stamps[MODEL]
         if wanted and file.exists() and (current := stamp(file)) != stamps.get(MODEL):
-            self._models.log(self._run, self._folder, self._result.best.step or 0)
-            stamps[MODEL] = current
+            # A folder that was copied or fetched has the same model in a newer file.
+            content = int(file_sha256(file)[:8], 16)
+            if MODEL not in stamps or content != stamps.get(_MODEL_CONTENT):
+                new = self._models.log(self.run, self._folder, self._result.best.step or 0)
+                stamps |= {MODEL: current, _MODEL_CONTENT: content}
+                self._models.retire(self.run, but=new)
 
     def _delete_replaced(self) -> None:
-        client = self._runs.client
-        with suppress(MlflowException):  # `mlflow gc` may have removed it.
-            if (replaced := Record.of(client.get_run(self._run.tags[REPLACES_TAG]))).is_deleted:
-                delete_artifacts(client, replaced.artifacts)
-        client.delete_tag(self._run.id, REPLACES_TAG)
-        tags = {key: value for key, value in self._run.tags.items() if key != REPLACES_TAG}
-        self._run = replace(self._run, tags=tags)
+        if (replaced := self._runs.get(self.run.tags[REPLACES_TAG])) and not replaced.is_active:
+            for path in STATE:
+                self._delete(path, replaced)
+        self._runs.client.delete_tag(self.run.id, REPLACES_TAG)
+        tags = {key: value for key, value in self.run.tags.items() if key != REPLACES_TAG}
+        self.run = replace(self.run, tags=tags)
 
     def _upload(self, files: Files) -> None:
         if files:
-            self._runs.upload(self._run.artifacts, files)
+            self._runs.upload(self.run.artifacts, files)
 
-    def _delete(self, path: str) -> None:
+    def _delete(self, path: str, run: Record | None = None) -> None:
         with suppress(Exception):  # What is left over does no harm, and not everyone may delete.
-            delete_artifacts(self._runs.client, self._run.artifacts, path)
+            delete_artifacts(self._runs.client, (run or self.run).artifacts, path)
 
     def _commit(self) -> None:
         if (text := self._uploaded.model_dump_json()) != self._committed:
             with self._runs.together():
-                self._runs.set_tags(self._run, {_UPLOADED_TAG: text})
+                self._runs.set_tags(self.run, {_UPLOADED_TAG: text})
             self._committed = text

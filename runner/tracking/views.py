@@ -5,8 +5,8 @@ Their format is internal to MLflow's UI, so the tests open them in a browser.
 
 import json
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -14,15 +14,20 @@ from urllib.parse import quote, urlencode
 from mlflow import MlflowClient
 
 from runner.config.objective import Objective
-from runner.config.overrides import spell
-from runner.config.tree import Tree
 from runner.core.status import Status
 from runner.errors import DataError
-from runner.store.folder import Folder, SweepFolder
+from runner.store.folder import SweepFolder
 from runner.store.result import Result
 from runner.store.scores import Scores, main_curves, under
 from runner.store.standings import Standings
-from runner.tracking.description import HIDDEN_TAG_PREFIX, PARENT_TAG, safe_key
+from runner.tracking.description import (
+    HIDDEN_TAG_PREFIX,
+    PARENT_TAG,
+    SCORE_TAG,
+    STATUS_TAG,
+    safe_key,
+)
+from runner.tracking.identity import find_by_id
 from runner.tracking.runs import Record, Runs
 from runner.utils.terminal import number
 
@@ -33,6 +38,7 @@ _ARRANGED_TAG = f"{HIDDEN_TAG_PREFIX}arranged"
 # Without this, the UI opens in its layout for GenAI.
 _LAYOUT = {"workflowType": "machine_learning"}
 _NAME, _CREATED, _DURATION = "attributes.`Run Name`", "runDateAndNestInfo", "duration"
+_STATUS = f"tags.`{STATUS_TAG}`"
 _MOST_SETTINGS = 8
 _MOST_TEST_SCORES = 4
 # In pixels. The room is what a window of 1,400 leaves between MLflow's menu and its side panel,
@@ -64,8 +70,13 @@ def curves_link(run: Record, metrics: Sequence[str]) -> str:
     return _link("metric", **as_json, x_axis="step")
 
 
-def run_link(experiment: str, run_id: str) -> str:
-    return _link(f"experiments/{experiment}/runs/{run_id}")
+def search_link(experiment: str, query: str) -> str:
+    return _link(f"experiments/{experiment}/runs", searchFilter=query)
+
+
+def run_link(run_id: str) -> str:
+    """MLflow looks up the run's experiment."""
+    return _link(f"runs/{run_id}")
 
 
 def artifact_link(run: Record, path: str) -> str:
@@ -77,15 +88,18 @@ def _link(page: str, **query: str) -> str:
 
 
 def experiment_view(
-    client: MlflowClient, experiment: str, members: Sequence[tuple[Folder, Result]]
+    client: MlflowClient, experiment: str, members: Sequence[tuple[Record, Result]]
 ) -> str:
     """Save a view of an experiment's runs, with the settings that differ, and return its link."""
-    objective = members[-1][1].objective
-    settings = _differing_settings([folder.provenance().parameters for folder, _ in members])
+    objectives = Counter(result.objective for _, result in reversed(members))
+    objective = objectives.most_common()[0][0]
+    settings = _differing_settings([run.parameters for run, _ in members])
     metrics = {name: value for _, result in members for name, value in result.metrics.items()}
     tested = list(map(_metric, under("test", metrics)))[:_MOST_TEST_SCORES]
-    more = [*tested, "tags.`trialrun.status`"]
-    view = _columns(_best(objective), settings, more, _WHOLE_ID) | _sorted_by(objective)
+    # One metric's column would be empty for a run with another objective. The tag is its own score.
+    scores = [f"tags.`{SCORE_TAG}`"] if len(objectives) > 1 else []
+    score, *more = dict.fromkeys([*scores, *map(_best, objectives), *tested, _STATUS])
+    view = _columns(score, settings, more, _WHOLE_ID) | _sorted_by(objective)
     # A sweep stands there with its mean, and its luckiest seed must not stand above it.
     view["searchFilter"] = f"tags.`{PARENT_TAG}` IS NULL"
     _save(client, experiment, "trialrun", view | _charts(metrics, objective))
@@ -102,7 +116,7 @@ def arrange_trials(
     ranks = _ranks(standings) if standings and standings.has_repeats else {}
     settings = sorted(space, key=lambda key: key in ("seed", "data.fold"))
     curves = [_metric(name) for row in main_curves(metrics, objective.metric)[:1] for name in row]
-    more = [*reversed(curves), "tags.`trialrun.status`"]
+    more = [*reversed(curves), _STATUS]
     if ranks:
         rank, mean = f"tags.`{RANK_TAG}`", f"tags.`{MEAN_TAG}`"
         view = _columns(mean, settings, [_best(objective), *more, rank], _NUMBER_ONLY)
@@ -114,14 +128,16 @@ def arrange_trials(
     if parent.tags.get(_ARRANGED_TAG) == stamp:
         return
     _save(runs.client, parent.experiment, parent.id, view)
+    is_whole = True
     with runs.together():
         for trial, tags in ranks.items():
-            with suppress(DataError):  # Recording the trial reports it.
-                run = runs.find(parent.experiment, folder.trial(trial).provenance().uuid)
-                if run and not run.is_deleted and not tags.items() <= run.tags.items():
-                    runs.set_tags(run, tags)
+            if not (run := find_by_id(runs, folder.trial(trial))) or not run.is_active:
+                is_whole = False  # It is ranked if it is restored.
+            elif not tags.items() <= run.tags.items():
+                runs.set_tags(run, tags)
             on_progress()
-        runs.set_tags(parent, {_ARRANGED_TAG: stamp})
+        if is_whole:
+            runs.set_tags(parent, {_ARRANGED_TAG: stamp})
 
 
 def _sample_metrics(folder: SweepFolder) -> Scores:
@@ -150,12 +166,12 @@ def _ranks(standings: Standings) -> dict[int, dict[str, str]]:
     return tags
 
 
-def _differing_settings(parameters: Sequence[Tree]) -> list[str]:
+def _differing_settings(parameters: Sequence[Mapping[str, str]]) -> list[str]:
     """The settings that take several values. One that some runs lack shows by its group."""
     values = defaultdict(set)
     for settings in parameters:
         for key, value in settings.items():
-            values[key].add(spell(value))
+            values[key].add(value)
     return [key for key in values if len(values[key]) > 1 and not key.endswith("_target_")]
 
 

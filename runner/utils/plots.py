@@ -4,13 +4,13 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from runner.utils.terminal import warn
 
@@ -50,10 +50,19 @@ def render_figure(figure: Figure, format: str) -> bytes:
     return output.getvalue()
 
 
+class _LogTicks(LogLocator):
+    """Over a short range, powers of ten alone might give only one label."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
+        self.set_params(subs=(1, 3) if vmax < 300 * vmin else (1,))
+        return super().tick_values(vmin, vmax)
+
+
 def use_log_scale(axes: Axes, which: str) -> None:
     """A log scale whose ticks are plain numbers, since the usual ones are set as mathematics."""
     axis = axes.xaxis if which == "x" else axes.yaxis
     (axes.set_xscale if which == "x" else axes.set_yscale)("log")
+    axis.set_major_locator(_LogTicks(numticks=6))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(NullFormatter())
 

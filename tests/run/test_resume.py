@@ -281,7 +281,7 @@ def test_a_replay_that_differs_replaces_the_record(tracked):
     assert [step for step, _ in run.curve("train/loss")] == [5, 10, 15, 20, 30, 40, 50, 60]
     found = assert_mirrored(tracked.mlflow(), run)
     assert found.info.run_id != first.info.run_id
-    assert found.data.params["train.log_every"] == "5"
+    assert found.data.params["train.log_every"] == "10"
     assert found.data.tags["trialrun.changed.train.log_every"] == "10"
 
 

@@ -177,7 +177,9 @@ def test_autolog_and_logged_models_can_be_read_back(folder, flavor):
     assert "fit" not in vars(keras.Model)
     assert not list(journal.read(folder.journal))
     assert Logged.read(folder).parameters["epochs"] == ["2"]
-    assert [file.parent.name for file in folder.path.rglob("MLmodel")] == ["net"]
+    (version,) = Logged.read(folder).versions
+    models = {file.parent for file in folder.path.rglob("MLmodel")}
+    assert models == {folder.path / "logged" / place for place in ("net", version.place)}
 
 
 def test_a_private_name_that_mlflow_has_dropped_is_named(folder, monkeypatch):

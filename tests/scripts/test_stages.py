@@ -138,7 +138,7 @@ def test_a_refused_resume_leaves_the_run_as_it_was(shared_project, unbroken):
     run = shared_project.run("whole")
     before, config = run.result, yaml.safe_load((run.path / "config.yaml").read_text())
     assert "Use rerun" in shared_project("resume", "whole", "train.epochs=9", code=2).err
-    times = {"updated": 0, "crc32": 0}
+    times = {"updated": 0, "idle": 0, "crc32": 0}
     assert run.result | times == before | times
     assert yaml.safe_load((run.path / "config.yaml").read_text()) == config
 

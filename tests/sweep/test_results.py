@@ -136,7 +136,8 @@ def test_the_closing_link_shows_the_winner_its_margin_and_its_curves(grid, share
     running = shared_project.start("ui", "--port", port)
     running.until(lambda: "Ctrl-C" in running.read("err"))
     page.set_viewport_size({"width": 1400, "height": 900})
-    page.goto(re.search(r"http://\S+", grid.done.err)[0].replace(":5000", f":{port}"))
+    assert "trialrun ui prints its link" in grid.done.err
+    page.goto(re.search(rf"http://\S+:{port}/\S+", shared_project("resume", "swept").err)[0])
     links = page.get_by_role("link", name=re.compile(r"^\d optimizer="))
     links.nth(7).wait_for()
     rows = sorted(links.all(), key=lambda link: link.bounding_box()["y"])
@@ -167,7 +168,7 @@ def test_the_report_stands_alone(grid, page):
     page.goto((grid.path / "report.html").as_uri())
     assert page.locator(".ranking tbody tr").count() == 4
     assert page.locator(".bar").count() == 2
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
     assert page.locator(".legend li").first.inner_text() == "1. optimizer=adam optimizer.lr=0.01"
     assert len([url for url in requests if not url.startswith("data:")]) == 1
 

@@ -133,7 +133,9 @@ def comparable_rows(home):
             text = str(row)
             for id, name in names.items():
                 text = text.replace(id, name)
-            checksums_of_ids = r"(?<=<!-- trialrun )\w{8}|(?<=trialrun.arranged', ')\d+"
+            checksums_of_ids = (
+                r"(?<=<!-- trialrun )\w{8}|(?<=trialrun.arranged', ')\d+|(?<=\.given', ')\w+"
+            )
             return re.sub(rf"[0-9a-f]{{32}}|(?<=\"stamps\":).*|{checksums_of_ids}", "", text)
 
         tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()

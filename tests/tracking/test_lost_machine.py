@@ -203,7 +203,7 @@ def test_a_run_that_is_replaced_keeps_its_checkpoint_until_it_has_a_new_one(proj
         is_failing.clear()
         assert "resuming from step 20" in lose(*words)
     assert assert_mirrored(team.client(), project.run("replaced")).info.run_id != old.info.run_id
-    assert not artifact_repository(old.info.artifact_uri, team.uri).list_artifacts()
+    assert not artifact_repository(old.info.artifact_uri, team.uri).list_artifacts("checkpoints")
 
 
 @pytest.mark.slow

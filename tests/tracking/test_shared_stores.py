@@ -1,13 +1,9 @@
 """Stores that others use too: SQLite files, and an MLflow server on a real PostgreSQL."""
 
-import os
 import shutil
 import signal
 import sqlite3
-import subprocess
-import tempfile
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,30 +13,6 @@ from runner.tracking.model import Models
 from runner.tracking.runs import Record, Runs
 from tests.conftest import TrackingServer, unused_port
 from tests.harness import ROOT, TINY, Sweep, assert_mirrored, mlflow_runs
-
-
-@pytest.fixture(scope="module")
-def postgres(program):
-    user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-    initdb, pg_ctl, port = program("initdb"), program("pg_ctl"), unused_port()
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def call(*command):
-            subprocess.run(
-                [*command, "-D", "data"],
-                cwd=folder,
-                user=user,
-                check=True,
-                stdout=subprocess.DEVNULL,
-            )
-
-        Path(folder, "password").write_text("s3cr3t-word")
-        call(initdb, "--auth=scram-sha-256", "--pwfile=password", "--username=team", "--no-sync")
-        call(pg_ctl, "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")
-        yield f"postgresql+psycopg2://team:s3cr3t-word@127.0.0.1:{port}/postgres"
-        call(pg_ctl, "stop", "-m", "immediate")
 
 
 @pytest.fixture(scope="module")

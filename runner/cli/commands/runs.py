@@ -19,6 +19,7 @@ from runner.run.announcements import STYLES
 from runner.store import queries
 from runner.store.result import Result, SweepState
 from runner.store.scores import tested_scores
+from runner.tracking.tags import TagReader
 from runner.utils.files import to_json
 from runner.utils.terminal import number, printable, results, say
 
@@ -40,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="KEY=VALUE",
-        help="only those with this setting or status; KEY=A,B takes either",
+        help="only those with this setting, tag or status; KEY=A,B takes either",
     )
     parser.add_argument("--sort", metavar="METRIC", help="the best first, such as by val/accuracy")
     parser.add_argument(
@@ -84,7 +85,7 @@ def execute(arguments: Namespace) -> int:
         if (name in (None, result.name) or fnmatchcase(result.name, name))
         and result.created >= (arguments.since or 0)
     ]
-    listed = queries.where(listed, conditions) if conditions else listed
+    listed = queries.where(listed, conditions, TagReader().read) if conditions else listed
     if metric:
         found = queries.best_first(listed, metric)[: arguments.limit]
     else:

@@ -22,7 +22,10 @@ def execute(arguments: Namespace) -> int:
     problems = list(mirrors.sync_all(folders, revive=is_named))
     for warning in mirrors.warnings:
         warn(warning)
-    tally = f"{len(folders) - len(problems)} of {len(folders)} up to date in MLflow."
+    deleted = len(mirrors.deleted)
+    tally = f"{len(folders) - len(problems) - deleted} of {len(folders)} up to date in MLflow."
+    if deleted:
+        tally += f" Deleted there, and left so: {deleted}."
     if problems:
         raise TrialrunError("\n".join([*dict.fromkeys(problems), tally]))
     say(tally)

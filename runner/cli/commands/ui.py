@@ -1,10 +1,10 @@
 """Open the MLflow UI on this home, on loopback."""
 
+import os
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from runner.cli.servers import Server, free_port, serving_mlflow, serving_tensorboard
@@ -13,18 +13,20 @@ from runner.errors import ConfigError, TrialrunError
 from runner.store.folder import TENSORBOARD, TRIALS, Folder, SweepFolder
 from runner.store.home import Home
 from runner.store.result import Result
-from runner.tracking.address import UI_PORT, Address
+from runner.tracking.address import UI_FILE, Address
+from runner.utils.files import write_text
 from runner.utils.terminal import say, warn
 
 if TYPE_CHECKING:
     from runner.tracking.mirror import Mirror
+    from runner.tracking.runs import Record
 
-_TENSORBOARD_PORT = 6006
+_MLFLOW_PORT, _TENSORBOARD_PORT = 5000, 6006
 _SECONDS_BETWEEN_LOOKS = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, help=f"default: the first free one from {UI_PORT}")
+    parser.add_argument("--port", type=int, help=f"default: the first free one from {_MLFLOW_PORT}")
     parser.add_argument("--tensorboard", action="store_true", help="open TensorBoard instead")
 
 
@@ -38,7 +40,7 @@ def execute(arguments: Namespace) -> int:
         if arguments.tensorboard:
             _tensorboard(home, free_port(arguments.port, _TENSORBOARD_PORT))
         else:
-            _mlflow(home, free_port(arguments.port, UI_PORT))
+            _mlflow(home, free_port(arguments.port, _MLFLOW_PORT))
     return 0
 
 
@@ -64,7 +66,9 @@ def _mlflow(home: Home, port: int) -> None:
     address, mirrors = Address.from_home(home), Mirrors()
     with mirrors.at(address) as mirror:
         pass
-    with serving_mlflow(address, port) as server:
+    with serving_mlflow(address, port) as server, ExitStack() as stack:
+        write_text(home.path / UI_FILE, f"{os.getpid()} {server.url}")
+        stack.callback((home.path / UI_FILE).unlink, missing_ok=True)
         results = _recorded_at(address, home)
         for folder, _ in results:
             if problem := mirrors.sync(folder, revive=False):
@@ -107,23 +111,22 @@ def _recorded_at(address: Address, home: Home) -> list[tuple[Folder, Result]]:
 
 def _print_links(server: Server, mirror: "Mirror", results: list[tuple[Folder, Result]]) -> None:
     """A link for each experiment, the most recently used first, and one for the newest sweep."""
-    from runner.tracking.store import experiment_id
-    from runner.tracking.views import experiment_view
+    from runner.tracking.views import experiment_view, table_link
 
-    def table_of(name: str) -> str:
-        members = [(folder, result) for folder, result in results if result.name == name]
-        experiment = experiment_id(mirror.client, mirror.address, name)
-        return experiment_view(mirror.client, experiment, members)
-
-    if not results:
+    members: dict[str, list[tuple[Record, Result]]] = {}
+    links, of_a_sweep = {}, {}
+    for folder, result in results:
+        with suppress(TrialrunError):  # A damaged folder has had its warning.
+            if run := mirror.find(folder):
+                members[run.experiment] = [*members.pop(run.experiment, []), (run, result)]
+                if isinstance(folder, SweepFolder):
+                    link = table_link(run.experiment, run.id)
+                    of_a_sweep = {f"the trials of {folder.ref}": link}
+    for experiment in reversed(members):
+        name = mirror.client.get_experiment(experiment).name
+        links[name] = experiment_view(mirror.client, experiment, members[experiment])
+    if not links:
         print(server.url, flush=True)
-    views = {}
-    for name in dict.fromkeys(result.name for _, result in reversed(results)):
-        views[name] = partial(table_of, name)
-    for sweep in [folder for folder, _ in results if isinstance(folder, SweepFolder)][-1:]:
-        views[f"the trials of {sweep.ref}"] = partial(mirror.table_of, sweep)
-    for title, view in views.items():
-        with suppress(TrialrunError):  # A deleted experiment has had its warning.
-            url = f"{server.url}/{view()}"
-            say(f"{title}:")
-            print(url, flush=True)
+    for title, link in (links | of_a_sweep).items():
+        say(f"{title}:")
+        print(f"{server.url}/{link}", flush=True)
