@@ -36,11 +36,11 @@ def find_run(runs: Runs, folder: Folder, experiment: str | None = None) -> Recor
     result, uuid = folder.result(), folder.provenance().uuid
 
     def is_same(run: Record) -> bool:
-        if run.tags.get(UUID_TAG) == uuid:
-            return True
+        if UUID_TAG in run.tags:
+            return run.tags[UUID_TAG] == uuid
         # It began in the same millisecond, which nobody can edit.
-        is_ours = run.tags.get(SOURCE_NAME_TAG) == "trialrun" and not run.is_deleted
-        return is_ours and run.tags.get(ID_TAG, result.id) == result.id and not run.is_discarded
+        is_ours = run.tags.get(SOURCE_NAME_TAG) == "trialrun" and run.is_active
+        return is_ours and run.tags.get(ID_TAG, result.id) == result.id
 
     experiments = [experiment] if experiment else runs.experiments_once_named(result.name)
     found = runs.candidates(experiments, uuid, milliseconds(result.created))
