@@ -189,7 +189,7 @@ def test_one_more_is_kept_for_every_two_hours():
 @pytest.mark.slow
 def test_a_longer_run_keeps_its_schedule_and_rerun_repeats_it(project):
     run = project.train(*TINY, "decay=polynomial", "train.log_every=20")
-    assert "keeps its first schedule" in project("resume", run.id, "train.epochs=5").err
+    assert "schedule was laid out for" in project("resume", run.id, "train.epochs=5").err
     assert [rate for _, rate in run.curve("train/lr")][3:] == pytest.approx([1e-5, 1e-5])
     assert run.result["step"] == 100
     again = project.run(project("rerun", run.id).id)
