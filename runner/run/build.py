@@ -45,10 +45,9 @@ from runner.run.hardware import Hardware, translate_kernel_errors
 from runner.run.memory import require_memory, translate_memory_errors
 from runner.run.multi_worker import require_same_run, translate_worker_errors
 from runner.run.seen_examples import require_unseen
-from runner.run.shard_choice import choose_batch_shards
 from runner.run.starting import Start, apply_warm_start, prepare_model
+from runner.run.step_choice import choose_step
 from runner.run.teacher import Teacher
-from runner.run.xla_choice import choose_xla
 from runner.serving.signature import Signature
 from runner.store.folder import Folder
 from runner.training.adapter import adapter_of
@@ -122,10 +121,8 @@ class Build:
         settings, engine = self.config.settings, self.trainer.engine
         if not settings.debugs("eager"):
             with as_config_error(UNTRAINABLE):
-                steps, pinned = self.length * self.sharing, settings.pinned
-                asked = settings.backend.batch_shards
-                choose_batch_shards(self.trainer, steps, asked, pinned.batch_shards)
-                choose_xla(self.trainer, steps, pinned.xla)
+                steps, shards = self.length * self.sharing, settings.backend.batch_shards
+                choose_step(self.trainer, steps, shards, settings.pinned)
                 self.trainer.trace()
         chosen = engine.step_config
         pins = {"pinned.xla": chosen.xla, "pinned.batch_shards": chosen.batch_shards}

@@ -198,3 +198,15 @@ def test_a_worker_calls_a_data_function_once_for_all_folds():
 )
 def test_a_modules_state_is_seen_under_any_name_but_pythons_own(name, is_seen):
     assert (checksum({name: [0]}) != checksum({name: [1]})) == is_seen
+
+
+@pytest.mark.slow
+def test_a_repeated_trial_gets_xla_without_a_whole_trace(monkeypatch):
+    cache, words = WorkerCache(), f"{PLAIN} train.steps=1000000 model.rate="
+    outcome(built(f"{words}0.1", cache, sharing=2).trace())
+    with monkeypatch.context() as patch:
+        patch.setattr("runner.training.engine.Engine._steps", None)
+        later = outcome(built(f"{words}0.3", cache, sharing=2).trace())
+    assert later["config"]["pinned"]["xla"]
+    monkeypatch.setattr(graph_cache, "_kept", {})
+    assert later == outcome(built(f"{words}0.3").trace())
