@@ -32,12 +32,14 @@ def with_folds(plan: SweepPlan, config: Config, checked: Done) -> SweepPlan | No
         # Those weights may have been trained on the other folds.
         and not (settings.train.init_from or settings.distill.teacher)
     )
+    confirmed = settings.sweep.confirm if isinstance(settings.sweep.confirm, int) else 0
+    trainings = _FEWEST_CONFIGS * len(plan.seeds) + 2 * confirmed
     is_worth_it = (
         0 < checked.examples <= _MOST_EXAMPLES
         and checked.examples * checked.input_values <= _MOST_INPUT_VALUES
         and checked.weights <= _MOST_WEIGHTS
         and settings.objective.first.metric.startswith("val/")
-        and (settings.sweep.budget or math.inf) >= FOLDS * _FEWEST_CONFIGS
+        and (settings.sweep.budget or math.inf) >= FOLDS * trainings
     )
     if not (is_ours_to_choose and is_worth_it):
         return None
