@@ -46,7 +46,7 @@ SCRIPT = """
     model.fit(x, x.sum(1), batch_size=20, epochs=3, validation_split=0.3, verbose=0)
 """
 COMPILED = ("sweep=tpe", "model=custom", "model._target_=nets.compiled", "train.epochs=1")
-HANGING = (*TINY, "+hooks.h._target_=nets.hang", "+hooks.h.rate=${optimizer.lr}", "sweep.workers=1")
+HANGING = (*TINY, "+hooks.h={_target_:nets.hang,every:1,rate:${optimizer.lr}}", "sweep.workers=1")
 
 
 @pytest.mark.parametrize(
