@@ -46,12 +46,12 @@ class Deadline:
         return math.ceil(trainings / self._workers)
 
     def _estimate_seconds(self) -> float:
-        """Of a full training. It is 0, which holds nothing back, until a config could win."""
+        """Of a full training. It is 0, which holds nothing back, until one has finished."""
         if not self.is_planned:
             return 0
         table = self._table
         done = [one for one in table.candidates.values() if one.successes]
-        if not any(map(table.may_win, done)):
+        if not done:
             return 0
         usual = statistics.median(trial.seconds for one in done for trial in one.successes)
         # Those that lead are often the largest, and it is they that go on.

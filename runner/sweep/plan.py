@@ -207,7 +207,7 @@ class SweepPlan:
 
     @cached_property
     def conditions(self) -> Conditions:
-        return read_conditions(self.varied, self._trees)
+        return read_conditions([*dict.fromkeys((*self.varied, *self.around))], self._trees)
 
     def _values_that_meet(self, key: str, wanted: Dimension) -> list[Any]:
         """Some values of a setting, swept or not, that are among those wanted."""

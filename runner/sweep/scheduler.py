@@ -118,8 +118,12 @@ class Scheduler:
         """Whether a config, or a new one, could be trained in full in time, and on budget."""
         if not (self.settings.budget or self.deadline.is_planned):
             return True
-        reserve, share = self.confirmation.reserve, self.budget.share_left(candidate)
-        is_in_time = self.deadline.covers(len(self.table.plan.repeats), share, reserve)
+        table, reserve = self.table, self.confirmation.reserve
+        rivals = list(filter(table.may_win, table.candidates.values()))
+        # However late it is, a search needs a winner.
+        is_needed = not any(map(table.has_finished, rivals)) and bool(candidate or not rivals)
+        share = self.budget.share_left(candidate)
+        is_in_time = is_needed or self.deadline.covers(len(table.plan.repeats), share, reserve)
         return is_in_time and self.budget.covers_search(candidate, reserve)
 
     def _work_through(

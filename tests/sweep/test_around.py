@@ -7,8 +7,9 @@ import time
 import pytest
 
 from runner.errors import ConfigError
+from runner.store.folder import Folder
 from runner.sweep.around import axis_around
-from tests.harness import TINY, Sweep
+from tests.harness import TINY, Sweep, wait_for
 
 NETS = """
     import pathlib
@@ -111,6 +112,18 @@ def test_a_script_is_searched_around_its_own_values_within_a_budget(project):
     first, *others = Sweep(project.home / "train/swept").table
     values = [first[key] for key in ("script.UNITS", "optimizer.lr", "train.batch_size")]
     assert (values, len(others)) == (["16", "0.003", "20"], 1)
+
+
+@pytest.mark.slow
+def test_a_trial_that_hangs_under_another_launcher_is_ended_too(project):
+    project.write("nets.py", NETS)
+    words = ("optimizer.lr=0.5,0.6", "hydra/launcher=submitit_local", *HANGING)
+    running = project.start("-m", "id=swept", "tracking.mode=offline", *words)
+    running.until((project.path / "hanging").exists)
+    assert running.signal(signal.SIGTERM).code == 128 + signal.SIGTERM
+    (hung,) = project.swept().trials
+    wait_for(lambda: not Folder(hung.path).is_held)
+    assert hung.result["status"] == "interrupted"
 
 
 @pytest.mark.slow
