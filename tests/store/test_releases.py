@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.fixtures.kinds import is_of_format_1
 from tests.fixtures.write import outcome
 from tests.harness import ROOT, Project, Sweep, assert_mirrored, slow_except
 
@@ -117,12 +118,12 @@ def predict(stored, ref, inputs):
 
 
 def assert_ends_as(stored, run, then):
-    """To within rounding, which has changed since."""
-    now = outcome(run)
+    """To within rounding, which differs between formats and between processors."""
+    now, is_migrated = outcome(run), is_of_format_1(stored.home / "table/finished")
     assert (now["status"], now["step"]) == (then["status"], then["step"])
-    is_reseeded = run.path.parent.name in RESEEDED
+    is_reseeded = is_migrated and run.path.parent.name in RESEEDED
     assert now["val/loss"] == pytest.approx(then["val/loss"], rel=0.5 if is_reseeded else 1e-3)
-    assert not run.result["exact"]
+    assert not (is_migrated and run.result["exact"])
 
 
 def prunes_otherwise(stored):
@@ -169,7 +170,8 @@ def test_a_paused_search_keeps_its_trials_and_draws_more(stored):
     assert len({row["optimizer.lr"] for row in search.table} - set(rates)) == len(then) + 1 - len(
         rates
     )
-    assert (search.state["status"], search.state["exact"]) == ("finished", False)
+    assert search.state["status"] == "finished"
+    assert not (is_of_format_1(stored.home / "table/finished") and search.state["exact"])
     if prunes_otherwise(stored):  # Today's rule may prune other trials.
         assert set(search.statuses) == {"finished", "pruned"}
         return

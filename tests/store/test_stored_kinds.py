@@ -69,13 +69,14 @@ def test_it_shows_scores_and_predicts_as_it_did(stored, name):
 
 @each_kind("by_group")
 def test_it_resumes_to_the_same_end(stored, name):
-    """To within rounding, which has changed since."""
+    """To within rounding, which differs between formats and between processors."""
     then = expected(stored, name)
+    is_migrated = kinds.is_of_format_1(stored.path / "paused" / name)
     for now, ending in zip(kinds.resume(stored, name, "paused"), then["resumed"], strict=True):
         assert (now["status"], now["step"]) == (ending["status"], ending["step"])
-        tolerance = 0.5 if name in RESEEDED else 1e-3
+        tolerance = 0.5 if is_migrated and name in RESEEDED else 1e-3
         assert now["val/loss"] == pytest.approx(ending["val/loss"], rel=tolerance)
-        assert not now["exact"]
+        assert not (is_migrated and now["exact"])
 
 
 # Its data is not stored, and an export is scored.
