@@ -1,46 +1,95 @@
+from collections.abc import Mapping
+
 import keras
-from keras import layers
+from keras import KerasTensor, layers, ops
 
 from runner.core.constraints import Count, Fraction, NonNegative
 from runner.core.spec import Spec
 
 from .checks import require_target
 
+# With fewer series than this, an MLP learns them by heart and a linear map does better.
+_FEWEST_SERIES_FOR_AN_MLP = 20
+_WIDTHS = [128, 128]
+# A holiday can be many standard deviations from the usual, and a weight moves only so far in a run.
+_KNOWN_GAIN = 4.0
+
 
 def forecaster(
-    spec: Spec, *, widths: list[Count], dropout: Fraction, mixes: Count, lasso: NonNegative
+    spec: Spec, *, widths: list[Count] | None, dropout: Fraction, mixes: Count, lasso: NonNegative
 ) -> keras.Model:
-    """A linear map from each target's window to its horizon, which starts as the last value.
+    """Maps each target's window to its horizon, and starts as the last value.
 
-    It sees a window less its own mean, so it can follow a series to levels that training never had.
+    With named inputs it is two such networks, side by side: one that is scored, and one that also
+    learns from the held-out periods, and forecasts.
     """
     require_target(spec, "forecaster", "future", data="series")
     horizon, targets = spec.output_shape
-    inputs = keras.Input(spec.input_shape)
-    own = layers.Permute((2, 1))(_centre(inputs[:, :, :targets]))
-    changes = [layers.Dense(horizon, kernel_initializer="zeros", name="linear")(own)]
-    if widths:
-        x = own
-        for width in widths:
-            x = layers.Dropout(dropout)(layers.Dense(width, "gelu")(x))
-        changes.append(layers.Dense(horizon, kernel_initializer="zeros")(x))
-    if spec.input_shape[1] > targets:
-        effect = _effect_of(inputs[:, :, targets:], targets * horizon, mixes, lasso)
-        changes.append(layers.Reshape((targets, horizon))(effect))
-    outputs = layers.Permute((2, 1))(layers.Add()(changes)) + inputs[:, -1:, :targets]
+    if widths is None:
+        widths = _WIDTHS if spec.table.get("series", 0) >= _FEWEST_SERIES_FOR_AN_MLP else []
+
+    def network(given: Mapping[str, KerasTensor], suffix: str = "") -> KerasTensor:
+        history = given["history"]
+        if "known" in given:  # Its effect is taken out of the past, and added to the future.
+            weigh = layers.Dense(targets, use_bias=False, kernel_initializer="zeros")
+            known = weigh(given["known"]) * _KNOWN_GAIN
+            history = history - known[:, :-horizon]
+        # Less its own mean, a window can follow a series to levels that training never had.
+        own = layers.Permute((2, 1))(_centre(history, given.get("observed")))
+        changes = [layers.Dense(horizon, kernel_initializer="zeros", name=f"linear{suffix}")(own)]
+        if widths:
+            x, spread = _normalise(own, given) if spec.table else (own, None)
+            for width in widths:
+                x = layers.Dropout(dropout)(layers.Dense(width, "gelu")(x))
+            x = layers.Dense(horizon, kernel_initializer="zeros")(x)
+            changes.append(x if spread is None else x * spread)
+        if "columns" in given:
+            penalty = lasso / 2 if spec.table else lasso  # Each network has half of the loss.
+            effect = _effect_of(given["columns"], targets * horizon, mixes, penalty, suffix)
+            changes.append(layers.Reshape((targets, horizon))(effect))
+        outputs = layers.Permute((2, 1))(layers.Add()(changes)) + history[:, -1:]
+        return outputs + known[:, -horizon:] if "known" in given else outputs
+
+    if not spec.table:
+        window = keras.Input(spec.input_shape)
+        others = {"columns": window[:, :, targets:]} if spec.input_shape[1] > targets else {}
+        outputs = network({"history": window[:, :, :targets]} | others)
+        return keras.Model(window, outputs, name="forecaster")
+    shapes = {key.removeprefix("inputs/"): one.shape for key, one in spec.input_fields.items()}
+    inputs = {name: keras.Input(shape, name=name) for name, shape in shapes.items()}
+    outputs = ops.stack([network(inputs), network(inputs, "_latest")], 1)
     return keras.Model(inputs, outputs, name="forecaster")
 
 
-def _centre(windows: keras.KerasTensor) -> keras.KerasTensor:
-    return windows - layers.GlobalAveragePooling1D(keepdims=True)(windows)
+def _centre(windows: KerasTensor, observed: KerasTensor | None = None) -> KerasTensor:
+    if observed is None:
+        return windows - layers.GlobalAveragePooling1D(keepdims=True)(windows)
+    total, count = (ops.sum(one, 1, keepdims=True) for one in (windows * observed, observed))
+    return windows - total / ops.maximum(count, 1.0)
+
+
+def _normalise(
+    own: KerasTensor, given: Mapping[str, KerasTensor]
+) -> tuple[KerasTensor, KerasTensor]:
+    """An MLP's inputs and their unit, which is the window's own spread, so that all look alike."""
+    steps = ops.abs(own[:, :, 1:] - own[:, :, :-1])
+    total = ops.sum(steps, -1, keepdims=True) + 0.3 * ops.sum(ops.abs(own), -1, keepdims=True)
+    spread = total / own.shape[-1] + 1e-4
+    # Growth and seasons are often shares of the level.
+    level = ops.expand_dims(ops.abs(ops.mean(given["history"], 1) - given["zero"]), -1)
+    is_filled = 1 - layers.Permute((2, 1))(given["observed"])
+    return layers.Concatenate()([own / spread, is_filled, 3 * spread / (level + spread)]), spread
 
 
 def _effect_of(
-    others: keras.KerasTensor, outputs: int, mixes: int, lasso: float
-) -> keras.KerasTensor:
+    others: KerasTensor, outputs: int, mixes: int, lasso: float, suffix: str
+) -> KerasTensor:
     """The other columns are easy to overfit, so a lasso keeps only their clear effects."""
     mix = layers.Dense(
-        min(mixes, others.shape[-1]), use_bias=False, kernel_constraint="unit_norm", name="mix"
+        min(mixes, others.shape[-1]),
+        use_bias=False,
+        kernel_constraint="unit_norm",
+        name=f"mix{suffix}",
     )
     x = layers.Flatten()(_centre(mix(others)))
     scale = x.shape[-1] ** -0.5  # Or each update would move the forecast far.
@@ -49,5 +98,5 @@ def _effect_of(
         use_bias=False,
         kernel_initializer="zeros",
         kernel_regularizer=keras.regularizers.L1(lasso * scale / outputs),
-        name="others",
+        name=f"others{suffix}",
     )(layers.Rescaling(scale)(x))

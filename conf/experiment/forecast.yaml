@@ -12,4 +12,4 @@ optimizer:
   lr: 3.0e-3
 train:
   steps: 4000
-  eval_every: 200
+  eval_every: 500

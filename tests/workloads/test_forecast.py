@@ -53,9 +53,10 @@ def assert_foretold(found):
 def test_it_follows_a_trend_and_a_season_in_series_of_any_size(shops):
     run = shops.run("whole")
     metrics = run.result["metrics"]
-    assert metrics["test/loss"] < 0.05 * metrics["baseline/test/loss"]
+    assert metrics["test/loss"] < 0.2 * metrics["baseline/test/loss"]
+    assert metrics["test/mase"] == pytest.approx(metrics["test/loss"], rel=1e-3)
     sold = PAST["sold"].to_numpy().reshape(2, 72)
-    errors = [sold[:, end + 1 : end + 7] - sold[:, end : end + 1] for end in range(60, 66)]
+    errors = [sold[:, end + 1 : end + 7] - sold[:, end - 11 : end - 5] for end in range(60, 66)]
     assert metrics["baseline/test/mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
     assert "(baseline " in shops.done.err
     assert "warning" not in shops.done.err.lower()
@@ -86,7 +87,8 @@ def test_a_search_needs_no_ranges(shops):
 def test_mlflow_serves_it_from_raw_rows(shops, tmp_path):
     shops("sync")
     (version,) = shops.mlflow().search_model_versions("name = 'sales'")
-    assert_foretold(mlflow.pyfunc.load_model(version.source).predict(PAST))
+    logged = shops.mlflow().get_logged_model(version.source.removeprefix("models:/"))
+    assert_foretold(mlflow.pyfunc.load_model(logged.artifact_location).predict(PAST))
     with serving(shops, "models:/sales/1", tmp_path) as ask:
         assert_foretold(ask(PAST.to_csv(index=False), "text/csv"))
         body = f'{{"dataframe_records": {PAST.to_json(orient="records")}}}'
@@ -109,3 +111,23 @@ def test_a_compiled_model_of_ones_own_forecasts_in_the_targets_units(shops):
     run = shops.train(*WORDS, "model=custom", "model._target_=nets.linear", "data.drop=sky")
     found = pd.read_csv(io.StringIO(shops("predict", run.id, "sales.csv").out))
     assert list(found["prediction"]) == pytest.approx(list(FUTURE["sold"]), rel=0.1)
+
+
+def test_a_forecast_follows_planned_promotions_and_what_only_the_latest_data_shows(project):
+    random, day = np.random.default_rng(0), np.arange(407)
+    promo, coupon = random.random((2, 407)) < 0.2
+    promo[400:], coupon[400:] = day[400:] == 402, day[400:] == 405
+    sold = 50 + 100 * promo + 60 * coupon * (day > 300) + random.normal(size=407)
+    table = pd.DataFrame({"day": pd.date_range("2023-01-01", periods=407), "promo": promo * 1})
+    table.assign(coupon=coupon * 1, sold=np.where(day < 400, sold, np.nan)).to_csv(
+        project.path / "sales.csv", index=False
+    )
+    data = ("data.path=sales.csv", "data.time=day", "data.target=sold", "data.horizon=7")
+    run = project.train(
+        "experiment=forecast", *data, "train.steps=400", "diagnostics.pictures=false"
+    )
+    found = pd.read_csv(io.StringIO(project("predict", run.id, "sales.csv").out))["prediction"]
+    assert found[2] == pytest.approx(150, abs=15)
+    assert list(found.drop([2, 5])) == pytest.approx([50] * 5, abs=15)
+    assert found[5] > 65
+    assert run.result["metrics"]["test/rmse"] > 18  # The scored network never saw a coupon work.

@@ -1,7 +1,7 @@
 """How often a series has a value. It turns times into whole steps, and steps into times."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -10,14 +10,15 @@ import pandas as pd
 from runner.workloads.tables.cells import Array
 
 # Dates are counted in milliseconds since 1970.
-HOUR = 3_600_000
+MINUTE = 60_000
+HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
 _UNITS = {
     "week": WEEK,
     "day": DAY,
     "hour": HOUR,
-    "minute": 60_000,
+    "minute": MINUTE,
     "second": 1000,
     "millisecond": 1,
 }
@@ -25,15 +26,31 @@ _MONDAY_TO_FRIDAY = [0, 1, 4, 5, 6]  # 1970 began on a Thursday.
 # A time may be this share of a step early or late, as with a logger's jitter or summer time.
 _TOLERANCE = 0.25
 _LONGEST_SEASON = 300
+# A time of the week is no part of the series if it has less than this share of a usual one's rows.
+_RARE_SLOT = 0.15
+_LAST_DAY = 30
 
 
 @dataclass(frozen=True)
 class Frequency:
-    unit: Literal["number", "millisecond", "month"]
+    unit: Literal["number", "millisecond", "day of the month", "month"]
     step: float
     cycle: int = 1
     slots: Sequence[int] = (0,)
     """Of each `cycle` of steps, those that count: five of seven for business days."""
+    is_local: bool = False
+    """Whether steps follow the local clock, on which a day may have 23 hours, rather than UTC."""
+
+    @classmethod
+    def of_dates(cls, instants: Array, offsets: Array, series: Array) -> Self | None:
+        """On the local clock, unless the times are more regular in UTC."""
+        local = cls.of(instants + offsets, series, are_dates=True)
+        if local is None:
+            return None
+        in_utc, at_home = ((np.diff(t) == local.step).sum() for t in (instants, instants + offsets))
+        if in_utc > at_home or (local.cycle == 1 and local.duration <= HOUR):
+            return cls.of(instants, series, are_dates=True) if offsets.any() else local
+        return replace(local, is_local=True)
 
     @classmethod
     def of(cls, times: Array, series: Array, *, are_dates: bool) -> Self | None:
@@ -49,9 +66,11 @@ class Frequency:
             return cls("number", step)
         is_weekly = not (steps % WEEK).any() and len(steps) > 3
         if step >= 365 * DAY or (step >= 26 * DAY and not is_weekly and (steps != step).any()):
-            months = np.diff(_months(times))[is_step]
+            months = np.diff(to_months(times))[is_step]
             if (months > 0).mean() > 0.99:
                 return cls("month", _find_usual_step(months[months > 0]))
+        if step > 6 * DAY and (steps % step).any() and (days := _find_days_of_month(times)):
+            return cls("day of the month", 1, _LAST_DAY + 1, days)
         for unit in _UNITS.values():  # Jitter must not make a minute 59.98 seconds.
             if abs(round(step / unit) * unit - step) < 0.02 * min(step, unit):
                 step = round(step / unit) * unit
@@ -60,47 +79,83 @@ class Frequency:
         if step > DAY or WEEK % step or np.ptp(times) < 2.5 * WEEK:
             return plain
         cycle = int(WEEK // step)
-        slots = np.unique(plain.steps(times, series)[0] % cycle)
+        counts = np.bincount(plain.steps(times, series)[0] % cycle)
+        slots = np.flatnonzero(counts > _RARE_SLOT * np.quantile(counts[counts > 0], 0.75))
         is_part_of_week = len(slots) < 0.9 * cycle and len(times) > 2.5 * len(slots)
         return cls("millisecond", step, cycle, slots.tolist()) if is_part_of_week else plain
 
-    def steps(self, times: Array, series: Array) -> tuple[Array, Array]:
-        """Each time's step on a clock that all series share, and whether it fits none."""
-        exact = (_months(times) if self.unit == "month" else times) / self.step
+    def steps(self, times: Array, series: Array) -> tuple[Array, Array, Array]:
+        """Each time's step on a clock that all series share.
+
+        Also whether it lies between two steps, and whether it is outside the slots.
+        """
+        exact = self._measure(times)
         steps = np.rint(offset := exact - _phases(exact, series)).astype(np.int64)
         cycles, slots = np.divmod(steps, self.cycle)
-        is_off = (np.abs(offset - steps) > _TOLERANCE) | ~np.isin(slots, self.slots)
-        return cycles * len(self.slots) + np.searchsorted(self.slots, slots), is_off
+        counted = cycles * len(self.slots) + np.searchsorted(self.slots, slots)
+        return counted, np.abs(offset - steps) > _TOLERANCE, ~np.isin(slots, self.slots)
 
-    def after(self, times: Array, count: int) -> Array:
-        """The next times of one series, whose latest `times` these are."""
-        ahead = np.arange(1, count + 1)
-        if self.unit == "month":
-            return _months_after(times, ahead * int(self.step))
+    def _measure(self, times: Array) -> Array:
+        if self.unit != "day of the month":
+            return (to_months(times) if self.unit == "month" else times) / self.step
+        days, is_last = _days_of_month(times)
+        days = np.where(is_last, np.maximum(days, self.slots[-1]), days)
+        return np.asarray(to_months(times) * self.cycle + days, float)
+
+    def start_of(self, steps: Array) -> Array:
+        """The time at which each step begins."""
+        cycles, slots = np.divmod(steps, len(self.slots))
+        within = np.array(self.slots)[slots]
+        if self.unit == "day of the month":
+            return np.minimum(from_months(cycles) + within * DAY, from_months(cycles + 1) - DAY)
+        exact = (cycles * self.cycle + within) * self.step
+        return from_months(exact) if self.unit == "month" else np.asarray(exact, float)
+
+    def extend(self, times: Array, steps: Array) -> Array:
+        """The times of these later `steps` of one series, whose latest `times` these are."""
         series = np.zeros(len(times), int)
-        cycles, slots = np.divmod(self.steps(times, series)[0][-1] + ahead, len(self.slots))
-        phase = _phases(times / self.step, series)[-1]
-        found = (cycles * self.cycle + np.array(self.slots)[slots]) * self.step + phase * self.step
+        if self.unit == "month":
+            return _months_after(times, (steps - self.steps(times, series)[0][-1]) * int(self.step))
+        if self.unit == "day of the month":
+            return np.asarray(self.start_of(steps) + times[-1] % DAY)
+        found = self.start_of(steps) + _phases(times / self.step, series)[-1] * self.step
         are_whole = self.unit != "number" or not (self.step % 1 or (times % 1).any())
         return np.asarray(found.round(0 if are_whole else 9))
 
     @property
-    def season(self) -> int:
-        """The steps in a week, a day, an hour or a year: the longest that a window can hold."""
+    def duration(self) -> float:
+        """The usual milliseconds in a step of dates."""
+        if self.unit == "day of the month":
+            return 30.5 * DAY / len(self.slots)
+        return self.step * 30.5 * DAY if self.unit == "month" else self.step
+
+    @property
+    def _seasons(self) -> list[int]:
+        """The steps in a year or else a week, then in a day and in an hour."""
         if self.unit == "number":
-            return len(self.slots)
-        if self.unit == "month":
-            return max(1, round(12 / self.step))
-        if self.step >= WEEK:
-            return max(1, round(52 * WEEK / self.step))
+            return [len(self.slots)]
+        if self.duration >= WEEK:
+            return [max(1, round(365 * DAY / self.duration))]
         week = len(self.slots) if self.cycle > 1 else WEEK / self.step
         days = len({slot * self.step // DAY for slot in self.slots}) if self.cycle > 1 else 7
-        seasons = (week, week / days, HOUR / self.step)
-        return next((max(1, round(steps)) for steps in seasons if steps <= _LONGEST_SEASON), 1)
+        return [max(1, round(steps)) for steps in (week, week / days, HOUR / self.step)]
+
+    @property
+    def longest_season(self) -> int:
+        """The longest that a window can hold."""
+        return next((steps for steps in self._seasons if steps <= _LONGEST_SEASON), 1)
+
+    @property
+    def season(self) -> int:
+        """That of the seasonal naive forecast. For steps within a day, it is usually the day."""
+        shorter = (steps for steps in self._seasons[1:] if 1 < steps <= _LONGEST_SEASON)
+        return next(shorter, self.longest_season)
 
     def __str__(self) -> str:
         if self.unit == "number":
             return "every month" if self.cycle > 1 else f"in steps of {self.step:g}"
+        if self.unit == "day of the month":
+            return f"on days {', '.join(str(slot + 1) for slot in self.slots)} of each month"
         if self.step == DAY and list(self.slots) == _MONDAY_TO_FRIDAY:
             return "every business day"
         units = {"year": 12, "quarter": 3, "month": 1} if self.unit == "month" else _UNITS
@@ -119,6 +174,9 @@ def _find_usual_step(steps: Array) -> float:
     low = np.quantile(steps, 0.2, method="lower")
     alike = steps[np.abs(steps - low) <= 2 * _TOLERANCE * low]
     usual = np.quantile(alike, 0.5, method="lower")
+    least = steps.min()
+    if (steps % usual > 0).mean() > 0.25 and usual <= 8 * least and not (steps % least).any():
+        usual = least if (steps == least).mean() > 0.02 else usual  # Most times are absent.
     return float(f"{usual:.9g}" if usual % 1 else usual)  # 0.3 - 0.2 is not quite 0.1.
 
 
@@ -130,8 +188,27 @@ def _phases(exact: Array, series: Array) -> Array:
     return np.asarray((first + drift.groupby(series).transform("median") + 0.2) % 1 - 0.2)
 
 
-def _months(times: Array) -> Array:
+def to_months(times: Array) -> Array:
     return times.astype(np.int64).astype("M8[ms]").astype("M8[M]").astype(np.int64)
+
+
+def from_months(months: Array) -> Array:
+    return months.astype(np.int64).astype("M8[M]").astype("M8[ms]").astype(np.int64).astype(float)
+
+
+def _days_of_month(times: Array) -> tuple[Array, Array]:
+    """From 0, and whether each is the last."""
+    months = to_months(times)
+    return (times - from_months(months)) // DAY, to_months(times + DAY) > months
+
+
+def _find_days_of_month(times: Array) -> list[int]:
+    """The few on which all the times lie, such as the 1st and the 15th. Else none."""
+    days, is_last = _days_of_month(np.unique(times))
+    slots = np.unique(days[~is_last]).astype(int).tolist()
+    if is_last.any() and max(slots, default=0) < 27:
+        slots.append(_LAST_DAY)
+    return slots if 1 < len(slots) <= min(4, len(days) / 3) else []
 
 
 def _months_after(times: Array, months: Array) -> Array:

@@ -20,8 +20,8 @@ def pictures(
     examples: list[Batch] = []
     totals, seen, stride = np.zeros(()), 0, 1
     for batch, outputs, _ in predictions:
-        last, observed = batch["inputs"][:, -1:, : len(names)], batch["observed"]
-        errors = [np.square(y - batch["targets"]) * observed for y in (outputs, last)]
+        observed = batch["observed"]
+        errors = [np.square(y - batch["targets"]) * observed for y in (outputs, batch["naive"])]
         totals = totals + np.sum([*errors, observed], axis=(1, 3))
         # Every stride-th example is kept, so that they span a split of unknown length.
         for row in range(-seen % stride, len(outputs), stride):
@@ -60,7 +60,7 @@ def _forecasts(
 def _draw(axes: Axes, example: Batch, column: int) -> None:
     history, y_true, y_pred = (
         example[key][:, column] * example["scale"][column] + example["mean"][column]
-        for key in ("inputs", "targets", "outputs")
+        for key in ("inputs" if "inputs" in example else "inputs/history", "targets", "outputs")
     )
     history = history[-max(_FEWEST_STEPS_OF_HISTORY, _HORIZONS_OF_HISTORY * len(y_true)) :]
     ahead, marker = np.arange(1, len(y_true) + 1), "." if len(y_true) < 30 else None
@@ -75,7 +75,7 @@ def _error_by_step(errors: Array) -> Figure:
     figure.suptitle("Error by step")
     axes = figure.subplots()
     for curve, label, colour in zip(
-        errors, ("forecast", "last value"), ("C1", "grey"), strict=True
+        errors, ("forecast", "seasonal naive"), ("C1", "grey"), strict=True
     ):
         axes.plot(np.arange(1, len(curve) + 1), curve, ".-", color=colour, label=label)
     axes.set(xlabel="steps ahead", ylabel="mean squared error, standardised", ylim=(0, None))

@@ -1,6 +1,6 @@
 """`data=series`: series split by time, with a window of steps for each example."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,19 +9,23 @@ import numpy as np
 import pandas as pd
 
 from runner.core.constraints import Count, CountOrZero, Fraction, Name, Names, Paths
-from runner.core.source import SPLITS, Array, Batch, Context, Split
-from runner.core.spec import Spec
-from runner.datasets.arrays import ArraySource
+from runner.core.source import SPLITS, Array, Context, Split
+from runner.core.spec import Field, Spec
 from runner.errors import ConfigError, DataError
 from runner.serving.cells import find_name
 from runner.utils.digests import digest_of
 from runner.utils.terminal import format_count
+from runner.workloads.forecasts import periods
+from runner.workloads.forecasts.calendar import choose_calendar
+from runner.workloads.forecasts.clock import Clock
+from runner.workloads.forecasts.examples import WHOLE_HORIZONS, Examples, SeriesSource
 from runner.workloads.forecasts.frequency import Frequency
-from runner.workloads.forecasts.series import Repeated, Series, SeriesLayout, windows
-from runner.workloads.tables.columns import OneHotInputs
+from runner.workloads.forecasts.series import Absent, Repeated, Series, SeriesLayout
+from runner.workloads.forecasts.windows import WindowLayout, Windows
 from runner.workloads.tables.encoder import TableEncoding
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
+from runner.workloads.tables.schema import is_missing
 from runner.workloads.tables.source import (
     abbreviate_names,
     find_table_files,
@@ -31,24 +35,22 @@ from runner.workloads.tables.source import (
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
 
-_MUCH_FILLED = 0.1
-
-_FEWEST_DEFAULT_STEPS = 24
-_HORIZONS_IN_A_WINDOW, _SEASONS_IN_A_WINDOW = 3, 2
+_LARGEST_BATCH = 512
+_FEWEST_GAPS, _SHARE_OF_GAPS, _SHARE_OF_GAPS_IN_SMALL_COUNTS = 5, 0.1, 0.03
 
 
 def series(
     context: Context,
     *,
     path: Paths,
-    time: Name,
+    time: Names,
     target: Names,
     horizon: Count,
     window: Count | None,
     group: Names | None,
     drop: Names,
     types: dict[Name, DeclaredType],
-    max_gap: CountOrZero,
+    max_gap: CountOrZero | None,
     repeated: Repeated,
     val_fraction: Fraction,
     test_fraction: Fraction,
@@ -59,10 +61,14 @@ def series(
     encoding: str | None,
     decimal: Literal["point", "comma"] | None,
     day_first: bool | None,
-) -> ArraySource:
+    season: Count | None = None,
+    known: Names | None = None,
+    absent: Absent | None = None,
+    keep: Names | None = None,
+) -> SeriesSource:
     """Time series in a table. An example is a window of steps, and the `horizon` steps after it."""
-    known, groups = TableEncoding.of(context.encoding) if context.spec else None, group or []
-    if len({time, *target, *groups}) < 1 + len(target) + len(groups):
+    trained, groups = TableEncoding.of(context.encoding) if context.spec else None, group or []
+    if not time or len({*time, *target, *groups}) < len(time) + len(target) + len(groups):
         raise ConfigError("data.time, data.target and data.group must name different columns.")
     options = ReadOptions(
         encoding=encoding,
@@ -78,88 +84,161 @@ def series(
         *((name, "ignore", "data.drop") for name in drop),
         *((name, "number", "data.target") for name in target),
         *((name, "category", "data.group") for name in groups),
+        *((name, "category", "data.time") for name in time[1:]),
     ]
-    declared = Declarations(targets=target, types=declarations, time=time)
-    if known:
-        options = known.options_for(context.table_format)
-    table = _table(path, options, declared, known)
-    time, *groups = (find_name(name, table.schema) or name for name in (time, *groups))
-    layout = SeriesLayout(
-        time=time,
-        groups=groups,
-        targets=table.targets,
-        has_dates=table.schema[time].kind == "date",
-        max_gap=max_gap,
-        repeated=repeated,
-    )
-    frequency = Frequency(**context.encoding["frequency"]) if known else None
-    data = Series.of(
-        table.values, layout, lambda row: "{}, line {}".format(*table.where(row)), frequency
-    )
-
+    declared = Declarations(targets=target, types=declarations, keep=keep or (), time=time[0])
+    if trained:
+        options = trained.options_for(context.table_format)
+    table = _table(path, options, declared, trained)
     if context.spec:
-        period, window = np.full(len(data.steps), SPLITS.index("test")), context.spec.input_shape[0]
+        source = _open_as_trained(table, context, context.spec)
     else:
-        period = assign_periods(data, horizon, val_fraction, test_fraction)
-        window = window or default_window(data, period == 0, horizon)
-    ends = window_ends(data, period, window, horizon)
-    _require_examples(data, period, ends, window, horizon)
-    # A series that starts late is scaled by its first window, which no target is in.
-    is_early = pd.Series(data.series).groupby(data.series).cumcount().to_numpy() < window
-    if known:
-        learned = LearnedColumns(known.columns)
-        mean, scale = data.moments_as_trained(is_early, context.encoding)
-    else:
-        learned = _other_columns(table, layout, np.unique(data.rows[period == 0]))
-        mean, scale = data.moments((period == 0) | is_early)
-    targets = data.standardise(mean, scale)
-    others = OneHotInputs(learned.columns, table.schema, table.values, len(table.lines))
+        times = [find_name(name, table.schema) or name for name in time]
+        has_dates = table.schema[times[0]].kind == "date"
+        clock = Clock.of({name: table.values[name] for name in times}, has_dates=has_dates)
+        layout = SeriesLayout(
+            time=times[0],
+            time_columns=list(map(asdict, clock.columns)),
+            has_dates=has_dates or bool(clock.columns),
+            groups=[find_name(name, table.schema) or name for name in groups],
+            targets=table.targets,
+            max_gap=max_gap,
+            repeated=repeated,
+            absent=absent,
+        )
+        data = _read_series(table, layout, None)
+        if absent is None and max_gap is None:
+            _refuse_possible_zeros(data, layout)
+        cuts = periods.find_cuts(data, horizon, val_fraction, test_fraction)
+        longest = season or data.frequency.longest_season
+        sizes = WindowLayout(
+            window=window or periods.default_window(data, data.steps < cuts[0], horizon, longest),
+            horizon=horizon,
+            season=season or data.frequency.season,
+            is_named=context.embeds_columns,
+        )
+        source = _open_for_training(table, options, data, layout, cuts, sizes, known)
+        # Many series have much to teach, and their batches are noisy.
+        wanted = min(1 << len(data.keys).bit_length() - 1, _LARGEST_BATCH) if sizes.is_named else 0
+        source.default_batch_size = min(max(context.batch_size, wanted), source.size("train"))
+    source.warnings = [*warn_of_skipped_files(path), *table.warnings, *source.warnings]
+    is_pinned = WHOLE_HORIZONS in (context.encoding or context.pinned)
+    return source.with_whole_horizons() if is_pinned else source
 
-    def fetch(ends: Array) -> Batch:
-        return {
-            "inputs": data.inputs(targets, others, ends, window),
-            "targets": windows(targets, ends + horizon, horizon),
-            "observed": windows(data.observed, ends + horizon, horizon).astype(np.float32),
-            "mean": mean[data.series[ends]].astype(np.float32),
-            "scale": scale[data.series[ends]].astype(np.float32),
-        }
 
-    def show_rows(ends: Array) -> list[dict[str, str]]:
-        return [
-            dict(zip(groups, data.keys[data.series[end]], strict=True))
-            | {time: data.frequency.format_time(data.times[end])}
-            for end in ends
-        ]
-
-    spec = Spec(
-        input_shape=(window, len(layout.targets) + others.width),
-        outputs=len(layout.targets),
-        target="future",
-        classes=tuple(layout.targets),
-        target_shape=(horizon,),
-        target_min=tuple(np.nanmin(data.targets, 0).tolist()),
-    )
-    inputs = (others.numbers[data.rows], others.ones[data.rows])
-    digest = digest_of(
-        data.targets,
-        data.observed,
-        data.steps,
-        *inputs,
-        *ends.values(),
-        np.array([window, horizon]),
-    )
-    source = ArraySource(spec, digest, ends, fetch)
-    source.default_batch_size = min(context.batch_size, len(ends["train"])) or None
-    source.encoding = context.encoding or _store_encoding(table, learned, options, layout) | {
+def _open_for_training(
+    table: ParsedTable,
+    options: ReadOptions,
+    data: Series,
+    layout: SeriesLayout,
+    cuts: Array,
+    sizes: WindowLayout,
+    known: Sequence[str] | None,
+) -> SeriesSource:
+    is_training = data.steps < cuts[0]
+    is_usable = periods.has_future(data, sizes.window, sizes.horizon, layout.max_gap)
+    ends = periods.split_examples(data, is_usable, cuts, sizes.window, sizes.horizon)
+    periods.require_examples(data, cuts, ends, sizes.horizon)
+    learned = _learn_columns(table, data, layout, is_training)
+    mean, scale = periods.fit_scales(data, is_training)
+    if sizes.is_named:
+        sizes = replace(sizes, known=_choose_known(table, data, learned, sizes.horizon, known))
+    elif known:
+        raise ConfigError("data.known needs model=forecaster. Other models get only the past.")
+    if sizes.is_named and layout.has_dates:
+        scaled = ((data.targets - mean[data.series]) / scale[data.series])[is_training]
+        times = data.local_times[is_training]
+        sizes = replace(
+            sizes, calendar=choose_calendar(times, scaled, data.frequency, sizes.window)
+        )
+    encoding = _store_encoding(table, learned, options, replace(layout, zone=data.zone)) | {
         "frequency": asdict(data.frequency),
+        "windows": asdict(sizes),
+        "last_step": int(data.steps.max()),
         "series": data.keys,
         "mean": mean.tolist(),
         "scale": scale.tolist(),
     }
-    source.show_rows = show_rows
-    source.notes = list(_describe(table, data, layout, learned, period, spec))
-    source.warnings = [*warn_of_skipped_files(path), *table.warnings, *learned.warnings]
-    source.warnings += _warn_of_gaps(data, layout, ends, window + horizon)
+    units = periods.fit_mase_units(data, is_training, sizes.season, scale)
+    source = _make_source(table, data, encoding, ends, cuts, (mean, scale, units))
+    source.notes = [*source.notes, *_describe_inputs(learned, sizes)]
+    source.warnings = learned.warnings
+    return source
+
+
+def _open_as_trained(table: ParsedTable, context: Context, spec: Spec) -> SeriesSource:
+    """Another file for a trained model, all of which is the test split."""
+    sizes = WindowLayout.of(context.encoding, vars(spec))
+    encoding = context.encoding | {"windows": asdict(sizes)}
+    layout = SeriesLayout(**encoding["layout"])
+    data = _read_series(table, layout, Frequency(**encoding["frequency"]))
+    cuts = np.full(2, data.steps.min())
+    is_usable = periods.has_future(data, sizes.window, sizes.horizon, layout.max_gap)
+    is_usable &= periods.has_past(data, sizes.window)
+    ends = periods.split_examples(data, is_usable, cuts, sizes.window, sizes.horizon)
+    periods.require_examples(data, cuts, ends, sizes.horizon)
+    is_early = np.arange(len(data.series)) - data.series.searchsorted(data.series) < sizes.window
+    mean, scale = data.moments_as_trained(is_early, encoding)
+    units = periods.fit_mase_units(data, np.ones_like(is_early), sizes.season, scale)
+    return _make_source(table, data, encoding, ends, cuts, (mean, scale, units))
+
+
+def _make_source(
+    table: ParsedTable,
+    data: Series,
+    encoding: dict[str, Any],
+    ends: dict[Split, Array],
+    cuts: Array,
+    scales: tuple[Array, Array, Array],
+) -> SeriesSource:
+    layout, sizes = SeriesLayout(**encoding["layout"]), WindowLayout(**encoding["windows"])
+    windows = Windows(data, sizes, TableEncoding.of(encoding), table.values, *scales[:2])
+    examples = Examples(
+        series=data,
+        windows=windows,
+        layout=sizes,
+        by_series=dict(zip(("mean", "scale", "mase_unit"), scales, strict=True)),
+        first_held_out=cuts[0],
+        last_step=encoding.get("last_step", 0),
+    )
+    drawn = periods.has_future(data, sizes.window, sizes.horizon, layout.max_gap)
+    drawn &= periods.has_past(data, sizes.window)
+    drawn[ends["train"]] = True
+    inputs = {
+        key: Field(one.shape[1:], "float32") for key, one in windows.inputs(data.ends[:1]).items()
+    }
+    spec = Spec(
+        input_shape=next(iter(inputs.values())).shape,  # type: ignore[arg-type]
+        outputs=len(layout.targets),
+        target="future",
+        classes=tuple(layout.targets),
+        target_shape=(sizes.horizon,),
+        target_min=tuple(np.nanmin(data.targets, 0).tolist()),
+    )
+    if sizes.is_named:
+        rows = data.targets[data.steps < cuts[0]]
+        counts = {"series": len(data.keys), "values": rows.size, "zeros": int((rows == 0).sum())}
+        targets = {"targets": Field(spec.output_shape, "float32")}
+        spec = replace(spec, table=counts, fields=inputs | targets)
+    digest = digest_of(
+        data.targets,
+        data.observed,
+        data.steps,
+        *windows.others.contents(data.rows),
+        *ends.values(),
+        np.array([sizes.window, sizes.horizon]),
+    )
+
+    def show_rows(ends: Array) -> list[dict[str, str]]:
+        return [
+            dict(zip(layout.groups, data.keys[data.series[end]], strict=True))
+            | {layout.time: data.frequency.format_time(data.local_times[end])}
+            for end in ends
+        ]
+
+    source = SeriesSource(spec, digest, ends, examples, np.flatnonzero(drawn))
+    source.encoding, source.show_rows = encoding, show_rows
+    source.notes = list(_describe(table, data, layout, sizes, cuts))
     return source
 
 
@@ -180,35 +259,78 @@ def _table(
     return table
 
 
-def _other_columns(table: ParsedTable, layout: SeriesLayout, train: Array) -> LearnedColumns:
-    for name in layout.targets:
-        if pd.Series(table.values[name].take(train)).nunique() < 2:
+def _read_series(table: ParsedTable, layout: SeriesLayout, frequency: Frequency | None) -> Series:
+    def where(row: int) -> str:
+        return "{}, line {}".format(*table.where(row))
+
+    return Series.of(table.values, table.utc_offsets, layout, where, frequency)
+
+
+def _refuse_possible_zeros(data: Series, layout: SeriesLayout) -> None:
+    """Counts or amounts that are often absent, and never 0, may be a log of only what happened."""
+    values = pd.DataFrame(data.targets).groupby(data.series)
+    if not np.nanmin(data.targets) > 0:
+        return
+    is_gap = (np.diff(data.steps) > 1) & (np.diff(data.series) == 0)
+    after = pd.MultiIndex.from_arrays([data.series[:-1], data.steps[:-1] + 1])
+    gaps = np.bincount(data.series[:-1], is_gap & ~after.isin(data.blanks.index), len(data.keys))
+    are_counts = not np.nan_to_num(data.targets % 1).any()
+    is_near_zero = (values.min() <= 0.25 * values.median()).all(axis=1)
+    is_small = are_counts & (values.min() <= 2).all(axis=1)
+    share = np.where(is_small, _SHARE_OF_GAPS_IN_SMALL_COUNTS, _SHARE_OF_GAPS)
+    is_doubtful = (are_counts | is_near_zero) & (gaps >= (share * values.size()).clip(_FEWEST_GAPS))
+    if is_doubtful.any():
+        first = int(is_doubtful.argmax())
+        absent = 1 - values.size()[first] / data.history[data.ends[first]]
+        raise ConfigError(
+            f"{absent:.0%} of the times have no row in {layout.describe(data.keys[first])}, and "
+            f"{layout.targets[0]} is never 0. If an absent row means 0, as with days without a "
+            "sale, add data.absent=zero. If its value is unknown, add data.absent=missing."
+        )
+
+
+def _learn_columns(
+    table: ParsedTable, data: Series, layout: SeriesLayout, is_training: Array
+) -> LearnedColumns:
+    for name, count in zip(
+        layout.targets, pd.DataFrame(data.targets[is_training]).nunique(), strict=True
+    ):
+        if count < 2:
             raise DataError(f"{name} never varies in the training period. Check data.target.")
-    roles = {name: name for name in (layout.time, *layout.groups)}
-    return learn_columns(replace(table, roles=roles), train, may_be_none=True)
+    roles = {name: name for name in (*layout.times, *layout.groups)}
+    rows = np.unique(data.rows[is_training])
+    return learn_columns(replace(table, roles=roles), rows, may_be_none=True)
 
 
-def _require_examples(
-    data: Series, period: Array, ends: Mapping[Split, Array], window: int, horizon: int
-) -> None:
-    for index, split in enumerate(SPLITS):
-        is_needed = (period == index).any() or (index == 0 and len(np.unique(period)) > 1)
-        if is_needed and not len(ends[split]):
-            longest = data.history[period == index].max(initial=0)
-            raise DataError(
-                f"There is no {split} example. One needs {window + horizon:,} steps without a "
-                f"long gap (a window of {window:,} and a horizon of {horizon:,}), with the horizon "
-                f"inside the {split} period. The data comes {data.frequency}, and its longest such "
-                f"stretch has {longest:,} steps. Lower data.window or data.horizon, raise "
-                "data.max_gap, or change data.val_fraction and data.test_fraction."
+def _choose_known(
+    table: ParsedTable,
+    data: Series,
+    learned: LearnedColumns,
+    horizon: int,
+    named: Sequence[str] | None,
+) -> list[str]:
+    """Unless they are named, the columns that are filled in for the rows to forecast."""
+    inputs = [column.name for column in learned.columns]
+    if named is not None:
+        if unknown := [name for name in named if not find_name(name, inputs)]:
+            raise ConfigError(
+                f"data.known names {unknown[0]}, which is not an input. The inputs are: "
+                f"{', '.join(inputs) or 'none'}."
             )
+        return [name for name in inputs if find_name(name, named)]
+    rows = data.future_rows(horizon)
+    is_planned = (rows >= 0).all(1)
+    if 2 * is_planned.sum() < (data.steps[data.ends] == data.steps.max()).sum():
+        return []
+    given = {name: ~is_missing(table.values[name]) for name in inputs}
+    return [n for n in inputs if 2 * given[n][rows[is_planned]].mean() > given[n].mean()]
 
 
 def _store_encoding(
     table: ParsedTable, learned: LearnedColumns, options: ReadOptions, layout: SeriesLayout
 ) -> dict[str, Any]:
     """What `TableEncoding` and `SeriesEncoder` read."""
-    used = [layout.time, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
+    used = [*layout.times, *layout.groups, *layout.targets, *(c.name for c in learned.columns)]
     return {
         "kind": "series",
         "reading": store_options(options, table),
@@ -219,107 +341,32 @@ def _store_encoding(
 
 
 def _describe(
-    table: ParsedTable,
-    data: Series,
-    layout: SeriesLayout,
-    learned: LearnedColumns,
-    period: Array,
-    spec: Spec,
+    table: ParsedTable, data: Series, layout: SeriesLayout, sizes: WindowLayout, cuts: Array
 ) -> Iterator[str]:
     if table.notes:
         yield f"read with: {abbreviate_names(table.notes)}"
-    steps, window = format_count(spec.target_shape[0], "step"), spec.input_shape[0]
-    yield f"target: {abbreviate_names(layout.targets)}, {steps} ahead from a window of {window:,}"
+    steps, targets = format_count(sizes.horizon, "step"), abbreviate_names(layout.targets)
+    yield f"target: {targets}, {steps} ahead from a window of {sizes.window:,}"
     by = (
         f", in {len(data.keys):,} series by {abbreviate_names(layout.groups)}"
         if layout.groups
         else ""
     )
-    yield f"time: {layout.time}, {data.frequency}{by}"
-    times = {
-        split: data.times[(period == index) & data.observed.any(1)]
-        for index, split in enumerate(SPLITS)
-    }
+    yield f"time: {' and '.join(layout.times)}, {data.frequency}{by}"
+    period = np.where(data.observed.any(1), cuts.searchsorted(data.steps, "right"), -1)
+    times = {split: data.local_times[period == index] for index, split in enumerate(SPLITS)}
     written = data.frequency.format_time
     yield ", ".join(f"{split} from {written(at.min())}" for split, at in times.items() if len(at))
+    yield from data.notes
+    spans = np.diff(data.steps)[np.diff(data.series) == 0].sum() + len(data.keys)
+    if missing := int(spans - data.observed.all(1).sum()):
+        yield f"{format_count(missing, 'missing step')}, never learned from or scored"
+
+
+def _describe_inputs(learned: LearnedColumns, sizes: WindowLayout) -> Iterator[str]:
     if learned.columns:
         yield f"other inputs: {abbreviate_names([column.name for column in learned.columns])}"
+    if sizes.known or sizes.calendar:
+        yield f"known ahead: {abbreviate_names([*sizes.known, *sizes.calendar])}"
     if learned.left_out:
         yield f"left out: {abbreviate_names(learned.left_out)}"
-    if data.filled:
-        steps = format_count(data.filled, "missing step")
-        yield f"{steps} filled with the value before, and not scored"
-    if data.merged:
-        repeats = format_count(data.merged, "repeated time")
-        yield f"{repeats} merged, by data.repeated={layout.repeated}"
-
-
-def _warn_of_gaps(
-    data: Series, layout: SeriesLayout, ends: Mapping[Split, Array], needed: int
-) -> Iterator[str]:
-    if len(data.gaps):
-        first = data.gaps[0]
-        start, end = map(data.frequency.format_time, data.times[first : first + 2])
-        of = f" in {layout.describe(data.keys[data.series[first]])}" if layout.groups else ""
-        yield (
-            f"there is a gap from {start} to {end}{of}. No window crosses a gap of more than "
-            f"data.max_gap={layout.max_gap} steps (gaps in all: {len(data.gaps):,})."
-        )
-    if unfilled := np.isnan(data.targets).any(1).sum():
-        steps = format_count(unfilled, "step")
-        yield f"no window holds the {steps} at which a target is long missing."
-    if data.filled > _MUCH_FILLED * len(data.steps):
-        yield (
-            f"{data.filled / len(data.steps):.0%} of the steps are missing. If a missing row means "
-            "zero, as it may with sales, add those rows."
-        )
-    used = data.series[np.concatenate([*ends.values()])]
-    if len(unused := np.setdiff1d(np.arange(len(data.keys)), used)):
-        yield (
-            f"{len(unused):,} of {len(data.keys):,} series, such as "
-            f"{layout.describe(data.keys[unused[0]])}, are left out, since an example needs "
-            f"{needed:,} steps. A shorter data.window may keep them."
-        )
-
-
-def assign_periods(
-    series: Series, horizon: int, val_fraction: float, test_fraction: float
-) -> Array:
-    """Each step's index in `SPLITS`. All series are cut at the same times.
-
-    A held-out period is at least one horizon long, or nothing in it could be scored.
-    """
-    if val_fraction + test_fraction >= 1:
-        raise ConfigError(
-            f"data.val_fraction={val_fraction} and data.test_fraction={test_fraction} leave "
-            "nothing to train on. Make their sum less than 1."
-        )
-    steps = np.sort(series.steps)
-    start, starts = steps[-1] + 1, []
-    for fraction in (test_fraction, val_fraction):
-        if fraction:
-            earlier = int(np.searchsorted(steps, start))
-            wanted = steps[max(0, earlier - max(1, round(fraction * len(steps))))]
-            start = min(wanted, steps[max(0, earlier - 1)] + 1 - horizon)
-        starts.append(start)
-    return np.searchsorted(starts[::-1], series.steps, "right")
-
-
-def default_window(series: Series, is_training: Array, horizon: int) -> int:
-    """Three horizons or two seasons, in whole seasons. Less, if that costs half the examples."""
-    season = series.frequency.season
-    wanted = max(
-        _HORIZONS_IN_A_WINDOW * horizon, _SEASONS_IN_A_WINDOW * season, _FEWEST_DEFAULT_STEPS
-    )
-    room = series.history[is_training] - horizon
-    most = int(np.median(room[room > 0])) if (room > 0).any() else 1
-    window = min(wanted + -wanted % season, most)
-    return window - window % season or window
-
-
-def window_ends(series: Series, period: Array, window: int, horizon: int) -> dict[Split, Array]:
-    """The last input step of each example. Its targets all lie in its split's period."""
-    ends = np.flatnonzero(series.history >= window + horizon) - horizon
-    seen = np.cumsum(series.observed.any(1))
-    ends = ends[(period[ends + 1] == period[ends + horizon]) & (seen[ends + horizon] > seen[ends])]
-    return {split: ends[period[ends + 1] == index] for index, split in enumerate(SPLITS)}

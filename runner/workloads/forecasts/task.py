@@ -10,9 +10,13 @@ from runner.core.task import OutputActivation, Prediction, TaskExtras, Tensors
 from runner.errors import ConfigError
 from runner.tasks import keras_parts
 from runner.tasks.probabilistic import require_target
+from runner.workloads.forecasts.encoder import select_network
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# With more zeros than this, the median that an absolute error leads to is no useful forecast.
+_MOST_ZEROS_FOR_MASE = 0.2
 
 
 class Forecast(TaskExtras):
@@ -23,25 +27,32 @@ class Forecast(TaskExtras):
 
     target: ClassVar[TargetKind] = "future"
     terms: Sequence[str] = ("error",)
-    metrics: Sequence[str] = ("mae", "rmse")
-    baseline_name = "the last value"
+    metrics: Sequence[str] = ("mae", "rmse", "mase")
+    baseline_name = "the seasonal naive forecast"
 
     def __init__(self, spec: Spec, *, loss: Any = None, non_negative: bool = True) -> None:
         require_target(spec, self.target)
         self.output_shape, self._names = spec.output_shape, spec.classes
+        if spec.table:
+            self.output_shape = (2, *spec.output_shape)
+            is_dense = spec.table["zeros"] <= _MOST_ZEROS_FOR_MASE * spec.table["values"]
+            loss = loss or ("mase" if spec.table["series"] > 1 and is_dense else None)
+        self._is_mase = loss == "mase"
         self._non_negative = [non_negative and low >= 0 for low in spec.target_min]
-        self._loss = keras_parts.keras_loss(loss or "mse")
+        self._loss = keras_parts.keras_loss("mae" if self._is_mase else loss or "mse")
         if any(
             word in self._loss.name for word in ("poisson", "logarithmic", "percentage", "entropy")
         ):
             raise ConfigError(
                 f"task.loss={self._loss.name} cannot take standardised targets, which are "
-                "negative half of the time. Try mse, mae or huber."
+                "negative half of the time. Try mse, mase, mae or huber."
             )
 
     @property
     def notes(self) -> list[str]:
         notes = [f"{self._loss.name}, on targets standardised by each series' training period"]
+        if self._is_mase:
+            notes = ["mase: the absolute error, over that of each series' seasonal naive forecast"]
         if any(self._non_negative):
             notes.append("a target that is never negative in the file is never forecast below 0")
         return notes
@@ -61,31 +72,36 @@ class Forecast(TaskExtras):
             )
 
     def losses(self, batch: Tensors, outputs: tf.Tensor) -> Tensors:
-        observed = batch["observed"]
-        errors = self._loss.call(batch["targets"][..., None], outputs[..., None]) * observed
-        return {
-            "error": tf.reduce_sum(errors, (1, 2)) / tf.maximum(tf.reduce_sum(observed, (1, 2)), 1)
-        }
+        targets, weights = batch["targets"][:, None], batch["observed"][:, None]
+        if "networks" in batch:
+            weights *= batch["networks"][..., None]
+        else:
+            outputs = outputs[:, None]
+        targets = tf.broadcast_to(targets, tf.shape(outputs))
+        errors = self._loss.call(targets[..., None], outputs[..., None]) * weights
+        if self._is_mase:
+            errors /= batch["mase_unit"][:, None, None]
+        total, count = (tf.reduce_sum(part, (1, 2, 3)) for part in (errors, weights))
+        return {"error": total / tf.maximum(count, 1)}
 
     def baseline(self, batch: Batch) -> Array:
-        last = batch["inputs"][:, -1:, : len(self._names)]
-        return last.repeat(self.output_shape[0], axis=1)
+        return np.stack([batch["naive"]] * 2, 1) if "networks" in batch else batch["naive"]
 
     def _with_floor(self, prediction: Prediction) -> Prediction:
         batch, outputs, _ = prediction
         floor = np.where(self._non_negative, -batch["mean"] / batch["scale"], -np.inf)
-        return prediction._replace(outputs=np.maximum(outputs, floor[:, None]))
+        return prediction._replace(
+            outputs=np.maximum(select_network(batch, outputs), floor[:, None])
+        )
 
     def score(self, predictions: Iterable[Prediction]) -> dict[str, float]:
-        sums = np.zeros(3)
+        sums = np.zeros(4)
         for batch, outputs, _ in map(self._with_floor, predictions):
-            errors = (
-                (outputs - batch["targets"])
-                * batch["observed"]
-                * batch["scale"][:, None].astype(float)
-            )
-            sums += np.abs(errors).sum(), np.square(errors).sum(), batch["observed"].sum()
-        return {"mae": float(sums[0] / sums[2]), "rmse": float(np.sqrt(sums[1] / sums[2]))}
+            errors = np.abs(outputs - batch["targets"], dtype=float) * batch["observed"]
+            mase, errors = errors / batch["mase_unit"][:, None], errors * batch["scale"][:, None]
+            sums += errors.sum(), np.square(errors).sum(), mase.sum(), batch["observed"].sum()
+        mae, mse, mase = (sums[:3] / sums[3]).tolist()
+        return {"mae": mae, "rmse": mse**0.5, "mase": mase}
 
     def pictures(
         self, predictions: Iterable[Prediction], show_rows: ShowRows | None = None
