@@ -119,6 +119,8 @@ def find_copies(inputs: Inputs, targets: Targets | None) -> Array | None:
     firsts = np.where(sizes[firsts] > max(5, _LARGEST_SHARE * count), np.arange(count), firsts)
     if not len(later := np.flatnonzero(firsts != np.arange(count))):
         return None
+    if targets and count - len(later) < 3 * len(targets.names):  # Each is all of its class.
+        return None
     if inputs.are_detailed:
         return firsts
     sample = generator(0, "copies").permutation(count)[:_MOST_ROWS]

@@ -26,20 +26,21 @@ from runner.workloads.tables.parsed import ParsedTable
 from runner.workloads.tables.schema import Values
 
 # These match a name's words, in lower case and with spaces between them.
-_ID = r"(id|uid|uuid|guid|pid|mrn|key|no|nr|num|number|code|ref)"
+_ID = r"(id|uid|uuid|guid|pid|mrn|key|no|nr|num|number|ref)"
 _PEOPLE = (
     "(patient|subject|subj|participant|person|individual|customer|cust|client|user|member|student"
     "|employee|speaker|author|writer|player|driver|donor|borrower|respondent|household|animal)"
 )
-_NAMES_AN_ID = re.compile(rf"(.* )?{_ID}|(\w{{3,}})(?<!pa)(?<!val)id")
-_NAMES_A_PERSON = re.compile(rf"{_PEOPLE}|(.* )?{_PEOPLE} ?({_ID}|name)|mrn")
+_NAMES_AN_ID = re.compile(rf"(.* )?{_ID}|(\w{{3,}})(?<!pa)(?<!val)id|session|visit|sample|case")
+_NAMES_A_PERSON = re.compile(rf"{_PEOPLE}|(.* )?{_PEOPLE} ?({_ID}|code|name)|mrn")
 _NAMES_A_KIND = re.compile(
     r"\b(city|town|country|county|state|province|region|district|area|neighbou?rhood|location|zip"
     r"|post(al|code)?|type|kind|category|class|genre|brand|make|model|product|item|sku|campaign"
     r"|store|shop|department|species)(id|code)?\b"
 )
 _NAMES_A_TIME = re.compile(
-    r"(.* )?(date|datetime|timestamp)|(unix |epoch )?(time|t|ts|day|week|month|year|period|step)"
+    r"(.* )?(date|datetime|timestamp|at)|created|(unix |epoch )?"
+    r"(time|t|ts|second|minute|hour|day|week|month|year|period|step|frame)( index| step)?"
 )
 _NAMES_A_BIRTHDAY = re.compile(r"birth|\b(dob|born)\b")
 _FEWEST_PEOPLE, _FEWEST_GROUPS = 5, 20
@@ -65,24 +66,32 @@ def to_keys(values: Values) -> Array:
 
 
 def to_inputs(table: ParsedTable, columns: Mapping[str, Values]) -> Inputs:
-    """Without the columns that only number or time-stamp the rows, in which even copies differ."""
-    numbers, codes, has_text = [], [], False
+    """Without the columns that only number or date the rows, in which even copies differ."""
+    numbers, codes, dates, has_text = [], [], [], False
     for name, values in columns.items():
         if isinstance(values, Categorical):
             is_text = len(values.names) > _FEWEST_GROUPS and _share_matching(values, r" .* ") > 0.5
             has_text |= is_text
             if is_text or len(values.names) < len(values.codes):
                 codes.append(values.codes)
-            continue
-        is_whole = not (values[:100] % 1).any()
-        may_be_stamp = not is_whole if table.schema[name].kind == "date" else is_whole
-        if not may_be_stamp or not np.diff(np.sort(values)).all():
+        elif table.schema[name].kind == "date":
+            dates.append(values)
+        elif (values[:100] % 1).any() or not np.diff(np.sort(values)).all():
             numbers.append(values)
+    if dates and (others := [*numbers, *codes]):
+        firsts = find_equal_rows(others)
+        if np.mean(firsts == np.arange(len(firsts))) > 0.9:  # So few are equal by chance.
+            numbers += dates
     return Inputs(numbers, codes, are_detailed=has_text)
 
 
 def _share_matching(values: Categorical, pattern: str) -> float:
     return float(pc.mean(pc.match_substring_regex(values.names[:200], pattern)).as_py() or 0)
+
+
+def _may_be_numbering(values: Array) -> bool:
+    """Whether they are whole numbers, with a range that the rows could fill twice."""
+    return not (values[:100] % 1).any() and _FEWEST_GROUPS <= np.ptp(values) + 1 <= len(values) / 2
 
 
 def _neighbours(keys: Array) -> tuple[Array, Array, Array]:
@@ -138,39 +147,40 @@ class RoleFinder:
 
     def _as_group(self, name: str) -> float:
         """How alike the targets of its rows are. Below 0 if it does not name groups."""
-        values, field, words = self.columns[name], self.table.schema[name], _words(name)
+        values, words = self.columns[name], _words(name)
         is_person, is_id = _NAMES_A_PERSON.fullmatch(words), _NAMES_AN_ID.fullmatch(words)
-        is_category = isinstance(values, Categorical)
-        is_other = _NAMES_A_KIND.search(words) or _NAMES_A_TIME.fullmatch(words)
-        if not is_person and (is_other or not (is_id or is_category)):
+        if not is_person and (_NAMES_A_KIND.search(words) or self._is_time(name)):
             return -1
-        if (count := self._count(name)) < (_FEWEST_PEOPLE if is_person else _FEWEST_GROUPS):
+        if isinstance(values, Categorical):
+            count = len(values.names)
+            is_coded = is_id or (count >= _FEWEST_PEOPLE and _share_matching(values, r"\d") > 0.9)
+        elif is_person or is_id or _may_be_numbering(values):
+            count, is_coded = self._count(name), True
+        else:
+            return -1
+        if count < (_FEWEST_PEOPLE if is_person and is_coded else _FEWEST_GROUPS):
             return -1
         first, second, is_same = _neighbours(self._keys(name))
         if not is_same.any():
             return -1
         alike = likeness(self._outcomes[first[is_same]], self._outcomes[second[is_same]])
-        is_coded = (
-            is_id or not isinstance(values, Categorical) or _share_matching(values, r"\d") > 0.9
-        )
-        is_wanted = field.declared and name not in self.dropped
-        if is_person and (is_coded or count >= _FEWEST_GROUPS):
+        if name in self.dropped:
+            return alike if is_person or alike > 0.3 else -1
+        if self.table.schema[name].declared:  # The user wants it as an input.
+            is_in_doubt = bool(is_person) and alike > 0.8
+        elif is_person:
             # In a table of users and items, the user is all that there is to learn from.
-            others = [other for other in self.columns if other != name]
-            is_pair = len(others) < 3 and any(_NAMES_AN_ID.fullmatch(_words(one)) for one in others)
-            is_in_doubt = alike > 0.8 if is_wanted else is_pair and name not in self.dropped
-            if not (is_wanted or is_in_doubt):
+            ids = [other for other in self.columns if _NAMES_AN_ID.fullmatch(_words(other))]
+            if not (is_in_doubt := len(self.columns) <= 3 and bool(set(ids) - {name})):
                 return alike
-        elif alike < 0.3:
-            return -1
-        elif is_coded and not is_wanted and (name in self.dropped or self._has_own_inputs(name)):
-            return alike
-        elif is_wanted:
-            return -1
-        elif is_coded:
-            is_in_doubt = alike > (0.5 if is_id else 0.95) and 25 * count >= len(to_keys(values))
+        elif alike > 0.3 and self._has_own_inputs(name):
+            if is_coded:
+                return alike
+            is_in_doubt = alike > 0.8
         else:
-            is_in_doubt = alike > 0.8 and self._has_own_inputs(name)
+            is_name = is_id or (is_coded and isinstance(values, Categorical))
+            are_small = 25 * count >= len(to_keys(values))
+            is_in_doubt = bool(is_name) and are_small and alike > (0.5 if is_id else 0.95)
         if is_in_doubt:
             refuse_to_guess(
                 f"Rows with the same {name} may belong together.",
@@ -185,7 +195,11 @@ class RoleFinder:
         for other in [other for other in self.columns if other != name][:_MOST_COLUMNS]:
             values = self.columns[other].take(self._sample)
             keys = values.codes if isinstance(values, Categorical) else to_ranks(values)
-            telling.append(likeness(keys[first[is_same]], keys[second[is_same]]) > 0.5)
+            # Under a measurement, such as an age, the rows of neighbouring values are alike too.
+            within, across = (
+                likeness(keys[first[x]], keys[second[x]]) for x in (is_same, ~is_same)
+            )
+            telling.append(within - across > 0.5)
         return sum(telling) >= max(2, len(telling) / 2)
 
     def _is_time(self, name: str) -> bool:
