@@ -192,14 +192,21 @@ def join_groups(groups: Array, others: Array) -> Array:
 
 
 def follow_each_other(inputs: Inputs, targets: Targets, rows: Array) -> bool:
-    """Whether each of these rows is much like the one before, though nothing sorts them."""
+    """Whether these rows' target and inputs drift from one row to the next, as in a series."""
     rows = rows[-_MOST_ROWS:]
     outcomes = outcomes_of(targets, rows)
-    if likeness(outcomes[1:], outcomes[:-1]) < 0.5:
+    if likeness(outcomes[1:], outcomes[:-1]) < 0.5 or is_sorted(outcomes):
         return False
     columns = (one[rows].astype(float) for one in inputs.numbers[:_MOST_COLUMNS])
-    # A row counter is sorted whatever the rows are.
-    ranks = [to_ranks(one) for one in columns if np.ptp(one) and (np.diff(one) != 1).any()]
-    if any(map(is_sorted, [outcomes, *ranks, *(one[rows] for one in inputs.codes)])):
-        return False
-    return 2 * sum(likeness(one[1:], one[:-1]) > 0.8 for one in ranks) >= max(1, len(ranks))
+    ranks = [to_ranks(one) for one in columns if np.ptp(one)]
+    unsorted = [one for one in ranks if not is_sorted(one)]
+    # A sorted column may be a clock, or what any table was sorted by. Then it takes more to tell.
+    fewest = 1 if len(unsorted) == len(ranks) else 2
+    return sum(map(_drifts, unsorted)) >= max(fewest, len(unsorted) / 2)
+
+
+def _drifts(values: Array) -> bool:
+    """Whether its steps add up. Noise around a trend does not, nor a value that rows share."""
+    lag = min(max(8, len(values) // 50), len(values) - 1)
+    step, stride = (np.ptp(np.quantile(values[n:] - values[:-n], [0.2, 0.8])) for n in (1, lag))
+    return bool(0 < step < 0.5 * stride)

@@ -12,7 +12,8 @@ from runner.datasets.splits import Splitting
 from runner.errors import ConfigError, TrialrunError
 from runner.factory.parts import context_of, open_source
 from runner.store import migrate
-from runner.store.folder import MODEL, Folder
+from runner.store.folder import ENSEMBLE, MODEL, Folder
+from runner.store.members import read_members
 from runner.usercode.user_code import is_ours
 
 _SPLIT_KEYS = (*Splitting.__annotations__, "group", "time", "val_path", "test_path")
@@ -34,8 +35,12 @@ def _require_held_out(key: str, run: Folder, settings: Settings, ours: Array) ->
     other = run.config().settings
     if other.data.target != settings.data.target or (theirs := _split_codes(run, other)) is None:
         return
+    before, now = other.data.arguments, settings.data.arguments
+    is_trained_on = theirs == SPLITS.index("train")
+    if _is_ensemble_of_folds(run):  # It stores one member's split.
+        before, is_trained_on = before | {"train_on_val": True}, theirs != SPLITS.index("test")
     # Rows that were added to a file come after those that both runs have.
-    trained_on = ours[: len(theirs)][theirs[: len(ours)] == SPLITS.index("train")]
+    trained_on = ours[: len(theirs)][is_trained_on[: len(ours)]]
     drawn: list[Split] = [
         one for one in SPLITS[1:] if not settings.data.arguments.get(f"{one}_path")
     ]
@@ -44,7 +49,6 @@ def _require_held_out(key: str, run: Folder, settings: Settings, ours: Array) ->
         _origin(other.data) == _origin(settings.data) or _is_copy(other, settings, theirs)
     ):
         return
-    before, now = other.data.arguments, settings.data.arguments
     words = [
         f"data.{one}={spell(before.get(one))}"
         for one in _SPLIT_KEYS
@@ -60,6 +64,11 @@ def _require_held_out(key: str, run: Folder, settings: Settings, ours: Array) ->
         f"scores would be too good. {fix}. Or hold out new examples, with data.val_path and "
         f"data.test_path. If it has never seen these, name its file: {run.path / MODEL}"
     )
+
+
+def _is_ensemble_of_folds(run: Folder) -> bool:
+    members = read_members(run) if (run.path / ENSEMBLE).exists() else []
+    return len({member.config.tree["data"].get("fold") for member in members}) > 1
 
 
 def _split_codes(run: Folder, other: Settings) -> Array | None:

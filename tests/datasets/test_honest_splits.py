@@ -51,6 +51,11 @@ def shops(random):
     return pd.concat(parts).sort_values("date")
 
 
+def panel(random):
+    parts = [walks(random, 60).assign(line=line, t=np.arange(60)) for line in "abcdefghijklmnop"]
+    return pd.concat(parts)
+
+
 def shuffled(make):
     return lambda random: make(random).sample(frac=1, random_state=random)
 
@@ -65,14 +70,36 @@ RELATED = {
     "codes of any name": (shuffled(lambda r: grouped(r, "Tier")), {}),
     "numbers of any name": (shuffled(lambda r: grouped(r, "Tier", spell=int)), {}),
     "dropped patients": (shuffled(lambda r: grouped(r, "patient")), {"drop": ["patient"]}),
+    "dropped codes of any name": (shuffled(lambda r: grouped(r, "Tier")), {"drop": ["Tier"]}),
     "days": (dated, {}),
     "shuffled days": (shuffled(dated), {}),
     "dropped days": (shuffled(dated), {"drop": ["date"]}),
     "numbered days": (lambda r: walks(r).assign(day=np.arange(1200)), {}),
+    "dropped days of any name": (
+        shuffled(lambda r: dated(r).rename(columns={"date": "Datum"})),
+        {"drop": ["Datum"]},
+    ),
     "shops": (shops, {}),
+    "shuffled short series": (shuffled(panel), {}),
 }
 IN_DOUBT = {
     "rows in order": (walks, "data.split_by=order", {"split_by": "order"}),
+    "a clock of any name": (
+        lambda r: walks(r).assign(elapsed=np.arange(1200) / 4),
+        "data.split_by=order",
+        {"split_by": "order"},
+    ),
+    "bursts": (lambda r: repeated(r, 0.3), "data.split_by=order", {"split_by": "order"}),
+    "long numbers": (
+        shuffled(lambda r: grouped(r, "Konto", spell=lambda n: 100_000 + 9137 * n)),
+        "data.group=Konto",
+        {"group": "Konto"},
+    ),
+    "a product that has one label": (
+        shuffled(lambda r: grouped(r, "product_id")),
+        "data.group=product_id",
+        {"group": "product_id"},
+    ),
     "an id of anything": (
         lambda r: grouped(r, "batch_id", jitter=5),
         "data.group=batch_id",
@@ -133,6 +160,13 @@ UNRELATED = {
     "sorted by a feature": lambda r: priced(r).sort_values("x1"),
     "sorted by the class": lambda r: priced(r).sort_values("y").eval("y = y > 0"),
     "sorted by the year": lambda r: priced(r).eval("year = 2000 + x0 // 0.2").sort_values("year"),
+    "sorted by two columns": lambda r: (
+        priced(r).assign(band=r.choice(list("abcde"), 1000)).sort_values(["band", "x0"])
+    ),
+    "sorted by a column that is gone": lambda r: priced(r).sort_values("x0")[["x1", "y"]],
+    "sorted by the city": lambda r: by_category("city", "Town {}".format)(r).sort_values("city"),
+    "postcodes": by_category("postcode", "AB{} 1XY".format),
+    "a quantity that ends in id": lambda r: priced(r).eval("humid = 50 + x0 // 0.1"),
     "an age": lambda r: priced(r).eval("age = 50 + x0 // 0.1"),
     "a duration": lambda r: priced(r).rename(columns={"x0": "time"}),
     "dates that say nothing": lambda r: priced(r).assign(on=pd.date_range("2020", periods=1000)),
@@ -148,6 +182,14 @@ def test_an_ordinary_table_is_split_at_random(tmp_path, kind):
     frame = UNRELATED[kind](np.random.default_rng(0))
     found, plain = open_table(tmp_path, frame), open_table(tmp_path, frame, split_by="random")
     assert (found.digest, found.notes) == (plain.digest, plain.notes)
+
+
+def test_a_dropped_spelling_of_the_target_does_not_hold_out_whole_classes(tmp_path):
+    frame = grouped(np.random.default_rng(0), "label_id", spell=lambda n: n % 25)
+    frame = frame.assign(y=frame.label_id.map("class {}".format))
+    frame.iloc[:, :5] = np.random.default_rng(1).normal(size=(len(frame), 5))
+    source = open_table(tmp_path, frame, drop=["label_id"])
+    assert frame.y.iloc[source.rows["test"]].nunique() == 25
 
 
 def test_folds_keep_groups_and_copies_whole_and_share_their_test_rows(tmp_path):

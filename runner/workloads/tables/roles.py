@@ -36,7 +36,7 @@ _NAMES_A_PERSON = re.compile(rf"{_PEOPLE}|(.* )?{_PEOPLE} ?({_ID}|code|name)|mrn
 _NAMES_A_KIND = re.compile(
     r"\b(city|town|country|county|state|province|region|district|area|neighbou?rhood|location|zip"
     r"|post(al|code)?|type|kind|category|class|genre|brand|make|model|product|item|sku|campaign"
-    r"|store|shop|department|species)(id|code)?\b"
+    r"|store|shop|department|species|plz|cep|pincode|borough|suburb|street|route)(id|code)?\b"
 )
 _NAMES_A_TIME = re.compile(
     r"(.* )?(date|datetime|timestamp|at)|created|(unix |epoch )?"
@@ -44,18 +44,12 @@ _NAMES_A_TIME = re.compile(
 )
 _NAMES_A_BIRTHDAY = re.compile(r"birth|\b(dob|born)\b")
 _FEWEST_PEOPLE, _FEWEST_GROUPS = 5, 20
+_LEAST_LONG_CODE = 10_000
 _ROWS_TO_JUDGE, _LATEST_ROWS, _MOST_COLUMNS = 5000, 20_000, 30
 
 
 def _words(name: str) -> str:
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)).lower()
-
-
-def may_have_role(name: str) -> bool:
-    """Whether a column must be read even if it is dropped, since its rows stay as related."""
-    return any(
-        one.fullmatch(_words(name)) for one in (_NAMES_AN_ID, _NAMES_A_PERSON, _NAMES_A_TIME)
-    )
 
 
 def to_keys(values: Values) -> Array:
@@ -76,7 +70,7 @@ def to_inputs(table: ParsedTable, columns: Mapping[str, Values]) -> Inputs:
                 codes.append(values.codes)
         elif table.schema[name].kind == "date":
             dates.append(values)
-        elif (values[:100] % 1).any() or not np.diff(np.sort(values)).all():
+        elif not _numbers_the_rows(values):
             numbers.append(values)
     if dates and (others := [*numbers, *codes]):
         firsts = find_equal_rows(others)
@@ -85,13 +79,19 @@ def to_inputs(table: ParsedTable, columns: Mapping[str, Values]) -> Inputs:
     return Inputs(numbers, codes, are_detailed=has_text)
 
 
-def _share_matching(values: Categorical, pattern: str) -> float:
+def _share_matching(values: Values, pattern: str) -> float:
+    if not isinstance(values, Categorical):
+        return 0.0
     return float(pc.mean(pc.match_substring_regex(values.names[:200], pattern)).as_py() or 0)
 
 
-def _may_be_numbering(values: Array) -> bool:
-    """Whether they are whole numbers, with a range that the rows could fill twice."""
-    return not (values[:100] % 1).any() and _FEWEST_GROUPS <= np.ptp(values) + 1 <= len(values) / 2
+def _are_whole(values: Array) -> bool:
+    return not (values[:100] % 1).any()
+
+
+def _numbers_the_rows(values: Array) -> bool:
+    # The first rows settle it for most columns, and are quick to sort.
+    return _are_whole(values) and all(np.diff(np.sort(x)).all() for x in (values[:1000], values))
 
 
 def _neighbours(keys: Array) -> tuple[Array, Array, Array]:
@@ -126,12 +126,23 @@ class RoleFinder:
         return {"time": time} if time else {"group": group} if group else {}
 
     @cached_property
+    def _row_count(self) -> int:
+        return len(to_keys(next(iter(self.columns.values()))))
+
+    def _is_row_id(self, name: str) -> bool:
+        values = self.columns[name]
+        if isinstance(values, Categorical):
+            return len(values.names) >= self._row_count
+        return self.table.schema[name].kind != "date" and _numbers_the_rows(values)
+
+    @cached_property
     def _sample(self) -> Array:
         """Rows in random order, without copies, and so many that some pairs share a small group."""
-        count = len(to_keys(next(iter(self.columns.values()))))
-        size = max(_ROWS_TO_JUDGE, 20 * int(np.sqrt(count)))
-        rows = generator(0, "roles").permutation(count)[:size]
-        firsts = find_equal_rows([to_keys(one.take(rows)) for one in self.columns.values()])
+        size = max(_ROWS_TO_JUDGE, 20 * int(np.sqrt(self._row_count)))
+        rows = generator(0, "roles").permutation(self._row_count)[:size]
+        keys = {name: to_keys(one.take(rows)) for name, one in self.columns.items()}
+        shared = [one for name, one in keys.items() if not self._is_row_id(name)]
+        firsts = find_equal_rows(shared or list(keys.values()))
         return np.asarray(rows[firsts == np.arange(len(rows))])
 
     @cached_property
@@ -145,29 +156,41 @@ class RoleFinder:
         values = self.columns[name]
         return len(values.names if isinstance(values, Categorical) else np.unique(values))
 
+    def _is_coded(self, name: str) -> bool:
+        """Whether its values look made up to tell things apart, like `P017` or 1 to 200."""
+        values = self.columns[name]
+        if isinstance(values, Categorical):
+            return _share_matching(values, r"\d") > 0.9
+        return _are_whole(values) and np.ptp(values) + 1 <= self._row_count / 2
+
     def _as_group(self, name: str) -> float:
         """How alike the targets of its rows are. Below 0 if it does not name groups."""
         values, words = self.columns[name], _words(name)
         is_person, is_id = _NAMES_A_PERSON.fullmatch(words), _NAMES_AN_ID.fullmatch(words)
-        if not is_person and (_NAMES_A_KIND.search(words) or self._is_time(name)):
+        is_kind = not is_person and _NAMES_A_KIND.search(words)
+        is_text = isinstance(values, Categorical)
+        if (is_kind and not is_id) or (not is_person and self._is_time(name)):
             return -1
-        if isinstance(values, Categorical):
-            count = len(values.names)
-            is_coded = is_id or (count >= _FEWEST_PEOPLE and _share_matching(values, r"\d") > 0.9)
-        elif is_person or is_id or _may_be_numbering(values):
-            count, is_coded = self._count(name), True
-        else:
+        is_coded = bool(is_id or (is_person and not is_text) or self._is_coded(name))
+        first, second, is_same = _neighbours(keys := self._keys(name))
+        is_long_number = _are_whole(keys) and keys.min() >= _LEAST_LONG_CODE
+        fewest = _FEWEST_PEOPLE if is_person and is_coded else _FEWEST_GROUPS
+        if not (is_text or is_coded or is_long_number):
             return -1
-        if count < (_FEWEST_PEOPLE if is_person and is_coded else _FEWEST_GROUPS):
+        # Another spelling of the target would hold out whole classes.
+        if len(np.unique(keys)) < max(fewest, 2 * len(self.targets.names)) or not is_same.any():
             return -1
-        first, second, is_same = _neighbours(self._keys(name))
-        if not is_same.any():
-            return -1
-        alike = likeness(self._outcomes[first[is_same]], self._outcomes[second[is_same]])
-        if name in self.dropped:
-            return alike if is_person or alike > 0.3 else -1
-        if self.table.schema[name].declared:  # The user wants it as an input.
+        alike, across = (
+            likeness(self._outcomes[first[x]], self._outcomes[second[x]])
+            for x in (is_same, ~is_same)
+        )
+        is_input = name not in self.dropped
+        if not is_input and (is_person or (is_id and not is_kind and alike > 0.3)):
+            return alike
+        if is_input and self.table.schema[name].declared:  # The user wants it as an input.
             is_in_doubt = bool(is_person) and alike > 0.8
+        elif is_kind:  # An input, unless the target is simply looked up by it.
+            is_in_doubt = alike > 0.95 and self._has_own_inputs(name)
         elif is_person:
             # In a table of users and items, the user is all that there is to learn from.
             ids = [other for other in self.columns if _NAMES_AN_ID.fullmatch(_words(other))]
@@ -176,11 +199,12 @@ class RoleFinder:
         elif alike > 0.3 and self._has_own_inputs(name):
             if is_coded:
                 return alike
-            is_in_doubt = alike > 0.8
+            is_in_doubt = alike > (0.8 if is_text else 0.95)
         else:
-            is_name = is_id or (is_coded and isinstance(values, Categorical))
-            are_small = 25 * count >= len(to_keys(values))
-            is_in_doubt = bool(is_name) and are_small and alike > (0.5 if is_id else 0.95)
+            if not is_text and "id" not in words.split():  # `humid` or `floor_no` is a quantity.
+                alike -= across
+            least = 0.5 if is_id else 0.95 if is_coded and is_text else np.inf
+            is_in_doubt = is_input and alike > least and 25 * self._count(name) >= self._row_count
         if is_in_doubt:
             refuse_to_guess(
                 f"Rows with the same {name} may belong together.",
@@ -192,7 +216,8 @@ class RoleFinder:
         """Whether most other columns tell its values apart, so that a model could do without it."""
         first, second, is_same = _neighbours(self._keys(name))
         telling = []
-        for other in [other for other in self.columns if other != name][:_MOST_COLUMNS]:
+        others = [other for other in self.columns if other != name and other not in self.dropped]
+        for other in others[:_MOST_COLUMNS]:
             values = self.columns[other].take(self._sample)
             keys = values.codes if isinstance(values, Categorical) else to_ranks(values)
             # Under a measurement, such as an age, the rows of neighbouring values are alike too.
@@ -204,15 +229,19 @@ class RoleFinder:
 
     def _is_time(self, name: str) -> bool:
         values, words = self.columns[name], _words(name)
-        if self.table.schema[name].kind == "date":
+        # A dropped column has been read as text.
+        is_unparsed = name in self.dropped and _share_matching(values, r"^\d{4}-\d\d-\d\d") == 1
+        if is_unparsed or self.table.schema[name].kind == "date":
             return not _NAMES_A_BIRTHDAY.search(words)
         if not _NAMES_A_TIME.fullmatch(words):
             return False
         if isinstance(values, Categorical):  # Such names are sorted as their times are.
             return _share_matching(values, r"^\d{4}[-/]?[QW\d]") == 1
         # A duration, or the year in which a car was built, is neither.
-        steps = np.diff(np.unique(values))
-        is_clock = is_sorted(values) or (len(steps) > 100 and not np.ptp(steps))
+        times, counts = np.unique(values, return_counts=True)
+        steps = np.diff(times)
+        is_regular = len(steps) > 100 or not np.ptp(counts)
+        is_clock = is_sorted(values) or (is_regular and len(np.unique(steps)) == 1)
         return bool(len(steps) >= _FEWEST_GROUPS and is_clock) or words.endswith("timestamp")
 
     def _as_time(self, name: str, group: str | None) -> float:

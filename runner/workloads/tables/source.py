@@ -36,7 +36,7 @@ from runner.workloads.tables.files import TABLES_HINT, list_tables, warn_of_skip
 from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
-from runner.workloads.tables.roles import RoleFinder, may_have_role, to_inputs, to_keys
+from runner.workloads.tables.roles import RoleFinder, to_inputs, to_keys
 from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
@@ -94,9 +94,9 @@ def csv(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
     files = context.parts(read_parts(find_table_files, path, val_path, test_path))
-    if is_split_open(files, splitting):
-        ignored = (name for name, kind, _ in declarations if kind == "ignore")
-        declared = replace(declared, still_read=list(filter(may_have_role, ignored)))
+    if is_split_open(files, splitting):  # Rows stay related when the column that shows it goes.
+        ignored = [name for name, kind, _ in declarations if kind == "ignore"]
+        declared = replace(declared, still_read=ignored)
     if known:
         options = known.options_for(context.table_format)
     table = load_table(files, options, declared, known)
