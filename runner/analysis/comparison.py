@@ -11,7 +11,6 @@ import numpy as np
 
 from runner.config.config import Config
 from runner.config.tree import ABSENT, Tree, is_under
-from runner.core.source import source_extras
 from runner.errors import TrialrunError
 from runner.store import migrate
 from runner.store.folder import SIGNATURE, Folder
@@ -197,19 +196,10 @@ class Jackknife:
 
     @classmethod
     def of(cls, predictions: "Predictions", *, in_blocks: bool = False) -> Self:
-        """`in_blocks` is for a series in time, whose neighbouring examples are alike.
-
-        Examples that the split kept together are left out together.
-        """
-        rows = units = np.arange(len(predictions))
-        if (blocks := source_extras(predictions.evaluation.source).blocks) is not None:
-            index = np.concatenate([chunk["index"] for chunk in predictions.chunks()])
-            units, in_blocks = np.unique(blocks[index], return_inverse=True)[1].ravel(), True
-        count = units.max() + 1
-        groups = min(count, _GROUPS)
-        group_of = units * groups // count if in_blocks else units % groups
-        left_out = range(groups if groups > 1 else 0)
-        rests = (predictions.take(rows[group_of != group]) for group in left_out)
+        rows = np.arange(len(predictions))
+        groups = predictions.partition(_GROUPS, in_blocks=in_blocks)
+        left_out = groups if len(groups) > 1 else []
+        rests = (predictions.take(np.delete(rows, group)) for group in left_out)
         return cls(predictions.scores(), [rest.scores() for rest in rests])
 
     def minus(self, other: "Jackknife") -> Iterator[ConfidenceInterval]:

@@ -14,7 +14,7 @@ import numpy as np
 from runner.artifacts.loading import Trained
 from runner.artifacts.scoring import Evaluator
 from runner.core.batch import flatten, nest, select
-from runner.core.source import Array, Batch, Network, Split
+from runner.core.source import Array, Batch, Network, Split, source_extras
 from runner.core.task import Prediction
 from runner.errors import ConfigError
 from runner.training.evaluation import Evaluation
@@ -71,6 +71,21 @@ class Predictions:
     def take(self, rows: Array) -> Self:
         """Those of the examples at some rising positions."""
         return replace(self, chunks=lambda: rows_of(self.chunks(), rows), size=len(rows))
+
+    def partition(self, most: int, *, in_blocks: bool = False) -> list[Array]:
+        """The positions of the examples in some parts, which differ only by chance.
+
+        They are dealt in turn, since a file may be sorted by its target. Those that the split kept
+        together stay together, as do neighbours `in_blocks`, which is for a series in time.
+        """
+        units = np.arange(len(self))
+        if (blocks := source_extras(self.evaluation.source).blocks) is not None:
+            index = np.concatenate([chunk["index"] for chunk in self.chunks()])
+            units, in_blocks = np.unique(blocks[index], return_inverse=True)[1].ravel(), True
+        count = units.max() + 1
+        parts = min(count, most)
+        part_of = units * parts // count if in_blocks else units % parts
+        return [np.flatnonzero(part_of == part) for part in range(parts)]
 
     def with_chunks(self, chunks: Callable[[], Iterable[Batch]]) -> Self:
         """Other outputs for as many examples. They are made anew whenever they are scored."""

@@ -46,7 +46,7 @@ from runner.tasks.thresholds import threshold_of
 from runner.utils.digests import digest_of
 from runner.utils.spool import Spool
 
-_BLOCKS, _NEXT_BEST = 20, 4
+_PARTS, _NEXT_BEST = 20, 4
 # Dropping takes more, since the winner has been picked for its luck too.
 _ERRORS_TO_DROP, _ERRORS_TO_ADD = 3.0, 1.5
 
@@ -67,6 +67,9 @@ class Selection:
         for trial, fold in zip(winner[1:], self._folds[1:], strict=True):
             self._folds[0].require_same_test(fold.signature, fold.evaluator.source, trial)
         self._means: list[Means] = [[fold.own for fold in self._folds]]
+        most = math.ceil(_PARTS / len(self._folds))
+        in_blocks = bool(winner[0].config().tree["data"].get("time"))
+        self._parts = [one.predictions.partition(most, in_blocks=in_blocks) for one in self._folds]
 
     @property
     def evaluator(self) -> Evaluator:
@@ -101,7 +104,7 @@ class Selection:
         picks = self._first_picks(anchors)[:rounds]
         while len(picks) < rounds:
             more = min(([*picks, index] for index in range(len(self.candidates))), key=cost)
-            gains = self._block_losses(picks) - self._block_losses(more)
+            gains = self._part_losses(picks) - self._part_losses(more)
             if not (cost(more) < cost(picks) and _is_positive(gains, _ERRORS_TO_ADD)):
                 break
             picks = more
@@ -112,10 +115,10 @@ class Selection:
 
         Validation cannot tell these apart, so their plain mean is safer than any one of them.
         """
-        winners = self._block_losses([0])
+        winners = self._part_losses([0])
 
         def keep_close(indices: Iterable[int]) -> list[int]:
-            behind = {index: self._block_losses([index]) - winners for index in indices}
+            behind = {index: self._part_losses([index]) - winners for index in indices}
             return [index for index in behind if not _is_positive(behind[index], _ERRORS_TO_DROP)]
 
         rest = range(1, len(self.candidates))
@@ -123,16 +126,10 @@ class Selection:
         others = keep_close([i for i in rest if self.candidates[i][0] not in anchors][:_NEXT_BEST])
         return own * (math.ceil(len(others) / len(own)) or 1) + others
 
-    def _block_losses(self, picks: Sequence[int]) -> Array:
-        """The loss on each of some runs of examples. Their spread tells how much is chance."""
-        count = math.ceil(_BLOCKS / len(self._folds))
-        return np.array(
-            [
-                fold.take(rows).loss
-                for fold in self.predictions(_shares(picks))
-                for rows in np.array_split(np.arange(len(fold)), min(count, len(fold)))
-            ]
-        )
+    def _part_losses(self, picks: Sequence[int]) -> Array:
+        """The loss on each part of the examples. Their spread tells how much is chance."""
+        folds = zip(self.predictions(_shares(picks)), self._parts, strict=True)
+        return np.array([fold.take(rows).loss for fold, parts in folds for rows in parts])
 
     def predictions(self, weights: dict[int, float]) -> list[Predictions]:
         """For each fold, those of this weighted mean of the candidates."""
