@@ -3,7 +3,8 @@
 Lengths are turned into epochs, which then scale with the data by themselves.
 """
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from runner.errors import ConfigError, DataError, describe_data
 from runner.run.launch import reopen_data
 from runner.serving.signature import Signature
 from runner.store import journal, migrate
-from runner.store.folder import SIGNATURE, Folder
+from runner.store.folder import SIGNATURE, Folder, SweepFolder
 from runner.store.scores import under
+from runner.sweep.trial_table import read_trial_table
 from runner.usercode import user_code
 from runner.utils.importing import import_tensorflow
 from runner.utils.terminal import capture_noise, format_count, say, warn
@@ -29,8 +31,20 @@ _IN_EPOCHS = {"warmup_steps": "warmup_epochs", "steps": "epochs", "boundaries": 
 _PLATEAU = "runner.training.schedules.Plateau"
 
 
-def refit_overrides(source: Folder) -> list[str]:
-    """The overrides for a refit of this run. What they change is printed."""
+def find_other_folds(named: Folder, best: Folder) -> list[Folder]:
+    """If a sweep over folds was named, its best config's trials on the other folds."""
+    if not (isinstance(named, SweepFolder) and best.config().tree["data"].get("folds")):
+        return []
+    own = next(trial for trial in read_trial_table(named).trials if trial.folder == best)
+    others = (one for one in own.candidate.successes if one.repeat.fold != own.repeat.fold)
+    return [one.folder for one in others if one.repeat.seed == own.repeat.seed]
+
+
+def refit_overrides(source: Folder, other_folds: Sequence[Folder] = ()) -> list[str]:
+    """The overrides for a refit of this run. What they change is printed.
+
+    The best trial is that of the easiest fold, so the length and the threshold are medians.
+    """
     config, result = source.config(), source.result()
     settings, step = config.settings, result.best.step
     config.require_trainable()
@@ -45,9 +59,11 @@ def refit_overrides(source: Folder) -> list[str]:
         raise ConfigError(f"{source.ref} had no validation examples, so a refit would add none.")
     epoch = settings.pinned.steps_per_epoch
     assert epoch
-    changes = {**_data(config), "train.epochs": step / epoch}
+    epochs = statistics.median(map(_best_epochs, [source, *other_folds]))
+    changes = {**_data(config), "train.epochs": epochs}
+    how = f", as the median of {1 + len(other_folds)} folds" if other_folds else ""
     say(
-        f"{source.ref} was at its best after {format_count(round(step / epoch, 2), 'epoch')}. "
+        f"{source.ref} was at its best after {format_count(round(epochs, 2), 'epoch')}{how}. "
         "The refit trains for as many, on its validation examples too."
     )
     if size := used_in(config.tree).get("train.batch_size"):  # It may follow from the data's size.
@@ -59,11 +75,13 @@ def refit_overrides(source: Folder) -> list[str]:
         say(f"hooks.{name} is left out, since it follows a validation score.")
     if settings.decay.target == _PLATEAU or "ReduceLROnPlateau" in watchers.values():
         say("The learning rate drops at the same epochs as it did then.")
-        changes |= _replayed_rates(source, config, step, epoch)
+        changes |= _replayed_rates(source, config, round(epochs * epoch), epoch)
     else:
         changes |= _schedule_in_epochs(config, epoch)
     if isinstance(config.tree["task"].get("threshold"), str):
-        changes["task.threshold"] = _signature(source).decoding["threshold"]
+        tuned = (one.result().metrics.get("threshold/value") for one in other_folds)
+        own = _signature(source).decoding["threshold"]
+        changes["task.threshold"] = statistics.median([own, *filter(None, tuned)])
     words = [f"{key}={spell(value)}" for key, value in changes.items()]
     return [*words, *(f"~hooks.{name}" for name in watchers)]
 
@@ -83,6 +101,10 @@ def find_held_out(source: Folder, code: Path | None) -> Array | None:
     if (codes := source_extras(data).split_codes) is None:
         return None
     return np.where(codes == SPLITS.index("val"), SPLITS.index("train"), codes)
+
+
+def _best_epochs(run: Folder) -> float:
+    return (run.result().best.step or 0) / (run.config().settings.pinned.steps_per_epoch or 1)
 
 
 def _data(config: Config) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from runner.config.config import Config
 from runner.config.given import require_same_given, used_in
 from runner.config.overrides import Override, key_of, merged_words, parse_overrides
 from runner.config.resuming import LENGTHS, changed_keys, stale_under_new_defaults
-from runner.config.tree import assign
+from runner.config.tree import assign, is_under
 from runner.core.signals import Signals
 from runner.errors import ConfigError, DataError
 from runner.run.announcements import say_edited
@@ -31,6 +31,7 @@ from runner.sweep.baseline import with_baseline
 from runner.sweep.budget import Budget
 from runner.sweep.confirmation import count_seeds, require_room
 from runner.sweep.display import describe_limits
+from runner.sweep.folds import without_added_folds
 from runner.sweep.plan import SweepPlan, data_key
 from runner.sweep.preflight import Preflight
 from runner.sweep.prior import with_prior
@@ -66,6 +67,8 @@ def rerun(
     if stale_under_new_defaults(earlier.bases[0]):
         bases = [assign(base, "pinned", {}) for base in earlier.bases]
         earlier = replace(earlier, bases=bases, data_digests={}, data_pins={})
+    if any(is_under(key_of(word), "data") for word in words):
+        earlier = without_added_folds(earlier)
     axes = {key: axis for key, axis in earlier.axes.items() if key not in earlier.around}
     has_baseline = earlier.has_baseline or not earlier.group_axes
     earlier = replace(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from runner.config.config import Config
 from runner.config.dimensions import Choice
+from runner.config.overrides import Override
 from runner.config.tree import is_under
 from runner.sweep.plan import SweepPlan
 from runner.sweep.space import FOLD, Axis
@@ -16,6 +17,7 @@ _MOST_EXAMPLES = 10_000
 _MOST_INPUT_VALUES, _MOST_WEIGHTS = 10_000_000, 2_000_000
 _FEWEST_CONFIGS = 10
 _DEFAULT_VAL_FRACTION = 0.15
+_ADDED = Override("data.folds", FOLDS, "++")
 
 
 def with_folds(plan: SweepPlan, config: Config, checked: Done) -> SweepPlan | None:
@@ -44,4 +46,23 @@ def with_folds(plan: SweepPlan, config: Config, checked: Done) -> SweepPlan | No
     if not (is_ours_to_choose and is_worth_it):
         return None
     folds = Axis(FOLD, Choice([*range(FOLDS)]), f"range({FOLDS})")
-    return replace(plan.fix({"data.folds": FOLDS}), axes=plan.axes | {FOLD: folds})
+    return replace(plan, fixed=[*plan.fixed, _ADDED], axes=plan.axes | {FOLD: folds})
+
+
+def has_added_folds(plan: SweepPlan) -> bool:
+    """Whether its folds come from `with_folds`, and so are no part of the user's config."""
+    return _ADDED in plan.fixed and FOLD in plan.axes
+
+
+def without_added_folds(plan: SweepPlan) -> SweepPlan:
+    """The plan as it was before its data was looked at, so that `with_folds` decides anew."""
+    if not has_added_folds(plan):
+        return plan
+    return replace(
+        plan,
+        axes={key: axis for key, axis in plan.axes.items() if key != FOLD},
+        fixed=[override for override in plan.fixed if override != _ADDED],
+        earlier_folds=[],
+        data_digests={},
+        data_pins={},
+    )

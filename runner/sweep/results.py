@@ -25,9 +25,10 @@ from runner.store.result import Result
 from runner.store.scores import Scores, under
 from runner.store.standings import Standing, Standings
 from runner.sweep.budget import Budget
+from runner.sweep.folds import has_added_folds
 from runner.sweep.gain import describe
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.space import label_of
+from runner.sweep.space import FOLD, label_of
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.usercode import from_python
 from runner.utils.files import write_text
@@ -127,7 +128,10 @@ def close(folder: SweepFolder, table: TrialTable, stop: Stop | None) -> Result:
         means = {f"best/{name}": mean for name, mean in row.mean.items() if mean is not None}
         metrics = _more_means(winner) | means | row.test
         _record_best(folder, metrics)
-        write_text(folder.path / PRESET, preset(trial.folder.config(), trial.folder.ref))
+        config = trial.folder.config()
+        if has_added_folds(table.plan):  # Or every later run would validate on the easiest one.
+            config = config.with_values({"data.folds": None, FOLD: 0})
+        write_text(folder.path / PRESET, preset(config, trial.folder.ref))
         standing = {
             "best": {"step": trial.best_step, "value": winner.mean()},
             "winner": {"trial": trial.number, "settings": winner.settings},
@@ -214,6 +218,11 @@ def summary_rows(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
                 count = sum(bool(trial.tested) for trial in winner.successes)
                 rows["test"] += f" (the mean of the best config's {format_count(count, 'trial')})"
         rows |= findings(board)
+        if len(board.table.plan.folds) > 1:
+            rows["model"] = (
+                f"that of trial {board.best_trial(winner).number}, from one fold. The commands "
+                "ensemble and refit make one from all the folds"
+            )
         if not from_python.is_live():  # Otherwise only the call can repeat it.
             ref = shlex.quote(board.best_trial(winner).folder.ref)
             rows["repeat"] = typed_command(folder, f"rerun {ref}")

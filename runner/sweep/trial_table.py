@@ -122,7 +122,9 @@ class Candidate:
 
     def values(self, objective: int = 0) -> list[float]:
         """The scores of its successful seeds or, if there are none, how far the others came."""
-        trials = self.successes or self.trials
+        has_folds = any(trial.repeat.fold is not None for trial in self.trials)
+        # Every fold counts, since those that succeeded may be the easy ones.
+        trials = self.trials if has_folds else self.successes or self.trials
         scores = (trial.scores[objective] for trial in trials if objective < len(trial.scores))
         return [score for score in scores if score is not None]
 

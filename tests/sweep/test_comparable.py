@@ -1,7 +1,11 @@
 """Trials are compared on the same examples and by the same measure, and small data over folds."""
 
+import statistics
+
 import pytest
 
+from runner.config.tree import from_yaml
+from runner.store.folder import Folder
 from tests.harness import Sweep
 from tests.samples import ON_CHURN, churn
 
@@ -77,6 +81,25 @@ def test_a_search_of_small_data_is_over_folds(table):
     assert [row["data.fold"] for row in sweep.table] == [*"0123401234"]
     table("-m", "id=swept", *BRIEF, *SEARCH, "sweep.trials=3")
     assert sweep.statuses == ["finished"] * 15
+    data = from_yaml((sweep.path / "best.yaml").read_text())["data"]
+    assert (data["folds"], data["fold"]) == (None, 0)
+    for word, has_folds in {"data.val_path=val.csv": False, "data.split_seed=1": True}.items():
+        assert (
+            "data.fold=" in table("rerun", "swept", "sweep.dry_run=true", word).out
+        ) == has_folds
+
+
+def test_a_refit_goes_by_all_the_folds(table):
+    words = ("data.folds=3", "data.fold=0,1,2", "task.threshold=f1", "optimizer.lr=0.3")
+    table("-m", "id=swept", *BRIEF, *words, "train.steps=30", "train.eval_every=1")
+    trials, refit = Sweep(table.home / "churn/swept").trials, table("refit", "swept")
+    config = Folder(table.run(refit.id).path).config().tree
+    epoch = Folder(trials[0].path).config().settings.pinned.steps_per_epoch
+    epochs = [one.result["best"]["step"] / epoch for one in trials]
+    thresholds = [one.result["metrics"]["threshold/value"] for one in trials]
+    assert "the median of 3 folds" in refit.err
+    assert config["train"]["epochs"] == pytest.approx(statistics.median(epochs))
+    assert config["task"]["threshold"] == pytest.approx(statistics.median(thresholds))
 
 
 @pytest.mark.parametrize("word", ["data.val_path=val.csv", "data.time=spent", "data.folds=null"])
