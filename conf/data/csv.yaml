@@ -9,11 +9,11 @@ categories: []   # columns whose type is category
 numbers: []      # columns whose type is number
 weight: null     # a column of sample weights
 missing: []      # more markers for a missing value, besides empty, NA, N/A, NaN, null, ? and -
-keep: []         # such markers that are real categories, as in [NA]
+keep: []         # such markers that are real values, as in [NA] or [-999]
 
 header: null     # the header's line, from 1, or false if there is none; null: find it
 names: []        # the columns' names, in place of any header's
-sheet: null      # a workbook's sheet, by name or number; null: the first that has the target
+sheet: null      # a workbook's sheet, by name or number, or all; null: the one that has the target
 encoding: null   # null: detect UTF-8, UTF-16 or Windows-1252
 decimal: null    # the decimal mark, point or comma; null: infer it from the numbers
 day_first: null  # whether 01/02/2024 is 1 February; null: infer it from the dates

@@ -83,11 +83,13 @@ def test_long_numbers_are_codes_only_if_they_come_again(read):
         revenue=draws().integers(10**12, 10**13, 120),
         atoms=draws().uniform(1e20, 9e20, 120),
         seconds=1_700_000_040 + 3600 * (np.arange(120) % 6),
+        sent_at=1_700_000_041 + 7 * (np.arange(120) % 6),
+        sku=[10**11 + 1, 10**12 + 1] * 60,
     )
-    source = read(table)
-    kinds = [column(source, name)["kind"] for name in ("barcode", "revenue", "atoms", "seconds")]
-    assert kinds == ["category", "number", "number", "number"]
-    assert len(read(table, target="barcode").spec.classes) == 24
+    source = read(table, split_by="random")
+    codes = {one["name"] for one in source.encoding["columns"] if one["kind"] == "category"}
+    assert (codes, len(source.encoding["columns"])) == ({"barcode", "farm", "sku"}, 11)
+    assert len(read(table, target="barcode", split_by="random").spec.classes) == 24
 
 
 @pytest.mark.parametrize("markers", [[-999], [-200], [-9999, -99.9], [-999, -998], [99999]])
@@ -109,7 +111,14 @@ def test_a_usual_marker_is_known_though_training_had_none(read):
 
 
 @pytest.mark.parametrize(
-    "values", [range(-200, 1000, 10), range(-30, 90), [*range(60, 100)] * 3, [0, 200, 210] * 40]
+    "values",
+    [
+        *(range(-200, 1000, 10), range(-30, 90), [*range(60, 100)] * 3, [0, 200, 210] * 40),
+        [-122.4, -118.2, -87.6, -74.0, -73.9] * 24,  # Longitudes.
+        [-200, -100, 0, 10, 20] * 24,
+        [4.99, 9.99, 14.99, 99.99] * 30,
+        [*range(17)] * 7 + [97],
+    ],
 )
 def test_an_ordinary_extreme_is_a_value(read, values):
     table = pd.concat([TABLE, TABLE]).assign(level=[*values] * 2)
@@ -161,6 +170,8 @@ def test_a_stand_in_for_a_number_is_missing(read, stand_in):
         ("y", np.repeat(range(7), [200, 20, 150, 10, 190, 20, 10]), "class"),
         ("quality", draws().binomial(8, 0.5, 600), "class"),
         ("label", np.arange(600) % 26, "class"),
+        ("class_num", np.arange(600) % 5, "class"),
+        ("rating", np.repeat(range(1, 6), [40, 120, 300, 120, 20]), "class"),
     ],
 )
 def test_counts_are_not_classes(read, name, values, kind):
@@ -238,11 +249,26 @@ def test_a_garbled_word_changes_only_its_own_cell(read, word):
     assert {"Nord", "Süd"} < {*found}
 
 
-def test_a_stray_byte_in_utf_8_is_asked_about(read):
+def test_a_stray_byte_does_not_make_utf_8_another_encoding(read):
     content = TEXT.encode().replace(b"Nord", b"Caf\xe9", 1)
-    with pytest.raises(DataError, match=r"SÃ.*d looks garbled.*data\.encoding"):
-        read(content)
-    assert "Süd" in column(read(content, encoding="utf-8"), "farm")["categories"]
+    found = column(read(content, val_fraction=0, test_fraction=0), "farm")["categories"]
+    assert found == ["Caf\ufffd", "Nord", "Süd"]
+
+
+def test_a_stated_encoding_that_garbles_a_column_is_refused(read):
+    with pytest.raises(DataError, match=r"looks garbled.*data\.encoding"):
+        read(TEXT.encode("cp1252"), encoding="utf-8")
+
+
+def test_numbers_in_the_range_of_serial_dates_are_dates_only_by_their_name(read):
+    numbers = draws().integers(40_000, 45_000, 120)
+    source = read(TABLE.assign(salary=numbers, shipped=numbers))
+    assert [column(source, name)["kind"] for name in ("salary", "shipped")] == ["number", "date"]
+
+
+def test_a_slip_or_padded_decimals_make_no_codes(read):
+    table = TABLE.assign(slip=["05", *[*range(1, 8)] * 17], padded=["007", "02.5", "010"] * 40)
+    assert {column(read(table), name)["kind"] for name in ("slip", "padded")} == {"number"}
 
 
 @pytest.mark.parametrize("row", [1, 110])

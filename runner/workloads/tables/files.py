@@ -41,6 +41,7 @@ _OTHER_SUFFIXES = (
 TABLES_HINT = "A folder's tables end in .csv, .tsv, .parquet, .xlsx, .jsonl or the like."
 
 _SAMPLE = 1 << 20
+_LETTERS_FOR_A_STRAY_BYTE = 5
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
@@ -205,6 +206,10 @@ def _detect_encoding(path: Path, options: ReadOptions) -> str:
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         sample += stream.read(4)
     sample = sample.replace(b"\0" * 4, b"")  # Padding is not text, and would pass for UTF-16.
+    text = sample.decode(errors="replace")
+    stray = text.count("\ufffd")
+    if 0 < _LETTERS_FOR_A_STRAY_BYTE * stray < len(text) - len(text.encode("ascii", "ignore")):
+        sample = text.encode()  # One garbled word does not make UTF-8 another encoding.
     found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
     name = codecs.lookup(found["encoding"] or "cp1252").name
     if name in ("utf-8-sig", "utf-16", "utf-32"):  # A byte order mark leaves no doubt.

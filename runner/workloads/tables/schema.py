@@ -134,9 +134,9 @@ def _intact_cells(table: Table, field: SchemaField) -> Cells:
             "float. Give the codes as text, or list the column in data.numbers or data.drop."
         )
         raise table.error(name, cells.to_text().index(rounded[0]), problem)
-    is_guessed = table.encoding and not (options.encoding or (options.trained or options).encoding)
-    if field.is_categorical and is_guessed:
-        rows = np.flatnonzero(cells.matching(GARBLED))
+    is_stated = options.encoding or (options.trained or options).encoding
+    if field.is_categorical and (is_stated or table.encoding):
+        rows = np.flatnonzero(cells.matching("\ufffd" if is_stated else GARBLED))
         if len(rows) > max(1, len(table) / 100, cells.matching("[^ -~]").sum() / 2):
             problem = (
                 f"{cells[rows[0]][:40]} looks garbled, as do {len(rows) - 1:,} more cells. Name "
@@ -147,8 +147,9 @@ def _intact_cells(table: Table, field: SchemaField) -> Cells:
 
 
 def _without_markers(values: Any, field: SchemaField) -> Values:
-    if field.markers and (is_marker := np.isin(values, field.markers)).any():
-        return np.where(is_marker, np.nan, values)
+    for marker in field.markers:
+        if (is_marker := values == marker).any():
+            values = np.where(is_marker, np.nan, values)
     return cast(Values, values)
 
 

@@ -23,10 +23,10 @@ from runner.workloads.tables.type_inference import suggest_declaration
 _FEWEST_ROWS_TO_JUDGE = 20
 _NEARLY_ALL = 0.8
 _CLASS_WORDS = {"class", "label", "category", "type", "kind", "code", "id", "group", "cluster"}
-_CLASS_WORDS |= {"rating", "stars", "grade", "level", "quality", "stage", "digit"}
+_GRADE_WORDS = {"rating", "stars", "grade", "level", "quality", "stage"}
 _COUNT_WORDS = {"count", "counts", "cnt", "n", "num", "qty", "quantity", "total"}
 _FEWEST_COUNTS, _SURELY_COUNTS = 4, 7
-_MOST_USUAL_CLASSES = 20
+_MOST_USUAL_CLASSES, _MOST_SPARSE_CLASSES = 20, 100
 
 
 class TableTargets(NamedTuple):
@@ -112,22 +112,32 @@ def _kind_of_numbers(field: SchemaField, values: Array) -> TargetKind | None:
     if len(distinct) < 3 or 2 * len(distinct) > len(values):
         return None
     words = words_in(field.name)
+    is_few = len(distinct) <= _MOST_USUAL_CLASSES
+    last = words[-2:-1] if words[-1:] in (["num"], ["number"]) else words[-1:]  # As in class_num.
+    if (_CLASS_WORDS | _GRADE_WORDS if is_few else _CLASS_WORDS).intersection(last):
+        return "class"
     if _COUNT_WORDS.intersection(words) or words[:2] == ["number", "of"]:
         return "value"
-    is_numbered = distinct[0] in (0, 1) and np.ptp(distinct) == len(distinct) - 1
-    is_few = len(distinct) <= _MOST_USUAL_CLASSES
-    if _CLASS_WORDS.intersection(words[-1:]) and (is_few or is_numbered):
-        return "class"
     if _tapers(distinct, counts):
         if len(distinct) >= _SURELY_COUNTS:
             return "value"
-    elif is_few or not is_numbered:
+    elif is_few or not _may_be_codes(distinct, counts):
         return None
     raise DataError(
         f"{field.name} holds {len(distinct):,} whole numbers from {distinct[0]:.0f} to "
         f"{distinct[-1]:.0f}. If they are counts or other quantities, set task=regression. If they "
         "stand for classes, set task=classification."
     )
+
+
+def _may_be_codes(distinct: Array, counts: Array) -> bool:
+    """Whether they number things from 0 or 1, or are a few scattered numbers that all recur."""
+    if np.ptp(distinct) == len(distinct) - 1:
+        return distinct[0] in (0, 1)
+    is_scattered = (
+        np.median(np.diff(distinct)) > 1 and np.gcd.reduce(np.diff(distinct).astype(int)) == 1
+    )
+    return bool(is_scattered and len(distinct) <= _MOST_SPARSE_CLASSES and np.median(counts) >= 5)
 
 
 def _tapers(distinct: Array, counts: Array) -> bool:

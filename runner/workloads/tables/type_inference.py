@@ -40,10 +40,15 @@ _SHARE_THAT_DECIDES = 0.9
 _MOST_SPELLINGS = 50
 _DIGITS_OF_A_CODE, _ROWS_OF_A_CODE = 10, 5
 _DIGITS_OF_A_FLOAT = 15
+_CODE_WORDS = {"id", "code", "barcode", "sku", "key"}
 _DATE_WORDS = {"date", "datetime", "datum", "fecha", "dob"}
+_TIME_WORDS = {"time", "timestamp", "ts", "epoch", "day", "week", "month", "at", "on"}
+_TIME_WORDS |= {"start", "end", "since", "until"}
+_SERIALS, _RECENT_SERIALS = (20_000, 60_000), (36_526, 49_310)  # 1954 to 2064, and 2000 to 2034.
 _USUAL_MARKERS = (-99.0, -999.0, -9999.0)
-_NINES = re.compile(r"-9|-?9+[6-9](\.9+)?")
-_MOST_MARKERS = 3
+_NINES = re.compile(r"-9|-?99+(\.9+)?")
+_REPEATED_MARKER = re.compile(r"-?9+[6-8]|-[1-9]0+|-([1-9])\1+|-32768")
+_MOST_MARKERS, _FEWEST_READINGS = 3, 10
 _SHARE_OF_A_CLASS, _ROWS_OF_A_CLASS = 0.05, 5
 
 
@@ -98,7 +103,7 @@ class TypeInference:
         if numbers < present and _booleans(cells):
             return "category"
         if numbers >= needed:
-            if role != "target" and _are_serials(columns[0][1], cells):
+            if role != "target" and _are_serials(columns[0][1], cells, role == "time"):
                 return "date"
             return "category" if role != "time" and self._are_codes(columns) else "number"
         if sum(map(_count_dates, cells)) >= needed:
@@ -126,14 +131,14 @@ class TypeInference:
 
     def _are_codes(self, columns: Columns) -> bool:
         """Whole numbers that nobody would add up: long ones, or those with leading zeros."""
-        if any(_are_long_codes(table.columns[key]) for table, key in columns):
-            return True
         for table, key in columns:
-            if padded := table.columns[key].zero_padded():
-                self.warnings.append(
-                    f"{key} has leading zeros, as in {padded[0]}, so it counts as "
-                    f"categories. {suggest_declaration(key, 'number')} makes it a number."
-                )
+            cells = table.columns[key]
+            if _are_long_codes(key, cells):
+                return True
+            padded = cells.zero_padded()
+            is_slip = len(padded) == 1 and len(padded[0]) <= 3  # As 05 is, and 02134 is not.
+            if padded and not is_slip and not (cells.numbers(".") % 1 > 0).any():
+                self.notes.append(f"{key} as codes such as {padded[0]}")
                 return True
         return False
 
@@ -228,10 +233,13 @@ class TypeInference:
 
 
 def suggest_declaration(name: str, kind: ColumnKind) -> str:
-    """What to type in a shell to declare a column as numbers or as categories."""
+    """What to type in a shell to declare a column's type."""
     if name.isidentifier() and name.isascii():
         return f"data.types={{{name}:{kind}}}"
-    return shlex.quote(f"data.{'numbers' if kind == 'number' else 'categories'}={name}")
+    lists = {"number": "numbers", "category": "categories"}
+    return shlex.quote(
+        f"data.{lists[kind]}={name}" if kind in lists else f"data.types={{{name}:{kind}}}"
+    )
 
 
 def _pick_commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None:
@@ -242,17 +250,22 @@ def _pick_commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None
     return totals.most_common(1)[0][0] if totals else None
 
 
-def _are_long_codes(cells: Cells) -> bool:
+def _are_long_codes(name: str, cells: Cells) -> bool:
     """Whole numbers too long for a float, or long ones of one length that keep coming again."""
     values = np.abs(cells.numbers("."))
-    values = values[values > 0]
-    if not len(values) or values.max() < 10 ** (_DIGITS_OF_A_CODE - 1) or (values % 1).any():
+    if not (values >= 10 ** (_DIGITS_OF_A_CODE - 1)).any() or (values % 1 > 0).any():
         return False
+    words = words_in(name)
+    if (_DATE_WORDS | _TIME_WORDS).intersection(words[-1:]):  # Seconds, or less, since 1970.
+        return False
+    values = values[values > 0]
     is_long = values >= 10**_DIGITS_OF_A_FLOAT
     # A float says nothing of its digits, and may be a large quantity.
     is_in_digits = bool(cells.distinct_matching(rf"^-?\d{{{_DIGITS_OF_A_FLOAT + 1},}}$"))
     if is_in_digits and (2 * is_long.sum() > len(values) or _repeat(values[is_long])):
         return True
+    if _CODE_WORDS.intersection(words[-1:]):
+        return _repeat(values)
     is_even = np.ptp(np.floor(np.log10(values))) == 0
     # Amounts, and the times of whole minutes, end in zeros.
     return bool(is_even and _repeat(values) and (is_long.all() or (values % 10).any()))
@@ -262,20 +275,31 @@ def _repeat(values: Array) -> bool:
     return len(values) >= _ROWS_OF_A_CODE * len(np.unique(values))
 
 
-def _are_serials(name: str, cells: Sequence[Cells]) -> bool:
-    """Whether the numbers are a spreadsheet's dates, which only their name can tell."""
+def _are_serials(name: str, cells: Sequence[Cells], is_time: bool) -> bool:
+    """Whether the numbers are a spreadsheet's dates, saved without their format.
+
+    Ids, postcodes and salaries are in the same range, so it takes a name or a role to tell.
+    """
     words = words_in(name)
-    is_date = _DATE_WORDS.intersection(words) and "to" not in words  # Not sales_to_date.
-    if not (is_date or words in (["day"], ["week"], ["month"])):
+    is_date = bool(_DATE_WORDS.intersection(words)) and "to" not in words  # Not sales_to_date.
+    is_event = any(word in _TIME_WORDS or word.endswith("ed") for word in words[-1:])
+    if not (is_date or is_event or is_time):
         return False
-    return all(one.matching(SERIAL_DATE)[one.present].all() for one in cells)
+    days = np.concatenate([one.numbers(".")[one.present] for one in cells])
+    first, last = _SERIALS if is_date else _RECENT_SERIALS
+    return bool(((first <= days) & (days < last)).all()) and all(
+        one.matching(SERIAL_DATE)[one.present].all() for one in cells
+    )
 
 
 def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
     """The extreme values that stand apart from the rest, and whether each is surely no reading."""
 
     def is_suspect(value: float) -> bool:
-        return bool(_NINES.fullmatch(as_text(value)) or (value < 0 and (values == value).sum() > 1))
+        """Nines, or a number that comes again and that a person would choose, such as -200."""
+        text = as_text(value)
+        is_chosen = _REPEATED_MARKER.fullmatch(text) and (values == value).sum() > 1
+        return bool(is_chosen or _NINES.fullmatch(text))
 
     if not (is_suspect(float(values.min())) or is_suspect(float(values.max()))):
         return
@@ -288,11 +312,18 @@ def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
     if len(rest) < 2:
         return
     span, step = rest[-1] - rest[0], np.median(np.diff(rest))
+    # Among a few other values, or beside -100, a round -200 is one of a set of levels.
+    may_be_level = len(rest) < _FEWEST_READINGS or sum(one % 10 == 0 for one in lowest) > 1
     for value in lowest:
-        gap, is_nines = rest[0] - value, value <= -99 and bool(_NINES.fullmatch(as_text(value)))
-        is_impossible = value <= -9 and rest[0] >= 0 and (is_nines or gap > 5 * step)
+        gap, is_nines = rest[0] - value, as_text(value).startswith("-99")
+        is_impossible = rest[0] >= 0 and (is_nines or gap > 5 * step)
+        if value % 10 == 0 and may_be_level and gap < 20 * span:
+            continue
         if is_impossible or gap > max(span, 5 * step):
-            yield value, is_nines or (value <= -99 and gap > 3 * span)
+            is_rare = 4 * (values == value).sum() < len(values)
+            yield value, is_nines or (value <= -99 and gap > 3 * span and is_rare)
+    if all(as_text(one).endswith("9") for one in rest):  # Prices, of which 99.99 is one more.
+        return
     for value in highest:
         if value - rest[-1] > max(2 * span, 5 * step):
             yield value, False
