@@ -228,10 +228,11 @@ def build(
         learner = KeepingZeros(learner)
     validation.require_time_to_learn(learner, length)
     hooks = _make_hooks(settings, source, model)
-    decay = _make_decay(settings, timeline)
-    if length > timeline.total and not with_warmup(decay, timeline.warmup)(length - 1):
-        # The added steps would learn nothing. A learner keeps the first timeline.
-        decay = _make_decay(settings, replace(timeline, total=length))
+    decay, first_length = _make_decay(settings, timeline), timeline.total
+    may_stretch = length > first_length and learner.is_plain  # A learner's stages cannot move.
+    if may_stretch and not with_warmup(decay, timeline.warmup)(length - 1):
+        timeline = replace(timeline, total=length)
+        decay = _make_decay(settings, timeline)
 
     # The engine.
     run = _Run(
@@ -254,7 +255,7 @@ def build(
     require_memory(settings, backend, setup.engine.model, setup.engine.optimizers)
 
     trainer = _make_trainer(settings, setup, source, timeline)
-    validation.require_rate_to_go_on(trainer.hyperparams.schedule, timeline.total, length)
+    validation.require_rate_to_go_on(trainer.hyperparams.schedule, first_length, length)
     return Build(
         config=_pin_decisions(asked, hardware, trainer, timeline, setup, teacher),
         hardware=hardware,

@@ -16,6 +16,7 @@ _IN_WORDS = {
     "environment": "a setting that comes from the environment has changed",
     "used": "the model's own optimizer, loss or default arguments have changed",
     "data": "the data is read in another order or way",
+    "schedule_steps": "its learning rate schedule is laid out again for the new length",
     "teacher_digest": "the teacher has changed",
 }
 

@@ -35,6 +35,7 @@ def test_a_longer_run_does_not_train_at_a_rate_of_zero(project):
     run = project.train(*TINY, "decay=cosine", "train.log_every=20")
     project("resume", run.id, "train.steps=120")
     assert dict(run.curve("train/lr"))[80] == pytest.approx(0.25e-3, rel=0.05)
+    assert run.result["exact"] is False
     fixed = project.train(*TINY, "decay=cosine", "decay.steps=60")
     assert "learning rate is 0" in project("resume", fixed.id, "train.steps=120", code=2).err
     assert fixed.result["status"] == "finished"
