@@ -36,7 +36,8 @@ _NAMES_A_PERSON = re.compile(rf"{_PEOPLE}|(.* )?{_PEOPLE} ?({_ID}|code|name)|mrn
 _NAMES_A_KIND = re.compile(
     r"\b(city|town|country|county|state|province|region|district|area|neighbou?rhood|location|zip"
     r"|post(al|code)?|type|kind|category|class|genre|brand|make|model|product|item|sku|campaign"
-    r"|store|shop|department|species|plz|cep|pincode|borough|suburb|street|route)(id|code)?\b"
+    r"|store|shop|department|species|plz|cep|pincode|borough|suburb|street|route|barcode|ean|upc"
+    r"|gtin|isbn)(id|code)?\b"
 )
 _NAMES_A_TIME = re.compile(
     r"(.* )?(date|datetime|timestamp|at)|created|(unix |epoch )?"
