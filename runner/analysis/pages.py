@@ -45,7 +45,7 @@ def image(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(render_figure(figure, 'svg')).decode()}"
 
 
-def chart(width: float, height: float, *, bottom: float = 0.55) -> tuple[Figure, list[Axes]]:
+def chart(width: float, height: float, *, bottom: float = 0.55) -> tuple[Figure, Axes]:
     """Sizes are in inches."""
     figure = Figure((width, height))
     # Fixed margins, because Matplotlib's layout engines draw everything twice.
@@ -55,7 +55,7 @@ def chart(width: float, height: float, *, bottom: float = 0.55) -> tuple[Figure,
         "bottom": bottom / height,
         "top": 1 - _TOP_MARGIN / height,
     }
-    return figure, [figure.subplots(gridspec_kw=margins)]
+    return figure, figure.subplots(gridspec_kw=margins)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _style(index: int) -> tuple[str, str]:
 def _draw_row(lines: Sequence[Line], metrics: Sequence[str], objective: str) -> list[Figure]:
     """Charts on the same axes. Each is a figure, so that a narrow page can stack them."""
     charts = [chart(4.9, 3.1) for _ in metrics]
-    panels = [axes for _, (axes,) in charts]
+    panels = [axes for _, axes in charts]
     for axes in panels[1:]:
         axes.sharex(panels[0])
         axes.sharey(panels[0])

@@ -50,7 +50,7 @@ def best_over_time(table: TrialTable) -> Figure | None:
         return None
     configs = sorted(timed, key=timed.__getitem__)
     unit, size = next((each for each in _UNITS if timed[configs[-1]] >= 3 * each[1]), _UNITS[-1])
-    figure, (axes,) = chart(10.5, 2.8)
+    figure, axes = chart(4.9, 3.1)
     finished = [config for config in configs if len(config.successes) == len(config.trials)]
     for group, colour in ((set(configs) - set(finished), "0.7"), (finished, "C0")):
         means = [config.mean() or 0.0 for config in group]
@@ -88,7 +88,7 @@ def against_settings(table: TrialTable) -> Iterator[Figure]:
         trials = [trial for trial in scored if key in trial.candidate.settings]
         if not trials:
             continue
-        figure, (axes,) = chart(3.5, 2.9, bottom=0.75)
+        figure, axes = chart(3.5, 2.9, bottom=0.75)
         positions = _x_positions(axes, [trial.candidate.settings[key] for trial in trials])
         colours = ["C0" if trial.status.is_success else "0.7" for trial in trials]
         scores = [trial.scores[0] or 0.0 for trial in trials]
@@ -116,7 +116,7 @@ def pareto(board: Leaderboard) -> Iterator[Figure]:
     others = [candidate for candidate in board.successful if candidate not in board.front]
     groups = ((others, "0.7", "others"), (board.front, "C3", "Pareto front"))
     for (x, across), (y, up) in itertools.combinations(enumerate(board.table.objectives), 2):
-        figure, (axes,) = chart(5, 3.5)
+        figure, axes = chart(5, 3.5)
         for candidates, colour, label in groups:
             means = [[candidate.mean(index) for candidate in candidates] for index in (x, y)]
             xs, ys = np.array(means, float)

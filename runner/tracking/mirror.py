@@ -374,7 +374,8 @@ class Mirror:
     def _upload_trials(self, sweep: SweepFolder, run: Record) -> None:
         state, is_remote = sweep.state(), self.address.is_server
         leader = state.winner.trial if state.winner else None
-        winner = leader if state.status is not Status.RUNNING else None
+        is_running = state.status is Status.RUNNING
+        winner = None if is_running else leader
         may_be_lost = is_remote and not state.status.is_final
 
         def upload_state(number: int) -> object:
@@ -392,11 +393,15 @@ class Mirror:
                 uploads.send(weights=weights, model=is_winner, snapshot=is_remote)
                 if is_winner and state.status.is_success:  # Until then, it is the best so far.
                     uploads.register()
+                if not (is_winner or is_running):
+                    uploads.drop_model()
+                # An earlier winner keeps its model while the sweep runs again, as it may win again.
+                is_undecided = is_running and uploads.has_model
             if is_needed:
                 self._with_weights.add(trial)
             elif may_be_lost:
                 self._with_weights.discard(trial)
-            if result.status is not Status.RUNNING:
+            if result.status is not Status.RUNNING and not is_undecided:
                 settle()
 
         # A trial that is damaged, or too large for the store, must not hold up the others.

@@ -46,9 +46,9 @@ class Models:
         """Log the folder's model for a run. Returns its id, or its artifact's name."""
         client = self._runs.client
         if self._find_logged(run) is None:
-            # A registered model keeps its files, so a later one goes beside it.
-            self.retire(run)
-            name = f"{_ARTIFACT}-{len(kept) + 1}" if (kept := self._artifacts(run)) else _ARTIFACT
+            # Writing over the last one needs no right to delete. A registered one keeps its files.
+            names = self._artifacts(run) or [_ARTIFACT]
+            name = f"{_ARTIFACT}-{len(names) + 1}" if self._versions(run, names[-1]) else names[-1]
             self._upload(f"{run.artifacts}/{name}", folder, Model(name, run.id))
             self.artifact = name
             return name
@@ -65,6 +65,10 @@ class Models:
         client.log_outputs(run.id, [LoggedModelOutput(id, step)])
         client.finalize_logged_model(id, "READY")
         return id
+
+    def mark_outdated(self, run: Record) -> None:
+        if model := self._find_present(run):
+            self._runs.client.set_logged_model_tags(model.model_id, {_OUTDATED_TAG: "true"})
 
     def retire(self, run: Record, but: str | None = None) -> None:
         """Mark the models that we logged for a run as outdated, and delete them where allowed.

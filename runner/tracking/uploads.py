@@ -40,6 +40,8 @@ _SPARE_WEIGHTS, _SNAPSHOTS = "checkpoints/spare", "resume"
 STATE = ("checkpoints", _SNAPSHOTS)
 """The artifacts from which a run is continued."""
 _MODEL_CONTENT = "model's content"
+_OUTDATED = 0
+"""In place of the stamp of a model whose run has been resumed."""
 _ENDINGS, _ENDING_COUNT = f"{_SNAPSHOTS}/stages", "stages"
 
 
@@ -87,20 +89,30 @@ class Uploads:
         self._uploaded = Uploaded.of(run)
         self._committed = self._uploaded.model_dump_json()
 
+    @property
+    def has_model(self) -> bool:
+        return MODEL in self._uploaded.stamps
+
     def send_snapshot(self) -> None:
         self._send_parts({}, self._snapshot_stamp(self._folder.checkpoints.newest_files().values()))
 
     def send(self, *, weights: bool, model: bool, snapshot: bool) -> None:
-        """Without `weights` or `model`, any that were sent before are deleted."""
+        """Without `weights`, any that were sent before are deleted."""
         try:
             attempt_all(
                 [
                     partial(self._send_state, weights=weights, snapshot=snapshot),
                     self._send_files,
-                    partial(self._send_model, wanted=model and self._result.status.is_final),
+                    partial(self._send_model, wanted=model),
                 ]
             )
         finally:
+            self._commit()
+
+    def drop_model(self) -> None:
+        if self.has_model:
+            self._models.retire(self.run)
+            del self._uploaded.stamps[MODEL]
             self._commit()
 
     def drop_snapshot(self) -> None:
@@ -120,7 +132,7 @@ class Uploads:
                     self._models.register_artifact(self.run, version)
                     stamps[version.place] = 1
                     self._commit()
-        if MODEL not in stamps or not self._result.status.is_success:
+        if not stamps.get(MODEL) or not self._result.status.is_success:
             return
         name = self._folder.config().tree["tracking"]["register"]
         if name and stamps.get(key := f"registered as {name}") != stamps[MODEL]:
@@ -269,13 +281,14 @@ class Uploads:
 
     def _send_model(self, *, wanted: bool) -> None:
         stamps, file = self._uploaded.stamps, self._folder.path / MODEL
-        if not wanted and MODEL in stamps:
-            self._models.retire(self.run)
-            del stamps[MODEL]
-        if wanted and file.exists() and (current := stamp(file)) != stamps.get(MODEL):
+        if not self._result.status.is_final:
+            if stamps.get(MODEL):  # It can still be loaded, until the longer run has its own.
+                self._models.mark_outdated(self.run)
+                stamps[MODEL] = _OUTDATED
+        elif wanted and file.exists() and (current := stamp(file)) != stamps.get(MODEL):
             # A folder that was copied or fetched has the same model in a newer file.
             content = int(file_sha256(file)[:8], 16)
-            if MODEL not in stamps or content != stamps.get(_MODEL_CONTENT):
+            if not stamps.get(MODEL) or content != stamps.get(_MODEL_CONTENT):
                 new = self._models.log(self.run, self._folder, self._result.best.step or 0)
                 stamps |= {MODEL: current, _MODEL_CONTENT: content}
                 self._models.retire(self.run, but=new)

@@ -206,6 +206,23 @@ def test_a_deleted_trial_stays_deleted_and_a_moved_one_moved(team):
     assert ranks == {"1.1", "1.2", "1.3"}
 
 
+def test_a_winner_keeps_its_model_until_another_has_won(team):
+    sweep, mirrors = team.add("swept"), Mirrors()
+    (first,), winner = team.models(), sweep.state().winner
+
+    def run_again(new_winner):
+        with sweep.held():
+            sweep.begin()
+            assert mirrors.sync(sweep, team.uri) is None
+            assert [model.tags for model in team.models()] == [first.tags]
+            sweep.update(status="finished", winner=winner.model_copy(update={"trial": new_winner}))
+        assert mirrors.sync(sweep, team.uri) is None
+        return [model.name for model in team.models() if "trialrun.outdated" not in model.tags]
+
+    assert run_again(winner.trial) == [first.name]
+    assert run_again(1 - winner.trial) == [f"swept-{1 - winner.trial}"]
+
+
 def test_a_deleted_parent_or_experiment_is_left_be(team):
     team.add("done"), team.add("swept")
     before, parent = team.ids(), team.run("swept").info.run_id

@@ -34,7 +34,7 @@ def test_a_damaged_trial_or_database_costs_only_itself(old_home):
     assert "too damaged" in old_home("delete", "swept", "--yes").err
 
 
-def test_a_run_that_is_extended_loses_its_logged_model(tracked):
+def test_a_run_that_is_extended_keeps_its_model_until_it_has_a_new_one(tracked):
     shutil.copytree(STORED, tracked.home / "digits")
     mirror, run = (
         Mirror(Address.from_home(Home(tracked.home))),
@@ -44,7 +44,12 @@ def test_a_run_that_is_extended_loses_its_logged_model(tracked):
     assert len(mirror.client.search_logged_models([experiment])) == 1
     run.update(status="paused")
     mirror.sync(run)
-    assert not mirror.client.search_logged_models([experiment])
+    (old,) = mirror.client.search_logged_models([experiment])
+    assert "trialrun.outdated" in old.tags
+    run.update(status="finished")
+    mirror.sync(run)
+    (new,) = mirror.client.search_logged_models([experiment])
+    assert (new.model_id != old.model_id, "trialrun.outdated" in new.tags) == (True, False)
 
 
 @pytest.mark.slow

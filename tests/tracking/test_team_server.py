@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
-from runner.store.folder import SweepFolder
+from runner.store.folder import Folder, SweepFolder
+from runner.tracking.address import Address
 from runner.tracking.description import run_name
-from runner.tracking.mirror import Mirrors
+from runner.tracking.mirror import Mirror, Mirrors
 from runner.tracking.runs import local_folder
 from tests.harness import ROOT, TINY, assert_mirrored, mlflow_runs
 from tests.servers import TrackingServer, proxy
@@ -29,7 +30,8 @@ def mlflow_2(program):
 
 @pytest.mark.slow
 def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflow_2, monkeypatch):
-    with TrackingServer(tmp_path_factory.mktemp("old"), "sqlite:///old.db", python=mlflow_2) as old:
+    """Its file store would keep a step twice, where a database would not."""
+    with TrackingServer(tmp_path_factory.mktemp("old"), "mlruns", python=mlflow_2) as old:
         env, client = {"MLFLOW_TRACKING_URI": old.uri}, old.client()
         done = project(*QUICK, "id=old", "tracking.register=served", env=env)
         assert "older than version 3" in done.err
@@ -40,6 +42,11 @@ def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflo
         model = mlflow.pyfunc.load_model("models:/served/1")
         assert model.predict(np.zeros((2, 8, 8, 1), np.float32)).shape == (2, 10)
 
+        # A machine is lost when the server has more metrics than its copy of the log.
+        folder = Folder(project.run("old").path)
+        with folder.journal.open("a") as journal:
+            journal.write('{"step": 60, "time": 9, "metrics": {"late": 1}}\n')
+        Mirror(Address.of(folder)).record(folder)
         shutil.rmtree(project.home)
         project("show", found.info.run_id, env=env)
         assert (project.run("old").path / "model.keras").exists()
@@ -48,6 +55,7 @@ def test_mlflow_2_gets_the_model_as_an_artifact(project, tmp_path_factory, mlflo
         versions = client.search_model_versions("name = 'served'")
         sources = {version.version: version.source.rpartition("/")[2] for version in versions}
         assert sources == {"1": "model", "2": "model-2"}
+        assert project.run("old").curve("late")
         project("delete", "old", "--yes", env=env)
         assert not mlflow_runs(client)
 
