@@ -240,6 +240,13 @@ class Project:
 
         return MlflowClient(f"sqlite:///{self.home}/mlflow.db")
 
+    def load_version(self, version):
+        """A registered model. Its `source` names it only within the store."""
+        import mlflow
+
+        location = self.mlflow().get_model_version_download_uri(version.name, version.version)
+        return mlflow.pyfunc.load_model(location)
+
     def close(self):
         for running in self._started:
             running.kill_if_alive()

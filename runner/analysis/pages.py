@@ -80,6 +80,9 @@ def overlay_curves(lines: Sequence[Line], objective: str) -> dict[str, Any]:
     rows = main_curves(names, objective)
     return {
         "images": [image(figure) for row in rows for figure in _draw_row(lines, row, objective)],
+        "has_flat_lines": any(
+            len(run.by_metric.get("train/loss", {})) == 1 for _, runs in lines for run in runs
+        ),
         "legend": [(label, *_style(index)) for index, (label, _) in enumerate(lines)],
     }
 

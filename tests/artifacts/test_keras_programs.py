@@ -7,7 +7,6 @@ import zipfile
 
 import h5py
 import keras
-import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -345,7 +344,7 @@ def test_a_served_model_takes_named_inputs_in_every_form(desk, router, tmp_path)
 
 def test_the_logged_model_takes_named_inputs(desk, router):
     (version,) = desk.mlflow().search_model_versions("name = 'router'")
-    found = mlflow.pyfunc.load_model(version.source).predict(pd.DataFrame(TICKETS))
+    found = desk.load_version(version).predict(pd.DataFrame(TICKETS))
     pd.testing.assert_frame_equal(found, trialrun.load(router.path).predict(TICKETS), atol=1e-6)
 
 

@@ -173,7 +173,7 @@ def test_the_registered_model_takes_raw_rows_where_the_users_code_is_absent(
     (version,) = orchard.mlflow().search_model_versions("name = 'sorter'")
     assert version.run_id == mlflow_runs(orchard.mlflow(), id="fruit")[0].info.run_id
     assert not (orchard.path / "mlflow.db").exists()
-    assert_agree(mlflow.pyfunc.load_model(version.source).predict(NEW), expected)
+    assert_agree(orchard.load_version(version).predict(NEW), expected)
     with serving(orchard, "models:/sorter/1", tmp_path) as ask:
         assert_agree(ask(NEW.to_csv(index=False), "text/csv"), expected)
         for key in ("dataframe_records", "inputs", "instances"):
@@ -213,7 +213,7 @@ def test_a_sweep_registers_its_best_model_once_and_that_takes_images(colours):
     files = [colours.path / each for each in expected.pop("file")]
     assert [each.stem for each in files[:12]] == list(map(str, range(12)))
     assert list(expected["prediction"]) == [each.parent.name for each in files]
-    model = mlflow.pyfunc.load_model(version.source)
+    model = colours.load_version(version)
     contents = [each.read_bytes() for each in files]
     pixels = np.stack([Image.open(each) for each in files])
     in_base64 = pd.DataFrame({"image": [base64.b64encode(each).decode() for each in contents]})

@@ -18,6 +18,9 @@ def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):
     page.goto(running.until(lambda: running.read("out").strip()))
 
     page.get_by_role("link", name=runs[0].id).wait_for()
+    page.get_by_text("Override saved view").click()
+    page.wait_for_url(lambda url: "viewStateShareKey" not in url)
+    page.reload()
     for cell in ("optimizer.lr", "best/val/loss", "0.0123"):
         page.get_by_text(cell, exact=True).first.wait_for()
     heights = [page.get_by_role("link", name=run.id).bounding_box()["y"] for run in runs]

@@ -1,6 +1,5 @@
 import io
 
-import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -108,7 +107,7 @@ def test_every_way_of_predicting_uses_the_tuned_threshold(tracked, model):
     )
 
     (version,) = tracked.mlflow().search_model_versions()
-    assert mlflow.pyfunc.load_model(version.source).predict(rows).prediction.tolist() == wanted
+    assert tracked.load_version(version).predict(rows).prediction.tolist() == wanted
     tracked("export", run.id, "--output", "saved")
     assert trialrun.load(tracked.path / "saved").predict(rows).prediction.tolist() == wanted
     saved = tf.saved_model.load(str(tracked.path / "saved"))

@@ -75,6 +75,7 @@ def _mlflow(home: Home, port: int) -> None:
                 warn(problem)
         server.wait_until_ready()
         _print_links(server, mirror, results)
+        say('To keep the columns after a reload or Back, click "Override saved view".')
         say("Press Ctrl-C to stop.")
         watched = _running(results)
         while True:
