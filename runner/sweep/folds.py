@@ -1,6 +1,7 @@
 """Searching small data over folds, since one small validation split picks its winner by luck."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.config.config import Config
@@ -47,6 +48,13 @@ def with_folds(plan: SweepPlan, config: Config, checked: Done) -> SweepPlan | No
         return None
     folds = Axis(FOLD, Choice([*range(FOLDS)]), f"range({FOLDS})")
     return replace(plan, fixed=[*plan.fixed, _ADDED], axes=plan.axes | {FOLD: folds})
+
+
+def can_score_folds(config: Config, whole: Sequence[Done], folds: Sequence[Done]) -> bool:
+    """A fold that lacks a class has no AUC, and so draws a warning that one split does not."""
+    if not any("auc" in metric for metric in config.settings.objective.metric):
+        return True
+    return max(len({*one.warnings}) for one in folds) <= max(len({*one.warnings}) for one in whole)
 
 
 def has_added_folds(plan: SweepPlan) -> bool:

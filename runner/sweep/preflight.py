@@ -25,7 +25,7 @@ from runner.sweep.checks import (
     check_sweep,
     probe_points,
 )
-from runner.sweep.folds import FOLDS, with_folds
+from runner.sweep.folds import FOLDS, can_score_folds, with_folds
 from runner.sweep.plan import SweepPlan, expected_sharing
 from runner.sweep.routing import affects_graph
 from runner.sweep.space import REPEATED, Axis, Point, words_for
@@ -174,11 +174,13 @@ class Preflight:
         if is_new_search and (folded := with_folds(self.plan, self.config, found[0])):
             # Only the data knows whether it can be folded: it may be in order of time, or be split.
             with suppress(TrialrunError):
-                checked, configs, found = replace(self, plan=folded).check_as_planned(pool, code)
-                say(
-                    f"The data is small, so each config is scored on {FOLDS} folds. For one "
-                    "validation split, set data.folds=null."
-                )
+                over_folds = replace(self, plan=folded).check_as_planned(pool, code)
+                if can_score_folds(self.config, found, over_folds[2]):
+                    checked, configs, found = over_folds
+                    say(
+                        f"The data is small, so each config is scored on {FOLDS} folds. For one "
+                        "validation split, set data.folds=null."
+                    )
         self.warn_once(text for done in found for text in done.warnings)
         pool.resize(checked.shares.workers, checked.shares.gpus)
         return checked, configs

@@ -97,6 +97,9 @@ class Losses:
     def __len__(self):
         return len(self.values)
 
+    def partition(self, most, in_blocks):
+        return np.array_split(np.arange(len(self)), min(most, len(self)))
+
     def take(self, rows):
         return Losses(self.values[rows])
 

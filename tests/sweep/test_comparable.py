@@ -105,3 +105,11 @@ def test_a_refit_goes_by_all_the_folds(table):
 @pytest.mark.parametrize("word", ["data.val_path=val.csv", "data.time=spent", "data.folds=null"])
 def test_a_split_that_is_the_users_is_kept(table, word):
     assert "folds" not in check(table, *BRIEF, *SEARCH, word)
+
+
+@pytest.mark.parametrize(("rare", "has_folds"), [(5, False), (50, True)])
+def test_a_search_by_auc_needs_both_classes_in_every_fold(table, rare, has_folds):
+    rows = churn().assign(left="no")
+    rows.loc[rows.index[::10][:rare], "left"] = "yes"
+    rows.to_csv(table.path / "churn.csv", index=False)
+    assert ("5 folds" in check(table, *BRIEF, *SEARCH, "objective.metric=val/auc")) == has_folds
