@@ -153,9 +153,12 @@ class Trained:
 
         rows = self.signature.encoding.get("state_rows")
         shapes = {key: (rows, *one["shape"]) for key, one in self.signature.input_fields.items()}
-        # Examples of free lengths come in batches of every size, which one graph then serves.
+        # One graph serves batches of every size, unless the user's code may need to know theirs.
+        model = self.stored_model
+        layers = [] if model is None else [model, *all_layers(model)]
+        has_code = any(not type(layer).__module__.startswith("keras.") for layer in layers)
         has_free_length = any(None in shape[1:] for shape in shapes.values())
-        graphs = Graphs(forward, free=shapes if has_free_length else None)
+        graphs = Graphs(forward, free=shapes if has_free_length or not has_code else None)
         return lambda inputs: tf.nest.map_structure(np.asarray, graphs(flatten("inputs", inputs)))
 
 

@@ -31,8 +31,11 @@ _LINES = (".txt", ".text")
 class FieldEncoder(Encoder):
     def predict(self, network: Network, raw: Any, request: Request) -> Iterator[pd.DataFrame]:
         for batches in _group_by_shape(raw, self.signature, request):
-            frames = [self.predict_batch(network, batch) for batch in batches]
-            yield pd.concat(frames).sort_index().reset_index(drop=True)
+            yield (
+                pd.concat(self.predict_batches(network, batches))
+                .sort_index()
+                .reset_index(drop=True)
+            )
 
     def parse_request(self, data: Any) -> Any:
         given = _without_scalars(data)
@@ -64,7 +67,10 @@ def _group_by_shape(raw: Any, signature: Signature, request: Request) -> Iterato
     size = signature.encoding.get("state_rows", _BATCH_SIZE)
 
     def batch(rows: list[int]) -> Inputs:
-        arrays = {key: np.stack([values[row] for row in rows]) for key, values in examples.items()}
+        arrays = {
+            key: np.stack([each[row] for row in rows]) if isinstance(each, list) else each[rows]
+            for key, each in examples.items()
+        }
         arrays |= {key: scale_array(arrays[key], scaling) for key, scaling in scalings.items()}
         return Inputs(nest(arrays, "inputs"), beside.iloc[rows])
 

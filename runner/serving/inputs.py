@@ -1,7 +1,8 @@
 """What every encoder is: the step from raw input to a network's inputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from runner.serving.signature import Signature
 
 Network = Callable[[Nested], Nested]
 Warn = Callable[[str], None]
+Frames = Iterator[pd.DataFrame]
+
+_ROWS_IN_A_FRAME, _VALUES_IN_A_FRAME = 8192, 1 << 19
 
 
 class Inputs(NamedTuple):
@@ -58,19 +62,43 @@ class Encoder:
         """`raw` is a path, a data frame, an array, or a list of paths or of files' contents."""
         raise NotImplementedError
 
-    def predict(self, network: Network, raw: Any, request: Request) -> Iterator[pd.DataFrame]:
-        for batch in self.batches(raw, request):
-            yield self.predict_batch(network, batch).reset_index(drop=True)
+    def predict(self, network: Network, raw: Any, request: Request) -> Frames:
+        for frame in self.predict_batches(network, self.batches(raw, request)):
+            yield frame.reset_index(drop=True)
 
-    def predict_batch(self, network: Network, batch: Inputs) -> pd.DataFrame:
+    def predict_batches(self, network: Network, batches: Iterable[Inputs]) -> Frames:
+        """Small batches share a frame, since making one takes longer than a small network does."""
+        waiting: list[Inputs] = []
+        rows = size = 0
+        for batch in batches:
+            outputs = flatten("outputs", self._run(network, batch))
+            if waiting and _example_shapes(outputs) != _example_shapes(waiting[0].values):
+                yield self._decode(waiting)
+                waiting, rows, size = [], 0, 0
+            waiting.append(batch._replace(values=outputs))
+            rows += len(batch.beside)
+            size += sum(map(np.size, (flatten("inputs", batch.values) | outputs).values()))
+            if rows >= _ROWS_IN_A_FRAME or size >= _VALUES_IN_A_FRAME:
+                yield self._decode(waiting)
+                waiting, rows, size = [], 0, 0
+        if waiting:
+            yield self._decode(waiting)
+
+    def _run(self, network: Network, batch: Inputs) -> Nested:
         count, rows = len(batch.beside), self.signature.encoding.get("state_rows", 0)
-        if count < rows:  # A stateful RNN takes only whole batches.
-            outputs = network(_rows_of(batch.values, np.arange(rows) % count))
-            outputs = _rows_of(outputs, np.arange(count))
-        else:
-            outputs = network(batch.values)
-        frame = decoder_of(self.signature).decode(outputs, batch.sizes)
-        return pd.concat([batch.beside, frame.set_axis(batch.beside.index)], axis=1)
+        if count >= rows:
+            return network(batch.values)
+        # A stateful RNN takes only whole batches.
+        return _rows_of(network(_rows_of(batch.values, np.arange(rows) % count)), np.arange(count))
+
+    def _decode(self, batches: Sequence[Inputs]) -> pd.DataFrame:
+        """Their `values` are the network's outputs, by key."""
+        outputs, besides, sizes = zip(*batches, strict=True)
+        joined = {key: np.concatenate([each[key] for each in outputs]) for key in outputs[0]}
+        frame = decoder_of(self.signature).decode(nest(joined, "outputs"), [*chain(*sizes)])
+        beside = pd.concat(besides) if len(besides) > 1 else besides[0]
+        frame.index = beside.index
+        return pd.concat([beside, frame], axis=1) if len(beside.columns) else frame
 
     def parse_request(self, data: Any) -> Any:
         """Raw input from what MLflow's server passes on: rows, columns or a single row.
@@ -102,6 +130,10 @@ class Encoder:
     def can_share_input_with(self, other: Signature) -> bool:
         """Whether an ensemble can feed one raw input to both, though they encode it differently."""
         return False
+
+
+def _example_shapes(arrays: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    return [array.shape[1:] for array in arrays.values()]
 
 
 def _rows_of(arrays: Nested, rows: Any) -> Nested:
