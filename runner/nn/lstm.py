@@ -6,6 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+# The op saves overhead, but its arithmetic is slower than Keras's. It warns of odd sizes.
+_FUSED_UNITS = range(2, 33, 2)
+
 
 def fused_lstm(
     layer: keras.Layer,
@@ -21,7 +24,7 @@ def fused_lstm(
         (cell.activation, cell.recurrent_activation)
         == (keras.activations.tanh, keras.activations.sigmoid)
         and cell.implementation == 2
-        and cell.units % 2 == 0
+        and cell.units in _FUSED_UNITS
         and not cell.recurrent_dropout
         and (mask is None or (tf.is_tensor(mask) and mask.shape.rank == 2))
     )
@@ -57,7 +60,6 @@ def fused_lstm(
 
 def _run(cell: keras.Layer, steps: tf.Tensor, output: tf.Tensor, carry: tf.Tensor) -> Any:
     """The output and the carry after each step."""
-    # The op logs a warning at each call with an odd number of inputs.
     spare = [[0, steps.shape[-1] % 2]]
     kernel = tf.concat(
         [tf.pad(cell.kernel.value, [*spare, [0, 0]]), cell.recurrent_kernel.value], 0
