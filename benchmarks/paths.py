@@ -18,7 +18,7 @@ from benchmarks.turns import output_of
 from runner.utils.environment import prepare_environment
 
 _FEATURES, _CLASSES, _BATCH, _STEPS, _EPOCHS = 64, 10, 64, 100, 4
-_FEW, _MANY = 256, 50_000
+_FEW, _MANY = 256, 20_000
 _KERAS_SCRIPT = """
 import sys, keras, numpy, pandas
 found = keras.saving.load_model(sys.argv[1]).predict(numpy.load(sys.argv[2]), 256, verbose=0)

@@ -38,6 +38,7 @@ _SEED_INPUT = {
 _SELECTING = ("Take", "Skip", "Filter", "Shard")
 # Parts of the names of the ops that read from outside the graph. `IO>` is for TensorFlow I/O.
 _READING = ("File", "Record", "TextLine", "CSV", "Load", "Sql", "DataService", "Timestamp", "IO>")
+_MAY_BE_PARALLEL = ("Map", "Parallel", "LegacyParallel")
 _ADVANCE_A_SEED = ("AssignVariableOp", "RngReadAndSkip")
 _UNUSED: list[tf.Tensor] = []
 """The handles of variables that wait to be destroyed."""
@@ -133,6 +134,12 @@ class DatasetGraph:
         )
         self.is_random = bool(self._seeds - filled) or any(map(self._draws_afresh, each_pass))
         """Whether it draws anything afresh besides the order of its elements."""
+        self._options = tf.data.Options()
+        if not any(node.op.startswith(_MAY_BE_PARALLEL) for _, node in _nodes(self._graph)):
+            # There is nothing to tune, and the tuner's threads would start and end with each pass.
+            self._options.autotune.enabled = False
+            if self.runs_python:  # Its calls would queue behind the ops of the step.
+                self._options.threading.private_threadpool_size = 1
 
     def _draws_afresh(self, node: Node) -> bool:
         if node.op in _SEED_INPUT:
@@ -144,7 +151,7 @@ class DatasetGraph:
     ) -> Iterator[Any]:
         """One pass, as flat tuples of tensors, in batches of `rows` if that is given."""
         dataset, handles = self._make_pass(seed, tuple(specs))
-        iterator = iter(dataset.batch(rows) if rows else dataset)
+        iterator = iter((dataset.batch(rows) if rows else dataset).with_options(self._options))
         try:
             yield from iterator
         finally:
