@@ -17,6 +17,7 @@ _SEQUENCES = ("TensorListFromTensor", "TensorListStack")
 _FREE = {"Const", "Identity", "IdentityN", "NoOp", "Shape", "StopGradient", "ReadVariableOp"}
 # With an open batch size, this loss asserts that two shapes are equal. XLA checks that itself.
 _COMPARES_SHAPES = "SparseSoftmaxCrossEntropyWithLogits/assert_equal"
+_OPS_IN_AN_LSTM_STEP = 30  # With its gradient.
 
 Shape = Sequence[int]
 
@@ -72,7 +73,7 @@ def measure_step(traced: Any, rows: int) -> StepCost:
                 continue
             size = math.prod(shapes[node.name])
             cost.nodes += 1
-            cost.ops[node.op] += times
+            cost.ops[node.op] += times * _count_ops(node, shapes[node.name])
             cost.elements[node.op] += times * size
             cost.multiplications += times * size * _summed_over(node, operands(node))
             for called in _called_by(node):
@@ -89,10 +90,17 @@ def _called_by(node: Any) -> Iterator[str]:
         yield from filter(None, (function.name for function in (value.func, *value.list.func)))
 
 
+def _count_ops(node: Any, shape: Shape) -> int:
+    """A fused LSTM still makes many small passes in each time step, which XLA would merge."""
+    return _OPS_IN_AN_LSTM_STEP * shape[0] if node.op == "BlockLSTM" else 1
+
+
 def _summed_over(node: Any, operands: Sequence[Shape]) -> int:
     """The multiplications for each element of a product or a convolution. 0 for any other op."""
     if node.op in ("Conv2D", "Conv3D"):  # Its two gradients take about as many each.
         return 3 * math.prod(operands[1][:-1])
+    if node.op == "BlockLSTM":  # The same holds here. Each output comes from four gates.
+        return 3 * 4 * operands[4][0]
     if node.op in _MATMULS and len(operands[0]) > 1:
         is_transposed = node.attr["transpose_a" if node.op == "MatMul" else "adj_x"].b
         return operands[0][-2 if is_transposed else -1]
