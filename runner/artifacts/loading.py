@@ -156,7 +156,11 @@ class Trained:
         # One graph serves batches of every size, unless the user's code may need to know theirs.
         model = self.stored_model
         layers = [] if model is None else [model, *all_layers(model)]
-        has_code = any(not type(layer).__module__.startswith("keras.") for layer in layers)
+        has_code = any(
+            isinstance(layer, keras.layers.Lambda)
+            or not type(layer).__module__.startswith("keras.")
+            for layer in layers
+        )
         has_free_length = any(None in shape[1:] for shape in shapes.values())
         graphs = Graphs(forward, free=shapes if has_free_length or not has_code else None)
         return lambda inputs: tf.nest.map_structure(np.asarray, graphs(flatten("inputs", inputs)))
