@@ -18,12 +18,10 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Array
+from runner.datasets.stateless_maps import Node, add_constant, seed_each_element
 from runner.nn.tensorflow_internals import watching_op_seeds
 from runner.usercode.framework_internals import IMPORT_SEED
 from runner.utils.randomness import generator
-
-Node = Any
-"""A `NodeDef`."""
 
 _IGNORE_EXTERNAL_STATE = 1
 _LARGE_BYTES = 1 << 16
@@ -134,6 +132,7 @@ class DatasetGraph:
         )
         self.is_random = bool(self._seeds - filled) or any(map(self._draws_afresh, each_pass))
         """Whether it draws anything afresh besides the order of its elements."""
+        seed_each_element(self._graph, _upstream(self._graph, caches), self._draws_afresh)
         self._options = tf.data.Options()
         if not any(node.op.startswith(_MAY_BE_PARALLEL) for _, node in _nodes(self._graph)):
             # There is nothing to tune, and the tuner's threads would start and end with each pass.
@@ -272,8 +271,8 @@ def _seeds_of(node: Node, by_name: dict[str, Node]) -> tuple[int, int] | None:
 
 
 def _seed_dataset(nodes: Any, node: Node, seed: int) -> None:
-    node.input[_SEED_INPUT[node.op]] = _add_constant(nodes, f"{node.name}_seed", seed)
-    node.input[_SEED_INPUT[node.op] + 1] = _add_constant(nodes, f"{node.name}_seed2", 0)
+    node.input[_SEED_INPUT[node.op]] = add_constant(nodes, f"{node.name}_seed", seed)
+    node.input[_SEED_INPUT[node.op] + 1] = add_constant(nodes, f"{node.name}_seed2", 0)
     if node.op != "ShuffleDataset":
         # The original's generator counts its passes, so this one gets its own.
         node.input[-1] = nodes.add(name=f"{node.name}_generator", op="DummySeedGenerator").name
@@ -284,15 +283,10 @@ def _seed_in_function(nodes: Any, node: Node, seed: int) -> None:
         dataset, node = node, nodes.add(name=f"{node.name}_seed", op="RandomUniformInt")
         inputs = {"shape": np.zeros(0, np.int64), "min": 1, "max": 2**31 - 1}
         for name, value in inputs.items():
-            node.input.append(_add_constant(nodes, f"{node.name}_{name}", value) + ":output:0")
+            node.input.append(add_constant(nodes, f"{node.name}_{name}", value) + ":output:0")
         node.attr["T"].type = node.attr["Tout"].type = tf.int64.as_datatype_enum
         dataset.input[_SEED_INPUT[dataset.op]] = f"{node.name}:output:0"
     node.attr["seed"].i = seed
-
-
-def _add_constant(nodes: Any, name: str, value: Any) -> str:
-    _set_value(nodes.add(name=name, op="Const"), np.array(value, np.int64))
-    return name
 
 
 def _variable_values(graph: Any) -> list[Node]:
