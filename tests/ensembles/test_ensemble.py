@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -115,9 +114,7 @@ def test_folds_of_a_table_each_keep_their_own_encoding(tracked):
     assert model.evaluate(data=tracked.path / "new.csv")["accuracy"] == right
 
     (version,) = tracked.mlflow().search_model_versions()
-    assert np.allclose(
-        mlflow.pyfunc.load_model(version.source).predict(ROWS).prob_yes, found.prob_yes
-    )
+    assert np.allclose(tracked.load_version(version).predict(ROWS).prob_yes, found.prob_yes)
     tracked("export", run.id, "--output", "saved")
     saved = tf.saved_model.load(str(tracked.path / "saved"))
     raw = saved.raw({name: tf.constant(column.to_numpy()) for name, column in ROWS.items()})
