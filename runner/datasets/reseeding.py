@@ -133,6 +133,12 @@ class DatasetGraph:
         self.is_random = bool(self._seeds - filled) or any(map(self._draws_afresh, each_pass))
         """Whether it draws anything afresh besides the order of its elements."""
         seed_each_element(self._graph, _upstream(self._graph, caches), self._draws_afresh)
+        top = {node.name: node for node in self._graph.node}
+        self.can_be_repeated = not self._seeds and not any(
+            "seed2" in node.attr or (node.op in _SEED_INPUT and owner not in top)
+            for owner, node in _nodes(self._graph)
+        )
+        """Whether `repeat` gives what new passes do. An op with a seed would not start again."""
         self._options = tf.data.Options()
         if not any(node.op.startswith(_MAY_BE_PARALLEL) for _, node in _nodes(self._graph)):
             # There is nothing to tune, and the tuner's threads would start and end with each pass.
@@ -146,15 +152,15 @@ class DatasetGraph:
         return "seed2" in node.attr and self._op_seeds.is_unseeded(_seeds_of(node, {}))
 
     def elements(
-        self, seed: int, specs: Sequence[tf.TensorSpec], rows: int | None
+        self, seed: int, specs: Sequence[tf.TensorSpec], rows: int | None, passes: int = 1
     ) -> Iterator[Any]:
-        """One pass, as flat tuples of tensors, in batches of `rows` if that is given."""
+        """Flat tuples of tensors, in batches of `rows` if that is given."""
         dataset, handles = self._make_pass(seed, tuple(specs))
-        iterator = iter((dataset.batch(rows) if rows else dataset).with_options(self._options))
+        dataset = dataset.batch(rows) if rows else dataset
+        dataset = dataset.repeat(passes) if passes > 1 else dataset
         try:
-            yield from iterator
+            yield from _iterate(dataset.with_options(self._options))
         finally:
-            del iterator
             _destroy(handles)
 
     def iterator(self, seed: int) -> Any:
@@ -211,6 +217,21 @@ class DatasetGraph:
                 names.append(uuid.uuid4().hex)
                 node.attr["shared_name"].s = names[-1].encode()
         return names
+
+
+def _iterate(dataset: tf.data.Dataset) -> Iterator[Sequence[Any]]:
+    """Plain tensors need none of the work that Python's iterator does on each element."""
+    specs = dataset.element_spec
+    if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        yield from dataset
+        return
+    form = {"output_types": [spec.dtype for spec in specs], "output_shapes": [None] * len(specs)}
+    with tf.device("CPU"):
+        iterator = tf.raw_ops.AnonymousIteratorV3(**form)
+        tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset), iterator=iterator)
+    with suppress(tf.errors.OutOfRangeError):
+        while True:
+            yield tf.raw_ops.IteratorGetNext(iterator=iterator, **form)
 
 
 def _bodies(graph: Any) -> Iterator[tuple[Any, str | None]]:

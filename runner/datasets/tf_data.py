@@ -24,6 +24,7 @@ from runner.nn.tensorflow_internals import has_batch_step
 from runner.utils.global_draws import GlobalDraws
 
 _MOST_KEPT_BYTES = 32 << 20
+_BATCHES_FOR_AN_ITERATOR = 400
 
 
 class DatasetPipeline(Pipeline):
@@ -45,7 +46,7 @@ class DatasetPipeline(Pipeline):
             for position, spec in enumerate(batches)
             if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec)
         }
-        count = int(dataset.cardinality())
+        count = self._count = int(dataset.cardinality())
         self.is_endless = count == tf.data.INFINITE_CARDINALITY
         if count >= 0:
             self.length = count if self.is_batched else -(-count // batch_size)
@@ -57,6 +58,8 @@ class DatasetPipeline(Pipeline):
         self._graph: DatasetGraph | None = None
         self._kept: list[Batch] = []
         """The batches of a pass, if they are few and are the same in each."""
+        self._paused: dict[tuple[int, int, int], Iterator[Batch]] = {}
+        """At most one iterator, by the seed, number and rows of the pass that it gives next."""
         self._runs_python = self._has_unfilled_cache = False
         self._analyse(op_seeds, is_length_known=count >= 0)
         # Our global seed would have `tf.random` repeat its draws, except within one iterator.
@@ -102,14 +105,34 @@ class DatasetPipeline(Pipeline):
     def batches(self, seed: int, number: int, rows: int) -> Iterator[Batch]:
         if self._graph is None:
             return self._original(rows, is_repeated=self.never_restarts)
+        can_share = self._graph.can_be_repeated and self.is_self_contained and not self.is_fixed
+        length = self._count if self.is_batched else -(-self._count // rows)
+        if can_share and self._count > 0 and length < _BATCHES_FOR_AN_ITERATOR:
+            return self._short_pass(seed, number, rows, length)
+        return self._passes(seed, number, rows)
+
+    def _short_pass(self, seed: int, number: int, rows: int, length: int) -> Iterator[Batch]:
+        """Making an iterator takes as long as many small steps, so short passes share one."""
+        passes = _BATCHES_FOR_AN_ITERATOR // length
+        done = number % passes
+        batches = self._paused.pop((seed, number, rows), None) or itertools.islice(
+            self._passes(seed, number - done, rows, passes), done * length, None
+        )
+        for count, batch in enumerate(itertools.islice(batches, length), 1):
+            if count == length and done + 1 < passes:
+                self._paused = {(seed, number + 1, rows): batches}
+            yield batch
+
+    def _passes(self, seed: int, number: int, rows: int, count: int = 1) -> Iterator[Batch]:
+        assert self._graph
         if self._kept:
             return map(_copy, self._kept)
         if self._has_unfilled_cache:  # Only a pass that reaches its end fills it.
             self._has_unfilled_cache = False
-            deque(itertools.islice(self.batches(0, 0, rows), MOST_BATCHES), maxlen=0)
+            deque(itertools.islice(self._passes(0, 0, rows), MOST_BATCHES), maxlen=0)
         seed = draw_seed(seed, "pass", number)
-        specs = list(self._specs.values())
-        batches = self._read(self._graph.elements(seed, specs, None if self.is_batched else rows))
+        specs, size = list(self._specs.values()), None if self.is_batched else rows
+        batches = self._read(self._graph.elements(seed, specs, size, count))
         if self.is_fixed and self.is_self_contained and self.is_batched and not self.is_endless:
             return self._keep(batches)
         return GlobalDraws(seed).over(batches) if self._runs_python else batches
@@ -126,7 +149,7 @@ class DatasetPipeline(Pipeline):
         self._kept = kept
 
     def held_out(self, number: int, rows: int) -> Iterator[Batch]:
-        return self.batches(0, number, rows) if self._graph else self._original(rows)
+        return self._passes(0, number, rows) if self._graph else self._original(rows)
 
     def once(self) -> Iterator[Batch]:
         return self._original(EXAMPLES_AT_A_TIME)

@@ -56,3 +56,16 @@ def test_a_file_is_read_again_in_each_pass(tmp_path):
     assert next(passes) == [b"a", b"b"]
     path.write_text("c\nd\n")
     assert next(passes) == [b"c", b"d"]
+
+
+def test_short_passes_that_share_an_iterator_are_the_same_in_any_order_of_reading():
+    def read(numbers):
+        dataset = tf.data.Dataset.range(199).shuffle(199, seed=1).batch(2)  # Four share one.
+        pipeline = DatasetPipeline(dataset, OpSeeds(), 2, is_batched=True)
+        passes = ([batch["inputs"] for batch in pipeline.batches(0, n, 2)] for n in numbers)
+        return [tuple(np.concatenate(batches)) for batches in passes]
+
+    in_turn, order = read(range(6)), [2, 5, 3, 4, 1]
+    assert read(order) == [in_turn[number] for number in order]
+    assert len(set(in_turn)) == 6
+    assert all(sorted(each) == list(range(199)) for each in in_turn)
