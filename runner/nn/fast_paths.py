@@ -1,4 +1,4 @@
-"""Faster forms of stock layers and of Adam. They apply only while the step is traced."""
+"""Faster forms of stock layers and optimizers. They apply only while the step is traced."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
-from runner.nn.keras_internals import adam_moments, all_layers, speeding_up
+from runner.nn.keras_internals import adagrad_accumulator, adam_moments, all_layers, speeding_up
 from runner.nn.lstm import fused_lstm
 
 
@@ -94,12 +94,27 @@ def _fused_batch_norm(
     return outputs
 
 
-def fused_adam(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
-    """Make Adam and AdamW update each variable with a single op. For one step on one device."""
+def faster_updates(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
+    """For one step on one device."""
+    if type(optimizer) is keras.optimizers.Adagrad:
+        return speeding_up(optimizer, "update_step", partial(_sparse_adagrad, optimizer))
     if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
         numbers = cache(partial(_adam_numbers, optimizer))
         return speeding_up(optimizer, "update_step", partial(_adam, optimizer, numbers))
     return nullcontext()
+
+
+def _sparse_adagrad(
+    adagrad: keras.Optimizer, stock: Callable[..., None], gradient: Any, variable: Any, rate: Any
+) -> None:
+    """Only a batch's rows of a table change, but Keras divides the whole table."""
+    if not is_sparse(gradient) or (sums := adagrad_accumulator(adagrad, variable)) is None:
+        return stock(gradient, variable, rate)
+    adagrad.assign_add(sums, keras.ops.square(gradient))
+    roots = tf.sqrt(tf.gather(sums.value, gradient.indices) + adagrad.epsilon)
+    change = tf.cast(rate, variable.dtype) * gradient.values / roots
+    adagrad.assign_sub(variable, tf.IndexedSlices(change, gradient.indices, gradient.dense_shape))
+    return None
 
 
 def _adam(

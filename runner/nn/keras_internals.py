@@ -227,6 +227,15 @@ def adam_moments(adam: keras.Optimizer, variable: Any) -> tuple[Any, Any] | None
     return first[index_of(variable)], second[index_of(variable)]
 
 
+def adagrad_accumulator(adagrad: keras.Optimizer, variable: Any) -> Any:
+    """A variable's sum of squared gradients, or None if it cannot be found."""
+    index_of, sums = (find(name, adagrad) for name in ("_get_variable_index", "_accumulators"))
+    if not (index_of and sums):
+        warn_of_fallback(keras, "Adagrad's slots", _SLOWER)
+        return None
+    return sums[index_of(variable)]
+
+
 def speeding_up(
     owner: object, method: str, function: Callable[..., Any]
 ) -> AbstractContextManager[None]:

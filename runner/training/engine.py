@@ -16,7 +16,7 @@ from runner.core.source import Batch, Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
-from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, fused_adam
+from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, faster_updates
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
 from runner.nn.graph_cache import Outline, digest_of
 from runner.nn.graphs import input_specs
@@ -322,7 +322,7 @@ class Engine(TrainingState):
             is_fused = self.step_config.fast_paths and self._is_on_one_cpu
             with (
                 scaling_rates([] if factor is None else self.optimizers, factor),
-                fused_adam(self.optimizer) if is_fused else nullcontext(),
+                faster_updates(self.optimizer) if is_fused else nullcontext(),
             ):
                 self.optimizer.apply(clipped, self.trainable)
             carried = [*self.rnn_state, *self._metric_state]

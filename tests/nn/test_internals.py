@@ -11,7 +11,7 @@ from tensorflow.python.eager.polymorphic_function import attributes
 from runner.core.spec import Spec
 from runner.errors import ConfigError
 from runner.nn import internals, keras_internals, tensorflow_internals
-from runner.nn.fast_paths import convolving_in_shards, fused_adam
+from runner.nn.fast_paths import convolving_in_shards, faster_updates
 from runner.nn.flops import flops
 from runner.nn.graphs import Graph
 from runner.nn.rnn_state import RnnState
@@ -119,7 +119,7 @@ def test_adam_falls_back_on_the_stock_update(hide, warnings, name):
     hide(name)
     stock, fused = (keras.Variable(ONES) for _ in range(2))
     keras.optimizers.Adam(0.1).apply([tf.constant(ONES)], [stock])
-    with fused_adam(adam := keras.optimizers.Adam(0.1)):
+    with faster_updates(adam := keras.optimizers.Adam(0.1)):
         adam.apply([tf.constant(ONES)], [fused])
     np.testing.assert_allclose(fused.numpy(), stock.numpy(), rtol=1e-5)
     assert len(warnings) == (1 if name else 0)

@@ -3,11 +3,13 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from runner.backends import local
 from runner.core.spec import Spec
 from runner.nn import tensorflow_internals
+from runner.nn.fast_paths import faster_updates
 from runner.store.folder import Folder
 from runner.tasks.classification import Classification
 from runner.training.engine import Engine
@@ -83,3 +85,19 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
     assert "without fast paths" in project("resume", run.id, "backend.fast_paths=false").err
     assert folder.config().settings.pinned.batch_shards == 1
     assert (folder.result().step, folder.result().exact) == (4, False)
+
+
+def test_adagrad_reads_only_a_batchs_rows_of_a_table_and_gives_the_weights_of_keras():
+    values = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
+    gradient = tf.IndexedSlices(tf.constant(values), tf.constant([5, 1, 5, 2]), tf.constant([9, 3]))
+    tables = [keras.Variable(np.ones((9, 3), "float32")) for _ in range(2)]
+    stock, ours = (keras.optimizers.Adagrad(0.5, weight_decay=0.1) for _ in tables)
+    ours.build(tables[1:])
+    with faster_updates(ours):
+        step = tf.function(lambda: ours.apply([gradient], tables[1:])).get_concrete_function()
+    for _ in range(2):
+        stock.apply([gradient], tables[:1])
+        step()
+    np.testing.assert_allclose(tables[1], tables[0], atol=1e-6)
+    roots = [op.outputs[0].shape for op in step.graph.get_operations() if op.type == "Sqrt"]
+    assert roots == [(4, 3)]
