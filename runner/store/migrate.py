@@ -35,6 +35,7 @@ _MOVED = {
 # The groups whose options have gained settings. Every such setting's default changes nothing.
 _GROWN = ("data", "task", "backend")
 _TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}
+_TABLE = "runner.data.csv.csv"
 _OF_ONE_HOT_ROWS = "one-hot:"
 _OF_A_SAMPLE = "sample:"
 _CURSOR_TAG = "mlflow.trialrun.sync"
@@ -66,6 +67,8 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     if _is_users(data):
         pinned["data"] = _data_pins(data, pinned.get("data"), has_rules)
         pinned["earlier_defaults"] = {}
+    elif data["_target_"] == _TABLE and "data_digest" in pinned:
+        pinned["data"] = _table_pins(json.loads(signature_text() or "{}"))
     if not has_rules:
         pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
     if _draws_splits(data):
@@ -86,6 +89,9 @@ def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
         new_key, data = _data_key(key, bases)
         own = stored.get("data_pins", {}).get(key)
         if stored["format"] == 1:
+            trial = json.loads(signature_text() or "{}") if data["_target_"] == _TABLE else {}
+            if trial and trial.get("settings", {}).get("data_digest") == digest:
+                own = _table_pins(trial)
             digest, own = _digest(digest, data, own, has_rules), _data_pins(data, own, has_rules)
         digests[new_key] = digest
         if own:
@@ -212,7 +218,7 @@ def _digest(digest: str | None, data: Tree, pins: Json | None, has_rules: bool) 
     """With a mark, if today's digest of the same data is another."""
     if digest and "why_live" in (pins or {}):  # It was of draws that are no longer made.
         return _OF_A_SAMPLE + digest
-    is_one_hot = not has_rules and data["_target_"] == "runner.data.csv.csv"
+    is_one_hot = not has_rules and data["_target_"] == _TABLE
     return _OF_ONE_HOT_ROWS + digest if digest and is_one_hot else digest
 
 
@@ -226,12 +232,22 @@ def _data_pins(data: Tree, pins: Json | None, has_rules: bool) -> Json | None:
     return pins | {"may_draw": ["val", "test"], "windows": False}
 
 
+def _table_pins(stored_signature: Json) -> Json | None:
+    """How its table was read, since today's guesses would find codes, markers and counts in it."""
+    if "columns" not in (encoding := stored_signature.get("encoding", {})):
+        return None
+    pins = {
+        "columns": {one["name"]: one["kind"] for one in encoding["columns"]},
+        "target": stored_signature["spec"]["target"],
+    }
+    targets = stored_signature["settings"]["data"]["target"]
+    return pins | {"schema": encoding.get("schema") or _implied_schema(encoding, targets)}
+
+
 def _earlier_defaults(tree: Tree, stored_signature: Json) -> Tree:
     """Without rules, what a run's weights and held-out examples depend on, in today's settings."""
     encoding, target = stored_signature.get("encoding", {}), stored_signature.get("spec", {})
     found: Tree = {}
-    if "columns" in encoding:
-        found["data.types"] = _number_columns(encoding)
     if is_ours(tree["model"]["_target_"]):
         return found
     # A user's model was given scaled pixels, and whatever it was compiled with was not used.
@@ -243,11 +259,6 @@ def _earlier_defaults(tree: Tree, stored_signature: Json) -> Tree:
         given = {key: value for key, value in tree["task"].items() if key in task and value}
         found["task"] = task | given | {"_target_": task["_target_"]}
     return found
-
-
-def _number_columns(encoding: Json) -> dict[str, str]:
-    """As `data.types`, since today some of them would be taken for codes or for ids."""
-    return {one["name"]: "number" for one in encoding["columns"] if one["kind"] == "number"}
 
 
 def _signature(stored: Json, origin: object) -> Json:
@@ -265,9 +276,10 @@ def _signature(stored: Json, origin: object) -> Json:
         settings["data_pins"] = _data_pins(data, pins, has_rules)
         if _draws_splits(data):
             data["split_by"] = "random"
+        if data["_target_"] == _TABLE:
+            settings["data_pins"] = _table_pins(stored)
         if encoding["kind"] == "table" and not has_rules:
-            encoding["schema"] = _implied_schema(encoding, settings["data"]["target"])
-            settings["data"]["types"] = _number_columns(encoding)
+            encoding["schema"] = _implied_schema(encoding, data["target"])
     if encoding["kind"] == "bytes":
         encoding.setdefault("any_length", True)
     settings.pop("rules", None)

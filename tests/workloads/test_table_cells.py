@@ -11,10 +11,16 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+from runner.config.settings import Target
+from runner.config.tree import from_yaml
+from runner.core.source import Context
 from runner.errors import DataError
+from runner.factory.parts import open_source
 from runner.serving.inputs import Request
 from runner.serving.predicting import encoder_of
+from runner.store import migrate
 from runner.workloads.tables.raw_endpoint import raw_endpoint
+from tests.harness import ROOT
 from tests.samples import fruit, source_of
 from tests.workloads.test_embedded_tables import signature, to_predict
 from tests.workloads.test_table_guesses import column, read, warned, workbook
@@ -334,3 +340,25 @@ def test_a_column_that_only_later_files_have_is_read(tmp_path):
         source_of("csv", tmp_path, target="fruit", val_fraction=0, test_fraction=0), "width"
     )
     assert (width["has_gaps"], width["mean"]) == (True, pytest.approx(TABLE["width"][40:].mean()))
+
+
+def test_a_stored_run_reads_its_table_as_it_did(tmp_path):
+    table = pd.DataFrame({"x": draws().normal(20, 2, 300), "visits": draws().poisson(4, 300)})
+    table.loc[:9, "x"] = -999
+    table["town"] = list(map("".join, draws().choice([*"abcdef"], (300, 3))))
+    table.assign(left_out=draws().random(300)).to_csv(file := tmp_path / "t.csv", index=False)
+    data = from_yaml((ROOT / "conf/data/csv.yaml").read_text())
+    data |= {"path": str(file), "target": "visits"}
+    kinds = {"town": "category", "x": "number", "visits": "number"}
+    schema = [{"name": name, "kind": kind} for name, kind in kinds.items()]
+    stored = {
+        "format": 2,
+        "encoding": {"kind": "table", "schema": schema, "columns": schema[:2]},
+        "spec": {"target": "class"},
+        "settings": {"rules": 2, "data": data},
+    }
+    pins = migrate._signature(stored, "a run")["settings"]["data_pins"]
+    source = open_source(Target(**data), Context(pinned=pins, embeds_columns=True))
+    found = [(one["name"], one["kind"], one["has_gaps"]) for one in source.encoding["columns"]]
+    assert found == [("town", "category", False), ("x", "number", False)]
+    assert (source.spec.target, source.pins) == ("class", pins)

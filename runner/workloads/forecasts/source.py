@@ -30,7 +30,6 @@ from runner.workloads.tables.source import (
     abbreviate_names,
     find_table_files,
     store_options,
-    warn_of_skipped_files,
 )
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
@@ -121,7 +120,7 @@ def series(
         # Many series have much to teach, and their batches are noisy.
         wanted = min(1 << len(data.keys).bit_length() - 1, _LARGEST_BATCH) if sizes.is_named else 0
         source.default_batch_size = min(max(context.batch_size, wanted), source.size("train"))
-    source.warnings = [*warn_of_skipped_files(path), *table.warnings, *source.warnings]
+    source.warnings = [*table.warnings, *source.warnings]
     is_pinned = WHOLE_HORIZONS in (context.encoding or context.pinned)
     return source.with_whole_horizons() if is_pinned else source
 

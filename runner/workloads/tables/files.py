@@ -90,10 +90,6 @@ def list_tables(path: Path) -> list[Path]:
     return usual or others
 
 
-def warn_of_skipped_tables(path: Path, read: Sequence[Path]) -> Iterator[str]:
-    return (f"{file} is not read." for file in list_tables(path) if file not in read)
-
-
 def read_tables(file: Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Table]:
     """All of a file. It is one table, unless several sheets of it are read."""
     for _, group in groupby(read_pieces(file, options, expected), lambda piece: piece.name):

@@ -74,10 +74,12 @@ def learn_columns(
     *,
     outcomes: Array | None = None,
     may_be_none: bool = False,
+    kinds: Mapping[str, str] | None = None,
 ) -> LearnedColumns:
     """For every column that has no other role. `train` are the training rows.
 
-    Given their `outcomes`, the columns are for a model that embeds them.
+    Given their `outcomes`, the columns are for a model that embeds them. `kinds` are those of a
+    stored run's inputs, which are not guessed again.
     """
     learned = LearnedColumns(left_out=[*table.left_out])
     aside, embeds = {*table.targets, *table.roles.values()}, outcomes is not None
@@ -86,12 +88,15 @@ def learn_columns(
     for name in sorted(table.schema.keys() - aside, key=lambda name: (fold_name(name), name)):
         field, seen = table.schema[name], table.values[name].take(train)
         column: Column | None = None
-        if isinstance(seen, Categorical) and _is_text(field, seen, embeds):
+        kind = (kinds or {}).get(name)
+        if isinstance(seen, Categorical) and (
+            kind == "text" if kind else _is_text(field, seen, embeds)
+        ):
             column = _learn_text(name, seen) if embeds else None
             reason = "text, in which no word recurs" if embeds else "free text"
             if not (embeds or field.declared):
                 lost.append(f"the text in {name}")
-        elif _is_id(field, seen, name == table.first_column, embeds):
+        elif not kind and _is_id(field, seen, name == table.first_column, embeds):
             reason = "an id"
             learned.warnings.append(
                 f"{name} looks like an id, and is left out. "

@@ -34,7 +34,7 @@ from runner.workloads.tables.type_inference import TypeInference
 DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 8
+_VERSION = 9
 _MOST_BYTES = 2 << 30
 _ARRAYS, _NAMES = "arrays.bin", "names.feather"
 _SLOW_BYTES = 10 << 20
@@ -50,6 +50,8 @@ class Declarations:
     still_read: Sequence[str] = ()
     """Ignored columns to read as categories all the same, if every file has them."""
     keep: Sequence[str] = ()
+    schema: Sequence[Mapping[str, Any]] = ()
+    """The stored fields of a run that has begun. They are not inferred, and no others are added."""
     weight: str | None = None
     group: str | None = None
     time: str | None = None
@@ -123,14 +125,15 @@ def parse(
     ]
     types |= dict.fromkeys(still_read, "category")
 
-    inference, fields = TypeInference(training, declared.keep), {}
+    inference = TypeInference(training, declared.keep)
+    fields = {one["name"]: SchemaField(**one) for one in declared.schema}
     if known:
         for table in tables:
             known.require_columns(table)
         inputs = {column.name for column in known.columns}
         fields = {n: one for n, one in known.schema.items() if one.kind != "text" or n in inputs}
         targets = [next((n for n in fields if first.find(n) == name), name) for name in targets]
-    for name in [*targets, *roles.values()] if known else first.columns:
+    for name in [*targets, *roles.values()] if fields else first.columns:
         if name not in fields and (kind := types.get(name)) != "ignore":
             role = "target" if name in targets else _role_of(name, roles)
             fields[name] = inference.field(name, kind, role)

@@ -32,7 +32,7 @@ from runner.utils.terminal import format_count
 from runner.workloads.tables.cells import Categorical
 from runner.workloads.tables.columns import VERSION, Column, EmbeddedColumn, EmbeddedInputs
 from runner.workloads.tables.encoder import TableEncoding
-from runner.workloads.tables.files import TABLES_HINT, list_tables, warn_of_skipped_tables
+from runner.workloads.tables.files import TABLES_HINT, list_tables
 from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
@@ -93,6 +93,7 @@ def csv(
     declared = Declarations(
         targets=target, types=declarations, keep=keep or (), weight=weight, group=group, time=time
     )
+    declared = replace(declared, schema=context.pinned.get("schema", ()))
     files = context.parts(read_parts(find_table_files, path, val_path, test_path))
     if is_split_open(files, splitting):  # Rows stay related when the column that shows it goes.
         ignored = [name for name, kind, _ in declarations if kind == "ignore"]
@@ -114,9 +115,11 @@ def csv(
 
     train = examples[rows["train"]]
     outcomes = summarise_targets(targets, rows["train"]) if context.embeds_columns else None
-    learned = (
-        LearnedColumns(known.columns) if known else learn_columns(table, train, outcomes=outcomes)
-    )
+    if known:
+        learned = LearnedColumns(known.columns)
+    else:
+        kinds = context.pinned.get("columns")
+        learned = learn_columns(table, train, outcomes=outcomes, kinds=kinds)
     encoder = TableEncoding(learned.columns, table.schema, options)
     inputs = encoder.encode(table.values, len(table.lines))
     is_small = len(examples) * inputs.width <= _MOST_VALUES_TO_EXPAND
@@ -138,16 +141,12 @@ def csv(
     source.notes = [f"target: {', '.join(table.targets)}, {targets}", *_describe(table, learned)]
     used = [] if known else [c.name for c in learned.columns if c.kind != "text"]
     leaks = leak_warnings(table, used, targets, examples, rows["train"])
-    source.warnings = [
-        *warn_of_skipped_files(path, val_path, test_path),
-        *warnings,
-        *table.warnings,
-    ]
-    source.warnings += [*learned.warnings, *leaks]
+    source.warnings = [*warnings, *table.warnings, *learned.warnings, *leaks]
     splits.report_in(source)
     if known:
         lacks = np.any([is_missing(table.values[name]) for name in table.targets], axis=0)
         source.unknown_targets = int((~lacks).sum()) - len(examples)
+    source.pins = dict(context.pinned) or None
     source.show_rows = partial(show_rows, table, examples)
     return source
 
@@ -261,14 +260,6 @@ def find_table_files(paths: Sequence[Path]) -> list[Path]:
     if not (files := [file for path in matches(paths) for file in list_tables(path)]):
         raise DataError(f"There is no table in {', '.join(map(str, paths))}. {TABLES_HINT}")
     return list(dict.fromkeys(files))
-
-
-def warn_of_skipped_files(*settings: Sequence[Path] | None) -> Iterator[str]:
-    """Warnings of the tables that `find_table_files` leaves out of each setting's paths."""
-    for paths in filter(None, settings):
-        read = find_table_files(paths)
-        for path in matches(paths):
-            yield from warn_of_skipped_tables(path, read)
 
 
 def store_options(options: ReadOptions, table: ParsedTable) -> dict[str, Any]:

@@ -55,7 +55,8 @@ def read_targets(table: ParsedTable, context: Context) -> TableTargets:
         )
     if not isinstance(first, Categorical):
         if not (wanted or context.spec):
-            wanted = _kind_of_numbers(table.schema[names[0]], first[rows])
+            field = table.schema[names[0]]
+            wanted = context.pinned.get("target") or _kind_of_numbers(field, first[rows])
         targets = Targets.of(first[rows], wanted, known=context.spec)
         return TableTargets(targets, rows, warnings)
     if context.spec:
