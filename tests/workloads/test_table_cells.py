@@ -98,7 +98,9 @@ def test_long_numbers_are_codes_only_if_they_come_again(read):
     assert len(read(table, target="barcode", split_by="random").spec.classes) == 24
 
 
-@pytest.mark.parametrize("markers", [[-999], [-200], [-9999, -99.9], [-999, -998], [99999]])
+@pytest.mark.parametrize(
+    "markers", [[-999], [-200], [-9999, -99.9], [-999, -998], [99999], [-999.25], [65535]]
+)
 @pytest.mark.parametrize("name", ["width", "grams"])
 def test_a_marker_among_readings_is_a_missing_value(read, name, markers):
     marked, empty = TABLE.copy(), TABLE.copy()
@@ -108,6 +110,55 @@ def test_a_marker_among_readings_is_a_missing_value(read, name, markers):
     assert f"{markers[0]} as missing in {name}" in str(source.notes)
     np.testing.assert_array_equal(to_predict(source, marked), to_predict(source, empty))
     assert not column(read(marked, keep=markers), name)["has_gaps"]
+
+
+@pytest.mark.parametrize(
+    ("readings", "markers"),
+    [
+        (draws().normal(20, 5, 120), [-200]),
+        (draws().normal(20, 5, 120), [9.96921e36]),
+        (draws().normal(0, 250, 120), [-999] * 4),
+        (np.arange(120) % 40 - 10, [-200] * 4),
+    ],
+)
+def test_a_single_marker_or_one_near_the_readings_is_missing(read, readings, markers):
+    marked = np.r_[markers, readings[len(markers) :]]
+    empty = np.where(marked == markers[0], np.nan, marked)
+    assert read(TABLE.assign(level=marked)).digest == read(TABLE.assign(level=empty)).digest
+
+
+def test_another_column_settles_a_doubt_about_a_targets_marker(read):
+    table = TABLE.assign(nox=draws().uniform(5, 900, 120))
+    table.loc[:9, "nox"] = -200
+    with pytest.raises(DataError, match=r"data\.missing=\[-200\]"):
+        read(table, target="nox")
+    table.loc[:9, "width"] = -200
+    assert read(table, target="nox").spec.target_min[0] >= 5
+
+
+@pytest.mark.parametrize("label", ["***", "y\ufffds"])
+def test_one_odd_label_is_no_class(read, label):
+    odd, empty = (TABLE.assign(fruit=[*(["yes", "no"] * 60)[1:], last]) for last in (label, None))
+    source = read(odd)
+    assert (source.spec.classes, source.digest) == (("no", "yes"), read(empty).digest)
+    stars = TABLE.assign(fruit=["*", *(["**", "***"] * 60)[1:]])
+    assert len(read(stars).spec.classes) == 3
+
+
+@pytest.mark.parametrize("line", ["***", "-----", "\x1a"])
+def test_a_last_line_without_letters_or_digits_is_no_row(read, line):
+    assert read(TEXT + line).digest == read(TEXT).digest
+
+
+def test_long_codes_under_the_name_of_a_time_are_codes(read):
+    source = read(AS_TEXT.rename(columns={"batch": "batch_start"}))
+    assert column(source, "batch_start")["categories"] == list(map(str, CODES))
+
+
+def test_large_classes_in_the_order_of_their_size_are_asked_about(read):
+    labels = np.repeat(range(7), [400, 200, 120, 80, 60, 40, 30])
+    with pytest.raises(DataError, match=r"task=regression.*task=classification"):
+        read(pd.DataFrame({"x": draws().random(930), "y": labels}), target="y")
 
 
 def test_a_usual_marker_is_known_though_training_had_none(read):

@@ -75,6 +75,10 @@ class Cells:
         """The first cells that are not missing."""
         return Cells(self.array.take(np.flatnonzero(self.present)[:rows]), ())
 
+    def without(self, words: Collection[Any]) -> "Cells":
+        """The column, with these words missing too."""
+        return Cells(self.array, [*self._missing, *words])
+
     @cached_property
     def random_sample(self) -> "Cells":
         """A sample from all over the column, without missing cells. Few cells are their own."""

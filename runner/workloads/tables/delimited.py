@@ -183,7 +183,8 @@ def _columns(block: _Block, layout: TableLayout, name: str) -> tuple[dict[str, p
     header = [clean_text(cell) for cell in layout.header.cells] if layout.header else []
     for index in np.flatnonzero(is_kept & _are_odd(block, width, header)).tolist():
         row = block.row(index)
-        if _is_blank(row) or _repeats(row, header):
+        is_rule = len(row) < width and not any(map(str.isalnum, "".join(row)))  # Such as ***.
+        if is_rule or _is_blank(row) or _repeats(row, header):
             is_kept[index] = False
         elif len(row) < width or any(map(str.strip, row[width + layout.spare :])):
             other = f"the header on line {layout.header.line}" if layout.header else "the table"

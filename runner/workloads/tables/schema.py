@@ -41,8 +41,8 @@ class SchemaField:
     """Categories that would otherwise count as missing."""
     booleans: Sequence[str] = ()
     """What every spelling of false, and of true, is read as."""
-    markers: Sequence[float] = ()
-    """Numbers that stand for a missing value, such as -999."""
+    markers: Sequence[float | str] = ()
+    """What stands for a missing value: -999 among numbers, or *** among labels."""
     whole: bool = False
     dotted: bool = False
     """Under a decimal comma: all numbers were whole, and some had dots between thousands."""
@@ -147,6 +147,8 @@ def _intact_cells(table: Table, field: SchemaField) -> Cells:
 
 
 def _without_markers(values: Any, field: SchemaField) -> Values:
+    if field.is_categorical:
+        return cast(Values, values)
     for marker in field.markers:
         if (is_marker := values == marker).any():
             values = np.where(is_marker, np.nan, values)
@@ -212,6 +214,8 @@ def _read(cells: Cells, field: SchemaField) -> Values:
             booleans = np.array([BOOLEANS.get(text.lower(), np.nan) for text in texts.to_pylist()])
             return np.where(np.isnan(numbers) & cells.present, booleans[codes], numbers)
         return numbers
+    if field.markers:
+        cells = cells.without(field.markers)
     coded = cells.categories(field.keep, as_written=field.declared)
     if not field.booleans:
         return coded

@@ -25,7 +25,7 @@ _NEARLY_ALL = 0.8
 _CLASS_WORDS = {"class", "label", "category", "type", "kind", "code", "id", "group", "cluster"}
 _GRADE_WORDS = {"rating", "stars", "grade", "level", "quality", "stage"}
 _COUNT_WORDS = {"count", "counts", "cnt", "n", "num", "qty", "quantity", "total"}
-_FEWEST_COUNTS, _SURELY_COUNTS = 4, 7
+_FEWEST_COUNTS, _SURELY_COUNTS, _MOST_ROWS_OF_A_TAIL = 4, 7, 20
 _MOST_USUAL_CLASSES, _MOST_SPARSE_CLASSES = 20, 100
 
 
@@ -93,8 +93,8 @@ def _column(
         classes = list(training.counts().keys() - find_rare_spellings(training).keys())
     # Rare spellings, and those of the held-out files, become the class that training has.
     usual = {spelling_key(name): name for name in sorted(classes)}
-    others = sorted(values.counts().keys() - set(classes))
-    merged = {name: usual[key] for name in others if (key := spelling_key(name)) in usual}
+    unknown = sorted(values.counts().keys() - set(classes))
+    merged = {name: usual[key] for name in unknown if (key := spelling_key(name)) in usual}
     warnings += describe_merges(field.name, merged)
     return values.rename(lambda name: merged.get(name, name))
 
@@ -120,7 +120,8 @@ def _kind_of_numbers(field: SchemaField, values: Array) -> TargetKind | None:
     if _COUNT_WORDS.intersection(words) or words[:2] == ["number", "of"]:
         return "value"
     if _tapers(distinct, counts):
-        if len(distinct) >= _SURELY_COUNTS:
+        # Counts peter out, and classes that are numbered by their size end with a full one.
+        if len(distinct) >= _SURELY_COUNTS and not (is_few and counts[-1] > _MOST_ROWS_OF_A_TAIL):
             return "value"
     elif is_few or not _may_be_codes(distinct, counts):
         return None

@@ -12,11 +12,13 @@ import numpy as np
 
 from runner.errors import DataError
 from runner.serving.cells import as_text
-from runner.workloads.tables.cells import Array, Cells
+from runner.workloads.tables.cells import Array, Cells, cell_text
 from runner.workloads.tables.schema import ColumnKind, SchemaField
 from runner.workloads.tables.spellings import (
     BOOLEAN_PAIRS,
     BOOLEANS,
+    GARBLED,
+    NO_NUMBER,
     PERIOD,
     SERIAL_DATE,
     DecimalMark,
@@ -46,10 +48,14 @@ _TIME_WORDS = {"time", "timestamp", "ts", "epoch", "day", "week", "month", "at",
 _TIME_WORDS |= {"start", "end", "since", "until"}
 _SERIALS, _RECENT_SERIALS = (20_000, 60_000), (36_526, 49_310)  # 1954 to 2064, and 2000 to 2034.
 _USUAL_MARKERS = (-99.0, -999.0, -9999.0)
-_NINES = re.compile(r"-9|-?99+(\.9+)?")
-_REPEATED_MARKER = re.compile(r"-?9+[6-8]|-[1-9]0+|-([1-9])\1+|-32768")
+_NINES = re.compile(r"-9|-?99+(\.9+)?|-999\.25")
+_HUNDREDS = re.compile(r"-[1-9]00+")
+_REPEATED_MARKER = re.compile(r"-?9+[6-8]|-[1-9]0|-([1-9])\1+|([78])\2\2+|-?3276[78]|65535")
+_FILL_VALUE = 1e30  # As NetCDF's 9.97e36 is, and the largest float32.
+_UNIX_SECONDS = (3e8, 4.2e9)  # 1979 to 2103.
 _MOST_MARKERS, _FEWEST_READINGS = 3, 10
 _SHARE_OF_A_CLASS, _ROWS_OF_A_CLASS = 0.05, 5
+_SHARE_OF_ODD_LABELS = 0.01
 
 
 class TypeInference:
@@ -174,8 +180,8 @@ class TypeInference:
         kept = numbers_in(self._keep)
         found = {marker: is_sure for marker, is_sure in _find_markers(values) if marker not in kept}
         for marker, is_sure in found.items():
-            text = as_text(marker)
-            if is_target and not is_sure:
+            text = cell_text(marker)
+            if is_target and not (is_sure or self._is_marker_elsewhere(marker, name)):
                 raise DataError(
                     f"In {name}, {text} stands apart from the other values. If it means a missing "
                     f"value, set data.missing=[{text}]. If it is a value, set data.keep=[{text}]."
@@ -184,6 +190,15 @@ class TypeInference:
         least = values[~np.isin(values, list(found))].min() if found else values.min()
         usual = (marker for marker in _USUAL_MARKERS if marker < 10 * least and marker not in kept)
         return sorted({*found, *usual})
+
+    def _is_marker_elsewhere(self, marker: float, name: str) -> bool:
+        others = (cells for key, cells in self._tables[0].columns.items() if key != name)
+        columns = (cells.numbers(".") for cells in others if self._are_numbers(cells).any())
+        return any(
+            marker in dict(_find_markers(values[~np.isnan(values)]))
+            for values in columns
+            if marker in values
+        )
 
     def _date(self, field: SchemaField, columns: Columns) -> SchemaField:
         if (field := field.as_stated(self._reading)).stated:
@@ -198,6 +213,10 @@ class TypeInference:
         """For categories that were not declared."""
         cells, keep = [table.columns[key] for table, key in columns], list(self._keep)
         if role == "target":
+            if odd := [word for word in _find_odd_labels(cells) if word not in keep]:
+                field = replace(field, markers=odd)
+                cells = [one.without(odd) for one in cells]
+                self.notes += [f"{word} as missing in {field.name}" for word in odd]
             keep += self._classes_spelt_na(field.name, cells)
         if booleans := _booleans(cells, keep):
             return replace(field, booleans=booleans, keep=keep)
@@ -256,9 +275,9 @@ def _are_long_codes(name: str, cells: Cells) -> bool:
     if not (values >= 10 ** (_DIGITS_OF_A_CODE - 1)).any() or (values % 1 > 0).any():
         return False
     words = words_in(name)
-    if (_DATE_WORDS | _TIME_WORDS).intersection(words[-1:]):  # Seconds, or less, since 1970.
-        return False
     values = values[values > 0]
+    if (_DATE_WORDS | _TIME_WORDS).intersection(words[-1:]) and _may_be_times(values):
+        return False
     is_long = values >= 10**_DIGITS_OF_A_FLOAT
     # A float says nothing of its digits, and may be a large quantity.
     is_in_digits = bool(cells.distinct_matching(rf"^-?\d{{{_DIGITS_OF_A_FLOAT + 1},}}$"))
@@ -269,6 +288,13 @@ def _are_long_codes(name: str, cells: Cells) -> bool:
     is_even = np.ptp(np.floor(np.log10(values))) == 0
     # Amounts, and the times of whole minutes, end in zeros.
     return bool(is_even and _repeat(values) and (is_long.all() or (values % 10).any()))
+
+
+def _may_be_times(values: Array) -> bool:
+    """Seconds or less since 1970, or times such as 202401311200."""
+    first, last = _UNIX_SECONDS
+    middle = np.median(values)
+    return any(first <= middle / 10**zeros < last for zeros in (0, 2, 3, 4, 6, 7, 9))
 
 
 def _repeat(values: Array) -> bool:
@@ -296,10 +322,12 @@ def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
     """The extreme values that stand apart from the rest, and whether each is surely no reading."""
 
     def is_suspect(value: float) -> bool:
-        """Nines, or a number that comes again and that a person would choose, such as -200."""
+        """Nines, or another number that a person or a program would choose, such as -200."""
         text = as_text(value)
         is_chosen = _REPEATED_MARKER.fullmatch(text) and (values == value).sum() > 1
-        return bool(is_chosen or _NINES.fullmatch(text))
+        is_usual = _NINES.fullmatch(text) or _HUNDREDS.fullmatch(text)
+        is_fill = abs(value) >= _FILL_VALUE and np.abs(values).min() < 10**_DIGITS_OF_A_FLOAT
+        return bool(is_chosen or is_usual or is_fill)
 
     if not (is_suspect(float(values.min())) or is_suspect(float(values.max()))):
         return
@@ -313,20 +341,40 @@ def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
         return
     span, step = rest[-1] - rest[0], np.median(np.diff(rest))
     # Among a few other values, or beside -100, a round -200 is one of a set of levels.
-    may_be_level = len(rest) < _FEWEST_READINGS or sum(one % 10 == 0 for one in lowest) > 1
+    may_be_level = len(rest) < _FEWEST_READINGS or sum(one % 100 == 0 for one in lowest) > 1
     for value in lowest:
         gap, is_nines = rest[0] - value, as_text(value).startswith("-99")
-        is_impossible = rest[0] >= 0 and (is_nines or gap > 5 * step)
+        count, is_far = (values == value).sum(), gap > max(3 * span, 5 * step)
         if value % 10 == 0 and may_be_level and gap < 20 * span:
             continue
+        if count == 1 and not (is_nines or is_far):
+            continue
+        is_impossible = rest[0] >= 0 and (is_nines or gap > 5 * step)
         if is_impossible or gap > max(span, 5 * step):
-            is_rare = 4 * (values == value).sum() < len(values)
-            yield value, is_nines or (value <= -99 and gap > 3 * span and is_rare)
+            yield value, is_nines or (value <= -99 and is_far and 4 * count < len(values))
+        elif is_nines and count > 1 and gap > 5 * step:
+            yield value, False
     if all(as_text(one).endswith("9") for one in rest):  # Prices, of which 99.99 is one more.
         return
     for value in highest:
         if value - rest[-1] > max(2 * span, 5 * step):
-            yield value, False
+            yield value, value >= _FILL_VALUE
+
+
+def _find_odd_labels(cells: Sequence[Cells]) -> list[str]:
+    """Such as *** or a garbled word, in so few rows that they would only add a useless class."""
+    pattern = f"{NO_NUMBER}|{GARBLED}"
+    if not any(one.distinct_matching(pattern) for one in cells):
+        return []
+    counts: Counter[str] = Counter()
+    for one in cells:
+        found, words = one.categories().counts(), one.distinct_matching(pattern)
+        counts.update({word: found[word] for word in words if word in found})
+    rows = sum(len(one.array) for one in cells)
+    is_signs = any(one.distinct_matching(r"^\++$") for one in cells)
+    if is_signs or counts.total() > max(1, _SHARE_OF_ODD_LABELS * rows):
+        return []
+    return sorted(word for word, count in counts.items() if count == 1 or not word[0].isalpha())
 
 
 def _count_dates(cells: Cells) -> int:

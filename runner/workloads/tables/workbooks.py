@@ -48,7 +48,8 @@ def read_workbook(
         # A cell that is merged down several rows is stored in the first, and is meant for all.
         for (top, left), (bottom, _) in sheet.source.merged_cell_ranges or ():
             if bottom > top >= first and top in rows.index and left in rows.columns:
-                rows.loc[top:bottom, left] = rows.loc[top, left]
+                below = (rows.index > top) & (rows.index <= bottom)
+                rows[left] = rows[left].mask(below, rows[left][top])
         rows = rows.iloc[:, : len(layout.names)].set_axis(layout.names, axis=1)
         body = rows.loc[first:].dropna(how="all")
         if layout.header:  # Sheets that were pasted together each bring theirs.
