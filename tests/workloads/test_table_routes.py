@@ -7,7 +7,6 @@ import warnings
 from dataclasses import replace
 from functools import partial
 
-import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
@@ -237,7 +236,7 @@ def test_a_run_its_logged_model_and_its_server_agree(tracked, tmp_path_factory):
     expected = pd.read_csv(io.StringIO(tracked("predict", run.id, file).out)).iloc[:3, 1:]
 
     (version,) = tracked.mlflow().search_model_versions("name = 'codes'")
-    model = mlflow.pyfunc.load_model(version.source)
+    model = tracked.load_version(version)
     with pytest.raises(Exception, match=ADVICE):  # The model has its own copy of DataError.
         model.predict(pd.read_csv(new))
     found = model.predict(pd.read_csv(new, keep_default_na=False))
