@@ -5,8 +5,9 @@ then that of its rows. Any op that is not known to keep them apart counts as mix
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from runner.nn.op_internals import graphs_called_by
 _SHOWN_BY_SHAPE = """
     Abs Add AddN AddV2 All Any ArgMax ArgMin Atan Atan2 BatchMatMulV2 BatchMatMulV3 BiasAdd Cast
     Ceil ClipByValue Cos DivNoNan Elu EnsureShape Equal Erf Erfc Exp ExpandDims Expm1 Floor FloorDiv
-    FloorMod Greater GreaterEqual Identity IdentityN IsNan LeakyRelu Less LessEqual Log Log1p
+    FloorMod Greater GreaterEqual Identity IsNan LeakyRelu Less LessEqual Log Log1p
     LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mul Neg NotEqual OneHot
     OnesLike Pack Pow Prod RealDiv Reciprocal Relu Relu6 ResourceGather Round Rsqrt Select SelectV2
     Selu Sigmoid Sign Sin Softplus Softsign Sqrt Square SquaredDifference Squeeze StopGradient Sub
@@ -32,7 +33,12 @@ _ON_EACH_IMAGE = """
 """.split()  # noqa: SIM905
 _AXIS_ARGUMENTS = {"ConcatV2": -1, "Cumsum": 1, "ReverseV2": 1, "Split": 0, "SplitV": 2}
 _MAKE_ROWS = ("Fill", "BroadcastTo", "StatelessRandomUniformV2", "StatelessRandomNormalV2")
-_TAKE_SHAPES = (*_MAKE_ROWS, "Reshape", "Tile", "Conv2DBackpropInput")
+_SHAPE_ARGUMENTS = {
+    **dict.fromkeys((*_MAKE_ROWS, "Conv2DBackpropInput"), 0),
+    **dict.fromkeys(("BroadcastTo", "Reshape", "Tile"), 1),
+}
+_IN_A_LOOP_OVER_TIME = ("TensorListGetItem", "TensorListSetItem", "TensorListStack")
+_ONLY_READ = ("ReadVariableOp", "ResourceGather", "VariableShape", "Identity")
 
 
 class _MixingError(Exception):
@@ -48,14 +54,23 @@ def keeps_rows_apart(ops: Sequence[tf.Operation], results: Iterable[tf.Tensor]) 
         return False
 
 
-def keeping_shapes() -> AbstractContextManager[None]:
-    """Trace under this. `Dense` calls `tensordot`, which would lose the sizes of the other axes."""
+@contextmanager
+def with_plain_ops() -> Iterator[None]:
+    """Trace under this. `tensordot` would lose the other axes' sizes, and `silu` its gradient."""
 
     def tensordot(stock: Callable[..., Any], a: Any, b: Any, axes: Any, **options: Any) -> Any:
         is_product = axes in (1, [[-1], [0]]) and len(b.shape) == 2 and len(a.shape) > 2
         return tf.matmul(a, b) if is_product else stock(a, b, axes, **options)
 
-    return overriding(tf, "tensordot", tensordot)
+    def silu(_: Callable[..., Any], features: Any, beta: float = 1.0) -> Any:
+        return features * tf.sigmoid(beta * features)
+
+    with (
+        overriding(tf, "tensordot", tensordot),
+        overriding(tf.nn, "silu", silu),
+        overriding(tf.nn, "swish", silu),
+    ):
+        yield
 
 
 def _check(ops: Sequence[tf.Operation], counts: set[Any]) -> None:
@@ -72,16 +87,26 @@ def _check(ops: Sequence[tf.Operation], counts: set[Any]) -> None:
                     raise _MixingError
             continue
         takes_rows, gives_rows = (any(map(_has_rows, side)) for side in (op.inputs, op.outputs))
-        takes_count = any(tensor.ref() in counts for tensor in op.inputs)
-        if takes_count and op.type not in _TAKE_SHAPES and (takes_rows or gives_rows):
+        counted = {index for index, tensor in enumerate(op.inputs) if tensor.ref() in counts}
+        is_value = counted - {_SHAPE_ARGUMENTS.get(op.type)}
+        if (is_value and (takes_rows or gives_rows)) or _is_for_whole_batch(op):
             raise _MixingError
-        if op.type in ("Shape", "Size") or (takes_count and not (takes_rows or gives_rows)):
+        if op.type in ("Shape", "Size") or (counted and not (takes_rows or gives_rows)):
             unknown = [tensor for tensor in op.outputs if not _is_known(tensor)]
             if not all(tensor.dtype.is_integer for tensor in unknown):
                 raise _MixingError
             counts.update(tensor.ref() for tensor in unknown)
         elif (takes_rows or gives_rows) and not _is_row_wise(op):
             raise _MixingError
+
+
+def _is_for_whole_batch(op: tf.Operation) -> bool:
+    """A gradient that this graph does not show, or a draw or an update that shards would repeat."""
+    if "_gradient_op_type" in op.node_def.attr:
+        return True
+    if "seed" in op.node_def.attr or re.match("Stateless(?!RandomGet)", op.type):
+        return not _has_rows(op.outputs[0])
+    return op.type not in _ONLY_READ and any(each.dtype == tf.resource for each in op.inputs)
 
 
 def _is_known(sizes: tf.Tensor) -> bool:
@@ -106,9 +131,11 @@ def _row_axis(tensor: tf.Tensor) -> int | None:
 
 def _is_row_wise(op: tf.Operation) -> bool:
     given = [tensor for tensor in op.inputs if _has_rows(tensor)]
-    if op.type.startswith("TensorList"):  # The steps of a loop over time.
-        return op.type != "TensorListFromTensor" or _row_axis(given[0]) != 0
-    if op.type != "IdentityN" and not all(map(_has_rows, op.outputs)):
+    if op.type in _IN_A_LOOP_OVER_TIME:
+        return True
+    if op.type == "TensorListFromTensor":
+        return _row_axis(given[0]) != 0
+    if not all(map(_has_rows, op.outputs)):
         return False
     if not given:
         return op.type in (*_MAKE_ROWS, "Tile")

@@ -14,7 +14,7 @@ from runner.learners.learner import Learner
 from runner.nn.gradients import Gradient, add_gradients, is_sparse
 from runner.nn.op_internals import join_outputs
 from runner.nn.rnn_state import RnnState
-from runner.nn.row_mixing import keeping_shapes, keeps_rows_apart
+from runner.nn.row_mixing import keeps_rows_apart, with_plain_ops
 from runner.nn.variables import in_float32
 from runner.training.adapter import adapter_of
 
@@ -112,7 +112,7 @@ class Replica:
     def keeps_rows_apart(self, batch: Tensors, key: tf.Tensor) -> bool:
         """Whether the model may be called on shards. Call it in a trace with an open batch size."""
         ops = tf.compat.v1.get_default_graph().get_operations
-        with _StepScope(self._seeds(key, key[0]), collect_losses=True) as scope, keeping_shapes():
+        with _StepScope(self._seeds(key, key[0]), collect_losses=True) as scope, with_plain_ops():
             first = len(ops())
             results = self._call_model(batch)
             inside = ops()[first:]

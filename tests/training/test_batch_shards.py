@@ -7,12 +7,26 @@ import tensorflow as tf
 from keras import layers
 
 from runner.config.config import Composer, single_run
-from runner.nn.row_mixing import keeps_rows_apart
+from runner.nn.row_mixing import keeps_rows_apart, with_plain_ops
 from runner.run.build import build
 
 KERNEL = np.ones((6, 6), np.float32)
 
+
+@tf.custom_gradient
+def with_unit_gradient(x):
+    return tf.identity(x), lambda upstream: upstream / tf.norm(upstream)
+
+
+def counting(x):
+    with tf.init_scope():
+        calls = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[])
+    tf.raw_ops.AssignAddVariableOp(resource=calls, value=1.0)
+    return x
+
+
 APART = {
+    "silu": lambda x: keras.activations.silu(x),
     "product": lambda x: tf.nn.gelu(x @ KERNEL),
     "attention": lambda x: tf.nn.softmax(tf.einsum("bid,bjd->bij", x, x)) @ x,
     "normalised": lambda x: x - tf.reduce_mean(x, [1, 2], keepdims=True),
@@ -23,6 +37,10 @@ APART = {
     "scaled_by_width": lambda x: x / tf.cast(tf.shape(x)[-1], tf.float32),
 }
 MIXED = {
+    "in_the_gradient": lambda x: with_unit_gradient(x),
+    "filled_with_count": lambda x: x / tf.cast(tf.fill(tf.shape(x), tf.shape(x)[0]), tf.float32),
+    "one_draw_for_all": lambda x: x * keras.random.uniform([], seed=1),
+    "counting_calls": counting,
     "centred": lambda x: x - tf.reduce_mean(x, 0),
     "pairs": lambda x: tf.reduce_sum(tf.matmul(x[:, 0], x[:, 0], transpose_b=True), 1),
     "summed_pairs": lambda x: tf.einsum("aid,bid->ad", x, x),
@@ -45,7 +63,8 @@ MIXED = {
 @pytest.mark.parametrize("name", APART | MIXED)
 def test_the_graph_shows_whether_rows_mix(name):
     function = tf.function((APART | MIXED)[name], autograph=False)
-    graph = function.get_concrete_function(tf.TensorSpec([None, 4, 6])).graph
+    with with_plain_ops():
+        graph = function.get_concrete_function(tf.TensorSpec([None, 4, 6])).graph
     assert keeps_rows_apart(graph.get_operations(), graph.outputs) == (name in APART)
     if name in APART:
         x = np.random.default_rng(0).normal(size=(4, 4, 6)).astype(np.float32)
@@ -57,6 +76,15 @@ class Keeping(layers.Layer):
     def call(self, x):
         self.__dict__["latest"] = x
         return x
+
+
+class SelfAttention(layers.Layer):
+    def build(self, shape):
+        self.attention = layers.MultiHeadAttention(2, 2, dropout=0.1)
+        self.attention.build(shape, shape)
+
+    def call(self, x):
+        return self.attention(x, x)
 
 
 class Penalised(keras.Sequential):
@@ -72,6 +100,8 @@ def model(kind):
     middle = {
         "convolution": [layers.Conv1D(4, 3, padding="same")],
         "lstm": [layers.LSTM(4, return_sequences=True)],
+        "attention": [SelfAttention(), layers.Dense(4, "silu"), layers.Dropout(0.1)],
+        "gru": [layers.Bidirectional(layers.GRU(2, return_sequences=True, dropout=0.1))],
         "batch_norm": [layers.BatchNormalization()],
         "convolution_and_batch_norm": [
             layers.Reshape([5, 1, 4]),
@@ -127,6 +157,12 @@ def test_shards_train_as_the_whole_batch_does(kind, calls):
     assert sharded.trainer.engine.replica.batch_shards == calls
     whole = traced(kind, "backend.batch_shards=false")
     assert trained(sharded) == pytest.approx(trained(whole), rel=1e-4, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["attention", "gru"])
+def test_dropout_keeps_rows_apart(kind):
+    assert traced(kind, "backend.batch_shards=true").trainer.engine.replica.batch_shards == 2
 
 
 @pytest.mark.slow
