@@ -1,4 +1,4 @@
-"""Following a callback that freezes or unfreezes layers, or compiles the model again."""
+"""Following a callback that freezes or unfreezes layers, sets them up, or compiles the model."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from runner.config.targets import as_config_error
@@ -22,6 +23,8 @@ from runner.training.evaluation import Evaluation
 from runner.training.schedules import Schedule
 from runner.training.trainer import Trainer
 
+_PLAIN = int | float | str | np.bool_ | np.integer | np.floating | None
+
 
 class Recompiler:
     """Traces the step again after such a change. Its state is the trainer's, with the changes."""
@@ -34,6 +37,8 @@ class Recompiler:
         self._modules = [sys.modules.get(type(callback).__module__) for callback in callbacks]
         self._parts = [self._model, *all_layers(self._model), *self._model.weights]
         """All that has a `trainable`. Each comes before those whose flags it sets."""
+        losses = keras.tree.flatten(compile_arguments(self._model).get("loss"))
+        self._holders = [self._model, *all_layers(self._model), *losses]
         self._changes: State = {}
         self.inexact_because: list[str] = []
 
@@ -42,9 +47,12 @@ class Recompiler:
         """Enter this around the calls, and around `expose_optimizer`."""
         model, flags = self._model, self._flags()
         compiled, function = compilation(model), model.train_function
+        attributes = self._attributes()
         yield
         is_compiled = compilation(model) is not compiled
         changes: State = {"trainable": self._flags()}
+        if new := {at: now for at, now in self._attributes().items() if attributes.get(at) != now}:
+            changes["attributes"] = self._changes.get("attributes", {}) | new
         if is_compiled:
             changes["compile"] = json.dumps(model.get_compile_config(), default=repr)
         if is_compiled or model.train_function is not function:
@@ -55,6 +63,15 @@ class Recompiler:
 
     def _flags(self) -> list[bool]:
         return [bool(part.trainable) for part in self._parts]
+
+    def _attributes(self) -> dict[str, str]:
+        """The plain ones, before the first step. Only then does `fit` trace them into its graph."""
+        return {
+            f"{index} {name}": json.dumps(value, default=np.generic.item)
+            for index, holder in enumerate([] if self._trainer.step else self._holders)
+            for name, value in getattr(holder, "__dict__", {}).items()
+            if isinstance(value, _PLAIN) and name[0] != "_" and name != "stop_training"
+        }
 
     def _retrace(self, *, is_compiled: bool) -> None:
         trainer, engine, evaluation = self._trainer, self._trainer.engine, self._evaluation
@@ -110,6 +127,9 @@ class Recompiler:
             return state
         for part, flag in zip(self._parts, changes["trainable"], strict=True):
             part.trainable = flag
+        for place, value in changes.get("attributes", {}).items():
+            index, name = place.split(maxsplit=1)
+            setattr(self._holders[int(index)], name, json.loads(value))
         wanted, present = changes.get("compile"), self._changes.get("compile")
         is_compiled = wanted not in (None, present) and self._compile(json.loads(wanted))
         self._changes = changes | {"compile": wanted if is_compiled else present}

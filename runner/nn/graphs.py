@@ -83,9 +83,12 @@ class Graph:
         return digest_of(self.traced) if self._is_shared else None
 
     @cached_property
+    def recalled(self) -> Compiled | None:
+        return recall(self.outline) if self.outline else None
+
+    @cached_property
     def _compiled(self) -> Compiled:
-        recalled = recall(self.outline) if self.outline else None
-        return recalled or share(
+        return self.recalled or share(
             self.traced, self._digest, self.outline, one_thread_per_op=self._one_thread_per_op
         )
 

@@ -66,7 +66,7 @@ def _remember(trainer: Trainer, cost: StepCost) -> None:
 
 def _key_of(trainer: Trainer) -> tuple[str, int] | None:
     """None if the graph holds state of its own."""
-    trainer.trace()
+    trainer.trace(may_outline=True)
     key = trainer.engine.feed.first_graph.key
     return (key, trainer.hyperparams.batch_size) if key else None
 

@@ -78,12 +78,13 @@ class Engine(TrainingState):
         self.steps_per_second = 0.0
         """The speed that a trainer last measured, from which it sizes the next execution."""
         self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
+        self._left_out = set(map(id, model.trainable_variables)) - set(map(id, trainable))
         self._sample: Batch | None = None
         """With batch shards, a batch to trace the model on."""
         self._make_step()
 
     def retrace(self) -> None:
-        self.trainable = list(self.model.trainable_variables)
+        self.trainable = [v for v in self.model.trainable_variables if id(v) not in self._left_out]
         with self.backend.strategy.scope():
             with rebuilding(self.optimizers):
                 self.optimizer.build(self.trainable)

@@ -116,16 +116,18 @@ class Feed:
     def _capacity(self, size: int) -> int:
         return max(1, min(self._steps_per_call, _MOST_BUFFER_BYTES // max(1, size)))
 
-    def trace(self, batches: Batches, step_inputs: StepInputs) -> Any:
+    def trace(self, batches: Batches, step_inputs: StepInputs, *, may_outline: bool = False) -> Any:
         """Build the graph, so that a model which cannot train says so before a run begins.
 
-        Returns its concrete function, or None if the step is eager or has an outline.
+        Returns its concrete function, or None if the step is eager or an outline stands for it.
+        A step that is to run may not stay an outline: a hook could change the model in between.
         """
         layout = self.layout(batches)
         arrays = self._pack(layout, batches, step_inputs)
-        if self._is_eager or (graph := self._get_graph(layout, arrays)).outline:
+        if self._is_eager:
             return None
-        return graph.traced
+        graph = self._get_graph(layout, arrays)
+        return None if (graph.outline if may_outline else graph.recalled) else graph.traced
 
     def compile(self, batches: Batches, step_inputs: StepInputs) -> None:
         """Call the graph for no steps, which has XLA compile it and changes no variable."""

@@ -106,8 +106,8 @@ class Trainer:
         """The batch of the coming step, without consuming it."""
         return {name: values[0] for name, values in self._open_stream().take(1).items()}
 
-    def trace(self) -> Any:
-        return self.engine.feed.trace(*self._first_step())
+    def trace(self, *, may_outline: bool = False) -> Any:
+        return self.engine.feed.trace(*self._first_step(), may_outline=may_outline)
 
     def run_steps(self, until: int) -> StepResults:
         """Make one execution towards step `until`. How steps fall into calls changes no result."""

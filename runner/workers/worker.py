@@ -178,7 +178,7 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
             built = build(config, is_at_start=job.is_new, cache=cache, sharing=2)
             if user_code.is_named_in(job.tree) and (is_first or not _has_stock_step(built)):
                 with as_config_error(UNTRAINABLE):
-                    built.trainer.trace()
+                    built.trainer.trace(may_outline=True)
             validation = describe_validation(built, with_examples=job.reads_validation)
     except TrialrunError as error:
         return Done(is_reusable=True, problems=error.problems, exit_code=error.exit_code)

@@ -115,6 +115,25 @@ class Staging(keras.callbacks.Callback):
                 self.model.make_train_function(force=True)
 
 
+class Dimmed(keras.Layer):
+    factor = 1.0
+
+    def call(self, x, training=False):
+        return x * self.factor if training else x
+
+
+def dimmed():
+    keras.utils.set_random_seed(0)
+    made = keras.Sequential([keras.Input([3]), Dimmed(), keras.layers.Dense(1, name="last")])
+    made.compile("sgd", "mse")
+    return made
+
+
+class Dimming(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs):
+        self.model.layers[0].factor = 0.25 + epoch
+
+
 class Trial:
     """A run in this process, with what it logged and its state after each step."""
 
@@ -218,6 +237,18 @@ def test_a_callback_changes_the_step(change, own):
         assert ours.curve("train/mae")[1:] == pytest.approx(theirs["mae"], rel=1e-3)
     inexact_because = assert_resumes_exactly(ours, callback=callback, **arguments)
     assert bool(inexact_because) == (change == "compile")
+
+
+@pytest.mark.slow
+def test_the_step_has_the_attributes_that_a_callback_sets_before_it():
+    word, callback = f"model._target_={__name__}.dimmed", {"_target_": f"{__name__}.Dimming"}
+    ours, twin = Trial(word, callback=callback), dimmed()
+    fit(twin, Dimming())
+    assert_close(ours.model.get_weights(), twin.get_weights())
+    assert not assert_resumes_exactly(ours, word, callback=callback)
+
+    only_bias = Trial(word, "train.trainable=[last/bias]", callback=callback)
+    np.testing.assert_equal(only_bias.model.get_weights()[0], dimmed().get_weights()[0])
 
 
 @pytest.mark.slow

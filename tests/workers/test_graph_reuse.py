@@ -71,9 +71,6 @@ def custom(factor=2.0):
     return keras.Sequential([keras.Input((4, 3)), Times(factor), layers.Flatten(), layers.Dense(3)])
 
 
-custom.reusable = True  # It is ignored, so another factor must not share its step.
-
-
 def backwards(factor=2.0, norm=0.1):
     """Neither number takes part in the forward pass."""
 
@@ -184,6 +181,21 @@ def test_a_run_after_another_equals_that_run_alone(case, monkeypatch):
     assert after["weights"] != before["weights"]
     kept.clear()
     assert after == outcome(built(f"{first} {changes}"))
+
+
+@pytest.mark.slow
+def test_a_step_is_kept_as_it_was_outlined(monkeypatch):
+    monkeypatch.setattr(graph_cache, "_kept", kept := {})
+    cache, words = (
+        WorkerCache(),
+        "model._target_=@custom backend.xla=false backend.batch_shards=false",
+    )
+    earlier = built(words, cache, sharing=2).trace()
+    earlier.trainer.engine.model.layers[0].factor = 5.0  # As a hook might, before the first step.
+    outcome(earlier)
+    later = outcome(built(words, cache, sharing=2).trace())
+    kept.clear()
+    assert later == outcome(built(words).trace())
 
 
 def test_a_worker_calls_a_data_function_once_for_all_folds():
