@@ -145,7 +145,7 @@ class Classification(Probabilistic):
         else:
             wanted = tf.one_hot(targets, len(self._classes), 1 - self._smoothing + spread, spread)
         if (loss := self._loss) is None:
-            if logits.shape.rank == 2:  # The op alone, without a dozen others that reshape for it.
+            if len(logits.shape) == 2:  # The op alone, without a dozen others that reshape for it.
                 return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=wanted)[0]
             return tf.nn.softmax_cross_entropy_with_logits(wanted, logits)
         y_pred = logits if keras_parts.takes_logits(loss) else tf.nn.softmax(logits)
