@@ -34,6 +34,8 @@ _SEED_INPUT = {
     "RandomDatasetV2": 0,
 }
 _SELECTING = ("Take", "Skip", "Filter", "Shard")
+# How far their input was read ahead is left to chance, and so would be its next shuffle.
+_STOPPING_EARLY = ("Take", "Zip", "DirectedInterleave")
 # Parts of the names of the ops that read from outside the graph. `IO>` is for TensorFlow I/O.
 _READING = ("File", "Record", "TextLine", "CSV", "Load", "Sql", "DataService", "Timestamp", "IO>")
 _MAY_BE_PARALLEL = ("Map", "Parallel", "LegacyParallel")
@@ -132,12 +134,14 @@ class DatasetGraph:
         )
         self.is_random = bool(self._seeds - filled) or any(map(self._draws_afresh, each_pass))
         """Whether it draws anything afresh besides the order of its elements."""
+        stops_early = any(word in node.op for node in top.values() for word in _STOPPING_EARLY)
         seed_each_element(self._graph, _upstream(self._graph, caches), self._draws_afresh)
-        top = {node.name: node for node in self._graph.node}
-        self.can_be_repeated = not self._seeds and not any(
-            "seed2" in node.attr or (node.op in _SEED_INPUT and owner not in top)
-            for owner, node in _nodes(self._graph)
+        has_op_seeds = any(
+            "seed2" in node.attr or (node.op in _SEED_INPUT and function)
+            for nodes, function in _bodies(self._graph)
+            for node in nodes
         )
+        self.can_be_repeated = not (self._seeds or has_op_seeds or stops_early)
         """Whether `repeat` gives what new passes do. An op with a seed would not start again."""
         self._options = tf.data.Options()
         if not any(node.op.startswith(_MAY_BE_PARALLEL) for _, node in _nodes(self._graph)):

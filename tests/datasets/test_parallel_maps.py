@@ -61,3 +61,14 @@ def test_elements_are_mapped_at_the_same_time():
 
     tf.config.experimental.enable_op_determinism()
     assert read(pipeline_of(lambda: tf.data.Dataset.range(4).map(draw, 2))).sum() == 2
+
+
+def test_two_views_of_one_map_get_the_same_examples_and_other_draws():
+    def make():
+        examples = tf.data.Dataset.range(COUNT, output_type=tf.float32).shuffle(COUNT, seed=1)
+        view = examples.map(lambda number: number + tf.random.uniform([]) / 2, 4)
+        return tf.data.Dataset.zip(view, view).map(lambda *views: tf.stack(views))
+
+    first, second = read(pipeline_of(make))[0].T
+    np.testing.assert_array_equal(first // 1, second // 1)
+    assert abs(np.corrcoef(first % 1, second % 1)[0, 1]) < 0.2

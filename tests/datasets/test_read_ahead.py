@@ -1,6 +1,7 @@
 """Training overlaps reading, and a pipeline is run again unless that cannot change its batches."""
 
 import itertools
+import time
 from threading import Event
 
 import numpy as np
@@ -69,3 +70,15 @@ def test_short_passes_that_share_an_iterator_are_the_same_in_any_order_of_readin
     assert read(order) == [in_turn[number] for number in order]
     assert len(set(in_turn)) == 6
     assert all(sorted(each) == list(range(199)) for each in in_turn)
+
+
+def test_a_pass_that_is_cut_short_does_not_depend_on_how_far_the_last_was_read_ahead():
+    dataset = tf.data.Dataset.range(8).shuffle(8, seed=1).repeat().batch(4).prefetch(2000).take(2)
+
+    def second_pass(pause):
+        pipeline = DatasetPipeline(dataset, OpSeeds(), 4, is_batched=True)
+        for _ in pipeline.batches(0, 0, 4):
+            time.sleep(pause)
+        return [batch["inputs"].tolist() for batch in pipeline.batches(0, 1, 4)]
+
+    assert second_pass(0) == second_pass(0.05)
