@@ -12,6 +12,9 @@ from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
 from runner.nn.keras_internals import adagrad_accumulator, adam_moments, all_layers, speeding_up
 from runner.nn.lstm import fused_lstm
+from runner.nn.op_internals import may_be_differentiated_twice
+
+_LOOPS = {keras.layers.GRU: unrolled_gru, keras.layers.LSTM: fused_lstm}
 
 
 @contextmanager
@@ -22,10 +25,8 @@ def faster_on_cpu(model: keras.Model) -> Iterator[None]:
                 stack.enter_context(speeding_up(layer, "call", partial(_fused_batch_norm, layer)))
             elif type(layer) is keras.layers.MaxPooling2D:
                 stack.enter_context(speeding_up(layer, "call", _pooling_before_relu))
-            elif type(layer) is keras.layers.GRU:
-                stack.enter_context(speeding_up(layer, "inner_loop", partial(unrolled_gru, layer)))
-            elif type(layer) is keras.layers.LSTM:
-                stack.enter_context(speeding_up(layer, "inner_loop", partial(fused_lstm, layer)))
+            elif type(layer) in _LOOPS:
+                stack.enter_context(speeding_up(layer, "inner_loop", partial(_faster_loop, layer)))
         yield
 
 
@@ -58,6 +59,15 @@ def _sharded_convolution(
         return tf.concat([stock(part, kernel) for part in parts], 0), gradients
 
     return convolve(inputs, tf.convert_to_tensor(kernel))
+
+
+def _faster_loop(
+    layer: keras.Layer, stock: Callable[..., Any], sequences: tf.Tensor, *others: Any, **named: Any
+) -> Any:
+    """Only Keras's loop has a gradient of its gradient."""
+    if may_be_differentiated_twice([sequences, tf.convert_to_tensor(layer.cell.kernel)]):
+        return stock(sequences, *others, **named)
+    return _LOOPS[type(layer)](layer, stock, sequences, *others, **named)
 
 
 def _pooling_before_relu(stock: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:

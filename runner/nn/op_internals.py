@@ -9,6 +9,7 @@ import tensorflow as tf
 from runner.nn.internals import find, require
 
 _CALLBACKS = "tensorflow.python.framework.op_callbacks"
+_TAPES, _HIGHER_ORDER = "tensorflow.python.ops.gradients_util:PossibleTapeGradientTypes", 2
 _MASK, _LOGITS = "_keras_mask", "_keras_logits"
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
@@ -17,6 +18,11 @@ def graphs_called_by(op: tf.Operation) -> list[Any]:
     """The bodies of a loop, the branches of a `cond`, or a nested `tf.function`."""
     functions = (f for value in op.node_def.attr.values() for f in (value.func, *value.list.func))
     return [require(tf, "_get_function", op.graph)(f.name).graph for f in functions if f.name]
+
+
+def may_be_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether several tapes watch any of them, as for a penalty on a gradient."""
+    return bool(require(tf, _TAPES)(tensors) == _HIGHER_ORDER)
 
 
 @contextmanager

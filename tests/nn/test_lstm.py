@@ -47,3 +47,16 @@ def test_outputs_states_and_gradients_are_those_of_keras(options, mask):
     assert "BlockLSTM" in {op.type for op in traced.graph.get_operations()}
     for found, wanted in zip(traced(x), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_keras_loop_is_kept_for_a_gradient_of_a_gradient():
+    model = keras.Sequential([keras.Input((4, 3)), layers.LSTM(2)])
+
+    def call(x):
+        with tf.GradientTape(), tf.GradientTape() as inner:
+            inner.watch(x)
+            return model(x)
+
+    with faster_on_cpu(model):
+        traced = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec([1, 4, 3]))
+    assert "BlockLSTM" not in {op.type for op in traced.graph.get_operations()}
