@@ -9,7 +9,7 @@ from runner.errors import ConfigError
 from runner.sweep.space import Axis
 
 _MAY_BE_ZERO = re.compile(r"drop|smooth", re.IGNORECASE)
-_LEARNING_RATE = re.compile(r"(^|[._])lr($|_)|learning_?rate", re.IGNORECASE)
+_LEARNING_RATE = re.compile(r"([._]lr|learning_?rate)$", re.IGNORECASE)
 _SCALES = (0.25, 0.5, 1, 2, 4)
 
 

@@ -89,6 +89,7 @@ class Asha(BestSoFar):
         super().__init__(table, settings)
         self._may_go_on = may_go_on
         self._is_hurried = settings.is_open_ended and settings.max_minutes
+        self._has_budget = bool(settings.budget)
 
     def before_launch(self, trial: Trial) -> None:
         if self._may_prune(trial):
@@ -150,8 +151,17 @@ class Asha(BestSoFar):
         ]
         if is_closing:  # Some other config than the user's own must come to the end.
             there = [candidate for candidate in there if candidate is not self._table.baseline]
-        rounded = math.ceil if is_closing else math.floor
-        return sorted(there, key=standing)[: rounded(len(there) / REDUCTION_FACTOR)]
+        places = (math.ceil if is_closing else math.floor)(len(there) / REDUCTION_FACTOR)
+        leaders = sorted(there, key=standing)[:places]
+        if is_closing or not self._has_budget:
+            return leaders
+        # As a search improves, most new configs lead, and their promotions would use up the budget.
+        # So one that has gone on keeps its place, and the best that wait get those that are left.
+        promoted = [
+            one for one in there if one is self._table.baseline or self._rung_of(one) > rung
+        ]
+        waiting = [one for one in leaders if one not in promoted and not _has_ended(one)]
+        return waiting[: max(0, places - len(promoted))]
 
     def _has_reached(self, candidate: Candidate, rung: int) -> bool:
         """Whether all its seeds and folds have, so that every config's mean is over the same."""
@@ -168,3 +178,7 @@ class Asha(BestSoFar):
         candidate.rung = REDUCTION_FACTOR * self._rung_of(candidate)
         for trial in candidate.trials:
             self.before_launch(trial)
+
+
+def _has_ended(candidate: Candidate) -> bool:
+    return all(trial.is_settled and not trial.is_waiting for trial in candidate.trials)

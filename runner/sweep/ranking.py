@@ -51,8 +51,8 @@ class Leaderboard:
         self.finalists = list(filter(table.has_finished, others))[:FINALISTS]
         self.challenger = play_off(table, self.finalists)
         """The config that is measured against the baseline."""
-        if self.challenger and (self.ranked[0] is not table.baseline or self.gain.is_real):
-            self.ranked.sort(key=lambda candidate: candidate is not self.challenger)
+        if winner := self._choose_winner():
+            self.ranked.sort(key=lambda candidate: candidate is not winner)
         self.successful = [one for one in self.ranked if one.successes and table.may_win(one)]
         self.leader = self.successful[0] if self.successful else None
         self.front = _pareto_front(self.successful, table.objectives) if self._has_front else []
@@ -60,6 +60,15 @@ class Leaderboard:
     @cached_property
     def gain(self) -> Gain:
         return measure_gain(self.table, self.challenger)
+
+    def _choose_winner(self) -> Candidate | None:
+        """The challenger or the baseline. Fresh seeds overrule the scores of the search."""
+        challenger, baseline = self.challenger, self.table.baseline
+        if not (challenger and baseline and self.table.may_win(baseline)) or self.gain.is_real:
+            return challenger
+        is_behind = self.gain.seeds and (self.gain.value or 0) <= 0
+        has_failed = any(trial.has_failed for trial in challenger.confirmations)
+        return baseline if is_behind or has_failed or self.ranked[0] is baseline else challenger
 
     def _sort_key(self, candidate: Candidate) -> tuple[bool, bool, bool, float]:
         """A config with an unsuccessful seed comes after the rest, and so does a mere reference."""
@@ -82,7 +91,7 @@ class Leaderboard:
         if not self.table.may_win(candidate):
             cause = "it is the config as it stands, which lies outside the ranges"
         elif not endings:
-            cause = "it did worse under fresh seeds"
+            cause = "fresh seeds did not bear that out"
         elif repeats == 1:
             cause = (
                 f"its trial is {candidate.trials[0].status} at step {candidate.trials[0].step:,}"

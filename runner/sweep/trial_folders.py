@@ -101,7 +101,8 @@ class TrialFolders:
             return
         board = Leaderboard(self.table)
         for candidate in list(filter(self.table.is_complete, board.ranked))[self.keep_top :]:
-            if candidate in board.front or (spares_finalists and candidate in board.finalists):
+            may_yet_win = candidate in (*board.finalists, self.table.baseline)
+            if candidate in board.front or (spares_finalists and may_yet_win):
                 continue
             ended = (trial for trial in candidate.confirmations if trial.is_settled)
             for trial in {*candidate.trials, *ended} - self._emptied:
