@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.replay import Curve, Replay, plan_search
+from benchmarks.replay import Replay, plan_search
 from runner.store.folder import Folder
+from runner.sweep.ranking import Leaderboard
 
 CONFIGS, PARTS = 10, 20
 SPACE = ("sweep=random", f"+model.which=range({CONFIGS})", f"sweep.trials={CONFIGS}")
@@ -25,32 +26,39 @@ CASES = {
 }
 
 
+def simulate(
+    search: int, config: int, seed: int, gain: float, luck: float
+) -> tuple[float, list[float]]:
+    """A trial's score, and its deviations on the parts of the split."""
+    of_split = np.random.default_rng([0, search, config]).normal(size=PARTS) * PARTS**0.5
+    of_seed = np.random.default_rng([1, search, config, seed]).normal()
+    parts = 100 - gain * (config == _better_config(search)) + luck * of_split + of_seed
+    return float(parts.mean()), list((parts - parts.mean()) / (PARTS * (PARTS - 1)) ** 0.5)
+
+
+def _better_config(search: int) -> int:
+    return 1 + search % (CONFIGS - 1)
+
+
+def is_claimed(board: Leaderboard, search: int, gain: float) -> bool:
+    """Whether it claims a gain: for the better config, if there is one."""
+    assert board.leader
+    is_right = not gain or board.leader.settings["model.which"] == _better_config(search)
+    return bool(board.gain.is_real) and is_right
+
+
 def count_claims(searches: int, gain: float, luck: float, words: Sequence[str] = ()) -> int:
-    """The searches that claim a gain: for the better config, if there is one."""
-    search = plan_search([*WORDS, *words], {"model.which": 0})
-    claims = 0
-    for number in range(searches):
-        better = 1 + number % (CONFIGS - 1)
+    preflight = plan_search([*WORDS, *words], {"model.which": 0})
 
-        def score_parts(trial: Folder, number: int = number, better: int = better) -> np.ndarray:
+    def claims(search: int) -> bool:
+        def outcome(trial: Folder) -> tuple[float, list[float]]:
             tree = trial.config().tree
-            which = tree["model"].get("which", 0)
-            of_split = np.random.default_rng([0, number, which]).normal(size=PARTS) * PARTS**0.5
-            of_seed = np.random.default_rng([1, number, which, tree["seed"]]).normal()
-            return np.asarray(100 - gain * (which == better) + luck * of_split + of_seed)
+            return simulate(search, tree["model"].get("which", 0), tree["seed"], gain, luck)
 
-        def curve_of(trial: Folder) -> Curve:
-            return {1: float(score_parts(trial).mean())}
+        replay = Replay(lambda one: {1: outcome(one)[0]}, 1, lambda one: outcome(one)[1])
+        return is_claimed(replay.rank(preflight), search, gain)
 
-        def split_noise_of(trial: Folder) -> list[float]:
-            parts = score_parts(trial)
-            return list((parts - parts.mean()) / (PARTS * (PARTS - 1)) ** 0.5)
-
-        board = Replay(curve_of, split_noise_of=split_noise_of).rank(search)
-        assert board.leader
-        is_right = not gain or board.leader.settings["model.which"] == better
-        claims += bool(board.gain.is_real) and is_right
-    return claims
+    return sum(map(claims, range(searches)))
 
 
 def main() -> None:

@@ -87,7 +87,7 @@ def ours(confirm: str, task: Task, first: Values, budget: int, seed: int) -> flo
     ]
     search = plan_search([*words, *space], {f"model.{name}": first[name] for name in first})
     leader = Replay(curve_of).rank(search).leader
-    return leader and leader.mean()
+    return leader.mean() if leader else None
 
 
 def optunas(pruner: str, task: Task, first: Values, budget: int, seed: int) -> float | None:

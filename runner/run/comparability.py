@@ -70,7 +70,8 @@ def _spell(part: Any) -> str:
     if inspect.isfunction(part):
         closure = inspect.getclosurevars(part)
         # A whole number at a script's top is more likely its batch size than a part of the loss.
-        held = [closure.nonlocals, {k: v for k, v in closure.globals.items() if type(v) is float}]
+        floats = {name: one for name, one in closure.globals.items() if type(one) is float}
+        held = [dict(closure.nonlocals), floats]
     else:
         held = holders_of_numbers(part) if hasattr(part, "__dict__") else []
     numbers = {

@@ -238,8 +238,8 @@ def check_builds(
                 earlier = found.get(key := data_key(config), Done()).warnings
                 found[key] = replace(done, warnings=(*earlier, *done.warnings))
     for first, second in itertools.combinations(validated.values(), 2):
-        if message := explain_mismatch(first, second, built[0].settings.objective.all):
-            problems.add(message, {})
+        if mismatch := explain_mismatch(first, second, built[0].settings.objective.all):
+            problems.add(mismatch, {})
             break
     return built, found
 

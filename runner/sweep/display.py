@@ -55,9 +55,9 @@ def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> No
 
 
 def describe_limits(settings: SweepSettings) -> str:
-    budget, minutes = settings.budget, settings.max_minutes
-    limits = [budget and f"{budget:g} full trainings", minutes and duration(60 * minutes)]
-    return f"as many as fit in {' and '.join(filter(None, limits))}"
+    limits = [f"{settings.budget:g} full trainings"] if settings.budget else []
+    limits += [duration(60 * settings.max_minutes)] if settings.max_minutes else []
+    return f"as many as fit in {' and '.join(limits)}"
 
 
 class SweepDisplay:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from runner.core.status import Status
 from runner.store.result import Gain
+from runner.sweep.folds import has_added_folds
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
 from runner.utils.terminal import number
 
@@ -109,7 +111,9 @@ def describe(gain: Gain, table: TrialTable) -> str:
     unchanged = f"the config as it stands (trial {baseline.trials[0].number})"
     if fell_short := [trial for trial in baseline.trials if trial not in baseline.successes]:
         return f"not known, since {unchanged} ended as {fell_short[0].status}"
-    if gain.value is None or (gain.value <= 0 and not gain.seeds):
+    if gain.value is None:
+        return _describe_no_challenger(table, unchanged)
+    if gain.value <= 0 and not gain.seeds:
         return f"nothing: no trial beat {unchanged}, so keep that"
     share = f" ({gain.value / abs(gain.baseline):.1%})" if gain.baseline else ""
     had = f"{table.objective.metric} {number(gain.baseline)}"
@@ -121,6 +125,16 @@ def describe(gain: Gain, table: TrialTable) -> str:
         f"{text}, for trial {gain.trial}'s config under {gain.seeds} fresh seeds. Its 95% interval "
         f"is {number(gain.low)} to {number(gain.high)}, by the noise of the seeds {noise}"
     )
+
+
+def _describe_no_challenger(table: TrialTable, unchanged: str) -> str:
+    if any(trial.status is Status.PRUNED for trial in table.trials):
+        return f"nothing: no other config was trained in full, so keep {unchanged}"
+    text = f"not known, since only {unchanged} finished"
+    if any(trial.has_failed for trial in table.trials):
+        return text
+    one_split = ", or set data.folds=null" if has_added_folds(table.plan) else ""
+    return f"{text}. Give the search more time or trials{one_split}"
 
 
 def advise(gain: Gain) -> str | None:

@@ -14,6 +14,7 @@ from runner.errors import ConfigError, ReasonCode
 from runner.store.copies import COPIES
 from runner.store.folder import MODEL, SAVED_MODEL, STAGES, Folder, SweepFolder
 from runner.store.provenance import Provenance, TrialPosition
+from runner.sweep.folds import FOLDS, has_added_folds
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.space import SEED, SWEEP_WIDE, Repeat, trial_name, words_for
 from runner.sweep.trial_table import Candidate, Trial, TrialTable
@@ -57,9 +58,10 @@ class TrialFolders:
     def _fixed_words(self, config: Config) -> Sequence[str]:
         """The sweep's own overrides, as far as they apply to a trial."""
         swept = self.table.plan.axes.keys() - set(self.table.plan.around)
+        added = [f"data.folds={FOLDS}"] if has_added_folds(self.table.plan) else []
         return [
             word
-            for word in self.sweep.result().overrides
+            for word in (*self.sweep.result().overrides, *added)
             if (key := key_of(word)) not in swept
             and not is_under(key, *SWEEP_WIDE)
             and accepts(config.tree, Override(key, None))

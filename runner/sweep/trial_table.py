@@ -89,7 +89,7 @@ class Trial:
         self.status, self.exit_code = result.status, result.exit_code
         self.reason, self.reason_code = result.reason, result.reason_code
         self.step, self.best_step, self.objective = result.step, result.best.step, result.objective
-        self.seconds = result.updated - result.created - result.idle
+        self.seconds = max(0, result.updated - result.created - result.idle)  # Clocks get reset.
         self.split_noise = result.split_noise
         self.weights_sha256, final = result.weights_sha256, result.metrics
         self.tested = {name: score for name, score in final.items() if name.startswith("test/")}

@@ -1,5 +1,6 @@
 """A search's budget, its deadline and its confirmation, over curves that are replayed."""
 
+import itertools
 import math
 import random
 import statistics
@@ -10,17 +11,19 @@ import pytest
 from scipy import stats
 
 from benchmarks import replay
-from benchmarks.false_gains import count_claims
+from benchmarks.false_gains import CONFIGS, WORDS, is_claimed, simulate
 from benchmarks.replay import Replay, plan_search
 from runner.config.overrides import parse_overrides
+from runner.core.status import Status
 from runner.errors import ConfigError
 from runner.store import folder, result
 from runner.store.folder import Folder, SweepFolder
 from runner.sweep import deadline, driver, scheduler
-from runner.sweep.confirmation import require_room
+from runner.sweep.budget import Budget
+from runner.sweep.confirmation import Confirmation, require_room
 from runner.sweep.ranking import Leaderboard
 from runner.sweep.results import findings
-from runner.sweep.trial_table import TrialTable, read_plan
+from runner.sweep.trial_table import Candidate, Trial, TrialTable, read_plan
 from tests.sweep.test_plans import COMPOSER, preflight
 from tests.sweep.test_pruning import KilledError, bowl, outcome
 
@@ -166,6 +169,7 @@ def test_a_deadline_leaves_time_to_train_the_best_in_full_and_to_confirm(
     for module in (deadline, scheduler, folder, result):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(replay, "monotonic", clock.monotonic)
+    monkeypatch.setattr(folder, "_PROCESS_BEGAN", 0.0)
     launcher, answers = Replay(bowl), Replay.answers
 
     def tick(timeout):
@@ -206,10 +210,56 @@ def test_a_winner_by_luck_is_found_out(tmp_path):
     assert "keep the present config" in board.verdict()
 
 
+def test_a_winner_that_is_behind_under_fresh_seeds_gives_way_to_the_users_config(tmp_path):
+    def lucky(trial):
+        settings = trial.config().settings
+        score = 1 if settings.optimizer.lr == 0.001 else 1.5
+        return {1: 0.1 if trial.path.name == "1" else score + settings.seed % 2 / 10}
+
+    board = Leaderboard(search(tmp_path, f"{RATES} sweep.trials=2 sweep.confirm=2", lucky))
+    assert (board.leader, board.gain.value) == (board.table.baseline, pytest.approx(-0.5))
+    assert "#2 has a better score than the winner, but fresh seeds" in board.verdict()
+
+
+def test_a_search_with_no_room_for_another_config_does_not_say_that_none_is_better(tmp_path):
+    board = Leaderboard(search(tmp_path, f"{RATES} sweep.trials=1"))
+    assert findings(board)["gain"].startswith("not known, since only")
+
+
+def test_a_budget_promotes_no_more_than_a_third_though_each_new_config_leads(tmp_path):
+    def improving(trial):
+        return dict.fromkeys(range(1, 7), 1 / (1 + int(trial.path.name)))
+
+    table = search(tmp_path, f"{RATES} sweep.budget=7 sweep.confirm=0", improving)
+    # A third of those at the rung, and the one that the end of the search promotes.
+    assert table.counts()["finished"] <= len(table.trials) // 3 + 1
+    assert Leaderboard(table).leader is table.trials[-1].candidate
+
+
 @pytest.mark.slow
-def test_simulated_searches_claim_only_gains_that_are_there():
-    assert count_claims(5, gain=0, luck=0) + count_claims(5, gain=0, luck=3) == 0
-    assert count_claims(5, gain=3, luck=0) >= 4
+@pytest.mark.parametrize(("gain", "luck"), [(0, 0), (0, 3), (3, 0)])
+def test_of_200_simulated_searches_few_claim_a_false_gain_and_most_find_a_real_one(
+    tmp_path, gain, luck
+):
+    """Its trials write nothing, for speed. `benchmarks.false_gains` runs the whole scheduler."""
+    found, claims, empty = plan_search(WORDS, {"model.which": 0}), 0, SweepFolder(tmp_path)
+    plan, objectives = found.plan, found.config.settings.objective.all
+    points = [plan.baseline, *({"model.which": which} for which in range(1, CONFIGS))]
+    digests = list(map(plan.digest, points))
+    for number in range(200):
+        table, configs = TrialTable(empty, plan, objectives), []
+        for digest, point in zip(digests, points, strict=True):
+            configs.append(table.candidates.setdefault(digest, Candidate(point, point)))
+        limits = Budget(table, found.settings), deadline.Deadline(table, found.settings, 0, 1)
+        confirming = iter(Confirmation(table, found.settings, *limits).find_next, None)
+        searched = [(config, plan.repeats[0]) for config in configs]
+        for config, repeat in itertools.chain(searched, confirming):
+            score, noise = simulate(number, configs.index(config), repeat.seed, gain, luck)
+            trial = Trial(len(table.trials), empty, repeat, config, bool(config.trials))
+            trial.status, trial.scores, trial.split_noise = Status.FINISHED, [score], noise
+            table.add(trial)
+        claims += is_claimed(Leaderboard(table), number, gain)
+    assert claims >= 160 if gain else claims <= 10
 
 
 def test_a_resume_that_lists_fewer_values_drops_the_points_that_have_not_started(tmp_path):
