@@ -18,7 +18,7 @@ _KNOWN_GAIN = 4.0
 def forecaster(
     spec: Spec, *, widths: list[Count] | None, dropout: Fraction, mixes: Count, lasso: NonNegative
 ) -> keras.Model:
-    """Maps each target's window to its horizon, and starts as the last value.
+    """Maps each target's window to its horizon, and starts as a naive forecast.
 
     With named inputs it is two such networks, side by side: one that is scored, and one that also
     learns from the held-out periods, and forecasts.
@@ -47,7 +47,8 @@ def forecaster(
             penalty = lasso / 2 if spec.table else lasso  # Each network has half of the loss.
             effect = _effect_of(given["columns"], targets * horizon, mixes, penalty, suffix)
             changes.append(layers.Reshape((targets, horizon))(effect))
-        outputs = layers.Permute((2, 1))(layers.Add()(changes)) + history[:, -1:]
+        start = _naive(history, spec.table.get("season", 0), horizon)
+        outputs = layers.Permute((2, 1))(layers.Add()(changes)) + start
         return outputs + known[:, -horizon:] if "known" in given else outputs
 
     if not spec.table:
@@ -59,6 +60,18 @@ def forecaster(
     inputs = {name: keras.Input(shape, name=name) for name, shape in shapes.items()}
     outputs = ops.stack([network(inputs), network(inputs, "_latest")], 1)
     return keras.Model(inputs, outputs, name="forecaster")
+
+
+def _naive(history: KerasTensor, season: int, horizon: int) -> KerasTensor:
+    """The mean of the window's seasons, or with no season its last value.
+
+    Training is slow to undo a start's noise where the seasons are much larger than that.
+    """
+    if not season:
+        return history[:, -1:]
+    count = history.shape[1] // season
+    seasons = layers.Reshape((count, season, history.shape[2]))(history[:, -count * season :])
+    return ops.tile(ops.mean(seasons, 1), (1, -(-horizon // season), 1))[:, :horizon]
 
 
 def _centre(windows: KerasTensor, observed: KerasTensor | None = None) -> KerasTensor:

@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 
 from runner.artifacts.signature import stored_spec
+from runner.core.batch import nest
 from runner.core.source import SPLITS, ModelNeeds
 from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
+from runner.models.forecaster import forecaster
 from runner.serving.predicting import predict
 from runner.serving.signature import Signature
 from runner.training.scorers import example_losses
@@ -448,3 +450,22 @@ def test_memory_does_not_grow_with_the_window(read):
 def test_what_cannot_be_forecast_is_refused(read, table, settings, message):
     with pytest.raises((ConfigError, DataError), match=message):
         read(table, **settings)
+
+
+def test_the_split_that_a_run_stores_is_of_times_whatever_the_window_or_the_rows_order(read):
+    shops = pd.concat([DAYS.assign(shop="a"), DAYS.assign(shop="b")])
+    for window, table in ((5, shops), (20, shops[::-1])):
+        codes = read(table, group="shop", window=window).split_codes
+        assert codes.tolist() == [0] * 70 + [1] * 15 + [2] * 15
+
+
+@pytest.mark.parametrize("swing", [0, 100])
+def test_the_forecaster_starts_as_the_mean_season_only_where_that_beats_the_last_value(read, swing):
+    table = noisy(DAYS["when"])
+    table["y"] = (table["y"] - 50).cumsum() + swing * (DAYS["y"] % 7)
+    source = read(table, window=16, horizon=9, embeds=True)
+    history = (inputs := nest(whole(source, "test"), "inputs"))["history"]
+    found = forecaster(source.spec, widths=[], dropout=0, mixes=1, lasso=0)(inputs)
+    usual = (history[:, 2:9] + history[:, 9:]) / 2
+    wanted = usual[:, np.arange(9) % 7] if swing else history[:, [-1] * 9]
+    np.testing.assert_allclose(found, np.stack([wanted] * 2, 1), atol=1e-5)

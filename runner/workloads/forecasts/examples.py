@@ -32,14 +32,15 @@ class Examples:
     layout: WindowLayout
     by_series: Mapping[str, Array]
     """The `mean` and the `scale` of each series' targets, and their `mase_unit`."""
-    first_held_out: int
+    cuts: Array
+    """The first steps of the validation and the test period."""
     last_step: int
     """Of the file that the model was trained on."""
 
     def for_training(self, ends: Array) -> Batch:
         batch = self._batch(ends)
         if self.layout.is_named:
-            is_early = self._steps_ahead(ends) < self.first_held_out
+            is_early = self._steps_ahead(ends) < self.cuts[0]
             batch["networks"] = np.stack([is_early, np.ones_like(is_early)], -2, dtype=np.float32)
         return batch
 
@@ -66,6 +67,12 @@ class SeriesSource(ArraySource):
         """`drawn` are the windows of the whole file that `model=forecaster` trains on."""
         super().__init__(spec, digest, ends, made.for_scoring)
         self._made, self._drawn = made, drawn
+
+    @property
+    def split_codes(self) -> Array:
+        """One for each time, since the examples move when a window changes or a file grows."""
+        times = np.unique(self._made.series.steps)
+        return np.asarray(self._made.cuts.searchsorted(times, "right"), np.uint8)
 
     def stream(self, *, step: int, batch_size: int, seed: int) -> Stream:
         if self._made.layout.is_named:

@@ -197,7 +197,7 @@ def _make_source(
         windows=windows,
         layout=sizes,
         by_series=dict(zip(("mean", "scale", "mase_unit"), scales, strict=True)),
-        first_held_out=cuts[0],
+        cuts=cuts,
         last_step=encoding.get("last_step", 0),
     )
     drawn = periods.has_future(data, sizes.window, sizes.horizon, layout.max_gap)
@@ -217,6 +217,7 @@ def _make_source(
     if sizes.is_named:
         rows = data.targets[data.steps < cuts[0]]
         counts = {"series": len(data.keys), "values": rows.size, "zeros": int((rows == 0).sum())}
+        counts["season"] = sizes.season if windows.repeats_each_season(ends["train"]) else 0
         targets = {"targets": Field(spec.output_shape, "float32")}
         spec = replace(spec, table=counts, fields=inputs | targets)
     digest = digest_of(

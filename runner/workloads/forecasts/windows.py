@@ -14,6 +14,8 @@ from runner.workloads.tables.columns import OneHotInputs
 from runner.workloads.tables.encoder import TableEncoding
 from runner.workloads.tables.schema import Values, is_missing
 
+_SAMPLE, _CLEARLY_LESS = 1000, 0.9
+
 
 @dataclass(frozen=True, kw_only=True)
 class WindowLayout:
@@ -99,6 +101,21 @@ class Windows:
         season = self._layout.season
         history = fill_gaps(self._targets.take(self._steps(ends, 2 * season, 0), 0), season)
         return history.take(season + np.arange(self._layout.horizon) % season, -2)
+
+    def repeats_each_season(self, ends: Array) -> bool:
+        """Whether the mean of a window's seasons clearly forecasts better than its last value."""
+        season, count = self._layout.season, self._layout.window // self._layout.season
+        if not (count and len(ends)):
+            return False
+        ends = ends[:: 1 + len(ends) // _SAMPLE]
+        history = fill_gaps(self._targets.take(self._steps(ends, count * season, 0), 0), season)
+        usual = history.reshape(len(ends), count, season, -1).mean(1)
+        usual, future = usual[:, np.arange(self._layout.horizon) % season], self.targets(ends)
+        of_usual, of_last = (
+            (np.abs(guess - future["targets"]) * future["observed"]).sum()
+            for guess in (usual, history[:, -1:])
+        )
+        return bool(of_usual < _CLEARLY_LESS * of_last)
 
 
 def _take(columns: OneHotInputs, rows: Array) -> Array:
