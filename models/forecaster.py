@@ -49,7 +49,13 @@ def forecaster(
             changes.append(layers.Reshape((targets, horizon))(effect))
         start = _naive(history, spec.table.get("season", 0), horizon)
         outputs = layers.Permute((2, 1))(layers.Add()(changes)) + start
-        return outputs + known[:, -horizon:] if "known" in given else outputs
+        if "known" in given:
+            outputs += known[:, -horizon:]
+        if not spec.table:
+            return outputs
+        # A series that has never moved, such as an unsold item, gets no share of others' effects.
+        has_moved = ops.max(ops.abs(given["history"]), 1, keepdims=True) > 1e-6
+        return outputs * ops.cast(has_moved, outputs.dtype)
 
     if not spec.table:
         window = keras.Input(spec.input_shape)

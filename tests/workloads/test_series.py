@@ -6,13 +6,13 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from runner.models.forecaster import forecaster
 
 from runner.artifacts.signature import stored_spec
 from runner.core.batch import nest
 from runner.core.source import SPLITS, ModelNeeds
 from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
-from runner.models.forecaster import forecaster
 from runner.serving.predicting import predict
 from runner.serving.signature import Signature
 from runner.training.scorers import example_losses
@@ -20,6 +20,7 @@ from runner.workloads.forecasts.task import Forecast
 from tests.samples import source_of, whole
 
 DAYS = pd.DataFrame({"when": pd.date_range("2024-01-01", periods=100), "y": np.arange(100.0)})
+PLAIN = {"widths": [], "dropout": 0, "mixes": 1, "lasso": 0}
 
 
 @pytest.fixture
@@ -77,6 +78,10 @@ def in_zone(zone, frequency, end, count=400):
     return pd.date_range(end=end, periods=count, freq=frequency, tz=zone)
 
 
+def as_digits(frequency, pattern):
+    return pd.period_range(end="2024-01-01", periods=103, freq=frequency).strftime(pattern)
+
+
 TIMES = {
     "every hour": pd.date_range("2024-01-01 00:30", periods=103, freq="h"),
     "every 15 minutes": pd.date_range("2024-01-01", periods=103, freq="15min"),
@@ -97,6 +102,12 @@ TIMES = {
     "every week ": pd.date_range(end="2021-01-04", periods=103, freq="7D")
     .strftime("%G%V")
     .astype(int),
+    "every quarter ": as_digits("Q", "%Y%q"),
+    "every day     ": as_digits("D", "%Y%m%d"),
+    "every hour  ": as_digits("h", "%Y%m%d%H"),
+    "every minute": as_digits("min", "%Y%m%d%H%M"),
+    "every second": as_digits("s", "%Y%m%d%H%M%S"),
+    "in steps of 60": pd.Index(1_801_010_100 + 60 * np.arange(103)),
     "on days 1, 15 of each month": days_of_months(1, 15),
     "on days 15, 31 of each month": days_of_months(15, 31),
     "on days 10, 20, 30 of each month": days_of_months(10, 20, 30),
@@ -121,12 +132,6 @@ def test_the_frequency_is_found_in_unsorted_rows_and_continued(read, name):
     found = forecast(source, shuffled)
     assert list(map(str, found["when"])) == list(map(str, times[-3:]))
     assert list(found["prediction"]) == pytest.approx([table["y"].iloc[-1]] * 3)
-
-
-def test_dates_written_as_one_number_are_dates(read):
-    assert (
-        "time: when, every day" in read(DAYS.assign(when=DAYS["when"].dt.strftime("%Y%m%d"))).notes
-    )
 
 
 @pytest.mark.parametrize(
@@ -158,6 +163,7 @@ WEEKS = pd.date_range(end="2021-01-11", periods=103, freq="7D").isocalendar()
 PARTS = {
     "hour": {"date": HOURS.normalize(), "hour": HOURS.hour},
     "hour ending": {"date": HOURS.normalize(), "hour": HOURS.hour + 1},
+    "digits": {"date": HOURS.strftime("%Y%m%d"), "hour": HOURS.strftime("%I %p")},
     "time of day": {"date": HALF_HOURS.normalize(), "at": HALF_HOURS.strftime("%H:%M")},
     "period": {
         "date": HALF_HOURS.normalize(),
@@ -192,7 +198,7 @@ def test_a_week_or_a_month_that_does_not_exist_is_named(read):
 
 def test_the_hour_that_local_clocks_repeat_is_merged_and_no_other(read):
     table = noisy(in_zone("Europe/Berlin", "30min", "2023-11-05", 900).tz_localize(None))
-    assert "2 repeated times merged, by their mean" in read(table).notes
+    assert "repeated times merged by their mean: 2" in read(table).notes
     with pytest.raises(DataError, match="2023-10-28 02:00:00 is repeated"):
         read(table.assign(when=table["when"] - pd.Timedelta(days=1)))
 
@@ -200,7 +206,7 @@ def test_the_hour_that_local_clocks_repeat_is_merged_and_no_other(read):
 def test_one_saturday_adds_no_saturdays(read):
     table = noisy(pd.bdate_range("2023-01-02", "2023-06-30").append(pd.to_datetime(["2023-03-11"])))
     source = read(table)
-    assert source.notes[-1] == "1 row at unusual times left out: 2023-03-11"
+    assert source.notes[-1] == "rows left out at unusual times, such as 2023-03-11: 1"
     assert list(forecast(source, table)["when"].dt.day_name()) == ["Monday", "Tuesday", "Wednesday"]
 
 
@@ -232,7 +238,7 @@ def test_jitter_is_tolerated_and_an_irregular_time_is_named(read):
 
 @pytest.mark.parametrize(
     ("frequency", "rows", "horizon", "window"),
-    [("h", 3000, 24, 336), ("D", 400, 7, 28), ("MS", 144, 12, 36), ("MS", 60, 6, 12)],
+    [("h", 3000, 24, 336), ("D", 400, 7, 28), ("MS", 144, 12, 36), ("MS", 36, 6, 12)],
 )
 def test_the_default_window_is_whole_seasons_that_leave_examples(
     read, frequency, rows, horizon, window
@@ -386,6 +392,24 @@ def test_an_item_that_hardly_sold_in_training_counts_like_the_others(read, embed
     assert launched < 3 * usual
 
 
+def test_an_item_that_never_sold_is_forecast_at_zero_and_counts_like_the_others(read):
+    sold = noisy(DAYS["when"], item="a", promo=DAYS["y"] % 9 // 8)
+    table = pd.concat([sold, sold.assign(item="unsold", y=0)])
+    source = read(table, group="item", known="promo", embeds=True)
+    batch, model = whole(source, "test"), forecaster(source.spec, **PLAIN)
+    model.set_weights([np.ones_like(weights) for weights in model.get_weights()])
+    usual, unsold = np.split(model(nest(batch, "inputs")).numpy(), 2)
+    assert usual.all()
+    assert not unsold.any()
+    assert batch["mase_unit"][-1] == 1
+
+
+def test_three_years_forecast_a_fourth_without_a_test_split(read):
+    source = read(noisy(MONTHS[:36]), horizon=12, embeds=True)
+    assert (source.size("val"), source.size("test"), source.spec.input_shape[0]) == (1, 0, 12)
+    assert source.warnings == ["no test split, since the data is too short for horizon=12."]
+
+
 def test_repeated_times_are_named_or_merged(read):
     assert read(pd.concat([DAYS, DAYS[20:21]])).digest == read(DAYS).digest
     table = pd.concat([DAYS, DAYS[20:21].assign(y=22)])
@@ -465,7 +489,7 @@ def test_the_forecaster_starts_as_the_mean_season_only_where_that_beats_the_last
     table["y"] = (table["y"] - 50).cumsum() + swing * (DAYS["y"] % 7)
     source = read(table, window=16, horizon=9, embeds=True)
     history = (inputs := nest(whole(source, "test"), "inputs"))["history"]
-    found = forecaster(source.spec, widths=[], dropout=0, mixes=1, lasso=0)(inputs)
+    found = forecaster(source.spec, **PLAIN)(inputs)
     usual = (history[:, 2:9] + history[:, 9:]) / 2
     wanted = usual[:, np.arange(9) % 7] if swing else history[:, [-1] * 9]
     np.testing.assert_allclose(found, np.stack([wanted] * 2, 1), atol=1e-5)

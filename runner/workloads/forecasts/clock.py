@@ -1,4 +1,4 @@
-"""Times as a file writes them: in several columns, as numbered weeks, or with offsets from UTC."""
+"""Times as a file writes them: in several columns, as one number, or with offsets from UTC."""
 
 import re
 import zoneinfo
@@ -17,11 +17,16 @@ from runner.workloads.forecasts.frequency import DAY, HOUR, MINUTE, WEEK, from_m
 from runner.workloads.tables.cells import Array, Categorical
 from runner.workloads.tables.schema import Values
 
-Unit = Literal["date", "year", "year and week", "quarter", "month", "week", "day", "time of day"]
+Unit = Literal[
+    "date", "digits", "year", "year and quarter", "year and week",
+    "quarter", "month", "week", "day", "time of day",
+]  # fmt: skip
 
 _MONTHS_IN = {"quarter": 3, "month": 1}
 _MOST_IN_A_YEAR: dict[Unit, int] = {"quarter": 4, "month": 12, "week": 53, "day": 366}
 _MONDAY, _SUNDAY = 4, 3  # 1970 began on a Thursday.
+_TIME_OF_DAY = re.compile(r"(?i):|\d ?[ap]m")
+_DIGITS = "%Y%m%d%H%M%S"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +40,21 @@ class TimeColumn:
     size: float = DAY
     """For a day or a time of day, the milliseconds that each count stands for."""
     week_start: int = _MONDAY
+    pattern: str = ""
+    """What the digits of a whole time stand for, as in `2024013123`."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """How each number is written, if as `Jan` or `13:30`."""
 
     def add(self, start: Array, numbers: Array) -> Array:
         """The times that lie this far into the periods that begin at `start`."""
         if self.unit == "date":
-            return np.rint(numbers * DAY)
+            return np.asarray(np.rint(numbers * DAY))
+        if self.unit == "digits":
+            return np.nan_to_num(_read_digits(numbers, self.pattern))
         if self.unit == "year":
             return from_months(12 * (numbers - 1970))
+        if self.unit == "year and quarter":
+            return from_months(12 * (numbers // 10 - 1970) + 3 * (numbers % 10 - 1))
         if self.unit == "year and week":
             start, numbers = from_months(12 * (numbers // 100 - 1970)), numbers % 100
         if self.unit in _MONTHS_IN:
@@ -57,6 +68,12 @@ class TimeColumn:
         """The inverse of `add`."""
         if self.unit in ("date", "year"):
             return times // DAY if self.unit == "date" else years
+        if self.unit == "digits":
+            which, distinct = pd.factorize(times)  # Many series share each, and writing is slow.
+            written = pd.to_datetime(distinct, unit="ms").strftime(self.pattern)
+            return np.asarray(written, float)[which]
+        if self.unit == "year and quarter":
+            return np.asarray(10 * years + to_months(times) % 12 // 3 + 1)
         if self.unit in _MONTHS_IN:
             return np.asarray((to_months(times) - to_months(start)) // _MONTHS_IN[self.unit] + 1)
         first = years * 100 + 1 if self.unit == "year and week" else np.full(len(times), self.first)
@@ -76,18 +93,17 @@ class Clock:
 
     @classmethod
     def of(cls, values: Mapping[str, Values], *, has_dates: bool) -> Self:
-        """From the time's columns, the largest first. It has none if one holds a whole time."""
+        """From the time's columns, the largest first. It has none for plain dates or numbers."""
         (name, first), *rest = values.items()
         numbers = pd.Series(first).dropna()
-        if not rest and (has_dates or not _are_weeks(numbers)):
+        columns = [TimeColumn(name=name, unit="date") if has_dates else _infer_first(name, numbers)]
+        if not rest and columns[0].unit in ("date", "year"):
             return cls([])
-        unit: Unit = "date" if has_dates else "year and week" if _are_weeks(numbers) else "year"
-        if unit == "year" and not numbers.between(1000, 9999).all():
+        if columns[0].unit == "year" and not numbers.between(1000, 9999).all():
             raise ConfigError(
                 f"data.time begins with {name}, which holds neither dates nor years. List the "
                 "largest unit first, as in [date,hour] or [year,month]."
             )
-        columns = [TimeColumn(name=name, unit=unit)]
         for name, cells in rest:
             assert isinstance(cells, Categorical)
             columns.append(_infer_column(name, cells, columns[-1], is_last=name == rest[-1][0]))
@@ -101,7 +117,7 @@ class Clock:
     def read(self, values: Mapping[str, Values]) -> Array:
         """NaN where there is no such time, as with month 13."""
         parts = [_to_numbers(values[column.name]) for column in self.columns]
-        is_time = ~np.isnan(parts).any(0)
+        is_time = np.asarray(~np.isnan(parts).any(0))
         times = np.zeros(len(is_time))
         for column, numbers in zip(self.columns, parts, strict=True):
             times = column.add(times, np.where(is_time, numbers, 0))
@@ -129,11 +145,24 @@ class Clock:
         return parts
 
 
-def _are_weeks(numbers: "pd.Series[float]") -> bool:
-    """As in 202351."""
-    weeks = numbers % 100
-    is_whole = numbers.between(180_000, 230_000).all() and not (numbers % 1).any()
-    return bool(is_whole and 12 < weeks.max() <= 53 and (weeks.min() or np.ptp(numbers) > 53))
+def _infer_first(name: str, numbers: "pd.Series[float]") -> TimeColumn:
+    """Numbers such as 20240131, 20241 and 202351 go on from a year. Others are taken for years."""
+    length = len(f"{numbers.max():.0f}")
+    if (numbers // 10 ** (length - 4)).between(1800, 2300).all() and not (numbers % 1).any():
+        pattern, weeks = _DIGITS[: length - 2], numbers % 100
+        if length in (8, 10, 12, 14) and np.isnan(_read_digits(numbers, pattern)).mean() < 0.1:
+            return TimeColumn(name=name, unit="digits", pattern=pattern)
+        if length == 5 and set(numbers % 10) == {1, 2, 3, 4}:
+            return TimeColumn(name=name, unit="year and quarter")
+        if length == 6 and 12 < weeks.max() <= 53 and (weeks.min() or np.ptp(numbers) > 53):
+            return TimeColumn(name=name, unit="year and week")
+    return TimeColumn(name=name, unit="year")
+
+
+def _read_digits(numbers: "Array | pd.Series[float]", pattern: str) -> Array:
+    which, distinct = pd.factorize(np.asarray(numbers, np.int64))
+    dates = pd.to_datetime(distinct.astype(str), format=pattern, errors="coerce")
+    return np.asarray((dates - pd.Timestamp(0)) / pd.Timedelta(milliseconds=1))[which]
 
 
 def _infer_column(
@@ -152,9 +181,9 @@ def _infer_column(
         reached = high if is_last else max(high, 12)  # Days follow months, never quarters.
         fitting = (unit for unit, most in _MOST_IN_A_YEAR.items() if reached <= most)
         return replace(column, unit=next(named, next(fitting, "day")))
-    if larger.unit not in ("date", "day", "time of day"):
+    if larger.unit not in ("date", "digits", "day", "time of day"):
         return replace(column, first=min(low, 1))
-    if ":" in by_number[high]:
+    if _TIME_OF_DAY.search(by_number[high]):
         size = 1000.0
     elif larger.unit == "time of day":
         size = larger.size / 60
@@ -179,7 +208,8 @@ def _parse_label(text: str) -> float:
         return DAY / 1000
     with suppress(ValueError, OverflowError):
         found = parser.parse(text, default=datetime(2000, 1, 1))
-        return 3600 * found.hour + 60 * found.minute + found.second if ":" in text else found.month
+        seconds = 3600 * found.hour + 60 * found.minute + found.second
+        return float(seconds if _TIME_OF_DAY.search(text) else found.month)
     return np.nan
 
 
@@ -187,7 +217,9 @@ def find_zone(instants: Array, offsets: Array, known: str | None = None) -> str 
     """A time zone whose clocks change when these offsets do. The `known` one is tried first."""
     is_given = ~np.isnan(offsets)
     spans = pd.Series(instants[is_given]).groupby([offsets[is_given], instants[is_given] // WEEK])
-    edges = list(pd.concat([spans.min(), spans.max()]).droplevel(1).items())
+    edges: list[tuple[Any, float]] = list(
+        pd.concat([spans.min(), spans.max()]).droplevel(1).items()
+    )
     names = [known] if known and edges else []
     if len({offset for offset, _ in edges}) > 1:
         usual = ("Europe/", "America/", "Australia/")

@@ -107,7 +107,8 @@ class Frequency:
         cycles, slots = np.divmod(steps, len(self.slots))
         within = np.array(self.slots)[slots]
         if self.unit == "day of the month":
-            return np.minimum(from_months(cycles) + within * DAY, from_months(cycles + 1) - DAY)
+            last = from_months(cycles + 1) - DAY
+            return np.asarray(np.minimum(from_months(cycles) + within * DAY, last))
         exact = (cycles * self.cycle + within) * self.step
         return from_months(exact) if self.unit == "month" else np.asarray(exact, float)
 

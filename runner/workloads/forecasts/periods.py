@@ -20,7 +20,8 @@ _LEAST_UNIT = 0.01
 def find_cuts(series: Series, horizon: int, val_fraction: float, test_fraction: float) -> Array:
     """The first steps of the validation and the test period, which all series share.
 
-    A held-out period is at least one horizon long, or nothing in it could be scored.
+    A held-out period is at least one horizon long, or nothing in it could be scored. If two leave
+    no horizon to train on, there is no test period.
     """
     if val_fraction + test_fraction >= 1:
         raise ConfigError(
@@ -35,16 +36,24 @@ def find_cuts(series: Series, horizon: int, val_fraction: float, test_fraction: 
             wanted = steps[max(0, earlier - max(1, round(fraction * len(steps))))]
             start = min(wanted, steps[max(0, earlier - 1)] + 1 - horizon)
         starts.append(start)
+    if val_fraction and test_fraction and starts[-1] - steps[0] <= horizon:
+        return find_cuts(series, horizon, val_fraction, 0)
     return np.array(starts[::-1])
 
 
-def default_window(series: Series, is_training: Array, horizon: int, season: int) -> int:
+def default_window(
+    series: Series, cuts: Array, horizon: int, given_season: int | None, max_gap: int | None
+) -> int:
     """Three horizons or two seasons, in whole seasons. Less, if that costs half the examples."""
+    season = given_season or series.frequency.longest_season
     wanted = max(
         _HORIZONS_IN_A_WINDOW * horizon, _SEASONS_IN_A_WINDOW * season, _FEWEST_DEFAULT_STEPS
     )
-    room = series.history[is_training] - horizon
+    room = series.history[series.steps < cuts[0]] - horizon
     most = int(np.median(room[room > 0])) if (room > 0).any() else 1
+    shortest = given_season or series.frequency.season
+    if max_gap is None and shortest < room.max(initial=0) + horizon:  # Padded, it sees a season.
+        most = max(most, shortest)
     window = min(wanted + -wanted % season, most)
     return window - window % season or window
 
@@ -109,7 +118,8 @@ def fit_scales(series: Series, is_training: Array) -> tuple[Array, Array]:
 def fit_mase_units(series: Series, is_training: Array, season: int, scale: Array) -> Array:
     """The seasonal naive forecast's mean error in the training period, as a share of `scale`.
 
-    With less than a season of such errors it is the whole file's, and for an outgrown series 1.
+    With less than a season of such errors it is the whole file's. It is 1 for a series that has
+    outgrown it or has no such error, since a tiny unit would swamp all other series.
     """
     earlier = series.last_within(-season)
     is_pair = (series.series[earlier] == series.series) & (
@@ -120,5 +130,5 @@ def fit_mase_units(series: Series, is_training: Array, season: int, scale: Array
     whole = pd.DataFrame(errors).groupby(series.series).mean()
     early = pd.DataFrame(np.where(is_training[:, None], errors, np.nan)).groupby(series.series)
     units = early.mean().where(early.count() >= season, whole)
-    units = units.where(whole <= _OUTGROWN_CHANGE * units) / scale
-    return np.asarray(units.fillna(1).clip(_LEAST_UNIT))
+    shares = units.where(whole < _OUTGROWN_CHANGE * units).to_numpy() / scale
+    return np.asarray(np.nan_to_num(shares, nan=1).clip(_LEAST_UNIT))

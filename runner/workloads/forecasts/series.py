@@ -10,7 +10,6 @@ import pandas as pd
 
 from runner.errors import DataError
 from runner.serving.signature import Json
-from runner.utils.terminal import format_count
 from runner.workloads.forecasts.clock import Clock, TimeColumn, find_zone
 from runner.workloads.forecasts.frequency import DAY, HOUR, MINUTE, Frequency
 from runner.workloads.tables.cells import Array, Categorical
@@ -117,7 +116,7 @@ class Series:
         if layout.absent == "zero":
             is_blank = pd.MultiIndex.from_arrays([series, steps]).isin(blanks.index)
             targets[(since > 0) & ~is_blank] = 0
-            notes.append(f"{format_count(np.count_nonzero(since), 'absent step')} taken for 0")
+            notes.append(f"absent steps taken for 0: {np.count_nonzero(since):,}")
         carried, history = _bridge_gaps(targets, series, steps, layout.max_gap)
         times, offsets = table["time"].to_numpy(), table["offset"].to_numpy()
         local = times + (frequency.start_of(steps) - frequency.start_of(steps - since))
@@ -245,7 +244,7 @@ def _assign_steps(
         )
     if len(strays):
         first_time = frequency.format_time(times[strays[0]])
-        notes.append(f"{format_count(len(strays), 'row')} at unusual times left out: {first_time}")
+        notes.append(f"rows left out at unusual times, such as {first_time}: {len(strays):,}")
     return table.assign(time=times, step=steps)[~(is_between | is_stray)]
 
 
@@ -308,7 +307,7 @@ def _merge_repeats(
                 f"rest of the time, use data.time=[{','.join(layout.times)},COLUMN]. Otherwise "
                 "delete the repeats, or train with data.repeated=mean, sum or last."
             )
-    notes.append(f"{format_count(int((~is_last).sum()), 'repeated time')} merged, by their {how}")
+    notes.append(f"repeated times merged by their {how}: {(~is_last).sum():,}")
     return table[is_last], alike.agg(how).where(alike.count() > 0).to_numpy()
 
 

@@ -88,7 +88,8 @@ def series(
     declared = Declarations(targets=target, types=declarations, keep=keep or (), time=time[0])
     if trained:
         options = trained.options_for(context.table_format)
-    table = _table(path, options, declared, trained)
+    files: dict[Split, list[Path]] = {"test" if trained else "train": find_table_files(path)}
+    table = load_table(files, options, declared, trained)
     if context.spec:
         source = _open_as_trained(table, context, context.spec)
     else:
@@ -109,14 +110,15 @@ def series(
         if absent is None and max_gap is None:
             _refuse_possible_zeros(data, layout)
         cuts = periods.find_cuts(data, horizon, val_fraction, test_fraction)
-        longest = season or data.frequency.longest_season
         sizes = WindowLayout(
-            window=window or periods.default_window(data, data.steps < cuts[0], horizon, longest),
+            window=window or periods.default_window(data, cuts, horizon, season, max_gap),
             horizon=horizon,
             season=season or data.frequency.season,
             is_named=context.embeds_columns,
         )
         source = _open_for_training(table, options, data, layout, cuts, sizes, known)
+        if test_fraction and not source.size("test"):
+            source.warnings.append(f"no test split, since the data is too short for {horizon=}.")
         # Many series have much to teach, and their batches are noisy.
         wanted = min(1 << len(data.keys).bit_length() - 1, _LARGEST_BATCH) if sizes.is_named else 0
         source.default_batch_size = min(max(context.batch_size, wanted), source.size("train"))
@@ -240,23 +242,6 @@ def _make_source(
     source.encoding, source.show_rows = encoding, show_rows
     source.notes = list(_describe(table, data, layout, sizes, cuts))
     return source
-
-
-def _table(
-    path: Paths, options: ReadOptions, declared: Declarations, known: TableEncoding | None
-) -> ParsedTable:
-    files: dict[Split, list[Path]] = {"test" if known else "train": find_table_files(path)}
-    table = load_table(files, options, declared, known)
-    field = table.schema.get(time := table.roles["time"])
-    if known or not field or field.kind != "number" or field.declared:
-        return table
-    times = pd.Series(table.values[time]).dropna()
-    if times.between(18_000_101, 23_000_101).all() and not (times % 1).any():
-        dates = pd.to_datetime(times.astype(int).astype(str), format="%Y%m%d", errors="coerce")
-        if dates.notna().all():  # As numbers, 20240131 and 20240201 would be 70 steps apart.
-            as_dates = replace(declared, types=[*declared.types, (time, "date", "data.time")])
-            return load_table(files, options, as_dates)
-    return table
 
 
 def _read_series(table: ParsedTable, layout: SeriesLayout, frequency: Frequency | None) -> Series:
