@@ -155,6 +155,13 @@ def test_long_codes_under_the_name_of_a_time_are_codes(read):
     assert column(source, "batch_start")["categories"] == list(map(str, CODES))
 
 
+def test_postcodes_are_codes_and_lines_of_code_are_not(read):
+    table = TABLE.assign(zip=[60614, 94110, 10001] * 40, lines_of_code=1000 + np.arange(120) // 2)
+    source = read(table, split_by="random")
+    assert column(source, "zip")["categories"] == ["10001", "60614", "94110"]
+    assert column(source, "lines_of_code")["kind"] == "number"
+
+
 def test_large_classes_in_the_order_of_their_size_are_asked_about(read):
     labels = np.repeat(range(7), [400, 200, 120, 80, 60, 40, 30])
     with pytest.raises(DataError, match=r"task=regression.*task=classification"):
@@ -174,6 +181,7 @@ def test_a_usual_marker_is_known_though_training_had_none(read):
         [-122.4, -118.2, -87.6, -74.0, -73.9] * 24,  # Longitudes.
         [-200, -100, 0, 10, 20] * 24,
         [4.99, 9.99, 14.99, 99.99] * 30,
+        [5, 10, 15, 20, 99] * 24,
         [*range(17)] * 7 + [97],
     ],
 )

@@ -82,7 +82,7 @@ class Cells:
     @cached_property
     def random_sample(self) -> "Cells":
         """A sample from all over the column, without missing cells. Few cells are their own."""
-        is_categorical = not self.is_plain and self._iso_dates is None
+        is_categorical = not (self.is_plain or self.has_iso_dates)
         if is_categorical and len(self.distinct[1]) <= _SAMPLE_ROWS:
             return self
         if len(rows := np.flatnonzero(self.present)) <= _SAMPLE_ROWS:
@@ -155,6 +155,10 @@ class Cells:
     def is_plain(self) -> bool:
         return self._plain is not None
 
+    @property
+    def has_iso_dates(self) -> bool:
+        return self._iso_dates is not None
+
     def numbers(self, decimal: DecimalMark) -> Array:
         """NaN where a cell is missing, or is not a number under this decimal mark."""
         if self._plain is not None and (decimal == "." or self.is_numeric):
@@ -164,7 +168,15 @@ class Cells:
         is_infinite = np.isinf(values)
         return np.where(is_infinite, np.nan, values) if is_infinite.any() else values
 
+    @cached_property
+    def _are_words(self) -> bool:
+        """Whether no cell is a number or a date, which saves compiling the patterns for those."""
+        texts, word = self.distinct[1], r"^[ -/:-~]*$|^[A-Za-z]+_"  # No digit, or as in plan_2.
+        return bool(pc.match_substring_regex(texts, word).true_count == len(texts))
+
     def _parse_numbers(self, decimal: DecimalMark) -> Array:
+        if self._are_words:
+            return np.full(len(self.distinct[1]), np.nan)
         if decimal not in self._parsed:
             texts = self._bare_numbers
             is_number = pc.match_substring_regex(texts, spellings.number(decimal))
@@ -192,6 +204,8 @@ class Cells:
         """Days since 1970. NaN where a cell is missing, or is not a date in this order."""
         if self._iso_dates is not None:
             return self._iso_dates
+        if self._are_words:
+            return np.full(len(self.array), np.nan)
         texts = self.distinct[1]
         if day_first not in self._parsed:
             is_date = pc.match_substring_regex(texts, spellings.date())
@@ -206,7 +220,7 @@ class Cells:
 
     def utc_offsets(self) -> Array:
         """In minutes, for the times that are written with one. NaN for other cells."""
-        if self.is_plain or self._iso_dates is not None:
+        if self.is_plain or self.has_iso_dates:
             return np.full(len(self.array), np.nan)
         found = pc.extract_regex(self.distinct[1], spellings.UTC_OFFSET)
         sign, hours, minutes = (pc.struct_field(found, index) for index in range(3))
@@ -216,7 +230,7 @@ class Cells:
 
     def year_last_dates(self) -> list[str]:
         """The distinct cells such as 01/02/2024."""
-        is_other = self.is_plain or self._iso_dates is not None
+        is_other = self.is_plain or self.has_iso_dates
         return [] if is_other else self.distinct_matching(spellings.YEAR_LAST)
 
     def matching(self, pattern: str) -> Array:

@@ -34,7 +34,7 @@ from runner.workloads.tables.type_inference import TypeInference
 DeclaredType = ColumnKind | Literal["ignore"]
 
 # Raise it whenever the same files and settings would be parsed differently.
-_VERSION = 10
+_VERSION = 11
 _MOST_BYTES = 2 << 30
 _ARRAYS, _NAMES = "arrays.bin", "names.feather"
 _SLOW_BYTES = 10 << 20

@@ -43,6 +43,7 @@ _MOST_SPELLINGS = 50
 _DIGITS_OF_A_CODE, _ROWS_OF_A_CODE = 10, 5
 _DIGITS_OF_A_FLOAT = 15
 _CODE_WORDS = {"id", "code", "barcode", "sku", "key"}
+_SHORT_CODE_WORDS = {"code", "sku", "zip", "zipcode", "postcode", "postalcode", "plz"}
 _DATE_WORDS = {"date", "datetime", "datum", "fecha", "dob"}
 _TIME_WORDS = {"time", "timestamp", "ts", "epoch", "day", "week", "month", "at", "on"}
 _TIME_WORDS |= {"start", "end", "since", "until"}
@@ -139,11 +140,14 @@ class TypeInference:
         """Whole numbers that nobody would add up: long ones, or those with leading zeros."""
         for table, key in columns:
             cells = table.columns[key]
-            if _are_long_codes(key, cells):
+            numbers = cells.numbers(".")
+            if any((some > np.floor(some)).any() for some in (numbers[:100], numbers)):
+                continue
+            if _are_long_codes(key, cells) or _are_named_codes(key, numbers[~np.isnan(numbers)]):
                 return True
             padded = cells.zero_padded()
             is_slip = len(padded) == 1 and len(padded[0]) <= 3  # As 05 is, and 02134 is not.
-            if padded and not is_slip and not (cells.numbers(".") % 1 > 0).any():
+            if padded and not is_slip:
                 self.notes.append(f"{key} as codes such as {padded[0]}")
                 return True
         return False
@@ -272,7 +276,7 @@ def _pick_commonest(votes: Iterable[tuple[Format | None, int]]) -> Format | None
 def _are_long_codes(name: str, cells: Cells) -> bool:
     """Whole numbers too long for a float, or long ones of one length that keep coming again."""
     values = np.abs(cells.numbers("."))
-    if not (values >= 10 ** (_DIGITS_OF_A_CODE - 1)).any() or (values % 1 > 0).any():
+    if not (values >= 10 ** (_DIGITS_OF_A_CODE - 1)).any():
         return False
     words = words_in(name)
     values = values[values > 0]
@@ -288,6 +292,12 @@ def _are_long_codes(name: str, cells: Cells) -> bool:
     is_even = np.ptp(np.floor(np.log10(values))) == 0
     # Amounts, and the times of whole minutes, end in zeros.
     return bool(is_even and _repeat(values) and (is_long.all() or (values % 10).any()))
+
+
+def _are_named_codes(name: str, values: Array) -> bool:
+    """Recurring numbers of four digits or more, under a name such as zip or product_code."""
+    is_long = len(values) > 0 and values.min() >= 1000
+    return is_long and bool(_SHORT_CODE_WORDS.intersection(words_in(name)[-1:])) and _repeat(values)
 
 
 def _may_be_times(values: Array) -> bool:
@@ -357,7 +367,10 @@ def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
     if all(as_text(one).endswith("9") for one in rest):  # Prices, of which 99.99 is one more.
         return
     for value in highest:
-        if value - rest[-1] > max(2 * span, 5 * step):
+        gap = value - rest[-1]
+        # Beside 5, 10 and 20, 99 is one more level. Beside the answers 1 to 5 it is not.
+        is_level = len(rest) < _FEWEST_READINGS and step > 1 and gap < 20 * span
+        if gap > max(2 * span, 5 * step) and not is_level:
             yield value, value >= _FILL_VALUE
 
 
@@ -378,6 +391,8 @@ def _find_odd_labels(cells: Sequence[Cells]) -> list[str]:
 
 
 def _count_dates(cells: Cells) -> int:
+    if cells.has_iso_dates:
+        return int(cells.present.sum())
     if cells.random_sample is not cells and not _count_dates(cells.random_sample):
         return 0
     is_date = ~np.isnan(cells.dates(day_first=False))
