@@ -166,20 +166,28 @@ def test_a_run_without_its_tags_is_still_one_run(team):
         assert team.ids(ViewType.ALL) == {id}
 
 
-def test_a_replaced_run_hands_on_its_name_and_tags(team):
+@pytest.mark.parametrize(
+    ("key", "value", "logged"),
+    [
+        ("train.log_every", "10", [5, 10, 15, 20, 30, 40, 50, 60]),
+        ("train.steps", "25", [5, 10, 15, 20, 25]),
+    ],
+    ids=["log_every", "shorter"],
+)
+def test_a_replaced_run_hands_on_its_name_and_tags(team, key, value, logged):
     folder = team.add("killed")
     old = team.run("killed")
     team.client.update_run(id := old.info.run_id, name="promising")
     team.client.set_tag(id, "keep", "yes")
     team.client.set_tag(id, NOTE, f"Mine.\n\n{old.data.tags[NOTE]}")
-    team("resume", "killed", "train.log_every=10", "train.stop_at=null", "tracking.mode=live")
+    team("resume", "killed", f"{key}={value}", "train.stop_at=null", "tracking.mode=live")
     team.sync(folder)
     new, old = team.run("killed"), team.client.get_run(id)
     assert (new.info.run_name, new.data.tags["keep"]) == ("promising", "yes")
-    assert (new.info.status, new.data.params["train.log_every"]) == ("FINISHED", "10")
+    assert (new.info.status, new.data.params[key]) == ("FINISHED", value)
     assert ("Mine." in new.data.tags[NOTE], "Replaced" in new.data.tags[NOTE]) == (True, False)
     steps = [point.step for point in team.client.get_metric_history(new.info.run_id, "train/loss")]
-    assert sorted(steps) == [5, 10, 15, 20, 30, 40, 50, 60]
+    assert sorted(steps) == logged
     assert (old.info.status, "Replaced by" in old.data.tags[NOTE]) == ("KILLED", True)
     if team.is_server:  # It may not be deleted, so it is folded away.
         assert old.data.tags[PARENT] == new.info.run_id
