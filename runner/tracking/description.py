@@ -135,7 +135,7 @@ def tags(config: Config, provenance: Provenance, result: Result) -> dict[str, st
     if source := provenance.source:
         facts |= {"trialrun.source": source.id, "trialrun.made_by": source.made_by}
     if result.best.value is not None:
-        facts[SCORE_TAG] = f"{result.objective.metric} {number(result.best.value)}"
+        facts[SCORE_TAG] = f"{number(result.best.value)} {result.objective.metric}"
     if provenance.git_commit:
         facts["mlflow.source.git.commit"] = provenance.git_commit
     if isinstance(result, SweepState) and result.winner:

@@ -22,7 +22,8 @@ from runner.store.scores import main_curves, tested_scores, under, validation_sc
 from runner.store.standings import Standings
 from runner.tracking import views
 from runner.tracking.description import SOURCE_RUN_TAG, UUID_TAG, changed_settings
-from runner.tracking.runs import Record
+from runner.tracking.identity import find_by_id
+from runner.tracking.runs import Record, Runs
 from runner.utils.redaction import masking_known
 from runner.utils.terminal import number, printable
 
@@ -39,9 +40,9 @@ _MOST_SCORES = 16
 _MARKDOWN = re.compile(r"[<&|*~`\\\n]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
 
 
-def note(run: Record, folder: Folder, config: Config, result: Result) -> dict[str, str]:
+def note(runs: Runs, run: Record, folder: Folder, config: Config, result: Result) -> dict[str, str]:
     """The tag with an up-to-date description, unless that would change what a user wrote."""
-    return _write_our_part(run, _paragraphs(run, folder, config, result))
+    return _write_our_part(run, _paragraphs(runs, run, folder, config, result))
 
 
 def replaced_note(run: Record, uuid: str) -> dict[str, str]:
@@ -68,10 +69,12 @@ def _checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
-def _paragraphs(run: Record, folder: Folder, config: Config, result: Result) -> Iterator[str]:
+def _paragraphs(
+    runs: Runs, run: Record, folder: Folder, config: Config, result: Result
+) -> Iterator[str]:
     """The paragraphs. Until it is unfolded, MLflow shows four lines, and links work in two."""
     if isinstance(folder, SweepFolder) and isinstance(result, SweepState):
-        yield from _describe_sweep(run, folder, result)
+        yield from _describe_sweep(runs, run, folder, result)
     else:
         yield from _describe_run(run, folder, result)
     source = folder.provenance().source
@@ -93,6 +96,11 @@ def _link_source(run: Record, source: Parent) -> str:
     return f"[{name}]({views.run_link(run_id)})" if run_id else name
 
 
+def _link_explanation(run: Record, folder: Folder) -> str:
+    plot = f"{PLOTS}/importance.png"
+    return views.artifact_link(run, plot if (folder.path / plot).exists() else EXPLANATION)
+
+
 def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     best, rows = result.best, main_curves(result.metrics, result.objective.metric)
     last = {name: value for name, value in result.metrics.items() if not name.startswith("test/")}
@@ -109,9 +117,7 @@ def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
         values = " and ".join(f"{_escape(name)} {number(last[name])}" for name in rows[0])
         ending += f" Last values: {values}."
     if (folder.path / EXPLANATION).exists():
-        plot = f"{PLOTS}/importance.png"
-        file = plot if (folder.path / plot).exists() else EXPLANATION
-        headline.append(f"· [Explanation]({views.artifact_link(run, file)})")
+        headline.append(f"· [Explanation]({_link_explanation(run, folder)})")
     yield f"{' '.join(headline)}\n{ending}".lstrip()
     yield _warning(result)
     at_best = validation_scores(folder, result) | tested_scores(result)
@@ -123,12 +129,17 @@ def _describe_run(run: Record, folder: Folder, result: Result) -> Iterator[str]:
     yield _scores(result, names, columns)
 
 
-def _describe_sweep(run: Record, folder: SweepFolder, state: SweepState) -> Iterator[str]:
+def _describe_sweep(
+    runs: Runs, run: Record, folder: SweepFolder, state: SweepState
+) -> Iterator[str]:
     pages = {
         "Table of trials": views.table_link(run.experiment, run.id),
         "Curves": views.charts_link(run.experiment, run.id),
         **({"Report": views.artifact_link(run, REPORT)} if (folder.path / REPORT).exists() else {}),
     }
+    best = folder.trial(state.winner.trial) if state.winner else None
+    if best and (best.path / EXPLANATION).exists() and (explained := find_by_id(runs, best)):
+        pages["Explanation"] = _link_explanation(explained, best)
     counts = ", ".join(f"{count} {status}" for status, count in _count(folder, state).items())
     progress = f"{_status(state)}{_reason(state)} Trials: {counts or 'none yet'}."
     menu = " · ".join(f"[{title}]({link})" for title, link in pages.items())

@@ -133,7 +133,7 @@ class Transfer:
     def _send_note(self) -> None:
         """This goes first, so that a user has the least time to edit it after it was read."""
         if NOTE_TAG not in self._given:
-            self._send_tags(note(self._run, self._folder, self._config, self._result))
+            self._send_tags(note(self._runs, self._run, self._folder, self._config, self._result))
 
     def _send_dataset(self) -> None:
         tree = self._config.tree

@@ -4,6 +4,7 @@ Their format is internal to MLflow's UI, so the tests open them in a browser.
 """
 
 import json
+import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ from runner.tracking.description import (
     PARENT_TAG,
     SCORE_TAG,
     STATUS_TAG,
+    milliseconds,
     safe_key,
 )
 from runner.tracking.identity import find_by_id
@@ -44,7 +46,7 @@ _MOST_TEST_SCORES = 4
 # In pixels. The room is what a window of 1,400 leaves between MLflow's menu and its side panel,
 # less the checkboxes and the status icon.
 _ROOM, _ICON, _SCORE, _LETTER, _PADDING = 675, 40, 125, 7, 30
-_NARROWEST_SETTING, _WIDEST_SETTING, _WIDEST_NAME = 60, 150, 260
+_NARROWEST_SETTING, _WIDEST_SETTING, _WIDEST_NAME = 90, 150, 260
 _NUMBER_ONLY, _WHOLE_ID = 80, 165
 
 
@@ -102,7 +104,11 @@ def experiment_view(
     view = _columns(score, settings, more, _WHOLE_ID) | _sorted_by(objective)
     # A sweep stands there with its mean, and its luckiest seed must not stand above it.
     view["searchFilter"] = f"tags.`{PARENT_TAG}` IS NULL"
-    _save(client, experiment, "trialrun", view | _charts(metrics, objective))
+    state = json.dumps(view | _charts(metrics, objective))
+    # With a name it is in the Views menu, which restores it after a reload. Old servers cannot
+    # read this form, so a sweep's view has none.
+    named = {"name": "trialrun", "createdAt": milliseconds(time.time()), "state": state}
+    _save(client, experiment, "trialrun", named)
     return table_link(experiment, "trialrun")
 
 
@@ -167,12 +173,13 @@ def _ranks(standings: Standings) -> dict[int, dict[str, str]]:
 
 
 def _differing_settings(parameters: Sequence[Mapping[str, str]]) -> list[str]:
-    """The settings that take several values. One that some runs lack shows by its group."""
+    """The settings that differ, most varied first. One that some runs lack shows by its group."""
     values = defaultdict(set)
     for settings in parameters:
         for key, value in settings.items():
             values[key].add(value)
-    return [key for key in values if len(values[key]) > 1 and not key.endswith("_target_")]
+    differing = (key for key in values if len(values[key]) > 1 and not key.endswith("_target_"))
+    return sorted(differing, key=lambda key: (-len(values[key]), key))
 
 
 def _metric(name: str) -> str:

@@ -18,6 +18,10 @@ def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):
     page.goto(running.until(lambda: running.read("out").strip()))
 
     page.get_by_role("link", name=runs[0].id).wait_for()
+    page.wait_for_url(lambda url: "orderByKey" in url)
+    page.reload()  # This loses the columns, and the menu of views brings them back.
+    page.get_by_role("button", name="trialrun").click()
+    page.get_by_role("menuitem").filter(has_text="trialrun").click()
     page.get_by_text("Override saved view").click()
     page.wait_for_url(lambda url: "viewStateShareKey" not in url)
     page.reload()

@@ -36,6 +36,16 @@ def test_a_killed_sweep_has_no_running_trials(mirror):
     assert "Trials: 2 interrupted." in record(mirror, sweep).tags["mlflow.note.content"]
 
 
+def test_a_sweep_links_to_the_explanation_of_its_winner(mirror):
+    sweep = SweepFolder(mirror.address.home / "digits/swept")
+    sweep.update(status="finished", winner={"trial": 1, "settings": {}})
+    assert "Explanation" not in record(mirror, sweep).tags["mlflow.note.content"]
+    winner = sweep.trial(1)
+    (winner.path / "explanation.json").write_text("{}")
+    link = f"{mirror.find(winner).id}/artifacts/explanation.json"
+    assert link in record(mirror, sweep).tags["mlflow.note.content"]
+
+
 def test_a_duration_leaves_out_a_pause(mirror):
     folder = Folder(mirror.address.home / "digits/paused")
     before = folder.result()
@@ -52,8 +62,10 @@ def test_with_two_objectives_each_run_shows_its_own_score(mirror):
     members = [(record(mirror, folder), folder.result()) for folder in folders]
     experiment_view(mirror.client, experiment := members[0][0].experiment, members)
     view = mirror.client.get_experiment(experiment).tags["mlflow.sharedViewState.trialrun"]
-    columns = json.loads(view)["selectedColumns"]
+    columns = json.loads(json.loads(view)["state"])["selectedColumns"]
     assert columns[0] == "tags.`trialrun.score`"
+    score, metric = members[0][0].tags["trialrun.score"].split()  # A narrow column cuts the name.
+    assert (float(score), metric) == (pytest.approx(members[0][1].best.value, 1e-3), "val/loss")
     assert {"metrics.`best/val/loss`", "metrics.`best/val/accuracy`"} <= set(columns)
 
 
