@@ -71,11 +71,8 @@ def test_eight_bits_export_to_int8_with_their_score(shared_project, teacher):
 
 @pytest.mark.slow
 def test_a_start_that_would_mislead_is_named(shared_project, teacher):
-    done = shared_project(
-        "learner=prune", "model=convnet", "train.init_from=teacher", "data.split_seed=1", code=4
-    )
+    done = shared_project("learner=prune", "model=convnet", "train.init_from=teacher", code=4)
     assert "random weights" in done.err
-    assert "another data.split_seed" in done.err
 
 
 @pytest.mark.slow

@@ -26,6 +26,11 @@ def test_a_warm_start_or_a_teacher_may_not_have_trained_on_what_is_held_out(proj
         assert "Split as it did, with data.split_seed=3" in project(*words, *more, code=2).err
     project(*words, "train.init_from=base", "data.split_seed=3")
     project(*words, "train.init_from=base", "data.path=other.csv")
+    pd.concat([churn(seed=1), churn()]).to_csv(project.path / "more.csv", index=False)
+    assert (
+        "has trained on"
+        in project(*words, "train.init_from=base", "data.path=more.csv", code=2).err
+    )
     pd.concat([churn(), churn(seed=1)]).to_csv(project.path / "churn.csv", index=False)
     grown = project(*words, "train.init_from=base", "data.split_seed=3", code=2)
     assert "hold out new examples" in grown.err
