@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from runner.datasets.targets import Targets
 from runner.utils.randomness import generator
 
 _MOST_COLUMNS, _MOST_ROWS, _PROBES = 64, 4000, 128
-_FEWEST_PAIRS = 20
+_FEWEST_PAIRS, _FEWEST_DISTINCT = 20, 5
 # More of the examples than this are a common value, such as an empty text, and not copies.
 _LARGEST_SHARE = 0.05
 _TIMES_CHANCE = 5
@@ -43,8 +43,8 @@ class Inputs:
                 continue
             width = int(np.prod(array.shape))
             chosen = np.sort(generator(0, "columns").permutation(width)[:_MOST_COLUMNS])
-            index = (slice(None), *(np.unravel_index(chosen, array.shape) if array.shape else ()))
-            columns = np.concatenate([part[index] for part in array.parts])[rows]
+            index: Any = np.unravel_index(chosen, array.shape) if array.shape else ()
+            columns = np.concatenate([part[:, *index] for part in array.parts])[rows]
             numbers += list(np.ascontiguousarray(columns.reshape(len(columns), -1).T))
             wide += [array] * (width > _MOST_COLUMNS)
         are_detailed = bool(codes or wide)
@@ -116,10 +116,15 @@ def find_copies(inputs: Inputs, targets: Targets | None) -> Array | None:
         return None
     firsts = find_equal_rows(columns)
     count, sizes = len(firsts), np.bincount(firsts)
-    firsts = np.where(sizes[firsts] > max(5, _LARGEST_SHARE * count), np.arange(count), firsts)
+    most = max(5, _LARGEST_SHARE * count)
+    is_measured = sum(bool((one[:100] % 1).any()) for one in inputs.numbers) > 2
+    if is_measured or inputs.are_detailed:  # There may be only a dozen, each of them many times.
+        most = max(most, 3 * np.median(sizes[sizes > 0]))
+    firsts = np.where(sizes[firsts] > most, np.arange(count), firsts)
     if not len(later := np.flatnonzero(firsts != np.arange(count))):
         return None
-    if targets and count - len(later) < 3 * len(targets.names):  # Each is all of its class.
+    # Each may be all of its class, and a few examples are too few to split.
+    if count - len(later) < max(_FEWEST_DISTINCT, 3 * len(targets.names) if targets else 0):
         return None
     if inputs.are_detailed:
         return firsts
@@ -166,6 +171,35 @@ def find_near_copies(numbers: Sequence[Array], targets: Targets | None) -> Array
     return None
 
 
+def find_owners(inputs: Inputs, targets: Targets) -> Array | None:
+    """A group for each example, if rows share several inputs and a target, as a person's do."""
+    columns, count = [*inputs.numbers, *inputs.codes], len(targets.values)
+    if not 3 <= len(columns) < _MOST_COLUMNS:
+        return None
+    sample = generator(0, "owners").permutation(count)[: 4 * _MOST_ROWS]
+    probes = min(_PROBES // 2, len(sample))
+    are_equal = [(values := one[sample])[:probes, None] == values for one in columns]
+    surprise = np.zeros((probes, len(sample)), np.float32)
+    for equal in are_equal:
+        shares = np.maximum(1, np.count_nonzero(equal, axis=1, keepdims=True)) / len(sample)
+        surprise -= equal * np.log(shares, dtype=np.float32)
+    np.fill_diagonal(surprise, 0)
+    are_related = surprise > np.log(_TIMES_CHANCE**2 * len(sample))
+    if are_related.any(1).sum() < _FEWEST_PAIRS:
+        return None
+    shared = [i for i, equal in enumerate(are_equal) if equal[are_related].mean() > 0.8]
+    if not (2 <= len(shared) < len(columns) and shared[0] < len(inputs.numbers)):
+        return None
+    firsts = find_equal_rows([columns[i] for i in shared])
+    later = np.flatnonzero(firsts != np.arange(count))
+    # If a category names them, as a city does its coordinates, they are what is to be learned.
+    is_named = any(len(np.unique(one)) == count - len(later) for one in inputs.codes)
+    if is_named or 4 * len(later) < count or np.bincount(firsts).max() > _LARGEST_SHARE * count:
+        return None
+    first, second = np.split(outcomes_of(targets, np.r_[later, firsts[later]]), 2)
+    return firsts if np.mean(first == second) > 0.8 and likeness(first, second) > 0.5 else None
+
+
 def _cluster(points: Array, radius: float) -> Array:
     from scipy.spatial import KDTree  # It is slow to import.
 
@@ -181,7 +215,7 @@ def _cluster(points: Array, radius: float) -> Array:
 def join_groups(groups: Array, others: Array) -> Array:
     """The smallest groups that keep both kinds whole."""
     kinds = [np.unique(one, return_inverse=True)[1].ravel() for one in (groups, others)]
-    joined, before = np.arange(len(groups)), np.zeros(0)
+    joined, before = np.arange(len(groups)), np.arange(0)
     while not np.array_equal(joined, before):
         before = joined
         for members in kinds:

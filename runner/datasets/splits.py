@@ -15,6 +15,7 @@ from runner.datasets.related import (
     Inputs,
     find_copies,
     find_near_copies,
+    find_owners,
     follow_each_other,
     join_groups,
 )
@@ -134,7 +135,7 @@ def split_examples(
     times: Array | None = None,
 ) -> Splits:
     """`split_rows`, after a look at the examples for those that must stay together."""
-    notes, warnings, count = [], [], sizes.get("train", 0)
+    notes, warnings, count = list[str](), list[str](), sizes.get("train", 0)
     if strata is None and targets:
         strata = strata_of(targets.values)
     if count and settings.get("split_by", "auto") == "auto":
@@ -144,13 +145,18 @@ def split_examples(
         if targets and targets.kind == "labels":  # Each example counts for its rarest label.
             strata = (targets.values / (1 + targets.values.sum(0))).argmax(1)
         if times is None and drawn_splits(sizes, settings):
-            near = find_near_copies(inputs.numbers, targets) if groups is None else None
+            near = find_owners(inputs, targets) if targets and groups is None else None
+            if groups is None and near is None:
+                near = find_near_copies(inputs.numbers, targets)
             may_ask = groups is None and near is None and context.split_codes is None
             rows = np.arange(count) if copies is None else np.unique(copies[:count])
             if may_ask and targets and follow_each_other(inputs, targets, rows):
                 refuse_to_guess(
                     "Each example is much like the one before it, as in a time series.",
-                    {"data.split_by=order": "to hold out the last ones"},
+                    {
+                        "data.group=KEY": "if they come in groups, which KEY names",
+                        "data.split_by=order": "to hold out the last ones",
+                    },
                 )
             for kind, found in {"copies": copies, "near copies": near}.items():
                 if found is not None and (extra := count - len(np.unique(found[:count]))):

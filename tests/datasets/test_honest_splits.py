@@ -37,6 +37,18 @@ def grouped(random, name, jitter=0.3, spell="P{:03}".format):
     return frame.assign(**{name: list(map(spell, frame.index))})
 
 
+def takes(random):
+    frame = repeated(random, 0.3)
+    return frame.assign(recording=[f"S{n:03}_{row % 6}" for row, n in enumerate(frame.index)])
+
+
+def visits(random):
+    """Only two of the measurements change from one visit to the next."""
+    return (
+        repeated(random).round(1).assign(**noise(random, 1200, 2).add_prefix("new").to_dict("list"))
+    )
+
+
 def walks(random, rows=1200):
     """Each toss of the coin holds for ten rows."""
     return noise(random, rows).cumsum().round(3).assign(y=coins(random, rows // 10).repeat(10))
@@ -71,6 +83,8 @@ RELATED = {
     "numbers of any name": (shuffled(lambda r: grouped(r, "Tier", spell=int)), {}),
     "dropped patients": (shuffled(lambda r: grouped(r, "patient")), {"drop": ["patient"]}),
     "dropped codes of any name": (shuffled(lambda r: grouped(r, "Tier")), {"drop": ["Tier"]}),
+    "numbered takes": (shuffled(takes), {}),
+    "visits without an id": (shuffled(visits), {}),
     "days": (dated, {}),
     "shuffled days": (shuffled(dated), {}),
     "dropped days": (shuffled(dated), {"drop": ["date"]}),
@@ -79,13 +93,21 @@ RELATED = {
         shuffled(lambda r: dated(r).rename(columns={"date": "Datum"})),
         {"drop": ["Datum"]},
     ),
+    "days in digits": (
+        shuffled(lambda r: walks(r).assign(day=dated(r).date.dt.strftime("%Y%m%d"))),
+        {},
+    ),
+    "uneven Unix times": (
+        shuffled(lambda r: walks(r).assign(epoch=1.6e9 + r.integers(1, 99, 1200).cumsum())),
+        {},
+    ),
     "shops": (shops, {}),
     "shuffled short series": (shuffled(panel), {}),
 }
 IN_DOUBT = {
     "rows in order": (walks, "data.split_by=order", {"split_by": "order"}),
     "a clock of any name": (
-        lambda r: walks(r).assign(elapsed=np.arange(1200) / 4),
+        lambda r: walks(r).assign(mileage=np.arange(1200) / 4),
         "data.split_by=order",
         {"split_by": "order"},
     ),
@@ -99,6 +121,11 @@ IN_DOUBT = {
         shuffled(lambda r: grouped(r, "product_id")),
         "data.group=product_id",
         {"group": "product_id"},
+    ),
+    "words that decide the label": (
+        shuffled(lambda r: grouped(r, "farm", 5, lambda n: f"Hof{97 + n % 26:c}{97 + n // 26:c}")),
+        "data.group=farm",
+        {"group": "farm"},
     ),
     "an id of anything": (
         lambda r: grouped(r, "batch_id", jitter=5),
@@ -133,6 +160,19 @@ def test_a_file_that_leaves_doubt_stops_and_names_each_reading(tmp_path, kind):
             open_table(tmp_path, frame)
     scores = [memorised_accuracy(open_table(tmp_path, one, **settings)) for one in frames]
     assert np.mean(scores) < 0.63
+
+
+@pytest.mark.parametrize("jitter", [0, 0.3])
+def test_a_dozen_machines_are_kept_whole_or_asked_about(tmp_path, jitter):
+    random = np.random.default_rng(0)
+    frame = noise(random, 12).assign(y=["a", "b"] * 6).loc[np.arange(360) % 12]
+    frame.iloc[:, :5] += jitter * random.normal(size=(360, 5))
+    if jitter:
+        with pytest.raises(ConfigError, match=r"data\.group=machine"):
+            open_table(tmp_path, frame.assign(machine=frame.index))
+    else:
+        codes = pd.Series(open_table(tmp_path, frame).split_codes)
+        assert codes.groupby(frame.index).nunique().max() == 1
 
 
 def priced(random, rows=1000):

@@ -40,12 +40,14 @@ _NAMES_A_KIND = re.compile(
     r"|gtin|isbn)(id|code)?\b"
 )
 _NAMES_A_TIME = re.compile(
-    r"(.* )?(date|datetime|timestamp|at)|created|(unix |epoch )?"
+    r"(.* )?(date|datetime|timestamp|at)|created|(unix )?epoch|elapsed( \w+)?|(unix |epoch )?"
     r"(time|t|ts|second|minute|hour|day|week|month|year|period|step|frame)( index| step)?"
 )
 _NAMES_A_BIRTHDAY = re.compile(r"birth|\b(dob|born)\b")
-_FEWEST_PEOPLE, _FEWEST_GROUPS = 5, 20
+_LAST_NUMBER = r"[-_./# ]\pL{0,5}\d{1,3}(\.\w+)?$"
+_FEWEST_PEOPLE, _FEWEST_IN_DOUBT, _FEWEST_GROUPS, _MANY_GROUPS = 5, 8, 20, 100
 _LEAST_LONG_CODE = 10_000
+_LEAST_STAMP = 19_000_000  # Both 20240131 and a Unix time are larger.
 _ROWS_TO_JUDGE, _LATEST_ROWS, _MOST_COLUMNS = 5000, 20_000, 30
 
 
@@ -58,6 +60,13 @@ def to_keys(values: Values) -> Array:
     if isinstance(values, Categorical):
         return np.where(values.codes < 0, np.nan, values.codes)
     return np.asarray(values, float)
+
+
+def to_stems(values: Values) -> Array:
+    """As `to_keys`, for names without their last number."""
+    assert isinstance(values, Categorical)
+    stems = pc.replace_substring_regex(values.names, _LAST_NUMBER, "").dictionary_encode()
+    return np.where(values.codes < 0, np.nan, stems.indices.to_numpy()[values.codes])
 
 
 def to_inputs(table: ParsedTable, columns: Mapping[str, Values]) -> Inputs:
@@ -126,6 +135,18 @@ class RoleFinder:
             )
         return {"time": time} if time else {"group": group} if group else {}
 
+    def find_numbered_takes(self) -> str | None:
+        """An id such as `S012_3`, whose rows are alike if only the last number differs."""
+        for name, values in self.columns.items():
+            is_numbered = _share_matching(values, _LAST_NUMBER) > 0.9
+            if is_numbered and self._is_row_id(name) and not self._is_time(name):
+                first, second, is_same = _neighbours(keys := to_stems(values)[self._sample])
+                alike = likeness(self._outcomes[first[is_same]], self._outcomes[second[is_same]])
+                fewest = max(_FEWEST_IN_DOUBT, 2 * len(self.targets.names))
+                if alike > 0.3 and len(np.unique(keys)) >= fewest:
+                    return name
+        return None
+
     @cached_property
     def _row_count(self) -> int:
         return len(to_keys(next(iter(self.columns.values()))))
@@ -173,22 +194,26 @@ class RoleFinder:
         if (is_kind and not is_id) or (not is_person and self._is_time(name)):
             return -1
         is_coded = bool(is_id or (is_person and not is_text) or self._is_coded(name))
-        first, second, is_same = _neighbours(keys := self._keys(name))
+        keys = self._keys(name)
         is_long_number = _are_whole(keys) and keys.min() >= _LEAST_LONG_CODE
-        fewest = _FEWEST_PEOPLE if is_person and is_coded else _FEWEST_GROUPS
         if not (is_text or is_coded or is_long_number):
             return -1
+        first, second, is_same = _neighbours(keys)
+        count, are_people = len(np.unique(keys)), bool(is_person and is_coded)
+        fewest = _FEWEST_PEOPLE if are_people else _FEWEST_IN_DOUBT
         # Another spelling of the target would hold out whole classes.
-        if len(np.unique(keys)) < max(fewest, 2 * len(self.targets.names)) or not is_same.any():
+        if count < max(fewest, 2 * len(self.targets.names)) or not is_same.any():
             return -1
         alike, across = (
             likeness(self._outcomes[first[x]], self._outcomes[second[x]])
             for x in (is_same, ~is_same)
         )
         is_input = name not in self.dropped
-        if not is_input and (is_person or (is_id and not is_kind and alike > 0.3)):
+        if count < _FEWEST_GROUPS and not are_people:  # A dozen machines, or ordinary categories.
+            is_in_doubt = alike > 0.95 and not is_kind and self._has_own_inputs(name)
+        elif not is_input and (is_person or (is_id and not is_kind and alike > 0.3)):
             return alike
-        if is_input and self.table.schema[name].declared:  # The user wants it as an input.
+        elif is_input and self.table.schema[name].declared:  # The user wants it as an input.
             is_in_doubt = bool(is_person) and alike > 0.8
         elif is_kind:  # An input, unless the target is simply looked up by it.
             is_in_doubt = alike > 0.95 and self._has_own_inputs(name)
@@ -204,8 +229,12 @@ class RoleFinder:
         else:
             if not is_text and "id" not in words.split():  # `humid` or `floor_no` is a quantity.
                 alike -= across
-            least = 0.5 if is_id else 0.95 if is_coded and is_text else np.inf
-            is_in_doubt = is_input and alike > least and 25 * self._count(name) >= self._row_count
+            # Equal words and texts may be copies, which stay together without asking.
+            is_prose = _share_matching(values, r" .* ") > 0.5 or len(self.columns) == 1
+            may_be_key = is_coded or (2 * count < len(keys) and not is_prose)
+            least = 0.5 if is_id else 0.95 if may_be_key else np.inf
+            are_many = self._count(name) >= min(_MANY_GROUPS, self._row_count / 25)
+            is_in_doubt = is_input and alike > least and are_many
         if is_in_doubt:
             refuse_to_guess(
                 f"Rows with the same {name} may belong together.",
@@ -243,12 +272,17 @@ class RoleFinder:
         steps = np.diff(times)
         is_regular = len(steps) > 100 or not np.ptp(counts)
         is_clock = is_sorted(values) or (is_regular and len(np.unique(steps)) == 1)
-        return bool(len(steps) >= _FEWEST_GROUPS and is_clock) or words.endswith("timestamp")
+        is_stamp = words.endswith("timestamp") or times[0] >= _LEAST_STAMP
+        return bool(is_stamp or (len(steps) >= _FEWEST_GROUPS and is_clock))
 
     def _as_time(self, name: str, group: str | None) -> float:
         """How alike the targets of rows that are next in time are. 0 if too little to matter."""
         times = to_keys(self.columns[name])
-        shuffled = generator(0, "times").permutation(np.flatnonzero(~np.isnan(times)))
+        if not len(known := times[~np.isnan(times)]):
+            return 0.0
+        earlier = max(0, len(known) - _LATEST_ROWS)
+        latest = np.flatnonzero(times >= np.partition(known, earlier)[earlier])
+        shuffled = generator(0, "times").permutation(latest)
         rows = shuffled[np.argsort(times[shuffled], kind="stable")][-_LATEST_ROWS:]
         outcomes = outcomes_of(self.targets, rows)
         is_date = self.table.schema[name].kind == "date" or name in self.dropped

@@ -36,7 +36,7 @@ from runner.workloads.tables.files import TABLES_HINT, list_tables
 from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
-from runner.workloads.tables.roles import RoleFinder, to_inputs, to_keys
+from runner.workloads.tables.roles import RoleFinder, to_inputs, to_keys, to_stems
 from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
@@ -167,11 +167,13 @@ def _split(
     found, notes, dropped = {}, [], table.still_read
     if columns and groups is None and times is None and is_split_open(sizes, splitting):
         drawn = {name: _take(values, slice(sizes["train"])) for name, values in columns.items()}
-        found = RoleFinder(table, drawn, dropped, targets).find()
-    if name := found.get("group"):
-        keys = to_keys(columns[name])
+        finder = RoleFinder(table, drawn, dropped, targets)
+        found = finder.find() or {"takes": finder.find_numbered_takes() or ""}
+    if name := found.get("group") or found.get("takes"):
+        keys = to_keys(columns[name]) if "group" in found else to_stems(columns[name])
+        same = f"the same {name}" + ("" if "group" in found else " but for its last number")
         groups = find_equal_rows([keys, np.isnan(keys) * np.arange(len(keys))])
-        notes.append(f"rows with the same {name} stay in one split, and it is not an input")
+        notes.append(f"rows with {same} stay in one split, and it is not an input")
         dropped = [*dropped, name]
     elif name := found.get("time"):
         times = np.nan_to_num(to_keys(columns[name]), nan=-np.inf)
