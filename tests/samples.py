@@ -68,12 +68,12 @@ def write_images(folder, count=12, side=8):
     return folder
 
 
-def source_of(kind, path, wanted=None, embeds=False, **settings):
+def source_of(kind, path, wanted=None, embeds=False, pinned=(), **settings):
     """What `data=KIND data.path=PATH` opens."""
     shipped = from_yaml((ROOT / f"conf/data/{kind}.yaml").read_text())
     return open_source(
         Target(**shipped | {"path": path and str(path)} | settings),
-        Context(wanted, embeds_columns=embeds),
+        Context(wanted, pinned=dict(pinned), embeds_columns=embeds),
     )
 
 

@@ -36,6 +36,7 @@ _MOVED = {
 _GROWN = ("data", "task", "backend")
 _TASK_OF = {"class": "classification", "value": "regression", "labels": "multilabel"}
 _TABLE = "runner.data.csv.csv"
+_IN_TABLES = (_TABLE, "runner.data.series.series")
 _OF_ONE_HOT_ROWS = "one-hot:"
 _OF_A_SAMPLE = "sample:"
 _CURSOR_TAG = "mlflow.trialrun.sync"
@@ -67,7 +68,7 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     if _is_users(data):
         pinned["data"] = _data_pins(data, pinned.get("data"), has_rules)
         pinned["earlier_defaults"] = {}
-    elif data["_target_"] == _TABLE and "data_digest" in pinned:
+    elif data["_target_"] in _IN_TABLES and "data_digest" in pinned:
         pinned["data"] = _table_pins(json.loads(signature_text() or "{}"))
     if not has_rules:
         pinned["earlier_defaults"] = _earlier_defaults(tree, json.loads(signature_text() or "{}"))
@@ -89,7 +90,7 @@ def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
         new_key, data = _data_key(key, bases)
         own = stored.get("data_pins", {}).get(key)
         if stored["format"] == 1:
-            trial = json.loads(signature_text() or "{}") if data["_target_"] == _TABLE else {}
+            trial = json.loads(signature_text() or "{}") if data["_target_"] in _IN_TABLES else {}
             if trial and trial.get("settings", {}).get("data_digest") == digest:
                 own = _table_pins(trial)
             digest, own = _digest(digest, data, own, has_rules), _data_pins(data, own, has_rules)
@@ -276,7 +277,7 @@ def _signature(stored: Json, origin: object) -> Json:
         settings["data_pins"] = _data_pins(data, pins, has_rules)
         if _draws_splits(data):
             data["split_by"] = "random"
-        if data["_target_"] == _TABLE:
+        if data["_target_"] in _IN_TABLES:
             settings["data_pins"] = _table_pins(stored)
         if encoding["kind"] == "table" and not has_rules:
             encoding["schema"] = _implied_schema(encoding, data["target"])

@@ -6,8 +6,8 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from runner.models.forecaster import forecaster
 
+from models.forecaster import forecaster
 from runner.artifacts.signature import stored_spec
 from runner.core.batch import nest
 from runner.core.source import SPLITS, ModelNeeds
@@ -493,3 +493,16 @@ def test_the_forecaster_starts_as_the_mean_season_only_where_that_beats_the_last
     usual = (history[:, 2:9] + history[:, 9:]) / 2
     wanted = usual[:, np.arange(9) % 7] if swing else history[:, [-1] * 9]
     np.testing.assert_allclose(found, np.stack([wanted] * 2, 1), atol=1e-5)
+
+
+def test_an_earlier_releases_run_reads_its_cells_as_it_did(read, tmp_path):
+    table = noisy(TIMES["every week "])
+    table.loc[[9, 40], "y"] = -999
+    assert read(table).spec.target_min[0] > 0
+    schema = [{"name": name, "kind": "number"} for name in table]
+    pins = {"schema": schema, "columns": {}}
+    source = source_of(
+        "series", tmp_path / "t.csv", pinned=pins, time="when", target="y", horizon=3, max_gap=5
+    )
+    assert (source.spec.target_min, source.pins) == ((-999,), pins)
+    assert "time: when, in steps of 1" in source.notes

@@ -94,8 +94,8 @@ class SeriesSource(ArraySource):
                 "A model with its own train_step needs horizons without a missing value, and a "
                 "split has none. Lower data.horizon, or leave the step to trialrun."
             )
-        source.pins = {WHOLE_HORIZONS: True}
-        source.encoding = (self.encoding or {}) | source.pins
+        source.pins = (self.pins or {}) | {WHOLE_HORIZONS: True}
+        source.encoding = (self.encoding or {}) | {WHOLE_HORIZONS: True}
         return source
 
 

@@ -1,6 +1,6 @@
 """`data=series`: series split by time, with a window of steps for each example."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -85,7 +85,10 @@ def series(
         *((name, "category", "data.group") for name in groups),
         *((name, "category", "data.time") for name in time[1:]),
     ]
-    declared = Declarations(targets=target, types=declarations, keep=keep or (), time=time[0])
+    schema = context.pinned.get("schema", ())  # A stored run's cells are read as they were.
+    declared = Declarations(
+        targets=target, types=declarations, keep=keep or (), time=time[0], schema=schema
+    )
     if trained:
         options = trained.options_for(context.table_format)
     files: dict[Split, list[Path]] = {"test" if trained else "train": find_table_files(path)}
@@ -95,7 +98,8 @@ def series(
     else:
         times = [find_name(name, table.schema) or name for name in time]
         has_dates = table.schema[times[0]].kind == "date"
-        clock = Clock.of({name: table.values[name] for name in times}, has_dates=has_dates)
+        parts = {name: table.values[name] for name in times}
+        clock = Clock([]) if schema else Clock.of(parts, has_dates=has_dates)
         layout = SeriesLayout(
             time=times[0],
             time_columns=list(map(asdict, clock.columns)),
@@ -116,7 +120,9 @@ def series(
             season=season or data.frequency.season,
             is_named=context.embeds_columns,
         )
-        source = _open_for_training(table, options, data, layout, cuts, sizes, known)
+        kinds = context.pinned.get("columns")
+        source = _open_for_training(table, options, data, layout, cuts, sizes, known, kinds)
+        source.pins = dict(context.pinned) or None
         if test_fraction and not source.size("test"):
             source.warnings.append(f"no test split, since the data is too short for {horizon=}.")
         # Many series have much to teach, and their batches are noisy.
@@ -135,12 +141,13 @@ def _open_for_training(
     cuts: Array,
     sizes: WindowLayout,
     known: Sequence[str] | None,
+    kinds: Mapping[str, str] | None,
 ) -> SeriesSource:
     is_training = data.steps < cuts[0]
     is_usable = periods.has_future(data, sizes.window, sizes.horizon, layout.max_gap)
     ends = periods.split_examples(data, is_usable, cuts, sizes.window, sizes.horizon)
     periods.require_examples(data, cuts, ends, sizes.horizon)
-    learned = _learn_columns(table, data, layout, is_training)
+    learned = _learn_columns(table, data, layout, is_training, kinds)
     mean, scale = periods.fit_scales(data, is_training)
     if sizes.is_named:
         sizes = replace(sizes, known=_choose_known(table, data, learned, sizes.horizon, known))
@@ -275,7 +282,11 @@ def _refuse_possible_zeros(data: Series, layout: SeriesLayout) -> None:
 
 
 def _learn_columns(
-    table: ParsedTable, data: Series, layout: SeriesLayout, is_training: Array
+    table: ParsedTable,
+    data: Series,
+    layout: SeriesLayout,
+    is_training: Array,
+    kinds: Mapping[str, str] | None,
 ) -> LearnedColumns:
     for name, count in zip(
         layout.targets, pd.DataFrame(data.targets[is_training]).nunique(), strict=True
@@ -284,7 +295,7 @@ def _learn_columns(
             raise DataError(f"{name} never varies in the training period. Check data.target.")
     roles = {name: name for name in (*layout.times, *layout.groups)}
     rows = np.unique(data.rows[is_training])
-    return learn_columns(replace(table, roles=roles), rows, may_be_none=True)
+    return learn_columns(replace(table, roles=roles), rows, may_be_none=True, kinds=kinds)
 
 
 def _choose_known(
