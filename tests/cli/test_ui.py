@@ -17,7 +17,9 @@ def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):
     running = tracked.start("ui", "--port", unused_port())
     page.goto(running.until(lambda: running.read("out").strip()))
 
-    page.get_by_role("link", name=runs[0].id).wait_for()
+    # A run's model has the same name.
+    links = [page.locator("a[href*='/runs/']", has_text=run.id) for run in runs]
+    links[0].wait_for()
     page.wait_for_url(lambda url: "orderByKey" in url)
     page.reload()  # This loses the columns, and the menu of views brings them back.
     page.get_by_role("button", name="trialrun").click()
@@ -27,10 +29,10 @@ def test_the_link_opens_a_table_and_a_run_draws_its_curves(tracked, page):
     page.reload()
     for cell in ("optimizer.lr", "best/val/loss", "0.0123"):
         page.get_by_text(cell, exact=True).first.wait_for()
-    heights = [page.get_by_role("link", name=run.id).bounding_box()["y"] for run in runs]
+    heights = [link.bounding_box()["y"] for link in links]
     assert heights[0] < heights[1]
 
-    page.get_by_role("link", name=runs[0].id).click()
+    links[0].click()
     page.get_by_role("tab", name="Model metrics").click()
     page.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for(state="attached")
 
