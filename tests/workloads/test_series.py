@@ -210,6 +210,18 @@ def test_one_saturday_adds_no_saturdays(read):
     assert list(forecast(source, table)["when"].dt.day_name()) == ["Monday", "Tuesday", "Wednesday"]
 
 
+@pytest.mark.parametrize(
+    ("row", "time"), [(40, "2024-05-10"), (99, "2042-04-09"), (0, "2004-01-01")]
+)
+def test_a_mistyped_time_is_named_and_a_day_after_a_closure_is_not(read, row, time):
+    table = DAYS.copy()
+    table.loc[row, "when"] = time
+    with pytest.raises(DataError, match=f"line {row + 2}: when {time} is .* from every other"):
+        read(table)
+    found = forecast(read(DAYS), DAYS.drop(range(69, 99)))
+    assert found["when"][0] == pd.Timestamp("2024-04-10")
+
+
 def test_one_misspelt_name_joins_the_series_whose_gap_it_fills(read):
     table = pd.concat([DAYS.assign(shop=shop) for shop in ("north", "shop 11")], ignore_index=True)
     table.loc[[30, 199], "shop"] = "nroth", "shop 12"
@@ -356,6 +368,15 @@ def test_the_calendar_gives_inputs_only_for_days_that_stand_out(read):
     assert calendar == {"day of the month": [0], "day of the year": [11 * 31 + 24]}
     forecast(source, table, seen=seen)
     assert seen[0]["known"][0, -3:].tolist() == [[0, 0], [0, 1], [0, 0]]
+
+
+def test_months_are_inputs_only_where_the_window_holds_no_year(read):
+    table = noisy(pd.date_range("2019-01-07", periods=260, freq="7D"))
+    table["y"] += 30 * np.sin(np.arange(260) * np.pi / 26)
+    for window, parts in ((26, ["month"]), (52, [])):
+        assert (
+            list(read(table, window=window, embeds=True).encoding["windows"]["calendar"]) == parts
+        )
 
 
 def test_the_scored_network_learns_from_the_training_period_alone_and_the_other_from_all(read):

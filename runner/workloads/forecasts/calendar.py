@@ -20,7 +20,7 @@ _PARTS = {
     "day of the month": (16 * DAY, 31),
     "days left in the month": (DAY, 31),
     "day of the year": (DAY, 31),
-    "month": (183 * DAY, 365),
+    "month": (183 * DAY, 364),
 }
 _CYCLES = ("hour", "weekday", "month")
 _STANDARD_ERRORS = 5
@@ -48,7 +48,7 @@ def choose_calendar(times: Array, targets: Array, frequency: Frequency, window: 
         if name in _CYCLES and len(found):
             found = scores.index
         means -= effects.loc[found].reindex(values).fillna(0).to_numpy()
-        is_in_window = name in _CYCLES and window * frequency.duration >= 2 * days * DAY
+        is_in_window = name in _CYCLES and window * frequency.duration >= days * DAY
         if len(found) and not is_in_window:
             chosen[name] = sorted(found.tolist())
     return chosen

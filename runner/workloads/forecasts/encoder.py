@@ -142,8 +142,9 @@ def _check_future_rows(
     known, is_given = " and ".join(sizes.known), rows >= 0
     if known and not is_given.all(1).any():
         raise DataError(
-            f"The model needs {known} for the {sizes.horizon:,} steps that it forecasts. Add rows "
-            "for them, with the target empty, or train with data.known=[]."
+            f"The model needs {known} for the {sizes.horizon:,} steps that it forecasts, and has "
+            f"rows for {is_given.sum(1).max():,}. Add the others, with the target empty, or train "
+            "with data.known=[]."
         )
     if known and (lacking := np.count_nonzero(~is_given.all(1))):
         request.warn(f"{lacking:,} series lack rows to forecast, so {known} is taken as average.")

@@ -24,6 +24,7 @@ Key = tuple[str, ...]
 """A series' values in the group columns."""
 
 _MOST_STRAY_ROWS = 0.1
+_GAPS_TO_A_LONE_TIME = 20
 _MOST_ROWS_OF_A_MISSPELLING, _MOST_MISSPELLINGS = 3, 100
 _MONTHS_OF_CLOCK_CHANGES = (3, 4, 9, 10, 11)
 
@@ -102,6 +103,7 @@ class Series:
         table, keys = _merge_misspelt(table, keys, layout, notes)
         blanks = table[~table["has_target"]].groupby(["series", "step"])["row"].last()
         table = table[table["has_target"]].sort_values(["series", "step"], kind="stable")
+        _refuse_lone_time(table, frequency, layout, where)
         table, targets = _merge_repeats(table, targets, keys, frequency, layout, where, notes)
 
         series, steps = table["series"].to_numpy(), table["step"].to_numpy()
@@ -246,6 +248,25 @@ def _assign_steps(
         first_time = frequency.format_time(times[strays[0]])
         notes.append(f"rows left out at unusual times, such as {first_time}: {len(strays):,}")
     return table.assign(time=times, step=steps)[~(is_between | is_stray)]
+
+
+def _refuse_lone_time(
+    table: pd.DataFrame, frequency: Frequency, layout: SeriesLayout, where: LocateRow
+) -> None:
+    """One row far before or after all the others may have a mistyped year, and would move them."""
+    steps = np.sort(pd.unique(table["step"]))
+    gaps = np.diff(steps)
+    for end in (0, -1) if len(gaps) else ():
+        lone = table[table["step"] == steps[end]]
+        if len(lone) > 1 or gaps[end] < _GAPS_TO_A_LONE_TIME * np.median(gaps):
+            continue
+        row, own = lone["row"].item(), table["row"][table["series"] == lone["series"].item()]
+        # After a closure, the first new row comes last in the file, and not so late.
+        if own.min() < row < own.max() or 2 * gaps[end] > gaps.sum():
+            raise DataError(
+                f"{where(row)}: {layout.time} {frequency.format_time(lone['time'].item())} is "
+                f"{gaps[end]:,} steps from every other row. Correct or delete it."
+            )
 
 
 def _merge_misspelt(
