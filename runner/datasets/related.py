@@ -229,7 +229,10 @@ def follow_each_other(inputs: Inputs, targets: Targets, rows: Array) -> bool:
     """Whether these rows' target and inputs drift from one row to the next, as in a series."""
     rows = rows[-_MOST_ROWS:]
     outcomes = outcomes_of(targets, rows)
-    if likeness(outcomes[1:], outcomes[:-1]) < 0.5 or is_sorted(outcomes):
+    # Classes in a few long stretches may be a machine's states, so the inputs have to tell.
+    if likeness(outcomes[1:], outcomes[:-1]) < 0.5 or (
+        targets.kind == "value" and is_sorted(outcomes)
+    ):
         return False
     columns = (one[rows].astype(float) for one in inputs.numbers[:_MOST_COLUMNS])
     ranks = [to_ranks(one) for one in columns if np.ptp(one)]

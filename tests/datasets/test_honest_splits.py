@@ -175,6 +175,12 @@ def test_a_dozen_machines_are_kept_whole_or_asked_about(tmp_path, jitter):
         assert codes.groupby(frame.index).nunique().max() == 1
 
 
+def test_a_series_whose_class_changes_once_is_not_taken_for_a_sorted_table(tmp_path):
+    frame = dated(np.random.default_rng(0)).assign(y=np.repeat(["runs", "fails"], 600))
+    with pytest.raises(ConfigError, match="as in a time series"):
+        open_table(tmp_path, frame)
+
+
 def priced(random, rows=1000):
     frame = noise(random, rows, 1)
     frame = frame.assign(x1=frame.x0 + random.normal(0, 0.2, rows), x2=frame.x0**3)
