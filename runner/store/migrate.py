@@ -54,7 +54,7 @@ _UNTAGGED_EXPERIMENTS = """
 
 def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     """A config's tree. The run's signature is read only if the config alone does not suffice."""
-    tree = _with_new_settings(with_moved_names(stored))
+    tree = assign(_with_new_settings(with_moved_names(stored)), "pinned.hashed_masks", ABSENT)
     if tree.pop("format", 1) > 1:
         return tree
     pinned = tree["pinned"] = dict(tree["pinned"])

@@ -161,12 +161,14 @@ class Cells:
 
     def numbers(self, decimal: DecimalMark) -> Array:
         """NaN where a cell is missing, or is not a number under this decimal mark."""
-        if self._plain is not None and (decimal == "." or self.is_numeric):
-            values = self._plain
-        else:
-            values = np.where(self.present, self._for_rows(self._parse_numbers(decimal)), np.nan)
-        is_infinite = np.isinf(values)
-        return np.where(is_infinite, np.nan, values) if is_infinite.any() else values
+        if self.is_plain and (decimal == "." or self.is_numeric):
+            return self._finite_plain
+        values = self._for_rows(_finite(self._parse_numbers(decimal)))
+        return np.where(self.present, values, np.nan)
+
+    @cached_property
+    def _finite_plain(self) -> Array:
+        return _finite(np.asarray(self._plain))
 
     @cached_property
     def _are_words(self) -> bool:
@@ -336,6 +338,11 @@ def _with_ascii_digits(text: str) -> str:
 
 def _strings(texts: Collection[str]) -> pa.Array:
     return pa.array(list(texts), pa.string())
+
+
+def _finite(values: Array) -> Array:
+    is_infinite = np.isinf(values)
+    return np.where(is_infinite, np.nan, values) if is_infinite.any() else values
 
 
 def _mask(array: pa.Array) -> Array:

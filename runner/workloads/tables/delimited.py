@@ -82,7 +82,11 @@ def _next_lines(text: IO[str]) -> str:
 def _guess_separator(sample: str, options: ReadOptions, expected: Sequence[str]) -> str:
     @cache
     def split(separator: str) -> list[list[str]]:
-        lines = io.StringIO(re.sub(r" +$", "", sample, flags=re.M) if separator == " " else sample)
+        if separator not in sample:
+            return []
+        lines: Iterator[str] = io.StringIO(sample)
+        if separator == " ":
+            lines = (re.sub(r" +$", "", line) for line in lines)
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         return [row for row in itertools.islice(rows, _ROWS_TO_SNIFF) if len(row) > 1]
 

@@ -339,7 +339,8 @@ def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
         is_fill = abs(value) >= _FILL_VALUE and np.abs(values).min() < 10**_DIGITS_OF_A_FLOAT
         return bool(is_chosen or is_usual or is_fill)
 
-    if not (is_suspect(float(values.min())) or is_suspect(float(values.max()))):
+    ends = (float(values.min()), float(values.max()))
+    if not any(abs(end) >= 9 and is_suspect(end) for end in ends):
         return
     distinct = np.unique(values).tolist()
     lowest = list(takewhile(lambda one: one < 0 and is_suspect(one), distinct[:_MOST_MARKERS]))
