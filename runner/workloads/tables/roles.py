@@ -138,8 +138,8 @@ class RoleFinder:
     def find_numbered_takes(self) -> str | None:
         """An id such as `S012_3`, whose rows are alike if only the last number differs."""
         for name, values in self.columns.items():
-            is_numbered = _share_matching(values, _LAST_NUMBER) > 0.9
-            if is_numbered and self._is_row_id(name) and not self._is_time(name):
+            is_id = isinstance(values, Categorical) and self._is_row_id(name)
+            if is_id and _share_matching(values, _LAST_NUMBER) > 0.9 and not self._is_time(name):
                 first, second, is_same = _neighbours(keys := to_stems(values)[self._sample])
                 alike = likeness(self._outcomes[first[is_same]], self._outcomes[second[is_same]])
                 fewest = max(_FEWEST_IN_DOUBT, 2 * len(self.targets.names))
