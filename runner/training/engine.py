@@ -202,8 +202,8 @@ class Engine(TrainingState):
     @contextmanager
     def expose_optimizer(self, rate: float, set_rate: Callable[[float], None]) -> Iterator[None]:
         optimizer, is_plain = self.optimizer, not self._full_rate
-        if is_plain:
-            optimizer.learning_rate.assign(np.float32(rate))
+        if is_plain:  # Past Keras's conversions, since this may happen at every step.
+            optimizer.learning_rate.value.assign(np.float32(rate))
         with swapping(self.model, {"optimizer": optimizer}):
             yield
         if is_plain and (wanted := optimizer.learning_rate.numpy()) != np.float32(rate):
