@@ -3,6 +3,7 @@
     python -m benchmarks.search_and_ensemble FOLDER RESULTS [NAME ...] [--splits 0 1 2]
         [--minutes 3] [--set KEY=VALUE]
 
+It needs `pip install catboost`.
 FOLDER is that of `benchmarks.first_models`. Each finished case adds a line of JSON to the file
 RESULTS, and is not run again. A search is limited by the clock, so a line also has its CPU time.
 
