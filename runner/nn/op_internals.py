@@ -20,6 +20,12 @@ def graphs_called_by(op: tf.Operation) -> list[Any]:
     return [require(tf, "_get_function", op.graph)(f.name).graph for f in functions if f.name]
 
 
+def is_in_control_flow(outer: tf.Graph) -> bool:
+    """Whether a loop's body or a branch is being traced, somewhere inside `outer`."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph is not outer and bool(find("is_control_flow_graph", graph))
+
+
 def may_be_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether several tapes watch any of them, as for a penalty on a gradient."""
     return bool(require(tf, _TAPES)(tensors) == _HIGHER_ORDER)

@@ -1,4 +1,4 @@
-"""What one replica computes from its shard of a batch. It changes no variable."""
+"""What one replica computes from its shard of a batch. It changes no weight."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from runner.core.source import Augment
 from runner.core.task import Task, Tensors
 from runner.learners.learner import Learner
 from runner.nn.gradients import Gradient, add_gradients, is_sparse
-from runner.nn.op_internals import join_outputs
+from runner.nn.op_internals import is_in_control_flow, join_outputs
 from runner.nn.rnn_state import RnnState
 from runner.nn.row_mixing import keeps_rows_apart, with_plain_ops
 from runner.nn.variables import in_float32
@@ -21,6 +21,8 @@ from runner.training.adapter import adapter_of
 DISTILLATION = "distill_loss"
 REGULARISATION = "reg_loss"
 ROW = "step/row"
+
+Assignment = tuple[keras.Variable, tf.Tensor]
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Replica:
     def keeps_rows_apart(self, batch: Tensors, key: tf.Tensor) -> bool:
         """Whether the model may be called on shards. Call it in a trace with an open batch size."""
         ops = tf.compat.v1.get_default_graph().get_operations
-        with _StepScope(self._seeds(key, key[0]), collect_losses=True) as scope, with_plain_ops():
+        with _StepScope([], self._seeds(key, key[0])) as scope, with_plain_ops():
             first = len(ops())
             results = self._call_model(batch)
             inside = ops()[first:]
@@ -183,8 +185,8 @@ class Replica:
             values = self.method.learner.constrain(values)
             latest = statistics | dict(enumerate(values))
             given = [(self.assignable[index], value) for index, value in latest.items()]
-            given += [*self._seeds(key, part), *zip(summing, sums, strict=True)]
-            with _StepScope(given, collect_losses=True) as scope:
+            given += zip(summing, sums, strict=True)
+            with _StepScope(given, self._seeds(key, part)) as scope:
                 outputs, final = _in_shards(self._call_model, batch, self.batch_shards)
                 losses, metrics = self._compute_losses(batch, outputs, soft_targets)
             total = tf.add_n(list(losses.values()))
@@ -238,7 +240,7 @@ class Replica:
         parts = self.parts
         return means if parts == 1 else {name: mean / parts for name, mean in means.items()}
 
-    def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
+    def _seeds(self, key: tf.Tensor, part: tf.Tensor) -> list[Assignment]:
         """A distinct seed for each random layer, in each part of the batch, at each step."""
         states = self.seed_states
         return [
@@ -248,14 +250,33 @@ class Replica:
 
 
 class _StepScope(keras.StatelessScope):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.assigned: dict[int, keras.Variable] = {}
+    """Collects what the model assigns, so that a step which is not finite changes nothing.
 
-    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+    Only a real variable carries a seed from one turn of a loop to the next, so a seed that is drawn
+    in a loop or a branch is handed to its variable.
+    """
+
+    def __init__(self, given: list[Assignment], seeds: list[Assignment]) -> None:
+        super().__init__([*given, *seeds], collect_losses=True)
+        self.assigned: dict[int, keras.Variable] = {}
+        self._graph = tf.compat.v1.get_default_graph()
+        self._seeds = {id(state) for state, _ in seeds}
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        key = id(variable)
+        if key in self._seeds and key in self.state_mapping and is_in_control_flow(self._graph):
+            seed = self.state_mapping.pop(key)
+            with self._graph.as_default():
+                variable.value.assign(seed)
+        return super().get_current_value(variable)
+
+    def add_update(self, update: Assignment) -> None:
         variable, value = update
-        self.assigned[id(variable)] = variable
-        super().add_update((variable, _as_assigned(variable, value)))
+        if id(variable) in self._seeds and id(variable) not in self.state_mapping:
+            variable.value.assign(value)
+        else:
+            self.assigned[id(variable)] = variable
+            super().add_update((variable, _as_assigned(variable, value)))
 
 
 def _as_assigned(variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:

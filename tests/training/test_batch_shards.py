@@ -87,6 +87,21 @@ class SelfAttention(layers.Layer):
         return self.attention(x, x)
 
 
+class DroppingInALoop(layers.Layer):
+    """Its loss is the share of elements that three masks all keep."""
+
+    def build(self, shape):
+        self.dropout = layers.Dropout(0.5)
+
+    def call(self, x, training=False):
+        def turn(count, kept):
+            return count + 1, self.dropout(kept, training=training)
+
+        _, kept = tf.while_loop(lambda count, _: count < 3, turn, (0, tf.ones([10_000])))
+        self.add_loss(tf.reduce_mean(tf.sign(kept)))
+        return x
+
+
 class Penalised(keras.Sequential):
     def compute_loss(self, *arguments, **options):
         return super().compute_loss(*arguments, **options) + tf.reduce_mean(self.layers[1].latest)
@@ -111,6 +126,7 @@ def model(kind):
         ],
         "activity": [layers.ActivityRegularization(l2=0.1)],
         "kept": [Keeping()],
+        "loop": [DroppingInALoop()],
     }.get(kind, [layers.LayerNormalization()])
     embedding = layers.Embedding(10, 4, mask_zero=kind == "masked")
     last = layers.Dense(10, "softmax", kernel_initializer=keras.initializers.RandomNormal(0, 10))
@@ -176,3 +192,20 @@ def test_a_model_that_needs_the_whole_batch_gets_it(kind):
 def test_auto_shards_a_run_that_is_long_enough(steps, shards):
     built = traced("convolution", f"train.steps={steps}")
     assert built.config.settings.pinned.batch_shards == shards
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("word", ["backend.batch_shards=true", "backend.xla=true"])
+def test_dropout_in_a_loop_draws_a_mask_for_each_turn(word):
+    def first_steps():
+        trainer = traced("loop", word).trainer
+        run, results = trainer.engine.run, []
+        trainer.engine.run = lambda *arguments: results.append(run(*arguments)) or results[-1]
+        while trainer.step < 2:
+            trainer.run_steps(1)
+        return [each.values["reg_loss"].item() for each in results]
+
+    kept = first_steps()
+    assert kept == pytest.approx([1 / 8, 1 / 8], abs=0.015)
+    assert kept[0] != kept[1]
+    assert first_steps() == kept
