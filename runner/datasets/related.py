@@ -239,11 +239,16 @@ def follow_each_other(inputs: Inputs, targets: Targets, rows: Array) -> bool:
     unsorted = [one for one in ranks if not is_sorted(one)]
     # A sorted column may be a clock, or what any table was sorted by. Then it takes more to tell.
     fewest = 1 if len(unsorted) == len(ranks) else 2
-    return sum(map(_drifts, unsorted)) >= max(fewest, len(unsorted) / 2)
+    classes = np.zeros(len(rows)) if outcomes.dtype.kind == "f" else outcomes
+    return sum(_drifts(one, classes) for one in unsorted) >= max(fewest, len(unsorted) / 2)
 
 
-def _drifts(values: Array) -> bool:
+def _drifts(values: Array, classes: Array) -> bool:
     """Whether its steps add up. Noise around a trend does not, nor a value that rows share."""
-    lag = min(max(8, len(values) // 50), len(values) - 1)
-    step, stride = (np.ptp(np.quantile(values[n:] - values[:-n], [0.2, 0.8])) for n in (1, lag))
-    return bool(0 < step < 0.5 * stride)
+
+    def spread(lag: int) -> float:
+        # In a table that is sorted by class, the values jump where the class does.
+        changes = (values[lag:] - values[:-lag])[classes[lag:] == classes[:-lag]]
+        return float(np.ptp(np.quantile(changes, [0.2, 0.8]))) if len(changes) else 0.0
+
+    return 0 < spread(1) < 0.5 * spread(min(max(8, len(values) // 50), len(values) - 1))

@@ -84,10 +84,10 @@ def test_a_declared_type_overrules_the_guess_about_text(read):
 
 
 def test_only_the_training_rows_are_learned_from(read):
-    first, changed = read(TABLE), TABLE.copy()
+    first, changed = read(TABLE, split_by="random"), TABLE.copy()
     held_out = np.concatenate([first.rows["val"], first.rows["test"]])
     changed.loc[held_out, ["review", "shop", "price"]] = ["zebra and zebra", "moon", 1e9]
-    second = read(changed)
+    second = read(changed, split_by="random")
     assert second.encoding == first.encoding
     assert second.digest != first.digest
     assert np.abs(whole(second, "test")["inputs/numbers"]).max() <= LIMIT

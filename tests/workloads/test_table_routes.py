@@ -169,6 +169,7 @@ def test_no_route_skips_a_table_in_silence(tmp_path):
 
 def test_predictions_begin_before_the_file_has_been_read(cars, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK", 200)
+    monkeypatch.setattr("runner.serving.inputs._ROWS_IN_A_FRAME", 10)
     rows = [("None", "1", "01/02/1970")] * 50 + [("None", "far", "01/02/1970")]
     frames = predict(np.asarray, cars, write(tmp_path / "new.csv", rows), (), print)
     assert len(next(frames)) < 50

@@ -254,7 +254,7 @@ def _refuse_lone_time(
     table: pd.DataFrame, frequency: Frequency, layout: SeriesLayout, where: LocateRow
 ) -> None:
     """One row far before or after all the others may have a mistyped year, and would move them."""
-    steps = np.sort(pd.unique(table["step"]))
+    steps = np.unique(table["step"])
     gaps = np.diff(steps)
     for end in (0, -1) if len(gaps) else ():
         lone = table[table["step"] == steps[end]]

@@ -124,7 +124,8 @@ def series(
         source = _open_for_training(table, options, data, layout, cuts, sizes, known, kinds)
         source.pins = dict(context.pinned) or None
         if test_fraction and not source.size("test"):
-            source.warnings.append(f"no test split, since the data is too short for {horizon=}.")
+            too_short = f"no test split, since the data is too short for {horizon=}."
+            source.warnings = [*source.warnings, too_short]
         # Many series have much to teach, and their batches are noisy.
         wanted = min(1 << len(data.keys).bit_length() - 1, _LARGEST_BATCH) if sizes.is_named else 0
         source.default_batch_size = min(max(context.batch_size, wanted), source.size("train"))
