@@ -34,6 +34,7 @@ def leaving_no_trace() -> Iterator[None]:
 
 
 def _set_environment(wanted: dict[str, str]) -> None:
-    for name in os.environ.keys() - wanted.keys():
+    present = dict(os.environ)
+    for name in present.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update(wanted)
+    os.environ.update(wanted.items() - present.items())

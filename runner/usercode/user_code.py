@@ -2,7 +2,6 @@
 
 import ast
 import filecmp
-import importlib
 import sys
 import tempfile
 import time
@@ -45,7 +44,9 @@ def importable(snapshot: Path | None = None) -> Iterator[None]:
     before = set(sys.modules)
     sys.path[:0] = folders
     sys.meta_path.insert(sys.meta_path.index(PathFinder), seeded_imports)
-    importlib.invalidate_caches()
+    # Only for these folders: `importlib.invalidate_caches` takes longer than a prediction does.
+    for path in [path for path in sys.path_importer_cache if path.startswith(tuple(folders))]:
+        del sys.path_importer_cache[path]
     dont_write_bytecode = sys.dont_write_bytecode
     if snapshot:
         sys.dont_write_bytecode = True  # Reading a run changes nothing.

@@ -41,7 +41,9 @@ def prepare_environment() -> None:
     # TensorFlow leaves oneDNN off without AVX-512, though it is up to twice as fast there too.
     kernels = {"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}
     pools = {} if "tensorflow" in sys.modules else {OWN_THREAD_POOLS: "true"}
-    os.environ.update(_DEFAULTS | threads | kernels | pools | dict(os.environ) | _REQUIRED)
+    for name, value in (_DEFAULTS | threads | kernels | pools).items():
+        os.environ.setdefault(name, value)
+    os.environ.update(_REQUIRED)
 
 
 def fix_hash_order() -> None:
