@@ -191,7 +191,7 @@ def _with_new_settings(tree: Tree) -> Tree:
 
 def _grown(group: str, choices: Tree, section: Tree) -> Tree:
     shipped = shipped_option(group, str(choices.get(group)))
-    is_that_option = shipped and shipped["_target_"] == section.get("_target_")
+    is_that_option = shipped and shipped["_target_"] in (section.get("_target_"), "???")
     return shipped | section if is_that_option else section
 
 

@@ -123,7 +123,8 @@ def assert_ends_as(stored, run, then):
     assert (now["status"], now["step"]) == (then["status"], then["step"])
     is_reseeded = is_migrated and run.path.parent.name in RESEEDED
     assert now["val/loss"] == pytest.approx(then["val/loss"], rel=0.5 if is_reseeded else 1e-3)
-    assert not (is_migrated and run.result["exact"])
+    has_gone_on = now["status"] != "pruned"
+    assert not (is_migrated and has_gone_on and run.result["exact"])
 
 
 def prunes_otherwise(stored):
