@@ -61,7 +61,7 @@ def definitions_of(traced: Any) -> dict[str, Any]:
     """A copy of a concrete function's `FunctionDef`, and then of all that it calls, by name."""
     found, functions = {}, [find("_inference_function", traced)]
     for function in functions:
-        if (name := function.name.decode()) not in found:
+        if (name := tf.compat.as_str(function.name)) not in found:
             found[name] = function.definition
             functions += function.children
     return found

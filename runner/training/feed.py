@@ -97,13 +97,14 @@ class Feed:
         self._first: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._varying: dict[str, Shape] = {}
         self._do_rows_vary = False
+        self._padded: dict[str, Array] = {}
         self._graphs: dict[tuple[Any, ...], Graph] = {}
 
     def expect(self, fields: Mapping[str, Field], *, do_rows_vary: bool = False) -> None:
         """Learn which sizes of an example vary, so that the first trace fits every batch."""
         self._declared = {name: tuple(field.shape) for name, field in fields.items()}
         self._do_rows_vary = do_rows_vary
-        self._first, self._varying = {}, {}
+        self._first, self._varying, self._padded = {}, {}, {}
 
     @property
     def first_graph(self) -> Graph:
@@ -187,7 +188,7 @@ class Feed:
         if layout.is_stacked:
             sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in self._first.values())
             rows = self._capacity(sum(sizes))
-            arrays = {name: pad_rows(batches[name], rows, are_read=False) for name in layout.shapes}
+            arrays = {name: self._pad(name, batches[name], rows) for name in layout.shapes}
         else:
             rows, arrays = self._steps_per_call, {}
             for name in layout.shapes:
@@ -198,6 +199,16 @@ class Feed:
             _KEY: pad_rows(inputs.key, rows),
             _COUNT: np.array(len(inputs.lr), np.int32),
         }
+
+    def _pad(self, name: str, values: Array, rows: int) -> Array:
+        """No step reads the padding, so an earlier call's will do, and is not written again."""
+        if len(values) == rows:
+            return values
+        padded = self._padded.get(name)
+        if padded is None or padded.shape != (rows, *values.shape[1:]):
+            padded = self._padded[name] = pad_rows(values, rows)
+        padded[: len(values)] = values
+        return padded
 
     def _get_graph(self, layout: BatchLayout, arrays: dict[str, Array]) -> Graph:
         key = (layout.is_stacked, len(arrays[_KEY]), *layout.shapes.values())

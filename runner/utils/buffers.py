@@ -17,14 +17,13 @@ def take_aligned(array: Array, rows: Array) -> Array:
     return array.take(rows, 0, _room_for(rows.shape, array), "clip")
 
 
-def pad_rows(values: Array, rows: int, *, are_read: bool = True) -> Array:
-    """`values` with copies of its last row added, up to `rows`, or anything if none is read."""
+def pad_rows(values: Array, rows: int) -> Array:
+    """`values` with copies of its last row added, up to `rows`."""
     if len(values) == rows:
         return values
     full = _room_for((rows,), values)
     full[: len(values)] = values
-    if are_read or values.dtype.hasobject:
-        full[len(values) :] = values[-1]
+    full[len(values) :] = values[-1]
     return full
 
 
