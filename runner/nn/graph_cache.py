@@ -100,7 +100,8 @@ def _find_places(captures: Sequence[tf.Tensor], outline: Outline) -> list[int | 
 
 def digest_of(traced: Any) -> str | None:
     """Of all that decides what a concrete function computes. None if it cannot be shared."""
-    definitions = definitions_of(traced)
+    if not (definitions := definitions_of(traced)):
+        return None
     try:
         graph = _hash_function(next(iter(definitions)), definitions, {})
     except _OwnStateError:

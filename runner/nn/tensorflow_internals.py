@@ -25,6 +25,8 @@ class Detached:
 
     def __init__(self, traced: Any, *, one_thread_per_op: bool = False) -> None:
         def copy(atomic: Any) -> Any:
+            if _is_defun(atomic):
+                return atomic
             context, children = find("_bound_context", atomic), list(map(copy, atomic.children))
             if one_thread_per_op:
                 context = add_to_second_runtime(atomic.definition)
@@ -58,13 +60,23 @@ def can_detach() -> bool:
 
 
 def definitions_of(traced: Any) -> dict[str, Any]:
-    """A copy of a concrete function's `FunctionDef`, and then of all that it calls, by name."""
+    """A copy of a concrete function's `FunctionDef`, and then of all that it calls, by name.
+
+    Empty if not all of those are known.
+    """
     found, functions = {}, [find("_inference_function", traced)]
     for function in functions:
-        if (name := tf.compat.as_str(function.name)) not in found:
+        if _is_defun(function):
+            return {}
+        if (name := function.name.decode()) not in found:
             found[name] = function.definition
             functions += function.children
     return found
+
+
+def _is_defun(function: Any) -> bool:
+    """A function in TensorFlow 1's form, as in `tf.nn.ctc_loss`. It does not list what it calls."""
+    return not hasattr(function, "children")
 
 
 def resource_type(tensor: tf.Tensor) -> bytes | None:
