@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from runner.core.source import Source, source_extras
+from runner.core.source import Array, Source, source_extras
 from runner.keras_fit.compile_arguments import describe
 from runner.nn.keras_internals import all_layers, compile_arguments, holders_of_numbers
 from runner.run.build import Build
@@ -59,8 +59,15 @@ def _digest_examples(source: Source) -> list[str]:
             batch = batch | {"index": batch["index"] - first}
         for key, values in batch.items():
             if key.partition("/")[0] != "inputs":
-                digests[key].update(digest_of(np.asarray(values)).encode())
+                digests[key].update(_bytes_of(np.asarray(values)))
     return [digests[key].hexdigest() for key in sorted(digests)]
+
+
+def _bytes_of(values: Array) -> bytes:
+    """Joined up, they are the same for any batch size, which a script's source keeps as its own."""
+    if values.dtype.kind in "OSU":
+        return "".join(digest_of(np.array(row)) for row in values.tolist()).encode()
+    return values.tobytes()
 
 
 def _spell(part: Any) -> str:

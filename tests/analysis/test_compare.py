@@ -56,7 +56,7 @@ def test_the_page_has_the_tables_the_code_and_the_curves(pair):
     assert "No difference in: data, versions." in done.out
     page = (pair.path / "out/page.html").read_text()
     assert "Dense(1, &#34;relu&#34;)" in page
-    assert page.count("<img") == 2
+    assert page.count("<img") == 4
 
 
 @pytest.mark.slow

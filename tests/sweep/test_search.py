@@ -39,13 +39,14 @@ def test_every_kind_of_dimension_and_a_pareto_front(project):
         *space,
         "objective.metric=[val/accuracy,train/steps_per_second]",
     )
-    for row in sweep.table:
+    for row in sweep.table[1:]:  # The first is the config as it stands.
         allowed = {""} if row["optimizer"] == "adam" else {"0.1", "0.3", "0.5", "0.7", "0.9"}
         assert row["optimizer.momentum"] in allowed
         assert 20 <= int(row["step"]) == int(row["train.steps"]) <= 40
     assert {row["optimizer"] for row in sweep.table} == {"adam", "momentum"}
 
-    board = project("show", "swept", "--json").json["leaderboard"]
+    rows = project("show", "swept", "--json").json["leaderboard"]
+    board = [row for row in rows if row["trials"] != [0]]  # That one lies outside the ranges.
     scores = [tuple(row["mean"].values()) for row in board]
     for row, ours in zip(board, scores, strict=True):
         is_beaten = any(

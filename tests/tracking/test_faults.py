@@ -87,6 +87,9 @@ def test_a_broken_server_costs_a_warning(old_home, is_silent, expected):
             requests.append(self.path)
             is_over.wait() if is_silent else self.send_error(500)
 
+        def do_POST(self):
+            self.do_GET()
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Broken) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         uri = f"http://127.0.0.1:{server.server_port}"
