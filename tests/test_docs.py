@@ -57,6 +57,7 @@ def plain():
     return Composer(ROOT / "examples/pumps/conf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [README, *MANUAL], ids=name_of)
 def test_each_command_is_understood(page, plain, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples/scripts", tmp_path, dirs_exist_ok=True)

@@ -143,6 +143,7 @@ def test_a_trial_that_the_kernel_kills_for_memory_says_so(project):
     assert "lack of memory. Try fewer sweep.workers" in for_memory
 
 
+@pytest.mark.slow
 def test_last_is_ones_own_last_run(project):
     ann, bob, cat = ({"LOGNAME": name} for name in ("ann", "bob", "cat"))
     for name, env in {"anns": ann, "bobs": bob}.items():

@@ -60,6 +60,7 @@ def postmortem(project, *words):
     return done, findings
 
 
+@pytest.mark.slow
 def test_a_nan_in_one_example_is_named(faulty):
     done, findings = postmortem(faulty, "data._target_=faults.with_a_nan")
     spoiled = int(done.err.partition("spoiled ")[2].split()[0])

@@ -86,6 +86,7 @@ def test_fine_tuning_from_a_server_moves_only_what_is_trainable(project, site, a
     assert "logits/kernel (64x10 there, 64x2 here)" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "cuts", "cause"),
     [("absent.tar.gz", 0, "404"), ("", 3, "cut off"), (f"#sha256={'0' * 64}", 0, "SHA-256")],

@@ -73,6 +73,7 @@ def test_the_losses_are_those_of_one_device(isolated, single, backend):
         assert np.array(curves[name]) == pytest.approx(np.array(single.curve(name)), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_replica_and_micro_batch_has_its_own_dropout_mask(project):
     project.write(
         "nets.py",
@@ -231,6 +232,7 @@ def test_loss_scaling_does_not_change_the_size_of_a_step():
     assert everything(scaled) == pytest.approx(everything(plain), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "env", "expected"),
     [

@@ -127,6 +127,7 @@ def test_only_a_gpu_reads_ahead_and_never_from_a_source_that_acts():
     assert weights[0] == weights[1] == weights[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "is_deterministic", "has_varying_shapes", "compiles"),
     [

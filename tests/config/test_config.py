@@ -13,6 +13,7 @@ def composed(project, *words):
     return OmegaConf.create(project(*words, "--cfg", "job").out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
@@ -108,6 +109,7 @@ def test_what_is_typed_beats_the_preset_wherever_it_stands(project):
     assert config.decay.warmup_steps == 100
 
 
+@pytest.mark.slow
 def test_a_presets_settings_go_with_its_choice(project):
     project.write(
         "conf/experiment/mine.yaml",
@@ -129,6 +131,7 @@ def test_a_misspelt_key_in_a_preset_is_refused(project):
     assert "no setting train.epocs" in project("experiment=mine", code=2).err
 
 
+@pytest.mark.slow
 def test_the_users_folder_comes_before_ours(project):
     project.write("mine/optimizer/sgd.yaml", "_target_: keras.optimizers.SGD\nlr: 0.25")
     assert composed(project, "optimizer=sgd", "--config-dir", "mine", "seed=3").optimizer.lr == 0.25

@@ -41,6 +41,7 @@ def test_beside_a_primary_config_files_only_add_options(project):
         compose("+callbacks=early")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [

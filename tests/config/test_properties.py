@@ -21,6 +21,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_a_value_as_it_is_spelt_is_read_back(value):
     (override,) = parse_overrides([f"+model.x={spell(value)}"])

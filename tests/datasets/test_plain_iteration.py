@@ -9,7 +9,6 @@ import tensorflow as tf
 from runner.core.source import Context, ModelNeeds
 from runner.datasets.users import Returned, as_source
 from runner.nn.tensorflow_internals import disable_op_determinism
-from tests.harness import slow_except
 
 Dataset = tf.data.Dataset
 COUNT, EPOCHS = 96, 3
@@ -109,8 +108,9 @@ def unseeded():
     tf.random.set_seed(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_in_a_function", [False, True], ids=["script", "function"])
-@pytest.mark.parametrize("case", slow_except(range(16), 0, 1))
+@pytest.mark.parametrize("case", range(16))
 def test_each_split_is_as_under_plain_iteration_and_an_exact_resume_is_exact(
     case, is_in_a_function
 ):

@@ -202,6 +202,7 @@ def test_a_stream_of_records_shuffles_each_epoch_and_starts_at_any_step(tmp_path
         assert np.array_equal(taken, unbroken[step : step + 7])
 
 
+@pytest.mark.slow
 def test_a_run_on_records_resumes_to_the_same_bits(project):
     write_records(project.path / "records", "GZIP")
     words = (

@@ -80,6 +80,7 @@ def test_a_softmax_at_the_end_trains_as_logits_do(mine):
     assert np.allclose(trialrun.load(run.path).predict(images).iloc[:, 1:], plain, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

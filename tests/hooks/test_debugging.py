@@ -134,6 +134,7 @@ def test_a_hooks_metric_can_be_the_objective(project):
     assert run.result["best"] == {"step": 9, "value": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

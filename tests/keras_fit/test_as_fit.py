@@ -179,16 +179,8 @@ def assert_resumes_exactly(whole, *words, **arguments):
     return resumed.hooks.callbacks.inexact_because
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "seed=0",
-        *(
-            pytest.param(case, marks=pytest.mark.slow)
-            for case in ("model.own=true", "train.micro_batches=2")
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["seed=0", "model.own=true", "train.micro_batches=2"])
 def test_metrics_accumulate_over_the_epoch_and_through_a_resume(case):
     ours, theirs = Trial(case), fit(model())
     for name in ("loss", "auc", "found"):

@@ -90,6 +90,7 @@ def test_a_compiled_model_trains_and_scores_as_in_keras(case):
     assert_as_in_keras(built(model, data, *more), getattr(programs, model)(), data)
 
 
+@pytest.mark.slow
 def test_class_weights_count_in_training_alone():
     run = built("classifier", "classes", "task.class_weights={0:5,2:0.5}")
     assert_as_in_keras(run, programs.classifier(), "classes", class_weight={0: 5, 1: 1, 2: 0.5})

@@ -18,6 +18,7 @@ def words(model, *more):
     return *parts, *data, "train.batch_size=8", "train.epochs=3", *more
 
 
+@pytest.mark.slow
 def test_a_gan_resumes_exactly_in_the_middle_of_an_epoch(project):
     whole = project.train(*words("gan"))
     broken = project.train(*words("gan", "train.stop_at=8", "train.log_every=5"))

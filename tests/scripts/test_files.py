@@ -286,6 +286,7 @@ CHANGES: dict[str, Callable[[str], Any]] = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_absolute", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_trial_sees_what_python_would(machine: Machine, name: str, is_absolute: bool) -> None:

@@ -85,6 +85,7 @@ def test_a_space_can_stand_in_a_preset_and_what_is_typed_beats_it(project):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

@@ -88,6 +88,7 @@ def test_pruning_ends_the_hopeless_under_every_seed(project, rule):
     assert (sweep.table[12]["status"], sweep.table[12]["step"]) == ("pruned", "40")
 
 
+@pytest.mark.slow
 def test_a_promoted_trial_has_the_bits_of_one_that_never_paused(project):
     words = ("model.widths=[16]", "train.epochs=3", "backend.threads=1", "backend.xla=false")
     sweep = project.sweep(*words, "optimizer.lr=0.01,1e-6", "sweep.workers=1", "sweep.prune=asha")

@@ -26,6 +26,7 @@ def test_the_model_the_optimizer_and_the_decay_each_contribute():
     assert "_space_" not in str(plan.bases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["model", "optimizer", "decay"])
 def test_every_shipped_space_has_valid_settings(group):
     for option in set(COMPOSER.options(group)) - {"custom"}:
@@ -60,6 +61,7 @@ def test_a_deadline_or_a_budget_replaces_the_default_number_of_trials(words, tri
     assert preflight(f"sweep=tpe {words}").trials == trials
 
 
+@pytest.mark.slow
 def test_a_preset_adjusts_the_space_and_gives_way_to_a_typed_grid(project):
     project.write(
         "conf/experiment/mine.yaml",

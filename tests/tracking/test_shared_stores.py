@@ -195,6 +195,7 @@ def test_other_peoples_rows_are_unchanged_by_a_run_a_sweep_sync_and_ui(
     assert files == {path: path.read_bytes() for path in files}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_tagged", [True, False], ids=["today", "before tags"])
 def test_a_moved_home_updates_only_our_rows(tracked, is_tagged):
     stored_run(tracked.home)

@@ -136,6 +136,7 @@ def test_a_row_is_encoded_to_predict_as_it_was_to_train(read):
     assert not alone["term_weights"].any()
 
 
+@pytest.mark.slow
 def test_the_raw_endpoint_encodes_as_python_does(read):
     table = TABLE.assign(note=in_scripts("東京の天気\uff0c\uff21สวัดำÉ😀 "))
     table.loc[::7, "note"] = "extraordinarily_uncharacteristicallyoverlong " + table["review"]

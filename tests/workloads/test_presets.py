@@ -56,7 +56,8 @@ def test_every_preset_with_data_of_its_own_is_covered():
     assert presets - covered == {"fashion_mnist", "compress", "compress_front"}
 
 
-@pytest.mark.parametrize("name", slow_except(WORKLOADS | LEARNERS, "text"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKLOADS | LEARNERS)
 def test_a_killed_run_resumes_bit_identically(project, trained, name):
     words = (*(WORKLOADS | LEARNERS)[name], f"id=killed-{name}", "checkpoint.every=7")
     hook = ("hooks.die._target_=dying.hook", f"hooks.die.every={KILLED_AT}")
@@ -226,7 +227,8 @@ def test_too_small_a_corpus_says_the_size_needed(project):
     assert "needs 3,001" in project("experiment=fuzz_corpus", "data.path=corpus", code=3).err
 
 
-@pytest.mark.parametrize("name", slow_except(LEARNERS, "prune"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LEARNERS)
 def test_a_learner_leaves_a_stock_model_and_its_true_size(trained, name):
     run = trained(name)
     file, metrics = run.path / "model.keras", run.result["metrics"]

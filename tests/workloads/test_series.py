@@ -121,6 +121,7 @@ TIMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TIMES)
 def test_the_frequency_is_found_in_unsorted_rows_and_continued(read, name):
     times = TIMES[name]

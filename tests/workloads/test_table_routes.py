@@ -177,6 +177,7 @@ def test_predictions_begin_before_the_file_has_been_read(cars, tmp_path, monkeyp
         list(frames)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("types", [{}, {"kind": "category"}])
 def test_the_saved_models_raw_endpoint_applies_the_schema(tmp_path, types):
     import tensorflow as tf
