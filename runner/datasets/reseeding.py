@@ -21,6 +21,7 @@ from runner.core.source import Array
 from runner.datasets.stateless_maps import Node, add_constant, seed_each_element
 from runner.nn.tensorflow_internals import watching_op_seeds
 from runner.usercode.framework_internals import IMPORT_SEED
+from runner.utils.machine import available_cores
 from runner.utils.randomness import generator
 
 _IGNORE_EXTERNAL_STATE = 1
@@ -144,11 +145,14 @@ class DatasetGraph:
         self.can_be_repeated = not (self._seeds or has_op_seeds or stops_early)
         """Whether `repeat` gives what new passes do. An op with a seed would not start again."""
         self._options = tf.data.Options()
-        if not any(node.op.startswith(_MAY_BE_PARALLEL) for _, node in _nodes(self._graph)):
-            # There is nothing to tune, and the tuner's threads would start and end with each pass.
+        # The end of a pass may wait seconds for tf.data's tuner to wake. It is needed only to make
+        # a plain `map` parallel, since `AUTOTUNE` can as well stand for a call on each core.
+        ops = {node.op for _, node in _nodes(self._graph)}
+        if "MapDataset" not in ops:
             self._options.autotune.enabled = False
-            if self.runs_python:  # Its calls would queue behind the ops of the step.
-                self._options.threading.private_threadpool_size = 1
+            self._options.autotune.initial_parallelism = available_cores()
+        if self.runs_python and not any(op.startswith(_MAY_BE_PARALLEL) for op in ops):
+            self._options.threading.private_threadpool_size = 1  # Or it waits behind the step.
 
     def _draws_afresh(self, node: Node) -> bool:
         if node.op in _SEED_INPUT:
