@@ -113,7 +113,7 @@ def test_the_readmes_commands_run_in_order(project):
             project(*words, code=2)
             continue
         fewer = [
-            word.replace("trials=40", "trials=2").replace("seed=0,1,2", "seed=0") for word in words
+            word.replace("budget=10", "budget=2").replace("seed=0,1,2", "seed=0") for word in words
         ]
         done = project(*fewer, *shorter * (words[0] not in find_commands()))
         printed.append(done.out)
