@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.core.source import Array
+from runner.datasets.generator_internals import speed_up_generator
 from runner.datasets.stateless_maps import Node, add_constant, seed_each_element
 from runner.nn.tensorflow_internals import watching_op_seeds
 from runner.usercode.framework_internals import IMPORT_SEED
@@ -104,6 +105,7 @@ class DatasetGraph:
         weakref.finalize(self, _destroy, handles).atexit = False
         # A copy, since a message never frees the parts that are cleared from it.
         self._graph = tf.compat.v1.GraphDef.FromString(graph.SerializeToString())
+        self._readers = [*filter(None, (speed_up_generator(n) for _, n in _nodes(self._graph)))]
         top = {node.name: node for node in self._graph.node}
         repeats = [node for node in top.values() if node.op == "RepeatDataset"]
         cut = _upstream(self._graph, [name for name, node in top.items() if "Take" in node.op])
