@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
-from runner.nn.keras_internals import adagrad_accumulator, adam_moments, all_layers, speeding_up
+from runner.nn.keras_internals import all_layers, slots_of, speeding_up
 from runner.nn.lstm import fused_lstm
 from runner.nn.op_internals import may_be_differentiated_twice
 
@@ -85,12 +85,13 @@ def _fused_batch_norm(
     mask: Any = None,
 ) -> tf.Tensor:
     """Batch normalization as one op, where Keras uses a dozen."""
-    is_plain = mask is None and not (layer.synchronized or layer.renorm) and layer.axis in (-1, 3)
-    if not (is_plain and training and layer.trainable and inputs.shape.rank == 4):
+    rank = inputs.shape.rank
+    is_plain = mask is None and not (layer.synchronized or layer.renorm) and rank in (3, 4)
+    if not (is_plain and layer.axis in (-1, rank - 1) and training and layer.trainable):
         return stock(inputs, training=training, mask=mask)
     channels, nothing = inputs.shape[-1], tf.zeros([0])
     outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=inputs,
+        x=inputs if rank == 4 else tf.expand_dims(inputs, 1),
         scale=layer.gamma.value if layer.scale else tf.ones([channels]),
         offset=layer.beta.value if layer.center else tf.zeros([channels]),
         mean=nothing,
@@ -101,13 +102,17 @@ def _fused_batch_norm(
     biased = variance * (count - 1) / count  # As Keras keeps it.
     for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, biased)):
         moving.assign(moving.value * layer.momentum + value * (1 - layer.momentum))
-    return outputs
+    return outputs if rank == 4 else tf.squeeze(outputs, 1)
 
 
 def faster_updates(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
     """For one step on one device."""
     if type(optimizer) is keras.optimizers.Adagrad:
         return speeding_up(optimizer, "update_step", partial(_sparse_adagrad, optimizer))
+    if type(optimizer) is keras.optimizers.RMSprop and not (
+        optimizer.momentum or optimizer.centered
+    ):
+        return speeding_up(optimizer, "update_step", partial(_sparse_rmsprop, optimizer))
     if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
         numbers = cache(partial(_adam_numbers, optimizer))
         return speeding_up(optimizer, "update_step", partial(_adam, optimizer, numbers))
@@ -118,12 +123,28 @@ def _sparse_adagrad(
     adagrad: keras.Optimizer, stock: Callable[..., None], gradient: Any, variable: Any, rate: Any
 ) -> None:
     """Only a batch's rows of a table change, but Keras divides the whole table."""
-    if not is_sparse(gradient) or (sums := adagrad_accumulator(adagrad, variable)) is None:
+    if not is_sparse(gradient) or not (slots := slots_of(adagrad, variable, "accumulators")):
         return stock(gradient, variable, rate)
+    [sums] = slots
     adagrad.assign_add(sums, keras.ops.square(gradient))
     roots = tf.sqrt(tf.gather(sums.value, gradient.indices) + adagrad.epsilon)
     change = tf.cast(rate, variable.dtype) * gradient.values / roots
     adagrad.assign_sub(variable, tf.IndexedSlices(change, gradient.indices, gradient.dense_shape))
+    return None
+
+
+def _sparse_rmsprop(
+    rmsprop: keras.Optimizer, stock: Callable[..., None], gradient: Any, variable: Any, rate: Any
+) -> None:
+    """The squares and the gradients are summed by row side by side, where Keras goes in turn."""
+    if not is_sparse(gradient) or not (slots := slots_of(rmsprop, variable, "velocities")):
+        return stock(gradient, variable, rate)
+    [velocity] = slots
+    squares = tf.convert_to_tensor(keras.ops.square(gradient))
+    means = rmsprop.rho * velocity.value + (1 - rmsprop.rho) * squares
+    velocity.assign(means)
+    change = tf.cast(rate, variable.dtype) * tf.convert_to_tensor(gradient)
+    variable.assign_sub(change * tf.math.rsqrt(means + rmsprop.epsilon))
     return None
 
 
@@ -137,7 +158,7 @@ def _adam(
 ) -> None:
     """Adam's update in one pass over each tensor, where Keras makes a dozen."""
     is_plain = gradient.dtype == tf.float32 and not is_sparse(gradient)
-    if not is_plain or not (moments := adam_moments(adam, variable)):
+    if not is_plain or not (moments := slots_of(adam, variable, "momentums", "velocities")):
         return stock(gradient, variable, rate)
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,

@@ -217,23 +217,13 @@ def _caches_logits() -> bool:
         return find("_keras_logits", keras.activations.sigmoid(tf.zeros([1]))) is not None
 
 
-def adam_moments(adam: keras.Optimizer, variable: Any) -> tuple[Any, Any] | None:
-    """A variable's first and second moments, or None if they cannot be found."""
-    names = "_get_variable_index", "_momentums", "_velocities"
-    index_of, first, second = (find(name, adam) for name in names)
-    if not (index_of and first and second):
-        warn_of_fallback(keras, "Adam's slots", _SLOWER)
-        return None
-    return first[index_of(variable)], second[index_of(variable)]
-
-
-def adagrad_accumulator(adagrad: keras.Optimizer, variable: Any) -> Any:
-    """A variable's sum of squared gradients, or None if it cannot be found."""
-    index_of, sums = (find(name, adagrad) for name in ("_get_variable_index", "_accumulators"))
-    if not (index_of and sums):
-        warn_of_fallback(keras, "Adagrad's slots", _SLOWER)
-        return None
-    return sums[index_of(variable)]
+def slots_of(optimizer: keras.Optimizer, variable: Any, *names: str) -> list[Any]:
+    """What an optimizer keeps for a variable under these names. Empty if they cannot be found."""
+    index_of, *slots = (find(f"_{name}", optimizer) for name in ("get_variable_index", *names))
+    if not (index_of and all(slots)):
+        warn_of_fallback(keras, f"{type(optimizer).__name__}'s slots", _SLOWER)
+        return []
+    return [slot[index_of(variable)] for slot in slots]
 
 
 def speeding_up(

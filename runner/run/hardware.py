@@ -32,7 +32,7 @@ _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for XLA_")
 _NOT_DETERMINISTIC = re.compile(r"(?=.*determinis)(?=.*implementation).*", re.IGNORECASE)
 
 _NUMERIC_LIBRARIES = ("tensorflow", "keras", "numpy")
-_ARITHMETIC = "trialrun's step 3"  # Raise it with any change to how a step rounds.
+_ARITHMETIC = "trialrun's step 4"  # Raise it with any change to how a step rounds.
 # Below this, one fused update of the whole table is faster than one of its rows.
 _FEWEST_IN_A_SPARSE_TABLE = 1 << 20
 _FEWEST_STEPS_PER_CALL, _MOST_STEPS_PER_CALL = 50, 500

@@ -32,7 +32,9 @@ def trained(**step_config):
             layers.Activation("relu"),
             layers.MaxPooling2D(),
             layers.Reshape([2, 6]),
-            layers.GRU(4),
+            layers.GRU(4, return_sequences=True),
+            layers.BatchNormalization(momentum=0.5),
+            layers.Flatten(),
             layers.Dense(3),
         ]
     )
@@ -87,11 +89,14 @@ def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_ine
     assert (folder.result().step, folder.result().exact) == (4, False)
 
 
-def test_adagrad_reads_only_a_batchs_rows_of_a_table_and_gives_the_weights_of_keras():
+@pytest.mark.parametrize(
+    ("name", "roots"), [("Adagrad", [("Sqrt", (4, 3))]), ("RMSprop", [("Rsqrt", (9, 3))])]
+)
+def test_a_faster_update_of_a_table_gives_the_weights_of_keras(name, roots):
     values = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
     gradient = tf.IndexedSlices(tf.constant(values), tf.constant([5, 1, 5, 2]), tf.constant([9, 3]))
     tables = [keras.Variable(np.ones((9, 3), "float32")) for _ in range(2)]
-    stock, ours = (keras.optimizers.Adagrad(0.5, weight_decay=0.1) for _ in tables)
+    stock, ours = (getattr(keras.optimizers, name)(0.5, weight_decay=0.1) for _ in tables)
     ours.build(tables[1:])
     with faster_updates(ours):
         step = tf.function(lambda: ours.apply([gradient], tables[1:])).get_concrete_function()
@@ -99,5 +104,5 @@ def test_adagrad_reads_only_a_batchs_rows_of_a_table_and_gives_the_weights_of_ke
         stock.apply([gradient], tables[:1])
         step()
     np.testing.assert_allclose(tables[1], tables[0], atol=1e-6)
-    roots = [op.outputs[0].shape for op in step.graph.get_operations() if op.type == "Sqrt"]
-    assert roots == [(4, 3)]
+    ops = step.graph.get_operations()
+    assert [(op.type, op.outputs[0].shape) for op in ops if "sqrt" in op.type.lower()] == roots
