@@ -67,6 +67,7 @@ RECIPES = {
     "text_cnn": _unseen("text_cnn", 600, 50),
     "gru": _unseen("gru", 600, 50),
     "vae": _unseen("vae", 6000, 200),
+    "unet": _unseen("unet", 400, 25)._replace(tries_xla=False),
 }
 
 
