@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from runner.nn.graph_cache import Numbers
 from runner.nn.internals import overriding
 
 _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B], np.uint32)
@@ -20,7 +21,7 @@ class HashedMasks:
     """Replaces the one function that all of Keras's dropout calls. Keras supplies the seeds."""
 
     is_on: bool
-    _numbers: dict[tuple[float, tf.DType], tf.Tensor] = field(default_factory=dict)
+    _numbers: Numbers = field(default_factory=Numbers)
 
     def in_place(self, *, is_outline: bool = False) -> AbstractContextManager[None]:
         """An outline is never run, so a single op stands for the hash."""
@@ -28,13 +29,6 @@ class HashedMasks:
             return nullcontext()
         dropout = partial(self._dropout, _placeholder_bits if is_outline else _random_bits)
         return overriding(tf.nn.experimental, "stateless_dropout", dropout)
-
-    def _argument(self, number: float, dtype: tf.DType) -> tf.Tensor:
-        """A captured tensor is an argument of the graph, so another rate gives the same graph."""
-        if (number, dtype) not in self._numbers:
-            with tf.init_scope():
-                self._numbers[number, dtype] = tf.constant(number, dtype)
-        return self._numbers[number, dtype]
 
     def _dropout(
         self,
@@ -51,8 +45,8 @@ class HashedMasks:
             return stock(x, rate, seed, rng_alg, noise_shape, name)
         x = tf.convert_to_tensor(x)
         shape = tf.shape(x) if noise_shape is None else tf.cast(noise_shape, tf.int32)
-        threshold = self._argument(int(float(rate) * (2**32 - 1)), tf.uint32)
-        scaled = x * self._argument(1 / (1 - rate), x.dtype)
+        threshold = self._numbers.capture(int(float(rate) * (2**32 - 1)), tf.uint32)
+        scaled = x * self._numbers.capture(1 / (1 - rate), x.dtype)
         kept = tf.where(draw(shape, seed) >= threshold, scaled, tf.zeros([], x.dtype))
         kept.set_shape(x.shape)
         return kept

@@ -37,6 +37,20 @@ class Outline(NamedTuple):
     """Whether `tensors` has only the variables, since the key decides every other value."""
 
 
+class Numbers:
+    """Numbers that are arguments of a graph and not its constants, so any value has one graph."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[float, tf.DType], tf.Tensor] = {}
+
+    def capture(self, number: float, dtype: tf.DType) -> tf.Tensor:
+        """It is the same tensor in an outline as in the whole graph."""
+        if (number, dtype) not in self._tensors:
+            with tf.init_scope():
+                self._tensors[number, dtype] = tf.constant(number, dtype)
+        return self._tensors[number, dtype]
+
+
 class Compiled(NamedTuple):
     function: Detached
     captures: Sequence[tf.Tensor]

@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from runner.nn.graph_cache import Numbers
+from runner.nn.internals import swapping
 from runner.nn.keras_internals import given_learning_rate, scaling_rate, unbuild
 
 _SAMPLED_STEPS = 32
@@ -58,6 +60,18 @@ def scaling_rates(optimizers: Iterable[keras.Optimizer], factor: tf.Tensor) -> I
         for optimizer in optimizers:
             for inner in inner_optimizers(optimizer):
                 stack.enter_context(scaling_rate(inner, factor))
+        yield
+
+
+@contextmanager
+def capturing_decay(optimizer: keras.Optimizer, numbers: Numbers) -> Iterator[None]:
+    """Trace under this, and another weight decay gives the same graph."""
+    with ExitStack() as stack:
+        for inner in inner_optimizers(optimizer):
+            # A subclass may need the number itself.
+            if type(inner).__module__.startswith("keras.") and type(inner.weight_decay) is float:
+                decay = numbers.capture(inner.weight_decay, tf.float32)
+                stack.enter_context(swapping(inner, {"weight_decay": decay}))
         yield
 
 

@@ -27,7 +27,7 @@ from runner.sweep.checks import (
 )
 from runner.sweep.folds import FOLDS, can_score_folds, with_folds
 from runner.sweep.plan import SweepPlan, expected_sharing
-from runner.sweep.routing import affects_graph
+from runner.sweep.routing import is_traced
 from runner.sweep.space import REPEATED, Axis, Point, words_for
 from runner.usercode import user_code
 from runner.utils.redaction import redact_message
@@ -51,7 +51,7 @@ def grid_points(plan: SweepPlan, zipped: Sequence[Any]) -> Iterator[Point]:
             f"This grid has {size:,} points, and the most is {MOST_TRIALS:,}. Sweep fewer values, "
             "or search them with sweep=random or sweep=tpe."
         )
-    bundles.sort(key=lambda bundle: not any(_varies_slowly(axis.key) for axis in bundle))
+    bundles.sort(key=lambda bundle: not any(is_traced(axis.key) for axis in bundle))
     keys = [axis.key for bundle in bundles for axis in bundle]
     seen = set()
     for rows in itertools.product(*(zip(*map(_values, bundle), strict=True) for bundle in bundles)):
@@ -59,10 +59,6 @@ def grid_points(plan: SweepPlan, zipped: Sequence[Any]) -> Iterator[Point]:
         if (spelt := spell(point)) not in seen:
             seen.add(spelt)
             yield point
-
-
-def _varies_slowly(key: str) -> bool:
-    return key.startswith("model.") or affects_graph(key)
 
 
 def _values(axis: Axis) -> Iterator[Any]:

@@ -17,11 +17,16 @@ _Item = TypeVar("_Item")
 _KEYS_LOOKED_AT = 64
 
 
+def is_traced(key: str) -> bool:
+    """Whether a setting takes part in tracing the step."""
+    fed = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
+    return not is_under(key, *fed)
+
+
 def affects_graph(key: str) -> bool:
-    """Whether two values of a setting may need two compiled graphs."""
-    shared = keys_with(Mark.OUTSIDE_GRAPH, Mark.GRAPH_INPUT, Mark.OPTIONAL_GRAPH_INPUT)
-    is_dropout = is_under(key, "model") and "dropout" in key  # A rate is an input of the graph.
-    return not (is_dropout or is_under(key, *shared))
+    """Whether two of its values may need two compiled graphs, which captured numbers do not."""
+    is_captured = key == "optimizer.weight_decay" or (is_under(key, "model") and "dropout" in key)
+    return is_traced(key) and not is_captured
 
 
 def graph_key(point: Point) -> str:

@@ -18,11 +18,11 @@ from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
 from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, faster_updates
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
-from runner.nn.graph_cache import Outline, digest_of
+from runner.nn.graph_cache import Numbers, Outline, digest_of
 from runner.nn.graphs import input_specs
 from runner.nn.internals import swapping
 from runner.nn.keras_internals import all_layers, seed_states
-from runner.nn.optimizers import current_rate, rebuilding, scaling_rates
+from runner.nn.optimizers import capturing_decay, current_rate, rebuilding, scaling_rates
 from runner.nn.rnn_state import state_rows
 from runner.nn.tensorflow_internals import never_inlined
 from runner.nn.variables import forward, takes_l2
@@ -78,6 +78,7 @@ class Engine(TrainingState):
         self.steps_per_second = 0.0
         """The speed that a trainer last measured, from which it sizes the next execution."""
         self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
+        self._numbers = Numbers()
         self._left_out = set(map(id, model.trainable_variables)) - set(map(id, trainable))
         self._sample: Batch | None = None
         """With batch shards, a batch to trace the model on."""
@@ -138,7 +139,7 @@ class Engine(TrainingState):
             self.rnn_state,
             self._metric_state,
             list(model.weights),
-            step_config.sparse_gradients and not step_config.xla,
+            step_config.sparse_gradients,
         )
         if self._sample and self.keeps_rows_apart(self._sample):  # Else only convolutions are.
             self.replica = replace(self.replica, batch_shards=step_config.batch_shards)
@@ -274,10 +275,12 @@ class Engine(TrainingState):
 
     @contextmanager
     def _fast_paths(self, *, is_outline: bool = False) -> Iterator[None]:
-        """Swap in cheap masks and faster layers, for the trace."""
+        """Swap in cheap masks, faster layers and shareable numbers, for the trace."""
         shards = self.step_config.batch_shards
         with ExitStack() as stack:
             stack.enter_context(self.masks.in_place(is_outline=is_outline))
+            if self.step_config.fast_paths and self.backend.replicas == 1:
+                stack.enter_context(capturing_decay(self.optimizer, self._numbers))
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
             if shards > self.replica.batch_shards:

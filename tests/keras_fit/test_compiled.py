@@ -77,6 +77,8 @@ CASES = [
     "accumulating numbers",
     "two_headed listings",
     "two_headed listings train.micro_batches=4",
+    "two_headed listings backend.xla=true",
+    "two_headed listings backend.xla=true train.micro_batches=2",
     "tagger sentences",
     "tagger ragged_sentences data.live=true",
     "endpoint unlabelled",

@@ -145,6 +145,8 @@ MLP = "model=mlp model.widths=[4] model.dropout=0.2 optimizer.lr=0.01"
 SHARED = {
     "plain": (PLAIN, "model.rate=0.3 model.scale=0.2 optimizer.lr=0.1 seed=1"),
     "built in": (MLP, "optimizer.lr=0.1 seed=1"),
+    "weight decay": (f"{MLP} optimizer=adamw", "optimizer.weight_decay=0.5"),
+    "compiled weight decay": (COMPILED, "optimizer.weight_decay=0.5"),
     "under XLA": (f"{PLAIN} backend.xla=true", "model.rate=0.3"),
     "recurrent": ("model._target_=@recurrent model.rate=0.1", "model.rate=0.35"),
     "compiled": (COMPILED, "model.rate=0.3"),
