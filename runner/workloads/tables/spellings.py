@@ -24,6 +24,7 @@ MISSING_NUMBERS = (
     | {word.lower() for word in PANDAS_MISSING}
     | {"n.a.", "n.d.", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
+DIGITS_OF_A_FLOAT = 15
 NO_NUMBER = r"^[*#.?_:/\p{Pd}]+$"
 """Such as *** or --, which stand in for a number or a date."""
 ROUNDED_CODE = r"^-?\d\.\d{4,}[eE]\+[1-3]\d$"

@@ -1,24 +1,21 @@
 """Inferring each column's type and format from the training files."""
 
-import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
 
 from runner.errors import DataError
-from runner.serving.cells import as_text
 from runner.workloads.tables.cells import Array, Cells, cell_text
+from runner.workloads.tables.markers import find_markers, find_odd_labels, find_usual_markers
 from runner.workloads.tables.schema import ColumnKind, SchemaField
 from runner.workloads.tables.spellings import (
     BOOLEAN_PAIRS,
     BOOLEANS,
-    GARBLED,
-    NO_NUMBER,
+    DIGITS_OF_A_FLOAT,
     PERIOD,
     SERIAL_DATE,
     DecimalMark,
@@ -41,22 +38,14 @@ Columns = Sequence[tuple[Table, str]]
 _SHARE_THAT_DECIDES = 0.9
 _MOST_SPELLINGS = 50
 _DIGITS_OF_A_CODE, _ROWS_OF_A_CODE = 10, 5
-_DIGITS_OF_A_FLOAT = 15
 _CODE_WORDS = {"id", "code", "barcode", "sku", "key"}
 _SHORT_CODE_WORDS = {"code", "sku", "zip", "zipcode", "postcode", "postalcode", "plz"}
 _DATE_WORDS = {"date", "datetime", "datum", "fecha", "dob"}
 _TIME_WORDS = {"time", "timestamp", "ts", "epoch", "day", "week", "month", "at", "on"}
 _TIME_WORDS |= {"start", "end", "since", "until"}
 _SERIALS, _RECENT_SERIALS = (20_000, 60_000), (36_526, 49_310)  # 1954 to 2064, and 2000 to 2034.
-_USUAL_MARKERS = (-99.0, -999.0, -9999.0)
-_NINES = re.compile(r"-9|-?99+(\.9+)?|-999\.25")
-_HUNDREDS = re.compile(r"-[1-9]00+")
-_REPEATED_MARKER = re.compile(r"-?9+[6-8]|-[1-9]0|-([1-9])\1+|([78])\2\2+|-?3276[78]|65535")
-_FILL_VALUE = 1e30  # As NetCDF's 9.97e36 is, and the largest float32.
 _UNIX_SECONDS = (3e8, 4.2e9)  # 1979 to 2103.
-_MOST_MARKERS, _FEWEST_READINGS = 3, 10
 _SHARE_OF_A_CLASS, _ROWS_OF_A_CLASS = 0.05, 5
-_SHARE_OF_ODD_LABELS = 0.01
 
 
 class TypeInference:
@@ -182,7 +171,7 @@ class TypeInference:
         all. A row without a target is lost, so a doubt about a target stops the run.
         """
         kept = numbers_in(self._keep)
-        found = {marker: is_sure for marker, is_sure in _find_markers(values) if marker not in kept}
+        found = {marker: is_sure for marker, is_sure in find_markers(values) if marker not in kept}
         for marker, is_sure in found.items():
             text = cell_text(marker)
             if is_target and not (is_sure or self._is_marker_elsewhere(marker, name)):
@@ -191,15 +180,14 @@ class TypeInference:
                     f"value, set data.missing=[{text}]. If it is a value, set data.keep=[{text}]."
                 )
             self.notes.append(f"{text} as missing in {name}")
-        least = values[~np.isin(values, list(found))].min() if found else values.min()
-        usual = (marker for marker in _USUAL_MARKERS if marker < 10 * least and marker not in kept)
-        return sorted({*found, *usual})
+        usual = find_usual_markers(values[~np.isin(values, list(found))] if found else values)
+        return sorted({*found, *(marker for marker in usual if marker not in kept)})
 
     def _is_marker_elsewhere(self, marker: float, name: str) -> bool:
         others = (cells for key, cells in self._tables[0].columns.items() if key != name)
         columns = (cells.numbers(".") for cells in others if self._are_numbers(cells).any())
         return any(
-            marker in dict(_find_markers(values[~np.isnan(values)]))
+            marker in dict(find_markers(values[~np.isnan(values)]))
             for values in columns
             if marker in values
         )
@@ -217,7 +205,7 @@ class TypeInference:
         """For categories that were not declared."""
         cells, keep = [table.columns[key] for table, key in columns], list(self._keep)
         if role == "target":
-            if odd := [word for word in _find_odd_labels(cells) if word not in keep]:
+            if odd := [word for word in find_odd_labels(cells) if word not in keep]:
                 field = replace(field, markers=odd)
                 cells = [one.without(odd) for one in cells]
                 self.notes += [f"{word} as missing in {field.name}" for word in odd]
@@ -282,9 +270,9 @@ def _are_long_codes(name: str, cells: Cells) -> bool:
     values = values[values > 0]
     if (_DATE_WORDS | _TIME_WORDS).intersection(words[-1:]) and _may_be_times(values):
         return False
-    is_long = values >= 10**_DIGITS_OF_A_FLOAT
+    is_long = values >= 10**DIGITS_OF_A_FLOAT
     # A float says nothing of its digits, and may be a large quantity.
-    is_in_digits = bool(cells.distinct_matching(rf"^-?\d{{{_DIGITS_OF_A_FLOAT + 1},}}$"))
+    is_in_digits = bool(cells.distinct_matching(rf"^-?\d{{{DIGITS_OF_A_FLOAT + 1},}}$"))
     if is_in_digits and (2 * is_long.sum() > len(values) or _repeat(values[is_long])):
         return True
     if _CODE_WORDS.intersection(words[-1:]):
@@ -326,69 +314,6 @@ def _are_serials(name: str, cells: Sequence[Cells], is_time: bool) -> bool:
     return bool(((first <= days) & (days < last)).all()) and all(
         one.matching(SERIAL_DATE)[one.present].all() for one in cells
     )
-
-
-def _find_markers(values: Array) -> Iterator[tuple[float, bool]]:
-    """The extreme values that stand apart from the rest, and whether each is surely no reading."""
-
-    def is_suspect(value: float) -> bool:
-        """Nines, or another number that a person or a program would choose, such as -200."""
-        text = as_text(value)
-        is_chosen = _REPEATED_MARKER.fullmatch(text) and (values == value).sum() > 1
-        is_usual = _NINES.fullmatch(text) or _HUNDREDS.fullmatch(text)
-        is_fill = abs(value) >= _FILL_VALUE and np.abs(values).min() < 10**_DIGITS_OF_A_FLOAT
-        return bool(is_chosen or is_usual or is_fill)
-
-    ends = (float(values.min()), float(values.max()))
-    if not any(abs(end) >= 9 and is_suspect(end) for end in ends):
-        return
-    distinct = np.unique(values).tolist()
-    lowest = list(takewhile(lambda one: one < 0 and is_suspect(one), distinct[:_MOST_MARKERS]))
-    highest = list(
-        takewhile(lambda one: one > 0 and is_suspect(one), distinct[::-1][:_MOST_MARKERS])
-    )
-    rest = distinct[len(lowest) : len(distinct) - len(highest)]
-    if len(rest) < 2:
-        return
-    span, step = rest[-1] - rest[0], np.median(np.diff(rest))
-    # Among a few other values, or beside -100, a round -200 is one of a set of levels.
-    may_be_level = len(rest) < _FEWEST_READINGS or sum(one % 100 == 0 for one in lowest) > 1
-    for value in lowest:
-        gap, is_nines = rest[0] - value, as_text(value).startswith("-99")
-        count, is_far = (values == value).sum(), gap > max(3 * span, 5 * step)
-        if value % 10 == 0 and may_be_level and gap < 20 * span:
-            continue
-        if count == 1 and not (is_nines or is_far):
-            continue
-        is_impossible = rest[0] >= 0 and (is_nines or gap > 5 * step)
-        if is_impossible or gap > max(span, 5 * step):
-            yield value, is_nines or (value <= -99 and is_far and 4 * count < len(values))
-        elif is_nines and count > 1 and gap > 5 * step:
-            yield value, False
-    if all(as_text(one).endswith("9") for one in rest):  # Prices, of which 99.99 is one more.
-        return
-    for value in highest:
-        gap = value - rest[-1]
-        # Beside 5, 10 and 20, 99 is one more level. Beside the answers 1 to 5 it is not.
-        is_level = len(rest) < _FEWEST_READINGS and step > 1 and gap < 20 * span
-        if gap > max(2 * span, 5 * step) and not is_level:
-            yield value, value >= _FILL_VALUE
-
-
-def _find_odd_labels(cells: Sequence[Cells]) -> list[str]:
-    """Such as *** or a garbled word, in so few rows that they would only add a useless class."""
-    pattern = f"{NO_NUMBER}|{GARBLED}"
-    if not any(one.distinct_matching(pattern) for one in cells):
-        return []
-    counts: Counter[str] = Counter()
-    for one in cells:
-        found, words = one.categories().counts(), one.distinct_matching(pattern)
-        counts.update({word: found[word] for word in words if word in found})
-    rows = sum(len(one.array) for one in cells)
-    is_signs = any(one.distinct_matching(r"^\++$") for one in cells)
-    if is_signs or counts.total() > max(1, _SHARE_OF_ODD_LABELS * rows):
-        return []
-    return sorted(word for word, count in counts.items() if count == 1 or not word[0].isalpha())
 
 
 def _count_dates(cells: Cells) -> int:
