@@ -111,6 +111,30 @@ def _neighbours(keys: Array) -> tuple[Array, Array, Array]:
 
 
 @dataclass(frozen=True)
+class Group:
+    column: str
+    is_numbered: bool = False
+    """Whether its values end in the number of a take, as `S012_3` does."""
+
+    def codes(self, columns: Mapping[str, Values]) -> Array:
+        """A row without a value is a group of its own."""
+        keys = (to_stems if self.is_numbered else to_keys)(columns[self.column])
+        return find_equal_rows([keys, np.isnan(keys) * np.arange(len(keys))])
+
+    def __str__(self) -> str:
+        return f"the same {self.column}" + " but for its last number" * self.is_numbered
+
+
+@dataclass(frozen=True)
+class Time:
+    column: str
+
+    def values(self, columns: Mapping[str, Values]) -> Array:
+        """A row without a time counts as the earliest."""
+        return np.asarray(np.nan_to_num(to_keys(columns[self.column]), nan=-np.inf))
+
+
+@dataclass(frozen=True)
 class RoleFinder:
     table: ParsedTable
     columns: Mapping[str, Values]
@@ -118,8 +142,8 @@ class RoleFinder:
     dropped: Collection[str]
     targets: Targets
 
-    def find(self) -> dict[str, str]:
-        """The `group` or the `time`, or neither. Stops if the file can be read in two ways."""
+    def find(self) -> Group | Time | None:
+        """Stops if the file can be read in two ways."""
         groups = {name: alike for name in self.columns if (alike := self._as_group(name)) >= 0}
         # The largest groups, since a patient's visits are groups too.
         group = min(groups, key=lambda name: (not groups[name], self._count(name)), default=None)
@@ -133,9 +157,9 @@ class RoleFinder:
                     _setting("time", time): "to predict later rows",
                 },
             )
-        return {"time": time} if time else {"group": group} if group else {}
+        return Time(time) if time else Group(group) if group else self._find_numbered_takes()
 
-    def find_numbered_takes(self) -> str | None:
+    def _find_numbered_takes(self) -> Group | None:
         """An id such as `S012_3`, whose rows are alike if only the last number differs."""
         for name, values in self.columns.items():
             is_id = isinstance(values, Categorical) and self._is_row_id(name)
@@ -144,7 +168,7 @@ class RoleFinder:
                 alike = likeness(self._outcomes[first[is_same]], self._outcomes[second[is_same]])
                 fewest = max(_FEWEST_IN_DOUBT, 2 * len(self.targets.names))
                 if alike > 0.3 and len(np.unique(keys)) >= fewest:
-                    return name
+                    return Group(name, is_numbered=True)
         return None
 
     @cached_property

@@ -15,7 +15,6 @@ from runner.core.source import Array, Batch, Context
 from runner.core.spec import Field, Spec
 from runner.datasets.arrays import ArraySource
 from runner.datasets.paths import matches
-from runner.datasets.related import find_equal_rows
 from runner.datasets.splits import (
     Splits,
     Splitting,
@@ -36,7 +35,7 @@ from runner.workloads.tables.files import TABLES_HINT, list_tables
 from runner.workloads.tables.leaks import leak_warnings
 from runner.workloads.tables.learned_columns import LearnedColumns, learn_columns, summarise_targets
 from runner.workloads.tables.parsed import Declarations, DeclaredType, ParsedTable, load_table
-from runner.workloads.tables.roles import RoleFinder, to_inputs, to_keys, to_stems
+from runner.workloads.tables.roles import Group, RoleFinder, Time, to_inputs
 from runner.workloads.tables.schema import Values, is_missing
 from runner.workloads.tables.spellings import DECIMAL_MARKS
 from runner.workloads.tables.table import ReadOptions
@@ -164,20 +163,16 @@ def _split(
     names = sorted(table.schema.keys() - aside)
     columns = {name: _take(table.values[name], rows) for name in names}
     groups, times = (_read_role(table, role, examples) for role in ("group", "time"))
-    found, notes, dropped = {}, [], table.still_read
+    found, notes, dropped = None, [], table.still_read
     if columns and groups is None and times is None and is_split_open(sizes, splitting):
         drawn = {name: _take(values, slice(sizes["train"])) for name, values in columns.items()}
-        finder = RoleFinder(table, drawn, dropped, targets)
-        found = finder.find() or {"takes": finder.find_numbered_takes() or ""}
-    if name := found.get("group") or found.get("takes"):
-        keys = to_keys(columns[name]) if "group" in found else to_stems(columns[name])
-        same = f"the same {name}" + ("" if "group" in found else " but for its last number")
-        groups = find_equal_rows([keys, np.isnan(keys) * np.arange(len(keys))])
-        notes.append(f"rows with {same} stay in one split, and it is not an input")
-        dropped = [*dropped, name]
-    elif name := found.get("time"):
-        times = np.nan_to_num(to_keys(columns[name]), nan=-np.inf)
-        notes.append(f"the latest rows by {name} are held out")
+        found = RoleFinder(table, drawn, dropped, targets).find()
+    if isinstance(found, Group):
+        groups, dropped = found.codes(columns), [*dropped, found.column]
+        notes.append(f"rows with {found} stay in one split, and it is not an input")
+    elif isinstance(found, Time):
+        times = found.values(columns)
+        notes.append(f"the latest rows by {found.column} are held out")
     inputs = partial(
         to_inputs, table, {name: columns[name] for name in names if name not in dropped}
     )
