@@ -17,6 +17,7 @@ from runner.config.overrides import Override, parse_overrides
 from runner.config.script import PREFIX, take_script
 from runner.config.tree import ABSENT, SPACE, assign, differences, select, without_spaces
 from runner.errors import ConfigError
+from runner.store.provenance import versions
 from runner.utils.exits import exiting
 from runner.utils.redaction import redact_values
 
@@ -24,6 +25,9 @@ from runner.utils.redaction import redact_values
 def main(words: Sequence[str]) -> None:
     patch_for_command_line()
     script, words = take_script(words)
+    if "--version" in words:  # Hydra would give its own alone.
+        print(*(f"{name} {version}" for name, version in versions().items()), sep="\n")
+        return
     parser = get_args_parser()
     if script and (unknown := parser.parse_known_intermixed_args(words)[1]):
         raise ConfigError(

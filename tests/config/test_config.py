@@ -159,6 +159,7 @@ def test_home_comes_from_the_environment(project):
 
 def test_hydras_own_flags_work(project):
     assert "optimizer: adadelta, adagrad, adam" in project("--help").out
+    assert "\ntensorflow 2." in project("--version").out
     assert "model/mlp" in project("--info", "defaults").out
     completed = project("-sc", "query=bash", env={"COMP_LINE": "trialrun model=c"})
     assert "model=convnet" in completed.out.split()
