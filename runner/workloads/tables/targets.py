@@ -25,7 +25,8 @@ _NEARLY_ALL = 0.8
 _CLASS_WORDS = {"class", "label", "category", "type", "kind", "code", "id", "group", "cluster"}
 _GRADE_WORDS = {"rating", "stars", "grade", "level", "quality", "stage"}
 _COUNT_WORDS = {"count", "counts", "cnt", "n", "num", "qty", "quantity", "total"}
-_FEWEST_COUNTS, _SURELY_COUNTS, _MOST_ROWS_OF_A_TAIL = 4, 7, 20
+_FEWEST_COUNTS, _SURELY_COUNTS = 4, 7
+_MOST_ROWS_OF_AN_END, _MOST_ROWS_OF_A_TAIL = 2, 20
 _MOST_USUAL_CLASSES, _MOST_SPARSE_CLASSES = 20, 100
 
 
@@ -121,7 +122,9 @@ def _kind_of_numbers(field: SchemaField, values: Array) -> TargetKind | None:
         return "value"
     if _tapers(distinct, counts):
         # Counts peter out, and classes that are numbered by their size end with a full one.
-        if len(distinct) >= _SURELY_COUNTS and not (is_few and counts[-1] > _MOST_ROWS_OF_A_TAIL):
+        is_by_size = np.ptp(distinct) < len(distinct) and (np.diff(counts) <= 0).all()
+        is_full = counts[-1] > (_MOST_ROWS_OF_AN_END if is_by_size else _MOST_ROWS_OF_A_TAIL)
+        if len(distinct) >= _SURELY_COUNTS and not (is_few and is_full):
             return "value"
     elif is_few or not _may_be_codes(distinct, counts):
         return None
