@@ -313,7 +313,7 @@ class ScriptSettings(Section):
 
 
 # A config may come from a server, so its pins can reach no other setting.
-_Migrated = Literal["data.types", "data.scale", "data.split_by", "task", "pinned.given"]
+_Migrated = Literal["data.scale", "data.split_by", "task", "pinned.given"]
 
 
 class Pinned(Section):

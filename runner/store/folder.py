@@ -331,8 +331,10 @@ class SweepFolder(Folder):
         return Folder(self.path / TRIALS / str(number))
 
     def signature_text(self) -> str | None:
-        texts = (self.trial(number).signature_text() for number in self.trial_numbers())
-        return next(filter(None, texts), None)
+        return next(self.signature_texts(), None)
+
+    def signature_texts(self) -> Iterator[str]:
+        return filter(None, (self.trial(each).signature_text() for each in self.trial_numbers()))
 
     def trial_numbers(self) -> list[int]:
         names = os.listdir(self.path / TRIALS) if (self.path / TRIALS).is_dir() else []

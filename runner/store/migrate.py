@@ -8,7 +8,7 @@ has formats of its own, of which 1 to 3 likewise come with rules or without.
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ _UNTAGGED_EXPERIMENTS = """
 
 def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     """A config's tree. The run's signature is read only if the config alone does not suffice."""
-    tree = assign(_with_new_settings(with_moved_names(stored)), "pinned.hashed_masks", ABSENT)
+    tree = _with_new_settings(with_moved_names(stored))
     if tree.pop("format", 1) > 1:
         return tree
     pinned = tree["pinned"] = dict(tree["pinned"])
@@ -81,8 +81,12 @@ def config(stored: Tree, signature_text: Callable[[], str | None]) -> Tree:
     return tree
 
 
-def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
-    """A sweep's plan. The signature is that of one of its trials."""
+def plan(stored: Json, signature_texts: Callable[[], Iterator[str]]) -> Json:
+    """A sweep's plan. The signatures are those of its trials."""
+
+    def signature_text() -> str | None:
+        return next(signature_texts(), None)
+
     moved: Json = with_moved_names(stored)
     bases = [config(base | {"format": stored["format"]}, signature_text) for base in moved["bases"]]
     has_rules, digests, pins = _has_rules(stored["bases"][0].get("pinned", {})), {}, {}
@@ -90,9 +94,9 @@ def plan(stored: Json, signature_text: Callable[[], str | None]) -> Json:
         new_key, data = _data_key(key, bases)
         own = stored.get("data_pins", {}).get(key)
         if stored["format"] == 1:
-            trial = json.loads(signature_text() or "{}") if data["_target_"] in _IN_TABLES else {}
-            if trial and trial.get("settings", {}).get("data_digest") == digest:
-                own = _table_pins(trial)
+            trials = map(json.loads, signature_texts() if data["_target_"] in _IN_TABLES else ())
+            alike = (one for one in trials if one.get("settings", {}).get("data_digest") == digest)
+            own = next(map(_table_pins, alike), own)
             digest, own = _digest(digest, data, own, has_rules), _data_pins(data, own, has_rules)
         digests[new_key] = digest
         if own:
@@ -234,13 +238,15 @@ def _data_pins(data: Tree, pins: Json | None, has_rules: bool) -> Json | None:
 
 
 def _table_pins(stored_signature: Json) -> Json | None:
-    """How its table was read, since today's guesses would find codes, markers and counts in it."""
+    """How its table was read, since today's guesses would find codes, markers and strays in it."""
     if "columns" not in (encoding := stored_signature.get("encoding", {})):
         return None
     pins = {
         "columns": {one["name"]: one["kind"] for one in encoding["columns"]},
         "target": stored_signature["spec"]["target"],
     }
+    if "frequency" in encoding:
+        pins["frequency"] = encoding["frequency"]
     targets = stored_signature["settings"]["data"]["target"]
     return pins | {"schema": encoding.get("schema") or _implied_schema(encoding, targets)}
 

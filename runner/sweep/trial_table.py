@@ -268,7 +268,7 @@ def read_plan(folder: SweepFolder) -> SweepPlan:
     with folder.reading(PLAN) as text:
         stored = dict(json.loads(text))
         require_known_format(stored["format"], folder.path / PLAN)
-        stored = migrate.plan(stored, folder.signature_text)
+        stored = migrate.plan(stored, folder.signature_texts)
         pinned = stored.get("references", {})
         stored["references"] = {ref: folder.after_a_move(pinned[ref]) for ref in pinned}
         axes = [

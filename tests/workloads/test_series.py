@@ -15,6 +15,7 @@ from runner.core.task import Prediction
 from runner.errors import ConfigError, DataError
 from runner.serving.predicting import predict
 from runner.serving.signature import Signature
+from runner.store import migrate
 from runner.training.scorers import example_losses
 from runner.workloads.forecasts.task import Forecast
 from tests.samples import source_of, whole
@@ -515,6 +516,23 @@ def test_the_forecaster_starts_as_the_mean_season_only_where_that_beats_the_last
     usual = (history[:, 2:9] + history[:, 9:]) / 2
     wanted = usual[:, np.arange(9) % 7] if swing else history[:, [-1] * 9]
     np.testing.assert_allclose(found, np.stack([wanted] * 2, 1), atol=1e-5)
+
+
+def test_an_earlier_releases_run_keeps_the_steps_that_one_saturday_gave_it(read, tmp_path):
+    table = noisy(pd.bdate_range("2023-01-02", "2023-06-30").append(pd.to_datetime(["2023-03-11"])))
+    encoding = read(table).encoding
+    encoding["frequency"]["slots"] = six_days = [0, 1, 2, 4, 5, 6]
+    stored = {
+        "encoding": encoding,
+        "spec": {"target": "value"},
+        "settings": {"data": {"target": "y"}},
+    }
+    pins = migrate._table_pins(stored)
+    source = source_of(
+        "series", tmp_path / "t.csv", pinned=pins, time="when", target="y", horizon=3
+    )
+    assert source.encoding["frequency"]["slots"] == six_days
+    assert not any("left out at" in note for note in source.notes)
 
 
 def test_an_earlier_releases_run_reads_its_cells_as_it_did(read, tmp_path):

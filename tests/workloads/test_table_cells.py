@@ -244,6 +244,12 @@ def test_counts_are_not_classes(read, name, values, kind):
     assert read(table, target=name).spec.target == kind
 
 
+def test_classes_that_are_numbered_by_their_size_are_asked_about(read):
+    table = TABLE.assign(fruit=np.repeat(range(7), [40, 28, 20, 14, 9, 5, 4]))
+    with pytest.raises(DataError, match=r"task=regression.*task=classification"):
+        read(table)
+
+
 def test_a_few_counts_that_could_be_classes_are_asked_about(read):
     table = TABLE.assign(fruit=np.repeat(range(4), [70, 30, 14, 6]))
     with pytest.raises(DataError, match=r"task=regression.*task=classification"):
@@ -421,3 +427,23 @@ def test_a_stored_run_reads_its_table_as_it_did(tmp_path):
     found = [(one["name"], one["kind"], one["has_gaps"]) for one in source.encoding["columns"]]
     assert found == [("town", "category", False), ("x", "number", False)]
     assert (source.spec.target, source.pins) == ("class", pins)
+
+
+def test_each_table_of_an_earlier_releases_sweep_is_read_as_its_own_trials_read_it():
+    data = from_yaml((ROOT / "conf/data/csv.yaml").read_text()) | {"target": "y"}
+    signatures = [
+        {
+            "encoding": {
+                "schema": (schema := [{"name": name, "kind": "number"}]),
+                "columns": schema,
+            },
+            "spec": {"target": "value"},
+            "settings": {"data_digest": f"with {name}", "data": data},
+        }
+        for name in "aab"
+    ]
+    base = {group: {} for group in migrate._GROWN} | {"data": data, "pinned": {"rules": 2}}
+    digests = {json.dumps([data | {"path": name}]): f"with {name}" for name in "ab"}
+    stored = {"format": 1, "bases": [base], "data_digests": digests}
+    pins = migrate.plan(stored, lambda: map(json.dumps, signatures))["data_pins"]
+    assert [list(each["columns"]) for each in pins.values()] == [["a"], ["b"]]

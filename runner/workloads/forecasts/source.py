@@ -110,7 +110,8 @@ def series(
             repeated=repeated,
             absent=absent,
         )
-        data = _read_series(table, layout, None)
+        frequency = context.pinned.get("frequency")
+        data = _read_series(table, layout, Frequency(**frequency) if frequency else None)
         if absent is None and max_gap is None:
             _refuse_possible_zeros(data, layout)
         cuts = periods.find_cuts(data, horizon, val_fraction, test_fraction)
