@@ -18,7 +18,6 @@ _TO_COMPILE, _TO_COMPILE_A_NODE = 160_000, 6_400
 _SAVED_ON_AN_ELEMENT = 2e-4  # Fused ops make fewer passes over memory.
 _LOST_ON_A_MULTIPLICATION = 4e-6  # Without XLA, several products run at once.
 _LOST_ON_A_RANDOM_NUMBER = 0.02
-_LOST_ON_A_WEIGHT = 6e-4  # If only a table's rows were updated, since XLA updates it whole.
 
 
 def break_even_steps(cost: StepCost, model: keras.Model, backend: Backend) -> float:
@@ -36,8 +35,6 @@ def break_even_steps(cost: StepCost, model: keras.Model, backend: Backend) -> fl
         - _LOST_ON_A_MULTIPLICATION * cost.multiplications
         - _LOST_ON_A_RANDOM_NUMBER * drawn
     )
-    if any(op.startswith("ResourceScatter") for op in cost.ops):
-        saved -= _LOST_ON_A_WEIGHT * count_weights(model)
     return (_TO_COMPILE + _TO_COMPILE_A_NODE * cost.nodes) / saved if saved > 0 else math.inf
 
 

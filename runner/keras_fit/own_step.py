@@ -21,8 +21,15 @@ from runner.core.task import Task, Tensors
 from runner.keras_fit.own_state import OwnState, optimizers_of
 from runner.keras_fit.own_test_step import OwnStepScorer, as_data, scalars
 from runner.nn.dropout import HashedMasks
+from runner.nn.graph_cache import Numbers
 from runner.nn.keras_internals import moving_averages, seed_states
-from runner.nn.optimizers import current_rate, inner_optimizers, rebuilding, scaling_rates
+from runner.nn.optimizers import (
+    capturing_decay,
+    current_rate,
+    inner_optimizers,
+    rebuilding,
+    scaling_rates,
+)
 from runner.nn.rnn_state import state_rows
 from runner.nn.variables import unique_names, values_of
 from runner.training.evaluation import Evaluation
@@ -78,6 +85,7 @@ class OwnStepEngine:
         self._do_rows_vary = do_rows_vary
         self.eval_weights: list[Any] = []
         self.masks = HashedMasks(step_config.fast_paths and backend.device_kind == "CPU")
+        self._numbers = Numbers()
         self._make_step()
 
     def retrace(self) -> None:
@@ -212,9 +220,13 @@ class OwnStepEngine:
             batch = self.method.augment(batch, key + AUGMENTATION_OFFSET)
         # Every `keras.random` call without a seed draws from this state.
         self._shared_seed.assign(tf.cast(key, self._shared_seed.dtype))
-        scaled = optimizers_of(self.model).values() if self.full_rate else []
-        checking = self.step_config.checking_indices()
-        with scaling_rates(scaled, factor), self.masks.in_place(), checking:
+        optimizers = optimizers_of(self.model).values()
+        with (
+            scaling_rates(optimizers if self.full_rate else [], factor),
+            capturing_decay(optimizers if self.step_config.fast_paths else [], self._numbers),
+            self.masks.in_place(),
+            self.step_config.checking_indices(),
+        ):
             logs = scalars(self.model.train_step(as_data(batch)), "train_step")
         self.metrics = self.metrics or list(logs)
         return tf.convert_to_tensor([logs[name] for name in self.metrics], tf.float32)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from runner.nn.gradients import is_sparse
 from runner.nn.gru import unrolled_gru
+from runner.nn.internals import overriding
 from runner.nn.keras_internals import all_layers, slots_of, speeding_up
 from runner.nn.lstm import fused_lstm
 from runner.nn.op_internals import may_be_differentiated_twice
@@ -86,10 +87,11 @@ def _fused_batch_norm(
 ) -> tf.Tensor:
     """Batch normalization as one op, where Keras uses a dozen."""
     rank = inputs.shape.rank
-    is_plain = mask is None and not (layer.synchronized or layer.renorm) and rank in (3, 4)
-    if not (is_plain and layer.axis in (-1, rank - 1) and training and layer.trainable):
+    fits = inputs.dtype == tf.float32 and rank in (3, 4) and layer.axis in (-1, rank - 1)
+    is_plain = mask is None and not (layer.synchronized or layer.renorm)
+    if not (fits and is_plain and training and layer.trainable):
         return stock(inputs, training=training, mask=mask)
-    channels, nothing = inputs.shape[-1], tf.zeros([0])
+    channels, nothing = layer.moving_mean.shape[0], tf.zeros([0])
     outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
         x=inputs if rank == 4 else tf.expand_dims(inputs, 1),
         scale=layer.gamma.value if layer.scale else tf.ones([channels]),
@@ -117,6 +119,18 @@ def faster_updates(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
         numbers = cache(partial(_adam_numbers, optimizer))
         return speeding_up(optimizer, "update_step", partial(_adam, optimizer, numbers))
     return nullcontext()
+
+
+def reading_rows(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
+    """Once single rows of a table have been updated, TensorFlow copies all of it for each read."""
+
+    def gather(stock: Callable[..., Any], params: Any, *others: Any, **named: Any) -> Any:
+        return stock(
+            params.value if isinstance(params, keras.Variable) else params, *others, **named
+        )
+
+    updates_rows = isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.Adagrad)
+    return overriding(tf, "gather", gather) if updates_rows else nullcontext()
 
 
 def _sparse_adagrad(

@@ -64,10 +64,10 @@ def scaling_rates(optimizers: Iterable[keras.Optimizer], factor: tf.Tensor) -> I
 
 
 @contextmanager
-def capturing_decay(optimizer: keras.Optimizer, numbers: Numbers) -> Iterator[None]:
+def capturing_decay(optimizers: Iterable[keras.Optimizer], numbers: Numbers) -> Iterator[None]:
     """Trace under this, and another weight decay gives the same graph."""
     with ExitStack() as stack:
-        for inner in inner_optimizers(optimizer):
+        for inner in (each for optimizer in optimizers for each in inner_optimizers(optimizer)):
             # A subclass may need the number itself.
             if type(inner).__module__.startswith("keras.") and type(inner.weight_decay) is float:
                 decay = numbers.capture(inner.weight_decay, tf.float32)

@@ -16,7 +16,7 @@ from runner.core.source import Batch, Source
 from runner.core.spec import Spec
 from runner.core.task import Task, Tensors, task_extras
 from runner.nn.dropout import HashedMasks
-from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, faster_updates
+from runner.nn.fast_paths import convolving_in_shards, faster_on_cpu, faster_updates, reading_rows
 from runner.nn.gradients import Gradient, divide_gradient, is_sparse
 from runner.nn.graph_cache import Numbers, Outline, digest_of
 from runner.nn.graphs import input_specs
@@ -280,9 +280,10 @@ class Engine(TrainingState):
         with ExitStack() as stack:
             stack.enter_context(self.masks.in_place(is_outline=is_outline))
             if self.step_config.fast_paths and self.backend.replicas == 1:
-                stack.enter_context(capturing_decay(self.optimizer, self._numbers))
+                stack.enter_context(capturing_decay(self.optimizers, self._numbers))
             if self.step_config.fast_paths and self._is_on_plain_cpu:
                 stack.enter_context(faster_on_cpu(self.model))
+                stack.enter_context(reading_rows(self.optimizer))
             if shards > self.replica.batch_shards:
                 stack.enter_context(convolving_in_shards(self.model, shards))
             yield

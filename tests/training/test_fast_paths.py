@@ -9,7 +9,7 @@ from keras import layers
 from runner.backends import local
 from runner.core.spec import Spec
 from runner.nn import tensorflow_internals
-from runner.nn.fast_paths import faster_updates
+from runner.nn.fast_paths import faster_on_cpu, faster_updates, reading_rows
 from runner.store.folder import Folder
 from runner.tasks.classification import Classification
 from runner.training.engine import Engine
@@ -67,6 +67,13 @@ def test_fast_paths_train_as_stock_keras_does(monkeypatch):
         assert ours == pytest.approx(theirs, abs=2e-5)
 
 
+def test_batch_norm_takes_integers_as_keras_does():
+    model = keras.Sequential([keras.Input((2, 1), dtype="int16"), layers.BatchNormalization()])
+    with faster_on_cpu(model):
+        found = model(np.array([[[1], [3]]], np.int16), training=True)
+    assert np.ravel(found) == pytest.approx([-1, 1], abs=1e-3)
+
+
 def test_a_users_model_gets_batch_shards_and_turning_them_off_makes_a_resume_inexact(project):
     project.write(
         "nets.py",
@@ -106,3 +113,14 @@ def test_a_faster_update_of_a_table_gives_the_weights_of_keras(name, roots):
     np.testing.assert_allclose(tables[1], tables[0], atol=1e-6)
     ops = step.graph.get_operations()
     assert [(op.type, op.outputs[0].shape) for op in ops if "sqrt" in op.type.lower()] == roots
+
+
+@pytest.mark.parametrize(
+    ("name", "reads_rows"), [("SGD", True), ("Adagrad", True), ("Adam", False)]
+)
+def test_a_table_whose_rows_are_updated_is_not_copied_to_read_them(name, reads_rows):
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), table := layers.Embedding(9, 3)])
+    with reading_rows(getattr(keras.optimizers, name)()):
+        call = tf.function(model, autograph=False).get_concrete_function(tf.constant([[0]]))
+    assert ("ResourceGather" in {op.type for op in call.graph.get_operations()}) == reads_rows
+    np.testing.assert_array_equal(call(tf.constant([[-2]]))[0, 0], table.embeddings[7])

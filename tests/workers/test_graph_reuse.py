@@ -91,7 +91,10 @@ class Stepping(keras.Sequential):
 
 def stepping(rate=0.1):
     model = Stepping([keras.Input((4, 3)), layers.Flatten(), layers.Dropout(rate), layers.Dense(3)])
-    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile(
+        keras.optimizers.SGD(weight_decay=rate),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
     return model
 
 
@@ -145,7 +148,7 @@ MLP = "model=mlp model.widths=[4] model.dropout=0.2 optimizer.lr=0.01"
 SHARED = {
     "plain": (PLAIN, "model.rate=0.3 model.scale=0.2 optimizer.lr=0.1 seed=1"),
     "built in": (MLP, "optimizer.lr=0.1 seed=1"),
-    "weight decay": (f"{MLP} optimizer=adamw", "optimizer.weight_decay=0.5"),
+    "weight decay": (f"{PLAIN} optimizer=adamw", "optimizer.weight_decay=0.5"),
     "compiled weight decay": (COMPILED, "optimizer.weight_decay=0.5"),
     "under XLA": (f"{PLAIN} backend.xla=true", "model.rate=0.3"),
     "recurrent": ("model._target_=@recurrent model.rate=0.1", "model.rate=0.35"),
