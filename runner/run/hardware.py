@@ -98,6 +98,11 @@ class Hardware:
         is_compiled = adapter_of(task).is_models_own
         has_text = any(field.dtype == "string" for field in source.spec.fields.values())
         may_compile = not settings.debugs("eager", "numerics")
+        tables = _sizes_of_tables(model)
+        is_sparse = model.compiled or is_compiled or max([0, *tables]) >= _FEWEST_IN_A_SPARSE_TABLE
+        # Such micro-batches are unrolled, and XLA would compile each and might overlap them.
+        is_unrolled = bool(is_sparse and tables) and train.micro_batches > 1
+        suits_xla = may_compile and not (has_text or is_unrolled)
         return StepConfig(
             micro_batches=train.micro_batches,
             most_batch_shards=self.threads if may_compile and self._may_shard(settings) else 1,
@@ -107,8 +112,8 @@ class Hardware:
             ema=train.ema is not None,
             loss_scaling=settings.backend.precision == "mixed_float16",
             xla=may_compile and settings.backend.xla is True,
-            may_switch_xla=may_compile and not has_text and self._may_switch_xla(settings, source),
-            sparse_gradients=model.compiled or is_compiled or _has_large_table(model),
+            may_switch_xla=suits_xla and self._may_switch_xla(settings, source),
+            sparse_gradients=is_sparse,
             rnn_state_rows=train.batch_size if task_extras(task).stateful_rnn else 0,
             steps_per_call=max(_FEWEST_STEPS_PER_CALL, min(_MOST_STEPS_PER_CALL, between_hooks)),
         )
@@ -171,12 +176,9 @@ def _describe_kernels() -> str:
     return f"{'oneDNN' if uses_onednn() else 'Eigen'} on {widest}"
 
 
-def _has_large_table(model: keras.Model) -> bool:
-    return any(
-        isinstance(layer, keras.layers.Embedding)
-        and layer.input_dim * layer.output_dim >= _FEWEST_IN_A_SPARSE_TABLE
-        for layer in all_layers(model)
-    )
+def _sizes_of_tables(model: keras.Model) -> list[int]:
+    tables = (layer for layer in all_layers(model) if isinstance(layer, keras.layers.Embedding))
+    return [table.input_dim * table.output_dim for table in tables]
 
 
 def _wanted_threads(settings: Settings) -> int:

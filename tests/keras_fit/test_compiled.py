@@ -93,6 +93,24 @@ def test_a_compiled_model_trains_and_scores_as_in_keras(case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("words", ["rmsprop optimizer.momentum=0.5", "adadelta"])
+def test_xla_changes_no_update_of_an_embedding(words):
+    def weights(xla):
+        run = built("two_headed", "listings", *f"optimizer={words} backend.xla={xla}".split())
+        trained(run)
+        assert run.trainer.engine.step_config.xla == xla
+        return run.trainer.engine.model.get_weights()
+
+    for ours, theirs in zip(weights(xla=True), weights(xla=False), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_auto_does_not_compile_micro_batches_with_a_sparse_gradient():
+    runs = (built("two_headed", "listings", f"train.micro_batches={count}") for count in (1, 2))
+    assert [run.trainer.engine.step_config.may_switch_xla for run in runs] == [True, False]
+
+
+@pytest.mark.slow
 def test_class_weights_count_in_training_alone():
     run = built("classifier", "classes", "task.class_weights={0:5,2:0.5}")
     assert_as_in_keras(run, programs.classifier(), "classes", class_weight={0: 5, 1: 1, 2: 0.5})
