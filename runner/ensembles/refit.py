@@ -22,6 +22,7 @@ from runner.serving.signature import Signature
 from runner.store import journal, migrate
 from runner.store.folder import SIGNATURE, Folder, SweepFolder
 from runner.store.scores import under
+from runner.sweep.ranking import Leaderboard
 from runner.sweep.trial_table import read_trial_table
 from runner.usercode import user_code
 from runner.utils.importing import import_tensorflow
@@ -29,6 +30,17 @@ from runner.utils.terminal import capture_noise, format_count, say, warn
 
 _IN_EPOCHS = {"warmup_steps": "warmup_epochs", "steps": "epochs", "boundaries": "boundary_epochs"}
 _PLATEAU = "runner.training.schedules.Plateau"
+
+
+def require_clear_winner(named: Folder, best: Folder) -> None:
+    """A search's winner is not what to ship if its own summary says to keep the user's config."""
+    if not isinstance(named, SweepFolder):
+        return
+    if reference := Leaderboard(read_trial_table(named)).better_reference:
+        raise ConfigError(
+            f"Your own config did better than the winner of {named.ref}, but lies outside its "
+            f"ranges. Refit {reference.folder.ref} for yours, or {best.ref} for the winner."
+        )
 
 
 def find_other_folds(named: Folder, best: Folder) -> list[Folder]:

@@ -22,7 +22,8 @@ from runner.sweep.plan import SweepPlan, data_key
 from runner.sweep.space import FOLD, Axis, Point, label_of
 from runner.sweep.trial_table import Trial, TrialTable
 from runner.utils.redaction import redact_values
-from runner.workers.jobs import Check, Done
+from runner.utils.terminal import say
+from runner.workers.jobs import Check, Died, Done
 from runner.workers.pool import Pool
 
 _PARTS = [keys_with(part) for part in dict.fromkeys(dict(marks_of_type(CheckedWith)).values())]
@@ -160,7 +161,7 @@ def explain_mismatch(
         return (
             f"{cause} changes which examples are validated, so the trials cannot be compared by "
             f"{metrics[0]}. Give them all the same validation examples, or start a sweep for each "
-            "value. To repeat every config on other splits, sweep data.fold."
+            "value. Where trialrun draws the split, data.fold repeats every config on others."
         )
     if losses := [metric for metric in metrics if metric.endswith("loss")]:
         part = {"loss": "formula"}.get(differing[0], differing[0])
@@ -227,7 +228,9 @@ def check_builds(
         job = Check(tree, code, is_new, reads_validation=varies_data and data not in read)
         pool.submit(job, "check", sweep.trial_minutes if sweep else None)
         # A crash is no verdict on the settings. It costs its own trial, with a traceback.
-        if isinstance(done := pool.answer(), Done):
+        if isinstance(done := pool.answer(), Died):
+            say(f"The check of {label_of(point) or 'the config'} did not end: {done.reason}.")
+        elif isinstance(done, Done):
             for message in done.problems:
                 problems.add(message, point, done.exit_code)
             if done.data_digest:

@@ -47,11 +47,9 @@ def say_header(preflight: Preflight, table: TrialTable, total: int | None) -> No
     if plan.prior:
         known = format_count(len(plan.prior["results"]), "result")
         say_rows(**{"from": f"{Path(plan.prior['sweep']).name}, with {known} in this space"})
-    say_rows(
-        trials=(f"{total:,}" if total else describe_limits(preflight.settings))
-        + (f", of which {done:,} are done" if done else ""),
-        workers=workers,
-    )
+    so_far = f", of which {done:,} are done" if total else f". So far, {done:,} trials are done"
+    limits = f"{total:,}" if total else describe_limits(preflight.settings)
+    say_rows(trials=limits + (so_far if done else ""), workers=workers)
 
 
 def describe_limits(settings: SweepSettings) -> str:

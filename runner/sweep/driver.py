@@ -253,7 +253,9 @@ def _dry_run(preflight: Preflight, code: Path | None, trial_table: TrialTable | 
     else:
         print_result("\n".join(f"{key}={axis.text}" for key, axis in preflight.plan.axes.items()))
     total = preflight.trials or describe_limits(preflight.settings)
-    say(f"The checks passed, and nothing was written. Trials in all: {total}.")
+    repeats = len(preflight.plan.repeats)
+    each = f", with {repeats} for each config" if repeats > 1 else ""
+    say(f"The checks passed, and nothing was written. Trials in all: {total}{each}.")
 
 
 @contextmanager

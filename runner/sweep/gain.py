@@ -52,6 +52,9 @@ def measure_gain(table: TrialTable, challenger: Candidate | None) -> Gain:
     before, after = ([_mean_cost(table, pair[side]) for pair in pairs] for side in (0, 1))
     value, split = statistics.fmean(before) - statistics.fmean(after), _split_variance(pairs)
     seed_variance = (statistics.variance(before) + statistics.variance(after)) / len(pairs)
+    unchanged = table.objective.cost(statistics.fmean(before))
+    if value > 0 and not seed_variance and split is None:  # Nothing tells how much is luck.
+        return Gain(trial=trial, baseline=unchanged, value=value, seeds=len(pairs))
     margin = _quantile(2 * len(pairs) - 2, _ERROR_RATE / 2) * math.sqrt(seed_variance)
     if split is not None:
         # The same examples chose the challenger, so it is the luckiest on them of all the configs.
@@ -60,7 +63,7 @@ def measure_gain(table: TrialTable, challenger: Candidate | None) -> Gain:
         margin = math.hypot(margin, _quantile(freedom, chance) * math.sqrt(split))
     return Gain(
         trial=trial,
-        baseline=table.objective.cost(statistics.fmean(before)),
+        baseline=unchanged,
         value=value,
         low=value - margin,
         high=value + margin,
@@ -120,6 +123,8 @@ def describe(gain: Gain, table: TrialTable) -> str:
     text = f"{number(gain.value)}{share} over {unchanged}, which had {had}"
     if not gain.seeds:
         return f"{text}. It is not confirmed, and may be luck"
+    if gain.is_real is None:
+        return f"{text}. Fresh seeds changed no score, so it is not confirmed, and may be luck"
     noise = "and the validation split" if gain.has_split_noise else "alone"
     return (
         f"{text}, for trial {gain.trial}'s config under {gain.seeds} fresh seeds. Its 95% interval "
@@ -142,4 +147,6 @@ def advise(gain: Gain) -> str | None:
         return None
     if gain.is_real:
         return f"The gain is real: use the config of trial {gain.trial}."
+    if gain.high is not None and gain.high < 0:
+        return "The best other config is really worse, so keep the present config."
     return "No config was shown to be really better, so keep the present config."

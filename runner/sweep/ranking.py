@@ -61,6 +61,13 @@ class Leaderboard:
     def gain(self) -> Gain:
         return measure_gain(self.table, self.challenger)
 
+    @property
+    def better_reference(self) -> Trial | None:
+        """The user's config, if it did better than the winner and only the ranges keep it out."""
+        baseline, value = self.table.baseline, self.gain.value
+        is_better = baseline and not self.table.may_win(baseline) and (value or 0) < 0
+        return self.best_trial(baseline) if baseline and is_better else None
+
     def _choose_winner(self) -> Candidate | None:
         """The challenger or the baseline. Fresh seeds overrule the scores of the search."""
         challenger, baseline = self.challenger, self.table.baseline
@@ -154,7 +161,7 @@ class Leaderboard:
         ]
         pareto = ["yes" if row.pareto else ""] if self._has_front else []
         seeds = ", ".join(f"{count} {status}" for status, count in row.statuses.items())
-        seeds += " (so ranked lower)" if row.note else ""
+        seeds += " (see below)" if row.note else ""
         return [str(row.rank), *settings, *scores, *pareto, seeds, str(row.best_trial)]
 
     def for_terminal(self, most: int | None = None) -> Table:

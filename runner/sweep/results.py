@@ -35,6 +35,7 @@ from runner.utils.files import write_text
 from runner.utils.redaction import redact_values
 from runner.utils.spreadsheets import escape_formula
 from runner.utils.terminal import duration, format_count, number, readable_path, say, say_rows, show
+from runner.workers.jobs import Train
 
 _NOT_FOR_A_PRESET = ("id", "name", "home", "tracking", "choices", "pinned")
 
@@ -201,7 +202,7 @@ def summary_rows(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
     counts = board.table.counts().items()
     rows = {"trials": ", ".join(f"{count} {status}" for status, count in counts)}
     if confirming := board.table.count_confirmations():
-        rows["trials"] += f" ({confirming} of them to confirm)"
+        rows["trials"] += f" ({confirming} of all these were to confirm the gain)"
     sweep = SweepSettings.model_validate(folder.config().value("sweep"))
     if sweep.budget:
         rows["budget"] = f"{Budget(board.table, sweep).spent:.1f} of {sweep.budget:g} trainings"
@@ -223,9 +224,19 @@ def summary_rows(folder: SweepFolder, board: Leaderboard) -> dict[str, str]:
                 f"that of trial {board.best_trial(winner).number}, from one fold. The commands "
                 "ensemble and refit make one from all the folds"
             )
+        if reference := board.better_reference:
+            rows["better"] = (
+                f"your own config, as {reference.folder.ref}. Name that to use it, since best.yaml "
+                "and the sweep's model are the best within the ranges"
+            )
         if not from_python.is_live():  # Otherwise only the call can repeat it.
-            ref = shlex.quote(board.best_trial(winner).folder.ref)
+            ref = shlex.quote((reference or board.best_trial(winner)).folder.ref)
             rows["repeat"] = typed_command(folder, f"rerun {ref}")
+    if silent := [one for one in board.table.trials if Train(one.folder.path).is_cancelled]:
+        rows["hung"] = (
+            f"{silent[0].folder.ref} did not stop when told to, and was ended. Its {LOG} shows "
+            "where it was. sweep.trial_minutes ends such a trial sooner"
+        )
     return rows
 
 
@@ -266,7 +277,9 @@ def _unranked(board: Leaderboard) -> str:
 
 
 def _edges(board: Leaderboard) -> Iterator[str]:
-    if board.leader is None:
+    if board.leader is None or board.gain.is_real is False:
+        return
+    if len({one.mean() for one in board.ranked} - {None}) < 2:  # Nothing points either way.
         return
     for key, value in board.leader.settings.items():
         axis = board.table.plan.axes[key]

@@ -200,7 +200,8 @@ class Pool:
                 else:
                     news.append((job, answer))
             elif time.monotonic() > worker.deadline:
-                self._end_overdue(worker, "it ran past sweep.trial_minutes")
+                limit = "max_minutes" if worker.deadline >= self.deadline else "trial_minutes"
+                self._end_overdue(worker, f"it ran past sweep.{limit}")
             elif isinstance(job, Train) and job.is_cancelled and not worker.overdue:
                 self._end_overdue(worker, "it did not answer")
         return news

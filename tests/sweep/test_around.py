@@ -27,6 +27,10 @@ NETS = """
     def required(spec, width):
         return compiled(spec, width)
 
+    def slow(spec, pause=0):
+        time.sleep(pause)
+        return compiled(spec)
+
     def hang(rate):
         def hook(report):
             if rate > 0.1:
@@ -141,7 +145,16 @@ def test_a_hung_trial_is_ended_by_sigterm_and_at_the_deadline(project):
     running = project.start("resume", "swept", "sweep.max_minutes=0.1")
     running.until(lambda: hung.result["status"] == "running")
     latest = time.time() + 6  # Its clock began with the command.
-    assert running.wait().code == 0
+    done = running.wait()
+    assert (done.code, "swept/1 did not stop when told to" in done.err) == (0, True)
     assert (sweep.state["status"], sweep.statuses) == ("finished", ["finished", "interrupted"])
     assert "test/loss" in sweep.state["metrics"]
     assert hung.result["updated"] < latest + 10
+
+
+@pytest.mark.slow
+def test_a_check_that_hangs_until_the_deadline_is_named(project):
+    project.write("nets.py", NETS)
+    words = "model=custom", "model._target_=nets.slow", "model.pause=3600", "seed=0,1"
+    done = project.start("-m", *words, "sweep.max_minutes=0.1", "tracking.mode=offline").wait()
+    assert "did not end: it ran past sweep.max_minutes" in done.err

@@ -15,6 +15,7 @@ from benchmarks.false_gains import CONFIGS, WORDS, is_claimed, simulate
 from benchmarks.replay import Replay, plan_search
 from runner.config.overrides import parse_overrides
 from runner.core.status import Status
+from runner.ensembles.refit import require_clear_winner
 from runner.errors import ConfigError
 from runner.store import folder, result
 from runner.store.folder import Folder, SweepFolder
@@ -22,7 +23,7 @@ from runner.sweep import deadline, driver, scheduler
 from runner.sweep.budget import Budget
 from runner.sweep.confirmation import Confirmation, require_room
 from runner.sweep.ranking import Leaderboard
-from runner.sweep.results import findings
+from runner.sweep.results import findings, summary_rows
 from runner.sweep.trial_table import Candidate, Trial, TrialTable, read_plan
 from tests.sweep.test_plans import COMPOSER, preflight
 from tests.sweep.test_pruning import KilledError, bowl, outcome
@@ -54,6 +55,26 @@ def test_a_config_outside_the_ranges_is_the_reference_and_cannot_win(tmp_path):
     assert table.baseline.mean() < board.leader.mean()
     assert "outside the ranges" in board.verdict()
     assert (board.gain.is_real, board.gain.value < 0) == (None, True)
+    sweep, own = SweepFolder(tmp_path / "sweep"), table.trials[0].folder.ref
+    rows = summary_rows(sweep, board)
+    assert (own in rows["better"], f"rerun {own}" in rows["repeat"]) == (True, True)
+    with pytest.raises(ConfigError, match=f"Refit {own} for yours"):
+        require_clear_winner(sweep, board.best_trial(board.leader).folder)
+
+
+def test_seeds_that_change_no_score_confirm_nothing(tmp_path):
+    def luck(trial):
+        return {1: float(trial.config().settings.optimizer.lr == 0.001)}
+
+    words = "sweep=random sweep.trials=2 sweep.confirm=2 optimizer.lr=interval(0,1)"
+    board = Leaderboard(search(tmp_path, words, luck))
+    assert (board.gain.value, board.gain.is_real, board.gain.low) == (1, None, None)
+    assert "changed no score" in findings(board)["gain"]
+
+
+def test_a_tie_points_to_no_edge(tmp_path):
+    words = "sweep=random sweep.trials=3 optimizer.lr=0.001,0.01,0.1"
+    assert "edge" not in findings(Leaderboard(search(tmp_path, words, lambda _: {1: 0.5})))
 
 
 def test_the_reference_has_the_users_own_option_of_a_swept_group(tmp_path):

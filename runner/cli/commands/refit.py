@@ -11,7 +11,12 @@ from runner.config.compose import Composer
 from runner.config.config import Config
 from runner.config.overrides import key_of, merged_words, parse_overrides
 from runner.config.resuming import without_stale_pins
-from runner.ensembles.refit import find_held_out, find_other_folds, refit_overrides
+from runner.ensembles.refit import (
+    find_held_out,
+    find_other_folds,
+    refit_overrides,
+    require_clear_winner,
+)
 from runner.run.launch import start
 from runner.store.folder import Folder
 
@@ -26,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     source = best_run(named := folder_of(arguments))
+    require_clear_winner(named, source)
     own = refit_overrides(source, find_other_folds(named, source))
     stored = config_for_new_run(source)
     composer, tree = Composer(arguments.config_dir), stored.tree
