@@ -1,7 +1,8 @@
 """The rates and the state of any Keras optimizer, whether it is plain or wraps others."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from runner.nn.graph_cache import Numbers
-from runner.nn.internals import swapping
+from runner.nn.internals import overriding, swapping
 from runner.nn.keras_internals import given_learning_rate, scaling_rate, unbuild
 
 _SAMPLED_STEPS = 32
@@ -66,12 +67,17 @@ def scaling_rates(optimizers: Iterable[keras.Optimizer], factor: tf.Tensor) -> I
 @contextmanager
 def capturing_decay(optimizers: Iterable[keras.Optimizer], numbers: Numbers) -> Iterator[None]:
     """Trace under this, and another weight decay gives the same graph."""
+
+    def apply(inner: keras.Optimizer, stock: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        """Only here, since the user's step may read the number."""
+        with swapping(inner, {"weight_decay": numbers.capture(inner.weight_decay, tf.float32)}):
+            return stock(*given, **named)
+
     with ExitStack() as stack:
         for inner in (each for optimizer in optimizers for each in inner_optimizers(optimizer)):
             # A subclass may need the number itself.
             if type(inner).__module__.startswith("keras.") and type(inner.weight_decay) is float:
-                decay = numbers.capture(inner.weight_decay, tf.float32)
-                stack.enter_context(swapping(inner, {"weight_decay": decay}))
+                stack.enter_context(overriding(inner, "apply", partial(apply, inner)))
         yield
 
 

@@ -86,6 +86,7 @@ def backwards(factor=2.0, norm=0.1):
 
 class Stepping(keras.Sequential):
     def train_step(self, data):
+        assert self.optimizer.weight_decay > 0  # It is still a number.
         return super().train_step(data)
 
 
