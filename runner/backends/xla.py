@@ -36,8 +36,3 @@ def break_even_steps(cost: StepCost, model: keras.Model, backend: Backend) -> fl
         - _LOST_ON_A_RANDOM_NUMBER * drawn
     )
     return (_TO_COMPILE + _TO_COMPILE_A_NODE * cost.nodes) / saved if saved > 0 else math.inf
-
-
-def count_weights(model: keras.Model) -> int:
-    """`count_params` would refuse a model that has only its own step, and so is never built."""
-    return sum(math.prod(weight.shape) for weight in model.weights)

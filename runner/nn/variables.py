@@ -1,5 +1,6 @@
 """The roles that a model's variables play in training."""
 
+import math
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -83,3 +84,8 @@ def in_float32(outputs: Nested) -> Nested:
 
 def variables_like(values: Sequence[Any]) -> list[tf.Variable]:
     return [tf.Variable(value, trainable=False) for value in values_of(values)]
+
+
+def count_weights(model: keras.Model) -> int:
+    """`count_params` would refuse a model that has only its own step, and so is never built."""
+    return sum(math.prod(weight.shape) for weight in model.weights)

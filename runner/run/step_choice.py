@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import NamedTuple, cast
 
 from runner.backends.batch_shards import is_mostly_convolutions, shards_break_even_steps
-from runner.backends.xla import break_even_steps, count_weights
+from runner.backends.xla import break_even_steps
 from runner.config.settings import Pinned, Switch
 from runner.nn.step_cost import StepCost, measure_step
 from runner.nn.tensorflow_internals import run_xla_kernels_in_order
+from runner.nn.variables import count_weights
 from runner.training.engine import Engine
 from runner.training.trainer import Trainer
 

@@ -1,7 +1,6 @@
 """What a sweep's worker keeps between its jobs, and whether it is fit for the next one."""
 
 import gc
-import math
 import random
 import sys
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from runner.config.tree import flatten, is_under
 from runner.core.source import Array, Source, source_extras
 from runner.factory.network import make_model_and_source
 from runner.nn.tensorflow_internals import RandomOps
+from runner.nn.variables import count_weights
 from runner.run.cache import BuildCache
 from runner.run.hardware import Hardware
 from runner.usercode import from_python
@@ -67,7 +67,7 @@ class WorkerCache(BuildCache):
         with self.keeping_kernels(settings):
             made = make_model_and_source(settings, backend, source, self._latest_data.for_model)
         self.models_made += 1
-        self._uncollected_parameters += sum(math.prod(weight.shape) for weight in made[0].weights)
+        self._uncollected_parameters += count_weights(made[0])
         return made
 
     def stock_key(self, config: Config) -> str | None:

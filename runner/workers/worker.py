@@ -19,6 +19,7 @@ from runner.core.signals import Signals
 from runner.core.source import source_extras
 from runner.core.state import Stateful
 from runner.errors import TrialrunError
+from runner.nn.variables import count_weights
 from runner.run.build import UNTRAINABLE, Build, build, ready
 from runner.run.cluster import in_one_process, is_multi_worker, local_workers
 from runner.run.comparability import describe_validation
@@ -190,7 +191,7 @@ def _check(job: Check, passed: bytes, process: WorkerProcess) -> Done:
         validation=validation,
         examples=source.size("train") + source.size("val"),
         input_values=sum(math.prod(filter(None, shape)) for shape in shapes),
-        weights=sum(math.prod(weight.shape) for weight in engine.model.weights),
+        weights=count_weights(engine.model),
         data_digest=built.config.settings.pinned.data_digest,
         data_pins=built.config.settings.pinned.data,
         used=built.config.settings.pinned.used,
